@@ -1,0 +1,3 @@
+from jaxcov.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,131 @@
+"""Flags that commands share. Each command has its own set, so one command's flag is an error in another."""
+
+import dataclasses
+import os
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import platformdirs
+from absl import flags
+
+from jaxcov.data.arrays import read_vector
+from jaxcov.errors import InputError
+from jaxcov.models.zoo import ZOO
+from jaxcov.options import SWITCH, TEXTS, Options
+
+MODEL_HELP = (
+    f"A Keras .h5 file, a .safetensors file, ARCH@FILE.h5 for weights alone, or one of {', '.join(ZOO)}."
+)
+_EACH = "Give it once, or once for each --model."
+_VECTOR = "One number, one for each channel or feature (A,B,C), or FILE.npz:KEY."
+
+
+class Flags:
+    """absl's flags, parsed only as text: `Options` check the values, for Python callers too."""
+
+    def __init__(self) -> None:
+        self.values, self._options = flags.FlagValues(), list[str]()
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name].value
+
+    def text(self, name: str, help: str, default: str | None = None) -> None:
+        flags.DEFINE_string(name, default, help, flag_values=self.values)
+
+    def texts(self, name: str, help: str) -> None:
+        flags.DEFINE_multi_string(name, None, help, flag_values=self.values)
+
+    def options(self, *groups: type[Options]) -> None:
+        for field in (field for group in groups for field in dataclasses.fields(group)):
+            kind, help = field.metadata["kind"], field.metadata["help"]
+            help += f" By default {field.default}." * (field.default is not None)
+            define: Any = {SWITCH: flags.DEFINE_boolean, TEXTS: flags.DEFINE_multi_string}.get(
+                kind, flags.DEFINE_string
+            )
+            define(field.name, None, help, flag_values=self.values)
+            self._options.append(field.name)
+
+    def inputs(self) -> None:
+        """--model, --data and the preprocessing."""
+        self.texts("model", MODEL_HELP)
+        self.text("data", "An .npz or .npy file, a folder of Drebin feature lists, or digits.")
+        self.texts(
+            "divide",
+            f"The model sees (x / divide - mean) / std. By default 255 for 8-bit data, else 1. {_EACH}",
+        )
+        self.texts("mean", f"{_VECTOR} {_EACH}")
+        self.texts("std", f"{_VECTOR} {_EACH}")
+        bgr: Any = flags.MultiFlag(
+            flags.BooleanParser(),
+            flags.ArgumentSerializer(),
+            "bgr",
+            None,
+            f"Reverse the channels first. {_EACH}",
+            boolean=True,
+        )
+        flags.DEFINE_flag(bgr, flag_values=self.values)
+
+    def help(self) -> str:
+        def entry(flag: flags.Flag) -> str:
+            name = f"--{'[no]' * flag.boolean}{flag.name}"
+            text = flag.help.partition(";\n")[0]  # absl appends a sentence to flags that repeat
+            return textwrap.fill(text, 100, initial_indent=f"  {name:<20}", subsequent_indent=" " * 22)
+
+        entries = [entry(self.values[name]) for name in self.values]
+        return "\n".join([*entries, f"  {'--flagfile':<20}Reads more flags from a file, one on each line."])
+
+    def parse(self, argv: Sequence[str], arguments: Sequence[str]) -> list[str]:
+        try:
+            _, *given = self.values(["jaxcov", *argv])
+        except (flags.Error, UnicodeDecodeError) as error:
+            raise InputError(str(error).removeprefix("ERROR:: ")) from None
+        if len(given) < len(arguments):
+            raise InputError(f"{arguments[len(given)]} is missing")
+        if extra := given[len(arguments) :]:
+            raise InputError(f"unexpected argument {extra[0]!r}; flags are written --name=value")
+        return given
+
+    def required(self, name: str) -> Any:
+        if not self[name]:
+            raise InputError(f"--{name} is required")
+        return self[name]
+
+    def settings(self) -> dict[str, Any]:
+        return {name: self[name] for name in self._options if self[name] is not None}
+
+    def models(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each --model with its preprocessing."""
+        specs = self.required("model")
+        each: list[dict[str, Any]] = [{} for _ in specs]
+        for name in ("divide", "mean", "std", "bgr"):
+            values = self[name] or []
+            if len(values) not in (0, 1, len(specs)):
+                raise InputError(f"--{name} is given {len(values)} times for {len(specs)} models. {_EACH}")
+            for settings, value in zip(each, values * len(specs), strict=False):
+                settings[name] = _vector(value) if name in ("mean", "std") else value
+        return list(zip(specs, each, strict=True))
+
+    def model(self) -> tuple[str, dict[str, Any]]:
+        if len(models := self.models()) > 1:
+            raise InputError(f"this command takes one --model, got {len(models)}")
+        return models[0]
+
+
+def _vector(text: str) -> Any:
+    return read_vector(text) if ".npz:" in text.lower() else re.split(r"\s*,\s*|\s+", text.strip("[]() "))
+
+
+def cache_compilations() -> None:
+    """Keeps compiled kernels between commands, unless the user has set up JAX's cache otherwise."""
+    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
+        return
+    folder = platformdirs.user_cache_path("jaxcov") / "kernels"
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError:
+        return  # a read-only home costs time, and nothing else
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)

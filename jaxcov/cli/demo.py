@@ -1,0 +1,16 @@
+"""jaxcov demo"""
+
+from jaxcov.cli.common import Flags
+from jaxcov.cli.main import DONE, INTERRUPTED
+from jaxcov.runs.folder import free_name
+from jaxcov.workflows.demo import demo
+
+
+def define(flags: Flags) -> None:
+    flags.text("out", "A new folder for the run. By default the first free runs/demo-N.")
+    flags.text("seed", "Decides every random choice. By default 0.", "0")
+
+
+def run(flags: Flags) -> int:
+    result = demo(flags["out"] or free_name("demo"), flags["seed"], verbose=True)
+    return INTERRUPTED if result.summary["stopped"] == "interrupted" else DONE

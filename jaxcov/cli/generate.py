@@ -1,0 +1,29 @@
+"""jaxcov generate"""
+
+from jaxcov.cli.common import Flags
+from jaxcov.cli.main import DONE, INTERRUPTED
+from jaxcov.errors import choose
+from jaxcov.methods.registry import METHODS
+from jaxcov.models.loading import load_model
+from jaxcov.runs.folder import free_name
+from jaxcov.runs.generate import generate
+from jaxcov.runs.plan import GROUPS
+
+
+def define(flags: Flags) -> None:
+    flags.text("method", f"One of {', '.join(METHODS)}.", "deepxplore")
+    flags.text("out", "A new folder for the run. By default the first free runs/METHOD-N.")
+    flags.inputs()
+    flags.options(*(method.settings for method in METHODS.values()), *GROUPS)
+
+
+def run(flags: Flags) -> int:
+    choose("--method", flags["method"], METHODS)
+    specs, data, out = (
+        flags.models(),
+        flags.required("data"),
+        flags["out"] or free_name(flags["method"].lower()),
+    )
+    models = [load_model(spec, **preprocessing) for spec, preprocessing in specs]
+    result = generate(flags["method"], models, data, out=out, verbose=True, **flags.settings())
+    return INTERRUPTED if result.summary["stopped"] == "interrupted" else DONE

@@ -1,0 +1,59 @@
+"""The `jaxcov` command: finds the subcommand, and turns how it ends into an exit status."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+import jaxcov
+from jaxcov.errors import InputError, choose
+
+DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+
+# Each is a module of this package with `define(flags)` and `run(flags, arguments)`, imported when used.
+COMMANDS = {
+    "demo": "Train three small networks and find inputs on which they disagree.",
+    "inspect": "List a model's layers, shapes and neuron counts.",
+    "coverage": "Measure how much of a model a data set exercises.",
+    "generate": "Search for inputs on which models fail.",
+    "replay": "Check that a run's findings still fail and obey their constraint.",
+    "train": "Train a model and save it as one .safetensors file.",
+}
+
+
+def _overview() -> str:
+    lines = "".join(f"  {name:<10}{purpose}\n" for name, purpose in COMMANDS.items())
+    return f"Usage: jaxcov COMMAND [FLAGS]\n\n{lines}\n`jaxcov COMMAND --help` lists a command's flags."
+
+
+def _dispatch(argv: Sequence[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(_overview(), file=sys.stdout if argv else sys.stderr)
+        return DONE if argv else BAD_INPUT
+    if argv[0] == "--version":
+        print(f"jaxcov {jaxcov.__version__}")
+        return DONE
+    purpose = choose("command", argv[0], COMMANDS)
+    from jaxcov.cli import common
+
+    command = importlib.import_module(f"jaxcov.cli.{argv[0].lower()}")
+    flags, arguments = common.Flags(), getattr(command, "ARGUMENTS", ())
+    command.define(flags)
+    if {"-h", "--help"} & set(argv):
+        print(f"Usage: {' '.join(['jaxcov', argv[0], *arguments])} [FLAGS]\n\n{purpose}\n\n{flags.help()}")
+        return DONE
+    given = flags.parse(argv[1:], arguments)
+    common.cache_compilations()
+    return command.run(flags, *given)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(sys.argv[1:] if argv is None else argv)
+    except InputError as error:
+        from jaxcov.terminal import printable
+
+        print(f"jaxcov: {printable(error)}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        print("jaxcov: interrupted", file=sys.stderr)
+        return INTERRUPTED

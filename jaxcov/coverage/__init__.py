@@ -1,0 +1,1 @@
+"""Coverage criteria as pure functions over traces."""

@@ -1,0 +1,210 @@
+"""Works out a data set's domain from the data, a model's input shape and what the user says."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.domain import BINARY, IMAGE, TABLE, Domain, PerValue
+from jaxcov.data.drebin import may_be_added, read_vocabulary
+from jaxcov.data.rules import FeatureRules, holds_rules, read_rules
+from jaxcov.errors import InputError
+from jaxcov.options import FINITE, TEXT, Options, option, pair
+
+_ZERO, _ONE, _YES = np.zeros(()), np.ones(()), np.ones((), bool)
+
+
+@dataclass(frozen=True)
+class DomainOptions(Options):
+    bounds: tuple[float, float] | None = option(
+        pair(FINITE), None, "The legal range of every value, as LOW,HIGH."
+    )
+    domain: str | None = option(
+        TEXT, None, "A table's feature rules (.csv, .tsv or .npz), or the names of binary features (.txt)."
+    )
+
+    @property
+    def path(self) -> Path | None:
+        return Path(self.domain).expanduser().absolute() if self.domain else None
+
+    def vocabulary(self) -> tuple[str, ...] | None:
+        return read_vocabulary(self.path) if self.path and self.path.suffix.lower() == ".txt" else None
+
+
+class Inferred(NamedTuple):
+    domain: Domain
+    description: str
+    features: tuple[str, ...] | None = None
+
+
+class _Columns(NamedTuple):
+    least: Float[np.ndarray, "..."]
+    most: Float[np.ndarray, "..."]
+    whole: Bool[np.ndarray, "..."]
+
+
+def _survey(data: Dataset) -> _Columns:
+    if data.sparse:
+        return _Columns(_ZERO, _ONE, _YES)
+    least, most, whole = np.array(np.inf), np.array(-np.inf), _YES
+    for _, x in data.chunks():
+        least, most = np.minimum(least, x.min(axis=0)), np.maximum(most, x.max(axis=0))
+        whole = whole & (x == x.round()).all(axis=0) if x.dtype.kind == "f" else whole
+    return _Columns(least, most, whole)
+
+
+def _bounds(data: Dataset, seen: _Columns, given: tuple[float, float] | None) -> tuple[float, float]:
+    """What the data's type can hold, narrowed by --bounds."""
+    low, high = given or (-math.inf, math.inf)
+    if not low <= seen.least.min() <= seen.most.max() <= high or low == high:
+        raise InputError(
+            f"--bounds={low:g},{high:g} must be a range that holds the data, "
+            f"which runs from {seen.least.min():g} to {seen.most.max():g}"
+        )
+    if data.x.dtype.kind == "f":
+        return low, high
+    least, most = (0, 1) if data.x.dtype == bool else (np.iinfo(data.x.dtype).min, np.iinfo(data.x.dtype).max)
+    return math.ceil(max(low, least)), math.floor(min(high, most))
+
+
+def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[tuple[int, ...], bool] | None:
+    """An image's (height, width, channels) and whether the data has its channels first; None for a table."""
+    if len(shape) == 1:
+        is_flattened_grey = len(wanted) == 3 and wanted[2] == 1 and math.prod(wanted) == shape[0]
+        return (wanted, False) if is_flattened_grey else None
+    if len(shape) > 3:
+        raise InputError(f"inputs of shape {shape} are neither images nor rows of a table")
+    if len(shape) == 3 and shape != wanted and wanted == (*shape[1:], shape[0]):
+        return wanted, True
+    return (*shape, 1)[:3], False
+
+
+def _image(data: Dataset, shape: tuple[int, ...], channels_first: bool, options: DomainOptions) -> Inferred:
+    if options.domain:
+        raise InputError(f"--domain gives rules for a table, but the inputs are images of shape {data.shape}")
+    seen, eight_bit = _survey(data), data.x.dtype == np.uint8
+    low, high = _bounds(data, seen, options.bounds)
+    if options.bounds is None and not eight_bit:
+        least, most = float(seen.least.min()), float(seen.most.max())
+        usual = [(0.0, 1.0), (-1.0, 1.0), *[(0.0, 255.0)] * (most > 127 and high >= 255)]
+        low, high = next(
+            ((a, b) for a, b in usual if a <= least and most <= b), (least, max(most, least + 1))
+        )
+    integer = np.array(data.x.dtype.kind != "f")
+    limits = np.array(low, float), np.array(high, float)
+    domain = Domain(
+        *limits,
+        _ZERO,
+        _ONE,
+        _ONE,
+        float(high - low),
+        integer,
+        _YES,
+        _YES,
+        IMAGE,
+        shape,
+        channels_first,
+        eight_bit,
+    )
+    layout = "×".join(map(str, shape)) + ", channels first" * channels_first
+    return Inferred(
+        domain, f"images ({layout}) of {'whole numbers' if integer else 'values'} from {low:g} to {high:g}"
+    )
+
+
+def _check_whole(data: Dataset, rules: FeatureRules) -> None:
+    """Rules in the wrong order or with the wrong scale show as integer features that are not whole."""
+    for first_row, x in data.chunks():
+        raw = x * rules.scale + rules.mean
+        slack = 0.02 + 4 * np.spacing(np.abs(x)) * rules.scale
+        if (wrong := rules.integer & (np.abs(raw - raw.round()) > slack)).any():
+            row, column = np.argwhere(wrong)[0]
+            raise InputError(
+                f"{rules.names[column]} is marked as an integer, but in row {first_row + row} its raw value "
+                f"is {raw[row, column]:g}; list the rules in column order and, for standardised data, "
+                "give each feature's mean and scale"
+            )
+
+
+def _fitted_rules(data: Dataset, seen: _Columns, path: Path | None) -> FeatureRules:
+    """The rules as they apply to this data, which may be raw or standardised."""
+    (count,) = data.shape
+    whole, zeros, ones = np.broadcast_to(seen.whole, count), np.zeros(count), np.ones(count)
+    if path is None:
+        names = data.features or tuple(f"feature {index}" for index in range(count))
+        grows = np.fromiter(map(may_be_added, names), bool)
+        return FeatureRules(names, grows, grows, whole, zeros, ones, zeros + np.nan, zeros + np.nan)
+    rules = read_rules(path)
+    if len(rules.names) != count:
+        raise InputError(f"{path} has rules for {len(rules.names)} features, but the data has {count}")
+    if data.x.dtype.kind != "f":
+        return rules._replace(integer=whole, mean=zeros, scale=ones)
+    if rules.integer.any() and whole[rules.integer].all():
+        return rules._replace(mean=zeros, scale=ones)
+    _check_whole(data, rules)
+    return rules
+
+
+def _spread(data: Dataset, unit: PerValue) -> float:
+    """The power of ten nearest to a typical feature's deviation: 1 for standardised data."""
+    deviations = next(data.chunks())[1].std(axis=0, dtype=float) / unit
+    return float(10 ** np.log10(np.median(deviations[deviations > 0])).round()) if deviations.any() else 1.0
+
+
+def _table(data: Dataset, options: DomainOptions, origin: PerValue, unit: PerValue) -> Inferred:
+    path = options.path if options.path and options.path.suffix.lower() != ".txt" else None
+    if path is None and data.source and holds_rules(Path(data.source)):
+        path = Path(data.source)
+    seen = _survey(data)
+    rules = _fitted_rules(data, seen, path)
+    least = seen.least * rules.scale + rules.mean
+    binary = bool(seen.whole.all() and seen.least.min() >= 0 and seen.most.max() <= 1)
+    # Counts and sizes are never negative, and seldom said not to be.
+    never_negative = np.where(rules.integer, least.round(), least) >= 0
+    low = np.where(
+        np.isnan(rules.low), np.where(never_negative & (options.bounds is None), 0, -np.inf), rules.low
+    )
+    high = np.where(np.isnan(rules.high), 1 if binary else np.inf, rules.high)
+    outer = [bound * rules.scale + rules.mean for bound in _bounds(data, seen, options.bounds)]
+    low, high = np.clip(low, *outer), np.clip(high, *outer)
+    low, high = np.where(rules.integer, np.ceil(low), low), np.where(rules.integer, np.floor(high), high)
+    origin, unit = (origin if data.x.dtype.itemsize > 4 else _ZERO), (_ONE if binary else unit)
+    domain = Domain(
+        (low - rules.mean) / rules.scale,
+        (high - rules.mean) / rules.scale,
+        origin,
+        rules.scale,
+        unit,
+        1.0 if binary else _spread(data, unit),
+        rules.integer,
+        rules.can_grow,
+        rules.can_shrink,
+        BINARY if binary else TABLE,
+        data.shape,
+        eight_bit=data.x.dtype == np.uint8 and not binary,
+    )
+    grow, shrink = rules.can_grow, rules.can_shrink
+    counts = {"free": grow & shrink, "grow-only": grow & ~shrink, "shrink-only": ~grow & shrink}
+    counts = (
+        {"may be added": grow} if binary else counts | {"frozen": ~grow & ~shrink, "integer": rules.integer}
+    )
+    tally = ", ".join(f"{mask.sum():,} {name}" for name, mask in counts.items() if mask.any())
+    basis = f"rules from {path.name}" if path else "no file of rules"
+    return Inferred(domain, f"{len(grow):,} {'binary ' * binary}features ({tally}; {basis})", rules.names)
+
+
+def infer_domain(
+    data: Dataset,
+    input_shape: tuple[int, ...],
+    options: DomainOptions,
+    origin: PerValue = _ZERO,
+    unit: PerValue = _ONE,
+) -> Inferred:
+    """`origin` and `unit` are the centre and deviation by which a model standardises a table."""
+    if layout := _image_layout(data.shape, input_shape):
+        return _image(data, *layout, options)
+    return _table(data, options, origin, unit)

@@ -1,0 +1,42 @@
+"""Labels, checked against what a model can answer."""
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.errors import InputError
+
+
+def _columns(data: Dataset) -> Float[np.ndarray, "rows columns"]:
+    if data.y is None:
+        raise InputError(f"{data.source or 'the data'} has no labels; if they are not called y, give --y_key")
+    if data.y.dtype.kind not in "buif":
+        raise InputError(f"the labels must be numbers, got {data.y.dtype}")
+    y = data.y.reshape(len(data), -1).astype(float)
+    if not (finite := np.isfinite(y).all(axis=1)).all():
+        raise InputError(f"the label of row {data.first_row + finite.argmin()} is a NaN or an infinity")
+    return y
+
+
+def class_labels(data: Dataset, classes: int | None = None) -> Int[np.ndarray, " rows"]:
+    """From class numbers or one-hot rows."""
+    y = _columns(data)
+    y = y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0]
+    if (wrong := (y % 1 != 0) | (y < 0) | (y >= (classes or 2**31))).any():
+        wanted = f"one of the model's classes, 0 to {classes - 1}" if classes else "a class number"
+        raise InputError(
+            f"the label of row {data.first_row + wrong.argmax()}, {y[wrong][0]:g}, is not {wanted}"
+        )
+    return y.astype(np.int32)
+
+
+def target_values(data: Dataset, outputs: int | None = None) -> Float[np.ndarray, "rows outputs"]:
+    y = _columns(data)
+    if outputs not in (None, y.shape[1]):
+        raise InputError(f"the model has {outputs} outputs, but each label holds {y.shape[1]} numbers")
+    return y.astype(np.float32)
+
+
+def are_fractional(data: Dataset) -> bool:
+    """True for labels that cannot be classes."""
+    return data.y is not None and data.y.dtype.kind == "f" and bool((data.y % 1 != 0).any())

@@ -1,0 +1,49 @@
+"""Compiling kernels for the back end in use."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+T = TypeVar("T")
+
+
+def backend() -> str:
+    return jax.default_backend()
+
+
+@functools.cache
+def kernel(function: Callable[..., Any], *, threaded: bool = True, donate: tuple[int, ...] = ()) -> Any:
+    """`jax.jit(function)`, tuned for the back end.
+
+    On a CPU, XLA is told to keep optimisation barriers, without which it recomputes whole layers inside
+    the loops of later ones. A `threaded` kernel is called from one host thread per core, so XLA must
+    not split its loops as well: the two ways of sharing the cores would contend.
+    """
+    if backend() != "cpu":
+        return jax.jit(function, donate_argnums=donate)
+    skipped = ["cse_barrier_expander", *["cpu-parallel-task-assigner"] * threaded]
+    options = {
+        "xla_disable_hlo_passes": ",".join(skipped),
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # keeps scratch in cache
+    }
+    return jax.jit(function, donate_argnums=donate, compiler_options=options)
+
+
+def on_device(tree: T) -> T:
+    """Arrays and numbers as device arrays of 32 bits at most, whether or not JAX's 64-bit mode is on."""
+
+    def narrow(leaf: Any) -> Any:
+        leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+        return leaf.astype(f"{leaf.dtype.kind}4") if leaf.dtype.itemsize > 4 else leaf
+
+    return jax.device_put(jax.tree.map(narrow, tree))
+
+
+def compile_all(*jobs: Callable[[], T]) -> list[T]:
+    """Runs jobs that each compile a kernel. XLA releases the interpreter lock, so they overlap."""
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        return list(pool.map(lambda job: job(), jobs))

@@ -1,0 +1,79 @@
+"""How many inputs a kernel takes at once, and the host threads that keep the cores busy.
+
+A library cannot add CPU devices once JAX has started, and XLA hardly spreads small kernels by itself, so
+each core gets a host thread that calls the same compiled kernel on its own batch.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+from jaxcov.devices.compiling import backend
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_IN_CACHE = 2**22  # activations of one batch that a core's caches hold
+_IN_MEMORY = 2**26  # activations of one batch at most
+# Whole vectors, and no large power of two, whose rows would compete for the same cache sets.
+_CPU_LANES = (1, 2, 4, 8, 24, 48, 96, 192)
+
+
+def workers() -> int:
+    if backend() != "cpu":
+        return 1
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def lane_count(activations: int, weights: int, device: str) -> int:
+    """For models that make `activations` numbers per input out of `weights`."""
+    if device != "cpu":
+        return 1 << max(min(4096, 2 * _IN_MEMORY // activations), 1).bit_length() - 1
+    # Few enough to stay in cache, unless it is the weights that do not fit and must be shared.
+    wanted = max(_IN_CACHE // activations, min(weights // activations, 48), 8)
+    return max(lanes for lanes in _CPU_LANES if lanes == 1 or lanes <= min(wanted, _IN_MEMORY // activations))
+
+
+def rows_of(tree: T, rows: Any) -> T:
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def joined(trees: Iterable[T]) -> T:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+
+
+def padded(tree: T, lanes: int) -> T:
+    """Filled up with rows of zeros, so that one compiled shape serves every batch."""
+
+    def pad(leaf: np.ndarray) -> np.ndarray:
+        missing = lanes - len(leaf)
+        return np.concatenate([leaf, np.zeros((missing, *leaf.shape[1:]), leaf.dtype)]) if missing else leaf
+
+    return jax.tree.map(pad, tree)
+
+
+def reuse_scratch() -> None:
+    """Each kernel call allocates its scratch space anew. Once glibc has seen a block of this size freed, it
+    keeps such blocks for reuse, rather than mapping them and faulting them in on every call."""
+    np.empty(31 * 2**20, np.uint8)
+
+
+def pool() -> ThreadPoolExecutor:
+    reuse_scratch()
+    return ThreadPoolExecutor(workers(), thread_name_prefix="jaxcov")
+
+
+def spread(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """`map` over all cores, in order, reading only a little ahead."""
+    with pool() as threads:
+        flying: deque[Future[U]] = deque()
+        for item in items:
+            flying.append(threads.submit(function, item))
+            if len(flying) > 2 * workers():
+                yield flying.popleft().result()
+        yield from (future.result() for future in flying)

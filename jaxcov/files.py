@@ -1,0 +1,62 @@
+"""Reading with clear errors, and writing whole files or nothing."""
+
+import contextlib
+import hashlib
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxcov.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+# What the parsers we call raise on a file that is cut short or is something else.
+_DAMAGE = (
+    OSError,
+    EOFError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+@contextlib.contextmanager
+def reading(path: Path, what: str, *also: type[Exception]) -> Iterator[None]:
+    """Turns any failure to parse `path` as `what` into one error that names the file."""
+    if not path.exists():
+        raise InputError(f"{path}: no such file")
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text; save {what} as UTF-8") from None
+    except _DAMAGE + also as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} cannot be read as {what}; is it cut short or damaged? ({cause})") from error
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Yields a hidden neighbour to write to, which becomes `path` once it is complete."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror or error}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,1 @@
+"""Published methods, each a choice of parts and their settings."""

@@ -1,0 +1,171 @@
+"""DeepXplore (Pei, Cao, Yang and Jana, SOSP 2017): models for one task act as each other's oracle.
+
+From a seed on which they agree, it ascends a joint objective under a constraint until they do not.
+docs/deepxplore.md lists where this departs from the paper and from its program, and why.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxcov.coverage.registry import USAGE
+from jaxcov.data.domain import BINARY, IMAGE, TABLE, Domain
+from jaxcov.errors import InputError, choose
+from jaxcov.models.subject import CLASSES, Subject
+from jaxcov.options import (
+    LIMIT,
+    NAME,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SHARE,
+    SWITCH,
+    TEXTS,
+    Options,
+    option,
+    pair,
+    whole,
+)
+from jaxcov.search.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
+from jaxcov.search.objectives import JointObjective
+from jaxcov.search.oracles import ClassOracle, Oracle, RegressionOracle
+from jaxcov.search.step import Search
+
+
+@dataclass(frozen=True)
+class Settings(Options):
+    constraint: str | None = option(
+        NAME,
+        None,
+        "light, occl or blackout for images; tabular; binary. By default occl, or what the data is.",
+    )
+    step: float | None = option(POSITIVE, None, "Step size in the data's units, such as grey levels.")
+    steps: int = option(whole(1, 10**6), 50, "The most steps for one seed.")
+    linf: float | None = option(LIMIT, None, "The largest change of any one value, in the units of --step.")
+    target: int | None = option(
+        whole(0), None, "The model to lead astray, from 0. By default drawn for each seed."
+    )
+    lambda1: float | None = option(
+        NOT_NEGATIVE, None, "Weight of the target model's term: 1, or 2 for a table."
+    )
+    lambda2: float | None = option(
+        NOT_NEGATIVE,
+        None,
+        "Weight of the neurons' term: 0.1, or 0.5 for binary features. 0 searches unguided.",
+    )
+    threshold: float | None = option(SHARE, None, "Short for --criterion=nc:t=THRESHOLD. By default 0.")
+    criterion: tuple[str, ...] | None = option(
+        TEXTS, None, f"Repeatable; the first guides the search. {USAGE}."
+    )
+    patch_size: tuple[int, int] | None = option(
+        pair(whole(1), repeat=True), None, "HEIGHT,WIDTH for occl and blackout."
+    )
+    patch_corner: tuple[int, int] | None = option(
+        pair(whole(0)), None, "Top left ROW,COLUMN for occl. By default 0,0."
+    )
+    gain: float | None = option(POSITIVE, None, "Multiplies the step of light. By default 1.")
+    max_gap: float | None = option(
+        NOT_NEGATIVE, None, "Regression outputs may lie this far apart. By default 0.2."
+    )
+    sign_change: bool | None = option(
+        SWITCH,
+        None,
+        "Regression outputs that disagree must also differ in sign, as for steering. On by default.",
+    )
+
+
+class _Recipe(NamedTuple):
+    kinds: tuple[str, ...]
+    defaults: Callable[[Domain, Settings], dict[str, Any]]  # holds every setting that the constraint uses
+    build: Callable[[Any], Constraint]
+
+
+def _patch(domain: Domain, small: int, large: int) -> tuple[int, ...]:
+    """The paper's side for MNIST, in proportion, on small images, and its side for photographs on others."""
+    return tuple(max(1, round(n * small / 28)) if n <= 64 else min(large, n // 2) for n in domain.shape[:2])
+
+
+def _light(domain: Domain, given: Settings) -> dict[str, Any]:
+    # The mean of n values of RMS 1 is of the order of 1/√n, so the step must grow with the image.
+    step = domain.span / 64 * math.sqrt(math.prod(domain.shape))
+    return {"step": float(f"{step:.2g}"), "linf": domain.span / 4, "gain": 1.0}
+
+
+def _occlusion(domain: Domain, given: Settings) -> dict[str, Any]:
+    return {
+        "step": domain.span / 4,
+        "linf": math.inf,
+        "patch_size": _patch(domain, 10, 50),
+        "patch_corner": (0, 0),
+    }
+
+
+def _blackout(domain: Domain, given: Settings) -> dict[str, Any]:
+    return {
+        "step": domain.span / 4,
+        "linf": max(domain.span / 2, given.step or 0),
+        "patch_size": _patch(domain, 6, 10),
+    }
+
+
+def _tabular(domain: Domain, given: Settings) -> dict[str, Any]:
+    return {"step": domain.span / 10, "linf": max(domain.span * 3, given.step or 0), "lambda1": 2.0}
+
+
+_RECIPES = {
+    "occl": _Recipe((IMAGE,), _occlusion, lambda s: Occlusion(s.step, s.linf, s.patch_corner, s.patch_size)),
+    "light": _Recipe((IMAGE,), _light, lambda s: Light(s.step, s.linf, s.gain)),
+    "blackout": _Recipe((IMAGE,), _blackout, lambda s: Blackout(s.step, s.linf, s.patch_size)),
+    "binary": _Recipe((BINARY,), lambda *_: {"lambda2": 0.5}, lambda _: AddOnly(1.0, 1.0)),
+    "tabular": _Recipe((TABLE, BINARY), _tabular, lambda s: Constraint(s.step, s.linf)),
+}
+
+
+def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
+    """With every default filled in, and without the settings that this constraint and task do not use."""
+    fitting = [name for name, recipe in _RECIPES.items() if domain.kind in recipe.kinds]
+    name = given.constraint or fitting[0]
+    recipe = choose("--constraint", name, _RECIPES)
+    if name not in fitting:
+        raise InputError(
+            f"--constraint={name} does not suit {domain.kind} data; choose from {', '.join(fitting)}"
+        )
+    if given.criterion and given.threshold is not None:
+        raise InputError("give --threshold or --criterion, not both")
+    criterion = given.criterion or (f"nc:t={given.threshold or 0:g}",)
+    defaults: dict[str, Any] = {
+        "constraint": name,
+        "criterion": criterion,
+        "lambda1": 1.0,
+        "lambda2": 0.1,
+    } | recipe.defaults(domain, given)
+    defaults |= {} if task == CLASSES else {"max_gap": 0.2, "sign_change": True}
+    used = {
+        setting: value
+        for setting, value in given.given().items()
+        if setting in (*defaults, "steps", "target")
+    }
+    return Settings(**(defaults | used))
+
+
+def compose(subjects: Sequence[Subject], domain: Domain, given: Settings) -> tuple[Search, Settings]:
+    """The search, and the settings in force."""
+    if len(subjects) < 2:
+        raise InputError("deepxplore compares models with each other; give --model two or more times")
+    if given.target is not None and given.target >= len(subjects):
+        raise InputError(
+            f"--target={given.target} names no model; they are numbered 0 to {len(subjects) - 1}"
+        )
+    s: Any = _resolved(given, domain, subjects[0].task)
+    corner = s.patch_corner or (0, 0)
+    if s.patch_size and any(
+        a + n > limit for a, n, limit in zip(corner, s.patch_size, domain.shape, strict=False)
+    ):
+        raise InputError(
+            f"--patch_size={s.patch_size} at corner {corner} does not fit in images of {domain.shape[:2]}"
+        )
+    oracle: Oracle = (
+        ClassOracle() if subjects[0].task == CLASSES else RegressionOracle(s.max_gap, s.sign_change)
+    )
+    objective = JointObjective(s.lambda1, s.lambda2, s.target)
+    return Search(subjects, domain, objective, _RECIPES[s.constraint].build(s), oracle, s.steps), s

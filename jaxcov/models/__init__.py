@@ -1,0 +1,1 @@
+"""The graph, its Flax module, importers, the zoo and training."""

@@ -1,0 +1,145 @@
+"""The one form that every architecture takes: named layers in the order in which they run."""
+
+import dataclasses
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from jaxcov.errors import InputError
+from jaxcov.models.activations import ACTIVATIONS, HEADS
+from jaxcov.models.ops import Dropout, Op, Reshape, Shape, Weight, Windowed
+
+INPUT = ""  # how a node names the graph's input; no layer can have this name
+MAX_LAYERS = 10_000
+MAX_WEIGHTS = 2**31
+MAX_ACTIVATIONS = 2**31  # for one input
+
+
+@dataclass(frozen=True)
+class Node:
+    """A layer: `activation(op(*inputs))`."""
+
+    name: str
+    op: Op
+    inputs: tuple[str, ...]
+    shape: Shape
+    activation: str = "linear"
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A network with one input. Its output is that of the last node."""
+
+    input_shape: Shape
+    nodes: tuple[Node, ...]
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {INPUT: self.input_shape} | {node.name: node.shape for node in self.nodes}
+
+    @cached_property
+    def weights(self) -> dict[str, dict[str, Weight]]:
+        """The weights that each layer needs, for the layers that have any."""
+        every = {
+            node.name: node.op.weights(*map(self.shapes.__getitem__, node.inputs)) for node in self.nodes
+        }
+        return {name: weights for name, weights in every.items() if weights}
+
+    @cached_property
+    def head(self) -> Node | None:
+        """The closing softmax or the like, before which lie the logits."""
+        by_name = {node.name: node for node in self.nodes}
+        node = self.nodes[-1]
+        while isinstance(node.op, Reshape | Dropout) and node.inputs[0] != INPUT:
+            node = by_name[node.inputs[0]]
+        return node if node.activation in HEADS else None
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.nodes[-1].shape)
+
+    @property
+    def activations(self) -> int:
+        """How many numbers one input produces on its way through."""
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def size(self) -> int:
+        """How many weights it has."""
+        return sum(map(self.weight_count, self.weights))
+
+    def weight_count(self, layer: str) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights.get(layer, {}).values())
+
+    def neurons(self, layers: str | None = None, exclude_layers: str | None = None) -> dict[str, int]:
+        """The layers that count for coverage, each with its number of neurons (channels).
+
+        By default reshapes, padding and dropout are left out, as are layers that hold a single number,
+        which cannot be scaled. Both arguments are regular expressions searched in layer names.
+        """
+        try:
+            keep, drop = re.compile(layers or ""), re.compile(exclude_layers or "(?!)")
+        except re.error as error:
+            raise InputError(f"{error.pattern!r} is not a regular expression: {error}") from None
+        counted = {
+            node.name: node.shape[-1]
+            for node in self.nodes
+            if (keep.search(node.name) if layers else node.op.has_neurons and math.prod(node.shape) > 1)
+            and not drop.search(node.name)
+        }
+        if not counted and (layers or exclude_layers):
+            names = ", ".join(node.name for node in self.nodes)
+            raise InputError(f"--layers and --exclude_layers leave no layer of: {names}")
+        return counted
+
+    def with_ops(self, ops: dict[str, Op]) -> "Graph":
+        """The same graph with the operations of some nodes replaced by equivalent ones."""
+        nodes = (dataclasses.replace(node, op=ops.get(node.name, node.op)) for node in self.nodes)
+        return Graph(self.input_shape, tuple(nodes))
+
+
+class Builder:
+    """Makes a graph layer by layer, and checks each layer as it comes."""
+
+    def __init__(self, input_shape: Shape) -> None:
+        if not input_shape or not all(isinstance(n, int) and n > 0 for n in input_shape):
+            raise InputError(f"the input needs a fixed size on every axis but the batch, got {input_shape}")
+        self.shapes: dict[str, Shape] = {INPUT: tuple(input_shape)}
+        self.nodes: list[Node] = []
+        self.last = INPUT
+
+    def add(self, name: str, op: Op, *inputs: str, activation: str = "linear", same: bool = False) -> str:
+        """Appends a layer fed by `inputs`, or by the layer before. `same` pads a window as Keras does."""
+        inputs = inputs or (self.last,)
+        if len(self.nodes) >= MAX_LAYERS:
+            raise InputError(f"the model has more than {MAX_LAYERS:,} layers")
+        try:
+            if name in self.shapes:
+                raise InputError("the name is used twice")
+            if activation not in ACTIVATIONS:
+                raise InputError(f"activation {activation!r} is not supported")
+            if missing := [source for source in inputs if source not in self.shapes]:
+                raise InputError(f"it reads {missing[0]!r}, which no earlier layer gives")
+            shapes = [self.shapes[source] for source in inputs]
+            if same and isinstance(op, Windowed):
+                op = op.padded_same(shapes[0])
+            shape = op.shape(*shapes)
+            if min(shape) < 1:
+                raise InputError(f"an input of shape {shapes[0]} is too small for it")
+        except (ValueError, TypeError, ZeroDivisionError) as error:
+            raise InputError(f"layer {name!r}: {error}") from None
+        self.shapes[name] = shape
+        self.nodes.append(Node(name, op, inputs, shape, activation))
+        self.last = name
+        return name
+
+    def graph(self) -> Graph:
+        if not self.nodes:
+            raise InputError("the model has no layers")
+        graph = Graph(self.shapes[INPUT], tuple(self.nodes))
+        if graph.size > MAX_WEIGHTS:
+            raise InputError(f"the model has more than {MAX_WEIGHTS:,} weights")
+        if graph.activations > MAX_ACTIVATIONS:
+            raise InputError(f"the model makes more than {MAX_ACTIVATIONS:,} numbers from one input")
+        return graph

@@ -1,0 +1,1 @@
+"""Keras files, read with h5py alone."""

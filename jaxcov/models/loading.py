@@ -1,0 +1,104 @@
+"""From what `--model` says to a model."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxcov.errors import InputError, choose
+from jaxcov.files import PathLike, reading, sha256
+from jaxcov.models import store
+from jaxcov.models.graph import Graph
+from jaxcov.models.keras.architecture import parse_architecture
+from jaxcov.models.keras.hdf5 import KerasFile, read_keras
+from jaxcov.models.model import Model, Source
+from jaxcov.models.module import initial_params
+from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.models.zoo import ZOO, Architecture
+
+_KERAS_SUFFIXES = (".h5", ".hdf5")
+
+
+def zoo_architecture(spec: object) -> Architecture | None:
+    """The architecture, if `spec` is a bare zoo name."""
+    return ZOO.get(spec.lower()) if isinstance(spec, str) else None
+
+
+def _split(spec: str) -> tuple[str | None, Path]:
+    """ARCH@FILE, unless the @ is part of a path."""
+    architecture, at, file = spec.partition("@")
+    is_architecture = architecture.lower().endswith(".json") or Path(architecture).name == architecture
+    if at and is_architecture and not Path(spec).exists():
+        return architecture, Path(file).expanduser()
+    return None, Path(spec).expanduser()
+
+
+def _sized_to(architecture: Architecture, file: KerasFile) -> Graph:
+    """The weights tell the number of outputs and, for a table, of features."""
+    kernels = [arrays[0].shape for arrays in file.layers.values()]
+    if not kernels or len(kernels[-1]) != 2:
+        return architecture.graph()
+    is_table = len(architecture.input_shape) == 1 and len(kernels[0]) == 2
+    return architecture.graph(kernels[0][:1] if is_table else None, kernels[-1][1])
+
+
+def _read_keras(architecture: str | None, path: Path) -> tuple[Model, str]:
+    """The model, and what must stand before its path to name it from any folder."""
+    file, preprocessing, name, prefix = read_keras(path), Preprocessing(), path.stem, ""
+    if architecture is None:
+        with reading(path, "a Keras model"):
+            if file.architecture is None:
+                raise InputError(
+                    f"it holds weights only; name the architecture as ARCH@{path.name}, "
+                    f"where ARCH is a Keras JSON file or one of {', '.join(ZOO)}"
+                )
+            graph = parse_architecture(file.architecture)
+    elif architecture.lower().endswith(".json"):
+        description = Path(architecture).expanduser()
+        with reading(description, "a Keras JSON architecture"):
+            graph = parse_architecture(description.read_text(encoding="utf-8-sig"))
+        prefix = f"{description.absolute()}@"
+    else:
+        known, name = choose("architecture", architecture, ZOO), architecture.lower()
+        graph, preprocessing, prefix = _sized_to(known, file), known.preprocessing, f"{name}@"
+    try:
+        return Model(graph, file.params(graph), preprocessing, name), prefix
+    except InputError as error:
+        raise InputError(f"{path} does not fit {architecture or 'its own architecture'}: {error}") from None
+
+
+def _load(spec: str) -> tuple[Model, Source]:
+    if known := zoo_architecture(spec):
+        graph, name = known.graph(), spec.lower()
+        return Model(graph, initial_params(graph, 0), known.preprocessing, name), Source(name, None)
+    architecture, path = _split(spec)
+    if path.suffix.lower() in _KERAS_SUFFIXES:
+        model, prefix = _read_keras(architecture, path)
+    elif path.suffix.lower() == store.SUFFIX and architecture is None:
+        model, prefix = store.read_model(path), ""
+    elif path.suffix.lower() == store.SUFFIX:
+        raise InputError(f"{path} carries its own architecture; leave out {architecture}@")
+    else:
+        raise InputError(
+            f"cannot load a model from {spec!r}; give a Keras .h5 file, a {store.SUFFIX} file, "
+            f"ARCH@FILE.h5 for weights alone, or one of {', '.join(ZOO)}"
+        )
+    return model, Source(f"{prefix}{path.absolute()}", sha256(path))
+
+
+def load_model(spec: Model | PathLike, **preprocessing: Any) -> Model:
+    """Loads a Keras `.h5` file, a `.safetensors` file, `ARCH@FILE`, or an untrained zoo architecture.
+
+    `divide`, `mean`, `std` and `bgr` replace the preprocessing that the model carries.
+    """
+    if isinstance(spec, Model):
+        return spec.with_preprocessing(**preprocessing)
+    if not isinstance(spec, str | Path):
+        raise InputError(f"a model is a path, a zoo name or a jaxcov.Model, got a {type(spec).__name__}")
+    model, source = _load(str(spec))
+    object.__setattr__(model, "source", source)
+    return model.with_preprocessing(**preprocessing)
+
+
+def load_graph(spec: str) -> Graph:
+    """The architecture alone, which for a zoo name spares drawing its weights."""
+    known = zoo_architecture(spec)
+    return known.graph() if known else load_model(spec).graph

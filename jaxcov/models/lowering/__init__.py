@@ -1,0 +1,1 @@
+"""Rewrites of a graph for speed, which change no result beyond rounding."""

@@ -1,0 +1,99 @@
+"""Convolution as one gather and one matrix product, and pooling to match, on tiled values."""
+
+import abc
+import functools
+import math
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxcov.models.layout import Value, stored, tile_counts
+from jaxcov.models.ops import PRECISION, Conv, MaxPool, Op, Shape, Tensor, Weights
+
+Box = tuple[tuple[int, int], ...]  # start and stop on each spatial axis
+
+
+@dataclass(frozen=True)
+class Lowered(Op, abc.ABC):
+    """An operation that takes a value in any layout, and chooses the layout of its result."""
+
+    def pack(self, w: Weights) -> Weights:
+        """The weights as `run` takes them."""
+        return w
+
+    @abc.abstractmethod
+    def run(self, w: Weights, x: Value) -> Value: ...
+
+
+@dataclass(frozen=True)
+class TiledConv(Conv, Lowered):
+    """Computes a `tile` of neighbouring outputs from each gathered window.
+
+    A 2×2 tile reads 6×6 pixels for a 5×5 kernel, in place of four times 5×5, and gives the matrix product
+    four times the rows. That costs some multiplications by zero and pays where the channels are few.
+    """
+
+    tile: Shape = ()
+
+    @property
+    def tile_span(self) -> Shape:
+        return tuple(k + (t - 1) * s for k, t, s in zip(self.span, self.tile, self.stride, strict=True))
+
+    def pack(self, w: Weights) -> Weights:
+        """The kernel as the matrix that maps a window to a tile. NumPy weights stay NumPy arrays."""
+        kernel, xp = w["kernel"], w["kernel"].__array_namespace__()
+        sources = np.full((*self.tile, self.features, *self.tile_span, kernel.shape[-2]), kernel.size)
+        for place in np.ndindex(self.tile):
+            axes = zip(place, self.stride, self.span, self.dilation, strict=True)
+            taps = (slice(i * s, i * s + span, d) for i, s, span, d in axes)
+            sources[*place, :, *taps] = np.moveaxis(np.arange(kernel.size).reshape(kernel.shape), -1, 0)
+        matrix = xp.pad(kernel.ravel(), (0, 1))[sources.reshape(math.prod(self.tile) * self.features, -1)]
+        return {"matrix": matrix} | ({"bias": w["bias"]} if self.bias else {})
+
+    def tiles(self, w: Weights, x: Value, box: Box) -> Float[Array, "tile channels tiles*b"]:
+        """The tiles of the output in `box`, which counts in tiles."""
+        step = tuple(t * s for t, s in zip(self.tile, self.stride, strict=True))
+        start = tuple(a * s - pad for (a, _), s, (pad, _) in zip(box, step, self.padding, strict=True))
+        windows = x.windows(self.tile_span, step, start, tuple(b - a for a, b in box))
+        y = jnp.matmul(w["matrix"], windows.reshape(-1, windows.shape[2]), precision=PRECISION)
+        y = stored(y.reshape(math.prod(self.tile), self.features, -1))
+        return y + w["bias"][None, :, None] if self.bias else y
+
+    def run(self, w: Weights, x: Value) -> Value:
+        shape = self.shape(x.shape)
+        return Value(self.tiles(w, x, tuple((0, n) for n in tile_counts(shape, self.tile))), shape, self.tile)
+
+
+@jax.custom_vjp
+def _first_maximum(x: Float[Array, "window ..."]) -> Float[Array, "..."]:
+    """The maximum over the first axis, whose gradient goes to the first of equal values."""
+    return stored(functools.reduce(jnp.maximum, list(x)))
+
+
+def _remember_winner(x: Tensor) -> tuple[Tensor, tuple[Int[Array, "..."], Int[Array, " window"]]]:
+    best, places = _first_maximum(x), jnp.arange(len(x), dtype=np.min_scalar_type(len(x)))
+    winner = jnp.broadcast_to(places[-1], best.shape)
+    for place in reversed(range(len(x) - 1)):
+        winner = jnp.where(x[place] == best, place, winner)
+    return best, (stored(winner), places)
+
+
+def _to_winner(kept: tuple[Int[Array, "..."], Int[Array, " window"]], g: Tensor) -> tuple[Tensor]:
+    winner, places = kept
+    return (jnp.where(places.reshape(-1, *[1] * g.ndim) == winner[None], stored(g)[None], 0),)
+
+
+_first_maximum.defvjp(_remember_winner, _to_winner)
+
+
+@dataclass(frozen=True)
+class TiledMaxPool(MaxPool, Lowered):
+    """Where the input's tiles are its windows, as after a 2×2 tiled convolution, nothing is gathered."""
+
+    def run(self, w: Weights, x: Value) -> Value:
+        shape, start = self.shape(x.shape), tuple(-pad for pad, _ in self.padding)
+        windows = x.windows(self.size, self.stride, start, shape[:-1], fill=-math.inf)
+        return Value(_first_maximum(windows)[None], shape, (1,) * len(self.size))

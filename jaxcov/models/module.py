@@ -1,0 +1,80 @@
+"""The one Flax module, which runs any graph, plain or lowered."""
+
+from collections.abc import Mapping
+
+import flax.linen as nn
+import jax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from jaxcov.models.activations import ACROSS_CHANNELS, ACTIVATIONS
+from jaxcov.models.graph import INPUT, Graph
+from jaxcov.models.layout import Value
+from jaxcov.models.lowering.patch import Patched, memo_of
+from jaxcov.models.lowering.tiled import Lowered
+from jaxcov.models.ops import Op, Stochastic, Tensor, Weight, Weights
+from jaxcov.models.trace import Trace
+
+Params = Mapping[str, Weights]  # by layer, then by weight, under their source names
+
+
+def _initial(key: PRNGKeyArray, weights: dict[str, Weight]) -> Weights:
+    return {
+        name: weight.init(jax.random.fold_in(key, index), weight.shape, "float32")
+        for index, (name, weight) in enumerate(weights.items())
+    }
+
+
+def _operate(op: Op, w: Weights, inputs: list[Value]) -> Value:
+    if isinstance(op, Lowered):
+        return op.run(w, inputs[0])
+    tile = next((value.tile for value in inputs if value.tile), None)
+    if tile and op.elementwise and len({value.shape for value in inputs}) == 1:
+        per_channel = {name: weight[None, :, None] for name, weight in w.items()}
+        return Value(op(per_channel, *(value.tiled(tile).array for value in inputs)), inputs[0].shape, tile)
+    return Value.plain(op(w, *(value.tiled(None).array for value in inputs)))
+
+
+class GraphModule(nn.Module):
+    """In training it draws from the `dropout` stream and puts new batch statistics in `statistics`."""
+
+    graph: Graph
+    training: bool = False
+
+    def initialise(self) -> None:
+        # `self.param` would trace every initialiser again on each call, only to check shapes.
+        for name, weights in self.graph.weights.items():
+            self.put_variable("params", name, _initial(self.make_rng("params"), weights))
+
+    def __call__(self, x: Float[Array, "b ..."], memo: Mapping[str, Tensor] | None = None) -> Trace:
+        """`memo` is that of a pass over inputs that differ from `x` inside the graph's patch alone."""
+        if self.is_initializing():
+            self.initialise()
+        values, kept, logits = {INPUT: Value.plain(x)}, {}, None
+        for node in self.graph.nodes:
+            w: Weights = self.get_variable("params", node.name, {})
+            inputs = [values[name] for name in node.inputs]
+            if self.training and isinstance(node.op, Stochastic):
+                array, statistics = node.op.train(w, self.make_rng("dropout"), inputs[0].tiled(None).array)
+                self.put_variable("statistics", node.name, statistics)
+                y = Value.plain(array)
+            elif isinstance(node.op, Patched):
+                y = _operate(node.op.conv, w, inputs)
+                y = y if memo is None else node.op.refresh(w, inputs[0], y, memo[node.name])
+                kept[node.name] = memo_of(y)
+            else:
+                y = _operate(node.op, w, inputs)
+            if node is self.graph.head:
+                logits = y
+            y = y.tiled(None) if node.activation in ACROSS_CHANNELS else y
+            values[node.name] = y._replace(array=ACTIVATIONS[node.activation](y.array))
+        del values[INPUT]
+        output = values[self.graph.nodes[-1].name]
+        flat = [
+            value.tiled(None).array.reshape(len(x), self.graph.outputs)
+            for value in (logits or output, output)
+        ]
+        return Trace(flat[0], flat[1], values, kept)
+
+
+def initial_params(graph: Graph, seed: int) -> Params:
+    return GraphModule(graph).init(jax.random.key(seed), method="initialise").get("params", {})

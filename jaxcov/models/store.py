@@ -1,0 +1,91 @@
+"""A model as one safetensors file: the weights as tensors, the graph as JSON in the metadata."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxcov.errors import InputError
+from jaxcov.files import PathLike, reading, writing
+from jaxcov.models.graph import Builder
+from jaxcov.models.model import Model
+from jaxcov.models.ops import OPS
+from jaxcov.models.preprocessing import Preprocessing
+
+FORMAT = 1
+SUFFIX = ".safetensors"
+_FEATURES = "features"  # a tensor of UTF-8 lines, since Drebin's names would swamp the header
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() != SUFFIX:
+        raise InputError(f"a model is saved as a {SUFFIX} file, got {str(path)!r}")
+    if path.exists():
+        raise InputError(f"{path} exists already and is never overwritten; choose another name")
+
+
+def save_model(model: Model, path: PathLike) -> None:
+    """Writes a new file that `load_model` reads back whole."""
+    path = Path(path).expanduser()
+    check_destination(path)
+    nodes = [
+        {
+            "name": node.name,
+            "op": type(node.op).__name__,
+            "settings": dataclasses.asdict(node.op),
+            "inputs": node.inputs,
+            "activation": node.activation,
+        }
+        for node in model.graph.nodes
+    ]
+    description = {
+        "format": FORMAT,
+        "input_shape": model.graph.input_shape,
+        "nodes": nodes,
+        "preprocessing": dataclasses.asdict(model.preprocessing),
+    }
+    tensors: dict[str, np.ndarray] = {
+        f"{layer}/{name}": np.ascontiguousarray(model.params[layer][name], np.float32)
+        for layer, weights in model.graph.weights.items()
+        for name in weights
+    }
+    if model.features:
+        tensors[_FEATURES] = np.frombuffer("\n".join(model.features).encode(), np.uint8)
+    with writing(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(tensors, {"jaxcov": json.dumps(description)}))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def read_model(path: Path) -> Model:
+    with (
+        reading(path, "a saved model", safetensors.SafetensorError),
+        safetensors.safe_open(path, "np") as file,
+    ):
+        if "jaxcov" not in (file.metadata() or {}):
+            raise InputError("it holds weights but no architecture; only files that jaxcov saved can be read")
+        description = json.loads(file.metadata()["jaxcov"])
+        if description["format"] != FORMAT:
+            raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")
+        net = Builder(_frozen(description["input_shape"]))
+        for node in description["nodes"]:
+            op = OPS[node["op"]](**{key: _frozen(value) for key, value in node["settings"].items()})
+            net.add(node["name"], op, *node["inputs"], activation=node["activation"])
+        graph = net.graph()
+        params = {
+            layer: {name: file.get_tensor(f"{layer}/{name}") for name in weights}
+            for layer, weights in graph.weights.items()
+        }
+        names = file.keys()
+        features = (
+            tuple(file.get_tensor(_FEATURES).tobytes().decode().split("\n")) if _FEATURES in names else None
+        )
+        return Model(
+            graph, params, Preprocessing().updated(**description["preprocessing"]), path.stem, features
+        )

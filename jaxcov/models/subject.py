@@ -1,0 +1,160 @@
+"""A model made ready for one domain: preprocessing applied, graph lowered, neurons chosen."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.domain import IMAGE, Batch, Domain
+from jaxcov.data.inference import DomainOptions, Inferred, infer_domain
+from jaxcov.data.labels import are_fractional
+from jaxcov.devices.lanes import lane_count
+from jaxcov.errors import InputError, choose
+from jaxcov.models.activations import CLASS_HEADS
+from jaxcov.models.graph import Graph
+from jaxcov.models.lowering.patch import restrict
+from jaxcov.models.lowering.rules import lower, pack
+from jaxcov.models.lowering.tiled import Box
+from jaxcov.models.model import Model
+from jaxcov.models.module import GraphModule, Params
+from jaxcov.models.ops import Shape, Tensor
+from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.models.trace import Trace
+from jaxcov.options import NAME, TEXT, Options, option
+
+CLASSES, REGRESSION = "classes", "regression"
+
+
+@dataclass(frozen=True)
+class LayerOptions(Options):
+    layers: str | None = option(
+        TEXT, None, "Count only the layers whose name this regular expression is found in."
+    )
+    exclude_layers: str | None = option(
+        TEXT, None, "Leave out the layers whose name this expression is found in."
+    )
+
+
+@dataclass(frozen=True)
+class TaskOptions(Options):
+    task: str | None = option(
+        NAME, None, "classes or regression. By default the last layer and the labels tell."
+    )
+
+    def resolve(self, graph: Graph, data: Dataset) -> str:
+        if self.task:
+            return choose("--task", self.task, {CLASSES: CLASSES, REGRESSION: REGRESSION})
+        if graph.head and graph.head.activation in CLASS_HEADS:
+            return REGRESSION if graph.outputs == 1 and are_fractional(data) else CLASSES
+        return REGRESSION if graph.head or graph.outputs == 1 or are_fractional(data) else CLASSES
+
+
+class Subject(struct.PyTreeNode):
+    """A pure function of a batch as `Domain.view` gives it, and a pytree: weights are kernel arguments."""
+
+    params: Params
+    divide: float
+    mean: Float[np.ndarray, "..."]
+    std: Float[np.ndarray, "..."]
+    graph: Graph = struct.field(pytree_node=False)
+    layers: tuple[str, ...] = struct.field(pytree_node=False)  # those whose neurons count
+    bgr: bool = struct.field(pytree_node=False)
+    task: str = struct.field(pytree_node=False)
+
+    @property
+    def neurons(self) -> int:
+        return sum(self.graph.shapes[name][-1] for name in self.layers)
+
+    @property
+    def classes(self) -> int:
+        return max(self.graph.outputs, 2)
+
+    def preprocess(self, x: Batch) -> Float[Array, "b ..."]:
+        x = x.reshape(len(x), -1, 3)[..., ::-1].reshape(x.shape) if self.bgr else x
+        return ((x / self.divide - self.mean[None]) / self.std[None]).reshape(len(x), *self.graph.input_shape)
+
+    def __call__(self, x: Batch, memo: Mapping[str, Tensor] | None = None) -> Trace:
+        trace: Any = GraphModule(self.graph).apply({"params": self.params}, self.preprocess(x), memo)
+        return self.presented(trace)
+
+    def presented(self, trace: Trace) -> Trace:
+        """With the counted layers alone, and a lone logit spread over its two classes."""
+        logits = trace.logits
+        if self.task == CLASSES and logits.shape[1] == 1:
+            logits = jnp.concatenate([-logits, logits], axis=1) / 2
+        return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
+
+    def lowered(self, backend: str) -> "Subject":
+        graph = lower(self.graph, backend)
+        return self.replace(graph=graph, params=pack(graph, jax.tree.map(np.asarray, self.params)))
+
+    def restricted(self, patch: Box, domain: Domain) -> "Subject":
+        """Able to reuse a memo while only `patch` changes, if the model sees the image as one."""
+        return (
+            self.replace(graph=restrict(self.graph, patch))
+            if self.graph.input_shape == domain.shape
+            else self
+        )
+
+
+def _per_value(flag: str, values: tuple[float, ...], shape: Shape) -> Float[np.ndarray, " values"]:
+    if len(values) not in (1, shape[-1], math.prod(shape)):
+        raise InputError(
+            f"--{flag} has {len(values)} numbers; give one, or {shape[-1]}, one for each channel or feature"
+        )
+    return np.array(values) if len(values) == 1 else np.tile(values, math.prod(shape) // len(values))
+
+
+def _fits(shape: Shape, wanted: Shape) -> bool:
+    """Only axes of size 1 differ, or a grey image is flattened."""
+    same = [n for n in shape if n > 1] == [n for n in wanted if n > 1]
+    return same or (shape[-1] == 1 and wanted == (math.prod(shape),))
+
+
+def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions | None = None) -> Subject:
+    scaling, layers = model.preprocessing, layers or LayerOptions()
+    if not _fits(domain.shape, model.graph.input_shape):
+        raise InputError(
+            f"{model.name} takes inputs of shape {model.graph.input_shape}, but the data's are {domain.shape}"
+        )
+    if scaling.bgr and (domain.kind != IMAGE or domain.shape[-1] != 3):
+        raise InputError(f"--bgr needs images with 3 channels, but the inputs have shape {domain.shape}")
+    divide = scaling.divide or (255.0 if domain.eight_bit else 1.0)
+    mean = _per_value("mean", scaling.mean, domain.shape) - domain.origin / divide
+    std = _per_value("std", scaling.std, domain.shape)
+    counted = tuple(model.graph.neurons(layers.layers, layers.exclude_layers))
+    return Subject(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
+
+
+def in_model_columns(data: Dataset, models: Sequence[Model], options: DomainOptions) -> Dataset:
+    """Sparse data in the columns that the models were trained on, or that --domain lists."""
+    listed = options.vocabulary()
+    known = {model.features for model in models if model.features} | ({listed} if listed else set())
+    if len(known) > 1:
+        raise InputError("the models, and --domain if given, must agree on the list of features")
+    return data.with_features(*known) if known and (data.sparse or listed) else data
+
+
+def shared_domain(
+    data: Dataset, input_shape: Shape, scaling: Preprocessing, options: DomainOptions
+) -> Inferred:
+    """The domain, in which a table that `scaling` standardises is searched in standard deviations."""
+    if len(data.shape) == 1 and len(scaling.std) == data.shape[0] > 1:
+        mean = _per_value("mean", scaling.mean, data.shape)
+        divide = scaling.divide or (255.0 if data.x.dtype == np.uint8 else 1.0)
+        return infer_domain(data, input_shape, options, mean * divide, np.array(scaling.std) * divide)
+    return infer_domain(data, input_shape, options)
+
+
+def lanes_for(subjects: Sequence[Subject], backend: str) -> int:
+    graphs = [subject.graph for subject in subjects]
+    return lane_count(
+        sum(graph.activations for graph in graphs), sum(graph.size for graph in graphs), backend
+    )

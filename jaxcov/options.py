@@ -1,0 +1,99 @@
+"""Settings declared once, as dataclass fields, for the Python API, the flags and a run's record."""
+
+import dataclasses
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple, Self
+
+from jaxcov.errors import InputError
+
+
+class Kind(NamedTuple):
+    """What a setting takes. `parse` reads a Python value or a flag's text, and raises ValueError."""
+
+    wanted: str
+    parse: Callable[[Any], Any]
+
+
+def _require(condition: bool, value: Any) -> Any:
+    if not condition:
+        raise ValueError
+    return value
+
+
+def whole(least: int, most: int = 2**63 - 1) -> Kind:
+    def parse(value: Any) -> int:
+        _require(isinstance(value, str | numbers.Integral), value)
+        return _require(least <= int(value) <= most, int(value))
+
+    return Kind(f"a whole number from {least}" + f" to {most:,}" * (most < 2**63 - 1), parse)
+
+
+def number(wanted: str, allowed: Callable[[float], bool]) -> Kind:
+    return Kind(wanted, lambda value: _require(allowed(float(value)), float(value)))
+
+
+def pair(kind: Kind, *, repeat: bool = False) -> Kind:
+    """Two values, typed as A,B. With `repeat`, one value stands for both."""
+
+    def parse(value: Any) -> tuple[Any, ...]:
+        parts = re.split("[,x×:]", value) if isinstance(value, str) else value
+        parts = list(parts) if isinstance(parts, Iterable) else [parts]
+        parts = parts * 2 if repeat and len(parts) == 1 else parts
+        return _require(len(parts) == 2, tuple(map(kind.parse, parts)))
+
+    return Kind(f"{'one or ' * repeat}two values A,B, each {kind.wanted}", parse)
+
+
+FINITE = number("a finite number", math.isfinite)
+POSITIVE = number("a finite number above 0", lambda x: 0 < x < math.inf)
+NOT_NEGATIVE = number("a finite number, 0 or more", lambda x: 0 <= x < math.inf)
+LIMIT = number("a number above 0, or inf", lambda x: x > 0)
+SHARE = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
+SEED = whole(0, 2**32 - 1)
+TEXT = Kind("text", os.fspath)
+NAME = Kind("a name", lambda value: TEXT.parse(value).lower())
+SWITCH = Kind("true or false", lambda value: _require(value in (True, False), bool(value)))
+TEXTS = Kind("a list of texts", lambda value: (value,) if isinstance(value, str) else tuple(map(str, value)))
+
+
+def option(kind: Kind, default: Any, help: str) -> Any:
+    return dataclasses.field(default=default, metadata={"kind": kind, "help": help})
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A group of settings, parsed and checked when it is made. None stands for the default."""
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            kind, value = field.metadata["kind"], getattr(self, field.name)
+            try:
+                object.__setattr__(self, field.name, field.default if value is None else kind.parse(value))
+            except (TypeError, ValueError):
+                raise InputError(f"--{field.name} takes {kind.wanted}, got {value!r}") from None
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def among(cls, settings: Mapping[str, Any]) -> Self:
+        """This group, from settings that may hold other groups' too."""
+        return cls(**{name: settings[name] for name in cls.names() if name in settings})
+
+    def given(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.names() if getattr(self, name) is not None}
+
+
+def refuse_unknown(settings: Iterable[str], *groups: type[Options]) -> None:
+    known = [name for group in groups for name in group.names()]
+    for name in settings:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+            raise InputError(f"unknown setting {name!r}; {hint}")

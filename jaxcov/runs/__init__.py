@@ -1,0 +1,1 @@
+"""Running a method, and the folder that a run leaves."""

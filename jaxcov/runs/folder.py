@@ -1,0 +1,111 @@
+"""The run folder: `summary.json`, `flags.txt`, and `findings/*.npz`."""
+
+import itertools
+import json
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcov.data.arrays import open_npz
+from jaxcov.errors import InputError
+from jaxcov.files import PathLike, reading, writing
+
+FORMAT = 1
+SUMMARY, FLAGS, FINDINGS, SHEET = "summary.json", "flags.txt", "findings", "findings.png"
+
+Part = dict[str, np.ndarray]  # columns with one row for each finding
+
+_REQUIRED = ("method", "findings", "settings", "models", "data", "stopped")
+_COLUMNS = ("x", "seed_row", "got")
+
+
+def check_free(path: Path) -> None:
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise InputError(f"{path} exists already and is never overwritten; give another --out")
+
+
+def free_name(stem: str) -> Path:
+    """runs/STEM, or runs/STEM-2 and so on if that is taken."""
+    names = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
+    return next(path for path in names if not path.exists())
+
+
+def claim(path: Path) -> None:
+    """Makes the folder. Of two runs that ask for it at once, one alone gets it."""
+    check_free(path)
+    try:
+        (path / FINDINGS).mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"cannot make the run folder {path}: {error.strerror}") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    with writing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_summary(path: Path, summary: dict[str, Any]) -> None:
+    write_text(path / SUMMARY, json.dumps(summary, indent=1, allow_nan=False) + "\n")
+
+
+def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    with writing(path) as partial, partial.open("wb") as file:
+        np.savez_compressed(file, **arrays)
+
+
+def _read_part(path: Path) -> Part:
+    with reading(path, "a part of a run's findings"), open_npz(path) as archive:
+        part = dict(archive)
+        if len({len(part[name]) for name in (*_COLUMNS, *part)}) > 1:
+            raise InputError("its arrays differ in length")
+        return part
+
+
+class Run:
+    """A run's `summary`, and its `findings` as columns. `path` is None for a run that was not saved."""
+
+    def __init__(self, summary: dict[str, Any], path: Path | None, parts: Sequence[Part] = ()) -> None:
+        self.summary, self.path, self._parts = summary, path, parts
+
+    def __repr__(self) -> str:
+        return (
+            f"Run({self.summary['findings']} findings from {self.summary['seeds']} seeds, path={self.path})"
+        )
+
+    def parts(self) -> Iterator[Part]:
+        """The findings piece by piece, for runs too large to hold at once."""
+        if self.path is None:
+            yield from self._parts
+            return
+        count = 0
+        for part in map(_read_part, sorted((self.path / FINDINGS).glob("[!.]*.npz"))):
+            count += len(part["x"])
+            yield part
+        # A run that was killed may have written one part more than its summary knows of.
+        if count != self.summary["findings"] and (
+            count < self.summary["findings"] or self.summary["stopped"] != "running"
+        ):
+            raise InputError(
+                f"{self.path / FINDINGS} holds {count} findings, but the run made {self.summary['findings']}"
+            )
+
+    @cached_property
+    def findings(self) -> Part:
+        parts = list(self.parts())
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
+
+
+def load_run(path: PathLike) -> Run:
+    folder = Path(path).expanduser()
+    if not (folder / SUMMARY).exists():
+        raise InputError(f"{folder} is not a run folder: it has no {SUMMARY}")
+    with reading(folder / SUMMARY, "a run's summary"):
+        summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
+        if summary["format"] != FORMAT:
+            raise InputError(f"it has format {summary['format']}; upgrade jaxcov to read it")
+        if missing := [key for key in _REQUIRED if key not in summary]:
+            raise InputError(f"it has no entry {missing[0]!r}")
+    return Run(summary, folder)

@@ -1,0 +1,142 @@
+"""What a run tells its user before and after the search."""
+
+from pathlib import Path
+from typing import Any
+
+from jaxcov.models.subject import CLASSES
+from jaxcov.runs.accuracy import Scores
+from jaxcov.runs.folder import SHEET
+from jaxcov.runs.plan import Plan
+from jaxcov.terminal import Terminal, counted
+
+_SEARCH_SETTINGS = (
+    "constraint",
+    "step",
+    "steps",
+    "linf",
+    "patch_size",
+    "patch_corner",
+    "max_gap",
+    "sign_change",
+)
+_ENDINGS = {
+    "interrupted": "Interrupted. What was found so far is kept.",
+    "seconds": "Stopped by --seconds.",
+    "evaluations": "Stopped by --evaluations.",
+}
+
+
+def _tried(plan: Plan) -> str:
+    def text(value: Any) -> str:
+        return (
+            ",".join(map(str, value))
+            if isinstance(value, tuple)
+            else f"{value:g}"
+            if isinstance(value, float)
+            else str(value).lower()
+        )
+
+    return " ".join(
+        f"--{name}={text(plan.settings[name])}" for name in _SEARCH_SETTINGS if name in plan.settings
+    )
+
+
+def _scaling(plan: Plan, index: int) -> str:
+    def numbers(values: tuple[float, ...]) -> str:
+        return ",".join(f"{value:g}" for value in values) if len(values) <= 4 else f"({len(values)} numbers)"
+
+    scaling, divide = plan.models[index].preprocessing, plan.search.subjects[index].divide
+    text = ("BGR" if scaling.bgr else "x") + f" / {divide:g}" * (divide != 1)
+    text += f" - {numbers(scaling.mean)}" * (scaling.mean != (0,))
+    return text if scaling.std == (1,) else f"({text}) / {numbers(scaling.std)}"
+
+
+def opening(terminal: Terminal, plan: Plan) -> None:
+    data, split = plan.data, plan.data.options.split
+    terminal.say(
+        f"Seeds: rows {data.first_row}:{data.first_row + len(data)} of {data.source or 'an array'}"
+        + f", split {split}" * bool(split)
+    )
+    terminal.say(f"Domain: {plan.inferred.description}; task: {plan.task}")
+    terminal.say(f"Search: {plan.method} {_tried(plan)}")
+    if plan.unused:
+        terminal.say(
+            f"Not used by this constraint and task: {', '.join(f'--{name}' for name in plan.unused)}"
+        )
+    for model in plan.models:
+        if model.source and model.source.sha256 is None:
+            terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")
+
+
+def models(terminal: Terminal, plan: Plan, scores: Scores | None) -> None:
+    header = ["model", "input", "neurons"]
+    rows: list[list[object]] = [
+        [name, _scaling(plan, i), plan.search.subjects[i].neurons] for i, name in enumerate(plan.names)
+    ]
+    if scores:
+        header.append(f"clean {scores.measure} ({counted(scores.rows, 'seed')})")
+        rows = [
+            [*row, f"{value:.1%}" if plan.task == CLASSES else f"{value:.4g}"]
+            for row, value in zip(rows, scores.values, strict=True)
+        ]
+    terminal.say()
+    terminal.table(header, rows, text_columns=2)
+    terminal.say()
+
+
+def _nothing_found(plan: Plan, summary: dict[str, Any]) -> str:
+    seeds, evaluations = counted(summary["seeds"], "seed"), counted(summary["evaluations"], "evaluation")
+    tried = f"Nothing found. Tried {seeds} in {evaluations}, with {_tried(plan)}."
+    if summary["seeds"] and summary["already_failing"] == summary["seeds"]:
+        return f"{tried}\nThe models disagree on every seed before any change: check their preprocessing."
+    ideas = [
+        "more seeds",
+        "more --steps",
+        *(
+            f"a larger --{name}"
+            for name in ("step", "linf", "patch_size")
+            if plan.settings.get(name) not in (None, float("inf"))
+        ),
+    ]
+    ideas += ["a smaller --max_gap"] * ("max_gap" in plan.settings) + ["--nosign_change"] * plan.settings.get(
+        "sign_change", False
+    )
+    return f"{tried}\nTry {', '.join(ideas[:-1])} or {ideas[-1]}."
+
+
+def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Path | None) -> None:
+    always = {"seeds": "seeds", "already_failing": "failing before any change", "findings": "findings"}
+    if_any = {
+        "not_finite": "  with a NaN or infinite output",
+        "distinct_faults": "  distinct (expected, got) pairs",
+        "out_of_steps": "out of steps",
+        "stalled": "stalled",
+        "unconfirmed": "too close to call",
+        "cut_short": "cut short",
+        "evaluations": "evaluations",
+    }
+    rows = [
+        (label, summary[key]) for key, label in (always | if_any).items() if key in always or summary[key]
+    ]
+    seconds = summary["seconds"]
+    terminal.table(
+        ["", ""],
+        [
+            *rows,
+            ("seconds searching", f"{seconds['search']:.1f}"),
+            ("seconds compiling", f"{seconds['compile']:.1f}"),
+        ],
+    )
+    terminal.say()
+    coverage = (
+        [plan.names[c["model"]], c["criterion"], c["covered"], c["total"], f"{c['value']:.1%}"]
+        for c in summary["coverage"]
+    )
+    terminal.table(["model", "criterion", "covered", "total", "coverage"], coverage, text_columns=2)
+    terminal.say()
+    if summary["stopped"] in _ENDINGS:
+        terminal.say(_ENDINGS[summary["stopped"]])
+    if not summary["findings"]:
+        terminal.say(_nothing_found(plan, summary))
+    if folder:
+        terminal.say(f"Saved in {folder}" + f"; see {folder / SHEET}" * bool(summary["findings"]))

@@ -1,0 +1,98 @@
+"""Checks a saved run: its stored bytes go through the plain graph, with none of the search's rewrites."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxcov.devices.compiling import backend
+from jaxcov.errors import InputError
+from jaxcov.files import PathLike, reading, sha256
+from jaxcov.models.loading import load_model
+from jaxcov.models.subject import lanes_for
+from jaxcov.runs.folder import SUMMARY, Part, Run, load_run
+from jaxcov.runs.plan import Plan, make_plan
+from jaxcov.runs.provenance import locate
+from jaxcov.search.judge import Judge
+
+
+class Replay(NamedTuple):
+    """The lists hold the seed rows of the findings that did not pass."""
+
+    findings: int
+    not_failing: list[int]
+    breaking_constraint: list[int]
+
+    @property
+    def ok(self) -> bool:
+        return not self.not_failing and not self.breaking_constraint
+
+
+def _same(what: str, now: str | None, then: str | None) -> None:
+    if now != then:
+        raise InputError(f"{what} is not what the run used: its SHA-256 is {now}, not {then}")
+
+
+def _plan(
+    run: Run, folder: Path, models: Sequence[PathLike] | None, data: PathLike | None, domain: PathLike | None
+) -> Plan:
+    with reading(folder / SUMMARY, "a run's summary"):
+        used = [
+            (locate(m["source"], folder), m["sha256"], dict(m["preprocessing"]))
+            for m in run.summary["models"]
+        ]
+        source, data_hash, domain_hash = (
+            run.summary["data"][key] for key in ("source", "sha256", "domain_sha256")
+        )
+        settings = dict(run.summary["settings"]) | ({"domain": domain} if domain else {})
+    if models and len(models) != len(used):
+        raise InputError(f"the run used {len(used)} models, but --model was given {len(models)} times")
+    loaded = []
+    for index, (spec, digest, preprocessing) in enumerate(used):
+        loaded.append(load_model(models[index] if models else spec, **preprocessing))
+        now = loaded[-1].source
+        _same(f"the model {now and now.spec}", now and now.sha256, digest)
+    plan = make_plan(run.summary["method"], loaded, data or locate(source, folder), None, settings)
+    _same(f"the data in {plan.data.source}", plan.data.sha256(), data_hash)
+    if rules := plan.settings.get("domain"):
+        _same(rules, sha256(Path(rules)), domain_hash)
+    return plan
+
+
+def _seeds(plan: Plan, part: Part) -> np.ndarray:
+    data, x, rows = plan.data, part["x"], part["seed_row"] - plan.data.first_row
+    if (x.dtype, x.shape[1:]) != (data.x.dtype, data.shape):
+        raise InputError(
+            f"the findings are {x.dtype} {x.shape[1:]}, but the data is {data.x.dtype} {data.shape}"
+        )
+    if rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= len(data))).any():
+        raise InputError("a finding's seed_row is not one of the run's seeds")
+    return data.take(rows)
+
+
+def replay(
+    run: Run | PathLike,
+    *,
+    models: Sequence[PathLike] | None = None,
+    data: PathLike | None = None,
+    domain: PathLike | None = None,
+) -> Replay:
+    """Checks that each finding still fails and obeys its constraint.
+
+    `models`, `data` and `domain` say where the run's files are now, if they have moved.
+    """
+    run = run if isinstance(run, Run) else load_run(run)
+    if run.path is None:
+        raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
+    plan = _plan(run, run.path, models, data, domain)
+    search = plan.search
+    judge = Judge(search.subjects, search.oracle, [], search.domain, lanes_for(search.subjects, backend()))
+    judge.compile()
+    count, not_failing, breaking = 0, [], []
+    for part in run.parts():
+        obeys = search.constraint.holds(search.domain, _seeds(plan, part), part["x"])
+        not_failing += part["seed_row"][~judge(part["x"], 0)[0].fails].tolist()
+        breaking += part["seed_row"][~obeys].tolist()
+        count += len(obeys)
+    return Replay(count, not_failing, breaking)

@@ -1,0 +1,150 @@
+"""Constraints: how a normalised gradient may move an input, and whether a finding obeyed."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Batch, Domain
+from jaxcov.models.layout import stored
+from jaxcov.models.lowering.tiled import Box
+
+Difference = Float[np.ndarray, "b values"]
+
+
+class Constraint(struct.PyTreeNode):
+    """Follows the gradient as far as the domain's rules allow: DeepXplore's constraint for tables.
+
+    `step` and `linf` count in the domain's `unit`.
+    """
+
+    step: float
+    linf: float
+
+    # If False, a step that changes nothing will never change anything.
+    random: ClassVar[bool] = False
+
+    @property
+    def patch(self) -> Box | None:
+        """The only part of an image that can ever change."""
+        return None
+
+    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+        return jnp.where(jnp.where(gradient > 0, domain.can_grow, domain.can_shrink), gradient, 0)
+
+    def confine(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
+        return domain.confine(seed, change)
+
+    def move(self, domain: Domain, seed: Batch, change: Batch, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+        """The change after one more step. It is not rounded, so that small steps add up."""
+        raw = domain.unit * domain.scale
+        reach = jnp.where(domain.integer, jnp.floor(self.linf * raw), self.linf * raw)
+        change = change + self.step * raw * self.direction(domain, gradient, keys)
+        return self.confine(domain, seed, jnp.clip(change, -reach, reach))
+
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
+        """Whether stored rows obey this constraint and the domain, up to the rounding of their type."""
+        before, after, moved = domain.arranged(seed), domain.arranged(x), domain.difference(seed, x)
+        slack = np.spacing(np.maximum(abs(before), abs(after))) if x.dtype.kind == "f" else 0.0
+        raw = moved * domain.scale
+        legal = (
+            (moved == 0)
+            | ((after >= domain.low - slack) & (moved < 0))
+            | ((after <= domain.high + slack) & (moved > 0))
+        )
+        legal &= np.abs(moved) <= self.linf * domain.unit * (1 + 1e-6) + slack
+        legal &= ~domain.integer | (np.abs(raw - raw.round()) <= 2 * slack * domain.scale)
+        legal &= self.allows(domain, before, moved, slack)
+        return legal.all(axis=1)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        """Value by value, whether steps in this constraint's directions can add up to `moved`."""
+        return (moved == 0) | np.where(moved > 0, domain.can_grow, domain.can_shrink)
+
+
+class AddOnly(Constraint):
+    """Turns on every binary feature that may be added and whose gradient is positive."""
+
+    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+        return ((gradient > 0) & domain.can_grow).astype(gradient.dtype)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        return (moved == 0) | ((moved == 1) & domain.can_grow)
+
+
+class Light(Constraint):
+    """Adds gain × mean(gradient) to every value."""
+
+    gain: float = 1.0
+
+    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Float[Array, "b 1"]:
+        return self.gain * gradient.mean(axis=1, keepdims=True)
+
+    def confine(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
+        # One offset for all pixels, even saturated ones, or a step back would leave the lighting uneven.
+        return jnp.clip(change, -domain.span, domain.span)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        extremes = (reduce(moved, axis=1, keepdims=True) for reduce in (np.max, np.min))
+        offset = sum(
+            extreme.clip(*side) for extreme, side in zip(extremes, [(0, None), (None, 0)], strict=True)
+        )
+        return np.abs(np.clip(seed + offset, domain.low, domain.high) - seed - moved) <= 4 * np.max(
+            slack, initial=0
+        )
+
+
+def _rectangle(domain: Domain, top: Any, left: Any, size: tuple[int, int]) -> Any:
+    """A mask of rows of values, for corners given as numbers or as columns of NumPy or JAX arrays."""
+    rows, columns, _ = np.indices(domain.shape, np.int32).reshape(3, 1, -1)
+    return (top <= rows) & (top + size[0] > rows) & (left <= columns) & (left + size[1] > columns)
+
+
+class Occlusion(Constraint):
+    """Follows the gradient inside one fixed rectangle."""
+
+    corner: tuple[int, int] = struct.field(pytree_node=False)
+    size: tuple[int, int] = struct.field(pytree_node=False)
+
+    @property
+    def patch(self) -> Box:
+        return tuple((start, start + n) for start, n in zip(self.corner, self.size, strict=True))
+
+    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+        return jnp.where(_rectangle(domain, *self.corner, self.size), gradient, 0)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        return (moved == 0) | _rectangle(domain, *self.corner, self.size)
+
+
+class Blackout(Constraint):
+    """Draws a rectangle at each step, and darkens it if the gradient's mean over it is negative."""
+
+    size: tuple[int, int] = struct.field(pytree_node=False)
+    random = True
+
+    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+        places = np.array([domain.shape[:2]], np.uint32) - np.array([self.size], np.uint32) + 1
+        corner = stored(jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys) % places).astype(
+            jnp.int32
+        )
+        inside = _rectangle(domain, corner[:, :1], corner[:, 1:], self.size)
+        darken = jnp.where(inside, gradient, 0).sum(axis=1, keepdims=True) < 0
+        return -(inside & darken).astype(gradient.dtype)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        return moved <= 0

@@ -1,0 +1,150 @@
+"""The gradient engine: keeps the lanes full, and reports round by round.
+
+Seeds are cut into rounds. A round draws its goals from the coverage of all rounds but the one just before
+it, so two rounds are open at a time and lanes need not drain between them. Batches are collected in the
+order in which they were sent, so thread timing decides nothing.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int, UInt32
+
+from jaxcov.coverage.criterion import Criterion
+from jaxcov.data.dataset import Dataset
+from jaxcov.devices import lanes as host
+from jaxcov.devices.bursts import Burst
+from jaxcov.devices.compiling import backend, compile_all, on_device
+from jaxcov.models.subject import lanes_for
+from jaxcov.search.judge import Judge, Tables
+from jaxcov.search.settlement import Outcome, Round, settle
+from jaxcov.search.step import RUNNING, Progress, Search, Task, step
+
+_OPEN_ROUNDS = 2
+
+
+class _Lanes(NamedTuple):
+    row: Int[np.ndarray, " b"]  # of the seed in the data set
+    task: Any
+    progress: Any
+
+
+@dataclass
+class _OpenRound:
+    start: int
+    stop: int
+    goals: Any
+    keys: UInt32[np.ndarray, "seeds 2"]
+    admitted: int = 0
+    ended: list[Outcome] = field(default_factory=list)
+
+    @property
+    def complete(self) -> bool:
+        return sum(len(outcome.row) for outcome in self.ended) == self.stop - self.start
+
+
+def default_round_size(search: Search, seeds: int) -> int:
+    """Enough seeds to keep a few cores busy, and more in a long run. No device has a say in it."""
+    wanted = max(6 * lanes_for(search.subjects, "cpu"), min(seeds // 8, 8192))
+    return max(1, min(wanted, 2**25 // math.prod(search.domain.shape)))
+
+
+def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray:
+    """`count` uniform numbers for each row, which depend on the seed and the row's number alone."""
+    blocks = -(-count // 4)  # Philox makes four numbers from each value of its counter
+    return np.random.Generator(np.random.Philox(key=seed, counter=first_row * blocks)).random(
+        (rows, 4 * blocks)
+    )
+
+
+class GradientEngine:
+    """Compiles a search when it is made. The first criterion is the one that guides."""
+
+    def __init__(
+        self, search: Search, criteria: Sequence[Criterion], data: Dataset, seed: int, round_size: int
+    ) -> None:
+        self.search, self.data, self.seed, self.round_size = search, data, seed, round_size
+        subjects = [on_device(subject.lowered(backend())) for subject in search.subjects]
+        self.width = min(lanes_for(subjects, backend()), round_size)
+        self.judge = Judge(subjects, search.oracle, criteria, search.domain, self.width)
+        if (patch := search.constraint.patch) and backend() == "cpu":
+            subjects = [subject.restricted(patch, search.domain) for subject in subjects]
+        self.kernel_search = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
+        self.burst = Burst(step, self.kernel_search, search.steps + 1)
+        self._expected = search.oracle.blank(subjects[0].graph.outputs)
+        self._nothing = self._admit(self._open(0, self.judge.empty), 0)
+        blank = host.padded(self._nothing, self.width)
+        compile_all(lambda: self.burst.compile(blank.task, blank.progress), self.judge.compile)
+
+    def _open(self, start: int, tables: Tables) -> _OpenRound:
+        stop = min(start + self.round_size, len(self.data))
+        uniform = _row_randoms(self.seed, self.data.first_row + start, stop - start, 3 + len(tables))
+        goal = self.search.objective.draw(uniform[:, 2:], [np.asarray(guide) for guide, *_ in tables])
+        return _OpenRound(start, stop, goal, (uniform[:, :2] * 2**32).astype(np.uint32))
+
+    def _admit(self, source: _OpenRound, most: int) -> _Lanes:
+        rows = np.arange(source.admitted, min(source.admitted + most, source.stop - source.start))
+        source.admitted += len(rows)
+        seeds = self.search.domain.view(self.data.take(source.start + rows))
+        expected, zeros = np.repeat(self._expected, len(rows), axis=0), np.zeros(len(rows), np.int32)
+        task: Any = seeds, *host.rows_of((source.goals, source.keys), rows)
+        progress: Any = np.zeros_like(seeds), expected, zeros, zeros + RUNNING
+        return _Lanes(source.start + rows, Task(*task), Progress(*progress))
+
+    def _advance(self, lanes: _Lanes) -> _Lanes:
+        progress = self.burst(*host.padded((lanes.task, lanes.progress), self.width))
+        return lanes._replace(progress=host.rows_of(progress, slice(len(lanes.row))))
+
+    def _retire(self, lanes: _Lanes, rows: np.ndarray, rounds: Sequence[_OpenRound]) -> None:
+        for each in rounds:
+            if (own := rows & (lanes.row >= each.start) & (lanes.row < each.stop)).any():
+                each.ended.append(Outcome.of(lanes.row[own], host.rows_of(lanes.progress, own)))
+
+    def run(
+        self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
+    ) -> Iterator[Round]:
+        """Searches until no seed or no evaluation is left, or until `stop(seeds done)` says so."""
+        tables, waiting, done, left = self.judge.empty, self._nothing, 0, evaluations
+        starts = iter(range(0, len(self.data), self.round_size))
+        rounds = deque(
+            self._open(start, tables) for _, start in zip(range(_OPEN_ROUNDS), starts, strict=False)
+        )
+        flying: deque[Future[_Lanes]] = deque()
+        workers, spent, stopping = host.workers(), 0, False
+        with host.pool() as pool:
+            while rounds and left > 0:
+                stopping = stopping or stop(done)
+                # One batch more than there are workers, so that none waits while the host sorts results.
+                while not stopping and len(flying) <= workers:
+                    for each in rounds if spent < evaluations else ():
+                        if (
+                            room := self.width - len(waiting.row)
+                        ) > 0 and each.start + each.admitted < each.stop:
+                            waiting = host.joined([waiting, self._admit(each, room)])
+                    if len(waiting.row) < (self.width if len(flying) >= workers else 1):
+                        break
+                    flying.append(pool.submit(self._advance, host.rows_of(waiting, slice(self.width))))
+                    waiting = host.rows_of(waiting, slice(self.width, None))
+                if cut_short := not flying:
+                    self._retire(waiting, np.ones(len(waiting.row), bool), rounds)
+                else:
+                    lanes = flying.popleft().result()
+                    ended = lanes.progress.status != RUNNING
+                    self._retire(lanes, ended, rounds)
+                    waiting = host.joined([waiting, host.rows_of(lanes, ~ended)])
+                    done, spent = (
+                        done + int(ended.sum()),
+                        spent + int(lanes.progress.evaluations[ended].sum()),
+                    )
+                while rounds and left > 0 and (cut_short or rounds[0].complete):
+                    if outcomes := rounds.popleft().ended:
+                        result = settle(outcomes, self.data, self.search, self.judge, tables, left)
+                        tables, left = result.tables, left - result.counts["evaluations"]
+                        yield result
+                    if not cut_short and (start := next(starts, None)) is not None:
+                        rounds.append(self._open(start, tables))
