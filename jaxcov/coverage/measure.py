@@ -63,8 +63,9 @@ def measure(
     model, options = load_model(model, **preprocessing), DomainOptions.among(settings)
     rows = in_model_columns(load_data(data, **DataOptions.among(settings).given()), [model], options)
     domain = shared_domain(rows, model.graph.input_shape, model.preprocessing, options).domain
-    subject = on_device(bind(model, domain, layers=LayerOptions.among(settings)).lowered(backend()))
+    subject = bind(model, domain, layers=LayerOptions.among(settings))
     lanes = lanes_for([subject], backend())
+    subject = on_device(subject.lowered(backend(), lanes))
 
     def cover(start: int) -> list[Any]:
         x = domain.view(rows.take(slice(start, start + lanes)))

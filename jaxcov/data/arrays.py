@@ -23,6 +23,10 @@ def open_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
         yield archive
 
 
+def usual_split(training: bool) -> str:
+    return "train" if training else "test"
+
+
 def _choose_split(keys: list[str], options: DataOptions, preferred: str) -> str | None:
     stem = options.x_key or "x"
     splits = [key.removeprefix(f"{stem.lower()}_") for key in keys if key.startswith(f"{stem.lower()}_")]
@@ -36,21 +40,25 @@ def _choose_split(keys: list[str], options: DataOptions, preferred: str) -> str 
     raise InputError(f"it has no array {stem} or {stem}_{preferred}; it holds {', '.join(keys)}; {advice}")
 
 
-def read_npz(path: Path, options: DataOptions, preferred_split: str) -> Dataset:
+def read_npz(path: Path, options: DataOptions, training: bool) -> Dataset:
     with reading(path, "an .npz archive"), open_npz(path) as archive:
         spelt = {key.lower(): key for key in archive}  # X_train is as common as x_train
         if len(spelt) < len(archive):
             raise InputError(f"its arrays' names differ in letter case alone: {', '.join(archive)}")
-        split = _choose_split(list(spelt), options, preferred_split)
+        split = _choose_split(list(spelt), options, usual_split(training))
         suffix = f"_{split}" if split else ""
         x_key, y_key = f"{options.x_key or 'x'}{suffix}".lower(), f"{options.y_key or 'y'}{suffix}".lower()
         if options.y_key and y_key not in spelt and (y_key := options.y_key.lower()) not in spelt:
             raise InputError(f"it has no array {options.y_key} for --y_key; it holds {', '.join(archive)}")
-        return Dataset(
-            archive[spelt[x_key]],
-            archive[spelt[y_key]] if y_key in spelt else None,
-            options=dataclasses.replace(options, split=split, rows=None),
-        )
+        x = archive[spelt[x_key]]
+        if training and y_key not in spelt and not options.x_key:
+            # One number for each input, in the only such array, can be nothing but the target.
+            others = {key: archive[name] for key, name in spelt.items() if key != x_key}
+            targets = [key for key, a in others.items() if a.dtype.kind == "f" and a.shape == x.shape[:1]]
+            if len(targets) == 1:
+                y_key, options = targets[0], dataclasses.replace(options, y_key=targets[0])
+        y = archive[spelt[y_key]] if y_key in spelt else None
+        return Dataset(x, y, options=dataclasses.replace(options, split=split, rows=None))
 
 
 def read_npy(path: Path) -> Dataset:

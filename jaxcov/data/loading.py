@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcov.data.arrays import read_npy, read_npz
+from jaxcov.data.arrays import read_npy, read_npz, usual_split
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.drebin import read_drebin
 from jaxcov.data.named import NAMED
@@ -18,16 +18,18 @@ from jaxcov.options import refuse_unknown
 Data = Dataset | PathLike | ArrayLike
 
 
-def _read(spec: str, options: DataOptions, preferred_split: str) -> Dataset:
+def _read(spec: str, options: DataOptions, training: bool) -> Dataset:
     if spec.lower() in NAMED:
-        return dataclasses.replace(NAMED[spec.lower()](options.split or preferred_split), source=spec.lower())
+        return dataclasses.replace(
+            NAMED[spec.lower()](options.split or usual_split(training)), source=spec.lower()
+        )
     path = Path(spec).expanduser()
     if not spec or not path.exists():
         raise InputError(f"{spec}: no such file or folder, nor a named data set ({', '.join(NAMED)})")
     if path.is_dir():
         data = read_drebin(path)
     elif path.suffix.lower() == ".npz":
-        data = read_npz(path, options, preferred_split)
+        data = read_npz(path, options, training)
     elif path.suffix.lower() == ".npy":
         data = read_npy(path)
     else:
@@ -45,13 +47,16 @@ def _array(value: Any, what: str) -> np.ndarray:
 
 
 def load_data(
-    data: Data, labels: ArrayLike | None = None, *, preferred_split: str = "test", **settings: Any
+    data: Data, labels: ArrayLike | None = None, *, training: bool = False, **settings: Any
 ) -> Dataset:
-    """Reads a file, a folder or a named set, or wraps an array. The settings are those of `DataOptions`."""
+    """Reads a file, a folder or a named set, or wraps an array.
+
+    The settings are `split`, `rows`, `x_key` and `y_key`. For `training` the default split is train.
+    """
     refuse_unknown(settings, DataOptions)
     options = DataOptions(**settings)
     if isinstance(data, str | Path):
-        data = _read(str(data), options, preferred_split)
+        data = _read(str(data), options, training)
     elif not isinstance(data, Dataset):
         data = Dataset(_array(data, "inputs"))
     for name, value in options.given().items():

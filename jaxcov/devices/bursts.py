@@ -14,6 +14,8 @@ from jaxcov.devices.compiling import backend, compile_all, kernel
 # step(constants, task, state, memo=None) -> (state, memo). A memo makes the next step cheaper.
 Step = Callable[..., tuple[Any, Any]]
 
+_LEAST_BUSY = 0.7  # a burst ends early once this share of its lanes is left
+
 
 def burst_length(steps: int, overhead: float) -> int:
     """The cheapest number of steps in a burst, if each burst costs `overhead` steps more.
@@ -44,8 +46,8 @@ class Burst:
     On a CPU the host makes each call, because XLA's loops run the same step several times slower.
     """
 
-    def __init__(self, step: Step, constants: Any, steps: int) -> None:
-        self.step, self.constants, self.steps = step, constants, steps
+    def __init__(self, step: Step, constants: Any, steps: int, running: Callable[[Any], int]) -> None:
+        self.step, self.constants, self.steps, self.running = step, constants, steps, running
         self.on_host = backend() == "cpu"
 
     def compile(self, task: Any, state: Any) -> None:
@@ -68,10 +70,11 @@ class Burst:
     def __call__(self, task: Any, state: Any) -> Any:
         if not self.on_host:
             return jax.device_get(self._first(self.constants, task, state, self.length))
-        task = jax.device_put(task)
-        # No call waits for the one before it, so that XLA has the next step queued when one ends.
+        task, enough = jax.device_put(task), _LEAST_BUSY * self.running(state)
         state, memo = self._first(self.constants, task, state)
         for _ in range(self.length - 1):
+            if self.running(state) < enough:
+                break
             if self._later:
                 state, memo = self._later(self.constants, task, state, memo)
             else:

@@ -1,5 +1,6 @@
 """From what `--model` says to a model."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -87,13 +88,18 @@ def _load(spec: str) -> tuple[Model, Source]:
 def load_model(spec: Model | PathLike, **preprocessing: Any) -> Model:
     """Loads a Keras `.h5` file, a `.safetensors` file, `ARCH@FILE`, or an untrained zoo architecture.
 
-    `divide`, `mean`, `std` and `bgr` replace the preprocessing that the model carries.
+    Each of `divide`, `mean`, `std` and `bgr` replaces what a saved model carries. A zoo architecture takes
+    the preprocessing of its published weights unless any of them is given.
     """
     if isinstance(spec, Model):
         return spec.with_preprocessing(**preprocessing)
     if not isinstance(spec, str | Path):
         raise InputError(f"a model is a path, a zoo name or a jaxcov.Model, got a {type(spec).__name__}")
     model, source = _load(str(spec))
+    if Path(spec).suffix.lower() != store.SUFFIX and any(
+        value is not None for value in preprocessing.values()
+    ):
+        model = dataclasses.replace(model, preprocessing=Preprocessing())
     object.__setattr__(model, "source", source)
     return model.with_preprocessing(**preprocessing)
 

@@ -28,7 +28,7 @@ from jaxcov.models.loading import load_model, zoo_architecture
 from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.model import Model
 from jaxcov.models.module import GraphModule, Params, initial_params
-from jaxcov.models.preprocessing import Preprocessing, split_preprocessing
+from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.store import check_destination, save_model
 from jaxcov.models.subject import CLASSES, Subject, TaskOptions, bind, in_model_columns, shared_domain
 from jaxcov.models.zoo import Architecture
@@ -66,7 +66,7 @@ def _step(optimizer: str) -> Callable[..., Any]:
         subject: Subject, state: Any, rate: float, key: PRNGKeyArray, x: Batch, y: Shaped[Array, "b ..."]
     ) -> tuple[Subject, Any, PRNGKeyArray, Float[Array, " 2"]]:
         module, (key, dropout) = (
-            GraphModule(lower(subject.graph, backend()), training=True),
+            GraphModule(lower(subject.graph, backend(), len(x)), training=True),
             jax.random.split(key),
         )
 
@@ -108,10 +108,8 @@ def _sized(name: str, architecture: Architecture, data: Dataset, options: TrainO
         outputs = target_values(data).shape[1]
     else:
         outputs = options.classes or max(int(class_labels(data).max()) + 1, 2)
-    graph, scaling = architecture.graph(shape, outputs), architecture.preprocessing
-    # The published preprocessing is for 8-bit photographs.
-    scaling = scaling if shape[-1] == 3 and data.x.dtype == np.uint8 else Preprocessing()
-    return Model(graph, initial_params(graph, options.seed), scaling, name)
+    graph = architecture.graph(shape, outputs)
+    return Model(graph, initial_params(graph, options.seed), name=name)
 
 
 def _fit(
@@ -176,7 +174,7 @@ def train(
     )
     if out is not None:
         check_destination(Path(out).expanduser())
-    rows = load_data(data, labels, preferred_split="train", **DataOptions.among(settings).given())
+    rows = load_data(data, labels, training=True, **DataOptions.among(settings).given())
     if architecture := zoo_architecture(model):
         rows = in_model_columns(rows, [], legal)
         start = _sized(str(model).lower(), architecture, rows, options).with_preprocessing(**preprocessing)
@@ -186,6 +184,8 @@ def train(
     inferred = shared_domain(rows, start.graph.input_shape, start.preprocessing, legal)
     task = TaskOptions.among(settings).resolve(start.graph, rows)
     terminal.say(f"Training {start.name} for {task} on {len(rows):,} rows: {inferred.description}")
+    if rows.options.y_key:
+        terminal.say(f"Labels: {rows.options.y_key}")
     params = _fit(bind(start, inferred.domain, task), inferred.domain, rows, options, terminal)
     trained = dataclasses.replace(start, params=params, features=rows.features or start.features)
     if out is not None:

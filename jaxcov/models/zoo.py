@@ -105,7 +105,7 @@ class Architecture(NamedTuple):
     layers: Callable[[Builder, int], None]
     input_shape: Shape
     outputs: int
-    preprocessing: Preprocessing = Preprocessing()
+    preprocessing: Preprocessing = Preprocessing()  # of the published weights
 
     def graph(self, input_shape: Shape | None = None, outputs: int | None = None) -> Graph:
         """At its published sizes, unless others are given."""

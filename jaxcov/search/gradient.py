@@ -62,6 +62,10 @@ def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray
     )
 
 
+def _running(progress: Progress) -> int:
+    return int(np.count_nonzero(np.asarray(progress.status) == RUNNING))
+
+
 class GradientEngine:
     """Compiles a search when it is made. The first criterion is the one that guides."""
 
@@ -69,13 +73,13 @@ class GradientEngine:
         self, search: Search, criteria: Sequence[Criterion], data: Dataset, seed: int, round_size: int
     ) -> None:
         self.search, self.data, self.seed, self.round_size = search, data, seed, round_size
-        subjects = [on_device(subject.lowered(backend())) for subject in search.subjects]
-        self.width = min(lanes_for(subjects, backend()), round_size)
+        self.width = min(lanes_for(search.subjects, backend()), round_size)
+        subjects = [on_device(subject.lowered(backend(), self.width)) for subject in search.subjects]
         self.judge = Judge(subjects, search.oracle, criteria, search.domain, self.width)
         if (patch := search.constraint.patch) and backend() == "cpu":
             subjects = [subject.restricted(patch, search.domain) for subject in subjects]
         self.kernel_search = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
-        self.burst = Burst(step, self.kernel_search, search.steps + 1)
+        self.burst = Burst(step, self.kernel_search, search.steps + 1, _running)
         self._expected = search.oracle.blank(subjects[0].graph.outputs)
         self._nothing = self._admit(self._open(0, self.judge.empty), 0)
         blank = host.padded(self._nothing, self.width)

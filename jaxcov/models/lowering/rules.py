@@ -1,29 +1,58 @@
 """Which layers to rewrite, decided from their shapes alone."""
 
 import dataclasses
+import math
 
-from jaxcov.models.graph import Graph
-from jaxcov.models.lowering.tiled import Lowered, TiledConv, TiledMaxPool
+from jaxcov.models.graph import Graph, Node
+from jaxcov.models.lowering.tiled import GatherPool, Lowered, TiledConv
 from jaxcov.models.module import Params
-from jaxcov.models.ops import Conv, MaxPool, Op, Shape
+from jaxcov.models.ops import AveragePool, Conv, MaxPool, Op, Shape
+
+# From this many channels in and out, XLA's own convolution runs near the processor's peak.
+_WIDE = 16
+_VECTOR = 8  # tiled layouts vectorise over the batch, so it must fill a vector
+_MOST_GATHERED = 2**20  # rows of one gather's table
+_MOST_POOLED = 64  # a window's places are unrolled
 
 
-def _gathered(conv: Conv, shape: Shape) -> TiledConv | None:
-    return TiledConv(**dataclasses.asdict(conv), tile=(2, 2))
+def _reader(graph: Graph, node: Node) -> Op | None:
+    """The first operation after `node` that is not elementwise, if there is a single one."""
+    while len(readers := [other for other in graph.nodes if node.name in other.inputs]) == 1:
+        node = readers[0]
+        if not node.op.elementwise:
+            return node.op
+    return None
 
 
-def lower(graph: Graph, backend: str) -> Graph:
-    """An equivalent graph that runs faster on `backend`."""
+def _tile(graph: Graph, node: Node, conv: Conv, channels: int) -> Shape:
+    pair, reader = (2,) * len(conv.size), _reader(graph, node)
+    pooled = isinstance(reader, MaxPool | AveragePool) and reader.size == reader.stride == pair
+    # Neighbours share most of their windows if the kernel is large. If it is small, a tile pays only
+    # by sparing the pool its gather, and only while the product is cheap.
+    overlap = max(conv.stride + conv.dilation) == 1 and min(conv.size) > 1
+    large = min(conv.size) >= 5 and (pooled or conv.features < _WIDE)
+    return pair if overlap and (large or (pooled and channels <= 4)) else (1,) * len(pair)
+
+
+def _lowered(graph: Graph, node: Node, batch: int) -> Op:
+    op, shape = node.op, graph.shapes[node.inputs[0]]
+    if isinstance(op, Conv):
+        gathered = math.prod((*op.span, shape[-1], *node.shape[:-1]))
+        narrow = min(shape[-1], op.features) < _WIDE and op.groups == 1
+        if narrow and batch >= _VECTOR and gathered <= _MOST_GATHERED:
+            return TiledConv(**dataclasses.asdict(op), tile=_tile(graph, node, op, shape[-1]))
+    if isinstance(op, MaxPool | AveragePool) and math.prod(op.size) <= _MOST_POOLED:
+        average = isinstance(op, AveragePool)
+        if not (average and any(map(any, op.padding))):
+            return GatherPool(op.size, op.stride, op.padding, average)
+    return op
+
+
+def lower(graph: Graph, backend: str, batch: int) -> Graph:
+    """An equivalent graph that runs faster on `backend`, for batches of about this size."""
     if backend != "cpu":
         return graph
-    ops: dict[str, Op] = {}
-    for node in graph.nodes:
-        shape = graph.shapes[node.inputs[0]]
-        if isinstance(node.op, Conv) and (conv := _gathered(node.op, shape)):
-            ops[node.name] = conv
-        elif isinstance(node.op, MaxPool):
-            ops[node.name] = TiledMaxPool(**dataclasses.asdict(node.op))
-    return graph.with_ops(ops)
+    return graph.with_ops({node.name: _lowered(graph, node, batch) for node in graph.nodes})
 
 
 def pack(graph: Graph, params: Params) -> Params:

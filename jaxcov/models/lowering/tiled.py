@@ -11,9 +11,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxcov.models.layout import Value, stored, tile_counts
-from jaxcov.models.ops import PRECISION, Conv, MaxPool, Op, Shape, Tensor, Weights
+from jaxcov.models.ops import PRECISION, Conv, Op, Shape, Tensor, Weights, Windowed
 
 Box = tuple[tuple[int, int], ...]  # start and stop on each spatial axis
+
+_TIE = 2.0**-18
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,11 @@ def _first_maximum(x: Float[Array, "window ..."]) -> Float[Array, "..."]:
 
 def _remember_winner(x: Tensor) -> tuple[Tensor, tuple[Int[Array, "..."], Int[Array, " window"]]]:
     best, places = _first_maximum(x), jnp.arange(len(x), dtype=np.min_scalar_type(len(x)))
+    # The places of a tile add the same terms in different groups, so a true tie may differ in its last bits.
+    tied = best - _TIE * jnp.abs(best)
     winner = jnp.broadcast_to(places[-1], best.shape)
     for place in reversed(range(len(x) - 1)):
-        winner = jnp.where(x[place] == best, place, winner)
+        winner = jnp.where(x[place] >= tied, place, winner)
     return best, (stored(winner), places)
 
 
@@ -90,10 +94,23 @@ _first_maximum.defvjp(_remember_winner, _to_winner)
 
 
 @dataclass(frozen=True)
-class TiledMaxPool(MaxPool, Lowered):
-    """Where the input's tiles are its windows, as after a 2×2 tiled convolution, nothing is gathered."""
+class GatherPool(Windowed, Lowered):
+    """Max pooling, or unpadded average pooling, in the layout that its input has.
+
+    XLA's own pooling and its gradient take longer than the convolutions around them. Where the input's
+    tiles are the windows, as after a 2×2 tiled convolution, nothing is even gathered.
+    """
+
+    average: bool
 
     def run(self, w: Weights, x: Value) -> Value:
-        shape, start = self.shape(x.shape), tuple(-pad for pad, _ in self.padding)
+        shape, flat = self.shape(x.shape), (1,) * len(self.size)
+        if x.tile is None:
+            # With the batch as one more spatial axis, the channels can play the part of the batch.
+            image = Value(x.array.reshape(1, 1, -1), (*x.array.shape[:-1], 1), (1, *flat))
+            pool = GatherPool((1, *self.size), (1, *self.stride), ((0, 0), *self.padding), self.average)
+            return Value.plain(pool.run(w, image).array.reshape(-1, *shape))
+        start = tuple(-pad for pad, _ in self.padding)
         windows = x.windows(self.size, self.stride, start, shape[:-1], fill=-math.inf)
-        return Value(_first_maximum(windows)[None], shape, (1,) * len(self.size))
+        pooled = stored(windows.mean(axis=0)) if self.average else _first_maximum(windows)
+        return Value(pooled[None], shape, flat)

@@ -1,0 +1,1 @@
+"""Benchmarks and other drivers that are not part of the library."""

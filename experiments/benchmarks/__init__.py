@@ -1,0 +1,1 @@
+"""Timings of jaxcov beside PyTorch, on the same cores in one run."""

@@ -1,0 +1,140 @@
+"""Times DeepXplore beside batched PyTorch: python -m experiments.benchmarks.deepxplore [--jobs=occl,pdf]
+
+Each side runs in processes of its own, in turn, and gets its best of `--repeats`.
+"""
+
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from absl import app, flags
+
+import jaxcov
+from experiments.assets import ASSETS, LENETS, MNIST
+from experiments.benchmarks.jobs import JOBS, Job
+from jaxcov.runs.plan import make_plan
+
+_JOBS = flags.DEFINE_list("jobs", [*JOBS, "memory"], "The jobs to run.")
+_REPEATS = flags.DEFINE_integer("repeats", 3, "Timed runs of each side.", lower_bound=1)
+
+_HEADER = (
+    "job", "PyTorch seeds/s", "API seeds/s", "ratio", "CLI seeds/s", "ratio", "findings (PyTorch)",
+    "evaluations (PyTorch)", "compile s, cold / cached", "start-up s",
+)  # fmt: skip
+
+
+def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _pytorch(name: str, models: Sequence[str], repeats: int) -> dict[str, Any]:
+    from experiments.benchmarks.torch_search import TorchSearch
+
+    job = JOBS[name]
+    search = TorchSearch(make_plan("deepxplore", models, job.data, None, job.settings))
+    results = [search.timed(batch) for batch in job.batches]
+    batch = max(results, key=lambda result: result["rate"])["batch"]
+    return max(
+        [*results, *(search.timed(batch) for _ in range(repeats - 1))], key=lambda result: result["rate"]
+    )
+
+
+def _yardstick() -> dict[str, Any]:
+    """The reference program for the headline job, as it stands."""
+    command = [sys.executable, "-B", "yardstick.py", "deepxplore"]
+    result = json.loads(
+        subprocess.run(command, cwd=ASSETS / "baseline", capture_output=True, check=True).stdout
+    )
+    return result | {"evaluations": result["seed_steps"]}
+
+
+def _api(name: str, models: Sequence[str], repeats: int, folder: Path) -> float:
+    """Seeds a second by the wall clock, over a whole call that loads, searches and saves."""
+    job, rates = JOBS[name], []
+    for repeat in range(repeats + 1):
+        start = time.perf_counter()
+        run = jaxcov.generate("deepxplore", models, job.data, out=folder / f"api{repeat}", **job.settings)
+        rates.append(run.summary["seeds"] / (time.perf_counter() - start))
+    return max(rates[1:])
+
+
+def _cli(job: Job, models: Sequence[str], out: Path) -> tuple[dict[str, Any], float, float]:
+    """The summary, the command's seconds, and its peak memory in GB."""
+    command = [sys.executable, "-m", "jaxcov", "generate", f"--data={job.data}", f"--out={out}"]
+    command += [f"--model={model}" for model in models] + [
+        f"--{key}={value}" for key, value in job.settings.items()
+    ]
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(out.parent / "kernels"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | cache) as process:
+        usage = os.wait4(process.pid, 0)[2]
+    return jaxcov.load_run(out).summary, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+
+
+def _rate(summary: dict[str, Any]) -> float:
+    return summary["seeds"] / (summary["seconds"]["total"] - summary["seconds"]["compile"])
+
+
+def _prepare(name: str, folder: Path) -> Sequence[str]:
+    return JOBS[name].models(folder)
+
+
+def _row(name: str, repeats: int, folder: Path) -> Sequence[str]:
+    models = _apart(_prepare, name, folder)
+    peers = [_apart(_pytorch, name, models, repeats), *([_yardstick()] if name == "occl" else [])]
+    peer, api = max(peers, key=lambda result: result["rate"]), _apart(_api, name, models, repeats, folder)
+    cold, *warm = (_cli(JOBS[name], models, folder / f"cli{repeat}") for repeat in range(repeats + 1))
+    summary, wall, _ = max(warm, key=lambda result: _rate(result[0]))
+    if not jaxcov.replay(folder / "cli0").ok:
+        raise RuntimeError(f"the findings of {name} do not replay")
+    return (
+        name,
+        f"{peer['rate']:,.1f}",
+        *(text for rate in (api, _rate(summary)) for text in (f"{rate:,.1f}", f"{rate / peer['rate']:.2f}")),
+        f"{summary['findings']:,} ({peer['found']:,})",
+        f"{summary['evaluations']:,} ({peer['evaluations']:,})",
+        f"{cold[0]['seconds']['compile']:.1f} / {summary['seconds']['compile']:.1f}",
+        f"{wall - summary['seconds']['total']:.1f}",
+    )
+
+
+def _memory(folder: Path) -> None:
+    for seeds in (6_000, 60_000):
+        settings = JOBS["occl"].settings | {"split": "train", "rows": f"0:{seeds}"}
+        summary, _, peak = _cli(Job(lambda _: LENETS, MNIST, settings), LENETS, folder / str(seeds) / "run")
+        print(
+            f"occl on {seeds:,} training seeds: {_rate(summary):,.0f} seeds/s, peak memory {peak:.2f} GB",
+            flush=True,
+        )
+
+
+def main(argv: Sequence[str]) -> None:
+    if unknown := [*argv[1:], *(name for name in _JOBS.value if name not in (*JOBS, "memory"))]:
+        raise app.UsageError(
+            f"unknown job {unknown[0]!r}; --jobs takes {', '.join(JOBS)} and memory", exitcode=2
+        )
+    if not ASSETS.is_dir():
+        raise app.UsageError(f"{ASSETS} is not a folder; set JAXCOV_ASSETS", exitcode=2)
+    print(f"| {' | '.join(_HEADER)} |\n{'|---' * len(_HEADER)}|")
+    for name in _JOBS.value:
+        with tempfile.TemporaryDirectory() as folder:
+            if name == "memory":
+                _memory(Path(folder))
+            else:
+                print(f"| {' | '.join(_row(name, _REPEATS.value, Path(folder)))} |", flush=True)
+
+
+if __name__ == "__main__":
+    app.run(main)

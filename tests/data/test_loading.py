@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+
+import jaxcov
+from jaxcov import InputError
+from jaxcov.data.inference import DomainOptions, infer_domain
+from jaxcov.data.labels import class_labels
+
+X = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)
+
+
+@pytest.fixture
+def npz(tmp_path):
+    def write(**arrays):
+        np.savez(tmp_path / "data.npz", **arrays)
+        return tmp_path / "data.npz"
+
+    return write
+
+
+def test_splits_and_rows(npz):
+    path = npz(X_train=X[:4], Y_train=np.arange(4), X_test=X[4:])
+    assert np.array_equal(jaxcov.load_data(path).x, X[4:])
+    assert len(jaxcov.load_data(path, training=True)) == 4
+    for rows in ("1:3", (1, 3), slice(1, 3), range(1, 3), " 1 : 3"):
+        data = jaxcov.load_data(path, split="train", rows=rows)
+        assert (data.first_row, data.y.tolist(), data.x.tolist()) == (1, [1, 2], X[1:3].tolist())
+    assert jaxcov.load_data(data, rows="1:").options.rows == "2:3"
+
+
+def test_training_finds_the_only_target(npz):
+    path = npz(x=X, angle=np.linspace(0, 1, 6), frame=np.arange(6))
+    assert jaxcov.load_data(path).y is None
+    assert jaxcov.load_data(path, training=True).options.y_key == "angle"
+    assert jaxcov.load_data(path, y_key="frame").y.tolist() == list(range(6))
+
+
+def test_the_hash_is_of_the_values(npz, tmp_path):
+    np.save(tmp_path / "x.npy", np.asfortranarray(X))
+    hashes = [
+        jaxcov.load_data(data).sha256()
+        for data in (X, npz(x=X), tmp_path / "x.npy", X + 1, X.astype(np.int8))
+    ]
+    assert hashes[0] == hashes[1] == hashes[2]
+    assert len(set(hashes)) == 3
+
+
+@pytest.mark.parametrize(
+    ("arrays", "settings", "message"),
+    [
+        ({"images": X}, {}, "no array x .* it holds images.*--x_key"),
+        ({"x_a": X, "x_b": X}, {}, "choose one with --split"),
+        ({"x": X}, {"split": "test"}, "no array x_test"),
+        ({"x": X}, {"y_key": "labels"}, "no array labels"),
+        ({"x": X}, {"rows": "2:9"}, "--rows=2:9 .* within 0:6"),
+        ({"x": X}, {"rows": "3:3"}, "at least one row"),
+        ({"x": X}, {"rows": "5"}, "START:STOP"),
+        ({"x": X}, {"row": "1:2"}, "did you mean 'rows'"),
+        ({"x": X, "y": np.arange(5)}, {}, "6 inputs but labels of shape"),
+        ({"x": X[:0]}, {}, "one or more rows"),
+        ({"x": np.where(X == 17, np.nan, X)}, {"rows": "2:"}, "row 4 .* NaN"),
+        ({"x": np.array([["a"]])}, {}, "must be numbers"),
+        ({"x": np.array([[{}]])}, {}, "Object arrays cannot be loaded"),
+    ],
+)
+def test_bad_archives(npz, arrays, settings, message):
+    with pytest.raises(InputError, match=message):
+        jaxcov.load_data(npz(**arrays), **settings)
+
+
+@pytest.mark.parametrize("suffix", ["npz", "npy"])
+@pytest.mark.parametrize("keep", [0, 3, 60, -5])
+def test_truncated_files(tmp_path, suffix, keep):
+    path = tmp_path / f"x.{suffix}"
+    np.save(path, X) if suffix == "npy" else np.savez(path, x=X)
+    path.write_bytes(path.read_bytes()[:keep])
+    with pytest.raises(InputError, match=f"x.{suffix} cannot be read"):
+        jaxcov.load_data(path)
+
+
+def test_labels():
+    assert class_labels(jaxcov.load_data(X[:2], [[0, 1], [1, 0]])).tolist() == [1, 0]
+    with pytest.raises(InputError, match=r"row 2, 7, is not one of the model's classes, 0 to 2"):
+        class_labels(jaxcov.load_data(X[:3], [0, 1, 7], rows="1:"), 3)
+
+
+@pytest.mark.parametrize(
+    ("x", "bounds"),
+    [
+        (X, (0, 255)),
+        (X / 30, (0, 1)),
+        (X / 30 - 0.5, (-1, 1)),
+        (X * 10.0, (0, 230 + 25)),
+        (X - 3.0, (-3, 20)),
+    ],
+)
+def test_the_range_of_images_is_inferred(x, bounds):
+    domain = infer_domain(jaxcov.load_data(x), (2, 2, 1), DomainOptions()).domain
+    assert (domain.low, domain.high, domain.shape) == (*bounds, (2, 2, 1))
+
+
+def test_bounds_must_hold_the_data():
+    with pytest.raises(InputError, match="runs from 0 to 23"):
+        infer_domain(jaxcov.load_data(X), (2, 2, 1), DomainOptions(bounds="0,1"))
+
+
+def test_layouts_give_the_same_coverage(digit_models, digits):
+    x = digits.x[:5]
+    forms = [x, x[..., None], x[:, None], x.reshape(5, 64), np.float32(x) / 255]
+    results = [jaxcov.measure(digit_models[1], form, "nc:t=0.5") for form in forms]
+    assert all(result == results[0] for result in results)

@@ -1,0 +1,152 @@
+"""The engine, on searches whose course can be worked out by hand."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxcov
+from jaxcov.devices import bursts, lanes
+from jaxcov.runs.plan import make_plan
+from jaxcov.search import gradient
+from jaxcov.search.step import step
+from tests.toys import dense_model, threshold_model
+
+# Between 10.5 and 20.5 these two disagree. With λ1 = 3 every step adds 1 to a seed below them.
+PAIR = [threshold_model([1], 10.5), threshold_model([1], 20.5)]
+CLIMB = {"step": 1, "linf": np.inf, "lambda1": 3, "lambda2": 0, "target": 0}
+
+
+def climb(seeds, **settings):
+    return jaxcov.generate("deepxplore", PAIR, np.array(seeds)[:, None], **(CLIMB | settings))
+
+
+def test_each_seed_gets_exactly_its_steps():
+    run = climb([10, 6, 5, 15, 8], steps=5)
+    assert run.findings["seed_row"].tolist() == [0, 1, 4]
+    assert run.findings["steps"].tolist() == run.findings["distance"].tolist() == [1, 5, 3]
+    assert run.findings["x"].tolist() == [[11]] * 3
+    assert (run.findings["expected"].tolist(), run.findings["got"].tolist()) == ([0] * 3, [[1, 0]] * 3)
+    counts = {
+        "seeds": 5,
+        "evaluations": 2 + 6 + 6 + 1 + 4,
+        "already_failing": 1,
+        "out_of_steps": 1,
+        "failing_seeds": 3,
+    }
+    assert counts.items() <= run.summary.items()
+
+
+def test_a_seed_at_its_bound_is_retired():
+    summary = climb([2, 9], steps=500, step=2, linf=3).summary
+    assert (summary["stalled"], summary["findings"], summary["evaluations"]) == (1, 1, 3 + 2)
+
+
+@pytest.mark.parametrize("round_size", [1, 7, None])
+def test_refilled_lanes_lose_and_double_nothing(round_size):
+    seeds = np.random.default_rng(0).integers(0, 11, 40 if round_size else 3000)
+    run = climb(seeds, steps=8, round_size=round_size)
+    assert run.findings["seed_row"].tolist() == np.flatnonzero(seeds >= 3).tolist()
+    assert run.findings["steps"].tolist() == (11 - seeds[seeds >= 3]).tolist()
+    assert run.summary["evaluations"] == (np.minimum(11 - seeds, 8) + 1).sum()
+
+
+@pytest.mark.parametrize("budget", [1, 8, 9, 1000, 7777])
+def test_a_budget_is_spent_as_by_a_loop_over_the_seeds(budget):
+    run = climb([3] * 3000, steps=20, evaluations=budget)  # nine evaluations a seed
+    assert run.findings["seed_row"].tolist() == list(range(budget // 9))
+    assert (run.summary["evaluations"], run.summary["stopped"]) == (budget, "evaluations")
+    assert (run.summary["seeds"], run.summary["cut_short"]) == (-(-budget // 9), budget % 9 > 0)
+
+
+def test_a_time_limit_ends_a_search_that_would_go_on():
+    summary = climb([0.5] * 5000, steps=10**6, step=1e-6, seconds=0.2).summary
+    assert (summary["stopped"], summary["findings"]) == ("seconds", 0)
+    assert summary["cut_short"] == summary["seeds"] < 5000
+
+
+def test_an_output_that_is_not_finite_is_a_finding_of_its_own_kind():
+    # exp overflows float32 between 88 and 89.
+    models = [dense_model(([[1]], [0], "linear"), ([[1, 0]], [0, 0], "linear")) for _ in range(2)]
+    models[1] = dense_model(([[1]], [0], "exponential"), ([[1e-37, 0]], [1, 0], "linear"))
+    run = jaxcov.generate("deepxplore", models, np.array([[85]]), **(CLIMB | {"lambda1": 0}))
+    assert (run.findings["kind"].tolist(), run.findings["x"].tolist()) == (["not_finite"], [[89]])
+    assert run.summary["not_finite"] == 1
+
+
+def test_coverage_counts_failing_inputs_alone():
+    settings = {"criterion": ["nc_raw:t=0.6", "nc_raw:t=0.1"], "steps": 2}
+    assert [c["covered"] for c in climb([2], **settings).summary["coverage"]] == [0, 0, 0, 0]
+    # At 11 the models give (0.38, 0.62) and (1, 0).
+    coverage = climb([2, 10], **settings).summary["coverage"]
+    assert [(c["model"], c["covered"], c["total"]) for c in coverage] == [
+        (0, 1, 2),
+        (0, 2, 2),
+        (1, 1, 2),
+        (1, 1, 2),
+    ]
+
+
+def test_a_round_is_guided_by_all_rounds_but_the_last(monkeypatch):
+    plan = make_plan("deepxplore", PAIR, np.full((8, 1), 10), None, CLIMB | {"criterion": "nc_raw:t=0.6"})
+    engine, seen = gradient.GradientEngine(plan.search, list(plan.criteria.values()), plan.data, 0, 2), []
+    draw = type(plan.search.objective).draw
+    monkeypatch.setattr(
+        type(plan.search.objective), "draw", lambda o, u, t: seen.append(t[0].sum()) or draw(o, u, t)
+    )
+    assert len(list(engine.run())) == 4
+    assert seen == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("constraint", ["occl", "blackout"])
+def test_threads_decide_nothing_and_the_seed_does(constraint, digit_models, monkeypatch):
+    def findings(workers, seed):
+        monkeypatch.setattr(lanes, "workers", lambda: workers)
+        run = jaxcov.generate(
+            "deepxplore", digit_models, "digits", constraint=constraint, seed=seed, round_size=96, steps=20
+        )
+        return run.findings["seed_row"].tolist(), run.findings["x"].tolist()
+
+    assert findings(1, 0) == findings(2, 0) == findings(5, 0) != findings(2, 1)
+
+
+def test_a_row_draws_the_same_numbers_wherever_the_run_starts():
+    assert np.array_equal(gradient._row_randoms(3, 0, 9, 6)[5:], gradient._row_randoms(3, 5, 4, 6))
+
+
+def test_the_accelerator_loop_finds_the_same(monkeypatch):
+    seeds = np.random.default_rng(1).integers(0, 11, 300)
+    expected = climb(seeds, steps=8)
+    for module in (bursts, gradient):
+        monkeypatch.setattr(module, "backend", lambda: "gpu")
+    got = climb(seeds, steps=8)
+    assert got.findings["steps"].tolist() == expected.findings["steps"].tolist()
+    assert got.summary["evaluations"] == expected.summary["evaluations"]
+
+
+def test_the_step_lowers_for_accelerators(digit_models, monkeypatch):
+    monkeypatch.setattr(gradient, "backend", lambda: "gpu")
+    monkeypatch.setattr(gradient, "compile_all", lambda *jobs: None)
+    plan = make_plan("deepxplore", digit_models, "digits", None, {"constraint": "blackout"})
+    engine = gradient.GradientEngine(plan.search, list(plan.criteria.values()), plan.data, 0, 8)
+    blank = lanes.padded(engine._nothing, 8)
+    burst = functools.partial(bursts.fused(step), engine.burst.constants, blank.task, blank.progress)
+    for platform in ("cuda", "tpu"):
+        text = jax.jit(burst).trace(4).lower(lowering_platforms=(platform,)).as_text()
+        assert "stablehlo.convolution" in text
+        assert "stablehlo.while" in text
+
+
+def test_new_numbers_need_no_new_kernel():
+    climb([5], steps=3)
+    compiled = []
+
+    def listen(event, _, **details):
+        compiled.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    run = climb([4, 9], steps=9, step=2, lambda1=4, lambda2=0.001, linf=50, threshold=0.5, seed=3)
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert run.summary["findings"] == 2
+    assert not compiled
