@@ -64,7 +64,7 @@ def measure(
     rows = in_model_columns(load_data(data, **DataOptions.among(settings).given()), [model], options)
     domain = shared_domain(rows, model.graph.input_shape, model.preprocessing, options).domain
     subject = bind(model, domain, layers=LayerOptions.among(settings))
-    lanes = lanes_for([subject], backend())
+    lanes = lanes_for([subject], backend(), len(rows))
     subject = on_device(subject.lowered(backend(), lanes))
 
     def cover(start: int) -> list[Any]:

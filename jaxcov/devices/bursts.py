@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -11,10 +11,13 @@ from jax import lax
 
 from jaxcov.devices.compiling import backend, compile_all, kernel
 
-# step(constants, task, state, memo=None) -> (state, memo). A memo makes the next step cheaper.
-Step = Callable[..., tuple[Any, Any]]
+_LEAST_BUSY = 0.7  # a burst ends early once less than this share of its lanes is left
 
-_LEAST_BUSY = 0.7  # a burst ends early once this share of its lanes is left
+
+class Stepper(NamedTuple):
+    remember: Callable[[Any, Any], Any]  # (constants, task) to a memo: what all steps on a batch share
+    step: Callable[[Any, Any, Any, Any], tuple[Any, Any]]  # (constants, task, state, memo) to (state, memo)
+    running: Callable[[Any], int]  # lanes of a state, counted on the host
 
 
 def burst_length(steps: int, overhead: float) -> int:
@@ -31,52 +34,46 @@ def burst_length(steps: int, overhead: float) -> int:
 
 
 @functools.cache
-def fused(step: Step) -> Callable[..., Any]:
+def fused(stepper: Stepper) -> Callable[..., Any]:
     """A whole burst as one program, so that an accelerator does not wait for the host between steps."""
 
     def burst(constants: Any, task: Any, state: Any, length: int) -> Any:
-        return lax.fori_loop(0, length, lambda _, state: step(constants, task, state)[0], state)
+        start = state, stepper.remember(constants, task)
+        return lax.fori_loop(0, length, lambda _, carried: stepper.step(constants, task, *carried), start)[0]
 
     return burst
 
 
 class Burst:
-    """Calls `step` several times on one batch, and returns the state as NumPy arrays.
+    """Steps one batch several times, and returns its state as NumPy arrays.
 
-    On a CPU the host makes each call, because XLA's loops run the same step several times slower.
+    On a CPU the host makes each call, because XLA's loops run the same step several times slower. Every
+    step runs the same kernel, so where a burst happens to end changes no result.
     """
 
-    def __init__(self, step: Step, constants: Any, steps: int, running: Callable[[Any], int]) -> None:
-        self.step, self.constants, self.steps, self.running = step, constants, steps, running
+    def __init__(self, stepper: Stepper, constants: Any, steps: int) -> None:
+        self.stepper, self.constants, self.steps = stepper, constants, steps
         self.on_host = backend() == "cpu"
 
     def compile(self, task: Any, state: Any) -> None:
         if not self.on_host:
             self.length = burst_length(self.steps, overhead=1.0)
-            self._first = kernel(fused(self.step)).lower(self.constants, task, state, self.length).compile()
-            return
-        first = kernel(self.step).lower(self.constants, task, state)
-        memo = first.out_info[1]
-        if jax.tree.leaves(memo):
-            self.length = burst_length(self.steps, overhead=0.4)
-            later = kernel(self.step, donate=(3,)).lower
-            self._first, self._later = compile_all(
-                first.compile, lambda: later(self.constants, task, state, memo).compile()
+            self._burst = (
+                kernel(fused(self.stepper)).lower(self.constants, task, state, self.length).compile()
             )
-        else:
-            self.length = burst_length(self.steps, overhead=0.1)
-            self._first, self._later = first.compile(), None
+            return
+        remember = kernel(self.stepper.remember).lower(self.constants, task)
+        step = kernel(self.stepper.step, donate=(3,)).lower(self.constants, task, state, remember.out_info)
+        self.length = burst_length(self.steps, overhead=0.5 if jax.tree.leaves(remember.out_info) else 0.2)
+        self._remember, self._step = compile_all(remember.compile, step.compile)
 
     def __call__(self, task: Any, state: Any) -> Any:
         if not self.on_host:
-            return jax.device_get(self._first(self.constants, task, state, self.length))
-        task, enough = jax.device_put(task), _LEAST_BUSY * self.running(state)
-        state, memo = self._first(self.constants, task, state)
-        for _ in range(self.length - 1):
-            if self.running(state) < enough:
+            return jax.device_get(self._burst(self.constants, task, state, self.length))
+        task, enough = jax.device_put(task), _LEAST_BUSY * self.stepper.running(state)
+        memo = self._remember(self.constants, task)
+        for _ in range(self.length):
+            state, memo = self._step(self.constants, task, state, memo)
+            if self.stepper.running(state) < enough:
                 break
-            if self._later:
-                state, memo = self._later(self.constants, task, state, memo)
-            else:
-                state, _ = self._first(self.constants, task, state)
         return jax.tree.map(np.asarray, state)

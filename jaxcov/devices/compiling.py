@@ -17,18 +17,17 @@ def backend() -> str:
 
 @functools.cache
 def kernel(function: Callable[..., Any], *, threaded: bool = True, donate: tuple[int, ...] = ()) -> Any:
-    """`jax.jit(function)`, tuned for the back end.
-
-    On a CPU, XLA is told to keep optimisation barriers, without which it recomputes whole layers inside
-    the loops of later ones. A `threaded` kernel is called from one host thread per core, so XLA must
-    not split its loops as well: the two ways of sharing the cores would contend.
-    """
+    """`jax.jit(function)`, tuned for the back end. A `threaded` kernel is called by one thread per core."""
     if backend() != "cpu":
         return jax.jit(function, donate_argnums=donate)
+    # The first pass drops optimisation barriers, without which XLA recomputes whole layers inside the
+    # loops of later ones. The second splits loops over the cores, which the host threads fill already.
     skipped = ["cse_barrier_expander", *["cpu-parallel-task-assigner"] * threaded]
     options = {
         "xla_disable_hlo_passes": ",".join(skipped),
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # keeps scratch in cache
+        # YNNPACK's kernels block while they share out their work, and its reductions tile very finely.
+        "xla_cpu_experimental_ynn_fusion_type": "",
     }
     return jax.jit(function, donate_argnums=donate, compiler_options=options)
 

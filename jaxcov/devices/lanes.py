@@ -4,6 +4,8 @@ A library cannot add CPU devices once JAX has started, and XLA hardly spreads sm
 each core gets a host thread that calls the same compiled kernel on its own batch.
 """
 
+import contextlib
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -30,13 +32,15 @@ def workers() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def lane_count(activations: int, weights: int, device: str) -> int:
-    """For models that make `activations` numbers per input out of `weights`."""
+def lane_count(activations: int, weights: int, device: str, rows: float = math.inf) -> int:
+    """For models that make `activations` numbers per input out of `weights`, and a job of `rows` inputs."""
     if device != "cpu":
-        return 1 << max(min(4096, 2 * _IN_MEMORY // activations), 1).bit_length() - 1
+        return 1 << int(max(min(4096, 2 * _IN_MEMORY // activations, 2 * rows - 1), 1)).bit_length() - 1
     # Few enough to stay in cache, unless it is the weights that do not fit and must be shared.
-    wanted = max(_IN_CACHE // activations, min(weights // activations, 48), 8)
-    return max(lanes for lanes in _CPU_LANES if lanes == 1 or lanes <= min(wanted, _IN_MEMORY // activations))
+    wanted: float = max(_IN_CACHE // activations, min(weights // activations, 48), 8)
+    # A job ends on batches that are partly empty, so a small job gets small batches.
+    wanted = min(wanted, _IN_MEMORY // activations, max(rows / 10, 24))
+    return max(lanes for lanes in _CPU_LANES if lanes == 1 or lanes <= min(wanted, max(rows, 8)))
 
 
 def rows_of(tree: T, rows: Any) -> T:
@@ -63,9 +67,15 @@ def reuse_scratch() -> None:
     np.empty(31 * 2**20, np.uint8)
 
 
-def pool() -> ThreadPoolExecutor:
+@contextlib.contextmanager
+def pool() -> Iterator[ThreadPoolExecutor]:
+    """One thread per core. Work that has not started when the block is left is dropped."""
     reuse_scratch()
-    return ThreadPoolExecutor(workers(), thread_name_prefix="jaxcov")
+    threads = ThreadPoolExecutor(workers(), thread_name_prefix="jaxcov")
+    try:
+        yield threads
+    finally:
+        threads.shutdown(cancel_futures=True)
 
 
 def spread(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:

@@ -153,8 +153,8 @@ def shared_domain(
     return infer_domain(data, input_shape, options)
 
 
-def lanes_for(subjects: Sequence[Subject], backend: str) -> int:
+def lanes_for(subjects: Sequence[Subject], backend: str, rows: float = math.inf) -> int:
     graphs = [subject.graph for subject in subjects]
     return lane_count(
-        sum(graph.activations for graph in graphs), sum(graph.size for graph in graphs), backend
+        sum(graph.activations for graph in graphs), sum(graph.size for graph in graphs), backend, rows
     )

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import zipfile
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -52,8 +53,14 @@ def write_summary(path: Path, summary: dict[str, Any]) -> None:
 
 
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    with writing(path) as partial, partial.open("wb") as file:
-        np.savez_compressed(file, **arrays)
+    """As `np.savez_compressed` does, but at the quickest level: its own can outlast the search."""
+    with (
+        writing(path) as partial,
+        zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+    ):
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def _read_part(path: Path) -> Part:

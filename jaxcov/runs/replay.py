@@ -87,7 +87,13 @@ def replay(
         raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
     plan = _plan(run, run.path, models, data, domain)
     search = plan.search
-    judge = Judge(search.subjects, search.oracle, [], search.domain, lanes_for(search.subjects, backend()))
+    judge = Judge(
+        search.subjects,
+        search.oracle,
+        [],
+        search.domain,
+        lanes_for(search.subjects, backend(), run.summary["findings"]),
+    )
     judge.compile()
     count, not_failing, breaking = 0, [], []
     for part in run.parts():

@@ -118,4 +118,4 @@ def write_sheet(path: Path, plan: Plan, findings: Part) -> None:
             _FAINT,
         )
     with writing(path) as partial:
-        sheet.save(partial, "PNG", compress_level=3)
+        sheet.save(partial, "PNG", compress_level=1)

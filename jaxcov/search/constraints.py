@@ -2,17 +2,17 @@
 
 from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, UInt32
 
 from jaxcov.data.dataset import Rows
 from jaxcov.data.domain import Batch, Domain
 from jaxcov.models.layout import stored
 from jaxcov.models.lowering.tiled import Box
 
+Bits = UInt32[Array, "b 2"]  # random, and fresh at each step
 Difference = Float[np.ndarray, "b values"]
 
 
@@ -33,17 +33,17 @@ class Constraint(struct.PyTreeNode):
         """The only part of an image that can ever change."""
         return None
 
-    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
         return jnp.where(jnp.where(gradient > 0, domain.can_grow, domain.can_shrink), gradient, 0)
 
     def confine(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
         return domain.confine(seed, change)
 
-    def move(self, domain: Domain, seed: Batch, change: Batch, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+    def move(self, domain: Domain, seed: Batch, change: Batch, gradient: Batch, bits: Bits) -> Batch:
         """The change after one more step. It is not rounded, so that small steps add up."""
         raw = domain.unit * domain.scale
         reach = jnp.where(domain.integer, jnp.floor(self.linf * raw), self.linf * raw)
-        change = change + self.step * raw * self.direction(domain, gradient, keys)
+        change = change + self.step * raw * self.direction(domain, gradient, bits)
         return self.confine(domain, seed, jnp.clip(change, -reach, reach))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
@@ -71,7 +71,7 @@ class Constraint(struct.PyTreeNode):
 class AddOnly(Constraint):
     """Turns on every binary feature that may be added and whose gradient is positive."""
 
-    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
         return ((gradient > 0) & domain.can_grow).astype(gradient.dtype)
 
     def allows(
@@ -85,7 +85,7 @@ class Light(Constraint):
 
     gain: float = 1.0
 
-    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Float[Array, "b 1"]:
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Float[Array, "b 1"]:
         return self.gain * gradient.mean(axis=1, keepdims=True)
 
     def confine(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
@@ -120,7 +120,7 @@ class Occlusion(Constraint):
     def patch(self) -> Box:
         return tuple((start, start + n) for start, n in zip(self.corner, self.size, strict=True))
 
-    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
         return jnp.where(_rectangle(domain, *self.corner, self.size), gradient, 0)
 
     def allows(
@@ -135,11 +135,9 @@ class Blackout(Constraint):
     size: tuple[int, int] = struct.field(pytree_node=False)
     random = True
 
-    def direction(self, domain: Domain, gradient: Batch, keys: PRNGKeyArray) -> Batch:
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
         places = np.array([domain.shape[:2]], np.uint32) - np.array([self.size], np.uint32) + 1
-        corner = stored(jax.vmap(lambda key: jax.random.bits(key, (2,), jnp.uint32))(keys) % places).astype(
-            jnp.int32
-        )
+        corner = stored(bits % places).astype(jnp.int32)
         inside = _rectangle(domain, corner[:, :1], corner[:, 1:], self.size)
         darken = jnp.where(inside, gradient, 0).sum(axis=1, keepdims=True) < 0
         return -(inside & darken).astype(gradient.dtype)

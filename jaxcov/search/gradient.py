@@ -2,9 +2,11 @@
 
 Seeds are cut into rounds. A round draws its goals from the coverage of all rounds but the one just before
 it, so two rounds are open at a time and lanes need not drain between them. Batches are collected in the
-order in which they were sent, so thread timing decides nothing.
+order in which they were sent, and what goes into one never depends on the number of threads. Not even a
+lane's position, which can move a product's last bit, is left to the machine.
 """
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,9 +25,10 @@ from jaxcov.devices.compiling import backend, compile_all, on_device
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.judge import Judge, Tables
 from jaxcov.search.settlement import Outcome, Round, settle
-from jaxcov.search.step import RUNNING, Progress, Search, Task, step
+from jaxcov.search.step import RUNNING, STEPPER, Progress, Search, Task
 
 _OPEN_ROUNDS = 2
+_LEAST_FLYING, _MOST_FLYING = 2, 16  # batches sent to the threads and not yet collected
 
 
 class _Lanes(NamedTuple):
@@ -50,8 +53,8 @@ class _OpenRound:
 
 def default_round_size(search: Search, seeds: int) -> int:
     """Enough seeds to keep a few cores busy, and more in a long run. No device has a say in it."""
-    wanted = max(6 * lanes_for(search.subjects, "cpu"), min(seeds // 8, 8192))
-    return max(1, min(wanted, 2**25 // math.prod(search.domain.shape)))
+    wanted = max(256, 8 * lanes_for(search.subjects, "cpu", seeds), min(seeds // 8, 8192))
+    return max(1, min(wanted, 2**26 // math.prod(search.domain.shape)))
 
 
 def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray:
@@ -62,10 +65,6 @@ def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray
     )
 
 
-def _running(progress: Progress) -> int:
-    return int(np.count_nonzero(np.asarray(progress.status) == RUNNING))
-
-
 class GradientEngine:
     """Compiles a search when it is made. The first criterion is the one that guides."""
 
@@ -73,13 +72,13 @@ class GradientEngine:
         self, search: Search, criteria: Sequence[Criterion], data: Dataset, seed: int, round_size: int
     ) -> None:
         self.search, self.data, self.seed, self.round_size = search, data, seed, round_size
-        self.width = min(lanes_for(search.subjects, backend()), round_size)
+        self.width = min(lanes_for(search.subjects, backend(), len(data)), round_size)
         subjects = [on_device(subject.lowered(backend(), self.width)) for subject in search.subjects]
         self.judge = Judge(subjects, search.oracle, criteria, search.domain, self.width)
         if (patch := search.constraint.patch) and backend() == "cpu":
             subjects = [subject.restricted(patch, search.domain) for subject in subjects]
-        self.kernel_search = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
-        self.burst = Burst(step, self.kernel_search, search.steps + 1, _running)
+        constants = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
+        self.burst = Burst(STEPPER, constants, search.steps + 1)
         self._expected = search.oracle.blank(subjects[0].graph.outputs)
         self._nothing = self._admit(self._open(0, self.judge.empty), 0)
         blank = host.padded(self._nothing, self.width)
@@ -97,7 +96,7 @@ class GradientEngine:
         seeds = self.search.domain.view(self.data.take(source.start + rows))
         expected, zeros = np.repeat(self._expected, len(rows), axis=0), np.zeros(len(rows), np.int32)
         task: Any = seeds, *host.rows_of((source.goals, source.keys), rows)
-        progress: Any = np.zeros_like(seeds), expected, zeros, zeros + RUNNING
+        progress: Any = np.zeros_like(seeds), expected, zeros, zeros, zeros + RUNNING
         return _Lanes(source.start + rows, Task(*task), Progress(*progress))
 
     def _advance(self, lanes: _Lanes) -> _Lanes:
@@ -109,36 +108,41 @@ class GradientEngine:
             if (own := rows & (lanes.row >= each.start) & (lanes.row < each.stop)).any():
                 each.ended.append(Outcome.of(lanes.row[own], host.rows_of(lanes.progress, own)))
 
+    def _refilled(self, waiting: _Lanes, rounds: Sequence[_OpenRound]) -> _Lanes:
+        for each in rounds:
+            if (room := self.width - len(waiting.row)) > 0 and each.start + each.admitted < each.stop:
+                waiting = host.joined([waiting, self._admit(each, room)])
+        return waiting
+
     def run(
         self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
     ) -> Iterator[Round]:
         """Searches until no seed or no evaluation is left, or until `stop(seeds done)` says so."""
-        tables, waiting, done, left = self.judge.empty, self._nothing, 0, evaluations
+        tables, waiting, left = self.judge.empty, self._nothing, evaluations
         starts = iter(range(0, len(self.data), self.round_size))
-        rounds = deque(
-            self._open(start, tables) for _, start in zip(range(_OPEN_ROUNDS), starts, strict=False)
-        )
-        flying: deque[Future[_Lanes]] = deque()
-        workers, spent, stopping = host.workers(), 0, False
+        rounds = deque(self._open(start, tables) for start in itertools.islice(starts, _OPEN_ROUNDS))
+        flying: deque[tuple[_Lanes, Future[_Lanes]]] = deque()
+        done, spent, stopping = 0, 0, False
         with host.pool() as pool:
             while rounds and left > 0:
                 stopping = stopping or stop(done)
-                # One batch more than there are workers, so that none waits while the host sorts results.
-                while not stopping and len(flying) <= workers:
-                    for each in rounds if spent < evaluations else ():
-                        if (
-                            room := self.width - len(waiting.row)
-                        ) > 0 and each.start + each.admitted < each.stop:
-                            waiting = host.joined([waiting, self._admit(each, room)])
-                    if len(waiting.row) < (self.width if len(flying) >= workers else 1):
+                while not stopping and len(flying) < _MOST_FLYING:
+                    waiting = self._refilled(waiting, rounds if spent < evaluations else ())
+                    # A batch with empty lanes costs as much as a full one, so it waits while there is work.
+                    if len(waiting.row) < (self.width if len(flying) >= _LEAST_FLYING else 1):
                         break
-                    flying.append(pool.submit(self._advance, host.rows_of(waiting, slice(self.width))))
-                    waiting = host.rows_of(waiting, slice(self.width, None))
+                    batch, waiting = (
+                        host.rows_of(waiting, part) for part in np.s_[: self.width, self.width :]
+                    )
+                    flying.append((batch, pool.submit(self._advance, batch)))
                 if cut_short := not flying:
                     self._retire(waiting, np.ones(len(waiting.row), bool), rounds)
                 else:
-                    lanes = flying.popleft().result()
-                    ended = lanes.progress.status != RUNNING
+                    for _, queued in flying if stopping else ():
+                        queued.cancel()
+                    batch, future = flying.popleft()
+                    lanes = batch if future.cancelled() else future.result()
+                    ended = (lanes.progress.status != RUNNING) | stopping
                     self._retire(lanes, ended, rounds)
                     waiting = host.joined([waiting, host.rows_of(lanes, ~ended)])
                     done, spent = (

@@ -5,14 +5,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int, Shaped, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped, UInt32
 
 from jaxcov.data.domain import Batch, Domain
+from jaxcov.devices.bursts import Stepper
 from jaxcov.models.layout import stored
 from jaxcov.models.ops import Tensor
 from jaxcov.models.subject import Subject
-from jaxcov.models.trace import Trace
 from jaxcov.search.constraints import Constraint
 from jaxcov.search.objectives import Objective
 from jaxcov.search.oracles import TIE, Oracle
@@ -21,6 +22,8 @@ from jaxcov.search.oracles import TIE, Oracle
 IDLE, RUNNING, FAILED, SPENT, STALLED = range(5)
 
 Memos = Sequence[Mapping[str, Tensor]]
+
+_RANDOM_STEPS = 5  # the most that one evaluation serves
 
 
 class Search(struct.PyTreeNode):
@@ -45,6 +48,7 @@ class Task(NamedTuple):
 class Progress(NamedTuple):
     change: Float[Array, "b values"]  # in raw units
     expected: Shaped[Array, "b ..."]  # the models' answer to the seed
+    steps: Int[Array, " b"]
     evaluations: Int[Array, " b"]  # the seed's own is the first
     status: Int[Array, " b"]
 
@@ -59,20 +63,41 @@ def normalise(gradient: Batch) -> Batch:
     return jnp.where(jnp.isfinite(rms), gradient / (rms + 1e-5), 0)
 
 
-def step(
-    search: Search, task: Task, progress: Progress, memos: Memos | None = None
-) -> tuple[Progress, Memos]:
+def _move(search: Search, task: Task, progress: Progress, gradient: Batch) -> tuple[Batch, Int[Array, " b"]]:
+    """The next change, and the steps spent by then.
+
+    After a random step that changes nothing the gradient still holds, so the next step is taken at once.
+    """
+    change, steps, constraint = progress.change, progress.steps, search.constraint
+    draws = _RANDOM_STEPS if constraint.random else 1
+
+    def lookahead(key: PRNGKeyArray, step: Array) -> UInt32[Array, "draws 2"]:
+        return jax.vmap(lambda n: jax.random.bits(jax.random.fold_in(key, n), (2,), jnp.uint32))(
+            step + jnp.arange(draws)
+        )
+
+    bits = jax.vmap(lookahead)(jax.random.wrap_key_data(task.key, impl="threefry2x32"), steps)
+    for draw in range(draws):
+        free = (change == progress.change).all(axis=1) & (steps < search.steps)
+        moved = constraint.move(search.domain, task.seed, progress.change, gradient, bits[:, draw])
+        change, steps = _where(free, moved, change), steps + free
+    return change, steps
+
+
+def remember(search: Search, task: Task) -> Memos:
+    """What no step on these seeds can change, because it lies beyond the reach of the constraint's patch."""
+    return [subject(task.seed).memo for subject in search.subjects]
+
+
+def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[Progress, Memos]:
     """Judges each running lane's input and, unless that ends its search, moves it.
 
-    One forward pass serves the oracle and the gradient. The next step on the same lanes may take
-    the memos of this one, to skip what the constraint's patch cannot change.
+    One forward pass serves the oracle and the gradient. The memos come back to be updated in place.
     """
     domain, fresh = search.domain, progress.evaluations == 0
-    seed, change = task.seed, progress.change
 
     def ascend(x: Batch) -> tuple[Array, tuple[Array, Array, Memos]]:
-        given: Sequence[Any] = memos or [None] * len(search.subjects)
-        traces: list[Trace] = [subject(x, memo) for subject, memo in zip(search.subjects, given, strict=True)]
+        traces = [subject(x, memo) for subject, memo in zip(search.subjects, memos, strict=True)]
         expected = _where(fresh, search.oracle.consensus(traces), progress.expected)
         # A seed on which the models differ by a hair is no fair start either.
         fails = search.oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)))
@@ -82,24 +107,25 @@ def step(
             [t.memo for t in traces],
         )
 
-    gradient, (expected, fails, kept) = jax.grad(ascend, has_aux=True)(stored(domain.apply(seed, change)))
-    keys = jax.vmap(jax.random.fold_in)(
-        jax.random.wrap_key_data(task.key, impl="threefry2x32"), progress.evaluations
+    gradient, (expected, fails, kept) = jax.grad(ascend, has_aux=True)(
+        stored(domain.apply(task.seed, progress.change))
     )
     # The 1e-5 in the normaliser is meant for inputs of the order of 1.
-    moved = search.constraint.move(
-        domain, seed, change, normalise(stored(gradient * domain.unit * domain.span)), keys
-    )
+    moved, steps = _move(search, task, progress, normalise(stored(gradient * domain.unit * domain.span)))
 
-    running = progress.status == RUNNING
-    stalled = (moved == change).all(axis=1) & (not search.constraint.random)
-    ending = jnp.where(
-        fails,
-        FAILED,
-        jnp.where(progress.evaluations >= search.steps, SPENT, jnp.where(stalled, STALLED, RUNNING)),
-    )
+    running, still = progress.status == RUNNING, (moved == progress.change).all(axis=1)
+    ending = jnp.where(steps >= search.steps, SPENT, RUNNING if search.constraint.random else STALLED)
+    ending = jnp.where(fails, FAILED, jnp.where(still, ending, RUNNING))
     status = jnp.where(running, ending, progress.status).astype(jnp.int32)
-    after = Progress(
-        _where(status == RUNNING, moved, change), expected, progress.evaluations + running, status
+    change, steps = (
+        _where(status == RUNNING, new, old)
+        for new, old in ((moved, progress.change), (steps, progress.steps))
     )
-    return after, kept
+    return Progress(change, expected, steps, progress.evaluations + running, status), kept
+
+
+def _running(progress: Progress) -> int:
+    return int(np.count_nonzero(np.asarray(progress.status) == RUNNING))
+
+
+STEPPER = Stepper(remember, step, _running)

@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 
@@ -21,9 +20,9 @@ def domain_of(x, shape=None, **options):
 def walk(constraint, domain, seeds, gradients):
     change = np.zeros((len(seeds), domain.size), np.float32)
     for index, gradient in enumerate(gradients):
-        keys = jax.random.split(jax.random.key(index), len(seeds))
+        bits = np.random.default_rng(index).integers(2**32, size=(len(seeds), 2), dtype=np.uint32)
         change = constraint.move(
-            on_device(domain.centred()), domain.view(seeds), change, np.float32(gradient), keys
+            on_device(domain.centred()), domain.view(seeds), change, np.float32(gradient), bits
         )
     return domain.realise(seeds, np.asarray(change))
 

@@ -10,7 +10,7 @@ import jaxcov
 from jaxcov.devices import bursts, lanes
 from jaxcov.runs.plan import make_plan
 from jaxcov.search import gradient
-from jaxcov.search.step import step
+from jaxcov.search.step import STEPPER
 from tests.toys import dense_model, threshold_model
 
 # Between 10.5 and 20.5 these two disagree. With λ1 = 3 every step adds 1 to a seed below them.
@@ -104,11 +104,25 @@ def test_threads_decide_nothing_and_the_seed_does(constraint, digit_models, monk
     def findings(workers, seed):
         monkeypatch.setattr(lanes, "workers", lambda: workers)
         run = jaxcov.generate(
-            "deepxplore", digit_models, "digits", constraint=constraint, seed=seed, round_size=96, steps=20
+            "deepxplore", digit_models, "digits", constraint=constraint, seed=seed, round_size=150, steps=20
         )
         return run.findings["seed_row"].tolist(), run.findings["x"].tolist()
 
     assert findings(1, 0) == findings(2, 0) == findings(5, 0) != findings(2, 1)
+
+
+def test_reusing_a_gradient_saves_evaluations_and_changes_no_finding(digit_models, monkeypatch):
+    def run():
+        jax.clear_caches()
+        return jaxcov.generate("deepxplore", digit_models, "digits", constraint="blackout", steps=13)
+
+    quick = run()
+    monkeypatch.setattr("jaxcov.search.step._RANDOM_STEPS", 1)
+    plain = run()
+    jax.clear_caches()
+    for name in ("seed_row", "steps", "x"):
+        assert quick.findings[name].tolist() == plain.findings[name].tolist() != []
+    assert quick.summary["evaluations"] < 0.7 * plain.summary["evaluations"]
 
 
 def test_a_row_draws_the_same_numbers_wherever_the_run_starts():
@@ -131,7 +145,7 @@ def test_the_step_lowers_for_accelerators(digit_models, monkeypatch):
     plan = make_plan("deepxplore", digit_models, "digits", None, {"constraint": "blackout"})
     engine = gradient.GradientEngine(plan.search, list(plan.criteria.values()), plan.data, 0, 8)
     blank = lanes.padded(engine._nothing, 8)
-    burst = functools.partial(bursts.fused(step), engine.burst.constants, blank.task, blank.progress)
+    burst = functools.partial(bursts.fused(STEPPER), engine.burst.constants, blank.task, blank.progress)
     for platform in ("cuda", "tpu"):
         text = jax.jit(burst).trace(4).lower(lowering_platforms=(platform,)).as_text()
         assert "stablehlo.convolution" in text

@@ -4,9 +4,10 @@ import dataclasses
 import math
 
 from jaxcov.models.graph import Graph, Node
+from jaxcov.models.lowering.dense import FewRowsDense
 from jaxcov.models.lowering.tiled import GatherPool, Lowered, TiledConv
 from jaxcov.models.module import Params
-from jaxcov.models.ops import AveragePool, Conv, MaxPool, Op, Shape
+from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Shape
 
 # From this many channels in and out, XLA's own convolution runs near the processor's peak.
 _WIDE = 16
@@ -45,6 +46,8 @@ def _lowered(graph: Graph, node: Node, batch: int) -> Op:
         average = isinstance(op, AveragePool)
         if not (average and any(map(any, op.padding))):
             return GatherPool(op.size, op.stride, op.padding, average)
+    if isinstance(op, Dense) and len(shape) == 1 and batch < min(shape[0], op.features) / 2:
+        return FewRowsDense(**dataclasses.asdict(op))
     return op
 
 
