@@ -1,6 +1,7 @@
 """The `jaxcov` command: finds the subcommand, and turns how it ends into an exit status."""
 
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 
@@ -47,6 +48,8 @@ def _dispatch(argv: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except InputError as error:

@@ -21,6 +21,8 @@ _ANSWERS = dict.fromkeys(("yes", "true", "1", "y", "x"), True) | dict.fromkeys(
 )
 _NUMBERS = {"mean": 0.0, "scale": 1.0, "min": math.nan, "max": math.nan}
 _COLUMNS = ("feature", "rule", "integer", *_NUMBERS, "note")
+# Any other column could be a misspelt rule, which must not be dropped in silence.
+_PROSE = re.compile("(note|remark|comment|description)s?")
 _MASKS = ("increase_only", "increase_or_decrease")
 
 
@@ -55,7 +57,11 @@ def _read_csv(path: Path) -> FeatureRules:
     names: list[str] = []
     columns = []
     for line, row in read_table(path, "rule").items():
-        if unknown := [name for name in row if name not in _COLUMNS and (name or row[name])]:
+        if unknown := [
+            name
+            for name in row
+            if name not in _COLUMNS and (name or row[name]) and not _PROSE.fullmatch(name)
+        ]:
             raise InputError(f"unknown column {unknown[0]!r}; the columns are {', '.join(_COLUMNS)}")
         try:
             moves = choose("rule", re.sub("[ _]", "-", row["rule"]), _RULES)

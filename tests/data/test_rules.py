@@ -29,6 +29,7 @@ def rules(tmp_path):
         "Rules, for the scanner\n\n" + CLEAN.replace("\n", "\n,,,,\n\n"),
         CLEAN.replace("rule,integer", "Rule,INTEGER").replace("grow,yes", "Grow only,TRUE"),
         CLEAN.replace("\n", ",\n"),
+        CLEAN.replace("scale\n", "scale,Remarks\n").replace(",2\n", ",2,in bytes\n"),
     ],
 )
 def test_rules_as_people_save_them(rules, text):

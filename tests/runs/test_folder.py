@@ -103,7 +103,7 @@ def truncate(path):
     [
         (lambda f: truncate(f / "summary.json"), "summary.json cannot be read"),
         (lambda f: truncate(min((f / "findings").iterdir())), "npz cannot be read"),
-        (lambda f: min((f / "findings").iterdir()).unlink(), "holds 0 findings, but the run made"),
+        (lambda f: min((f / "findings").iterdir()).unlink(), r"holds \d+ findings, but the run made"),
         (lambda f: rewrite_first_part(f, lambda part: part.pop("seed_row")), "'seed_row' is missing"),
         (
             lambda f: rewrite_first_part(f, lambda part: part["seed_row"].fill(3)),

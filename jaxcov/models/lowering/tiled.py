@@ -15,8 +15,6 @@ from jaxcov.models.ops import PRECISION, Conv, Op, Shape, Tensor, Weights, Windo
 
 Box = tuple[tuple[int, int], ...]  # start and stop on each spatial axis
 
-_TIE = 2.0**-18
-
 
 @dataclass(frozen=True)
 class Lowered(Op, abc.ABC):
@@ -77,11 +75,9 @@ def _first_maximum(x: Float[Array, "window ..."]) -> Float[Array, "..."]:
 
 def _remember_winner(x: Tensor) -> tuple[Tensor, tuple[Int[Array, "..."], Int[Array, " window"]]]:
     best, places = _first_maximum(x), jnp.arange(len(x), dtype=np.min_scalar_type(len(x)))
-    # The places of a tile add the same terms in different groups, so a true tie may differ in its last bits.
-    tied = best - _TIE * jnp.abs(best)
     winner = jnp.broadcast_to(places[-1], best.shape)
     for place in reversed(range(len(x) - 1)):
-        winner = jnp.where(x[place] >= tied, place, winner)
+        winner = jnp.where(x[place] == best, place, winner)
     return best, (stored(winner), places)
 
 
