@@ -26,6 +26,10 @@ _DAMAGE = (
 )
 
 
+def as_path(path: PathLike) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown ~user)
+
+
 @contextlib.contextmanager
 def reading(path: Path, what: str, *also: type[Exception]) -> Iterator[None]:
     """Turns any failure to parse `path` as `what` into one error that names the file."""

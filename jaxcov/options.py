@@ -49,16 +49,21 @@ def pair(kind: Kind, *, repeat: bool = False) -> Kind:
     return Kind(f"{'one or ' * repeat}two values A,B, each {kind.wanted}", parse)
 
 
-FINITE = number("a finite number", math.isfinite)
-POSITIVE = number("a finite number above 0", lambda x: 0 < x < math.inf)
-NOT_NEGATIVE = number("a finite number, 0 or more", lambda x: 0 <= x < math.inf)
-LIMIT = number("a number above 0, or inf", lambda x: x > 0)
+_LARGEST = 1e15  # leaves a product of settings room in float32
+
+FINITE = number("a number within ±1e15", lambda x: abs(x) <= _LARGEST)
+POSITIVE = number("a number above 0, up to 1e15", lambda x: 0 < x <= _LARGEST)
+NOT_NEGATIVE = number("a number from 0 to 1e15", lambda x: 0 <= x <= _LARGEST)
+LIMIT = number("a number above 0, up to 1e15, or inf", lambda x: 0 < x <= _LARGEST or x == math.inf)
 SHARE = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 SEED = whole(0, 2**32 - 1)
 TEXT = Kind("text", os.fspath)
 NAME = Kind("a name", lambda value: TEXT.parse(value).lower())
 SWITCH = Kind("true or false", lambda value: _require(value in (True, False), bool(value)))
-TEXTS = Kind("a list of texts", lambda value: (value,) if isinstance(value, str) else tuple(map(str, value)))
+TEXTS = Kind(
+    "one text or more",
+    lambda value: (value,) if isinstance(value, str) else _require(len(value) > 0, tuple(map(str, value))),
+)
 
 
 def option(kind: Kind, default: Any, help: str) -> Any:

@@ -52,7 +52,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
-    except InputError as error:
+    except (InputError, OSError) as error:
         from jaxcov.terminal import printable
 
         print(f"jaxcov: {printable(error)}", file=sys.stderr)

@@ -20,7 +20,7 @@ from jaxcov.models.loading import load_model
 from jaxcov.models.model import Model
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.subject import LayerOptions, Subject, bind, in_model_columns, lanes_for, shared_domain
-from jaxcov.options import TEXTS, refuse_unknown
+from jaxcov.options import refuse_unknown
 
 GROUPS = (DataOptions, DomainOptions, LayerOptions)
 
@@ -58,7 +58,7 @@ def measure(
     """
     preprocessing, settings = split_preprocessing(settings)
     refuse_unknown(settings, *GROUPS)
-    names = TEXTS.parse(criteria)
+    names = (criteria,) if isinstance(criteria, str) else criteria
     parsed = on_device([parse_criterion(name) for name in names])
     model, options = load_model(model, **preprocessing), DomainOptions.among(settings)
     rows = in_model_columns(load_data(data, **DataOptions.among(settings).given()), [model], options)

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.errors import InputError
-from jaxcov.files import reading
+from jaxcov.files import as_path, reading
 
 MAX_BYTES = 2**34  # of one unpacked array; an .npy file is mapped, not read, and has no limit
 
@@ -69,7 +69,7 @@ def read_npy(path: Path) -> Dataset:
 def read_vector(spec: str) -> np.ndarray:
     """The array that FILE.npz:KEY names."""
     file, _, key = spec.rpartition(":")
-    path = Path(file).expanduser()
+    path = as_path(file)
     with reading(path, "an .npz archive"), open_npz(path) as archive:
         if key not in archive:
             raise InputError(f"it has no array {key!r}; it holds {', '.join(archive)}")

@@ -49,8 +49,18 @@ class Dataset:
     first_row: int = 0  # of `x`, in the array that it was cut from
     source: str | None = None  # as `--data` takes it
     options: DataOptions = field(default_factory=DataOptions)
+    whole: "Dataset | None" = field(default=None, repr=False)  # the set that `x` was read as or cut from
 
     def __post_init__(self) -> None:
+        if self.whole and not self.sparse and not np.may_share_memory(self.x, self.whole.x):
+            # Rebuilt with other inputs, so it is not that file any more.
+            for name, value in {
+                "first_row": 0,
+                "source": None,
+                "options": DataOptions(),
+                "whole": None,
+            }.items():
+                object.__setattr__(self, name, value)
         if self.x.dtype.kind not in "buif":
             raise InputError(f"the inputs must be numbers, got {self.x.dtype}")
         if self.x.ndim < 2 or not math.prod(self.x.shape):
@@ -92,6 +102,7 @@ class Dataset:
             x=self.x[start:stop],
             y=None if self.y is None else self.y[start:stop],
             first_row=first_row,
+            whole=self.whole or self,
             options=dataclasses.replace(self.options, rows=f"{first_row}:{first_row + stop - start}"),
         )
 

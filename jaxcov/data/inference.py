@@ -1,5 +1,6 @@
 """Works out a data set's domain from the data, a model's input shape and what the user says."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from jaxcov.data.domain import BINARY, IMAGE, TABLE, Domain, PerValue
 from jaxcov.data.drebin import may_be_added, read_vocabulary
 from jaxcov.data.rules import FeatureRules, holds_rules, read_rules
 from jaxcov.errors import InputError
+from jaxcov.files import as_path
 from jaxcov.options import FINITE, TEXT, Options, option, pair
 
 _ZERO, _ONE, _YES = np.zeros(()), np.ones(()), np.ones((), bool)
@@ -29,7 +31,7 @@ class DomainOptions(Options):
 
     @property
     def path(self) -> Path | None:
-        return Path(self.domain).expanduser().absolute() if self.domain else None
+        return as_path(self.domain).absolute() if self.domain else None
 
     def vocabulary(self) -> tuple[str, ...] | None:
         return read_vocabulary(self.path) if self.path and self.path.suffix.lower() == ".txt" else None
@@ -39,6 +41,7 @@ class Inferred(NamedTuple):
     domain: Domain
     description: str
     features: tuple[str, ...] | None = None
+    rules: Path | None = None  # the file of rules in force
 
 
 class _Columns(NamedTuple):
@@ -47,26 +50,31 @@ class _Columns(NamedTuple):
     whole: Bool[np.ndarray, "..."]
 
 
-def _survey(data: Dataset) -> _Columns:
+def _survey(data: Dataset, *, beyond: bool = False) -> _Columns:
+    """With `beyond`, also of some rows that --rows left out, since a few seeds show little of a domain."""
     if data.sparse:
         return _Columns(_ZERO, _ONE, _YES)
     least, most, whole = np.array(np.inf), np.array(-np.inf), _YES
-    for _, x in data.chunks():
-        least, most = np.minimum(least, x.min(axis=0)), np.maximum(most, x.max(axis=0))
-        whole = whole & (x == x.round()).all(axis=0) if x.dtype.kind == "f" else whole
+    others = itertools.islice(data.whole.chunks(), 1) if beyond and data.whole else ()
+    for _, x in itertools.chain(data.chunks(), others):
+        x = x[np.isfinite(x).reshape(len(x), -1).all(axis=1)] if x.dtype.kind == "f" else x
+        if len(x):
+            least, most = np.minimum(least, x.min(axis=0)), np.maximum(most, x.max(axis=0))
+            whole = whole & (x == x.round()).all(axis=0) if x.dtype.kind == "f" else whole
     return _Columns(least, most, whole)
 
 
-def _bounds(data: Dataset, seen: _Columns, given: tuple[float, float] | None) -> tuple[float, float]:
+def _bounds(data: Dataset, given: tuple[float, float] | None) -> tuple[float, float]:
     """What the data's type can hold, narrowed by --bounds."""
     low, high = given or (-math.inf, math.inf)
-    if not low <= seen.least.min() <= seen.most.max() <= high or low == high:
+    if given and (not low <= (seen := _survey(data)).least.min() <= seen.most.max() <= high or low == high):
         raise InputError(
             f"--bounds={low:g},{high:g} must be a range that holds the data, "
             f"which runs from {seen.least.min():g} to {seen.most.max():g}"
         )
     if data.x.dtype.kind == "f":
-        return low, high
+        largest = float(np.finfo(np.float16).max) if data.x.dtype == np.float16 else math.inf
+        return max(low, -largest), min(high, largest)
     least, most = (0, 1) if data.x.dtype == bool else (np.iinfo(data.x.dtype).min, np.iinfo(data.x.dtype).max)
     return math.ceil(max(low, least)), math.floor(min(high, most))
 
@@ -86,9 +94,10 @@ def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[tupl
 def _image(data: Dataset, shape: tuple[int, ...], channels_first: bool, options: DomainOptions) -> Inferred:
     if options.domain:
         raise InputError(f"--domain gives rules for a table, but the inputs are images of shape {data.shape}")
-    seen, eight_bit = _survey(data), data.x.dtype == np.uint8
-    low, high = _bounds(data, seen, options.bounds)
+    eight_bit = data.x.dtype == np.uint8
+    low, high = _bounds(data, options.bounds)
     if options.bounds is None and not eight_bit:
+        seen = _survey(data, beyond=True)
         least, most = float(seen.least.min()), float(seen.most.max())
         usual = [(0.0, 1.0), (-1.0, 1.0), *[(0.0, 255.0)] * (most > 127 and high >= 255)]
         low, high = next(
@@ -151,7 +160,7 @@ def _fitted_rules(data: Dataset, seen: _Columns, path: Path | None) -> FeatureRu
 
 def _spread(data: Dataset, unit: PerValue) -> float:
     """The power of ten nearest to a typical feature's deviation: 1 for standardised data."""
-    deviations = next(data.chunks())[1].std(axis=0, dtype=float) / unit
+    deviations = np.nan_to_num(next((data.whole or data).chunks())[1]).std(axis=0, dtype=float) / unit
     return float(10 ** np.log10(np.median(deviations[deviations > 0])).round()) if deviations.any() else 1.0
 
 
@@ -159,17 +168,18 @@ def _table(data: Dataset, options: DomainOptions, origin: PerValue, unit: PerVal
     path = options.path if options.path and options.path.suffix.lower() != ".txt" else None
     if path is None and data.source and holds_rules(Path(data.source)):
         path = Path(data.source)
-    seen = _survey(data)
+    seen = _survey(data, beyond=True)
     rules = _fitted_rules(data, seen, path)
     least = seen.least * rules.scale + rules.mean
     binary = bool(seen.whole.all() and seen.least.min() >= 0 and seen.most.max() <= 1)
+    binary &= not ((rules.low < 0) | (rules.high > 1)).any()
     # Counts and sizes are never negative, and seldom said not to be.
     never_negative = np.where(rules.integer, least.round(), least) >= 0
     low = np.where(
         np.isnan(rules.low), np.where(never_negative & (options.bounds is None), 0, -np.inf), rules.low
     )
     high = np.where(np.isnan(rules.high), 1 if binary else np.inf, rules.high)
-    outer = [bound * rules.scale + rules.mean for bound in _bounds(data, seen, options.bounds)]
+    outer = [bound * rules.scale + rules.mean for bound in _bounds(data, options.bounds)]
     low, high = np.clip(low, *outer), np.clip(high, *outer)
     low, high = np.where(rules.integer, np.ceil(low), low), np.where(rules.integer, np.floor(high), high)
     origin, unit = (origin if data.x.dtype.itemsize > 4 else _ZERO), (_ONE if binary else unit)
@@ -194,7 +204,9 @@ def _table(data: Dataset, options: DomainOptions, origin: PerValue, unit: PerVal
     )
     tally = ", ".join(f"{mask.sum():,} {name}" for name, mask in counts.items() if mask.any())
     basis = f"rules from {path.name}" if path else "no file of rules"
-    return Inferred(domain, f"{len(grow):,} {'binary ' * binary}features ({tally}; {basis})", rules.names)
+    return Inferred(
+        domain, f"{len(grow):,} {'binary ' * binary}features ({tally}; {basis})", rules.names, path
+    )
 
 
 def infer_domain(

@@ -12,18 +12,22 @@ from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.drebin import read_drebin
 from jaxcov.data.named import NAMED
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike
+from jaxcov.files import PathLike, as_path
 from jaxcov.options import refuse_unknown
 
 Data = Dataset | PathLike | ArrayLike
 
 
+def _from(source: str, data: Dataset) -> Dataset:
+    if not data.sparse:
+        data.x.flags.writeable = False  # a run records the source, so the inputs must stay what it holds
+    return dataclasses.replace(data, source=source, whole=data)
+
+
 def _read(spec: str, options: DataOptions, training: bool) -> Dataset:
     if spec.lower() in NAMED:
-        return dataclasses.replace(
-            NAMED[spec.lower()](options.split or usual_split(training)), source=spec.lower()
-        )
-    path = Path(spec).expanduser()
+        return _from(spec.lower(), NAMED[spec.lower()](options.split or usual_split(training)))
+    path = as_path(spec)
     if not spec or not path.exists():
         raise InputError(f"{spec}: no such file or folder, nor a named data set ({', '.join(NAMED)})")
     if path.is_dir():
@@ -36,7 +40,7 @@ def _read(spec: str, options: DataOptions, training: bool) -> Dataset:
         raise InputError(
             f"cannot read data from {path}; give an .npz or .npy file, or a folder of feature lists"
         )
-    return dataclasses.replace(data, source=str(path.absolute()))
+    return _from(str(path.absolute()), data)
 
 
 def _array(value: Any, what: str) -> np.ndarray:

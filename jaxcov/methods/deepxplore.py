@@ -140,6 +140,12 @@ def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
         "lambda2": 0.1,
     } | recipe.defaults(domain, given)
     defaults |= {} if task == CLASSES else {"max_gap": 0.2, "sign_change": True}
+    if domain.kind == IMAGE and domain.integer:
+        if (given.linf or 1) < 1:
+            raise InputError(
+                f"--linf={given.linf:g} allows no change to whole numbers; it counts in grey levels"
+            )
+        defaults["linf"] = max(defaults["linf"], 1)
     used = {
         setting: value
         for setting, value in given.given().items()

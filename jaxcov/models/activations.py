@@ -37,7 +37,5 @@ ACTIVATIONS: dict[str, Activation] = {
 
 # These mix the channels, so they need the channel axis last.
 ACROSS_CHANNELS = frozenset({"softmax", "log_softmax"})
-# A model that ends in one of these gives class scores.
-CLASS_HEADS = ACROSS_CHANNELS | {"sigmoid"}
 # These saturate, so a search follows the value before them.
-HEADS = CLASS_HEADS | {"angle", "tanh"}
+HEADS = ACROSS_CHANNELS | {"sigmoid", "angle", "tanh"}

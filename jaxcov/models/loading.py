@@ -1,19 +1,20 @@
 """From what `--model` says to a model."""
 
 import dataclasses
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 from jaxcov.errors import InputError, choose
-from jaxcov.files import PathLike, reading, sha256
-from jaxcov.models import store
+from jaxcov.files import PathLike, as_path, reading, sha256
+from jaxcov.models import ops, store
 from jaxcov.models.graph import Graph
 from jaxcov.models.keras.architecture import parse_architecture
 from jaxcov.models.keras.hdf5 import KerasFile, read_keras
 from jaxcov.models.model import Model, Source
 from jaxcov.models.module import initial_params
 from jaxcov.models.preprocessing import Preprocessing
-from jaxcov.models.zoo import ZOO, Architecture
+from jaxcov.models.zoo import PUBLISHED, ZOO, Architecture
 
 _KERAS_SUFFIXES = (".h5", ".hdf5")
 
@@ -28,8 +29,8 @@ def _split(spec: str) -> tuple[str | None, Path]:
     architecture, at, file = spec.partition("@")
     is_architecture = architecture.lower().endswith(".json") or Path(architecture).name == architecture
     if at and is_architecture and not Path(spec).exists():
-        return architecture, Path(file).expanduser()
-    return None, Path(spec).expanduser()
+        return architecture, as_path(file)
+    return None, as_path(spec)
 
 
 def _sized_to(architecture: Architecture, file: KerasFile) -> Graph:
@@ -41,9 +42,33 @@ def _sized_to(architecture: Architecture, file: KerasFile) -> Graph:
     return architecture.graph(kernels[0][:1] if is_table else None, kernels[-1][1])
 
 
-def _read_keras(architecture: str | None, path: Path) -> tuple[Model, str]:
-    """The model, and what must stand before its path to name it from any folder."""
-    file, preprocessing, name, prefix = read_keras(path), Preprocessing(), path.stem, ""
+def _operations(graph: Graph) -> Counter[object]:
+    """What a graph computes, however its layers are named and split, and whatever its closing activation."""
+    found: Counter[object] = Counter(node.activation for node in graph.nodes if node is not graph.head)
+    del found["linear"]
+    for op in (node.op for node in graph.nodes):
+        if isinstance(op, ops.Dense):
+            found[ops.Dense(op.features, op.bias)] += 1
+        elif not isinstance(op, ops.Activate | ops.Dropout | ops.Reshape):
+            found["relu" if op == ops.Rectify() else op] += 1
+    return found
+
+
+def _fitted(file: KerasFile, graph: Graph, preprocessing: Preprocessing, name: str) -> Model:
+    model = Model(graph, file.params(graph), preprocessing, name)
+    try:
+        own = parse_architecture(file.architecture) if file.architecture else graph
+    except InputError:
+        return model  # ARCH@ is also the way round a layer that cannot be read, such as a Lambda
+    if differing := _operations(own) - _operations(graph) or _operations(graph) - _operations(own):
+        raise InputError(f"the file has its own architecture, which differs in {next(iter(differing))}")
+    return model
+
+
+def _read_keras(architecture: str | None, path: Path) -> tuple[Model, str | Path | None]:
+    """The model, and its architecture as it can be named from any folder."""
+    file, preprocessing, name = read_keras(path), Preprocessing(), path.stem
+    named: str | Path | None = None
     if architecture is None:
         with reading(path, "a Keras model"):
             if file.architecture is None:
@@ -53,28 +78,32 @@ def _read_keras(architecture: str | None, path: Path) -> tuple[Model, str]:
                 )
             graph = parse_architecture(file.architecture)
     elif architecture.lower().endswith(".json"):
-        description = Path(architecture).expanduser()
-        with reading(description, "a Keras JSON architecture"):
-            graph = parse_architecture(description.read_text(encoding="utf-8-sig"))
-        prefix = f"{description.absolute()}@"
+        named = as_path(architecture).absolute()
+        with reading(named, "a Keras JSON architecture"):
+            graph = parse_architecture(named.read_text(encoding="utf-8-sig"))
     else:
-        known, name = choose("architecture", architecture, ZOO), architecture.lower()
-        graph, preprocessing, prefix = _sized_to(known, file), known.preprocessing, f"{name}@"
+        known = choose("architecture", architecture, ZOO)
+        graph, preprocessing = _sized_to(known, file), known.preprocessing
+        name = named = architecture.lower()
+    if isinstance(first := graph.nodes[0].op, ops.Rescale) and abs(first.scale) < 0.01:
+        preprocessing = Preprocessing(divide=1.0)  # it takes grey levels, and divides them itself
     try:
-        return Model(graph, file.params(graph), preprocessing, name), prefix
+        with reading(path, "a Keras model"):
+            return _fitted(file, graph, preprocessing, name), named
     except InputError as error:
-        raise InputError(f"{path} does not fit {architecture or 'its own architecture'}: {error}") from None
+        raise InputError(f"{architecture or 'the architecture'} does not fit {error}") from None
 
 
 def _load(spec: str) -> tuple[Model, Source]:
     if known := zoo_architecture(spec):
         graph, name = known.graph(), spec.lower()
-        return Model(graph, initial_params(graph, 0), known.preprocessing, name), Source(name, None)
+        model = Model(graph, initial_params(graph, 0), known.preprocessing, name)
+        return model, Source(name, None, None, model.checksum())
     architecture, path = _split(spec)
     if path.suffix.lower() in _KERAS_SUFFIXES:
-        model, prefix = _read_keras(architecture, path)
+        model, named = _read_keras(architecture, path)
     elif path.suffix.lower() == store.SUFFIX and architecture is None:
-        model, prefix = store.read_model(path), ""
+        model, named = store.read_model(path), None
     elif path.suffix.lower() == store.SUFFIX:
         raise InputError(f"{path} carries its own architecture; leave out {architecture}@")
     else:
@@ -82,7 +111,10 @@ def _load(spec: str) -> tuple[Model, Source]:
             f"cannot load a model from {spec!r}; give a Keras .h5 file, a {store.SUFFIX} file, "
             f"ARCH@FILE.h5 for weights alone, or one of {', '.join(ZOO)}"
         )
-    return model, Source(f"{prefix}{path.absolute()}", sha256(path))
+    whole = f"{named}@{path.absolute()}" if named else str(path.absolute())
+    return model, Source(
+        whole, sha256(path), sha256(named) if isinstance(named, Path) else None, model.checksum()
+    )
 
 
 def load_model(spec: Model | PathLike, **preprocessing: Any) -> Model:
@@ -96,9 +128,7 @@ def load_model(spec: Model | PathLike, **preprocessing: Any) -> Model:
     if not isinstance(spec, str | Path):
         raise InputError(f"a model is a path, a zoo name or a jaxcov.Model, got a {type(spec).__name__}")
     model, source = _load(str(spec))
-    if Path(spec).suffix.lower() != store.SUFFIX and any(
-        value is not None for value in preprocessing.values()
-    ):
+    if model.preprocessing is PUBLISHED and any(value is not None for value in preprocessing.values()):
         model = dataclasses.replace(model, preprocessing=Preprocessing())
     object.__setattr__(model, "source", source)
     return model.with_preprocessing(**preprocessing)

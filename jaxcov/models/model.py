@@ -1,8 +1,9 @@
 """A model as users hold it: a graph, its weights and its preprocessing."""
 
 import copy
+import functools
+import zlib
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,9 +20,11 @@ from jaxcov.models.preprocessing import Preprocessing
 class Source(NamedTuple):
     spec: str  # as `--model` takes it, with absolute paths
     sha256: str | None  # of the file of weights; None for an untrained architecture
+    architecture_sha256: str | None  # of a JSON file, if there is one
+    checksum: int  # of the weights as they were loaded
 
 
-@partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=0)
 def _forward(graph: Graph, params: Params, x: Float[Array, "b ..."]) -> tuple[Array, Array]:
     trace: Any = GraphModule(graph).apply({"params": params}, x)
     return trace.output.reshape(len(x), *graph.nodes[-1].shape), trace.logits
@@ -36,8 +39,10 @@ class Model:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     name: str = "model"
     features: tuple[str, ...] | None = field(default=None, repr=False)  # names of the input's columns
-    # Not an argument, so that a model rebuilt with other weights cannot claim to be the file.
-    source: Source | None = field(default=None, init=False)
+    task: str | None = None  # that it was trained for
+    span: float | None = None  # the range of the images that it was trained on, after division
+    # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
+    source: Source | None = field(default=None, init=False, repr=False)
 
     def __post_init__(self) -> None:
         for layer, weights in self.graph.weights.items():
@@ -53,6 +58,14 @@ class Model:
     def logits(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b outputs"]:
         """The values before a closing softmax, sigmoid, tanh or arctangent."""
         return _forward(self.graph, self.params, self._batch(x))[1]
+
+    def checksum(self) -> int:
+        """Tells whether the weights have been edited since they were loaded."""
+        return functools.reduce(
+            lambda crc, weight: zlib.crc32(np.ascontiguousarray(weight).data, crc),
+            jax.tree.leaves(self.params),
+            0,
+        )
 
     def with_preprocessing(self, **settings: Any) -> "Model":
         """A copy with `divide`, `mean`, `std` or `bgr` replaced."""

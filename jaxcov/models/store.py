@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, reading, writing
+from jaxcov.files import PathLike, as_path, reading, writing
 from jaxcov.models.graph import Builder
 from jaxcov.models.model import Model
 from jaxcov.models.ops import OPS
@@ -26,11 +27,14 @@ def check_destination(path: Path) -> None:
         raise InputError(f"a model is saved as a {SUFFIX} file, got {str(path)!r}")
     if path.exists():
         raise InputError(f"{path} exists already and is never overwritten; choose another name")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
 
 
 def save_model(model: Model, path: PathLike) -> None:
     """Writes a new file that `load_model` reads back whole."""
-    path = Path(path).expanduser()
+    path = as_path(path)
     check_destination(path)
     nodes = [
         {
@@ -46,6 +50,8 @@ def save_model(model: Model, path: PathLike) -> None:
         "format": FORMAT,
         "input_shape": model.graph.input_shape,
         "nodes": nodes,
+        "task": model.task,
+        "span": model.span,
         "preprocessing": dataclasses.asdict(model.preprocessing),
     }
     tensors: dict[str, np.ndarray] = {
@@ -86,6 +92,7 @@ def read_model(path: Path) -> Model:
         features = (
             tuple(file.get_tensor(_FEATURES).tobytes().decode().split("\n")) if _FEATURES in names else None
         )
+        preprocessing = Preprocessing().updated(**description["preprocessing"])
         return Model(
-            graph, params, Preprocessing().updated(**description["preprocessing"]), path.stem, features
+            graph, params, preprocessing, path.stem, features, description["task"], description["span"]
         )

@@ -14,10 +14,10 @@ from jaxtyping import Array, Float
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domain import IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions, Inferred, infer_domain
-from jaxcov.data.labels import are_fractional
+from jaxcov.data.labels import are_quantities
 from jaxcov.devices.lanes import lane_count
 from jaxcov.errors import InputError, choose
-from jaxcov.models.activations import CLASS_HEADS
+from jaxcov.models.activations import ACROSS_CHANNELS
 from jaxcov.models.graph import Graph
 from jaxcov.models.lowering.patch import restrict
 from jaxcov.models.lowering.rules import lower, pack
@@ -48,12 +48,28 @@ class TaskOptions(Options):
         NAME, None, "classes or regression. By default the last layer and the labels tell."
     )
 
-    def resolve(self, graph: Graph, data: Dataset) -> str:
-        if self.task:
-            return choose("--task", self.task, {CLASSES: CLASSES, REGRESSION: REGRESSION})
-        if graph.head and graph.head.activation in CLASS_HEADS:
-            return REGRESSION if graph.outputs == 1 and are_fractional(data) else CLASSES
-        return REGRESSION if graph.head or graph.outputs == 1 or are_fractional(data) else CLASSES
+    def resolve(self, model: Model, data: Dataset) -> str:
+        graph, given = model.graph, self.task or model.task
+        head, shape = graph.head.activation if graph.head else None, graph.nodes[-1].shape
+        if given:
+            task = choose("--task", given, {CLASSES: CLASSES, REGRESSION: REGRESSION})
+        elif head == "sigmoid" and graph.outputs > 1:
+            raise InputError(
+                f"{model.name} ends in {graph.outputs} sigmoids. Give --task=classes if the largest is its "
+                "answer, or --task=regression --nosign_change to compare the outputs one by one"
+            )
+        elif head in ACROSS_CHANNELS:
+            task = CLASSES
+        elif head == "sigmoid":
+            task = REGRESSION if are_quantities(data) else CLASSES
+        else:
+            task = REGRESSION if head or graph.outputs == 1 or are_quantities(data) else CLASSES
+        if task == CLASSES and graph.outputs != shape[-1]:
+            raise InputError(
+                f"{model.name} gives outputs of shape {shape}, not one vector of class scores. "
+                "--task=regression --nosign_change compares them one by one"
+            )
+        return task
 
 
 class Subject(struct.PyTreeNode):
@@ -118,6 +134,13 @@ def _fits(shape: Shape, wanted: Shape) -> bool:
     return same or (shape[-1] == 1 and wanted == (math.prod(shape),))
 
 
+def _usual_divide(model: Model, domain: Domain) -> float:
+    """Images come as grey levels or in [0, 1], in any type. A trained model gets them as it learnt them."""
+    if span := model.span if domain.kind == IMAGE else None:
+        return min((1.0, 255.0, 1 / 255), key=lambda divide: abs(math.log(domain.span / divide / span)))
+    return 255.0 if domain.eight_bit else 1.0
+
+
 def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions | None = None) -> Subject:
     scaling, layers = model.preprocessing, layers or LayerOptions()
     if not _fits(domain.shape, model.graph.input_shape):
@@ -126,7 +149,7 @@ def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions
         )
     if scaling.bgr and (domain.kind != IMAGE or domain.shape[-1] != 3):
         raise InputError(f"--bgr needs images with 3 channels, but the inputs have shape {domain.shape}")
-    divide = scaling.divide or (255.0 if domain.eight_bit else 1.0)
+    divide = scaling.divide or _usual_divide(model, domain)
     mean = _per_value("mean", scaling.mean, domain.shape) - domain.origin / divide
     std = _per_value("std", scaling.std, domain.shape)
     counted = tuple(model.graph.neurons(layers.layers, layers.exclude_layers))
@@ -139,7 +162,7 @@ def in_model_columns(data: Dataset, models: Sequence[Model], options: DomainOpti
     known = {model.features for model in models if model.features} | ({listed} if listed else set())
     if len(known) > 1:
         raise InputError("the models, and --domain if given, must agree on the list of features")
-    return data.with_features(*known) if known and (data.sparse or listed) else data
+    return data.with_features(*known) if known and (data.sparse or listed or len(data.shape) == 1) else data
 
 
 def shared_domain(

@@ -5,7 +5,6 @@ import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,21 +15,29 @@ from jaxtyping import Array, Float, PRNGKeyArray, Shaped
 from numpy.typing import ArrayLike
 
 from jaxcov.data.dataset import DataOptions, Dataset
-from jaxcov.data.domain import Batch, Domain
+from jaxcov.data.domain import IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions
 from jaxcov.data.labels import class_labels, target_values
 from jaxcov.data.loading import Data, load_data
 from jaxcov.devices.compiling import backend, kernel, on_device
 from jaxcov.devices.lanes import reuse_scratch
 from jaxcov.errors import InputError, choose
-from jaxcov.files import PathLike
+from jaxcov.files import PathLike, as_path
 from jaxcov.models.loading import load_model, zoo_architecture
 from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.model import Model
 from jaxcov.models.module import GraphModule, Params, initial_params
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.store import check_destination, save_model
-from jaxcov.models.subject import CLASSES, Subject, TaskOptions, bind, in_model_columns, shared_domain
+from jaxcov.models.subject import (
+    CLASSES,
+    REGRESSION,
+    Subject,
+    TaskOptions,
+    bind,
+    in_model_columns,
+    shared_domain,
+)
 from jaxcov.models.zoo import Architecture
 from jaxcov.options import NAME, POSITIVE, SEED, Options, option, refuse_unknown, whole
 from jaxcov.terminal import Terminal
@@ -173,21 +180,28 @@ def train(
         Terminal(not verbose),
     )
     if out is not None:
-        check_destination(Path(out).expanduser())
+        check_destination(as_path(out))
     rows = load_data(data, labels, training=True, **DataOptions.among(settings).given())
     if architecture := zoo_architecture(model):
+        if TaskOptions.among(settings).task == REGRESSION and architecture.outputs > 1:
+            raise InputError(f"{model} ends in softmax, so it cannot be trained with --task=regression")
         rows = in_model_columns(rows, [], legal)
         start = _sized(str(model).lower(), architecture, rows, options).with_preprocessing(**preprocessing)
     else:
         start = load_model(model, **preprocessing)
         rows = in_model_columns(rows, [start], legal)
     inferred = shared_domain(rows, start.graph.input_shape, start.preprocessing, legal)
-    task = TaskOptions.among(settings).resolve(start.graph, rows)
+    task = TaskOptions.among(settings).resolve(start, rows)
     terminal.say(f"Training {start.name} for {task} on {len(rows):,} rows: {inferred.description}")
     if rows.options.y_key:
         terminal.say(f"Labels: {rows.options.y_key}")
-    params = _fit(bind(start, inferred.domain, task), inferred.domain, rows, options, terminal)
-    trained = dataclasses.replace(start, params=params, features=rows.features or start.features)
+    subject = bind(start, inferred.domain, task)
+    params = _fit(subject, inferred.domain, rows, options, terminal)
+    trained = dataclasses.replace(start, params=params, features=rows.features or start.features, task=task)
+    if inferred.domain.kind == IMAGE:
+        trained = dataclasses.replace(trained, span=inferred.domain.span / subject.divide)
+    else:
+        trained = trained.with_preprocessing(divide=subject.divide)
     if out is not None:
         save_model(trained, out)
         terminal.say(f"Saved in {out}")

@@ -10,7 +10,8 @@ from jaxcov.models.ops import Shape
 from jaxcov.models.preprocessing import Preprocessing
 
 _VALID = ((0, 0), (0, 0))
-_CAFFE = Preprocessing(divide=1.0, mean=(103.939, 116.779, 123.68), bgr=True)
+# What the published ImageNet and Dave weights expect.
+PUBLISHED = Preprocessing(divide=1.0, mean=(103.939, 116.779, 123.68), bgr=True)
 
 
 def _conv(features: int, size: int, stride: int = 1) -> ops.Conv:
@@ -118,12 +119,12 @@ ZOO = {
     "lenet1": Architecture(partial(_lenet, (4, 12), ()), (28, 28, 1), 10),
     "lenet4": Architecture(partial(_lenet, (6, 16), (84,)), (28, 28, 1), 10),
     "lenet5": Architecture(partial(_lenet, (6, 16), (120, 84)), (28, 28, 1), 10),
-    "vgg16": Architecture(partial(_vgg, (2, 2, 3, 3, 3)), (224, 224, 3), 1000, _CAFFE),
-    "vgg19": Architecture(partial(_vgg, (2, 2, 4, 4, 4)), (224, 224, 3), 1000, _CAFFE),
-    "resnet50": Architecture(_resnet50, (224, 224, 3), 1000, _CAFFE),
-    "dave_orig": Architecture(partial(_dave, None), (100, 100, 3), 1, _CAFFE),
-    "dave_norminit": Architecture(partial(_dave, 0.1), (100, 100, 3), 1, _CAFFE),
-    "dave_dropout": Architecture(_dave_dropout, (100, 100, 3), 1, _CAFFE),
+    "vgg16": Architecture(partial(_vgg, (2, 2, 3, 3, 3)), (224, 224, 3), 1000, PUBLISHED),
+    "vgg19": Architecture(partial(_vgg, (2, 2, 4, 4, 4)), (224, 224, 3), 1000, PUBLISHED),
+    "resnet50": Architecture(_resnet50, (224, 224, 3), 1000, PUBLISHED),
+    "dave_orig": Architecture(partial(_dave, None), (100, 100, 3), 1, PUBLISHED),
+    "dave_norminit": Architecture(partial(_dave, 0.1), (100, 100, 3), 1, PUBLISHED),
+    "dave_dropout": Architecture(_dave_dropout, (100, 100, 3), 1, PUBLISHED),
     "pdf1": Architecture(partial(_classifier, (200,) * 2), (135,), 2),
     "pdf2": Architecture(partial(_classifier, (200,) * 3), (135,), 2),
     "pdf3": Architecture(partial(_classifier, (200,) * 4), (135,), 2),

@@ -12,14 +12,14 @@ import numpy as np
 
 from jaxcov.data.arrays import open_npz
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, reading, writing
+from jaxcov.files import PathLike, as_path, reading, writing
 
 FORMAT = 1
 SUMMARY, FLAGS, FINDINGS, SHEET = "summary.json", "flags.txt", "findings", "findings.png"
 
 Part = dict[str, np.ndarray]  # columns with one row for each finding
 
-_REQUIRED = ("method", "findings", "settings", "models", "data", "stopped")
+_REQUIRED = {"method": str, "findings": int, "settings": dict, "models": list, "data": dict, "stopped": str}
 _COLUMNS = ("x", "seed_row", "got")
 
 
@@ -106,13 +106,13 @@ class Run:
 
 
 def load_run(path: PathLike) -> Run:
-    folder = Path(path).expanduser()
+    folder = as_path(path)
     if not (folder / SUMMARY).exists():
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY}")
     with reading(folder / SUMMARY, "a run's summary"):
         summary = json.loads((folder / SUMMARY).read_text(encoding="utf-8"))
         if summary["format"] != FORMAT:
             raise InputError(f"it has format {summary['format']}; upgrade jaxcov to read it")
-        if missing := [key for key in _REQUIRED if key not in summary]:
-            raise InputError(f"it has no entry {missing[0]!r}")
+        if missing := [key for key, kind in _REQUIRED.items() if not isinstance(summary.get(key), kind)]:
+            raise InputError(f"its entry {missing[0]!r} is missing or of the wrong type")
     return Run(summary, folder)

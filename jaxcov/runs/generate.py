@@ -6,13 +6,12 @@ import signal
 import threading
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from numpy.typing import ArrayLike
 
 from jaxcov.data.loading import Data
-from jaxcov.files import PathLike
+from jaxcov.files import PathLike, as_path
 from jaxcov.models.model import Model
 from jaxcov.runs import messages
 from jaxcov.runs.accuracy import clean_scores, require_skill
@@ -58,11 +57,8 @@ def generate(
     Each flag of `jaxcov generate` is a keyword here. With `out` the run is saved in that new folder.
     Ctrl-C ends the search and returns what it found, with `summary["stopped"] == "interrupted"`.
     """
-    started, path, terminal = (
-        time.perf_counter(),
-        None if out is None else Path(out).expanduser(),
-        Terminal(not verbose),
-    )
+    started, terminal = time.perf_counter(), Terminal(not verbose)
+    path = None if out is None else as_path(out)
     if path:
         check_free(path)
     plan = make_plan(method, models, data, labels, settings)
@@ -96,14 +92,10 @@ def generate(
         recorder.draw()
         if counts["seeds"] == len(plan.data) and not counts["cut_short"]:
             stopped = "finished"
+        elif interrupted.is_set():
+            stopped = "interrupted"
         else:
-            stopped = (
-                "interrupted"
-                if interrupted.is_set()
-                else "evaluations"
-                if counts["evaluations"] >= budget
-                else "seconds"
-            )
+            stopped = "evaluations" if counts["evaluations"] >= budget else "seconds"
         run = recorder.save(stopped, times(ended))
     messages.closing(terminal, plan, run.summary, path)
     return run

@@ -88,7 +88,7 @@ def _nothing_found(plan: Plan, summary: dict[str, Any]) -> str:
     seeds, evaluations = counted(summary["seeds"], "seed"), counted(summary["evaluations"], "evaluation")
     tried = f"Nothing found. Tried {seeds} in {evaluations}, with {_tried(plan)}."
     if summary["seeds"] and summary["already_failing"] == summary["seeds"]:
-        return f"{tried}\nThe models disagree on every seed before any change: check their preprocessing."
+        return f"{tried}\nOn every seed the models disagree or give NaN already: check their preprocessing."
     ideas = [
         "more seeds",
         "more --steps",

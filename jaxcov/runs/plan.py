@@ -64,7 +64,7 @@ class Plan:
 
 
 def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -> str:
-    tasks = [options.resolve(model.graph, data) for model in models]
+    tasks = [options.resolve(model, data) for model in models]
     widths = [
         max(m.graph.outputs, 2 if task == CLASSES else 1) for m, task in zip(models, tasks, strict=True)
     ]
@@ -102,7 +102,7 @@ def make_plan(
     )
     criteria = {name: parse_criterion(name) for name in chosen.criterion}
     run = dataclasses.replace(run, round_size=run.round_size or default_round_size(search, len(seeds)))
-    legal = dataclasses.replace(legal, domain=str(legal.path) if legal.path else None)
+    legal = dataclasses.replace(legal, domain=str(path) if (path := legal.path or inferred.rules) else None)
     groups = (seeds.options, legal, TaskOptions(task), layers, chosen, run)
     in_force = {name: value for group in groups for name, value in group.given().items()}
     unused = [name for name in given.given() if name not in (*in_force, "threshold")]

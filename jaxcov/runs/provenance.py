@@ -24,23 +24,29 @@ _DATA = "inputs/data.npz"
 
 def _models(plan: Plan, folder: Path | None) -> Iterator[dict[str, Any]]:
     for index, (model, subject) in enumerate(zip(plan.models, plan.search.subjects, strict=True)):
-        source, digest = model.source or (None, None)
+        source, digest, described, checksum = model.source or (None,) * 4
+        if checksum is None or checksum != model.checksum():
+            source = digest = described = None
         if source is None and folder:
             source = f"inputs/model{index}.safetensors"
             save_model(model, folder / source)
             digest = sha256(folder / source)
         preprocessing = dataclasses.asdict(model.preprocessing) | {"divide": subject.divide}
-        yield {"name": model.name, "source": source, "sha256": digest, "preprocessing": preprocessing}
+        yield {
+            "name": model.name,
+            "source": source,
+            "sha256": digest,
+            "architecture_sha256": described,
+            "preprocessing": preprocessing,
+        }
 
 
 def _data(plan: Plan, folder: Path | None) -> dict[str, Any]:
     data, source = plan.data, plan.data.source
     if source is None and folder:
-        # Blank rows stand in for those before the first, so that row numbers keep their meaning.
-        arrays = {"x": data.take(slice(None))} | ({} if data.y is None else {"y": data.y})
-        lead = [(data.first_row, 0)]
+        whole = data.whole or data  # so that row numbers keep their meaning
         write_arrays(
-            folder / _DATA, {key: np.pad(a, lead + [(0, 0)] * (a.ndim - 1)) for key, a in arrays.items()}
+            folder / _DATA, {"x": whole.take(slice(None))} | ({} if whole.y is None else {"y": whole.y})
         )
         source = _DATA
     rules = plan.settings.get("domain")

@@ -40,9 +40,9 @@ class Recorder:
         findings, before = result.findings, self.counts["findings"]
         if not self.path:
             self.parts.append(findings)
-        elif len(findings["x"]):
+        elif len(findings["x"]) or not before:  # an empty first part shows the columns until one is found
             folder.write_arrays(self.path / folder.FINDINGS / f"{before:09d}.npz", findings)
-            if before < MOST_FINDINGS:
+            if before < MOST_FINDINGS and len(findings["x"]):
                 self.shown.append(rows_of(findings, np.arange(min(len(findings["x"]), MOST_FINDINGS))))
         if self.plan.task == CLASSES:
             expected, got = rows_of((findings["expected"], findings["got"]), findings["kind"] == DISAGREEMENT)

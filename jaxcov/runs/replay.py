@@ -39,20 +39,23 @@ def _plan(
 ) -> Plan:
     with reading(folder / SUMMARY, "a run's summary"):
         used = [
-            (locate(m["source"], folder), m["sha256"], dict(m["preprocessing"]))
+            (locate(m["source"], folder), m["sha256"], m["architecture_sha256"], dict(m["preprocessing"]))
             for m in run.summary["models"]
         ]
         source, data_hash, domain_hash = (
             run.summary["data"][key] for key in ("source", "sha256", "domain_sha256")
         )
-        settings = dict(run.summary["settings"]) | ({"domain": domain} if domain else {})
+        settings = dict(run.summary["settings"])
+    if moved := domain or (data if settings.get("domain") == source else None):
+        settings["domain"] = moved
     if models and len(models) != len(used):
         raise InputError(f"the run used {len(used)} models, but --model was given {len(models)} times")
     loaded = []
-    for index, (spec, digest, preprocessing) in enumerate(used):
+    for index, (spec, digest, described, preprocessing) in enumerate(used):
         loaded.append(load_model(models[index] if models else spec, **preprocessing))
         now = loaded[-1].source
         _same(f"the model {now and now.spec}", now and now.sha256, digest)
+        _same(f"the architecture of {now and now.spec}", now and now.architecture_sha256, described)
     plan = make_plan(run.summary["method"], loaded, data or locate(source, folder), None, settings)
     _same(f"the data in {plan.data.source}", plan.data.sha256(), data_hash)
     if rules := plan.settings.get("domain"):

@@ -101,15 +101,11 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
         expected = _where(fresh, search.oracle.consensus(traces), progress.expected)
         # A seed on which the models differ by a hair is no fair start either.
         fails = search.oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)))
-        return search.objective(traces, expected, task.goal).sum(), (
-            expected,
-            fails,
-            [t.memo for t in traces],
-        )
+        total = search.objective(traces, expected, task.goal).sum()
+        return total, (expected, fails, [trace.memo for trace in traces])
 
-    gradient, (expected, fails, kept) = jax.grad(ascend, has_aux=True)(
-        stored(domain.apply(task.seed, progress.change))
-    )
+    x = stored(domain.apply(task.seed, progress.change))
+    gradient, (expected, fails, kept) = jax.grad(ascend, has_aux=True)(x)
     # The 1e-5 in the normaliser is meant for inputs of the order of 1.
     moved, steps = _move(search, task, progress, normalise(stored(gradient * domain.unit * domain.span)))
 
@@ -117,10 +113,8 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
     ending = jnp.where(steps >= search.steps, SPENT, RUNNING if search.constraint.random else STALLED)
     ending = jnp.where(fails, FAILED, jnp.where(still, ending, RUNNING))
     status = jnp.where(running, ending, progress.status).astype(jnp.int32)
-    change, steps = (
-        _where(status == RUNNING, new, old)
-        for new, old in ((moved, progress.change), (steps, progress.steps))
-    )
+    change = _where(status == RUNNING, moved, progress.change)
+    steps = _where(status == RUNNING, steps, progress.steps)
     return Progress(change, expected, steps, progress.evaluations + running, status), kept
 
 

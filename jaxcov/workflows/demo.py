@@ -1,10 +1,9 @@
 """A whole job that needs no download: train three small networks, and make them disagree."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from jaxcov.data.loading import load_data
-from jaxcov.files import PathLike
+from jaxcov.files import PathLike, as_path
 from jaxcov.models.model import Model
 from jaxcov.models.training import train
 from jaxcov.runs.folder import Run, check_free
@@ -16,7 +15,7 @@ _ARCHITECTURES = ("lenet1", "lenet4", "lenet5")
 
 def demo(out: PathLike, seed: int = 0, *, verbose: bool = False) -> Run:
     """Trains DeepXplore's three LeNets on scikit-learn's digits and searches from the test rows."""
-    check_free(Path(out).expanduser())
+    check_free(as_path(out))
     Terminal(not verbose).say(f"Training {', '.join(_ARCHITECTURES)} on scikit-learn's 8×8 digits ...")
     digits = load_data("digits", split="train")
 

@@ -64,7 +64,7 @@ def test_train_reads_preprocessing_from_flags(cli, tmp_path):
     status, out, _ = cli("train", "--model=drebin2", *flags, f"--out={tmp_path / 'm.safetensors'}")
     assert (status, "epoch 2: loss" in out) == (0, True)
     assert jaxcov.load_model(tmp_path / "m.safetensors").preprocessing == Preprocessing(
-        None, (1, 2, 3), (1, 2, 4)
+        1, (1, 2, 3), (1, 2, 4)
     )
 
 
@@ -97,8 +97,11 @@ def test_a_run_that_finds_nothing_says_what_it_tried(search, cli, tmp_path):
         ("--stepz=3", "Unknown command line flag 'stepz'. Did you mean"),
         ("--epochs=3", "Unknown command line flag 'epochs'"),
         ("--steps=many", "--steps takes a whole number from 1 to 1,000,000, got 'many'"),
-        ("--step=-1", "--step takes a finite number above 0"),
-        ("--step=nan", "--step takes a finite number above 0"),
+        ("--step=-1", "--step takes a number above 0"),
+        ("--step=nan", "--step takes a number above 0"),
+        ("--step=1e39", "up to 1e15, got '1e39'"),
+        ("--linf=0.1", "--linf=0.1 allows no change"),
+        (f"--data={'x' * 300}.npz", "File name too long"),
         ("--method=magic", "unknown --method 'magic'"),
         ("--constraint=fog", "unknown --constraint 'fog'"),
         ("--constraint=tabular", "does not suit image data; choose from occl, light, blackout"),

@@ -109,3 +109,20 @@ def test_layouts_give_the_same_coverage(digit_models, digits):
     forms = [x, x[..., None], x[:, None], x.reshape(5, 64), np.float32(x) / 255]
     results = [jaxcov.measure(digit_models[1], form, "nc:t=0.5") for form in forms]
     assert all(result == results[0] for result in results)
+
+
+def test_rows_that_are_not_one_hot_are_no_classes():
+    with pytest.raises(InputError, match="row 1 is neither a class number nor one-hot"):
+        class_labels(jaxcov.load_data(X[:2], [[0, 1], [3, -2]]))
+    with pytest.raises(InputError, match="3 classes, but each label holds 2"):
+        class_labels(jaxcov.load_data(X[:2], [[0, 1], [1, 0]]), 3)
+
+
+def test_a_few_seeds_do_not_narrow_the_domain():
+    x = np.array([[1, 0], [-2.5, 7], [np.nan, 0]])
+    domain = infer_domain(jaxcov.load_data(x, rows="0:1"), (2,), DomainOptions()).domain
+    assert (domain.kind, domain.low.tolist(), domain.integer.tolist()) == (
+        "table",
+        [-np.inf, 0],
+        [False, True],
+    )

@@ -1,10 +1,14 @@
 """Whole searches, whose stored findings are judged by code that jaxcov does not share."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import jaxcov
 from experiments.assets import DRIVING, LENETS, MNIST, PDF, PDF_MODELS
+from jaxcov.models import ops
+from jaxcov.models.graph import Builder
 from tests import independent
 from tests.toys import dense_model, threshold_model
 
@@ -177,3 +181,21 @@ def test_the_neuron_term_steers_the_search():
             jaxcov.generate("deepxplore", [flat, constant], np.array([[5]]), **settings).summary["findings"]
             == findings
         )
+
+
+def test_named_features_keep_their_rule_when_the_seeds_are_an_array():
+    names = ("api_call::a", "permission::b")
+    models = [dataclasses.replace(threshold_model([1, 1], level), features=names) for level in (0.5, 5)]
+    run = jaxcov.generate("deepxplore", models, np.zeros((1, 2), np.uint8), target=0, lambda1=3, lambda2=0)
+    assert run.findings["x"].tolist() == [[0, 1]]
+
+
+def test_outputs_that_are_not_one_class_vector_are_refused():
+    labels, x = dense_model((np.eye(3), np.zeros(3), "sigmoid")), np.eye(3) * 2.5
+    with pytest.raises(jaxcov.InputError, match="ends in 3 sigmoids"):
+        jaxcov.generate("deepxplore", [labels, labels], x)
+    assert jaxcov.generate("deepxplore", [labels, labels], x, task="classes").summary["seeds"] == 3
+    net = Builder((2, 2, 3))
+    net.add("per_pixel", ops.Activate(), activation="softmax")
+    with pytest.raises(jaxcov.InputError, match=r"shape \(2, 2, 3\), not one vector"):
+        jaxcov.generate("deepxplore", [jaxcov.Model(net.graph(), {})] * 2, np.zeros((1, 2, 2, 3)))

@@ -159,7 +159,7 @@ def test_weights_alone_need_an_architecture_that_fits(small):
         del file.attrs["model_config"]
     with pytest.raises(InputError, match=r"weights only.*ARCH@small\.h5"):
         jaxcov.load_model(small)
-    with pytest.raises(InputError, match=r"does not fit lenet5.*3 layers.*has 5"):
+    with pytest.raises(InputError, match=r"lenet5 does not fit.*3 layers.*has 5"):
         jaxcov.load_model(f"lenet5@{small}")
     with pytest.raises(InputError, match="unknown architecture 'lenet9'"):
         jaxcov.load_model(f"lenet9@{small}")
@@ -175,3 +175,25 @@ def test_zoo_weights_are_matched_in_order_and_size_a_table_model(tmp_path):
     )
     for spec in (f"Drebin2@{path}", str(path)):
         np.testing.assert_allclose(jaxcov.load_model(spec)(x), source(x), atol=1e-5)
+
+
+def test_a_zoo_name_may_not_contradict_the_file(tmp_path):
+    layers = [L.Input((7,)), L.Dense(50, activation="tanh"), L.Dense(50, activation="relu"), L.Dense(2)]
+    with pytest.raises(InputError, match="its own architecture, which differs in tanh"):
+        jaxcov.load_model(f"drebin2@{saved(keras.Sequential(layers), tmp_path / 'net.h5')}")
+
+
+def test_a_model_that_rescales_grey_levels_is_not_divided_twice(tmp_path):
+    path = saved(keras.Sequential([L.Input((2, 2, 1)), L.Rescaling(1 / 255)]), tmp_path / "net.h5")
+    assert jaxcov.measure(path, np.full((1, 2, 2), 200, np.uint8), "nc_raw:t=0.7")[0].covered == 1
+
+
+def test_replay_notices_a_changed_architecture_file(small, tmp_path):
+    with h5py.File(small) as file:
+        (tmp_path / "net.json").write_text(text := file.attrs["model_config"])
+    models = [f"{tmp_path / 'net.json'}@{small}"] * 2
+    run = jaxcov.generate("deepxplore", models, np.zeros((1, 6, 6), np.uint8), steps=1, out=tmp_path / "run")
+    assert run.findings["x"].shape == (0, 6, 6)
+    (tmp_path / "net.json").write_text(text + "\n")
+    with pytest.raises(InputError, match=r"the architecture of .* is not what the run used"):
+        jaxcov.replay(run)

@@ -95,3 +95,21 @@ def test_a_saved_model_keeps_its_preprocessing_and_features(tmp_path):
 def test_published_preprocessing_gives_way_to_any_flag():
     assert jaxcov.load_model("dave_dropout").preprocessing.bgr
     assert not jaxcov.load_model("dave_dropout", divide=255).preprocessing.bgr
+
+
+def test_a_trained_model_keeps_its_scaling_and_task(digit_models, digits, tmp_path):
+    as_bytes, as_integers = (
+        jaxcov.measure(digit_models[0], x, "nc_raw:t=3") for x in (digits.x, digits.x.astype(int))
+    )
+    assert as_bytes == as_integers == jaxcov.measure(digit_models[0], digits.x / 255, "nc_raw:t=3")
+    x, start = np.eye(3) * 2.5, dense_model((np.eye(3), np.zeros(3), "linear"))
+    jaxcov.train(start, x, np.eye(3), task="regression", epochs=1, out=tmp_path / "m.safetensors")
+    run = jaxcov.generate("deepxplore", [tmp_path / "m.safetensors"] * 2, x)
+    assert run.summary["settings"]["task"] == "regression"
+    assert jaxcov.train(start, x, [[1, -2, 3]] * 3, epochs=1).task == "regression"
+
+
+def test_a_bad_destination_is_refused_before_training(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="is not a folder"):
+        jaxcov.train("lenet1", "no such data", out=tmp_path / "file/m.safetensors")

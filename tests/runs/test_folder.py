@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import shutil
@@ -160,3 +161,22 @@ def test_ctrl_c_keeps_what_was_found(tmp_path, monkeypatch):
     assert 100 <= run.summary["findings"] == jaxcov.replay(tmp_path).findings < 5000
     assert (tmp_path / "findings.png").exists()
     assert signal.getsignal(signal.SIGINT) is handler
+
+
+def test_inputs_edited_in_memory_are_saved_with_the_run(digit_models, digits, tmp_path):
+    models = list(map(jaxcov.load_model, digit_models))
+    models[1].params["before_softmax"]["bias"] = np.float32(np.arange(10) / 3)
+    edited = dataclasses.replace(digits, x=digits.x // 2)
+    run = jaxcov.generate("deepxplore", models, edited, rows="5:99", out=tmp_path)
+    assert sorted(path.name for path in (tmp_path / "inputs").iterdir()) == ["data.npz", "model1.safetensors"]
+    assert jaxcov.replay(run) == (run.summary["findings"], [], []) != (0, [], [])
+
+
+def test_rules_inside_the_data_file_are_hashed_and_move_with_it(tmp_path):
+    models, path = [threshold_model([1], 10.5), threshold_model([1], 20.5)], tmp_path / "d.npz"
+    np.savez(path, x=[[8.5]], increase_only=[True], increase_or_decrease=[False])
+    run = jaxcov.generate("deepxplore", models, path, target=0, out=tmp_path / "run")
+    assert jaxcov.replay(run, data=path.rename(tmp_path / "moved.npz")) == (1, [], [])
+    np.savez(path, x=[[8.5]], increase_only=[False], increase_or_decrease=[False])
+    with pytest.raises(InputError, match="is not what the run used"):
+        jaxcov.replay(run)
