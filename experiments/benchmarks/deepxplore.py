@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -91,23 +91,29 @@ def _prepare(name: str, folder: Path) -> Sequence[str]:
     return JOBS[name].models(folder)
 
 
-def _row(name: str, repeats: int, folder: Path) -> Sequence[str]:
+def _rows(name: str, repeats: int, folder: Path) -> Iterator[Sequence[str]]:
     models = _apart(_prepare, name, folder)
-    peers = [_apart(_pytorch, name, models, repeats), *([_yardstick()] if name == "occl" else [])]
-    peer, api = max(peers, key=lambda result: result["rate"]), _apart(_api, name, models, repeats, folder)
+    peers = {f"{name}, yardstick": _yardstick()} if name == "occl" else {}
+    peers[name] = _apart(_pytorch, name, models, repeats)
+    api = _apart(_api, name, models, repeats, folder)
     cold, *warm = (_cli(JOBS[name], models, folder / f"cli{repeat}") for repeat in range(repeats + 1))
     summary, wall, _ = max(warm, key=lambda result: _rate(result[0]))
     if not jaxcov.replay(folder / "cli0").ok:
         raise RuntimeError(f"the findings of {name} do not replay")
-    return (
-        name,
-        f"{peer['rate']:,.1f}",
-        *(text for rate in (api, _rate(summary)) for text in (f"{rate:,.1f}", f"{rate / peer['rate']:.2f}")),
-        f"{summary['findings']:,} ({peer['found']:,})",
-        f"{summary['evaluations']:,} ({peer['evaluations']:,})",
-        f"{cold[0]['seconds']['compile']:.1f} / {summary['seconds']['compile']:.1f}",
-        f"{wall - summary['seconds']['total']:.1f}",
-    )
+    for label, peer in peers.items():
+        yield (
+            label,
+            f"{peer['rate']:,.1f}",
+            *(
+                text
+                for rate in (api, _rate(summary))
+                for text in (f"{rate:,.1f}", f"{rate / peer['rate']:.2f}")
+            ),
+            f"{summary['findings']:,} ({peer['found']:,})",
+            f"{summary['evaluations']:,} ({peer['evaluations']:,})",
+            f"{cold[0]['seconds']['compile']:.1f} / {summary['seconds']['compile']:.1f}",
+            f"{wall - summary['seconds']['total']:.1f}",
+        )
 
 
 def _memory(folder: Path) -> None:
@@ -133,7 +139,8 @@ def main(argv: Sequence[str]) -> None:
             if name == "memory":
                 _memory(Path(folder))
             else:
-                print(f"| {' | '.join(_row(name, _REPEATS.value, Path(folder)))} |", flush=True)
+                for row in _rows(name, _REPEATS.value, Path(folder)):
+                    print(f"| {' | '.join(row)} |", flush=True)
 
 
 if __name__ == "__main__":

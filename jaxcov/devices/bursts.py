@@ -51,9 +51,12 @@ class Burst:
     step runs the same kernel, so where a burst happens to end changes no result.
     """
 
-    def __init__(self, stepper: Stepper, constants: Any, steps: int) -> None:
+    def __init__(self, stepper: Stepper, constants: Any, steps: int, lanes: int) -> None:
         self.stepper, self.constants, self.steps = stepper, constants, steps
         self.on_host = backend() == "cpu"
+        # Many lanes mean cheap inputs. There a core that waits for its next step loses more than one
+        # step too many does, so the decision to go on is taken from the step before.
+        self.queue_ahead = lanes >= 48
 
     def compile(self, task: Any, state: Any) -> None:
         if not self.on_host:
@@ -73,7 +76,8 @@ class Burst:
         task, enough = jax.device_put(task), _LEAST_BUSY * self.stepper.running(state)
         memo = self._remember(self.constants, task)
         for _ in range(self.length):
+            before = state
             state, memo = self._step(self.constants, task, state, memo)
-            if self.stepper.running(state) < enough:
+            if self.stepper.running(before if self.queue_ahead else state) < enough:
                 break
         return jax.tree.map(np.asarray, state)

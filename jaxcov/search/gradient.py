@@ -78,7 +78,7 @@ class GradientEngine:
         if (patch := search.constraint.patch) and backend() == "cpu":
             subjects = [subject.restricted(patch, search.domain) for subject in subjects]
         constants = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
-        self.burst = Burst(STEPPER, constants, search.steps + 1)
+        self.burst = Burst(STEPPER, constants, search.steps + 1, self.width)
         self._expected = search.oracle.blank(subjects[0].graph.outputs)
         self._nothing = self._admit(self._open(0, self.judge.empty), 0)
         blank = host.padded(self._nothing, self.width)
