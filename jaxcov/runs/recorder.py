@@ -31,8 +31,9 @@ class Recorder:
         if path:
             folder.claim(path)
         self.fixed = provenance.record(plan, path)
-        for model, score in zip(self.fixed["models"], scores.values if scores else (), strict=False):
-            model[scores and scores.measure] = score if math.isfinite(score) else None
+        if scores:
+            for model, score in zip(self.fixed["models"], scores.values, strict=True):
+                model[scores.measure] = score if math.isfinite(score) else None
         if path:
             folder.write_text(path / folder.FLAGS, provenance.flag_file(self.fixed, path))
 
