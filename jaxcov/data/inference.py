@@ -55,7 +55,8 @@ def _survey(data: Dataset, *, beyond: bool = False) -> _Columns:
     if data.sparse:
         return _Columns(_ZERO, _ONE, _YES)
     least, most, whole = np.array(np.inf), np.array(-np.inf), _YES
-    others = itertools.islice(data.whole.chunks(), 1) if beyond and data.whole else ()
+    source = data.whole or data
+    others = itertools.islice(source.chunks(), 1) if beyond and len(source) > len(data) else ()
     for _, x in itertools.chain(data.chunks(), others):
         x = x[np.isfinite(x).reshape(len(x), -1).all(axis=1)] if x.dtype.kind == "f" else x
         if len(x):

@@ -26,7 +26,7 @@ def kernel(function: Callable[..., Any], *, threaded: bool = True, donate: tuple
     options = {
         "xla_disable_hlo_passes": ",".join(skipped),
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # keeps scratch in cache
-        # YNNPACK's kernels block while they share out their work, and its reductions tile very finely.
+        # Beside the host threads YNNPACK is slower than Eigen, and its sums break pooling ties.
         "xla_cpu_experimental_ynn_fusion_type": "",
     }
     return jax.jit(function, donate_argnums=donate, compiler_options=options)

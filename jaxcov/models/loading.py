@@ -54,15 +54,13 @@ def _operations(graph: Graph) -> Counter[object]:
     return found
 
 
-def _fitted(file: KerasFile, graph: Graph, preprocessing: Preprocessing, name: str) -> Model:
-    model = Model(graph, file.params(graph), preprocessing, name)
+def _check_agrees(own_architecture: str, graph: Graph) -> None:
     try:
-        own = parse_architecture(file.architecture) if file.architecture else graph
+        own, named = _operations(parse_architecture(own_architecture)), _operations(graph)
     except InputError:
-        return model  # ARCH@ is also the way round a layer that cannot be read, such as a Lambda
-    if differing := _operations(own) - _operations(graph) or _operations(graph) - _operations(own):
+        return  # ARCH@ is also the way round a layer that cannot be read, such as a Lambda
+    if differing := own - named or named - own:
         raise InputError(f"the file has its own architecture, which differs in {next(iter(differing))}")
-    return model
 
 
 def _read_keras(architecture: str | None, path: Path) -> tuple[Model, str | Path | None]:
@@ -89,7 +87,10 @@ def _read_keras(architecture: str | None, path: Path) -> tuple[Model, str | Path
         preprocessing = Preprocessing(divide=1.0)  # it takes grey levels, and divides them itself
     try:
         with reading(path, "a Keras model"):
-            return _fitted(file, graph, preprocessing, name), named
+            model = Model(graph, file.params(graph), preprocessing, name)
+            if architecture and file.architecture:
+                _check_agrees(file.architecture, graph)
+            return model, named
     except InputError as error:
         raise InputError(f"{architecture or 'the architecture'} does not fit {error}") from None
 

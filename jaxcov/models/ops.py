@@ -136,7 +136,7 @@ def _kernel_and_bias(shape: Shape, bias: bool, deviation: float | None = None) -
     )
 
 
-def _add_bias(w: Weights, y: Tensor) -> Tensor:
+def add_bias(w: Weights, y: Tensor) -> Tensor:
     return y + w["bias"] if "bias" in w else y
 
 
@@ -153,7 +153,7 @@ class Dense(Op):
         return _kernel_and_bias((inputs[0][-1], self.features), self.bias, self.init_deviation)
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        return _add_bias(w, jnp.matmul(x[0], w["kernel"], precision=PRECISION))
+        return add_bias(w, jnp.matmul(x[0], w["kernel"], precision=PRECISION))
 
 
 @dataclass(frozen=True)
@@ -211,7 +211,7 @@ class Conv(Windowed):
             feature_group_count=self.groups,
             precision=PRECISION,
         )
-        return _add_bias(w, y)
+        return add_bias(w, y)
 
 
 def _reduce_windows(op: Windowed, x: Tensor, start: float, combine: Callable[..., Any]) -> Tensor:

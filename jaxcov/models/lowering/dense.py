@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcov.models.layout import stored
-from jaxcov.models.ops import PRECISION, Dense, Tensor, Weights
+from jaxcov.models.ops import PRECISION, Dense, Tensor, Weights, add_bias
 
 Inputs = Float[Array, "b i"]
 Kernel = Float[Array, "i o"]
@@ -33,5 +33,4 @@ class FewRowsDense(Dense):
     """Transposes the batch instead, which on a few rows is several times faster than g · kernelᵀ."""
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        y = _product(x[0], w["kernel"])
-        return y + w["bias"] if self.bias else y
+        return add_bias(w, _product(x[0], w["kernel"]))
