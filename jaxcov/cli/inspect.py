@@ -2,8 +2,8 @@
 
 from jaxcov.cli.common import MODEL_HELP, Flags
 from jaxcov.cli.main import DONE
-from jaxcov.models.graph import Node
-from jaxcov.models.loading import load_graph
+from jaxcov.models.graph import Graph, Node
+from jaxcov.models.loading import load_model, zoo_architecture
 from jaxcov.models.ops import Activate, Shape
 from jaxcov.models.subject import LayerOptions
 from jaxcov.terminal import Terminal, counted
@@ -24,9 +24,14 @@ def _size(shape: Shape) -> str:
     return "×".join(map(str, shape))
 
 
+def _graph(spec: str) -> Graph:
+    known = zoo_architecture(spec)  # which spares drawing its weights
+    return known.graph() if known else load_model(spec).graph
+
+
 def run(flags: Flags) -> int:
     terminal, specs = Terminal(), flags.required("model")
-    for spec, graph in zip(specs, list(map(load_graph, specs)), strict=True):
+    for spec, graph in zip(specs, [_graph(spec) for spec in specs], strict=True):
         neurons = graph.neurons(**flags.settings())
         rows = [
             (

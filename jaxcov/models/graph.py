@@ -5,15 +5,21 @@ import math
 import re
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from jaxcov.errors import InputError
-from jaxcov.models.activations import ACTIVATIONS, HEADS
-from jaxcov.models.ops import Dropout, Op, Reshape, Shape, Weight, Windowed
+from jaxcov.models.activations import HEADS
+from jaxcov.models.activations import activation as parse_activation
+from jaxcov.models.ops import Dropout, Embedding, Op, Reshape, Shape, Transpose, Weight, Windowed
 
 INPUT = ""  # how a node names the graph's input; no layer can have this name
 MAX_LAYERS = 10_000
 MAX_WEIGHTS = 2**31
 MAX_ACTIVATIONS = 2**31  # for one input
+
+
+class MisfitError(InputError):
+    """The network cannot take an input of the shape tried. It may take another."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,9 @@ class Node:
     inputs: tuple[str, ...]
     shape: Shape
     activation: str = "linear"
+    inner: bool = False  # a step within or between the user's layers, which has no neurons
+    mask: str | None = None  # the node that flags the steps of this one that are not padding
+    tied: str | None = None  # the node whose weights it shares
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,23 @@ class Graph:
 
     input_shape: Shape
     nodes: tuple[Node, ...]
+    channels_first: bool = False  # the source framework takes (channels, height, width)
+
+    @property
+    def source_shape(self) -> Shape:
+        """The input's shape in the source framework."""
+        return (self.input_shape[-1], *self.input_shape[:-1]) if self.channels_first else self.input_shape
+
+    @cached_property
+    def vocabulary(self) -> int | None:
+        """How many tokens there are, if the input holds their numbers."""
+        tokens = {INPUT}
+        for node in self.nodes:
+            if node.inputs[0] in tokens and isinstance(node.op, Embedding):
+                return node.op.vocabulary
+            if node.inputs[0] in tokens and isinstance(node.op, Reshape | Transpose):
+                tokens.add(node.name)
+        return None
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
@@ -42,7 +68,9 @@ class Graph:
     def weights(self) -> dict[str, dict[str, Weight]]:
         """The weights that each layer needs, for the layers that have any."""
         every = {
-            node.name: node.op.weights(*map(self.shapes.__getitem__, node.inputs)) for node in self.nodes
+            node.name: node.op.weights(*map(self.shapes.__getitem__, node.inputs))
+            for node in self.nodes
+            if not node.tied
         }
         return {name: weights for name, weights in every.items() if weights}
 
@@ -85,18 +113,19 @@ class Graph:
         counted = {
             node.name: node.shape[-1]
             for node in self.nodes
-            if (keep.search(node.name) if layers else node.op.has_neurons and math.prod(node.shape) > 1)
+            if not node.inner
+            and (keep.search(node.name) if layers else node.op.has_neurons and math.prod(node.shape) > 1)
             and not drop.search(node.name)
         }
         if not counted and (layers or exclude_layers):
-            names = ", ".join(node.name for node in self.nodes)
+            names = ", ".join(node.name for node in self.nodes if not node.inner)
             raise InputError(f"--layers and --exclude_layers leave no layer of: {names}")
         return counted
 
     def with_ops(self, ops: dict[str, Op]) -> "Graph":
         """The same graph with the operations of some nodes replaced by equivalent ones."""
         nodes = (dataclasses.replace(node, op=ops.get(node.name, node.op)) for node in self.nodes)
-        return Graph(self.input_shape, tuple(nodes))
+        return dataclasses.replace(self, nodes=tuple(nodes))
 
 
 class Builder:
@@ -109,35 +138,39 @@ class Builder:
         self.nodes: list[Node] = []
         self.last = INPUT
 
-    def add(self, name: str, op: Op, *inputs: str, activation: str = "linear", same: bool = False) -> str:
-        """Appends a layer fed by `inputs`, or by the layer before. `same` pads a window as Keras does."""
+    def add(
+        self, name: str, op: Op, *inputs: str, activation: str = "linear", same: bool = False, **marks: Any
+    ) -> str:
+        """Appends a layer fed by `inputs`, or by the layer before. `same` pads a window as Keras does.
+
+        `marks` are a node's `inner`, `mask` and `tied`.
+        """
         inputs = inputs or (self.last,)
         if len(self.nodes) >= MAX_LAYERS:
             raise InputError(f"the model has more than {MAX_LAYERS:,} layers")
         try:
             if name in self.shapes:
                 raise InputError("the name is used twice")
-            if activation not in ACTIVATIONS:
-                raise InputError(f"activation {activation!r} is not supported")
+            parse_activation(activation)
             if missing := [source for source in inputs if source not in self.shapes]:
                 raise InputError(f"it reads {missing[0]!r}, which no earlier layer gives")
             shapes = [self.shapes[source] for source in inputs]
             if same and isinstance(op, Windowed):
                 op = op.padded_same(shapes[0])
             shape = op.shape(*shapes)
-            if min(shape) < 1:
+            if min(shape, default=1) < 1:
                 raise InputError(f"an input of shape {shapes[0]} is too small for it")
-        except (ValueError, TypeError, ZeroDivisionError) as error:
-            raise InputError(f"layer {name!r}: {error}") from None
+        except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+            raise MisfitError(f"layer {name!r}: {error}") from None
         self.shapes[name] = shape
-        self.nodes.append(Node(name, op, inputs, shape, activation))
+        self.nodes.append(Node(name, op, inputs, shape, activation, **marks))
         self.last = name
         return name
 
-    def graph(self) -> Graph:
+    def graph(self, *, channels_first: bool = False) -> Graph:
         if not self.nodes:
             raise InputError("the model has no layers")
-        graph = Graph(self.shapes[INPUT], tuple(self.nodes))
+        graph = Graph(self.shapes[INPUT], tuple(self.nodes), channels_first)
         if graph.size > MAX_WEIGHTS:
             raise InputError(f"the model has more than {MAX_WEIGHTS:,} weights")
         if graph.activations > MAX_ACTIVATIONS:

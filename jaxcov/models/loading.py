@@ -1,22 +1,32 @@
-"""From what `--model` says to a model."""
+"""From what `--model` says, or a module in memory, to a model."""
 
-import dataclasses
-from collections import Counter
+import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jaxcov.errors import InputError, choose
-from jaxcov.files import PathLike, as_path, reading, sha256
+from jaxcov.files import as_path, sha256
 from jaxcov.models import ops, store
+from jaxcov.models.blueprint import Blueprint
 from jaxcov.models.graph import Graph
-from jaxcov.models.keras.architecture import parse_architecture
-from jaxcov.models.keras.hdf5 import KerasFile, read_keras
+from jaxcov.models.live import call_factory, is_factory, live_blueprint
 from jaxcov.models.model import Model, Source
-from jaxcov.models.module import initial_params
+from jaxcov.models.module import Params, initial_params
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.zoo import PUBLISHED, ZOO, Architecture
 
-_KERAS_SUFFIXES = (".h5", ".hdf5")
+# A `Model`, what `--model` takes, a PyTorch or Flax module, or a tuple as `live_blueprint` takes it.
+Spec = Any
+
+KINDS = (
+    "a Keras .h5 or .keras file, an .onnx file, a .safetensors file saved by jaxcov, ARCH@FILE for Keras "
+    "weights alone, package.module:function that returns a PyTorch or Flax module, or one of "
+) + ", ".join(ZOO)
+
+_KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
 
 
 def zoo_architecture(spec: object) -> Architecture | None:
@@ -33,109 +43,99 @@ def _split(spec: str) -> tuple[str | None, Path]:
     return None, as_path(spec)
 
 
-def _sized_to(architecture: Architecture, file: KerasFile) -> Graph:
-    """The weights tell the number of outputs and, for a table, of features."""
-    kernels = [arrays[0].shape for arrays in file.layers.values()]
-    if not kernels or len(kernels[-1]) != 2:
-        return architecture.graph()
-    is_table = len(architecture.input_shape) == 1 and len(kernels[0]) == 2
-    return architecture.graph(kernels[0][:1] if is_table else None, kernels[-1][1])
+def _takes_raw_values(graph: Graph) -> bool:
+    """Token numbers, or grey levels that the first layer divides itself."""
+    first = graph.nodes[0].op
+    return bool(graph.vocabulary) or (isinstance(first, ops.Rescale) and abs(first.scale) < 0.01)
 
 
-def _operations(graph: Graph) -> Counter[object]:
-    """What a graph computes, however its layers are named and split, and whatever its closing activation."""
-    found: Counter[object] = Counter(node.activation for node in graph.nodes if node is not graph.head)
-    del found["linear"]
-    for op in (node.op for node in graph.nodes):
-        if isinstance(op, ops.Dense):
-            found[ops.Dense(op.features, op.bias)] += 1
-        elif not isinstance(op, ops.Activate | ops.Dropout | ops.Reshape):
-            found["relu" if op == ops.Rectify() else op] += 1
-    return found
+class Opened(NamedTuple):
+    """A network that has been read, and that may still need the shape of its input."""
 
+    blueprint: Blueprint
+    name: str
+    source: Source | None = None
+    preprocessing: Preprocessing = Preprocessing()
 
-def _check_agrees(own_architecture: str, graph: Graph) -> None:
-    try:
-        own, named = _operations(parse_architecture(own_architecture)), _operations(graph)
-    except InputError:
-        return  # ARCH@ is also the way round a layer that cannot be read, such as a Lambda
-    if differing := own - named or named - own:
-        raise InputError(f"the file has its own architecture, which differs in {next(iter(differing))}")
+    def _model(self, graph: Graph, params: Params) -> Model:
+        scaling = Preprocessing(divide=1.0) if _takes_raw_values(graph) else self.preprocessing
+        model = Model(graph, params, scaling, self.name)
+        return model.changed(source=self.source and self.source._replace(checksum=model.checksum()))
 
+    def for_data(self, shape: ops.Shape) -> Model:
+        return self._model(*self.blueprint.for_data(shape))
 
-def _read_keras(architecture: str | None, path: Path) -> tuple[Model, str | Path | None]:
-    """The model, and its architecture as it can be named from any folder."""
-    file, preprocessing, name = read_keras(path), Preprocessing(), path.stem
-    named: str | Path | None = None
-    if architecture is None:
-        with reading(path, "a Keras model"):
-            if file.architecture is None:
-                raise InputError(
-                    f"it holds weights only; name the architecture as ARCH@{path.name}, "
-                    f"where ARCH is a Keras JSON file or one of {', '.join(ZOO)}"
-                )
-            graph = parse_architecture(file.architecture)
-    elif architecture.lower().endswith(".json"):
-        named = as_path(architecture).absolute()
-        with reading(named, "a Keras JSON architecture"):
-            graph = parse_architecture(named.read_text(encoding="utf-8-sig"))
-    else:
-        known = choose("architecture", architecture, ZOO)
-        graph, preprocessing = _sized_to(known, file), known.preprocessing
-        name = named = architecture.lower()
-    if isinstance(first := graph.nodes[0].op, ops.Rescale) and abs(first.scale) < 0.01:
-        preprocessing = Preprocessing(divide=1.0)  # it takes grey levels, and divides them itself
-    try:
-        with reading(path, "a Keras model"):
-            model = Model(graph, file.params(graph), preprocessing, name)
-            if architecture and file.architecture:
-                _check_agrees(file.architecture, graph)
-            return model, named
-    except InputError as error:
-        raise InputError(f"{architecture or 'the architecture'} does not fit {error}") from None
-
-
-def _load(spec: str) -> tuple[Model, Source]:
-    if known := zoo_architecture(spec):
-        graph, name = known.graph(), spec.lower()
-        model = Model(graph, initial_params(graph, 0), known.preprocessing, name)
-        return model, Source(name, None, None, model.checksum())
-    architecture, path = _split(spec)
-    if path.suffix.lower() in _KERAS_SUFFIXES:
-        model, named = _read_keras(architecture, path)
-    elif path.suffix.lower() == store.SUFFIX and architecture is None:
-        model, named = store.read_model(path), None
-    elif path.suffix.lower() == store.SUFFIX:
-        raise InputError(f"{path} carries its own architecture; leave out {architecture}@")
-    else:
-        raise InputError(
-            f"cannot load a model from {spec!r}; give a Keras .h5 file, a {store.SUFFIX} file, "
-            f"ARCH@FILE.h5 for weights alone, or one of {', '.join(ZOO)}"
+    def as_stated(self) -> Model:
+        model = self._model(*self.blueprint.for_trial())
+        return (
+            model.changed(blueprint=self.blueprint) if None in (self.blueprint.input_shape or ()) else model
         )
-    whole = f"{named}@{path.absolute()}" if named else str(path.absolute())
-    return model, Source(
-        whole, sha256(path), sha256(named) if isinstance(named, Path) else None, model.checksum()
-    )
 
 
-def load_model(spec: Model | PathLike, **preprocessing: Any) -> Model:
-    """Loads a Keras `.h5` file, a `.safetensors` file, `ARCH@FILE`, or an untrained zoo architecture.
+def _open_file(spec: str) -> Model | Opened:
+    architecture, path = _split(spec)
+    suffix, named = path.suffix.lower(), architecture and architecture.lower()
+    if architecture and suffix in (store.SUFFIX, ".onnx"):
+        raise InputError(f"{path} carries its own architecture; leave out {architecture}@")
+    if suffix == store.SUFFIX:
+        model = store.read_model(path)
+        return model.changed(source=Source(str(path.absolute()), sha256(path), None, model.checksum()))
+    if suffix == ".onnx":
+        from jaxcov.models.onnx.reading import onnx_blueprint
 
-    Each of `divide`, `mean`, `std` and `bgr` replaces what a saved model carries. A zoo architecture takes
-    the preprocessing of its published weights unless any of them is given.
-    """
+        return Opened(onnx_blueprint(path), path.stem, Source(str(path.absolute()), sha256(path), None, 0))
+    if suffix not in _KERAS_SUFFIXES:
+        raise InputError(f"cannot load a model from {spec!r}; give {KINDS}")
+    from jaxcov.models.keras.reading import keras_blueprint
+
+    if architecture and named and not named.endswith(".json"):
+        known = choose("architecture", architecture, ZOO)
+        blueprint = keras_blueprint(path, known)
+        source = Source(f"{named}@{path.absolute()}", sha256(path), None, 0)
+        return Opened(blueprint, named, source, known.preprocessing)
+    json = as_path(architecture).absolute() if architecture else None
+    blueprint, whole = keras_blueprint(path, json), f"{json}@" * bool(json) + str(path.absolute())
+    return Opened(blueprint, path.stem, Source(whole, sha256(path), json and sha256(json), 0))
+
+
+def open_model(spec: Spec) -> Model | Opened:
     if isinstance(spec, Model):
-        return spec.with_preprocessing(**preprocessing)
-    if not isinstance(spec, str | Path):
-        raise InputError(f"a model is a path, a zoo name or a jaxcov.Model, got a {type(spec).__name__}")
-    model, source = _load(str(spec))
+        return spec
+    if known := zoo_architecture(spec):
+        model = Model(graph := known.graph(), initial_params(graph, 0), known.preprocessing, spec.lower())
+        return model.changed(source=Source(model.name, None, None, model.checksum()))
+    if isinstance(spec, str) and is_factory(spec):
+        return Opened(live_blueprint(call_factory(spec))[0], spec.rpartition(":")[2])
+    if isinstance(spec, str | os.PathLike):
+        return _open_file(os.fspath(spec))
+    return Opened(*live_blueprint(spec))
+
+
+def prepared(model: Model | Opened, shape: ops.Shape | None, preprocessing: Mapping[str, Any]) -> Model:
+    """For inputs stored in `shape`, if that is known, and with the preprocessing that the user gave."""
+    if isinstance(model, Model):
+        model = model if shape is None else model.sized(shape)
+    else:
+        stated = model.blueprint.input_shape
+        model = model.for_data(shape) if shape and (stated is None or None in stated) else model.as_stated()
     if model.preprocessing is PUBLISHED and any(value is not None for value in preprocessing.values()):
-        model = dataclasses.replace(model, preprocessing=Preprocessing())
-    object.__setattr__(model, "source", source)
+        model = model.changed(preprocessing=Preprocessing())
     return model.with_preprocessing(**preprocessing)
 
 
-def load_graph(spec: str) -> Graph:
-    """The architecture alone, which for a zoo name spares drawing its weights."""
-    known = zoo_architecture(spec)
-    return known.graph() if known else load_model(spec).graph
+def load_model(spec: Spec, example: Any = None, *, params: Any = None, **preprocessing: Any) -> Model:
+    """Loads a file, `ARCH@FILE`, a PyTorch or Flax module, or an untrained zoo architecture.
+
+    `example` is a batch of inputs, which a module needs and which fixes the sizes that a file leaves open.
+    `params` are a Flax linen module's variables. Each of `divide`, `mean`, `std` and `bgr` replaces what a
+    saved model carries. A zoo architecture takes the preprocessing of its published weights unless any of
+    them is given.
+    """
+    if isinstance(example, Mapping):
+        example, params = params, example
+    if isinstance(spec, Model | str | os.PathLike):
+        shape = None if example is None else tuple(np.shape(example))[1:]
+        return prepared(open_model(spec), shape, preprocessing)
+    parts = spec if isinstance(spec, tuple) else (spec,)
+    given = (part for part in (params, example) if part is not None)
+    return prepared(open_model((*parts, *given)), None, preprocessing)

@@ -12,8 +12,10 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcov.errors import InputError
+from jaxcov.models.blueprint import Blueprint
 from jaxcov.models.graph import Graph
 from jaxcov.models.module import GraphModule, Params
+from jaxcov.models.ops import Shape
 from jaxcov.models.preprocessing import Preprocessing
 
 
@@ -26,6 +28,7 @@ class Source(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=0)
 def _forward(graph: Graph, params: Params, x: Float[Array, "b ..."]) -> tuple[Array, Array]:
+    x = jnp.moveaxis(x, 1, -1) if graph.channels_first else x
     trace: Any = GraphModule(graph).apply({"params": params}, x)
     return trace.output.reshape(len(x), *graph.nodes[-1].shape), trace.logits
 
@@ -43,6 +46,7 @@ class Model:
     span: float | None = None  # the range of the images that it was trained on, after division
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
+    blueprint: Blueprint | None = field(default=None, init=False, repr=False)  # if input sizes are open
 
     def __post_init__(self) -> None:
         for layer, weights in self.graph.weights.items():
@@ -53,11 +57,11 @@ class Model:
                     raise InputError(f"layer {layer!r} needs a {name} of shape {weight.shape}, got {shape}")
 
     def __call__(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b ..."]:
-        return _forward(self.graph, self.params, self._batch(x))[0]
+        return self._run(x)[0]
 
     def logits(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b outputs"]:
         """The values before a closing softmax, sigmoid, tanh or arctangent."""
-        return _forward(self.graph, self.params, self._batch(x))[1]
+        return self._run(x)[1]
 
     def checksum(self) -> int:
         """Tells whether the weights have been edited since they were loaded."""
@@ -69,14 +73,31 @@ class Model:
 
     def with_preprocessing(self, **settings: Any) -> "Model":
         """A copy with `divide`, `mean`, `std` or `bgr` replaced."""
+        return self.changed(preprocessing=self.preprocessing.updated(**settings))
+
+    def sized(self, shape: Shape) -> "Model":
+        """For inputs that are stored in this shape, if the model leaves any size open."""
+        if self.blueprint is None or self.source is None or shape == self.graph.source_shape:
+            return self
+        if self.source.checksum != self.checksum():
+            raise InputError(f"to edit the weights of {self.name}, load it with an example of shape {shape}")
+        graph, params = self.blueprint.for_data(shape)
+        model = self.changed(graph=graph, params=params)
+        return model.changed(source=self.source._replace(checksum=model.checksum()))
+
+    def changed(self, **fields: Any) -> "Model":
+        """Unlike `dataclasses.replace`, it keeps the source."""
         model = copy.copy(self)
-        object.__setattr__(model, "preprocessing", self.preprocessing.updated(**settings))
+        vars(model).update(fields)
         return model
 
-    def _batch(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b ..."]:
-        x, wanted = jnp.asarray(x, jnp.float32), self.graph.input_shape
-        if wanted not in (x.shape[1:], (*x.shape[1:], 1)):
+    def _run(self, x: Float[ArrayLike, "b ..."]) -> tuple[Array, Array]:
+        x = jnp.asarray(x, jnp.float32)
+        model = self.sized(x.shape[1:]) if self.blueprint and self.blueprint.allows(x.shape[1:]) else self
+        graph, wanted = model.graph, model.graph.source_shape
+        if wanted not in (x.shape[1:], (1, *x.shape[1:]) if graph.channels_first else (*x.shape[1:], 1)):
+            stated = self.blueprint.input_shape if self.blueprint else wanted
             raise InputError(
-                f"{self.name} takes a batch of inputs of shape {wanted}, got an array of {x.shape}"
+                f"{self.name} takes a batch of inputs of shape {stated}, got an array of {x.shape}"
             )
-        return x.reshape(len(x), *wanted)
+        return _forward(graph, model.params, x.reshape(len(x), *wanted))

@@ -6,7 +6,7 @@ import flax.linen as nn
 import jax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from jaxcov.models.activations import ACROSS_CHANNELS, ACTIVATIONS
+from jaxcov.models.activations import ACROSS_CHANNELS, activation
 from jaxcov.models.graph import INPUT, Graph
 from jaxcov.models.layout import Value
 from jaxcov.models.lowering.patch import Patched, memo_of
@@ -49,13 +49,15 @@ class GraphModule(nn.Module):
         """`memo` is that of a pass over inputs that differ from `x` inside the graph's patch alone."""
         if self.is_initializing():
             self.initialise()
-        values, kept, logits = {INPUT: Value.plain(x)}, {}, None
+        values, kept, masks, logits = {INPUT: Value.plain(x)}, {}, {}, None
         for node in self.graph.nodes:
-            w: Weights = self.get_variable("params", node.name, {})
+            w: Weights = self.get_variable("params", node.name) or self.get_variable(
+                "params", node.tied or "", {}
+            )
             inputs = [values[name] for name in node.inputs]
             if self.training and isinstance(node.op, Stochastic):
                 array, statistics = node.op.train(w, self.make_rng("dropout"), inputs[0].tiled(None).array)
-                self.put_variable("statistics", node.name, statistics)
+                self.put_variable("statistics", node.tied or node.name, statistics)
                 y = Value.plain(array)
             elif isinstance(node.op, Patched):
                 y = _operate(node.op.conv, w, inputs)
@@ -66,14 +68,16 @@ class GraphModule(nn.Module):
             if node is self.graph.head:
                 logits = y
             y = y.tiled(None) if node.activation in ACROSS_CHANNELS else y
-            values[node.name] = y._replace(array=ACTIVATIONS[node.activation](y.array))
+            values[node.name] = y._replace(array=activation(node.activation)(y.array))
+            if node.mask:
+                masks[node.name] = values[node.mask].tiled(None).array
         del values[INPUT]
         output = values[self.graph.nodes[-1].name]
         flat = [
             value.tiled(None).array.reshape(len(x), self.graph.outputs)
             for value in (logits or output, output)
         ]
-        return Trace(flat[0], flat[1], values, kept)
+        return Trace(flat[0], flat[1], values, kept, masks)
 
 
 def initial_params(graph: Graph, seed: int) -> Params:

@@ -14,12 +14,13 @@ from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, reading, writing
 from jaxcov.models.graph import Builder
 from jaxcov.models.model import Model
-from jaxcov.models.ops import OPS
+from jaxcov.models.ops.catalogue import OPS
 from jaxcov.models.preprocessing import Preprocessing
 
 FORMAT = 1
 SUFFIX = ".safetensors"
 _FEATURES = "features"  # a tensor of UTF-8 lines, since Drebin's names would swamp the header
+_MARKS = ("inner", "mask", "tied")
 
 
 def check_destination(path: Path) -> None:
@@ -32,10 +33,16 @@ def check_destination(path: Path) -> None:
         raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
 
 
+def can_be_saved(model: Model) -> bool:
+    return all(type(node.op) in OPS.values() for node in model.graph.nodes)
+
+
 def save_model(model: Model, path: PathLike) -> None:
     """Writes a new file that `load_model` reads back whole."""
     path = as_path(path)
     check_destination(path)
+    if not can_be_saved(model):
+        raise InputError(f"{model.name} is a Flax module, whose code a file cannot hold")
     nodes = [
         {
             "name": node.name,
@@ -43,19 +50,21 @@ def save_model(model: Model, path: PathLike) -> None:
             "settings": dataclasses.asdict(node.op),
             "inputs": node.inputs,
             "activation": node.activation,
+            **{mark: value for mark in _MARKS if (value := getattr(node, mark))},
         }
         for node in model.graph.nodes
     ]
     description = {
         "format": FORMAT,
         "input_shape": model.graph.input_shape,
+        "channels_first": model.graph.channels_first,
         "nodes": nodes,
         "task": model.task,
         "span": model.span,
         "preprocessing": dataclasses.asdict(model.preprocessing),
     }
     tensors: dict[str, np.ndarray] = {
-        f"{layer}/{name}": np.ascontiguousarray(model.params[layer][name], np.float32)
+        f"{layer}/{name}": np.asarray(model.params[layer][name], np.float32, order="C")
         for layer, weights in model.graph.weights.items()
         for name in weights
     }
@@ -82,8 +91,9 @@ def read_model(path: Path) -> Model:
         net = Builder(_frozen(description["input_shape"]))
         for node in description["nodes"]:
             op = OPS[node["op"]](**{key: _frozen(value) for key, value in node["settings"].items()})
-            net.add(node["name"], op, *node["inputs"], activation=node["activation"])
-        graph = net.graph()
+            marks = {mark: node[mark] for mark in _MARKS if mark in node}
+            net.add(node["name"], op, *node["inputs"], activation=node["activation"], **marks)
+        graph = net.graph(channels_first=description.get("channels_first", False))
         params = {
             layer: {name: file.get_tensor(f"{layer}/{name}") for name in weights}
             for layer, weights in graph.weights.items()

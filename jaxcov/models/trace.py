@@ -1,8 +1,8 @@
 """What one forward pass shows. Nothing is computed until a consumer asks, inside its own compiled step."""
 
 import math
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -11,11 +11,22 @@ from jaxcov.models.layout import Value
 from jaxcov.models.ops import Tensor
 
 
-def _channel_means(value: Value, scaled: bool) -> Float[Array, "b channels"]:
-    means = value.per_channel(jnp.sum, 0) / math.prod(value.shape[:-1])
+def _channel_means(value: Value, mask: Tensor | None, scaled: bool) -> Float[Array, "b channels"]:
+    def over_space(reduce: Callable[..., Tensor], identity: float) -> Float[Array, "b channels"]:
+        if mask is None:
+            return value.per_channel(reduce, identity)
+        real = jnp.expand_dims(mask, range(mask.ndim, len(value.shape) + 1)) != 0
+        return Value.plain(jnp.where(real, value.tiled(None).array, identity)).per_channel(reduce, identity)
+
+    places: Any = math.prod(value.shape[:-1])
+    if mask is not None:
+        places = jnp.maximum(mask.reshape(len(mask), -1).sum(axis=1, keepdims=True), 1) * (
+            places // mask[0].size
+        )
+    means = over_space(jnp.sum, 0) / places
     if not scaled:
         return means
-    lows, highs = value.per_channel(jnp.min, jnp.inf), value.per_channel(jnp.max, -jnp.inf)
+    lows, highs = over_space(jnp.min, jnp.inf), over_space(jnp.max, -jnp.inf)
     low, high = lows.min(axis=1, keepdims=True), highs.max(axis=1, keepdims=True)
     # Rounding must not lift a flat channel off the layer's minimum. A constant layer gives 0/0, and a NaN
     # passes no threshold.
@@ -27,6 +38,7 @@ class Trace(NamedTuple):
     output: Float[Array, "b outputs"]
     layers: Mapping[str, Value]
     memo: Mapping[str, Tensor]  # lets a later pass skip what a patch cannot change
+    masks: Mapping[str, Tensor]  # for layers whose steps may be padding, which never counts
 
     def neurons(self, *, scaled: bool = False) -> Float[Array, "b n"]:
         """Each neuron's value: a unit's output, or a feature map's mean.
@@ -34,4 +46,5 @@ class Trace(NamedTuple):
         If `scaled`, each layer's whole tensor is first mapped onto [0, 1], input by input.
         """
         empty = self.logits[:, :0]
-        return jnp.concatenate([empty, *(_channel_means(v, scaled) for v in self.layers.values())], axis=1)
+        means = (_channel_means(value, self.masks.get(name), scaled) for name, value in self.layers.items())
+        return jnp.concatenate([empty, *means], axis=1)

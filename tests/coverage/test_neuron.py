@@ -13,7 +13,7 @@ IDENTITY = dense_model((np.eye(4), np.zeros(4), "linear"))
 
 def trace_of(*layers):
     blank = np.zeros((len(layers[0]), 1), np.float32)
-    return Trace(blank, blank, {str(i): Value.plain(np.float32(x)) for i, x in enumerate(layers)}, {})
+    return Trace(blank, blank, {str(i): Value.plain(np.float32(x)) for i, x in enumerate(layers)}, {}, {})
 
 
 def test_raw_and_scaled_coverage_by_hand():

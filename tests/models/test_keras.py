@@ -56,7 +56,10 @@ def one_dimensional():
 def every_activation():
     x = L.Input((6,))
     y = L.Dense(6)(x)
-    return keras.Model(x, L.Concatenate()([L.Activation(name)(y) for name in ACTIVATIONS if name != "angle"]))
+    return keras.Model(
+        x,
+        L.Concatenate()([L.Activation(name)(y) for name in ACTIVATIONS if hasattr(keras.activations, name)]),
+    )
 
 
 def saved(model, path):

@@ -60,5 +60,8 @@ def lower(graph: Graph, backend: str, batch: int) -> Graph:
 
 def pack(graph: Graph, params: Params) -> Params:
     """The weights of a plain graph, arranged for its lowered form `graph`."""
-    lowered = {node.name: node.op for node in graph.nodes if isinstance(node.op, Lowered)}
-    return {name: lowered[name].pack(w) if name in lowered else w for name, w in params.items()}
+    return {
+        node.name: node.op.pack(w) if isinstance(node.op, Lowered) else w
+        for node in graph.nodes
+        if (w := params.get(node.tied or node.name))
+    }

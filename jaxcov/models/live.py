@@ -1,0 +1,62 @@
+"""Models that are Python objects: PyTorch and Flax modules, and functions that return them."""
+
+import importlib
+import re
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxcov.errors import InputError
+from jaxcov.models.blueprint import Blueprint
+
+
+def is_factory(spec: str) -> bool:
+    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", spec)) and not Path(spec).exists()
+
+
+def call_factory(spec: str) -> Any:
+    """What the function package.module:function returns. The working folder is searched last."""
+    module, _, function = spec.partition(":")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    try:
+        found: Any = importlib.import_module(module.removesuffix(".py"))
+        for name in function.split("."):
+            found = getattr(found, name)
+        return found()
+    except Exception as error:  # the user's code may raise anything
+        raise InputError(f"--model={spec} failed with {type(error).__name__}: {error}") from error
+
+
+def _is(value: object, package: str, name: str) -> bool:
+    """Without importing the package, since an instance cannot exist before it is imported."""
+    return package in sys.modules and isinstance(value, getattr(sys.modules[package], name))
+
+
+def live_blueprint(spec: Any) -> tuple[Blueprint, str]:
+    """From a module, or a tuple of it with its variables, an example or both. Also gives its name."""
+    module, *rest = spec if isinstance(spec, tuple) and spec else (spec,)
+    variables = [part for part in rest if isinstance(part, Mapping)]
+    examples = [part for part in rest if not isinstance(part, Mapping)]
+    if max(len(variables), len(examples)) > 1:
+        raise InputError("a module may come with one example batch and, for Flax linen, one set of variables")
+    example, name = examples[0] if examples else None, type(module).__name__
+    if _is(module, "flax.linen", "Module"):
+        from jaxcov.models.flax.linen import linen_blueprint
+
+        return linen_blueprint(module, variables[0] if variables else None, example), name
+    if variables:
+        raise InputError(f"only a Flax linen module takes variables, got a {name}")
+    if _is(module, "flax.nnx", "Module"):
+        from jaxcov.models.flax.nnx import nnx_blueprint
+
+        return nnx_blueprint(module, example), name
+    if _is(module, "torch.nn", "Module"):
+        from jaxcov.models.torch.exporting import torch_blueprint
+
+        return torch_blueprint(module, example), name
+    hint = "; save a Keras model with model.save('NAME.keras')" * _is(module, "keras", "Model")
+    raise InputError(
+        f"a model is a path, a zoo name, a jaxcov.Model, or a PyTorch or Flax module, got a {name}{hint}"
+    )

@@ -1,0 +1,28 @@
+"""The operations of a graph."""
+
+from jaxcov.models.ops.base import (
+    PRECISION,
+    Op,
+    Padding,
+    Shape,
+    Stochastic,
+    Tensor,
+    Weight,
+    Weights,
+    add_bias,
+)
+from jaxcov.models.ops.basic import Activate, Dense, Dropout, Merge, PRelu, Rectify, Rescale
+from jaxcov.models.ops.norm import BatchNorm, LayerNorm
+from jaxcov.models.ops.recurrent import Recurrent
+from jaxcov.models.ops.shaping import Concatenate, Reshape, Slice, Transpose
+from jaxcov.models.ops.spatial import (
+    AveragePool,
+    Conv,
+    ConvTranspose,
+    GlobalPool,
+    MaxPool,
+    Pad,
+    Resample,
+    Windowed,
+)
+from jaxcov.models.ops.tokens import Embedding, Mask
