@@ -51,7 +51,13 @@ def _array(value: Any, what: str) -> np.ndarray:
 
 
 def load_data(
-    data: Data, labels: ArrayLike | None = None, *, training: bool = False, **settings: Any
+    data: Data,
+    labels: ArrayLike | None = None,
+    *,
+    training: bool = False,
+    input_shape: tuple[int | None, ...] | None = None,
+    lenient: bool = False,
+    **settings: Any,
 ) -> Dataset:
     """Reads a file, a folder or a named set, or wraps an array.
 
@@ -64,7 +70,7 @@ def load_data(
     elif not isinstance(data, Dataset):
         data = Dataset(_array(data, "inputs"))
     for name, value in options.given().items():
-        if name != "rows" and getattr(data.options, name) != value:
+        if name != "rows" and not lenient and getattr(data.options, name) != value:
             raise InputError(f"--{name}={value} does not apply to {data.source or 'an array'}")
     if labels is not None:
         data = dataclasses.replace(data, y=_array(labels, "labels"))
