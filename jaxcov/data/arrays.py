@@ -2,29 +2,74 @@
 
 import contextlib
 import dataclasses
+import math
+import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 
-from jaxcov.data.dataset import DataOptions, Dataset
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.mapped import SMALL_BYTES, check_unpacked_size, unpacked
+from jaxcov.data.settings import DataOptions, usual_split
 from jaxcov.errors import InputError
 from jaxcov.files import as_path, reading
 
-MAX_BYTES = 2**34  # of one unpacked array; an .npy file is mapped, not read, and has no limit
+_HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
 
 
 @contextlib.contextmanager
 def open_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
     """Unlike `np.load`, which would take a damaged archive for a pickle and say so."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-        if archive.zip and any(member.file_size > MAX_BYTES for member in archive.zip.infolist()):
-            raise InputError(f"an array unpacks to more than {MAX_BYTES >> 30} GiB; save it as an .npy file")
+        for member in archive.zip.infolist() if archive.zip else ():
+            if member.compress_type != zipfile.ZIP_STORED:
+                check_unpacked_size(member.file_size)
         yield archive
 
 
-def usual_split(training: bool) -> str:
-    return "train" if training else "test"
+def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """An .npy stream's shape, whether it is in Fortran's order, and its type."""
+    shape, fortran, dtype = _HEADERS[np.lib.format.read_magic(file)](file)
+    if dtype.hasobject:
+        raise InputError(
+            "Object arrays cannot be loaded, since they are pickles; save rows of one length and type"
+        )
+    return shape, fortran, dtype
+
+
+def _member(path: Path, archive: Any, name: str) -> np.ndarray:
+    """A large array is mapped where it lies in the archive or, if compressed, once it is unpacked."""
+    member = archive.zip.getinfo(f"{name}.npy")
+    with archive.zip.open(member) as file:
+        shape, fortran, dtype = _header(file)
+        if math.prod(shape) * dtype.itemsize != member.file_size - file.tell():
+            raise ValueError(f"{name} has not the size of its shape, {shape}")
+        if member.file_size <= SMALL_BYTES:
+            return archive[name]
+        if member.compress_type == zipfile.ZIP_STORED:
+            # A member's data follows a header of 30 bytes, which ends in the lengths of two more fields.
+            fields = np.fromfile(path, "<u2", 2, offset=member.header_offset + 26)
+            start = member.header_offset + 30 + int(fields.sum()) + file.tell()
+            values: np.ndarray = np.memmap(path, dtype, "r", start, math.prod(shape))
+        else:
+            values = unpacked(file, dtype)
+    return values.reshape(shape, order="F" if fortran else "C")
+
+
+def _is_float_column(archive: Any, name: str, rows: int) -> bool:
+    with contextlib.suppress(InputError, KeyError), archive.zip.open(f"{name}.npy") as file:
+        shape, _, dtype = _header(file)
+        return dtype.kind == "f" and shape == (rows,)
+    return False
+
+
+def _class_names(archive: Mapping[str, np.ndarray]) -> tuple[str, ...] | None:
+    with contextlib.suppress(KeyError, ValueError):  # absent or pickled, and the data can do without them
+        names = archive["class_names"]
+        return tuple(names.tolist()) if names.dtype.kind == "U" and names.ndim == 1 else None
+    return None
 
 
 def _choose_split(keys: list[str], options: DataOptions, preferred: str) -> str | None:
@@ -50,20 +95,27 @@ def read_npz(path: Path, options: DataOptions, training: bool) -> Dataset:
         x_key, y_key = f"{options.x_key or 'x'}{suffix}".lower(), f"{options.y_key or 'y'}{suffix}".lower()
         if options.y_key and y_key not in spelt and (y_key := options.y_key.lower()) not in spelt:
             raise InputError(f"it has no array {options.y_key} for --y_key; it holds {', '.join(archive)}")
-        x = archive[spelt[x_key]]
-        if training and y_key not in spelt and not options.x_key:
+        x = _member(path, archive, spelt[x_key])
+        if training and y_key not in spelt and not options.x_key and x.ndim:
             # One number for each input, in the only such array, can be nothing but the target.
-            others = {key: archive[name] for key, name in spelt.items() if key != x_key}
-            targets = [key for key, a in others.items() if a.dtype.kind == "f" and a.shape == x.shape[:1]]
+            targets = [key for key, name in spelt.items() if _is_float_column(archive, name, len(x))]
             if len(targets) == 1:
                 y_key, options = targets[0], dataclasses.replace(options, y_key=targets[0])
-        y = archive[spelt[y_key]] if y_key in spelt else None
-        return Dataset(x, y, options=dataclasses.replace(options, split=split, rows=None))
+        y = _member(path, archive, spelt[y_key]) if y_key in spelt and not options.ignore_labels else None
+        used = DataOptions(split=split, x_key=options.x_key, y_key=options.y_key)
+        return Dataset(x, y, options=used, classes=_class_names(archive))
+
+
+def map_npy(path: Path) -> np.ndarray:
+    with reading(path, "an .npy array"), path.open("rb") as file:
+        _header(file)
+        return np.lib.format.open_memmap(path, mode="r")
 
 
 def read_npy(path: Path) -> Dataset:
+    x = map_npy(path)
     with reading(path, "an .npy array"):
-        return Dataset(np.lib.format.open_memmap(path, mode="r"))
+        return Dataset(x)
 
 
 def read_vector(spec: str) -> np.ndarray:

@@ -10,38 +10,19 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from jaxcov.data.lazy import LazyRows
+from jaxcov.data.mapped import gathered, pieces, release, slices
+from jaxcov.data.settings import DataOptions
 from jaxcov.errors import InputError
-from jaxcov.options import TEXT, Kind, Options, option
 
 Rows = Shaped[np.ndarray, "rows ..."]
 
-_CHUNK_VALUES = 2**22  # how much of a data set is copied at once
-
-
-def _parse_rows(value: Any) -> str:
-    if isinstance(value, slice | range) and value.step in (None, 1):
-        value = f"{value.start or 0}:{'' if value.stop is None else value.stop}"
-    start, stop = (part.strip() for part in value.split(":")) if isinstance(value, str) else map(str, value)
-    if not all(part.isdecimal() for part in (start, stop) if part):
-        raise ValueError
-    return f"{start or 0}:{stop}"
-
-
-@dataclass(frozen=True)
-class DataOptions(Options):
-    split: str | None = option(
-        TEXT, None, "Reads x_SPLIT and y_SPLIT. By default test, or train for training."
-    )
-    rows: str | None = option(
-        Kind("START:STOP, such as 0:2000", _parse_rows), None, "Rows to use, as START:STOP."
-    )
-    x_key: str | None = option(TEXT, None, "The array of inputs in an .npz, if it is not x.")
-    y_key: str | None = option(TEXT, None, "The array of labels in an .npz, if it is not y.")
+_LARGEST = np.finfo(np.float32).max
 
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`x` is a NumPy array or, for binary features, a SciPy sparse matrix. Read it through `take`."""
+    """`x` is a NumPy array, rows decoded on demand, or a SciPy sparse matrix. Read it through `take`."""
 
     x: Any = field(repr=False)
     y: Rows | None = field(default=None, repr=False)
@@ -50,17 +31,16 @@ class Dataset:
     source: str | None = None  # as `--data` takes it
     options: DataOptions = field(default_factory=DataOptions)
     whole: "Dataset | None" = field(default=None, repr=False)  # the set that `x` was read as or cut from
+    classes: tuple[str, ...] | None = field(default=None, repr=False)  # names, by class number
+    classes_sorted: bool = field(default=False, repr=False)  # numbered by sorting the names that occur
+    lines: Int[np.ndarray, " rows"] | None = field(default=None, repr=False)  # in a table, of uncut rows
+    recorded: Any = field(default=None, repr=False)  # the `x` of which the source and row numbers are true
 
     def __post_init__(self) -> None:
-        if self.whole and not self.sparse and not np.may_share_memory(self.x, self.whole.x):
+        if self.recorded is not None and self.recorded is not self.x:
             # Rebuilt with other inputs, so it is not that file any more.
-            for name, value in {
-                "first_row": 0,
-                "source": None,
-                "options": DataOptions(),
-                "whole": None,
-            }.items():
-                object.__setattr__(self, name, value)
+            vars(self).update(first_row=0, source=None, options=DataOptions(), whole=None, lines=None)
+        vars(self).update(recorded=self.x)
         if self.x.dtype.kind not in "buif":
             raise InputError(f"the inputs must be numbers, got {self.x.dtype}")
         if self.x.ndim < 2 or not math.prod(self.x.shape):
@@ -77,17 +57,36 @@ class Dataset:
 
     @property
     def sparse(self) -> bool:
-        return not isinstance(self.x, np.ndarray)
+        return not isinstance(self.x, np.ndarray | LazyRows)
 
     def take(self, rows: slice | Int[np.ndarray, " rows"]) -> Rows:
         """Dense rows, counted from this set's first."""
+        release(self.x)
         return self.x[rows].toarray() if self.sparse else np.asarray(self.x[rows])
 
     def chunks(self) -> Iterator[tuple[int, Rows]]:
         """Each piece with the number of its first row in the source."""
-        size = max(1, _CHUNK_VALUES // math.prod(self.shape))
-        for start in range(0, len(self), size):
-            yield self.first_row + start, self.take(slice(start, start + size))
+        return ((self.first_row + rows.start, self.take(rows)) for rows in slices(self.x.shape))
+
+    def row_names(self) -> Sequence[str] | None:
+        """The path of each row's image file, counted from this set's first row."""
+        if not isinstance(self.x, LazyRows) or self.x.names is None:
+            return None
+        return [self.x.names[row] for row in self.x.rows]
+
+    def describe_row(self, row: int) -> str:
+        """For a message: the number that this set's `row` has in the source, and its file or line."""
+        number = self.first_row + row
+        if self.lines is not None:
+            return f"row {number} (line {self.lines[number]})"
+        return f"row {number} ({names[row]})" if (names := self.row_names()) else f"row {number}"
+
+    def derived(self, x: Any, **changes: Any) -> "Dataset":
+        """With inputs that reading the source would give again, so that the source is kept."""
+        return dataclasses.replace(self, x=x, recorded=x, **changes)
+
+    def noting(self, **settings: Any) -> "Dataset":
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, **settings))
 
     def narrowed(self, rows: str | None) -> "Dataset":
         if rows is None:
@@ -97,21 +96,14 @@ class Dataset:
         if not start < stop <= len(self):
             raise InputError(f"--rows={rows} must name at least one row, within 0:{len(self)}")
         first_row = self.first_row + start
-        return dataclasses.replace(
-            self,
-            x=self.x[start:stop],
-            y=None if self.y is None else self.y[start:stop],
-            first_row=first_row,
-            whole=self.whole or self,
-            options=dataclasses.replace(self.options, rows=f"{first_row}:{first_row + stop - start}"),
-        )
+        y = None if self.y is None else self.y[start:stop]
+        cut = self.derived(self.x[start:stop], y=y, first_row=first_row, whole=self.whole or self)
+        return cut.noting(rows=f"{first_row}:{first_row + stop - start}")
 
     def with_features(self, names: Sequence[str]) -> "Dataset":
         """With these columns. Sparse features that are not named are dropped, as a model never sees them."""
         if not self.sparse:
-            if self.shape != (len(names),):
-                raise InputError(f"{len(names):,} features are named, but the inputs have shape {self.shape}")
-            return dataclasses.replace(self, features=tuple(names))
+            return self._in_order(tuple(names))
         column = {name: index for index, name in enumerate(names)}
         moved = np.array([column.get(name, -1) for name in self.features or ()])
         if not (moved >= 0).any():
@@ -123,12 +115,29 @@ class Dataset:
         x = type(self.x)(
             (on.data[known], (on.row[known], moved[on.col[known]])), shape=(len(self), len(names))
         )
-        return dataclasses.replace(self, x=x, features=tuple(names))
+        return self.derived(x, features=tuple(names))
+
+    def _in_order(self, names: tuple[str, ...]) -> "Dataset":
+        if self.shape != (len(names),):
+            raise InputError(f"{len(names):,} features are named, but the inputs have shape {self.shape}")
+        if (order := _matched(names, self.features or ())) is None:
+            return dataclasses.replace(self, features=names)
+        x = gathered((piece[:, order] for piece in pieces(self.x)), self.x.dtype).reshape(self.x.shape)
+        return self.derived(x, features=names, whole=self.whole and self.whole._in_order(names))
 
     def check_finite(self) -> None:
+        """Models compute in float32, so a value beyond its range is as bad as an infinity."""
         for first_row, x in self.chunks() if self.x.dtype.kind == "f" else ():
-            if not (finite := np.isfinite(x).reshape(len(x), -1).all(axis=1)).all():
-                raise InputError(f"row {first_row + finite.argmin()} of the data holds a NaN or an infinity")
+            if not (fits := (np.abs(x) <= _LARGEST).reshape(len(x), -1)).all():
+                row, column = divmod(int(fits.argmin()), fits.shape[1])
+                value = x[row].flat[column]
+                fault = "a NaN (a missing value)" if np.isnan(value) else "an infinity"
+                fault = f"{value:g}, which is beyond float32's range," if np.isfinite(value) else fault
+                place = f"column {self.features[column]!r}" if self.features else f"position {column}"
+                raise InputError(
+                    f"{self.describe_row(first_row - self.first_row + row)} of {self.source or 'the data'} "
+                    f"holds {fault} in {place}"
+                )
 
     def sha256(self) -> str:
         """Of the inputs' type, shape and values, so that it does not depend on how they are stored."""
@@ -138,3 +147,16 @@ class Dataset:
         for _, x in () if self.sparse else self.chunks():
             digest.update(x.tobytes())
         return digest.hexdigest()
+
+
+def _matched(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
+    """Where each wanted feature stands among `names`; None if their places are all there is to go by."""
+    place = {name.casefold(): index for index, name in enumerate(names)}
+    order = [place.get(name.casefold(), -1) for name in wanted]
+    if len(place) < len(names) or all(found in (-1, index) for index, found in enumerate(order)):
+        return None
+    if -1 in order:
+        raise InputError(
+            f"the features stand in another order than expected, and {wanted[order.index(-1)]!r} has no match"
+        )
+    return order

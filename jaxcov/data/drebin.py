@@ -1,11 +1,14 @@
 """Drebin's sparse features: one file per app, with one `family::item` on each line."""
 
+import itertools
+import re
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
 
 from jaxcov.data.dataset import Dataset
+from jaxcov.data.folders import entries
 from jaxcov.data.text import read_lines, read_table
 from jaxcov.errors import InputError
 from jaxcov.files import reading
@@ -53,14 +56,26 @@ def _labels(folder: Path, apps: list[Path]) -> np.ndarray | None:
     return np.array([MALWARE if malware & {app.name.lower(), app.stem.lower()} else BENIGN for app in apps])
 
 
+def is_drebin(folder: Path) -> bool:
+    return folder.name == _APPS or (folder / _APPS).is_dir()
+
+
+def holds_apps(folder: Path) -> bool:
+    """For a folder of another name, by the beginnings of its first files."""
+    paths = (Path(entry.path) for entry in entries(folder) if entry.is_file())
+    for path in itertools.islice(paths, 100):
+        with reading(path, "a list of family::item features"), path.open("rb") as file:
+            if re.search(rb"^\W*\w+ *::", file.read(4096), re.MULTILINE):
+                return True
+    return False
+
+
 def read_drebin(folder: Path) -> Dataset:
     """Rows are the apps in order of file name; columns are all their features, sorted."""
     import scipy.sparse  # slow to import, and needed by this reader alone
 
     folder = folder.absolute() / _APPS if (folder / _APPS).is_dir() else folder.absolute()
-    with reading(folder, "a folder of feature lists"):
-        files = sorted(path for path in folder.iterdir() if path.is_file() and not path.name.startswith("."))
-    apps = [path for path in files if path.name.lower() not in _STRAY]
+    apps = [Path(e.path) for e in entries(folder) if e.is_file() and e.name.lower() not in _STRAY]
     seen: dict[str, int] = {}
     rows = [np.array([seen.setdefault(name, len(seen)) for name in _read_app(app)], np.int32) for app in apps]
     if not seen:

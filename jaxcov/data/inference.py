@@ -130,7 +130,8 @@ def _check_whole(data: Dataset, rules: FeatureRules) -> None:
     """Rules in the wrong order or with the wrong scale show as integer features that are not whole."""
     for first_row, x in data.chunks():
         raw = x * rules.scale + rules.mean
-        slack = 0.02 + 4 * np.spacing(np.abs(x)) * rules.scale
+        # Wider values may have been float32 once, as in a CSV file.
+        slack = 0.02 + 4 * np.spacing(np.abs(x, dtype="f2" if x.itemsize == 2 else "f4")) * rules.scale
         if (wrong := rules.integer & (np.abs(raw - raw.round()) > slack)).any():
             row, column = np.argwhere(wrong)[0]
             raise InputError(
@@ -151,6 +152,11 @@ def _fitted_rules(data: Dataset, seen: _Columns, path: Path | None) -> FeatureRu
     rules = read_rules(path)
     if len(rules.names) != count:
         raise InputError(f"{path} has rules for {len(rules.names)} features, but the data has {count}")
+    for column, (name, ruled) in enumerate(zip(data.features or (), rules.names, strict=False)):
+        if name != ruled and name in rules.names:
+            raise InputError(
+                f"column {column} of the inputs is {name!r}, but {path} has {ruled!r} in that place"
+            )
     if data.x.dtype.kind != "f":
         return rules._replace(integer=whole, mean=zeros, scale=ones)
     if rules.integer.any() and whole[rules.integer].all():

@@ -4,17 +4,25 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxcov.data.dataset import Dataset
+from jaxcov.data.text import some
 from jaxcov.errors import InputError
+
+_NO_LABELS = "give --y_key for another array than y, --label_file, or a subfolder of images for each class"
+
+
+def _label_of(data: Dataset, wrong: Bool[np.ndarray, " rows"]) -> str:
+    return f"the label of {data.describe_row(int(wrong.argmax()))}"
 
 
 def _columns(data: Dataset) -> Float[np.ndarray, "rows columns"]:
     if data.y is None:
-        raise InputError(f"{data.source or 'the data'} has no labels; if they are not called y, give --y_key")
+        advice = "name their column with --label_column" if data.options.label_column else _NO_LABELS
+        raise InputError(f"{data.source or 'the data'} has no labels; {advice}")
     if data.y.dtype.kind not in "buif":
         raise InputError(f"the labels must be numbers, got {data.y.dtype}")
     y = data.y.reshape(len(data), -1).astype(float)
     if not (finite := np.isfinite(y).all(axis=1)).all():
-        raise InputError(f"the label of row {data.first_row + finite.argmin()} is a NaN or an infinity")
+        raise InputError(f"{_label_of(data, ~finite)} is a NaN or an infinity, or is missing")
     return y
 
 
@@ -25,23 +33,27 @@ def _is_distribution(y: Float[np.ndarray, "rows columns"]) -> Bool[np.ndarray, "
 def class_labels(data: Dataset, classes: int | None = None) -> Int[np.ndarray, " rows"]:
     """From class numbers or one-hot rows."""
     y = _columns(data)
+    if data.classes_sorted and data.classes and classes not in (None, len(data.classes)):
+        raise InputError(
+            f"the model has {classes} classes but the data names {len(data.classes)} ({some(data.classes)}), "
+            "so their numbers are unknown; list the model's classes in order with --class_names, "
+            "or give --ignore_labels"
+        )
     if y.shape[1] > 1 and classes not in (None, y.shape[1]):
         raise InputError(f"the model has {classes} classes, but each label holds {y.shape[1]} numbers")
     if y.shape[1] > 1 and not (fits := _is_distribution(y)).all():
-        raise InputError(
-            f"the label of row {data.first_row + fits.argmin()} is neither a class number nor one-hot"
-        )
+        raise InputError(f"{_label_of(data, ~fits)} is neither a class number nor one-hot")
     y = y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0]
     if (wrong := (y % 1 != 0) | (y < 0) | (y >= (classes or 2**31))).any():
         wanted = f"one of the model's classes, 0 to {classes - 1}" if classes else "a class number"
-        raise InputError(
-            f"the label of row {data.first_row + wrong.argmax()}, {y[wrong][0]:g}, is not {wanted}"
-        )
+        raise InputError(f"{_label_of(data, wrong)}, {y[wrong][0]:g}, is not {wanted}")
     return y.astype(np.int32)
 
 
 def target_values(data: Dataset, outputs: int | None = None) -> Float[np.ndarray, "rows outputs"]:
     y = _columns(data)
+    if data.classes_sorted and data.classes:
+        raise InputError(f"regression needs numbers, but the labels are names: {some(data.classes)}")
     if outputs not in (None, y.shape[1]):
         raise InputError(f"the model has {outputs} outputs, but each label holds {y.shape[1]} numbers")
     return y.astype(np.float32)

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcov.data.arrays import open_npz
+from jaxcov.data.numerals import Notation, is_number
 from jaxcov.data.text import read_table
 from jaxcov.errors import InputError, choose
 from jaxcov.files import reading
@@ -39,24 +40,20 @@ class FeatureRules(NamedTuple):
     high: Float[np.ndarray, " features"]
 
 
-def _number(column: str, cell: str) -> float:
-    if not cell:
-        return _NUMBERS[column]
-    if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell):
-        raise InputError(
-            f"{column} {cell!r} is ambiguous; write it with a decimal point or without the comma"
-        )
+def _number(column: str, cell: str, notation: Notation) -> float:
     try:
-        number = float(cell.replace(",", ".").replace("−", "-"))
-    except ValueError:
-        raise InputError(f"{column} {cell!r} is not a number") from None
-    return number
+        return notation.number(cell) if cell else _NUMBERS[column]
+    except InputError as error:
+        advice = "; write it with no thousands separator, or with one more decimal" * is_number(cell)
+        raise InputError(f"{column} {error}{advice}") from None
 
 
 def _read_csv(path: Path) -> FeatureRules:
     names: list[str] = []
     columns = []
-    for line, row in read_table(path, "rule").items():
+    table, notation = read_table(path, "rule"), Notation()
+    notation.learn(row.get(name, "") for row in table.values() for name in _NUMBERS)
+    for line, row in table.items():
         if unknown := [
             name
             for name in row
@@ -66,7 +63,8 @@ def _read_csv(path: Path) -> FeatureRules:
         try:
             moves = choose("rule", re.sub("[ _]", "-", row["rule"]), _RULES)
             integer = choose("answer for integer", row.get("integer") or "no", _ANSWERS)
-            columns.append((*moves, integer, *(_number(name, row.get(name, "")) for name in _NUMBERS)))
+            numbers = (_number(name, row.get(name, ""), notation) for name in _NUMBERS)
+            columns.append((*moves, integer, *numbers))
         except InputError as error:
             raise InputError(f"line {line}: {error}") from None
         names.append(row.get("feature") or f"feature {len(names)}")

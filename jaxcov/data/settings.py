@@ -1,0 +1,109 @@
+"""How to read a data set. Readers record what they infer here too, so that a run can be repeated."""
+
+import csv
+import io
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from jaxcov.files import as_path
+from jaxcov.options import SWITCH, TEXT, Kind, Options, option, pair, whole
+
+NO_COLUMN = "none"
+LIST_FILES = (".txt", ".json")
+
+Hint = tuple[int | None, ...] | None  # a model's input shape: channels last, no batch, None where open
+
+_SIDE = whole(1, 2**14)
+
+
+def usual_split(training: bool) -> str:
+    return "train" if training else "test"
+
+
+def listed(names: str | None) -> list[str]:
+    """The names in a setting such as --ignore_columns."""
+    return [name.strip() for name in next(csv.reader([names or ""], skipinitialspace=True))]
+
+
+def _parse_rows(value: Any) -> str:
+    if isinstance(value, slice | range) and value.step in (None, 1):
+        value = f"{value.start or 0}:{'' if value.stop is None else value.stop}"
+    start, stop = (part.strip() for part in value.split(":")) if isinstance(value, str) else map(str, value)
+    if not all(part.isdecimal() for part in (start, stop) if part):
+        raise ValueError
+    return f"{start or 0}:{stop}"
+
+
+def _parse_names(value: Any) -> str:
+    """As one line of CSV, so that a name with a comma survives a flag file."""
+    if re.search("[\r\n]", value if isinstance(value, str) else ""):
+        raise ValueError
+    names = listed(str(value)) if isinstance(value, str | int) else [str(name) for name in value]
+    if not names or not all(names):
+        raise ValueError
+    csv.writer(line := io.StringIO(), lineterminator="").writerow(names)
+    return line.getvalue()
+
+
+def _parse_path(value: Any) -> str:
+    return str(as_path(value).absolute())
+
+
+def _parse_classes(value: Any) -> str:
+    return _parse_path(value) if str(value).lower().endswith(LIST_FILES) else _parse_names(value)
+
+
+def _parse_shape(value: Any) -> tuple[int, ...]:
+    parts = re.split("[,x×]", str(value)) if isinstance(value, str | int) else list(value)
+    if not 1 <= len(parts) <= 3:
+        raise ValueError
+    return tuple(map(whole(1).parse, parts))
+
+
+def _one_of(*choices: Any) -> Kind:
+    spelt = list(map(str, choices))
+    return Kind(" or ".join(map(repr, choices)), lambda value: choices[spelt.index(str(value))])
+
+
+@dataclass(frozen=True)
+class DataOptions(Options):
+    split: str | None = option(
+        TEXT, None, "The part of an .npz, a folder or a named set. By default test, or train for training."
+    )
+    rows: str | None = option(
+        Kind("START:STOP, such as 0:2000", _parse_rows), None, "Rows to use, as START:STOP."
+    )
+    x_key: str | None = option(TEXT, None, "The array of inputs in an .npz, if it is not x.")
+    y_key: str | None = option(TEXT, None, "The array of labels in an .npz, if it is not y.")
+    resize: tuple[int, int] | None = option(
+        pair(_SIDE, repeat=True), None, "Scales images to HEIGHT,WIDTH. Image files default to the model's."
+    )
+    short_side: int | None = option(
+        _SIDE, None, "Scales an image's shorter side to this and crops the centre, instead of stretching."
+    )
+    channels: int | None = option(_one_of(1, 3), None, "Converts images to grey (1) or RGB (3).")
+    label_column: str | None = option(
+        Kind("a name or a number", lambda value: str(value).strip()),
+        None,
+        f"A table's column of labels: a name, a number (0 is the first, -1 the last), or {NO_COLUMN}.",
+    )
+    ignore_columns: str | None = option(
+        Kind("names or numbers, as A,B", _parse_names), None, "A table's columns to leave out, as A,B."
+    )
+    header: bool | None = option(SWITCH, None, "Whether a table has a line of column names.")
+    decimal: str | None = option(_one_of(".", ","), None, "A table's decimal mark, to settle 1,234 or 1.234.")
+    row_shape: tuple[int, ...] | None = option(
+        Kind("one to three sizes, such as 28,28", _parse_shape),
+        None,
+        "The shape of each row of a table, such as 28,28 for pixels.",
+    )
+    label_file: str | None = option(
+        Kind("a path", _parse_path), None, "Labels kept apart: an .npy or IDX file, or one on each line."
+    )
+    class_names: str | None = option(
+        Kind("names, as A,B, or a .txt or .json file", _parse_classes),
+        None,
+        "The model's classes in order, as A,B or a .txt or .json file. By default the data's, sorted.",
+    )
+    ignore_labels: bool | None = option(SWITCH, None, "Reads the inputs alone.")
