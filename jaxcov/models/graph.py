@@ -10,7 +10,7 @@ from typing import Any
 from jaxcov.errors import InputError
 from jaxcov.models.activations import HEADS
 from jaxcov.models.activations import activation as parse_activation
-from jaxcov.models.ops import Dropout, Embedding, Op, Reshape, Shape, Transpose, Weight, Windowed
+from jaxcov.models.ops import Dropout, Op, Reshape, Shape, Transpose, Weight, Windowed
 
 INPUT = ""  # how a node names the graph's input; no layer can have this name
 MAX_LAYERS = 10_000
@@ -54,7 +54,7 @@ class Graph:
         """How many tokens there are, if the input holds their numbers."""
         tokens = {INPUT}
         for node in self.nodes:
-            if node.inputs[0] in tokens and isinstance(node.op, Embedding):
+            if node.inputs[0] in tokens and hasattr(node.op, "vocabulary"):
                 return node.op.vocabulary
             if node.inputs[0] in tokens and isinstance(node.op, Reshape | Transpose):
                 tokens.add(node.name)

@@ -10,13 +10,18 @@ from typing import Any
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import Blueprint
 
+_FRAMEWORKS = ("flax.linen", "flax.nnx", "torch.nn")
+
 
 def is_factory(spec: str) -> bool:
     return bool(re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", spec)) and not Path(spec).exists()
 
 
 def call_factory(spec: str) -> Any:
-    """What the function package.module:function returns. The working folder is searched last."""
+    """What the function package.module:function returns. The working folder is searched last.
+
+    The name may also be that of a module, or of a tuple, that is made already.
+    """
     module, _, function = spec.partition(":")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
@@ -24,8 +29,9 @@ def call_factory(spec: str) -> Any:
         found: Any = importlib.import_module(module.removesuffix(".py"))
         for name in function.split("."):
             found = getattr(found, name)
-        return found()
-    except Exception as error:  # the user's code may raise anything
+        is_made = isinstance(found, tuple) or any(_is(found, package, "Module") for package in _FRAMEWORKS)
+        return found if is_made else found()
+    except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise InputError(f"--model={spec} failed with {type(error).__name__}: {error}") from error
 
 
@@ -38,7 +44,7 @@ def live_blueprint(spec: Any) -> tuple[Blueprint, str]:
     """From a module, or a tuple of it with its variables, an example or both. Also gives its name."""
     module, *rest = spec if isinstance(spec, tuple) and spec else (spec,)
     variables = [part for part in rest if isinstance(part, Mapping)]
-    examples = [part for part in rest if not isinstance(part, Mapping)]
+    examples = [part for part in rest if not isinstance(part, Mapping | None)]
     if max(len(variables), len(examples)) > 1:
         raise InputError("a module may come with one example batch and, for Flax linen, one set of variables")
     example, name = examples[0] if examples else None, type(module).__name__

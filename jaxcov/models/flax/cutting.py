@@ -1,0 +1,124 @@
+"""Cuts a trace into the nodes of a graph: at each layer, and around each operation that it recognises."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Mapping
+
+from jaxcov.models import ops
+from jaxcov.models.flax.patterns import Match, recognise
+from jaxcov.models.flax.terms import Term
+from jaxcov.models.flax.traced import Tokens, traced
+from jaxcov.models.graph import INPUT, Builder, Graph
+from jaxcov.models.module import Params
+
+
+def _as_layer(term: Term, uses: Counter[Term]) -> Match | None:
+    if term.kind != "mark" or not term.layer:
+        return None
+    (result,) = term.args
+    if term.layer.dropout is not None:
+        return Match(ops.Dropout(term.layer.dropout), term.args)
+    if result.layer or result.kind == "input" or uses[result] > 1:
+        return Match(ops.Activate(), term.args)
+    match = None if term.layer.whole else recognise(result)
+    # A closing product or sum, as in RMSNorm, would part the layer from its weights.
+    return None if match and isinstance(match.op, ops.Merge) else match
+
+
+def _cuts(terms: list[Term], output: Term) -> dict[Term, Match | None]:
+    """The terms that become nodes, in running order, each with its operation if that is recognised."""
+    uses = Counter(arg for term in terms for arg in term.args)
+    cuts: dict[Term, Match | None] = {}
+    readers: dict[Term, set[Term]] = defaultdict(set)
+    for term in reversed(terms):
+        wanted = term.layer or term is output
+        if not term.varies or term.kind == "input" or not (wanted or readers[term]):
+            continue
+        match = _as_layer(term, uses) if term.layer else recognise(term)
+        inside = not wanted and len(readers[term]) == 1 and not cuts[next(iter(readers[term]))]
+        # Amid unrecognised code a node pays only if it can be lowered, or shows how the input is scaled.
+        scales = match and isinstance(match.op, ops.Rescale) and match.inputs[0].kind == "input"
+        if inside and not scales and not (match and isinstance(match.op, ops.Windowed)):
+            for arg in term.args:
+                readers[arg] |= readers[term]
+            continue
+        cuts[term] = match
+        for arg in match.inputs if match else term.args:
+            readers[arg].add(term)
+    return dict(reversed(cuts.items()))
+
+
+def _unique(name: str, taken: Container[str]) -> str:
+    names = itertools.chain([name], (f"{name}:{n}" for n in itertools.count(2)))
+    return next(name for name in names if name not in taken)
+
+
+def _owner(weights: Iterable[Term]) -> tuple[str, ...]:
+    """The path of the innermost module that holds them all."""
+    columns = zip(*(weight.params["path"][:-1] for weight in weights), strict=False)
+    return tuple(column[0] for column in itertools.takewhile(lambda keys: len(set(keys)) == 1, columns))
+
+
+def _upstream(root: Term, nodes: Container[Term]) -> list[Term]:
+    """All from the nearest nodes to `root`, in running order."""
+    order: dict[Term, None] = {}
+    stack = [root]
+    while stack:
+        args = () if stack[-1] in nodes else stack[-1].args
+        if waiting := [arg for arg in args if arg not in order]:
+            stack += reversed(waiting)
+        else:
+            order[stack.pop()] = None
+    return list(order)
+
+
+class _Cutter:
+    def __init__(self, x: Term) -> None:
+        self.builder, self.names = Builder(x.node_shape), {x: INPUT}
+        self.held: dict[str, Mapping[str, Term]] = {}  # the weights of the nodes that are not tied
+        self.holders: dict[Term, str] = {}
+
+    def holder(self, weights: Mapping[str, Term]) -> str | None:
+        """The earlier node that holds them all, under these names."""
+        name = next((self.holders.get(weight) for weight in weights.values()), None)
+        return name if name and weights == self.held[name] else None
+
+    def unrecognised(self, root: Term) -> Match:
+        terms = _upstream(root, self.names)
+        inputs, needed = [t for t in terms if t in self.names], [t for t in terms if t.kind == "weight"]
+        weights = dict(self.held[self.holders[needed[0]]]) if needed and needed[0] in self.holders else {}
+        if not set(needed) <= set(weights.values()):
+            weights, depth = {}, len(_owner(needed))
+            for weight in needed:
+                weights[_unique("/".join(weight.params["path"][depth:]), weights)] = weight
+        steps = [term for term in terms if term not in self.names and term.kind != "weight"]
+        return Match(traced(steps, weights, inputs), tuple(inputs), weights)
+
+    def add(self, term: Term, match: Match | None) -> None:
+        # Weights that no tie can share are copied. As traced code, the copies are never trained apart.
+        if match and any(map(self.holders.get, match.weights.values())) and not self.holder(match.weights):
+            match = None
+        op, inputs, weights, activation = match or self.unrecognised(term)
+        step = activation.partition(":")[0] if activation != "linear" else type(op).__name__.lower()
+        name = term.layer.name if term.layer else f"({'/'.join(_owner(weights.values())) or step})"
+        name, tied = _unique(name, self.builder.shapes), self.holder(weights)
+        if weights and not tied:
+            self.held[name] = weights
+            self.holders = dict.fromkeys(weights.values(), name) | self.holders
+        sources = (self.names[source] for source in inputs)
+        self.builder.add(name, op, *sources, activation=activation, inner=not term.layer, tied=tied)
+        self.names[term] = name
+
+
+def cut(terms: list[Term], x: Term, output: Term, vocabulary: int | None) -> tuple[Graph, Params]:
+    cutter, cuts = _Cutter(x), _cuts(terms, output)
+    builder = cutter.builder
+    embedded = any(m and isinstance(m.op, ops.Embedding) and m.inputs == (x,) for m in cuts.values())
+    if vocabulary and not embedded:
+        cutter.names[x] = builder.add("(tokens)", Tokens(vocabulary), inner=True)
+    for term, match in cuts.items():
+        cutter.add(term, match)
+    if builder.last != cutter.names[output] or output is x:
+        builder.add("(output)", ops.Reshape(output.node_shape), cutter.names[output], inner=True)
+    params = {name: {key: w.params["value"] for key, w in held.items()} for name, held in cutter.held.items()}
+    return builder.graph(), params

@@ -1,0 +1,165 @@
+"""From a module as a pure function to a blueprint, whose graphs are checked against that function."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcov.errors import InputError
+from jaxcov.models.blueprint import Blueprint
+from jaxcov.models.flax.cutting import cut
+from jaxcov.models.flax.taps import is_float
+from jaxcov.models.flax.terms import Term, keep_layers, nested, unfold, vocabulary
+from jaxcov.models.graph import Graph, MisfitError
+from jaxcov.models.model import Model
+from jaxcov.models.module import Params
+from jaxcov.models.ops import Shape, Tensor
+
+# Arguments and attributes that choose the mode, with their values for inference.
+INFERENCE = dict.fromkeys(("train", "training", "is_training", "is_train"), False) | dict.fromkeys(
+    ("deterministic", "use_running_average", "inference"), True
+)
+_OUTPUT_KEYS = ("logits", "output", "outputs", "out", "probs", "probabilities", "prediction", "predictions")
+_TRIAL_ROWS = 3
+_ANY_TOKEN = 2**24  # the vocabulary of a module that takes integers and does not show how many
+
+Path = tuple[str, ...]
+
+
+class Pure(NamedTuple):
+    """A module in inference mode."""
+
+    name: str
+    variables: list[tuple[Path, Any]]
+    # From the variables' values and a batch, to the module's result and their values afterwards.
+    apply: Callable[[list[Any], Tensor], tuple[Any, list[Any]]]
+    has_rngs: bool = False
+
+
+def inference_arguments(module: Any) -> dict[str, Any]:
+    if not callable(module):
+        raise InputError(f"{type(module).__name__} has no __call__; wrap it in a module that has one")
+    taken = list(inspect.signature(module.__call__).parameters)[1:]
+    return {name: value for name, value in INFERENCE.items() if name in taken}
+
+
+def not_in_inference(name: str, symptom: str) -> InputError:
+    return InputError(
+        f"{name} {symptom} even in inference mode. Its __call__ should take train, training or "
+        "deterministic, and pass that on to its Dropout and BatchNorm layers"
+    )
+
+
+def _output(name: str, result: Any) -> Any:
+    if is_float(result):
+        return result
+    for key in _OUTPUT_KEYS:
+        if is_float(part := result.get(key) if isinstance(result, Mapping) else getattr(result, key, None)):
+            return part
+    floats = [leaf for leaf in jax.tree.leaves(result) if is_float(leaf)]
+    if len(floats) == 1:
+        return floats[0]
+    if isinstance(result, tuple | list) and (parts := list(filter(is_float, result))):
+        if len(parts) > 1:
+            warnings.warn(f"{name} gives {len(parts)} arrays; the first is taken as its output", stacklevel=1)
+        return parts[0]
+    got = f"a dict of {', '.join(map(str, result))}" if isinstance(result, Mapping) else "no such array"
+    raise InputError(
+        f"{name} must give an array of floats, alone, first in a tuple or under the key 'logits'; got {got}"
+    )
+
+
+def _has_spare_axis(term: Term) -> bool:
+    """Flax's convolutions fold such an axis into the batch, so a wrong shape can run by accident."""
+    if term.kind != "conv_general_dilated" or not (x := term.args[0]).varies:
+        return False
+    return x.shape[0] != 1 or (x.kind == "reshape" and len(x.args[0].shape) > len(x.shape))
+
+
+class _Importer:
+    def __init__(self, module: Pure, guessing: bool) -> None:
+        self.module, self.guessing = module, guessing
+        for path, value in module.variables:
+            is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
+            if not is_array or jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key):
+                raise InputError(f"variable {'/'.join(path)} of {module.name} is not an array of numbers")
+        arrays = [np.asarray(value) for _, value in module.variables]
+        self.dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays]
+        self.values = [
+            array.astype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)
+            for array, dtype in zip(arrays, self.dtypes, strict=True)
+        ]
+
+    def run(self, values: list[Any], x: Tensor, integers: bool) -> tuple[Tensor, list[Any]]:
+        values = [value.astype(dtype) for value, dtype in zip(values, self.dtypes, strict=True)]
+        try:
+            with jax.default_matmul_precision("highest"):
+                result, after = self.module.apply(values, x.astype(jnp.int32) if integers else x)
+        except InputError:
+            raise
+        except Exception as error:  # the user's code may raise anything
+            cause = f"{type(error).__name__}: {str(error).partition(' (https://')[0]}"
+            raise MisfitError(f"{self.module.name} fails on a batch of shape {x.shape}: {cause}") from error
+        changes = [jnp.any((a != b) & (a == a)) for a, b in zip(values, after, strict=True)]
+        return _output(self.module.name, result).astype(jnp.float32), changes
+
+    def trace(self, x: Term) -> tuple[Any, bool]:
+        """The jaxpr, and whether the module insists on integers."""
+        errors = []
+        for integers in (False, True):
+            try:
+                jaxpr = jax.make_jaxpr(lambda w, x, i=integers: self.run(w, x, i)[0])(self.values, x.aval)
+                return jaxpr, integers
+            except MisfitError as error:
+                errors.append(error)
+        raise errors["integer" in str(errors[0])]
+
+    def build(self, shape: Shape) -> tuple[Graph, Params]:
+        name, x = self.module.name, Term("input", aval=jax.ShapeDtypeStruct((1, *shape), jnp.float32))
+        jaxpr, integers = self.trace(x)
+        if self.module.has_rngs and any(each.primitive.name == "random_bits" for each in nested({"": jaxpr})):
+            raise not_in_inference(name, "draws random numbers")
+        held = zip(self.module.variables, self.values, jaxpr.in_avals, strict=False)
+        weights = [
+            Term("weight", (), {"path": path, "value": value}, aval) for (path, _), value, aval in held
+        ]
+        terms: list[Term] = []
+        output = keep_layers(terms, *unfold(jaxpr, [*weights, x], terms))
+        if not output.varies:
+            raise InputError(f"the output of {name} does not depend on its input")
+        if self.guessing and len(shape) <= 3 and any(map(_has_spare_axis, terms)):
+            raise MisfitError(f"{name} convolves parts of an input of shape {shape} apart; give an example")
+        graph, params = cut(terms, x, output, vocabulary(terms, x) or _ANY_TOKEN * integers)
+        halves = any(term.is_a(jnp.bfloat16) or term.is_a(jnp.float16) for term in terms)
+        self.check(Model(graph, params), integers, 5e-2 if halves else 1e-3)
+        return graph, params
+
+    def check(self, model: Model, integers: bool, tolerance: float) -> None:
+        """The graph was traced for one input, and must give for several what the module gives."""
+        name, shape, tokens = self.module.name, model.graph.input_shape, model.graph.vocabulary
+        x = np.random.default_rng(0).random((_TRIAL_ROWS, *shape), np.float32)
+        x = np.floor(x * (2 if tokens == _ANY_TOKEN else tokens)) if tokens else x
+        expected, changes = jax.device_get(jax.jit(lambda w, x: self.run(w, x, integers))(self.values, x))
+        if any(changes):
+            raise not_in_inference(name, f"changes {'/'.join(self.module.variables[np.argmax(changes)][0])}")
+        got, scale = np.asarray(model(x)), np.abs(expected[np.isfinite(expected)]).max(initial=0)
+        margin = tolerance * scale + 1e-5
+        if got.shape != expected.shape or not np.allclose(got, expected, 0, margin, equal_nan=True):
+            raise MisfitError(
+                f"{name} does not give one output for each input of a batch of shape {x.shape}, whatever the "
+                "other inputs are. The batch must be the first axis, of an example too"
+            )
+
+
+def blueprint(module: Pure, example: Any) -> Blueprint:
+    if example is not None and len(np.shape(example)) < 2:
+        raise InputError(
+            "the example must be one array, a batch of inputs with the batch first; "
+            f"got a {type(example).__name__} of shape {np.shape(example)}"
+        )
+    shape = None if example is None else tuple(np.shape(example))[1:]
+    return Blueprint(shape, _Importer(module, guessing=example is None).build)

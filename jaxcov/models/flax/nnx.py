@@ -1,0 +1,64 @@
+"""Flax NNX modules."""
+
+import functools
+import inspect
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+
+from jaxcov.models.blueprint import Blueprint
+from jaxcov.models.flax.importing import INFERENCE, Pure, blueprint, inference_arguments
+from jaxcov.models.flax.taps import tap
+from jaxcov.models.ops import Tensor
+
+_NOT_WEIGHTS = nnx.Any(nnx.RngState, nnx.Intermediate)
+
+
+@functools.cache
+def _tapped(kind: type, pytree: bool) -> type:
+    """A subclass whose methods mark their results. NNX has no interceptors."""
+
+    def method(name: str) -> Callable[..., Any]:
+        @functools.wraps(getattr(kind, name))
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+            run = functools.partial(getattr(super(subclass, self), name), *args, **kwargs)
+            return tap(self, self.jaxcov_path, nnx, run)
+
+        return call
+
+    def is_tapped(name: str) -> bool:
+        own = not name.startswith("_") and not hasattr(nnx.Module, name)
+        return name == "__call__" or (own and inspect.isfunction(inspect.getattr_static(kind, name)))
+
+    methods = {name: method(name) for name in filter(is_tapped, dir(kind))}
+    subclass: Any = types.new_class(kind.__name__, (kind,), {"pytree": pytree}, lambda it: it.update(methods))
+    return subclass
+
+
+def nnx_blueprint(module: nnx.Module, example: Any) -> Blueprint:
+    name, arguments, module = type(module).__name__, inference_arguments(module), nnx.clone(module)
+    rngs = inspect.signature(module.__call__).parameters.get("rngs")
+    module.eval()
+    for path, part in list(nnx.iter_modules(module)):
+        if isinstance(part, nnx.List | nnx.Dict):
+            continue
+        for key, value in INFERENCE.items():
+            if isinstance(vars(part).get(key), bool):
+                setattr(part, key, value)
+        part.jaxcov_path = tuple(path)  # type: ignore[attr-defined]
+        object.__setattr__(part, "__class__", _tapped(type(part), not jax.tree_util.all_leaves([part])))
+    structure, (others, state) = nnx.graphdef(module), nnx.state(module, _NOT_WEIGHTS, ...)
+    leaves, tree = jax.tree.flatten(state)
+    paths = [tuple(map(str, path)) for path, each in nnx.to_flat_state(state) for _ in jax.tree.leaves(each)]
+
+    def apply(values: list[Any], x: Tensor) -> tuple[Any, list[Any]]:
+        fresh: Any = nnx.merge(structure, others, jax.tree.unflatten(tree, values), copy=True)
+        keys = {"rngs": nnx.Rngs(0)} if rngs and rngs.default is rngs.empty else {}
+        result = fresh(x, **arguments, **keys)
+        after = dict(nnx.to_flat_state(nnx.state(fresh)))
+        return result, jax.tree.leaves([after[path] for path, _ in nnx.to_flat_state(state)])
+
+    return blueprint(Pure(name, list(zip(paths, leaves, strict=True)), apply, has_rngs=True), example)
