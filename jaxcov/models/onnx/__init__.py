@@ -1,0 +1,1 @@
+"""ONNX graphs, translated into channels-last layers."""

@@ -1,0 +1,12 @@
+"""Importing this package fills the registry."""
+
+from jaxcov.models.onnx.converters import (  # noqa: F401
+    elements,
+    indexing,
+    products,
+    recurrent,
+    resizing,
+    shapes,
+    statistics,
+    windows,
+)

@@ -1,0 +1,126 @@
+"""Operations that pick parts of a tensor. Picking rows of a constant table by the input is an embedding."""
+
+import itertools
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from jaxcov.models.onnx.network import Network
+from jaxcov.models.onnx.registry import converts, only
+from jaxcov.models.onnx.views import MIXES, Batch, Unsupported, Value, View, aligned
+from jaxcov.models.ops import Embedding, Slice
+from jaxcov.models.ops.tensor import Apply, Move
+
+_EXACT = 2**24  # float32 holds every whole number up to this
+
+
+def sliced(net: Network, x: View, ranges: dict[int, range]) -> View:
+    ranges = {x.across(axis)[0]: r for axis, r in ranges.items() if r != range(x.full_shape[axis])}
+    if not ranges:
+        return x
+    axes = x.axes(also=ranges)
+    every = (ranges.get(axis, range(x.shape[axis])) for axis in axes)
+    return net.through(
+        Slice(tuple((r.start, None if r.stop < 0 else r.stop, r.step) for r in every)), x, axes
+    )
+
+
+def _part(net: Network, x: View, ranges: dict[int, range]) -> Value:
+    """A node cannot be empty, but an empty part is a constant."""
+    ranges = {axis % x.ndim: r for axis, r in ranges.items()}
+    shape = [len(ranges.get(axis, range(n))) for axis, n in enumerate(x.full_shape)]
+    return sliced(net, x, ranges) if all(shape) else np.zeros(shape, x.dtype)
+
+
+@converts("Slice")
+def slice_(
+    net: Network,
+    x: View,
+    starts: list[int],
+    ends: list[int],
+    axes: list[int] | None = None,
+    steps: list[int] | None = None,
+) -> Value:
+    given = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
+    sizes = x.full_shape
+    return _part(net, x, {i: range(sizes[i])[max(a, -sizes[i]) : b : step] for i, a, b, step in given})
+
+
+@converts("Split")
+def split(
+    net: Network, x: View, split: list[int] | None = None, *, axis: int = 0, num_outputs: int = 0
+) -> list[Value]:
+    length, parts = x.full_shape[axis], len(net.wanted)
+    ends = itertools.accumulate(split or [-(-length // parts)] * parts, initial=0)
+    return [_part(net, x, {axis: range(length)[a:b]}) for a, b in itertools.pairwise(ends)]
+
+
+def _embed(net: Network, table: np.ndarray, tokens: View) -> View:
+    if tokens.node.op == Apply("trunc"):  # an embedding does that itself
+        tokens = replace(tokens, node=tokens.node.inputs[0])
+    axes, rank = [axis for axis, n in enumerate(tokens.shape) if n > 1], tokens.ndim
+    axes = axes or list(range(rank))[-1:]
+    node = net.add(Embedding(*table.shape), net.lay(tokens, axes), embeddings=table)
+    node = node if rank else net.shaped(node, table.shape[1:])
+    return View.of(node, [*axes, rank], rank + 1, tokens.batch)
+
+
+def _own_rows(batch: Batch, at: np.ndarray) -> tuple[np.ndarray, Batch]:
+    """Indices into the batch's axis as those of one input, if each input picks from its own rows alone."""
+    outer, owner, inner = at // (batch.inner * batch.size), at // batch.inner % batch.size, at % batch.inner
+    for axis, n in enumerate(at.shape):
+        if n == batch.size and (np.moveaxis(owner, axis, -1) == np.arange(n)).all():
+            found = Batch(axis, 1, n)
+            return found.one_of(outer * batch.inner + inner), found
+    raise Unsupported(MIXES)
+
+
+@converts("Gather")
+def gather(net: Network, x: Value, at: Value, *, axis: int = 0) -> View:
+    axis %= x.ndim
+    if isinstance(x, np.ndarray) and isinstance(at, View) and axis == 0 and x.ndim == 2:
+        return _embed(net, x, at)
+    x, picked = net.lift(x), at.batch if isinstance(at, View) else None
+    length, batch = x.full_shape[axis], x.batch
+    if length > _EXACT:
+        raise Unsupported(f"picking among more than {_EXACT:,} values is not supported")
+    if isinstance(at, np.ndarray):
+        if ((at < -length) | (at >= length)).any():
+            raise ValueError(f"it reads beyond an axis of size {length}")
+        at = np.asarray(at % length)
+        if at.size == 1:
+            y = sliced(net, x, {axis: range(at.item(), at.item() + 1)})
+            return net.reshape(y, (*y.full_shape[:axis], *at.shape, *y.full_shape[axis + 1 :]))
+        if batch and batch.axis == axis:
+            (at, picked), batch = _own_rows(batch, at), None
+    if batch and (picked or batch.axis == axis):
+        raise Unsupported(MIXES)
+    batch = picked.moved(axis) if picked else batch and batch.moved((at.ndim - 1) * (batch.axis > axis))
+    axes, grown = x.axes(also=[axis]), max(at.ndim, 1)
+    node = net.add(Move("take", (axes.index(axis),)), net.lay(x, axes), net.lay(at, range(at.ndim)))
+    after = [j for i in axes for j in (range(i, i + grown) if i == axis else [i + (grown - 1) * (i > axis)])]
+    y = View.of(node, after, x.ndim + grown - 1, None)
+    return replace(net.reshape(y, (*x.shape[:axis], *at.shape, *x.shape[axis + 1 :])), batch=batch)
+
+
+@converts("GatherND")
+def gather_points(net: Network, x: View, indices: np.ndarray, *, batch_dims: int = 0) -> View:
+    only("batch_dims", batch_dims, 0)
+    grid, rest = x.full_shape[: indices.shape[-1]], x.full_shape[indices.shape[-1] :]
+    points = np.moveaxis(np.where(indices < 0, indices + grid, indices), -1, 0)
+    at = np.asarray(np.ravel_multi_index(tuple(points), grid))
+    return gather(net, net.reshape(x, (math.prod(grid), *rest)), at)
+
+
+@converts("GatherElements")
+def gather_elements(net: Network, x: Value, at: Value, *, axis: int = 0) -> View:
+    if isinstance(x, View):
+        x.across(axis)
+    elif isinstance(at, View):
+        at.across(axis)
+    (x, at), batch = aligned((x, at))
+    x, axes = net.lift(x), range(x.ndim)
+    fitted = {i: range(n) for i, n in enumerate(at.shape) if i != axis % x.ndim and n < x.shape[i]}
+    node = net.add(Move("take_along", (axis,)), net.lay(sliced(net, x, fitted), axes), net.lay(at, axes))
+    return View.of(node, axes, x.ndim, batch)

@@ -1,0 +1,130 @@
+"""From drafts to a graph: what is unread goes, a layer takes in its bias and activation, and all get names."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxcov.models.graph import INPUT, Builder, Graph
+from jaxcov.models.module import Params
+from jaxcov.models.onnx.network import Network
+from jaxcov.models.onnx.views import Draft
+from jaxcov.models.ops import Activate, Conv, ConvTranspose, Dense, Embedding, Reshape, Transpose
+from jaxcov.models.ops.tensor import Move, PerChannel
+
+
+def _live(drafts: Sequence[Draft], roots: Sequence[Draft]) -> list[Draft]:
+    live = set(roots)
+    for draft in reversed(drafts):
+        if draft in live:
+            live.update(draft.inputs)
+    return [draft for draft in drafts if draft in live]
+
+
+def _absorbs(host: Draft, guest: Draft, bare: bool) -> bool:
+    """Merges `guest` into the layer that only it reads, if it is that layer's bias or activation."""
+    op = host.op
+    if not isinstance(op, Conv | ConvTranspose | Dense) or host.activation != "linear":
+        return False
+    if host.layer and not bare:
+        return False
+    if isinstance(guest.op, PerChannel) and guest.op.function == "add" and not op.bias:
+        host.op, host.params["bias"] = replace(op, bias=True), guest.params["value"]
+    elif isinstance(guest.op, Activate) and bare:
+        host.activation = guest.activation
+    else:
+        return False
+    host.layer = host.layer or guest.layer
+    return True
+
+
+def _fused(drafts: list[Draft], output: Draft, bare: bool) -> tuple[list[Draft], Draft]:
+    readers = Counter(source for draft in drafts for source in draft.inputs) + Counter([output])
+    hosts: dict[Draft, Draft] = {}
+    for draft in drafts:
+        alone, draft.inputs = readers[draft.inputs[0]] == 1, [hosts.get(each, each) for each in draft.inputs]
+        if alone and _absorbs(draft.inputs[0], draft, bare):
+            hosts[draft] = draft.inputs[0]
+    return [draft for draft in drafts if draft not in hosts], hosts.get(output, output)
+
+
+def _step_axis(draft: Draft, axes: dict[Draft, int]) -> int | None:
+    """The axis along which the tokens lie, if it can be followed from an input."""
+    for source in filter(axes.__contains__, draft.inputs):
+        axis, old, new = axes[source], source.shape, draft.shape
+        if isinstance(draft.op, Transpose):
+            return draft.op.axes.index(axis)
+        if isinstance(draft.op, Reshape):
+            before = math.prod(old[:axis])
+            return next(
+                (i for i, n in enumerate(new) if (math.prod(new[:i]), n) == (before, old[axis])), None
+            )
+        kept = isinstance(draft.op, Embedding) or (len(new) == len(old) and axis < len(old) - 1)
+        if kept and new[axis] == old[axis]:
+            return axis
+    return None
+
+
+def _masked(net: Network, drafts: list[Draft], mask: Draft) -> list[Draft]:
+    """Marks the layers that have a row for each token, so that padding does not count."""
+    axes, masks, start = {net.input: 0}, {mask.shape: mask}, len(net.drafts)
+    for draft in drafts:
+        if (axis := _step_axis(draft, axes)) is None:
+            continue
+        axes[draft], shape = axis, draft.shape[: axis + 1]
+        if draft.layer and axis < len(draft.shape) - 1:
+            if shape not in masks:
+                masks[shape] = net.add(Move("broadcast_to", (shape,)), mask)
+            draft.mask = masks[shape]
+    return [mask, *net.drafts[start:], *(draft for draft in drafts if draft is not mask)]
+
+
+def _names(drafts: Sequence[Draft]) -> dict[Draft, str]:
+    names: dict[Draft, str] = {}
+    taken = {INPUT}
+    for draft in sorted(drafts, key=lambda draft: not draft.layer):
+        name = stem = draft.layer or f"{draft.label}/{type(draft.op).__name__.lower()}"
+        count = 1
+        while name in taken:
+            name = f"{stem}#{(count := count + 1)}"
+        taken.add(names.setdefault(draft, name))
+    return names
+
+
+def _same_weights(a: Draft, b: Draft) -> bool:
+    alike = type(a.op) is type(b.op) and a.params.keys() == b.params.keys()
+    return alike and all(np.array_equal(a.params[name], b.params[name]) for name in a.params)
+
+
+def finish(
+    net: Network, output: Draft, *, bare: bool, channels_first: bool, mask: Draft | None
+) -> tuple[Graph, Params]:
+    """In a `bare` graph the layers are ONNX nodes. Otherwise they were named by the user, and all stay."""
+    roots = [output, *(draft for draft in net.drafts if draft.layer and not bare)]
+    drafts, output = _fused(_live(net.drafts, roots), output, bare)
+    drafts = _masked(net, drafts, mask) if mask else drafts
+    if output is net.input or any(output in draft.inputs for draft in drafts):
+        output = net.add(Reshape(output.shape), output)
+    drafts = [*(draft for draft in drafts if draft is not output), output]
+    names, builder = {net.input: INPUT} | _names(drafts), Builder(net.input.shape)
+    params: dict[str, Any] = {}
+    owners: dict[frozenset[str], list[Draft]] = {}
+    for draft in drafts:
+        peers = owners.setdefault(draft.origin, []) if draft.params and draft.origin else []
+        owner = next((peer for peer in peers if _same_weights(peer, draft)), None)
+        marks = {"mask": draft.mask and names[draft.mask], "tied": owner and names[owner]}
+        inputs = map(names.__getitem__, draft.inputs)
+        builder.add(
+            names[draft], draft.op, *inputs, activation=draft.activation, inner=not draft.layer, **marks
+        )
+        if draft.params and not owner:
+            peers.append(draft)
+            params[names[draft]] = draft.params
+    graph = builder.graph(channels_first=channels_first)
+    return graph, {
+        name: {key: np.array(weight, np.float32, order="C") for key, weight in weights.items()}
+        for name, weights in params.items()
+    }

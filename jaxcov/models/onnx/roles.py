@@ -1,0 +1,84 @@
+"""What the wiring alone tells about tensors, before any shape is known."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnx import NodeProto
+
+_WINDOWS = """Conv ConvTranspose MaxPool AveragePool GlobalAveragePool GlobalMaxPool BatchNormalization
+GroupNormalization InstanceNormalization LRN DepthToSpace SpaceToDepth"""
+_SAME_AXES = """Add Sub Mul Div Sum Max Min Mean Pow Where Abs Neg Exp Log Sqrt Erf Clip Relu LeakyRelu PRelu
+Elu Celu Selu Gelu Mish Swish Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign ThresholdedRelu Cast
+Identity Dropout Concat Split Slice Pad Resize Upsample"""
+WINDOWS, SAME_AXES = frozenset(_WINDOWS.split()), frozenset(_SAME_AXES.split())
+
+
+def reads(node: NodeProto) -> Iterator[str]:
+    """Its inputs, and whatever its branches read."""
+    yield from filter(None, node.input)
+    for graph in (each.g for each in node.attribute if each.HasField("g")):
+        yield from (output.name for output in graph.output)
+        for inner in graph.node:
+            yield from reads(inner)
+
+
+def needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
+    """The nodes and the tensors behind these outputs."""
+    kept, names = [], set(outputs)
+    for node in reversed(nodes):
+        if not names.isdisjoint(node.output):
+            kept.append(node)
+            names.update(reads(node))
+    return kept[::-1], names
+
+
+def _computed(nodes: Sequence[NodeProto], source: str) -> set[str]:
+    """The tensors that depend on the values of `source`."""
+    names = {source}
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and not names.isdisjoint(reads(node)):
+            names.update(node.output)
+    return names
+
+
+def _alike(nodes: Sequence[NodeProto], source: str, seeds: Iterable[str], links: frozenset[str]) -> set[str]:
+    """The tensors joined to `seeds`, in either direction, by operations of the kinds in `links`."""
+    computed, neighbours = _computed(nodes, source), defaultdict(set)
+    for node in nodes:
+        group = computed.intersection((*node.input, *node.output)) if node.op_type in links else set()
+        for name in group:
+            neighbours[name] |= group
+    found, frontier = set[str](), computed.intersection(seeds)
+    while frontier:
+        found |= frontier
+        frontier = {other for name in frontier for other in neighbours[name]} - found
+    return found
+
+
+def feature_maps(nodes: Sequence[NodeProto], source: str) -> set[str]:
+    """The tensors whose second axis is the channels."""
+    seeds = (
+        name for node in nodes if node.op_type in WINDOWS for name in (*node.input[:1], *node.output[:1])
+    )
+    return _alike(nodes, source, seeds, SAME_AXES)
+
+
+def steps_come_first(nodes: Sequence[NodeProto], source: str) -> bool:
+    """Whether a recurrent layer takes the first axis of `source` for time, and so its second for the batch."""
+    seeds = (
+        name
+        for node in nodes
+        if node.op_type in ("RNN", "GRU", "LSTM")
+        and not any(a.name == "layout" and a.i for a in node.attribute)
+        for name in node.input[:1]
+    )
+    computed = _computed(nodes, source)
+    kept = [node for node in nodes if node.op_type != "Gather" or node.input[0] not in computed]  # embeddings
+    return source in _alike(kept, source, seeds, SAME_AXES | {"Gather", "MatMul", "LayerNormalization"})
+
+
+def padding_token(nodes: Sequence[NodeProto], source: str) -> str | None:
+    """The constant that the graph itself compares tokens with, as RoBERTa does to number their positions."""
+    tokens = _alike(nodes, source, [source], frozenset({"Cast", "Identity"}))
+    compared = (node for node in nodes if node.op_type == "Equal" and node.input[0] in tokens)
+    return next((node.input[1] for node in compared), None)

@@ -1,0 +1,160 @@
+"""One pass over an ONNX graph, at fixed shapes, that computes what is constant and drafts nodes for the rest."""
+
+import contextlib
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+
+from jaxcov.errors import InputError
+from jaxcov.models.graph import MisfitError
+from jaxcov.models.onnx import converters, folding, registry, roles  # noqa: F401
+from jaxcov.models.onnx.file import STANDARD, Program, initializers
+from jaxcov.models.onnx.network import Network, channels_last
+from jaxcov.models.onnx.views import Doubtful, Draft, Unsupported, Value, View
+from jaxcov.models.ops import Op
+
+_MOST_MADE = 2**28  # numbers in constants beyond those that they were made from
+_MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
+
+
+def check_type(dtype: np.dtype) -> None:
+    if dtype.kind not in "biu" and dtype not in (np.float32, np.float64):
+        raise Unsupported(f"computing in {dtype} is not supported")
+
+
+class Translation:
+    """`seen` is told of each tensor that depends on the input, and may swap it for an equal one."""
+
+    def __init__(
+        self,
+        program: Program,
+        net: Network,
+        maps: Collection[str],
+        learnt: Collection[str],
+        seen: Callable[[str, View], View] | None,
+    ) -> None:
+        self.program, self.net, self.maps, self.learnt, self.seen = program, net, maps, learnt, seen
+        self.values: dict[str, Value] = {}
+        self.origins: dict[str, frozenset[str]] = {}
+        self.refusals: dict[str, None] = {}
+        self.guessed: set[str] = set()  # what follows a failure, and is only looked at for more refusals
+        self.misfit: str | None = None
+        self.made = 0
+        self._take(program.constants)
+
+    def _take(self, constants: dict[str, np.ndarray]) -> None:
+        self.values |= constants
+        self.origins |= {name: frozenset({name}) for name, x in constants.items() if x.dtype.kind == "f"}
+
+    def define(self, name: str, value: Value) -> None:
+        if isinstance(value, View):
+            if name in self.maps and value.ndim > 2:
+                value = self.net.laid(value, channels_last(value))
+            value = self.seen(name, value) if self.seen else value
+        self.values[name] = value
+
+    def run(self, outputs: Sequence[str]) -> list[Value]:
+        self._walk(self.program.nodes, outputs)
+        if self.refusals:
+            raise InputError("\n  ".join(("these layers are not supported:", *self.refusals)))
+        if self.misfit:
+            raise MisfitError(self.misfit)
+        return [self._read(name) for name in outputs]
+
+    def _read(self, name: str) -> Value:
+        if name not in self.values:
+            raise InputError(f"the graph reads {name!r} before any node gives it")
+        return self.values[name]
+
+    def _walk(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> None:
+        nodes, read = roles.needed(nodes, outputs)
+        net = self.net
+        for node in nodes:
+            inputs = {name: self._read(name) for name in node.input if name}
+            net.label, net.results = node.name or next(filter(None, node.output)), []
+            net.wanted = [name in read for name in node.output]
+            net.origin = frozenset().union(*(self.origins.get(name, ()) for name in inputs))
+            net.learnt = any(name in self.learnt for name in net.origin)
+            where, unsure = f"{net.label!r} ({node.op_type})", not self.guessed.isdisjoint(inputs)
+            self.guessed.update(node.output if unsure else ())
+            try:
+                results = self._results(node, inputs)
+            except Unsupported as error:
+                if not (unsure and isinstance(error, Doubtful)):
+                    self.refusals[f"{where}: {error}"] = None
+                results = self._guess(node, inputs)
+            except _MISFITS as error:
+                if type(error) is InputError and node.op_type in ("Constant", "If"):
+                    raise
+                self.misfit = self.misfit or f"layer {where}: {error}"
+                results = self._guess(node, inputs)
+            for name, value in zip(node.output, results, strict=False):
+                if name in read:
+                    self.define(name, value)
+
+    def _guess(self, node: NodeProto, inputs: dict[str, Value]) -> list[Any]:
+        """Stand-ins for the outputs of a node that failed."""
+        self.guessed.update(node.output)
+        types: list[Any] = [None] * len(node.output)
+        with contextlib.suppress(Unsupported, *_MISFITS):
+            types = folding.infer(node, inputs, self.program.opset)
+        like = next((value.full_shape for value in inputs.values() if isinstance(value, View)), (1,))
+        shapes = [each.shape if each and each.shape is not None else like for each in types]
+        return [
+            View(Draft(Op(), [], shape), shape, tuple(range(len(shape))), None, dtype)
+            for shape, dtype in zip(shapes, (t.dtype if t else np.dtype("f4") for t in types), strict=True)
+        ]
+
+    def _branch(self, condition: Value, then_branch: GraphProto, else_branch: GraphProto) -> list[Value]:
+        if isinstance(condition, View):
+            raise Doubtful("its condition must not depend on the input")
+        graph = then_branch if condition.item() else else_branch
+        self._take(initializers(graph, self.program.path))
+        self._walk(graph.node, outputs := [output.name for output in graph.output])
+        return [self._read(name) for name in outputs]
+
+    def _folded(self, node: NodeProto, inputs: dict[str, Value]) -> list[np.ndarray]:
+        types = folding.infer(node, inputs, self.program.opset)
+        size = sum(math.prod(each.shape) for each in types if each and each.shape)
+        self.made += (grown := max(size - sum(value.size for value in inputs.values()), 0))
+        if self.made > _MOST_MADE:
+            self.made -= grown
+            raise Unsupported(f"it makes a constant of {size:,} numbers, which is too many")
+        self.origins |= dict.fromkeys(node.output, self.net.origin)
+        return folding.fold(node, inputs, self.program.opset)
+
+    def _results(self, node: NodeProto, inputs: dict[str, Value]) -> Sequence[Any]:
+        net, kind = self.net, node.op_type
+        if node.domain not in STANDARD:
+            raise Unsupported(f"operations of {node.domain} are not supported")
+        node.domain, settings = "", folding.attributes(node, self.program.path)
+        if kind == "Constant":
+            return [folding.constant(settings)]
+        if kind == "If":
+            return self._branch(*inputs.values(), **settings)
+        if kind == "CastLike" and isinstance(like := inputs[node.input[1]], View):
+            inputs = inputs | {node.input[1]: np.zeros((), like.dtype)} if len(inputs) > 1 else inputs
+        if kind in folding.FOLDED and all(isinstance(value, np.ndarray) for value in inputs.values()):
+            return self._folded(node, inputs)
+        if kind in folding.FOLDED and kind not in registry.CONVERTERS:
+            raise Doubtful("it is supported only on values that do not depend on the input")
+        registry.check(kind, list(settings))
+        types, start = folding.infer(node, inputs, self.program.opset), len(net.drafts)
+        net.results = [each and each.shape for each in types]
+        if kind == "Identity" and net.origin:  # exporters store equal weights once, and copy them so
+            self.origins[node.output[0]] = net.origin if self.learnt else frozenset(node.output)
+        results = registry.convert(net, kind, [inputs.get(name) for name in node.input], settings)
+        if any(net.wanted[len(results) :]):
+            raise Unsupported("only its first output is supported")
+        for i, (value, each) in enumerate(zip(results, types, strict=False)):
+            if isinstance(value, View):
+                results[i] = replace(value, dtype=each.dtype if each else np.dtype("f4"))
+                check_type(results[i].dtype)
+        first = next((x for x, wanted in zip(results, net.wanted, strict=False) if wanted), None)
+        if not self.seen and isinstance(first, View) and first.node.source in net.drafts[start:]:
+            first.node.source.layer = net.label
+        return results

@@ -1,0 +1,101 @@
+"""From a PyTorch module to a blueprint, whose outputs are checked against the module's own."""
+
+import contextlib
+import importlib.util
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaxcov.errors import InputError
+from jaxcov.models.blueprint import Blueprint
+from jaxcov.models.graph import Graph, MisfitError
+from jaxcov.models.model import Model
+from jaxcov.models.module import Params
+from jaxcov.models.ops import Shape
+from jaxcov.models.torch.probing import Probe, agree, evaluating, has_steps_first, probe
+
+_MOST_CHANNELS = 4
+
+
+def _imported(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Graph, Params]:
+    from jaxcov.models.onnx.interface import Interface, Modules
+    from jaxcov.models.torch.naming import Namer
+    from jaxcov.models.torch.tracing import export
+
+    try:
+        exported = export(module, found.traced, dynamo=dynamo)
+    except Exception as error:  # an exporter fails in many ways
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"torch.onnx.export fails: {cause}") from error
+    namer, shape = Namer(exported), None if found.y is None else found.y.shape[1:]
+    modules = Modules(exported.learnt, namer.tensors, namer, shape) if exported.calls else None
+    graph, params = Interface(exported.program, found.batch_axis).build(tuple(found.x.shape[1:]), modules)
+    if found.y is None:
+        raise InputError("its output for one input depends on the others in the batch, or on chance")
+    if not agree(y := np.asarray(Model(graph, params)(found.x.numpy())), found.y):
+        gap = f"by up to {np.abs(y - found.y).max():.2g}" if y.shape == found.y.shape else "in shape"
+        raise InputError(f"the outputs of its export differ from its own {gap}")
+    return graph, params
+
+
+def _by_either_exporter(module: torch.nn.Module, found: Probe) -> tuple[Graph, Params]:
+    errors = []
+    for dynamo in (False, True) if found.y is not None else (False,):
+        try:
+            return _imported(module, found, dynamo)
+        except InputError as error:
+            errors.append(error)
+    # A failure of the exporter itself names no layer, so it tells the least.
+    error = min(errors, key=lambda error: error.__cause__ is not None)
+    raise InputError(f"{type(module).__name__}: {error}") from error
+
+
+def _in_either_layout(module: torch.nn.Module, shapes: dict[int, Shape], rows: dict[int, Any]) -> Probe:
+    """With the batch first or, if the module keeps its inputs apart only so, with the steps first."""
+    results: list[Probe] = []
+    errors = []
+    for axis in (0, 1) if has_steps_first(module) else (0,):
+        try:
+            results.append(probe(module, shapes[axis], axis, rows.get(axis)))
+        except MisfitError as error:
+            errors.append(error)
+        if results and results[-1].y is not None:
+            return results[-1]
+    if results:
+        return results[0]
+    raise errors[0]
+
+
+def _guessed(module: torch.nn.Module, shape: Shape) -> Probe:
+    found = _in_either_layout(module, {0: shape, 1: shape}, {})
+    if len(shape) == 3 and 1 < shape[2] <= _MOST_CHANNELS < shape[0]:
+        # A module that flattens an image runs on either layout, and PyTorch's own is the one meant.
+        with contextlib.suppress(MisfitError):
+            found = probe(module, (shape[2], *shape[:2]), 0, None)
+    if tuple(found.x.shape[1:]) != shape:
+        raise MisfitError(f"{type(module).__name__} takes images with their channels first, got {shape}")
+    return found
+
+
+def torch_blueprint(module: torch.nn.Module, example: Any) -> Blueprint:
+    if missing := [name for name in ("onnx", "onnxscript") if not importlib.util.find_spec(name)]:
+        raise InputError(f"a PyTorch module needs the {missing[0]} package: pip install 'jaxcov[torch]'")
+    found = None
+    if example is not None:
+        if isinstance(example, torch.Tensor):
+            example = (example.float() if example.is_floating_point() else example).numpy(force=True)
+        x = np.asarray(example)
+        if x.ndim < 2 or not x.size or x.dtype.kind not in "biuf":
+            raise InputError(
+                f"an example is a batch of inputs, got an array of {x.dtype} and shape {x.shape}"
+            )
+        rows = {axis: x.take(0, axis) for axis in (0, 1)}
+        with evaluating(module) as ready:
+            found = _in_either_layout(ready, {axis: row.shape for axis, row in rows.items()}, rows)
+
+    def build(shape: Shape) -> tuple[Graph, Params]:
+        with evaluating(module) as ready:
+            return _by_either_exporter(ready, found or _guessed(ready, shape))
+
+    return Blueprint(found and tuple(found.x.shape[1:]), build)

@@ -1,0 +1,129 @@
+"""What a few eager calls tell about a module: the type and layout that it takes, and what it gives."""
+
+import contextlib
+import copy
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from jaxcov.errors import InputError
+from jaxcov.models.graph import MisfitError
+from jaxcov.models.ops import Shape
+
+_ROWS = 3
+_TOLERANCE = 1e-3  # of the largest output: a wrong translation is far off, and rounding in a deep net is not
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+
+
+class Probe(NamedTuple):
+    x: torch.Tensor  # with the batch first
+    y: np.ndarray | None  # likewise; None if the module mixes the inputs of a batch
+    batch_axis: int  # of the module's input
+    batch: int = 1  # how many inputs to export it with
+
+    @property
+    def traced(self) -> torch.Tensor:
+        return self.x[: self.batch].movedim(0, self.batch_axis).contiguous().clone()
+
+
+def first_tensor(value: Any) -> torch.Tensor | None:
+    """The logits, or else the first tensor of a tuple, a dictionary or a packed sequence."""
+    if isinstance(value, torch.Tensor):
+        return value
+    named = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+    parts = value if isinstance(value, tuple | list) else named.values()
+    logits = named.get("logits", getattr(value, "logits", None))
+    tensors = (
+        first_tensor(part) for part in (logits, *parts) if isinstance(part, torch.Tensor | tuple | list)
+    )
+    return next((tensor for tensor in tensors if tensor is not None), None)
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[nn.Module]:
+    """The module in eval mode, as float32 on the CPU, in silence. The user's is left as it was."""
+    tensors = (*module.parameters(), *module.buffers())
+    if any(t.is_meta for t in tensors):
+        raise InputError(f"{type(module).__name__} has no weights yet: they are on the meta device")
+    if any(not t.is_cpu or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
+        module = copy.deepcopy(module).to("cpu", torch.float32)
+    with contextlib.ExitStack() as undo, warnings.catch_warnings(action="ignore"), torch.no_grad():
+        for each in module.modules():
+            undo.callback(setattr, each, "training", each.training)
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        undo.callback(logging.disable, logging.root.manager.disable)
+        undo.enter_context(torch.random.fork_rng(devices=[]))
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        torch.backends.mha.set_fastpath_enabled(False)  # its fused kernels cannot be exported
+        logging.disable(logging.ERROR)
+        module.eval()
+        yield module
+
+
+def agree(a: np.ndarray, b: np.ndarray) -> bool:
+    scale = np.abs(b[np.isfinite(b)]).max(initial=1e-3)
+    return a.size == b.size and np.allclose(a.ravel(), b.ravel(), 0, _TOLERANCE * scale, equal_nan=True)
+
+
+def _needs_a_batch(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """These layers would take a batch that lacks an axis for a single input."""
+    rank = layer.weight.ndim if isinstance(layer, _CONVOLUTIONS) else 3
+    if inputs and isinstance(inputs[0], torch.Tensor) and inputs[0].ndim != rank:
+        raise ValueError(f"its {type(layer).__name__} takes {rank} axes, got {tuple(inputs[0].shape)}")
+
+
+def _call(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> np.ndarray:
+    with contextlib.ExitStack() as hooks:
+        for layer in module.modules() if guessing else ():
+            if isinstance(layer, (*_CONVOLUTIONS, nn.RNNBase, nn.MultiheadAttention)):
+                hooks.enter_context(layer.register_forward_pre_hook(_needs_a_batch))
+        y = first_tensor(module(x.movedim(0, axis).contiguous().clone()))
+    if y is None:
+        raise TypeError("it gives no tensor")
+    return y.float().numpy()
+
+
+def _inputs(module: nn.Module, shape: Shape, row: np.ndarray | None) -> Iterator[torch.Tensor]:
+    """Batches of random numbers and of random tokens, the likelier first. An example's row comes last in each."""
+    rng, size = np.random.default_rng(0), (_ROWS, *shape)
+    counts = [each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding)]
+    tokens = [rng.integers(count, size=size) for count in dict.fromkeys(counts[:1] + sorted(counts)[:1])]
+    numbers: list[Any] = [rng.random(size, np.float32)]
+    for x in numbers + tokens if row is not None and row.dtype.kind == "f" else tokens + numbers:
+        if row is not None:
+            x[-1] = row
+        yield torch.from_numpy(x)
+
+
+def _probe(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> Probe:
+    alone = np.stack([_call(module, row[None], axis, guessing) for row in x])
+    try:
+        together = _call(module, x, axis, guessing)
+    except Exception:  # its code has a batch of one written into it
+        return Probe(x, alone[:, 0] if alone.shape[1:2] == (1,) else alone, axis)
+    for i in sorted(range(together.ndim), key=lambda i: i != axis):
+        if together.shape[i] == len(x) and agree(y := np.moveaxis(together, i, 0), alone):
+            return Probe(x, y, axis)
+    return Probe(x, alone, axis) if agree(together, alone) else Probe(x, None, axis, len(x))
+
+
+def probe(module: nn.Module, shape: Shape, axis: int, row: np.ndarray | None) -> Probe:
+    """For inputs of this shape, with the batch on `axis`. Without an example's `row`, the shape is a guess."""
+    errors = []
+    for x in _inputs(module, shape, row):
+        try:
+            return _probe(module, x, axis, row is None and not isinstance(module, torch.jit.ScriptModule))
+        except Exception as error:  # the user's code may raise anything
+            errors.append(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+    raise MisfitError(f"{type(module).__name__} fails on an input of shape {shape} with {errors[0]}")
+
+
+def has_steps_first(module: nn.Module) -> bool:
+    return any(getattr(each, "batch_first", True) is False for each in module.modules())

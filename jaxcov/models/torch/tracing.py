@@ -1,0 +1,153 @@
+"""Exports a module with what each of its layers takes and gives as further outputs, which name the layers."""
+
+import ast
+import contextlib
+import functools
+import io
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import onnx
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from jaxcov.models.onnx.file import Program, as_program
+from jaxcov.models.torch.probing import first_tensor
+
+_OPSET = 20  # the last that the tracing exporter writes
+_TO_PYTHON = frozenset(
+    {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+)
+
+
+class Call(NamedTuple):
+    """One call of a layer, with the names of two outputs of the export."""
+
+    layer: str
+    taken: str | None
+    given: str
+
+
+class Export(NamedTuple):
+    program: Program
+    calls: list[Call]
+    escapes: dict[str, str]  # tensors that Python code has read, which a trace freezes, and in which module
+    learnt: set[str]
+
+
+def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, each in module.named_modules():
+        leaf = all(child == "parametrizations" for child, _ in each.named_children())
+        if (leaf or isinstance(each, nn.MultiheadAttention)) and not isinstance(each, torch.jit.ScriptModule):
+            yield name or type(each).__name__, each
+
+
+class _Escapes(TorchFunctionMode):
+    def __init__(self, note: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()
+        self.note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _TO_PYTHON:
+            self.note(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+class _Tapped(nn.Module):
+    def __init__(self, module: nn.Module, watch: bool) -> None:
+        super().__init__()
+        self.m, self.watch = module, watch
+        self.calls: list[tuple[str, int | None, int]] = []
+        self.escapes: dict[int, str] = {}
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        kept: list[Any] = [None]
+        stack: list[tuple[str, int | None]] = [(type(self.m).__name__, None)]
+        self.calls.clear()
+        self.escapes.clear()
+
+        def keep(value: Any) -> int | None:
+            if (tensor := first_tensor(value)) is not None:
+                kept.append(tensor.clone())  # a later operation may work in place
+            return None if tensor is None else len(kept) - 1
+
+        def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+            stack.append((name, keep((*args, *kwargs.values()))))
+
+        def after(_: nn.Module, args: Any, output: Any) -> None:
+            name, taken = stack.pop()
+            if given := keep(output):
+                self.calls.append((name, taken, given))
+
+        def escaped(tensor: torch.Tensor) -> None:
+            self.escapes[keep(tensor) or 0] = stack[-1][0]
+
+        with contextlib.ExitStack() as hooks:
+            for name, layer in layers(self.m):
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(functools.partial(before, name), with_kwargs=True)
+                )
+                hooks.enter_context(layer.register_forward_hook(after))
+            if self.watch:
+                hooks.enter_context(_Escapes(escaped))
+            kept[0] = first_tensor(self.m(x))
+        return tuple(kept)
+
+
+def _traced(tapped: _Tapped, x: torch.Tensor) -> onnx.ModelProto:
+    """An operation that ONNX lacks is written under its own name, to be refused with all others."""
+    torch.onnx.export(
+        tapped,
+        (x,),
+        file := io.BytesIO(),
+        dynamo=False,
+        opset_version=_OPSET,
+        export_params=False,
+        do_constant_folding=False,
+        operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
+    )
+    return onnx.load_from_string(file.getvalue())
+
+
+def _scope(node: onnx.NodeProto) -> str:
+    """The path of the module in which a node was made."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            return ["", *ast.literal_eval(entry.value)[:-1]][-1].partition(".")[2]
+    path: list[str] = []
+    for part in node.name.split("/")[2:-1]:  # an item of a container repeats the container's name
+        path = [*path[:-1], part] if path and part.startswith(f"{path[-1]}.") else [*path, part]
+    return re.sub(r"^m(\.|$)", "", ".".join(path))
+
+
+def export(module: nn.Module, x: torch.Tensor, *, dynamo: bool) -> Export:
+    """The tracing exporter is quick and keeps recurrent layers whole. The dynamo one knows more operations."""
+    tapped = _Tapped(module, watch=not dynamo).eval()
+    if dynamo:
+        model = torch.onnx.export(tapped, (x,), dynamo=True, optimize=False, verbose=False).model_proto
+    else:
+        model = _traced(tapped, x)
+    for node in model.graph.node:
+        node.name = f"{_scope(node)}/{node.op_type}".lstrip("/")
+    program = as_program(model)
+    state = dict(
+        (*tapped.named_parameters(remove_duplicate=False), *tapped.named_buffers(remove_duplicate=False))
+    )
+    state |= tapped.state_dict()
+    program = program._replace(
+        inputs=[each for each in program.inputs if each.name not in state],
+        outputs=program.outputs[:1],
+        constants=program.constants
+        | {each.name: state[each.name].detach().numpy() for each in program.inputs if each.name in state},
+    )
+    names, counts = [output.name for output in model.graph.output], Counter[str]()
+    calls = []
+    for layer, taken, given in tapped.calls:
+        counts[layer] += 1
+        suffix = f"#{counts[layer]}" * (counts[layer] > 1)
+        calls.append(Call(layer + suffix, names[taken] if taken else None, names[given]))
+    learnt = {name for name, _ in tapped.named_parameters(remove_duplicate=False)}
+    return Export(program, calls, {names[i]: where for i, where in tapped.escapes.items()}, learnt)
