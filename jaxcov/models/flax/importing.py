@@ -80,6 +80,11 @@ def _has_spare_axis(term: Term) -> bool:
     return x.shape[0] != 1 or (x.kind == "reshape" and len(x.args[0].shape) > len(x.shape))
 
 
+def _run_once(function: Callable[..., Any], *args: Any) -> Any:
+    """Optimising its code would take longer than running it."""
+    return jax.device_get(jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*args))
+
+
 class _Importer:
     def __init__(self, module: Pure, guessing: bool) -> None:
         self.module, self.guessing = module, guessing
@@ -104,7 +109,7 @@ class _Importer:
         except Exception as error:  # the user's code may raise anything
             cause = f"{type(error).__name__}: {str(error).partition(' (https://')[0]}"
             raise MisfitError(f"{self.module.name} fails on a batch of shape {x.shape}: {cause}") from error
-        changes = [jnp.any((a != b) & (a == a)) for a, b in zip(values, after, strict=True)]
+        changes = [a is not b and jnp.any((a != b) & (a == a)) for a, b in zip(values, after, strict=True)]
         return _output(self.module.name, result).astype(jnp.float32), changes
 
     def trace(self, x: Term) -> tuple[Any, bool]:
@@ -143,11 +148,11 @@ class _Importer:
         name, shape, tokens = self.module.name, model.graph.input_shape, model.graph.vocabulary
         x = np.random.default_rng(0).random((_TRIAL_ROWS, *shape), np.float32)
         x = np.floor(x * (2 if tokens == _ANY_TOKEN else tokens)) if tokens else x
-        expected, changes = jax.device_get(jax.jit(lambda w, x: self.run(w, x, integers))(self.values, x))
+        expected, changes = _run_once(lambda w, x: self.run(w, x, integers), self.values, x)
         if any(changes):
             raise not_in_inference(name, f"changes {'/'.join(self.module.variables[np.argmax(changes)][0])}")
-        got, scale = np.asarray(model(x)), np.abs(expected[np.isfinite(expected)]).max(initial=0)
-        margin = tolerance * scale + 1e-5
+        got = _run_once(lambda w, x: model.changed(params=w)(x), model.params, x)
+        margin = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0) + 1e-5
         if got.shape != expected.shape or not np.allclose(got, expected, 0, margin, equal_nan=True):
             raise MisfitError(
                 f"{name} does not give one output for each input of a batch of shape {x.shape}, whatever the "

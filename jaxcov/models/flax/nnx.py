@@ -18,14 +18,14 @@ _NOT_WEIGHTS = nnx.Any(nnx.RngState, nnx.Intermediate)
 
 
 @functools.cache
-def _tapped(kind: type, pytree: bool) -> type:
+def _tapped(kind: type, path: tuple[Any, ...], pytree: bool) -> type:
     """A subclass whose methods mark their results. NNX has no interceptors."""
 
     def method(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(kind, name))
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             run = functools.partial(getattr(super(subclass, self), name), *args, **kwargs)
-            return tap(self, self.jaxcov_path, nnx, run)
+            return tap(self, path, nnx, run)
 
         return call
 
@@ -48,8 +48,8 @@ def nnx_blueprint(module: nnx.Module, example: Any) -> Blueprint:
         for key, value in INFERENCE.items():
             if isinstance(vars(part).get(key), bool):
                 setattr(part, key, value)
-        part.jaxcov_path = tuple(path)  # type: ignore[attr-defined]
-        object.__setattr__(part, "__class__", _tapped(type(part), not jax.tree_util.all_leaves([part])))
+        pytree = not jax.tree_util.all_leaves([part])
+        object.__setattr__(part, "__class__", _tapped(type(part), tuple(path), pytree))
     structure, (others, state) = nnx.graphdef(module), nnx.state(module, _NOT_WEIGHTS, ...)
     leaves, tree = jax.tree.flatten(state)
     paths = [tuple(map(str, path)) for path, each in nnx.to_flat_state(state) for _ in jax.tree.leaves(each)]
