@@ -21,6 +21,9 @@ ACTIVATIONS: dict[str, Callable[..., Float[Array, "..."]]] = {
     "relu": _relu,
     "relu6": jax.nn.relu6,
     "leaky_relu": lambda x, slope=0.2: jax.nn.leaky_relu(x, slope),
+    "rectify": lambda x, slope, ceiling, level: jnp.where(
+        x <= level, slope * (x - level), jnp.where(x >= ceiling, ceiling, x)
+    ),
     "elu": jax.nn.elu,
     "selu": jax.nn.selu,
     "gelu": lambda x: jax.nn.gelu(x, approximate=False),
@@ -33,6 +36,12 @@ ACTIVATIONS: dict[str, Callable[..., Float[Array, "..."]]] = {
     "hard_tanh": jax.nn.hard_tanh,
     "log_sigmoid": jax.nn.log_sigmoid,
     "thresholded_relu": lambda x, level=1.0: jnp.where(x <= level, 0, x),
+    "hard_shrink": lambda x: jnp.where(jnp.abs(x) <= 0.5, 0, x),
+    "soft_shrink": lambda x: x - jnp.clip(x, -0.5, 0.5),
+    "tanh_shrink": lambda x: x - jnp.tanh(x),
+    "sparse_plus": jax.nn.sparse_plus,
+    "sparse_sigmoid": jax.nn.sparse_sigmoid,
+    "squareplus": jax.nn.squareplus,
     "affine": lambda x, scale, offset: scale * x + offset,
     "scaled_tanh": lambda x, outer, inner: outer * jnp.tanh(inner * x),
     "silu": jax.nn.silu,

@@ -1,1 +1,1 @@
-"""Keras files, read with h5py alone."""
+"""Keras files, read without Keras."""

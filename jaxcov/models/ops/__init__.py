@@ -1,5 +1,7 @@
 """The operations of a graph."""
 
+from jaxcov.models.ops.arithmetic import Fixed, Formula, Summarise
+from jaxcov.models.ops.attention import BatchDot, MultiHeadAttention
 from jaxcov.models.ops.base import (
     PRECISION,
     Op,
@@ -12,7 +14,7 @@ from jaxcov.models.ops.base import (
     add_bias,
 )
 from jaxcov.models.ops.basic import Activate, Dense, Dropout, Merge, PRelu, Rectify, Rescale
-from jaxcov.models.ops.norm import BatchNorm, LayerNorm
+from jaxcov.models.ops.norm import BatchNorm, GroupNorm, LayerNorm, Standardise, UnitLength
 from jaxcov.models.ops.recurrent import Recurrent
 from jaxcov.models.ops.shaping import Concatenate, Reshape, Slice, Transpose
 from jaxcov.models.ops.spatial import (
@@ -25,4 +27,5 @@ from jaxcov.models.ops.spatial import (
     Resample,
     Windowed,
 )
-from jaxcov.models.ops.tokens import Embedding, Mask
+from jaxcov.models.ops.stepwise import EachStep
+from jaxcov.models.ops.tokens import Embedding, FillPadding, Mask

@@ -1,5 +1,6 @@
 """Normalisation."""
 
+import math
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -53,3 +54,51 @@ class LayerNorm(Op):
         centred = x[0] - x[0].mean(self.axes, keepdims=True)
         gain = lax.rsqrt(jnp.square(centred).mean(self.axes, keepdims=True) + self.epsilon)
         return centred * gain * w.get("gamma", 1.0) + w.get("beta", 0.0)
+
+
+@dataclass(frozen=True)
+class GroupNorm(Op):
+    """Standardises each input over space and over each of `groups` runs of channels."""
+
+    groups: int
+    epsilon: float = 1e-3
+    scale: bool = True
+    center: bool = True
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return self.traced_shape(*inputs)
+
+    def weights(self, *inputs: Shape) -> dict[str, Weight]:
+        return LayerNorm(scale=self.scale, center=self.center).weights(*inputs)
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        grouped = x[0].reshape(len(x[0]), math.prod(x[0].shape[1:-1]), self.groups, -1)
+        y = LayerNorm(self.epsilon, (1, 3))({}, grouped).reshape(x[0].shape)
+        return y * w.get("gamma", 1.0) + w.get("beta", 0.0)
+
+
+@dataclass(frozen=True)
+class Standardise(Op):
+    """By statistics that training leaves alone, whose shape `size` broadcasts against the input."""
+
+    size: Shape
+    invert: bool = False
+
+    def weights(self, *inputs: Shape) -> dict[str, Weight]:
+        return {
+            "mean": Weight(self.size, initializers.zeros),
+            "variance": Weight(self.size, initializers.ones),
+        }
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        mean, variance = lax.stop_gradient((w["mean"], w["variance"]))
+        deviation = jnp.maximum(jnp.sqrt(variance), 1e-7)
+        return x[0] * deviation + mean if self.invert else (x[0] - mean) / deviation
+
+
+@dataclass(frozen=True)
+class UnitLength(Op):
+    axes: tuple[int, ...] = (-1,)  # they count the batch axis
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        return x[0] * lax.rsqrt(jnp.maximum(jnp.square(x[0]).sum(self.axes, keepdims=True), 1e-12))

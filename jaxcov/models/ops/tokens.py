@@ -39,3 +39,17 @@ class Mask(Op):
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         real = x[0] != self.padding
         return (real.any(axis=-1) if self.features else real).astype(jnp.float32)
+
+
+@dataclass(frozen=True)
+class FillPadding(Op):
+    """Puts `value` in the steps of its first input that its second does not flag."""
+
+    value: float = 0.0
+    has_neurons = False
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return self.traced_shape(*inputs)
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        return jnp.where(x[1][..., None] != 0, x[0], self.value)

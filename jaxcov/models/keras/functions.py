@@ -1,0 +1,163 @@
+"""Functions called on tensors between layers, under the names that `keras.ops` and TensorFlow share."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jaxcov.errors import InputError
+from jaxcov.models import ops
+from jaxcov.models.keras.call import Call, Flow
+from jaxcov.models.keras.core import softmax
+
+
+def _binary(op: ops.Op, call: Call, x: Any, y: Any) -> Flow:
+    tensor, other = (x, y) if isinstance(x, Flow) else (y, x)
+    if isinstance(other, int | float):
+        rescalings = {
+            ops.Merge("add"): (1.0, other),
+            ops.Merge("multiply"): (other, 0.0),
+            ops.Merge("subtract"): (1.0, -other) if tensor is x else (-1.0, other),
+        } | ({ops.Formula("divide"): (1 / other, 0.0)} if tensor is x and other else {})
+        if op in rescalings:
+            return call.add(ops.Rescale(*map(float, rescalings[op])), tensor)
+    x, y = (each if isinstance(each, Flow) else call.constant(each, tensor) for each in (x, y))
+    if len(call.shape(x)) != len(call.shape(y)):
+        raise InputError(f"inputs of shapes {call.shape(x)} and {call.shape(y)} would mix the batch")
+    return call.add(op, x, y)
+
+
+def _unary(op: ops.Op, activation: str, call: Call, x: Flow) -> Flow:
+    return call.add(op, x, activation=activation)
+
+
+def _softmax(activation: str, call: Call, x: Flow, axis: int | None = -1) -> Flow:
+    return softmax(call, x, -1 if axis is None else axis, activation)
+
+
+def _axes(call: Call, x: Flow, axis: Any) -> tuple[int, ...]:
+    if axis is None:
+        raise InputError("axis=None would mix the inputs of a batch")
+    return tuple(call.axis(x, each) for each in np.ravel(axis).tolist())
+
+
+def _summarise(how: str, call: Call, x: Flow, axis: Any = None, keepdims: bool = False) -> Flow:
+    return call.add(ops.Summarise(how, _axes(call, x, axis), bool(keepdims)), x)
+
+
+def _widened(call: Call, x: Flow, axis: int) -> ops.Reshape:
+    batch, *shape = np.expand_dims(np.empty((0, *call.shape(x))), axis).shape
+    if batch:
+        raise InputError(f"axis={axis} would move the batch")
+    return ops.Reshape(tuple(shape))
+
+
+def _squeeze(call: Call, x: Flow, axis: Any = None) -> Flow:
+    return call.add(ops.Reshape(np.empty((0, *call.shape(x))).squeeze(_axes(call, x, axis)).shape[1:]), x)
+
+
+def _concatenate(call: Call, x: list[Flow], axis: int = 0) -> Flow:
+    return call.add(ops.Concatenate(call.axis(x[0], axis)), *x)
+
+
+def _stack(call: Call, x: list[Flow], axis: int = 0) -> Flow:
+    return _concatenate(call, [call.add(_widened(call, each, axis), each, inner="axes") for each in x], axis)
+
+
+def _reshape(call: Call, x: Flow, shape: list[int]) -> Flow:
+    if shape[0] != -1 or math.prod(shape[1:]) != math.prod(call.shape(x)):
+        raise InputError(f"a reshape to {shape} would mix the inputs of a batch")
+    return call.add(ops.Reshape(tuple(shape[1:])), x)
+
+
+def _transpose(call: Call, x: Flow, axes: Any = None) -> Flow:
+    if not axes or axes[0]:
+        raise InputError(f"axes={axes} would move the batch")
+    return call.add(ops.Transpose(tuple(axis - 1 for axis in _axes(call, x, axes[1:]))), x)
+
+
+def _broadcast(call: Call, x: Flow, shape: list[int | None]) -> Flow:
+    return _binary(ops.Merge("multiply"), call, x, np.ones([n or 1 for n in shape[1:]]))
+
+
+def _get_item(call: Call, x: Flow, key: Any) -> Flow:
+    keys, shape = key if isinstance(key, list) else [key], (2, *call.shape(x))
+    if not all(isinstance(each, int | slice | None) or each is ... for each in keys):
+        raise InputError("only numbers and slices are supported as indices")
+    if ... in keys:
+        at, free = keys.index(...), len(shape) - sum(each is not None for each in keys) + 1
+        keys = [*keys[:at], *[slice(None)] * free, *keys[at + 1 :]]
+    if keys[0] != slice(None):
+        raise InputError("an index into the batch is not supported")
+    slices = (slice(k, k + 1 or None) if isinstance(k, int) else k for k in keys[1:] if k is not None)
+    y = call.add(ops.Slice(tuple((k.start, k.stop, k.step) for k in slices)), x, inner="slice")
+    return call.add(ops.Reshape(np.broadcast_to(0, shape)[tuple(keys)].shape[1:]), y)
+
+
+def _cast(call: Call, x: Flow, dtype: str | None = None) -> Flow:
+    if dtype not in (None, "float32", "float64") and not x.flags:
+        raise InputError(f"dtype={dtype!r} is not supported")
+    return call.add(ops.Reshape(call.shape(x)), x)
+
+
+def _filled(value: float, call: Call, x: Flow, dtype: str | None = None) -> Flow:
+    return dataclasses.replace(call.add(ops.Rescale(0.0, value), x), flags=dtype == "bool")
+
+
+def _gelu(call: Call, x: Flow, approximate: bool = False) -> Flow:
+    return call.add(ops.Activate(), x, activation="gelu_tanh" if approximate else "gelu")
+
+
+def _tuned(name: str, default: float, call: Call, x: Flow, alpha: float | None = None) -> Flow:
+    return call.add(ops.Activate(), x, activation=f"{name}:{float(default if alpha is None else alpha)}")
+
+
+def _clip(call: Call, x: Flow, low: float, high: float) -> Flow:
+    return call.add(ops.Activate(), x, activation=f"clip:{float(low)},{float(high)}")
+
+
+_ACTIVATIONS = ("relu", "relu6", "selu", "sigmoid", "silu", "softplus", "softsign", "tanh")
+_MERGES = {"logicalor": "maximum", "logicaland": "minimum"} | {
+    how: how for how in ("add", "subtract", "multiply", "maximum", "minimum")
+}
+_SUMMARIES = {"any": "max", "all": "min"} | {how: how for how in ("mean", "sum", "max", "min")}
+
+# In lower case and without underscores.
+FUNCTIONS: dict[str, Callable[..., Flow]] = {
+    **{name: partial(_binary, ops.Merge(how)) for name, how in _MERGES.items()},
+    **{
+        name.replace("_", ""): partial(_binary, ops.Formula(name))
+        for name in ("divide", "power", "equal", "not_equal")
+    },
+    **{
+        name: partial(_unary, ops.Formula(name), "linear")
+        for name in ("abs", "cos", "log", "rsqrt", "sin", "sqrt", "square")
+    },
+    **{name: partial(_unary, ops.Activate(), name) for name in _ACTIVATIONS},
+    **{name: partial(_summarise, how) for name, how in _SUMMARIES.items()},
+    "broadcastto": _broadcast,
+    "cast": _cast,
+    "clip": _clip,
+    "concatenate": _concatenate,
+    "elu": partial(_tuned, "elu", 1.0),
+    "exp": partial(_unary, ops.Activate(), "exponential"),
+    "expanddims": lambda call, x, axis: call.add(_widened(call, x, axis), x),
+    "gelu": _gelu,
+    "getitem": _get_item,
+    "hardsigmoid": partial(_unary, ops.Activate(), "hard_sigmoid"),
+    "hardsilu": partial(_unary, ops.Activate(), "hard_silu"),
+    "leakyrelu": partial(_tuned, "leaky_relu", 0.2),
+    "logicalnot": partial(_unary, ops.Rescale(-1.0, 1.0), "linear"),
+    "logsoftmax": partial(_softmax, "log_softmax"),
+    "negative": partial(_unary, ops.Rescale(-1.0), "linear"),
+    "oneslike": partial(_filled, 1.0),
+    "reshape": _reshape,
+    "softmax": partial(_softmax, "softmax"),
+    "squeeze": _squeeze,
+    "stack": _stack,
+    "transpose": _transpose,
+    "zeroslike": partial(_filled, 0.0),
+}

@@ -1,0 +1,122 @@
+"""A tree of Keras layers, unrolled into one graph for an input of a given shape."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import jax
+
+from jaxcov.errors import InputError
+from jaxcov.models import ops
+from jaxcov.models.graph import INPUT, MAX_LAYERS, Builder, Graph, MisfitError, Node
+from jaxcov.models.keras.architecture import Layer, Link, leaves
+from jaxcov.models.keras.call import Apply, Call, Draft, Flow
+from jaxcov.models.keras.layers import convert_layers
+from jaxcov.models.keras.recurrent import MASK_ENDS
+from jaxcov.models.keras.settings import Version
+
+_Outputs = dict[tuple[str, int], list[Flow]]  # by layer and call
+
+
+def _turns(model: Layer, outputs: _Outputs) -> Iterator[tuple[Layer, int]]:
+    """Each call of each layer, once what it reads is among `outputs`."""
+    waiting = [(layer, index) for layer in model.layers for index in range(len(layer.calls))]
+    while waiting:
+        later = []
+        for layer, index in waiting:
+            if all((link.layer, link.call) in outputs for link in leaves(layer.calls[index], Link)):
+                yield layer, index
+            else:
+                later.append((layer, index))
+        if len(later) == len(waiting):
+            raise InputError(f"layer {later[0][0].name!r} reads what no earlier layer gives")
+        waiting = later
+
+
+def _needed(nodes: list[Node]) -> list[Node]:
+    """Without the inner nodes that nothing reads, such as states that were returned and not used."""
+    wanted, kept = {nodes[-1].name}, []
+    for node in reversed(nodes):
+        if node.name in wanted or not node.inner:
+            wanted.update(node.inputs, filter(None, (node.mask, node.tied)))
+            kept.append(node)
+    return kept[::-1]
+
+
+@dataclass(frozen=True)
+class Network:
+    model: Layer
+    version: Version
+    converted: dict[Layer, Apply]
+
+    @classmethod
+    def of(cls, model: Layer, version: Version) -> "Network":
+        return cls(model, version, convert_layers(model, version))
+
+    def _inside(
+        self, outer: Call, layer: Layer, args: list[object], options: dict[str, object]
+    ) -> list[Flow]:
+        draft = outer.draft
+        if draft.uses.total() > 4 * MAX_LAYERS:  # models that only hold others add no nodes to count
+            raise InputError(f"the model has more than {MAX_LAYERS:,} layers")
+        name = draft.unique(f"{outer.name}/{layer.name}" if outer.name else layer.name)
+        return self._run(dataclasses.replace(outer, layer=layer, name=name, args=args, options=options))
+
+    def _functional(self, call: Call, inputs: list[Flow]) -> list[Flow]:
+        model = call.layer
+        outputs: _Outputs = {(link.layer, 0): [x] for link, x in zip(model.inputs, inputs, strict=True)}
+
+        def resolved(link: object) -> object:
+            return outputs[link.layer, link.call][link.output] if isinstance(link, Link) else link
+
+        for layer, index in _turns(model, outputs):
+            outputs[layer.name, index] = self._inside(
+                call, layer, *jax.tree.map(resolved, layer.calls[index])
+            )
+        return jax.tree.map(resolved, model.outputs)
+
+    def _time_distributed(self, call: Call) -> list[Flow]:
+        x, mask = call.input(), call.mask
+        within = mask if mask and len(call.shape(mask)) > 1 else None
+        inside = Call(call.draft, call.layer.layers[0], call.name, [Flow(x.node, within)], {}, call.steps + 1)
+        inside.padding = mask or call.padding
+        outputs = [inside.laid_out(y) for y in self._run(inside)]
+        if self.version >= MASK_ENDS:
+            return [Flow(y.node) for y in outputs]
+        return [Flow(y.node, (y.mask if self.version < (3,) else None) or mask) for y in outputs]
+
+    def _run(self, call: Call) -> list[Flow]:
+        layer = call.layer
+        if layer.kind == "TimeDistributed":
+            return self._time_distributed(call)
+        if layer in self.converted:
+            try:
+                return leaves(self.converted[layer](call), Flow)
+            except MisfitError:
+                raise
+            except (ValueError, TypeError, IndexError) as error:
+                kind = InputError if isinstance(error, InputError) else MisfitError
+                raise kind(f"layer {call.name!r} ({layer.kind}): {error}") from None
+        flows = leaves(call.args or call.options.get("inputs"), Flow)
+        masks = jax.tree.leaves(call.options.get("mask"), is_leaf=lambda mask: mask is None)
+        for x, mask in zip(flows, masks, strict=False):
+            x.mask = mask or x.mask
+        if layer.kind != "Sequential":
+            return self._functional(call, flows)
+        for each in layer.layers:
+            if each.kind != "InputLayer":
+                flows = self._inside(call, each, [flows], {})
+        return flows
+
+    def build(self, shape: ops.Shape) -> tuple[Graph, Draft]:
+        """`shape` is in Keras's order."""
+        formats = (layer.config.get("data_format") for _, layer in self.model.walk() if "Conv" in layer.kind)
+        moved = len(shape) == 3 and next(formats, None) == "channels_first"
+        net = Builder((*shape[1:], shape[0]) if moved else shape)
+        call = Call(draft := Draft(net), self.model, "", [Flow(INPUT, moved=moved)], {})
+        if len(outputs := self._run(call)) != 1:
+            raise InputError(f"a model needs one output; this one has {len(outputs)}")
+        if (y := call.laid_out(outputs[0])).node != net.last:
+            call.add(ops.Reshape(call.shape(y)), y, inner="output")
+        graph = net.graph(channels_first=moved)
+        return dataclasses.replace(graph, nodes=tuple(_needed(net.nodes))), draft

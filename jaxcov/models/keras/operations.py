@@ -1,0 +1,108 @@
+"""What Keras records for `x + y` and the like: operations in Keras 3, TensorFlow's functions in Keras 2."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import jax
+
+from jaxcov.errors import InputError
+from jaxcov.models.keras.architecture import Layer
+from jaxcov.models.keras.call import Apply, Call, Flow
+from jaxcov.models.keras.functions import FUNCTIONS
+from jaxcov.models.keras.settings import Version
+
+_WRAPPERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
+_SYNONYMS = {
+    "add": ("addv2", "biasadd"),
+    "subtract": ("sub",),
+    "multiply": ("mul",),
+    "divide": ("truediv", "truedivide", "realdiv"),
+    "power": ("pow",),
+    "abs": ("absolute",),
+    "cast": ("converttotensor", "identity"),
+    "clip": ("clipbyvalue",),
+    "concatenate": ("concat",),
+    "silu": ("swish",),
+    "notequal": ("ne",),
+    "equal": ("eq",),
+}
+_PARAMETERS = {
+    "x": ("x1", "xs", "a", "features", "input", "input_tensor", "logits", "t", "tensor", "value", "values"),
+    "y": ("x2", "bias"),
+    "alpha": ("negative_slope",),
+    "axes": ("perm",),
+    "high": ("x_max", "clip_value_max"),
+    "key": ("slice_spec",),
+    "low": ("x_min", "clip_value_min"),
+    "shape": ("newshape",),
+}
+_NAME_OF, _PARAMETER_OF = (
+    {other: ours for ours, others in table.items() for other in others} for table in (_SYNONYMS, _PARAMETERS)
+)
+# TensorFlow's kernels keep their settings elsewhere, so only those that have none are read.
+_KERNELS = ("Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "Relu", "Relu6", "Sigmoid", "Tanh")
+_NAMESAKES = (
+    "Add", "Average", "Concatenate", "Dot", "Identity", "Maximum", "Minimum", "Multiply", "Reshape",
+    "Softmax", "Subtract",
+)  # fmt: skip
+_COMPARISONS = ("equal", "notequal")
+
+
+def is_operation(layer: Layer, version: Version, *, names_a_layer: bool) -> bool:
+    """Of an operation and a layer whose classes have one name, only the layer can be trainable."""
+    if version < (3,) or (names_a_layer and layer.kind not in _NAMESAKES):
+        return layer.kind in _WRAPPERS
+    return "trainable" not in layer.config
+
+
+def _function_name(layer: Layer) -> str:
+    stated = layer.config.get("function") or layer.config.get("node_def", {}).get("op") or layer.kind
+    name = stated.rpartition(".")[2].lower().removeprefix("reduce_").replace("_", "")
+    name = _NAME_OF.get(name, name)
+    if name not in FUNCTIONS or (layer.kind == "TensorFlowOpLayer" and stated not in _KERNELS):
+        raise InputError(f"the operation {stated} is not supported")
+    return name
+
+
+def _options(layer: Layer, options: dict[str, Any]) -> dict[str, Any]:
+    stated = options if layer.kind in _WRAPPERS else layer.config | options
+    return {
+        _PARAMETER_OF.get(key, key): value
+        for key, value in stated.items()
+        if key != "name" and value is not None and (key, value) != ("data_format", "NHWC")
+        if key != "dtype" or isinstance(value, str)  # a dictionary is the policy of some versions' operations
+    }
+
+
+def _args(layer: Layer, args: list[Any], name: str) -> list[Any]:
+    if layer.kind == "TensorFlowOpLayer":
+        args = jax.tree.leaves(args)
+        for index, value in sorted((layer.config.get("constants") or {}).items()):
+            args.insert(int(index), value)
+    elif layer.kind in _WRAPPERS and name not in ("concatenate", "stack") and isinstance(args[0], list):
+        return args if not any(isinstance(each, Flow) for each in args[0]) else args[0]
+    return args
+
+
+def convert_operation(layer: Layer) -> Apply:
+    name = _function_name(layer)
+    known = inspect.signature(function := FUNCTIONS[name]).parameters
+    for _, options in layer.calls:
+        if unknown := [key for key, value in _options(layer, options).items() if value and key not in known]:
+            raise InputError(f"a call with {unknown[0]}= is not supported")
+
+    def apply(call: Call) -> Flow:
+        options = {key: value for key, value in _options(layer, call.options).items() if key in known}
+        args, options = jax.tree.map(
+            lambda x: call.laid_out(x) if isinstance(x, Flow) else x, (_args(layer, call.args, name), options)
+        )
+        y = function(call, *args, **options)
+        flows = [x for x in jax.tree.leaves((args, options)) if isinstance(x, Flow)]
+        y.flags |= name in _COMPARISONS or all(x.flags for x in flows)
+        nodes = call.draft.net.nodes
+        if y.flags or not nodes[-1].shape:  # Keras 3 records the arithmetic of its masks, too
+            nodes[-1] = dataclasses.replace(nodes[-1], inner=True)
+        return y
+
+    return apply
