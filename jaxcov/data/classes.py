@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,14 +36,23 @@ def _spellings(class_names: str) -> Spellings:
         return [[name] for name in listed(class_names)]
     with reading(path := Path(class_names), "a list of classes"):
         if path.suffix.lower() == ".json":
-            return _from_json(json.loads(read_text(path)))
-        return [[name] for name in read_lines(path).values()]
+            spellings = _from_json(json.loads(read_text(path)))
+        else:
+            spellings = [[name] for name in read_lines(path).values()]
+        if not spellings:
+            raise InputError("it lists no class")
+        return spellings
 
 
 def _text(label: Any) -> str:
     label = label.decode(errors="replace") if isinstance(label, bytes) else label
     whole = isinstance(label, float) and label.is_integer()
     return "" if label is None else str(int(label) if whole else label).strip()
+
+
+def _loose(name: str) -> str:
+    """Without what a reader would overlook: letter case, spacing, a full stop, the encoding of accents."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
 
 
 def _fault(data: Dataset, labels: list[str], label: str, cause: str) -> InputError:
@@ -63,16 +73,16 @@ def _as_numbers(data: Dataset, labels: list[str], distinct: Sequence[str]) -> np
 
 
 def _by_name(data: Dataset, labels: list[str], spellings: Spellings) -> Dataset:
-    """Spelt exactly, or else in any letter case."""
+    """Spelt exactly, or else loosely."""
     exact: dict[str, set[int]] = {}
     loose: dict[str, set[int]] = {}
     for number, names in enumerate(spellings):
         for name in names:
             exact.setdefault(name, set()).add(number)
-            loose.setdefault(name.casefold(), set()).add(number)
+            loose.setdefault(_loose(name), set()).add(number)
     classes, numbers = tuple(names[-1] for names in spellings), {}
     for label in dict.fromkeys(labels):
-        if len(found := exact.get(label) or loose.get(label.casefold(), set())) != 1:
+        if len(found := exact.get(label) or loose.get(_loose(label), set())) != 1:
             cause = "stands twice among" if found else "is not among"
             cause = f"{cause} the class names {some(classes)}" if label else "is missing"
             raise _fault(data, labels, label, cause)
@@ -91,8 +101,10 @@ def _sorted_names(data: Dataset, labels: list[str], distinct: list[str]) -> list
         raise _fault(data, labels, odd, f"is not a number, as most others are; {advice}")
     usual: dict[str, str] = {}
     for label, _ in counts.most_common():
-        if (other := usual.setdefault(label.casefold(), label)) != label:
-            raise _fault(data, labels, label, f"differs from {other!r} in letter case alone; {advice}")
+        if (other := usual.setdefault(_loose(label), label)) != label:
+            raise _fault(
+                data, labels, label, f"differs from {other!r} in letter case or spelling alone; {advice}"
+            )
     return sorted(distinct)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxcov.data.numerals import MISSING, is_number
 from jaxcov.data.settings import NO_COLUMN, DataOptions, Hint, listed
-from jaxcov.data.text import some
+from jaxcov.data.text import PROSE, some
 from jaxcov.errors import InputError
 
 MNIST_PIXELS = 784
@@ -52,7 +52,7 @@ def _is_text(cells: Sequence[str]) -> bool:
 def _identifies(name: str, cells: Sequence[str]) -> bool:
     if not _IDENTIFIER.fullmatch(name) or len(set(cells)) < len(cells):
         return False
-    return all(map(str.isdecimal, cells)) or _is_text(cells)
+    return all(re.fullmatch(r"\d+([.,]0+)?", cell) for cell in cells) or _is_text(cells)
 
 
 def _may_be_classes(cells: Sequence[str]) -> bool:
@@ -106,7 +106,8 @@ def choose_columns(
     label = None if given is None or given.lower() == NO_COLUMN else _find("label_column", given, names)
     for column, name in enumerate(names):
         is_index = header and _UNNAMED.fullmatch(name) and (name or not any(names[:column]))
-        if is_index or not (name or any(cells[column])):
+        is_prose = PROSE.fullmatch(name) and not any(map(is_number, cells[column]))
+        if is_index or is_prose or not (name or any(cells[column])):
             ignored.add(column)
     free = [column for column in range(len(names)) if column not in ignored and column != label]
     if given is None:

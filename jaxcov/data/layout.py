@@ -72,15 +72,19 @@ def _counts_columns(row: Record, below: list[Record]) -> bool:
     return False
 
 
-def _is_text(cells: list[str], below: list[Record], numeric: list[int], options: DataOptions) -> bool:
+def _is_text(
+    cells: list[str], below: list[Record], numeric: list[int], width: int, options: DataOptions
+) -> bool:
     """True for a title or a header, but not for a row with a slip in it, which must not vanish."""
     own = [cells[column] for column in numeric if column < len(cells) and cells[column]]
     numbers = sum(map(_is_number, own))
     if not any(map(_is_number, cells)) or cells[0].startswith("# ") or numbers < len(own) / 2:
         return True
-    if numbers < len(own) and len(cells) <= len(numeric) / 2:
-        return True  # such as "Exported, 2024"
-    later = {cell for _, row in below for cell in row}
+    if numbers < len(own) and len(cells) < width:  # such as "Exported, 2024"
+        names_follow = any(len(row) >= width and not any(map(_is_number, row)) for _, row in below)
+        if names_follow or len(cells) <= width / 2:
+            return True
+    later = {cell for _, row in below if row != cells for cell in row}
     return any(has_known_name(cell, options) and not _is_number(cell) and cell not in later for cell in cells)
 
 
@@ -113,7 +117,7 @@ def find_layout(path: Path, options: DataOptions) -> Layout:
     tally = Counter(column for cells in body for column, cell in enumerate(cells) if _is_number(cell))
     numeric = [column for column, count in tally.items() if count >= len(body) / 2]
     start = 0
-    while start < len(rows) and _is_text(rows[start][1], rows[start + 1 :], numeric, options):
+    while start < len(rows) and _is_text(rows[start][1], rows[start + 1 :], numeric, width, options):
         start += 1
     at = None if options.header is False else _header(rows[:start], width, options)
     may_count = at is None and options.header is not False and start < len(rows)

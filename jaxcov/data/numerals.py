@@ -14,6 +14,7 @@ MISSING = frozenset({"", "nan", "na", "n/a", "#n/a", "<na>", "null", "?"})
 
 _WORDS = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0, "inf": math.inf, "-inf": -math.inf}
 _WORDS |= {"infinity": math.inf, "-infinity": -math.inf} | dict.fromkeys(MISSING, math.nan)
+_SPELT = {spell(word): value for word, value in _WORDS.items() for spell in (str, str.upper, str.title)}
 
 
 def _pattern(mark: str, other: str) -> re.Pattern[str]:
@@ -76,12 +77,17 @@ class Notation:
         """`number` for many cells, and far faster where they are plain."""
         text = "\0".join(cells)
         marks = {mark for mark in _PATTERNS if mark in text}
-        if marks - self._shown:
+        usual = not self._shown and marks == {self._usual}
+        if marks - self._shown and not usual:
             self.learn(cells)
-        if marks <= {self.mark} and "_" not in text:  # Python would read 1_2 as 12
-            with contextlib.suppress(ValueError):
-                plain = text.replace(",", ".").split("\0") if "," in marks else cells
-                if len(plain) == len(cells):
-                    return np.fromiter(map(float, plain), float, len(cells))
-        values = {cell: self.number(cell) for cell in set(cells)}
-        return np.fromiter(map(values.__getitem__, cells), float, len(cells))
+        # Python would read 1_2 as 12.
+        if (usual or marks <= {self.mark}) and "_" not in text and text.count("\0") < len(cells):
+            plain = text.replace(",", ".").split("\0") if "," in marks else cells
+            for values in (plain, map(_SPELT.get, plain, plain)):
+                with contextlib.suppress(ValueError):
+                    numbers = np.fromiter(map(float, values), float, len(cells))
+                    self._shown |= marks
+                    return numbers
+        self.learn(cells)
+        known = {cell: self.number(cell) for cell in set(cells)}
+        return np.fromiter(map(known.__getitem__, cells), float, len(cells))

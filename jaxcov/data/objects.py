@@ -74,6 +74,8 @@ def _is_pair(value: Any) -> bool:
         x, y = (part.shape if hasattr(part, "shape") else _converted(part).shape for part in value)
     except ValueError:
         return isinstance(value, tuple)  # ragged, which is reported by row
+    if isinstance(value, tuple) and getattr(value[0], "dtype", None) == np.object_:
+        return len(y) > 0  # rows that are yet to be stacked
     if isinstance(value, tuple) and len(x) > 1 and x == y:
         raise InputError(
             "a tuple of two like arrays may be (x, y) or two inputs; pass labels apart, or stack them"
@@ -90,6 +92,8 @@ def _from_frame(frame: Any, options: DataOptions, hint: Hint) -> Dataset:
     try:
         columns = choose_columns(header, cells, options, hint)
         inputs = frame.iloc[:, columns.inputs]
+        if times := [name for name, dtype in inputs.dtypes.items() if dtype.kind in "mM"]:
+            raise InputError(f"the inputs must be numbers, but the column {times[0]!r} holds times")
         narrow = all(dtype == np.float32 for dtype in inputs.dtypes)
         try:
             x = inputs.to_numpy(np.float32 if narrow else float, na_value=np.nan)

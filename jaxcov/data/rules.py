@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from jaxcov.data.arrays import open_npz
 from jaxcov.data.numerals import Notation, is_number
-from jaxcov.data.text import read_table
+from jaxcov.data.text import PROSE, read_table
 from jaxcov.errors import InputError, choose
 from jaxcov.files import reading
 
@@ -22,8 +22,6 @@ _ANSWERS = dict.fromkeys(("yes", "true", "1", "y", "x"), True) | dict.fromkeys(
 )
 _NUMBERS = {"mean": 0.0, "scale": 1.0, "min": math.nan, "max": math.nan}
 _COLUMNS = ("feature", "rule", "integer", *_NUMBERS, "note")
-# Any other column could be a misspelt rule, which must not be dropped in silence.
-_PROSE = re.compile("(note|remark|comment|description)s?")
 _MASKS = ("increase_only", "increase_or_decrease")
 
 
@@ -54,10 +52,9 @@ def _read_csv(path: Path) -> FeatureRules:
     table, notation = read_table(path, "rule"), Notation()
     notation.learn(row.get(name, "") for row in table.values() for name in _NUMBERS)
     for line, row in table.items():
+        # A column that is not prose could be a misspelt rule, which must not be dropped in silence.
         if unknown := [
-            name
-            for name in row
-            if name not in _COLUMNS and (name or row[name]) and not _PROSE.fullmatch(name)
+            name for name in row if name not in _COLUMNS and (name or row[name]) and not PROSE.fullmatch(name)
         ]:
             raise InputError(f"unknown column {unknown[0]!r}; the columns are {', '.join(_COLUMNS)}")
         try:

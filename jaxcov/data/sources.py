@@ -77,4 +77,6 @@ def read_labels(path: Path) -> np.ndarray:
     if is_idx(path):
         return np.array(read_idx_array(path))
     with reading(path, "a list of labels"):
-        return np.array(list(read_lines(path).values()), object)
+        if not (labels := list(read_lines(path).values())):
+            raise InputError("it lists no label")
+        return np.array(labels, object)

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -11,6 +12,8 @@ from jaxcov.errors import InputError
 
 MAX_BYTES = 2**28
 SEPARATORS = "\t;|,"  # the comma last, since it may be a decimal mark
+
+PROSE = re.compile("(note|remark|comment|description)s?", re.IGNORECASE)  # names of columns for people
 
 Record = tuple[int, list[str]]  # a line's number and its cells
 
@@ -47,14 +50,14 @@ def read_lines(path: Path) -> dict[int, str]:
     return {number: line for number, line in lines if line}
 
 
-def records(lines: Iterable[str], separator: str) -> Iterator[Record]:
+def records(lines: Iterable[str], separator: str, first: int = 1) -> Iterator[Record]:
     """The rows that are not empty, each with the line on which it starts. Cells are not stripped."""
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True), first
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
                 yield start, cells
-            start = reader.line_num + 1
+            start = first + reader.line_num
     except csv.Error as error:
         raise InputError(f"line {start}: {error}; is a quotation mark left open?") from None
 

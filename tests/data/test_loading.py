@@ -1,8 +1,11 @@
+import dataclasses
+
 import numpy as np
 import pytest
 
 import jaxcov
 from jaxcov import InputError
+from jaxcov.data import mapped
 from jaxcov.data.inference import DomainOptions, infer_domain
 from jaxcov.data.labels import class_labels
 
@@ -126,3 +129,67 @@ def test_a_few_seeds_do_not_narrow_the_domain():
         [-np.inf, 0],
         [False, True],
     )
+
+
+def test_a_set_with_other_inputs_is_not_its_file(npz):
+    data = jaxcov.load_data(npz(x=X))
+    cut = jaxcov.load_data(data, rows="1:4")
+    assert (cut.source, dataclasses.replace(data, y=np.arange(6)).source) == (data.source, data.source)
+    for rebuilt in (
+        dataclasses.replace(data, x=data.x[5:]),
+        dataclasses.replace(data, x=data.x[:, ::-1]),
+        dataclasses.replace(cut, x=cut.x[:2]),
+    ):
+        assert (rebuilt.source, rebuilt.first_row, rebuilt.whole, rebuilt.options.given()) == (
+            None,
+            0,
+            None,
+            {},
+        )
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("order", "CF")
+def test_large_archives_are_mapped(tmp_path, monkeypatch, save, order):
+    for module in ("arrays", "mapped"):
+        monkeypatch.setattr(f"jaxcov.data.{module}.SMALL_BYTES", 1000)
+    x = np.asarray(np.random.default_rng(0).normal(size=(50, 7, 3)), order=order)
+    save(tmp_path / "a.npz", y=np.arange(50), x=x)
+    data = jaxcov.load_data(tmp_path / "a.npz", rows="10:")
+    assert isinstance(data.x, np.memmap)
+    assert np.array_equal(data.take(np.array([5, 0])), x[[15, 10]])
+    assert data.sha256() == jaxcov.load_data(x[10:]).sha256()
+
+
+def test_a_callers_changes_to_a_map_survive(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "SMALL_BYTES", 10)
+    np.save(tmp_path / "x.npy", X)
+    x = np.load(tmp_path / "x.npy", mmap_mode="c")
+    x += 1
+    assert np.array_equal(jaxcov.load_data(x).take(slice(None)), X + 1)
+
+
+def test_labels_from_another_file(tmp_path):
+    np.save(tmp_path / "x.npy", X)
+    np.save(tmp_path / "y.npy", np.arange(6) % 2)
+    (tmp_path / "y.txt").write_text("cat\ndog\n" * 3)
+    for name in ("y.npy", "y.txt"):
+        data = jaxcov.load_data(tmp_path / "x.npy", tmp_path / name, rows="1:4")
+        assert (
+            data.y.tolist() == jaxcov.load_data(data.source, **data.options.given()).y.tolist() == [1, 0, 1]
+        )
+
+
+def test_an_archive_may_name_its_classes(npz):
+    path = npz(x=X[:2], y=np.array(["ant", "cat"]), class_names=np.array(["cat", "dog", "ant"]))
+    assert class_labels(jaxcov.load_data(path), 3).tolist() == [2, 0]
+
+
+def test_settings_meant_for_another_set_can_be_passed_over(npz):
+    path, settings = npz(x=X), {"label_column": "kind", "label_file": "y.npy", "resize": 4}
+    data = jaxcov.load_data(path, lenient=True, **settings)
+    assert (data.options.given(), data.shape) == ({"resize": (4, 4)}, (4, 4))
+    with pytest.raises(InputError, match="--label_column=kind does not apply"):
+        jaxcov.load_data(path, label_column="kind")
+    with pytest.raises(InputError, match="--split=train does not apply"):
+        jaxcov.load_data(X, lenient=True, split="train")
