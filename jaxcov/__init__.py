@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxcov.errors import InputError
 
 if TYPE_CHECKING:
-    from jaxcov.coverage.measure import measure
+    from jaxcov.coverage.profile import Profile
     from jaxcov.data.dataset import Dataset
     from jaxcov.data.loading import load_data
     from jaxcov.models.loading import load_model
@@ -15,19 +15,24 @@ if TYPE_CHECKING:
     from jaxcov.models.training import train
     from jaxcov.runs.folder import Run, load_run
     from jaxcov.runs.generate import generate
+    from jaxcov.runs.measure import measure, profile
     from jaxcov.runs.replay import replay
+    from jaxcov.workflows.prioritize import prioritize
 
 __version__ = "0.1.0"
 __all__ = [
     "Dataset",
     "InputError",
     "Model",
+    "Profile",
     "Run",
     "generate",
     "load_data",
     "load_model",
     "load_run",
     "measure",
+    "prioritize",
+    "profile",
     "replay",
     "save_model",
     "train",
@@ -37,12 +42,15 @@ __all__ = [
 _HOMES = {
     "Dataset": "data.dataset",
     "Model": "models.model",
+    "Profile": "coverage.profile",
     "Run": "runs.folder",
     "generate": "runs.generate",
     "load_data": "data.loading",
     "load_model": "models.loading",
     "load_run": "runs.folder",
-    "measure": "coverage.measure",
+    "measure": "runs.measure",
+    "prioritize": "workflows.prioritize",
+    "profile": "runs.measure",
     "replay": "runs.replay",
     "save_model": "models.store",
     "train": "models.training",

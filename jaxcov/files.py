@@ -46,6 +46,15 @@ def reading(path: Path, what: str, *also: type[Exception]) -> Iterator[None]:
         raise InputError(f"{path} cannot be read as {what}; is it cut short or damaged? ({cause})") from error
 
 
+def check_new(path: Path) -> None:
+    """Before the work whose result is to be written there."""
+    if path.exists():
+        raise InputError(f"{path} exists already and is never overwritten; choose another name")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yields a hidden neighbour to write to, which becomes `path` once it is complete."""

@@ -37,12 +37,16 @@ def number(wanted: str, allowed: Callable[[float], bool]) -> Kind:
     return Kind(wanted, lambda value: _require(allowed(float(value)), float(value)))
 
 
+def _parts(value: Any) -> list[Any]:
+    parts = re.split("[,x×:]", value) if isinstance(value, str) else value
+    return list(parts) if isinstance(parts, Iterable) else [parts]
+
+
 def pair(kind: Kind, *, repeat: bool = False) -> Kind:
     """Two values, typed as A,B. With `repeat`, one value stands for both."""
 
     def parse(value: Any) -> tuple[Any, ...]:
-        parts = re.split("[,x×:]", value) if isinstance(value, str) else value
-        parts = list(parts) if isinstance(parts, Iterable) else [parts]
+        parts = _parts(value)
         parts = parts * 2 if repeat and len(parts) == 1 else parts
         return _require(len(parts) == 2, tuple(map(kind.parse, parts)))
 
@@ -57,6 +61,7 @@ NOT_NEGATIVE = number("a number from 0 to 1e15", lambda x: 0 <= x <= _LARGEST)
 LIMIT = number("a number above 0, up to 1e15, or inf", lambda x: 0 < x <= _LARGEST or x == math.inf)
 SHARE = number("a number from 0 to 1", lambda x: 0 <= x <= 1)
 SEED = whole(0, 2**32 - 1)
+SHAPE = Kind("sizes such as 3,224,224", lambda value: tuple(map(whole(1, 2**31).parse, _parts(value))))
 TEXT = Kind("text", os.fspath)
 NAME = Kind("a name", lambda value: TEXT.parse(value).lower())
 SWITCH = Kind("true or false", lambda value: _require(value in (True, False), bool(value)))
@@ -85,6 +90,10 @@ class Options:
     @classmethod
     def names(cls) -> list[str]:
         return [field.name for field in dataclasses.fields(cls)]
+
+    @classmethod
+    def kind(cls, name: str) -> Kind:
+        return cls.__dataclass_fields__[name].metadata["kind"]
 
     @classmethod
     def among(cls, settings: Mapping[str, Any]) -> Self:

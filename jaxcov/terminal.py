@@ -17,6 +17,10 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def listed(rows: Sequence[int]) -> str:
+    return ", ".join(map(str, rows[:10])) + ", ..." * (len(rows) > 10)
+
+
 class Terminal:
     def __init__(self, quiet: bool = False) -> None:
         self.quiet = quiet

@@ -9,6 +9,7 @@ import jaxcov
 from experiments.assets import LENETS, PDF, PDF_MODELS
 from jaxcov.devices.compiling import kernel, on_device
 from jaxcov.runs.plan import make_plan
+from jaxcov.runs.survey import Survey
 from jaxcov.search.constraints import Light
 from jaxcov.search.objectives import JointGoal
 from jaxcov.search.step import normalise
@@ -105,3 +106,38 @@ def test_joint_objective_and_its_gradient(path, reference, mnist):
         )
         occl = search.constraint.direction(domain, unit, None).sum(axis=1)
         np.testing.assert_allclose(occl, case["occl"]["sum"], atol=1e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize("rows", [100, 1000])
+def test_deephunter_coverage(assets, reference, mnist, rows):
+    values, model = reference("deephunter_coverage"), assets / "models/deephunter/lenet5.h5"
+    profile = jaxcov.profile(model, assets / "data/mnist.npz", rows="0:5000")
+    for name, ours in profile.of(dict(values["layers_counted"]))._asdict().items():
+        np.testing.assert_allclose(ours, values["profile"][name], atol=1e-4)
+    forms = {"nc": "nc:t={parameter}", "kmnc": "kmnc:k={parameter}"}
+    cases = {
+        forms.get(case["criterion"], "{criterion}_graded:k={parameter}").format(**case): case
+        for case in values["results"]
+        if case["rows"] == [0, rows]
+    }
+    (plain,) = (case for case in values["plain_counts"] if case["rows"] == [0, rows])
+    others = {"snac": plain["upper_corners"], "nbc": plain["upper_corners"] + plain["lower_corners"]}
+    others |= {f"tknp:k={k}": count for k, count in plain["tknp"].items()}
+    others |= {n.replace("_graded", ""): case["neurons_touched"] for n, case in cases.items() if "knc_" in n}
+    survey = Survey(model, mnist[0][:rows], None, [*cases, *others], {"profile": profile})
+    meter = survey.start()
+    (seen,) = meter.observed(survey.readings())
+
+    def close(count):
+        return pytest.approx(count, rel=0.001, abs=2)
+
+    for criterion, own, result in zip(meter.criteria, seen, meter.results(), strict=True):
+        case = cases.get(result.criterion)
+        assert result.covered == close(case["covered"] if case else others[result.criterion]), (
+            result.criterion
+        )
+        if case:
+            assert result.total == case["total"]
+            assert [covered for covered, _ in result.layers.values()] == close(case["covered_per_layer"])
+            new = criterion.update(jnp.asarray(criterion.init()), own, np.ones(rows, bool))[1]
+            assert int(new.sum()) == close(case["inputs_adding_coverage"]), result.criterion

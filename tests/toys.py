@@ -33,3 +33,9 @@ def random_params(graph, rng):
         layer: {name: draw(name, weight.shape) for name, weight in weights.items()}
         for layer, weights in graph.weights.items()
     }
+
+
+def echo_model(width, classes=2):
+    """Its layer d0 repeats the input, and d1 votes for the largest of the first `classes` values."""
+    hidden, out = (np.eye(width), np.zeros(width), "linear"), np.eye(width, classes)
+    return dense_model(hidden, (out, np.zeros(classes), "linear"), name="echo")

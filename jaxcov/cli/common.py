@@ -11,14 +11,13 @@ import jax
 import platformdirs
 from absl import flags
 
+from jaxcov.coverage.registry import help_text
 from jaxcov.data.arrays import read_vector
 from jaxcov.errors import InputError
-from jaxcov.models.zoo import ZOO
+from jaxcov.models.loading import KINDS, Spec, open_model
 from jaxcov.options import SWITCH, TEXTS, Options
 
-MODEL_HELP = (
-    f"A Keras .h5 file, a .safetensors file, ARCH@FILE.h5 for weights alone, or one of {', '.join(ZOO)}."
-)
+MODEL_HELP = f"A{KINDS[1:]}."
 _EACH = "Give it once, or once for each --model."
 _VECTOR = "One number, one for each channel or feature (A,B,C), or FILE.npz:KEY."
 
@@ -51,7 +50,11 @@ class Flags:
     def inputs(self) -> None:
         """--model, --data and the preprocessing."""
         self.texts("model", MODEL_HELP)
-        self.text("data", "An .npz or .npy file, a folder of Drebin feature lists, or digits.")
+        self.text(
+            "data",
+            "An .npz, .npy, .csv, .tsv or IDX file, a folder of images or of Drebin feature lists, "
+            "or digits, mnist or cifar10.",
+        )
         self.texts(
             "divide",
             f"The model sees (x / divide - mean) / std. By default 255 for 8-bit data, else 1. {_EACH}",
@@ -68,6 +71,12 @@ class Flags:
         )
         flags.DEFINE_flag(bgr, flag_values=self.values)
 
+    def profile(self) -> None:
+        self.text(
+            "profile",
+            "Training data as --data takes it, or a saved profile. By default the train split of --data.",
+        )
+
     def help(self) -> str:
         def entry(flag: flags.Flag) -> str:
             name = f"--{'[no]' * flag.boolean}{flag.name}"
@@ -75,7 +84,8 @@ class Flags:
             return textwrap.fill(text, 100, initial_indent=f"  {name:<20}", subsequent_indent=" " * 22)
 
         entries = [entry(self.values[name]) for name in self.values]
-        return "\n".join([*entries, f"  {'--flagfile':<20}Reads more flags from a file, one on each line."])
+        entries.append(f"  {'--flagfile':<20}Reads more flags from a file, one on each line.")
+        return "\n".join(entries + ["", help_text()] * ("criterion" in self.values))
 
     def parse(self, argv: Sequence[str], arguments: Sequence[str]) -> list[str]:
         try:
@@ -94,9 +104,10 @@ class Flags:
         return self[name]
 
     def settings(self) -> dict[str, Any]:
-        return {name: self[name] for name in self._options if self[name] is not None}
+        names = [*self._options, *(name for name in ("profile", "save_profile") if name in self.values)]
+        return {name: self[name] for name in names if self[name] is not None}
 
-    def models(self) -> list[tuple[str, dict[str, Any]]]:
+    def _specs(self) -> list[tuple[str, dict[str, Any]]]:
         """Each --model with its preprocessing."""
         specs = self.required("model")
         each: list[dict[str, Any]] = [{} for _ in specs]
@@ -108,10 +119,17 @@ class Flags:
                 settings[name] = _vector(value) if name in ("mean", "std") else value
         return list(zip(specs, each, strict=True))
 
-    def model(self) -> tuple[str, dict[str, Any]]:
-        if len(models := self.models()) > 1:
-            raise InputError(f"this command takes one --model, got {len(models)}")
-        return models[0]
+    def models(self) -> list[Spec]:
+        return [open_model(spec, **preprocessing) for spec, preprocessing in self._specs()]
+
+    def spec(self) -> tuple[str, dict[str, Any]]:
+        if len(specs := self._specs()) > 1:
+            raise InputError(f"this command takes one --model, got {len(specs)}")
+        return specs[0]
+
+    def model(self) -> Spec:
+        spec, preprocessing = self.spec()
+        return open_model(spec, **preprocessing)
 
 
 def _vector(text: str) -> Any:

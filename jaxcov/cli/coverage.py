@@ -1,27 +1,24 @@
 """jaxcov coverage"""
 
+from collections.abc import Callable
+from typing import Any
+
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
-from jaxcov.coverage.measure import GROUPS, measure
-from jaxcov.coverage.registry import USAGE
-from jaxcov.terminal import Terminal
+from jaxcov.runs.measure import measure
+from jaxcov.runs.survey import GROUPS
 
 
-def define(flags: Flags) -> None:
+def define(flags: Flags, default: str = "nc") -> None:
     flags.inputs()
-    flags.texts("criterion", f"Repeatable: {USAGE}. By default nc.")
+    flags.texts("criterion", f"Repeatable; see below. By default {default}.")
+    flags.profile()
+    flags.text("save_profile", "A new file for the profile, which --profile then reads.")
+    flags.text("out", "A new folder for the results.")
     flags.options(*GROUPS)
 
 
-def run(flags: Flags) -> int:
-    spec, preprocessing = flags.model()
-    results = measure(
-        spec, flags.required("data"), flags["criterion"] or "nc", **preprocessing, **flags.settings()
-    )
-    rows = [
-        [layer, *("{}/{}".format(*result.layers[layer]) for result in results)] for layer in results[0].layers
-    ]
-    rows.append(["all layers", *(f"{result.covered}/{result.total}" for result in results)])
-    rows.append(["", *(f"{result.value:.2%}" for result in results)])
-    Terminal().table(["layer", *(result.criterion for result in results)], rows)
+def run(flags: Flags, job: Callable[..., Any] = measure) -> int:
+    model, data = flags.model(), flags.required("data")
+    job(model, data, *filter(None, [flags["criterion"]]), out=flags["out"], verbose=True, **flags.settings())
     return DONE

@@ -4,7 +4,6 @@ from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, INTERRUPTED
 from jaxcov.errors import choose
 from jaxcov.methods.registry import METHODS
-from jaxcov.models.loading import load_model
 from jaxcov.runs.folder import free_name
 from jaxcov.runs.generate import generate
 from jaxcov.runs.plan import GROUPS
@@ -14,16 +13,13 @@ def define(flags: Flags) -> None:
     flags.text("method", f"One of {', '.join(METHODS)}.", "deepxplore")
     flags.text("out", "A new folder for the run. By default the first free runs/METHOD-N.")
     flags.inputs()
+    flags.profile()
     flags.options(*(method.settings for method in METHODS.values()), *GROUPS)
 
 
 def run(flags: Flags) -> int:
     choose("--method", flags["method"], METHODS)
-    specs, data, out = (
-        flags.models(),
-        flags.required("data"),
-        flags["out"] or free_name(flags["method"].lower()),
-    )
-    models = [load_model(spec, **preprocessing) for spec, preprocessing in specs]
+    models, data = flags.models(), flags.required("data")
+    out = flags["out"] or free_name(flags["method"].lower())
     result = generate(flags["method"], models, data, out=out, verbose=True, **flags.settings())
     return INTERRUPTED if result.summary["stopped"] == "interrupted" else DONE

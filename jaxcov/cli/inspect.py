@@ -1,17 +1,30 @@
 """jaxcov inspect"""
 
+from dataclasses import dataclass
+
+import numpy as np
+
 from jaxcov.cli.common import MODEL_HELP, Flags
 from jaxcov.cli.main import DONE
+from jaxcov.models.blueprint import OpenShape
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.loading import load_model, zoo_architecture
-from jaxcov.models.ops import Activate, Shape
+from jaxcov.models.ops import Activate
 from jaxcov.models.subject import LayerOptions
+from jaxcov.options import SHAPE, Options, option
 from jaxcov.terminal import Terminal, counted
+
+
+@dataclass(frozen=True)
+class ShapeOptions(Options):
+    input_shape: tuple[int, ...] | None = option(
+        SHAPE, None, "One input's shape, such as 3,224,224, for a model that leaves it open."
+    )
 
 
 def define(flags: Flags) -> None:
     flags.texts("model", MODEL_HELP)
-    flags.options(LayerOptions)
+    flags.options(LayerOptions, ShapeOptions)
 
 
 def _operation(node: Node) -> str:
@@ -20,30 +33,46 @@ def _operation(node: Node) -> str:
     return type(node.op).__name__ + f", {node.activation}" * (node.activation != "linear")
 
 
-def _size(shape: Shape) -> str:
-    return "×".join(map(str, shape))
+def _size(shape: OpenShape) -> str:
+    return "×".join(str(n or "any") for n in shape)
 
 
-def _graph(spec: str) -> Graph:
-    known = zoo_architecture(spec)  # which spares drawing its weights
-    return known.graph() if known else load_model(spec).graph
+def _graph(spec: str, shape: tuple[int, ...] | None) -> tuple[Graph, str]:
+    """The graph, and its input in words."""
+    if known := zoo_architecture(spec):  # which spares drawing its weights
+        return known.graph(shape), _size(shape or known.input_shape)
+    model = load_model(spec, shape and np.broadcast_to(0, (1, *shape)))
+    stated, size = model.blueprint and model.blueprint.input_shape, _size(model.graph.source_shape)
+    return model.graph, f"{_size(stated)}, shown for {size}" if stated else size
+
+
+def _weights(graph: Graph) -> dict[str, int]:
+    """By layer. Those of an inner step go to the layer that follows it."""
+    counts, waiting = {}, 0
+    for node in graph.nodes:
+        waiting += graph.weight_count(node.name)
+        if not node.inner:
+            counts[node.name], waiting = waiting, 0
+    return counts
 
 
 def run(flags: Flags) -> int:
-    terminal, specs = Terminal(), flags.required("model")
-    for spec, graph in zip(specs, [_graph(spec) for spec in specs], strict=True):
-        neurons = graph.neurons(**flags.settings())
+    terminal, specs, settings = Terminal(), flags.required("model"), flags.settings()
+    shape, layers = ShapeOptions.among(settings).input_shape, LayerOptions.among(settings)
+    for spec, (graph, size) in [(spec, _graph(spec, shape)) for spec in specs]:
+        neurons, weights = graph.neurons(**layers.given()), _weights(graph)
         rows = [
             (
                 node.name,
                 _operation(node),
                 _size(node.shape),
-                graph.weight_count(node.name) or "",
+                weights[node.name] or "",
                 neurons.get(node.name, ""),
             )
             for node in graph.nodes
+            if not node.inner
         ]
-        terminal.say(f"{spec}, input {_size(graph.input_shape)}")
+        terminal.say(f"{spec}, input {size}")
         terminal.table(["layer", "operation", "shape", "weights", "neurons"], rows, text_columns=3)
         totals = {"layer": len(rows), "weight": graph.size, "neuron": sum(neurons.values())}
         terminal.say(", ".join(counted(count, noun) for noun, count in totals.items()))

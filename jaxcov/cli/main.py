@@ -15,6 +15,7 @@ COMMANDS = {
     "demo": "Train three small networks and find inputs on which they disagree.",
     "inspect": "List a model's layers, shapes and neuron counts.",
     "coverage": "Measure how much of a model a data set exercises.",
+    "prioritize": "Rank inputs by coverage or surprise, and find a small subset with the same coverage.",
     "generate": "Search for inputs on which models fail.",
     "replay": "Check that a run's findings still fail and obey their constraint.",
     "train": "Train a model and save it as one .safetensors file.",
@@ -22,7 +23,7 @@ COMMANDS = {
 
 
 def _overview() -> str:
-    lines = "".join(f"  {name:<10}{purpose}\n" for name, purpose in COMMANDS.items())
+    lines = "".join(f"  {name:<12}{purpose}\n" for name, purpose in COMMANDS.items())
     return f"Usage: jaxcov COMMAND [FLAGS]\n\n{lines}\n`jaxcov COMMAND --help` lists a command's flags."
 
 

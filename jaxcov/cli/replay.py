@@ -3,7 +3,7 @@
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED
 from jaxcov.runs.replay import replay
-from jaxcov.terminal import Terminal, counted
+from jaxcov.terminal import Terminal, counted, listed
 
 ARGUMENTS = ("RUN",)
 
@@ -25,9 +25,8 @@ def run(flags: Flags, folder: str) -> int:
     }
     for fault, rows in faults.items():
         if rows:
-            listed = ", ".join(map(str, rows[:10])) + ", ..." * (len(rows) > 10)
             terminal.say(
-                f"{counted(len(rows), 'finding')} of {result.findings:,} {fault}; seed rows: {listed}"
+                f"{counted(len(rows), 'finding')} of {result.findings:,} {fault}; seed rows: {listed(rows)}"
             )
     if result.ok:
         passed = f"{counted(result.findings, 'finding')} replayed: each still fails and obeys its constraint."

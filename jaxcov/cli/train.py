@@ -12,7 +12,7 @@ def define(flags: Flags) -> None:
 
 
 def run(flags: Flags) -> int:
-    spec, preprocessing = flags.model()
+    spec, preprocessing = flags.spec()
     train(
         spec,
         flags.required("data"),

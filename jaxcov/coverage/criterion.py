@@ -1,39 +1,124 @@
 """What every coverage criterion is: pure functions over a state that the caller holds."""
 
 import abc
+import re
+from collections.abc import Iterable
+from typing import Any, ClassVar, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
-from jaxcov.models.trace import Trace
+from jaxcov.coverage.profile import Profile
+from jaxcov.coverage.reading import NEURONS, Reading
+from jaxcov.errors import InputError
+from jaxcov.models.subject import Subject
+from jaxcov.options import Kind
 
-Table = Bool[Array, " bits"]
+State = Any  # a pytree
+Flags = Bool[Array, " b"]
+Score = tuple[float, int | None]  # covered, and total if there is one
+
+
+class Coverage(NamedTuple):
+    """`total` is None for a criterion without an upper bound, whose `value` is then `covered`."""
+
+    criterion: str  # as typed
+    covered: float
+    total: int | None
+    layers: dict[str, Score]
+    note: str = ""
+
+    @property
+    def value(self) -> float:
+        return self.covered if self.total is None else self.covered / (self.total or 1)
+
+
+def setting(kind: Kind, default: Any, *, static: bool = False) -> Any:
+    """A field that `--criterion` sets. It is traced, unless it decides a shape and so is `static`."""
+    return struct.field(pytree_node=not static, default=default, metadata={"kind": kind})
+
+
+def derived(default: Any = None, *, static: bool = False) -> Any:
+    """A field that `bound` or `fit` sets."""
+    return struct.field(pytree_node=not static, default=default)
 
 
 class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
-    """Each input sets some bits, and a suite covers their union. Numeric settings are traced."""
+    """It is parsed, then `bound` to a model, then `fit` to a profile if it `needs_profile`.
+
+    `observe` and `update` are traceable. The other methods run on the host.
+    """
+
+    about: ClassVar[str]  # one line, for the help and the manual
+    needs: ClassVar[tuple[str, ...]] = (NEURONS,)  # from a trace
+    needs_profile: ClassVar[bool] = False
+    by_neuron: ClassVar[bool] = False  # it has `per_neuron`, and so can tell a search which neuron to wake
+    ordered: ClassVar[bool] = False  # its value depends on the order of the inputs
+    monotone: ClassVar[bool] = True  # no input lowers its value
+
+    widths: tuple[tuple[str, int], ...] = derived((), static=True)  # of the layers that count
+
+    @property
+    def neurons(self) -> int:
+        return sum(width for _, width in self.widths)
+
+    @property
+    def spans(self) -> dict[str, slice]:
+        """Where each layer's neurons lie in a reading."""
+        ends = np.cumsum([width for _, width in self.widths]).tolist()
+        return {name: slice(end - width, end) for (name, width), end in zip(self.widths, ends, strict=True)}
+
+    @property
+    def profiled_layers(self) -> tuple[str, ...]:
+        """The layers whose value for every row the profile must hold."""
+        return ()
+
+    @property
+    def group(self) -> int:
+        """It must be updated with a multiple of this many rows."""
+        return 1
+
+    def bound(self, subject: Subject) -> Self:
+        return self.replace(widths=subject.widths)
+
+    def fit(self, profile: Profile) -> Self:
+        return self
+
+    def columns(self, layers: Iterable[str]) -> Int[np.ndarray, " d"]:
+        spans = self.spans
+        return np.r_[tuple(spans[name] for name in layers)]
+
+    def named(self, pattern: str) -> tuple[str, ...]:
+        """The layer of that name, or else those in whose name the regular expression is found."""
+        names = list(dict(self.widths))
+        try:
+            found = [pattern] if pattern in names else list(filter(re.compile(pattern).search, names))
+        except re.error:
+            found = []
+        if not found:
+            raise InputError(f"layer={pattern} is none of the layers that count: {', '.join(names)}")
+        return tuple(found)
 
     @abc.abstractmethod
-    def bits(self, trace: Trace) -> Bool[Array, "b bits"]:
-        """Asks the trace for what this criterion needs, and for nothing else."""
+    def init(self) -> State:
+        """The state of an empty suite, as NumPy arrays."""
 
-    def init(self, neurons: int) -> Table:
-        return jax.device_put(np.zeros(neurons, bool))
+    def reserve(self, state: State, rows: int) -> State:
+        """With room for this many more rows, if the state grows."""
+        return state
 
-    def update(
-        self, table: Table, trace: Trace, counts: Bool[Array, " b"]
-    ) -> tuple[Table, Bool[Array, " b"]]:
-        """The table with the rows that count added, and which rows were the first to set a bit."""
-        new = self.bits(trace) & ~table[None] & counts[:, None]
-        first = new & (jnp.arange(len(new))[:, None] == new.argmax(axis=0)[None])
-        return table | new.any(axis=0), first.any(axis=1)
+    @abc.abstractmethod
+    def observe(self, reading: Reading) -> Any:
+        """All the work that needs no state, so that batches can do it side by side."""
 
-    def merge(self, table: Table, other: Table) -> Table:
-        return table | other
+    @abc.abstractmethod
+    def update(self, state: State, seen: Any, counts: Flags) -> tuple[State, Flags]:
+        """Adds the observed rows that count, and tells which were the first, in order, to reach something."""
 
-    def value(self, table: Table) -> tuple[int, int]:
-        """Bits covered, and bits in all."""
-        return int(np.count_nonzero(np.asarray(table))), table.size
+    @abc.abstractmethod
+    def merge(self, state: State, other: State) -> State:
+        """The state of both suites."""
+
+    @abc.abstractmethod
+    def value(self, state: State, name: str = "") -> Coverage: ...

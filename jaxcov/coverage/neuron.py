@@ -2,29 +2,34 @@
 
 from jaxtyping import Array, Bool
 
-from jaxcov.coverage.criterion import Criterion
-from jaxcov.models.trace import Trace
+from jaxcov.coverage.bits import DenseBits
+from jaxcov.coverage.criterion import setting
+from jaxcov.coverage.reading import NEURONS, SCALED, Reading
+from jaxcov.options import FINITE, SHARE
 
 
-class RawNeuronCoverage(Criterion):
+class RawNeuronCoverage(DenseBits):
     """NC = |{n : a_n(x) > t for some x}| / N, where a_n is a unit's output or a feature map's mean.
 
     This is the paper's formula.
     """
 
-    t: float = 0.0
+    about = "Neurons whose value passes t"
+    t: float = setting(FINITE, 0.0)
 
-    def bits(self, trace: Trace) -> Bool[Array, "b n"]:
-        return trace.neurons() > self.t
+    def observe(self, reading: Reading) -> Bool[Array, "b n"]:
+        return reading[NEURONS] > self.t
 
 
-class NeuronCoverage(Criterion):
+class NeuronCoverage(DenseBits):
     """NC after each layer's whole tensor is scaled to [0, 1], input by input; a constant one covers nothing.
 
     This is what DeepXplore's program computes, and what its published figures measure.
     """
 
-    t: float = 0.0
+    about = "Neurons that pass t once their layer is scaled to [0, 1]"
+    needs = (SCALED,)
+    t: float = setting(SHARE, 0.0)
 
-    def bits(self, trace: Trace) -> Bool[Array, "b n"]:
-        return trace.neurons(scaled=True) > self.t
+    def observe(self, reading: Reading) -> Bool[Array, "b n"]:
+        return reading[SCALED] > self.t

@@ -1,32 +1,92 @@
-"""Criteria by name, as `--criterion` spells them."""
+"""Criteria by name, as `--criterion` spells them. Run as a program, it prints the manual's table."""
 
+import contextlib
 import dataclasses
+import re
+from collections.abc import Iterator
 
+from jaxcov.coverage import clusters, covariance, neuron, ranges, ranks, surprise
 from jaxcov.coverage.criterion import Criterion
-from jaxcov.coverage.neuron import NeuronCoverage, RawNeuronCoverage
 from jaxcov.errors import InputError, choose
-from jaxcov.options import FINITE, SHARE, Kind
 
-CRITERIA: dict[str, tuple[type[Criterion], dict[str, Kind]]] = {
-    "nc": (NeuronCoverage, {"t": SHARE}),
-    "nc_raw": (RawNeuronCoverage, {"t": FINITE}),
+CRITERIA: dict[str, type[Criterion]] = {
+    "nc": neuron.NeuronCoverage,
+    "nc_raw": neuron.RawNeuronCoverage,
+    "kmnc": ranges.Multisection,
+    "nbc": ranges.Boundary,
+    "snac": ranges.StrongActivation,
+    "tknc": ranks.TopK,
+    "bknc": ranks.BottomK,
+    "tknp": ranks.TopKPatterns,
+    "nbc_graded": ranges.GradedBoundary,
+    "snac_graded": ranges.GradedStrongActivation,
+    "tknc_graded": ranks.GradedTopK,
+    "bknc_graded": ranks.GradedBottomK,
+    "cluster": clusters.Clusters,
+    "lsc": surprise.Likelihood,
+    "dsc": surprise.Distance,
+    "mdsc": surprise.Mahalanobis,
+    "nlc": covariance.NeuralCoverage,
+    "nlc_rising": covariance.RisingNeuralCoverage,
 }
+_ALIASES = {"lsa": "lsc", "dsa": "dsc", "mdsa": "mdsc"}
 
-USAGE = ", ".join(
-    f"{name}:" + ",".join(f"{field.name}={field.default:g}" for field in dataclasses.fields(kind))
-    for name, (kind, _) in CRITERIA.items()
-)
+
+def _settings(kind: type[Criterion]) -> dict[str, dataclasses.Field]:
+    return {field.name: field for field in dataclasses.fields(kind) if "kind" in field.metadata}
+
+
+def usage(name: str) -> str:
+    """The name with its settings at their defaults."""
+    defaults = {key: field.default for key, field in _settings(CRITERIA[name]).items()}
+    settings = ",".join(
+        f"{key}={'NAME' if value is None else format(value, 'g')}" for key, value in defaults.items()
+    )
+    return f"{name}:{settings}" if settings else name
+
+
+def help_text() -> str:
+    entries = (
+        f"  {usage(name)}\n      {kind.about}{' *' * kind.needs_profile}" for name, kind in CRITERIA.items()
+    )
+    return "\n".join(["Criteria, with their defaults (* needs a profile):", *entries])
+
+
+def manual_table() -> str:
+    rows = (
+        f"| `{usage(name)}` | {kind.about} | {'yes' * kind.needs_profile} | {'yes' * kind.ordered} |"
+        for name, kind in CRITERIA.items()
+    )
+    return "\n".join(["| `--criterion` | Measures | Profile | Order matters |", "|---|---|---|---|", *rows])
+
+
+@contextlib.contextmanager
+def blaming(text: str) -> Iterator[None]:
+    """Names the criterion in any error."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"--criterion={text}: {error}") from None
 
 
 def parse_criterion(text: str) -> Criterion:
     """From NAME or NAME:KEY=VALUE,..."""
-    name, _, rest = "".join(text.split()).partition(":")
-    criterion, kinds = choose("criterion", name, CRITERIA)
-    settings = {}
-    for key, _, value in (item.partition("=") for item in rest.split(",") if item):
-        kind = choose(f"setting of {name}", key, kinds)
-        try:
-            settings[key.lower()] = kind.parse(value)
-        except ValueError:
-            raise InputError(f"--criterion={text}: {key} takes {kind.wanted}, got {value!r}") from None
-    return criterion(**settings)
+    name, _, rest = (part.strip() for part in text.partition(":"))
+    name = _ALIASES.get(name.lower(), name)
+    kind, values = choose("criterion", name, CRITERIA), {}
+    # A comma that no KEY= follows belongs to the value, as in a layer's name.
+    for item in filter(None, re.split(r",(?=\s*\w+\s*=)", rest.rstrip(","))):
+        key, _, value = (part.strip() for part in item.partition("="))
+        with blaming(text):
+            if key.lower() not in _settings(kind) or key.lower() in values:
+                raise InputError(f"{key!r} is unknown or given twice; write {usage(name.lower())}")
+            wanted, parse = _settings(kind)[key.lower()].metadata["kind"]
+            try:
+                values[key.lower()] = parse(value)
+            except ValueError:
+                raise InputError(f"{key} takes {wanted}, got {value!r}") from None
+    return kind(**values)
+
+
+if __name__ == "__main__":
+    print(manual_table())

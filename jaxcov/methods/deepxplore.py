@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxcov.coverage.registry import USAGE
 from jaxcov.data.domain import BINARY, IMAGE, TABLE, Domain
 from jaxcov.errors import InputError, choose
 from jaxcov.models.subject import CLASSES, Subject
@@ -55,7 +54,7 @@ class Settings(Options):
     )
     threshold: float | None = option(SHARE, None, "Short for --criterion=nc:t=THRESHOLD. By default 0.")
     criterion: tuple[str, ...] | None = option(
-        TEXTS, None, f"Repeatable; the first guides the search. {USAGE}."
+        TEXTS, None, "Repeatable; the first guides the search. See below."
     )
     patch_size: tuple[int, int] | None = option(
         pair(whole(1), repeat=True), None, "HEIGHT,WIDTH for occl and blackout."

@@ -1,9 +1,10 @@
 """From what `--model` says, or a module in memory, to a model."""
 
+import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from jaxcov.models.blueprint import Blueprint
 from jaxcov.models.graph import Graph
 from jaxcov.models.live import call_factory, is_factory, live_blueprint
 from jaxcov.models.model import Model, Source
-from jaxcov.models.module import Params, initial_params
+from jaxcov.models.module import initial_params
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.zoo import PUBLISHED, ZOO, Architecture
 
@@ -49,27 +50,28 @@ def _takes_raw_values(graph: Graph) -> bool:
     return bool(graph.vocabulary) or (isinstance(first, ops.Rescale) and abs(first.scale) < 0.01)
 
 
-class Opened(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Opened:
     """A network that has been read, and that may still need the shape of its input."""
 
     blueprint: Blueprint
     name: str
     source: Source | None = None
-    preprocessing: Preprocessing = Preprocessing()
+    preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
 
-    def _model(self, graph: Graph, params: Params) -> Model:
-        scaling = Preprocessing(divide=1.0) if _takes_raw_values(graph) else self.preprocessing
-        model = Model(graph, params, scaling, self.name)
-        return model.changed(source=self.source and self.source._replace(checksum=model.checksum()))
-
-    def for_data(self, shape: ops.Shape) -> Model:
-        return self._model(*self.blueprint.for_data(shape))
-
-    def as_stated(self) -> Model:
-        model = self._model(*self.blueprint.for_trial())
-        return (
-            model.changed(blueprint=self.blueprint) if None in (self.blueprint.input_shape or ()) else model
+    def sized(self, shape: ops.Shape | None) -> Model:
+        """For inputs that are stored in this shape, or else for a size that works."""
+        graph, params = self.blueprint.for_data(shape) if shape else self.blueprint.for_trial()
+        raw = self.preprocessing.divide is None and _takes_raw_values(graph)
+        model = Model(
+            graph, params, self.preprocessing.updated(divide=1) if raw else self.preprocessing, self.name
         )
+        source = self.source and self.source._replace(checksum=model.checksum())
+        return model.changed(source=source, blueprint=self.blueprint if self.is_open and source else None)
+
+    @property
+    def is_open(self) -> bool:
+        return None in (self.blueprint.input_shape or [None])
 
 
 def _open_file(spec: str) -> Model | Opened:
@@ -95,32 +97,34 @@ def _open_file(spec: str) -> Model | Opened:
         return Opened(blueprint, named, source, known.preprocessing)
     json = as_path(architecture).absolute() if architecture else None
     blueprint, whole = keras_blueprint(path, json), f"{json}@" * bool(json) + str(path.absolute())
-    return Opened(blueprint, path.stem, Source(whole, sha256(path), json and sha256(json), 0))
+    return Opened(blueprint, path.stem, Source(whole, sha256(path), sha256(json) if json else None, 0))
 
 
-def open_model(spec: Spec) -> Model | Opened:
-    if isinstance(spec, Model):
+def _open(spec: Spec) -> Model | Opened:
+    if isinstance(spec, Model | Opened):
         return spec
     if known := zoo_architecture(spec):
         model = Model(graph := known.graph(), initial_params(graph, 0), known.preprocessing, spec.lower())
         return model.changed(source=Source(model.name, None, None, model.checksum()))
     if isinstance(spec, str) and is_factory(spec):
-        return Opened(live_blueprint(call_factory(spec))[0], spec.rpartition(":")[2])
+        return Opened(
+            live_blueprint(call_factory(spec))[0], spec.rpartition(":")[2], Source(spec, None, None, 0)
+        )
     if isinstance(spec, str | os.PathLike):
         return _open_file(os.fspath(spec))
     return Opened(*live_blueprint(spec))
 
 
-def prepared(model: Model | Opened, shape: ops.Shape | None, preprocessing: Mapping[str, Any]) -> Model:
-    """For inputs stored in `shape`, if that is known, and with the preprocessing that the user gave."""
-    if isinstance(model, Model):
-        model = model if shape is None else model.sized(shape)
-    else:
-        stated = model.blueprint.input_shape
-        model = model.for_data(shape) if shape and (stated is None or None in stated) else model.as_stated()
-    if model.preprocessing is PUBLISHED and any(value is not None for value in preprocessing.values()):
-        model = model.changed(preprocessing=Preprocessing())
-    return model.with_preprocessing(**preprocessing)
+def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
+    """A `Model`, unless the shape of the data must decide that of its input."""
+    opened = _open(spec)
+    published = opened.preprocessing is PUBLISHED and opened is not spec
+    given = any(value is not None for value in preprocessing.values())
+    scaling = (Preprocessing() if published and given else opened.preprocessing).updated(**preprocessing)
+    if isinstance(opened, Model):
+        return opened.changed(preprocessing=scaling)
+    opened = dataclasses.replace(opened, preprocessing=scaling)
+    return opened if opened.is_open else opened.sized(None)
 
 
 def load_model(spec: Spec, example: Any = None, *, params: Any = None, **preprocessing: Any) -> Model:
@@ -133,9 +137,15 @@ def load_model(spec: Spec, example: Any = None, *, params: Any = None, **preproc
     """
     if isinstance(example, Mapping):
         example, params = params, example
-    if isinstance(spec, Model | str | os.PathLike):
-        shape = None if example is None else tuple(np.shape(example))[1:]
-        return prepared(open_model(spec), shape, preprocessing)
-    parts = spec if isinstance(spec, tuple) else (spec,)
-    given = (part for part in (params, example) if part is not None)
-    return prepared(open_model((*parts, *given)), None, preprocessing)
+    if not isinstance(spec, Model | Opened | str | os.PathLike):
+        given = (part for part in (params, example) if part is not None)
+        spec, example = (*(spec if isinstance(spec, tuple) else (spec,)), *given), None
+    elif params is not None:
+        raise InputError("params are for a Flax linen module; a file or a function brings its own")
+    opened, shape = (
+        open_model(spec, **preprocessing),
+        None if example is None else tuple(np.shape(example))[1:],
+    )
+    if shape is not None:
+        return opened.sized(shape).changed(blueprint=None)
+    return opened if isinstance(opened, Model) else opened.sized(None)

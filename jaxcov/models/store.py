@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path, reading, writing
+from jaxcov.files import PathLike, as_path, check_new, reading, writing
 from jaxcov.models.graph import Builder
 from jaxcov.models.model import Model
 from jaxcov.models.ops.catalogue import OPS
@@ -26,11 +25,7 @@ _MARKS = ("inner", "mask", "tied")
 def check_destination(path: Path) -> None:
     if path.suffix.lower() != SUFFIX:
         raise InputError(f"a model is saved as a {SUFFIX} file, got {str(path)!r}")
-    if path.exists():
-        raise InputError(f"{path} exists already and is never overwritten; choose another name")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
+    check_new(path)
 
 
 def can_be_saved(model: Model) -> bool:

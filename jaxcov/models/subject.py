@@ -24,7 +24,7 @@ from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.lowering.tiled import Box
 from jaxcov.models.model import Model
 from jaxcov.models.module import GraphModule, Params
-from jaxcov.models.ops import Shape, Tensor
+from jaxcov.models.ops import Activate, Shape, Tensor
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.trace import Trace
 from jaxcov.options import NAME, TEXT, Options, option
@@ -64,7 +64,7 @@ class TaskOptions(Options):
             task = REGRESSION if are_quantities(data) else CLASSES
         else:
             task = REGRESSION if head or graph.outputs == 1 or are_quantities(data) else CLASSES
-        if task == CLASSES and graph.outputs != shape[-1]:
+        if task == CLASSES and graph.outputs != (1, *shape)[-1]:
             raise InputError(
                 f"{model.name} gives outputs of shape {shape}, not one vector of class scores. "
                 "--task=regression --nosign_change compares them one by one"
@@ -85,8 +85,25 @@ class Subject(struct.PyTreeNode):
     task: str = struct.field(pytree_node=False)
 
     @property
+    def widths(self) -> tuple[tuple[str, int], ...]:
+        """The layers that count, each with its number of neurons."""
+        return tuple((name, math.prod(self.graph.shapes[name][-1:])) for name in self.layers)
+
+    @property
     def neurons(self) -> int:
-        return sum(self.graph.shapes[name][-1] for name in self.layers)
+        return sum(width for _, width in self.widths)
+
+    @property
+    def last_hidden(self) -> str:
+        """The last layer that counts before the one that computes the logits, if there is one."""
+        names = [node.name for node in self.graph.nodes]
+        ends = [
+            i
+            for i, node in enumerate(self.graph.nodes)
+            if node.op.has_neurons and not node.inner and not isinstance(node.op, Activate)
+        ]
+        hidden = set(names[: ends[-1] if ends else 0])
+        return next((name for name in reversed(self.layers) if name in hidden), self.layers[0])
 
     @property
     def classes(self) -> int:
@@ -156,27 +173,18 @@ def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions
     return Subject(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
 
 
-def in_model_columns(data: Dataset, models: Sequence[Model], options: DomainOptions) -> Dataset:
-    """Sparse data in the columns that the models were trained on, or that --domain lists."""
-    listed = options.vocabulary()
-    known = {model.features for model in models if model.features} | ({listed} if listed else set())
-    if len(known) > 1:
-        raise InputError("the models, and --domain if given, must agree on the list of features")
-    return data.with_features(*known) if known and (data.sparse or listed or len(data.shape) == 1) else data
-
-
-def shared_domain(
-    data: Dataset, input_shape: Shape, scaling: Preprocessing, options: DomainOptions
-) -> Inferred:
+def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: DomainOptions) -> Inferred:
     """The domain, in which a table that `scaling` standardises is searched in standard deviations."""
     if len(data.shape) == 1 and len(scaling.std) == data.shape[0] > 1:
         mean = _per_value("mean", scaling.mean, data.shape)
         divide = scaling.divide or (255.0 if data.x.dtype == np.uint8 else 1.0)
-        return infer_domain(data, input_shape, options, mean * divide, np.array(scaling.std) * divide)
-    return infer_domain(data, input_shape, options)
+        return infer_domain(data, graph.input_shape, options, mean * divide, np.array(scaling.std) * divide)
+    return infer_domain(data, graph.input_shape, options)
 
 
-def lanes_for(subjects: Sequence[Subject], backend: str, rows: float = math.inf) -> int:
+def lanes_for(
+    subjects: Sequence[Subject], backend: str, rows: float = math.inf, *, gradients: bool = True
+) -> int:
     graphs = [subject.graph for subject in subjects]
     return lane_count(
         sum(graph.activations for graph in graphs), sum(graph.size for graph in graphs), backend, rows

@@ -23,19 +23,19 @@ from jaxcov.devices.compiling import backend, kernel, on_device
 from jaxcov.devices.lanes import reuse_scratch
 from jaxcov.errors import InputError, choose
 from jaxcov.files import PathLike, as_path
-from jaxcov.models.loading import load_model, zoo_architecture
+from jaxcov.models.loading import zoo_architecture
 from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.model import Model
 from jaxcov.models.module import GraphModule, Params, initial_params
+from jaxcov.models.pairing import in_model_columns, load_paired
 from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.models.store import check_destination, save_model
+from jaxcov.models.store import can_be_saved, check_destination, save_model
 from jaxcov.models.subject import (
     CLASSES,
     REGRESSION,
     Subject,
     TaskOptions,
     bind,
-    in_model_columns,
     shared_domain,
 )
 from jaxcov.models.zoo import Architecture
@@ -181,16 +181,17 @@ def train(
     )
     if out is not None:
         check_destination(as_path(out))
-    rows = load_data(data, labels, training=True, **DataOptions.among(settings).given())
     if architecture := zoo_architecture(model):
+        rows = load_data(data, labels, training=True, **DataOptions.among(settings).given())
         if TaskOptions.among(settings).task == REGRESSION and architecture.outputs > 1:
             raise InputError(f"{model} ends in softmax, so it cannot be trained with --task=regression")
         rows = in_model_columns(rows, [], legal)
         start = _sized(str(model).lower(), architecture, rows, options).with_preprocessing(**preprocessing)
     else:
-        start = load_model(model, **preprocessing)
-        rows = in_model_columns(rows, [start], legal)
-    inferred = shared_domain(rows, start.graph.input_shape, start.preprocessing, legal)
+        (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
+        if not can_be_saved(start):
+            raise InputError(f"{start.name} has code that jaxcov can run but not train; train it with Flax")
+    inferred = shared_domain(rows, start.graph, start.preprocessing, legal)
     task = TaskOptions.among(settings).resolve(start, rows)
     terminal.say(f"Training {start.name} for {task} on {len(rows):,} rows: {inferred.description}")
     if rows.options.y_key:

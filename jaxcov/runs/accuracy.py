@@ -1,17 +1,25 @@
-"""The check of clean accuracy that comes before a search, since wrong preprocessing fails silently."""
+"""The check of clean accuracy, since wrong preprocessing fails silently."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Int, Shaped
 
 from jaxcov.data.labels import class_labels, target_values
 from jaxcov.errors import InputError
 from jaxcov.models.subject import CLASSES
-from jaxcov.runs.plan import Plan
-from jaxcov.search.judge import Judge
+from jaxcov.options import SHARE, Options, option
+from jaxcov.runs.inputs import Inputs
 
-_MOST_ROWS = 1000
 _LEAST_ROWS = 20  # with fewer, a good model can look like chance
+
+
+@dataclass(frozen=True)
+class SkillOptions(Options):
+    min_accuracy: float | None = option(
+        SHARE, None, "Stop if a model's accuracy on the data is lower. By default a little above chance."
+    )
 
 
 class Scores(NamedTuple):
@@ -20,31 +28,32 @@ class Scores(NamedTuple):
     rows: int
 
 
-def clean_scores(plan: Plan, judge: Judge) -> Scores | None:
-    """On evenly spaced seeds, if they have labels."""
-    data = plan.data
-    if data.y is None:
-        return None
-    rows = np.linspace(0, len(data) - 1, min(len(data), _MOST_ROWS)).astype(int)
-    answers = judge(data.take(rows), 0)[0].answers
-    if plan.task == CLASSES:
+def evenly_spaced(rows: int, most: int) -> Int[np.ndarray, " rows"]:
+    return np.linspace(0, rows - 1, min(rows, most)).astype(int)
+
+
+def clean_scores(
+    inputs: Inputs, rows: Int[np.ndarray, " rows"], answers: Shaped[np.ndarray, "rows models ..."]
+) -> Scores:
+    if inputs.task == CLASSES:
         return Scores(
-            "accuracy", (answers == class_labels(data)[rows, None]).mean(axis=0).tolist(), len(rows)
+            "accuracy", (answers == class_labels(inputs.data)[rows, None]).mean(axis=0).tolist(), len(rows)
         )
-    errors = answers.reshape(len(rows), len(plan.models), -1).astype(float) - target_values(data)[rows, None]
+    outputs = answers.reshape(len(rows), len(inputs.models), -1).astype(float)
+    errors = outputs - target_values(inputs.data)[rows, None]
     return Scores("rmse", np.sqrt(np.square(errors).mean(axis=(0, 2))).tolist(), len(rows))
 
 
-def require_skill(plan: Plan, scores: Scores | None) -> None:
+def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
     if scores is None or scores.measure != "accuracy":
         return
-    chance, least = 1 / plan.search.subjects[0].classes, plan.options.min_accuracy
+    chance = 1 / inputs.subjects[0].classes
     if least is None:
         least = chance + 0.1 * (1 - chance) if scores.rows >= _LEAST_ROWS else 0
-    for name, accuracy in zip(plan.names, scores.values, strict=True):
+    for name, accuracy in zip(inputs.names, scores.values, strict=True):
         if accuracy < least:
             raise InputError(
-                f"{name} gets {accuracy:.1%} of the seeds right, below {least:.1%} (chance is {chance:.1%}). "
+                f"{name} gets {accuracy:.1%} of the rows right, below {least:.1%} (chance is {chance:.1%}). "
                 "The likely cause is preprocessing: check --divide, --mean, --std and --bgr. "
-                "To search all the same, give --min_accuracy=0"
+                "To go on all the same, give --min_accuracy=0"
             )

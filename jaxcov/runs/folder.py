@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.arrays import open_npz
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, reading, writing
@@ -46,6 +47,30 @@ def claim(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with writing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def summary(
+    stopped: str,
+    counts: dict[str, Any],
+    seconds: dict[str, float],
+    coverage: Sequence[Sequence[Coverage]],
+    fixed: dict[str, Any],
+) -> dict[str, Any]:
+    """`coverage` is by model, then by criterion."""
+    entries = {
+        "format": FORMAT,
+        "stopped": stopped,
+        **counts,
+        "seconds": {name: round(value, 4) for name, value in seconds.items()},
+        "coverage": [
+            {"model": index, **result._asdict(), "value": result.value}
+            for index, results in enumerate(coverage)
+            for result in results
+        ],
+        **fixed,
+    }
+    # Through JSON, so that a summary is the same whether it is returned or loaded.
+    return json.loads(json.dumps(entries))
 
 
 def write_summary(path: Path, summary: dict[str, Any]) -> None:

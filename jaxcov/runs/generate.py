@@ -10,16 +10,20 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
+from jaxcov.coverage.meter import Meter
 from jaxcov.data.loading import Data
 from jaxcov.files import PathLike, as_path
-from jaxcov.models.model import Model
+from jaxcov.models.loading import Spec
 from jaxcov.runs import messages
-from jaxcov.runs.accuracy import clean_scores, require_skill
+from jaxcov.runs.accuracy import clean_scores, evenly_spaced, require_skill
 from jaxcov.runs.folder import Run, check_free
 from jaxcov.runs.plan import make_plan
+from jaxcov.runs.profiling import fitted, make_profile, open_profile
 from jaxcov.runs.recorder import Recorder
 from jaxcov.search.gradient import GradientEngine
 from jaxcov.terminal import Terminal, counted
+
+_CHECKED_ROWS = 1000
 
 
 @contextlib.contextmanager
@@ -44,10 +48,11 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 
 def generate(
     method: str,
-    models: Sequence[Model | PathLike],
+    models: Sequence[Spec],
     data: Data,
     labels: ArrayLike | None = None,
     *,
+    profile: Any = None,
     out: PathLike | None = None,
     verbose: bool = False,
     **settings: Any,
@@ -62,18 +67,26 @@ def generate(
     if path:
         check_free(path)
     plan = make_plan(method, models, data, labels, settings)
-    options, loaded = plan.options, time.perf_counter()
+    source = open_profile(profile, plan, plan.criteria[0], settings)
     messages.opening(terminal, plan)
-    engine = GradientEngine(
-        plan.search, list(plan.criteria.values()), plan.data, options.seed, plan.settings["round_size"]
-    )
+    meters = [
+        Meter(fitted(criteria, make_profile(source, plan, index, list(criteria.values()))))
+        for index, criteria in enumerate(plan.criteria)
+    ]
+    options, loaded = plan.options, time.perf_counter()
+    engine = GradientEngine(plan.search, meters, plan.data, options.seed, plan.settings["round_size"])
     seconds = {"load": loaded - started, "compile": time.perf_counter() - loaded}
-    scores = clean_scores(plan, engine.judge)
+    rows = evenly_spaced(len(plan.data), _CHECKED_ROWS)
+    scores = (
+        None
+        if plan.data.y is None
+        else clean_scores(plan, rows, engine.judge(plan.data.take(rows), 0).answers)
+    )
     messages.models(terminal, plan, scores)
-    require_skill(plan, scores)
+    require_skill(plan, scores, options.min_accuracy)
 
     with _deferred_interrupt() as interrupted:
-        recorder, searching = Recorder(plan, path, engine.judge.empty, scores), time.perf_counter()
+        recorder, searching = Recorder(plan, path, meters, source, scores), time.perf_counter()
         deadline, budget = searching + (options.seconds or math.inf), options.evaluations or math.inf
 
         def times(now: float) -> dict[str, float]:

@@ -1,12 +1,18 @@
-"""What a run tells its user before and after the search."""
+"""What a run tells its user before and after its work."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxcov.coverage.criterion import Coverage
+from jaxcov.data.dataset import Dataset
+from jaxcov.models.loading import zoo_architecture
 from jaxcov.models.subject import CLASSES
 from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.folder import SHEET
+from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.plan import Plan
+from jaxcov.runs.profiling import Source, Training
 from jaxcov.terminal import Terminal, counted
 
 _SEARCH_SETTINGS = (
@@ -26,52 +32,92 @@ _ENDINGS = {
 }
 
 
-def _tried(plan: Plan) -> str:
-    def text(value: Any) -> str:
-        return (
-            ",".join(map(str, value))
-            if isinstance(value, tuple)
-            else f"{value:g}"
-            if isinstance(value, float)
-            else str(value).lower()
-        )
-
-    return " ".join(
-        f"--{name}={text(plan.settings[name])}" for name in _SEARCH_SETTINGS if name in plan.settings
+def _text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return (
+        f"{value:g}"
+        if isinstance(value, float)
+        else str(value).lower()
+        if isinstance(value, bool)
+        else str(value)
     )
 
 
-def _scaling(plan: Plan, index: int) -> str:
+def _tried(plan: Plan) -> str:
+    return " ".join(
+        f"--{name}={_text(plan.settings[name])}" for name in _SEARCH_SETTINGS if name in plan.settings
+    )
+
+
+def _scaling(plan: Inputs, index: int) -> str:
     def numbers(values: tuple[float, ...]) -> str:
         return ",".join(f"{value:g}" for value in values) if len(values) <= 4 else f"({len(values)} numbers)"
 
-    scaling, divide = plan.models[index].preprocessing, plan.search.subjects[index].divide
+    scaling, divide = plan.models[index].preprocessing, plan.subjects[index].divide
     text = ("BGR" if scaling.bgr else "x") + f" / {divide:g}" * (divide != 1)
     text += f" - {numbers(scaling.mean)}" * (scaling.mean != (0,))
     return text if scaling.std == (1,) else f"({text}) / {numbers(scaling.std)}"
 
 
-def opening(terminal: Terminal, plan: Plan) -> None:
-    data, split = plan.data, plan.data.options.split
-    terminal.say(
-        f"Seeds: rows {data.first_row}:{data.first_row + len(data)} of {data.source or 'an array'}"
-        + f", split {split}" * bool(split)
+def _rows(data: Dataset) -> str:
+    how = (f", {name} {_text(value)}" for name, value in data.options.given().items() if name != "rows")
+    return f"rows {data.first_row}:{data.first_row + len(data)} of {data.source or 'an array'}{''.join(how)}"
+
+
+def _untrained(terminal: Terminal, inputs: Inputs) -> None:
+    for model in inputs.models:
+        if model.source and zoo_architecture(model.source.spec):
+            terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")
+
+
+def surveying(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
+    (subject,) = inputs.subjects
+    terminal.say(f"Data: {_rows(inputs.data)}; {inputs.inferred.description}")
+    if isinstance(profile, Training):
+        terminal.say(f"Profile: {_rows(profile.data)}")
+    elif profile:
+        terminal.say(f"Profile: made from {counted(profile.rows, 'row')}")
+    size = f"{counted(subject.neurons, 'neuron')} in {counted(len(subject.layers), 'layer')}"
+    terminal.say(f"Model: {inputs.names[0]}, with {size}; it sees {_scaling(inputs, 0)}")
+    _untrained(terminal, inputs)
+
+
+def _score(covered: float, total: int | None) -> str:
+    return (
+        f"{covered}/{total}" if total is not None else f"{covered:.6g}" if covered % 1 else f"{covered:.0f}"
     )
+
+
+def coverage(terminal: Terminal, layers: Sequence[str], results: Sequence[Coverage]) -> None:
+    if terminal.quiet:
+        return
+    scored = [layer for result in results for layer in result.layers]
+    names = dict.fromkeys([*filter(set(scored).__contains__, layers), *scored])
+    rows = [[name, *(_score(*r.layers[name]) if name in r.layers else "" for r in results)] for name in names]
+    rows.append(["all layers", *(_score(r.covered, r.total) for r in results)])
+    rows.append(["", *(f"{r.value:.2%}" * (r.total is not None) for r in results)])
+    terminal.table(["layer", *(result.criterion for result in results)], rows)
+    for result in results:
+        if result.note:
+            terminal.say(f"{result.criterion}: {result.note}")
+
+
+def opening(terminal: Terminal, plan: Plan) -> None:
+    terminal.say(f"Seeds: {_rows(plan.data)}")
     terminal.say(f"Domain: {plan.inferred.description}; task: {plan.task}")
     terminal.say(f"Search: {plan.method} {_tried(plan)}")
     if plan.unused:
         terminal.say(
             f"Not used by this constraint and task: {', '.join(f'--{name}' for name in plan.unused)}"
         )
-    for model in plan.models:
-        if model.source and model.source.sha256 is None:
-            terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")
+    _untrained(terminal, plan)
 
 
 def models(terminal: Terminal, plan: Plan, scores: Scores | None) -> None:
     header = ["model", "input", "neurons"]
     rows: list[list[object]] = [
-        [name, _scaling(plan, i), plan.search.subjects[i].neurons] for i, name in enumerate(plan.names)
+        [name, _scaling(plan, i), plan.subjects[i].neurons] for i, name in enumerate(plan.names)
     ]
     if scores:
         header.append(f"clean {scores.measure} ({counted(scores.rows, 'seed')})")
@@ -128,11 +174,16 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         ],
     )
     terminal.say()
-    coverage = (
-        [plan.names[c["model"]], c["criterion"], c["covered"], c["total"], f"{c['value']:.1%}"]
+    covered = (
+        [
+            plan.names[c["model"]],
+            c["criterion"],
+            _score(c["covered"], c["total"]),
+            f"{c['value']:.1%}" * bool(c["total"]),
+        ]
         for c in summary["coverage"]
     )
-    terminal.table(["model", "criterion", "covered", "total", "coverage"], coverage, text_columns=2)
+    terminal.table(["model", "criterion", "covered", "coverage"], covered, text_columns=2)
     terminal.say()
     if summary["stopped"] in _ENDINGS:
         terminal.say(_ENDINGS[summary["stopped"]])

@@ -11,60 +11,92 @@ import jax
 import numpy as np
 
 import jaxcov
+from jaxcov.data.dataset import Dataset
 from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import workers
 from jaxcov.errors import InputError
 from jaxcov.files import sha256
-from jaxcov.models.store import save_model
+from jaxcov.methods.registry import METHODS
+from jaxcov.models.live import is_factory
+from jaxcov.models.store import can_be_saved, save_model
+from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.folder import write_arrays
-from jaxcov.runs.plan import Plan
+from jaxcov.runs.inputs import Inputs
+from jaxcov.runs.profiling import ProfileOptions, Source, Training
 
-_DATA = "inputs/data.npz"
+_DATA, _TRAINING, _PROFILE = "inputs/data.npz", "inputs/training.npz", "inputs/profile.npz"
 
 
-def _models(plan: Plan, folder: Path | None) -> Iterator[dict[str, Any]]:
-    for index, (model, subject) in enumerate(zip(plan.models, plan.search.subjects, strict=True)):
-        source, digest, described, checksum = model.source or (None,) * 4
-        if checksum is None or checksum != model.checksum():
+def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[dict[str, Any]]:
+    for index, (model, subject) in enumerate(zip(inputs.models, inputs.subjects, strict=True)):
+        (source, digest, described, loaded), checksum = model.source or (None,) * 4, model.checksum()
+        # Where it can be, a model made by code is saved too, so that a replay need not run that code.
+        if loaded != checksum or (source and is_factory(source) and can_be_saved(model)):
             source = digest = described = None
-        if source is None and folder:
+        if source is None and folder and can_be_saved(model):
             source = f"inputs/model{index}.safetensors"
             save_model(model, folder / source)
             digest = sha256(folder / source)
-        preprocessing = dataclasses.asdict(model.preprocessing) | {"divide": subject.divide}
+        preprocessing = dataclasses.asdict(model.preprocessing)
+        # Sets of two types may each have a default of their own.
+        if not isinstance(profile, Training) or profile.data.x.dtype == inputs.data.x.dtype:
+            preprocessing["divide"] = subject.divide
         yield {
             "name": model.name,
             "source": source,
             "sha256": digest,
             "architecture_sha256": described,
+            "checksum": checksum,
             "preprocessing": preprocessing,
         }
 
 
-def _data(plan: Plan, folder: Path | None) -> dict[str, Any]:
-    data, source = plan.data, plan.data.source
-    if source is None and folder:
-        whole = data.whole or data  # so that row numbers keep their meaning
-        write_arrays(
-            folder / _DATA, {"x": whole.take(slice(None))} | ({} if whole.y is None else {"y": whole.y})
-        )
-        source = _DATA
-    rules = plan.settings.get("domain")
+def _stored(data: Dataset, folder: Path | None, name: str) -> str | None:
+    if data.source or not folder:
+        return data.source
+    whole = data.whole or data  # so that row numbers keep their meaning
+    write_arrays(folder / name, {"x": whole.take(slice(None))} | ({} if whole.y is None else {"y": whole.y}))
+    return name
+
+
+def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
+    data, rules = inputs.data, inputs.settings.get("domain")
     return {
-        "source": source,
+        "source": _stored(data, folder, _DATA),
         "sha256": data.sha256(),
         "rows": len(data),
         "domain_sha256": rules and sha256(Path(rules)),
     }
 
 
-def record(plan: Plan, folder: Path | None) -> dict[str, Any]:
-    """The fixed part of a summary. Models and data that exist in memory alone are saved into `folder`."""
+def _profile(source: Source, folder: Path | None) -> dict[str, Any]:
+    if isinstance(source, Training):
+        options = ProfileOptions(source.data.options.split, source.data.options.rows)
+        return {"profile": _stored(source.data, folder, _TRAINING), **options.given()}
+    if source and folder and not source.path:
+        source.save(folder / _PROFILE)
+    return {"profile": str(source.path or _PROFILE)} if source else {}
+
+
+def record(
+    method: str,
+    inputs: Inputs,
+    own: dict[str, Any],
+    profile: Source,
+    scores: Scores | None,
+    folder: Path | None,
+) -> dict[str, Any]:
+    """The fixed part of a summary, with the job's `own` settings. What exists in memory alone is saved."""
+    settings = inputs.settings | _profile(profile, folder) | own
+    models = list(_models(inputs, profile, folder))
+    if scores:
+        for model, score in zip(models, scores.values, strict=True):
+            model[scores.measure] = score if math.isfinite(score) else None
     return {
-        "method": plan.method,
-        "settings": {name: "inf" if value == math.inf else value for name, value in plan.settings.items()},
-        "models": list(_models(plan, folder)),
-        "data": _data(plan, folder),
+        "method": method,
+        "settings": {name: "inf" if value == math.inf else value for name, value in settings.items()},
+        "models": models,
+        "data": _data(inputs, folder),
         "versions": {
             "jaxcov": jaxcov.__version__,
             "jax": jax.__version__,
@@ -75,9 +107,9 @@ def record(plan: Plan, folder: Path | None) -> dict[str, Any]:
     }
 
 
-def locate(source: str, folder: Path) -> str:
+def locate(source: Any, folder: Path) -> Any:
     """What was saved into a run's folder is recorded relative to it, so that the folder can move."""
-    return str(folder.absolute() / source) if source.startswith("inputs/") else source
+    return str(folder.absolute() / source) if source and source.startswith("inputs/") else source
 
 
 def _flag(name: str, value: Any) -> str:
@@ -90,11 +122,15 @@ def _flag(name: str, value: Any) -> str:
 
 
 def flag_file(summary: dict[str, Any], folder: Path) -> str:
-    """Repeats the run under `jaxcov generate --flagfile`."""
-    flags = [("method", summary["method"])]
+    """Repeats the run under its command's `--flagfile`."""
+    flags = [("method", summary["method"])] * (summary["method"] in METHODS)
     for model in summary["models"]:
-        flags += [("model", locate(model["source"], folder)), *model["preprocessing"].items()]
+        flags += [
+            ("model", locate(model["source"], folder) or "package.module:function"),
+            *model["preprocessing"].items(),
+        ]
     flags.append(("data", locate(summary["data"]["source"], folder)))
     for name, value in summary["settings"].items():
+        value = locate(value, folder) if name == "profile" else value
         flags += [(name, each) for each in (value if name == "criterion" else [value])]
-    return "".join(f"{_flag(*flag)}\n" for flag in flags)
+    return "".join(f"{_flag(*flag)}\n" for flag in flags if flag[1] is not None)

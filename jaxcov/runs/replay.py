@@ -9,7 +9,9 @@ import numpy as np
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, reading, sha256
-from jaxcov.models.loading import load_model
+from jaxcov.methods.registry import METHODS
+from jaxcov.models.live import is_factory
+from jaxcov.models.loading import Spec, open_model
 from jaxcov.models.subject import lanes_for
 from jaxcov.runs.folder import SUMMARY, Part, Run, load_run
 from jaxcov.runs.plan import Plan, make_plan
@@ -35,7 +37,7 @@ def _same(what: str, now: str | None, then: str | None) -> None:
 
 
 def _plan(
-    run: Run, folder: Path, models: Sequence[PathLike] | None, data: PathLike | None, domain: PathLike | None
+    run: Run, folder: Path, models: Sequence[Spec] | None, data: PathLike | None, domain: PathLike | None
 ) -> Plan:
     with reading(folder / SUMMARY, "a run's summary"):
         used = [
@@ -45,18 +47,29 @@ def _plan(
         source, data_hash, domain_hash = (
             run.summary["data"][key] for key in ("source", "sha256", "domain_sha256")
         )
-        settings = dict(run.summary["settings"])
+        settings = {name: value for name, value in run.summary["settings"].items() if name != "profile"}
     if moved := domain or (data if settings.get("domain") == source else None):
         settings["domain"] = moved
     if models and len(models) != len(used):
         raise InputError(f"the run used {len(used)} models, but --model was given {len(models)} times")
     loaded = []
     for index, (spec, digest, described, preprocessing) in enumerate(used):
-        loaded.append(load_model(models[index] if models else spec, **preprocessing))
+        if not models and (spec is None or is_factory(spec)):
+            # Opening a run must not run code that it names.
+            told = f"{spec}, which is code" if spec else "a module in memory"
+            raise InputError(f"model {index} of the run was {told}; to replay it, give each --model")
+        loaded.append(open_model(models[index] if models else spec, **preprocessing))
         now = loaded[-1].source
-        _same(f"the model {now and now.spec}", now and now.sha256, digest)
-        _same(f"the architecture of {now and now.spec}", now and now.architecture_sha256, described)
+        if now and now.sha256 and digest:
+            _same(f"the model {now.spec}", now.sha256, digest)
+            _same(f"the architecture of {now.spec}", now.architecture_sha256, described)
     plan = make_plan(run.summary["method"], loaded, data or locate(source, folder), None, settings)
+    for model, then in zip(plan.models, run.summary["models"], strict=True):
+        if (
+            not (model.source and model.source.sha256 and then["sha256"])
+            and then.get("checksum") != model.checksum()
+        ):
+            raise InputError(f"the weights of {model.name} are not those that the run used")
     _same(f"the data in {plan.data.source}", plan.data.sha256(), data_hash)
     if rules := plan.settings.get("domain"):
         _same(rules, sha256(Path(rules)), domain_hash)
@@ -77,7 +90,7 @@ def _seeds(plan: Plan, part: Part) -> np.ndarray:
 def replay(
     run: Run | PathLike,
     *,
-    models: Sequence[PathLike] | None = None,
+    models: Sequence[Spec] | None = None,
     data: PathLike | None = None,
     domain: PathLike | None = None,
 ) -> Replay:
@@ -88,6 +101,8 @@ def replay(
     run = run if isinstance(run, Run) else load_run(run)
     if run.path is None:
         raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
+    if run.summary["method"] not in METHODS:
+        raise InputError(f"{run.path} is a run of `jaxcov {run.summary['method']}`, which makes no findings")
     plan = _plan(run, run.path, models, data, domain)
     search = plan.search
     judge = Judge(
@@ -101,7 +116,7 @@ def replay(
     count, not_failing, breaking = 0, [], []
     for part in run.parts():
         obeys = search.constraint.holds(search.domain, _seeds(plan, part), part["x"])
-        not_failing += part["seed_row"][~judge(part["x"], 0)[0].fails].tolist()
+        not_failing += part["seed_row"][~judge(part["x"], 0).fails].tolist()
         breaking += part["seed_row"][~obeys].tolist()
         count += len(obeys)
     return Replay(count, not_failing, breaking)

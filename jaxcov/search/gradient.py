@@ -17,13 +17,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int, UInt32
 
-from jaxcov.coverage.criterion import Criterion
+from jaxcov.coverage.meter import Meter
 from jaxcov.data.dataset import Dataset
 from jaxcov.devices import lanes as host
 from jaxcov.devices.bursts import Burst
 from jaxcov.devices.compiling import backend, compile_all, on_device
 from jaxcov.models.subject import lanes_for
-from jaxcov.search.judge import Judge, Tables
+from jaxcov.search.judge import Judge
 from jaxcov.search.settlement import Outcome, Round, settle
 from jaxcov.search.step import RUNNING, STEPPER, Progress, Search, Task
 
@@ -66,28 +66,29 @@ def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray
 
 
 class GradientEngine:
-    """Compiles a search when it is made. The first criterion is the one that guides."""
+    """Compiles a search when it is made. The first criterion of each model's meter is the one that guides."""
 
     def __init__(
-        self, search: Search, criteria: Sequence[Criterion], data: Dataset, seed: int, round_size: int
+        self, search: Search, meters: Sequence[Meter], data: Dataset, seed: int, round_size: int
     ) -> None:
         self.search, self.data, self.seed, self.round_size = search, data, seed, round_size
         self.width = min(lanes_for(search.subjects, backend(), len(data)), round_size)
         subjects = [on_device(subject.lowered(backend(), self.width)) for subject in search.subjects]
-        self.judge = Judge(subjects, search.oracle, criteria, search.domain, self.width)
+        self.judge = Judge(subjects, search.oracle, meters, search.domain, self.width)
         if (patch := search.constraint.patch) and backend() == "cpu":
             subjects = [subject.restricted(patch, search.domain) for subject in subjects]
         constants = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
         self.burst = Burst(STEPPER, constants, search.steps + 1, self.width)
         self._expected = search.oracle.blank(subjects[0].graph.outputs)
-        self._nothing = self._admit(self._open(0, self.judge.empty), 0)
+        self._nothing = self._admit(self._open(0), 0)
         blank = host.padded(self._nothing, self.width)
         compile_all(lambda: self.burst.compile(blank.task, blank.progress), self.judge.compile)
 
-    def _open(self, start: int, tables: Tables) -> _OpenRound:
+    def _open(self, start: int) -> _OpenRound:
         stop = min(start + self.round_size, len(self.data))
+        tables = [meter.touched() for meter in self.judge.meters]
         uniform = _row_randoms(self.seed, self.data.first_row + start, stop - start, 3 + len(tables))
-        goal = self.search.objective.draw(uniform[:, 2:], [np.asarray(guide) for guide, *_ in tables])
+        goal = self.search.objective.draw(uniform[:, 2:], tables)
         return _OpenRound(start, stop, goal, (uniform[:, :2] * 2**32).astype(np.uint32))
 
     def _admit(self, source: _OpenRound, most: int) -> _Lanes:
@@ -118,9 +119,9 @@ class GradientEngine:
         self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
     ) -> Iterator[Round]:
         """Searches until no seed or no evaluation is left, or until `stop(seeds done)` says so."""
-        tables, waiting, left = self.judge.empty, self._nothing, evaluations
+        waiting, left = self._nothing, evaluations
         starts = iter(range(0, len(self.data), self.round_size))
-        rounds = deque(self._open(start, tables) for start in itertools.islice(starts, _OPEN_ROUNDS))
+        rounds = deque(self._open(start) for start in itertools.islice(starts, _OPEN_ROUNDS))
         flying: deque[tuple[_Lanes, Future[_Lanes]]] = deque()
         done, spent, stopping = 0, 0, False
         with host.pool() as pool:
@@ -151,8 +152,8 @@ class GradientEngine:
                     )
                 while rounds and left > 0 and (cut_short or rounds[0].complete):
                     if outcomes := rounds.popleft().ended:
-                        result = settle(outcomes, self.data, self.search, self.judge, tables, left)
-                        tables, left = result.tables, left - result.counts["evaluations"]
+                        result = settle(outcomes, self.data, self.search, self.judge, left)
+                        left -= result.counts["evaluations"]
                         yield result
                     if not cut_short and (start := next(starts, None)) is not None:
-                        rounds.append(self._open(start, tables))
+                        rounds.append(self._open(start))

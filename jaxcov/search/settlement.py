@@ -10,7 +10,7 @@ from jaxtyping import Float, Int, Shaped
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.domain import TABLE, Domain
 from jaxcov.devices.lanes import joined, rows_of
-from jaxcov.search.judge import Judge, Tables
+from jaxcov.search.judge import Judge
 from jaxcov.search.oracles import TIE
 from jaxcov.search.step import FAILED, RUNNING, SPENT, STALLED, Search
 
@@ -48,7 +48,6 @@ class Outcome(NamedTuple):
 class Round(NamedTuple):
     findings: Findings
     counts: Counter[str]
-    tables: Tables  # of the whole run so far
 
 
 def _realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
@@ -57,9 +56,7 @@ def _realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]
     return {"x": x, **domain.distances(seeds, x), **exact}
 
 
-def settle(
-    outcomes: Sequence[Outcome], data: Dataset, search: Search, judge: Judge, tables: Tables, budget: float
-) -> Round:
+def settle(outcomes: Sequence[Outcome], data: Dataset, search: Search, judge: Judge, budget: float) -> Round:
     """Spends `budget` on the seeds in their order, as a loop over one seed at a time would."""
     ended, domain = joined(outcomes), search.domain
     order, change_row = np.argsort(ended.row), np.cumsum(ended.status == FAILED) - 1
@@ -72,7 +69,7 @@ def settle(
     pieces = zip(np.array_split(row[failed], parts), np.array_split(change_row[failed], parts), strict=True)
     inputs = joined(_realised(domain, data.take(seeds), ended.change[changes]) for seeds, changes in pieces)
     # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
-    verdicts, covered = judge(inputs["x"], np.where(at_once, 0, TIE / 2))
+    verdicts = judge(inputs["x"], np.where(at_once, 0, TIE / 2), record=True)
     findings = {
         **inputs,
         "seed_row": data.first_row + row[failed],
@@ -95,4 +92,4 @@ def settle(
         "cut_short": (status == RUNNING) & (evaluations > 0),
     }
     totals = Counter({name: int(counts[name].sum()) for name in COUNTS})
-    return Round(rows_of(findings, real), totals, judge.merge([tables, covered]))
+    return Round(rows_of(findings, real), totals)

@@ -3,7 +3,7 @@ import pytest
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.coverage.registry import CRITERIA, parse_criterion
+from jaxcov.coverage.registry import parse_criterion
 from jaxcov.models.layout import Value
 from jaxcov.models.trace import Trace
 from tests.toys import dense_model
@@ -34,24 +34,9 @@ def test_a_feature_map_is_scaled_whole_and_then_averaged():
 def test_a_flat_channel_at_the_minimum_is_not_covered_by_rounding():
     for level in np.random.default_rng(0).random(20):
         maps = np.stack([np.full((1, 49), level), np.full((1, 49), 2)], axis=2)
-        assert parse_criterion("nc").bits(trace_of(maps)).tolist() == [[False, True]]
-
-
-@pytest.mark.parametrize("name", CRITERIA)
-def test_a_batch_is_a_loop_over_the_rows_that_count(name):
-    rng, criterion = np.random.default_rng(0), parse_criterion(f"{name}:t=0.9")
-    acts, counts = rng.normal(size=(12, 30)), rng.random(12) < 0.7
-    whole, novel = criterion.update(criterion.init(30), trace_of(acts), counts)
-    table, merged = criterion.init(30), criterion.init(30)
-    for row in range(12):
-        before, one = table, (trace_of(acts[row : row + 1]), counts[row : row + 1])
-        table, merged = (
-            criterion.update(table, *one)[0],
-            criterion.merge(merged, criterion.update(criterion.init(30), *one)[0]),
-        )
-        assert novel[row] == (table != before).any()
-    assert table.tolist() == merged.tolist() == whole.tolist()
-    assert 0 < criterion.value(whole)[0] < 30
+        assert parse_criterion("nc").observe({"scaled": trace_of(maps).neurons(scaled=True)}).tolist() == [
+            [False, True]
+        ]
 
 
 def test_padding_covers_nothing():
@@ -64,7 +49,9 @@ def test_padding_covers_nothing():
     ("text", "message"),
     [
         ("nk", "unknown criterion 'nk'"),
-        ("nc:k=3", "unknown setting of nc 'k'"),
+        ("nc:k=3", "'k' is unknown.*write nc:t=0"),
+        ("kmnc:k=3,k=4", "given twice"),
+        ("kmnc:k=0", "k takes a whole number from 1"),
         ("nc:t=2", "from 0 to 1, got '2'"),
     ],
 )

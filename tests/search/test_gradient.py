@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.coverage.meter import Meter
 from jaxcov.devices import bursts, lanes
 from jaxcov.runs.plan import make_plan
 from jaxcov.search import gradient
@@ -90,7 +91,7 @@ def test_coverage_counts_failing_inputs_alone():
 
 def test_a_round_is_guided_by_all_rounds_but_the_last(monkeypatch):
     plan = make_plan("deepxplore", PAIR, np.full((8, 1), 10), None, CLIMB | {"criterion": "nc_raw:t=0.6"})
-    engine, seen = gradient.GradientEngine(plan.search, list(plan.criteria.values()), plan.data, 0, 2), []
+    engine, seen = gradient.GradientEngine(plan.search, list(map(Meter, plan.criteria)), plan.data, 0, 2), []
     draw = type(plan.search.objective).draw
     monkeypatch.setattr(
         type(plan.search.objective), "draw", lambda o, u, t: seen.append(t[0].sum()) or draw(o, u, t)
@@ -143,7 +144,7 @@ def test_the_step_lowers_for_accelerators(digit_models, monkeypatch):
     monkeypatch.setattr(gradient, "backend", lambda: "gpu")
     monkeypatch.setattr(gradient, "compile_all", lambda *jobs: None)
     plan = make_plan("deepxplore", digit_models, "digits", None, {"constraint": "blackout"})
-    engine = gradient.GradientEngine(plan.search, list(plan.criteria.values()), plan.data, 0, 8)
+    engine = gradient.GradientEngine(plan.search, list(map(Meter, plan.criteria)), plan.data, 0, 8)
     blank = lanes.padded(engine._nothing, 8)
     burst = functools.partial(bursts.fused(STEPPER), engine.burst.constants, blank.task, blank.progress)
     for platform in ("cuda", "tpu"):

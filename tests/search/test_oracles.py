@@ -7,7 +7,7 @@ from jaxcov.search.oracles import TIE, ClassOracle, RegressionOracle
 
 
 def traces(*outputs):
-    return [Trace(*[np.float32([np.atleast_1d(output)])] * 2, {}, {}) for output in outputs]
+    return [Trace(*[np.float32([np.atleast_1d(output)])] * 2, {}, {}, {}) for output in outputs]
 
 
 @pytest.mark.parametrize(

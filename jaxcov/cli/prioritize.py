@@ -1,0 +1,14 @@
+"""jaxcov prioritize"""
+
+from jaxcov.cli import coverage
+from jaxcov.cli.common import Flags
+from jaxcov.workflows.prioritize import CRITERION, RankingOptions, prioritize
+
+
+def define(flags: Flags) -> None:
+    coverage.define(flags, CRITERION)
+    flags.options(RankingOptions)
+
+
+def run(flags: Flags) -> int:
+    return coverage.run(flags, prioritize)

@@ -1,0 +1,82 @@
+"""Holds the states of any number of criteria, and feeds them readings in order."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool
+
+from jaxcov.coverage.criterion import Coverage, Criterion, Flags, State
+from jaxcov.coverage.reading import FINITE, Reading, regrouped
+from jaxcov.devices.compiling import kernel, on_device
+from jaxcov.devices.lanes import padded, rows_of, spread
+
+_MOST_ROWS, _MOST_VALUES = 1024, 2**18  # in one group
+
+
+def _observe(criteria: list[Criterion], reading: Reading) -> list[Any]:
+    return [criterion.observe(reading) for criterion in criteria]
+
+
+def _update(criteria: list[Criterion], states: list[State], seen: list[Any], counts: Flags) -> list[State]:
+    return [c.update(state, own, counts)[0] for c, state, own in zip(criteria, states, seen, strict=True)]
+
+
+class Meter:
+    """Rows go through in groups whose size depends on the model alone, so no result depends on the lanes.
+
+    A row counts if its reading is `FINITE`.
+    """
+
+    def __init__(self, criteria: Mapping[str, Criterion]) -> None:
+        self.names, self.criteria = list(criteria), on_device(list(criteria.values()))
+        self.states = on_device([criterion.init() for criterion in criteria.values()])
+        self.parts = {FINITE, *(part for criterion in self.criteria for part in criterion.needs)}
+        neurons = max([1, *(criterion.neurons for criterion in self.criteria)])
+        multiple = math.lcm(*(criterion.group for criterion in self.criteria))
+        self.size = -(-min(_MOST_ROWS, max(_MOST_VALUES // neurons, 16)) // multiple) * multiple
+
+    def compile(self, reading: Reading) -> None:
+        """For readings with the types and shapes of this one's rows. Otherwise the first use compiles."""
+        blank = {
+            name: jax.ShapeDtypeStruct((self.size, *reading[name].shape[1:]), reading[name].dtype)
+            for name in self.parts
+        }
+        observing = kernel(_observe).lower(self.criteria, blank).compile()
+        kernel(_update, donate=(1,)).lower(
+            self.criteria, self.states, observing.out_info, blank[FINITE]
+        ).compile()
+
+    def _feed(self, readings: Iterable[Reading]) -> Iterator[tuple[list[Any], np.ndarray]]:
+        def observe(group: Reading) -> tuple[list[Any], np.ndarray]:
+            seen = kernel(_observe)(self.criteria, padded(group, self.size))
+            return jax.block_until_ready(seen), group[FINITE]
+
+        wanted = ({name: reading[name] for name in self.parts} for reading in readings)
+        for seen, counts in spread(observe, regrouped(wanted, self.size)):
+            states = [
+                criterion.reserve(state, self.size)
+                for criterion, state in zip(self.criteria, self.states, strict=True)
+            ]
+            self.states = kernel(_update, donate=(1,))(self.criteria, states, seen, padded(counts, self.size))
+            yield seen, counts
+
+    def add(self, readings: Iterable[Reading]) -> None:
+        for _ in self._feed(readings):
+            pass
+
+    def observed(self, readings: Iterable[Reading]) -> Iterator[list[Any]]:
+        """Adds the readings, and yields what each criterion observed of each group, on the host."""
+        for seen, counts in self._feed(readings):
+            yield rows_of(jax.device_get(seen), slice(len(counts)))
+
+    def touched(self) -> Bool[np.ndarray, " n"]:
+        """The neurons that have any bit of the first criterion set."""
+        first: Any = self.criteria[0]
+        return first.per_neuron(self.states[0]) > 0
+
+    def results(self) -> list[Coverage]:
+        each = zip(self.criteria, self.states, self.names, strict=True)
+        return [criterion.value(state, name) for criterion, state, name in each]

@@ -1,0 +1,159 @@
+"""What a model does on its training set: each neuron's range and, for some layers, every row's values."""
+
+import json
+import zipfile
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Reading
+from jaxcov.data.arrays import open_npz
+from jaxcov.errors import InputError
+from jaxcov.files import PathLike, as_path, check_new, reading, writing
+
+FORMAT = 1
+ROUNDING = 1e-5  # of a neuron's magnitude: ten times what the batch moves a value by
+MAX_VALUES = 2**29  # of the rows that a profile keeps
+
+_DESCRIPTION = "jaxcov_profile"
+
+
+class Ranges(NamedTuple):
+    low: Float[np.ndarray, " n"]
+    high: Float[np.ndarray, " n"]
+    mean: Float[np.ndarray, " n"]
+    std: Float[np.ndarray, " n"]  # with divisor n
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """`origin` says which model made it, and how that model saw the data."""
+
+    rows: int
+    ranges: Mapping[str, Ranges] = field(repr=False)  # by layer
+    vectors: Mapping[str, Float[np.ndarray, "rows d"]] = field(repr=False)
+    predicted: Int[np.ndarray, " rows"] | None = field(repr=False)  # kept with the vectors, for classes
+    origin: Mapping[str, Any] = field(repr=False)
+    path: Path | None = None  # that it was read from
+
+    def of(self, layers: Iterable[str]) -> Ranges:
+        """The ranges of these layers' neurons, one after the other."""
+        if missing := [name for name in layers if name not in self.ranges]:
+            raise InputError(
+                f"the profile left out layer {missing[0]!r}; make it anew with the same --layers"
+            )
+        return Ranges(*np.concatenate([np.zeros((4, 0)), *(self.ranges[name] for name in layers)], axis=1))
+
+    def margin(self, layers: Iterable[str]) -> Float[np.ndarray, " n"]:
+        """How far rounding may move each neuron.
+
+        One that barely wakes is still a sum of terms as large as its neighbours', so none counts as smaller
+        than its layer's median.
+        """
+        margins = [np.zeros(0)]
+        for ranges in (self.ranges[name] for name in layers):
+            size = np.maximum(abs(ranges.low), abs(ranges.high))
+            typical = np.quantile(size[size > 0], 0.5, method="lower") if size.any() else 0
+            margins.append(ROUNDING * np.maximum(size, typical))
+        return np.concatenate(margins)
+
+    def by_class(self, layers: Sequence[str], classes: int) -> list[Float[np.ndarray, "_ d"]]:
+        if missing := [name for name in layers if name not in self.vectors]:
+            raise InputError(
+                f"the profile has no rows of layer {missing[0]!r}; make it anew with this criterion"
+            )
+        if classes > 1 and self.predicted is None:
+            raise InputError("the profile was made for a regression; make it anew with --task=classes")
+        predicted = np.zeros(self.rows, int) if classes == 1 or self.predicted is None else self.predicted
+        groups = np.split(
+            np.argsort(predicted, kind="stable"), np.bincount(predicted, minlength=classes).cumsum()[:-1]
+        )
+        return [np.concatenate([self.vectors[name][rows] for name in layers], axis=1) for rows in groups]
+
+    def save(self, path: PathLike) -> None:
+        """Writes a new file, an `.npz` archive whatever its name."""
+        check_new(path := as_path(path))
+        description = {
+            "format": FORMAT,
+            "rows": self.rows,
+            "layers": {name: len(ranges.low) for name, ranges in self.ranges.items()},
+            "vectors": list(self.vectors),
+            "origin": self.origin,
+        }
+        arrays: dict[str, Any] = {_DESCRIPTION: json.dumps(description), **self.of(self.ranges)._asdict()}
+        arrays |= {f"vectors{index}": rows for index, rows in enumerate(self.vectors.values())}
+        arrays |= {} if self.predicted is None else {"predicted": self.predicted}
+        with writing(path) as partial, partial.open("wb") as file:
+            np.savez(file, **arrays)
+
+
+def _by_layer(ranges: Iterable[np.ndarray], widths: Mapping[str, int]) -> dict[str, Ranges]:
+    *parts, rest = np.split(np.array(list(ranges)), np.cumsum(list(widths.values()), dtype=int), axis=1)
+    if rest.size or [part.shape[1] for part in parts] != list(widths.values()):
+        raise InputError("its ranges do not fit its layers")
+    return {name: Ranges(*part) for name, part in zip(widths, parts, strict=True)}
+
+
+def is_profile(path: Path) -> bool:
+    if not path.is_file() or not zipfile.is_zipfile(path):
+        return False
+    with reading(path, "an .npz archive"), open_npz(path) as archive:
+        return _DESCRIPTION in archive
+
+
+def read_profile(path: Path) -> Profile:
+    with reading(path, "a profile"), open_npz(path) as archive:
+        description = json.loads(str(archive[_DESCRIPTION]))
+        if description["format"] != FORMAT:
+            raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")
+        ranges = _by_layer((archive[name] for name in Ranges._fields), description["layers"])
+        vectors = {name: archive[f"vectors{index}"] for index, name in enumerate(description["vectors"])}
+        return Profile(
+            description["rows"],
+            ranges,
+            vectors,
+            archive.get("predicted"),
+            description["origin"],
+            path.absolute(),
+        )
+
+
+def gather_profile(
+    readings: Iterable[Reading],
+    rows: range,
+    widths: Mapping[str, int],
+    kept: Iterable[str],
+    origin: Mapping[str, Any],
+) -> Profile:
+    """From the readings of the data's `rows`. It keeps every row's values for the layers in `kept`."""
+    if len(rows) * sum(widths[name] for name in set(kept)) > MAX_VALUES:
+        raise InputError(
+            f"the profile would keep more than {MAX_VALUES:,} values; "
+            "choose a narrower layer=, or fewer --profile_rows"
+        )
+    starts = dict(zip(widths, np.cumsum([0, *widths.values()]), strict=False))
+    vectors = {name: np.empty((len(rows), widths[name]), np.float32) for name in kept}
+    low, high, total, squares = np.outer([np.inf, -np.inf, 0, 0], np.ones(sum(widths.values())))
+    predicted, done, shift = [], 0, np.zeros(())
+    for each in readings:
+        if not each[FINITE].all():
+            raise InputError(
+                f"row {rows[done + each[FINITE].argmin()]} of the profile makes a NaN or an infinity"
+            )
+        a = each[NEURONS]
+        shift = shift if done else a[0]  # so that a large mean does not cancel the variance
+        centred = (a - shift).astype(float)
+        low, high = np.minimum(low, a.min(axis=0)), np.maximum(high, a.max(axis=0))
+        total, squares = total + centred.sum(axis=0), squares + np.einsum("bn,bn->n", centred, centred)
+        for name, values in vectors.items():
+            values[done : done + len(a)] = a[:, starts[name] : starts[name] + widths[name]]
+        if vectors and LOGITS in each:
+            predicted.append(each[LOGITS].argmax(axis=1).astype(np.int32))
+        done += len(a)
+    std = np.sqrt(np.maximum(squares / done - (total / done) ** 2, 0))
+    ranges = _by_layer((low, high, shift + total / done, std), widths)
+    return Profile(done, ranges, vectors, np.concatenate(predicted) if predicted else None, origin)

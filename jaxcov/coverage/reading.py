@@ -1,0 +1,75 @@
+"""What criteria need from a trace, and the forward pass that reads it from a whole data set."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array
+
+from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.data.domain import Batch, Domain
+from jaxcov.devices.compiling import backend, kernel, on_device
+from jaxcov.devices.lanes import joined, padded, rows_of, spread
+from jaxcov.models.subject import Subject
+from jaxcov.models.trace import Trace
+
+Reading = Mapping[str, Any]  # arrays with one row for each input
+
+NEURONS, SCALED, LOGITS, FINITE = "neurons", "scaled", "logits", "finite"
+
+_PARTS: dict[str, Callable[[Trace], Array]] = {
+    NEURONS: lambda trace: trace.neurons(),
+    SCALED: lambda trace: trace.neurons(scaled=True),
+    LOGITS: lambda trace: trace.logits,
+    FINITE: lambda trace: jnp.isfinite(trace.neurons()).all(axis=1) & ~jnp.isnan(trace.logits).any(axis=1),
+}
+
+
+class Probe(struct.PyTreeNode):
+    """Reduces a trace to the parts named, inside the step that made it."""
+
+    parts: frozenset[str] = struct.field(pytree_node=False)
+
+    def __call__(self, trace: Trace) -> Reading:
+        return {name: _PARTS[name](trace) for name in self.parts}
+
+
+def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
+    return probe(subject(x))
+
+
+class Reader:
+    """Compiles one forward pass when it is made, and runs it on all cores."""
+
+    def __init__(self, subject: Subject, domain: Domain, parts: Iterable[str], lanes: int) -> None:
+        self.domain, self.lanes, self.parts = domain, lanes, frozenset({*parts, FINITE})
+        self._constants = on_device(subject.lowered(backend(), lanes)), Probe(self.parts)
+        blank = jax.ShapeDtypeStruct((lanes, domain.size), np.float32)
+        self._kernel = kernel(_read).lower(*self._constants, blank).compile()
+        self.blank: Reading = self._kernel.out_info  # a reading's shapes and types
+
+    def _batch(self, x: Rows) -> Reading:
+        reading = self._kernel(*self._constants, padded(self.domain.view(x), self.lanes))
+        return {name: np.asarray(part)[: len(x)] for name, part in reading.items()}
+
+    def __call__(self, data: Dataset) -> Iterator[Reading]:
+        """In the order of the rows."""
+        starts = range(0, len(data), self.lanes)
+        return spread(lambda start: self._batch(data.take(slice(start, start + self.lanes))), starts)
+
+
+def regrouped(readings: Iterable[Reading], size: int) -> Iterator[Reading]:
+    """The same rows in groups of `size`, and then those that are left."""
+    waiting, count = [], 0
+    for reading in readings:
+        waiting.append(reading)
+        count += len(reading[FINITE])
+        if count >= size:
+            rows = joined(waiting)
+            yield from (rows_of(rows, slice(end - size, end)) for end in range(size, count + 1, size))
+            waiting, count = [rows_of(rows, slice(count - count % size, None))], count % size
+    if count:
+        yield joined(waiting)

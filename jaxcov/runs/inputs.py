@@ -1,0 +1,101 @@
+"""The models and data of a job, loaded, fitted to each other and checked before any work starts."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxcov.data.dataset import DataOptions, Dataset
+from jaxcov.data.inference import DomainOptions, Inferred
+from jaxcov.data.labels import class_labels, target_values
+from jaxcov.data.loading import Data
+from jaxcov.errors import InputError
+from jaxcov.models.loading import Spec
+from jaxcov.models.model import Model
+from jaxcov.models.pairing import load_paired
+from jaxcov.models.preprocessing import split_preprocessing
+from jaxcov.models.subject import CLASSES, REGRESSION, LayerOptions, Subject, TaskOptions, bind, shared_domain
+
+GROUPS = (DataOptions, DomainOptions, TaskOptions, LayerOptions)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    models: Sequence[Model]
+    data: Dataset
+    inferred: Inferred
+    subjects: Sequence[Subject]
+    settings: dict[str, Any]  # all that are in force, defaults included
+
+    @property
+    def task(self) -> str:
+        return self.subjects[0].task
+
+    @property
+    def names(self) -> list[str]:
+        """The models' names, numbered where they are alike."""
+        names = [model.name for model in self.models]
+        return [f"{name}#{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+
+
+def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -> str:
+    tasks = [options.resolve(model, data) for model in models]
+    widths = [
+        max(m.graph.outputs, 2 if task == CLASSES else 1) for m, task in zip(models, tasks, strict=True)
+    ]
+    if len(set(zip(tasks, widths, strict=True))) > 1:
+        told = ", ".join(
+            f"{m.name} has {n} outputs ({task})" for m, n, task in zip(models, widths, tasks, strict=True)
+        )
+        raise InputError(f"the models must serve one task, but {told}")
+    if data.y is not None:
+        (class_labels if tasks[0] == CLASSES else target_values)(data, widths[0])
+    return tasks[0]
+
+
+def _any_task(model: Model, data: Dataset, options: TaskOptions) -> str:
+    """Outputs that are not plainly one vector of class scores are taken as quantities."""
+    try:
+        task = options.resolve(model, data)
+    except InputError:
+        if options.task:
+            raise
+        return REGRESSION
+    return _shared_task([model], data, options) if task == CLASSES else task
+
+
+def load_inputs(
+    specs: Sequence[Spec] | Spec,
+    data: Data,
+    labels: Any,
+    settings: dict[str, Any],
+    *,
+    judged: bool = True,
+    training: bool = False,
+) -> Inputs:
+    """A job that is `judged` compares outputs, and so must know what they mean."""
+    legal, layers, tasks = (
+        DomainOptions.among(settings),
+        LayerOptions.among(settings),
+        TaskOptions.among(settings),
+    )
+    if not (specs := specs if isinstance(specs, list | tuple) else [specs]):
+        raise InputError("no model was given")
+    models, rows = load_paired(
+        specs, data, labels, split_preprocessing(settings)[0], settings, training=training
+    )
+    # Of a convolutional and a dense model, the first tells how to read the data.
+    graph = max((model.graph for model in models), key=lambda graph: len(graph.input_shape))
+    inferred = shared_domain(rows, graph, models[0].preprocessing, legal)
+    # A wrong shape explains more than the wrong labels that come with it, so it is checked first.
+    subjects = [bind(model, inferred.domain, layers=layers) for model in models]
+    task = _shared_task(models, rows, tasks) if judged else _any_task(models[0], rows, tasks)
+    path = legal.path or inferred.rules
+    groups = (
+        rows.options,
+        dataclasses.replace(legal, domain=str(path) if path else None),
+        TaskOptions(task),
+        layers,
+    )
+    in_force = {name: value for group in groups for name, value in group.given().items()}
+    return Inputs(models, rows, inferred, [subject.replace(task=task) for subject in subjects], in_force)

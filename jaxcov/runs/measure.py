@@ -1,0 +1,71 @@
+"""The coverage of a data set, and the profiles that it needs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from jaxcov.coverage.criterion import Coverage
+from jaxcov.coverage.profile import Profile
+from jaxcov.data.loading import Data
+from jaxcov.files import PathLike
+from jaxcov.models.loading import Spec
+from jaxcov.models.preprocessing import split_preprocessing
+from jaxcov.options import refuse_unknown
+from jaxcov.runs import inputs, messages
+from jaxcov.runs.profiling import Training, bound_criteria, make_profile
+from jaxcov.runs.survey import Survey
+
+
+class Measurement(list[Coverage]):
+    """One result for each criterion, by position or by the criterion as typed."""
+
+    accuracy: float | None  # if there are class labels
+    not_finite: list[int]  # rows that are left out, since the model gives a NaN or an infinity
+
+    def __getitem__(self, key: Any) -> Any:
+        return (
+            {each.criterion: each for each in self}[key] if isinstance(key, str) else super().__getitem__(key)
+        )
+
+
+def measure(
+    model: Spec,
+    data: Data,
+    criteria: str | Sequence[str] = "nc",
+    *,
+    labels: ArrayLike | None = None,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Measurement:
+    """The coverage of `data` under each criterion, from one forward pass.
+
+    Each flag of `jaxcov coverage` is a keyword here. `profile` is training data, a `Profile` or its file.
+    """
+    survey = Survey(model, data, labels, criteria, settings, out, verbose)
+    survey.start().add(survey.readings())
+    results = {result.criterion: result for result in survey.meter.results()}
+    measurement = Measurement(
+        results[name] for name in ([criteria] if isinstance(criteria, str) else criteria)
+    )
+    measurement.accuracy, measurement.not_finite = (
+        survey.scores and survey.scores.values[0],
+        survey.not_finite,
+    )
+    survey.report()
+    messages.coverage(survey.terminal, survey.inputs.subjects[0].layers, list(results.values()))
+    survey.finish("coverage", {}, {})
+    return measurement
+
+
+def profile(model: Spec, data: Data, criteria: str | Sequence[str] = (), **settings: Any) -> Profile:
+    """What `model` does on its training `data`, for reuse as `measure(..., profile=)`.
+
+    It serves every criterion at its default layer, and also the layers that `criteria` name.
+    """
+    refuse_unknown(split_preprocessing(settings)[1], *inputs.GROUPS)
+    loaded = inputs.load_inputs([model], data, None, settings, judged=False, training=True)
+    bound = list(bound_criteria(criteria or "kmnc", loaded.subjects[0]).values())
+    made: Any = make_profile(Training(loaded.data), loaded, 0, bound, spare=True)
+    return made

@@ -1,0 +1,171 @@
+"""From what `--profile` says to criteria that are ready to use."""
+
+import os
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxcov.coverage.criterion import Criterion
+from jaxcov.coverage.profile import Profile, gather_profile, is_profile, read_profile
+from jaxcov.coverage.reading import LOGITS, NEURONS, Reader
+from jaxcov.coverage.registry import blaming, parse_criterion
+from jaxcov.data.dataset import DataOptions, Dataset
+from jaxcov.data.domain import IMAGE, Domain
+from jaxcov.data.inference import DomainOptions
+from jaxcov.devices.compiling import backend
+from jaxcov.errors import InputError
+from jaxcov.files import as_path
+from jaxcov.models.model import Model
+from jaxcov.models.pairing import load_paired
+from jaxcov.models.subject import CLASSES, Subject, bind, lanes_for, shared_domain
+from jaxcov.options import TEXT, Options, option
+from jaxcov.runs.inputs import Inputs
+
+_TRAINING = "train"
+_SPARE_VALUES = 2**26  # that a saved profile keeps unasked, for surprise adequacy
+
+
+@dataclass(frozen=True)
+class ProfileOptions(Options):
+    profile_split: str | None = option(TEXT, None, "The split of --profile. By default train.")
+    profile_rows: str | None = option(
+        DataOptions.kind("rows"), None, "Rows of --profile to use, as START:STOP."
+    )
+
+
+def bound_criteria(names: str | Iterable[str], subject: Subject) -> dict[str, Criterion]:
+    """By name as typed."""
+    criteria = {name: parse_criterion(name) for name in ([names] if isinstance(names, str) else names)}
+    for name, criterion in criteria.items():
+        with blaming(name):
+            if not subject.layers and not criterion.by_neuron:
+                raise InputError(
+                    "the model has no layer of several neurons; name those to count with --layers"
+                )
+            criteria[name] = criterion.bound(subject)
+    return criteria
+
+
+def fitted(criteria: Mapping[str, Criterion], profile: Profile | None) -> dict[str, Criterion]:
+    result = dict(criteria)
+    for name, criterion in criteria.items():
+        with blaming(name):
+            result[name] = criterion.fit(profile) if profile else criterion
+    return result
+
+
+def _origin(model: Model, subject: Subject, domain: Domain) -> dict[str, Any]:
+    layers = repr([(node.name, node.activation) for node in model.graph.nodes if not node.inner])
+    scaling = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in vars(model.preprocessing).items()
+    }
+    return {
+        "model": model.name,
+        "checksum": zlib.crc32(layers.encode(), model.checksum()),
+        "preprocessing": scaling | {"divide": subject.divide},
+        "eight_bit": domain.eight_bit,
+        "span": domain.span / subject.divide if domain.kind == IMAGE else None,
+    }
+
+
+def _check_alike(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if then["checksum"] != now["checksum"]:
+        raise InputError(
+            f"the profile was made for another model, {then['model']}, or for other weights; "
+            "give --profile the training data to make a new one"
+        )
+    for name, value in then["preprocessing"].items():
+        # Grey levels and their copies in [0, 1] rightly differ in `divide`.
+        if value != now["preprocessing"][name] and (
+            name != "divide" or then["eight_bit"] == now["eight_bit"]
+        ):
+            raise InputError(f"the profile was made with {name}={value}, not {now['preprocessing'][name]}")
+    if then["span"] and now["span"] and not 1 / 64 < then["span"] / now["span"] < 64:
+        raise InputError(
+            f"after --divide, the profile's values span {then['span']:g} and the data's {now['span']:g}; "
+            "store both in the same units"
+        )
+
+
+class Training(NamedTuple):
+    """The data to make a profile from."""
+
+    data: Dataset
+
+
+Source = Profile | Training | None
+
+
+def open_profile(
+    given: Any,
+    inputs: Inputs,
+    criteria: Mapping[str, Criterion],
+    settings: Mapping[str, Any],
+    *,
+    wanted: bool = False,
+) -> Source:
+    """What to fit the criteria on, if they need anything or a profile is `wanted`."""
+    options, needy = ProfileOptions.among(settings), [name for name, c in criteria.items() if c.needs_profile]
+    if isinstance(given, str | os.PathLike) and is_profile(path := as_path(given)):
+        given = read_profile(path)
+    if isinstance(given, Profile):
+        if options.given():
+            raise InputError(f"--{next(iter(options.given()))} does not apply to a saved profile")
+        return given
+    if not needy and not wanted:
+        return None
+    data, split = inputs.data, options.profile_split
+    if given is None:
+        if not data.source or not (options.given() or data.options.split not in (None, _TRAINING)):
+            what = f"--criterion={needy[0]}" if needy else "--save_profile"
+            raise InputError(f"{what} needs --profile: the model's training data, or a saved profile")
+        given, split = data.source, split or (data.options.split and _TRAINING)
+    reading = DataOptions.among(settings).given() | {"split": split, "rows": options.profile_rows}
+    try:
+        _, rows = load_paired(
+            inputs.models, given, None, {}, {**settings, **reading}, training=True, lenient=True
+        )
+    except InputError as error:
+        raise InputError(f"--profile: {error}") from None
+    if split and rows.options.split != split:
+        raise InputError(f"--profile_split={split} does not apply to {rows.source or 'an array'}")
+    return Training(rows)
+
+
+def profile_parts(subject: Subject) -> set[str]:
+    return {NEURONS, *[LOGITS] * (subject.task == CLASSES)}
+
+
+def make_profile(
+    source: Source,
+    inputs: Inputs,
+    index: int,
+    criteria: Sequence[Criterion],
+    reader: Reader | None = None,
+    *,
+    spare: bool = False,
+) -> Profile | None:
+    """For one of the models. It shares `reader`'s kernel, and if `spare` it also serves surprise adequacy."""
+    if source is None:
+        return None
+    model, subject = inputs.models[index], inputs.subjects[index]
+    origin = _origin(model, subject, inputs.inferred.domain)
+    if isinstance(source, Profile):
+        _check_alike(source.origin, origin)
+        return source
+    data, sized = source.data, model.sized(source.data.shape)
+    try:
+        legal = DomainOptions(domain=inputs.settings.get("domain"))
+        domain = shared_domain(data, sized.graph, model.preprocessing, legal).domain
+        own = bind(sized, domain, subject.task).replace(layers=subject.layers)
+    except InputError as error:
+        raise InputError(f"--profile: {error}") from None
+    _check_alike(made := _origin(model, own, domain), origin)
+    kept, widths = [layer for c in criteria for layer in c.profiled_layers], dict(subject.widths)
+    if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:
+        kept.append(subject.last_hidden)
+    lanes = reader.lanes if reader else lanes_for([own], backend(), len(data))
+    readings = Reader(own, domain, reader.parts if reader else profile_parts(own), lanes)(data)
+    return gather_profile(readings, range(data.first_row, data.first_row + len(data)), widths, kept, made)

@@ -1,0 +1,169 @@
+"""One pass of a model over a data set, which feeds any number of criteria."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcov.coverage.meter import Meter
+from jaxcov.coverage.reading import FINITE, LOGITS, Reader, Reading
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.loading import Data
+from jaxcov.devices.compiling import backend
+from jaxcov.errors import InputError
+from jaxcov.files import PathLike, as_path, check_new
+from jaxcov.models.loading import Spec
+from jaxcov.models.preprocessing import split_preprocessing
+from jaxcov.models.subject import CLASSES, lanes_for
+from jaxcov.options import Options, refuse_unknown
+from jaxcov.runs import folder, inputs, messages, provenance
+from jaxcov.runs.accuracy import Scores, SkillOptions, clean_scores, evenly_spaced, require_skill
+from jaxcov.runs.profiling import (
+    ProfileOptions,
+    Training,
+    bound_criteria,
+    fitted,
+    make_profile,
+    open_profile,
+    profile_parts,
+)
+from jaxcov.terminal import Terminal, counted, listed
+
+GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, SkillOptions)
+
+# A job of this many rows first checks its accuracy on a sample.
+_LONG, _SAMPLE = 20_000, 200
+
+
+class Survey:
+    """Loads and checks when it is made; `start` profiles and compiles; `readings` then runs the model."""
+
+    def __init__(
+        self,
+        model: Spec,
+        data: Data,
+        labels: Any,
+        criteria: str | Sequence[str],
+        settings: dict[str, Any],
+        out: PathLike | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self._started, self.terminal, self.settings = (
+            time.perf_counter(),
+            Terminal(not verbose),
+            dict(settings),
+        )
+        self._given, self._save_as = (
+            self.settings.pop("profile", None),
+            self.settings.pop("save_profile", None),
+        )
+        refuse_unknown(split_preprocessing(self.settings)[1], *GROUPS)
+        self.path, self.least = (
+            None if out is None else as_path(out),
+            SkillOptions.among(settings).min_accuracy,
+        )
+        if self.path:
+            folder.check_free(self.path)
+        if self._save_as is not None:
+            check_new(as_path(self._save_as))
+        self.inputs = inputs.load_inputs([model], data, labels, self.settings, judged=False)
+        self.criteria = bound_criteria(criteria, self.inputs.subjects[0])
+        if not self.criteria:
+            raise InputError("no criterion was given")
+        self.labelled = self.inputs.task == CLASSES and self.inputs.data.y is not None
+        self.source = open_profile(
+            self._given, self.inputs, self.criteria, self.settings, wanted=bool(self._save_as)
+        )
+        self.scores: Scores | None = None
+        self.not_finite: list[int] = []
+        self._seconds = {"load": time.perf_counter() - self._started}
+
+    def _timed(self, part: str, job: Callable[[], Any]) -> Any:
+        start = time.perf_counter()
+        result = job()
+        self._seconds[part] = self._seconds.get(part, 0) + time.perf_counter() - start
+        return result
+
+    def start(self, *, logits: bool = False) -> Meter:
+        (subject,), data, source = self.inputs.subjects, self.inputs.data, self.source
+        messages.surveying(self.terminal, self.inputs, source)
+        parts = {part for criterion in self.criteria.values() for part in criterion.needs}
+        parts |= {LOGITS} if self.labelled or logits else set()
+        parts |= profile_parts(subject) if isinstance(source, Training) else set()
+        rows = len(data) + (len(source.data) if isinstance(source, Training) else 0)
+        lanes = lanes_for([subject], backend(), rows, gradients=False)
+        self.reader = self._timed(
+            "compile", lambda: Reader(subject, self.inputs.inferred.domain, parts, lanes)
+        )
+        if self.labelled and rows >= _LONG:
+            sample = evenly_spaced(len(data), _SAMPLE)
+            self._check(
+                sample, [each[LOGITS].argmax(axis=1) for each in self.reader(Dataset(data.take(sample)))]
+            )
+
+        def prepare() -> Meter:
+            criteria, spare = list(self.criteria.values()), self._save_as is not None
+            self.profile = make_profile(source, self.inputs, 0, criteria, self.reader, spare=spare)
+            return Meter(fitted(self.criteria, self.profile))
+
+        self.meter = self._timed("profile", prepare)
+        self._timed("compile", lambda: self.meter.compile(self.reader.blank))
+        return self.meter
+
+    def _check(self, rows: np.ndarray, predicted: list[np.ndarray]) -> None:
+        self.scores = clean_scores(self.inputs, rows, np.concatenate(predicted)[:, None])
+        require_skill(self.inputs, self.scores, self.least)
+
+    def readings(self) -> Iterator[Reading]:
+        data, predicted, done = self.inputs.data, [], 0
+        with self.terminal.progress("rows", len(data)) as show:
+            for reading in self.reader(data):
+                if self.labelled:
+                    predicted.append(reading[LOGITS].argmax(axis=1))
+                if not reading[FINITE].all():
+                    self.not_finite += (data.first_row + done + np.flatnonzero(~reading[FINITE])).tolist()
+                done += len(reading[FINITE])
+                show(done, "")
+                yield reading
+        if len(self.not_finite) == len(data):
+            raise InputError(f"{self.inputs.names[0]} gives a NaN or an infinity on every row")
+        if self.labelled:
+            self._check(np.arange(len(data)), predicted)
+
+    def finish(
+        self,
+        method: str,
+        own: dict[str, Any],
+        entries: dict[str, Any],
+        write: Callable[[Path], None] | None = None,
+    ) -> None:
+        """Saves the profile and the run, where asked. `own` are the job's settings, `entries` its results."""
+        if self.profile and self._save_as is not None:
+            self.profile.save(self._save_as)
+            self.terminal.say(f"Profile saved in {self._save_as}")
+        if not self.path:
+            return
+        folder.claim(self.path)
+        settings = {"criterion": list(self.criteria), **SkillOptions(self.least).given(), **own}
+        record = provenance.record(method, self.inputs, settings, self.source, self.scores, self.path)
+        folder.write_text(self.path / folder.FLAGS, provenance.flag_file(record, self.path))
+        if write:
+            write(self.path)
+        rows, seconds = len(self.inputs.data), {"total": time.perf_counter() - self._started, **self._seconds}
+        counts = {"seeds": rows, "evaluations": rows, "findings": 0, "failing_seeds": 0}
+        results = {"not_finite": len(self.not_finite), **entries}
+        folder.write_summary(
+            self.path, folder.summary("finished", counts | results, seconds, [self.meter.results()], record)
+        )
+        self.terminal.say(f"Saved in {self.path}")
+
+    def report(self) -> None:
+        if self.scores:
+            self.terminal.say(f"Accuracy: {self.scores.values[0]:.2%}")
+        if rows := self.not_finite:
+            self.terminal.say(
+                f"Left out for a NaN or an infinity in the model: {counted(len(rows), 'row')}: {listed(rows)}"
+            )
+        self.terminal.say()
