@@ -47,7 +47,7 @@ def _spellings(class_names: str) -> Spellings:
 def _text(label: Any) -> str:
     label = label.decode(errors="replace") if isinstance(label, bytes) else label
     whole = isinstance(label, float) and label.is_integer()
-    return "" if label is None else str(int(label) if whole else label).strip()
+    return "" if label is None else unicodedata.normalize("NFC", str(int(label) if whole else label)).strip()
 
 
 def _loose(name: str) -> str:

@@ -154,9 +154,7 @@ def _fitted_rules(data: Dataset, seen: _Columns, path: Path | None) -> FeatureRu
         raise InputError(f"{path} has rules for {len(rules.names)} features, but the data has {count}")
     for column, (name, ruled) in enumerate(zip(data.features or (), rules.names, strict=False)):
         if name != ruled and name in rules.names:
-            raise InputError(
-                f"column {column} of the inputs is {name!r}, but {path} has {ruled!r} in that place"
-            )
+            raise InputError(f"column {column} of the inputs is {name!r}, but in {path} it is {ruled!r}")
     if data.x.dtype.kind != "f":
         return rules._replace(integer=whole, mean=zeros, scale=ones)
     if rules.integer.any() and whole[rules.integer].all():

@@ -80,9 +80,10 @@ def _is_text(
     numbers = sum(map(_is_number, own))
     if not any(map(_is_number, cells)) or cells[0].startswith("# ") or numbers < len(own) / 2:
         return True
-    if numbers < len(own) and len(cells) < width:  # such as "Exported, 2024"
-        names_follow = any(len(row) >= width and not any(map(_is_number, row)) for _, row in below)
-        if names_follow or len(cells) <= width / 2:
+    if len(cells) < width:  # such as "Exported, 2024"
+        full = next((row for _, row in below if len(row) >= width), None)
+        names_follow = full is not None and not any(map(_is_number, full))
+        if names_follow or (numbers < len(own) and len(cells) <= width / 2):
             return True
     later = {cell for _, row in below if row != cells for cell in row}
     return any(has_known_name(cell, options) and not _is_number(cell) and cell not in later for cell in cells)

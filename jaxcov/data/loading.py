@@ -46,10 +46,10 @@ def _labelled(data: Dataset, labels: ArrayLike | None, options: DataOptions) -> 
     return numbered(data, options.class_names or data.options.class_names).noting(**noted)
 
 
-def _check_applied(data: Dataset, options: DataOptions, lenient: bool) -> None:
+def _check_applied(data: Dataset, options: DataOptions) -> None:
     for name, value in options.given().items():
         used = getattr(data.options, name)
-        if name == "rows" or used == value or (lenient and name != "split"):
+        if name == "rows" or used == value:
             continue
         flag = f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
         cause = "" if used is None else f", which was loaded with {name}={used!r}; load it again"
@@ -81,7 +81,8 @@ def load_data(
     elif not isinstance(data, Dataset):
         data = from_object(data, options, input_shape)
     data = _labelled(_fitted(data, options), labels, options)
-    _check_applied(data, options, lenient)
+    if not lenient:
+        _check_applied(data, options)
     if data.source is None:
         # A run saves such data as it now is, so reading that again must not repeat the steps.
         data = dataclasses.replace(data, options=DataOptions(rows=data.options.rows))

@@ -62,10 +62,8 @@ def read_source(spec: str, options: DataOptions, training: bool, hint: Hint) -> 
     elif not spec or not path.exists():
         raise InputError(f"{spec}: no such file or folder, nor a named data set ({', '.join(NAMED)})")
     else:
-        source, data = (
-            str(path),
-            (_read_folder if path.is_dir() else _read_file)(path, options, training, hint),
-        )
+        read = _read_folder if path.is_dir() else _read_file
+        source, data = str(path), read(path, options, training, hint)
     if isinstance(data.x, np.ndarray):
         data.x.flags.writeable = False  # a run records the source, so the inputs must stay what it holds
     return dataclasses.replace(data, source=source)

@@ -79,7 +79,8 @@ def _plain(first: int, lines: list[str], layout: Layout, columns: Columns, mark:
         return None
     dotted = [line.replace(",", ".") for line in lines] if mark == "," != separator else lines
     try:
-        values = np.loadtxt(dotted, delimiter=separator, usecols=columns.inputs, comments=None)
+        dtype = float if mark else np.int64  # which parses faster
+        values = np.loadtxt(dotted, dtype, delimiter=separator, usecols=columns.inputs).astype(float)
     except ValueError:
         return None
     labels = [] if label is None else [line.split(separator, label + 1)[label] for line in lines]

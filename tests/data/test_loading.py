@@ -191,5 +191,4 @@ def test_settings_meant_for_another_set_can_be_passed_over(npz):
     assert (data.options.given(), data.shape) == ({"resize": (4, 4)}, (4, 4))
     with pytest.raises(InputError, match="--label_column=kind does not apply"):
         jaxcov.load_data(path, label_column="kind")
-    with pytest.raises(InputError, match="--split=train does not apply"):
-        jaxcov.load_data(X, lenient=True, split="train")
+    assert jaxcov.load_data(X, lenient=True, split="train").options.split is None
