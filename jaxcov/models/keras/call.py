@@ -66,7 +66,7 @@ class Call:
 
     @property
     def inputs(self) -> list[Flow]:
-        return leaves(self.args or self.options, Flow)
+        return leaves(self.args or [self.options.get("inputs"), self.options.get("sequences")], Flow)
 
     @property
     def mask(self) -> Flow | None:

@@ -40,6 +40,11 @@ def _activation_layer(kind: str, s: Settings) -> Apply:
     return _elementwise(ops.Activate(), s.as_activation(kind))
 
 
+def _dropout(s: Settings) -> Apply:
+    s.pop("data_format", None)
+    return _elementwise(ops.Dropout(s.pop("rate")))
+
+
 def _identity(s: Settings, *, keeps_mask: bool = True) -> Apply:
     for key in set(s) - {"dtype"}:
         del s[key]
@@ -193,6 +198,6 @@ CONVERTERS: dict[str, Converter] = {
     **dict.fromkeys(AUGMENTATIONS, partial(_identity, keeps_mask=False)),
     **dict.fromkeys(
         ("Dropout", "AlphaDropout", "GaussianDropout", *(f"SpatialDropout{rank}D" for rank in (1, 2, 3))),
-        lambda s: _elementwise(ops.Dropout(s.pop("rate"))),
+        _dropout,
     ),
 }

@@ -20,7 +20,10 @@ def _refuse_options(layer: Layer, version: Version) -> None:
     known = _ATTENTION_OPTIONS if layer.kind == "MultiHeadAttention" else _OPTIONS
     if layer.kind in core.AUGMENTATIONS and version >= (3,):
         known = known | {"training"}  # their default, which Keras records and `predict` overrides
-    for _, options in layer.calls:
+    most = 3 if layer.kind == "MultiHeadAttention" else 2 if layer.kind in recurrent.CONVERTERS else 1
+    for args, options in layer.calls:
+        if any(args[most:]):
+            raise InputError("a call with options given by position is not supported")
         if used := [key for key, value in options.items() if value and key not in known]:
             raise InputError(f"a call with {used[0]}={options[used[0]]} is not supported")
 

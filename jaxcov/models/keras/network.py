@@ -97,7 +97,7 @@ class Network:
             except (ValueError, TypeError, IndexError) as error:
                 kind = InputError if isinstance(error, InputError) else MisfitError
                 raise kind(f"layer {call.name!r} ({layer.kind}): {error}") from None
-        flows = leaves(call.args or call.options.get("inputs"), Flow)
+        flows = call.inputs
         masks = jax.tree.leaves(call.options.get("mask"), is_leaf=lambda mask: mask is None)
         for x, mask in zip(flows, masks, strict=False):
             x.mask = mask or x.mask

@@ -83,7 +83,8 @@ def _network(path: Path, file: KerasFile, json: Path | None) -> Network:
 def keras_blueprint(path: Path, architecture: Architecture | Path | None) -> Blueprint:
     """`architecture` is one of the zoo or a Keras JSON file, if the file's own is not to be used."""
     file = read_keras(path)
-    fitting = functools.partial(_blaming, path, "the architecture does not fit " if architecture else "")
+    named = next((name for name, known in ZOO.items() if known is architecture), architecture)
+    fitting = functools.partial(_blaming, path, f"{named} does not fit " if architecture else "")
 
     def checked(graph: Graph, params: Params) -> tuple[Graph, Params]:
         _refuse_flipped(file, params)

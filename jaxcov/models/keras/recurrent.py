@@ -64,9 +64,7 @@ def _from_cudnn(w: Arrays) -> Arrays:
 
 
 def _first_states(call: Call) -> list[Flow]:
-    return (
-        call.inputs[1:] if call.args and call.inputs[1:] else leaves(call.options.get("initial_state"), Flow)
-    )
+    return call.inputs[1:] or leaves(call.options.get("initial_state"), Flow)
 
 
 def _run(call: Call, direction: _Direction, first: list[Flow], label: str, *, flip: bool) -> list[Flow]:

@@ -12,6 +12,7 @@ _HEEDS_MASKS, _ERASES_MASKS, _BLIND_IS_ZERO = (2, 10), (3, 8), (3, 10)
 
 def _embedding(s: Settings) -> Apply:
     op, masks = ops.Embedding(s.pop("input_dim"), s.pop("output_dim")), s.pop("mask_zero", False)
+    s.expect("dtype", "float32", "float64", "int32", None)  # Keras 2.0 states that of the input
 
     def apply(call: Call) -> Flow:
         x = call.input()
@@ -39,7 +40,7 @@ def _attention(s: Settings) -> Apply:
         raise InputError(f"output_shape={list(features)} is not supported, only one axis")
 
     def apply(call: Call) -> Flow:
-        given = dict(zip(("query", "value", "key"), call.inputs if call.args else (), strict=False))
+        given = dict(zip(("query", "value", "key"), call.inputs, strict=False))
         given = {"key": None} | call.options | given
         given["key"] = given["key"] or given["value"]
         inputs = {role: call.laid_out(given[role]) for role in ("query", "value", "key")}
