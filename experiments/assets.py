@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 ASSETS = Path(os.environ.get("JAXCOV_ASSETS", Path(__file__).resolve().parents[2] / "shared")).absolute()
 
@@ -10,4 +11,12 @@ LENETS = [
     for i, name in enumerate(("lenet1", "lenet4", "lenet5"), 1)
 ]
 PDF_MODELS = [f"pdf{i}@{ASSETS}/models/deepxplore/pdf/Model{i}.h5" for i in (1, 2, 3)]
+CIFAR, IMAGENET = ASSETS / "data/cifar10.npz", ASSETS / "data/imagenet"
+LENET5, RESNET20 = (ASSETS / "models/deephunter" / name for name in ("lenet5.h5", "resnet.h5"))
+CIFAR_SCALING: dict[str, Any] = {
+    "divide": 1,
+    "mean": (125.307, 122.95, 113.865),
+    "std": (62.9932, 62.0887, 66.7048),
+}
 MNIST, PDF, DRIVING = (ASSETS / "data" / name for name in ("mnist.npz", "pdf.npz", "driving/frames.npz"))
+IMAGENET_SCALING: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}

@@ -3,22 +3,17 @@
 Each side runs in processes of its own, in turn, and gets its best of `--repeats`.
 """
 
-import json
-import multiprocessing
-import os
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from absl import app, flags
 
 import jaxcov
-from experiments.assets import ASSETS, LENETS, MNIST
+from experiments.assets import LENETS, MNIST
+from experiments.benchmarks.harness import Command, apart, begin, command, print_row, yardstick
 from experiments.benchmarks.jobs import JOBS, Job
 from jaxcov.runs.plan import make_plan
 
@@ -29,11 +24,6 @@ _HEADER = (
     "job", "PyTorch seeds/s", "API seeds/s", "ratio", "CLI seeds/s", "ratio", "findings (PyTorch)",
     "evaluations (PyTorch)", "compile s, cold / cached", "start-up s",
 )  # fmt: skip
-
-
-def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def _pytorch(name: str, models: Sequence[str], repeats: int) -> dict[str, Any]:
@@ -48,15 +38,6 @@ def _pytorch(name: str, models: Sequence[str], repeats: int) -> dict[str, Any]:
     )
 
 
-def _yardstick() -> dict[str, Any]:
-    """The reference program for the headline job, as it stands."""
-    command = [sys.executable, "-B", "yardstick.py", "deepxplore"]
-    result = json.loads(
-        subprocess.run(command, cwd=ASSETS / "baseline", capture_output=True, check=True).stdout
-    )
-    return result | {"evaluations": result["seed_steps"]}
-
-
 def _api(name: str, models: Sequence[str], repeats: int, folder: Path) -> float:
     """Seeds a second by the wall clock, over a whole call that loads, searches and saves."""
     job, rates = JOBS[name], []
@@ -67,20 +48,8 @@ def _api(name: str, models: Sequence[str], repeats: int, folder: Path) -> float:
     return max(rates[1:])
 
 
-def _cli(job: Job, models: Sequence[str], out: Path) -> tuple[dict[str, Any], float, float]:
-    """The summary, the command's seconds, and its peak memory in GB."""
-    command = [sys.executable, "-m", "jaxcov", "generate", f"--data={job.data}", f"--out={out}"]
-    command += [f"--model={model}" for model in models] + [
-        f"--{key}={value}" for key, value in job.settings.items()
-    ]
-    cache = {
-        "JAX_COMPILATION_CACHE_DIR": str(out.parent / "kernels"),
-        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-    }
-    start = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | cache) as process:
-        usage = os.wait4(process.pid, 0)[2]
-    return jaxcov.load_run(out).summary, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9
+def _cli(job: Job, models: Sequence[str], out: Path) -> Command:
+    return command("generate", {"data": job.data, "model": list(models), **job.settings}, out)
 
 
 def _rate(summary: dict[str, Any]) -> float:
@@ -92,10 +61,12 @@ def _prepare(name: str, folder: Path) -> Sequence[str]:
 
 
 def _rows(name: str, repeats: int, folder: Path) -> Iterator[Sequence[str]]:
-    models = _apart(_prepare, name, folder)
-    peers = {f"{name}, yardstick": _yardstick()} if name == "occl" else {}
-    peers[name] = _apart(_pytorch, name, models, repeats)
-    api = _apart(_api, name, models, repeats, folder)
+    models = apart(_prepare, name, folder)
+    peers = {}
+    if name == "occl":
+        peers["occl, yardstick"] = (result := yardstick("deepxplore")) | {"evaluations": result["seed_steps"]}
+    peers[name] = apart(_pytorch, name, models, repeats)
+    api = apart(_api, name, models, repeats, folder)
     cold, *warm = (_cli(JOBS[name], models, folder / f"cli{repeat}") for repeat in range(repeats + 1))
     summary, wall, _ = max(warm, key=lambda result: _rate(result[0]))
     if not jaxcov.replay(folder / "cli0").ok:
@@ -127,20 +98,14 @@ def _memory(folder: Path) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    if unknown := [*argv[1:], *(name for name in _JOBS.value if name not in (*JOBS, "memory"))]:
-        raise app.UsageError(
-            f"unknown job {unknown[0]!r}; --jobs takes {', '.join(JOBS)} and memory", exitcode=2
-        )
-    if not ASSETS.is_dir():
-        raise app.UsageError(f"{ASSETS} is not a folder; set JAXCOV_ASSETS", exitcode=2)
-    print(f"| {' | '.join(_HEADER)} |\n{'|---' * len(_HEADER)}|")
+    begin(argv, _JOBS.value, [*JOBS, "memory"], _HEADER)
     for name in _JOBS.value:
         with tempfile.TemporaryDirectory() as folder:
             if name == "memory":
                 _memory(Path(folder))
             else:
                 for row in _rows(name, _REPEATS.value, Path(folder)):
-                    print(f"| {' | '.join(row)} |", flush=True)
+                    print_row(row)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,10 @@ import jax
 import numpy as np
 
 import jaxcov
-from experiments.assets import ASSETS, DRIVING, LENETS, MNIST, PDF, PDF_MODELS
+from experiments.assets import CIFAR, CIFAR_SCALING, DRIVING, LENETS, MNIST, PDF, PDF_MODELS, RESNET20
 from jaxcov.models import ops
 from jaxcov.models.graph import Builder
 from jaxcov.models.module import initial_params
-
-CIFAR = ASSETS / "data/cifar10.npz"
 
 
 class Job(NamedTuple):
@@ -55,12 +53,7 @@ def _convnets(folder: Path) -> list[str]:
 
 def _resnets(folder: Path) -> list[str]:
     """ResNet-20, and a copy with 3% noise on its weights."""
-    model = jaxcov.load_model(
-        ASSETS / "models/deephunter/resnet.h5",
-        divide=1,
-        mean=(125.307, 122.95, 113.865),
-        std=(62.9932, 62.0887, 66.7048),
-    )
+    model = jaxcov.load_model(RESNET20, **CIFAR_SCALING)
     noise = np.random.default_rng(0)
     noisy = jax.tree.map(lambda w: w * noise.normal(1, 0.03, w.shape).astype(w.dtype), model.params)
     return _saved([model, dataclasses.replace(model, params=noisy)], folder)

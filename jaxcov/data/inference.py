@@ -80,14 +80,16 @@ def _bounds(data: Dataset, given: tuple[float, float] | None) -> tuple[float, fl
     return math.ceil(max(low, least)), math.floor(min(high, most))
 
 
-def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...]) -> tuple[tuple[int, ...], bool] | None:
+def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...], first: bool) -> tuple[tuple[int, ...], bool] | None:
     """An image's (height, width, channels) and whether the data has its channels first; None for a table."""
     if len(shape) == 1:
         is_flattened_grey = len(wanted) == 3 and wanted[2] == 1 and math.prod(wanted) == shape[0]
         return (wanted, False) if is_flattened_grey else None
     if len(shape) > 3:
-        raise InputError(f"inputs of shape {shape} are neither images nor rows of a table")
-    if len(shape) == 3 and shape != wanted and wanted == (*shape[1:], shape[0]):
+        if wanted not in (shape, (*shape, 1)):
+            raise InputError(f"the model takes inputs of shape {wanted}, but the data's are {shape}")
+        return (math.prod(wanted[:-2]), *wanted[-2:]), False  # frames or slices, one below the other
+    if len(shape) == 3 and (first or shape != wanted) and wanted == (*shape[1:], shape[0]):
         return wanted, True
     return (*shape, 1)[:3], False
 
@@ -220,8 +222,13 @@ def infer_domain(
     options: DomainOptions,
     origin: PerValue = _ZERO,
     unit: PerValue = _ONE,
+    *,
+    channels_first: bool = False,
 ) -> Inferred:
-    """`origin` and `unit` are the centre and deviation by which a model standardises a table."""
-    if layout := _image_layout(data.shape, input_shape):
+    """`origin` and `unit` are the centre and deviation by which a model standardises a table.
+
+    Where the shape fits both ways, the data has its channels where the model's framework has them.
+    """
+    if layout := _image_layout(data.shape, input_shape, channels_first):
         return _image(data, *layout, options)
     return _table(data, options, origin, unit)

@@ -146,7 +146,8 @@ def _per_value(flag: str, values: tuple[float, ...], shape: Shape) -> Float[np.n
 
 
 def _fits(shape: Shape, wanted: Shape) -> bool:
-    """Only axes of size 1 differ, or a grey image is flattened."""
+    """Only axes of size 1 differ, a grey image is flattened, or frames are stacked into one image."""
+    wanted = (math.prod(wanted[:-2]), *wanted[-2:]) if len(wanted) > 3 else wanted
     same = [n for n in shape if n > 1] == [n for n in wanted if n > 1]
     return same or (shape[-1] == 1 and wanted == (math.prod(shape),))
 
@@ -179,7 +180,7 @@ def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: 
         mean = _per_value("mean", scaling.mean, data.shape)
         divide = scaling.divide or (255.0 if data.x.dtype == np.uint8 else 1.0)
         return infer_domain(data, graph.input_shape, options, mean * divide, np.array(scaling.std) * divide)
-    return infer_domain(data, graph.input_shape, options)
+    return infer_domain(data, graph.input_shape, options, channels_first=graph.channels_first)
 
 
 def lanes_for(

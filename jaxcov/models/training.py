@@ -114,7 +114,7 @@ def _sized(name: str, architecture: Architecture, data: Dataset, options: TrainO
     if architecture.outputs == 1:
         outputs = target_values(data).shape[1]
     else:
-        outputs = options.classes or max(int(class_labels(data).max()) + 1, 2)
+        outputs = options.classes or max(len(data.classes or ()) or int(class_labels(data).max()) + 1, 2)
     graph = architecture.graph(shape, outputs)
     return Model(graph, initial_params(graph, options.seed), name=name)
 

@@ -87,7 +87,13 @@ def record(
     folder: Path | None,
 ) -> dict[str, Any]:
     """The fixed part of a summary, with the job's `own` settings. What exists in memory alone is saved."""
-    settings = inputs.settings | _profile(profile, folder) | own
+    # Where the two sets were read differently, a flag would force one's way on the other.
+    theirs = profile.data.options.given() if isinstance(profile, Training) else {}
+    differing = {
+        name for name in theirs.keys() - {"split", "rows"} if theirs[name] != inputs.settings.get(name)
+    }
+    settings = {name: value for name, value in inputs.settings.items() if name not in differing}
+    settings |= _profile(profile, folder) | own
     models = list(_models(inputs, profile, folder))
     if scores:
         for model, score in zip(models, scores.values, strict=True):

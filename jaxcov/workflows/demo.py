@@ -17,7 +17,7 @@ def demo(out: PathLike, seed: int = 0, *, verbose: bool = False) -> Run:
     """Trains DeepXplore's three LeNets on scikit-learn's digits and searches from the test rows."""
     check_free(as_path(out))
     Terminal(not verbose).say(f"Training {', '.join(_ARCHITECTURES)} on scikit-learn's 8×8 digits ...")
-    digits = load_data("digits", split="train")
+    digits = load_data("named:digits", split="train")
 
     def fit(architecture: str) -> Model:
         return train(architecture, digits, epochs=30, learning_rate=3e-3, seed=seed)
@@ -25,5 +25,12 @@ def demo(out: PathLike, seed: int = 0, *, verbose: bool = False) -> Run:
     with ThreadPoolExecutor() as pool:
         models = list(pool.map(fit, _ARCHITECTURES))
     return generate(
-        "deepxplore", models, "digits", split="test", constraint="occl", seed=seed, out=out, verbose=verbose
+        "deepxplore",
+        models,
+        "named:digits",
+        split="test",
+        constraint="occl",
+        seed=seed,
+        out=out,
+        verbose=verbose,
     )

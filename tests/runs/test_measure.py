@@ -38,6 +38,16 @@ def test_a_saved_profile_and_a_flag_file_repeat_the_result(cli, digit_models, tm
     assert "makes no findings" in cli("replay", tmp_path / "a")[2]
 
 
+def test_a_flag_file_lets_each_table_keep_its_layout(cli, tmp_path):
+    (tmp_path / "test.csv").write_text("a,b\n0.5,1.5\n8.5,0.5\n")
+    (tmp_path / "train.csv").write_text("9.5,0.5\n0.5,1.5\n1.5,0.5\n")
+    jaxcov.measure(
+        echo_model(2), tmp_path / "test.csv", "nbc", profile=tmp_path / "train.csv", out=tmp_path / "a"
+    )
+    assert cli("coverage", f"--flagfile={tmp_path / 'a/flags.txt'}", f"--out={tmp_path / 'b'}")[0] == 0
+    assert counts(tmp_path / "a") == counts(tmp_path / "b") == [("nbc", 0, 8)]
+
+
 def test_a_profile_is_each_neuron_s_statistics():
     x = np.float32(np.random.default_rng(0).normal(size=(700, 3)) + np.array([0, 1e4, -3]))
     ranges = jaxcov.profile(echo_model(3), x).of(["d0"])

@@ -1,0 +1,73 @@
+"""What the benchmarks share: processes of their own, timed commands, and a table."""
+
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from json import loads
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from absl import app
+
+import jaxcov
+from experiments.assets import ASSETS
+
+
+class Command(NamedTuple):
+    summary: dict[str, Any]
+    seconds: float
+    peak: float  # memory, in GB
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def fastest(job: Callable[[], object], repeats: int) -> float:
+    """Seconds, after a first call that is not timed."""
+    times = []
+    for _ in range(repeats + 1):
+        start = time.perf_counter()
+        job()
+        times.append(time.perf_counter() - start)
+    return min(times[1:])
+
+
+def yardstick(job: str) -> dict[str, Any]:
+    """The reference program, as it stands."""
+    argv = [sys.executable, "-B", "yardstick.py", job]
+    return loads(subprocess.run(argv, cwd=ASSETS / "baseline", capture_output=True, check=True).stdout)
+
+
+def command(name: str, settings: Mapping[str, Any], out: Path) -> Command:
+    """A list repeats its flag. Commands with one parent folder share their compiled kernels."""
+    argv = [sys.executable, "-m", "jaxcov", name, f"--out={out}"]
+    for key, value in settings.items():
+        for each in value if isinstance(value, list) else [value]:
+            argv.append(f"--{key}={','.join(map(str, each)) if isinstance(each, tuple) else each}")
+    cache = {
+        "JAX_COMPILATION_CACHE_DIR": str(out.parent / "kernels"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    start = time.perf_counter()
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, env=os.environ | cache) as process:
+        usage = os.wait4(process.pid, 0)[2]
+    return Command(jaxcov.load_run(out).summary, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9)
+
+
+def print_row(cells: Iterable[object]) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def begin(argv: Sequence[str], jobs: Iterable[str], known: Collection[str], header: Sequence[str]) -> None:
+    if unknown := [*argv[1:], *(name for name in jobs if name not in known)]:
+        raise app.UsageError(f"unknown job {unknown[0]!r}; --jobs takes {', '.join(known)}", exitcode=2)
+    if not ASSETS.is_dir():
+        raise app.UsageError(f"{ASSETS} is not a folder; set JAXCOV_ASSETS", exitcode=2)
+    print_row(header)
+    print("|---" * len(header) + "|")
