@@ -9,7 +9,8 @@ import pytest
 
 import jaxcov
 from tests.models.keras_.agreement import assert_agrees, assert_close
-from tests.models.keras_.architectures import LARGE, SMALL
+from tests.models.keras_.applications import APPLICATIONS
+from tests.models.keras_.architectures import FURTHER, SMALL
 
 PYTHON = os.environ.get("JAXCOV_TENSORFLOW_PYTHON")
 pytestmark = pytest.mark.skipif(not PYTHON, reason="set JAXCOV_TENSORFLOW_PYTHON to a Python with TensorFlow")
@@ -27,10 +28,12 @@ def run(package, module, *arguments):
 
 
 @pytest.mark.parametrize("package", ["tf_keras", "keras"])
-@pytest.mark.parametrize("name", sorted((SMALL | LARGE).keys() - {"channels_first"}))  # which needs a GPU
+@pytest.mark.parametrize(
+    "name", sorted((SMALL | FURTHER | APPLICATIONS).keys() - {"channels_first"})
+)  # which needs a GPU
 def test_files_written_with_tensorflow_agree(package, name, tmp_path):
     run(package, "tests.models.keras_.recording", tmp_path, name)
-    assert_agrees(tmp_path / name, deeply=name in SMALL or name.startswith("generated"))
+    assert_agrees(tmp_path / name, deeply=name not in APPLICATIONS)
 
 
 def test_cudnn_layers_and_graph_mode_operations_agree(tmp_path):

@@ -14,7 +14,9 @@ from jaxcov.models.keras.settings import Version
 
 MAX_NESTING = 32
 MODELS = ("Sequential", "Model", "Functional")
-_NEWEST = (3, 16)
+_BEFORE_3_16 = re.compile(
+    r'"(build_input_shape|mask|query_mask|value_mask)"'
+)  # keys that it no longer writes
 
 
 @dataclass(frozen=True)
@@ -126,7 +128,7 @@ def _layer(entry: dict[str, Any], version: Version, depth: int) -> Layer:
     if depth > MAX_NESTING:
         raise InputError(f"its layers are nested more than {MAX_NESTING} deep")
     # Before Keras 2.2.3 a Sequential model's configuration is the bare list of its layers.
-    config = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
+    config: Any = {"layers": entry["config"]} if isinstance(entry["config"], list) else entry["config"]
     kind = entry["class_name"]
     name = entry.get("name") or config.get("name") or kind.lower()
     layer = Layer(name, kind, config, is_custom(entry))
@@ -149,27 +151,33 @@ def _layer(entry: dict[str, Any], version: Version, depth: int) -> Layer:
     return layer
 
 
-def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, Version]:
-    """The model, and the version of Keras whose meaning it has."""
+def _versions(text: str, entry: dict[str, Any], file_version: str | None) -> list[Version]:
+    """Keras 3 leaves its version out of `to_json()`. Only it writes `batch_shape` or, there, `module`."""
+    is_keras_3 = '"batch_shape"' in text or ("module" in entry and not file_version)
+    stated = entry.get("keras_version") or (
+        None if is_keras_3 and str(file_version)[0] != "3" else file_version
+    )
+    if not stated:
+        return [(2, 4)] if not is_keras_3 else [(3, 0), (3, 15)] if _BEFORE_3_16.search(text) else [(3, 16)]
+    if not (2,) <= (version := tuple(map(int, re.findall(r"\d+", stated)[:2]))) < (4,):
+        raise InputError(f"it was written by Keras {stated}; only Keras 2 and 3 are supported")
+    return [version]
+
+
+def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, list[Version]]:
+    """The model, and the version of Keras that wrote it, or else the first and the last that may have."""
     try:
         entry = json.loads(text, object_hook=_decode)
     except RecursionError:
         raise InputError(f"its layers are nested more than {MAX_NESTING} deep") from None
-    # Only Keras 3 leaves its version out of `to_json()`, and only it writes `batch_shape`.
-    if '"batch_shape"' in text and not (file_version or "").startswith("3"):
-        file_version = None
-    stated = entry.get("keras_version") or file_version
-    assumed = _NEWEST if "module" in entry or '"batch_shape"' in text else (2, 4)
-    version = tuple(map(int, re.findall(r"\d+", stated)[:2])) if stated else assumed
-    if not (2,) <= version < (4,):
-        raise InputError(f"it was written by Keras {stated}; only Keras 2 and 3 are supported")
+    versions = _versions(text, entry, file_version)
     if entry["class_name"] not in MODELS:
         raise InputError(
             f"a model of class {entry['class_name']!r} is code, which a file does not hold; "
             "only Sequential and functional models are supported"
         )
-    model = _layer(entry, version, 0)
+    model = _layer(entry, versions[0], 0)
     if len(model.inputs) > 1 or len(model.outputs) > 1:
         inputs, outputs = ([link.layer for link in links] for links in (model.inputs, model.outputs))
         raise InputError(f"a model needs one input and one output; this one has {inputs} and {outputs}")
-    return model, version
+    return model, versions

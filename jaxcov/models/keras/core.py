@@ -117,7 +117,9 @@ def _layer_norm(s: Settings) -> Apply:
     def apply(call: Call) -> Flow:
         if _axes(call, axes) != tuple(call.axis(call.inputs[0], axis) for axis in axes):
             raise InputError(f"axis={list(axes)} is not supported, only axes in rising order")
-        return _stepwise(ops.LayerNorm(epsilon, _axes(call, axes), scale, center))(call)
+        return call.add(
+            ops.LayerNorm(epsilon, _axes(call, axes), scale, center), call.input(), mask=call.mask
+        )
 
     return apply
 

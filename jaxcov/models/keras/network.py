@@ -44,14 +44,12 @@ def _needed(nodes: list[Node]) -> list[Node]:
 
 
 @dataclass(frozen=True)
-class Network:
+class _Reading:
+    """The model as one version of Keras understands it."""
+
     model: Layer
     version: Version
     converted: dict[Layer, Apply]
-
-    @classmethod
-    def of(cls, model: Layer, version: Version) -> "Network":
-        return cls(model, version, convert_layers(model, version))
 
     def _inside(
         self, outer: Call, layer: Layer, args: list[object], options: dict[str, object]
@@ -120,3 +118,20 @@ class Network:
             call.add(ops.Reshape(call.shape(y)), y, inner="output")
         graph = net.graph(channels_first=moved)
         return dataclasses.replace(graph, nodes=tuple(_needed(net.nodes))), draft
+
+
+class Network:
+    """Making one refuses all that can be refused without shapes."""
+
+    def __init__(self, model: Layer, versions: list[Version]) -> None:
+        self.model = model
+        self._readings = [_Reading(model, version, convert_layers(model, version)) for version in versions]
+
+    def build(self, shape: ops.Shape) -> tuple[Graph, Draft]:
+        (graph, draft), *others = (reading.build(shape) for reading in self._readings)
+        if any(other != graph for other, _ in others):
+            raise InputError(
+                "what it does with padding depends on the version of Keras, which it does not state; "
+                'add "keras_version": "3.N" at the top level of the JSON'
+            )
+        return graph, draft

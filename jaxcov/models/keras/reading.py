@@ -55,7 +55,7 @@ def _check_agrees(file: KerasFile, graph: Graph) -> None:
     if file.architecture is None:
         return
     try:
-        network = Network.of(*parse_architecture(file.architecture, file.version))
+        network = Network(*parse_architecture(file.architecture, file.version))
         stated = network.model.input_shape or graph.source_shape
         shape = tuple(n or size for n, size in zip(stated, graph.source_shape, strict=False))
         own, named = _operations(network.build(shape)[0]), _operations(graph)
@@ -77,7 +77,7 @@ def _network(path: Path, file: KerasFile, json: Path | None) -> Network:
                 f"it holds weights only; name the architecture as ARCH@{path.name}, "
                 f"where ARCH is a Keras JSON file or one of {', '.join(ZOO)}"
             )
-        return Network.of(*parse_architecture(text, file.version))
+        return Network(*parse_architecture(text, file.version))
 
 
 def keras_blueprint(path: Path, architecture: Architecture | Path | None) -> Blueprint:

@@ -1,5 +1,7 @@
 """Layers that make masks, and attention."""
 
+from typing import Any
+
 from jaxcov.errors import InputError
 from jaxcov.models import ops
 from jaxcov.models.keras.call import Apply, Call, Converter, Flow
@@ -40,7 +42,7 @@ def _attention(s: Settings) -> Apply:
         raise InputError(f"output_shape={list(features)} is not supported, only one axis")
 
     def apply(call: Call) -> Flow:
-        given = dict(zip(("query", "value", "key"), call.inputs, strict=False))
+        given: dict[str, Any] = dict(zip(("query", "value", "key"), call.inputs, strict=False))
         given = {"key": None} | call.options | given
         given["key"] = given["key"] or given["value"]
         inputs = {role: call.laid_out(given[role]) for role in ("query", "value", "key")}

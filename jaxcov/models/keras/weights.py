@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -111,7 +112,7 @@ def _named(layer: str, names: Iterable[str], arrays: list[np.ndarray]) -> list[t
     return list(zip(names, arrays, strict=True))
 
 
-def _checked(graph: Graph, params: Mapping[str, Arrays]) -> Params:
+def _checked(graph: Graph, params: Mapping[str, Any]) -> Params:
     """Each use of a shared layer must fit its weights, too."""
     for node in graph.nodes:
         for name, weight in node.op.weights(*map(graph.shapes.__getitem__, node.inputs)).items():

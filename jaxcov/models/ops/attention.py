@@ -59,7 +59,7 @@ class MultiHeadAttention(Op):
         scores = _einsum("bqhd,bkhd->bhqk", query / math.sqrt(self.key_size), key)
         rules = [flags[:, None] != 0 for flags in x[3:]]
         if self.causal:
-            rules.append(jnp.tri(*scores.shape[2:], dtype=bool))
+            rules.append(jnp.tri(scores.shape[2], scores.shape[3], dtype=bool))
         allowed = functools.reduce(jnp.logical_and, rules, jnp.array(True))
         shares = jax.nn.softmax(jnp.where(allowed, scores, _BARRED))
         gathered = _einsum("bhqk,bkhd->bqhd", shares * allowed if self.blind_is_zero else shares, value)

@@ -273,12 +273,22 @@ def generated(seed):
     return keras.Model(x, L.Dense(3)(pick(L.Flatten, kind("GlobalAveragePooling{}"))()(y)))
 
 
-def application(name, side, preprocess=None):
-    """Frozen, under a new head."""
-    base = getattr(keras.applications, name)(weights=None, include_top=False, input_shape=(side, side, 3))
-    base.trainable, x = False, L.Input((side, side, 3))
-    y = getattr(keras.applications, preprocess).preprocess_input(x) if preprocess else x
-    return keras.Model(x, L.Dense(3)(L.GlobalAveragePooling2D()(base(y, training=False))))
+def randomised(model):
+    """Scaled so that a signal neither dies nor explodes in a deep network."""
+    rng = np.random.default_rng(0)
+    for weight in model.weights:
+        values, name = rng.normal(size=weight.shape), weight.name
+        if "variance" in name or "gamma" in name:
+            values = 1 + values.clip(-2, 2) / 10
+        elif "kernel" in name:
+            values /= np.sqrt(np.prod(weight.shape[:-1]) / (weight.shape[-2] if "depthwise" in name else 1))
+        else:
+            values /= 3
+        weight.assign(np.asarray(values).astype(getattr(weight.dtype, "name", weight.dtype)))
+    for layer in model._flatten_layers():
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+    return model
 
 
 _WRITTEN = (
@@ -288,21 +298,4 @@ _WRITTEN = (
 SMALL = {build.__name__: build for build in _WRITTEN} | {
     f"generated{n}": partial(generated, n) for n in range(4)
 }
-LARGE = {f"generated{n}": partial(generated, n) for n in range(4, 24)} | {
-    name: partial(application, name, *rest)
-    for name, *rest in [
-        ("MobileNet", 32),
-        ("MobileNetV2", 32, "mobilenet_v2"),
-        ("MobileNetV3Small", 32),
-        ("EfficientNetB0", 32),
-        ("EfficientNetV2B0", 32),
-        ("Xception", 71),
-        ("DenseNet121", 32, "densenet"),
-        ("InceptionV3", 75),
-        ("InceptionResNetV2", 75),
-        ("NASNetMobile", 32),
-        ("ResNet50", 32, "resnet"),
-        ("ResNet50V2", 32),
-        ("VGG16", 32, "vgg16"),
-    ]
-}
+FURTHER = {f"generated{n}": partial(generated, n) for n in range(4, 24)}

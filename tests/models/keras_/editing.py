@@ -3,7 +3,7 @@ import json
 
 import h5py
 
-from tests.models.keras_.recording import randomised
+from tests.models.keras_.architectures import randomised
 
 
 def saved(model, path):

@@ -1,29 +1,13 @@
 """Saves a Keras model in every form, with what Keras computes. As a program it takes FOLDER NAME..."""
 
+import json
 import sys
 from pathlib import Path
 
 import numpy as np
 
-from tests.models.keras_.architectures import KERAS_3, LARGE, SMALL, keras
-
-
-def randomised(model):
-    """Scaled so that a signal neither dies nor explodes in a deep network."""
-    rng = np.random.default_rng(0)
-    for weight in model.weights:
-        values, name = rng.normal(size=weight.shape), weight.name
-        if "variance" in name or "gamma" in name:
-            values = 1 + values.clip(-2, 2) / 10
-        elif "kernel" in name:
-            values /= np.sqrt(np.prod(weight.shape[:-1]) / (weight.shape[-2] if "depthwise" in name else 1))
-        else:
-            values /= 3
-        weight.assign(np.asarray(values).astype(getattr(weight.dtype, "name", weight.dtype)))
-    for layer in model._flatten_layers():
-        if isinstance(layer, keras.layers.Normalization):
-            layer.finalize_state()
-    return model
+from tests.models.keras_.applications import APPLICATIONS
+from tests.models.keras_.architectures import FURTHER, KERAS_3, SMALL, keras, randomised
 
 
 def examples(model):
@@ -37,10 +21,11 @@ def examples(model):
 
 
 def record(name, folder):
-    model = randomised((SMALL | LARGE)[name]())
+    model = APPLICATIONS[name]() if name in APPLICATIONS else randomised((SMALL | FURTHER)[name]())
     folder.mkdir(exist_ok=True)
     model.save_weights(str(folder / "model.weights.h5"))
-    (folder / "model.json").write_text(text := model.to_json())
+    text, stated = model.to_json(), {"keras_version": keras.version()} if KERAS_3 else {}
+    (folder / "model.json").write_text(json.dumps(json.loads(text) | stated))
     for form in ("model.keras", "model.h5"):
         if KERAS_3 or form == "model.h5" or "__ellipsis__" not in text:  # which Keras 2 cannot zip
             model.save(str(folder / form))

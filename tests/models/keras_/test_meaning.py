@@ -1,5 +1,7 @@
 """What an imported model means to the rest of the library, and what the file's version changes."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -75,3 +77,18 @@ def test_training_moves_shared_weights_together_and_no_constants(tmp_path):
     for layer, weights in before.params.items():
         for name, weight in weights.items():
             assert np.array_equal(after.params[layer][name], weight) == (layer != "twice")
+
+
+def test_a_version_that_matters_is_never_guessed(tmp_path):
+    x = L.Input((3, 2))
+    source = keras.Model(x, L.SimpleRNN(2)(L.Add()([L.Masking()(x), x])))
+    source.save_weights(weights := tmp_path / "a.weights.h5")
+    config, spec = json.loads(source.to_json()), f"{tmp_path / 'a.json'}@{weights}"
+    config["config"]["layers"][-1]["inbound_nodes"][0]["kwargs"] = {
+        "mask": None
+    }  # as Keras wrote before 3.16
+    (tmp_path / "a.json").write_text(json.dumps(config))
+    with pytest.raises(InputError, match=r"a\.json.*depends on the version"):
+        jaxcov.load_model(spec)
+    (tmp_path / "a.json").write_text(json.dumps(config | {"keras_version": keras.version()}))
+    np.testing.assert_allclose(jaxcov.load_model(spec)(x := np.eye(3, 2)[None]), source(x), atol=1e-5)
