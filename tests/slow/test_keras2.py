@@ -13,6 +13,7 @@ from tests.models.keras_.applications import APPLICATIONS
 from tests.models.keras_.architectures import FURTHER, SMALL
 
 PYTHON = os.environ.get("JAXCOV_TENSORFLOW_PYTHON")
+NAMES = sorted((SMALL | FURTHER | APPLICATIONS).keys() - {"channels_first"})  # which TensorFlow runs on GPUs
 pytestmark = pytest.mark.skipif(not PYTHON, reason="set JAXCOV_TENSORFLOW_PYTHON to a Python with TensorFlow")
 
 
@@ -28,9 +29,7 @@ def run(package, module, *arguments):
 
 
 @pytest.mark.parametrize("package", ["tf_keras", "keras"])
-@pytest.mark.parametrize(
-    "name", sorted((SMALL | FURTHER | APPLICATIONS).keys() - {"channels_first"})
-)  # which needs a GPU
+@pytest.mark.parametrize("name", NAMES)
 def test_files_written_with_tensorflow_agree(package, name, tmp_path):
     run(package, "tests.models.keras_.recording", tmp_path, name)
     assert_agrees(tmp_path / name, deeply=name not in APPLICATIONS)

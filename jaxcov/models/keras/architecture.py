@@ -14,9 +14,8 @@ from jaxcov.models.keras.settings import Version
 
 MAX_NESTING = 32
 MODELS = ("Sequential", "Model", "Functional")
-_BEFORE_3_16 = re.compile(
-    r'"(build_input_shape|mask|query_mask|value_mask)"'
-)  # keys that it no longer writes
+# Keys that Keras 3.16 no longer writes.
+_BEFORE_3_16 = re.compile(r'"(build_input_shape|mask|query_mask|value_mask)"')
 
 
 @dataclass(frozen=True)
@@ -154,18 +153,18 @@ def _layer(entry: dict[str, Any], version: Version, depth: int) -> Layer:
 def _versions(text: str, entry: dict[str, Any], file_version: str | None) -> list[Version]:
     """Keras 3 leaves its version out of `to_json()`. Only it writes `batch_shape` or, there, `module`."""
     is_keras_3 = '"batch_shape"' in text or ("module" in entry and not file_version)
-    stated = entry.get("keras_version") or (
-        None if is_keras_3 and str(file_version)[0] != "3" else file_version
-    )
-    if not stated:
-        return [(2, 4)] if not is_keras_3 else [(3, 0), (3, 15)] if _BEFORE_3_16.search(text) else [(3, 16)]
+    if is_keras_3 and not (file_version or "").startswith("3"):
+        file_version = None
+    if not (stated := entry.get("keras_version") or file_version):
+        older = [(3, 0), (3, 4), (3, 15)]  # each treats masks in its own way
+        return [(2, 4)] if not is_keras_3 else older if _BEFORE_3_16.search(text) else [(3, 16)]
     if not (2,) <= (version := tuple(map(int, re.findall(r"\d+", stated)[:2]))) < (4,):
         raise InputError(f"it was written by Keras {stated}; only Keras 2 and 3 are supported")
     return [version]
 
 
 def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, list[Version]]:
-    """The model, and the version of Keras that wrote it, or else the first and the last that may have."""
+    """The model, and the version of Keras that wrote it, or else those that may have."""
     try:
         entry = json.loads(text, object_hook=_decode)
     except RecursionError:

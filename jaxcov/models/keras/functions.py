@@ -34,8 +34,9 @@ def _unary(op: ops.Op, activation: str, call: Call, x: Flow) -> Flow:
     return call.add(op, x, activation=activation)
 
 
-def _softmax(activation: str, call: Call, x: Flow, axis: int | None = -1) -> Flow:
-    return softmax(call, x, -1 if axis is None else axis, activation)
+def _softmax(activation: str, call: Call, x: Flow, axis: Any = -1) -> Flow:
+    (only,) = _axes(call, x, axis)
+    return softmax(call, x, only, activation)
 
 
 def _axes(call: Call, x: Flow, axis: Any) -> tuple[int, ...]:

@@ -17,8 +17,13 @@ def _alike(call: Call) -> list[Flow]:
     return [call.laid_out(x, moved=moved) for x in call.inputs]
 
 
+def _masks(call: Call, s: Settings) -> dict[str, Flow]:
+    """Until that version Keras 3 loses the masks of a list of inputs."""
+    return {x.mask.node: x.mask for x in call.inputs if x.mask and not (3,) <= s.version < _ANY_INPUT}
+
+
 def _merged_mask(call: Call, s: Settings) -> Flow | None:
-    masks = {x.mask.node: x.mask for x in call.inputs if x.mask}
+    masks = _masks(call, s)
     if s.version >= _ANY_INPUT and not all(x.mask for x in call.inputs):
         return None
     if len(masks) < 2:
@@ -54,7 +59,7 @@ def _concatenate(s: Settings) -> Apply:
     def apply(call: Call) -> Flow:
         inputs = _alike(call)
         axis, last = call.axis(inputs[0], stated), len(call.shape(inputs[0]))
-        if axis == last or not any(x.mask for x in inputs):
+        if axis == last or not _masks(call, s):
             mask = _merged_mask(call, s)
         else:
             masks = [x.mask or call.add(ops.Mask(float("inf"), True), x, inner="mask") for x in inputs]

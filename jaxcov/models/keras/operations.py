@@ -46,6 +46,7 @@ _NAMESAKES = (
     "Add", "Average", "Concatenate", "Dot", "Identity", "Maximum", "Minimum", "Multiply", "Reshape",
     "Softmax", "Subtract",
 )  # fmt: skip
+_UNSET = ("None", "False", "'float32'")  # as text, since 0 is a setting and equals False
 _COMPARISONS = ("equal", "notequal")
 
 
@@ -67,10 +68,12 @@ def _function_name(layer: Layer) -> str:
 
 def _options(layer: Layer, options: dict[str, Any]) -> dict[str, Any]:
     stated = options if layer.kind in _WRAPPERS else layer.config | options
+    if layer.kind in _WRAPPERS and stated.get("axis", 0) is None:
+        stated = {key: value for key, value in stated.items() if key != "axis"}  # TensorFlow's default
     return {
         _PARAMETER_OF.get(key, key): value
         for key, value in stated.items()
-        if key != "name" and value is not None and (key, value) != ("data_format", "NHWC")
+        if key != "name" and (key, value) != ("data_format", "NHWC")
         if key != "dtype" or isinstance(value, str)  # a dictionary is the policy of some versions' operations
     }
 
@@ -89,7 +92,8 @@ def convert_operation(layer: Layer) -> Apply:
     name = _function_name(layer)
     known = inspect.signature(function := FUNCTIONS[name]).parameters
     for _, options in layer.calls:
-        if unknown := [key for key, value in _options(layer, options).items() if value and key not in known]:
+        given = (key for key, value in _options(layer, options).items() if repr(value) not in _UNSET)
+        if unknown := [key for key in given if key not in known]:
             raise InputError(f"a call with {unknown[0]}= is not supported")
 
     def apply(call: Call) -> Flow:

@@ -13,7 +13,7 @@ from jaxcov.models.ops.base import (
     Weights,
     add_bias,
 )
-from jaxcov.models.ops.basic import Activate, Dense, Dropout, Merge, PRelu, Rectify, Rescale
+from jaxcov.models.ops.basic import Activate, Dense, Dropout, Merge, PRelu, Rescale
 from jaxcov.models.ops.norm import BatchNorm, GroupNorm, LayerNorm, Standardise, UnitLength
 from jaxcov.models.ops.recurrent import Recurrent
 from jaxcov.models.ops.shaping import Concatenate, Reshape, Slice, Transpose

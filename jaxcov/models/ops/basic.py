@@ -31,19 +31,6 @@ class Activate(Op):
 
 
 @dataclass(frozen=True)
-class Rectify(Op):
-    """ReLU with a slope below zero and an optional ceiling."""
-
-    slope: float = 0.0
-    ceiling: float | None = None
-    elementwise = True
-
-    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        y = jnp.where(x[0] <= 0, self.slope * x[0], x[0])
-        return y if self.ceiling is None else jnp.where(y >= self.ceiling, self.ceiling, y)
-
-
-@dataclass(frozen=True)
 class Rescale(Op):
     scale: float
     offset: float = 0.0

@@ -20,7 +20,7 @@ def test_resnet50_takes_the_weights_of_keras(tmp_path):
     source = keras.applications.ResNet50(
         weights=None, input_shape=(33, 33, 3), classes=4, classifier_activation=None
     )
-    source.save(tmp_path / "resnet.h5")
+    saved(source, tmp_path / "resnet.h5")
     graph, x = (
         ZOO["resnet50"].graph((33, 33, 3), 4),
         np.float32(np.random.default_rng(0).normal(size=(2, 33, 33, 3))),

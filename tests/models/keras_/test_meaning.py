@@ -81,12 +81,10 @@ def test_training_moves_shared_weights_together_and_no_constants(tmp_path):
 
 def test_a_version_that_matters_is_never_guessed(tmp_path):
     x = L.Input((3, 2))
-    source = keras.Model(x, L.SimpleRNN(2)(L.Add()([L.Masking()(x), x])))
+    source = keras.Model(x, L.SimpleRNN(2)(L.Multiply()([L.Masking()(x), L.Dense(2)(x)])))
     source.save_weights(weights := tmp_path / "a.weights.h5")
     config, spec = json.loads(source.to_json()), f"{tmp_path / 'a.json'}@{weights}"
-    config["config"]["layers"][-1]["inbound_nodes"][0]["kwargs"] = {
-        "mask": None
-    }  # as Keras wrote before 3.16
+    config["config"]["layers"][-1]["inbound_nodes"][0]["kwargs"] = {"mask": None}  # as before 3.16
     (tmp_path / "a.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match=r"a\.json.*depends on the version"):
         jaxcov.load_model(spec)
