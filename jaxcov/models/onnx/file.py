@@ -81,7 +81,8 @@ def as_program(model: ModelProto, path: Path | None = None) -> Program:
     opset = next((each.version for each in model.opset_import if each.domain in STANDARD), None)
     if opset is None:
         raise InputError("it names no version of the ONNX operations; is it cut short?")
-    if not FIRST_OPSET <= opset <= (known := onnx.defs.onnx_opset_version()):
+    known = onnx.defs.onnx_opset_version()
+    if not FIRST_OPSET <= opset <= known:
         hint = "upgrade onnx" if opset > known else "convert it with onnx.version_converter"
         raise InputError(f"it has opset {opset}, and {FIRST_OPSET} to {known} can be read; {hint}")
     constants = initializers(model.graph, path)

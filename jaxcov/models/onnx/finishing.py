@@ -1,4 +1,4 @@
-"""From drafts to a graph: what is unread goes, a layer takes in its bias and activation, and all get names."""
+"""From drafts to a graph: what is unread goes, layers take in their bias and activation, and get names."""
 
 import math
 from collections import Counter
@@ -12,8 +12,8 @@ from jaxcov.models.graph import INPUT, Builder, Graph
 from jaxcov.models.module import Params
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.views import Draft
-from jaxcov.models.ops import Activate, Conv, ConvTranspose, Dense, Embedding, Reshape, Transpose
-from jaxcov.models.ops.tensor import Move, PerChannel
+from jaxcov.models.ops import Activate, Conv, ConvTranspose, Dense, Embedding, Mask, Reshape, Transpose
+from jaxcov.models.ops.tensor import Constant, Move, OneHot, PerChannel
 
 
 def _live(drafts: Sequence[Draft], roots: Sequence[Draft]) -> list[Draft]:
@@ -31,7 +31,12 @@ def _absorbs(host: Draft, guest: Draft, bare: bool) -> bool:
         return False
     if host.layer and not bare:
         return False
-    if isinstance(guest.op, PerChannel) and guest.op.function == "add" and not op.bias:
+    if (
+        isinstance(guest.op, PerChannel)
+        and guest.op.function == "add"
+        and not op.bias
+        and (bare or guest.op.learnt)
+    ):
         host.op, host.params["bias"] = replace(op, bias=True), guest.params["value"]
     elif isinstance(guest.op, Activate) and bare:
         host.activation = guest.activation
@@ -51,6 +56,16 @@ def _fused(drafts: list[Draft], output: Draft, bare: bool) -> tuple[list[Draft],
     return [draft for draft in drafts if draft not in hosts], hosts.get(output, output)
 
 
+def _drop_idle_layers(drafts: Sequence[Draft], start: Draft) -> None:
+    """Arithmetic on constants and on the flags of padding has no neurons."""
+    fed = {start}
+    for draft in drafts:
+        if fed.isdisjoint(draft.inputs) or isinstance(draft.op, Constant | Mask):
+            draft.layer = None
+        else:
+            fed.add(draft)
+
+
 def _step_axis(draft: Draft, axes: dict[Draft, int]) -> int | None:
     """The axis along which the tokens lie, if it can be followed from an input."""
     for source in filter(axes.__contains__, draft.inputs):
@@ -62,7 +77,7 @@ def _step_axis(draft: Draft, axes: dict[Draft, int]) -> int | None:
             return next(
                 (i for i, n in enumerate(new) if (math.prod(new[:i]), n) == (before, old[axis])), None
             )
-        kept = isinstance(draft.op, Embedding) or (len(new) == len(old) and axis < len(old) - 1)
+        kept = isinstance(draft.op, Embedding | OneHot) or (len(new) == len(old) and axis < len(old) - 1)
         if kept and new[axis] == old[axis]:
             return axis
     return None
@@ -71,6 +86,7 @@ def _step_axis(draft: Draft, axes: dict[Draft, int]) -> int | None:
 def _masked(net: Network, drafts: list[Draft], mask: Draft) -> list[Draft]:
     """Marks the layers that have a row for each token, so that padding does not count."""
     axes, masks, start = {net.input: 0}, {mask.shape: mask}, len(net.drafts)
+    net.label = mask.label
     for draft in drafts:
         if (axis := _step_axis(draft, axes)) is None:
             continue
@@ -105,6 +121,7 @@ def finish(
     """In a `bare` graph the layers are ONNX nodes. Otherwise they were named by the user, and all stay."""
     roots = [output, *(draft for draft in net.drafts if draft.layer and not bare)]
     drafts, output = _fused(_live(net.drafts, roots), output, bare)
+    _drop_idle_layers(drafts, net.input)
     drafts = _masked(net, drafts, mask) if mask else drafts
     if output is net.input or any(output in draft.inputs for draft in drafts):
         output = net.add(Reshape(output.shape), output)
@@ -115,16 +132,14 @@ def finish(
     for draft in drafts:
         peers = owners.setdefault(draft.origin, []) if draft.params and draft.origin else []
         owner = next((peer for peer in peers if _same_weights(peer, draft)), None)
-        marks = {"mask": draft.mask and names[draft.mask], "tied": owner and names[owner]}
+        marks: dict[str, Any] = {"mask": draft.mask and names[draft.mask], "tied": owner and names[owner]}
         inputs = map(names.__getitem__, draft.inputs)
         builder.add(
             names[draft], draft.op, *inputs, activation=draft.activation, inner=not draft.layer, **marks
         )
         if draft.params and not owner:
             peers.append(draft)
-            params[names[draft]] = draft.params
-    graph = builder.graph(channels_first=channels_first)
-    return graph, {
-        name: {key: np.array(weight, np.float32, order="C") for key, weight in weights.items()}
-        for name, weights in params.items()
-    }
+            params[names[draft]] = {
+                name: np.array(w, np.float32, order="C") for name, w in draft.params.items()
+            }
+    return builder.graph(channels_first=channels_first), params

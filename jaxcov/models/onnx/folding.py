@@ -1,4 +1,4 @@
-"""What ONNX itself can tell about one node: its settings, its outputs' types, and their values if constant."""
+"""What ONNX itself tells of one node: its settings, its outputs' types, and their values if constant."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -85,8 +85,8 @@ def infer(node: NodeProto, inputs: Mapping[str, Value], opset: int) -> list[Type
 
 
 def fold(node: NodeProto, inputs: Mapping[str, Value], opset: int) -> list[np.ndarray]:
-    ends = ([helper.make_empty_tensor_value_info(name) for name in names] for names in (inputs, node.output))
-    graph = helper.make_graph([node], "constant", *ends)
+    taken, given = (list(map(helper.make_empty_tensor_value_info, names)) for names in (inputs, node.output))
+    graph = helper.make_graph([node], "constant", taken, given)
     with np.errstate(all="ignore"):
         outputs = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
     return [np.asarray(output) for output in outputs]

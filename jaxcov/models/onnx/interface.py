@@ -1,5 +1,6 @@
 """A graph's inputs and outputs, as the one input and one output of a model with its batch first."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from onnx import ValueInfoProto, helper
 
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import OpenShape
-from jaxcov.models.graph import Graph, MisfitError
+from jaxcov.models.graph import MAX_ACTIVATIONS, Graph, MisfitError
 from jaxcov.models.module import Params
 from jaxcov.models.onnx import folding, roles
 from jaxcov.models.onnx.file import Program
@@ -61,8 +62,11 @@ class Interface:
         self.sizes = sizes and tuple(n if n and n > 0 else None for n in sizes)
         if self.sizes is not None and len(self.sizes) < 2:
             raise InputError(f"input {self.input.name!r} has shape {self.sizes}, without a batch axis")
-        names = [dim.dim_param.lower() for dim in self.input.type.tensor_type.shape.dim]
-        named = ["batch" in name for name in names[:2]] == [False, True]
+        if self.sizes and self.sizes[1] is None:  # Hugging Face leaves even the channels open
+            channels = roles.input_channels(self.nodes, self.input.name, program.constants)
+            self.sizes = (self.sizes[0], channels, *self.sizes[2:])
+        labels = [dim.dim_param.lower() for dim in self.input.type.tensor_type.shape.dim]
+        named = ["batch" in label for label in labels[:2]] == [False, True]
         second = named or roles.steps_come_first(self.nodes, self.input.name)
         self.batch_axis = int(second) if batch_axis is None else batch_axis
 
@@ -79,6 +83,8 @@ class Interface:
             return self._build(shape, 1, modules)
 
     def _build(self, shape: Shape, batch: int, modules: Modules | None) -> tuple[Graph, Params]:
+        if math.prod(shape) > MAX_ACTIVATIONS:
+            raise MisfitError(f"an input of shape {shape} has more than {MAX_ACTIVATIONS:,} numbers")
         name, axis = self.input.name, self.batch_axis
         maps = roles.feature_maps(self.nodes, name)
         image = len(shape) == 3 and axis == 0
@@ -120,8 +126,8 @@ class Interface:
         if not isinstance(y, View):
             raise InputError(f"output {self.output!r} does not depend on the input")
         if shape is None:
-            # In a batch of one, the batch's axis is taken to be where the input has it, or else first or second.
-            likely = [y.batch.axis] if y.batch else [self.batch_axis, 0, 1]
+            # A batch of one is taken to lie where the input has it, else first, second, or outside the node.
+            likely = [y.batch.axis] if y.batch else [self.batch_axis, 0, 1, *y.order[:1]]
             axis = next((i for i in likely if y.shape[i : i + 1] == (1,)), None)
             shape = tuple(n for i, n in enumerate(y.shape) if i != axis)
         net.label = self.output

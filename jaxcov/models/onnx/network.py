@@ -68,7 +68,10 @@ class Network:
         node = value.node
         if held != wanted:
             node = self.shaped(node, tuple(value.shape[axis] for axis in held))
-            node = self._glued(Transpose(tuple(map(held.index, wanted))), node)
+            order = tuple(map(held.index, wanted))
+            if node.glue and not node.layer and isinstance(node.op, Transpose):
+                node, order = node.inputs[0], tuple(node.op.axes[axis] for axis in order)
+            node = node if list(order) == sorted(order) else self._glued(Transpose(order), node)
         return self.shaped(node, shape)
 
     def laid(self, value: Value, axes: Axes) -> View:

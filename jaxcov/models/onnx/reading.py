@@ -12,7 +12,7 @@ from jaxcov.models.ops import Shape
 
 def onnx_blueprint(path: Path) -> Blueprint:
     try:
-        from google.protobuf.message import DecodeError
+        from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from onnx.checker import ValidationError
     except ImportError:
         raise InputError("reading ONNX needs the onnx package: pip install 'jaxcov[onnx]'") from None

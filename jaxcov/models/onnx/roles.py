@@ -1,12 +1,13 @@
 """What the wiring alone tells about tensors, before any shape is known."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+import numpy as np
 from onnx import NodeProto
 
-_WINDOWS = """Conv ConvTranspose MaxPool AveragePool GlobalAveragePool GlobalMaxPool BatchNormalization
-GroupNormalization InstanceNormalization LRN DepthToSpace SpaceToDepth"""
+_WINDOWS = """Conv ConvTranspose MaxPool AveragePool BatchNormalization GroupNormalization
+InstanceNormalization LRN DepthToSpace SpaceToDepth"""
 _SAME_AXES = """Add Sub Mul Div Sum Max Min Mean Pow Where Abs Neg Exp Log Sqrt Erf Clip Relu LeakyRelu PRelu
 Elu Celu Selu Gelu Mish Swish Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign ThresholdedRelu Cast
 Identity Dropout Concat Split Slice Pad Resize Upsample"""
@@ -43,7 +44,7 @@ def _computed(nodes: Sequence[NodeProto], source: str) -> set[str]:
 
 def _alike(nodes: Sequence[NodeProto], source: str, seeds: Iterable[str], links: frozenset[str]) -> set[str]:
     """The tensors joined to `seeds`, in either direction, by operations of the kinds in `links`."""
-    computed, neighbours = _computed(nodes, source), defaultdict(set)
+    computed, neighbours = _computed(nodes, source), defaultdict[str, set[str]](set)
     for node in nodes:
         group = computed.intersection((*node.input, *node.output)) if node.op_type in links else set()
         for name in group:
@@ -64,7 +65,7 @@ def feature_maps(nodes: Sequence[NodeProto], source: str) -> set[str]:
 
 
 def steps_come_first(nodes: Sequence[NodeProto], source: str) -> bool:
-    """Whether a recurrent layer takes the first axis of `source` for time, and so its second for the batch."""
+    """Whether a recurrent layer takes the first axis of `source` for time and the second for the batch."""
     seeds = (
         name
         for node in nodes
@@ -77,8 +78,25 @@ def steps_come_first(nodes: Sequence[NodeProto], source: str) -> bool:
     return source in _alike(kept, source, seeds, SAME_AXES | {"Gather", "MatMul", "LayerNormalization"})
 
 
+def _readers(nodes: Sequence[NodeProto], source: str, op_type: str) -> Iterator[NodeProto]:
+    same = _alike(nodes, source, [source], frozenset({"Cast", "Identity"}))
+    return (
+        node for node in nodes if node.op_type == op_type and len(node.input) > 1 and node.input[0] in same
+    )
+
+
 def padding_token(nodes: Sequence[NodeProto], source: str) -> str | None:
     """The constant that the graph itself compares tokens with, as RoBERTa does to number their positions."""
-    tokens = _alike(nodes, source, [source], frozenset({"Cast", "Identity"}))
-    compared = (node for node in nodes if node.op_type == "Equal" and node.input[0] in tokens)
-    return next((node.input[1] for node in compared), None)
+    return next((node.input[1] for node in _readers(nodes, source, "Equal")), None)
+
+
+def input_channels(
+    nodes: Sequence[NodeProto], source: str, constants: Mapping[str, np.ndarray]
+) -> int | None:
+    """If a convolution reads `source`."""
+    for node in _readers(nodes, source, "Conv"):
+        if node.input[1] in constants:
+            return constants[node.input[1]].shape[1] * next(
+                (a.i for a in node.attribute if a.name == "group"), 1
+            )
+    return None

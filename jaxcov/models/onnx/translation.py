@@ -1,4 +1,4 @@
-"""One pass over an ONNX graph, at fixed shapes, that computes what is constant and drafts nodes for the rest."""
+"""One pass over an ONNX graph at fixed shapes. It computes what is constant and drafts the rest."""
 
 import contextlib
 import math
@@ -10,8 +10,9 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from jaxcov.errors import InputError
-from jaxcov.models.graph import MisfitError
+from jaxcov.models.graph import MAX_ACTIVATIONS, MisfitError
 from jaxcov.models.onnx import converters, folding, registry, roles  # noqa: F401
+from jaxcov.models.onnx.control import FLOWS
 from jaxcov.models.onnx.file import STANDARD, Program, initializers
 from jaxcov.models.onnx.network import Network, channels_last
 from jaxcov.models.onnx.views import Doubtful, Draft, Unsupported, Value, View
@@ -24,6 +25,15 @@ _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 def check_type(dtype: np.dtype) -> None:
     if dtype.kind not in "biu" and dtype not in (np.float32, np.float64):
         raise Unsupported(f"computing in {dtype} is not supported")
+
+
+def _as_declared(view: View, declared: folding.Type | None, op_type: str) -> View:
+    """With the type that ONNX gives it. Before opset 22, ONNX miscounts the windows of `ceil_mode`."""
+    shape, dtype = declared or (None, view.dtype)
+    if shape not in (None, view.full_shape) and op_type not in ("MaxPool", "AveragePool"):
+        raise MisfitError(f"it should give shape {shape}, but gives {view.full_shape}")
+    check_type(dtype)
+    return replace(view, dtype=dtype)
 
 
 class Translation:
@@ -88,7 +98,7 @@ class Translation:
                     self.refusals[f"{where}: {error}"] = None
                 results = self._guess(node, inputs)
             except _MISFITS as error:
-                if type(error) is InputError and node.op_type in ("Constant", "If"):
+                if type(error) is InputError and node.op_type in ("Constant", *FLOWS):
                     raise
                 self.misfit = self.misfit or f"layer {where}: {error}"
                 results = self._guess(node, inputs)
@@ -109,12 +119,12 @@ class Translation:
             for shape, dtype in zip(shapes, (t.dtype if t else np.dtype("f4") for t in types), strict=True)
         ]
 
-    def _branch(self, condition: Value, then_branch: GraphProto, else_branch: GraphProto) -> list[Value]:
-        if isinstance(condition, View):
-            raise Doubtful("its condition must not depend on the input")
-        graph = then_branch if condition.item() else else_branch
+    def _subgraph(self, graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
         self._take(initializers(graph, self.program.path))
+        self.values |= {each.name: value for each, value in zip(graph.input, inputs, strict=False)}
         self._walk(graph.node, outputs := [output.name for output in graph.output])
+        if not self.guessed.isdisjoint(outputs):
+            raise MisfitError("a layer within it failed")
         return [self._read(name) for name in outputs]
 
     def _folded(self, node: NodeProto, inputs: dict[str, Value]) -> list[np.ndarray]:
@@ -134,8 +144,8 @@ class Translation:
         node.domain, settings = "", folding.attributes(node, self.program.path)
         if kind == "Constant":
             return [folding.constant(settings)]
-        if kind == "If":
-            return self._branch(*inputs.values(), **settings)
+        if kind in FLOWS:
+            return FLOWS[kind](self._subgraph, net, *map(inputs.get, node.input), **settings)
         if kind == "CastLike" and isinstance(like := inputs[node.input[1]], View):
             inputs = inputs | {node.input[1]: np.zeros((), like.dtype)} if len(inputs) > 1 else inputs
         if kind in folding.FOLDED and all(isinstance(value, np.ndarray) for value in inputs.values()):
@@ -145,6 +155,8 @@ class Translation:
         registry.check(kind, list(settings))
         types, start = folding.infer(node, inputs, self.program.opset), len(net.drafts)
         net.results = [each and each.shape for each in types]
+        if any(math.prod(shape or ()) > MAX_ACTIVATIONS for shape in net.results):
+            raise MisfitError(f"it makes more than {MAX_ACTIVATIONS:,} numbers")
         if kind == "Identity" and net.origin:  # exporters store equal weights once, and copy them so
             self.origins[node.output[0]] = net.origin if self.learnt else frozenset(node.output)
         results = registry.convert(net, kind, [inputs.get(name) for name in node.input], settings)
@@ -152,8 +164,7 @@ class Translation:
             raise Unsupported("only its first output is supported")
         for i, (value, each) in enumerate(zip(results, types, strict=False)):
             if isinstance(value, View):
-                results[i] = replace(value, dtype=each.dtype if each else np.dtype("f4"))
-                check_type(results[i].dtype)
+                results[i] = _as_declared(value, each, kind)
         first = next((x for x, wanted in zip(results, net.wanted, strict=False) if wanted), None)
         if not self.seen and isinstance(first, View) and first.node.source in net.drafts[start:]:
             first.node.source.layer = net.label

@@ -114,8 +114,13 @@ class AveragePool(Windowed):
     """Padding is left out of the mean."""
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        counts = _reduce_windows(self, jnp.ones((1, *x[0].shape[1:-1], 1)), 0.0, lax.add)
-        return _reduce_windows(self, x[0], 0.0, lax.add) / counts
+        counts = np.ones((), np.float32)  # in NumPy, since XLA takes seconds to fold a large pool of ones
+        for n, size, stride, (before, after) in zip(
+            x[0].shape[1:-1], self.size, self.stride, self.padding, strict=True
+        ):
+            starts = np.arange(-before, n + after - size + 1, stride, dtype=np.float32)
+            counts = np.multiply.outer(counts, np.minimum(starts + size, n) - np.maximum(starts, 0))
+        return _reduce_windows(self, x[0], 0.0, lax.add) / counts[None, ..., None]
 
 
 @dataclass(frozen=True)

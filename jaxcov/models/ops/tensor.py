@@ -50,6 +50,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "einsum": lambda *given: jnp.einsum(given[-1], *given[:-1], precision=PRECISION),
     "take": lambda x, at, axis: jnp.take(x, at.astype(jnp.int32), axis, mode="fill"),
     "take_along": lambda x, at, axis: jnp.take_along_axis(x, at.astype(jnp.int32), axis, mode="fill"),
+    "rank": lambda x, axis, descending: jnp.argsort(x, axis, descending=descending),
     "pad": _pad,
     "local_response": _local_response,
 }
@@ -74,6 +75,21 @@ class Move(Apply):
     """A function that picks or repeats numbers without changing them."""
 
     has_neurons = False
+
+
+@dataclass(frozen=True)
+class OneHot(Op):
+    """A negative number counts from the end, and one outside the vocabulary gives zeros."""
+
+    vocabulary: int
+    has_neurons = False
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return (*inputs[0], self.vocabulary)
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        tokens = x[0].astype(jnp.int32)
+        return jax.nn.one_hot(jnp.where(tokens < 0, tokens + self.vocabulary, tokens), self.vocabulary)
 
 
 def _value(w: Weights, learnt: bool) -> Tensor:

@@ -47,17 +47,18 @@ def _by_either_exporter(module: torch.nn.Module, found: Probe) -> tuple[Graph, P
         except InputError as error:
             errors.append(error)
     # A failure of the exporter itself names no layer, so it tells the least.
-    error = min(errors, key=lambda error: error.__cause__ is not None)
-    raise InputError(f"{type(module).__name__}: {error}") from error
+    clearest = min(errors, key=lambda error: error.__cause__ is not None)
+    raise InputError(f"{type(module).__name__}: {clearest}") from clearest
 
 
-def _in_either_layout(module: torch.nn.Module, shapes: dict[int, Shape], rows: dict[int, Any]) -> Probe:
+def _in_either_layout(module: torch.nn.Module, shape: Shape, example: np.ndarray | None = None) -> Probe:
     """With the batch first or, if the module keeps its inputs apart only so, with the steps first."""
     results: list[Probe] = []
     errors = []
     for axis in (0, 1) if has_steps_first(module) else (0,):
         try:
-            results.append(probe(module, shapes[axis], axis, rows.get(axis)))
+            shape = shape if example is None else example.take(0, axis).shape
+            results.append(probe(module, shape, axis, example))
         except MisfitError as error:
             errors.append(error)
         if results and results[-1].y is not None:
@@ -68,11 +69,11 @@ def _in_either_layout(module: torch.nn.Module, shapes: dict[int, Shape], rows: d
 
 
 def _guessed(module: torch.nn.Module, shape: Shape) -> Probe:
-    found = _in_either_layout(module, {0: shape, 1: shape}, {})
+    found = _in_either_layout(module, shape)
     if len(shape) == 3 and 1 < shape[2] <= _MOST_CHANNELS < shape[0]:
         # A module that flattens an image runs on either layout, and PyTorch's own is the one meant.
         with contextlib.suppress(MisfitError):
-            found = probe(module, (shape[2], *shape[:2]), 0, None)
+            found = probe(module, (shape[2], *shape[:2]), 0)
     if tuple(found.x.shape[1:]) != shape:
         raise MisfitError(f"{type(module).__name__} takes images with their channels first, got {shape}")
     return found
@@ -90,9 +91,8 @@ def torch_blueprint(module: torch.nn.Module, example: Any) -> Blueprint:
             raise InputError(
                 f"an example is a batch of inputs, got an array of {x.dtype} and shape {x.shape}"
             )
-        rows = {axis: x.take(0, axis) for axis in (0, 1)}
         with evaluating(module) as ready:
-            found = _in_either_layout(ready, {axis: row.shape for axis, row in rows.items()}, rows)
+            found = _in_either_layout(ready, x.shape[1:], x)
 
     def build(shape: Shape) -> tuple[Graph, Params]:
         with evaluating(module) as ready:

@@ -28,8 +28,8 @@ class Namer:
     def __call__(self, net: Network, tensor: str, view: View) -> View:
         if tensor in self.escapes:
             raise InputError(
-                f"the code of {self.escapes[tensor]!r} reads values that depend on the input, as in `if x.sum() > 0` "
-                "or `x.item()`, which a graph cannot follow; use tensor operations such as torch.where"
+                f"the code of {self.escapes[tensor]!r} reads values that depend on the input, as in "
+                "`if x.sum() > 0` or `x.item()`, which a graph cannot follow; use torch.where or the like"
             )
         self.views[tensor] = view
         for call in self.calls.get(tensor, ()):

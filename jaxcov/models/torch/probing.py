@@ -91,10 +91,12 @@ def _call(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> np.n
 
 
 def _inputs(module: nn.Module, shape: Shape, row: np.ndarray | None) -> Iterator[torch.Tensor]:
-    """Batches of random numbers and of random tokens, the likelier first. An example's row comes last in each."""
+    """Batches of random numbers and of tokens, the likelier first. Each ends with the example's row."""
     rng, size = np.random.default_rng(0), (_ROWS, *shape)
     counts = [each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding)]
     tokens = [rng.integers(count, size=size) for count in dict.fromkeys(counts[:1] + sorted(counts)[:1])]
+    for x in tokens:
+        x[1, 1 + len(x[1]) // 2 :] = 0  # padding, which a module may treat in a way of its own
     numbers: list[Any] = [rng.random(size, np.float32)]
     for x in numbers + tokens if row is not None and row.dtype.kind == "f" else tokens + numbers:
         if row is not None:
@@ -114,14 +116,18 @@ def _probe(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> Pro
     return Probe(x, alone, axis) if agree(together, alone) else Probe(x, None, axis, len(x))
 
 
-def probe(module: nn.Module, shape: Shape, axis: int, row: np.ndarray | None) -> Probe:
-    """For inputs of this shape, with the batch on `axis`. Without an example's `row`, the shape is a guess."""
-    errors = []
+def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None = None) -> Probe:
+    """For inputs of this shape, with the batch on `axis`. Without an example, the shape is a guess."""
+    errors, row = [], None if example is None else example.take(0, axis)
     for x in _inputs(module, shape, row):
         try:
             return _probe(module, x, axis, row is None and not isinstance(module, torch.jit.ScriptModule))
         except Exception as error:  # the user's code may raise anything
             errors.append(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+    if example is not None and axis == 0 and example.dtype.kind == "f":
+        with contextlib.suppress(Exception):  # its code may have the example's batch size written into it
+            x = torch.from_numpy(np.random.default_rng(0).random(example.shape, np.float32))
+            return Probe(x, _call(module, x, axis, False), axis, len(x))
     raise MisfitError(f"{type(module).__name__} fails on an input of shape {shape} with {errors[0]}")
 
 

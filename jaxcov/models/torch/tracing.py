@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import onnx
 import torch
 from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
 from jaxcov.models.onnx.file import Program, as_program
@@ -56,18 +57,22 @@ class _Escapes(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _Log:
+    """Which output is which. The dynamo exporter would undo changes to a module's own lists."""
+
+    calls: list[tuple[str, int | None, int]]
+    escapes: dict[int, str]
+
+
 class _Tapped(nn.Module):
     def __init__(self, module: nn.Module, watch: bool) -> None:
         super().__init__()
-        self.m, self.watch = module, watch
-        self.calls: list[tuple[str, int | None, int]] = []
-        self.escapes: dict[int, str] = {}
+        self.m, self.watch, self.log = module, watch, _Log()
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         kept: list[Any] = [None]
         stack: list[tuple[str, int | None]] = [(type(self.m).__name__, None)]
-        self.calls.clear()
-        self.escapes.clear()
+        self.log.calls, self.log.escapes = [], {}
 
         def keep(value: Any) -> int | None:
             if (tensor := first_tensor(value)) is not None:
@@ -75,15 +80,18 @@ class _Tapped(nn.Module):
             return None if tensor is None else len(kept) - 1
 
         def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
-            stack.append((name, keep((*args, *kwargs.values()))))
+            packed = any(isinstance(each, PackedSequence) for each in args)
+            stack.append((name, None if packed else keep((*args, *kwargs.values()))))
 
         def after(_: nn.Module, args: Any, output: Any) -> None:
             name, taken = stack.pop()
+            if isinstance(output, tuple) and isinstance(output[0], PackedSequence):
+                output = pad_packed_sequence(output[0])
             if given := keep(output):
-                self.calls.append((name, taken, given))
+                self.log.calls.append((name, taken, given))
 
         def escaped(tensor: torch.Tensor) -> None:
-            self.escapes[keep(tensor) or 0] = stack[-1][0]
+            self.log.escapes[keep(tensor) or 0] = stack[-1][0]
 
         with contextlib.ExitStack() as hooks:
             for name, layer in layers(self.m):
@@ -124,7 +132,7 @@ def _scope(node: onnx.NodeProto) -> str:
 
 
 def export(module: nn.Module, x: torch.Tensor, *, dynamo: bool) -> Export:
-    """The tracing exporter is quick and keeps recurrent layers whole. The dynamo one knows more operations."""
+    """The tracing exporter is quick and keeps recurrent layers whole. Dynamo knows more operations."""
     tapped = _Tapped(module, watch=not dynamo).eval()
     if dynamo:
         model = torch.onnx.export(tapped, (x,), dynamo=True, optimize=False, verbose=False).model_proto
@@ -145,9 +153,9 @@ def export(module: nn.Module, x: torch.Tensor, *, dynamo: bool) -> Export:
     )
     names, counts = [output.name for output in model.graph.output], Counter[str]()
     calls = []
-    for layer, taken, given in tapped.calls:
+    for layer, taken, given in tapped.log.calls:
         counts[layer] += 1
         suffix = f"#{counts[layer]}" * (counts[layer] > 1)
         calls.append(Call(layer + suffix, names[taken] if taken else None, names[given]))
     learnt = {name for name, _ in tapped.named_parameters(remove_duplicate=False)}
-    return Export(program, calls, {names[i]: where for i, where in tapped.escapes.items()}, learnt)
+    return Export(program, calls, {names[i]: where for i, where in tapped.log.escapes.items()}, learnt)

@@ -1,6 +1,8 @@
 """Importing this package fills the registry."""
 
 from jaxcov.models.onnx.converters import (  # noqa: F401
+    assignment,
+    attention,
     elements,
     indexing,
     products,

@@ -6,6 +6,7 @@ import math
 import numpy as np
 from onnx import helper
 
+from jaxcov.models.onnx.idioms import spelled_out_softmax
 from jaxcov.models.onnx.network import Network, channels_last
 from jaxcov.models.onnx.registry import converts, only
 from jaxcov.models.onnx.views import MIXES, Unsupported, Value, View, aligned
@@ -40,8 +41,9 @@ def _with_constant(net: Network, function: str, x: View, constant: np.ndarray) -
     if any(constant.shape[axis] != x.shape[axis] for axis in varying):
         return None
     is_bias = function == "add" and isinstance(x.node.op, Conv | ConvTranspose | Dense)
-    if not (varying or net.learnt or is_bias) and 0 < abs(number := float(constant.item())) < math.inf:
-        scale = {"multiply": number, "divide": 1 / number}.get(function, 1.0)
+    number = math.nan if varying or net.learnt or is_bias else float(constant.item())
+    if math.isfinite(number) and (number or function != "divide"):
+        scale = 1 / number if function == "divide" else number if function == "multiply" else 1.0
         return net.through(Rescale(scale, {"add": number, "subtract": -number}.get(function, 0.0)), x)
     axes = channels_last(x) if varying == [1] and x.ndim > 3 else x.axes()
     if not axes or varying not in ([], axes[-1:]) or (net.learnt and constant.size != x.shape[axes[-1]]):
@@ -59,6 +61,8 @@ def arithmetic(function: str, net: Network, a: Value, b: Value) -> View:
     (x, y), _ = aligned((b, a) if isinstance(a, np.ndarray) and function in ("add", "multiply") else (a, b))
     if isinstance(x, View) and isinstance(y, np.ndarray) and (view := _with_constant(net, function, x, y)):
         return view
+    if function == "divide" and isinstance(x, View) and isinstance(y, View):
+        return spelled_out_softmax(net, x, y) or apply(function, net, a, b)
     return combine(net, Merge(function) if function in _MERGES else Apply(function), a, b)
 
 

@@ -3,14 +3,16 @@
 import itertools
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from jaxcov.models.onnx.idioms import plain_tokens
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.registry import converts, only
 from jaxcov.models.onnx.views import MIXES, Batch, Unsupported, Value, View, aligned
-from jaxcov.models.ops import Embedding, Slice
-from jaxcov.models.ops.tensor import Apply, Move
+from jaxcov.models.ops import Embedding, Rescale, Slice
+from jaxcov.models.ops.tensor import Apply, Move, OneHot
 
 _EXACT = 2**24  # float32 holds every whole number up to this
 
@@ -56,14 +58,26 @@ def split(
     return [_part(net, x, {axis: range(length)[a:b]}) for a, b in itertools.pairwise(ends)]
 
 
-def _embed(net: Network, table: np.ndarray, tokens: View) -> View:
-    if tokens.node.op == Apply("trunc"):  # an embedding does that itself
-        tokens = replace(tokens, node=tokens.node.inputs[0])
+@converts("ReverseSequence")
+def reverse(net: Network, x: View, lengths: np.ndarray, *, batch_axis: int = 1, time_axis: int = 0) -> View:
+    if (lengths != x.full_shape[time_axis]).any():
+        raise Unsupported("it is supported only on whole sequences")
+    return sliced(net, x, {time_axis: range(x.full_shape[time_axis])[::-1]})
+
+
+def _embed(net: Network, op: Embedding | OneHot, tokens: View, **weights: Any) -> View:
+    tokens = replace(tokens, node=plain_tokens(net, tokens.node, op.vocabulary))
     axes, rank = [axis for axis, n in enumerate(tokens.shape) if n > 1], tokens.ndim
     axes = axes or list(range(rank))[-1:]
-    node = net.add(Embedding(*table.shape), net.lay(tokens, axes), embeddings=table)
-    node = node if rank else net.shaped(node, table.shape[1:])
-    return View.of(node, [*axes, rank], rank + 1, tokens.batch)
+    node = net.add(op, net.lay(tokens, axes), **weights)
+    return View.of(node if rank else net.shaped(node, node.shape[1:]), [*axes, rank], rank + 1, tokens.batch)
+
+
+@converts("OneHot")
+def one_hot(net: Network, tokens: View, depth: float, values: list[float], *, axis: int = -1) -> View:
+    y, (off, on), axes = _embed(net, OneHot(int(depth)), tokens), values, list(range(tokens.ndim))
+    axes.insert(axis % y.ndim, tokens.ndim)
+    return (y if (off, on) == (0, 1) else net.through(Rescale(on - off, off), y)).transposed(axes)
 
 
 def _own_rows(batch: Batch, at: np.ndarray) -> tuple[np.ndarray, Batch]:
@@ -80,7 +94,7 @@ def _own_rows(batch: Batch, at: np.ndarray) -> tuple[np.ndarray, Batch]:
 def gather(net: Network, x: Value, at: Value, *, axis: int = 0) -> View:
     axis %= x.ndim
     if isinstance(x, np.ndarray) and isinstance(at, View) and axis == 0 and x.ndim == 2:
-        return _embed(net, x, at)
+        return _embed(net, Embedding(*x.shape), at, embeddings=x)
     x, picked = net.lift(x), at.batch if isinstance(at, View) else None
     length, batch = x.full_shape[axis], x.batch
     if length > _EXACT:
@@ -124,3 +138,13 @@ def gather_elements(net: Network, x: Value, at: Value, *, axis: int = 0) -> View
     fitted = {i: range(n) for i, n in enumerate(at.shape) if i != axis % x.ndim and n < x.shape[i]}
     node = net.add(Move("take_along", (axis,)), net.lay(sliced(net, x, fitted), axes), net.lay(at, axes))
     return View.of(node, axes, x.ndim, batch)
+
+
+@converts("TopK")
+def top(net: Network, x: View, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    (axis,) = x.across(axis)
+    if x.shape[axis] == 1:  # as when a batch of one is sorted by length
+        return [x, np.zeros(x.full_shape, np.int64)]
+    axes = x.axes()
+    at = sliced(net, net.through(Apply("rank", (axes.index(axis), bool(largest))), x), {axis: range(k)})
+    return [gather_elements(net, x, at, axis=axis), at]

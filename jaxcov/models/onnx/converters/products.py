@@ -50,9 +50,12 @@ def matmul(net: Network, a: Value, b: Value) -> View:
     for value, summed in ((a, -1), (b, -2)):
         if isinstance(value, View):
             value.across(summed)
+    batched = [value for value in (a, b) if isinstance(value, View) and value.batch]
+    if any(value.batch and value.batch.axis >= value.ndim - 2 for value in batched):  # in the rows or columns
+        if len(batched) > 1:
+            raise Unsupported(MIXES)
+        a, b = (net.lift(value).with_rank(max(a.ndim, b.ndim)) for value in (a, b))
     (a, b), batch = aligned((a, b))
-    if batch and batch.axis >= a.ndim - 2:
-        raise Unsupported(MIXES)
     axes = [axis for axis in range(a.ndim) if axis >= a.ndim - 2 or max(a.shape[axis], b.shape[axis]) > 1]
     return View.of(net.add(Apply("matmul"), net.lay(a, axes), net.lay(b, axes)), axes, a.ndim, batch)
 

@@ -1,13 +1,16 @@
 """Resizing, as the positions at which each axis is read."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.registry import converts, only
-from jaxcov.models.onnx.views import View
+from jaxcov.models.onnx.views import Unsupported, View
 from jaxcov.models.ops import Resample
 
-_ROUNDINGS = {
+_LONGEST = 2**20  # the positions are settings of the layer
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -17,6 +20,8 @@ _ROUNDINGS = {
 
 def _positions(transformation: str, old: int, new: int, scale: np.float32) -> np.ndarray:
     """In float32, as runtimes do it: that decides which pixel is nearest at a tie."""
+    if new > _LONGEST:
+        raise Unsupported(f"resizing to more than {_LONGEST:,} places is not supported")
     at = np.arange(new, dtype=np.float32)
     centred = (at + 0.5) / scale - 0.5
     rules = {

@@ -56,7 +56,8 @@ def depth_to_space(net: Network, x: View, *, blocksize: int, mode: str = "DCR") 
 
 
 @converts("SpaceToDepth")
-def space_to_depth(net: Network, x: View, *, blocksize: int) -> View:
+def space_to_depth(net: Network, x: View, *, blocksize: int, mode: str = "DCR") -> View:
+    only("mode", mode, "DCR")
     n, channels, height, width = x.full_shape
     x = net.reshape(x, (n, channels, height // blocksize, blocksize, width // blocksize, blocksize))
     return net.reshape(net.laid(x.transposed((0, 3, 5, 1, 2, 4)), (0, 4, 5, 1, 2, 3)), net.result)

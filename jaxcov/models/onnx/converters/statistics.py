@@ -44,6 +44,12 @@ def reduce(
     return y if keepdims else _dropped(net, y, along)
 
 
+@converts(GlobalAveragePool="mean", GlobalMaxPool="max")
+def global_pool(function: str, net: Network, x: View) -> View:
+    x = net.laid(x, channels_last(x)) if x.ndim > 3 else x  # with 3 axes, it may be a mean over features
+    return _reduced(net, function, x, x.across(*range(2, x.ndim)))
+
+
 @converts(ArgMax="argmax", ArgMin="argmin")
 def position(
     function: str, net: Network, x: View, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0

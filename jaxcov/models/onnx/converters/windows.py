@@ -11,8 +11,7 @@ from jax import lax
 from jaxcov.models.onnx.network import Network, channels_last
 from jaxcov.models.onnx.registry import converts, only
 from jaxcov.models.onnx.views import Unsupported, View
-from jaxcov.models.ops import AveragePool, Conv, ConvTranspose, GlobalPool, MaxPool, Pad, Padding, Shape
-from jaxcov.models.ops.tensor import Apply
+from jaxcov.models.ops import AveragePool, Conv, ConvTranspose, MaxPool, Pad, Padding, Shape
 
 Ints = list[int] | None
 
@@ -135,10 +134,3 @@ def pool(
         x, padding = net.through(Pad(padding), x, channels_last(x)), ((0, 0),) * len(size)
     padding = tuple((before, after + more) for (before, after), more in zip(padding, extra, strict=True))
     return net.through(kind(size, stride, padding), x, channels_last(x))
-
-
-@converts(GlobalAveragePool="mean", GlobalMaxPool="max")
-def global_pool(reduction: str, net: Network, x: View) -> View:
-    x.across(*range(2, x.ndim))
-    several = Apply(reduction, (tuple(range(1, x.ndim - 1)),))
-    return net.through(several if x.shape[0] > 1 else GlobalPool(reduction, True), x, channels_last(x))
