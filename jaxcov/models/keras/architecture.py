@@ -156,7 +156,7 @@ def _versions(text: str, entry: dict[str, Any], file_version: str | None) -> lis
     if is_keras_3 and not (file_version or "").startswith("3"):
         file_version = None
     if not (stated := entry.get("keras_version") or file_version):
-        older = [(3, 0), (3, 4), (3, 15)]  # each treats masks in its own way
+        older: list[Version] = [(3, 0), (3, 4), (3, 15)]  # each treats masks in its own way
         return [(2, 4)] if not is_keras_3 else older if _BEFORE_3_16.search(text) else [(3, 16)]
     if not (2,) <= (version := tuple(map(int, re.findall(r"\d+", stated)[:2]))) < (4,):
         raise InputError(f"it was written by Keras {stated}; only Keras 2 and 3 are supported")

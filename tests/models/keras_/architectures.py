@@ -296,6 +296,6 @@ _WRITTEN = (
     states, masked_tokens, masked_merges, attention, time_distributed, nested, operations, channels_first,
 )  # fmt: skip
 SMALL = {build.__name__: build for build in _WRITTEN} | {
-    f"generated{n}": partial(generated, n) for n in range(4)
+    f"generated{n}": partial(generated, n) for n in range(2)
 }
-FURTHER = {f"generated{n}": partial(generated, n) for n in range(4, 24)}
+FURTHER = {f"generated{n}": partial(generated, n) for n in range(2, 24)}
