@@ -78,6 +78,7 @@ def three_dimensional():
 
 
 def images():
+    dilation = 1 if KERAS_3 and keras.backend.backend() == "tensorflow" else 2  # which it cannot run on a CPU
     return keras.Sequential([
         L.Input((11, 12, 3)),
         keras.Sequential([L.RandomFlip(), L.RandomRotation(0.2), L.RandomZoom(0.2), L.RandomContrast(0.3)]),
@@ -95,7 +96,7 @@ def images():
         L.Conv2DTranspose(3, (3, 4), strides=2, padding="same"),
         L.Conv2DTranspose(2, (1, 2), strides=(2, 3)),
         L.MaxPooling2D(4),
-        L.Conv2DTranspose(2, 2, dilation_rate=2, padding="same"),
+        L.Conv2DTranspose(2, 2, dilation_rate=dilation, padding="same"),
         L.UpSampling2D(),
         L.PReLU(),
     ])  # fmt: skip
