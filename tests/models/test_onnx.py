@@ -161,6 +161,14 @@ GRAPHS = {
         17,
         {"flat": ints([6]), "at": ints([[2, 0], [5, 3]])},
     ),
+    "sequences": (
+        """(float[N,5,2] x) => (y) {
+            s = SplitToSequence<axis=1>(x, two)  a = SequenceAt(s, two)
+            t = SplitToSequence<axis=-1, keepdims=0>(x)  b = SequenceAt(t, last)  c = Flatten(a)
+            u = SplitToSequence<axis=1>(b, sizes)  d = SequenceAt(u, last)  y = Concat<axis=1>(c, d) }""",
+        17,
+        {"two": ints(2), "last": ints(-1), "sizes": ints([1, 4])},
+    ),
     "einsum": (
         """(float[N,3,4] x) => (y) {
             a = Einsum<equation="...i,ijk->...jk">(x, w)  y = Einsum<equation="bqhd,bkhd->bhqk">(a, a) }""",
@@ -255,7 +263,12 @@ _ENCODER = """(int64[N,T] input_ids, int64[N,T] attention_mask, int64[N,T] token
     [
         ("ids = Identity(input_ids)", 0),
         ("below = Less(input_ids, zero)  up = Add(input_ids, size)  ids = Where(below, up, input_ids)", 0),
-        ("pad = Equal(input_ids, unit)  ids = Where(pad, unit, input_ids)", 1),
+        ("end = Equal(input_ids, unit)  ids = Where(end, unit, input_ids)", 0),
+        (
+            """pad = Equal(input_ids, unit)  word = Not(pad)  flag = Cast<to=7>(word)
+            place = CumSum(flag, unit)  none = Mul(place, zero)  ids = Add(input_ids, none)""",
+            1,
+        ),
     ],
 )
 def test_a_text_encoder_gets_its_mask_and_padding_does_not_count(tmp_path, tokens, padding):

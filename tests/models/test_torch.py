@@ -98,6 +98,12 @@ def test_packed_sequences():
     assert_close(model(x.numpy()), module(x).detach().numpy())
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_torchscript_module():
+    module, x = make("lenet")
+    assert_close(jaxcov.load_model(torch.jit.script(module), x)(x.numpy()), module(x).detach().numpy())
+
+
 def test_the_module_is_left_as_it_was(capfd, recwarn):
     module, x = make("lenet")
     expected = module(x).detach().numpy()

@@ -1,21 +1,27 @@
-"""Branches and loops whose course does not depend on the input. A loop is unrolled."""
+"""Branches and loops whose course does not depend on the input. A loop is unrolled.
 
+A sequence of tensors, too, exists only while the graph is read, as an array of objects.
+"""
+
+import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 from onnx import GraphProto
 
 from jaxcov.models.graph import MAX_LAYERS
+from jaxcov.models.onnx.converters.indexing import gather, sliced
 from jaxcov.models.onnx.converters.shapes import concat
 from jaxcov.models.onnx.network import Network
-from jaxcov.models.onnx.views import Doubtful, Unsupported, Value, View
+from jaxcov.models.onnx.views import Doubtful, Unsupported, Value, View, full_shape
 
 Run = Callable[[GraphProto, Sequence[Value]], list[Value]]
 
 
 def _known(value: Value | None, default: int) -> int:
     if isinstance(value, View):
-        raise Doubtful("its condition must not depend on the input")
+        raise Doubtful("its course must not depend on the input")
     return default if value is None else int(value.item())
 
 
@@ -29,7 +35,7 @@ def _stacked(net: Network, steps: Sequence[Value]) -> Value:
     if len(constants := [step for step in steps if isinstance(step, np.ndarray)]) == len(steps):
         return np.stack(constants)
     parts = (step.with_rank(step.ndim + 1) if isinstance(step, View) else step[None] for step in steps)
-    return concat(net, *parts, axis=0)
+    return replace(net.lift(concat(net, *parts, axis=0)), dtype=steps[0].dtype)
 
 
 def loop(
@@ -49,4 +55,37 @@ def loop(
     return [*state, *(_stacked(net, steps) for steps in zip(*gathered, strict=True))]
 
 
-FLOWS: dict[str, Callable[..., list[Value]]] = {"If": branch, "Loop": loop}
+def split_to_sequence(
+    run: Run, net: Network, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+) -> list[Value]:
+    if isinstance(split, View):
+        raise Doubtful("its split must not depend on the input")
+    length = full_shape(x)[axis]
+    ends = (
+        np.cumsum([0, *split])
+        if split is not None and split.ndim
+        else [*range(0, length, _known(split, 1)), length]
+    )
+    parts = np.empty(len(ends) - 1, object)
+    for i, (start, stop) in enumerate(itertools.pairwise(ends)):
+        at = np.arange(start, stop) if keepdims or split is not None else np.array(start)
+        if isinstance(x, np.ndarray):
+            parts[i] = np.asarray(x.take(at, axis))
+        else:
+            part = sliced(net, x, {axis: range(start, stop)}) if at.ndim else gather(net, x, at, axis=axis)
+            parts[i] = replace(part, dtype=x.dtype)
+    return [parts]
+
+
+def sequence_at(run: Run, net: Network, sequence: Value, position: Value) -> list[Value]:
+    if isinstance(sequence, View):
+        raise Doubtful("it reads no sequence")
+    return [sequence[_known(position, 0)]]
+
+
+FLOWS: dict[str, Callable[..., list[Value]]] = {
+    "If": branch,
+    "Loop": loop,
+    "SplitToSequence": split_to_sequence,
+    "SequenceAt": sequence_at,
+}

@@ -70,7 +70,7 @@ class Network:
             node = self.shaped(node, tuple(value.shape[axis] for axis in held))
             order = tuple(map(held.index, wanted))
             if node.glue and not node.layer and isinstance(node.op, Transpose):
-                node, order = node.inputs[0], tuple(node.op.axes[axis] for axis in order)
+                order, node = tuple(node.op.axes[axis] for axis in order), node.inputs[0]
             node = node if list(order) == sorted(order) else self._glued(Transpose(order), node)
         return self.shaped(node, shape)
 

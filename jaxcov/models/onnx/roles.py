@@ -86,8 +86,10 @@ def _readers(nodes: Sequence[NodeProto], source: str, op_type: str) -> Iterator[
 
 
 def padding_token(nodes: Sequence[NodeProto], source: str) -> str | None:
-    """The constant that the graph itself compares tokens with, as RoBERTa does to number their positions."""
-    return next((node.input[1] for node in _readers(nodes, source, "Equal")), None)
+    """The token that the graph skips when it numbers the positions itself, as RoBERTa does."""
+    counted = (name for node in nodes if node.op_type == "CumSum" for name in node.input[:1])
+    flags = _alike(nodes, source, counted, frozenset({"Cast", "Identity", "Not"}))
+    return next((n.input[1] for n in _readers(nodes, source, "Equal") if flags.intersection(n.output)), None)
 
 
 def input_channels(

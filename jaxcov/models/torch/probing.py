@@ -93,8 +93,13 @@ def _call(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> np.n
 def _inputs(module: nn.Module, shape: Shape, row: np.ndarray | None) -> Iterator[torch.Tensor]:
     """Batches of random numbers and of tokens, the likelier first. Each ends with the example's row."""
     rng, size = np.random.default_rng(0), (_ROWS, *shape)
-    counts = [each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding)]
-    tokens = [rng.integers(count, size=size) for count in dict.fromkeys(counts[:1] + sorted(counts)[:1])]
+    counts = [
+        each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)
+    ]
+    tokens = [
+        rng.integers(min(count - 1, 1), count, size)
+        for count in dict.fromkeys(counts[:1] + sorted(counts)[:1])
+    ]
     for x in tokens:
         x[1, 1 + len(x[1]) // 2 :] = 0  # padding, which a module may treat in a way of its own
     numbers: list[Any] = [rng.random(size, np.float32)]

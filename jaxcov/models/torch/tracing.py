@@ -21,6 +21,7 @@ from jaxcov.models.torch.probing import first_tensor
 _OPSET = 20  # the last that the tracing exporter writes
 _TO_PYTHON = frozenset(
     {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+    | {"__contains__", "is_nonzero", "equal", "allclose"}
 )
 
 
@@ -53,7 +54,8 @@ class _Escapes(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if getattr(func, "__name__", "") in _TO_PYTHON:
-            self.note(args[0])
+            for tensor in filter(torch.is_tensor, args):
+                self.note(tensor)
         return func(*args, **(kwargs or {}))
 
 
@@ -105,15 +107,15 @@ class _Tapped(nn.Module):
         return tuple(kept)
 
 
-def _traced(tapped: _Tapped, x: torch.Tensor) -> onnx.ModelProto:
+def _traced(module: nn.Module, x: torch.Tensor) -> onnx.ModelProto:
     """An operation that ONNX lacks is written under its own name, to be refused with all others."""
     torch.onnx.export(
-        tapped,
+        module,
         (x,),
         file := io.BytesIO(),
         dynamo=False,
         opset_version=_OPSET,
-        export_params=False,
+        export_params=isinstance(module, torch.jit.ScriptModule),  # otherwise they are read in place
         do_constant_folding=False,
         operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
     )
@@ -133,6 +135,8 @@ def _scope(node: onnx.NodeProto) -> str:
 
 def export(module: nn.Module, x: torch.Tensor, *, dynamo: bool) -> Export:
     """The tracing exporter is quick and keeps recurrent layers whole. Dynamo knows more operations."""
+    if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+        return Export(as_program(_traced(module, x)), [], {}, set())
     tapped = _Tapped(module, watch=not dynamo).eval()
     if dynamo:
         model = torch.onnx.export(tapped, (x,), dynamo=True, optimize=False, verbose=False).model_proto
