@@ -252,7 +252,8 @@ def test_training_would_move_weights_but_not_constants(tmp_path):
 
 
 _ENCODER = """(int64[N,T] input_ids, int64[N,T] attention_mask, int64[N,T] token_type_ids) => (y) {{
-    {tokens}  words = Gather(table, ids)  kinds = Gather(types, token_type_ids)  e = Add(words, kinds)
+    {tokens}  words = Gather(table, ids)  kind = Mul(token_type_ids, {scale})  kinds = Gather(types, kind)
+    e = Add(words, kinds)
     real = Cast<to=1>(attention_mask)  off = Sub(one, real)  far = Mul(off, low)  row = Unsqueeze(far, axis)
     k = Transpose<perm=[0,2,1]>(e)  s = MatMul(e, k)  m = Add(s, row)  p = Softmax(m)  c = MatMul(p, e)
     out = MatMul(c, w)  y = Gather<axis=1>(out, zero) }}"""
@@ -266,7 +267,7 @@ _ENCODER = """(int64[N,T] input_ids, int64[N,T] attention_mask, int64[N,T] token
         ("end = Equal(input_ids, unit)  ids = Where(end, unit, input_ids)", 0),
         (
             """pad = Equal(input_ids, unit)  word = Not(pad)  flag = Cast<to=7>(word)
-            place = CumSum(flag, unit)  none = Mul(place, zero)  ids = Add(input_ids, none)""",
+            place = CumSum(flag, unit)  ids = Identity(input_ids)""",
             1,
         ),
     ],
@@ -281,7 +282,7 @@ def test_a_text_encoder_gets_its_mask_and_padding_does_not_count(tmp_path, token
     }
     path = write(
         tmp_path,
-        _ENCODER.format(tokens=tokens),
+        _ENCODER.format(tokens=tokens, scale="place" if padding else "unit"),
         table=(9, 4),
         types=(2, 4),
         w=(4, 3),

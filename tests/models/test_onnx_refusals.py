@@ -46,6 +46,7 @@ def test_all_unsupported_layers_are_named_at_once(tmp_path):
         "t = Transpose(x)  y = MatMul(x, t)",
         "t = Transpose(x)  y = MatMul(t, x)",
         "y = CumSum(x, zero)",
+        "s = Shape(x)  n = Gather(s, zero)  f = Cast<to=1>(n)  y = Div(x, f)",
         "y = Gather(x, zero)",
         "y = Slice(x, last, far, first, last)",
         "a = Unsqueeze(x, first)  b = Transpose<perm=[1,0,2]>(a)  y = Add(a, b)",

@@ -15,10 +15,11 @@ from jaxcov.models.onnx import converters, folding, registry, roles  # noqa: F40
 from jaxcov.models.onnx.control import FLOWS
 from jaxcov.models.onnx.file import STANDARD, Program, initializers
 from jaxcov.models.onnx.network import Network, channels_last
-from jaxcov.models.onnx.views import Doubtful, Draft, Unsupported, Value, View
+from jaxcov.models.onnx.views import MIXES, Doubtful, Draft, Unsupported, Value, View
 from jaxcov.models.ops import Op
 
 _MOST_MADE = 2**28  # numbers in constants beyond those that they were made from
+_MOST_AXES = 32
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 
 
@@ -54,6 +55,7 @@ class Translation:
         self.guessed: set[str] = set()  # what follows a failure, and is only looked at for more refusals
         self.misfit: str | None = None
         self.made = 0
+        self.alone: dict[str, np.ndarray] = {}  # sizes that would be otherwise in a batch of one
         self._take(program.constants)
 
     def _take(self, constants: dict[str, np.ndarray]) -> None:
@@ -135,7 +137,16 @@ class Translation:
             self.made -= grown
             raise Unsupported(f"it makes a constant of {size:,} numbers, which is too many")
         self.origins |= dict.fromkeys(node.output, self.net.origin)
-        return folding.fold(node, inputs, self.program.opset)
+        results = folding.fold(node, inputs, self.program.opset)
+        if not self.alone.keys().isdisjoint(inputs) and size <= _MOST_AXES:
+            with contextlib.suppress(*_MISFITS):
+                alone = {name: self.alone.get(name, value) for name, value in inputs.items()}
+                self._compare(node, results[0], folding.fold(node, alone, self.program.opset)[0])
+        return results
+
+    def _compare(self, node: NodeProto, sizes: np.ndarray, alone: np.ndarray) -> None:
+        if sizes.shape == alone.shape and (sizes != alone).any():
+            self.alone[node.output[0]] = alone
 
     def _results(self, node: NodeProto, inputs: dict[str, Value]) -> Sequence[Any]:
         net, kind = self.net, node.op_type
@@ -153,6 +164,8 @@ class Translation:
         if kind in folding.FOLDED and kind not in registry.CONVERTERS:
             raise Doubtful("it is supported only on values that do not depend on the input")
         registry.check(kind, list(settings))
+        if kind in ("Add", "Sub", "Mul", "Div", "Pow") and not self.alone.keys().isdisjoint(inputs):
+            raise Unsupported(MIXES)  # it computes with the size of the batch
         types, start = folding.infer(node, inputs, self.program.opset), len(net.drafts)
         net.results = [each and each.shape for each in types]
         if any(math.prod(shape or ()) > MAX_ACTIVATIONS for shape in net.results):
@@ -160,6 +173,10 @@ class Translation:
         if kind == "Identity" and net.origin:  # exporters store equal weights once, and copy them so
             self.origins[node.output[0]] = net.origin if self.learnt else frozenset(node.output)
         results = registry.convert(net, kind, [inputs.get(name) for name in node.input], settings)
+        if kind in ("Shape", "Size") and isinstance(x := inputs[node.input[0]], View):
+            self._compare(
+                node, results[0], registry.convert(net, kind, [replace(x, batch=None)], settings)[0]
+            )
         if any(net.wanted[len(results) :]):
             raise Unsupported("only its first output is supported")
         for i, (value, each) in enumerate(zip(results, types, strict=False)):
