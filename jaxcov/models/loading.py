@@ -12,11 +12,11 @@ from jaxcov.errors import InputError, choose
 from jaxcov.files import as_path, sha256
 from jaxcov.models import ops, store
 from jaxcov.models.blueprint import Blueprint
-from jaxcov.models.graph import Graph
 from jaxcov.models.live import call_factory, is_factory, live_blueprint
 from jaxcov.models.model import Model, Source
 from jaxcov.models.module import initial_params
 from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.models.units import takes_raw_values
 from jaxcov.models.zoo import PUBLISHED, ZOO, Architecture
 
 # A `Model`, what `--model` takes, a PyTorch or Flax module, or a tuple as `live_blueprint` takes it.
@@ -44,12 +44,6 @@ def _split(spec: str) -> tuple[str | None, Path]:
     return None, as_path(spec)
 
 
-def _takes_raw_values(graph: Graph) -> bool:
-    """Token numbers, or grey levels that the first layer divides itself."""
-    first = graph.nodes[0].op
-    return bool(graph.vocabulary) or (isinstance(first, ops.Rescale) and abs(first.scale) < 0.01)
-
-
 @dataclasses.dataclass(frozen=True)
 class Opened:
     """A network that has been read, and that may still need the shape of its input."""
@@ -62,7 +56,7 @@ class Opened:
     def sized(self, shape: ops.Shape | None) -> Model:
         """For inputs that are stored in this shape, or else for a size that works."""
         graph, params = self.blueprint.for_data(shape) if shape else self.blueprint.for_trial()
-        raw = self.preprocessing.divide is None and _takes_raw_values(graph)
+        raw = self.preprocessing.divide is None and takes_raw_values(graph, params)
         model = Model(
             graph, params, self.preprocessing.updated(divide=1) if raw else self.preprocessing, self.name
         )
@@ -83,9 +77,11 @@ def _open_file(spec: str) -> Model | Opened:
         model = store.read_model(path)
         return model.changed(source=Source(str(path.absolute()), sha256(path), None, model.checksum()))
     if suffix == ".onnx":
+        from jaxcov.models.onnx.file import data_files
         from jaxcov.models.onnx.reading import onnx_blueprint
 
-        return Opened(onnx_blueprint(path), path.stem, Source(str(path.absolute()), sha256(path), None, 0))
+        blueprint, digests = onnx_blueprint(path), map(sha256, [path, *data_files(path)])
+        return Opened(blueprint, path.stem, Source(str(path.absolute()), "+".join(digests), None, 0))
     if suffix not in _KERAS_SUFFIXES:
         raise InputError(f"cannot load a model from {spec!r}; give {KINDS}")
     from jaxcov.models.keras.reading import keras_blueprint
