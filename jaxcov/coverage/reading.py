@@ -46,7 +46,7 @@ class Reader:
 
     def __init__(self, subject: Subject, domain: Domain, parts: Iterable[str], lanes: int) -> None:
         self.domain, self.lanes, self.parts = domain, lanes, frozenset({*parts, FINITE})
-        self._constants = on_device(subject.lowered(backend(), lanes)), Probe(self.parts)
+        self._constants = on_device(subject.lowered(backend(), lanes, gradients=False)), Probe(self.parts)
         blank = jax.ShapeDtypeStruct((lanes, domain.size), np.float32)
         self._kernel = kernel(_read).lower(*self._constants, blank).compile()
         self.blank: Reading = self._kernel.out_info  # a reading's shapes and types

@@ -35,14 +35,14 @@ def _invert(table: Table, rows: int) -> Int[np.ndarray, "readers rows"]:
     return inverse
 
 
-def _gather(x: Float[Array, "rows b"], table: Table, fill: float) -> Float[Array, "places b"]:
+def gather(x: Float[Array, "rows b"], table: Table, fill: float) -> Float[Array, "places b"]:
     """`x[table]`. Its gradient would be a scatter, which XLA runs serially; here it is a gather too."""
     rows = len(x)
 
     @jax.custom_vjp
     def take(x: Float[Array, "rows b"]) -> Float[Array, "places b"]:
         if table.min() < 0:
-            x = stored(jnp.pad(x, ((0, 1), (0, 0)), constant_values=fill))
+            x = stored(jnp.concatenate([x, jnp.full_like(x[:1], fill)]))
         return x.at[table.ravel() % (rows + 1)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def transposed(_: None, g: Float[Array, "places b"]) -> tuple[Float[Array, "rows b"]]:
@@ -57,6 +57,23 @@ def _gather(x: Float[Array, "rows b"], table: Table, fill: float) -> Float[Array
 
 def tile_counts(shape: Shape, tile: Shape) -> Shape:
     return tuple(-(-n // t) for n, t in zip(shape[:-1], tile, strict=True))
+
+
+def row_numbers(shape: Shape, tile: Shape | None) -> Table:
+    """The row of each element when the batch is last."""
+    if tile is None:
+        return np.arange(math.prod(shape)).reshape(shape)
+    counts, rank = tile_counts(shape, tile), len(tile)
+    rows = np.arange(math.prod((*tile, shape[-1], *counts))).reshape(*tile, shape[-1], *counts)
+    rows = rows.transpose(*(axis for i in range(rank) for axis in (rank + 1 + i, i)), rank)
+    return rows.reshape(*np.multiply(counts, tile), -1)[tuple(map(slice, shape))]
+
+
+def in_stages(reduce: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
+    """`reduce` over `axis`, 32 values at a time. XLA's own way with a longer axis is ten times slower."""
+    while (size := x.shape[axis]) > 32 and (part := max(n for n in range(1, 33) if size % n == 0)) > 1:
+        x = stored(reduce(x.reshape(*x.shape[:axis], part, -1, *x.shape[axis + 1 :]), axis=axis))
+    return reduce(x, axis=axis)
 
 
 class Value(NamedTuple):
@@ -82,35 +99,32 @@ class Value(NamedTuple):
             else self.array.shape[2] // math.prod(tile_counts(self.shape, self.tile))
         )
 
-    def _rows(self) -> Table:
-        """The row of each element when the batch is last."""
-        if self.tile is None:
-            return np.arange(math.prod(self.shape)).reshape(self.shape)
-        counts, rank = tile_counts(self.shape, self.tile), len(self.tile)
-        rows = np.arange(self.array.size // self.batch).reshape(*self.tile, self.shape[-1], *counts)
-        rows = rows.transpose(*(axis for i in range(rank) for axis in (rank + 1 + i, i)), rank)
-        return rows.reshape(*np.multiply(counts, self.tile), -1)[tuple(map(slice, self.shape))]
-
     def _take(self, table: Table, fill: float = 0.0) -> Float[Array, "places b"]:
         x = self.array.reshape(self.batch, -1).T if self.tile is None else self.array
         if np.array_equal(table.ravel(), np.arange(x.size // self.batch)):
             return x
-        return _gather(stored(x).reshape(-1, self.batch), table.astype(np.int32), fill)
+        # Flat, or XLA may leave it transposed in memory and gather with a stride.
+        return gather(stored(x.ravel()).reshape(-1, self.batch), table.astype(np.int32), fill)
 
-    def windows(
-        self, span: Shape, stride: Shape, start: Shape, counts: Shape, fill: float = 0.0
-    ) -> Float[Array, "span channels windows*b"]:
-        """`counts` windows along each axis, the first at `start`, with `fill` beyond the edges."""
-        rank, rows = len(span), self._rows()
+    def table(self, span: Shape, stride: Shape, start: Shape, counts: Shape) -> Table:
+        """The rows of `counts` windows along each axis, the first at `start`: (*span, channels, *counts)."""
+        rank, rows = len(span), row_numbers(self.shape, self.tile)
         grid = np.ogrid[tuple(map(slice, (*span, self.shape[-1], *counts)))]
         at = [start[axis] + grid[axis] + grid[rank + 1 + axis] * stride[axis] for axis in range(rank)]
         inside = functools.reduce(
             np.logical_and, ((i >= 0) & (i < n) for i, n in zip(at, self.shape, strict=False))
         )
-        table = np.where(
+        return np.where(
             inside, rows[(*(i.clip(0, n - 1) for i, n in zip(at, self.shape, strict=False)), grid[rank])], -1
         )
-        return self._take(table, fill).reshape(math.prod(span), self.shape[-1], -1)
+
+    def windows(
+        self, span: Shape, stride: Shape, start: Shape, counts: Shape, fill: float = 0.0
+    ) -> Float[Array, "span channels windows*b"]:
+        """With `fill` beyond the edges."""
+        return self._take(self.table(span, stride, start, counts), fill).reshape(
+            math.prod(span), self.shape[-1], -1
+        )
 
     def tiled(self, tile: Shape | None) -> "Value":
         """The same numbers in another layout."""
@@ -118,7 +132,9 @@ class Value(NamedTuple):
             return self
         if tile is None:
             return Value.plain(
-                stored(self._take(self._rows()).reshape(-1, self.batch).T).reshape(-1, *self.shape)
+                stored(self._take(row_numbers(self.shape, self.tile)).reshape(-1, self.batch).T).reshape(
+                    -1, *self.shape
+                )
             )
         return Value(
             self.windows(tile, tile, (0,) * len(tile), tile_counts(self.shape, tile)), self.shape, tile
@@ -127,13 +143,13 @@ class Value(NamedTuple):
     def per_channel(self, reduce: Callable[..., Tensor], identity: float) -> Float[Array, "b channels"]:
         """`reduce`, such as `jnp.sum`, over space."""
         if self.tile is None:
-            return reduce(self.array.reshape(self.batch, -1, self.shape[-1]), axis=1)
+            return in_stages(reduce, self.array.reshape(self.batch, -1, *self.shape[-1:] or (1,)), 1)
         x, (places, channels, _) = self.array, self.array.shape
         if x.size > self.batch * math.prod(self.shape):
-            inside = np.isin(np.arange(x.size // self.batch), self._rows()).reshape(places, channels, -1)[
-                :, :1
-            ]
+            inside = np.isin(np.arange(x.size // self.batch), row_numbers(self.shape, self.tile)).reshape(
+                places, channels, -1
+            )[:, :1]
             x = jnp.where(stored(jnp.repeat(inside, self.batch, axis=2)), x, identity)
         # In two stages, so that the gradient of the first is a flat loop, which XLA vectorises.
         x = stored(reduce(x, axis=0)).reshape(channels, -1, self.batch)
-        return stored(reduce(x, axis=1)).T
+        return stored(in_stages(reduce, x, 1)).T

@@ -1,6 +1,7 @@
 """The one Flax module, which runs any graph, plain or lowered."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -10,6 +11,7 @@ from jaxcov.models.activations import ACROSS_CHANNELS, activation
 from jaxcov.models.graph import INPUT, Graph
 from jaxcov.models.layout import Value
 from jaxcov.models.lowering.patch import Patched, memo_of
+from jaxcov.models.lowering.pixels import OnPixels, Pixels, per_pixel
 from jaxcov.models.lowering.tiled import Lowered
 from jaxcov.models.ops import Op, Stochastic, Tensor, Weight, Weights
 from jaxcov.models.trace import Trace
@@ -24,7 +26,13 @@ def _initial(key: PRNGKeyArray, weights: dict[str, Weight]) -> Weights:
     }
 
 
-def _operate(op: Op, w: Weights, inputs: list[Value]) -> Value:
+def _operate(op: Op, w: Weights, given: list[Value | Pixels]) -> Any:
+    """In the layout of the inputs where the operation allows it."""
+    if isinstance(op, OnPixels):
+        return op.run(w, Pixels.of(given[0]))
+    if result := per_pixel(op, w, given):
+        return result
+    inputs = [x.tiled(None) if isinstance(x, Pixels) else x for x in given]
     if isinstance(op, Lowered):
         return op.run(w, inputs[0])
     tile = next((value.tile for value in inputs if value.tile), None)
@@ -49,7 +57,8 @@ class GraphModule(nn.Module):
         """`memo` is that of a pass over inputs that differ from `x` inside the graph's patch alone."""
         if self.is_initializing():
             self.initialise()
-        values, kept, masks, logits = {INPUT: Value.plain(x)}, {}, {}, None
+        values: dict[str, Any] = {INPUT: Value.plain(x)}
+        kept, masks, logits = {}, {}, None
         for node in self.graph.nodes:
             w: Weights = self.get_variable("params", node.name) or self.get_variable(
                 "params", node.tied or "", {}

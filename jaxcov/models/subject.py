@@ -124,8 +124,8 @@ class Subject(struct.PyTreeNode):
             logits = jnp.concatenate([-logits, logits], axis=1) / 2
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
-    def lowered(self, backend: str, batch: int) -> "Subject":
-        graph = lower(self.graph, backend, batch)
+    def lowered(self, backend: str, batch: int, *, gradients: bool = True) -> "Subject":
+        graph = lower(self.graph, backend, batch, gradients=gradients)
         return self.replace(graph=graph, params=pack(graph, jax.tree.map(np.asarray, self.params)))
 
     def restricted(self, patch: Box, domain: Domain) -> "Subject":

@@ -5,7 +5,9 @@ import math
 
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.lowering.dense import FewRowsDense
-from jaxcov.models.lowering.tiled import GatherPool, Lowered, TiledConv
+from jaxcov.models.lowering.depthwise import Depthwise
+from jaxcov.models.lowering.forward import forward_only
+from jaxcov.models.lowering.tiled import GatherPool, Packed, TiledConv
 from jaxcov.models.module import Params
 from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Shape
 
@@ -38,6 +40,8 @@ def _tile(graph: Graph, node: Node, conv: Conv, channels: int) -> Shape:
 def _lowered(graph: Graph, node: Node, batch: int) -> Op:
     op, shape = node.op, graph.shapes[node.inputs[0]]
     if isinstance(op, Conv):
+        if op.groups == shape[-1] > 1 and math.prod(op.size) <= _MOST_POOLED:
+            return Depthwise(**dataclasses.asdict(op))
         gathered = math.prod((*op.span, shape[-1], *node.shape[:-1]))
         narrow = min(shape[-1], op.features) < _WIDE and op.groups == 1
         if narrow and batch >= _VECTOR and gathered <= _MOST_GATHERED:
@@ -51,17 +55,18 @@ def _lowered(graph: Graph, node: Node, batch: int) -> Op:
     return op
 
 
-def lower(graph: Graph, backend: str, batch: int) -> Graph:
+def lower(graph: Graph, backend: str, batch: int, *, gradients: bool = True) -> Graph:
     """An equivalent graph that runs faster on `backend`, for batches of about this size."""
     if backend != "cpu":
         return graph
-    return graph.with_ops({node.name: _lowered(graph, node, batch) for node in graph.nodes})
+    lowered = graph.with_ops({node.name: _lowered(graph, node, batch) for node in graph.nodes})
+    return lowered if gradients else forward_only(graph, lowered, batch)
 
 
 def pack(graph: Graph, params: Params) -> Params:
     """The weights of a plain graph, arranged for its lowered form `graph`."""
     return {
-        node.name: node.op.pack(w) if isinstance(node.op, Lowered) else w
+        node.name: node.op.pack(w) if isinstance(node.op, Packed) else w
         for node in graph.nodes
         if (w := params.get(node.tied or node.name))
     }

@@ -17,12 +17,15 @@ Box = tuple[tuple[int, int], ...]  # start and stop on each spatial axis
 
 
 @dataclass(frozen=True)
-class Lowered(Op, abc.ABC):
-    """An operation that takes a value in any layout, and chooses the layout of its result."""
-
+class Packed(Op):
     def pack(self, w: Weights) -> Weights:
-        """The weights as `run` takes them."""
+        """The weights as it takes them."""
         return w
+
+
+@dataclass(frozen=True)
+class Lowered(Packed, abc.ABC):
+    """An operation that takes a value in any layout, and chooses the layout of its result."""
 
     @abc.abstractmethod
     def run(self, w: Weights, x: Value) -> Value: ...

@@ -24,7 +24,8 @@ class BatchNorm(Stochastic):
         return learned | {"moving_mean": zero, "moving_variance": one}
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        gain = w.get("gamma", 1.0) * lax.rsqrt(w["moving_variance"] + self.epsilon)
+        # Without the barrier XLA takes the root anew for each element.
+        gain = lax.optimization_barrier(w.get("gamma", 1.0) * lax.rsqrt(w["moving_variance"] + self.epsilon))
         return (x[0] - w["moving_mean"]) * gain + w.get("beta", 0.0)
 
     def train(self, w: Weights, key: PRNGKeyArray, x: Tensor) -> tuple[Tensor, Weights]:

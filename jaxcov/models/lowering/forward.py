@@ -1,0 +1,74 @@
+"""Which layers to run pixel by pixel, in a pass that takes no gradient."""
+
+import dataclasses
+import math
+
+from jaxcov.models.graph import Graph, Node
+from jaxcov.models.layout import tile_counts
+from jaxcov.models.lowering.depthwise import Depthwise, PixelDepthwise
+from jaxcov.models.lowering.pixels import (
+    RASTER,
+    PixelConv,
+    PixelGlobalPool,
+    PixelPad,
+    PixelPool,
+    keeps_pixels_apart,
+)
+from jaxcov.models.lowering.tiled import TiledConv
+from jaxcov.models.lowering.winograd import TILE, Winograd
+from jaxcov.models.ops import AveragePool, Conv, GlobalPool, MaxPool, Op, Pad, Shape
+
+_WIDE = 16  # channels that fill a row
+_MOST_GATHERED = 2**21  # rows of one gather's table
+_MOST_POOLED = 64
+
+
+def _convolution(conv: Conv, shape: Shape, batch: int) -> Op | None:
+    settings, output = dataclasses.asdict(conv), conv.shape(shape)
+    if conv.groups > 1 or conv.features < _WIDE:
+        return None
+    tiles = math.prod(tile_counts(output, TILE))
+    usual = (conv.size, conv.stride, conv.dilation) == ((3, 3), RASTER, RASTER) and shape[-1] >= _WIDE
+    # It pays if the tiles are mostly full, and if enough of them share a kernel of four times the size.
+    if usual and 16 * tiles < 1.7 * math.prod(output[:-1]) and tiles * batch >= min(32, shape[-1] // 8):
+        return Winograd(**settings)
+    gathered = math.prod((*conv.size, *output[:-1], batch))
+    return PixelConv(**settings) if gathered <= _MOST_GATHERED else None
+
+
+def _on_pixels(node: Node, lowered: Op, shape: Shape, batch: int, arriving: bool) -> Op | None:
+    """`arriving` says that its input is in this layout already."""
+    op = node.op
+    if isinstance(lowered, Depthwise):
+        return PixelDepthwise(**dataclasses.asdict(op)) if shape[-1] >= _WIDE else None
+    if type(op) is Conv:
+        sharing = isinstance(lowered, TiledConv) and lowered.tile != RASTER and min(op.size) >= 5
+        return None if sharing else _convolution(op, shape, batch)
+    if not arriving:
+        return None
+    if isinstance(op, MaxPool | AveragePool) and math.prod(op.size) <= _MOST_POOLED:
+        return PixelPool(op.size, op.stride, op.padding, isinstance(op, AveragePool))
+    kinds = {Pad: PixelPad, GlobalPool: PixelGlobalPool}
+    return kinds[type(op)](**dataclasses.asdict(op)) if type(op) in kinds else None
+
+
+def forward_only(graph: Graph, lowered: Graph, batch: int) -> Graph:
+    """`lowered`, with the layers of many channels in the form that is fastest without a gradient."""
+    ops: dict[str, Op] = {}
+    on_pixels: set[str] = set()
+    for node, general in zip(graph.nodes, lowered.nodes, strict=True):
+        shape, arriving = graph.shapes[node.inputs[0]], bool(on_pixels & set(node.inputs))
+        if len(shape) == 3 and (op := _on_pixels(node, general.op, shape, batch, arriving)):
+            ops[node.name] = op
+        if len(node.shape) == 3 and (node.name in ops or (arriving and keeps_pixels_apart(node.op))):
+            on_pixels.add(node.name)
+    # A layer that gathers anyway may as well write the tiles that Winograd's layers of that size read.
+    tiled = {
+        graph.shapes[name][:-1]
+        for name, op in ops.items()
+        if isinstance(op, Winograd) and op.aligned(graph.shapes[name])
+    }
+    for name, op in ops.items():
+        if isinstance(op, PixelConv) and graph.shapes[name][:-1] in tiled:
+            ops[name] = dataclasses.replace(op, tile=TILE)
+    return lowered.with_ops(ops)
