@@ -78,7 +78,7 @@ def _pytorch(job: Job, repeats: int) -> tuple[float, int]:
     model, *arrays, settings = _loaded(job)
     inputs = load_inputs([model], arrays[0], None, settings, judged=False)
     (subject,), view = inputs.subjects, inputs.inferred.domain.view
-    test, train = (torch.tensor(np.asarray(subject.preprocess(view(x)))) for x in arrays)
+    test, train = (torch.tensor(np.asarray(subject.preprocess(view(x)), np.float32)) for x in arrays)
     if ":" in job.model:
         layers = hooked(call_factory(job.model)[0], subject.layers)
         test, train = (x.movedim(-1, 1) if model.graph.channels_first else x for x in (test, train))

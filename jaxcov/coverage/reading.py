@@ -38,7 +38,7 @@ class Probe(struct.PyTreeNode):
 
 
 def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
-    return probe(subject(x))
+    return probe(subject(x, reductions=(jnp.sum, *(jnp.min, jnp.max) * (SCALED in probe.parts))))
 
 
 class Reader:

@@ -42,7 +42,7 @@ def gather(x: Float[Array, "rows b"], table: Table, fill: float) -> Float[Array,
     @jax.custom_vjp
     def take(x: Float[Array, "rows b"]) -> Float[Array, "places b"]:
         if table.min() < 0:
-            x = stored(jnp.concatenate([x, jnp.full_like(x[:1], fill)]))
+            x = stored(jnp.pad(x, ((0, 1), (0, 0)), constant_values=fill))
         return x.at[table.ravel() % (rows + 1)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
     def transposed(_: None, g: Float[Array, "places b"]) -> tuple[Float[Array, "rows b"]]:
@@ -104,7 +104,11 @@ class Value(NamedTuple):
         if np.array_equal(table.ravel(), np.arange(x.size // self.batch)):
             return x
         # Flat, or XLA may leave it transposed in memory and gather with a stride.
-        return gather(stored(x.ravel()).reshape(-1, self.batch), table.astype(np.int32), fill)
+        return gather(
+            stored(x.ravel() if self.tile is None else x).reshape(-1, self.batch),
+            table.astype(np.int32),
+            fill,
+        )
 
     def table(self, span: Shape, stride: Shape, start: Shape, counts: Shape) -> Table:
         """The rows of `counts` windows along each axis, the first at `start`: (*span, channels, *counts)."""

@@ -1,6 +1,7 @@
 """The one Flax module, which runs any graph, plain or lowered."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
@@ -9,9 +10,10 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from jaxcov.models.activations import ACROSS_CHANNELS, activation
 from jaxcov.models.graph import INPUT, Graph
-from jaxcov.models.layout import Value
+from jaxcov.models.layout import Value, stored
 from jaxcov.models.lowering.patch import Patched, memo_of
-from jaxcov.models.lowering.pixels import OnPixels, Pixels, per_pixel
+from jaxcov.models.lowering.pixel_layout import Pixels, Reduction, per_pixel
+from jaxcov.models.lowering.pixels import OnPixels
 from jaxcov.models.lowering.tiled import Lowered
 from jaxcov.models.ops import Op, Stochastic, Tensor, Weight, Weights
 from jaxcov.models.trace import Trace
@@ -42,11 +44,23 @@ def _operate(op: Op, w: Weights, given: list[Value | Pixels]) -> Any:
     return Value.plain(op(w, *(value.tiled(None).array for value in inputs)))
 
 
+def _activate(name: str, y: Value | Pixels) -> Value | Pixels:
+    if name == "linear":
+        return y
+    if isinstance(y, Pixels):
+        return Pixels.kept(activation(name)(y.array), y.shape, y.tile)
+    y = y.tiled(None) if name in ACROSS_CHANNELS else y
+    return y._replace(array=activation(name)(y.array))
+
+
 class GraphModule(nn.Module):
     """In training it draws from the `dropout` stream and puts new batch statistics in `statistics`."""
 
     graph: Graph
     training: bool = False
+    # What the trace will be asked for. XLA would leave these reductions to the end, and keep every layer.
+    counted: Collection[str] = ()
+    reductions: Sequence[Reduction] = ()
 
     def initialise(self) -> None:
         # `self.param` would trace every initialiser again on each call, only to check shapes.
@@ -58,12 +72,20 @@ class GraphModule(nn.Module):
         if self.is_initializing():
             self.initialise()
         values: dict[str, Any] = {INPUT: Value.plain(x)}
+        waiting: dict[str, list[Tensor]] = {}
         kept, masks, logits = {}, {}, None
         for node in self.graph.nodes:
             w: Weights = self.get_variable("params", node.name) or self.get_variable(
                 "params", node.tied or "", {}
             )
             inputs = [values[name] for name in node.inputs]
+            if waiting and isinstance(node.op, OnPixels) and isinstance(inputs[0], Pixels):
+                array, waiting = stored((inputs[0].array, waiting))
+                inputs[0] = dataclasses.replace(inputs[0], array=array)
+                for name in list(waiting):
+                    values[name] = values[name].knowing(
+                        dict(zip(self.reductions, waiting.pop(name), strict=True))
+                    )
             if self.training and isinstance(node.op, Stochastic):
                 array, statistics = node.op.train(w, self.make_rng("dropout"), inputs[0].tiled(None).array)
                 self.put_variable("statistics", node.tied or node.name, statistics)
@@ -76,8 +98,9 @@ class GraphModule(nn.Module):
                 y = _operate(node.op, w, inputs)
             if node is self.graph.head:
                 logits = y
-            y = y.tiled(None) if node.activation in ACROSS_CHANNELS else y
-            values[node.name] = y._replace(array=activation(node.activation)(y.array))
+            y = values[node.name] = _activate(node.activation, y)
+            if isinstance(y, Pixels) and node.name in self.counted and not node.mask:
+                waiting[node.name] = [y.reduced(reduce) for reduce in self.reductions]
             if node.mask:
                 masks[node.name] = values[node.mask].tiled(None).array
         del values[INPUT]

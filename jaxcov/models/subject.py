@@ -113,8 +113,12 @@ class Subject(struct.PyTreeNode):
         x = x.reshape(len(x), -1, 3)[..., ::-1].reshape(x.shape) if self.bgr else x
         return ((x / self.divide - self.mean[None]) / self.std[None]).reshape(len(x), *self.graph.input_shape)
 
-    def __call__(self, x: Batch, memo: Mapping[str, Tensor] | None = None) -> Trace:
-        trace: Any = GraphModule(self.graph).apply({"params": self.params}, self.preprocess(x), memo)
+    def __call__(
+        self, x: Batch, memo: Mapping[str, Tensor] | None = None, reductions: Sequence[Any] = ()
+    ) -> Trace:
+        """Naming the `reductions` over space that will be asked for lets each layer be dropped early."""
+        module = GraphModule(self.graph, counted=self.layers * bool(reductions), reductions=reductions)
+        trace: Any = module.apply({"params": self.params}, self.preprocess(x), memo)
         return self.presented(trace)
 
     def presented(self, trace: Trace) -> Trace:

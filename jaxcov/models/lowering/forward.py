@@ -5,15 +5,9 @@ import math
 
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.layout import tile_counts
-from jaxcov.models.lowering.depthwise import Depthwise, PixelDepthwise
-from jaxcov.models.lowering.pixels import (
-    RASTER,
-    PixelConv,
-    PixelGlobalPool,
-    PixelPad,
-    PixelPool,
-    keeps_pixels_apart,
-)
+from jaxcov.models.lowering.pixel_layout import RASTER, keeps_pixels_apart
+from jaxcov.models.lowering.pixels import PixelConv, PixelDepthwise, PixelGlobalPool, PixelPad, PixelPool
+from jaxcov.models.lowering.shifts import Depthwise
 from jaxcov.models.lowering.tiled import TiledConv
 from jaxcov.models.lowering.winograd import TILE, Winograd
 from jaxcov.models.ops import AveragePool, Conv, GlobalPool, MaxPool, Op, Pad, Shape

@@ -5,8 +5,8 @@ import math
 
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.lowering.dense import FewRowsDense
-from jaxcov.models.lowering.depthwise import Depthwise
 from jaxcov.models.lowering.forward import forward_only
+from jaxcov.models.lowering.shifts import Depthwise
 from jaxcov.models.lowering.tiled import GatherPool, Packed, TiledConv
 from jaxcov.models.module import Params
 from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Shape

@@ -14,8 +14,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcov.models.layout import stored, tile_counts
-from jaxcov.models.lowering.pixels import RASTER, OnPixels, Pixels
-from jaxcov.models.ops import PRECISION, Conv, Shape, Tensor, Weights, add_bias
+from jaxcov.models.lowering.pixel_layout import RASTER, Pixels
+from jaxcov.models.lowering.pixels import OnPixels, corner
+from jaxcov.models.ops import PRECISION, Conv, Shape, Tensor, Weights
 
 TILE = (4, 4)
 
@@ -69,7 +70,7 @@ class Winograd(Conv, OnPixels):
         if self.aligned(x.shape):
             rows = _with_neighbours(stored(x.retiled(TILE).array).reshape(4, 4, counts[0], -1), 0)
             return _with_neighbours(rows.reshape(6, 4, *counts, -1), 1)
-        windows = x.windows((6, 6), TILE, tuple(-before for before, _ in self.padding), counts)
+        windows = x.windows((6, 6), TILE, corner(self), counts)
         return _along(_B, _along(_B, windows.reshape(6, 6, -1), 1), 0)
 
     def run(self, w: Weights, x: Pixels) -> Pixels:
@@ -78,6 +79,7 @@ class Winograd(Conv, OnPixels):
         spread = self._spread(x, counts).reshape(36, -1, x.shape[-1])
         products = stored(jnp.matmul(spread, w["kernel"], precision=PRECISION))
         tiles = _along(_A, _along(_A, products.reshape(6, 6, -1), 1), 0)
-        y = Pixels(tiles.reshape(16, -1, x.array.shape[2], self.features), shape, TILE)
-        y = y.retiled(RASTER) if shape[0] % 4 or shape[1] % 4 else y
-        return y._replace(array=add_bias(w, y.array))
+        y = Pixels.kept(tiles.reshape(-1, x.array.shape[2], self.features), shape, TILE)
+        if shape[0] % 4 or shape[1] % 4:
+            y = Pixels.kept(y.retiled(RASTER).array, shape, RASTER)  # without what lies past the edge
+        return y.biased(w)
