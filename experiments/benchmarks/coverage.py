@@ -5,6 +5,7 @@ Each side runs in processes of its own, in turn, and gets its best of `--repeats
 
 import contextlib
 import io
+import operator
 import tempfile
 import time
 from collections.abc import Sequence
@@ -77,7 +78,8 @@ def _pytorch(job: Job, repeats: int) -> tuple[float, int]:
 
     model, *arrays, settings = _loaded(job)
     inputs = load_inputs([model], arrays[0], None, settings, judged=False)
-    (subject,), view = inputs.subjects, inputs.inferred.domain.view
+    (subject,) = inputs.subjects
+    view: Any = inputs.inferred.domain.view
     test, train = (torch.tensor(np.asarray(subject.preprocess(view(x)), np.float32)) for x in arrays)
     if ":" in job.model:
         layers = hooked(call_factory(job.model)[0], subject.layers)
@@ -114,7 +116,7 @@ def _dnn_tip(job: Job) -> tuple[float, int]:
         else:
             by_class = surprise.MultiModalSA.build_by_class(known, seen, likelihood)
             values, upper = by_class(z, predicted, num_threads=2), 2000
-    rate = len(z) / (time.perf_counter() - start)
+    rate = len(test) / (time.perf_counter() - start)
     return rate, surprise.SurpriseCoverageMapper(1000, upper).get_coverage_profile(values).any(axis=0).sum()
 
 
@@ -133,7 +135,7 @@ def _rate(summary: dict[str, Any]) -> float:
 def _compare(name: str, repeats: int, folder: Path) -> None:
     job, profile = JOBS[name], folder / "profile"
     if name in ("lenet5", "resnet20"):
-        peer, theirs = map(yardstick(f"coverage_{name}").get, ("rate", "kmnc"))
+        peer, theirs = operator.itemgetter("rate", "kmnc")(yardstick(f"coverage_{name}"))
     else:
         peer, theirs = apart(_pytorch, job, repeats) if job.criteria == FIVE else apart(_dnn_tip, job)
     api = apart(_api, job, repeats, profile)

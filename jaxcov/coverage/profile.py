@@ -57,7 +57,7 @@ class Profile:
         margins = [np.zeros(0)]
         for ranges in (self.ranges[name] for name in layers):
             size = np.maximum(abs(ranges.low), abs(ranges.high))
-            typical = np.quantile(size[size > 0], 0.5, method="lower") if size.any() else 0
+            typical = np.sort(size)[-1 - np.count_nonzero(size) // 2]
             margins.append(ROUNDING * np.maximum(size, typical))
         return np.concatenate(margins)
 

@@ -38,7 +38,9 @@ class Probe(struct.PyTreeNode):
 
 
 def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
-    return probe(subject(x, reductions=(jnp.sum, *(jnp.min, jnp.max) * (SCALED in probe.parts))))
+    return probe(
+        subject(x.astype(jnp.float32), reductions=(jnp.sum, *(jnp.min, jnp.max) * (SCALED in probe.parts)))
+    )
 
 
 class Reader:
@@ -47,12 +49,14 @@ class Reader:
     def __init__(self, subject: Subject, domain: Domain, parts: Iterable[str], lanes: int) -> None:
         self.domain, self.lanes, self.parts = domain, lanes, frozenset({*parts, FINITE})
         self._constants = on_device(subject.lowered(backend(), lanes, gradients=False)), Probe(self.parts)
-        blank = jax.ShapeDtypeStruct((lanes, domain.size), np.float32)
+        blank = jax.ShapeDtypeStruct((lanes, domain.size), np.uint8 if domain.eight_bit else np.float32)
         self._kernel = kernel(_read).lower(*self._constants, blank).compile()
         self.blank: Reading = self._kernel.out_info  # a reading's shapes and types
 
     def _batch(self, x: Rows) -> Reading:
-        reading = self._kernel(*self._constants, padded(self.domain.view(x), self.lanes))
+        # Bytes are a quarter as much to copy, and the kernel converts them on its way.
+        rows = self.domain.arranged(x) if self.domain.eight_bit else self.domain.view(x)
+        reading = self._kernel(*self._constants, padded(rows, self.lanes))
         return {name: np.asarray(part)[: len(x)] for name, part in reading.items()}
 
     def __call__(self, data: Dataset) -> Iterator[Reading]:

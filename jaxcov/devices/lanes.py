@@ -43,6 +43,13 @@ def lane_count(activations: int, weights: int, device: str, rows: float = math.i
     return max(lanes for lanes in _CPU_LANES if lanes == 1 or lanes <= min(wanted, max(rows, 8)))
 
 
+def forward_lane_count(largest: int, weights: int, rows: float) -> int:
+    """On a CPU, for a pass that drops each layer once it is used. `largest` is the widest layer's size."""
+    # In cache unless the weights must be shared, and with scratch space that glibc reuses.
+    wanted = min(max(2**19, weights // 4), 7 * 2**18) // largest
+    return max(lanes for lanes in (*_CPU_LANES, 384, 768) if lanes <= max(min(wanted, max(rows / 4, 8)), 1))
+
+
 def rows_of(tree: T, rows: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
 

@@ -98,9 +98,9 @@ class GraphModule(nn.Module):
                 y = _operate(node.op, w, inputs)
             if node is self.graph.head:
                 logits = y
-            y = values[node.name] = _activate(node.activation, y)
-            if isinstance(y, Pixels) and node.name in self.counted and not node.mask:
-                waiting[node.name] = [y.reduced(reduce) for reduce in self.reductions]
+            done = values[node.name] = _activate(node.activation, y)
+            if isinstance(done, Pixels) and node.name in self.counted and not node.mask:
+                waiting[node.name] = [done.reduced(reduce) for reduce in self.reductions]
             if node.mask:
                 masks[node.name] = values[node.mask].tiled(None).array
         del values[INPUT]

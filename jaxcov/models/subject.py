@@ -15,7 +15,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.domain import IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions, Inferred, infer_domain
 from jaxcov.data.labels import are_quantities
-from jaxcov.devices.lanes import lane_count
+from jaxcov.devices.lanes import forward_lane_count, lane_count
 from jaxcov.errors import InputError, choose
 from jaxcov.models.activations import ACROSS_CHANNELS
 from jaxcov.models.graph import Graph
@@ -191,6 +191,8 @@ def lanes_for(
     subjects: Sequence[Subject], backend: str, rows: float = math.inf, *, gradients: bool = True
 ) -> int:
     graphs = [subject.graph for subject in subjects]
-    return lane_count(
-        sum(graph.activations for graph in graphs), sum(graph.size for graph in graphs), backend, rows
-    )
+    weights = sum(graph.size for graph in graphs)
+    if backend == "cpu" and not gradients:
+        largest = max(math.prod(shape) for graph in graphs for shape in graph.shapes.values())
+        return forward_lane_count(largest, weights, rows)
+    return lane_count(sum(graph.activations for graph in graphs), weights, backend, rows)

@@ -166,6 +166,6 @@ def make_profile(
     kept, widths = [layer for c in criteria for layer in c.profiled_layers], dict(subject.widths)
     if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:
         kept.append(subject.last_hidden)
-    lanes = reader.lanes if reader else lanes_for([own], backend(), len(data))
+    lanes = reader.lanes if reader else lanes_for([own], backend(), len(data), gradients=False)
     readings = Reader(own, domain, reader.parts if reader else profile_parts(own), lanes)(data)
     return gather_profile(readings, range(data.first_row, data.first_row + len(data)), widths, kept, made)

@@ -7,6 +7,7 @@ which breaks a pool's ties, so it serves passes that take no gradient.
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -59,7 +60,7 @@ def _with_neighbours(x: Tensor, axis: int) -> Tensor:
 @dataclass(frozen=True)
 class Winograd(Conv, OnPixels):
     def pack(self, w: Weights) -> Weights:
-        spread = np.kron(_G, _G).astype(np.float32) @ w["kernel"].reshape(9, -1)
+        spread: Any = np.kron(_G, _G).astype(np.float32) @ w["kernel"].reshape(9, -1)
         return {**w, "kernel": spread.reshape(36, -1, self.features)}
 
     def aligned(self, shape: Shape) -> bool:
