@@ -38,6 +38,7 @@ _PHOTOS = (IMAGENET, "0:40", "0:20", IMAGENET_SCALING)
 JOBS = {
     "lenet5": Job(str(LENET5), MNIST, "0:10000", "0:5000"),
     "lenet5_small": Job(str(LENET5), MNIST, "3000:3500", "0:5000"),
+    "lenet5_large": Job(str(LENET5), MNIST, "0:60000", "0:5000", {"split": "train"}),
     "resnet20": Job(str(RESNET20), CIFAR, "0:500", "0:500", _RESNET20),
     "resnet50": Job("experiments.modules:resnet50", *_PHOTOS),
     "resnet18": Job("experiments.modules:resnet18", *_PHOTOS),
@@ -152,21 +153,23 @@ def _compare(name: str, repeats: int, folder: Path) -> None:
     )
 
 
+def _save_shifted(path: Path, copies: int) -> None:
+    x = jaxcov.load_data(MNIST, split="train").x
+    np.save(path, np.concatenate([np.roll(x, divmod(n, 3), (1, 2)) for n in range(copies)]))
+
+
 def _memory(folder: Path) -> None:
     """Every kind of state, and a ranking, on a mapped file and on ten times as much."""
-    test, settings = jaxcov.load_data(MNIST, split="train").x, {"model": LENET5, "profile": MNIST}
+    settings = {"model": LENET5, "profile": MNIST}
     for copies in (1, 10):
-        np.save(
-            data := folder / f"{copies}.npy",
-            np.concatenate([np.roll(test, divmod(n, 3), (1, 2)) for n in range(copies)]),
-        )
+        apart(_save_shifted, data := folder / f"{copies}.npy", copies)  # or its memory would count as theirs
         for name, criteria in {
             "coverage": [*FIVE, "tknp", "cluster", "nlc", "lsa"],
             "prioritize": ["nc:t=0.5"],
         }.items():
             run = command(name, {**settings, "data": data, "criterion": criteria}, folder / f"{name}{copies}")
             print(
-                f"{name} of {len(test) * copies:,} rows: {run.seconds:.1f} s in all, peak {run.peak:.2f} GB"
+                f"{name} of {run.summary['seeds']:,} rows: {run.seconds:.1f} s in all, peak {run.peak:.2f} GB"
             )
 
 

@@ -13,7 +13,7 @@ from jaxcov.coverage.reading import FINITE, Reading, regrouped
 from jaxcov.devices.compiling import kernel, on_device
 from jaxcov.devices.lanes import padded, rows_of, spread
 
-_MOST_ROWS, _MOST_VALUES = 1024, 2**18  # in one group
+_MOST_ROWS, _MOST_VALUES = 1024, 2**17  # in one group
 
 
 def _observe(criteria: list[Criterion], reading: Reading) -> list[Any]:

@@ -34,7 +34,7 @@ class Probe(struct.PyTreeNode):
     parts: frozenset[str] = struct.field(pytree_node=False)
 
     def __call__(self, trace: Trace) -> Reading:
-        return {name: _PARTS[name](trace) for name in self.parts}
+        return {name: _PARTS[name](trace) for name in sorted(self.parts)}
 
 
 def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
