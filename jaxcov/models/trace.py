@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcov.models.layout import Value
+from jaxcov.models.layout import Value, stored
 from jaxcov.models.ops import Tensor
 
 
@@ -26,7 +26,11 @@ def _channel_means(value: Value, mask: Tensor | None, scaled: bool) -> Float[Arr
     means = over_space(jnp.sum, 0) / places
     if not scaled:
         return means
-    lows, highs = over_space(jnp.min, jnp.inf), over_space(jnp.max, -jnp.inf)
+    # Stored, or XLA may compute a value anew for each use and round it another way.
+    if mask is None and places == 1:
+        lows = highs = means = stored(means)
+    else:
+        lows, highs = stored((over_space(jnp.min, jnp.inf), over_space(jnp.max, -jnp.inf)))
     low, high = lows.min(axis=1, keepdims=True), highs.max(axis=1, keepdims=True)
     # Rounding must not lift a flat channel off the layer's minimum. A constant layer gives 0/0, and a NaN
     # passes no threshold.

@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+import numpy as np
+
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.layout import tile_counts
 from jaxcov.models.lowering.pixel_layout import RASTER, keeps_pixels_apart
@@ -10,34 +12,49 @@ from jaxcov.models.lowering.pixels import PixelConv, PixelDepthwise, PixelGlobal
 from jaxcov.models.lowering.shifts import Depthwise
 from jaxcov.models.lowering.tiled import TiledConv
 from jaxcov.models.lowering.winograd import TILE, Winograd
-from jaxcov.models.ops import AveragePool, Conv, GlobalPool, MaxPool, Op, Pad, Shape
+from jaxcov.models.module import Params
+from jaxcov.models.ops import AveragePool, BatchNorm, Conv, GlobalPool, MaxPool, Op, Pad, Shape
 
 _WIDE = 16  # channels that fill a row
 _MOST_GATHERED = 2**21  # rows of one gather's table
 _MOST_POOLED = 64
 
 
-def _convolution(conv: Conv, shape: Shape, batch: int) -> Op | None:
+def _keeps_zeros(graph: Graph, node: Node, params: Params) -> bool:
+    """Whether a blank window gives 0 in some channel, after the batch normalisation if one follows.
+
+    Winograd's rounding leaks from the rest of a tile into such places, and would wake a dead ReLU.
+    """
+    level = np.asarray(params[node.tied or node.name].get("bias", 0.0))
+    readers = [other for other in graph.nodes if node.name in other.inputs]
+    if node.activation == "linear" and len(readers) == 1 and isinstance(readers[0].op, BatchNorm):
+        w = params[readers[0].tied or readers[0].name]
+        return bool(np.any((level == w["moving_mean"]) & (w.get("beta", 0.0) == 0)))
+    return not level.all()
+
+
+def _convolution(conv: Conv, shape: Shape, batch: int, exact: bool) -> Op | None:
     settings, output = dataclasses.asdict(conv), conv.shape(shape)
     if conv.groups > 1 or conv.features < _WIDE:
         return None
     tiles = math.prod(tile_counts(output, TILE))
     usual = (conv.size, conv.stride, conv.dilation) == ((3, 3), RASTER, RASTER) and shape[-1] >= _WIDE
     # It pays if the tiles are mostly full, and if enough of them share a kernel of four times the size.
-    if usual and 16 * tiles < 1.7 * math.prod(output[:-1]) and tiles * batch >= min(32, shape[-1] // 8):
+    pays = 16 * tiles < 1.7 * math.prod(output[:-1]) and tiles * batch >= min(32, shape[-1] // 8)
+    if usual and pays and not exact:
         return Winograd(**settings)
     gathered = math.prod((*conv.size, *output[:-1], batch))
     return PixelConv(**settings) if gathered <= _MOST_GATHERED else None
 
 
-def _on_pixels(node: Node, lowered: Op, shape: Shape, batch: int, arriving: bool) -> Op | None:
+def _on_pixels(node: Node, lowered: Op, shape: Shape, batch: int, arriving: bool, exact: bool) -> Op | None:
     """`arriving` says that its input is in this layout already."""
     op = node.op
     if isinstance(lowered, Depthwise):
         return PixelDepthwise(**dataclasses.asdict(op)) if shape[-1] >= _WIDE else None
     if type(op) is Conv:
         sharing = isinstance(lowered, TiledConv) and lowered.tile != RASTER and min(op.size) >= 5
-        return None if sharing else _convolution(op, shape, batch)
+        return None if sharing else _convolution(op, shape, batch, exact)
     if not arriving:
         return None
     if isinstance(op, MaxPool | AveragePool) and math.prod(op.size) <= _MOST_POOLED:
@@ -46,13 +63,14 @@ def _on_pixels(node: Node, lowered: Op, shape: Shape, batch: int, arriving: bool
     return kinds[type(op)](**dataclasses.asdict(op)) if type(op) in kinds else None
 
 
-def forward_only(graph: Graph, lowered: Graph, batch: int) -> Graph:
+def forward_only(graph: Graph, lowered: Graph, batch: int, params: Params | None) -> Graph:
     """`lowered`, with the layers of many channels in the form that is fastest without a gradient."""
     ops: dict[str, Op] = {}
     on_pixels: set[str] = set()
     for node, general in zip(graph.nodes, lowered.nodes, strict=True):
         shape, arriving = graph.shapes[node.inputs[0]], bool(on_pixels & set(node.inputs))
-        if len(shape) == 3 and (op := _on_pixels(node, general.op, shape, batch, arriving)):
+        exact = params is not None and type(node.op) is Conv and _keeps_zeros(graph, node, params)
+        if len(shape) == 3 and (op := _on_pixels(node, general.op, shape, batch, arriving, exact)):
             ops[node.name] = op
         if len(node.shape) == 3 and (node.name in ops or (arriving and keeps_pixels_apart(node.op))):
             on_pixels.add(node.name)

@@ -55,12 +55,17 @@ def _lowered(graph: Graph, node: Node, batch: int) -> Op:
     return op
 
 
-def lower(graph: Graph, backend: str, batch: int, *, gradients: bool = True) -> Graph:
-    """An equivalent graph that runs faster on `backend`, for batches of about this size."""
+def lower(
+    graph: Graph, backend: str, batch: int, *, gradients: bool = True, params: Params | None = None
+) -> Graph:
+    """An equivalent graph that runs faster on `backend`, for batches of about this size.
+
+    Given its `params`, it also keeps exact the zeros that they make.
+    """
     if backend != "cpu":
         return graph
     lowered = graph.with_ops({node.name: _lowered(graph, node, batch) for node in graph.nodes})
-    return lowered if gradients else forward_only(graph, lowered, batch)
+    return lowered if gradients else forward_only(graph, lowered, batch, params)
 
 
 def pack(graph: Graph, params: Params) -> Params:
