@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,13 @@ KINDS = (
 ) + ", ".join(ZOO)
 
 _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
+
+
+def listed_specs(specs: Sequence[Spec] | Spec) -> list[Spec]:
+    """One model or several. A tuple that holds an example or variables is one module with its parts."""
+    if isinstance(specs, tuple) and any(isinstance(p, Mapping) or hasattr(p, "shape") for p in specs[1:]):
+        return [specs]
+    return list(specs) if isinstance(specs, list | tuple) else [specs]
 
 
 def zoo_architecture(spec: object) -> Architecture | None:

@@ -77,13 +77,13 @@ class Model:
 
     def sized(self, shape: Shape) -> "Model":
         """For inputs that are stored in this shape, if the model leaves any size open."""
-        if self.blueprint is None or self.source is None or shape == self.graph.source_shape:
+        if self.blueprint is None or shape == self.graph.source_shape:
             return self
-        if self.source.checksum != self.checksum():
+        if self.source and self.source.checksum != self.checksum():
             raise InputError(f"to edit the weights of {self.name}, load it with an example of shape {shape}")
         graph, params = self.blueprint.for_data(shape)
         model = self.changed(graph=graph, params=params)
-        return model.changed(source=self.source._replace(checksum=model.checksum()))
+        return model.changed(source=self.source and self.source._replace(checksum=model.checksum()))
 
     def changed(self, **fields: Any) -> "Model":
         """Unlike `dataclasses.replace`, it keeps the source."""

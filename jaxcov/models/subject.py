@@ -24,7 +24,7 @@ from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.lowering.tiled import Box
 from jaxcov.models.model import Model
 from jaxcov.models.module import GraphModule, Params
-from jaxcov.models.ops import Activate, Shape, Tensor
+from jaxcov.models.ops import Activate, Shape, Tensor, Transpose
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.trace import Trace
 from jaxcov.options import NAME, TEXT, Options, option
@@ -129,8 +129,9 @@ class Subject(struct.PyTreeNode):
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
     def lowered(self, backend: str, batch: int, *, gradients: bool = True) -> "Subject":
-        graph = lower(self.graph, backend, batch, gradients=gradients)
-        return self.replace(graph=graph, params=pack(graph, jax.tree.map(np.asarray, self.params)))
+        params = jax.tree.map(np.asarray, self.params)
+        graph = lower(self.graph, backend, batch, gradients=gradients, params=params)
+        return self.replace(graph=graph, params=pack(graph, params))
 
     def restricted(self, patch: Box, domain: Domain) -> "Subject":
         """Able to reuse a memo while only `patch` changes, if the model sees the image as one."""
@@ -147,6 +148,16 @@ def _per_value(flag: str, values: tuple[float, ...], shape: Shape) -> Float[np.n
             f"--{flag} has {len(values)} numbers; give one, or {shape[-1]}, one for each channel or feature"
         )
     return np.array(values) if len(values) == 1 else np.tile(values, math.prod(shape) // len(values))
+
+
+def _by_channel(flag: str, values: tuple[float, ...], domain: Domain, graph: Graph) -> np.ndarray:
+    """A sequence, which the domain holds as a grey image, has its channels along one of its two axes."""
+    shape = graph.input_shape
+    if len(shape) != 2 or domain.shape[-1] != 1:
+        return _per_value(flag, values, domain.shape)
+    if isinstance(graph.nodes[0].op, Transpose) and len(values) == shape[0]:  # channels first
+        return np.repeat(values, shape[1])
+    return _per_value(flag, values, shape)
 
 
 def _fits(shape: Shape, wanted: Shape) -> bool:
@@ -172,8 +183,8 @@ def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions
     if scaling.bgr and (domain.kind != IMAGE or domain.shape[-1] != 3):
         raise InputError(f"--bgr needs images with 3 channels, but the inputs have shape {domain.shape}")
     divide = scaling.divide or _usual_divide(model, domain)
-    mean = _per_value("mean", scaling.mean, domain.shape) - domain.origin / divide
-    std = _per_value("std", scaling.std, domain.shape)
+    mean = _by_channel("mean", scaling.mean, domain, model.graph) - domain.origin / divide
+    std = _by_channel("std", scaling.std, domain, model.graph)
     counted = tuple(model.graph.neurons(layers.layers, layers.exclude_layers))
     return Subject(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
 

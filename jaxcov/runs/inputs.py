@@ -10,7 +10,7 @@ from jaxcov.data.inference import DomainOptions, Inferred
 from jaxcov.data.labels import class_labels, target_values
 from jaxcov.data.loading import Data
 from jaxcov.errors import InputError
-from jaxcov.models.loading import Spec
+from jaxcov.models.loading import Opened, Spec, listed_specs, open_model
 from jaxcov.models.model import Model
 from jaxcov.models.pairing import load_paired
 from jaxcov.models.preprocessing import split_preprocessing
@@ -79,11 +79,15 @@ def load_inputs(
         LayerOptions.among(settings),
         TaskOptions.among(settings),
     )
-    if not (specs := specs if isinstance(specs, list | tuple) else [specs]):
+    if not (specs := listed_specs(specs)):
         raise InputError("no model was given")
-    models, rows = load_paired(
-        specs, data, labels, split_preprocessing(settings)[0], settings, training=training
-    )
+    opened = [open_model(spec, **split_preprocessing(settings)[0]) for spec in specs]
+    models, rows = load_paired(opened, data, labels, {}, settings, training=training)
+    # A module cannot change during the job, so it too may be sized again, for a profile of another length.
+    models = [
+        model.changed(blueprint=each.blueprint) if isinstance(each, Opened) else model
+        for model, each in zip(models, opened, strict=True)
+    ]
     # Of a convolutional and a dense model, the first tells how to read the data.
     graph = max((model.graph for model in models), key=lambda graph: len(graph.input_shape))
     inferred = shared_domain(rows, graph, models[0].preprocessing, legal)

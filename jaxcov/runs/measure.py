@@ -43,12 +43,11 @@ def measure(
 
     Each flag of `jaxcov coverage` is a keyword here. `profile` is training data, a `Profile` or its file.
     """
+    criteria = [criteria] if isinstance(criteria, str) else list(criteria)
     survey = Survey(model, data, labels, criteria, settings, out, verbose)
     survey.start().add(survey.readings())
     results = {result.criterion: result for result in survey.meter.results()}
-    measurement = Measurement(
-        results[name] for name in ([criteria] if isinstance(criteria, str) else criteria)
-    )
+    measurement = Measurement(results[name] for name in criteria)
     measurement.accuracy, measurement.not_finite = (
         survey.scores and survey.scores.values[0],
         survey.not_finite,

@@ -1,5 +1,6 @@
 """From what `--profile` says to criteria that are ready to use."""
 
+import contextlib
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ from jaxcov.runs.inputs import Inputs
 
 _TRAINING = "train"
 _SPARE_VALUES = 2**26  # that a saved profile keeps unasked, for surprise adequacy
+_NAMED_FEATURES = 10_000  # whose names a profile keeps
 
 
 @dataclass(frozen=True)
@@ -55,15 +57,21 @@ def fitted(criteria: Mapping[str, Criterion], profile: Profile | None) -> dict[s
     return result
 
 
-def _origin(model: Model, subject: Subject, domain: Domain) -> dict[str, Any]:
-    layers = repr([(node.name, node.activation) for node in model.graph.nodes if not node.inner])
+def _checksum(model: Model) -> int:
+    layers = [(n.name, type(n.op).__name__, n.activation) for n in model.graph.nodes if not n.inner]
+    return zlib.crc32(repr(layers).encode(), model.checksum())
+
+
+def _origin(model: Model, subject: Subject, domain: Domain, data: Dataset) -> dict[str, Any]:
     scaling = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in vars(model.preprocessing).items()
     }
     return {
         "model": model.name,
-        "checksum": zlib.crc32(layers.encode(), model.checksum()),
+        "checksum": _checksum(model),
+        "shape": list(model.graph.source_shape),
+        "features": list(data.features) if data.features and len(data.features) <= _NAMED_FEATURES else None,
         "preprocessing": scaling | {"divide": subject.divide},
         "eight_bit": domain.eight_bit,
         "span": domain.span / subject.divide if domain.kind == IMAGE else None,
@@ -75,6 +83,13 @@ def _check_alike(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         raise InputError(
             f"the profile was made for another model, {then['model']}, or for other weights; "
             "give --profile the training data to make a new one"
+        )
+    theirs, ours = then.get("features") or [], now["features"] or []
+    if theirs != ours and sorted(theirs) == sorted(ours):
+        place = next(i for i, name in enumerate(theirs) if name != ours[i])
+        raise InputError(
+            f"the profile was made with {theirs[place]!r} where the data has {ours[place]!r}; "
+            "put the columns in one order"
         )
     for name, value in then["preprocessing"].items():
         # Grey levels and their copies in [0, 1] rightly differ in `divide`.
@@ -127,6 +142,8 @@ def open_profile(
         _, rows = load_paired(
             inputs.models, given, None, {}, {**settings, **reading}, training=True, lenient=True
         )
+        if data.features and rows.features and (rows.sparse or rows.shape == (len(data.features),)):
+            rows = rows.with_features(data.features)
     except InputError as error:
         raise InputError(f"--profile: {error}") from None
     if split and rows.options.split != split:
@@ -151,8 +168,12 @@ def make_profile(
     if source is None:
         return None
     model, subject = inputs.models[index], inputs.subjects[index]
-    origin = _origin(model, subject, inputs.inferred.domain)
+    origin = _origin(model, subject, inputs.inferred.domain, inputs.data)
     if isinstance(source, Profile):
+        if source.origin["checksum"] != origin["checksum"] and (shape := source.origin.get("shape")):
+            # An importer may fold a size into the weights, as with an embedding of positions.
+            with contextlib.suppress(InputError):
+                origin["checksum"] = _checksum(model.sized(tuple(shape)))
         _check_alike(source.origin, origin)
         return source
     data, sized = source.data, model.sized(source.data.shape)
@@ -162,7 +183,7 @@ def make_profile(
         own = bind(sized, domain, subject.task).replace(layers=subject.layers)
     except InputError as error:
         raise InputError(f"--profile: {error}") from None
-    _check_alike(made := _origin(model, own, domain), origin)
+    _check_alike(made := _origin(model, own, domain, data), origin)
     kept, widths = [layer for c in criteria for layer in c.profiled_layers], dict(subject.widths)
     if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:
         kept.append(subject.last_hidden)

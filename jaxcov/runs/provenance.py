@@ -27,13 +27,23 @@ from jaxcov.runs.profiling import ProfileOptions, Source, Training
 _DATA, _TRAINING, _PROFILE = "inputs/data.npz", "inputs/training.npz", "inputs/profile.npz"
 
 
+def _same_size(a: Dataset, b: Dataset) -> bool:
+    """Wherever their channels stand."""
+    return sorted(n for n in a.shape if n > 1) == sorted(n for n in b.shape if n > 1)
+
+
 def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[dict[str, Any]]:
     for index, (model, subject) in enumerate(zip(inputs.models, inputs.subjects, strict=True)):
         (source, digest, described, loaded), checksum = model.source or (None,) * 4, model.checksum()
+        # A saved model has one size, and so could not read a profile of another.
+        resized = (
+            isinstance(profile, Training) and model.blueprint and not _same_size(profile.data, inputs.data)
+        )
+        savable = not resized and can_be_saved(model)
         # Where it can be, a model made by code is saved too, so that a replay need not run that code.
-        if loaded != checksum or (source and is_factory(source) and can_be_saved(model)):
+        if loaded != checksum or (source and is_factory(source) and savable):
             source = digest = described = None
-        if source is None and folder and can_be_saved(model):
+        if source is None and folder and savable:
             source = f"inputs/model{index}.safetensors"
             save_model(model, folder / source)
             digest = sha256(folder / source)
