@@ -8,6 +8,7 @@ import pytest
 import jaxcov
 from experiments.assets import LENETS, PDF, PDF_MODELS
 from jaxcov.devices.compiling import kernel, on_device
+from jaxcov.devices.lanes import joined
 from jaxcov.runs.plan import make_plan
 from jaxcov.runs.survey import Survey
 from jaxcov.search.constraints import Light
@@ -126,7 +127,7 @@ def test_deephunter_coverage(assets, reference, mnist, rows):
     others |= {n.replace("_graded", ""): case["neurons_touched"] for n, case in cases.items() if "knc_" in n}
     survey = Survey(model, mnist[0][:rows], None, [*cases, *others], {"profile": profile})
     meter = survey.start()
-    (seen,) = meter.observed(survey.readings())
+    seen = joined(list(meter.observed(survey.readings())))
 
     def close(count):
         return pytest.approx(count, rel=0.001, abs=2)
