@@ -37,8 +37,8 @@ def number(wanted: str, allowed: Callable[[float], bool]) -> Kind:
     return Kind(wanted, lambda value: _require(allowed(float(value)), float(value)))
 
 
-def _parts(value: Any) -> list[Any]:
-    parts = re.split("[,x×:]", value) if isinstance(value, str) else value
+def _parts(value: Any, separators: str = "[,x×:]") -> list[Any]:
+    parts = re.split(separators, value) if isinstance(value, str) else value
     return list(parts) if isinstance(parts, Iterable) else [parts]
 
 
@@ -51,6 +51,16 @@ def pair(kind: Kind, *, repeat: bool = False) -> Kind:
         return _require(len(parts) == 2, tuple(map(kind.parse, parts)))
 
     return Kind(f"{'one or ' * repeat}two values A,B, each {kind.wanted}", parse)
+
+
+def several(kind: Kind) -> Kind:
+    """Typed as A,B,C. Each counts once."""
+
+    def parse(value: Any) -> tuple[Any, ...]:
+        parts = (part.strip() if isinstance(part, str) else part for part in _parts(value, ","))
+        return _require(bool(values := tuple(dict.fromkeys(map(kind.parse, parts)))), values)
+
+    return Kind(f"one or more values A,B, each {kind.wanted}", parse)
 
 
 _LARGEST = 1e15  # leaves a product of settings room in float32

@@ -46,7 +46,7 @@ class Terminal:
         self.console.print(table)
 
     @contextlib.contextmanager
-    def progress(self, unit: str, total: int) -> Iterator[Callable[[int, str], None]]:
+    def progress(self, unit: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
         """Yields `update(done, note)`. The bar shows on a terminal alone, and is gone afterwards."""
         if self.quiet or not self.console.is_terminal:
             yield lambda done, note: None

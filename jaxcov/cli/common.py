@@ -39,8 +39,12 @@ class Flags:
 
     def options(self, *groups: type[Options]) -> None:
         for field in (field for group in groups for field in dataclasses.fields(group)):
+            if field.name in self.values:  # methods share some
+                continue
             kind, help = field.metadata["kind"], field.metadata["help"]
-            help += f" By default {field.default}." * (field.default is not None)
+            help += f" By default {str(field.default).strip('(,)')}." * (
+                field.default is not None and kind is not SWITCH
+            )
             define: Any = {SWITCH: flags.DEFINE_boolean, TEXTS: flags.DEFINE_multi_string}.get(
                 kind, flags.DEFINE_string
             )

@@ -20,7 +20,7 @@ def run(flags: Flags, folder: str) -> int:
         Terminal(),
     )
     faults = {
-        "on which the models agree": result.not_failing,
+        "no longer failing": result.not_failing,
         "outside the constraint": result.breaking_constraint,
     }
     for fault, rows in faults.items():

@@ -54,6 +54,9 @@ class BitCriterion(Criterion):
         return Coverage(name, int(counts.sum()), self.size, scores)
 
     @abc.abstractmethod
+    def hits(self, seen: Any) -> Hits: ...
+
+    @abc.abstractmethod
     def matrix(self, seen: Any) -> csr_array:
         """On the host, the bits that each observed row sets."""
 
@@ -68,6 +71,9 @@ class DenseBits(BitCriterion):
         new = seen & ~state[None] & counts[:, None]
         first = new & (jnp.arange(len(new))[:, None] == new.argmax(axis=0)[None])
         return state | new.any(axis=0), first.any(axis=1)
+
+    def hits(self, seen: Bool[Array, "b bits"]) -> Hits:
+        return jnp.where(seen, jnp.arange(self.size, dtype=jnp.int32)[None], self.size)
 
     def matrix(self, seen: Bool[np.ndarray, "b bits"]) -> csr_array:
         return csr_array(seen)
@@ -93,7 +99,10 @@ class SparseBits(BitCriterion):
         first = owner.at[hits].get(mode="fill", fill_value=-1, **where) == rows
         return state.at[hits].set(True, mode="drop", **where), first.any(axis=1)
 
+    def hits(self, seen: Any) -> Hits:
+        return seen
+
     def matrix(self, seen: Any) -> csr_array:
-        real = seen < self.size
+        real = (seen := self.hits(seen)) < self.size
         ends = np.r_[0, real.sum(axis=1).cumsum()].astype(np.int32)
         return csr_array((np.ones(ends[-1], bool), seen[real], ends), (len(seen), self.size))

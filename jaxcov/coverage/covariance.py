@@ -112,6 +112,10 @@ class RisingNeuralCoverage(NeuralCoverage):
             ]
             return kept, jnp.array(rises).any()
 
-        batches = seen.reshape(-1, self.batch, self.neurons), counts.reshape(-1, self.batch)
+        rows = (
+            jnp.pad(seen, ((0, -len(seen) % self.batch), (0, 0))),
+            jnp.pad(counts, (0, -len(seen) % self.batch)),
+        )
+        batches = rows[0].reshape(-1, self.batch, self.neurons), rows[1].reshape(-1, self.batch)
         state, rose = lax.scan(offer, state, batches)
-        return state, counts & rose.repeat(self.batch)
+        return state, counts & rose.repeat(self.batch)[: len(counts)]

@@ -76,7 +76,7 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
 
     @property
     def group(self) -> int:
-        """It must be updated with a multiple of this many rows."""
+        """It takes rows in groups of this many, counted from the first of each update."""
         return 1
 
     def bound(self, subject: Subject) -> Self:

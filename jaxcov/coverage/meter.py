@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 
 from jaxcov.coverage.criterion import Coverage, Criterion, Flags, State
 from jaxcov.coverage.reading import FINITE, Reading, regrouped
@@ -20,8 +21,16 @@ def _observe(criteria: list[Criterion], reading: Reading) -> list[Any]:
     return [criterion.observe(reading) for criterion in criteria]
 
 
-def _update(criteria: list[Criterion], states: list[State], seen: list[Any], counts: Flags) -> list[State]:
-    return [c.update(state, own, counts)[0] for c, state, own in zip(criteria, states, seen, strict=True)]
+def _guided(
+    criteria: list[Criterion], states: list[State], seen: list[Any], counts: Flags
+) -> tuple[list[State], Flags]:
+    updates = [c.update(state, own, counts) for c, state, own in zip(criteria, states, seen, strict=True)]
+    return [state for state, _ in updates], updates[0][1]
+
+
+def _unguided(*arguments: Any) -> tuple[list[State], Flags]:
+    """Spares the work of finding out which rows were new."""
+    return _guided(*arguments)[0], jnp.zeros_like(arguments[-1])
 
 
 class Meter:
@@ -30,7 +39,8 @@ class Meter:
     A row counts if its reading is `FINITE`.
     """
 
-    def __init__(self, criteria: Mapping[str, Criterion]) -> None:
+    def __init__(self, criteria: Mapping[str, Criterion], *, guiding: bool = False) -> None:
+        self._update = kernel(_guided if guiding else _unguided, donate=(1,))
         self.names, self.criteria = list(criteria), on_device(list(criteria.values()))
         self.states = on_device([criterion.init() for criterion in criteria.values()])
         self.parts = {FINITE, *(part for criterion in self.criteria for part in criterion.needs)}
@@ -45,11 +55,9 @@ class Meter:
             for name in self.parts
         }
         observing = kernel(_observe).lower(self.criteria, blank).compile()
-        kernel(_update, donate=(1,)).lower(
-            self.criteria, self.states, observing.out_info, blank[FINITE]
-        ).compile()
+        self._update.lower(self.criteria, self.states, observing.out_info, blank[FINITE]).compile()
 
-    def _feed(self, readings: Iterable[Reading]) -> Iterator[tuple[list[Any], np.ndarray]]:
+    def _feed(self, readings: Iterable[Reading]) -> Iterator[tuple[list[Any], np.ndarray, Flags]]:
         def observe(group: Reading) -> tuple[list[Any], np.ndarray]:
             seen = kernel(_observe)(self.criteria, padded(group, self.size))
             return jax.block_until_ready(seen), group[FINITE]
@@ -60,22 +68,23 @@ class Meter:
                 criterion.reserve(state, self.size)
                 for criterion, state in zip(self.criteria, self.states, strict=True)
             ]
-            self.states = kernel(_update, donate=(1,))(self.criteria, states, seen, padded(counts, self.size))
-            yield seen, counts
+            self.states, new = self._update(self.criteria, states, seen, padded(counts, self.size))
+            yield seen, counts, new
 
-    def add(self, readings: Iterable[Reading]) -> None:
-        for _ in self._feed(readings):
-            pass
+    def add(self, readings: Iterable[Reading]) -> Bool[np.ndarray, " rows"]:
+        """If it is `guiding`, tells which rows were new to the first criterion."""
+        flags = [(new, len(counts)) for _, counts, new in self._feed(readings)]
+        return np.concatenate([np.zeros(0, bool), *(np.asarray(new)[:rows] for new, rows in flags)])
 
     def observed(self, readings: Iterable[Reading]) -> Iterator[list[Any]]:
         """Adds the readings, and yields what each criterion observed of each group, on the host."""
-        for seen, counts in self._feed(readings):
+        for seen, counts, _ in self._feed(readings):
             yield rows_of(jax.device_get(seen), slice(len(counts)))
 
-    def touched(self) -> Bool[np.ndarray, " n"]:
-        """The neurons that have any bit of the first criterion set."""
+    def hits(self) -> Int[np.ndarray, " n"]:
+        """For each neuron, under the first criterion. It is 0 for one that is not covered."""
         first: Any = self.criteria[0]
-        return first.per_neuron(self.states[0]) > 0
+        return first.per_neuron(self.states[0])
 
     def results(self) -> list[Coverage]:
         each = zip(self.criteria, self.states, self.names, strict=True)

@@ -33,14 +33,16 @@ class Probe(struct.PyTreeNode):
 
     parts: frozenset[str] = struct.field(pytree_node=False)
 
+    @property
+    def reductions(self) -> tuple[Any, ...]:
+        return jnp.sum, *(jnp.min, jnp.max) * (SCALED in self.parts)
+
     def __call__(self, trace: Trace) -> Reading:
         return {name: _PARTS[name](trace) for name in sorted(self.parts)}
 
 
 def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
-    return probe(
-        subject(x.astype(jnp.float32), reductions=(jnp.sum, *(jnp.min, jnp.max) * (SCALED in probe.parts)))
-    )
+    return probe(subject(x.astype(jnp.float32), reductions=probe.reductions))
 
 
 class Reader:

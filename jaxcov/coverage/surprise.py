@@ -142,8 +142,8 @@ class Surprise(SparseBits):
         extremes = jnp.minimum(state.least, other.least), jnp.maximum(state.most, other.most)
         return Tally(state.table | other.table, state.outside + other.outside, *extremes)
 
-    def matrix(self, seen: Surprises) -> Any:
-        return super().matrix(seen.bucket)
+    def hits(self, seen: Surprises) -> Any:
+        return seen.bucket
 
     def value(self, state: Tally, name: str = "") -> Coverage:
         table, outside, least, most = map(np.asarray, state)

@@ -24,6 +24,11 @@ def _static(default: Any) -> Any:
     return struct.field(pytree_node=False, default=default)
 
 
+def _typed(values: np.ndarray, like: Rows) -> Rows:
+    rounds = values.dtype.kind == "f" != like.dtype.kind
+    return (values.round() if rounds else values).astype(like.dtype, copy=False)
+
+
 class Domain(struct.PyTreeNode):
     """Kernels see an input as one flat row of float32, in the order of `shape`, less `origin`.
 
@@ -79,10 +84,12 @@ class Domain(struct.PyTreeNode):
         """`apply` in float64, giving rows of the data's own type and layout."""
         before = self.arranged(seed)
         after = self.apply(before.astype(float), change)
-        after = (after if seed.dtype.kind == "f" else after.round()).astype(seed.dtype)
-        after = np.where(self.snap(change) == 0, before, after)
-        after = after.reshape(len(seed), *self.shape)
-        return np.moveaxis(after, -1, 1) if self.channels_first else after.reshape(seed.shape)
+        return self.restored(np.where(self.snap(change) == 0, before, _typed(after, seed)), seed)
+
+    def restored(self, values: Shaped[np.ndarray, "b values"], like: Rows) -> Rows:
+        """Undoes `arranged`, giving the type and layout of the rows `like`."""
+        x = _typed(values, like).reshape(len(values), *self.shape)
+        return np.moveaxis(x, -1, 1) if self.channels_first else x.reshape(len(x), *like.shape[1:])
 
     def difference(self, seed: Rows, x: Rows) -> Float[np.ndarray, "b values"]:
         """x − seed in the data's units and the kernels' order."""

@@ -5,22 +5,20 @@ docs/deepxplore.md lists where this departs from the paper and from its program,
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxcov.data.domain import BINARY, IMAGE, TABLE, Domain
 from jaxcov.errors import InputError, choose
-from jaxcov.models.subject import CLASSES, Subject
+from jaxcov.methods.common import Context, GradientSettings, usual_linf
+from jaxcov.models.subject import CLASSES
 from jaxcov.options import (
-    LIMIT,
     NAME,
     NOT_NEGATIVE,
     POSITIVE,
     SHARE,
     SWITCH,
-    TEXTS,
-    Options,
     option,
     pair,
     whole,
@@ -32,15 +30,12 @@ from jaxcov.search.step import Search
 
 
 @dataclass(frozen=True)
-class Settings(Options):
+class Settings(GradientSettings):
     constraint: str | None = option(
         NAME,
         None,
         "light, occl or blackout for images; tabular; binary. By default occl, or what the data is.",
     )
-    step: float | None = option(POSITIVE, None, "Step size in the data's units, such as grey levels.")
-    steps: int = option(whole(1, 10**6), 50, "The most steps for one seed.")
-    linf: float | None = option(LIMIT, None, "The largest change of any one value, in the units of --step.")
     target: int | None = option(
         whole(0), None, "The model to lead astray, from 0. By default drawn for each seed."
     )
@@ -53,9 +48,6 @@ class Settings(Options):
         "Weight of the neurons' term: 0.1, or 0.5 for binary features. 0 searches unguided.",
     )
     threshold: float | None = option(SHARE, None, "Short for --criterion=nc:t=THRESHOLD. By default 0.")
-    criterion: tuple[str, ...] | None = option(
-        TEXTS, None, "Repeatable; the first guides the search. See below."
-    )
     patch_size: tuple[int, int] | None = option(
         pair(whole(1), repeat=True), None, "HEIGHT,WIDTH for occl and blackout."
     )
@@ -63,9 +55,6 @@ class Settings(Options):
         pair(whole(0)), None, "Top left ROW,COLUMN for occl. By default 0,0."
     )
     gain: float | None = option(POSITIVE, None, "Multiplies the step of light. By default 1.")
-    max_gap: float | None = option(
-        NOT_NEGATIVE, None, "Regression outputs may lie this far apart. By default 0.2."
-    )
     sign_change: bool | None = option(
         SWITCH,
         None,
@@ -135,26 +124,20 @@ def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
     defaults: dict[str, Any] = {
         "constraint": name,
         "criterion": criterion,
+        "steps": 50,
         "lambda1": 1.0,
         "lambda2": 0.1,
     } | recipe.defaults(domain, given)
     defaults |= {} if task == CLASSES else {"max_gap": 0.2, "sign_change": True}
-    if domain.kind == IMAGE and domain.integer:
-        if (given.linf or 1) < 1:
-            raise InputError(
-                f"--linf={given.linf:g} allows no change to whole numbers; it counts in grey levels"
-            )
-        defaults["linf"] = max(defaults["linf"], 1)
-    used = {
-        setting: value
-        for setting, value in given.given().items()
-        if setting in (*defaults, "steps", "target")
-    }
+    if "linf" in defaults:
+        defaults["linf"] = usual_linf(domain, given, defaults["linf"])
+    used = {setting: value for setting, value in given.given().items() if setting in (*defaults, "target")}
     return Settings(**(defaults | used))
 
 
-def compose(subjects: Sequence[Subject], domain: Domain, given: Settings) -> tuple[Search, Settings]:
+def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     """The search, and the settings in force."""
+    subjects, domain = context.subjects, context.domain
     if len(subjects) < 2:
         raise InputError("deepxplore compares models with each other; give --model two or more times")
     if given.target is not None and given.target >= len(subjects):

@@ -39,7 +39,7 @@ def clean_scores(
         return Scores(
             "accuracy", (answers == class_labels(inputs.data)[rows, None]).mean(axis=0).tolist(), len(rows)
         )
-    outputs = answers.reshape(len(rows), len(inputs.models), -1).astype(float)
+    outputs = answers.reshape(len(rows), answers.shape[1], -1).astype(float)
     errors = outputs - target_values(inputs.data)[rows, None]
     return Scores("rmse", np.sqrt(np.square(errors).mean(axis=(0, 2))).tolist(), len(rows))
 
@@ -50,7 +50,7 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
     chance = 1 / inputs.subjects[0].classes
     if least is None:
         least = chance + 0.1 * (1 - chance) if scores.rows >= _LEAST_ROWS else 0
-    for name, accuracy in zip(inputs.names, scores.values, strict=True):
+    for name, accuracy in zip(inputs.names, scores.values[: len(inputs.models)], strict=False):
         if accuracy < least:
             raise InputError(
                 f"{name} gets {accuracy:.1%} of the rows right, below {least:.1%} (chance is {chance:.1%}). "

@@ -18,10 +18,12 @@ from jaxcov.files import PathLike, as_path, reading, writing
 FORMAT = 1
 SUMMARY, FLAGS, FINDINGS, SHEET = "summary.json", "flags.txt", "findings", "findings.png"
 
+LINEAGE, CORPUS, PROGRESS = "lineage", "corpus.npz", "progress.png"
+
 Part = dict[str, np.ndarray]  # columns with one row for each finding
 
 _REQUIRED = {"method": str, "findings": int, "settings": dict, "models": list, "data": dict, "stopped": str}
-_COLUMNS = ("x", "seed_row", "got")
+_COLUMNS = ("x", "seed_row", "expected", "got")
 
 
 def check_free(path: Path) -> None:
@@ -88,10 +90,10 @@ def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _read_part(path: Path) -> Part:
+def _read_part(path: Path, columns: Sequence[str] = _COLUMNS) -> Part:
     with reading(path, "a part of a run's findings"), open_npz(path) as archive:
         part = dict(archive)
-        if len({len(part[name]) for name in (*_COLUMNS, *part)}) > 1:
+        if len({len(part[name]) for name in (*columns, *part)}) > 1:
             raise InputError("its arrays differ in length")
         return part
 
@@ -99,8 +101,14 @@ def _read_part(path: Path) -> Part:
 class Run:
     """A run's `summary`, and its `findings` as columns. `path` is None for a run that was not saved."""
 
-    def __init__(self, summary: dict[str, Any], path: Path | None, parts: Sequence[Part] = ()) -> None:
-        self.summary, self.path, self._parts = summary, path, parts
+    def __init__(
+        self,
+        summary: dict[str, Any],
+        path: Path | None,
+        parts: Sequence[Part] = (),
+        lineage: Sequence[Part] = (),
+    ) -> None:
+        self.summary, self.path, self._parts, self._lineage = summary, path, parts, lineage
 
     def __repr__(self) -> str:
         return (
@@ -128,6 +136,28 @@ class Run:
     def findings(self) -> Part:
         parts = list(self.parts())
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
+
+    @cached_property
+    def _ancestors(self) -> dict[int, tuple[int, str]]:
+        columns, files = (
+            ("entry", "parent", "mutation"),
+            (self.path / LINEAGE).glob("[!.]*.npz") if self.path else (),
+        )
+        parts = [*self._lineage, *(_read_part(file, columns) for file in files)]
+        rows = (row for part in parts for row in zip(*(part[name].tolist() for name in columns), strict=True))
+        return {entry: (parent, mutation) for entry, parent, mutation in rows if parent < entry}
+
+    def mutations(self, finding: int) -> list[str]:
+        """Those that led a fuzzer from the seed to this finding, in order."""
+        if "parent" not in self.findings:
+            raise InputError(f"{self.summary['method']} makes no mutations")
+        entry, trail = int(self.findings["parent"][finding]), [str(self.findings["mutation"][finding])]
+        while entry >= self.summary["seeds"] - self.summary["already_failing"]:
+            if entry not in self._ancestors:
+                raise InputError(f"the run's {LINEAGE} lacks entry {entry}")
+            entry, mutation = self._ancestors[entry]
+            trail.append(mutation)
+        return trail[::-1]
 
 
 def load_run(path: PathLike) -> Run:

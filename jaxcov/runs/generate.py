@@ -10,17 +10,18 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from jaxcov.coverage.meter import Meter
 from jaxcov.data.loading import Data
+from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path
 from jaxcov.models.loading import Spec
 from jaxcov.runs import messages
 from jaxcov.runs.accuracy import clean_scores, evenly_spaced, require_skill
-from jaxcov.runs.folder import Run, check_free
+from jaxcov.runs.engines import make_engine, meter_for
+from jaxcov.runs.folder import CORPUS, Run, check_free, write_arrays
 from jaxcov.runs.plan import make_plan
 from jaxcov.runs.profiling import fitted, make_profile, open_profile
 from jaxcov.runs.recorder import Recorder
-from jaxcov.search.gradient import GradientEngine
+from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.terminal import Terminal, counted
 
 _CHECKED_ROWS = 1000
@@ -66,27 +67,25 @@ def generate(
     path = None if out is None else as_path(out)
     if path:
         check_free(path)
-    plan = make_plan(method, models, data, labels, settings)
+    plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
+    if plan.settings.get("save_corpus") and not path:
+        raise InputError("save_corpus needs an `out` folder")
     source = open_profile(profile, plan, plan.criteria[0], settings)
-    messages.opening(terminal, plan)
+    messages.opening(terminal, plan, source)
     meters = [
-        Meter(fitted(criteria, make_profile(source, plan, index, list(criteria.values()))))
+        meter_for(plan.search, fitted(criteria, make_profile(source, plan, index, list(criteria.values()))))
         for index, criteria in enumerate(plan.criteria)
     ]
     options, loaded = plan.options, time.perf_counter()
-    engine = GradientEngine(plan.search, meters, plan.data, options.seed, plan.settings["round_size"])
+    engine = make_engine(plan.search, meters, plan.data, options.seed, plan.settings["round_size"])
     seconds = {"load": loaded - started, "compile": time.perf_counter() - loaded}
     rows = evenly_spaced(len(plan.data), _CHECKED_ROWS)
-    scores = (
-        None
-        if plan.data.y is None
-        else clean_scores(plan, rows, engine.judge(plan.data.take(rows), 0).answers)
-    )
+    scores = None if plan.data.y is None else clean_scores(plan, rows, engine.answers(rows))
     messages.models(terminal, plan, scores)
     require_skill(plan, scores, options.min_accuracy)
 
     with _deferred_interrupt() as interrupted:
-        recorder, searching = Recorder(plan, path, meters, source, scores), time.perf_counter()
+        recorder, searching = Recorder(plan, path, meters, engine.counts, source, scores), time.perf_counter()
         deadline, budget = searching + (options.seconds or math.inf), options.evaluations or math.inf
 
         def times(now: float) -> dict[str, float]:
@@ -97,18 +96,23 @@ def generate(
             return interrupted.is_set() or time.perf_counter() > deadline
 
         recorder.save("running", times(searching))
-        with terminal.progress("seeds", len(plan.data)) as show:
+        fuzzing = isinstance(engine, FuzzEngine)
+        with terminal.progress(
+            *(("mutants", options.evaluations) if fuzzing else ("seeds", len(plan.data)))
+        ) as show:
             for result in engine.run(budget, should_stop):
-                recorder.add(result)
+                recorder.add(result, time.perf_counter() - searching)
                 recorder.save("running", times(time.perf_counter()))
-        ended, counts = time.perf_counter(), recorder.counts
-        recorder.draw()
-        if counts["seeds"] == len(plan.data) and not counts["cut_short"]:
+        ended = time.perf_counter()
+        if engine.exhausted:
             stopped = "finished"
         elif interrupted.is_set():
             stopped = "interrupted"
         else:
-            stopped = "evaluations" if counts["evaluations"] >= budget else "seconds"
+            stopped = "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
+        if isinstance(engine, FuzzEngine) and path and plan.settings["save_corpus"]:
+            write_arrays(path / CORPUS, engine.corpus())
+        recorder.draw(recorder.save(stopped, times(ended)).summary)
         run = recorder.save(stopped, times(ended))
     messages.closing(terminal, plan, run.summary, path)
     return run

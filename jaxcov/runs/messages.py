@@ -24,6 +24,12 @@ _SEARCH_SETTINGS = (
     "patch_corner",
     "max_gap",
     "sign_change",
+    "neuron_choice",
+    "scheduler",
+    "alpha",
+    "beta",
+    "oracle",
+    "evaluations",
 )
 _ENDINGS = {
     "interrupted": "Interrupted. What was found so far is kept.",
@@ -71,13 +77,17 @@ def _untrained(terminal: Terminal, inputs: Inputs) -> None:
             terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")
 
 
-def surveying(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
-    (subject,) = inputs.subjects
-    terminal.say(f"Data: {_rows(inputs.data)}; {inputs.inferred.description}")
+def _profile(terminal: Terminal, profile: Source) -> None:
     if isinstance(profile, Training):
         terminal.say(f"Profile: {_rows(profile.data)}")
     elif profile:
         terminal.say(f"Profile: made from {counted(profile.rows, 'row')}")
+
+
+def surveying(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
+    (subject,) = inputs.subjects
+    terminal.say(f"Data: {_rows(inputs.data)}; {inputs.inferred.description}")
+    _profile(terminal, profile)
     size = f"{counted(subject.neurons, 'neuron')} in {counted(len(subject.layers), 'layer')}"
     terminal.say(f"Model: {inputs.names[0]}, with {size}; it sees {_scaling(inputs, 0)}")
     _untrained(terminal, inputs)
@@ -103,8 +113,9 @@ def coverage(terminal: Terminal, layers: Sequence[str], results: Sequence[Covera
             terminal.say(f"{result.criterion}: {result.note}")
 
 
-def opening(terminal: Terminal, plan: Plan) -> None:
+def opening(terminal: Terminal, plan: Plan, profile: Source) -> None:
     terminal.say(f"Seeds: {_rows(plan.data)}")
+    _profile(terminal, profile)
     terminal.say(f"Domain: {plan.inferred.description}; task: {plan.task}")
     terminal.say(f"Search: {plan.method} {_tried(plan)}")
     if plan.unused:
@@ -117,7 +128,8 @@ def opening(terminal: Terminal, plan: Plan) -> None:
 def models(terminal: Terminal, plan: Plan, scores: Scores | None) -> None:
     header = ["model", "input", "neurons"]
     rows: list[list[object]] = [
-        [name, _scaling(plan, i), plan.subjects[i].neurons] for i, name in enumerate(plan.names)
+        [name, _scaling(plan, i), plan.subjects[i].neurons] if i < len(plan.models) else [name, "", ""]
+        for i, name in enumerate(plan.names)
     ]
     if scores:
         header.append(f"clean {scores.measure} ({counted(scores.rows, 'seed')})")
@@ -134,13 +146,13 @@ def _nothing_found(plan: Plan, summary: dict[str, Any]) -> str:
     seeds, evaluations = counted(summary["seeds"], "seed"), counted(summary["evaluations"], "evaluation")
     tried = f"Nothing found. Tried {seeds} in {evaluations}, with {_tried(plan)}."
     if summary["seeds"] and summary["already_failing"] == summary["seeds"]:
-        return f"{tried}\nOn every seed the models disagree or give NaN already: check their preprocessing."
+        return f"{tried}\nEvery seed fails already: check the preprocessing."
     ideas = [
         "more seeds",
-        "more --steps",
+        "more --steps" if "steps" in plan.settings else "more --evaluations",
         *(
             f"a larger --{name}"
-            for name in ("step", "linf", "patch_size")
+            for name in ("step", "linf", "patch_size", "beta")
             if plan.settings.get(name) not in (None, float("inf"))
         ),
     ]
@@ -154,15 +166,18 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
     always = {"seeds": "seeds", "already_failing": "failing before any change", "findings": "findings"}
     if_any = {
         "not_finite": "  with a NaN or infinite output",
+        "failing_seeds": "  seeds that they come from",
         "distinct_faults": "  distinct (expected, got) pairs",
         "out_of_steps": "out of steps",
         "stalled": "stalled",
         "unconfirmed": "too close to call",
         "cut_short": "cut short",
+        "duplicates": "found again",
+        "queued": "queued",
         "evaluations": "evaluations",
     }
     rows = [
-        (label, summary[key]) for key, label in (always | if_any).items() if key in always or summary[key]
+        (label, summary[key]) for key, label in (always | if_any).items() if key in always or summary.get(key)
     ]
     seconds = summary["seconds"]
     terminal.table(

@@ -98,6 +98,12 @@ class Training(NamedTuple):
 Source = Profile | Training | None
 
 
+def has_training(data: Dataset, settings: Mapping[str, Any]) -> bool:
+    """Whether the data's own source stands in for `--profile`."""
+    narrowed = ProfileOptions.among(settings).given()
+    return bool(data.source and (narrowed or data.options.split not in (None, _TRAINING)))
+
+
 def open_profile(
     given: Any,
     inputs: Inputs,
@@ -118,7 +124,7 @@ def open_profile(
         return None
     data, split = inputs.data, options.profile_split
     if given is None:
-        if not data.source or not (options.given() or data.options.split not in (None, _TRAINING)):
+        if not has_training(data, settings):
             what = f"--criterion={needy[0]}" if needy else "--save_profile"
             raise InputError(f"{what} needs --profile: the model's training data, or a saved profile")
         given, split = data.source, split or (data.options.split and _TRAINING)

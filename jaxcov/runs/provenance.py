@@ -96,7 +96,7 @@ def record(
     settings |= _profile(profile, folder) | own
     models = list(_models(inputs, profile, folder))
     if scores:
-        for model, score in zip(models, scores.values, strict=True):
+        for model, score in zip(models, scores.values, strict=False):
             model[scores.measure] = score if math.isfinite(score) else None
     return {
         "method": method,

@@ -3,65 +3,105 @@
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from jaxcov.coverage.meter import Meter
 from jaxcov.devices.lanes import joined, rows_of
+from jaxcov.methods.registry import METHODS
 from jaxcov.models.subject import CLASSES
 from jaxcov.runs import folder, provenance
 from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.profiling import Source
+from jaxcov.runs.progress import write_progress
 from jaxcov.runs.sheet import MOST_FINDINGS, write_sheet
-from jaxcov.search.settlement import COUNTS, DISAGREEMENT, Round
+from jaxcov.search.settlement import NOT_FINITE, Round
+
+_MOST_POINTS = 256  # of the timeline
 
 
 class Recorder:
     """With no `path`, it holds the findings in memory."""
 
     def __init__(
-        self, plan: Plan, path: Path | None, meters: Sequence[Meter], profile: Source, scores: Scores | None
+        self,
+        plan: Plan,
+        path: Path | None,
+        meters: Sequence[Meter],
+        counts: Sequence[str],
+        profile: Source,
+        scores: Scores | None,
     ) -> None:
         self.plan, self.path, self.meters = plan, path, meters
-        self.counts: Counter[str] = Counter()
+        self.counts = Counter(dict.fromkeys(counts, 0))
         self.faults: set[tuple[int, int]] = set()
+        self.failing = np.zeros(len(plan.data), bool)  # by seed
         self.parts: list[folder.Part] = []
+        self.lineage: list[folder.Part] = []
         self.shown: list[folder.Part] = []
+        self.timeline: list[dict[str, Any]] = []
         if path:
             folder.claim(path)
         self.fixed = provenance.record(plan.method, plan, {}, profile, scores, path)
         if path:
             folder.write_text(path / folder.FLAGS, provenance.flag_file(self.fixed, path))
 
-    def add(self, result: Round) -> None:
+    def _store(self, result: Round) -> None:
         findings, before = result.findings, self.counts["findings"]
         if not self.path:
             self.parts.append(findings)
+            self.lineage += [result.lineage] if result.lineage else []
         elif len(findings["x"]) or not before:  # an empty first part shows the columns until one is found
+            if result.lineage:  # first, so that no finding is ever without its ancestors
+                folder.write_arrays(self.path / folder.LINEAGE / f"{before:09d}.npz", result.lineage)
             folder.write_arrays(self.path / folder.FINDINGS / f"{before:09d}.npz", findings)
-            if before < MOST_FINDINGS and len(findings["x"]):
-                self.shown.append(rows_of(findings, np.arange(min(len(findings["x"]), MOST_FINDINGS))))
+
+    def add(self, result: Round, seconds: float) -> None:
+        self._store(result)
+        findings, seeds = result.findings, result.findings["seed_row"] - self.plan.data.first_row
+        if self.path and np.count_nonzero(self.failing) < MOST_FINDINGS and len(seeds):
+            first = np.sort(np.unique(seeds, return_index=True)[1])  # the picture shows each seed once
+            self.shown.append(rows_of(findings, first[~self.failing[seeds[first]]][:MOST_FINDINGS]))
+        self.failing[seeds] = True
         if self.plan.task == CLASSES:
-            expected, got = rows_of((findings["expected"], findings["got"]), findings["kind"] == DISAGREEMENT)
-            self.faults |= {
-                (e, g) for e, row in zip(expected.tolist(), got.tolist(), strict=True) for g in row if g != e
-            }
+            expected, got = rows_of(
+                (findings["expected"][:, None], findings["got"]), findings["kind"] != NOT_FINITE
+            )
+            differs = got != expected
+            self.faults |= set(
+                zip(
+                    np.broadcast_to(expected, got.shape)[differs].tolist(), got[differs].tolist(), strict=True
+                )
+            )
         self.counts.update(result.counts)
+        covered = [result.covered for meter in self.meters for result in meter.results()]
+        point = {name: self._counts()[name] for name in ("evaluations", "findings", "failing_seeds")}
+        self.timeline = self.timeline[:: 1 + (len(self.timeline) >= _MOST_POINTS)]
+        self.timeline.append(point | {"seconds": round(seconds, 4), "covered": covered})
 
-    def draw(self) -> None:
-        if self.path and self.shown:
-            write_sheet(self.path / folder.SHEET, self.plan, joined(self.shown))
-
-    def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
-        counts = {
-            **{name: self.counts[name] for name in COUNTS},
-            "failing_seeds": self.counts["findings"],  # a gradient search leaves a seed at its first finding
+    def _counts(self) -> dict[str, Any]:
+        return {
+            **self.counts,
+            "failing_seeds": int(np.count_nonzero(self.failing)),
             "distinct_faults": len(self.faults) if self.plan.task == CLASSES else None,
         }
+
+    def draw(self, summary: dict[str, Any]) -> None:
+        if self.path and self.shown:
+            write_sheet(self.path / folder.SHEET, self.plan, joined(self.shown))
+        if self.path and METHODS[self.plan.method].plots:
+            write_progress(self.path / folder.PROGRESS, summary)
+
+    def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
+        coverage, rest = (
+            [meter.results() for meter in self.meters],
+            {"compared": self.plan.names, **self.fixed},
+        )
         summary = folder.summary(
-            stopped, counts, seconds, [meter.results() for meter in self.meters], self.fixed
+            stopped, self._counts(), seconds, coverage, rest | {"timeline": self.timeline}
         )
         if self.path:
             folder.write_summary(self.path, summary)
-        return folder.Run(summary, self.path, self.parts)
+        return folder.Run(summary, self.path, self.parts, self.lineage)

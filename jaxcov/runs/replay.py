@@ -112,11 +112,11 @@ def replay(
         search.domain,
         lanes_for(search.subjects, backend(), run.summary["findings"]),
     )
-    judge.compile()
+    judge.compile(search.oracle.given(plan.data, search.subjects[0].graph.outputs))
     count, not_failing, breaking = 0, [], []
     for part in run.parts():
-        obeys = search.constraint.holds(search.domain, _seeds(plan, part), part["x"])
-        not_failing += part["seed_row"][~judge(part["x"], 0).fails].tolist()
+        obeys = search.holds(_seeds(plan, part), part)
+        not_failing += part["seed_row"][~judge(part["x"], 0, part["expected"])[0].fails].tolist()
         breaking += part["seed_row"][~obeys].tolist()
         count += len(obeys)
     return Replay(count, not_failing, breaking)

@@ -12,6 +12,7 @@ from jaxcov.data.domain import IMAGE
 from jaxcov.files import writing
 from jaxcov.runs.folder import Part
 from jaxcov.runs.plan import Plan
+from jaxcov.search.settlement import NOT_FINITE
 
 MOST_FINDINGS = 16
 
@@ -67,7 +68,7 @@ def _answer(value: Any) -> str:
 
 def write_sheet(path: Path, plan: Plan, findings: Part) -> None:
     count, is_image = min(len(findings["x"]), MOST_FINDINGS), plan.search.domain.kind == IMAGE
-    width, height = 3 * (_SIDE + _GAP) + _TEXT_WIDTH, max(_SIDE, (len(plan.models) + 3) * _LINE) + _GAP
+    width, height = 3 * (_SIDE + _GAP) + _TEXT_WIDTH, max(_SIDE, (len(plan.names) + 3) * _LINE) + _GAP
     columns = min(count, _COLUMNS)
     sheet = Image.new(
         "RGB", (_GAP + columns * width, _LINE + 2 * _GAP + -(-count // columns) * height), "white"
@@ -110,7 +111,7 @@ def write_sheet(path: Path, plan: Plan, findings: Part) -> None:
         for model, name in enumerate(plan.names):
             odd = got[model] != expected if got.dtype.kind == "i" else model == findings["odd_model"][index]
             write(left, top + (model + 1) * _LINE, f"{name}: {_answer(got[model])}", _RED if odd else _INK)
-        kind = "" if findings["kind"][index] == "disagreement" else "; an output is not finite"
+        kind = "; an output is not finite" * (findings["kind"][index] == NOT_FINITE)
         write(
             left,
             top + (len(plan.names) + 1) * _LINE,

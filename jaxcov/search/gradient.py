@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, UInt32
+from jaxtyping import Bool, Int, Shaped, UInt32
 
 from jaxcov.coverage.meter import Meter
 from jaxcov.data.dataset import Dataset
@@ -24,7 +24,7 @@ from jaxcov.devices.bursts import Burst
 from jaxcov.devices.compiling import backend, compile_all, on_device
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.judge import Judge
-from jaxcov.search.settlement import Outcome, Round, settle
+from jaxcov.search.settlement import COUNTS, Outcome, Queued, Round, settle
 from jaxcov.search.step import RUNNING, STEPPER, Progress, Search, Task
 
 _OPEN_ROUNDS = 2
@@ -39,16 +39,20 @@ class _Lanes(NamedTuple):
 
 @dataclass
 class _OpenRound:
-    start: int
-    stop: int
+    rows: Int[np.ndarray, " seeds"]  # first those that are resumed
+    resumed: Queued
     goals: Any
     keys: UInt32[np.ndarray, "seeds 2"]
     admitted: int = 0
     ended: list[Outcome] = field(default_factory=list)
 
+    def has(self, rows: Int[np.ndarray, " b"]) -> Bool[np.ndarray, " b"]:
+        """No row is in two open rounds, and a round's are in rising order."""
+        return self.rows[np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)] == rows
+
     @property
     def complete(self) -> bool:
-        return sum(len(outcome.row) for outcome in self.ended) == self.stop - self.start
+        return sum(len(outcome.row) for outcome in self.ended) == len(self.rows)
 
 
 def default_round_size(search: Search, seeds: int) -> int:
@@ -68,6 +72,8 @@ def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray
 class GradientEngine:
     """Compiles a search when it is made. The first criterion of each model's meter is the one that guides."""
 
+    counts = COUNTS
+
     def __init__(
         self, search: Search, meters: Sequence[Meter], data: Dataset, seed: int, round_size: int
     ) -> None:
@@ -79,26 +85,42 @@ class GradientEngine:
             subjects = [subject.restricted(patch, search.domain) for subject in subjects]
         constants = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
         self.burst = Burst(STEPPER, constants, search.steps + 1, self.width)
-        self._expected = search.oracle.blank(subjects[0].graph.outputs)
-        self._nothing = self._admit(self._open(0), 0)
+        self._given = search.oracle.given(data, subjects[0].graph.outputs)
+        self._none = Queued(np.zeros(0, int), self._given[:0], np.zeros((0, search.domain.size), np.float32))
+        self._nothing = self._admit(self._open(0, self._none), 0)
         blank = host.padded(self._nothing, self.width)
-        compile_all(lambda: self.burst.compile(blank.task, blank.progress), self.judge.compile)
+        compile_all(
+            lambda: self.burst.compile(blank.task, blank.progress), lambda: self.judge.compile(self._given)
+        )
+        self.exhausted = False
 
-    def _open(self, start: int) -> _OpenRound:
-        stop = min(start + self.round_size, len(self.data))
-        tables = [meter.touched() for meter in self.judge.meters]
-        uniform = _row_randoms(self.seed, self.data.first_row + start, stop - start, 3 + len(tables))
-        goal = self.search.objective.draw(uniform[:, 2:], tables)
-        return _OpenRound(start, stop, goal, (uniform[:, :2] * 2**32).astype(np.uint32))
+    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
+        return self.judge(self.data.take(rows), 0, self._given[rows])[0].answers
+
+    def _open(self, start: int, resumed: Queued) -> _OpenRound:
+        rows = np.arange(start, min(start + self.round_size, len(self.data)))
+        hits = [meter.hits() for meter in self.judge.meters]
+        own = _row_randoms(
+            self.seed, self.data.first_row + start, len(rows), 2 + self.search.objective.draws(len(hits))
+        )
+        later = np.random.default_rng([self.seed, start]).random((len(resumed.row), own.shape[1]))
+        uniform = np.concatenate([later, own])
+        goals, keys = (
+            self.search.objective.draw(uniform[:, 2:], hits),
+            (uniform[:, :2] * 2**32).astype(np.uint32),
+        )
+        return _OpenRound(np.concatenate([resumed.row, rows]), resumed, goals, keys)
 
     def _admit(self, source: _OpenRound, most: int) -> _Lanes:
-        rows = np.arange(source.admitted, min(source.admitted + most, source.stop - source.start))
-        source.admitted += len(rows)
-        seeds = self.search.domain.view(self.data.take(source.start + rows))
-        expected, zeros = np.repeat(self._expected, len(rows), axis=0), np.zeros(len(rows), np.int32)
-        task: Any = seeds, *host.rows_of((source.goals, source.keys), rows)
-        progress: Any = np.zeros_like(seeds), expected, zeros, zeros, zeros + RUNNING
-        return _Lanes(source.start + rows, Task(*task), Progress(*progress))
+        places = np.arange(source.admitted, min(source.admitted + most, len(source.rows)))
+        source.admitted += len(places)
+        rows, again = source.rows[places], places < len(source.resumed.row)
+        seeds, zeros = self.search.domain.view(self.data.take(rows)), np.zeros(len(rows), np.int32)
+        expected, change = self._given[rows], np.zeros_like(seeds)
+        _, expected[again], change[again] = host.rows_of(source.resumed, places[again])
+        task: Any = seeds, *host.rows_of((source.goals, source.keys), places)
+        progress: Any = change, expected, zeros, zeros + again, zeros + RUNNING
+        return _Lanes(rows, Task(*task), Progress(*progress))
 
     def _advance(self, lanes: _Lanes) -> _Lanes:
         progress = self.burst(*host.padded((lanes.task, lanes.progress), self.width))
@@ -106,12 +128,12 @@ class GradientEngine:
 
     def _retire(self, lanes: _Lanes, rows: np.ndarray, rounds: Sequence[_OpenRound]) -> None:
         for each in rounds:
-            if (own := rows & (lanes.row >= each.start) & (lanes.row < each.stop)).any():
-                each.ended.append(Outcome.of(lanes.row[own], host.rows_of(lanes.progress, own)))
+            if (own := rows & each.has(lanes.row)).any():
+                each.ended.append(Outcome.of(lanes.row[own], host.rows_of(lanes.progress, own), self.search))
 
     def _refilled(self, waiting: _Lanes, rounds: Sequence[_OpenRound]) -> _Lanes:
         for each in rounds:
-            if (room := self.width - len(waiting.row)) > 0 and each.start + each.admitted < each.stop:
+            if (room := self.width - len(waiting.row)) > 0 and each.admitted < len(each.rows):
                 waiting = host.joined([waiting, self._admit(each, room)])
         return waiting
 
@@ -120,10 +142,11 @@ class GradientEngine:
     ) -> Iterator[Round]:
         """Searches until no seed or no evaluation is left, or until `stop(seeds done)` says so."""
         waiting, left = self._nothing, evaluations
-        starts = iter(range(0, len(self.data), self.round_size))
-        rounds = deque(self._open(start) for start in itertools.islice(starts, _OPEN_ROUNDS))
+        starts = itertools.count(0, self.round_size)
+        opened = (self._open(start, self._none) for start in itertools.islice(starts, _OPEN_ROUNDS))
+        rounds = deque(each for each in opened if len(each.rows))
         flying: deque[tuple[_Lanes, Future[_Lanes]]] = deque()
-        done, spent, stopping = 0, 0, False
+        done, finished, spent, stopping = 0, 0, 0, False
         with host.pool() as pool:
             while rounds and left > 0:
                 stopping = stopping or stop(done)
@@ -151,9 +174,17 @@ class GradientEngine:
                         spent + int(lanes.progress.evaluations[ended].sum()),
                     )
                 while rounds and left > 0 and (cut_short or rounds[0].complete):
-                    if outcomes := rounds.popleft().ended:
-                        result = settle(outcomes, self.data, self.search, self.judge, left)
-                        left -= result.counts["evaluations"]
+                    closed, queued_up = rounds.popleft(), self._none
+                    if closed.ended:
+                        result, queued_up = settle(
+                            closed.ended, closed.resumed.row, self.data, self.search, self.judge, left
+                        )
+                        left, finished = (
+                            left - result.counts["evaluations"],
+                            finished + result.counts["seeds"] + len(closed.resumed.row),
+                        )
+                        finished -= result.counts["cut_short"] + result.counts["queued"]
                         yield result
-                    if not cut_short and (start := next(starts, None)) is not None:
-                        rounds.append(self._open(start))
+                    if not cut_short and len((following := self._open(next(starts), queued_up)).rows):
+                        rounds.append(following)
+        self.exhausted = finished == len(self.data)

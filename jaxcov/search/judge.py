@@ -14,7 +14,7 @@ from jaxcov.data.domain import Batch, Domain
 from jaxcov.devices.compiling import kernel, on_device
 from jaxcov.devices.lanes import joined, padded, rows_of, spread
 from jaxcov.models.subject import Subject
-from jaxcov.search.oracles import Margin, Oracle, finite
+from jaxcov.search.oracles import Expected, Margin, Oracle, finite
 
 
 class Verdicts(NamedTuple):
@@ -24,16 +24,15 @@ class Verdicts(NamedTuple):
 
 
 def judge(
-    subjects: Sequence[Subject], oracle: Oracle, probe: Probe, x: Batch, margin: Margin
+    subjects: Sequence[Subject], oracle: Oracle, probe: Probe, x: Batch, margin: Margin, expected: Expected
 ) -> tuple[Verdicts, list[Reading]]:
     traces = [subject(x) for subject in subjects]
-    return Verdicts(oracle.fails(traces, margin), finite(traces), oracle.answers(traces)), list(
-        map(probe, traces)
-    )
+    verdicts = Verdicts(oracle.fails(traces, margin, expected), finite(traces), oracle.answers(traces))
+    return verdicts, [probe(trace) for trace in traces]
 
 
 class Judge:
-    """Runs `judge` over any number of rows of data. `meters`, one for each model, get the rows that fail."""
+    """Runs `judge` over any number of rows of data. It reads what `meters` need, one for each model."""
 
     def __init__(
         self, subjects: Sequence[Subject], oracle: Oracle, meters: Sequence[Meter], domain: Domain, lanes: int
@@ -42,23 +41,21 @@ class Judge:
         self.parts = on_device((list(subjects), oracle, probe))
         self.meters, self.domain, self.lanes = meters, domain, lanes
 
-    def compile(self) -> None:
-        blank = np.zeros((0, self.domain.size), np.float32), np.zeros(0, np.float32)
+    def compile(self, expected: Shaped[np.ndarray, "b ..."]) -> None:
+        blank = np.zeros((0, self.domain.size), np.float32), np.zeros(0, np.float32), expected[:0]
         self._kernel = kernel(judge).lower(*self.parts, *padded(blank, self.lanes)).compile()
         for meter, reading in zip(self.meters, self._kernel.out_info[1], strict=False):
             meter.compile(reading)
 
-    def __call__(self, x: Rows, margin: ArrayLike, *, record: bool = False) -> Any:
-        """`Verdicts` of NumPy arrays. If it is to `record`, the failing rows add to the coverage."""
-        rows = x, np.broadcast_to(margin, len(x)).astype(np.float32)
+    def __call__(
+        self, x: Rows, margin: ArrayLike, expected: Shaped[np.ndarray, "b ..."]
+    ) -> tuple[Any, list[Reading]]:
+        """`Verdicts` of NumPy arrays, and each model's reading."""
+        rows = x, np.broadcast_to(margin, len(x)).astype(np.float32), expected
 
         def batch(start: int) -> tuple[Verdicts, list[Reading]]:
-            part, margins = rows_of(rows, slice(start, start + self.lanes))
-            result = self._kernel(*self.parts, *padded((self.domain.view(part), margins), self.lanes))
-            verdicts, readings = rows_of(jax.tree.map(np.asarray, result), slice(len(part)))
-            return verdicts, rows_of(readings, verdicts.fails & record)
+            part, *rest = rows_of(rows, slice(start, start + self.lanes))
+            result = self._kernel(*self.parts, *padded((self.domain.view(part), *rest), self.lanes))
+            return rows_of(jax.tree.map(np.asarray, result), slice(len(part)))
 
-        verdicts, readings = zip(*spread(batch, range(0, max(len(x), 1), self.lanes)), strict=True)
-        for meter, own in zip(self.meters, zip(*readings, strict=True), strict=False):
-            meter.add(own)
-        return joined(verdicts)
+        return joined(spread(batch, range(0, max(len(x), 1), self.lanes)))

@@ -7,15 +7,23 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, Shaped
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
+from jaxcov.coverage.reading import SCALED
 from jaxcov.models.trace import Trace
+
+CHOICES = ("often", "seldom", "weights", "threshold")
 
 
 class Objective(struct.PyTreeNode, metaclass=abc.ABCMeta):
     @abc.abstractmethod
-    def draw(self, uniform: Float[np.ndarray, "b draws"], covered: Sequence[Bool[np.ndarray, " n"]]) -> Any:
-        """Each seed's goal, a pytree of rows, from its random numbers and each model's coverage."""
+    def draws(self, models: int) -> int:
+        """How many random numbers a goal takes."""
+
+    @abc.abstractmethod
+    def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Int[np.ndarray, " n"]]) -> Any:
+        """Each seed's goal, a pytree of rows, from its random numbers and each model's hits by neuron."""
 
     @abc.abstractmethod
     def __call__(
@@ -45,15 +53,16 @@ class JointObjective(Objective):
     lambda2: float
     target: int | None = None  # drawn for each seed if None
 
-    def draw(
-        self, uniform: Float[np.ndarray, "b draws"], covered: Sequence[Bool[np.ndarray, " n"]]
-    ) -> JointGoal:
+    def draws(self, models: int) -> int:
+        return 1 + models
+
+    def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Int[np.ndarray, " n"]]) -> JointGoal:
         def choose(among: np.ndarray, u: np.ndarray) -> np.ndarray:
             return among[(u * len(among)).astype(int)].astype(np.int32)
 
-        targets = np.arange(len(covered)) if self.target is None else np.array([self.target])
+        targets = np.arange(len(hits)) if self.target is None else np.array([self.target])
         candidates = [
-            np.flatnonzero(~table) if not table.all() else np.arange(max(len(table), 1)) for table in covered
+            np.flatnonzero(table == 0) if not table.all() else np.arange(max(len(table), 1)) for table in hits
         ]
         return JointGoal(
             choose(targets, uniform[:, 0]), np.stack(list(map(choose, candidates, uniform.T[1:])), axis=1)
@@ -69,3 +78,48 @@ class JointObjective(Objective):
             total += jnp.where(goal.target == index, -self.lambda1, 1) * score
             total += self.lambda2 * _pick(trace.neurons(), neurons[:, index])
         return total
+
+
+class RivalsObjective(Objective):
+    """J(x) = Σ_{next classes} F(x)[i] − F(x)[c] + λ·Σ_n a_n(x) (DLFuzz, FSE 2018), on logits.
+
+    By `choice` the neurons are drawn in proportion to how `often` they were covered, to how much more
+    `seldom` than the most covered, or to their `weights` among the heaviest tenth; or they are those whose
+    value is now nearest the `threshold`.
+    """
+
+    weight: float
+    threshold: float
+    weights: Float[np.ndarray, " n"]
+    rivals: int = struct.field(pytree_node=False)
+    neurons: int = struct.field(pytree_node=False)
+    choice: str = struct.field(pytree_node=False)
+    values: str = struct.field(pytree_node=False)  # the part of a reading that the threshold applies to
+
+    def draws(self, models: int) -> int:
+        return self.neurons
+
+    def draw(
+        self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Int[np.ndarray, " n"]]
+    ) -> Int[np.ndarray, "b m"]:
+        heavy = np.where(self.weights >= np.quantile(self.weights, 0.9), self.weights, 0)
+        odds = {"often": hits[0], "seldom": hits[0].max() - hits[0]}.get(self.choice, heavy)
+        ends = np.cumsum(odds if odds.any() else np.ones(len(odds)), dtype=float)
+        return np.searchsorted(ends, uniform[:, : self.neurons] * ends[-1], side="right").astype(np.int32)
+
+    def __call__(
+        self, traces: Sequence[Trace], expected: Shaped[Array, "b ..."], goal: Any
+    ) -> Float[Array, " b"]:
+        (trace,), values = traces, traces[0].neurons()
+        if self.choice == "threshold":
+            distances = jnp.abs(
+                lax.stop_gradient(trace.neurons(scaled=self.values == SCALED)) - self.threshold
+            )
+            goal = lax.top_k(-jnp.nan_to_num(distances, nan=jnp.inf), self.neurons)[1]
+        own = jnp.arange(trace.logits.shape[1])[None] == expected[:, None]
+        rivals = lax.top_k(jnp.where(own, -jnp.inf, lax.stop_gradient(trace.logits)), self.rivals)[1]
+        raised = [
+            sum(_pick(table, column) for column in columns.T)
+            for table, columns in ((trace.logits, rivals), (values, goal))
+        ]
+        return raised[0] - _pick(trace.logits, expected) + self.weight * raised[1]

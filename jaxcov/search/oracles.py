@@ -1,19 +1,23 @@
-"""Oracles: when do several models' answers to one input show a fault?"""
+"""Oracles: when do the models' answers to one input show a fault?"""
 
 import abc
 from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.labels import class_labels
 from jaxcov.models.trace import Trace
 
 # A verdict must hold by this share of the outputs' magnitude, about a hundred times the rounding by which
 # two frameworks or two batch sizes differ. Closer calls are not findings.
 TIE = 1e-4
 
+Expected = Shaped[Array, "b ..."]
 Margin = Float[Array, " b"]
 
 
@@ -28,6 +32,8 @@ def _slack(values: Float[Array, "b models k"], margin: Margin) -> Float[Array, "
 
 
 class Oracle(struct.PyTreeNode, metaclass=abc.ABCMeta):
+    kind: ClassVar[str] = "disagreement"  # of its findings
+
     @abc.abstractmethod
     def answers(self, traces: Sequence[Trace]) -> Shaped[Array, "b models ..."]:
         """What each model says."""
@@ -37,18 +43,24 @@ class Oracle(struct.PyTreeNode, metaclass=abc.ABCMeta):
         """What the models say together, on an input where they agree."""
 
     @abc.abstractmethod
-    def blank(self, outputs: int) -> Shaped[np.ndarray, "1 ..."]:
-        """One row of the shape and type of `consensus`."""
+    def given(self, data: Dataset, outputs: int) -> Shaped[np.ndarray, "rows ..."]:
+        """What is known of each seed's answer beforehand, in the shape and type of `consensus`."""
+
+    def expectation(self, traces: Sequence[Trace], given: Expected) -> Expected:
+        """The answer that a seed sets for its mutants."""
+        return self.consensus(traces)
 
     @abc.abstractmethod
-    def disagree(self, traces: Sequence[Trace], margin: Margin) -> Bool[Array, " b"]: ...
+    def disagree(
+        self, traces: Sequence[Trace], margin: Margin, expected: Any = None
+    ) -> Bool[Array, " b"]: ...
 
     @abc.abstractmethod
     def odd_model(self, answers: Shaped[np.ndarray, "b models ..."]) -> Int[np.ndarray, " b"]:
         """The one model that stands against all the others, or -1."""
 
-    def fails(self, traces: Sequence[Trace], margin: Margin) -> Bool[Array, " b"]:
-        return self.disagree(traces, margin) | ~finite(traces)
+    def fails(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        return self.disagree(traces, margin, expected) | ~finite(traces)
 
 
 class ClassOracle(Oracle):
@@ -60,18 +72,40 @@ class ClassOracle(Oracle):
     def consensus(self, traces: Sequence[Trace]) -> Int[Array, " b"]:
         return self.answers(traces)[:, 0]
 
-    def blank(self, outputs: int) -> Int[np.ndarray, " 1"]:
-        return np.zeros(1, np.int32)
+    def given(self, data: Dataset, outputs: int) -> Int[np.ndarray, " rows"]:
+        return np.full(len(data), -1, np.int32) if data.y is None else class_labels(data)
 
-    def disagree(self, traces: Sequence[Trace], margin: Margin) -> Bool[Array, " b"]:
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
         logits, answers = jnp.stack([trace.logits for trace in traces], axis=1), self.answers(traces)
         rivals = logits > logits.max(axis=2, keepdims=True) - _slack(logits, margin)
-        return (answers != answers[:, :1]).any(axis=1) & (rivals.sum(axis=2) <= 1).all(axis=1)
+        return self.differs(answers, expected) & (rivals.sum(axis=2) <= 1).all(axis=1)
+
+    def differs(self, answers: Int[Array, "b models"], expected: Any) -> Bool[Array, " b"]:
+        return (answers != answers[:, :1]).any(axis=1)
 
     def odd_model(self, answers: Int[np.ndarray, "b models"]) -> Int[np.ndarray, " b"]:
         allies = (answers[:, :, None] == answers[:, None]).sum(axis=2)
         lone = (allies.max(axis=1) == answers.shape[1] - 1) & (answers.shape[1] > 2)
         return np.where(lone, allies.argmin(axis=1), -1)
+
+
+class ChangedLabel(ClassOracle):
+    """A model's class is not the seed's label or, without labels, the class that the first gave the seed."""
+
+    kind = "changed"
+
+    def expectation(self, traces: Sequence[Trace], given: Expected) -> Expected:
+        return jnp.where(given >= 0, given, self.consensus(traces))
+
+    def differs(self, answers: Int[Array, "b models"], expected: Any) -> Bool[Array, " b"]:
+        return (answers != expected[:, None]).any(axis=1)
+
+
+class AnyClass(ClassOracle):
+    """Only an output that is not finite fails."""
+
+    def differs(self, answers: Int[Array, "b models"], expected: Any) -> Bool[Array, " b"]:
+        return jnp.zeros(len(answers), bool)
 
 
 class RegressionOracle(Oracle):
@@ -87,10 +121,10 @@ class RegressionOracle(Oracle):
     def consensus(self, traces: Sequence[Trace]) -> Float[Array, "b ..."]:
         return self.answers(traces).mean(axis=1)
 
-    def blank(self, outputs: int) -> Float[np.ndarray, "1 ..."]:
-        return np.zeros((1, outputs) if outputs > 1 else 1, np.float32)
+    def given(self, data: Dataset, outputs: int) -> Float[np.ndarray, "rows ..."]:
+        return np.broadcast_to(np.float32(0), (len(data), outputs) if outputs > 1 else len(data))
 
-    def disagree(self, traces: Sequence[Trace], margin: Margin) -> Bool[Array, " b"]:
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
         outputs = jnp.stack([trace.output for trace in traces], axis=1)
         slack = _slack(outputs, margin)
         low, high = (outputs + slack).min(axis=1), (outputs - slack).max(axis=1)
@@ -102,3 +136,14 @@ class RegressionOracle(Oracle):
             away = np.abs(answers - np.median(answers, axis=1, keepdims=True))
         furthest = away.max(axis=tuple(range(2, away.ndim))).argmax(axis=1)
         return furthest if answers.shape[1] > 2 else np.full(len(answers), -1)
+
+
+class ChangedOutput(RegressionOracle):
+    """An output lies more than `max_gap` from that for the seed."""
+
+    kind = "changed"
+
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        outputs = jnp.stack([trace.output for trace in traces], axis=1)
+        gaps = jnp.abs(outputs - expected.reshape(len(outputs), 1, -1)) - _slack(outputs, margin)
+        return (gaps > self.max_gap).any(axis=(1, 2))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.domain import TABLE, Domain
@@ -15,7 +15,7 @@ from jaxcov.search.oracles import TIE
 from jaxcov.search.step import FAILED, RUNNING, SPENT, STALLED, Search
 
 Findings = dict[str, np.ndarray]  # columns with one row for each finding
-DISAGREEMENT, NOT_FINITE = "disagreement", "not_finite"
+NOT_FINITE = "not_finite"
 COUNTS = (
     "seeds",
     "evaluations",
@@ -26,6 +26,7 @@ COUNTS = (
     "out_of_steps",
     "stalled",
     "cut_short",
+    "queued",
 )
 
 _CHUNK_VALUES = 2**20  # realised at once, in float64
@@ -37,17 +38,30 @@ class Outcome(NamedTuple):
     evaluations: Int[np.ndarray, " b"]
     steps: Int[np.ndarray, " b"]
     expected: Shaped[np.ndarray, "b ..."]
-    change: Float[np.ndarray, "failed ..."]  # of the failed lanes alone
+    change: Float[np.ndarray, "kept ..."]  # of the lanes that failed or may be queued
 
     @classmethod
-    def of(cls, row: Int[np.ndarray, " b"], progress: Any) -> "Outcome":
-        change = progress.change[progress.status == FAILED]
+    def of(cls, row: Int[np.ndarray, " b"], progress: Any, search: Search) -> "Outcome":
+        change = progress.change[_keeps_change(progress.status, search)]
         return cls(row, progress.status, progress.evaluations, progress.steps, progress.expected, change)
+
+
+def _keeps_change(status: Int[np.ndarray, " b"], search: Search) -> Bool[np.ndarray, " b"]:
+    return (status == FAILED) | ((status == SPENT) & (search.queue_l2 is not None))
+
+
+class Queued(NamedTuple):
+    """Searches to take up again."""
+
+    row: Int[np.ndarray, " b"]
+    expected: Shaped[np.ndarray, "b ..."]
+    change: Float[np.ndarray, "b values"]
 
 
 class Round(NamedTuple):
     findings: Findings
     counts: Counter[str]
+    lineage: dict[str, np.ndarray] | None = None  # the findings' ancestors that no earlier round gave
 
 
 def _realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
@@ -56,40 +70,63 @@ def _realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]
     return {"x": x, **domain.distances(seeds, x), **exact}
 
 
-def settle(outcomes: Sequence[Outcome], data: Dataset, search: Search, judge: Judge, budget: float) -> Round:
+def _close(search: Search, seeds: Rows, l2: Float[np.ndarray, " b"]) -> Bool[np.ndarray, " b"]:
+    return l2 < (search.queue_l2 or 0) * np.linalg.norm(
+        search.domain.view(seeds) / search.domain.unit, axis=1
+    )
+
+
+def settle(
+    outcomes: Sequence[Outcome],
+    resumed: Int[np.ndarray, " _"],
+    data: Dataset,
+    search: Search,
+    judge: Judge,
+    budget: float,
+) -> tuple[Round, Queued]:
     """Spends `budget` on the seeds in their order, as a loop over one seed at a time would."""
     ended, domain = joined(outcomes), search.domain
-    order, change_row = np.argsort(ended.row), np.cumsum(ended.status == FAILED) - 1
+    order, change_row = np.argsort(ended.row), np.cumsum(_keeps_change(ended.status, search)) - 1
     row, status, wanted, steps, expected, change_row = rows_of((*ended[:-1], change_row), order)
+    again = np.isin(row, resumed)
+    wanted = wanted - again  # such a lane starts at 1, to show that it is no seed
     evaluations = np.clip(budget - (np.cumsum(wanted) - wanted), 0, wanted).astype(int)
     status = np.where(evaluations < wanted, RUNNING, status)
 
-    failed = status == FAILED
-    at_once, parts = evaluations[failed] == 1, max(1, failed.sum() * domain.size // _CHUNK_VALUES)
-    pieces = zip(np.array_split(row[failed], parts), np.array_split(change_row[failed], parts), strict=True)
+    kept = _keeps_change(status, search)
+    failed, at_once = status[kept] == FAILED, ((status == FAILED) & (evaluations == 1) & ~again)[kept]
+    parts = max(1, kept.sum() * domain.size // _CHUNK_VALUES)
+    pieces = zip(np.array_split(row[kept], parts), np.array_split(change_row[kept], parts), strict=True)
     inputs = joined(_realised(domain, data.take(seeds), ended.change[changes]) for seeds, changes in pieces)
     # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
-    verdicts = judge(inputs["x"], np.where(at_once, 0, TIE / 2), record=True)
+    verdicts, readings = judge(inputs["x"], np.where(at_once, 0, TIE / 2), expected[kept])
+    counted, queued = verdicts.fails | ~failed, np.zeros_like(failed)
+    for meter, reading in zip(judge.meters, readings, strict=True):
+        queued[counted] |= meter.add([rows_of(reading, counted)])
+    queued &= ~failed
+    queued[queued] = _close(search, data.take(row[kept][queued]), inputs["l2"][queued])
     findings = {
         **inputs,
-        "seed_row": data.first_row + row[failed],
-        "expected": expected[failed],
+        "seed_row": data.first_row + row[kept],
+        "expected": expected[kept],
         "got": verdicts.answers,
         "odd_model": search.oracle.odd_model(verdicts.answers),
-        "kind": np.where(verdicts.finite, DISAGREEMENT, NOT_FINITE),
-        "steps": steps[failed],
+        "kind": np.where(verdicts.finite, search.oracle.kind, NOT_FINITE),
+        "steps": steps[kept],
     }
-    real = verdicts.fails & ~at_once
+    real = verdicts.fails & failed & ~at_once
     counts = {
-        "seeds": evaluations > 0,
+        "seeds": (evaluations > 0) & ~again,
         "evaluations": evaluations,
         "findings": real,
         "not_finite": real & ~verdicts.finite,
         "already_failing": at_once,
-        "unconfirmed": ~verdicts.fails & ~at_once,
+        "unconfirmed": failed & ~verdicts.fails & ~at_once,
         "out_of_steps": status == SPENT,
         "stalled": status == STALLED,
         "cut_short": (status == RUNNING) & (evaluations > 0),
+        "queued": queued,
     }
     totals = Counter({name: int(counts[name].sum()) for name in COUNTS})
-    return Round(rows_of(findings, real), totals)
+    resumable = Queued(row[kept][queued], expected[kept][queued], ended.change[change_row[kept][queued]])
+    return Round(rows_of(findings, real), totals), resumable

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped, UInt32
 
+from jaxcov.data.dataset import Rows
 from jaxcov.data.domain import Batch, Domain
 from jaxcov.devices.bursts import Stepper
 from jaxcov.models.layout import stored
@@ -35,6 +36,15 @@ class Search(struct.PyTreeNode):
     constraint: Constraint
     oracle: Oracle
     steps: int
+    # If set, a lane that ends with new coverage, within this share of its seed's L2 norm, gets a new goal.
+    queue_l2: float | None = None
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        return ()
+
+    def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
+        return self.constraint.holds(self.domain, seeds, findings["x"])
 
 
 class Task(NamedTuple):
@@ -98,9 +108,9 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
 
     def ascend(x: Batch) -> tuple[Array, tuple[Array, Array, Memos]]:
         traces = [subject(x, memo) for subject, memo in zip(search.subjects, memos, strict=True)]
-        expected = _where(fresh, search.oracle.consensus(traces), progress.expected)
+        expected = _where(fresh, search.oracle.expectation(traces, progress.expected), progress.expected)
         # A seed on which the models differ by a hair is no fair start either.
-        fails = search.oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)))
+        fails = search.oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)), expected)
         total = search.objective(traces, expected, task.goal).sum()
         return total, (expected, fails, [trace.memo for trace in traces])
 

@@ -1,0 +1,55 @@
+"""What a run must know of each of the two engines."""
+
+from collections.abc import Mapping, Sequence
+
+from jaxcov.coverage.bits import BitCriterion
+from jaxcov.coverage.counted import BUCKETS, Counted
+from jaxcov.coverage.criterion import Criterion
+from jaxcov.coverage.meter import Meter
+from jaxcov.data.dataset import Dataset
+from jaxcov.errors import InputError
+from jaxcov.models.subject import Subject
+from jaxcov.search import gradient
+from jaxcov.search.fuzz import engine as fuzzing
+from jaxcov.search.fuzz.step import Fuzz
+from jaxcov.search.step import Search
+
+Engine = gradient.GradientEngine | fuzzing.FuzzEngine
+
+_EVALUATIONS = 100_000  # DeepHunter's 5,000 parents of 20 mutants
+
+
+def covered_subjects(search: Search | Fuzz) -> Sequence[Subject]:
+    return search.subjects[:1] if isinstance(search, Fuzz) else search.subjects
+
+
+def usual_settings(search: Search | Fuzz, seeds: int, *, timed: bool) -> dict[str, int | None]:
+    if isinstance(search, Search):
+        return {"round_size": gradient.default_round_size(search, seeds)}
+    # A fuzzer never runs out of seeds, so it needs a budget.
+    return {"round_size": fuzzing.default_round_size(search), "evaluations": None if timed else _EVALUATIONS}
+
+
+def check_guide(search: Search | Fuzz, method: str, name: str, criterion: Criterion) -> None:
+    if isinstance(search, Search) and not criterion.by_neuron:
+        raise InputError(
+            f"--criterion={name} names no neurons, so it cannot guide {method}; give another before it"
+        )
+    if isinstance(search, Fuzz) and search.hit_buckets and not isinstance(criterion, BitCriterion):
+        raise InputError(f"--hit_buckets counts the hits of bits, and --criterion={name} has none")
+
+
+def meter_for(search: Search | Fuzz, criteria: Mapping[str, Criterion]) -> Meter:
+    name, guide = next(iter(criteria.items()))
+    edges = BUCKETS * search.hit_buckets if isinstance(search, Fuzz) else (1,) * (search.queue_l2 is not None)
+    if edges and isinstance(guide, BitCriterion):
+        criteria = {**criteria, name: Counted(guide.widths, guide, edges)}
+    return Meter(criteria, guiding=bool(edges))
+
+
+def make_engine(
+    search: Search | Fuzz, meters: Sequence[Meter], data: Dataset, seed: int, round_size: int
+) -> Engine:
+    if isinstance(search, Fuzz):
+        return fuzzing.FuzzEngine(search, meters[0], data, seed, round_size)
+    return gradient.GradientEngine(search, meters, data, seed, round_size)

@@ -1,0 +1,185 @@
+"""The fuzz engine: keeps a fixed number of batches under way, and takes their results in the order sent.
+
+So a batch's parents come from the corpus as it stood `round_size` mutants earlier, however many threads
+there are. With a round of one parent's mutants it is the papers' loop.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from jaxcov.coverage import keyset
+from jaxcov.coverage.meter import Meter
+from jaxcov.data.dataset import Dataset
+from jaxcov.devices import lanes as host
+from jaxcov.devices.compiling import backend, compile_all, kernel, on_device
+from jaxcov.errors import InputError
+from jaxcov.models.subject import lanes_for
+from jaxcov.search.fuzz import step
+from jaxcov.search.fuzz.corpus import Corpus, Entries
+from jaxcov.search.fuzz.lineage import Lineage
+from jaxcov.search.fuzz.step import Assessment, Fuzz, FuzzState, Mutants, Picks, Report
+from jaxcov.search.settlement import NOT_FINITE, Findings, Round
+
+COUNTS = ("seeds", "evaluations", "findings", "not_finite", "already_failing", "duplicates", "queued")
+
+MAX_BYTES = 2**32  # of the corpus
+_MOST_BATCHES = 64  # under way
+_BARREN = 64  # batches in a row without a valid mutant, after which nothing is left to try
+_HELD_BYTES = 2**25  # of findings, before they are reported
+
+
+def default_round_size(fuzz: Fuzz) -> int:
+    """Four batches. No device has a say in it."""
+    return 4 * fuzz.scheduler.layout(lanes_for(fuzz.subjects[:1], "cpu", 768, gradients=False)).lanes
+
+
+class FuzzEngine:
+    """Compiles a fuzzer when it is made. It keeps the coverage in `meter`."""
+
+    counts = COUNTS
+
+    def __init__(self, fuzz: Fuzz, meter: Meter, data: Dataset, seed: int, round_size: int) -> None:
+        lanes = min(lanes_for(fuzz.subjects[:1], backend(), gradients=False), max(round_size // 4, 1))
+        layout = fuzz.scheduler.layout(lanes)
+        self.parts, self.meter, self.data, self.lanes = fuzz, meter, data, layout.lanes
+        self.batches, self.lineage = (
+            min(max(round_size // layout.lanes, 1), _MOST_BATCHES),
+            Lineage(fuzz.mutator.names),
+        )
+        self._given = fuzz.oracle.given(data, fuzz.subjects[0].graph.outputs)
+        self._nothing, capacity = self._seeds(np.arange(0)), len(data) + max(fuzz.capacity, 2 * layout.lanes)
+        if capacity * sum(part[0].nbytes for part in jax.tree.leaves(self._nothing.entries)) > MAX_BYTES:
+            raise InputError(
+                f"the corpus would take more than {MAX_BYTES >> 30} GiB; "
+                "give fewer --rows, or a smaller --corpus_size"
+            )
+        subjects = [subject.lowered(backend(), self.lanes, gradients=False) for subject in fuzz.subjects]
+        self.fuzz = on_device(fuzz.replace(subjects=subjects, layout=layout, side_by_side=backend() != "cpu"))
+        self._light = self.fuzz.replace(subjects=())  # each argument adds to the cost of a call
+        corpus, key = (
+            Corpus.empty(self._nothing.entries, capacity),
+            np.random.SeedSequence(seed).generate_state(1)[0],
+        )
+        self.state = on_device(
+            FuzzState(corpus, fuzz.scheduler.init(capacity), meter.states, keyset.empty(), key)
+        )
+        assess = kernel(step.assess).lower(self.fuzz, meter.criteria, self._nothing)
+        blank = self._nothing, assess.out_info, np.int32(0), np.False_
+        advance = kernel(step.advance, donate=(2,)).lower(self._light, meter.criteria, self.state, *blank)
+        mutate = kernel(step.mutate).lower(self._light, advance.out_info[2])
+        self._mutate, self._assess, _ = compile_all(mutate.compile, assess.compile, advance.compile)
+        self.exhausted = False
+
+    def _seeds(self, rows: Int[np.ndarray, " b"]) -> Mutants:
+        genomes = self.parts.mutator.encode(self.parts.domain, self.data.take(rows))
+        zeros = np.zeros(len(rows), np.int32)
+        seeds = Mutants(
+            Entries(genomes, self._given[rows], rows.astype(np.int32)), zeros - 1, zeros, zeros == 0
+        )
+        return host.padded(seeds, self.lanes)
+
+    def _assessed(self, mutants: Mutants) -> tuple[Mutants, Assessment]:
+        found = self._assess(self.fuzz, self.meter.criteria, mutants)
+        found.fails.block_until_ready()
+        return mutants, found
+
+    def _over(self, rows: Int[np.ndarray, " n"]) -> Iterator[tuple[Mutants, Assessment]]:
+        parts = np.split(rows, range(self.lanes, len(rows), self.lanes))
+        return host.spread(lambda part: self._assessed(self._seeds(part)), parts)
+
+    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
+        return np.concatenate([found.answers for _, found in self._over(rows)])[: len(rows)]
+
+    def _advance(
+        self, mutants: Mutants, found: Assessment, budget: float, picking: bool
+    ) -> tuple[Any, Picks]:
+        criteria, state = self.meter.criteria, self.state
+        coverage = [c.reserve(own, self.lanes) for c, own in zip(criteria, state.coverage, strict=True)]
+        state = state._replace(coverage=coverage, failures=keyset.reserve(state.failures, self.lanes))
+        self.state, report, picks = kernel(step.advance, donate=(2,))(
+            self._light, criteria, state, mutants, found, np.int32(min(budget, self.lanes)), np.bool_(picking)
+        )
+        self.meter.states, report = self.state.coverage, Report(*map(np.asarray, report))
+        self.lineage.add(np.asarray(mutants.parent)[report.kept], np.asarray(mutants.mutation)[report.kept])
+        return report, picks
+
+    def _failures(self, mutants: Mutants, found: Assessment, rows: Any) -> Any:
+        return jax.tree.map(lambda part: np.asarray(part)[rows], (mutants, found.answers, found.finite))
+
+    def _round(self, failures: list[Any], counts: Counter[str]) -> Round:
+        (mutants, answers, finite), fuzz = host.joined(failures), self.parts
+        genomes, expected, root = mutants.entries
+        seeds = self.data.take(root)
+        columns: Findings = fuzz.mutator.columns(fuzz.domain, genomes, seeds)
+        columns |= fuzz.domain.distances(seeds, columns["x"]) | {
+            "seed_row": self.data.first_row + root.astype(int),
+            "expected": expected,
+            "got": answers,
+            "odd_model": fuzz.oracle.odd_model(answers),
+            "kind": np.where(finite, fuzz.oracle.kind, NOT_FINITE),
+            "parent": mutants.parent,
+            "mutation": self.lineage.names[mutants.mutation],
+        }
+        counts.update(findings=len(root), not_finite=int((~finite).sum()))
+        return Round(columns, counts, self.lineage.report(mutants.parent))
+
+    def run(
+        self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
+    ) -> Iterator[Round]:
+        """Fuzzes until no evaluation or no parent is left, or `stop(evaluations done)` says so.
+
+        The first round is that of the seeds alone.
+        """
+        for seeds, found in self._over(np.arange(len(self.data))):
+            self._advance(seeds, found, 0, picking=False)
+        corpus, idle = self.state.corpus, (self._nothing, found)
+        queued, none = int(corpus.queued), self._failures(seeds, found, slice(0))
+        self.state = self.state._replace(corpus=corpus._replace(seeds=jax.device_put(np.int32(queued))))
+        yield self._round([none], Counter(seeds=len(self.data), already_failing=len(self.data) - queued))
+
+        row_bytes = sum(part[0].nbytes for part in jax.tree.leaves(self._nothing))
+        done, barren, failures, counts, held = 0, 0, [none], Counter[str](), 0
+        with host.pool() as pool:
+
+            def send(picks: Picks) -> Any:
+                return pool.submit(lambda: self._assessed(self._mutate(self._light, picks)))
+
+            flying = deque(send(self._advance(*idle, 0, picking=True)[1]) for _ in range(self.batches))
+            while done < evaluations and barren < _BARREN + self.batches and not stop(done):
+                mutants, found = flying.popleft().result()
+                report, picks = self._advance(mutants, found, evaluations - done, picking=True)
+                flying.append(send(picks))
+                counted, kept, failed, new = (int(np.count_nonzero(flags)) for flags in report)
+                done, barren, held = done + counted, (barren + 1) * (counted == 0), held + new * row_bytes
+                counts.update(evaluations=counted, queued=kept, duplicates=failed - new)
+                failures += [self._failures(mutants, found, report.new_failure)] if new else []
+                # Often at first, for the sake of the plot, and then seldom, for that of the speed.
+                if (
+                    counts["evaluations"] >= min(max(done // 4, 4 * self.lanes), 512 * self.lanes)
+                    or held > _HELD_BYTES
+                ):
+                    yield self._round(failures, counts)
+                    failures, counts, held = [none], Counter(), 0
+        self.exhausted = barren >= _BARREN
+        if counts["evaluations"]:
+            yield self._round(failures, counts)
+
+    def corpus(self) -> dict[str, np.ndarray]:
+        """The inputs that are queued now, oldest first and each once, as a test suite."""
+        corpus, fuzz = self.state.corpus, self.parts
+        genomes, expected, root = jax.device_get(corpus.get(corpus.at(np.arange(corpus.size))))
+        rows = np.ascontiguousarray(fuzz.mutator.identity(genomes))
+        first = np.sort(np.unique(rows.view(f"V{rows.itemsize * rows.shape[1]}"), return_index=True)[1])
+        like, parts = self.data.take(slice(0)), np.array_split(first, 1 + rows.size // 2**22)
+        x = [fuzz.mutator.columns(fuzz.domain, host.rows_of(genomes, part), like)["x"] for part in parts]
+        return {
+            "x": np.concatenate(x),
+            "y": expected[first],
+            "seed_row": self.data.first_row + root[first].astype(int),
+        }

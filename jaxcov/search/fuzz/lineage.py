@@ -1,0 +1,31 @@
+"""The family tree of a corpus, which the host keeps since an evicted entry may be a finding's ancestor."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Int
+
+Numbers = Int[np.ndarray, " n"]
+
+
+class Lineage:
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names, self._size = np.array(names), 0
+        self._tree = np.zeros((1024, 3), np.int32)  # parent, mutation, and whether it has been reported
+
+    def add(self, parents: Numbers, mutations: Numbers) -> None:
+        """For the entries that were queued next."""
+        start, self._size = self._size, self._size + len(parents)
+        if self._size > len(self._tree):
+            self._tree = np.pad(self._tree, ((0, self._size), (0, 0)))
+        self._tree[start : self._size, 0], self._tree[start : self._size, 1] = parents, mutations
+
+    def report(self, ids: Numbers) -> dict[str, np.ndarray]:
+        """These entries and their ancestors, but for seeds and for those reported before."""
+        found = [ids[:0]]
+        while len(ids := np.unique(ids[(self._tree[ids, 0] >= 0) & (self._tree[ids, 2] == 0)])):
+            found.append(ids)
+            self._tree[ids, 2] = 1
+            ids = self._tree[ids, 0]
+        parents, mutations, _ = self._tree[entries := np.concatenate(found)].T
+        return {"entry": entries, "parent": parents, "mutation": self.names[mutations]}

@@ -1,0 +1,170 @@
+"""Schedulers choose the parents of a batch. None of them takes longer as the corpus grows."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcov.search import hashing
+from jaxcov.search.fuzz.corpus import Corpus, Ids
+from jaxcov.search.hashing import Key
+
+_LOOKS = 16  # at entries, for each one that a walk must accept
+
+
+class Layout(NamedTuple):
+    parents: int  # of a batch
+    most: int  # mutants of one parent
+    lanes: int  # mutants of a batch
+
+
+class Scheduler(struct.PyTreeNode, metaclass=abc.ABCMeta):
+    mutants: int = struct.field(pytree_node=False)  # of each parent
+
+    def layout(self, lanes: int) -> Layout:
+        """For batches of about this many mutants."""
+        parents = max(1, round(lanes / self.mutants))
+        return Layout(parents, self.mutants, parents * self.mutants)
+
+    def init(self, capacity: int) -> Any:
+        return ()
+
+    @abc.abstractmethod
+    def pick(
+        self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        """Parents, and which of them there are. Either all are `wanted` or none."""
+
+    def quotas(
+        self, picked: Bool[Array, " n"], potential: Callable[[], Float[Array, " n"]]
+    ) -> Int[Array, " n"]:
+        return self.mutants * picked.astype(jnp.int32)
+
+    def told(self, state: Any, parents: Ids, children: Ids, kept: Bool[Array, " b"]) -> Any:
+        """After a batch: for each mutant its parent, or −1 for a seed, and its own number if it was kept."""
+        return state
+
+
+class Uniform(Scheduler):
+    def pick(
+        self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        return state, corpus.at(hashing.below(key, wanted.shape, corpus.size)), wanted
+
+
+class Recent(Scheduler):
+    """TensorFuzz's: any of the five newest entries and one drawn uniformly."""
+
+    def pick(
+        self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        age = hashing.below(key, wanted.shape, jnp.minimum(corpus.size, 5) + 1)
+        anywhere = hashing.below(hashing.folded(key, 0), wanted.shape, corpus.size)
+        return state, corpus.at(jnp.where(age == 0, anywhere, corpus.size - age)), wanted
+
+
+class Probabilistic(Scheduler):
+    """DeepHunter's: walks round the queue, and takes an entry of g picks with chance max(1 − g/γ, p_min)."""
+
+    gamma: float = 20.0
+    p_min: float = 0.5
+
+    def init(self, capacity: int) -> Any:
+        return np.int32(0)
+
+    def walk(
+        self, cursor: Array, corpus: Corpus, key: Key, count: int, stride: int = 1
+    ) -> tuple[Array, Array, Array]:
+        """The place after the walk, and up to `count` positions that it took, in steps of `stride`."""
+        stops = -(-jnp.maximum(corpus.size, 1) // stride)
+        positions = (cursor + jnp.arange(_LOOKS * count, dtype=jnp.int32)) % stops
+        picks = corpus.picks[corpus.slots(corpus.at(positions * stride))]
+        taken = hashing.uniform(key, positions.shape) < jnp.maximum(1 - picks / self.gamma, self.p_min)
+        (first,) = jnp.nonzero(taken, size=count, fill_value=len(positions) - 1)
+        return positions[first[-1]] + 1, positions[first] * stride, jnp.arange(count) < taken.sum()
+
+    def pick(
+        self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        cursor, positions, found = self.walk(state, corpus, key, len(wanted))
+        return jnp.where(wanted[0], cursor, state), corpus.at(positions), wanted & found
+
+
+class Pool(Probabilistic):
+    """The preprint's: the queue is cut into batches, and the walk takes a whole one.
+
+    Its power schedule gives each entry ⌈K × its share of the batch's potential⌉ mutants, where K is
+    `mutants` for each entry.
+    """
+
+    size: int = struct.field(pytree_node=False, default=10)
+
+    def layout(self, lanes: int) -> Layout:
+        return Layout(self.size, self.size * self.mutants, self.size * (self.mutants + 1))
+
+    def pick(
+        self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        cursor, start, found = self.walk(state, corpus, key, 1, self.size)
+        positions = start + jnp.arange(self.size, dtype=jnp.int32)
+        return (
+            jnp.where(wanted[0], cursor, state),
+            corpus.at(positions),
+            wanted & found & (positions < corpus.size),
+        )
+
+    def quotas(
+        self, picked: Bool[Array, " n"], potential: Callable[[], Float[Array, " n"]]
+    ) -> Int[Array, " n"]:
+        power = jnp.where(picked, potential(), 0)
+        power = jnp.where(power.any(), power, picked)
+        # Less a hair, so that rounding cannot lift an exact share to the next whole number.
+        quotas = jnp.ceil(self.mutants * picked.sum() * power / power.sum() * (1 - 1e-6))
+        return jnp.where(picked, quotas, 0).astype(jnp.int32)
+
+
+class Stack(NamedTuple):
+    ids: Int[Any, " capacity"]  # a ring, whose bottom is lost if it overflows
+    top: Int[Any, ""]
+    depth: Int[Any, ""]
+
+
+class DepthFirst(Scheduler):
+    """DeepTest's: the newest entry, which is dropped for good once none of its mutants is queued."""
+
+    def init(self, capacity: int) -> Stack:
+        return Stack(np.zeros(2 * capacity, np.int32), np.int32(0), np.int32(0))
+
+    def pick(
+        self, state: Stack, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        below = jnp.arange(len(wanted), dtype=jnp.int32)[
+            ::-1
+        ]  # the newest last, so that its children end on top
+        ids, popped = state.ids[(state.top - 1 - below) % len(state.ids)], wanted & (below < state.depth)
+        count = popped.sum(dtype=jnp.int32)
+        return (
+            Stack(state.ids, (state.top - count) % len(state.ids), state.depth - count),
+            ids,
+            popped & corpus.holds(ids),
+        )
+
+    def told(self, state: Stack, parents: Ids, children: Ids, kept: Bool[Array, " b"]) -> Stack:
+        rows = jnp.arange(len(kept))
+        later = (kept[None] & (parents[None] == parents[:, None]) & (rows[None] < rows[:, None])).any(axis=1)
+        # A parent goes back just below its first child.
+        ids, pushed = (
+            jnp.stack([parents, children], 1).ravel(),
+            jnp.stack([kept & ~later & (parents >= 0), kept], 1).ravel(),
+        )
+        count, capacity = pushed.sum(dtype=jnp.int32), len(state.ids)
+        places = jnp.where(pushed, (state.top + pushed.cumsum() - 1) % capacity, capacity)
+        return Stack(
+            state.ids.at[places].set(ids, mode="drop"),
+            (state.top + count) % capacity,
+            jnp.minimum(state.depth + count, capacity),
+        )

@@ -1,0 +1,160 @@
+"""One step of a fuzzer. `mutate` and `assess` need no state, so batches run them side by side."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Int, Shaped
+
+from jaxcov.coverage import keyset
+from jaxcov.coverage.criterion import Criterion, State
+from jaxcov.coverage.keyset import Keys, KeySet
+from jaxcov.coverage.reading import FINITE, Probe
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Domain
+from jaxcov.models.subject import Subject
+from jaxcov.search import hashing
+from jaxcov.search.fuzz.corpus import Corpus, Entries, Ids
+from jaxcov.search.fuzz.schedulers import Layout, Scheduler
+from jaxcov.search.hashing import Key
+from jaxcov.search.mutators.base import Mutator
+from jaxcov.search.oracles import TIE, Oracle, finite
+
+Flags = Bool[Array, " b"]
+
+
+class Fuzz(struct.PyTreeNode):
+    """The parts that a method chooses. Coverage is the first subject's."""
+
+    subjects: Sequence[Subject]
+    domain: Domain
+    mutator: Mutator
+    scheduler: Scheduler
+    oracle: Oracle
+    guided: bool  # or else every mutant that does not fail is queued
+    capacity: int = struct.field(pytree_node=False)  # of the corpus, beside its seeds
+    hit_buckets: bool = struct.field(pytree_node=False, default=False)
+    variants: tuple[str, ...] = struct.field(pytree_node=False, default=())  # names of subjects that it added
+    # Set by the engine:
+    layout: Layout = struct.field(pytree_node=False, default=Layout(1, 1, 1))
+    side_by_side: bool = struct.field(pytree_node=False, default=False)  # parents are mutated at once
+
+    def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
+        return self.mutator.holds(self.domain, seeds, findings)
+
+
+class Picks(NamedTuple):
+    ids: Ids
+    entries: Entries
+    quotas: Int[Array, " n"]
+    key: Key
+
+
+class Mutants(NamedTuple):
+    entries: Entries
+    parent: Int[Any, " b"]  # −1 for a seed
+    mutation: Int[Any, " b"]
+    valid: Bool[Any, " b"]
+
+
+class Assessment(NamedTuple):
+    expected: Shaped[Array, "b ..."]
+    answers: Shaped[Array, "b models ..."]
+    fails: Flags  # beyond rounding
+    passes: Flags  # a near tie does neither
+    finite: Flags
+    fingerprint: Keys
+    seen: list[Any]  # by each criterion
+
+
+class FuzzState(NamedTuple):
+    corpus: Corpus
+    schedule: Any
+    coverage: list[State]
+    failures: KeySet
+    key: Key
+
+
+class Report(NamedTuple):
+    counted: Flags  # valid, and within the budget
+    kept: Flags
+    failed: Flags
+    new_failure: Flags
+
+
+def mutate(fuzz: Fuzz, picks: Picks) -> Mutants:
+    parents, most, lanes = fuzz.layout
+    each = hashing.bits(picks.key, (parents,)), picks.entries.genomes, picks.quotas
+    # A CPU takes them in turn, so that none waits for the parent that needs most draws.
+    made = lax.map(
+        lambda own: fuzz.mutator(*own, most), each, batch_size=parents if fuzz.side_by_side else None
+    )
+    genomes, mutation, valid = jax.tree.map(lambda rows: rows.reshape(parents * most, *rows.shape[2:]), made)
+    expected, root, ids = (rows.repeat(most, axis=0) for rows in (*picks.entries[1:], picks.ids))
+    mutants = Mutants(Entries(genomes, expected, root), ids, mutation, valid)
+    if parents * most == lanes:
+        return mutants
+    (rows,) = jnp.nonzero(valid, size=lanes)
+    return jax.tree.map(lambda part: part[rows], mutants)._replace(valid=jnp.arange(lanes) < valid.sum())
+
+
+def assess(fuzz: Fuzz, criteria: list[Criterion], mutants: Mutants) -> Assessment:
+    genomes, given, _ = mutants.entries
+    x, oracle = fuzz.mutator.inputs(fuzz.domain, genomes), fuzz.oracle
+    probe = Probe(frozenset({FINITE, *(part for criterion in criteria for part in criterion.needs)}))
+    traces = [fuzz.subjects[0](x, reductions=probe.reductions), *(rival(x) for rival in fuzz.subjects[1:])]
+    reading, zeros = probe(traces[0]), jnp.zeros(len(x), jnp.float32)
+    is_seed = (mutants.parent < 0).reshape(-1, *[1] * (given.ndim - 1))
+    expected = jnp.where(is_seed, oracle.expectation(traces, given), given)
+    return Assessment(
+        expected,
+        oracle.answers(traces),
+        oracle.fails(traces, zeros + TIE, expected),
+        ~oracle.fails(traces, zeros, expected) & reading[FINITE],
+        finite(traces),
+        hashing.fingerprints(fuzz.mutator.identity(genomes)),
+        [criterion.observe(reading) for criterion in criteria],
+    )
+
+
+def advance(
+    fuzz: Fuzz,
+    criteria: list[Criterion],
+    state: FuzzState,
+    mutants: Mutants,
+    found: Assessment,
+    budget: Int[Array, ""],
+    picking: Bool[Array, ""],
+) -> tuple[FuzzState, Report, Picks]:
+    """Takes the mutants in order, as a loop over one at a time would, and picks the parents of a later batch.
+
+    A failure is neither queued nor counted in the coverage. The first criterion guides.
+    """
+    is_seed = mutants.parent < 0
+    counted = mutants.valid & (is_seed | (mutants.valid.cumsum() <= budget))
+    failed, passed = counted & found.fails & ~is_seed, counted & found.passes
+    updates = [
+        c.update(own, seen, passed) for c, own, seen in zip(criteria, state.coverage, found.seen, strict=True)
+    ]
+    kept = passed & (updates[0][1] | is_seed | jnp.logical_not(fuzz.guided))
+    failures, new_failure = keyset.insert(state.failures, found.fingerprint, failed)
+    children = state.corpus.queued + kept.cumsum(dtype=jnp.int32) - 1
+    schedule = fuzz.scheduler.told(state.schedule, mutants.parent, children, kept)
+    corpus = state.corpus.added(mutants.entries._replace(expected=found.expected), kept)
+
+    key, for_picks, for_mutants = hashing.bits(hashing.folded(state.key, corpus.queued), (3,))
+    wanted = jnp.full(fuzz.layout.parents, picking & (corpus.queued > 0))
+    schedule, ids, picked = fuzz.scheduler.pick(schedule, corpus, for_picks, wanted)
+    parents = corpus.get(ids)
+    corpus = corpus._replace(picks=corpus.picks.at[corpus.slots(ids)].add(picked.astype(jnp.int32)))
+    quotas = fuzz.scheduler.quotas(picked, lambda: fuzz.mutator.potential(parents.genomes))
+    state = FuzzState(corpus, schedule, [own for own, _ in updates], failures, key)
+    return (
+        state,
+        Report(counted, kept, failed, new_failure),
+        Picks(jnp.maximum(ids, 0), parents, quotas, for_mutants),
+    )

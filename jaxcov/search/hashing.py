@@ -1,0 +1,55 @@
+"""Random numbers and fingerprints from one integer hash, which XLA fuses into the loop that uses them.
+
+JAX's own generator costs more for each pixel than the mutation does.
+"""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, Shaped, UInt32
+
+from jaxcov.models.layout import in_stages
+from jaxcov.models.ops import Shape
+
+Key = UInt32[Array, ""]
+
+
+def _mixed(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+    """The finaliser of MurmurHash3, in which each bit of the input turns over half of the output's."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)
+
+
+def bits(key: Key, shape: Shape) -> UInt32[Array, "..."]:
+    """Each is also a key."""
+    return _mixed(key + lax.iota(np.uint32, math.prod(shape)) * np.uint32(0x9E3779B9)).reshape(shape)
+
+
+def folded(key: Key, number: Int[Array, ""] | int) -> Key:
+    return _mixed(_mixed(key) + jnp.asarray(number).astype(np.uint32))
+
+
+def below(key: Key, shape: Shape, limit: Int[Array, "..."] | int) -> Int[Array, "..."]:
+    return (bits(key, shape) % jnp.asarray(limit).astype(np.uint32)).astype(jnp.int32)
+
+
+def uniform(key: Key, shape: Shape) -> Float[Array, "..."]:
+    """Strictly between 0 and 1."""
+    return ((bits(key, shape) >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) / 2**23
+
+
+def normal(key: Key, shape: Shape) -> Float[Array, "..."]:
+    return math.sqrt(2) * lax.erf_inv(2 * uniform(key, shape) - 1)
+
+
+def fingerprints(x: Shaped[Array, "b values"]) -> UInt32[Array, "b 2"]:
+    """Equal for equal rows, and for others with a chance of about 2⁻⁶⁴."""
+    raw = lax.bitcast_convert_type(x, np.uint8).reshape(len(x), -1)
+    words = lax.bitcast_convert_type(
+        jnp.pad(raw, ((0, 0), (0, -raw.shape[1] % 4))).reshape(len(x), -1, 4), np.uint32
+    )
+    salts = np.random.default_rng(0).integers(2**32, size=(2, 1, words.shape[1]), dtype=np.uint32)
+    return in_stages(jnp.sum, _mixed(words[None] + salts), 2).astype(np.uint32).T

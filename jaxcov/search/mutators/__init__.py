@@ -1,0 +1,1 @@
+"""How a fuzzer changes inputs, and which changes keep their meaning."""

@@ -1,0 +1,87 @@
+"""DeepHunter's nine blurs of an 8-bit image, with OpenCV's windows and borders."""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxcov.models.layout import stored
+from jaxcov.search.mutators.geometry import Image, Images
+
+_TAPS = {
+    **{f"box{size}": (1,) * size for size in (3, 4, 5)},
+    "gaussian3": (1, 2, 1),
+    "gaussian5": (1, 4, 6, 4, 1),
+    "gaussian7": (2, 7, 14, 18, 14, 7, 2),
+}
+NAMES = (*_TAPS, "median3", "median5", "bilateral")
+
+_REACH = 3
+_SIGMA = 50  # of the bilateral filter, in pixels and in grey levels
+
+
+def _sum(terms: Iterable[Any]) -> Any:
+    return functools.reduce(jnp.add, terms)
+
+
+class _Framed:
+    """With a border and flattened, so that each neighbour is a shifted slice and every loop is long."""
+
+    def __init__(self, image: Image, border: Any) -> None:
+        (channels, self.height, self.width), self.stride = image.shape, image.shape[2] + 2 * _REACH
+        places = np.pad(
+            np.arange(image[0].size).reshape(image.shape[1:]), ((_REACH, _REACH + 1), (_REACH,) * 2), border
+        )
+        self.flat = stored(image.reshape(channels, -1)[:, places.ravel()])
+
+    def at(self, down: int, right: int, flat: Array | None = None) -> Array:
+        start = (_REACH + down) * self.stride + _REACH + right
+        return (self.flat if flat is None else flat)[:, start : start + self.height * self.stride]
+
+    def separable(self, taps: tuple[int, ...]) -> Array:
+        offsets, flat = list(enumerate(taps, -(len(taps) // 2))), self.flat.astype(jnp.float32)
+        # Shortened at the end alone, so the second pass reads each sum `_REACH` places to the left.
+        across = stored(
+            _sum(tap * flat[:, _REACH + right :][:, : flat.shape[1] - 2 * _REACH] for right, tap in offsets)
+        )
+        return _sum(tap * self.at(down, -_REACH, across) for down, tap in offsets) / sum(taps) ** 2
+
+    def median(self, size: int) -> Array:
+        """Bit by bit from the top: the largest value that more than half of the window reaches."""
+        window = [
+            self.at(*place) for place in itertools.product(range(-(size // 2), size // 2 + 1), repeat=2)
+        ]
+        median = jnp.zeros_like(window[0])
+        for bit in (128, 64, 32, 16, 8, 4, 2, 1):
+            reaching = _sum((value >= median + bit).astype(np.uint8) for value in window)
+            median = stored(jnp.where(reaching > len(window) // 2, median + bit, median))
+        return median.astype(jnp.float32)
+
+    def bilateral(self) -> Array:
+        disc = [
+            (y, x)
+            for y, x in itertools.product(range(-_REACH, _REACH + 1), repeat=2)
+            if y * y + x * x <= _REACH**2
+        ]
+        window = stored(jnp.stack([self.at(*place) for place in disc]).astype(jnp.float32))
+        apart = np.square(disc).sum(axis=1, dtype=np.float32)[:, None, None]
+        unlike = jnp.abs(window - window[disc.index((0, 0))][None]).sum(axis=1, keepdims=True)
+        weights = stored(jnp.exp((apart + unlike**2) / (-2 * _SIGMA**2)))
+        return (weights * window).sum(axis=0) / weights.sum(axis=0)
+
+
+def blurred(image: Image) -> Images:
+    """In the order of `NAMES`."""
+    mirrored, extended = _Framed(image, "reflect"), _Framed(image, "edge")
+    blurs = [
+        *map(mirrored.separable, _TAPS.values()),
+        extended.median(3),
+        extended.median(5),
+        mirrored.bilateral(),
+    ]
+    framed = stored(jnp.stack(blurs)).reshape(len(blurs), len(image), mirrored.height, -1)
+    return framed[..., : mirrored.width].reshape(len(blurs), len(image), -1)

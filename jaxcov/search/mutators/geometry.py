@@ -1,0 +1,70 @@
+"""Affine transformations of an 8-bit image, as OpenCV computes them. Areas left empty are 0."""
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, UInt8
+
+from jaxcov.models.layout import stored
+from jaxcov.models.ops import PRECISION
+
+Image = UInt8[Array, "channels height width"]
+Images = Float[Array, "n channels height*width"]  # not yet rounded
+Maps = Float[np.ndarray, "n 2 3"]  # from an output pixel's (x, y, 1) to the place that it reads
+
+
+def translations(offsets: list[tuple[int, int]]) -> Maps:
+    return np.array([[[1, 0, -right], [0, 1, -down]] for right, down in offsets])
+
+
+def shears(factors: list[float]) -> Maps:
+    """(x, y) moves to (x − f·y, y)."""
+    return np.array([[[1, factor, 0], [0, 1, 0]] for factor in factors])
+
+
+def rotations(degrees: list[int], height: int, width: int) -> Maps:
+    """Anticlockwise about (width/2, height/2)."""
+    cos, sin, centre = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), np.array([width, height]) / 2
+    turns = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
+    return np.concatenate([turns, (centre - turns @ centre)[..., None]], axis=2)
+
+
+def warped(image: Image, maps: Float[Array, "n 2 3"]) -> Images:
+    """Bilinear. A pixel and three neighbours are packed into a word, so that one gather reads all four."""
+    (channels, height, width), maps = image.shape, stored(maps)
+    framed = jnp.pad(image, ((0, 0), (2, 2), (2, 2))).astype(np.uint32)
+    pairs = framed[:, :, :-1] | framed[:, :, 1:] << 8
+    words = stored((pairs[:, :-1] | pairs[:, 1:] << 16).reshape(channels, -1))
+    rows, columns = np.indices((height, width), np.float32).reshape(2, 1, -1)
+    x, y = (
+        jnp.clip(maps[:, axis, :1] * columns + maps[:, axis, 1:2] * rows + maps[:, axis, 2:] + 2, 0, size + 2)
+        for axis, size in enumerate((width, height))
+    )
+    places = stored((jnp.floor(y) * (width + 3) + jnp.floor(x)).astype(jnp.int32))
+    read = jnp.stack(
+        [plane.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False) for plane in words], 1
+    )
+    a, b, c, d = (
+        (stored(read) >> shift & 255).astype(jnp.int32).astype(jnp.float32) for shift in (0, 8, 16, 24)
+    )
+    right, down = ((part - jnp.floor(part))[:, None] for part in (x, y))
+    return (1 - down) * (a + right * (b - a)) + down * (c + right * (d - c))
+
+
+def _scaling(size: int, factor: float) -> Float[np.ndarray, "size size"]:
+    """The bicubic resize of one axis, padded or cropped about its centre to the size that it had."""
+    length = max(round(factor * size), 1)
+    places = (np.arange(length) + 0.5) * size / length - 0.5
+    taps = np.floor(places).astype(int)[:, None] + np.arange(-1, 3)
+    d = np.abs(taps - places[:, None])
+    weights = np.where(d <= 1, (1.25 * d - 2.25) * d**2 + 1, -0.75 * (((d - 5) * d + 8) * d - 4))
+    matrix = np.zeros((length, size), np.float32)
+    np.add.at(matrix, (np.arange(length)[:, None], taps.clip(0, size - 1)), weights)
+    if length >= size:
+        return matrix[length // 2 - size // 2 :][:size]
+    return np.pad(matrix, (((size - length) // 2, (size - length + 1) // 2), (0, 0)))
+
+
+def scaled(image: Image, factors: list[float]) -> Images:
+    down, across = (np.stack([_scaling(size, factor) for factor in factors]) for size in image.shape[1:])
+    y = jnp.einsum("nih,chw,njw->ncij", down, image.astype(jnp.float32), across, precision=PRECISION)
+    return y.reshape(len(factors), len(image), -1)

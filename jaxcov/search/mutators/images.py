@@ -1,0 +1,184 @@
+"""DeepHunter's mutator: any number of small changes, and one affine step, for each line of descent.
+
+Let L0 be the number of values that differ from the reference image, and L∞ the largest difference. A mutant
+is valid if L0 < α·size or L∞ < β·255. The reference is the seed until the affine step, which is not checked.
+Its result then becomes the reference, and the distances so far are carried: L0′ + L0 and max(L∞′, L∞).
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt8
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Batch, Domain
+from jaxcov.models.layout import in_stages, stored
+from jaxcov.search import hashing
+from jaxcov.search.hashing import Key
+from jaxcov.search.mutators.base import Mutator, Offspring
+from jaxcov.search.mutators.mutations import CARDS, MUTATIONS
+
+Levels = UInt8[Any, "*b values"]  # channel by channel
+
+
+class Genomes(NamedTuple):
+    image: Levels
+    reference: Levels
+    spent: Bool[Any, "*b"]  # its affine step
+    carried_l0: Int[Any, "*b"]
+    carried_linf: Int[Any, "*b"]
+
+
+class _Cards(NamedTuple):
+    images: Levels
+    mutation: Int[Array, " n"]
+    valid: Bool[Array, " n"]
+
+
+def _apart(images: Levels, reference: Levels) -> Levels:
+    xp = images.__array_namespace__()
+    return xp.maximum(images, reference) - xp.minimum(images, reference)
+
+
+class ImageMutator(Mutator):
+    """An invalid draw is drawn again, mutation and all.
+
+    Draws come in shuffled decks that hold each mutation equally often, so that no candidate pays for a
+    mutation that it does not get. A parent's mutants are the first valid cards of as many decks as it takes.
+    """
+
+    l0_limit: int  # ⌊α·size⌋
+    linf_limit: int  # ⌊β·255⌋
+    tries: int  # draws for each mutant, on average, after which a parent is given up
+    shape: tuple[int, ...] = struct.field(pytree_node=False)  # (height, width, channels)
+    once: tuple[str, ...] = struct.field(pytree_node=False)  # mutations that take the one unchecked step
+    repeatable: tuple[str, ...] = struct.field(pytree_node=False)
+
+    @property
+    def names(self) -> Sequence[str]:
+        kinds = self.once + self.repeatable
+        return [f"{kind}:{parameter}" for kind in kinds for parameter in MUTATIONS[kind].parameters]
+
+    def _first_name(self, kind: str) -> int:
+        return self.names.index(f"{kind}:{MUTATIONS[kind].parameters[0]}")
+
+    def _levels(self, domain: Domain, x: Rows) -> Levels:
+        values = (
+            domain.arranged(x).reshape(len(x), -1, self.shape[2]).swapaxes(1, 2).reshape(len(x), domain.size)
+        )
+        return ((values - domain.low) * (255 / domain.span)).round().clip(0, 255).astype(np.uint8)
+
+    def _values(self, domain: Domain, levels: Levels, dtype: Any) -> Any:
+        pixels = levels.reshape(len(levels), self.shape[2], domain.size // self.shape[2]).swapaxes(1, 2)
+        return pixels.reshape(len(levels), domain.size).astype(dtype) * (domain.span / 255) + domain.low
+
+    def encode(self, domain: Domain, seeds: Rows) -> Genomes:
+        levels, zeros = self._levels(domain, seeds), np.zeros(len(seeds), np.int32)
+        return Genomes(levels, levels, zeros.astype(bool), zeros, zeros)
+
+    def identity(self, genomes: Genomes) -> Levels:
+        return genomes.image
+
+    def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
+        return stored(self._values(domain, genomes.image, jnp.float32))
+
+    def potential(self, genomes: Genomes) -> Float[Array, " b"]:
+        """β·255·size − Σ|image − reference|, or 0 if that is less."""
+        apart = _apart(genomes.image, genomes.reference).astype(jnp.float32)
+        return jnp.maximum(self.linf_limit - apart.mean(axis=1), 0) * apart.shape[1]
+
+    def _distances(self, images: Levels, of: Genomes) -> tuple[Int[Array, " n"], Int[Array, " n"]]:
+        apart = stored(_apart(images, of.reference[None]))
+        l0, linf = in_stages(jnp.sum, (apart > 0).astype(jnp.int32), 1), in_stages(jnp.max, apart, 1)
+        return l0 + of.carried_l0, jnp.maximum(linf.astype(jnp.int32), of.carried_linf)
+
+    def _within(self, l0: Any, linf: Any) -> Any:
+        return (l0 < self.l0_limit) | (linf < self.linf_limit)
+
+    def _deal(self, kinds: Sequence[str], key: Key, parent: Genomes) -> _Cards:
+        images, names = [parent.image[None][:0]], [jnp.zeros(0, jnp.int32)]
+        for kind in kinds:
+            mutation, own = MUTATIONS[kind], hashing.folded(key, self._first_name(kind))
+            count = len(mutation.parameters)
+            in_turn = jnp.arange(CARDS, dtype=jnp.int32) * count // CARDS
+            choices = in_turn if mutation.in_turn else hashing.below(own, (CARDS,), count)
+            planes = parent.image.reshape(self.shape[2], *self.shape[:2])
+            y = mutation.apply(hashing.folded(own, 1), planes, choices).reshape(CARDS, -1)
+            if mutation.clipped:
+                centre, reach = (
+                    parent.reference[None].astype(jnp.float32),
+                    jnp.maximum(self.linf_limit - 1, 0),
+                )
+                y = jnp.clip(y, centre - reach, centre + reach)
+            images.append(stored(jnp.clip(y, 0, 255).round().astype(jnp.int32).astype(np.uint8)))
+            names.append(self._first_name(kind) + choices)
+        return _Cards(
+            stored(jnp.concatenate(images)), jnp.concatenate(names), jnp.ones(CARDS * len(kinds), bool)
+        )
+
+    def _checked(self, kinds: Sequence[str], key: Key, parent: Genomes) -> _Cards:
+        cards = self._deal(kinds, key, parent)
+        return cards._replace(valid=self._within(*self._distances(cards.images, parent))) if kinds else cards
+
+    def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
+        # The blurs draw nothing, so they serve every deck.
+        blurs = self._checked([kind for kind in self.repeatable if kind == "blur"], key, parent)
+        others = [kind for kind in self.repeatable if kind != "blur"]
+        draws = CARDS * (len(self.repeatable) + len(self.once) * ~parent.spent)
+
+        def deck(carry: tuple[Array, Array, _Cards]) -> tuple[Array, Array, _Cards]:
+            (number, filled, mutants), own = carry, hashing.folded(key, carry[0])
+            none = jax.tree.map(
+                lambda part: jnp.zeros((CARDS * len(self.once), *part.shape[1:]), part.dtype), blurs
+            )
+            once = lax.cond(parent.spent, lambda: none, lambda: self._deal(self.once, own, parent))
+            cards: _Cards = jax.tree.map(
+                lambda *parts: stored(jnp.concatenate(parts)), once, blurs, self._checked(others, own, parent)
+            )
+            order = stored(hashing.bits(own, cards.valid.shape))
+            place = filled + (cards.valid[:, None] & (order[:, None] < order[None])).sum(
+                axis=0, dtype=jnp.int32
+            )
+            lands = (cards.valid & (place < quota))[:, None] & (place[:, None] == jnp.arange(most)[None])
+            taken = jax.tree.map(lambda part: part[lands.argmax(axis=0)], cards)
+            new = lands.any(axis=0)
+            mutants = jax.tree.map(
+                lambda a, b: jnp.where(new.reshape(-1, *[1] * (a.ndim - 1)), a, b), taken, mutants
+            )
+            return number + 1, filled + cards.valid.sum(dtype=jnp.int32), mutants
+
+        def unfinished(carry: tuple[Array, Array, _Cards]) -> Array:
+            return (carry[1] < quota) & (draws > 0) & (carry[0] * draws < self.tries * quota)
+
+        copies = _Cards(jnp.tile(parent.image, (most, 1)), jnp.zeros(most, jnp.int32), jnp.zeros(most, bool))
+        _, _, (images, mutation, valid) = lax.while_loop(
+            unfinished, deck, (jnp.int32(0), jnp.int32(0), copies)
+        )
+        stepped = valid & (mutation < sum(len(MUTATIONS[kind].parameters) for kind in self.once))
+        l0, linf = self._distances(parent.image[None], parent)
+        reference = jnp.where(stepped[:, None], images, parent.reference[None])
+        carried = jnp.where(stepped, l0, parent.carried_l0), jnp.where(stepped, linf, parent.carried_linf)
+        return Offspring(Genomes(images, reference, parent.spent | stepped, *carried), mutation, valid)
+
+    def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
+        x, reference = (
+            domain.restored(self._values(domain, levels, np.float32), like) for levels in genomes[:2]
+        )
+        carried = {"carried_l0": genomes.carried_l0, "carried_linf": genomes.carried_linf}
+        return {"x": x, "reference": reference, "affine": genomes.spent, **carried}
+
+    def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
+        seed, x, reference = (
+            self._levels(domain, rows) for rows in (seeds, columns["x"], columns["reference"])
+        )
+        apart = _apart(x, np.where(columns["affine"][:, None], reference, seed))
+        l0, linf = (
+            (apart > 0).sum(axis=1) + columns["carried_l0"],
+            np.maximum(apart.max(axis=1), columns["carried_linf"]),
+        )
+        return self._within(l0, linf) | ((l0 == 0) & columns["affine"])

@@ -1,0 +1,102 @@
+"""The mutations of an image (Xie et al., "DeepHunter", ISSTA 2019). Each makes nine candidates at once."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxcov.models.layout import stored
+from jaxcov.search import hashing
+from jaxcov.search.hashing import Key
+from jaxcov.search.mutators import blurs, geometry
+from jaxcov.search.mutators.geometry import Image, Images
+
+CARDS = 9  # a multiple of the number of blurs, and of the kinds of noise
+
+Choices = Int[Array, " cards"]  # indices into a mutation's parameters
+
+
+class Mutation(NamedTuple):
+    parameters: Sequence[Any]
+    apply: Callable[[Key, Image, Choices], Images]
+    affine: bool = False
+    in_turn: bool = (
+        False  # it goes through its parameters in order, as many times each, and ignores the choices
+    )
+    clipped: bool = False  # it is cut back to the rule's L∞ bound
+
+
+def _tenths(first: int, last: int) -> list[float]:
+    return [n / 10 for n in range(first, last + 1)]
+
+
+_OFFSETS = list(itertools.product(range(-3, 3), repeat=2))
+_SCALES, _SHEARS, _GAINS = _tenths(7, 11), _tenths(-6, 5), _tenths(5, 12)
+_DEGREES, _BIASES = list(range(-50, 50)), list(range(-20, 20))
+_WHITE_NOISE = 25.5  # its deviation: TensorFuzz's 0.2 on a range of 2
+
+
+def _chosen(parameters: Any, choices: Choices) -> Float[Array, "cards ..."]:
+    return stored(jnp.asarray(parameters, jnp.float32)[choices])
+
+
+def _values(image: Image) -> Float[Array, "1 channels height*width"]:
+    return image.reshape(1, len(image), -1).astype(jnp.float32)
+
+
+def _warp(maps: Callable[[int, int], geometry.Maps]) -> Callable[[Key, Image, Choices], Images]:
+    return lambda key, image, choices: geometry.warped(image, _chosen(maps(*image.shape[1:]), choices))
+
+
+def _overwritten(key: Key, image: Image, values: Int[Array, "n changes"], used: Any = True) -> Images:
+    """`n` copies, in each of which random elements take a row of the values."""
+    places = hashing.below(key, values.shape, image.size) + image.size * np.arange(len(values))[:, None]
+    copies = jnp.tile(image.ravel(), len(values))
+    changed = copies.at[jnp.where(used, places, copies.size)].set(values.astype(np.uint8), mode="drop")
+    return changed.reshape(len(values), len(image), -1).astype(jnp.float32)
+
+
+def _pixels(key: Key, image: Image, choices: Choices) -> Images:
+    values = hashing.below(hashing.folded(key, 0), (CARDS, 9), 256)
+    return _overwritten(key, image, values, np.arange(9)[None] <= choices[:, None])
+
+
+def _noise(key: Key, image: Image, choices: Choices) -> Images:
+    v, each = _values(image), CARDS // 3
+    normal = stored(hashing.normal(hashing.folded(key, 0), (2, each, *v.shape[1:])))
+    grains = jnp.asarray(np.tile(np.repeat([255, 0], math.ceil(0.002 * image.size)), (each, 1)))
+    return jnp.concatenate(
+        [v + math.sqrt(0.1) * normal[0], _overwritten(key, image, grains), v + v * normal[1]]
+    )
+
+
+def _white_noise(key: Key, image: Image, choices: Choices) -> Images:
+    return _values(image) + _WHITE_NOISE * hashing.normal(key, (CARDS, *_values(image).shape[1:]))
+
+
+MUTATIONS = {
+    "translation": Mutation(
+        [f"{right},{down}" for right, down in _OFFSETS],
+        _warp(lambda *_: geometry.translations(_OFFSETS)),
+        affine=True,
+    ),
+    "scale": Mutation(
+        _SCALES, lambda key, image, choices: geometry.scaled(image, _SCALES)[choices], affine=True
+    ),
+    "shear": Mutation(_SHEARS, _warp(lambda *_: geometry.shears(_SHEARS)), affine=True),
+    "rotation": Mutation(_DEGREES, _warp(lambda *size: geometry.rotations(_DEGREES, *size)), affine=True),
+    "contrast": Mutation(
+        _GAINS, lambda key, image, choices: _values(image) * _chosen(_GAINS, choices)[:, None, None]
+    ),
+    "brightness": Mutation(
+        _BIASES, lambda key, image, choices: _values(image) + _chosen(_BIASES, choices)[:, None, None]
+    ),
+    "blur": Mutation(blurs.NAMES, lambda key, image, choices: blurs.blurred(image), in_turn=True),
+    "pixels": Mutation(range(1, 10), _pixels),
+    "noise": Mutation(("gaussian", "salt_and_pepper", "speckle"), _noise, in_turn=True),
+    "white_noise": Mutation([_WHITE_NOISE], _white_noise, clipped=True),
+}
