@@ -12,8 +12,8 @@ import jaxcov
 from experiments.assets import CIFAR, CIFAR_SCALING, LENET5, MNIST, RESNET20
 from experiments.benchmarks.harness import apart, begin, command, fastest, print_row, yardstick
 
-# The first 1,015 test rows hold 1,000 that LeNet-5 gets right.
-_LENET5: dict[str, Any] = {"data": MNIST, "rows": "0:1015", "evaluations": 100_000}
+# The first 1,020 test rows hold 1,000 that LeNet-5 gets right.
+_LENET5: dict[str, Any] = {"data": MNIST, "rows": "0:1020", "evaluations": 100_000}
 _RESNET20: dict[str, Any] = {"data": CIFAR, "exclude_layers": "batch|activation", **CIFAR_SCALING}
 
 # Coverage in percent, unique failures and failing seeds in the paper's tables 3 to 5, under KMNC.

@@ -141,7 +141,7 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Fuzz, Setti
     subjects, domain = context.subjects, context.domain
     if given.quantise and len(subjects) > 1:
         raise InputError("--quantise compares one model with its variants; give --model once")
-    defaults = {
+    defaults: dict[str, Any] = {
         "criterion": "kmnc:k=1000" if context.profiled else "nc:t=0.75",
         "scheduler": "prob",
         "mutations": _PAPERS,
@@ -152,7 +152,7 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Fuzz, Setti
         "oracle": "disagreement" if given.quantise or len(subjects) > 1 else "label",
         "max_gap": 0.2,
     }
-    settled = {"max_gap": None} if subjects[0].task == CLASSES else {}
+    settled: dict[str, Any] = {"max_gap": None} if subjects[0].task == CLASSES else {}
     s: Any = Settings(**defaults | METHODS[method] | given.given() | settled)
     variants = _variants(subjects[0], s, context.seed)
     subjects, scheduler = [*subjects, *variants.values()], choose("--scheduler", s.scheduler, _SCHEDULERS)(s)

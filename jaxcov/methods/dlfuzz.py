@@ -50,7 +50,12 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         raise InputError("dlfuzz takes one --model, a classifier with neurons that count")
     choose("--neuron_choice", given.neuron_choice, dict.fromkeys(CHOICES))
     linf = usual_linf(domain, given, domain.span / 8)
-    defaults = {"criterion": ("nc:t=0.25",), "steps": 3, "step": domain.span / 32, "linf": linf}
+    defaults: dict[str, Any] = {
+        "criterion": ("nc:t=0.25",),
+        "steps": 3,
+        "step": domain.span / 32,
+        "linf": linf,
+    }
     s: Any = Settings(**defaults | given.given() | {"max_gap": None})
     guide: Any = parse_criterion(s.criterion[0])
     if s.neuron_choice == "threshold" and not (guide.by_neuron and hasattr(guide, "t")):

@@ -1,6 +1,7 @@
 """What a run must know of each of the two engines."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from jaxcov.coverage.bits import BitCriterion
 from jaxcov.coverage.counted import BUCKETS, Counted
@@ -23,7 +24,7 @@ def covered_subjects(search: Search | Fuzz) -> Sequence[Subject]:
     return search.subjects[:1] if isinstance(search, Fuzz) else search.subjects
 
 
-def usual_settings(search: Search | Fuzz, seeds: int, *, timed: bool) -> dict[str, int | None]:
+def usual_settings(search: Search | Fuzz, seeds: int, *, timed: bool) -> dict[str, Any]:
     if isinstance(search, Search):
         return {"round_size": gradient.default_round_size(search, seeds)}
     # A fuzzer never runs out of seeds, so it needs a budget.

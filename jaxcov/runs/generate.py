@@ -49,7 +49,7 @@ def _deferred_interrupt() -> Iterator[threading.Event]:
 
 def generate(
     method: str,
-    models: Sequence[Spec],
+    models: Sequence[Spec] | Spec,
     data: Data,
     labels: ArrayLike | None = None,
     *,

@@ -29,7 +29,7 @@ def bits(key: Key, shape: Shape) -> UInt32[Array, "..."]:
 
 
 def folded(key: Key, number: Int[Array, ""] | int) -> Key:
-    return _mixed(_mixed(key) + jnp.asarray(number).astype(np.uint32))
+    return _mixed(_mixed(key ^ np.uint32(0x5BD1E995)) + jnp.asarray(number).astype(np.uint32))
 
 
 def below(key: Key, shape: Shape, limit: Int[Array, "..."] | int) -> Int[Array, "..."]:

@@ -7,6 +7,7 @@ import pytest
 import jaxcov
 from jaxcov import InputError
 from jaxcov.devices import lanes
+from jaxcov.devices.compiling import kernel
 from jaxcov.models.quantisation import quantised
 from jaxcov.runs import engines
 from jaxcov.runs.plan import make_plan
@@ -128,7 +129,7 @@ def test_the_step_lowers_for_accelerators_where_parents_run_side_by_side():
     seeds = next(engine._over(np.arange(3)))
     _, picks = engine._advance(*seeds, 0, picking=True)
     wide = dataclasses.replace(engine.fuzz, side_by_side=True)
-    together, in_turn = jax.jit(step.mutate)(wide, picks), engine._mutate(engine._light, picks)
+    together, in_turn = kernel(step.mutate)(wide, picks), engine._mutate(engine._light, picks)
     assert (together.mutation == in_turn.mutation).all() and in_turn.valid.all()
 
     def whole(fuzz, criteria, state, picks):

@@ -16,6 +16,7 @@ from jaxcov.runs.profiling import fitted
 from jaxcov.search.fuzz import schedulers
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.mutators.images import Genomes, ImageMutator
+from jaxcov.search.oracles import TIE
 
 AFFINE = ("translation", "scale", "shear", "rotation")
 
@@ -40,7 +41,11 @@ def test_batches_keep_what_a_loop_keeps_and_obey_the_rule(digit_models, digits, 
     queue, covered, failures, judged, names = [], {meter.criteria[0].size}, {}, 0, plan.search.mutator.names
     for mutants, hits, report in batches:
         images = mutants.entries.genomes.image.astype(int)
-        predicted = np.asarray(model(images.reshape(-1, 8, 8) / 255)).argmax(axis=1)
+        logits = np.asarray(model.logits(images.reshape(-1, 8, 8) / 255))
+        predicted, tied = (
+            logits.argmax(axis=1),
+            np.ptp(np.sort(logits)[:, -2:], axis=1) < TIE * abs(logits).max(axis=1),
+        )
         for row in np.flatnonzero(mutants.valid):
             image, is_seed = images[row], mutants.parent[row] < 0
             if not is_seed and (judged := judged + 1) > 3000:
@@ -59,7 +64,7 @@ def test_batches_keep_what_a_loop_keeps_and_obey_the_rule(digit_models, digits, 
             assert keep == report.kept[row]
             covered |= set(hits[row]) if passes else set()
             queue += [(image, *rest)] * bool(keep)
-            failures |= {} if passes or is_seed else {image.tobytes(): image}
+            failures |= {} if passes or is_seed or tied[row] else {image.tobytes(): image}
     assert findings.reshape(-1, 64).tolist() == [image.tolist() for image in failures.values()]
     assert meter.results()[0].covered == len(covered) - 1
     assert len(failures) > 20 and len(queue) > 160

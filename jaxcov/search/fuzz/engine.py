@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped
 
@@ -23,7 +24,7 @@ from jaxcov.models.subject import lanes_for
 from jaxcov.search.fuzz import step
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.fuzz.lineage import Lineage
-from jaxcov.search.fuzz.step import Assessment, Fuzz, FuzzState, Mutants, Picks, Report
+from jaxcov.search.fuzz.step import Assessment, Fuzz, FuzzState, Mutants, Picks
 from jaxcov.search.settlement import NOT_FINITE, Findings, Round
 
 COUNTS = ("seeds", "evaluations", "findings", "not_finite", "already_failing", "duplicates", "queued")
@@ -105,7 +106,7 @@ class FuzzEngine:
         self.state, report, picks = kernel(step.advance, donate=(2,))(
             self._light, criteria, state, mutants, found, np.int32(min(budget, self.lanes)), np.bool_(picking)
         )
-        self.meter.states, report = self.state.coverage, Report(*map(np.asarray, report))
+        self.meter.states, report = self.state.coverage, jax.tree.map(np.asarray, report)
         self.lineage.add(np.asarray(mutants.parent)[report.kept], np.asarray(mutants.mutation)[report.kept])
         return report, picks
 
@@ -173,7 +174,7 @@ class FuzzEngine:
     def corpus(self) -> dict[str, np.ndarray]:
         """The inputs that are queued now, oldest first and each once, as a test suite."""
         corpus, fuzz = self.state.corpus, self.parts
-        genomes, expected, root = jax.device_get(corpus.get(corpus.at(np.arange(corpus.size))))
+        genomes, expected, root = jax.device_get(corpus.get(corpus.at(jnp.arange(corpus.size))))
         rows = np.ascontiguousarray(fuzz.mutator.identity(genomes))
         first = np.sort(np.unique(rows.view(f"V{rows.itemsize * rows.shape[1]}"), return_index=True)[1])
         like, parts = self.data.take(slice(0)), np.array_split(first, 1 + rows.size // 2**22)

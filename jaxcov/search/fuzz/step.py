@@ -91,7 +91,9 @@ def mutate(fuzz: Fuzz, picks: Picks) -> Mutants:
     each = hashing.bits(picks.key, (parents,)), picks.entries.genomes, picks.quotas
     # A CPU takes them in turn, so that none waits for the parent that needs most draws.
     made = lax.map(
-        lambda own: fuzz.mutator(*own, most), each, batch_size=parents if fuzz.side_by_side else None
+        lambda own: fuzz.mutator(own[0], own[1], own[2], most),
+        each,
+        batch_size=parents if fuzz.side_by_side else None,
     )
     genomes, mutation, valid = jax.tree.map(lambda rows: rows.reshape(parents * most, *rows.shape[2:]), made)
     expected, root, ids = (rows.repeat(most, axis=0) for rows in (*picks.entries[1:], picks.ids))

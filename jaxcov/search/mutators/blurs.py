@@ -52,9 +52,7 @@ class _Framed:
 
     def median(self, size: int) -> Array:
         """Bit by bit from the top: the largest value that more than half of the window reaches."""
-        window = [
-            self.at(*place) for place in itertools.product(range(-(size // 2), size // 2 + 1), repeat=2)
-        ]
+        window = [self.at(y, x) for y, x in itertools.product(range(-(size // 2), size // 2 + 1), repeat=2)]
         median = jnp.zeros_like(window[0])
         for bit in (128, 64, 32, 16, 8, 4, 2, 1):
             reaching = _sum((value >= median + bit).astype(np.uint8) for value in window)

@@ -69,7 +69,10 @@ class ImageMutator(Mutator):
 
     def _levels(self, domain: Domain, x: Rows) -> Levels:
         values = (
-            domain.arranged(x).reshape(len(x), -1, self.shape[2]).swapaxes(1, 2).reshape(len(x), domain.size)
+            domain.arranged(x)
+            .reshape(len(x), domain.size // self.shape[2], self.shape[2])
+            .swapaxes(1, 2)
+            .reshape(len(x), domain.size)
         )
         return ((values - domain.low) * (255 / domain.span)).round().clip(0, 255).astype(np.uint8)
 

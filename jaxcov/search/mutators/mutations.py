@@ -34,7 +34,7 @@ def _tenths(first: int, last: int) -> list[float]:
     return [n / 10 for n in range(first, last + 1)]
 
 
-_OFFSETS = list(itertools.product(range(-3, 3), repeat=2))
+_OFFSETS = list(itertools.product(range(-3, 3), range(-3, 3)))
 _SCALES, _SHEARS, _GAINS = _tenths(7, 11), _tenths(-6, 5), _tenths(5, 12)
 _DEGREES, _BIASES = list(range(-50, 50)), list(range(-20, 20))
 _WHITE_NOISE = 25.5  # its deviation: TensorFuzz's 0.2 on a range of 2
