@@ -24,7 +24,7 @@ from jaxcov.devices.bursts import Burst
 from jaxcov.devices.compiling import backend, compile_all, on_device
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.judge import Judge
-from jaxcov.search.settlement import COUNTS, Outcome, Queued, Round, settle
+from jaxcov.search.settlement import COUNTS, ENDINGS, Outcome, Queued, Round, settle
 from jaxcov.search.step import RUNNING, STEPPER, Progress, Search, Task
 
 _OPEN_ROUNDS = 2
@@ -143,8 +143,8 @@ class GradientEngine:
         """Searches until no seed or no evaluation is left, or until `stop(seeds done)` says so."""
         waiting, left = self._nothing, evaluations
         starts = itertools.count(0, self.round_size)
-        opened = (self._open(start, self._none) for start in itertools.islice(starts, _OPEN_ROUNDS))
-        rounds = deque(each for each in opened if len(each.rows))
+        first = itertools.islice(starts, _OPEN_ROUNDS)
+        rounds = deque(self._open(start, self._none) for start in first if start < len(self.data))
         flying: deque[tuple[_Lanes, Future[_Lanes]]] = deque()
         done, finished, spent, stopping = 0, 0, 0, False
         with host.pool() as pool:
@@ -174,17 +174,14 @@ class GradientEngine:
                         spent + int(lanes.progress.evaluations[ended].sum()),
                     )
                 while rounds and left > 0 and (cut_short or rounds[0].complete):
-                    closed, queued_up = rounds.popleft(), self._none
+                    closed, queued = rounds.popleft(), self._none
                     if closed.ended:
-                        result, queued_up = settle(
+                        result, queued = settle(
                             closed.ended, closed.resumed.row, self.data, self.search, self.judge, left
                         )
-                        left, finished = (
-                            left - result.counts["evaluations"],
-                            finished + result.counts["seeds"] + len(closed.resumed.row),
-                        )
-                        finished -= result.counts["cut_short"] + result.counts["queued"]
+                        counts, left = result.counts, left - result.counts["evaluations"]
+                        finished += sum(counts[name] for name in ENDINGS) - counts["queued"]
                         yield result
-                    if not cut_short and len((following := self._open(next(starts), queued_up)).rows):
-                        rounds.append(following)
+                    if not cut_short and ((start := next(starts)) < len(self.data) or len(queued.row)):
+                        rounds.append(self._open(start, queued))
         self.exhausted = finished == len(self.data)

@@ -16,18 +16,8 @@ from jaxcov.search.step import FAILED, RUNNING, SPENT, STALLED, Search
 
 Findings = dict[str, np.ndarray]  # columns with one row for each finding
 NOT_FINITE = "not_finite"
-COUNTS = (
-    "seeds",
-    "evaluations",
-    "findings",
-    "not_finite",
-    "already_failing",
-    "unconfirmed",
-    "out_of_steps",
-    "stalled",
-    "cut_short",
-    "queued",
-)
+ENDINGS = ("findings", "already_failing", "unconfirmed", "out_of_steps", "stalled")
+COUNTS = ("seeds", "evaluations", *ENDINGS, "not_finite", "cut_short", "queued")
 
 _CHUNK_VALUES = 2**20  # realised at once, in float64
 

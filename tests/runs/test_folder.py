@@ -149,8 +149,8 @@ def test_a_run_is_never_overwritten(folder, digit_models):
 def test_ctrl_c_keeps_what_was_found(tmp_path, monkeypatch):
     add, handler, pressed = Recorder.add, signal.getsignal(signal.SIGINT), []
 
-    def add_and_press(recorder, result):
-        add(recorder, result)
+    def add_and_press(recorder, *result):
+        add(recorder, *result)
         if not pressed:
             pressed.append(os.kill(os.getpid(), signal.SIGINT))
 

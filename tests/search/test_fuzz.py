@@ -89,7 +89,7 @@ def test_each_mutation_is_drawn_equally_often_among_those_that_are_valid():
 
 
 def corpus_of(size, capacity=50, seeds=2):
-    entries = Entries((), np.arange(size), np.arange(size))
+    entries = Entries((), *np.int32([range(size)] * 2))
     corpus = jax.device_put(Corpus.empty(entries, capacity)._replace(seeds=np.int32(seeds)))
     for row in range(size):
         corpus = corpus.added(Entries((), entries.expected[[row]], entries.root[[row]]), np.ones(1, bool))
