@@ -25,6 +25,6 @@ def write_progress(path: Path, summary: dict[str, Any]) -> None:
     for axes, title in ((left, "Coverage, %"), (right, "Failures")):
         axes.set(title=title, xlabel="evaluations")
         axes.locator_params(nbins=5)
-        axes.legend(loc="lower right", frameon=False)
+        axes.legend(frameon=False)
     with writing(path) as partial:
         figure.savefig(partial, format="png", pil_kwargs={"compress_level": 1})

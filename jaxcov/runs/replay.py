@@ -11,7 +11,7 @@ from jaxcov.errors import InputError
 from jaxcov.files import PathLike, reading, sha256
 from jaxcov.methods.registry import METHODS
 from jaxcov.models.live import is_factory
-from jaxcov.models.loading import Spec, open_model
+from jaxcov.models.loading import Spec, listed_specs, open_model
 from jaxcov.models.subject import lanes_for
 from jaxcov.runs.folder import SUMMARY, Part, Run, load_run
 from jaxcov.runs.plan import Plan, make_plan
@@ -50,6 +50,7 @@ def _plan(
         settings = {name: value for name, value in run.summary["settings"].items() if name != "profile"}
     if moved := domain or (data if settings.get("domain") == source else None):
         settings["domain"] = moved
+    models = models and listed_specs(models)
     if models and len(models) != len(used):
         raise InputError(f"the run used {len(used)} models, but --model was given {len(models)} times")
     loaded = []

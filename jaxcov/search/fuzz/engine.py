@@ -35,9 +35,15 @@ _BARREN = 64  # batches in a row without a valid mutant, after which nothing is 
 _HELD_BYTES = 2**25  # of findings, before they are reported
 
 
+def _lanes(fuzz: Fuzz, device: str) -> int:
+    """A batch costs three calls, so where inputs are cheap it pays to overfill the cache a little."""
+    lanes = lanes_for(fuzz.subjects[:1], device, gradients=False)
+    return min(2 * lanes, 384) if device == "cpu" and lanes >= 48 else lanes
+
+
 def default_round_size(fuzz: Fuzz) -> int:
     """Four batches. No device has a say in it."""
-    return 4 * fuzz.scheduler.layout(lanes_for(fuzz.subjects[:1], "cpu", 768, gradients=False)).lanes
+    return 4 * fuzz.scheduler.layout(_lanes(fuzz, "cpu")).lanes
 
 
 class FuzzEngine:
@@ -46,7 +52,7 @@ class FuzzEngine:
     counts = COUNTS
 
     def __init__(self, fuzz: Fuzz, meter: Meter, data: Dataset, seed: int, round_size: int) -> None:
-        lanes = min(lanes_for(fuzz.subjects[:1], backend(), gradients=False), max(round_size // 4, 1))
+        lanes = min(_lanes(fuzz, backend()), max(round_size // 4, 1))
         layout = fuzz.scheduler.layout(lanes)
         self.parts, self.meter, self.data, self.lanes = fuzz, meter, data, layout.lanes
         self.batches, self.lineage = (
@@ -159,7 +165,9 @@ class FuzzEngine:
                 counted, kept, failed, new = (int(np.count_nonzero(flags)) for flags in report)
                 done, barren, held = done + counted, (barren + 1) * (counted == 0), held + new * row_bytes
                 counts.update(evaluations=counted, queued=kept, duplicates=failed - new)
-                failures += [self._failures(mutants, found, report.new_failure)] if new else []
+                failures += (
+                    [self._failures(mutants, found, np.flatnonzero(report.new_failure))] if new else []
+                )
                 # Often at first, for the sake of the plot, and then seldom, for that of the speed.
                 if (
                     counts["evaluations"] >= min(max(done // 4, 4 * self.lanes), 512 * self.lanes)

@@ -118,7 +118,7 @@ class ImageMutator(Mutator):
                     jnp.maximum(self.linf_limit - 1, 0),
                 )
                 y = jnp.clip(y, centre - reach, centre + reach)
-            images.append(stored(jnp.clip(y, 0, 255).round().astype(jnp.int32).astype(np.uint8)))
+            images.append(stored(jnp.clip(y.round().astype(jnp.int32), 0, 255).astype(np.uint8)))
             names.append(self._first_name(kind) + choices)
         return _Cards(
             stored(jnp.concatenate(images)), jnp.concatenate(names), jnp.ones(CARDS * len(kinds), bool)
