@@ -42,7 +42,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "random": {"scheduler": "uniform", "guided": False},
     "tensorfuzz": {
         "scheduler": "tensorfuzz",
-        "criterion": "cluster",
+        "criterion": "cluster:t=0.1",
         "mutations": "white_noise",
         "alpha": 0,
         "beta": 0.4,

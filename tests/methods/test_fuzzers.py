@@ -63,7 +63,7 @@ def test_a_trail_leads_from_the_seed_to_the_finding_even_through_evicted_entries
 @pytest.mark.parametrize(
     ("method", "settings"),
     [
-        ("tensorfuzz", {"mutations": None, "criterion": "cluster:t=0.1"}),
+        ("tensorfuzz", {"mutations": None}),
         ("deeptest", {"mutations": "shear,contrast"}),
         ("deephunter", {"criterion": "lsa:low=-99,u=99", "hit_buckets": True}),
         ("deephunter", {"criterion": "nlc_rising:batch=7", "grouping": "code"}),
@@ -74,7 +74,7 @@ def test_compositions_find_failures_that_replay(digit_models, tmp_path, method, 
     run = jaxcov.generate(method, digit_models[0], "digits", out=tmp_path / "run", **QUICK | settings)
     assert run.summary["findings"] > 0 and jaxcov.replay(run).ok
     if method == "tensorfuzz":
-        assert run.findings["distance"].max() <= 101
+        assert run.findings["distance"].max() <= 101 and run.summary["queued"] > 0
     if "quantise" in settings:
         assert run.summary["compared"] == ["lenet1", "int8 50% #0", "bfloat16 50% #0"]
         assert (np.ptp(run.findings["got"], axis=1) > 0).all()
