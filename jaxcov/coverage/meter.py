@@ -51,11 +51,11 @@ class Meter:
     def compile(self, reading: Reading) -> None:
         """For readings with the types and shapes of this one's rows. Otherwise the first use compiles."""
         blank = {
-            name: jax.ShapeDtypeStruct((self.size, *reading[name].shape[1:]), reading[name].dtype)
-            for name in self.parts
+            name: np.zeros((self.size, *reading[name].shape[1:]), reading[name].dtype) for name in self.parts
         }
-        observing = kernel(_observe).lower(self.criteria, blank).compile()
-        self._update.lower(self.criteria, self.states, observing.out_info, blank[FINITE]).compile()
+        # With real arrays, since arguments that are only described compile a kernel that is not reused.
+        seen = kernel(_observe)(self.criteria, blank)
+        self._update.lower(self.criteria, self.states, seen, blank[FINITE]).compile()
 
     def _feed(self, readings: Iterable[Reading]) -> Iterator[tuple[list[Any], np.ndarray, Flags]]:
         def observe(group: Reading) -> tuple[list[Any], np.ndarray]:
