@@ -80,7 +80,9 @@ def _bounds(data: Dataset, given: tuple[float, float] | None) -> tuple[float, fl
     return math.ceil(max(low, least)), math.floor(min(high, most))
 
 
-def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...], first: bool) -> tuple[tuple[int, ...], bool] | None:
+def _image_layout(
+    shape: tuple[int, ...], wanted: tuple[int, ...], first: bool
+) -> tuple[tuple[int, ...], bool] | None:
     """An image's (height, width, channels) and whether the data has its channels first; None for a table."""
     if len(shape) == 1:
         is_flattened_grey = len(wanted) == 3 and wanted[2] == 1 and math.prod(wanted) == shape[0]

@@ -23,7 +23,9 @@ def test_the_objective_by_hand():
     ("choice", "shares"), [("often", [0, 0.25, 0.75]), ("seldom", [0.6, 0.4, 0]), ("weights", [0, 1, 0])]
 )
 def test_the_choice_of_neurons(choice, shares):
-    drawn = objective(choice, (1, 5, 2)).draw(np.random.default_rng(0).random((4000, 2)), [np.array([0, 1, 3])])
+    drawn = objective(choice, (1, 5, 2)).draw(
+        np.random.default_rng(0).random((4000, 2)), [np.array([0, 1, 3])]
+    )
     np.testing.assert_allclose(np.bincount(drawn.ravel(), minlength=3) / drawn.size, shares, atol=0.02)
 
 
@@ -39,9 +41,13 @@ def test_findings_change_the_label_and_replay(digit_models, digits, tmp_path, ch
 
 def test_a_close_mutant_that_adds_coverage_is_searched_from_again():
     # Neuron i wakes above 100.5 + i, and the class changes above 104.5.
-    ladder = dense_model((np.ones((1, 6)), -100.5 - np.arange(6), "linear"), (np.eye(6, 2, -3) * [0, 1], [0, 0], "linear"))
+    ladder = dense_model(
+        (np.ones((1, 6)), -100.5 - np.arange(6), "linear"), (np.eye(6, 2, -3) * [0, 1], [0, 0], "linear")
+    )
     settings = {"criterion": "nc_raw", "layers": "d0", "steps": 1, "step": 1, "linf": 9, "neuron_weight": 0}
     seed = np.array([[100]])
-    near, far = (jaxcov.generate("dlfuzz", ladder, seed, queue_l2=limit, **settings) for limit in (0.025, 0.1))
+    near, far = (
+        jaxcov.generate("dlfuzz", ladder, seed, queue_l2=limit, **settings) for limit in (0.025, 0.1)
+    )
     assert [near.summary[key] for key in ("queued", "findings", "seeds", "stopped")] == [2, 0, 1, "finished"]
     assert (far.summary["queued"], far.findings["x"].tolist(), far.summary["evaluations"]) == (4, [[105]], 10)

@@ -21,15 +21,33 @@ GREY = np.full((3, 4, 4), [[[100]], [[120]], [[200]]], np.uint8)
 
 
 def test_a_run_from_the_command_line(cli, digit_models, tmp_path, monkeypatch):
-    flags = [f"--model={digit_models[0]}", "--data=digits", "--rows=100:200", "--evaluations=5000", "--save_corpus"]
-    status, text, _ = cli("generate", "--method=deephunter", *flags, "--criterion=kmnc:k=50", "--criterion=tknp", f"--out={tmp_path / 'a'}")
+    flags = [
+        f"--model={digit_models[0]}",
+        "--data=digits",
+        "--rows=100:200",
+        "--evaluations=5000",
+        "--save_corpus",
+    ]
+    status, text, _ = cli(
+        "generate",
+        "--method=deephunter",
+        *flags,
+        "--criterion=kmnc:k=50",
+        "--criterion=tknp",
+        f"--out={tmp_path / 'a'}",
+    )
     run, model = jaxcov.load_run(tmp_path / "a"), jaxcov.load_model(digit_models[0])
     found, summary, data = run.findings, run.summary, jaxcov.load_data("digits")
     assert status == 0 and "found again" in text and (tmp_path / "a/progress.png").exists()
     assert (summary["evaluations"], summary["stopped"]) == (5000, "evaluations")
     assert (found["expected"] == data.y[found["seed_row"]]).all()
     assert (model(found["x"] / 255).argmax(axis=1) != found["expected"]).all()
-    assert len(np.unique(found["x"], axis=0)) == summary["findings"] > summary["failing_seeds"] == len(set(found["seed_row"]))
+    assert (
+        len(np.unique(found["x"], axis=0))
+        == summary["findings"]
+        > summary["failing_seeds"]
+        == len(set(found["seed_row"]))
+    )
     trails = [run.mutations(index) for index in range(summary["findings"])]
     affine = [sum(name.startswith(("tr", "sc", "sh", "ro")) for name in trail) for trail in trails]
     assert affine == found["affine"].tolist() and max(map(len, trails)) > 1
@@ -50,9 +68,17 @@ def test_a_run_from_the_command_line(cli, digit_models, tmp_path, monkeypatch):
 
 
 def test_a_trail_leads_from_the_seed_to_the_finding_even_through_evicted_entries():
-    settings = {"mutations": "brightness", "mutants": 4, "round_size": 8, "corpus_size": 8, "evaluations": 3000}
+    settings = {
+        "mutations": "brightness",
+        "mutants": 4,
+        "round_size": 8,
+        "corpus_size": 8,
+        "evaluations": 3000,
+    }
     run = jaxcov.generate("random", BRIGHT, GREY, criterion="nc", **settings)
-    totals = [sum(int(name.split(":")[1]) for name in run.mutations(i)) for i in range(run.summary["findings"])]
+    totals = [
+        sum(int(name.split(":")[1]) for name in run.mutations(i)) for i in range(run.summary["findings"])
+    ]
     levels = run.findings["x"][:, 0, 0].astype(int)
     assert (GREY[run.findings["seed_row"], 0, 0] + np.array(totals)).tolist() == levels.tolist()
     assert max(map(abs, totals)) > 20 and run.findings["distance"].max() <= 50 and levels.min() == 128
@@ -136,7 +162,9 @@ def test_the_step_lowers_for_accelerators_where_parents_run_side_by_side():
         mutants = step.mutate(fuzz, picks)
         return step.advance(fuzz, criteria, state, mutants, step.assess(fuzz, criteria, mutants), 9, True)[1]
 
-    exported = jax.export.export(jax.jit(whole), platforms=["cuda", "tpu"])(wide, meter.criteria, engine.state, picks)
+    exported = jax.export.export(jax.jit(whole), platforms=["cuda", "tpu"])(
+        wide, meter.criteria, engine.state, picks
+    )
     assert exported.out_avals[0].shape == (60,)
 
 

@@ -42,9 +42,14 @@ def random_graph(seed):
         residual,
         excite,
         lambda x, channels: conv(17, same=False),
-        lambda x, channels: (add(ops.Pad(((0, 1), (2, 1)))), conv(16, sizes(1, 2, 3), sizes(1, 2), same=False)),
+        lambda x, channels: (
+            add(ops.Pad(((0, 1), (2, 1)))),
+            conv(16, sizes(1, 2, 3), sizes(1, 2), same=False),
+        ),
         lambda x, channels: conv(16, sizes(2, 3), dilation=sizes(1, 2)),
-        lambda x, channels: conv(channels * int(rng.integers(1, 3)), sizes(3, 5), sizes(1, 2), groups=channels),
+        lambda x, channels: conv(
+            channels * int(rng.integers(1, 3)), sizes(3, 5), sizes(1, 2), groups=channels
+        ),
         lambda x, channels: add(ops.MaxPool(sizes(2, 3), sizes(1, 2), VALID), same=True),
         lambda x, channels: add(ops.AveragePool(sizes(2, 3), sizes(1, 2), VALID), same=True),
         lambda x, channels: (conv(int(rng.choice([4, 16])), (1, 1)), add(ops.Concatenate(), net.last, x)),
@@ -82,7 +87,9 @@ def test_the_random_graphs_use_every_rewrite():
     assert used >= {"Winograd", "PixelConv", "PixelDepthwise", "PixelPool", "PixelPad", "PixelGlobalPool"}
 
 
-@pytest.mark.parametrize("conv", [((3, 2), (2, 1), ((1, 0), (2, 3)), 6, (1, 3)), ((4,), (3,), ((0, 0),), 3, (2,))])
+@pytest.mark.parametrize(
+    "conv", [((3, 2), (2, 1), ((1, 0), (2, 3)), 6, (1, 3)), ((4,), (3,), ((0, 0),), 3, (2,))]
+)
 def test_depthwise_gradients(conv):
     net, rng = Builder((11, 14, 3)[-len(conv[0]) - 1 :]), np.random.default_rng(0)
     net.add("conv", ops.Conv(*conv, groups=3), activation="tanh")

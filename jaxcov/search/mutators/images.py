@@ -98,7 +98,7 @@ class ImageMutator(Mutator):
     def _distances(self, images: Levels, of: Genomes) -> tuple[Int[Array, " n"], Int[Array, " n"]]:
         apart = stored(_apart(images, of.reference[None]))
         l0, linf = in_stages(jnp.sum, (apart > 0).astype(jnp.int32), 1), in_stages(jnp.max, apart, 1)
-        return l0 + of.carried_l0, jnp.maximum(linf.astype(jnp.int32), of.carried_linf)
+        return l0.astype(jnp.int32) + of.carried_l0, jnp.maximum(linf.astype(jnp.int32), of.carried_linf)
 
     def _within(self, l0: Any, linf: Any) -> Any:
         return (l0 < self.l0_limit) | (linf < self.linf_limit)
