@@ -3,6 +3,7 @@
 A changed label is a failure. A mutant that adds coverage and stays close to its seed is searched from again.
 """
 
+import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,7 +57,7 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         "step": domain.span / 32,
         "linf": linf,
     }
-    s: Any = Settings(**defaults | given.given() | {"max_gap": None})
+    s: Any = dataclasses.replace(Settings(**defaults | given.given()), max_gap=None)
     guide: Any = parse_criterion(s.criterion[0])
     if s.neuron_choice == "threshold" and not (guide.by_neuron and hasattr(guide, "t")):
         raise InputError("--neuron_choice=threshold needs nc or nc_raw as the first --criterion")

@@ -162,8 +162,8 @@ class GradientEngine:
                 if cut_short := not flying:
                     self._retire(waiting, np.ones(len(waiting.row), bool), rounds)
                 else:
-                    for _, queued in flying if stopping else ():
-                        queued.cancel()
+                    for _, sent in flying if stopping else ():
+                        sent.cancel()
                     batch, future = flying.popleft()
                     lanes = batch if future.cancelled() else future.result()
                     ended = (lanes.progress.status != RUNNING) | stopping
