@@ -21,16 +21,17 @@ def _observe(criteria: list[Criterion], reading: Reading) -> list[Any]:
     return [criterion.observe(reading) for criterion in criteria]
 
 
-def _guided(
+def update_all(
     criteria: list[Criterion], states: list[State], seen: list[Any], counts: Flags
 ) -> tuple[list[State], Flags]:
+    """The new states, and which rows were new to the first criterion."""
     updates = [c.update(state, own, counts) for c, state, own in zip(criteria, states, seen, strict=True)]
     return [state for state, _ in updates], updates[0][1]
 
 
 def _unguided(*arguments: Any) -> tuple[list[State], Flags]:
     """Spares the work of finding out which rows were new."""
-    return _guided(*arguments)[0], jnp.zeros_like(arguments[-1])
+    return update_all(*arguments)[0], jnp.zeros_like(arguments[-1])
 
 
 class Meter:
@@ -40,7 +41,7 @@ class Meter:
     """
 
     def __init__(self, criteria: Mapping[str, Criterion], *, guiding: bool = False) -> None:
-        self._update = kernel(_guided if guiding else _unguided, donate=(1,))
+        self._update = kernel(update_all if guiding else _unguided, donate=(1,))
         self.names, self.criteria = list(criteria), on_device(list(criteria.values()))
         self.states = on_device([criterion.init() for criterion in criteria.values()])
         self.parts = {FINITE, *(part for criterion in self.criteria for part in criterion.needs)}

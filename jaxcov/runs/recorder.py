@@ -77,7 +77,8 @@ class Recorder:
             )
         self.counts.update(result.counts)
         covered = [result.covered for meter in self.meters for result in meter.results()]
-        point = {name: self._counts()[name] for name in ("evaluations", "findings", "failing_seeds")}
+        counts = self._counts()
+        point = {name: counts[name] for name in ("evaluations", "findings", "failing_seeds")}
         self.timeline = self.timeline[:: 1 + (len(self.timeline) >= _MOST_POINTS)]
         self.timeline.append(point | {"seconds": round(seconds, 4), "covered": covered})
 

@@ -9,7 +9,7 @@ from jaxcov.models.graph import Graph, Node
 from jaxcov.models.layout import tile_counts
 from jaxcov.models.lowering.pixel_layout import RASTER, keeps_pixels_apart
 from jaxcov.models.lowering.pixels import PixelConv, PixelDepthwise, PixelGlobalPool, PixelPad, PixelPool
-from jaxcov.models.lowering.shifts import Depthwise
+from jaxcov.models.lowering.shifts import MOST_PLACES, Depthwise
 from jaxcov.models.lowering.tiled import TiledConv
 from jaxcov.models.lowering.winograd import TILE, Winograd
 from jaxcov.models.module import Params
@@ -17,7 +17,6 @@ from jaxcov.models.ops import AveragePool, BatchNorm, Conv, GlobalPool, MaxPool,
 
 _WIDE = 16  # channels that fill a row
 _MOST_GATHERED = 2**21  # rows of one gather's table
-_MOST_POOLED = 64
 
 
 def _keeps_zeros(graph: Graph, node: Node, params: Params) -> bool:
@@ -57,7 +56,7 @@ def _on_pixels(node: Node, lowered: Op, shape: Shape, batch: int, arriving: bool
         return None if sharing else _convolution(op, shape, batch, exact)
     if not arriving:
         return None
-    if isinstance(op, MaxPool | AveragePool) and math.prod(op.size) <= _MOST_POOLED:
+    if isinstance(op, MaxPool | AveragePool) and math.prod(op.size) <= MOST_PLACES:
         return PixelPool(op.size, op.stride, op.padding, isinstance(op, AveragePool))
     kinds = {Pad: PixelPad, GlobalPool: PixelGlobalPool}
     return kinds[type(op)](**dataclasses.asdict(op)) if type(op) in kinds else None

@@ -6,7 +6,7 @@ import math
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.lowering.dense import FewRowsDense
 from jaxcov.models.lowering.forward import forward_only
-from jaxcov.models.lowering.shifts import Depthwise
+from jaxcov.models.lowering.shifts import MOST_PLACES, Depthwise
 from jaxcov.models.lowering.tiled import GatherPool, Packed, TiledConv
 from jaxcov.models.module import Params
 from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Shape
@@ -15,7 +15,6 @@ from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Shape
 _WIDE = 16
 _VECTOR = 8  # tiled layouts vectorise over the batch, so it must fill a vector
 _MOST_GATHERED = 2**20  # rows of one gather's table
-_MOST_POOLED = 64  # a window's places are unrolled
 
 
 def _reader(graph: Graph, node: Node) -> Op | None:
@@ -40,13 +39,13 @@ def _tile(graph: Graph, node: Node, conv: Conv, channels: int) -> Shape:
 def _lowered(graph: Graph, node: Node, batch: int) -> Op:
     op, shape = node.op, graph.shapes[node.inputs[0]]
     if isinstance(op, Conv):
-        if op.groups == shape[-1] > 1 and math.prod(op.size) <= _MOST_POOLED:
+        if op.groups == shape[-1] > 1 and math.prod(op.size) <= MOST_PLACES:
             return Depthwise(**dataclasses.asdict(op))
         gathered = math.prod((*op.span, shape[-1], *node.shape[:-1]))
         narrow = min(shape[-1], op.features) < _WIDE and op.groups == 1
         if narrow and batch >= _VECTOR and gathered <= _MOST_GATHERED:
             return TiledConv(**dataclasses.asdict(op), tile=_tile(graph, node, op, shape[-1]))
-    if isinstance(op, MaxPool | AveragePool) and math.prod(op.size) <= _MOST_POOLED:
+    if isinstance(op, MaxPool | AveragePool) and math.prod(op.size) <= MOST_PLACES:
         average = isinstance(op, AveragePool)
         if not (average and any(map(any, op.padding))):
             return GatherPool(op.size, op.stride, op.padding, average)

@@ -10,6 +10,8 @@ from jax import lax
 from jaxcov.models.layout import stored
 from jaxcov.models.ops import Conv, Tensor, Weights, Windowed, add_bias
 
+MOST_PLACES = 64  # of a window, since they are unrolled
+
 
 def shifted(op: Windowed, x: Tensor, first: int, fill: float = 0.0) -> list[Tensor]:
     """What each place of the window reads. `x` has its spatial axes from `first` on."""

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 from jaxcov.coverage import keyset
 from jaxcov.coverage.criterion import Criterion, State
 from jaxcov.coverage.keyset import Keys, KeySet
+from jaxcov.coverage.meter import update_all
 from jaxcov.coverage.reading import FINITE, Probe
 from jaxcov.data.dataset import Rows
 from jaxcov.data.domain import Domain
@@ -139,10 +140,8 @@ def advance(
     is_seed = mutants.parent < 0
     counted = mutants.valid & (is_seed | (mutants.valid.cumsum() <= budget))
     failed, passed = counted & found.fails & ~is_seed, counted & found.passes
-    updates = [
-        c.update(own, seen, passed) for c, own, seen in zip(criteria, state.coverage, found.seen, strict=True)
-    ]
-    kept = passed & (updates[0][1] | is_seed | jnp.logical_not(fuzz.guided))
+    coverage, novel = update_all(criteria, state.coverage, found.seen, passed)
+    kept = passed & (novel | is_seed | jnp.logical_not(fuzz.guided))
     failures, new_failure = keyset.insert(state.failures, found.fingerprint, failed)
     children = state.corpus.queued + kept.cumsum(dtype=jnp.int32) - 1
     schedule = fuzz.scheduler.told(state.schedule, mutants.parent, children, kept)
@@ -154,7 +153,7 @@ def advance(
     parents = corpus.get(ids)
     corpus = corpus._replace(picks=corpus.picks.at[corpus.slots(ids)].add(picked.astype(jnp.int32)))
     quotas = fuzz.scheduler.quotas(picked, lambda: fuzz.mutator.potential(parents.genomes))
-    state = FuzzState(corpus, schedule, [own for own, _ in updates], failures, key)
+    state = FuzzState(corpus, schedule, coverage, failures, key)
     return (
         state,
         Report(counted, kept, failed, new_failure),
