@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from experiments.benchmarks.torch_nets import Net, torch_net
-from jaxcov.models.subject import CLASSES
+from jaxcov.data.tasks import CLASSES
 from jaxcov.runs.plan import Plan
 
 

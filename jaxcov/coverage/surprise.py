@@ -20,8 +20,9 @@ from jaxcov.coverage.neighbours import Candidates, block_of, in_blocks
 from jaxcov.coverage.profile import Profile
 from jaxcov.coverage.reading import LOGITS, NEURONS, Reading
 from jaxcov.coverage.whitening import Whitening, whiten
+from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError
-from jaxcov.models.subject import CLASSES, Subject
+from jaxcov.models.subject import Subject
 from jaxcov.options import FINITE, NOT_NEGATIVE, TEXT, whole
 
 MOST = 1e9  # also the surprise of a class that the profile never got

@@ -13,6 +13,7 @@ from jaxtyping import Int, Shaped
 from jaxcov.data.lazy import LazyRows
 from jaxcov.data.mapped import gathered, pieces, release, slices
 from jaxcov.data.settings import DataOptions
+from jaxcov.data.vocabulary import Vocabulary
 from jaxcov.errors import InputError
 
 Rows = Shaped[np.ndarray, "rows ..."]
@@ -34,6 +35,9 @@ class Dataset:
     classes: tuple[str, ...] | None = field(default=None, repr=False)  # names, by class number
     classes_sorted: bool = field(default=False, repr=False)  # numbered by sorting the names that occur
     lines: Int[np.ndarray, " rows"] | None = field(default=None, repr=False)  # in a table, of uncut rows
+    vocabulary: Vocabulary | None = field(default=None, repr=False)  # if `x` holds its tokens' numbers
+    output_vocabulary: Vocabulary | None = field(default=None, repr=False)  # likewise for `y`
+    sample_rate: int | None = field(default=None, repr=False)  # if `x` holds sound
     recorded: Any = field(default=None, repr=False)  # the `x` of which the source and row numbers are true
 
     def __post_init__(self) -> None:

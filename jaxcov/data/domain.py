@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Shaped
+from rapidfuzz.distance import Levenshtein
 
 from jaxcov.data.dataset import Rows
 
-IMAGE, TABLE, BINARY = "image", "table", "binary"
+IMAGE, TABLE, BINARY, TEXT, AUDIO = "image", "table", "binary", "text", "audio"
 
 Batch = Float[Array, "b values"]
 PerValue = Float[np.ndarray, "..."]  # one number, or one for each feature
@@ -48,6 +49,9 @@ class Domain(struct.PyTreeNode):
     shape: tuple[int, ...] = _static(())  # an image's is (height, width, channels)
     channels_first: bool = _static(False)  # in the data
     eight_bit: bool = _static(False)
+    # Fills up a short sequence: a token, a sample after the last sound, or each value of a step.
+    padding: float | None = _static(None)
+    usable: Bool[np.ndarray, " tokens"] | None = None  # the tokens that a change may bring into a text
 
     @property
     def size(self) -> int:
@@ -60,6 +64,17 @@ class Domain(struct.PyTreeNode):
         """Rows of data as kernels take them."""
         x = self.arranged(x)
         return np.ascontiguousarray(x - self.origin if self.origin.any() else x, np.float32)
+
+    def real(self, x: Any) -> Any:
+        """Which values of rows from `view` are not padding, for NumPy and JAX arrays alike."""
+        xp = x.__array_namespace__()
+        if self.padding is None:
+            return xp.ones(x.shape, dtype=bool)
+        differs, places = x != self.padding, np.arange(1, self.size + 1, dtype=np.int32)[None]
+        if self.kind == AUDIO:
+            return places <= xp.where(differs, places, 0).max(axis=1, keepdims=True)
+        steps = differs.reshape(len(x), self.shape[0], self.size // self.shape[0]).any(axis=2)
+        return xp.repeat(steps, self.size // self.shape[0], axis=1)
 
     def centred(self) -> "Domain":
         """The domain of the inputs that `view` gives."""
@@ -96,7 +111,15 @@ class Domain(struct.PyTreeNode):
         return self.arranged(x).astype(float) - self.arranged(seed)
 
     def distances(self, seed: Rows, x: Rows) -> dict[str, Float[np.ndarray, " b"]]:
-        """L∞ (as `distance`) and L2 in the units of --linf, and the number of values changed."""
+        """L∞ (as `distance`) and L2 in the units of --linf, and the number of values changed.
+
+        The `distance` of a text is the number of tokens that are replaced, dropped or inserted.
+        """
+        if self.kind == TEXT:
+            before, after = (
+                [row[row != self.padding].tolist() for row in self.arranged(v)] for v in (seed, x)
+            )
+            return {"distance": np.array(list(map(Levenshtein.distance, before, after)), float)}
         size = np.abs(self.difference(seed, x) / self.unit)
         return {
             "distance": size.max(axis=1),

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from jaxcov.data.domain import IMAGE, Domain
+from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import Context, SearchSettings
 from jaxcov.models.quantisation import FORMATS, quantised
-from jaxcov.models.subject import CLASSES, Subject
+from jaxcov.models.subject import Subject
 from jaxcov.options import NAME, POSITIVE, SHARE, SWITCH, number, option, several, whole
 from jaxcov.search import oracles
 from jaxcov.search.fuzz import schedulers

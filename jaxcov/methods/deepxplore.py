@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxcov.data.domain import BINARY, IMAGE, TABLE, Domain
+from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import Context, GradientSettings, usual_linf
-from jaxcov.models.subject import CLASSES
 from jaxcov.options import (
     NAME,
     NOT_NEGATIVE,

@@ -12,9 +12,10 @@ from jaxtyping import Float
 
 from jaxcov.coverage.registry import parse_criterion
 from jaxcov.data.domain import BINARY
+from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import Context, GradientSettings, usual_linf
-from jaxcov.models.subject import CLASSES, Subject
+from jaxcov.models.subject import Subject
 from jaxcov.options import NAME, NOT_NEGATIVE, option, whole
 from jaxcov.search.constraints import AddOnly, Constraint
 from jaxcov.search.objectives import CHOICES, RivalsObjective

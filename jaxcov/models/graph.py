@@ -10,7 +10,7 @@ from typing import Any
 from jaxcov.errors import InputError
 from jaxcov.models.activations import HEADS
 from jaxcov.models.activations import activation as parse_activation
-from jaxcov.models.ops import Dropout, Op, Reshape, Shape, Transpose, Weight, Windowed
+from jaxcov.models.ops import Dropout, Op, Recurrent, Reshape, Shape, Slice, Transpose, Weight, Windowed
 
 INPUT = ""  # how a node names the graph's input; no layer can have this name
 MAX_LAYERS = 10_000
@@ -50,15 +50,42 @@ class Graph:
         return (self.input_shape[-1], *self.input_shape[:-1]) if self.channels_first else self.input_shape
 
     @cached_property
-    def vocabulary(self) -> int | None:
-        """How many tokens there are, if the input holds their numbers."""
+    def embedding(self) -> Node | None:
+        """The layer that reads the input, if that holds tokens' numbers."""
         tokens = {INPUT}
         for node in self.nodes:
             if node.inputs[0] in tokens and hasattr(node.op, "vocabulary"):
-                return node.op.vocabulary
+                return node
             if node.inputs[0] in tokens and isinstance(node.op, Reshape | Transpose):
                 tokens.add(node.name)
         return None
+
+    @property
+    def vocabulary(self) -> int | None:
+        """How many tokens there are, if the input holds their numbers."""
+        return getattr(self.embedding and self.embedding.op, "vocabulary", None)
+
+    @cached_property
+    def recurrent(self) -> dict[str, Node]:
+        """Each direction of each recurrent layer once, though it may give its states as further nodes."""
+        runs: dict[Any, Node] = {}
+        for node in self.nodes:
+            if isinstance(node.op, Recurrent):
+                runs.setdefault((node.tied or node.name, node.inputs, node.op.reverse), node)
+        return {node.name: node for node in runs.values()}
+
+    @cached_property
+    def stepwise(self) -> frozenset[str]:
+        """The input or its embedding, and the layers after it whose steps are still the input's."""
+        first = self.embedding.name if self.embedding else INPUT
+        found, steps = {first}, self.shapes[first][:1]
+        for node in self.nodes:
+            keeps = (
+                len(node.shape) > 1 and node.shape[:1] == steps and not isinstance(node.op, Slice | Transpose)
+            )
+            if keeps and found.intersection(node.inputs):
+                found.add(node.name)
+        return frozenset(found if steps == self.input_shape[:1] else ())
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
+from jaxcov.data.vocabulary import Vocabulary
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import Blueprint
 from jaxcov.models.graph import Graph
@@ -44,6 +45,9 @@ class Model:
     features: tuple[str, ...] | None = field(default=None, repr=False)  # names of the input's columns
     task: str | None = None  # that it was trained for
     span: float | None = None  # the range of the images that it was trained on, after division
+    vocabulary: Vocabulary | None = field(default=None, repr=False)  # of the text that it reads
+    output_vocabulary: Vocabulary | None = field(default=None, repr=False)  # and of what it writes
+    sample_rate: int | None = None  # of the sound that it takes
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
     blueprint: Blueprint | None = field(default=None, init=False, repr=False)  # if input sizes are open

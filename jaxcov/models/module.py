@@ -15,7 +15,7 @@ from jaxcov.models.lowering.patch import Patched, memo_of
 from jaxcov.models.lowering.pixel_layout import Pixels, Reduction, per_pixel
 from jaxcov.models.lowering.pixels import OnPixels
 from jaxcov.models.lowering.tiled import Lowered
-from jaxcov.models.ops import Op, Stochastic, Tensor, Weight, Weights
+from jaxcov.models.ops import Op, Recurrent, Stochastic, Tensor, Weight, Weights
 from jaxcov.models.trace import Trace
 
 Params = Mapping[str, Weights]  # by layer, then by weight, under their source names
@@ -67,13 +67,18 @@ class GraphModule(nn.Module):
         for name, weights in self.graph.weights.items():
             self.put_variable("params", name, _initial(self.make_rng("params"), weights))
 
-    def __call__(self, x: Float[Array, "b ..."], memo: Mapping[str, Tensor] | None = None) -> Trace:
-        """`memo` is that of a pass over inputs that differ from `x` inside the graph's patch alone."""
+    def __call__(
+        self, x: Float[Array, "b ..."], memo: Mapping[str, Tensor] | None = None, nudge: Tensor | None = None
+    ) -> Trace:
+        """`memo` is that of a pass over inputs that differ from `x` inside the graph's patch alone.
+
+        `nudge` is added to the tokens' embeddings, so that there is something to take a gradient by.
+        """
         if self.is_initializing():
             self.initialise()
         values: dict[str, Any] = {INPUT: Value.plain(x)}
         waiting: dict[str, list[Tensor]] = {}
-        kept, masks, logits = {}, {}, None
+        kept, masks, steps, logits = {}, {}, {}, None
         for node in self.graph.nodes:
             w: Weights = self.get_variable("params", node.name) or self.get_variable(
                 "params", node.tied or "", {}
@@ -94,8 +99,13 @@ class GraphModule(nn.Module):
                 y = _operate(node.op.conv, w, inputs)
                 y = y if memo is None else node.op.refresh(w, inputs[0], y, memo[node.name])
                 kept[node.name] = memo_of(y)
+            elif isinstance(node.op, Recurrent):
+                array, steps[node.name] = node.op.unfolded(w, *(each.tiled(None).array for each in inputs))
+                y = Value.plain(array)
             else:
                 y = _operate(node.op, w, inputs)
+            if nudge is not None and node is self.graph.embedding:
+                y = Value.plain(y.array + nudge)
             if node is self.graph.head:
                 logits = y
             done = values[node.name] = _activate(node.activation, y)
@@ -109,7 +119,9 @@ class GraphModule(nn.Module):
             value.tiled(None).array.reshape(len(x), self.graph.outputs)
             for value in (logits or output, output)
         ]
-        return Trace(flat[0], flat[1], values, kept, masks)
+        directions = {name: steps[node.name] for name, node in self.graph.recurrent.items()}
+        answered = masks.get(self.graph.nodes[-1].name)
+        return Trace(flat[0], flat[1], values, kept, masks, directions, answered)
 
 
 def initial_params(graph: Graph, seed: int) -> Params:

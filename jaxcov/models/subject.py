@@ -1,6 +1,7 @@
 """A model made ready for one domain: preprocessing applied, graph lowered, neurons chosen."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,12 +13,12 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import IMAGE, Batch, Domain
+from jaxcov.data.domain import AUDIO, IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions, Inferred, infer_domain
-from jaxcov.data.labels import are_quantities
+from jaxcov.data.tasks import CLASSES, NEXT_TOKEN
 from jaxcov.devices.lanes import forward_lane_count, lane_count
-from jaxcov.errors import InputError, choose
-from jaxcov.models.activations import ACROSS_CHANNELS
+from jaxcov.errors import InputError
+from jaxcov.models.decoding import Decoder
 from jaxcov.models.graph import Graph
 from jaxcov.models.lowering.patch import restrict
 from jaxcov.models.lowering.rules import lower, pack
@@ -26,10 +27,9 @@ from jaxcov.models.model import Model
 from jaxcov.models.module import GraphModule, Params
 from jaxcov.models.ops import Activate, Shape, Tensor, Transpose
 from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.models.task import decoder_of
 from jaxcov.models.trace import Trace
-from jaxcov.options import NAME, TEXT, Options, option
-
-CLASSES, REGRESSION = "classes", "regression"
+from jaxcov.options import TEXT, Options, option
 
 
 @dataclass(frozen=True)
@@ -41,35 +41,8 @@ class LayerOptions(Options):
         TEXT, None, "Leave out the layers whose name this expression is found in."
     )
 
-
-@dataclass(frozen=True)
-class TaskOptions(Options):
-    task: str | None = option(
-        NAME, None, "classes or regression. By default the last layer and the labels tell."
-    )
-
-    def resolve(self, model: Model, data: Dataset) -> str:
-        graph, given = model.graph, self.task or model.task
-        head, shape = graph.head.activation if graph.head else None, graph.nodes[-1].shape
-        if given:
-            task = choose("--task", given, {CLASSES: CLASSES, REGRESSION: REGRESSION})
-        elif head == "sigmoid" and graph.outputs > 1:
-            raise InputError(
-                f"{model.name} ends in {graph.outputs} sigmoids. Give --task=classes if the largest is its "
-                "answer, or --task=regression --nosign_change to compare the outputs one by one"
-            )
-        elif head in ACROSS_CHANNELS:
-            task = CLASSES
-        elif head == "sigmoid":
-            task = REGRESSION if are_quantities(data) else CLASSES
-        else:
-            task = REGRESSION if head or graph.outputs == 1 or are_quantities(data) else CLASSES
-        if task == CLASSES and graph.outputs != (1, *shape)[-1]:
-            raise InputError(
-                f"{model.name} gives outputs of shape {shape}, not one vector of class scores. "
-                "--task=regression --nosign_change compares them one by one"
-            )
-        return task
+    def keep(self, name: str) -> bool:
+        return bool(re.search(self.layers or "", name)) and not re.search(self.exclude_layers or "(?!)", name)
 
 
 class Subject(struct.PyTreeNode):
@@ -83,6 +56,9 @@ class Subject(struct.PyTreeNode):
     layers: tuple[str, ...] = struct.field(pytree_node=False)  # those whose neurons count
     bgr: bool = struct.field(pytree_node=False)
     task: str = struct.field(pytree_node=False)
+    decoder: Decoder | None = struct.field(pytree_node=False, default=None)  # if it answers with a sequence
+    padding: float | None = struct.field(pytree_node=False, default=None)  # of the data's steps
+    cells: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the recurrent layers that count
 
     @property
     def widths(self) -> tuple[tuple[str, int], ...]:
@@ -114,12 +90,31 @@ class Subject(struct.PyTreeNode):
         return ((x / self.divide - self.mean[None]) / self.std[None]).reshape(len(x), *self.graph.input_shape)
 
     def __call__(
-        self, x: Batch, memo: Mapping[str, Tensor] | None = None, reductions: Sequence[Any] = ()
+        self,
+        x: Batch,
+        memo: Mapping[str, Tensor] | None = None,
+        reductions: Sequence[Any] = (),
+        nudge: Tensor | None = None,
     ) -> Trace:
         """Naming the `reductions` over space that will be asked for lets each layer be dropped early."""
         module = GraphModule(self.graph, counted=self.layers * bool(reductions), reductions=reductions)
-        trace: Any = module.apply({"params": self.params}, self.preprocess(x), memo)
-        return self.presented(trace)
+        trace: Any = module.apply({"params": self.params}, self.preprocess(x), memo, nudge)
+        return self.presented(trace if self.padding is None else self._without_padding(trace, x))
+
+    def _without_padding(self, trace: Trace, x: Batch) -> Trace:
+        """A model that has no mask of its own runs through the padding, but those steps do not count."""
+        real = (x != self.padding).reshape(len(x), self.graph.input_shape[0], -1).any(axis=2)
+        stepwise, nodes = self.graph.stepwise, self.graph.recurrent
+        steps = {
+            name: own._replace(real=real.T) if own.real is None and nodes[name].inputs[0] in stepwise else own
+            for name, own in trace.steps.items()
+        }
+        unmasked = (
+            trace.answered is None and self.task == NEXT_TOKEN and self.graph.nodes[-1].name in stepwise
+        )
+        answered = real if unmasked else trace.answered
+        masks = {**dict.fromkeys(stepwise, real), **trace.masks}
+        return trace._replace(masks=masks, steps=steps, answered=answered)
 
     def presented(self, trace: Trace) -> Trace:
         """With the counted layers alone, and a lone logit spread over its two classes."""
@@ -186,7 +181,10 @@ def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions
     mean = _by_channel("mean", scaling.mean, domain, model.graph) - domain.origin / divide
     std = _by_channel("std", scaling.std, domain, model.graph)
     counted = tuple(model.graph.neurons(layers.layers, layers.exclude_layers))
-    return Subject(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
+    cells = tuple(name for name in model.graph.recurrent if layers.keep(name))
+    subject = Subject(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
+    padding = None if domain.kind == AUDIO else domain.padding  # a model alone knows its frames
+    return subject.replace(decoder=decoder_of(model, task), padding=padding, cells=cells)
 
 
 def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: DomainOptions) -> Inferred:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxcov.models.layout import Value, stored
-from jaxcov.models.ops import Tensor
+from jaxcov.models.ops import Steps, Tensor
 
 
 def _channel_means(value: Value, mask: Tensor | None, scaled: bool) -> Float[Array, "b channels"]:
@@ -43,6 +44,8 @@ class Trace(NamedTuple):
     layers: Mapping[str, Value]
     memo: Mapping[str, Tensor]  # lets a later pass skip what a patch cannot change
     masks: Mapping[str, Tensor]  # for layers whose steps may be padding, which never counts
+    steps: Mapping[str, Steps] = MappingProxyType({})  # for each direction of each recurrent layer
+    answered: Tensor | None = None  # flags the steps of the output that are not padding
 
     def neurons(self, *, scaled: bool = False) -> Float[Array, "b n"]:
         """Each neuron's value: a unit's output, or a feature map's mean.

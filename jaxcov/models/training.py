@@ -19,6 +19,7 @@ from jaxcov.data.domain import IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions
 from jaxcov.data.labels import class_labels, target_values
 from jaxcov.data.loading import Data, load_data
+from jaxcov.data.tasks import CLASSES, REGRESSION
 from jaxcov.devices.compiling import backend, kernel, on_device
 from jaxcov.devices.lanes import reuse_scratch
 from jaxcov.errors import InputError, choose
@@ -31,13 +32,11 @@ from jaxcov.models.pairing import in_model_columns, load_paired
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.store import can_be_saved, check_destination, save_model
 from jaxcov.models.subject import (
-    CLASSES,
-    REGRESSION,
     Subject,
-    TaskOptions,
     bind,
     shared_domain,
 )
+from jaxcov.models.task import TaskOptions
 from jaxcov.models.zoo import Architecture
 from jaxcov.options import NAME, POSITIVE, SEED, Options, option, refuse_unknown, whole
 from jaxcov.terminal import Terminal

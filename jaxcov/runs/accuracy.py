@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxcov.data.labels import class_labels, target_values
+from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError
-from jaxcov.models.subject import CLASSES
 from jaxcov.options import SHARE, Options, option
 from jaxcov.runs.inputs import Inputs
 

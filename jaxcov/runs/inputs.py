@@ -9,12 +9,14 @@ from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.inference import DomainOptions, Inferred
 from jaxcov.data.labels import class_labels, target_values
 from jaxcov.data.loading import Data
+from jaxcov.data.tasks import CLASSES, REGRESSION, SEQUENCE_TASKS
 from jaxcov.errors import InputError
 from jaxcov.models.loading import Opened, Spec, listed_specs, open_model
 from jaxcov.models.model import Model
 from jaxcov.models.pairing import load_paired
 from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.models.subject import CLASSES, REGRESSION, LayerOptions, Subject, TaskOptions, bind, shared_domain
+from jaxcov.models.subject import LayerOptions, Subject, bind, shared_domain
+from jaxcov.models.task import TaskOptions
 
 GROUPS = (DataOptions, DomainOptions, TaskOptions, LayerOptions)
 
@@ -48,7 +50,7 @@ def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -
             f"{m.name} has {n} outputs ({task})" for m, n, task in zip(models, widths, tasks, strict=True)
         )
         raise InputError(f"the models must serve one task, but {told}")
-    if data.y is not None:
+    if data.y is not None and tasks[0] not in SEQUENCE_TASKS:
         (class_labels if tasks[0] == CLASSES else target_values)(data, widths[0])
     return tasks[0]
 
@@ -92,8 +94,10 @@ def load_inputs(
     graph = max((model.graph for model in models), key=lambda graph: len(graph.input_shape))
     inferred = shared_domain(rows, graph, models[0].preprocessing, legal)
     # A wrong shape explains more than the wrong labels that come with it, so it is checked first.
-    subjects = [bind(model, inferred.domain, layers=layers) for model in models]
+    for model in models:
+        bind(model, inferred.domain, layers=layers)
     task = _shared_task(models, rows, tasks) if judged else _any_task(models[0], rows, tasks)
+    subjects = [bind(model, inferred.domain, task, layers) for model in models]
     path = legal.path or inferred.rules
     groups = (
         rows.options,
@@ -102,4 +106,4 @@ def load_inputs(
         layers,
     )
     in_force = {name: value for group in groups for name, value in group.given().items()}
-    return Inputs(models, rows, inferred, [subject.replace(task=task) for subject in subjects], in_force)
+    return Inputs(models, rows, inferred, subjects, in_force)

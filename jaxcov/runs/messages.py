@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.dataset import Dataset
+from jaxcov.data.tasks import CLASSES
 from jaxcov.models.loading import zoo_architecture
-from jaxcov.models.subject import CLASSES
 from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.folder import SHEET
 from jaxcov.runs.inputs import Inputs

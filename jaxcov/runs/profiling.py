@@ -14,12 +14,13 @@ from jaxcov.coverage.registry import blaming, parse_criterion
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domain import IMAGE, Domain
 from jaxcov.data.inference import DomainOptions
+from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
 from jaxcov.files import as_path
 from jaxcov.models.model import Model
 from jaxcov.models.pairing import load_paired
-from jaxcov.models.subject import CLASSES, Subject, bind, lanes_for, shared_domain
+from jaxcov.models.subject import Subject, bind, lanes_for, shared_domain
 from jaxcov.options import TEXT, Options, option
 from jaxcov.runs.inputs import Inputs
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxcov.coverage.meter import Meter
+from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.methods.registry import METHODS
-from jaxcov.models.subject import CLASSES
 from jaxcov.runs import folder, provenance
 from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.plan import Plan

@@ -11,12 +11,13 @@ from jaxcov.coverage.meter import Meter
 from jaxcov.coverage.reading import FINITE, LOGITS, Reader, Reading
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.loading import Data
+from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, check_new
 from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.models.subject import CLASSES, lanes_for
+from jaxcov.models.subject import lanes_for
 from jaxcov.options import Options, refuse_unknown
 from jaxcov.runs import folder, inputs, messages, provenance
 from jaxcov.runs.accuracy import Scores, SkillOptions, clean_scores, evenly_spaced, require_skill

@@ -16,7 +16,7 @@ from jaxcov.models.ops import Shape
 Key = UInt32[Array, ""]
 
 
-def _mixed(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
+def mixed(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
     """The finaliser of MurmurHash3, in which each bit of the input turns over half of the output's."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
@@ -25,11 +25,11 @@ def _mixed(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
 
 def bits(key: Key, shape: Shape) -> UInt32[Array, "..."]:
     """Each is also a key."""
-    return _mixed(key + lax.iota(np.uint32, math.prod(shape)) * np.uint32(0x9E3779B9)).reshape(shape)
+    return mixed(key + lax.iota(np.uint32, math.prod(shape)) * np.uint32(0x9E3779B9)).reshape(shape)
 
 
 def folded(key: Key, number: Int[Array, ""] | int) -> Key:
-    return _mixed(_mixed(key ^ np.uint32(0x5BD1E995)) + jnp.asarray(number).astype(np.uint32))
+    return mixed(mixed(key ^ np.uint32(0x5BD1E995)) + jnp.asarray(number).astype(np.uint32))
 
 
 def below(key: Key, shape: Shape, limit: Int[Array, "..."] | int) -> Int[Array, "..."]:
@@ -52,4 +52,4 @@ def fingerprints(x: Shaped[Array, "b values"]) -> UInt32[Array, "b 2"]:
         jnp.pad(raw, ((0, 0), (0, -raw.shape[1] % 4))).reshape(len(x), -1, 4), np.uint32
     )
     salts = np.random.default_rng(0).integers(2**32, size=(2, 1, words.shape[1]), dtype=np.uint32)
-    return in_stages(jnp.sum, _mixed(words[None] + salts), 2).astype(np.uint32).T
+    return in_stages(jnp.sum, mixed(words[None] + salts), 2).astype(np.uint32).T

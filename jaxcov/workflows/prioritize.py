@@ -24,10 +24,10 @@ from jaxcov.coverage.surprise import Surprise
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels
 from jaxcov.data.loading import Data
+from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError, choose
 from jaxcov.files import PathLike, as_path, check_new
 from jaxcov.models.loading import Spec
-from jaxcov.models.subject import CLASSES
 from jaxcov.options import NAME, SEED, TEXT, Options, option
 from jaxcov.runs import folder
 from jaxcov.runs.survey import Survey

@@ -15,7 +15,7 @@ from jaxcov.models.ops.base import (
 )
 from jaxcov.models.ops.basic import Activate, Dense, Dropout, Merge, PRelu, Rescale
 from jaxcov.models.ops.norm import BatchNorm, GroupNorm, LayerNorm, Standardise, UnitLength
-from jaxcov.models.ops.recurrent import Recurrent
+from jaxcov.models.ops.recurrent import Recurrent, Steps
 from jaxcov.models.ops.shaping import Concatenate, Reshape, Slice, Transpose
 from jaxcov.models.ops.spatial import (
     AveragePool,

@@ -1,0 +1,12 @@
+"""What a model's output means, under the names that `--task` takes."""
+
+CLASSES, REGRESSION = "classes", "regression"
+# These give a score for each token at each step.
+NEXT_TOKEN = "next_token"  # a language model: step t predicts token t + 1
+SEQUENCE = "sequence"  # the best token of each step, up to the end token
+CTC = "ctc"  # the same, with repeats merged and blanks dropped
+
+SEQUENCE_TASKS = (NEXT_TOKEN, SEQUENCE, CTC)
+TASKS = (CLASSES, REGRESSION, *SEQUENCE_TASKS)
+
+NO_TOKEN = -1  # fills up a sequence that is a label or an answer
