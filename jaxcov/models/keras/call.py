@@ -98,7 +98,7 @@ class Call:
         array = np.array(value, np.float32, ndmin=len(self.shape(like)) + 1)
         if array.ndim > len(self.shape(like)) + 1 or len(array) > 1:
             raise InputError(f"a constant of shape {array.shape} reaches into the batch axis")
-        return self.add(ops.Fixed(array.shape[1:]), like, inner="constant", given={"value": array[0]})
+        return self.add(ops.Constant(array.shape[1:]), like, inner="constant", given={"value": array[0]})
 
     def add(
         self,

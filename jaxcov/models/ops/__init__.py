@@ -1,6 +1,6 @@
 """The operations of a graph."""
 
-from jaxcov.models.ops.arithmetic import Fixed, Formula, Summarise
+from jaxcov.models.ops.arithmetic import Formula, Summarise
 from jaxcov.models.ops.attention import BatchDot, MultiHeadAttention
 from jaxcov.models.ops.base import (
     PRECISION,
@@ -28,4 +28,5 @@ from jaxcov.models.ops.spatial import (
     Windowed,
 )
 from jaxcov.models.ops.stepwise import EachStep
+from jaxcov.models.ops.tensor import Constant, OneHot
 from jaxcov.models.ops.tokens import Embedding, FillPadding, Mask

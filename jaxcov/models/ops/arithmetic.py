@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import lax
-from jax.nn import initializers
 
-from jaxcov.models.ops.base import Op, Shape, Tensor, Weight, Weights
+from jaxcov.models.ops.base import Op, Shape, Tensor, Weights
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "abs": jnp.abs,
@@ -54,20 +53,3 @@ class Summarise(Op):
             "min": jnp.min,
         }
         return ways[self.how](x[0], self.axes, keepdims=self.keep_axes)
-
-
-@dataclass(frozen=True)
-class Fixed(Op):
-    """The same array for every input, which training leaves alone."""
-
-    size: Shape
-    has_neurons = False
-
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.size
-
-    def weights(self, *inputs: Shape) -> dict[str, Weight]:
-        return {"value": Weight(self.size, initializers.ones)}
-
-    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        return jnp.broadcast_to(lax.stop_gradient(w["value"]), (len(x[0]), *self.size))
