@@ -1,10 +1,10 @@
 """What an importer gives: a network that becomes a graph once the size of its input is known."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxcov.errors import InputError
-from jaxcov.models.graph import Graph, MisfitError
+from jaxcov.models.graph import Builder, Graph, MisfitError
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape
 
@@ -25,11 +25,24 @@ def _readings(shape: Shape) -> Iterator[Shape]:
         yield from ((*shape, 1), (1, *shape))
 
 
+def with_input(graph: Graph, shape: Shape) -> Graph:
+    """The same layers for another input, which suits a graph whose operations state no size of it."""
+    net = Builder(shape)
+    for node in graph.nodes:
+        marks: dict[str, Any] = {"inner": node.inner, "mask": node.mask, "tied": node.tied}
+        net.add(node.name, node.op, *node.inputs, activation=node.activation, **marks)
+    return net.graph()
+
+
 class Blueprint(NamedTuple):
     """Shapes here are the source framework's, without the batch."""
 
     input_shape: OpenShape | None  # None for each size that is left open, or for all if nothing is stated
     build: Callable[[Shape], tuple[Graph, Params]]
+
+    @classmethod
+    def of_any_length(cls, graph: Graph, params: Params) -> "Blueprint":
+        return cls((None, *graph.input_shape[1:]), lambda shape: (with_input(graph, shape), params))
 
     def allows(self, shape: Shape) -> bool:
         stated = (None,) * len(shape) if self.input_shape is None else self.input_shape

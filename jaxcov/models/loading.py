@@ -16,6 +16,7 @@ from jaxcov.models.live import call_factory, is_factory, live_blueprint
 from jaxcov.models.model import Model, Source
 from jaxcov.models.module import initial_params
 from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.models.recurrent_zoo import RECURRENT
 from jaxcov.models.units import takes_raw_values
 from jaxcov.models.zoo import PUBLISHED, ZOO, Architecture
 
@@ -25,7 +26,7 @@ Spec = Any
 KINDS = (
     "a Keras .h5 or .keras file, an .onnx file, a .safetensors file saved by jaxcov, ARCH@FILE for Keras "
     "weights alone, package.module:function that returns a PyTorch or Flax module, or one of "
-) + ", ".join(ZOO)
+) + ", ".join([*ZOO, *RECURRENT])
 
 _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
 
@@ -39,7 +40,8 @@ def listed_specs(specs: Sequence[Spec] | Spec) -> list[Spec]:
 
 def zoo_architecture(spec: object) -> Architecture | None:
     """The architecture, if `spec` is a bare zoo name."""
-    return ZOO.get(spec.lower()) if isinstance(spec, str) else None
+    name = spec.lower() if isinstance(spec, str) else ""
+    return RECURRENT[name].architecture() if name in RECURRENT else ZOO.get(name)
 
 
 def _split(spec: str) -> tuple[str | None, Path]:
@@ -108,6 +110,9 @@ def _open(spec: Spec) -> Model | Opened:
         return spec
     if known := zoo_architecture(spec):
         model = Model(graph := known.graph(), initial_params(graph, 0), known.preprocessing, spec.lower())
+        if family := RECURRENT.get(model.name):
+            rate = family.design.sample_rate
+            model = dataclasses.replace(model, task=family.task, sample_rate=rate, any_length=True)
         return model.changed(source=Source(model.name, None, None, model.checksum()))
     if isinstance(spec, str) and is_factory(spec):
         return Opened(

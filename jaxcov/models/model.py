@@ -48,6 +48,7 @@ class Model:
     vocabulary: Vocabulary | None = field(default=None, repr=False)  # of the text that it reads
     output_vocabulary: Vocabulary | None = field(default=None, repr=False)  # and of what it writes
     sample_rate: int | None = None  # of the sound that it takes
+    any_length: bool = False  # its layers and weights serve for any size of the input's first axis
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
     blueprint: Blueprint | None = field(default=None, init=False, repr=False)  # if input sizes are open
@@ -59,6 +60,8 @@ class Model:
                     raise InputError(f"layer {layer!r} has no {name}")
                 if (shape := np.shape(self.params[layer][name])) != weight.shape:
                     raise InputError(f"layer {layer!r} needs a {name} of shape {weight.shape}, got {shape}")
+        if self.any_length:
+            vars(self).update(blueprint=Blueprint.of_any_length(self.graph, self.params))
 
     def __call__(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b ..."]:
         return self._run(x)[0]
@@ -83,6 +86,8 @@ class Model:
         """For inputs that are stored in this shape, if the model leaves any size open."""
         if self.blueprint is None or shape == self.graph.source_shape:
             return self
+        if self.any_length:  # from the weights as they are now
+            return self.changed(graph=Blueprint.of_any_length(self.graph, self.params).for_data(shape)[0])
         if self.source and self.source.checksum != self.checksum():
             raise InputError(f"to edit the weights of {self.name}, load it with an example of shape {shape}")
         graph, params = self.blueprint.for_data(shape)

@@ -6,7 +6,7 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxcov.models.activations import ACROSS_CHANNELS, activation
 from jaxcov.models.graph import INPUT, Graph
@@ -15,7 +15,7 @@ from jaxcov.models.lowering.patch import Patched, memo_of
 from jaxcov.models.lowering.pixel_layout import Pixels, Reduction, per_pixel
 from jaxcov.models.lowering.pixels import OnPixels
 from jaxcov.models.lowering.tiled import Lowered
-from jaxcov.models.ops import Op, Recurrent, Stochastic, Tensor, Weight, Weights
+from jaxcov.models.ops import AttentionDecoder, Op, Recurrent, Stochastic, Tensor, Weight, Weights
 from jaxcov.models.trace import Trace
 
 Params = Mapping[str, Weights]  # by layer, then by weight, under their source names
@@ -61,6 +61,7 @@ class GraphModule(nn.Module):
     # What the trace will be asked for. XLA would leave these reductions to the end, and keep every layer.
     counted: Collection[str] = ()
     reductions: Sequence[Reduction] = ()
+    taught: Int[Array, "b steps"] | None = None  # in training, the tokens that a decoder should write
 
     def initialise(self) -> None:
         # `self.param` would trace every initialiser again on each call, only to check shapes.
@@ -95,6 +96,8 @@ class GraphModule(nn.Module):
                 array, statistics = node.op.train(w, self.make_rng("dropout"), inputs[0].tiled(None).array)
                 self.put_variable("statistics", node.tied or node.name, statistics)
                 y = Value.plain(array)
+            elif self.taught is not None and isinstance(node.op, AttentionDecoder):
+                y = Value.plain(node.op.taught(w, self.taught, *(each.tiled(None).array for each in inputs)))
             elif isinstance(node.op, Patched):
                 y = _operate(node.op.conv, w, inputs)
                 y = y if memo is None else node.op.refresh(w, inputs[0], y, memo[node.name])

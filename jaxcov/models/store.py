@@ -9,6 +9,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from jaxcov.data.vocabulary import Vocabulary
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, check_new, reading, writing
 from jaxcov.models.graph import Builder
@@ -20,6 +21,7 @@ FORMAT = 1
 SUFFIX = ".safetensors"
 _FEATURES = "features"  # a tensor of UTF-8 lines, since Drebin's names would swamp the header
 _MARKS = ("inner", "mask", "tied")
+_VOCABULARIES = ("vocabulary", "output_vocabulary")
 
 
 def check_destination(path: Path) -> None:
@@ -57,6 +59,9 @@ def save_model(model: Model, path: PathLike) -> None:
         "task": model.task,
         "span": model.span,
         "preprocessing": dataclasses.asdict(model.preprocessing),
+        "any_length": model.any_length,
+        "sample_rate": model.sample_rate,
+        **{name: dataclasses.asdict(known) for name in _VOCABULARIES if (known := getattr(model, name))},
     }
     tensors: dict[str, np.ndarray] = {
         f"{layer}/{name}": np.asarray(model.params[layer][name], np.float32, order="C")
@@ -71,6 +76,13 @@ def save_model(model: Model, path: PathLike) -> None:
 
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _vocabulary(fields: dict[str, Any]) -> Vocabulary:
+    known = Vocabulary(**{name: _frozen(value) for name, value in fields.items()})
+    if not all(isinstance(token, str) for token in known.tokens) or known.special - set(range(len(known))):
+        raise ValueError("a vocabulary is malformed")
+    return known
 
 
 def read_model(path: Path) -> Model:
@@ -98,6 +110,7 @@ def read_model(path: Path) -> Model:
             tuple(file.get_tensor(_FEATURES).tobytes().decode().split("\n")) if _FEATURES in names else None
         )
         preprocessing = Preprocessing().updated(**description["preprocessing"])
-        return Model(
-            graph, params, preprocessing, path.stem, features, description["task"], description["span"]
-        )
+        known = {name: description[name] for name in ("task", "span")}
+        known |= {name: description[name] for name in ("any_length", "sample_rate") if name in description}
+        known |= {name: _vocabulary(description[name]) for name in _VOCABULARIES if name in description}
+        return Model(graph, params, preprocessing, path.stem, features, **known)

@@ -14,9 +14,11 @@ from jaxcov.models.ops.base import (
     add_bias,
 )
 from jaxcov.models.ops.basic import Activate, Dense, Dropout, Merge, PRelu, Rescale
+from jaxcov.models.ops.decoder import AnswerMask, AttentionDecoder
 from jaxcov.models.ops.norm import BatchNorm, GroupNorm, LayerNorm, Standardise, UnitLength
 from jaxcov.models.ops.recurrent import Recurrent, Steps
 from jaxcov.models.ops.shaping import Concatenate, Reshape, Slice, Transpose
+from jaxcov.models.ops.sound import LogMel, SoundMask
 from jaxcov.models.ops.spatial import (
     AveragePool,
     Conv,
