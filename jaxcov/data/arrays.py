@@ -4,19 +4,23 @@ import contextlib
 import dataclasses
 import math
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from jaxcov.data.corpus import Texts
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.mapped import SMALL_BYTES, check_unpacked_size, unpacked
 from jaxcov.data.settings import DataOptions, usual_split
+from jaxcov.data.vocabularies import as_array, from_array
 from jaxcov.errors import InputError
 from jaxcov.files import as_path, reading
 
 _HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
+_SOUND_KEYS, _LABEL_KEYS = ("waveforms", "waveform", "audio"), ("labels", "transcripts")
+_VOCABULARIES = ("vocabulary", "output_vocabulary")
 
 
 @contextlib.contextmanager
@@ -85,11 +89,43 @@ def _choose_split(keys: list[str], options: DataOptions, preferred: str) -> str 
     raise InputError(f"it has no array {stem} or {stem}_{preferred}; it holds {', '.join(keys)}; {advice}")
 
 
-def read_npz(path: Path, options: DataOptions, training: bool) -> Dataset:
+def _with_sound_keys(keys: Collection[str], options: DataOptions) -> DataOptions:
+    def usual(given: str | None, own: str, others: Sequence[str]) -> str | None:
+        stems = {key.partition("_")[0] for key in keys}
+        return given or (None if own in stems else next((key for key in others if key in stems), None))
+
+    x_key = usual(options.x_key, "x", _SOUND_KEYS)
+    y_key = usual(options.y_key, "y", _LABEL_KEYS) if x_key in _SOUND_KEYS else options.y_key
+    return dataclasses.replace(options, x_key=x_key, y_key=y_key)
+
+
+def _stated(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict[str, Any]:
+    """What an archive says of its tokens or its sound."""
+    stated: dict[str, Any] = {}
+    for name in filter(spelt.__contains__, _VOCABULARIES):
+        if (tokens := archive[spelt[name]]).dtype.kind == "U":
+            stated[name] = from_array(tokens)
+    if key := spelt.get("sample_rate") or spelt.get("sampling_rate"):
+        rates = np.unique(archive[key])
+        if len(rates) != 1 or rates.dtype.kind not in "uif" or not 1 <= rates[0] <= 2**20 or rates[0] % 1:
+            raise InputError(f"its {key} must be one whole number from 1 to {2**20:,}, got {rates[:4]}")
+        stated["sample_rate"] = int(rates[0])
+    return stated
+
+
+def as_arrays(data: Dataset) -> dict[str, np.ndarray]:
+    """What `read_npz` reads as this data."""
+    arrays = {"x": data.take(slice(None)), "y": data.y, "sample_rate": data.sample_rate}
+    arrays |= {name: as_array(known) for name in _VOCABULARIES if (known := getattr(data, name))}
+    return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
+
+
+def read_npz(path: Path, options: DataOptions, training: bool) -> Dataset | Texts:
     with reading(path, "an .npz archive"), open_npz(path) as archive:
         spelt = {key.lower(): key for key in archive}  # X_train is as common as x_train
         if len(spelt) < len(archive):
             raise InputError(f"its arrays' names differ in letter case alone: {', '.join(archive)}")
+        options = _with_sound_keys(spelt, options)
         split = _choose_split(list(spelt), options, usual_split(training))
         suffix = f"_{split}" if split else ""
         x_key, y_key = f"{options.x_key or 'x'}{suffix}".lower(), f"{options.y_key or 'y'}{suffix}".lower()
@@ -103,7 +139,9 @@ def read_npz(path: Path, options: DataOptions, training: bool) -> Dataset:
                 y_key, options = targets[0], dataclasses.replace(options, y_key=targets[0])
         y = _member(path, archive, spelt[y_key]) if y_key in spelt and not options.ignore_labels else None
         used = DataOptions(split=split, x_key=options.x_key, y_key=options.y_key)
-        return Dataset(x, y, options=used, classes=_class_names(archive))
+        if x.dtype.kind == "U" and x.ndim == 1 and len(x):
+            return Texts([text.strip() for text in x.tolist()], y, used)
+        return Dataset(x, y, options=used, classes=_class_names(archive), **_stated(archive, spelt))
 
 
 def map_npy(path: Path) -> np.ndarray:

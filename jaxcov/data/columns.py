@@ -12,7 +12,7 @@ from jaxcov.errors import InputError
 
 MNIST_PIXELS = 784
 
-_LABEL = re.compile(r"labels?|class(es)?|targets?|(class|label)[-_ ]?(id|label)", re.IGNORECASE)
+LABEL = re.compile(r"labels?|class(es)?|targets?|(class|label)[-_ ]?(id|label)", re.IGNORECASE)
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # pandas' index, as saved and as saved again
 _IDENTIFIER = re.compile(
     r"(?i:id|idx|index|#|no\.?|row|name|path|file|file_?(name|path)|.*[-_ .]id)|.*[a-z]I[dD]"
@@ -28,10 +28,10 @@ class Columns(NamedTuple):
 
 def has_known_name(name: str, options: DataOptions) -> bool:
     given = (options.label_column or "y").lower()
-    return name.lower() in ("y", "id", "index", given) or bool(_LABEL.fullmatch(name))
+    return name.lower() in ("y", "id", "index", given) or bool(LABEL.fullmatch(name))
 
 
-def _find(flag: str, spec: str, names: Sequence[str]) -> int:
+def find_column(flag: str, spec: str, names: Sequence[str]) -> int:
     for spelt, among in ((spec, names), (spec.casefold(), [name.casefold() for name in names])):
         if spec and spelt in among:
             return among.index(spelt)
@@ -49,7 +49,7 @@ def _is_text(cells: Sequence[str]) -> bool:
     return sum(map(is_number, known)) < len(known) / 2
 
 
-def _identifies(name: str, cells: Sequence[str]) -> bool:
+def identifies(name: str, cells: Sequence[str]) -> bool:
     if not _IDENTIFIER.fullmatch(name) or len(set(cells)) < len(cells):
         return False
     return all(re.fullmatch(r"\d+([.,]0+)?", cell) for cell in cells) or _is_text(cells)
@@ -66,7 +66,7 @@ def _may_be_classes(cells: Sequence[str]) -> bool:
 
 
 def _named_label(names: Sequence[str], free: list[int], wanted: int | None) -> int | None:
-    found = [column for column in free if _LABEL.fullmatch(names[column])]
+    found = [column for column in free if LABEL.fullmatch(names[column])]
     if len(found) > 1:
         raise InputError(
             f"the labels may be in {' or '.join(repr(names[column]) for column in found)}; "
@@ -101,9 +101,9 @@ def choose_columns(
     """`cells` holds the first rows, by column."""
     names, shape = header or [""] * len(cells), options.row_shape or hint
     wanted = math.prod(size or 0 for size in shape or [0]) or None
-    ignored = {_find("ignore_columns", spec, names) for spec in listed(options.ignore_columns)}
+    ignored = {find_column("ignore_columns", spec, names) for spec in listed(options.ignore_columns)}
     given = options.label_column
-    label = None if given is None or given.lower() == NO_COLUMN else _find("label_column", given, names)
+    label = None if given is None or given.lower() == NO_COLUMN else find_column("label_column", given, names)
     for column, name in enumerate(names):
         is_index = header and _UNNAMED.fullmatch(name) and (name or not any(names[:column]))
         is_prose = PROSE.fullmatch(name) and not any(map(is_number, cells[column]))
@@ -113,7 +113,7 @@ def choose_columns(
     if given is None:
         label = _named_label(names, free, wanted)
         free = [column for column in free if column != label]
-    identifiers = [column for column in free if _identifies(names[column], cells[column])]
+    identifiers = [column for column in free if identifies(names[column], cells[column])]
     if len(free) == wanted and not any(_is_text(cells[column]) for column in identifiers):
         identifiers = [column for column in identifiers if label is None and names[column].lower() == "id"]
     free = [column for column in free if column not in identifiers]

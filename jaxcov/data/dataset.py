@@ -38,12 +38,16 @@ class Dataset:
     vocabulary: Vocabulary | None = field(default=None, repr=False)  # if `x` holds its tokens' numbers
     output_vocabulary: Vocabulary | None = field(default=None, repr=False)  # likewise for `y`
     sample_rate: int | None = field(default=None, repr=False)  # if `x` holds sound
+    names: tuple[str, ...] | None = field(default=None, repr=False)  # the files of uncut rows of sound
+    texts: Any = field(default=None, repr=False)  # the uncut `Texts`, to be tokenised anew for a model
+    remarks: tuple[str, ...] = field(default=(), repr=False)  # on what reading lost, for the user
     recorded: Any = field(default=None, repr=False)  # the `x` of which the source and row numbers are true
 
     def __post_init__(self) -> None:
         if self.recorded is not None and self.recorded is not self.x:
             # Rebuilt with other inputs, so it is not that file any more.
             vars(self).update(first_row=0, source=None, options=DataOptions(), whole=None, lines=None)
+            vars(self).update(names=None, texts=None, remarks=())
         vars(self).update(recorded=self.x)
         if self.x.dtype.kind not in "buif":
             raise InputError(f"the inputs must be numbers, got {self.x.dtype}")
@@ -73,7 +77,9 @@ class Dataset:
         return ((self.first_row + rows.start, self.take(rows)) for rows in slices(self.x.shape))
 
     def row_names(self) -> Sequence[str] | None:
-        """The path of each row's image file, counted from this set's first row."""
+        """The path of each row's file, counted from this set's first row."""
+        if self.names:
+            return self.names[self.first_row : self.first_row + len(self)]
         if not isinstance(self.x, LazyRows) or self.x.names is None:
             return None
         return [self.x.names[row] for row in self.x.rows]

@@ -4,15 +4,18 @@ import itertools
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import BINARY, IMAGE, TABLE, Domain, PerValue
+from jaxcov.data.domain import AUDIO, BINARY, IMAGE, TABLE, Domain, PerValue
+from jaxcov.data.domain import TEXT as TOKENS
 from jaxcov.data.drebin import may_be_added, read_vocabulary
+from jaxcov.data.padding import stated_padding, token_padding
 from jaxcov.data.rules import FeatureRules, holds_rules, read_rules
+from jaxcov.data.vocabularies import extended, usable
 from jaxcov.errors import InputError
 from jaxcov.files import as_path
 from jaxcov.options import FINITE, TEXT, Options, option, pair
@@ -26,7 +29,10 @@ class DomainOptions(Options):
         pair(FINITE), None, "The legal range of every value, as LOW,HIGH."
     )
     domain: str | None = option(
-        TEXT, None, "A table's feature rules (.csv, .tsv or .npz), or the names of binary features (.txt)."
+        TEXT,
+        None,
+        "A table's feature rules (.csv, .tsv or .npz), the names of binary features (.txt), "
+        "or a model's vocabulary (.txt or .json).",
     )
 
     @property
@@ -50,7 +56,7 @@ class _Columns(NamedTuple):
     whole: Bool[np.ndarray, "..."]
 
 
-def _survey(data: Dataset, *, beyond: bool = False) -> _Columns:
+def _survey(data: Dataset, *, beyond: bool = False, padding: float | None = None) -> _Columns:
     """With `beyond`, also of some rows that --rows left out, since a few seeds show little of a domain."""
     if data.sparse:
         return _Columns(_ZERO, _ONE, _YES)
@@ -59,6 +65,7 @@ def _survey(data: Dataset, *, beyond: bool = False) -> _Columns:
     others = itertools.islice(source.chunks(), 1) if beyond and len(source) > len(data) else ()
     for _, x in itertools.chain(data.chunks(), others):
         x = x[np.isfinite(x).reshape(len(x), -1).all(axis=1)] if x.dtype.kind == "f" else x
+        x = x if padding is None or (x == padding).all() else x[(x != padding).any(axis=2)]
         if len(x):
             least, most = np.minimum(least, x.min(axis=0)), np.maximum(most, x.max(axis=0))
             whole = whole & (x == x.round()).all(axis=0) if x.dtype.kind == "f" else whole
@@ -96,38 +103,28 @@ def _image_layout(
     return (*shape, 1)[:3], False
 
 
-def _image(data: Dataset, shape: tuple[int, ...], channels_first: bool, options: DomainOptions) -> Inferred:
-    if options.domain:
+def _image(
+    data: Dataset, shape: tuple[int, ...], channels_first: bool, options: DomainOptions, padding: float | None
+) -> Inferred:
+    if options.domain and not data.output_vocabulary:
         raise InputError(f"--domain gives rules for a table, but the inputs are images of shape {data.shape}")
     eight_bit = data.x.dtype == np.uint8
     low, high = _bounds(data, options.bounds)
     if options.bounds is None and not eight_bit:
-        seen = _survey(data, beyond=True)
+        seen = _survey(data, beyond=True, padding=padding)
         least, most = float(seen.least.min()), float(seen.most.max())
         usual = [(0.0, 1.0), (-1.0, 1.0), *[(0.0, 255.0)] * (most > 127 and high >= 255)]
         low, high = next(
             ((a, b) for a, b in usual if a <= least and most <= b), (least, max(most, least + 1))
         )
-    integer = np.array(data.x.dtype.kind != "f")
-    limits = np.array(low, float), np.array(high, float)
-    domain = Domain(
-        *limits,
-        _ZERO,
-        _ONE,
-        _ONE,
-        float(high - low),
-        integer,
-        _YES,
-        _YES,
-        IMAGE,
-        shape,
-        channels_first,
-        eight_bit,
-    )
+    integer = data.x.dtype.kind != "f"
+    domain = _uniform(low, high, integer=integer, kind=IMAGE, shape=shape, padding=padding)
+    domain = domain.replace(channels_first=channels_first, eight_bit=eight_bit)
     layout = "×".join(map(str, shape)) + ", channels first" * channels_first
-    return Inferred(
-        domain, f"images ({layout}) of {'whole numbers' if integer else 'values'} from {low:g} to {high:g}"
+    what = (
+        f"images ({layout})" if padding is None else f"sequences ({shape[0]}×{shape[1]}; padding {padding:g})"
     )
+    return Inferred(domain, f"{what} of {'whole numbers' if integer else 'values'} from {low:g} to {high:g}")
 
 
 def _check_whole(data: Dataset, rules: FeatureRules) -> None:
@@ -218,6 +215,44 @@ def _table(data: Dataset, options: DomainOptions, origin: PerValue, unit: PerVal
     )
 
 
+def _uniform(
+    low: float, high: float, *, integer: bool, kind: str, shape: tuple[int, ...], **more: Any
+) -> Domain:
+    """With the same range for every value."""
+    limits, span = (np.array(low, float), np.array(high, float)), float(high - low)
+    return Domain(*limits, _ZERO, _ONE, _ONE, span, np.array(integer), _YES, _YES, kind, shape, **more)
+
+
+def _text(data: Dataset, options: DomainOptions, size: int, masked: float | None) -> Inferred:
+    if options.bounds:
+        raise InputError("--bounds does not apply to text")
+    known, padding = data.vocabulary, token_padding(data, masked)
+    if padding is not None and (padding % 1 or not 0 <= padding < size):
+        raise InputError(f"--padding={padding:g} is not a token's number, from 0 to {size - 1}")
+    allowed = np.arange(size) != padding
+    if known:
+        allowed &= usable(extended(known, size))[:size]
+    domain = _uniform(
+        0, size - 1, integer=True, kind=TOKENS, shape=data.shape, padding=padding, usable=allowed
+    )
+    told = [f"{size:,} tokens", "no padding" if padding is None else f"padding {padding:g}", *data.remarks]
+    return Inferred(
+        domain, f"texts of up to {data.shape[0]:,} {known.unit if known else 'tokens'} ({'; '.join(told)})"
+    )
+
+
+def _sound(data: Dataset, options: DomainOptions, rate: int) -> Inferred:
+    integer = data.x.dtype.kind != "f"
+    low, high = _bounds(data, options.bounds) if integer or options.bounds else (-1, 1)
+    domain = _uniform(low, high, integer=integer, kind=AUDIO, shape=data.shape, padding=0.0)
+    told = [
+        f"{rate:,} Hz",
+        f"{'whole numbers' if integer else 'values'} from {low:g} to {high:g}",
+        *data.remarks,
+    ]
+    return Inferred(domain, f"sounds of up to {data.shape[0] / rate:.3g} s ({'; '.join(told)})")
+
+
 def infer_domain(
     data: Dataset,
     input_shape: tuple[int, ...],
@@ -226,11 +261,19 @@ def infer_domain(
     unit: PerValue = _ONE,
     *,
     channels_first: bool = False,
+    tokens: int | None = None,
+    masked: float | None = None,
 ) -> Inferred:
     """`origin` and `unit` are the centre and deviation by which a model standardises a table.
 
     Where the shape fits both ways, the data has its channels where the model's framework has them.
+    `tokens` is the size of the model's embedding, and `masked` the padding that it looks for.
     """
+    if len(data.shape) == 1 and data.sample_rate:
+        return _sound(data, options, data.sample_rate)
+    if len(data.shape) == 1 and (size := tokens or len(data.vocabulary or ())):
+        return _text(data, options, size, masked)
     if layout := _image_layout(data.shape, input_shape, channels_first):
-        return _image(data, *layout, options)
+        padding = stated_padding(data.options, masked, None) if len(data.shape) == 2 else None
+        return _image(data, *layout, options, padding)
     return _table(data, options, origin, unit)

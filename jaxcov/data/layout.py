@@ -26,13 +26,17 @@ class Layout(NamedTuple):
     width: int
 
 
-def _head(path: Path) -> list[str]:
+def head_lines(path: Path) -> list[str]:
     head, filled, size = [], 0, 0
     for line in stream_lines(path):
         head.append(line)
         filled, size = filled + bool(line.strip(f"{SEPARATORS} \n")), size + len(line)
         if filled == _HEAD_LINES or size > _HEAD_CHARACTERS * (1 if filled >= _LEAST_LINES else 2**8):
             break
+    if not "".join(head).strip():
+        raise InputError("it is empty")
+    if any("\0" in line for line in head):
+        raise InputError("it is not UTF-8 text; save the table as CSV in UTF-8")
     return head
 
 
@@ -43,10 +47,14 @@ def trimmed(cells: list[str]) -> list[str]:
     return cells
 
 
+def declared_separator(head: list[str]) -> str | None:
+    """As a first line may for Excel."""
+    declared = re.fullmatch(r'"?sep=(.)"?\W*', head[0].rstrip("\n"), re.IGNORECASE)
+    return declared[1] if declared else None
+
+
 def _separator(head: list[str]) -> str:
-    """The one that the file declares, as for Excel, or else the one that brings out the most numbers."""
-    if declared := re.fullmatch(r'"?sep=(.)"?\W*', head[0].rstrip("\n"), re.IGNORECASE):
-        return declared[1]
+    """The one that brings out the most numbers."""
 
     def numbers(separator: str) -> int:
         lines = [line for line in head if separator in line and line.strip(f"{SEPARATORS} \n")]
@@ -103,12 +111,8 @@ def _header(above: list[Record], width: int, options: DataOptions) -> int | None
 
 
 def find_layout(path: Path, options: DataOptions) -> Layout:
-    head = _head(path)
-    if not "".join(head).strip():
-        raise InputError("it is empty")
-    if any("\0" in line for line in head):
-        raise InputError("it is not UTF-8 text; save the table as CSV in UTF-8")
-    separator = _separator(head)
+    head = head_lines(path)
+    separator = declared_separator(head) or _separator(head)
     rows = [(line, trimmed(cells)) for line, cells in records(head, separator)]
     body = [cells for _, cells in rows if any(map(_is_number, cells))]
     if not body:

@@ -9,6 +9,7 @@ import numpy as np
 import platformdirs
 
 from jaxcov.data.arrays import read_npz
+from jaxcov.data.corpus import Texts
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.mapped import gathered
 from jaxcov.data.settings import DataOptions
@@ -67,7 +68,7 @@ def digits(split: str) -> Dataset:
     return Dataset(x, source.target[rows], options=DataOptions(split=split))
 
 
-def mnist(split: str) -> Dataset:
+def mnist(split: str) -> Dataset | Texts:
     """By Y. LeCun, C. Cortes and C. Burges."""
     choose("split", split, dict.fromkeys(("train", "test")))  # before any download
     return read_npz(_fetched("mnist"), DataOptions(split=split), training=False)
@@ -87,4 +88,4 @@ def cifar10(split: str) -> Dataset:
     return Dataset(x, y, options=DataOptions(split=split), classes=_CIFAR_CLASSES)
 
 
-NAMED: dict[str, Callable[[str], Dataset]] = {"digits": digits, "mnist": mnist, "cifar10": cifar10}
+NAMED: dict[str, Callable[[str], Dataset | Texts]] = {"digits": digits, "mnist": mnist, "cifar10": cifar10}

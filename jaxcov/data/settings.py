@@ -6,15 +6,18 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from jaxcov.data.vocabulary import CHARACTERS, WORDS
 from jaxcov.files import as_path
-from jaxcov.options import SWITCH, TEXT, Kind, Options, option, pair, whole
+from jaxcov.options import FINITE, SWITCH, TEXT, Kind, Options, option, pair, whole
 
-NO_COLUMN = "none"
+NO_COLUMN = NO_PADDING = "none"
+LEFT, RIGHT, START, END = "left", "right", "start", "end"
 LIST_FILES = (".txt", ".json")
 
 Hint = tuple[int | None, ...] | None  # a model's input shape: channels last, no batch, None where open
 
 _SIDE = whole(1, 2**14)
+_COLUMN = Kind("a name or a number", lambda value: str(value).strip())
 
 
 def usual_split(training: bool) -> str:
@@ -63,7 +66,13 @@ def _parse_shape(value: Any) -> tuple[int, ...]:
 
 def _one_of(*choices: Any) -> Kind:
     spelt = list(map(str, choices))
-    return Kind(" or ".join(map(repr, choices)), lambda value: choices[spelt.index(str(value))])
+    return Kind(" or ".join(map(repr, choices)), lambda value: choices[spelt.index(str(value).lower())])
+
+
+def _parse_padding(value: Any) -> float | str:
+    if str(value).lower() == NO_PADDING:
+        return NO_PADDING
+    return int(number) if (number := FINITE.parse(value)).is_integer() else number
 
 
 @dataclass(frozen=True)
@@ -84,7 +93,7 @@ class DataOptions(Options):
     )
     channels: int | None = option(_one_of(1, 3), None, "Converts images to grey (1) or RGB (3).")
     label_column: str | None = option(
-        Kind("a name or a number", lambda value: str(value).strip()),
+        _COLUMN,
         None,
         f"A table's column of labels: a name, a number (0 is the first, -1 the last), or {NO_COLUMN}.",
     )
@@ -107,3 +116,36 @@ class DataOptions(Options):
         "The model's classes in order, as A,B or a .txt or .json file. By default the data's, sorted.",
     )
     ignore_labels: bool | None = option(SWITCH, None, "Reads the inputs alone.")
+    text_column: str | None = option(_COLUMN, None, "A table's column of texts: a name or a number.")
+    tokens: str | None = option(
+        _one_of(WORDS, CHARACTERS), None, f"Whether a token is one of a text's {WORDS} or {CHARACTERS}."
+    )
+    vocabulary_size: int | None = option(
+        whole(3, 2**24), None, "The most tokens that a vocabulary built from the data holds."
+    )
+    label_vocabulary: str | None = option(
+        Kind("a path", _parse_path), None, "The tokens that a model writes, if not those of --domain."
+    )
+    length: int | None = option(
+        whole(1, 2**28), None, "Pads sequences to this length. By default the model's, or the longest row's."
+    )
+    truncate: str | None = option(
+        _one_of(START, END), None, f"Cuts the {START} or the {END} off a sequence that is too long."
+    )
+    window: int | None = option(
+        whole(1, 2**20), None, "Tokens in each input of a language model. By default the model's, or 10."
+    )
+    padding: float | str | None = option(
+        Kind(f"a number or {NO_PADDING}", _parse_padding),
+        None,
+        f"The token or value that fills up a short sequence, or {NO_PADDING}. By default the model's.",
+    )
+    padding_side: str | None = option(
+        _one_of(LEFT, RIGHT), None, f"Where the padding goes: {LEFT} or, by default, {RIGHT}."
+    )
+    sample_rate: int | None = option(
+        whole(1, 2**20), None, "Resamples sound to this rate, or states an array's. By default the model's."
+    )
+
+    def only(self, *names: str) -> "DataOptions":
+        return DataOptions(**{name: getattr(self, name) for name in names})

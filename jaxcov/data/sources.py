@@ -1,60 +1,91 @@
 """Picks the reader for a file, a folder or a name."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 
 import numpy as np
 
 from jaxcov.data.arrays import map_npy, read_npy, read_npz
+from jaxcov.data.cells import read_cells
+from jaxcov.data.corpus import NAMES, Texts, is_text, read_texts
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.drebin import holds_apps, is_drebin, read_drebin
-from jaxcov.data.folders import entries, holds_images, read_image_folder
+from jaxcov.data.folders import choose_split, entries, holds_images, read_image_folder, split_files, walk
 from jaxcov.data.idx import idx_splits, is_idx, read_idx, read_idx_array, read_idx_folder
 from jaxcov.data.images import is_image, read_images
 from jaxcov.data.named import NAMED
-from jaxcov.data.settings import DataOptions, Hint, usual_split
+from jaxcov.data.settings import DataOptions, usual_split
+from jaxcov.data.sound import is_sound, read_sounds
 from jaxcov.data.tables import is_table, read_csv
 from jaxcov.data.text import read_lines, some
+from jaxcov.data.transcripts import lists_sounds, read_sound_folder, read_sound_table
+from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError, choose
 from jaxcov.files import as_path, reading
 
 _BY_NAME = "named:"
 
 
-def _read_folder(folder: Path, options: DataOptions, training: bool, hint: Hint) -> Dataset:
+def _read_table(path: Path, options: DataOptions, wanted: Wanted) -> Dataset | Texts:
+    head = None
+    with contextlib.suppress(InputError), reading(path, "a table"):  # its reader will name the fault
+        head = read_cells(path, options, NAMES, whole=False)
+    if head and head.rows and lists_sounds(head) and not options.text_column:
+        return read_sound_table(path, options, wanted)
+    if options.text_column or (head and head.rows and is_text(head, options, wanted)):
+        return read_texts(path, options, wanted.task)
+    return read_csv(path, options, wanted.shape)
+
+
+def _read_folder(folder: Path, options: DataOptions, training: bool, wanted: Wanted) -> Dataset | Texts:
     if is_drebin(folder):
         return read_drebin(folder)
     if idx_splits(folder):
         return read_idx_folder(folder, options, training)
-    if holds_images(folder):
-        return read_image_folder(folder, options, training, hint)
+    if not wanted.rate(options) and holds_images(folder):
+        return read_image_folder(folder, options, training, wanted.shape)
+    if files := split_files(folder, is_table):
+        split = choose_split(folder, files, options.split, training)
+        if len(files[split]) > 1:
+            raise InputError(
+                f"{folder} holds {some([path.name for path in files[split]])}; give one as --data"
+            )
+        return _read_table(files[split][0], options, wanted).noting(split=options.split or split)
+    if any(walk(folder, is_sound)):
+        return read_sound_folder(folder, options, training, wanted)
     if holds_apps(folder):
         return read_drebin(folder)
     names = [entry.name for entry in entries(folder)]
     told = f"it holds {some(names)}" if names else "it is empty"
-    raise InputError(f"{folder} has no images, IDX files or lists of family::item features; {told}")
+    raise InputError(
+        f"{folder} has no images, sounds, IDX files, tables named for splits or lists of "
+        f"family::item features; {told}"
+    )
 
 
-def _read_file(path: Path, options: DataOptions, training: bool, hint: Hint) -> Dataset:
+def _read_file(path: Path, options: DataOptions, training: bool, wanted: Wanted) -> Dataset | Texts:
     if not path.is_file():
         raise InputError(f"{path} is not a plain file; save its data as one")
     if path.suffix.lower() == ".npz":
         return read_npz(path, options, training)
     if path.suffix.lower() == ".npy":
         return read_npy(path)
-    if is_table(path):
-        return read_csv(path, options, hint)
+    if is_table(path.name):
+        return _read_table(path, options, wanted)
     if is_idx(path):
         return read_idx(path, options)
     if is_image(path.name):
-        return read_images([str(path)], options, hint)
+        return read_images([str(path)], options, wanted.shape)
+    if is_sound(path.name):
+        return read_sounds([str(path)], options, wanted)
     raise InputError(
-        f"cannot read data from {path}; give an .npz, .npy, .csv, .tsv or IDX file, "
-        "or a folder of images or of feature lists"
+        f"cannot read data from {path}; give an .npz, .npy, .csv, .tsv, .txt, .wav or IDX file, "
+        "or a folder of images, of sounds or of feature lists"
     )
 
 
-def read_source(spec: str, options: DataOptions, training: bool, hint: Hint) -> Dataset:
+def read_source(spec: str, options: DataOptions, training: bool, wanted: Wanted) -> Dataset | Texts:
     """A file or folder goes before a named set, unless that is written as named:mnist."""
     path, name = as_path(spec).absolute(), spec.lower().removeprefix(_BY_NAME)
     if spec.lower().startswith(_BY_NAME) or (name in NAMED and not path.exists()):
@@ -63,7 +94,9 @@ def read_source(spec: str, options: DataOptions, training: bool, hint: Hint) -> 
         raise InputError(f"{spec}: no such file or folder, nor a named data set ({', '.join(NAMED)})")
     else:
         read = _read_folder if path.is_dir() else _read_file
-        source, data = str(path), read(path, options, training, hint)
+        source, data = str(path), read(path, options, training, wanted)
+    if isinstance(data, Texts):
+        return data._replace(source=source)
     if isinstance(data.x, np.ndarray):
         data.x.flags.writeable = False  # a run records the source, so the inputs must stay what it holds
     return dataclasses.replace(data, source=source)

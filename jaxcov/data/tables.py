@@ -34,8 +34,8 @@ class _Block(NamedTuple):
     labels: Iterable[str]
 
 
-def is_table(path: Path) -> bool:
-    return path.name.lower().removesuffix(".gz").endswith(_SUFFIXES)
+def is_table(name: str) -> bool:
+    return name.lower().removesuffix(".gz").endswith(_SUFFIXES)
 
 
 def _texts(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:

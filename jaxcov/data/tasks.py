@@ -1,5 +1,7 @@
 """What a model's output means, under the names that `--task` takes."""
 
+from jaxcov.errors import choose
+
 CLASSES, REGRESSION = "classes", "regression"
 # These give a score for each token at each step.
 NEXT_TOKEN = "next_token"  # a language model: step t predicts token t + 1
@@ -10,3 +12,7 @@ SEQUENCE_TASKS = (NEXT_TOKEN, SEQUENCE, CTC)
 TASKS = (CLASSES, REGRESSION, *SEQUENCE_TASKS)
 
 NO_TOKEN = -1  # fills up a sequence that is a label or an answer
+
+
+def task_named(name: str | None) -> str | None:
+    return name and choose("--task", name, {task: task for task in TASKS})

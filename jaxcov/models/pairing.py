@@ -1,15 +1,24 @@
 """Models and data are loaded together, since either may take its shape from the other."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.inference import DomainOptions
-from jaxcov.data.loading import Data, load_data
+from jaxcov.data.loading import Data, read_data
+from jaxcov.data.sequences import check_tokens
+from jaxcov.data.tasks import task_named
+from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import OpenShape
+from jaxcov.models.graph import INPUT, Graph
 from jaxcov.models.loading import Opened, Spec, open_model
 from jaxcov.models.model import Model
+from jaxcov.models.ops import Mask, Reshape
+from jaxcov.models.task import TaskOptions
+
+_LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
 
 
 def wanted_shape(model: Model | Opened) -> OpenShape | None:
@@ -29,15 +38,63 @@ def in_model_columns(data: Dataset, models: Sequence[Model], options: DomainOpti
     return data.with_features(*known) if known and (data.sparse or listed or len(data.shape) == 1) else data
 
 
-def _check_tokens(data: Dataset, model: Model) -> None:
-    size = model.graph.vocabulary
-    for first_row, x in data.chunks() if size else ():
-        tokens = x.reshape(len(x), -1)
-        if (wrong := (tokens < 0) | (tokens >= size) | (tokens % 1 != 0)).any():
-            raise InputError(
-                f"row {first_row + wrong.any(axis=1).argmax()} of the data holds {tokens[wrong][0]}, "
-                f"but {model.name} takes token numbers from 0 to {size and size - 1}"
-            )
+def mask_padding(graph: Graph) -> float | None:
+    """What marks a step of the input as padding, if the model looks for it."""
+    same = {INPUT}
+    for node in graph.nodes:
+        if node.inputs[0] in same and isinstance(node.op, Mask) and (node.op.features or graph.embedding):
+            return node.op.padding
+        if node.inputs[0] in same and isinstance(node.op, Reshape):
+            same.add(node.name)
+    return None
+
+
+def _graph(model: Model | Opened) -> Graph | None:
+    """At any length, if it may take sequences and can be built before there is data."""
+    if isinstance(model, Model):
+        return model.graph
+    if len(model.blueprint.input_shape or ()) in (1, 2):
+        with contextlib.suppress(InputError):
+            return model.blueprint.for_trial()[0]
+    return None
+
+
+def _shared(what: str, values: Iterable[Any]) -> Any:
+    if len(found := {value for value in values if value is not None}) > 1:
+        raise InputError(f"the models must agree on their {what}")
+    return next(iter(found), None)
+
+
+def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wanted:
+    shapes = [shape for shape in map(wanted_shape, opened) if shape]
+    shape = max(shapes, key=lambda shape: (len(shape), None not in shape), default=None)
+    models = [model for model in opened if isinstance(model, Model)]
+    graphs = [graph for graph in map(_graph, opened) if graph]
+    tasks = [TaskOptions.among(settings).task, *(model.task for model in models)]
+    ends = [graph.nodes[-1].shape for graph in graphs]
+    return Wanted(
+        shape,
+        task_named(next(filter(None, tasks), None)),
+        *(_shared(name.replace("_", " "), (getattr(model, name) for model in models)) for name in _LEARNT),
+        domain=DomainOptions.among(settings).path,
+        has_model=True,
+        tokens=min((graph.vocabulary or 0 for graph in graphs), default=0 if len(shape or ()) > 2 else None),
+        outputs=min((end[1] if len(end) == 2 else 0 for end in ends), default=None),
+        padding=_shared("padding", map(mask_padding, graphs)),
+        stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
+    )
+
+
+def _told(model: Model, rows: Dataset) -> Model:
+    """With the data's vocabularies and rate, which are the model's own if it has any."""
+    if size := model.graph.vocabulary:
+        check_tokens(rows, size, model.name)
+        if model.preprocessing.divide not in (None, 1):
+            raise InputError(f"{model.name} takes token numbers, which --divide would spoil")
+    found = {
+        name: value for name in _LEARNT if (value := getattr(rows, name)) and value != getattr(model, name)
+    }
+    return model.changed(**found) if found else model
 
 
 def load_paired(
@@ -50,11 +107,15 @@ def load_paired(
 ) -> tuple[list[Model], Dataset]:
     """`settings` may hold others than those of the data and the domain."""
     opened = [open_model(spec, **preprocessing) for spec in specs]
-    shapes = [shape for shape in map(wanted_shape, opened) if shape]
-    shape = max(shapes, key=lambda shape: (len(shape), None not in shape), default=None)
-    rows = load_data(data, labels, input_shape=shape, **reading, **DataOptions.among(settings).given())
-    rows = in_model_columns(rows, [m for m in opened if isinstance(m, Model)], DomainOptions.among(settings))
-    models = [model.sized(rows.shape) for model in opened]
-    for model in models:
-        _check_tokens(rows, model)
-    return models, rows
+    wanted, options = _wanted(opened, settings), DataOptions.among(settings)
+    rows = read_data(data, labels, wanted, options.given(), **reading)
+    if wanted.tokens is None and len(rows.shape) < 3 and not rows.sparse and not rows.features:
+        # A module shows what it takes only once it has a shape.
+        opened = [model.sized(rows.shape) for model in opened]
+        again = options.only("tokens", "label_vocabulary").given()
+        if (wanted := _wanted(opened, settings)).stepwise or wanted.outputs:
+            rows = read_data(rows, None, wanted, again, lenient=True)
+    if not (wanted.tokens or rows.sample_rate or rows.output_vocabulary):
+        known = [model for model in opened if isinstance(model, Model)]
+        rows = in_model_columns(rows, known, DomainOptions.among(settings))
+    return [_told(model.sized(rows.shape), rows) for model in opened], rows

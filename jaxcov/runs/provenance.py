@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 import jaxcov
+from jaxcov.data.arrays import as_arrays
 from jaxcov.data.dataset import Dataset
 from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import workers
@@ -65,7 +66,7 @@ def _stored(data: Dataset, folder: Path | None, name: str) -> str | None:
     if data.source or not folder:
         return data.source
     whole = data.whole or data  # so that row numbers keep their meaning
-    write_arrays(folder / name, {"x": whole.take(slice(None))} | ({} if whole.y is None else {"y": whole.y}))
+    write_arrays(folder / name, as_arrays(whole))
     return name
 
 
