@@ -21,7 +21,7 @@ from jaxcov.models.layout import in_stages, stored
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring
-from jaxcov.search.mutators.mutations import CARDS, MUTATIONS
+from jaxcov.search.mutators.mutations import CARDS, RANGES, Mutation
 
 Levels = UInt8[Any, "*b values"]  # channel by channel
 
@@ -58,14 +58,19 @@ class ImageMutator(Mutator):
     shape: tuple[int, ...] = struct.field(pytree_node=False)  # (height, width, channels)
     once: tuple[str, ...] = struct.field(pytree_node=False)  # mutations that take the one unchecked step
     repeatable: tuple[str, ...] = struct.field(pytree_node=False)
+    ranges: str = struct.field(pytree_node=False, default="deephunter")  # whose parameters, of `RANGES`
+
+    @property
+    def _table(self) -> Mapping[str, Mutation]:
+        return RANGES[self.ranges]
 
     @property
     def names(self) -> Sequence[str]:
         kinds = self.once + self.repeatable
-        return [f"{kind}:{parameter}" for kind in kinds for parameter in MUTATIONS[kind].parameters]
+        return [f"{kind}:{parameter}" for kind in kinds for parameter in self._table[kind].parameters]
 
     def _first_name(self, kind: str) -> int:
-        return self.names.index(f"{kind}:{MUTATIONS[kind].parameters[0]}")
+        return self.names.index(f"{kind}:{self._table[kind].parameters[0]}")
 
     def _levels(self, domain: Domain, x: Rows) -> Levels:
         values = (
@@ -106,7 +111,7 @@ class ImageMutator(Mutator):
     def _deal(self, kinds: Sequence[str], key: Key, parent: Genomes) -> _Cards:
         images, names = [parent.image[None][:0]], [jnp.zeros(0, jnp.int32)]
         for kind in kinds:
-            mutation, own = MUTATIONS[kind], hashing.folded(key, self._first_name(kind))
+            mutation, own = self._table[kind], hashing.folded(key, self._first_name(kind))
             count = len(mutation.parameters)
             in_turn = jnp.arange(CARDS, dtype=jnp.int32) * count // CARDS
             choices = in_turn if mutation.in_turn else hashing.below(own, (CARDS,), count)
@@ -143,6 +148,9 @@ class ImageMutator(Mutator):
             cards: _Cards = jax.tree.map(
                 lambda *parts: stored(jnp.concatenate(parts)), once, blurs, self._checked(others, own, parent)
             )
+            if self.ranges != "deephunter":  # which counts a copy of the parent as a mutant
+                moved = in_stages(jnp.max, stored(_apart(cards.images, parent.image[None])), 1)
+                cards = cards._replace(valid=cards.valid & (moved > 0))
             order = stored(hashing.bits(own, cards.valid.shape))
             place = filled + (cards.valid[:, None] & (order[:, None] < order[None])).sum(
                 axis=0, dtype=jnp.int32
@@ -162,7 +170,7 @@ class ImageMutator(Mutator):
         _, _, (images, mutation, valid) = lax.while_loop(
             unfinished, deck, (jnp.int32(0), jnp.int32(0), copies)
         )
-        stepped = valid & (mutation < sum(len(MUTATIONS[kind].parameters) for kind in self.once))
+        stepped = valid & (mutation < sum(len(self._table[kind].parameters) for kind in self.once))
         l0, linf = self._distances(parent.image[None], parent)
         reference = jnp.where(stepped[:, None], images, parent.reference[None])
         carried = jnp.where(stepped, l0, parent.carried_l0), jnp.where(stepped, linf, parent.carried_linf)

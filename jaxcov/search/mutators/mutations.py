@@ -35,8 +35,7 @@ def _tenths(first: int, last: int) -> list[float]:
 
 
 _OFFSETS = list(itertools.product(range(-3, 3), range(-3, 3)))
-_SCALES, _SHEARS, _GAINS = _tenths(7, 11), _tenths(-6, 5), _tenths(5, 12)
-_DEGREES, _BIASES = list(range(-50, 50)), list(range(-20, 20))
+_BIASES = list(range(-20, 20))
 _WHITE_NOISE = 25.5  # its deviation: TensorFuzz's 0.2 on a range of 2
 
 
@@ -78,25 +77,35 @@ def _white_noise(key: Key, image: Image, choices: Choices) -> Images:
     return _values(image) + _WHITE_NOISE * hashing.normal(key, (CARDS, *_values(image).shape[1:]))
 
 
-MUTATIONS = {
-    "translation": Mutation(
-        [f"{right},{down}" for right, down in _OFFSETS],
-        _warp(lambda *_: geometry.translations(_OFFSETS)),
-        affine=True,
-    ),
-    "scale": Mutation(
-        _SCALES, lambda key, image, choices: geometry.scaled(image, _SCALES)[choices], affine=True
-    ),
-    "shear": Mutation(_SHEARS, _warp(lambda *_: geometry.shears(_SHEARS)), affine=True),
-    "rotation": Mutation(_DEGREES, _warp(lambda *size: geometry.rotations(_DEGREES, *size)), affine=True),
-    "contrast": Mutation(
-        _GAINS, lambda key, image, choices: _values(image) * _chosen(_GAINS, choices)[:, None, None]
-    ),
-    "brightness": Mutation(
-        _BIASES, lambda key, image, choices: _values(image) + _chosen(_BIASES, choices)[:, None, None]
-    ),
-    "blur": Mutation(blurs.NAMES, lambda key, image, choices: blurs.blurred(image), in_turn=True),
-    "pixels": Mutation(range(1, 10), _pixels),
-    "noise": Mutation(("gaussian", "salt_and_pepper", "speckle"), _noise, in_turn=True),
-    "white_noise": Mutation([_WHITE_NOISE], _white_noise, clipped=True),
+def _table(
+    scales: list[float], shears: list[float], degrees: list[int], gains: list[float]
+) -> dict[str, Mutation]:
+    return {
+        "translation": Mutation(
+            [f"{right},{down}" for right, down in _OFFSETS],
+            _warp(lambda *_: geometry.translations(_OFFSETS)),
+            affine=True,
+        ),
+        "scale": Mutation(
+            scales, lambda key, image, choices: geometry.scaled(image, scales)[choices], affine=True
+        ),
+        "shear": Mutation(shears, _warp(lambda *_: geometry.shears(shears)), affine=True),
+        "rotation": Mutation(degrees, _warp(lambda *size: geometry.rotations(degrees, *size)), affine=True),
+        "contrast": Mutation(
+            gains, lambda key, image, choices: _values(image) * _chosen(gains, choices)[:, None, None]
+        ),
+        "brightness": Mutation(
+            _BIASES, lambda key, image, choices: _values(image) + _chosen(_BIASES, choices)[:, None, None]
+        ),
+        "blur": Mutation(blurs.NAMES, lambda key, image, choices: blurs.blurred(image), in_turn=True),
+        "pixels": Mutation(range(1, 10), _pixels),
+        "noise": Mutation(("gaussian", "salt_and_pepper", "speckle"), _noise, in_turn=True),
+        "white_noise": Mutation([_WHITE_NOISE], _white_noise, clipped=True),
+    }
+
+
+RANGES = {
+    "deephunter": _table(_tenths(7, 11), _tenths(-6, 5), list(range(-50, 50)), _tenths(5, 12)),
+    "deepstellar": _table(_tenths(8, 10), _tenths(-5, 4), list(range(-30, 30)), _tenths(6, 11)),
 }
+MUTATIONS = RANGES["deephunter"]

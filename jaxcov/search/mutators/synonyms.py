@@ -1,0 +1,199 @@
+"""Which tokens a mutation may change, and into what: by the user's table, or by nearness in an embedding."""
+
+import io
+import json
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxcov.data.domain import Domain
+from jaxcov.data.tasks import NO_TOKEN
+from jaxcov.data.text import read_text, records, some
+from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
+from jaxcov.errors import InputError
+from jaxcov.files import PathLike, as_path, reading
+
+Synonyms = Int[Any, "tokens k"]  # filled up with NO_TOKEN
+Flags = Bool[np.ndarray, " tokens"]
+Entry = tuple[str, list[str]]  # a word and its synonyms
+
+MOST_SYNONYMS = 64  # of one token
+
+_NEGATION = re.compile(
+    r"no|not|nor|never|none|nothing|nobody|nowhere|neither|cannot|without|hardly|barely|scarcely|\w*n['\u2019]t"
+    r"|['\u2019]?t|(do|does|did|is|are|was|were|has|have|had|would|could|should|ca|wo|ai)?nt"
+)
+_SEPARATORS = re.compile(r"[\t;|,]")
+_HEAD = re.compile(r"\s*(?::|=>?|->)\s*")  # between a word and its synonyms
+_HEADER = re.compile(r"(synonym|alternative|replacement)s?[ _]?\d*")
+_SCORES = 2**23  # held at once
+
+
+def _folded(word: str) -> str:
+    return unicodedata.normalize("NFC", word).strip().casefold()
+
+
+def _where(vocabulary: Vocabulary, test: Any, size: int) -> Flags:
+    """A model may have more tokens than its vocabulary, or fewer."""
+    flags = [bool(test(token)) for token in vocabulary.tokens[:size]]
+    return np.array(flags + [False] * (size - len(flags)))
+
+
+def editable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
+    """All but special tokens and negations; of characters, the letters and digits."""
+    usable = np.asarray(domain.usable)
+    if vocabulary is None:
+        return usable
+    if vocabulary.unit == CHARACTERS:
+        return usable & _where(vocabulary, str.isalnum, len(usable))
+    return usable & _where(vocabulary, lambda token: not _NEGATION.fullmatch(_folded(token)), len(usable))
+
+
+def replaceable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
+    """Those that may have or be a synonym: the editable ones, but for stop words and punctuation."""
+    editable = editable_tokens(domain, vocabulary)
+    if vocabulary is None or vocabulary.unit == CHARACTERS:
+        return editable
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
+
+    def means_something(token: str) -> bool:
+        is_clitic = token.startswith(("'", "\u2019")) and len(token) <= 3
+        return any(map(str.isalnum, token)) and not is_clitic and _folded(token) not in ENGLISH_STOP_WORDS
+
+    return editable & _where(vocabulary, means_something, len(editable))
+
+
+def _table(lists: Mapping[int, Iterable[int]], size: int) -> Synonyms:
+    rows = {token: [n for n in dict.fromkeys(own) if n != token] for token, own in lists.items()}
+    width = min(max([1, *map(len, rows.values())]), MOST_SYNONYMS)
+    table = np.full((size, width), NO_TOKEN, np.int32)
+    for token, row in rows.items():
+        table[token, : len(row)] = row[:width]
+    return table
+
+
+def like_characters(domain: Domain, vocabulary: Vocabulary) -> Synonyms:
+    """For each character, others of its kind: small letters, capitals or digits."""
+    editable, kinds = editable_tokens(domain, vocabulary), defaultdict(list)
+    for token in np.flatnonzero(editable).tolist():
+        kinds[unicodedata.category(vocabulary.tokens[token][0])].append(token)
+    lists = {
+        token: [kind[(place + n) % len(kind)] for n in range(1, min(len(kind), MOST_SYNONYMS + 1))]
+        for kind in kinds.values()
+        for place, token in enumerate(kind)
+    }
+    return _table(lists, len(editable))
+
+
+def embedding_synonyms(
+    embedding: Float[Any, "tokens width"],
+    domain: Domain,
+    vocabulary: Vocabulary | None = None,
+    k: int = 5,
+    needed: Int[np.ndarray, "..."] | None = None,
+) -> Synonyms:
+    """The `k` nearest by cosine, nearest first. With `needed`, such as the seeds, for those tokens alone."""
+    if not 1 <= k <= MOST_SYNONYMS:
+        raise InputError(f"a token can have 1 to {MOST_SYNONYMS} neighbours, got {k}")
+    allowed, vectors = replaceable_tokens(domain, vocabulary), np.asarray(embedding, np.float32)
+    norms = np.linalg.norm(vectors[: len(allowed)], axis=1)
+    tokens = np.flatnonzero(allowed[: len(norms)] & np.isfinite(norms) & (norms > 0))
+    if len(tokens) < 2:
+        raise InputError("the embedding has fewer than two tokens that may stand for each other")
+    unit, k = vectors[tokens] / norms[tokens, None], min(k, len(tokens) - 1)
+    rows = np.arange(len(tokens)) if needed is None else np.flatnonzero(np.isin(tokens, needed))
+    table, step = np.full((len(allowed), k), NO_TOKEN, np.int32), max(_SCORES // len(tokens), 128)
+    for part in np.split(rows, range(step, len(rows), step)):
+        scores, each = unit[part] @ unit.T, np.arange(len(part))
+        scores[each, part] = -np.inf
+        for rank in range(k):  # for the usual k, quicker than a partition
+            best = scores.argmax(axis=1)
+            table[tokens[part], rank], scores[each, best] = tokens[best], -np.inf
+    return table
+
+
+def _json_entries(text: str) -> Iterator[Entry]:
+    try:
+        pairs = json.loads(text, object_pairs_hook=tuple)  # which keeps a word that stands twice
+    except json.JSONDecodeError as error:
+        raise InputError(f"it is not valid JSON: {error}") from None
+    if not isinstance(pairs, tuple):
+        raise InputError('JSON must give a list for each word, as in {"film": ["movie", "picture"]}')
+    for word, given in pairs:
+        given = [] if given is None else _SEPARATORS.split(given) if isinstance(given, str) else given
+        given = given if isinstance(given, list) else [given]
+        if not all(type(synonym) in (str, int) for synonym in given):
+            raise InputError(f"the synonyms of {word!r} must be a list of words")
+        yield word, list(map(str, given))
+
+
+def _line_entries(text: str, known: Mapping[str, Any]) -> Iterator[Entry]:
+    # Every separator parts words, in quotation marks or not: a spreadsheet quotes a cell that holds a list.
+    lines = (line for line in io.StringIO(_SEPARATORS.sub(",", text)))
+    for number, line in enumerate(lines, 1):
+        for _, cells in records([line], ",", number):
+            first, *rest = [word for cell in cells for word in cell.split(",") if word.strip()] or [""]
+            head = [first] if _folded(first) in known else _HEAD.split(first, maxsplit=1)
+            word, *synonyms = (
+                word if _folded(word) in known else word.strip("\"'[] ") for word in head + rest
+            )
+            if synonyms and not word.lstrip().startswith("#"):
+                yield word, synonyms
+
+
+def _entries(text: str, is_json: bool, known: Mapping[str, Any]) -> list[Entry]:
+    if is_json or text.lstrip().startswith("{"):
+        return list(_json_entries(text))
+    entries = list(_line_entries(text, known))
+    return [entry for entry in entries if not _HEADER.fullmatch(_folded(entry[1][0]))]
+
+
+def _spellings(vocabulary: Vocabulary | None, allowed: Flags) -> dict[str, dict[str, int]]:
+    """The allowed tokens by their spelling, under that spelling without its letter case."""
+    known: dict[str, dict[str, int]] = defaultdict(dict)
+    for token in np.flatnonzero(allowed).tolist():
+        word = vocabulary.tokens[token] if vocabulary else str(token)
+        known[_folded(word)][word] = token
+    return dict(known)
+
+
+def _nothing_left(entries: Sequence[Entry], vocabulary: Vocabulary | None) -> InputError:
+    if not entries:
+        return InputError("it has no word with synonyms; write each as in `film, movie, picture`")
+    words = some([word.strip() for word in (entries[0][0], *entries[0][1])])
+    if vocabulary is None:
+        return InputError(
+            f"no vocabulary is known, so it must hold the numbers of tokens that are not special, got {words}"
+        )
+    return InputError(
+        "no word of it is in the vocabulary together with one of its synonyms, "
+        f"leaving aside stop words, negations and punctuation; it begins {words}"
+    )
+
+
+def read_synonyms(path: PathLike, domain: Domain, vocabulary: Vocabulary | None = None) -> Synonyms:
+    """From lines of a word and then its synonyms, or from JSON. Without a vocabulary, words are numbers."""
+    path, allowed = as_path(path), replaceable_tokens(domain, vocabulary)
+    known, lists = _spellings(vocabulary, allowed), defaultdict(list)
+    with reading(path, "a table of synonyms"):
+        entries = _entries(read_text(path), path.suffix.lower() == ".json", known)
+        for word, synonyms in entries:
+            found = [known[folded] for folded in map(_folded, synonyms) if folded in known]
+            for spelling, token in known.get(_folded(word), {}).items():
+                for own in found:
+                    # Where the vocabulary has a synonym in several letter cases, the word's own is taken.
+                    alike = max(own, key=lambda other: _case(other) == _case(spelling))
+                    lists[token].append(own[alike])
+        table = _table(lists, len(allowed))
+        if (table == NO_TOKEN).all():
+            raise _nothing_left(entries, vocabulary)
+    return table
+
+
+def _case(word: str) -> tuple[bool, bool]:
+    return word[:1].isupper(), word[1:].isupper()

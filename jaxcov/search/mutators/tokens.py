@@ -1,0 +1,65 @@
+"""What mutators of token rows share. A genome holds its tokens first, wherever the data has its padding."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Bool, Int
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import TEXT, Batch, Domain
+from jaxcov.data.tasks import NO_TOKEN
+from jaxcov.errors import InputError
+from jaxcov.search.mutators.base import Genomes, Mutator
+
+Tokens = Int[Any, "*b length"]  # filled up with NO_TOKEN
+
+
+def row_layout(domain: Domain, seeds: Rows | None) -> tuple[int | None, bool]:
+    """The fields of a `TokenMutator`. A full row gets its padding where most of the `seeds` have theirs."""
+    if domain.kind != TEXT:
+        raise InputError(f"these mutations change text, but the data is {domain.kind}")
+    padding = None if domain.padding is None else int(domain.padding)
+    if seeds is None:
+        return padding, False
+    first, last = (domain.arranged(seeds)[:, [0, -1]] == padding).sum(axis=0)
+    return padding, bool(first > last)
+
+
+class TokenMutator(Mutator):
+    """Its genomes have the fields `tokens` and `left`, which says that the padding comes first."""
+
+    padding: int | None = struct.field(pytree_node=False)
+    left: bool = struct.field(pytree_node=False)  # of a seed that has no padding to go by
+
+    def unpadded(self, domain: Domain, x: Rows) -> tuple[Tokens, Bool[np.ndarray, " b"]]:
+        """Padding that does not reach the padded end stays, as a token that nothing may change."""
+        x, places = domain.arranged(x).astype(np.int32), np.arange(domain.size)[None]
+        real = x != self.padding
+        left = real[:, -1] & (~real[:, 0] | self.left)
+        start = np.where(left, real.argmax(axis=1), 0)[:, None]
+        stop = np.where(real, places + 1, 0).max(axis=1, keepdims=True)
+        moved = np.take_along_axis(x, (places + start) % domain.size, axis=1)
+        return np.where(places < stop - start, moved, np.int32(NO_TOKEN)), left
+
+    def identity(self, genomes: Genomes) -> Int[Any, "b length"]:
+        tokens, xp = genomes.tokens, genomes.tokens.__array_namespace__()
+        if self.padding is None:
+            return tokens
+        start = xp.where(genomes.left, (tokens != NO_TOKEN).sum(axis=1), 0)[:, None]
+        tokens = xp.take_along_axis(tokens, (xp.arange(tokens.shape[1])[None] + start) % tokens.shape[1], 1)
+        return xp.where(tokens == NO_TOKEN, self.padding, tokens)
+
+    def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
+        return self.identity(genomes).astype(jnp.float32)
+
+    def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
+        return {"x": domain.restored(np.asarray(self.identity(genomes)), like)}
+
+    def padded_alike(self, domain: Domain, seeds: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
+        """Whether each row has its padding at the same end as its seed, if that has it at one end alone."""
+        (seed, left), (tokens, _) = self.unpadded(domain, seeds), self.unpadded(domain, x)
+        ends = np.where(left, domain.arranged(x)[:, -1], domain.arranged(x)[:, 0])
+        whole = (tokens != self.padding).all(axis=1) & (ends != self.padding)
+        return whole | (seed == self.padding).any(axis=1)
