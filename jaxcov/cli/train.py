@@ -2,16 +2,33 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
+from jaxcov.errors import InputError
 from jaxcov.models.training import GROUPS, train
+from jaxcov.recipes.cache import train_recipe
+from jaxcov.recipes.catalogue import RECIPES
+
+_WITH_RECIPE = ("recipe", "data", "out", "seed")
 
 
 def define(flags: Flags) -> None:
     flags.text("out", "A new .safetensors file for the graph and its weights.")
+    flags.text(
+        "recipe",
+        f"One of {', '.join(RECIPES)}, in place of --model and the settings. "
+        "The result is cached, and --out is optional.",
+    )
     flags.inputs()
     flags.options(*GROUPS)
 
 
 def run(flags: Flags) -> int:
+    if flags["recipe"]:
+        if fixed := [name for name in flags.values if flags[name] is not None and name not in _WITH_RECIPE]:
+            raise InputError(f"a recipe fixes --{fixed[0]}; give only --data, --out and --seed with it")
+        train_recipe(
+            flags["recipe"], flags.required("data"), out=flags["out"], seed=flags["seed"], verbose=True
+        )
+        return DONE
     spec, preprocessing = flags.spec()
     train(
         spec,

@@ -1,0 +1,1 @@
+"""Seeded recipes that train the recurrent subjects, and their cache."""

@@ -1,0 +1,101 @@
+"""Follows a recipe once, and finds its result in the user's cache from then on."""
+
+import contextlib
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import platformdirs
+
+from jaxcov.errors import InputError, choose
+from jaxcov.files import PathLike, as_path, reading, sha256, writing
+from jaxcov.models.fitting import TrainOptions
+from jaxcov.models.store import SUFFIX, check_destination, save_model
+from jaxcov.models.training import train
+from jaxcov.recipes.catalogue import RECIPES, Recipe
+from jaxcov.recipes.derived import CLIPS, DATA
+from jaxcov.recipes.scoring import Score, held_out
+from jaxcov.terminal import Terminal
+
+_SCORE = "score.json"
+
+
+class Trained(NamedTuple):
+    model: Path
+    data: PathLike  # as `--data` takes it, with a train and a test split
+    score: Score
+    clips: Path | None  # of a speech recogniser: its training clips, in a folder for each word
+
+
+def _key(name: str, recipe: Recipe, seed: int, data: PathLike) -> str:
+    """It depends on what the files hold, and not on where they lie."""
+    path = as_path(data)
+    with reading(path if path.exists() else Path(), "data"):
+        found = sorted(file for file in path.rglob("[!.]*") if file.is_file()) if path.is_dir() else [path]
+        files = [(file.relative_to(path).as_posix(), sha256(file)) for file in found if file.exists()]
+    settings = {**recipe.settings, **({"derive": recipe.derive.keywords} if recipe.derive else {})}
+    stated = [name, recipe.model, settings, recipe.revision, seed, files or str(data)]
+    return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _follow(name: str, recipe: Recipe, seed: int, data: PathLike, folder: Path, verbose: bool) -> None:
+    if recipe.derive:
+        recipe.derive(as_path(data), folder, np.random.default_rng(seed))
+        data = folder / DATA
+    model = train(recipe.model, data, seed=seed, verbose=verbose, **recipe.settings)
+    (folder / _SCORE).write_text(json.dumps(held_out(model, data)._asdict()))
+    save_model(model, folder / f"{name}{SUFFIX}")
+
+
+@contextlib.contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Yields a hidden neighbour, which becomes `folder` once it is complete."""
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".partial", dir=folder.parent) as scratch:
+            (partial := Path(scratch) / folder.name).mkdir()
+            yield partial
+            if not folder.exists():  # another process may have been quicker
+                partial.rename(folder)
+    except OSError as error:
+        raise InputError(f"cannot write {folder}: {error.strerror or error}") from error
+
+
+def train_recipe(
+    recipe: str,
+    data: PathLike,
+    *,
+    out: PathLike | None = None,
+    seed: int | None = None,
+    verbose: bool = False,
+) -> Trained:
+    """Trains one of the `RECIPES` on its data, unless the cache has the result. `out` gets a copy of the model."""
+    name, terminal, seed = str(recipe).lower(), Terminal(not verbose), TrainOptions.among({"seed": seed}).seed
+    chosen = choose("--recipe", name, RECIPES)
+    if out is not None:
+        check_destination(as_path(out))
+    folder = platformdirs.user_cache_path("jaxcov") / "recipes" / f"{name}-{_key(name, chosen, seed, data)}"
+    if not folder.exists():
+        with _filling(folder) as partial:
+            _follow(name, chosen, seed, data, partial, verbose)
+    model, clips = folder / f"{name}{SUFFIX}", folder / CLIPS
+    if not model.exists() or not (folder / _SCORE).exists():
+        raise InputError(f"files are missing from {folder}; delete that folder to train anew")
+    with reading(folder / _SCORE, "a score"):
+        score = Score(**json.loads((folder / _SCORE).read_text()))
+    if out is not None:
+        with writing(as_path(out)) as partial:
+            shutil.copyfile(model, partial)
+        model = as_path(out)
+    trained = Trained(
+        model, folder / DATA if chosen.derive else data, score, clips if clips.exists() else None
+    )
+    terminal.say(f"{name}: {score}\nModel: {model}" + f"\nData: {trained.data}" * bool(chosen.derive))
+    if trained.clips:
+        terminal.say(f"Clips: {clips}")
+    return trained
