@@ -16,6 +16,7 @@ from jaxcov.data.text import (
     Record,
     check_header,
     check_no_surplus,
+    check_no_total,
     records,
     stream_lines,
 )
@@ -73,32 +74,31 @@ def _separator(head: Sequence[str], plain: bool) -> str | None:
     return best if shares[best] > (0.9 if plain and best != "\t" else 0.6) else None if plain else "\t"
 
 
+def _heads_numbers(name: str, below: Sequence[str]) -> bool:
+    return is_wordy(name) and any(below) and all(map(is_number, filter(None, below)))
+
+
 def _header(
     rows: Sequence[list[str]], width: int, options: DataOptions, names: re.Pattern[str]
 ) -> int | None:
     """The row that has a known name, or a word above a column of numbers. Above it may stand titles."""
-    given = {
-        spec.casefold()
-        for spec in (options.text_column, options.label_column)
-        if spec and not is_number(spec)
-    }
-    full = [index for index, cells in enumerate(rows[:_TITLE_ROWS]) if len(cells) >= width]
+    specs = (options.text_column, options.label_column)
+    given = {spec.casefold() for spec in specs if spec and not is_number(spec)}
+    first = next((index for index, cells in enumerate(rows[:_TITLE_ROWS]) if len(cells) >= width), 0)
     for index, cells in enumerate(rows[:_TITLE_ROWS]):
         below = [row for row in rows[index + 1 : _SAMPLE_ROWS] if row != cells and len(row) >= len(cells)]
-        columns = list(zip(cells, *below, strict=False))
+        columns = [(name, [row[column] for row in below]) for column, name in enumerate(cells)]
         known = [
-            name.casefold() in given or bool(names.fullmatch(name) and name not in others and name != "y")
-            for name, *others in columns
+            name.casefold() in given or bool(names.fullmatch(name) and name not in rest)
+            for name, rest in columns
         ]
-        is_first = index <= min(full, default=0) and len(cells) >= min(width, 2)
-        if any(known) and (is_first or (all(known) and len(cells) > 1)):
+        stands_first = index <= first and len(cells) >= min(width, 2)
+        if any(known) and not any(map(is_number, cells)) and (stands_first or sum(known) > 1):
             return index
-        heads_numbers = any(
-            is_wordy(name) and others and all(map(is_number, filter(None, others))) and any(others)
-            for name, *others in columns
-        )
-        if full[:1] == [index] and (
-            options.header or (heads_numbers and max(len(c.split()) for c in cells) < 4)
+        counts = list(filter(None, cells)) == list(map(str, range(width - (not cells[0]))))  # as pandas does
+        short = all(len(cell.split()) < 4 for cell in cells)
+        if index == first and (
+            options.header or counts or (short and any(itertools.starmap(_heads_numbers, columns)))
         ):
             return index
     return None
@@ -135,5 +135,10 @@ def read_cells(path: Path, options: DataOptions, names: re.Pattern[str], *, whol
     for number, cells in body if whole else ():
         check_no_surplus(number, cells, width, "the header" if header else "the other rows")
         if len(cells) < width and not header:
-            raise InputError(f"line {number} has fewer cells than the other rows ({len(cells)} for {width})")
+            advice = "; a title may stand only above a header" * (number == body[0][0])
+            raise InputError(
+                f"line {number} has fewer cells than the other rows ({len(cells)} for {width}){advice}"
+            )
+    if whole and any(map(is_number, body[-1][1])):
+        check_no_total(body[-1][0], body[-1][1][0])
     return Cells(header, [(cells + [""] * width)[:width] for _, cells in body], [n for n, _ in body])

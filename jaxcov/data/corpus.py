@@ -18,7 +18,7 @@ from jaxcov.errors import InputError
 from jaxcov.files import reading
 
 _TEXT = re.compile(
-    r"(?i)(.*[-_ ])?(text|sentence|review|tweet|smiles)s?|content|message|noisy|source|src|input|sequence"
+    r"(?i)(\w+[-_])?(text|sentence|review|tweet|smiles)s?|content|message|noisy|source|src|input|sequence"
 )
 _TARGET = re.compile(rf"(?i){LABEL.pattern}|y|sentiment|polarity|category|clean|correct(ed)?|output|tgt")
 NAMES = re.compile(f"{_TEXT.pattern}|{_TARGET.pattern.removeprefix('(?i)')}")
@@ -101,7 +101,11 @@ def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, 
     if text is None:
         wordy = [c for c in free if _wordy(columns[c]) and not _TARGET.fullmatch(names[c])]
         prose, varied = ([c for c in wordy if fits(columns[c])] for fits in (is_prose, _varied))
-        paired = len(wordy) == 2 and label is None and (task == SEQUENCE or (task is None and prose == wordy))
+        paired = (
+            len(free) == len(wordy) == 2
+            and label is None
+            and (task == SEQUENCE or (task is None and prose == wordy))
+        )
         named = [c for c in free if _TEXT.fullmatch(names[c])]
         text = _one("text_column", "text", names, named, wordy[:paired], prose, varied, wordy)
     if text is None:

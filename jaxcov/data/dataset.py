@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -150,8 +151,10 @@ class Dataset:
                 )
 
     def sha256(self) -> str:
-        """Of the inputs' type, shape and values, so that it does not depend on how they are stored."""
+        """Of the inputs' type, shape, values and meaning, however they are stored."""
         digest = hashlib.sha256(f"{self.x.dtype} {self.x.shape}".encode())
+        for meaning in filter(None, (self.vocabulary, self.output_vocabulary, self.sample_rate)):
+            digest.update(json.dumps(meaning, default=dataclasses.astuple).encode())
         if self.sparse:
             digest.update(np.array(self.x.sorted_indices().nonzero(), np.int64).tobytes())
         for _, x in () if self.sparse else self.chunks():

@@ -19,7 +19,7 @@ from jaxcov.data.resizing import resized
 from jaxcov.data.sequences import as_sequences, sequence_task, with_sequence_labels
 from jaxcov.data.settings import DataOptions, Hint
 from jaxcov.data.sources import read_labels, read_source
-from jaxcov.data.tasks import task_named
+from jaxcov.data.tasks import SEQUENCE_TASKS, task_named
 from jaxcov.data.vocabulary import Vocabulary
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
@@ -45,7 +45,8 @@ def _labelled(data: Dataset, labels: ArrayLike | None, options: DataOptions, wan
         data = dataclasses.replace(data, y=None, classes=None, classes_sorted=False)
     elif not options.ignore_labels and (labels is not None or "label_file" in new):
         y = read_labels(Path(new["label_file"])) if labels is None else as_labels(labels, wanted.task)
-        data = dataclasses.replace(data, y=y, classes=None, classes_sorted=False)
+        texts = None if data.output_vocabulary or wanted.task in SEQUENCE_TASKS else data.texts
+        data = dataclasses.replace(data, y=y, classes=None, classes_sorted=False, texts=texts)
     elif "class_names" in new and data.y is not None and data.y.dtype.kind == "i" and data.classes_sorted:
         data = dataclasses.replace(data, y=np.array(data.classes, object)[data.y])  # to be numbered anew
     elif data.options.class_names:
@@ -93,7 +94,7 @@ def _retokenised(data: Dataset, options: DataOptions, wanted: Wanted) -> Dataset
         wanted = wanted._replace(vocabulary=data.vocabulary, output_vocabulary=own)
     wanted, texts = wanted._replace(task=wanted.task or before.task), data.texts.noting(vocabulary_size=None)
     kept = texts.options.given() | data.options.only("rows", "class_names", "label_vocabulary").given()
-    again = read_data(texts, None, wanted, kept | asked)
+    again = read_data(texts, None, wanted, kept | asked).noting(**asked)
     if sequence_task(again, wanted) or data.output_vocabulary:
         return again
     return dataclasses.replace(again, y=data.y, classes=data.classes, classes_sorted=data.classes_sorted)

@@ -1,6 +1,6 @@
 """Sequences of many lengths as one array, and what fills them up."""
 
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ def place(row: Any, into: np.ndarray, options: DataOptions) -> None:
 
 
 def padded(
-    rows: Sequence[Sized],
+    rows: Sequence[Any],
     fill: float | None,
     dtype: Any,
     length: int | None = None,
@@ -85,7 +85,7 @@ def padded(
     unit: str = "steps",
     name: Callable[[int], str] = "row {}".format,
 ) -> Rows:
-    options, sizes, step = options or DataOptions(), list(map(len, rows)), np.shape(rows[0])[1:]  # type: ignore[arg-type]
+    options, sizes, step = options or DataOptions(), list(map(len, rows)), np.shape(rows[0])[1:]
     length = allotted(sizes, length, options, unit, name, np.empty(step, dtype).nbytes)
     if fill is None and min(sizes) < length:
         raise InputError(

@@ -13,7 +13,7 @@ from jaxcov.data.encoding import known_vocabulary, written
 from jaxcov.data.padding import after_the_end, padded, stated_padding, stripped, token_padding
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.sound import as_sound
-from jaxcov.data.tasks import CTC, NEXT_TOKEN, NO_TOKEN, SEQUENCE, SEQUENCE_TASKS
+from jaxcov.data.tasks import CLASSES, CTC, NEXT_TOKEN, NO_TOKEN, SEQUENCE, SEQUENCE_TASKS
 from jaxcov.data.tokenising import tokenised
 from jaxcov.data.vocabularies import MAX_TOKENS, built, extended, read_vocabulary
 from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
@@ -81,18 +81,22 @@ def as_sequences(data: Dataset, options: DataOptions, wanted: Wanted) -> Dataset
 
 
 def sequence_task(data: Dataset, wanted: Wanted) -> str | None:
-    """With no task given, labels that are sentences are still no classes."""
-    if task := wanted.task or (data.texts and data.texts.wanted.task):
-        return task if task in SEQUENCE_TASKS else None
-    labels = written(data.y) if data.sample_rate or data.vocabulary else None
+    """Whatever the task, labels that are sentences or that a model spells out are no classes."""
+    task = wanted.task or (data.texts and data.texts.wanted.task)
+    if task in SEQUENCE_TASKS:
+        return task
+    labels = written(data.y) if task != CLASSES and (data.sample_rate or data.vocabulary) else None
     if labels and (wanted.outputs or (not wanted.has_model and is_prose(labels))):
         return CTC if data.sample_rate else SEQUENCE
     return None
 
 
-def _as_texts(y: np.ndarray | None) -> list[str] | None:
-    """A lone whole number, such as a spoken digit, is the text that spells it."""
-    return list(map(str, y)) if y is not None and y.ndim == 1 and y.dtype.kind in "ui" else written(y)
+def _as_texts(data: Dataset) -> list[str] | None:
+    """A class stands for its name, and a lone whole number, such as a spoken digit, for its numeral."""
+    if data.y is None or data.y.ndim != 1 or data.y.dtype.kind not in "ui":
+        return written(data.y)
+    names = dict(enumerate(data.classes or ()))
+    return [names.get(label, str(label)) for label in data.y.tolist()]
 
 
 def _output_vocabulary(data: Dataset, options: DataOptions, wanted: Wanted, task: str) -> Vocabulary | None:
@@ -106,10 +110,10 @@ def _output_vocabulary(data: Dataset, options: DataOptions, wanted: Wanted, task
         and (wanted.outputs or len(data.vocabulary)) - len(data.vocabulary) in (0, task == CTC)
     ):
         known = data.vocabulary
-    if not known and not wanted.has_model and (labels := _as_texts(data.y)):
+    if not known and not wanted.has_model and any(labels := _as_texts(data) or []):
         known = built(labels, options.tokens or CHARACTERS, options, task)
     if known and wanted.outputs and len(known) > wanted.outputs:
-        raise InputError(f"the labels have {len(known):,} tokens, but the model scores {wanted.outputs:,}")
+        raise InputError(f"the labels have {len(known):,} tokens, but the model has {wanted.outputs:,}")
     return extended(known, wanted.outputs, task) if known else None
 
 
@@ -150,7 +154,7 @@ def _following(data: Dataset, wanted: Wanted) -> Tokens:
         y = np.pad(x[:, 1:], ((0, 0), (0, 1)), constant_values=NO_TOKEN)
     elif (y := _numbers(data, data.y, NEXT_TOKEN, wanted.outputs)).shape != x.shape:
         raise InputError(
-            f"--task={NEXT_TOKEN} needs a label for each of the {x.shape[1]} steps, but the labels have shape "
+            f"--task={NEXT_TOKEN} needs a label for each of {x.shape[1]} steps, but the labels have shape "
             f"{data.y.shape}; with --ignore_labels they are the inputs' next tokens"
         )
     return np.where((x == fill) | (y == fill), np.int32(NO_TOKEN), y)
@@ -158,7 +162,7 @@ def _following(data: Dataset, wanted: Wanted) -> Tokens:
 
 def with_sequence_labels(data: Dataset, options: DataOptions, wanted: Wanted, task: str) -> Dataset:
     known, y, remark = _output_vocabulary(data, options, wanted, task), data.y, None
-    labels, before = _as_texts(y) if known else written(y), data.output_vocabulary
+    labels, before = _as_texts(data) if known else written(y), data.output_vocabulary
     if y is not None and known and before and known.tokens[: len(before)] != before.tokens and not labels:
         labels = list(map(before.decode, y))
     if task == NEXT_TOKEN:

@@ -18,14 +18,13 @@ from jaxcov.data.mapped import gathered
 from jaxcov.data.numerals import Notation, is_number
 from jaxcov.data.pixels import shaped
 from jaxcov.data.settings import DataOptions, Hint
-from jaxcov.data.text import Record, check_no_surplus, records, stream_lines
+from jaxcov.data.text import Record, check_no_surplus, check_no_total, records, stream_lines
 from jaxcov.errors import InputError
 from jaxcov.files import reading
 
 _SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
 _BLOCK_CELLS = 2**16
 _QUOTED_LINES = 1000  # that one cell may span
-_TOTALS = frozenset({"total", "totals", "total:", "subtotal", "grand total"})
 
 
 class _Block(NamedTuple):
@@ -61,8 +60,7 @@ def _checked(rows: Iterable[Record], layout: Layout) -> Iterator[Record]:
         repeats = header and first == header[0] and trimmed(cells) == header
         if first.partition(" ")[0] == "#" or (repeats and not all(map(is_number, filter(None, cells)))):
             continue
-        if first.lower() in _TOTALS:
-            raise InputError(f"line {line} begins with {first!r}; remove lines that sum up the rows")
+        check_no_total(line, first)
         if len(cells) < width:
             raise InputError(f"line {line} has fewer cells than {than} ({len(cells)} for {width})")
         check_no_surplus(line, cells, width, than)

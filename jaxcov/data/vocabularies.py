@@ -60,6 +60,8 @@ def usable(vocabulary: Vocabulary) -> Bool[np.ndarray, " tokens"]:
 def extended(vocabulary: Vocabulary, size: int | None, task: str | None = None) -> Vocabulary:
     """With a name for each of a model's numbers. CTC's blank is the last, unless another is marked."""
     tokens = (*vocabulary.tokens, *(f"<unused {n}>" for n in range(len(vocabulary), size or 0)))
+    if task == CTC and vocabulary.unit == CHARACTERS and " " not in tokens:
+        tokens = tuple(" " if token == "|" else token for token in tokens)  # as wav2vec spells it
     if task != CTC or vocabulary.blank is not None:
         return dataclasses.replace(vocabulary, tokens=tokens)
     if size == len(vocabulary):  # no number is left over, so a token stands for it
@@ -67,7 +69,7 @@ def extended(vocabulary: Vocabulary, size: int | None, task: str | None = None) 
         blank = next((vocabulary.numbers[mark] for mark in "_-" if tokens[0] == mark), blank)
         if tokens[blank].isalnum():
             raise InputError("the list of tokens has no blank; write <blank> in its place")
-        return dataclasses.replace(vocabulary, blank=blank)
+        return dataclasses.replace(vocabulary, tokens=tokens, blank=blank)
     tokens = (*(tokens[:-1] if size else tokens), "<blank>")
     return dataclasses.replace(vocabulary, tokens=tokens, blank=len(tokens) - 1)
 
@@ -95,7 +97,11 @@ def _from_lines(text: str) -> list[str]:
     tokens = {n: line if line == " " and spelt else line.strip() for n, line in lines.items()}
     if odd := next((n for n, token in tokens.items() if len(token.split()) > 1), None):
         raise InputError(f"line {odd}, {tokens[odd][:60]!r}, is not one token")
+    last = max((n for n, token in tokens.items() if token), default=0)
+    empty = [n for n, token in tokens.items() if not token and n < last]
     padded = tokens.get(1) == "" and tokens.get(2) == "[UNK]"
+    if spelt and len(empty) == 1 + padded and not {" ", "<space>"} & set(tokens.values()):
+        raise InputError(f"line {empty[-1]} is empty; write <space> if it is the space, or else remove it")
     return [""] * padded + list(filter(None, tokens.values()))
 
 

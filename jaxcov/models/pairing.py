@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.inference import DomainOptions
-from jaxcov.data.loading import Data, read_data
+from jaxcov.data.loading import Data, read_data, unsourced
 from jaxcov.data.sequences import check_tokens
 from jaxcov.data.tasks import task_named
 from jaxcov.data.wanted import Wanted
@@ -61,7 +61,7 @@ def _graph(model: Model | Opened) -> Graph | None:
 
 def _shared(what: str, values: Iterable[Any]) -> Any:
     if len(found := {value for value in values if value is not None}) > 1:
-        raise InputError(f"the models must agree on their {what}")
+        raise InputError(f"the models must agree on their {what.replace('_', ' ')}")
     return next(iter(found), None)
 
 
@@ -75,11 +75,11 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wa
     return Wanted(
         shape,
         task_named(next(filter(None, tasks), None)),
-        *(_shared(name.replace("_", " "), (getattr(model, name) for model in models)) for name in _LEARNT),
+        **{name: _shared(name, (getattr(model, name) for model in models)) for name in _LEARNT},
         domain=DomainOptions.among(settings).path,
         has_model=True,
         tokens=min((graph.vocabulary or 0 for graph in graphs), default=0 if len(shape or ()) > 2 else None),
-        outputs=min((end[1] if len(end) == 2 else 0 for end in ends), default=None),
+        outputs=min((end[1] if len(end) == 2 and min(end) > 1 else 0 for end in ends), default=None),
         padding=_shared("padding", map(mask_padding, graphs)),
         stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
     )
@@ -95,6 +95,19 @@ def _told(model: Model, rows: Dataset) -> Model:
         name: value for name in _LEARNT if (value := getattr(rows, name)) and value != getattr(model, name)
     }
     return model.changed(**found) if found else model
+
+
+def _can_be_read_again(given: Dataset, rows: Dataset, wanted: Wanted) -> bool:
+    """Whether the source would give these rows with nothing but the models and the settings to go by."""
+    reads = wanted.vocabulary or wanted.domain
+    writes = reads or wanted.output_vocabulary or rows.options.label_vocabulary
+    refitted = (given.sample_rate, given.shape) != (rows.sample_rate, rows.shape) and not rows.texts
+    is_sequence = given.sample_rate or given.vocabulary
+    return not (
+        (rows.vocabulary and not reads)
+        or (rows.output_vocabulary and not writes)
+        or (is_sequence and refitted)
+    )
 
 
 def load_paired(
@@ -115,6 +128,8 @@ def load_paired(
         again = options.only("tokens", "label_vocabulary").given()
         if (wanted := _wanted(opened, settings)).stepwise or wanted.outputs:
             rows = read_data(rows, None, wanted, again, lenient=True)
+    if isinstance(data, Dataset) and not _can_be_read_again(data, rows, wanted):
+        rows = unsourced(rows)
     if not (wanted.tokens or rows.sample_rate or rows.output_vocabulary):
         known = [model for model in opened if isinstance(model, Model)]
         rows = in_model_columns(rows, known, DomainOptions.among(settings))

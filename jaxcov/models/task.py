@@ -41,7 +41,7 @@ def _check_sequences(model: Model, data: Dataset, task: str) -> None:
     if (sizes := (data.y != NO_TOKEN).sum(axis=1)).max() > steps:
         raise InputError(
             f"the label of {data.describe_row(int(sizes.argmax()))} has {sizes.max():,} tokens, "
-            f"but {model.name} writes at most {steps:,}"
+            f"but {model.name} writes at most {steps:,}; leave it out, or give --ignore_labels"
         )
 
 

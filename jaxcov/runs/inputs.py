@@ -60,7 +60,7 @@ def _any_task(model: Model, data: Dataset, options: TaskOptions) -> str:
     try:
         task = options.resolve(model, data)
     except InputError:
-        if options.task:
+        if options.task or model.task in SEQUENCE_TASKS:
             raise
         return REGRESSION
     return _shared_task([model], data, options) if task == CLASSES else task

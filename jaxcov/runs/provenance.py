@@ -36,11 +36,11 @@ def _same_size(a: Dataset, b: Dataset) -> bool:
 def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[dict[str, Any]]:
     for index, (model, subject) in enumerate(zip(inputs.models, inputs.subjects, strict=True)):
         (source, digest, described, loaded), checksum = model.source or (None,) * 4, model.checksum()
-        # A saved model has one size, and so could not read a profile of another.
+        # A saved model mostly has one size, and so could not read a profile of another.
         resized = (
             isinstance(profile, Training) and model.blueprint and not _same_size(profile.data, inputs.data)
         )
-        savable = not resized and can_be_saved(model)
+        savable = (model.any_length or not resized) and can_be_saved(model)
         # Where it can be, a model made by code is saved too, so that a replay need not run that code.
         if loaded != checksum or (source and is_factory(source) and savable):
             source = digest = described = None
