@@ -1,6 +1,6 @@
 """The contact sheet: for some findings, the seed, the finding, their difference and each model's answer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 from PIL import Image, ImageDraw, ImageFont
 
-from jaxcov.data.domain import IMAGE
+from jaxcov.data.domain import AUDIO, IMAGE
 from jaxcov.files import writing
 from jaxcov.runs.folder import Part
 from jaxcov.runs.plan import Plan
@@ -20,8 +20,10 @@ _COLUMNS = 2
 _SIDE, _GAP, _LINE, _TEXT_WIDTH = 112, 10, 16, 230
 _INK, _FAINT, _RED = (20, 20, 20), (110, 110, 110), (200, 30, 30)
 _LISTED_CHANGES = 6
+_WAVE_WIDTH, _WAVE_HEIGHT = 240, 65
 
 Write = Callable[..., None]  # (x, y, text, colour, width)
+Answers = Callable[[int], Sequence[str]]  # of the finding in that place: the expected one, then each model's
 
 
 def _picture(values: Float[np.ndarray, "h w 3"]) -> Image.Image:
@@ -45,6 +47,23 @@ def _pictures(plan: Plan, seed: np.ndarray, x: np.ndarray) -> list[Image.Image]:
     return list(map(_picture, (*shown, difference)))
 
 
+def _waveform(sound: Float[np.ndarray, " samples"], peak: float, colour: tuple[int, int, int]) -> Image.Image:
+    """Each column spans the least and the greatest of its samples, so that no click is lost."""
+    heights = ((1 - sound / (peak or 1)) * (_WAVE_HEIGHT - 1) / 2).round()
+    starts, rows = np.arange(_WAVE_WIDTH) * len(sound) // _WAVE_WIDTH, np.arange(_WAVE_HEIGHT)[:, None]
+    inked = (np.minimum.reduceat(heights, starts) <= rows) & (rows <= np.maximum.reduceat(heights, starts))
+    return Image.fromarray(np.where(inked[..., None], colour, 255).astype(np.uint8))
+
+
+def _waveforms(plan: Plan, seed: np.ndarray, x: np.ndarray) -> list[Image.Image]:
+    """Up to the end of the longer clip. The two share a scale, and their difference has its own."""
+    domain = plan.search.domain
+    both = np.nan_to_num(domain.arranged(np.concatenate([seed, x])).astype(float))
+    before, after = both = both[:, : max(domain.real(both).sum(axis=1).max(), 1)]
+    clips = [_waveform(clip, np.abs(both).max(), _INK) for clip in both]
+    return [*clips, _waveform(after - before, np.abs(after - before).max(), _RED)]
+
+
 def _list_changes(plan: Plan, seed: np.ndarray, x: np.ndarray, write: Write, left: int, top: int) -> None:
     domain, names = plan.search.domain, plan.inferred.features or ()
     moved = domain.difference(seed, x)[0]
@@ -66,17 +85,33 @@ def _answer(value: Any) -> str:
     )
 
 
-def write_sheet(path: Path, plan: Plan, findings: Part) -> None:
-    count, is_image = min(len(findings["x"]), MOST_FINDINGS), plan.search.domain.kind == IMAGE
-    width, height = 3 * (_SIDE + _GAP) + _TEXT_WIDTH, max(_SIDE, (len(plan.names) + 3) * _LINE) + _GAP
-    columns = min(count, _COLUMNS)
+def _told(findings: Part, index: int, answers: Answers | None) -> tuple[Sequence[str], list[bool]]:
+    """The expected answer and then each model's, and which models are at fault."""
+    expected, got = findings["expected"][index], findings["got"][index]
+    told = answers(index) if answers else [_answer(value) for value in (expected, *got)]
+    if got.dtype.kind == "i":
+        return told, [answer != told[0] for answer in told[1:]]
+    return told, [model == findings["odd_model"][index] for model in range(len(got))]
+
+
+def write_sheet(path: Path, plan: Plan, findings: Part, answers: Answers | None = None) -> None:
+    """Without `answers`, they are shown as the numbers that are stored."""
+    count, kind = min(len(findings["x"]), MOST_FINDINGS), plan.search.domain.kind
+    draw = {IMAGE: _pictures, AUDIO: _waveforms}.get(kind)
+    # Sounds and their transcripts are wide, so each has a row of the sheet to itself.
+    across, down, text_width, columns = (
+        (_WAVE_WIDTH, _WAVE_HEIGHT, 2 * _TEXT_WIDTH, 1)
+        if kind == AUDIO
+        else (_SIDE, _SIDE, _TEXT_WIDTH, min(count, _COLUMNS))
+    )
+    width, height = 3 * (across + _GAP) + text_width, max(down, (len(plan.names) + 3) * _LINE) + _GAP
     sheet = Image.new(
         "RGB", (_GAP + columns * width, _LINE + 2 * _GAP + -(-count // columns) * height), "white"
     )
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
 
     def write(
-        x: int, y: int, text: str, colour: tuple[int, int, int] = _INK, width: int = _TEXT_WIDTH - _GAP
+        x: int, y: int, text: str, colour: tuple[int, int, int] = _INK, width: int = text_width - _GAP
     ) -> None:
         text = " ".join(text.split())[-200:]
         while len(text) * 13 > width and font.getlength(text) > width:
@@ -85,7 +120,7 @@ def write_sheet(path: Path, plan: Plan, findings: Part) -> None:
 
     titles = dict(
         zip(
-            (0, _SIDE + _GAP, 2 * (_SIDE + _GAP)) if is_image else (170, 232, 294),
+            (0, across + _GAP, 2 * (across + _GAP)) if draw else (170, 232, 294),
             ("seed", "finding", "difference"),
             strict=True,
         )
@@ -96,8 +131,8 @@ def write_sheet(path: Path, plan: Plan, findings: Part) -> None:
         seed = plan.data.take(np.array([row - plan.data.first_row]))
         for offset, title in titles.items() if index < columns else ():
             write(left + offset, _GAP, title, _FAINT)
-        if is_image:
-            for offset, picture in zip(titles, _pictures(plan, seed, x), strict=True):
+        if draw:
+            for offset, picture in zip(titles, draw(plan, seed, x), strict=True):
                 sheet.paste(picture, (left + offset, top))
                 pen.rectangle(
                     (left + offset - 1, top - 1, left + offset + picture.width, top + picture.height),
@@ -105,17 +140,16 @@ def write_sheet(path: Path, plan: Plan, findings: Part) -> None:
                 )
         else:
             _list_changes(plan, seed, x, write, left, top)
-        left += 3 * (_SIDE + _GAP)
-        expected, got = findings["expected"][index], findings["got"][index]
-        write(left, top, f"row {row}, expected {_answer(expected)}")
+        left += 3 * (across + _GAP)
+        (expected, *got), odd = _told(findings, index, answers)
+        write(left, top, f"row {row}, expected {expected}")
         for model, name in enumerate(plan.names):
-            odd = got[model] != expected if got.dtype.kind == "i" else model == findings["odd_model"][index]
-            write(left, top + (model + 1) * _LINE, f"{name}: {_answer(got[model])}", _RED if odd else _INK)
-        kind = "; an output is not finite" * (findings["kind"][index] == NOT_FINITE)
+            write(left, top + (model + 1) * _LINE, f"{name}: {got[model]}", _RED if odd[model] else _INK)
+        remark = "; an output is not finite" * (findings["kind"][index] == NOT_FINITE)
         write(
             left,
             top + (len(plan.names) + 1) * _LINE,
-            f"largest change {findings['distance'][index]:.3g}{kind}",
+            f"largest change {findings['distance'][index]:.3g}{remark}",
             _FAINT,
         )
     with writing(path) as partial:

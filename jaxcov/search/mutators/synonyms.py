@@ -1,11 +1,10 @@
 """Which tokens a mutation may change, and into what: by the user's table, or by nearness in an embedding."""
 
-import io
 import json
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcov.data.domain import Domain
 from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.data.text import read_text, records, some
+from jaxcov.data.text import read_text, some
 from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, reading
@@ -29,8 +28,10 @@ _NEGATION = re.compile(
     r"|['\u2019]?t|(do|does|did|is|are|was|were|has|have|had|would|could|should|ca|wo|ai)?nt"
 )
 _SEPARATORS = re.compile(r"[\t;|,]")
-_HEAD = re.compile(r"\s*(?::|=>?|->)\s*")  # between a word and its synonyms
-_HEADER = re.compile(r"(synonym|alternative|replacement)s?[ _]?\d*")
+_MARKS = re.compile(":|=>?|->")  # separators that a token may hold
+_COMMENT = re.compile(r"(^|\s)#(\s.*|$)")
+_WRAPPING = "\"'\u201c\u201d\u2018\u2019[] \xa0"
+_HEADER = re.compile(r"(word|term|token)s?,(synonym|alternative|replacement|substitute|similar|related).*")
 _SCORES = 2**23  # held at once
 
 
@@ -38,9 +39,9 @@ def _folded(word: str) -> str:
     return unicodedata.normalize("NFC", word).strip().casefold()
 
 
-def _where(vocabulary: Vocabulary, test: Any, size: int) -> Flags:
+def _where(vocabulary: Vocabulary, test: Callable[[str], bool], size: int) -> Flags:
     """A model may have more tokens than its vocabulary, or fewer."""
-    flags = [bool(test(token)) for token in vocabulary.tokens[:size]]
+    flags = [test(token) for token in vocabulary.tokens[:size]]
     return np.array(flags + [False] * (size - len(flags)))
 
 
@@ -132,25 +133,27 @@ def _json_entries(text: str) -> Iterator[Entry]:
         yield word, list(map(str, given))
 
 
-def _line_entries(text: str, known: Mapping[str, Any]) -> Iterator[Entry]:
+def _words(cell: str, known: Container[str]) -> list[str]:
+    """A token is taken as it is. Anything else may be several, or be wrapped in quotation marks."""
+    if _folded(cell) in known:
+        return [cell]
+    if len(parts := _MARKS.split(cell, maxsplit=1)) > 1 and _folded(parts[1]) in known:
+        return [parts[0].strip(_WRAPPING), parts[1]]
+    return [word for part in _MARKS.split(cell) if (word := part.strip(_WRAPPING))]
+
+
+def _line_entries(text: str, known: Container[str]) -> list[Entry]:
     # Every separator parts words, in quotation marks or not: a spreadsheet quotes a cell that holds a list.
-    lines = (line for line in io.StringIO(_SEPARATORS.sub(",", text)))
-    for number, line in enumerate(lines, 1):
-        for _, cells in records([line], ",", number):
-            first, *rest = [word for cell in cells for word in cell.split(",") if word.strip()] or [""]
-            head = [first] if _folded(first) in known else _HEAD.split(first, maxsplit=1)
-            word, *synonyms = (
-                word if _folded(word) in known else word.strip("\"'[] ") for word in head + rest
-            )
-            if synonyms and not word.lstrip().startswith("#"):
-                yield word, synonyms
+    lines = [_COMMENT.sub("", line) for line in text.split("\n")]
+    rows = [[word for cell in _SEPARATORS.split(line) for word in _words(cell, known)] for line in lines]
+    if all(len(row) < 2 for row in rows):
+        rows = [line.split() for line in lines]
+    rows = [row for row in rows if len(row) > 1 and not _HEADER.fullmatch(",".join(map(_folded, row[:2])))]
+    return [(row[0], row[1:]) for row in rows]
 
 
-def _entries(text: str, is_json: bool, known: Mapping[str, Any]) -> list[Entry]:
-    if is_json or text.lstrip().startswith("{"):
-        return list(_json_entries(text))
-    entries = list(_line_entries(text, known))
-    return [entry for entry in entries if not _HEADER.fullmatch(_folded(entry[1][0]))]
+def _case(word: str) -> tuple[bool, bool]:
+    return word[:1].isupper(), word[1:].isupper()
 
 
 def _spellings(vocabulary: Vocabulary | None, allowed: Flags) -> dict[str, dict[str, int]]:
@@ -181,9 +184,15 @@ def read_synonyms(path: PathLike, domain: Domain, vocabulary: Vocabulary | None 
     path, allowed = as_path(path), replaceable_tokens(domain, vocabulary)
     known, lists = _spellings(vocabulary, allowed), defaultdict(list)
     with reading(path, "a table of synonyms"):
-        entries = _entries(read_text(path), path.suffix.lower() == ".json", known)
+        text = read_text(path)
+        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+        entries = list(_json_entries(text)) if is_json else _line_entries(text, known)
         for word, synonyms in entries:
-            found = [known[folded] for folded in map(_folded, synonyms) if folded in known]
+            found = [
+                known[folded]
+                for folded in map(_folded, synonyms)
+                if folded in known and folded != _folded(word)
+            ]
             for spelling, token in known.get(_folded(word), {}).items():
                 for own in found:
                     # Where the vocabulary has a synonym in several letter cases, the word's own is taken.
@@ -193,7 +202,3 @@ def read_synonyms(path: PathLike, domain: Domain, vocabulary: Vocabulary | None 
         if (table == NO_TOKEN).all():
             raise _nothing_left(entries, vocabulary)
     return table
-
-
-def _case(word: str) -> tuple[bool, bool]:
-    return word[:1].isupper(), word[1:].isupper()
