@@ -33,6 +33,8 @@ def read(tmp_path, text, name="synonyms.txt", vocabulary=WORDS):
         "film => movie | picture\ngood = café",
         "film movie picture\ngood café",
         'My synonyms\n\nword,synonyms\n"film","movie, picture"\ngood,"café"',
+        ',Synonyms,note,Word\n0,"movie, picture",good,film\n1,café,,good\n2,film,,\n',
+        "word,synonyms\nfilm,movie,picture\ngood,café",
         "film\t['movie', 'picture']\ngood\t['café']",
         "# film, good\nfilm,movie\ngood,café # or, movie\nfilm,picture\nfilm,movie,film",
         "film, flick, movie, motion picture, the, n't, !, 's, <unk>, picture\nthe, film\ngood,café\nmovie",
@@ -44,11 +46,16 @@ def test_forms_of_one_table(tmp_path, text):
 
 
 def test_numbers_letter_case_and_colons(tmp_path):
-    assert read(tmp_path, "word,synonym\n2,3,1,99\n5: 4", vocabulary=None) == {2: [3], 5: [4]}
+    assert read(tmp_path, "word,synonym\n2,3.0,1,99\n5: 4", vocabulary=None) == {2: [3], 5: [4]}
     assert read(tmp_path, '{"2": [3, "4"]}', vocabulary=None) == {2: [3, 4]}
     assert read(tmp_path, "10:30, good\nfilm: 10:30") == {"10:30": ["good"], "film": ["10:30"]}
     cased = Vocabulary(("<pad>", "<unk>", "film", "Film", "Movie", "movie"), padding=0, unknown=1)
     assert read(tmp_path, "film, movie, film", vocabulary=cased) == {"film": ["movie"], "Film": ["Movie"]}
+
+
+def test_apostrophes_of_either_shape(tmp_path):
+    words = Vocabulary(("<pad>", "<unk>", "film's", "movie's"), padding=0, unknown=1)
+    assert read(tmp_path, "film\u2019s, movie's", vocabulary=words) == {"film's": ["movie's"]}
 
 
 def test_a_header_is_no_entry(tmp_path):
@@ -65,6 +72,7 @@ def test_a_header_is_no_entry(tmp_path):
         ("film\nmovie\n", {}, "no word with synonyms"),
         ("car, auto\nthe, film", {}, "no word of it is in the vocabulary.*'car', 'auto'"),
         ("film, movie", {"vocabulary": None}, "no vocabulary is known"),
+        ("2;3\n4;1,002", {"vocabulary": None}, "'002', in the entry of '4', is not a token's number"),
         ('{"film": ["movie"', {}, "not valid JSON"),
         ('{"film": [{"a": 1}]}', {}, "'film' must be a list of words"),
         ('[["film", "movie"]]', {"name": "a.JSON"}, "a list for each word"),

@@ -1,5 +1,6 @@
 """Which tokens a mutation may change, and into what: by the user's table, or by nearness in an embedding."""
 
+import itertools
 import json
 import re
 import unicodedata
@@ -12,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcov.data.domain import Domain
 from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.data.text import read_text, some
+from jaxcov.data.text import SEPARATORS, read_text, records, some
 from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, reading
@@ -24,19 +25,21 @@ Entry = tuple[str, list[str]]  # a word and its synonyms
 MOST_SYNONYMS = 64  # of one token
 
 _NEGATION = re.compile(
-    r"no|not|nor|never|none|nothing|nobody|nowhere|neither|cannot|without|hardly|barely|scarcely|\w*n['\u2019]t"
-    r"|['\u2019]?t|(do|does|did|is|are|was|were|has|have|had|would|could|should|ca|wo|ai)?nt"
+    r"no|not|nor|never|none|nothing|nobody|nowhere|neither|cannot|without|hardly|barely|scarcely|\w*n't"
+    r"|'?t|(do|does|did|is|are|was|were|has|have|had|would|could|should|ca|wo|ai)?nt"
 )
 _SEPARATORS = re.compile(r"[\t;|,]")
 _MARKS = re.compile(":|=>?|->")  # separators that a token may hold
 _COMMENT = re.compile(r"(^|\s)#(\s.*|$)")
 _WRAPPING = "\"'\u201c\u201d\u2018\u2019[] \xa0"
-_HEADER = re.compile(r"(word|term|token)s?,(synonym|alternative|replacement|substitute|similar|related).*")
+_WORD_COLUMN = re.compile(r"word|term|token")
+_SYNONYM_COLUMN = re.compile(r"synonym|alternative|replacement|substitute|similar|related")
+_NUMBER = re.compile(r"(0|[1-9]\d*)(\.0)?")
 _SCORES = 2**23  # held at once
 
 
 def _folded(word: str) -> str:
-    return unicodedata.normalize("NFC", word).strip().casefold()
+    return unicodedata.normalize("NFKC", word).strip().casefold().replace("\u2019", "'")
 
 
 def _where(vocabulary: Vocabulary, test: Callable[[str], bool], size: int) -> Flags:
@@ -63,7 +66,7 @@ def replaceable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
 
     def means_something(token: str) -> bool:
-        is_clitic = token.startswith(("'", "\u2019")) and len(token) <= 3
+        is_clitic = _folded(token).startswith("'") and len(token) <= 3
         return any(map(str.isalnum, token)) and not is_clitic and _folded(token) not in ENGLISH_STOP_WORDS
 
     return editable & _where(vocabulary, means_something, len(editable))
@@ -142,14 +145,46 @@ def _words(cell: str, known: Container[str]) -> list[str]:
     return [word for part in _MARKS.split(cell) if (word := part.strip(_WRAPPING))]
 
 
+def _under_header(lines: Sequence[str], known: Container[str]) -> list[str] | None:
+    """If a header comes before any entry: the lines below it, with the word first and no other columns."""
+    for number, line in enumerate(lines, 1):
+        separator = max(SEPARATORS, key=line.count)
+        names = [_folded(name.strip(_WRAPPING)) for name in line.split(separator)]
+        word = [place for place, name in enumerate(names) if _WORD_COLUMN.fullmatch(name.removesuffix("s"))]
+        listed = [place for place, name in enumerate(names) if _SYNONYM_COLUMN.match(name)]
+        if len(word) == 1 and listed:
+            other = {place for place, name in enumerate(names) if name or place < word[0]} - set(listed)
+            rows = (cells for _, cells in records(lines[number:], separator, number + 1))
+            return [
+                "\t".join([row[word[0]], *(cell for place, cell in enumerate(row) if place not in other)])
+                for row in rows
+                if len(row) > word[0] and row[word[0]].strip()
+            ]
+        if sum(name in known for name in names) > 1:
+            break
+    return None
+
+
 def _line_entries(text: str, known: Container[str]) -> list[Entry]:
-    # Every separator parts words, in quotation marks or not: a spreadsheet quotes a cell that holds a list.
     lines = [_COMMENT.sub("", line) for line in text.split("\n")]
+    lines = lines if (below := _under_header(lines, known)) is None else below
+    # Every separator parts words, in quotation marks or not: a spreadsheet quotes a cell that holds a list.
     rows = [[word for cell in _SEPARATORS.split(line) for word in _words(cell, known)] for line in lines]
     if all(len(row) < 2 for row in rows):
         rows = [line.split() for line in lines]
-    rows = [row for row in rows if len(row) > 1 and not _HEADER.fullmatch(",".join(map(_folded, row[:2])))]
-    return [(row[0], row[1:]) for row in rows]
+    return [(row[0], row[1:]) for row in rows if len(row) > 1]
+
+
+def _numbered(entries: Iterable[Entry]) -> Iterator[Entry]:
+    """From the first that begins with a number, nothing but numbers may follow."""
+    for word, synonyms in itertools.dropwhile(lambda entry: not entry[0].strip()[:1].isdigit(), entries):
+        row = list(map(_folded, (word, *synonyms)))
+        if wrong := [cell for cell in row if not _NUMBER.fullmatch(cell)]:
+            raise InputError(
+                f"{wrong[0]!r}, in the entry of {word!r}, is not a token's number in plain digits"
+            )
+        first, *rest = (cell.removesuffix(".0") for cell in row)
+        yield first, rest
 
 
 def _case(word: str) -> tuple[bool, bool]:
@@ -187,7 +222,7 @@ def read_synonyms(path: PathLike, domain: Domain, vocabulary: Vocabulary | None 
         text = read_text(path)
         is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
         entries = list(_json_entries(text)) if is_json else _line_entries(text, known)
-        for word, synonyms in entries:
+        for word, synonyms in entries if vocabulary else _numbered(entries):
             found = [
                 known[folded]
                 for folded in map(_folded, synonyms)
