@@ -7,9 +7,11 @@ from collections.abc import Container, Iterable, Mapping
 from jaxcov.models import ops
 from jaxcov.models.flax.patterns import Match, recognise
 from jaxcov.models.flax.terms import Term
-from jaxcov.models.flax.traced import Tokens, traced
+from jaxcov.models.flax.traced import Tokens, computed, traced
 from jaxcov.models.graph import INPUT, Builder, Graph
 from jaxcov.models.module import Params
+
+_WORTH_A_NODE = (ops.Windowed, ops.Recurrent, ops.OneHot)
 
 
 def _as_layer(term: Term, uses: Counter[Term]) -> Match | None:
@@ -20,7 +22,9 @@ def _as_layer(term: Term, uses: Counter[Term]) -> Match | None:
         return Match(ops.Dropout(term.layer.dropout), term.args)
     if result.layer or result.kind == "input" or uses[result] > 1:
         return Match(ops.Activate(), term.args)
-    match = None if term.layer.whole else recognise(result)
+    match = recognise(result)
+    if match and term.layer.whole and not isinstance(match.op, ops.Recurrent | ops.Concatenate):
+        return Match(ops.Activate(), term.args) if match.name else None
     # A closing product or sum, as in RMSNorm, would part the layer from its weights.
     return None if match and isinstance(match.op, ops.Merge) else match
 
@@ -36,9 +40,9 @@ def _cuts(terms: list[Term], output: Term) -> dict[Term, Match | None]:
             continue
         match = _as_layer(term, uses) if term.layer else recognise(term)
         inside = not wanted and len(readers[term]) == 1 and not cuts[next(iter(readers[term]))]
-        # Amid unrecognised code a node pays only if it can be lowered, or shows how the input is scaled.
+        # Amid unrecognised code a node pays only if it can be lowered, or shows the input or the steps.
         scales = match and isinstance(match.op, ops.Rescale) and match.inputs[0].kind == "input"
-        if inside and not scales and not (match and isinstance(match.op, ops.Windowed)):
+        if inside and not scales and not (match and isinstance(match.op, _WORTH_A_NODE)):
             for arg in term.args:
                 readers[arg] |= readers[term]
             continue
@@ -77,6 +81,9 @@ class _Cutter:
         self.builder, self.names = Builder(x.node_shape), {x: INPUT}
         self.held: dict[str, Mapping[str, Term]] = {}  # the weights of the nodes that are not tied
         self.holders: dict[Term, str] = {}
+        self.packed: dict[tuple[Term | str, ...], Term] = {}
+        self.constants: dict[Term, str] = {}
+        self.masks: dict[str, str | None] = {}
 
     def holder(self, weights: Mapping[str, Term]) -> str | None:
         """The earlier node that holds them all, under these names."""
@@ -94,26 +101,56 @@ class _Cutter:
         steps = [term for term in terms if term not in self.names and term.kind != "weight"]
         return Match(traced(steps, weights, inputs), tuple(inputs), weights)
 
+    def weight(self, name: str, term: Term) -> Term:
+        """One weight in place of an array that is made from several. It is the same for each call."""
+        steps = _upstream(term, ())
+        if (key := (name, *(step for step in steps if step.kind == "weight"))) not in self.packed:
+            self.packed[key] = Term("weight", (), {"path": (name,), "value": computed(steps)}, term.aval)
+        return self.packed[key]
+
+    def source(self, term: Term) -> str:
+        """A first state or a length may be the same for every input."""
+        if not term.varies and term not in self.constants:
+            steps, name = _upstream(term, ()), _unique("(constant)", self.builder.shapes)
+            op = ops.Constant(term.node_shape, any(step.kind == "weight" for step in steps))
+            self.constants[term] = self.builder.add(name, op, INPUT, inner=True)
+            self.held[name] = {"value": Term("weight", (), {"value": computed(steps)[0]})}
+        return self.names[term] if term.varies else self.constants[term]
+
+    def mask(self, op: ops.Op, shape: ops.Shape, sources: list[str]) -> str | None:
+        """The lengths that a recurrent layer is given hold for the steps that follow from it."""
+        own = sources[1:2] if isinstance(op, ops.Recurrent) and op.masked else []
+        masks = filter(None, (*own, *map(self.masks.get, sources)))
+        fitting = (mask for mask in masks if len(shape) > 1 and self.builder.shapes[mask] == shape[:1])
+        return None if isinstance(op, ops.Slice) else next(fitting, None)
+
     def add(self, term: Term, match: Match | None) -> None:
+        if match and match.name:
+            match = match._replace(weights={name: self.weight(name, w) for name, w in match.weights.items()})
         # Weights that no tie can share are copied. As traced code, the copies are never trained apart.
         if match and any(map(self.holders.get, match.weights.values())) and not self.holder(match.weights):
             match = None
-        op, inputs, weights, activation = match or self.unrecognised(term)
+        op, inputs, weights, activation, stated = match or self.unrecognised(term)
+        sources = list(map(self.source, inputs))
         step = activation.partition(":")[0] if activation != "linear" else type(op).__name__.lower()
-        name = term.layer.name if term.layer else f"({'/'.join(_owner(weights.values())) or step})"
+        name = term.layer.name if term.layer else stated or f"({'/'.join(_owner(weights.values())) or step})"
         name, tied = _unique(name, self.builder.shapes), self.holder(weights)
         if weights and not tied:
             self.held[name] = weights
             self.holders = dict.fromkeys(weights.values(), name) | self.holders
-        sources = (self.names[source] for source in inputs)
-        self.builder.add(name, op, *sources, activation=activation, inner=not term.layer, tied=tied)
+        mask = self.masks[name] = self.mask(op, term.node_shape, sources)
+        self.builder.add(
+            name, op, *sources, activation=activation, inner=not term.layer, tied=tied, mask=mask
+        )
         self.names[term] = name
 
 
 def cut(terms: list[Term], x: Term, output: Term, vocabulary: int | None) -> tuple[Graph, Params]:
     cutter, cuts = _Cutter(x), _cuts(terms, output)
     builder = cutter.builder
-    embedded = any(m and isinstance(m.op, ops.Embedding) and m.inputs == (x,) for m in cuts.values())
+    embedded = any(
+        m and isinstance(m.op, ops.Embedding | ops.OneHot) and m.inputs == (x,) for m in cuts.values()
+    )
     if vocabulary and not embedded:
         cutter.names[x] = builder.add("(tokens)", Tokens(vocabulary), inner=True)
     for term, match in cuts.items():

@@ -12,7 +12,8 @@ import numpy as np
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import Blueprint
 from jaxcov.models.flax.cutting import cut
-from jaxcov.models.flax.taps import is_float
+from jaxcov.models.flax.recurrent import restated
+from jaxcov.models.flax.taps import is_float, restating
 from jaxcov.models.flax.terms import Term, keep_layers, nested, unfold, vocabulary
 from jaxcov.models.graph import Graph, MisfitError
 from jaxcov.models.model import Model
@@ -125,7 +126,8 @@ class _Importer:
 
     def build(self, shape: Shape) -> tuple[Graph, Params]:
         name, x = self.module.name, Term("input", aval=jax.ShapeDtypeStruct((1, *shape), jnp.float32))
-        jaxpr, integers = self.trace(x)
+        with restating(restated):  # but not in the check, which runs Flax's own code
+            jaxpr, integers = self.trace(x)
         if self.module.has_rngs and any(each.primitive.name == "random_bits" for each in nested({"": jaxpr})):
             raise not_in_inference(name, "draws random numbers")
         held = zip(self.module.variables, self.values, jaxpr.in_avals, strict=False)
@@ -148,6 +150,7 @@ class _Importer:
         name, shape, tokens = self.module.name, model.graph.input_shape, model.graph.vocabulary
         x = np.random.default_rng(0).random((_TRIAL_ROWS, *shape), np.float32)
         x = np.floor(x * (2 if tokens == _ANY_TOKEN else tokens)) if tokens else x
+        x[1, 1 + shape[0] // 2 :] = 0  # padding, which a module may treat in a way of its own
         expected, changes = _run_once(lambda w, x: self.run(w, x, integers), self.values, x)
         if any(changes):
             raise not_in_inference(name, f"changes {'/'.join(self.module.variables[np.argmax(changes)][0])}")

@@ -23,7 +23,8 @@ _MISSING = (
 def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     if context.method_name == "setup" or context.module.scope is None:
         return method(*args, **kwargs)
-    return tap(context.module, context.module.path, nn, lambda: method(*args, **kwargs))
+    given = (args, kwargs) if context.method_name == "__call__" else None
+    return tap(context.module, context.module.path, nn, lambda: method(*args, **kwargs), given)
 
 
 def linen_blueprint(module: nn.Module, variables: Mapping[str, Any] | None, example: Any) -> Blueprint:

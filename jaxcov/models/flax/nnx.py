@@ -25,7 +25,7 @@ def _tapped(kind: type, path: tuple[Any, ...], pytree: bool) -> type:
         @functools.wraps(getattr(kind, name))
         def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             run = functools.partial(getattr(super(subclass, self), name), *args, **kwargs)
-            return tap(self, path, nnx, run)
+            return tap(self, path, nnx, run, (args, kwargs) if name == "__call__" else None)
 
         return call
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxcov.models import ops
 from jaxcov.models.activations import ACROSS_CHANNELS, ACTIVATIONS
+from jaxcov.models.flax.taps import Stated
 from jaxcov.models.flax.terms import MOVES, Term, unfold
 from jaxcov.models.ops import Shape, Tensor
 
@@ -20,6 +21,7 @@ class Match(NamedTuple):
     inputs: tuple[Term, ...]
     weights: Mapping[str, Term] = {}
     activation: str = "linear"
+    name: str | None = None  # if it was stated, not recognised
 
 
 def _plain_softmax(x: Tensor) -> Tensor:
@@ -32,6 +34,7 @@ _TEMPLATES: list[tuple[str, Callable[[Tensor], Tensor]]] = [
     ("relu", jax.nn.relu),
     ("relu", lambda x: jnp.maximum(x, 0)),
     ("relu", lambda x: jnp.maximum(0, x)),
+    ("hard_sigmoid", jax.nn.hard_sigmoid),
     ("leaky_relu", lambda x: jax.nn.leaky_relu(x, _SLOPE)),
     *((name, ACTIVATIONS[name]) for name in _SAME.split()),
     ("softmax", _plain_softmax),
@@ -79,6 +82,13 @@ def _activation(term: Term) -> Match | None:
     return None
 
 
+def activation_name(function: Callable[[Tensor], Tensor]) -> str | None:
+    """If the graph has that function, and it works on single elements."""
+    found = _activation(_template.__wrapped__(function, (1, 2)))
+    known = found and found.inputs[0].kind == "input" and found.activation not in ACROSS_CHANNELS
+    return found.activation if found and known else None
+
+
 def _look_up(x: Tensor, table: Tensor) -> Tensor:
     return jnp.take(table, x.astype(jnp.int32), axis=0)
 
@@ -89,6 +99,11 @@ def _embedding(term: Term) -> Match | None:
         case Term("gather", (Term("weight", shape=(rows, features)) as table, _)):
             if _unify(_template(_look_up, term.shape[:-1], table.shape), term, bound):
                 return Match(ops.Embedding(rows, features), (bound[0],), {"embeddings": table})
+        case Term("convert_element_type", (Term("eq", (_, Term("iota") as places)),)):
+            rows, dtype = term.shape[-1], places.aval.dtype
+            one_hot = _template(lambda x: jax.nn.one_hot(x.astype(dtype), rows), term.shape[:-1])
+            if _unify(one_hot, term, bound):
+                return Match(ops.OneHot(rows, wraps=False), (bound[0],))
     return None
 
 
@@ -184,13 +199,27 @@ def _arithmetic(term: Term) -> Match | None:
 
 def _reshape(term: Term) -> Match | None:
     reordered = term.kind == "reshape" and term.params["dimensions"] is not None
-    if term.kind in MOVES and term.aval.size == term.args[0].aval.size and not reordered:
+    idle = term.kind == "transpose" and (
+        wide := [i for i in term.params["permutation"] if term.args[0].shape[i] > 1]
+    ) == sorted(wide)
+    if (term.kind in MOVES or idle) and term.aval.size == term.args[0].aval.size and not reordered:
         return Match(ops.Reshape(term.node_shape), term.args[:1])
     return None
 
 
+def _stated(term: Term) -> Match | None:
+    if not (stated := Stated.parse(term.params["name"])):
+        return None
+    name, op, weights, rank = stated
+    held, inputs = dict(zip(weights, term.args, strict=False)), term.args[len(weights) :]
+    plain = len(term.shape) == rank and all(x.shape[:1] == (1,) for x in inputs)
+    return Match(op, inputs, held, name=name) if plain and not any(w.varies for w in held.values()) else None
+
+
 def recognise(term: Term) -> Match | None:
     """The operation that gives exactly `term` from earlier terms, if the graph has one."""
+    if term.kind == "jit":
+        return _stated(term)
     if not term.is_a(jnp.float32):
         return None
     found = _activation(term) or _reshape(term)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from jaxcov.models.flax.taps import Call
+from jaxcov.models.flax.taps import Call, Stated
 from jaxcov.models.ops import Shape
 
 _INLINED = ("jit", "remat2", "checkpoint", "closed_call")
@@ -65,7 +65,7 @@ def unfold(closed: Any, args: Sequence[Term], terms: list[Term]) -> list[Term]:
     for equation in jaxpr.eqns:
         kind, params, inputs = equation.primitive.name, equation.params, tuple(map(read, equation.invars))
         avals = [var.aval for var in equation.outvars]
-        if kind in _INLINED:
+        if kind in _INLINED and not Stated.parse(params.get("name", "")):
             results = unfold(params.get("jaxpr") or params["call_jaxpr"], inputs, terms)
         elif kind == "copy":
             results = list(inputs)

@@ -61,7 +61,7 @@ def _cast(array: Tensor, aval: Any) -> Tensor:
 
 
 def _apply(term: Term, args: list[Any]) -> Any:
-    if term.kind == "constant":
+    if term.kind in ("constant", "weight"):
         return term.params["value"]
     if term.kind in ("mark", "pick"):
         return args[0][term.params["index"]] if term.params else args[0]
@@ -71,6 +71,14 @@ def _apply(term: Term, args: list[Any]) -> Any:
     jaxpr = core.Jaxpr([], new.invars, new.outvars, [new], new.effects, about)
     results = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*args)
     return results if term.aval is None else results[0]
+
+
+def computed(steps: Sequence[Term]) -> np.ndarray:
+    """The last of these steps, none of which depends on the input."""
+    known: dict[Term, Any] = {}
+    for step in steps:
+        known[step] = _apply(step, [known[arg] for arg in step.args])
+    return np.asarray(known[steps[-1]], np.float32)
 
 
 def _digest(closed: Any) -> str:

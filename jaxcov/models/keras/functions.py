@@ -99,9 +99,17 @@ def _get_item(call: Call, x: Flow, key: Any) -> Flow:
 
 
 def _cast(call: Call, x: Flow, dtype: str | None = None) -> Flow:
+    if dtype in ("int32", "int64") and not x.flags:
+        return call.add(ops.Whole(), x)
     if dtype not in (None, "float32", "float64") and not x.flags:
         raise InputError(f"dtype={dtype!r} is not supported")
     return call.add(ops.Reshape(call.shape(x)), x)
+
+
+def _one_hot(call: Call, x: Flow, depth: int, axis: int | None = -1, dtype: str | None = None) -> Flow:
+    if axis not in (None, -1, len(call.shape(x)) + 1):
+        raise InputError(f"axis={axis} is not supported, only the last")
+    return call.add(ops.OneHot(depth, wraps=False), x)
 
 
 def _filled(value: float, call: Call, x: Flow, dtype: str | None = None) -> Flow:
@@ -154,6 +162,7 @@ FUNCTIONS: dict[str, Callable[..., Flow]] = {
     "logicalnot": partial(_unary, ops.Rescale(-1.0, 1.0), "linear"),
     "logsoftmax": partial(_softmax, "log_softmax"),
     "negative": partial(_unary, ops.Rescale(-1.0), "linear"),
+    "onehot": _one_hot,
     "oneslike": partial(_filled, 1.0),
     "reshape": _reshape,
     "softmax": partial(_softmax, "softmax"),

@@ -32,6 +32,7 @@ _PARAMETERS = {
     "y": ("x2", "bias"),
     "alpha": ("negative_slope",),
     "axes": ("perm",),
+    "depth": ("num_classes",),
     "high": ("x_max", "clip_value_max"),
     "key": ("slice_spec",),
     "low": ("x_min", "clip_value_min"),

@@ -74,13 +74,21 @@ def _run(call: Call, direction: _Direction, first: list[Flow], label: str, *, fl
         raise InputError("zero_output_for_mask without return_sequences is not supported")
     add = partial(call.add, part=label, convert=_from_cudnn)
     inputs, sequence = (call.input(), *filter(None, [mask]), *first), op.result == "sequence"
-    if flip and sequence:
-        y = call.add(_FLIP, add(op, *inputs, inner=label or "steps", mask=mask), inner="flipped")
+    flip = flip and sequence
+    y = run = add(op, *inputs, inner=label or "backward" * flip, mask=mask if sequence else None)
+    if flip:
+        y = call.add(_FLIP, run, inner="flipped")
         y = y if label else call.add(ops.Activate(), y, mask=mask and call.add(_FLIP, mask, inner="mask"))
-    else:
-        y = add(op, *inputs, inner=label, mask=mask if sequence else None)
-    results = ("last", "cell")[: 1 + (op.cell == "lstm")] if direction.gives_state else ()
-    return [y, *(add(dataclasses.replace(op, result=each), *inputs, inner="state") for each in results)]
+
+    def state(result: str) -> Flow:
+        if result == op.result:
+            return Flow(run.node)
+        # A row of padding alone keeps its first state, which the sequence does not show.
+        if result == "last" and not (mask and first):
+            return call.add(ops.LastStep(op.reverse), run, *filter(None, [mask]), inner="state")
+        return add(dataclasses.replace(op, result=result), *inputs, inner="state")
+
+    return [y, *map(state, ("last", "cell")[: 1 + (op.cell == "lstm")] if direction.gives_state else ())]
 
 
 def _handed_on(call: Call, y: Flow, op: ops.Recurrent, version: Version) -> Flow:

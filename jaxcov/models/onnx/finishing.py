@@ -12,7 +12,17 @@ from jaxcov.models.graph import INPUT, Builder, Graph
 from jaxcov.models.module import Params
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.views import Draft
-from jaxcov.models.ops import Activate, Conv, ConvTranspose, Dense, Embedding, Mask, Reshape, Transpose
+from jaxcov.models.ops import (
+    Activate,
+    Conv,
+    ConvTranspose,
+    Dense,
+    Embedding,
+    Mask,
+    Recurrent,
+    Reshape,
+    Transpose,
+)
 from jaxcov.models.ops.tensor import Constant, Move, OneHot, PerChannel
 
 
@@ -20,7 +30,7 @@ def _live(drafts: Sequence[Draft], roots: Sequence[Draft]) -> list[Draft]:
     live = set(roots)
     for draft in reversed(drafts):
         if draft in live:
-            live.update(draft.inputs)
+            live.update(draft.inputs, filter(None, [draft.mask]))
     return [draft for draft in drafts if draft in live]
 
 
@@ -83,26 +93,39 @@ def _step_axis(draft: Draft, axes: dict[Draft, int]) -> int | None:
     return None
 
 
-def _masked(net: Network, drafts: list[Draft], mask: Draft) -> list[Draft]:
-    """Marks the layers that have a row for each token, so that padding does not count."""
-    axes, masks, start = {net.input: 0}, {mask.shape: mask}, len(net.drafts)
-    net.label = mask.label
+def _masked(net: Network, drafts: list[Draft], mask: Draft, first: Draft) -> list[Draft]:
+    """Marks the output and the layers that have a row for each step of `first`, so that padding never counts.
+
+    The mask then has to come before them.
+    """
+    axes, masks, start = {first: 0}, {mask.shape: mask}, len(net.drafts)
+    early, net.label = dict.fromkeys([*_live(drafts, [mask]), mask]), mask.label
     for draft in drafts:
-        if (axis := _step_axis(draft, axes)) is None:
+        if (axis := axes.get(draft, _step_axis(draft, axes))) is None:
             continue
         axes[draft], shape = axis, draft.shape[: axis + 1]
-        if draft.layer and axis < len(draft.shape) - 1:
+        if (draft.layer or draft is drafts[-1]) and axis < len(draft.shape) - 1 and draft not in early:
             if shape not in masks:
                 masks[shape] = net.add(Move("broadcast_to", (shape,)), mask)
             draft.mask = masks[shape]
-    return [mask, *net.drafts[start:], *(draft for draft in drafts if draft is not mask)]
+    return [*early, *net.drafts[start:], *(draft for draft in drafts if draft not in early)]
+
+
+def _masked_by_lengths(net: Network, drafts: list[Draft]) -> list[Draft]:
+    """A recurrent layer's lengths hold for what follows it, and the first one's for the input too."""
+    runs = [draft for draft in drafts if isinstance(draft.op, Recurrent) and draft.op.masked]
+    if runs and runs[0].inputs[1].shape == net.input.shape[:1]:
+        drafts = _masked(net, drafts, runs[0].inputs[1], net.input)
+    for run in (run for run in runs if len(run.shape) > 1):
+        drafts = _masked(net, drafts, run.inputs[1], run)
+    return drafts
 
 
 def _names(drafts: Sequence[Draft]) -> dict[Draft, str]:
     names: dict[Draft, str] = {}
     taken = {INPUT}
     for draft in sorted(drafts, key=lambda draft: not draft.layer):
-        name = stem = draft.layer or f"{draft.label}/{type(draft.op).__name__.lower()}"
+        name = stem = draft.layer or draft.name or f"{draft.label}/{type(draft.op).__name__.lower()}"
         count = 1
         while name in taken:
             name = f"{stem}#{(count := count + 1)}"
@@ -122,10 +145,10 @@ def finish(
     roots = [output, *(draft for draft in net.drafts if draft.layer and not bare)]
     drafts, output = _fused(_live(net.drafts, roots), output, bare)
     _drop_idle_layers(drafts, net.input)
-    drafts = _masked(net, drafts, mask) if mask else drafts
     if output is net.input or any(output in draft.inputs for draft in drafts):
         output = net.add(Reshape(output.shape), output)
     drafts = [*(draft for draft in drafts if draft is not output), output]
+    drafts = _masked(net, drafts, mask, net.input) if mask else _masked_by_lengths(net, drafts)
     names, builder = {net.input: INPUT} | _names(drafts), Builder(net.input.shape)
     params: dict[str, Any] = {}
     owners: dict[frozenset[str], list[Draft]] = {}

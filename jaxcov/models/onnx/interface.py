@@ -32,6 +32,7 @@ class Modules(NamedTuple):
     tensors: Sequence[str]  # those to compute besides the output
     seen: Callable[[Network, str, View], View]  # names the layers
     output_shape: Shape | None
+    done: Callable[[Network], None]  # may rewrite the nodes, once all are there
 
 
 def _dtype(info: ValueInfoProto) -> np.dtype:
@@ -100,6 +101,8 @@ class Interface:
         mask = self._derive(translation, x)
         y = translation.run([self.output, *(modules.tensors if modules else ())])[0]
         output = self._batch_first(net, y, modules and modules.output_shape)
+        if modules:
+            modules.done(net)
         return finish(net, output, bare=not modules, channels_first=first, mask=mask)
 
     def _padding(self, translation: Translation) -> float:

@@ -159,6 +159,8 @@ class Translation:
             return FLOWS[kind](self._subgraph, net, *map(inputs.get, node.input), **settings)
         if kind == "CastLike" and isinstance(like := inputs[node.input[1]], View):
             inputs = inputs | {node.input[1]: np.zeros((), like.dtype)} if len(inputs) > 1 else inputs
+        if kind == "STFT" and isinstance(x := inputs[node.input[0]], View) and x.ndim == 2:
+            inputs = inputs | {node.input[0]: net.reshape(x, (*x.full_shape, 1))}  # PyTorch omits that axis
         if kind in folding.FOLDED and all(isinstance(value, np.ndarray) for value in inputs.values()):
             return self._folded(node, inputs)
         if kind in folding.FOLDED and kind not in registry.CONVERTERS:

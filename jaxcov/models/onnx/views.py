@@ -35,6 +35,7 @@ class Draft:
     label: str = ""  # the ONNX node that it came from
     origin: frozenset[str] = frozenset()  # the initializers behind its weights
     layer: str | None = None  # its name, if it is one of the user's layers
+    name: str | None = None  # and if it is not, but users must be able to name it
     glue: bool = False  # it only lays another node out for a reader
     mask: "Draft | None" = None
 

@@ -31,4 +31,4 @@ from jaxcov.models.ops.spatial import (
 )
 from jaxcov.models.ops.stepwise import EachStep
 from jaxcov.models.ops.tensor import Constant, OneHot
-from jaxcov.models.ops.tokens import Embedding, FillPadding, Mask
+from jaxcov.models.ops.tokens import Embedding, FillPadding, FirstSteps, LastStep, Mask, ThroughPadding, Whole

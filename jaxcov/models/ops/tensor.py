@@ -79,9 +79,10 @@ class Move(Apply):
 
 @dataclass(frozen=True)
 class OneHot(Op):
-    """A negative number counts from the end, and one outside the vocabulary gives zeros."""
+    """A number outside the vocabulary gives zeros."""
 
     vocabulary: int
+    wraps: bool = True  # a negative number counts from the end
     has_neurons = False
 
     def shape(self, *inputs: Shape) -> Shape:
@@ -89,7 +90,8 @@ class OneHot(Op):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         tokens = x[0].astype(jnp.int32)
-        return jax.nn.one_hot(jnp.where(tokens < 0, tokens + self.vocabulary, tokens), self.vocabulary)
+        tokens = jnp.where(tokens < 0, tokens + self.vocabulary, tokens) if self.wraps else tokens
+        return jax.nn.one_hot(tokens, self.vocabulary, dtype=jnp.float32)
 
 
 def _value(w: Weights, learnt: bool) -> Tensor:

@@ -6,6 +6,19 @@ import jax.numpy as jnp
 from jax.nn import initializers
 
 from jaxcov.models.ops.base import Op, Shape, Tensor, Weight, Weights
+from jaxcov.models.ops.recurrent import Recurrent, Steps
+from jaxcov.models.ops.shaping import Reshape
+
+
+@dataclass(frozen=True)
+class Whole(Reshape):
+    """A cast to integers. It leaves tokens as they are, so an embedding is found behind it."""
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return inputs[0]
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        return jnp.trunc(x[0])
 
 
 @dataclass(frozen=True)
@@ -53,3 +66,48 @@ class FillPadding(Op):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         return jnp.where(x[1][..., None] != 0, x[0], self.value)
+
+
+@dataclass(frozen=True)
+class FirstSteps(Op):
+    """From a sequence's length to a flag for each of its `steps` that is not padding."""
+
+    steps: int
+    has_neurons = False
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return (self.steps,)
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        return (jnp.arange(self.steps)[None] < x[0].reshape(-1, 1).astype(jnp.int32)).astype(jnp.float32)
+
+
+@dataclass(frozen=True)
+class LastStep(Op):
+    """The last step, or if `reverse` the first, among those that a second input flags, if there is one.
+
+    It takes a recurrent layer's last h from its sequence, which spares a second run.
+    """
+
+    reverse: bool = False
+    has_neurons = False
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return inputs[0][1:]
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        if len(x) == 1:
+            return x[0][:, 0 if self.reverse else -1]
+        at = x[1].argmax(axis=1) if self.reverse else -1 - x[1][:, ::-1].argmax(axis=1)
+        return x[0][jnp.arange(len(at)), at]
+
+
+@dataclass(frozen=True)
+class ThroughPadding(Recurrent):
+    """Flax's masked layer. Padding changes no last state, but in the sequence the cell runs on."""
+
+    def unfolded(self, w: Weights, *x: Tensor) -> tuple[Tensor, Steps]:
+        y, steps = super().unfolded(w, *x)
+        last = [steps.vectors[name][0 if self.reverse else -1] for name in "hc" if name in steps.vectors]
+        beyond, _ = super().unfolded(w, x[0], 1 - x[1], *last)
+        return jnp.where(x[1][..., None] != 0, y, beyond), steps

@@ -20,6 +20,7 @@ _MOST_CHANNELS = 4
 
 def _imported(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Graph, Params]:
     from jaxcov.models.onnx.interface import Interface, Modules
+    from jaxcov.models.torch.loops import chained_cells
     from jaxcov.models.torch.naming import Namer
     from jaxcov.models.torch.tracing import export
 
@@ -28,8 +29,11 @@ def _imported(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Grap
     except Exception as error:  # an exporter fails in many ways
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch.onnx.export fails: {cause}") from error
-    namer, shape = Namer(exported), None if found.y is None else found.y.shape[1:]
-    modules = Modules(exported.learnt, namer.tensors, namer, shape) if exported.calls else None
+    namer, shape = (
+        Namer(exported, chained_cells(module, found.traced)),
+        None if found.y is None else found.y.shape[1:],
+    )
+    modules = Modules(exported.learnt, namer.tensors, namer, shape, namer.done) if exported.calls else None
     graph, params = Interface(exported.program, found.batch_axis).build(tuple(found.x.shape[1:]), modules)
     if found.y is None:
         raise InputError("its output for one input depends on the others in the batch, or on chance")
@@ -82,6 +86,9 @@ def _guessed(module: torch.nn.Module, shape: Shape) -> Probe:
 def torch_blueprint(module: torch.nn.Module, example: Any) -> Blueprint:
     if missing := [name for name in ("onnx", "onnxscript") if not importlib.util.find_spec(name)]:
         raise InputError(f"a PyTorch module needs the {missing[0]} package: pip install 'jaxcov[torch]'")
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.nn.LSTM) and layer.proj_size:
+            raise InputError(f"layer {name or 'LSTM'!r}: an LSTM with proj_size is not supported")
     found = None
     if example is not None:
         if isinstance(example, torch.Tensor):

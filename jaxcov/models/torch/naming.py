@@ -1,19 +1,32 @@
 """Gives each call of a layer a node under its name, which holds the value that a forward hook sees."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
+
+from torch import nn
 
 from jaxcov.errors import InputError
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.views import View
-from jaxcov.models.ops import Activate, Dropout
+from jaxcov.models.ops import Activate, Dropout, Recurrent
+from jaxcov.models.torch.loops import roll_up
 from jaxcov.models.torch.tracing import Call, Export
 
 
+def _with_runs_named(net: Network, call: Call, view: View) -> View:
+    """The module's runs are the latest. Its top one keeps its own name, so the layer needs another node."""
+    runs = [each for each in net.drafts if isinstance(each.op, Recurrent) and each.op.result == "sequence"]
+    for run, suffix in zip(runs[::-1], call.runs[::-1], strict=False):
+        run.name = call.layer + suffix
+    return net.through(Activate(), view) if isinstance(view.node.source.op, Recurrent) else view
+
+
 class Namer:
-    def __init__(self, export: Export) -> None:
+    def __init__(self, export: Export, cells: Mapping[str, nn.Module]) -> None:
+        self.cells = cells
         self.copies = {n.output[0]: n.input[0] for n in export.program.nodes if n.op_type == "Identity"}
-        self.escapes = export.escapes
+        self.escapes, self.in_order = export.escapes, export.calls
         self.views: dict[str, View] = {}
         self.calls: dict[str, list[Call]] = defaultdict(list)
         for call in export.calls:
@@ -34,8 +47,19 @@ class Namer:
         self.views[tensor] = view
         for call in self.calls.get(tensor, ()):
             taken = self.views.get(self._original(call.taken or ""))
+            view = _with_runs_named(net, call, view) if any(call.runs) else view
             self.views[tensor] = view = self._named(net, call.layer, view, taken)
         return view
+
+    def done(self, net: Network) -> None:
+        layers = {draft.layer: draft for draft in net.drafts}
+        for name, cell in self.cells.items():
+            calls = [call for call in self.in_order if call.layer.partition("#")[0] == name]
+            taken = [
+                view.node for call in calls if (view := self.views.get(self._original(call.taken or "")))
+            ]
+            if calls and len(taken) == len(calls):
+                roll_up(net, name, cell, taken, [layers[call.layer] for call in calls])
 
     def _named(self, net: Network, name: str, view: View, taken: View | None) -> View:
         view = net.laid(view, view.axes())

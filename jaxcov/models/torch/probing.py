@@ -68,8 +68,12 @@ def evaluating(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def agree(a: np.ndarray, b: np.ndarray) -> bool:
+    """Wherever `b` is not masked."""
+    if a.size != b.size:
+        return False
+    a, b = a.ravel()[~np.ma.getmaskarray(b).ravel()], np.ma.compressed(b)
     scale = np.abs(b[np.isfinite(b)]).max(initial=1e-3)
-    return a.size == b.size and np.allclose(a.ravel(), b.ravel(), 0, _TOLERANCE * scale, equal_nan=True)
+    return np.allclose(a, b, 0, _TOLERANCE * scale, equal_nan=True)
 
 
 def _needs_a_batch(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -93,24 +97,33 @@ def _call(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> np.n
 def _inputs(module: nn.Module, shape: Shape, row: np.ndarray | None) -> Iterator[torch.Tensor]:
     """Batches of random numbers and of tokens, the likelier first. Each ends with the example's row."""
     rng, size = np.random.default_rng(0), (_ROWS, *shape)
-    counts = [
-        each.num_embeddings for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)
-    ]
-    tokens = [
-        rng.integers(min(count - 1, 1), count, size)
-        for count in dict.fromkeys(counts[:1] + sorted(counts)[:1])
-    ]
-    for x in tokens:
-        x[1, 1 + len(x[1]) // 2 :] = 0  # padding, which a module may treat in a way of its own
+    tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    counts = [each.num_embeddings for each in tables]
+    counts = counts or [3]  # without a table, a module may still make its input one-hot
+    tokens, given = [], (tables[0].padding_idx or 0) if tables else 0
+    for count in dict.fromkeys(counts[:1] + sorted(counts)[:1]):
+        x, padding = rng.integers(min(count - 1, 1), count, size), given % count
+        x[x == padding] = 0
+        x[1, 1 + len(x[1]) // 2 :] = padding  # which a module may treat in a way of its own
+        tokens.append(x)
     numbers: list[Any] = [rng.random(size, np.float32)]
-    for x in numbers + tokens if row is not None and row.dtype.kind == "f" else tokens + numbers:
+    floats_first = not tables or (row is not None and row.dtype.kind == "f")
+    for x in numbers + tokens if floats_first else tokens + numbers:
         if row is not None:
             x[-1] = row
         yield torch.from_numpy(x)
 
 
+def _stacked(outputs: list[np.ndarray]) -> np.ndarray:
+    """`pad_packed_sequence` ends an output at its last real step. What would follow is masked."""
+    stack = np.ma.masked_all((len(outputs), *map(max, *(y.shape for y in outputs))), np.float32)
+    for i, y in enumerate(outputs):
+        stack[i, *map(slice, y.shape)] = y
+    return stack
+
+
 def _probe(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> Probe:
-    alone = np.stack([_call(module, row[None], axis, guessing) for row in x])
+    alone = _stacked([_call(module, row[None], axis, guessing) for row in x])
     try:
         together = _call(module, x, axis, guessing)
     except Exception:  # its code has a batch of one written into it
@@ -118,7 +131,9 @@ def _probe(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> Pro
     for i in sorted(range(together.ndim), key=lambda i: i != axis):
         if together.shape[i] == len(x) and agree(y := np.moveaxis(together, i, 0), alone):
             return Probe(x, y, axis)
-    return Probe(x, alone, axis) if agree(together, alone) else Probe(x, None, axis, len(x))
+    # The batch may be flattened together with the steps, before or behind them.
+    apart = agree(together, alone) or (alone.ndim > 2 and agree(together, alone.swapaxes(0, 1)))
+    return Probe(x, alone, axis) if apart else Probe(x, None, axis, len(x))
 
 
 def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None = None) -> Probe:

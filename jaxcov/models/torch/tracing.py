@@ -4,9 +4,11 @@ import ast
 import contextlib
 import functools
 import io
+import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
@@ -17,8 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from jaxcov.models.onnx.file import Program, as_program
 from jaxcov.models.torch.probing import first_tensor
+from jaxcov.models.torch.spectra import RealSpectra
 
 _OPSET = 20  # the last that the tracing exporter writes
+_RECURRENT = (nn.RNN.forward, nn.GRU.forward, nn.LSTM.forward)
 _TO_PYTHON = frozenset(
     {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
     | {"__contains__", "is_nonzero", "equal", "allclose"}
@@ -31,6 +35,7 @@ class Call(NamedTuple):
     layer: str
     taken: str | None
     given: str
+    runs: tuple[str, ...]  # of a recurrent module: what each direction at each depth adds to its name
 
 
 class Export(NamedTuple):
@@ -45,6 +50,14 @@ def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         leaf = all(child == "parametrizations" for child, _ in each.named_children())
         if (leaf or isinstance(each, nn.MultiheadAttention)) and not isinstance(each, torch.jit.ScriptModule):
             yield name or type(each).__name__, each
+
+
+def _runs(layer: nn.Module) -> tuple[str, ...]:
+    if not isinstance(layer, nn.RNNBase):
+        return ()
+    depths = [f":l{depth}" for depth in range(layer.num_layers)] if layer.num_layers > 1 else [""]
+    sides = (":forward", ":backward") if layer.bidirectional else ("",)
+    return tuple(depth + side for depth in depths for side in sides)
 
 
 class _Escapes(TorchFunctionMode):
@@ -74,6 +87,7 @@ class _Tapped(nn.Module):
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         kept: list[Any] = [None]
         stack: list[tuple[str, int | None]] = [(type(self.m).__name__, None)]
+        recurrent = [name for name, layer in layers(self.m) if type(layer).forward in _RECURRENT]
         self.log.calls, self.log.escapes = [], {}
 
         def keep(value: Any) -> int | None:
@@ -93,7 +107,8 @@ class _Tapped(nn.Module):
                 self.log.calls.append((name, taken, given))
 
         def escaped(tensor: torch.Tensor) -> None:
-            self.log.escapes[keep(tensor) or 0] = stack[-1][0]
+            if stack[-1][0] not in recurrent:  # these read the batch's size from a packed sequence
+                self.log.escapes[keep(tensor) or 0] = stack[-1][0]
 
         with contextlib.ExitStack() as hooks:
             for name, layer in layers(self.m):
@@ -103,10 +118,23 @@ class _Tapped(nn.Module):
                 hooks.enter_context(layer.register_forward_hook(after))
             if self.watch:
                 hooks.enter_context(_Escapes(escaped))
+                hooks.enter_context(RealSpectra())
             kept[0] = first_tensor(self.m(x))
         return tuple(kept)
 
 
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporter's C++ half warns of packed sequences, past `sys.stderr`."""
+    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as original:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+
+
+@_hushed()
 def _traced(module: nn.Module, x: torch.Tensor) -> onnx.ModelProto:
     """An operation that ONNX lacks is written under its own name, to be refused with all others."""
     torch.onnx.export(
@@ -120,6 +148,16 @@ def _traced(module: nn.Module, x: torch.Tensor) -> onnx.ModelProto:
         operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
     )
     return onnx.load_from_string(file.getvalue())
+
+
+def _unpacked(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """In an export a packed sequence is the padded one and its lengths, so packing changes nothing."""
+    for node in nodes:
+        if node.op_type in ("PackPadded", "PadPacked"):
+            for taken, given in zip(node.input, node.output, strict=False):
+                yield onnx.helper.make_node("Identity", [taken], [given], node.name)
+        else:
+            yield node
 
 
 def _scope(node: onnx.NodeProto) -> str:
@@ -150,16 +188,17 @@ def export(module: nn.Module, x: torch.Tensor, *, dynamo: bool) -> Export:
     )
     state |= tapped.state_dict()
     program = program._replace(
+        nodes=list(_unpacked(program.nodes)),
         inputs=[each for each in program.inputs if each.name not in state],
         outputs=program.outputs[:1],
         constants=program.constants
         | {each.name: state[each.name].detach().numpy() for each in program.inputs if each.name in state},
     )
     names, counts = [output.name for output in model.graph.output], Counter[str]()
-    calls = []
+    calls, runs = [], {name: _runs(layer) for name, layer in layers(module)}
     for layer, taken, given in tapped.log.calls:
         counts[layer] += 1
         suffix = f"#{counts[layer]}" * (counts[layer] > 1)
-        calls.append(Call(layer + suffix, names[taken] if taken else None, names[given]))
+        calls.append(Call(layer + suffix, names[taken] if taken else None, names[given], runs[layer]))
     learnt = {name for name, _ in tapped.named_parameters(remove_duplicate=False)}
     return Export(program, calls, {names[i]: where for i, where in tapped.log.escapes.items()}, learnt)

@@ -1,17 +1,17 @@
 """RNN, GRU and LSTM, as one `Recurrent` node for each direction."""
 
+import itertools
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from jaxcov.models.onnx.converters.elements import combine, spelled
+from jaxcov.models.onnx.converters.elements import spelled
 from jaxcov.models.onnx.converters.indexing import sliced
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.registry import converts, only
 from jaxcov.models.onnx.views import Doubtful, Draft, Unsupported, Value, View, aligned
-from jaxcov.models.ops import Concatenate, Recurrent, Slice
-from jaxcov.models.ops.tensor import Apply
+from jaxcov.models.ops import Concatenate, FirstSteps, LastStep, Recurrent
 
 # The fields that a cell's activations set, with their defaults, and the place in ONNX of each of our blocks.
 _CELLS = {
@@ -63,7 +63,7 @@ def _real_steps(net: Network, x: View, lengths: Value | None) -> list[Draft]:
         return []
     if isinstance(lengths, np.ndarray):
         lengths = x.batch.moved(-1).one_of(lengths) if x.batch else lengths
-    return [net.lay(combine(net, Apply("less"), np.arange(x.shape[0])[:, None], lengths), [0])]
+    return [net.add(FirstSteps(x.shape[0]), net.lay(lengths, [0]))]
 
 
 def _first_states(net: Network, x: View, side: int, states: list[Any], units: int) -> list[Draft]:
@@ -121,17 +121,19 @@ def recurrent(
     base = Recurrent(cell, units, bias=bias is not None, reset_after=bool(linear_before_reset), clip=clip)
     base = replace(base, masked=bool(mask), zero_padding=bool(mask), peepholes=peepholes is not None)
     nodes: dict[str, list[Draft]] = {"sequence": [], "last": [], "cell": []}
-    for side in range(sides):
+    net.origin = net.origin or frozenset({net.label})  # so that a second run is tied to the first
+    for side, suffix in enumerate((":forward", ":backward") if sides > 1 else ("",)):
         functions: dict[str, Any] = {name: specs[side * len(fields) + i] for i, name in enumerate(fields)}
         op = replace(base, reverse=direction == "reverse" or side == 1, **functions)
         inputs = [net.lay(x, [0, 2]), *mask, *_first_states(net, x, side, states, units)]
         params = _weights(op, side, weights, recurrent_weights, bias, peepholes)
-        for result, wanted in zip(nodes, net.wanted, strict=False):
-            if wanted and result == "last" and nodes["sequence"] and not mask:
-                step = Slice(((0, 1, 1) if op.reverse else (-1, None, 1),))
-                nodes[result].append(net.shaped(net.add(step, nodes["sequence"][-1]), (units,)))
-            elif wanted:
-                nodes[result].append(net.add(replace(op, result=result), *inputs, **params))
+        for index, result in enumerate(itertools.compress(nodes, net.wanted)):
+            if result == "last" and nodes["sequence"]:
+                node = net.add(LastStep(op.reverse), nodes["sequence"][-1], *mask)
+            else:
+                node = net.add(replace(op, result=result), *inputs, **params)
+            node.name = net.label + suffix + ":state" * (index > 0)
+            nodes[result].append(node)
     return [_joined(net, x, each, layout) if each else None for each in nodes.values()]
 
 

@@ -15,6 +15,8 @@ from jaxcov.models.ops import AveragePool, Conv, ConvTranspose, MaxPool, Pad, Pa
 
 Ints = list[int] | None
 
+_LONGEST_FRAME = 4096  # a transform's kernel grows with the square of it
+
 
 def _sizes(x: View, given: Any, fill: int = 1) -> Shape:
     """A setting for each axis that the window slides over."""
@@ -68,6 +70,23 @@ def conv(
     op = Conv(size, stride, padding, len(weights), dilation, group, bias is not None)
     kernel = np.moveaxis(weights, (1, 0), (-2, -1)).reshape(*size, -1, len(weights))
     return net.through(op, x, channels_last(x), kernel=kernel, bias=bias)
+
+
+@converts("STFT")
+def spectrogram(
+    net: Network, x: View, step: int, window: np.ndarray | None = None, length: int = 0, *, onesided: int = 1
+) -> View:
+    """As a convolution with each frequency's cosine and sine."""
+    rows, samples, *parts = x.full_shape
+    if parts == [2]:
+        raise Unsupported("a complex signal is not supported")
+    window = np.ones(length) if window is None else window
+    if (size := len(window)) > _LONGEST_FRAME:
+        raise Unsupported(f"frames of more than {_LONGEST_FRAME:,} samples are not supported")
+    angles = np.outer(np.arange(size // 2 + 1 if onesided else size), np.arange(size)) * (2 * np.pi / size)
+    kernel = np.stack([np.cos(angles), -np.sin(angles)], axis=1).reshape(-1, 1, size) * window
+    y = conv(net, net.reshape(x, (rows, 1, samples)), kernel, strides=[step]).transposed((0, 2, 1))
+    return net.reshape(y, (rows, y.shape[1], len(angles), 2))
 
 
 @converts("ConvTranspose")
