@@ -157,7 +157,8 @@ def fit(
     full, *rest = subject.graph.input_shape
     groups, sized = {full: np.arange(len(data))}, {full: subject}
     # A mean for each feature is stored for the full length.
-    if any_length and domain.padding is not None and subject.mean.size == subject.std.size == 1:
+    masked = all(getattr(node.op, "masked", False) for node in subject.graph.recurrent.values())
+    if any_length and masked and domain.padding is not None and subject.mean.size == subject.std.size == 1:
         groups = batches.buckets(batches.extents(data, domain), size)
         sized = {n: subject.replace(graph=with_input(subject.graph, (n, *rest))) for n in groups}
     params, state = subject.params, jax.jit(make(rate).init)(subject.params)

@@ -9,7 +9,9 @@ import numpy as np
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.labels import are_quantities, class_labels, target_values
 from jaxcov.data.padding import stated_padding, token_padding
-from jaxcov.data.tasks import CLASSES, CTC, NEXT_TOKEN, NO_TOKEN, REGRESSION, SEQUENCE_TASKS
+from jaxcov.data.sequences import check_tokens
+from jaxcov.data.tasks import CLASSES, CTC, NEXT_TOKEN, NO_TOKEN, REGRESSION, SEQUENCE, SEQUENCE_TASKS
+from jaxcov.data.vocabularies import MAX_TOKENS
 from jaxcov.errors import InputError
 from jaxcov.models.fitting import TrainOptions
 from jaxcov.models.graph import Graph
@@ -90,6 +92,7 @@ def _design(name: str, data: Dataset, size: SizeOptions) -> tuple[Design, Shape]
         raise InputError(
             f"{reader} takes text or rows of token numbers, got {data.x.dtype} of shape {data.shape}"
         )
+    check_tokens(data, MAX_TOKENS, name)
     tokens = max(int(x.max()) for _, x in data.chunks()) + 1
     return Design(size, tokens, padding=token_padding(data, None)), data.shape
 
@@ -118,8 +121,12 @@ def recurrent(name: str, data: Dataset, task: str | None, options: TrainOptions,
         )
     if task in SEQUENCE_TASKS:
         y, written = sequence_targets(data, task), data.output_vocabulary
+        if task == SEQUENCE and (not written or written.end is None):
+            raise InputError(
+                f"{name} needs a token that ends its answers; give texts, or a vocabulary that lists <eos>"
+            )
         outputs = len(written) if written else max(int(y.max()) + 1 + (task == CTC), design.tokens or 0)
-        if design.tokens:
+        if task == SEQUENCE:
             read = np.concatenate([(x != design.padding).sum(axis=1) for _, x in data.chunks()])
             design = design._replace(
                 extra=max(int(((y != NO_TOKEN).sum(axis=1) - read).max()), 0) + _SPARE_TOKENS

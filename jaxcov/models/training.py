@@ -3,14 +3,17 @@
 import dataclasses
 from typing import Any
 
+import jax
+import numpy as np
+from jaxtyping import Array, Int
 from numpy.typing import ArrayLike
 
 from jaxcov.data.dataset import DataOptions, Dataset, Rows
-from jaxcov.data.domain import AUDIO, IMAGE
+from jaxcov.data.domain import AUDIO, IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions
 from jaxcov.data.labels import class_labels, target_values
 from jaxcov.data.loading import Data, read_data
-from jaxcov.data.tasks import CLASSES
+from jaxcov.data.tasks import CLASSES, CTC, NO_TOKEN
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path
@@ -18,7 +21,7 @@ from jaxcov.models import sizing
 from jaxcov.models.fitting import TrainOptions, fit
 from jaxcov.models.loading import zoo_architecture
 from jaxcov.models.model import Model
-from jaxcov.models.pairing import in_model_columns, load_paired
+from jaxcov.models.pairing import in_model_columns, load_paired, mask_padding
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.recurrent_zoo import RECURRENT, SizeOptions
 from jaxcov.models.store import can_be_saved, check_destination, save_model
@@ -50,6 +53,36 @@ def targets(subject: Subject, data: Dataset) -> Rows:
     if subject.task == CLASSES:
         return class_labels(data, subject.classes)
     return target_values(data, subject.graph.outputs)
+
+
+def _check_scaling(model: Model, subject: Subject) -> None:
+    """A mask and an embedding read the inputs after they are scaled."""
+    padding, tokens = mask_padding(model.graph), model.graph.vocabulary
+    if padding is None and not tokens:
+        return
+    kept = 1.0 if tokens else padding
+    if subject.mean.any() or (kept / subject.divide / subject.std != kept).any():
+        spoilt = "the numbers of the tokens" if tokens else "the padding; scale the data before it is padded"
+        raise InputError(f"--divide, --mean or --std would change {spoilt}")
+
+
+@jax.jit
+def _steps_heard(subject: Subject, x: Batch) -> Int[Array, " b"]:
+    assert subject.decoder
+    return subject.decoder.read(subject(x)).sum(axis=1)
+
+
+def _check_transcripts(subject: Subject, domain: Domain, data: Dataset, y: Rows) -> None:
+    """CTC writes a token a step, with a blank between two that are the same."""
+    written = y != NO_TOKEN
+    needed = written.sum(axis=1) + (written[:, 1:] & (y[:, 1:] == y[:, :-1])).sum(axis=1)
+    steps = np.concatenate([_steps_heard(subject, domain.view(x)) for _, x in data.chunks()])
+    if (short := steps < needed).any():
+        row = int(short.argmax())
+        raise InputError(
+            f"the label of {data.describe_row(row)} needs {needed[row]:,} steps, but its input gives "
+            f"{steps[row]:,}; correct the label, or make the tokens longer with --tokens=words"
+        )
 
 
 def train(
@@ -95,9 +128,11 @@ def train(
     if rows.options.y_key:
         terminal.say(f"Labels: {rows.options.y_key}")
     subject = bind(start, domain, task)
-    params = fit(
-        subject, domain, rows, targets(subject, rows), options, terminal, any_length=start.any_length
-    )
+    y = targets(subject, rows)
+    _check_scaling(start, subject)
+    if task == CTC:
+        _check_transcripts(subject, domain, rows, y)
+    params = fit(subject, domain, rows, y, options, terminal, any_length=start.any_length)
     trained = dataclasses.replace(start, params=params, task=task)
     if domain.kind == IMAGE:
         trained = dataclasses.replace(trained, span=domain.span / subject.divide)

@@ -12,9 +12,11 @@ from typing import NamedTuple
 import numpy as np
 import platformdirs
 
+from jaxcov.data.loading import load_data
 from jaxcov.errors import InputError, choose
 from jaxcov.files import PathLike, as_path, reading, sha256, writing
 from jaxcov.models.fitting import TrainOptions
+from jaxcov.models.recurrent_zoo import RECURRENT
 from jaxcov.models.store import SUFFIX, check_destination, save_model
 from jaxcov.models.training import train
 from jaxcov.recipes.catalogue import RECIPES, Recipe
@@ -32,14 +34,18 @@ class Trained(NamedTuple):
     clips: Path | None  # of a speech recogniser: its training clips, in a folder for each word
 
 
+def _contents(data: PathLike) -> object:
+    """What the files hold, wherever they lie, or the name of a named set."""
+    if not (path := as_path(data)).exists():
+        return str(data)
+    with reading(path, "data"):
+        files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+        return [(file.relative_to(path).as_posix(), sha256(file)) for file in files if file.is_file()]
+
+
 def _key(name: str, recipe: Recipe, seed: int, data: PathLike) -> str:
-    """It depends on what the files hold, and not on where they lie."""
-    path = as_path(data)
-    with reading(path if path.exists() else Path(), "data"):
-        found = sorted(file for file in path.rglob("[!.]*") if file.is_file()) if path.is_dir() else [path]
-        files = [(file.relative_to(path).as_posix(), sha256(file)) for file in found if file.exists()]
     settings = {**recipe.settings, **({"derive": recipe.derive.keywords} if recipe.derive else {})}
-    stated = [name, recipe.model, settings, recipe.revision, seed, files or str(data)]
+    stated = [name, recipe.model, settings, recipe.revision, seed, _contents(data)]
     return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -47,6 +53,8 @@ def _follow(name: str, recipe: Recipe, seed: int, data: PathLike, folder: Path, 
     if recipe.derive:
         recipe.derive(as_path(data), folder, np.random.default_rng(seed))
         data = folder / DATA
+    else:  # so that a missing split shows before the training
+        load_data(data, split="test", task=RECURRENT[recipe.model].task)
     model = train(recipe.model, data, seed=seed, verbose=verbose, **recipe.settings)
     (folder / _SCORE).write_text(json.dumps(held_out(model, data)._asdict()))
     save_model(model, folder / f"{name}{SUFFIX}")
@@ -74,7 +82,7 @@ def train_recipe(
     seed: int | None = None,
     verbose: bool = False,
 ) -> Trained:
-    """Trains one of the `RECIPES` on its data, unless the cache has the result. `out` gets a copy of the model."""
+    """Trains one of the `RECIPES`, unless the cache has the result. `out` gets a copy of the model."""
     name, terminal, seed = str(recipe).lower(), Terminal(not verbose), TrainOptions.among({"seed": seed}).seed
     chosen = choose("--recipe", name, RECIPES)
     if out is not None:
