@@ -61,7 +61,12 @@ def _separator(head: Sequence[str], plain: bool) -> str | None:
     """The one that cuts most lines alike. In a .txt file a comma is text, as is a mark in a few lines."""
 
     def share(separator: str) -> float:
-        widths = [len(cells) for _, cells in _split(head, separator)]
+        try:
+            widths = [
+                len(cells) for _, cells in _split(list(map(str.lstrip, head)) if plain else head, separator)
+            ]
+        except InputError:  # as an open quotation mark of plain text may cause
+            return 0
         if separator != "\t" and plain and (separator == "," or len(widths) < 5):
             return 0
         usual = Counter(width for width in widths if width > 1).most_common(1)

@@ -67,7 +67,7 @@ def is_text(table: Cells, options: DataOptions, wanted: Wanted) -> bool:
     columns = _sample(table)
     names = table.header or [""] * len(columns)
     wordy = [(name, cells) for name, cells in zip(names, columns, strict=True) if _wordy(cells)]
-    named = any(_TEXT.fullmatch(name) for name, _ in wordy)
+    named = any(_TEXT.fullmatch(name) and _varied(cells) for name, cells in wordy)
     asked = options.tokens or options.vocabulary_size or wanted.task in (NEXT_TOKEN, SEQUENCE)
     if asked or wanted.tokens or wanted.vocabulary:
         return named or any(is_prose(cells) or len(columns) - len(wordy) < 3 for _, cells in wordy)

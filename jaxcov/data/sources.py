@@ -31,7 +31,7 @@ def _read_table(path: Path, options: DataOptions, wanted: Wanted) -> Dataset | T
     head = None
     with contextlib.suppress(InputError), reading(path, "a table"):  # its reader will name the fault
         head = read_cells(path, options, NAMES, whole=False)
-    if head and head.rows and lists_sounds(head) and not options.text_column:
+    if head and head.rows and lists_sounds(head, wanted.rate(options)) and not options.text_column:
         return read_sound_table(path, options, wanted)
     if options.text_column or (head and head.rows and is_text(head, options, wanted)):
         return read_texts(path, options, wanted.task)

@@ -10,6 +10,7 @@ from jaxcov.data.cells import Cells, read_cells
 from jaxcov.data.columns import LABEL, find_column
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.folders import entries, read_class_folders, split_folder, walk
+from jaxcov.data.numerals import is_number
 from jaxcov.data.settings import NO_COLUMN, DataOptions
 from jaxcov.data.sound import is_sound, read_sounds
 from jaxcov.data.text import some
@@ -27,8 +28,9 @@ def _file_column(table: Cells) -> int | None:
     return next((column for column, cell in enumerate(table.rows[-1]) if is_sound(cell)), None)
 
 
-def lists_sounds(table: Cells) -> bool:
-    return _file_column(table) is not None
+def lists_sounds(table: Cells, rate: int | None) -> bool:
+    """A table of features may name the files too, but it is mostly numbers."""
+    return _file_column(table) is not None and bool(rate or sum(map(is_number, table.rows[-1])) <= 2)
 
 
 def _listed(path: Path, options: DataOptions, known: dict[str, str]) -> tuple[list[str], list[str] | None]:

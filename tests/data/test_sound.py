@@ -86,6 +86,11 @@ def test_transcripts_and_files_must_match(save, tmp_path):
         load_data(tmp_path)
 
 
+def test_a_table_of_features_may_name_its_files(tmp_path):
+    (table := tmp_path / "a.csv").write_text("filename,a,b,c,label\nx.wav,1,2,3,pop\ny.wav,4,5,6,rock\n")
+    assert load_data(table).x.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
 def test_bad_files_are_named(save, tmp_path):
     (tmp_path / "text.wav").write_text("no sound")
     for path, message in (

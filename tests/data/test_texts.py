@@ -84,7 +84,9 @@ def test_unclear_tables_are_refused(file, content, message):
 
 
 def test_a_table_of_numbers_with_named_classes_is_no_text(file):
-    data = load_data(file("a.csv", "size,kind\n1.5,very big cat\n2,small dog\n3,very big cat\n4,small dog\n"))
+    data = load_data(
+        file("a.csv", "size,source\n1.5,very big cat\n2,small dog\n3,very big cat\n4,small dog\n")
+    )
     assert (data.vocabulary, data.shape, data.y.tolist()) == (None, (1,), [1, 0, 1, 0])
 
 
@@ -115,6 +117,12 @@ def test_padding_changes_no_token():
         assert (data.vocabulary, texts_of(data)) == (plain.vocabulary, texts)
         assert np.array_equal(load_data(plain, **settings).x, data.x)
         assert np.array_equal(load_data(plain.x, vocabulary=plain.vocabulary, **settings).x, data.x)
+
+
+def test_plain_text_may_be_indented_and_quoted(file):
+    lines = ['"He said, and went on', *(f"on and on {n} " * 200 for n in range(100))]
+    assert len(load_data(file("a.txt", "".join(f"\t{line}\n" for line in lines[::-1]) + "no indent"))) == 102
+    assert len(load_data(file("a.txt", "\n".join(lines)))) == 101
 
 
 def test_windows_of_a_stream(file):
