@@ -38,6 +38,10 @@ def test_the_spellings_of_ethanol_that_fit():
     assert spellings(["CCO"], length=6, left=True, framed=True) == ["<s>OCC</s>"]
 
 
+def test_a_token_may_be_an_atom_of_two_letters():
+    assert spellings([["C", "Cl"]], length=2, alphabet=["C", "Cl"]) == ["ClC"]
+
+
 def test_chirality_is_kept_and_the_key_decides():
     made = spellings([ALANINE])
     assert len(set(made) - {ALANINE}) == 16 and made == spellings([ALANINE], length=31, left=True)
@@ -60,7 +64,7 @@ def test_other_texts_are_passed_over_in_silence(capfd):
 
 def test_errors(monkeypatch):
     domain, vocabulary, _ = prepared(["C"])
-    with pytest.raises(InputError, match="each token is a character"):
+    with pytest.raises(InputError, match="a vocabulary of characters"):
         smiles_mutator(domain, None)
     monkeypatch.setitem(sys.modules, "rdkit", None)
     with pytest.raises(InputError, match=r"jaxcov\[smiles\]"):

@@ -135,10 +135,12 @@ class AudioMutator(Mutator):
 
         lanes = hashing.bits(key, (most,)), jnp.arange(most) < quota
         sounds, choices, noise, names, valid = lax.map(mutant, lanes)
-        same = (
+        seed, length, loudness = (
             jnp.repeat(part[None], most, axis=0) for part in (parent.seed, parent.length, parent.loudness)
         )
-        return Offspring(Genomes(sounds, *same, choices, noise), names.astype(jnp.int32), valid)
+        return Offspring(
+            Genomes(sounds, seed, length, loudness, choices, noise), names.astype(jnp.int32), valid
+        )
 
     def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
         chosen = zip(_COLUMNS, self.levels, np.asarray(genomes.choices).T, strict=True)

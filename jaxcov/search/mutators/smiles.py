@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcov.data.dataset import Rows
 from jaxcov.data.domain import Domain
 from jaxcov.data.tasks import NO_TOKEN
+from jaxcov.data.tokenising import tokenised
 from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.errors import InputError
 from jaxcov.search.hashing import Key
@@ -81,10 +82,11 @@ class SmilesMutator(TokenMutator):
         for _ in range(_TRIES * quota):
             order = rng.permutation(molecule.GetNumAtoms()).tolist()
             spelling = Chem.MolToSmiles(Chem.RenumberAtoms(molecule, order), canonical=False)
-            text = [self.vocabulary.numbers.get(character, NO_TOKEN) for character in spelling]
+            text = tokenised([spelling], self.vocabulary, "molecules", strict=False).rows[0]
             room = len(tokens) - len(start + text + end)
-            fits = self.usable.issuperset(text) and (room == 0 if self.padding is None else room >= 0)
-            # RDKit does not read every spelling back as the molecule that it wrote.
+            known = self.usable.issuperset(text) and self.vocabulary.decode(text) == spelling
+            fits = known and (room == 0 if self.padding is None else room >= 0)
+            # Read back as `holds` will read it, so that no finding can fail there.
             if fits and spelling not in seen and _canonical(spelling) == canonical:
                 seen.add(spelling)
                 rows.append(start + text + end + [NO_TOKEN] * room)
@@ -93,9 +95,9 @@ class SmilesMutator(TokenMutator):
         return rows
 
     def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
-        def on_host(key: Array, tokens: Array, quota: Array) -> tuple[Tokens, Bool[np.ndarray, " most"]]:
-            row, key, quota = map(np.asarray, (tokens, key, quota))
-            rows = self._respelt(int(key), row, min(int(quota), most))
+        def on_host(*given: Array) -> tuple[Tokens, Bool[np.ndarray, " most"]]:
+            own, row, wanted = map(np.asarray, given)
+            rows = self._respelt(int(own), row, min(int(wanted), most))
             return np.array(rows + [row] * (most - len(rows)), np.int32), np.arange(most) < len(rows)
 
         shapes = (
@@ -125,10 +127,12 @@ def smiles_mutator(domain: Domain, vocabulary: Vocabulary | None, seeds: Rows | 
     except ImportError:
         raise InputError("respelling molecules needs RDKit: pip install 'jaxcov[smiles]'") from None
     if vocabulary is None or vocabulary.unit != CHARACTERS:
-        raise InputError("respelling molecules needs a vocabulary in which each token is a character")
-    mutator = SmilesMutator(*layout, vocabulary, frozenset(np.flatnonzero(domain.usable).tolist()))
-    rows = () if seeds is None else mutator.unpadded(domain, seeds)[0]
-    if len(rows) and all(_molecule(_parts(vocabulary, row)[1]) is None for row in rows):
+        raise InputError("respelling molecules needs a vocabulary of characters")
+    mutator = SmilesMutator(
+        *layout, vocabulary, frozenset(np.flatnonzero(np.asarray(domain.usable)).tolist())
+    )
+    rows = [] if seeds is None else list(mutator.unpadded(domain, seeds)[0])
+    if rows and all(_molecule(_parts(vocabulary, row)[1]) is None for row in rows):
         raise InputError(
             f"no seed is a molecule that RDKit can read as SMILES; one is {vocabulary.decode(rows[0])!r}"
         )

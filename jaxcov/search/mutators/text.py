@@ -1,4 +1,4 @@
-"""The text mutations of testRNN, which are EDA's (Wei and Zou, EMNLP 2019), on token numbers.
+"""The text mutations of testRNN, which are EDA's, on token numbers.
 
 A mutant draws one operator and a strength α, and applies it n = max(1, ⌊α·length⌋) times; `deletion` applies
 once for each token that a coin of chance α picks, and at least once. An edit is left out if it would take the
@@ -196,7 +196,7 @@ def text_mutator(
     typos = vocabulary is not None and vocabulary.unit == CHARACTERS
     if synonyms is None and vocabulary is not None and typos:
         synonyms = like_characters(domain, vocabulary)
-    obstacles = {}
+    obstacles: dict[str, str] = {}
     if synonyms is None:
         obstacles |= dict.fromkeys((SYNONYM, INSERTION), "needs synonyms, from a file or from an embedding")
     if in_place or padding is None:
