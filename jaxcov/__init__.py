@@ -7,27 +7,41 @@ from jaxcov.errors import InputError
 
 if TYPE_CHECKING:
     from jaxcov.coverage.profile import Profile
+    from jaxcov.coverage.recurrent.abstraction import Abstraction, load_abstraction
+    from jaxcov.coverage.recurrent.similarity import similarity
     from jaxcov.data.dataset import Dataset
     from jaxcov.data.loading import load_data
     from jaxcov.models.loading import load_model
     from jaxcov.models.model import Model
     from jaxcov.models.store import save_model
     from jaxcov.models.training import train
+    from jaxcov.recipes.cache import train_recipe
+    from jaxcov.runs.export import export
     from jaxcov.runs.folder import Run, load_run
     from jaxcov.runs.generate import generate
     from jaxcov.runs.measure import measure, profile
     from jaxcov.runs.replay import replay
+    from jaxcov.runs.tracing import abstract, traces
+    from jaxcov.workflows.detection.detector import Detector, load_detector
+    from jaxcov.workflows.detection.fitting import detect
     from jaxcov.workflows.prioritize import prioritize
 
 __version__ = "0.1.0"
 __all__ = [
+    "Abstraction",
     "Dataset",
+    "Detector",
     "InputError",
     "Model",
     "Profile",
     "Run",
+    "abstract",
+    "detect",
+    "export",
     "generate",
+    "load_abstraction",
     "load_data",
+    "load_detector",
     "load_model",
     "load_run",
     "measure",
@@ -35,17 +49,27 @@ __all__ = [
     "profile",
     "replay",
     "save_model",
+    "similarity",
+    "traces",
     "train",
+    "train_recipe",
 ]
 
 # Imported on first use, so that `jaxcov --help` does not wait for JAX.
 _HOMES = {
+    "Abstraction": "coverage.recurrent.abstraction",
     "Dataset": "data.dataset",
+    "Detector": "workflows.detection.detector",
     "Model": "models.model",
     "Profile": "coverage.profile",
     "Run": "runs.folder",
+    "abstract": "runs.tracing",
+    "detect": "workflows.detection.fitting",
+    "export": "runs.export",
     "generate": "runs.generate",
+    "load_abstraction": "coverage.recurrent.abstraction",
     "load_data": "data.loading",
+    "load_detector": "workflows.detection.detector",
     "load_model": "models.loading",
     "load_run": "runs.folder",
     "measure": "runs.measure",
@@ -53,7 +77,10 @@ _HOMES = {
     "profile": "runs.measure",
     "replay": "runs.replay",
     "save_model": "models.store",
+    "similarity": "coverage.recurrent.similarity",
+    "traces": "runs.tracing",
     "train": "models.training",
+    "train_recipe": "recipes.cache",
 }
 
 

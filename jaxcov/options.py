@@ -63,6 +63,10 @@ def several(kind: Kind) -> Kind:
     return Kind(f"one or more values A,B, each {kind.wanted}", parse)
 
 
+def one_of(*names: str) -> Kind:
+    return Kind(f"one of {', '.join(names)}", lambda value: names[names.index(str(value).lower())])
+
+
 _LARGEST = 1e15  # leaves a product of settings room in float32
 
 FINITE = number("a number within ±1e15", lambda x: abs(x) <= _LARGEST)

@@ -11,9 +11,8 @@ from jaxcov.devices.compiling import kernel, on_device
 from jaxcov.devices.lanes import joined
 from jaxcov.runs.plan import make_plan
 from jaxcov.runs.survey import Survey
-from jaxcov.search.constraints import Light
+from jaxcov.search.constraints import Light, normalise
 from jaxcov.search.objectives import JointGoal
-from jaxcov.search.step import normalise
 
 
 @pytest.mark.parametrize("index", range(7))

@@ -18,6 +18,8 @@ COMMANDS = {
     "prioritize": "Rank inputs by coverage or surprise, and find a small subset with the same coverage.",
     "generate": "Search for inputs on which models fail.",
     "replay": "Check that a run's findings still fail and obey their constraint.",
+    "export": "Write a run's findings in text with their changes marked, or in sound as WAV files.",
+    "detect": "Fit a detector of adversarial inputs for a recurrent model, or score inputs with one.",
     "train": "Train a model and save it as one .safetensors file.",
 }
 

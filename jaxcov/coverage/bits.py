@@ -1,7 +1,7 @@
 """Criteria under which each input sets some bits, and a suite covers their union."""
 
 import abc
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,9 +33,12 @@ class BitCriterion(Criterion):
         return self.depth * self.neurons
 
     def bound(self, subject: Subject) -> Self:
-        if (criterion := super().bound(subject)).size > MAX_BITS:
+        return super().bound(subject).checked()
+
+    def checked(self) -> Self:
+        if self.size > MAX_BITS:
             raise InputError(f"it has more than {MAX_BITS:,} bits; lower k, or count fewer --layers")
-        return criterion
+        return self
 
     def init(self) -> Any:
         return np.zeros(self.size, bool)
@@ -46,6 +49,9 @@ class BitCriterion(Criterion):
     def per_neuron(self, state: Table) -> Int[np.ndarray, " n"]:
         """How many bits of each neuron are set."""
         return np.asarray(state).view(np.uint8).reshape(self.depth, self.neurons).sum(axis=0, dtype=np.int32)
+
+    def guidance(self, state: Any) -> np.ndarray:
+        return self.per_neuron(state)
 
     def value(self, state: Any, name: str = "") -> Coverage:
         counts = self.per_neuron(state)
@@ -82,6 +88,8 @@ class DenseBits(BitCriterion):
 class SparseBits(BitCriterion):
     """For many bits, of which an input sets few. `observe` gives `Hits`."""
 
+    repeats: ClassVar[bool] = False  # a row may give one bit twice
+
     def graded(self, grade: Int[Array, "b n"], reached: Bool[Array, "b n"]) -> Hits:
         """Sets bit `grade` of each neuron that is `reached`."""
         return jnp.where(
@@ -105,4 +113,7 @@ class SparseBits(BitCriterion):
     def matrix(self, seen: Any) -> csr_array:
         real = (seen := self.hits(seen)) < self.size
         ends = np.r_[0, real.sum(axis=1).cumsum()].astype(np.int32)
-        return csr_array((np.ones(ends[-1], bool), seen[real], ends), (len(seen), self.size))
+        bits = csr_array((np.ones(ends[-1], bool), seen[real], ends), (len(seen), self.size))
+        if self.repeats:
+            bits.sum_duplicates()
+        return bits

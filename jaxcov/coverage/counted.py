@@ -9,7 +9,7 @@ from jaxtyping import Array, Int
 
 from jaxcov.coverage.bits import BitCriterion
 from jaxcov.coverage.criterion import Coverage, Criterion, Flags, derived
-from jaxcov.coverage.reading import Reading
+from jaxcov.coverage.reading import Need, Reading
 
 BUCKETS = (1, 2, 3, 4, 8, 16, 32, 128)  # AFL's
 
@@ -26,8 +26,12 @@ class Counted(Criterion):
     edges: tuple[int, ...] = derived((1,), static=True)
 
     @property
-    def needs(self) -> tuple[str, ...]:  # type: ignore[override]
+    def needs(self) -> tuple[Need, ...]:  # type: ignore[override]
         return self.inner.needs
+
+    @property
+    def load(self) -> int:
+        return self.inner.load
 
     def init(self) -> Counts:
         return Counts(self.inner.init(), np.zeros(self.inner.size, np.int32))
@@ -47,7 +51,7 @@ class Counted(Criterion):
     def merge(self, state: Counts, other: Counts) -> Counts:
         return Counts(self.inner.merge(state.inner, other.inner), state.hits + other.hits)
 
-    def per_neuron(self, state: Counts) -> Int[np.ndarray, " n"]:
+    def guidance(self, state: Counts) -> Int[np.ndarray, " n"]:
         """How often each neuron's bits were set."""
         return np.asarray(state.hits).reshape(self.inner.depth, -1).sum(axis=0)
 

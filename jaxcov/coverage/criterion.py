@@ -2,15 +2,15 @@
 
 import abc
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from jaxcov.coverage.profile import Profile
-from jaxcov.coverage.reading import NEURONS, Reading
+from jaxcov.coverage.profile import Profile, Statistic
+from jaxcov.coverage.reading import NEURONS, Need, Reading
 from jaxcov.errors import InputError
 from jaxcov.models.subject import Subject
 from jaxcov.options import Kind
@@ -28,6 +28,7 @@ class Coverage(NamedTuple):
     total: int | None
     layers: dict[str, Score]
     note: str = ""
+    sections: tuple[int, ...] = ()  # how much of each is covered, where its paper reports them apart
 
     @property
     def value(self) -> float:
@@ -44,6 +45,17 @@ def derived(default: Any = None, *, static: bool = False) -> Any:
     return struct.field(pytree_node=not static, default=default)
 
 
+def matching(pattern: str, names: Sequence[str], what: str) -> tuple[str, ...]:
+    """The layer of that name, or else those in whose name the regular expression is found."""
+    try:
+        found = [pattern] if pattern in names else list(filter(re.compile(pattern).search, names))
+    except re.error:
+        found = []
+    if not found:
+        raise InputError(f"layer={pattern} is none of the {what}: {', '.join(names)}")
+    return tuple(found)
+
+
 class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     """It is parsed, then `bound` to a model, then `fit` to a profile if it `needs_profile`.
 
@@ -51,9 +63,10 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     """
 
     about: ClassVar[str]  # one line, for the help and the manual
-    needs: ClassVar[tuple[str, ...]] = (NEURONS,)  # from a trace
+    needs: ClassVar[tuple[Need, ...]] = (NEURONS,)  # from a trace
     needs_profile: ClassVar[bool] = False
     by_neuron: ClassVar[bool] = False  # it has `per_neuron`, and so can tell a search which neuron to wake
+    targeted: ClassVar[bool] = False  # it has `losses`: how far a row is from meeting each condition
     ordered: ClassVar[bool] = False  # its value depends on the order of the inputs
     monotone: ClassVar[bool] = True  # no input lowers its value
 
@@ -75,6 +88,16 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
         return ()
 
     @property
+    def statistic(self) -> Statistic | None:
+        """What else the profile must hold."""
+        return None
+
+    @property
+    def load(self) -> int:
+        """About how many values it takes in and gives out for each row."""
+        return self.neurons
+
+    @property
     def group(self) -> int:
         """It takes rows in groups of this many, counted from the first of each update."""
         return 1
@@ -90,15 +113,7 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
         return np.r_[tuple(spans[name] for name in layers)]
 
     def named(self, pattern: str) -> tuple[str, ...]:
-        """The layer of that name, or else those in whose name the regular expression is found."""
-        names = list(dict(self.widths))
-        try:
-            found = [pattern] if pattern in names else list(filter(re.compile(pattern).search, names))
-        except re.error:
-            found = []
-        if not found:
-            raise InputError(f"layer={pattern} is none of the layers that count: {', '.join(names)}")
-        return tuple(found)
+        return matching(pattern, list(dict(self.widths)), "layers that count")
 
     @abc.abstractmethod
     def init(self) -> State:
@@ -119,6 +134,10 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def merge(self, state: State, other: State) -> State:
         """The state of both suites."""
+
+    def guidance(self, state: State) -> np.ndarray:
+        """What a gradient search's objective may know of the coverage so far."""
+        return np.zeros(0)
 
     @abc.abstractmethod
     def value(self, state: State, name: str = "") -> Coverage: ...

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool
 
 from jaxcov.coverage.criterion import Coverage, Criterion, Flags, State
-from jaxcov.coverage.reading import FINITE, Reading, regrouped
+from jaxcov.coverage.reading import FINITE, Probe, Reading, regrouped
 from jaxcov.devices.compiling import kernel, on_device
 from jaxcov.devices.lanes import padded, rows_of, spread
 
@@ -22,11 +22,11 @@ def _observe(criteria: list[Criterion], reading: Reading) -> list[Any]:
 
 
 def update_all(
-    criteria: list[Criterion], states: list[State], seen: list[Any], counts: Flags
+    criteria: list[Criterion], states: list[State], seen: list[Any], counts: Flags, guides: int = 1
 ) -> tuple[list[State], Flags]:
-    """The new states, and which rows were new to the first criterion."""
+    """The new states, and which rows were new to one of the first `guides` criteria."""
     updates = [c.update(state, own, counts) for c, state, own in zip(criteria, states, seen, strict=True)]
-    return [state for state, _ in updates], updates[0][1]
+    return [state for state, _ in updates], jnp.stack([new for _, new in updates[:guides]]).any(axis=0)
 
 
 def _unguided(*arguments: Any) -> tuple[list[State], Flags]:
@@ -44,16 +44,16 @@ class Meter:
         self._update = kernel(update_all if guiding else _unguided, donate=(1,))
         self.names, self.criteria = list(criteria), on_device(list(criteria.values()))
         self.states = on_device([criterion.init() for criterion in criteria.values()])
-        self.parts = {FINITE, *(part for criterion in self.criteria for part in criterion.needs)}
-        neurons = max([1, *(criterion.neurons for criterion in self.criteria)])
+        self.needs = [need for criterion in self.criteria for need in criterion.needs]
+        self.parts = Probe.of(self.needs).names
+        load = max([1, *(criterion.load for criterion in self.criteria)])
         multiple = math.lcm(*(criterion.group for criterion in self.criteria))
-        self.size = -(-min(_MOST_ROWS, max(_MOST_VALUES // neurons, 16)) // multiple) * multiple
+        self.size = -(-min(_MOST_ROWS, max(_MOST_VALUES // load, 16)) // multiple) * multiple
 
     def compile(self, reading: Reading) -> None:
         """For readings with the types and shapes of this one's rows. Otherwise the first use compiles."""
-        blank = {
-            name: np.zeros((self.size, *reading[name].shape[1:]), reading[name].dtype) for name in self.parts
-        }
+        wanted = {name: reading[name] for name in self.parts}
+        blank = jax.tree.map(lambda part: np.zeros((self.size, *part.shape[1:]), part.dtype), wanted)
         # With real arrays, since arguments that are only described compile a kernel that is not reused.
         seen = kernel(_observe)(self.criteria, blank)
         self._update.lower(self.criteria, self.states, seen, blank[FINITE]).compile()
@@ -82,10 +82,9 @@ class Meter:
         for seen, counts, _ in self._feed(readings):
             yield rows_of(jax.device_get(seen), slice(len(counts)))
 
-    def hits(self) -> Int[np.ndarray, " n"]:
-        """For each neuron, under the first criterion. It is 0 for one that is not covered."""
-        first: Any = self.criteria[0]
-        return first.per_neuron(self.states[0])
+    def guidance(self) -> np.ndarray:
+        """From the first criterion: for most, each neuron's hits, which are 0 if it is not covered."""
+        return self.criteria[0].guidance(self.states[0])
 
     def results(self) -> list[Coverage]:
         each = zip(self.criteria, self.states, self.names, strict=True)

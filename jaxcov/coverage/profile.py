@@ -2,15 +2,15 @@
 
 import json
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Reading
+from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Reading, Tap
 from jaxcov.data.arrays import open_npz
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, check_new, reading, writing
@@ -20,6 +20,41 @@ ROUNDING = 1e-5  # of a neuron's magnitude: ten times what the batch moves a val
 MAX_VALUES = 2**29  # of the rows that a profile keeps
 
 _DESCRIPTION = "jaxcov_profile"
+
+
+Arrays = dict[str, np.ndarray]
+
+
+class TrainingPass:
+    """Runs the model over the training data as often as it is called."""
+
+    def __init__(
+        self, read: Callable[[list[Any]], Iterable[Reading]], labels: Int[np.ndarray, " rows"] | None
+    ) -> None:
+        self._read, self._labels, self._done = read, labels, dict[Any, Any]()
+
+    def __call__(self, tap: Tap) -> Iterator[tuple[Any, Bool[np.ndarray, " b"]]]:
+        """What the tap gives for each batch, and the rows that are not known to be misclassified."""
+        done, labels = 0, self._labels
+        for each in self._read([tap, *[LOGITS] * (labels is not None)]):
+            start, done = done, done + len(finite := each[FINITE])
+            right = finite if labels is None else each[LOGITS].argmax(axis=1) == labels[start:done]
+            yield each[tap.name], right
+
+    def once(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        """`work(self, *arguments)`, shared by the statistics that ask for it."""
+        if (key := (work, arguments)) not in self._done:
+            self._done[key] = work(self, *arguments)
+        return self._done[key]
+
+
+class Statistic(Protocol):
+    """Something that a criterion learns from training in passes of its own."""
+
+    @property
+    def name(self) -> str: ...
+
+    def gather(self, training: TrainingPass) -> Arrays: ...
 
 
 class Ranges(NamedTuple):
@@ -39,6 +74,13 @@ class Profile:
     predicted: Int[np.ndarray, " rows"] | None = field(repr=False)  # kept with the vectors, for classes
     origin: Mapping[str, Any] = field(repr=False)
     path: Path | None = None  # that it was read from
+    statistics: Mapping[str, Arrays] = field(default_factory=dict, repr=False)
+
+    def statistic(self, wanted: Statistic) -> Arrays:
+        if wanted.name not in self.statistics:
+            held = f", only {'; '.join(self.statistics)}" * bool(self.statistics)
+            raise InputError(f"the profile holds no {wanted.name}{held}; make it anew with this criterion")
+        return self.statistics[wanted.name]
 
     def of(self, layers: Iterable[str]) -> Ranges:
         """The ranges of these layers' neurons, one after the other."""
@@ -82,11 +124,14 @@ class Profile:
             "rows": self.rows,
             "layers": {name: len(ranges.low) for name, ranges in self.ranges.items()},
             "vectors": list(self.vectors),
+            "statistics": {name: list(arrays) for name, arrays in self.statistics.items()},
             "origin": self.origin,
         }
         arrays: dict[str, Any] = {_DESCRIPTION: json.dumps(description), **self.of(self.ranges)._asdict()}
         arrays |= {f"vectors{index}": rows for index, rows in enumerate(self.vectors.values())}
         arrays |= {} if self.predicted is None else {"predicted": self.predicted}
+        for index, own in enumerate(self.statistics.values()):
+            arrays |= {f"statistic{index}_{name}": array for name, array in own.items()}
         with writing(path) as partial, partial.open("wb") as file:
             np.savez(file, **arrays)
 
@@ -112,6 +157,10 @@ def read_profile(path: Path) -> Profile:
             raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")
         ranges = _by_layer((archive[name] for name in Ranges._fields), description["layers"])
         vectors = {name: archive[f"vectors{index}"] for index, name in enumerate(description["vectors"])}
+        statistics = {
+            name: {key: archive[f"statistic{index}_{key}"] for key in keys}
+            for index, (name, keys) in enumerate(description.get("statistics", {}).items())
+        }
         return Profile(
             description["rows"],
             ranges,
@@ -119,6 +168,7 @@ def read_profile(path: Path) -> Profile:
             archive.get("predicted"),
             description["origin"],
             path.absolute(),
+            statistics,
         )
 
 

@@ -1,5 +1,6 @@
 """What criteria need from a trace, and the forward pass that reads it from a whole data set."""
 
+import abc
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxcov.devices.lanes import joined, padded, rows_of, spread
 from jaxcov.models.subject import Subject
 from jaxcov.models.trace import Trace
 
-Reading = Mapping[str, Any]  # arrays with one row for each input
+Reading = Mapping[str, Any]  # arrays, or pytrees of them, with one row for each input
 
 NEURONS, SCALED, LOGITS, FINITE = "neurons", "scaled", "logits", "finite"
 
@@ -28,17 +29,43 @@ _PARTS: dict[str, Callable[[Trace], Array]] = {
 }
 
 
+class Tap(struct.PyTreeNode, metaclass=abc.ABCMeta):
+    """A part of a reading that has settings of its own. Two with one name must give the same."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @abc.abstractmethod
+    def __call__(self, trace: Trace) -> Any:
+        """A pytree of rows."""
+
+
+Need = str | Tap
+
+
 class Probe(struct.PyTreeNode):
     """Reduces a trace to the parts named, inside the step that made it."""
 
     parts: frozenset[str] = struct.field(pytree_node=False)
+    taps: dict[str, Tap]
+
+    @classmethod
+    def of(cls, needs: Iterable[Need]) -> "Probe":
+        needs = [*needs, FINITE]
+        taps = {need.name: need for need in needs if isinstance(need, Tap)}
+        return cls(frozenset(need for need in needs if isinstance(need, str)), taps)
+
+    @property
+    def names(self) -> list[str]:
+        return sorted({*self.parts, *self.taps})
 
     @property
     def reductions(self) -> tuple[Any, ...]:
         return jnp.sum, *(jnp.min, jnp.max) * (SCALED in self.parts)
 
     def __call__(self, trace: Trace) -> Reading:
-        return {name: _PARTS[name](trace) for name in sorted(self.parts)}
+        return {name: (self.taps.get(name) or _PARTS[name])(trace) for name in self.names}
 
 
 def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
@@ -48,9 +75,11 @@ def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
 class Reader:
     """Compiles one forward pass when it is made, and runs it on all cores."""
 
-    def __init__(self, subject: Subject, domain: Domain, parts: Iterable[str], lanes: int) -> None:
-        self.domain, self.lanes, self.parts = domain, lanes, frozenset({*parts, FINITE})
-        self._constants = on_device(subject.lowered(backend(), lanes, gradients=False)), Probe(self.parts)
+    def __init__(self, subject: Subject, domain: Domain, needs: Iterable[Need], lanes: int) -> None:
+        self.domain, self.lanes, self.needs = domain, lanes, list(needs)
+        self._constants = on_device(
+            (subject.lowered(backend(), lanes, gradients=False), Probe.of(self.needs))
+        )
         blank = jax.ShapeDtypeStruct((lanes, domain.size), np.uint8 if domain.eight_bit else np.float32)
         self._kernel = kernel(_read).lower(*self._constants, blank).compile()
         self.blank: Reading = self._kernel.out_info  # a reading's shapes and types
@@ -59,7 +88,7 @@ class Reader:
         # Bytes are a quarter as much to copy, and the kernel converts them on its way.
         rows = self.domain.arranged(x) if self.domain.eight_bit else self.domain.view(x)
         reading = self._kernel(*self._constants, padded(rows, self.lanes))
-        return {name: np.asarray(part)[: len(x)] for name, part in reading.items()}
+        return jax.tree.map(lambda part: np.asarray(part)[: len(x)], reading)
 
     def __call__(self, data: Dataset) -> Iterator[Reading]:
         """In the order of the rows."""

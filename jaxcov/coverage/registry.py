@@ -1,4 +1,4 @@
-"""Criteria by name, as `--criterion` spells them. Run as a program, it prints the manual's table."""
+"""Criteria by name, as `--criterion` spells them. Run as a program, it prints the manual's tables."""
 
 import contextlib
 import dataclasses
@@ -7,9 +7,32 @@ from collections.abc import Iterator
 
 from jaxcov.coverage import clusters, covariance, neuron, ranges, ranks, surprise
 from jaxcov.coverage.criterion import Criterion
+from jaxcov.coverage.recurrent import chain, thresholds, units, words
 from jaxcov.errors import InputError, choose
 
-CRITERIA: dict[str, type[Criterion]] = {
+RECURRENT: dict[str, type[Criterion]] = {
+    "bscov": chain.BasicStates,
+    "wscov": chain.WeightedStates,
+    "sbcov": chain.StateBoundary,
+    "btcov": chain.BasicTransitions,
+    "wtcov": chain.WeightedTransitions,
+    "cell": thresholds.Cell,
+    "gate": thresholds.Gate,
+    "sequence": words.Sequence,
+    "boundary": thresholds.Boundary,
+    "stepwise": thresholds.StepWise,
+    "temporal": words.Temporal,
+    "boundary_code": thresholds.ProgramsBoundary,
+    "stepwise_code": thresholds.ProgramsStepWise,
+    "temporal_code": words.ProgramsTemporal,
+    "hidden_sections": units.HiddenSections,
+    "hidden_bounds": units.HiddenBounds,
+    "hidden_state": units.HiddenState,
+    "cell_state": units.CellState,
+    "gate_state": units.GateState,
+    "unrolled": units.Unrolled,
+}
+NEURAL: dict[str, type[Criterion]] = {
     "nc": neuron.NeuronCoverage,
     "nc_raw": neuron.RawNeuronCoverage,
     "kmnc": ranges.Multisection,
@@ -29,7 +52,19 @@ CRITERIA: dict[str, type[Criterion]] = {
     "nlc": covariance.NeuralCoverage,
     "nlc_rising": covariance.RisingNeuralCoverage,
 }
-_ALIASES = {"lsa": "lsc", "dsa": "dsc", "mdsa": "mdsc"}
+CRITERIA = NEURAL | RECURRENT
+_ALIASES = {"lsa": "lsc", "dsa": "dsc", "mdsa": "mdsc", "nsbcov": "sbcov", "n-sbcov": "sbcov"}
+_ALIASES |= {
+    "cc": "cell",
+    "gc": "gate",
+    "sq": "sequence",
+    "bc": "boundary",
+    "sc": "stepwise",
+    "tc": "temporal",
+}
+
+
+_LAST = ("first", "last", "inputs", "novelty", "layer")  # in a usage line
 
 
 def _settings(kind: type[Criterion]) -> dict[str, dataclasses.Field]:
@@ -39,23 +74,26 @@ def _settings(kind: type[Criterion]) -> dict[str, dataclasses.Field]:
 def usage(name: str) -> str:
     """The name with its settings at their defaults."""
     defaults = {key: field.default for key, field in _settings(CRITERIA[name]).items()}
+    shown = {key: "NAME" if key == "layer" else value for key, value in defaults.items()}
     settings = ",".join(
-        f"{key}={'NAME' if value is None else format(value, 'g')}" for key, value in defaults.items()
+        f"{key}={value if isinstance(value, str) else format(value, 'g')}"
+        for key, value in sorted(shown.items(), key=lambda item: item[0] in _LAST)
+        if value is not None
     )
     return f"{name}:{settings}" if settings else name
 
 
 def help_text() -> str:
     entries = (
-        f"  {usage(name)}\n      {kind.about}{' *' * kind.needs_profile}" for name, kind in CRITERIA.items()
+        f"  {usage(name)}\n      {kind.about}{' *' * kind().needs_profile}" for name, kind in CRITERIA.items()
     )
     return "\n".join(["Criteria, with their defaults (* needs a profile):", *entries])
 
 
-def manual_table() -> str:
+def manual_table(criteria: dict[str, type[Criterion]]) -> str:
     rows = (
-        f"| `{usage(name)}` | {kind.about} | {'yes' * kind.needs_profile} | {'yes' * kind.ordered} |"
-        for name, kind in CRITERIA.items()
+        f"| `{usage(name)}` | {kind.about} | {'yes' * kind().needs_profile} | {'yes' * kind.ordered} |"
+        for name, kind in criteria.items()
     )
     return "\n".join(["| `--criterion` | Measures | Profile | Order matters |", "|---|---|---|---|", *rows])
 
@@ -79,7 +117,9 @@ def parse_criterion(text: str) -> Criterion:
         key, _, value = (part.strip() for part in item.partition("="))
         with blaming(text):
             if key.lower() not in _settings(kind) or key.lower() in values:
-                raise InputError(f"{key!r} is unknown or given twice; write {usage(name.lower())}")
+                unset = [other for other in _settings(kind) if f"{other}=" not in usage(name.lower())]
+                more = f", and perhaps {' or '.join(unset)}" * bool(unset)
+                raise InputError(f"{key!r} is unknown or given twice; write {usage(name.lower())}{more}")
             wanted, parse = _settings(kind)[key.lower()].metadata["kind"]
             try:
                 values[key.lower()] = parse(value)
@@ -89,4 +129,4 @@ def parse_criterion(text: str) -> Criterion:
 
 
 if __name__ == "__main__":
-    print(manual_table())
+    print(manual_table(NEURAL), manual_table(RECURRENT), sep="\n\n")

@@ -4,10 +4,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxcov.data.domain import IMAGE, Domain
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.domain import AUDIO, IMAGE, Domain
+from jaxcov.data.tasks import CLASSES, NEXT_TOKEN
 from jaxcov.errors import InputError
+from jaxcov.models.model import Model
 from jaxcov.models.subject import Subject
-from jaxcov.options import LIMIT, NOT_NEGATIVE, POSITIVE, TEXTS, Options, option, whole
+from jaxcov.options import LIMIT, NOT_NEGATIVE, POSITIVE, SWITCH, TEXTS, Options, option, whole
+from jaxcov.search import oracles, transcripts
 
 
 class Context(NamedTuple):
@@ -15,6 +23,8 @@ class Context(NamedTuple):
     domain: Domain
     seed: int
     profiled: bool  # a profile was given, or the data has a training split
+    model: Model  # the first
+    data: Dataset
 
 
 @dataclass(frozen=True)
@@ -23,21 +33,60 @@ class SearchSettings(Options):
         TEXTS, None, "Repeatable; the first guides the search. See below."
     )
     max_gap: float | None = option(
-        NOT_NEGATIVE, None, "Regression outputs may lie this far apart. By default 0.2."
+        NOT_NEGATIVE,
+        None,
+        "How far regression outputs may lie apart (0.2; 1 for testrnn), the word error rate may rise (0), "
+        "or perplexity may rise as a share (0.5).",
     )
+    guided: bool | None = option(SWITCH, None, "Off, a method runs its unguided baseline.")
 
 
 @dataclass(frozen=True)
 class GradientSettings(SearchSettings):
     step: float | None = option(POSITIVE, None, "Step size in the data's units, such as grey levels.")
-    steps: int | None = option(whole(1, 10**6), None, "The most steps for one seed: 50, or 3 for dlfuzz.")
+    steps: int | None = option(whole(1, 10**6), None, "The most steps for one seed.")
     linf: float | None = option(LIMIT, None, "The largest change of any one value, in the units of --step.")
 
 
 def usual_linf(domain: Domain, given: GradientSettings, default: float) -> float:
     """A bound that lets whole numbers change."""
-    if domain.kind != IMAGE or not domain.integer:
+    if domain.kind not in (IMAGE, AUDIO) or not domain.integer:
         return default
     if (given.linf or 1) < 1:
-        raise InputError(f"--linf={given.linf:g} allows no change to whole numbers; it counts in grey levels")
+        raise InputError(
+            f"--linf={given.linf:g} allows no change to whole numbers; it counts in "
+            + ("grey levels" if domain.kind == IMAGE else "steps of the 16-bit scale")
+        )
     return max(default, 1)
+
+
+def one_model(context: Context, method: str) -> Subject:
+    if len(context.subjects) > 1:
+        raise InputError(f"{method} takes one --model, got {len(context.subjects)}")
+    return context.subjects[0]
+
+
+def usual_gap(subject: Subject, regression: float = 0.2) -> float | None:
+    if subject.decoder:
+        return 0.5 if subject.task == NEXT_TOKEN else 0.0
+    return None if subject.task == CLASSES else regression
+
+
+def changed_answer(context: Context, max_gap: float) -> oracles.Oracle:
+    """Holds a changed input to its seed's label or, without one, to the answer to its seed."""
+    subject, labelled = context.subjects[0], context.data.y is not None
+    if subject.decoder is None:
+        return oracles.ChangedLabel() if subject.task == CLASSES else oracles.ChangedOutput(max_gap, False)
+    if subject.task != NEXT_TOKEN:
+        return transcripts.WordErrors(subject.decoder, labelled, max_gap)
+    if not labelled:
+        raise InputError("a language model is judged by the tokens that follow; leave out --ignore_labels")
+    return transcripts.Perplexity(subject.decoder, labelled, max_gap)
+
+
+def embedding_table(subject: Subject) -> Float[np.ndarray, "tokens features"] | None:
+    node, tokens = subject.graph.embedding, subject.graph.vocabulary
+    if node is None or tokens is None or node.shape == subject.graph.shapes[node.inputs[0]]:
+        return None
+    weights = subject.params.get(node.tied or node.name, {})
+    return np.asarray(node.op(weights, jnp.arange(tokens)[None])).reshape(tokens, -1)

@@ -112,6 +112,10 @@ _RECIPES = {
 def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
     """With every default filled in, and without the settings that this constraint and task do not use."""
     fitting = [name for name, recipe in _RECIPES.items() if domain.kind in recipe.kinds]
+    if not fitting:
+        raise InputError(
+            f"deepxplore has no constraint for {domain.kind}; try rnntest, testrnn or deepstellar"
+        )
     name = given.constraint or fitting[0]
     recipe = choose("--constraint", name, _RECIPES)
     if name not in fitting:
@@ -132,7 +136,7 @@ def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
     if "linf" in defaults:
         defaults["linf"] = usual_linf(domain, given, defaults["linf"])
     used = {setting: value for setting, value in given.given().items() if setting in (*defaults, "target")}
-    return Settings(**(defaults | used))
+    return Settings(**defaults | used | ({"guided": False, "lambda2": 0} if given.guided is False else {}))
 
 
 def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
@@ -140,6 +144,8 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     subjects, domain = context.subjects, context.domain
     if len(subjects) < 2:
         raise InputError("deepxplore compares models with each other; give --model two or more times")
+    if subjects[0].decoder:
+        raise InputError("deepxplore compares classes or quantities, not sequences; try rnntest")
     if given.target is not None and given.target >= len(subjects):
         raise InputError(
             f"--target={given.target} names no model; they are numbered 0 to {len(subjects) - 1}"

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxcov.coverage.registry import parse_criterion
-from jaxcov.data.domain import BINARY
+from jaxcov.data.domain import BINARY, TEXT
 from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import Context, GradientSettings, usual_linf
@@ -28,7 +28,7 @@ class Settings(GradientSettings):
     neuron_choice: str = option(NAME, "seldom", f"Which neurons dlfuzz raises: {', '.join(CHOICES)}.")
     neuron_count: int = option(whole(1, 1000), 10, "How many neurons it raises.")
     neuron_weight: float = option(NOT_NEGATIVE, 0.5, "The weight λ of their sum. 0 searches unguided.")
-    rivals: int = option(whole(1), 4, "How many of the next classes it raises.")
+    rivals: int = option(whole(1), 4, "How many of the next classes dlfuzz raises, or deepfool weighs (9).")
     queue_l2: float = option(
         NOT_NEGATIVE, 0.02, "It searches on from a mutant within this relative L2 distance."
     )
@@ -50,6 +50,8 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     subjects, domain = context.subjects, context.domain
     if len(subjects) > 1 or subjects[0].task != CLASSES or not subjects[0].layers:
         raise InputError("dlfuzz takes one --model, a classifier with neurons that count")
+    if domain.kind == TEXT:
+        raise InputError("dlfuzz needs values that vary smoothly; for text try rnntest")
     choose("--neuron_choice", given.neuron_choice, dict.fromkeys(CHOICES))
     linf = usual_linf(domain, given, domain.span / 8)
     defaults: dict[str, Any] = {
@@ -59,6 +61,7 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         "linf": linf,
     }
     s: Any = dataclasses.replace(Settings(**defaults | given.given()), max_gap=None)
+    s = dataclasses.replace(s, neuron_weight=0) if s.guided is False else s
     guide: Any = parse_criterion(s.criterion[0])
     if s.neuron_choice == "threshold" and not (guide.by_neuron and hasattr(guide, "t")):
         raise InputError("--neuron_choice=threshold needs nc or nc_raw as the first --criterion")

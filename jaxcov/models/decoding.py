@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.data.tasks import CTC, NO_TOKEN, SEQUENCE
@@ -46,15 +47,27 @@ class Decoder(NamedTuple):
             return real & (ends.cumsum(axis=1) - ends == 0)
         return real
 
-    def decode(self, trace: Trace) -> Tokens:
+    def _spoken(self, trace: Trace) -> tuple[Tokens, Bool[Array, "b steps"]]:
+        """Each step's best token, and whether it is part of the answer."""
         best, kept = self.scores(trace).argmax(axis=2).astype(jnp.int32), self.read(trace)
         if self.task not in (SEQUENCE, CTC):
-            return jnp.where(kept, best, NO_TOKEN)
+            return best, kept
         for silent in (self.end, self.padding, self.blank):
             kept &= True if silent is None else best != silent
         if self.task == CTC:
             kept &= best != jnp.pad(best[:, :-1], ((0, 0), (1, 0)), constant_values=NO_TOKEN)
-        return compacted(best, kept, NO_TOKEN)
+        return best, kept
+
+    def decode(self, trace: Trace) -> Tokens:
+        return compacted(*self._spoken(trace), NO_TOKEN)
+
+    def word_starts(self, trace: Trace) -> Bool[Array, "b steps"]:
+        best, kept = self._spoken(trace)
+        if self.space is None:
+            return kept
+        letters = kept & (best != self.space)
+        count = letters.cumsum(axis=1)
+        return letters & (count == 1 + lax.cummax(jnp.where(kept & ~letters, count, 0), axis=1))
 
     def taught(self, targets: Tokens, steps: int) -> Tokens:
         """The token that each step should give."""

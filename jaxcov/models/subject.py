@@ -16,7 +16,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.domain import AUDIO, IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions, Inferred, infer_domain
 from jaxcov.data.tasks import CLASSES, NEXT_TOKEN
-from jaxcov.devices.lanes import forward_lane_count, lane_count
+from jaxcov.devices.lanes import forward_lane_count, lane_count, recurrent_lane_count
 from jaxcov.errors import InputError
 from jaxcov.models.decoding import Decoder
 from jaxcov.models.graph import Graph
@@ -26,6 +26,7 @@ from jaxcov.models.lowering.tiled import Box
 from jaxcov.models.model import Model
 from jaxcov.models.module import GraphModule, Params
 from jaxcov.models.ops import Activate, Shape, Tensor, Transpose
+from jaxcov.models.pairing import mask_padding
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.task import decoder_of
 from jaxcov.models.trace import Trace
@@ -166,6 +167,8 @@ def _usual_divide(model: Model, domain: Domain) -> float:
     """Images come as grey levels or in [0, 1], in any type. A trained model gets them as it learnt them."""
     if span := model.span if domain.kind == IMAGE else None:
         return min((1.0, 255.0, 1 / 255), key=lambda divide: abs(math.log(domain.span / divide / span)))
+    if domain.kind == AUDIO:
+        return 32768.0 if domain.integer else 1.0
     return 255.0 if domain.eight_bit else 1.0
 
 
@@ -193,7 +196,8 @@ def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: 
         mean = _per_value("mean", scaling.mean, data.shape)
         divide = scaling.divide or (255.0 if data.x.dtype == np.uint8 else 1.0)
         return infer_domain(data, graph.input_shape, options, mean * divide, np.array(scaling.std) * divide)
-    return infer_domain(data, graph.input_shape, options, channels_first=graph.channels_first)
+    reads: dict[str, Any] = {"tokens": graph.vocabulary, "masked": mask_padding(graph)}
+    return infer_domain(data, graph.input_shape, options, channels_first=graph.channels_first, **reads)
 
 
 def lanes_for(
@@ -201,7 +205,16 @@ def lanes_for(
 ) -> int:
     graphs = [subject.graph for subject in subjects]
     weights = sum(graph.size for graph in graphs)
+    # A recurrent layer keeps some vectors for each step, and all its gates for a gradient.
+    unfolded = sum(
+        graph.shapes[node.inputs[0]][0] * getattr(node.op, "units", 0) * (8 if gradients else 2)
+        for graph in graphs
+        for node in graph.recurrent.values()
+    )
+    activations = sum(graph.activations for graph in graphs) + unfolded
+    if backend == "cpu" and unfolded:
+        return recurrent_lane_count(activations, rows)
     if backend == "cpu" and not gradients:
         largest = max(math.prod(shape) for graph in graphs for shape in graph.shapes.values())
         return forward_lane_count(largest, weights, rows)
-    return lane_count(sum(graph.activations for graph in graphs), weights, backend, rows)
+    return lane_count(activations, weights, backend, rows)

@@ -7,10 +7,11 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxcov.data.labels import class_labels, target_values
-from jaxcov.data.tasks import CLASSES
+from jaxcov.data.tasks import CLASSES, NEXT_TOKEN, SEQUENCE_TASKS
 from jaxcov.errors import InputError
 from jaxcov.options import SHARE, Options, option
 from jaxcov.runs.inputs import Inputs
+from jaxcov.runs.quality import error_rates, perplexity, spelt
 
 _LEAST_ROWS = 20  # with fewer, a good model can look like chance
 
@@ -23,7 +24,7 @@ class SkillOptions(Options):
 
 
 class Scores(NamedTuple):
-    measure: str  # "accuracy" or "rmse"
+    measure: str  # "accuracy", "rmse", "wer" or "perplexity"
     values: list[float]  # by model
     rows: int
 
@@ -39,12 +40,25 @@ def clean_scores(
         return Scores(
             "accuracy", (answers == class_labels(inputs.data)[rows, None]).mean(axis=0).tolist(), len(rows)
         )
+    if inputs.task in SEQUENCE_TASKS and inputs.data.y is not None:
+        labels = inputs.data.y[rows]
+        if inputs.task == NEXT_TOKEN:
+            return Scores("perplexity", [perplexity(answers[:, 0], labels)], len(rows))
+        texts = ([spelt(inputs, row) for row in each] for each in (labels, answers[:, 0]))
+        return Scores("wer", [error_rates(*texts)["wer"]], len(rows))
     outputs = answers.reshape(len(rows), answers.shape[1], -1).astype(float)
     errors = outputs - target_values(inputs.data)[rows, None]
     return Scores("rmse", np.sqrt(np.square(errors).mean(axis=(0, 2))).tolist(), len(rows))
 
 
 def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
+    if scores and scores.measure == "wer":
+        least = 0.05 * (scores.rows >= _LEAST_ROWS) if least is None else least
+        if (right := max(1 - scores.values[0], 0)) < least:
+            raise InputError(
+                f"{inputs.names[0]} gets {right:.1%} of the words right, below {least:.1%}. Check the "
+                "vocabulary, --task and --sample_rate. To go on all the same, give --min_accuracy=0"
+            )
     if scores is None or scores.measure != "accuracy":
         return
     chance = 1 / inputs.subjects[0].classes

@@ -32,7 +32,7 @@ def usual_settings(search: Search | Fuzz, seeds: int, *, timed: bool) -> dict[st
 
 
 def check_guide(search: Search | Fuzz, method: str, name: str, criterion: Criterion) -> None:
-    if isinstance(search, Search) and not criterion.by_neuron:
+    if isinstance(search, Search) and search.objective.by_neuron and not criterion.by_neuron:
         raise InputError(
             f"--criterion={name} names no neurons, so it cannot guide {method}; give another before it"
         )

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcov.data.loading import Data
@@ -20,6 +21,7 @@ from jaxcov.runs.engines import make_engine, meter_for
 from jaxcov.runs.folder import CORPUS, Run, check_free, write_arrays
 from jaxcov.runs.plan import make_plan
 from jaxcov.runs.profiling import fitted, make_profile, open_profile
+from jaxcov.runs.quality import Quality
 from jaxcov.runs.recorder import Recorder
 from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.terminal import Terminal, counted
@@ -83,23 +85,26 @@ def generate(
     scores = None if plan.data.y is None else clean_scores(plan, rows, engine.answers(rows))
     messages.models(terminal, plan, scores)
     require_skill(plan, scores, options.min_accuracy)
+    quality = Quality(plan, engine.answers(np.arange(len(plan.data)))) if plan.subjects[0].decoder else None
 
     with _deferred_interrupt() as interrupted:
-        recorder, searching = Recorder(plan, path, meters, engine.counts, source, scores), time.perf_counter()
+        recorder = Recorder(plan, path, meters, engine.counts, source, scores, quality)
+        searching = time.perf_counter()
         deadline, budget = searching + (options.seconds or math.inf), options.evaluations or math.inf
 
         def times(now: float) -> dict[str, float]:
             return {"total": time.perf_counter() - started, **seconds, "search": now - searching}
 
+        def covered() -> bool:
+            wanted, first = options.until_coverage, recorder.coverage[0][0]
+            return wanted is not None and bool(first.total) and first.value >= wanted
+
         def should_stop(done: int) -> bool:
             show(done, counted(recorder.counts["findings"], "finding"))
-            return interrupted.is_set() or time.perf_counter() > deadline
+            return interrupted.is_set() or time.perf_counter() > deadline or covered()
 
         recorder.save("running", times(searching))
-        fuzzing = isinstance(engine, FuzzEngine)
-        with terminal.progress(
-            *(("mutants", options.evaluations) if fuzzing else ("seeds", len(plan.data)))
-        ) as show:
+        with terminal.progress(*engine.progress(options.evaluations)) as show:
             for result in engine.run(budget, should_stop):
                 recorder.add(result, time.perf_counter() - searching)
                 recorder.save("running", times(time.perf_counter()))
@@ -108,11 +113,12 @@ def generate(
             stopped = "finished"
         elif interrupted.is_set():
             stopped = "interrupted"
+        elif covered():
+            stopped = "coverage"
         else:
             stopped = "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
         if isinstance(engine, FuzzEngine) and path and plan.settings["save_corpus"]:
             write_arrays(path / CORPUS, engine.corpus())
-        recorder.draw(recorder.save(stopped, times(ended)).summary)
-        run = recorder.save(stopped, times(ended))
+        run = recorder.finish(stopped, lambda: times(ended))
     messages.closing(terminal, plan, run.summary, path)
     return run

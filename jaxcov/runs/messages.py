@@ -9,10 +9,10 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.tasks import CLASSES
 from jaxcov.models.loading import zoo_architecture
 from jaxcov.runs.accuracy import Scores
-from jaxcov.runs.folder import SHEET
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.profiling import Source, Training
+from jaxcov.runs.showing import overview
 from jaxcov.terminal import Terminal, counted
 
 _SEARCH_SETTINGS = (
@@ -25,6 +25,13 @@ _SEARCH_SETTINGS = (
     "max_gap",
     "sign_change",
     "neuron_choice",
+    "orientation",
+    "state_weight",
+    "retry",
+    "generation",
+    "radius",
+    "max_edits",
+    "baseline",
     "scheduler",
     "alpha",
     "beta",
@@ -33,6 +40,7 @@ _SEARCH_SETTINGS = (
 )
 _ENDINGS = {
     "interrupted": "Interrupted. What was found so far is kept.",
+    "coverage": "Stopped by --until_coverage.",
     "seconds": "Stopped by --seconds.",
     "evaluations": "Stopped by --evaluations.",
 }
@@ -120,7 +128,7 @@ def opening(terminal: Terminal, plan: Plan, profile: Source) -> None:
     terminal.say(f"Search: {plan.method} {_tried(plan)}")
     if plan.unused:
         terminal.say(
-            f"Not used by this constraint and task: {', '.join(f'--{name}' for name in plan.unused)}"
+            f"Not used by this method on this data: {', '.join(f'--{name}' for name in plan.unused)}"
         )
     _untrained(terminal, plan)
 
@@ -152,13 +160,13 @@ def _nothing_found(plan: Plan, summary: dict[str, Any]) -> str:
         "more --steps" if "steps" in plan.settings else "more --evaluations",
         *(
             f"a larger --{name}"
-            for name in ("step", "linf", "patch_size", "beta")
+            for name in ("step", "linf", "patch_size", "beta", "radius", "max_edits")
             if plan.settings.get(name) not in (None, float("inf"))
         ),
     ]
-    ideas += ["a smaller --max_gap"] * ("max_gap" in plan.settings) + ["--nosign_change"] * plan.settings.get(
-        "sign_change", False
-    )
+    ideas += ["a smaller --max_gap"] * bool(plan.settings.get("max_gap")) + [
+        "--nosign_change"
+    ] * plan.settings.get("sign_change", False)
     return f"{tried}\nTry {', '.join(ideas[:-1])} or {ideas[-1]}."
 
 
@@ -176,6 +184,7 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         "queued": "queued",
         "evaluations": "evaluations",
     }
+    if_any |= {"changed": "seeds that were changed"} if plan.search.every_test else {}
     rows = [
         (label, summary[key]) for key, label in (always | if_any).items() if key in always or summary.get(key)
     ]
@@ -184,6 +193,7 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         ["", ""],
         [
             *rows,
+            *[("adversary rate", f"{summary['adversary_rate'] or 0:.2%}")] * plan.search.every_test,
             ("seconds searching", f"{seconds['search']:.1f}"),
             ("seconds compiling", f"{seconds['compile']:.1f}"),
         ],
@@ -200,9 +210,13 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
     )
     terminal.table(["model", "criterion", "covered", "coverage"], covered, text_columns=2)
     terminal.say()
+    if quality := summary.get("quality"):
+        measures = ([name, *(f"{v or 0:.4g}" for v in pair.values())] for name, pair in quality.items())
+        terminal.table(["measure", "seeds", "tests"], measures)
+        terminal.say()
     if summary["stopped"] in _ENDINGS:
         terminal.say(_ENDINGS[summary["stopped"]])
     if not summary["findings"]:
         terminal.say(_nothing_found(plan, summary))
     if folder:
-        terminal.say(f"Saved in {folder}" + f"; see {folder / SHEET}" * bool(summary["findings"]))
+        terminal.say(f"Saved in {folder}" + f"; see {folder / overview(plan)[0]}" * bool(summary["findings"]))

@@ -11,7 +11,7 @@ from jaxcov.methods.common import Context
 from jaxcov.methods.registry import METHODS
 from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.options import POSITIVE, SEED, Options, option, refuse_unknown, whole
+from jaxcov.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
 from jaxcov.runs import engines, inputs
 from jaxcov.runs.accuracy import SkillOptions
 from jaxcov.runs.inputs import Inputs, load_inputs
@@ -28,6 +28,9 @@ class RunOptions(SkillOptions):
     )
     seconds: float | None = option(
         POSITIVE, None, "Stop after searching this long; loading and compiling are extra."
+    )
+    until_coverage: float | None = option(
+        SHARE, None, "Stop after the round in which the first criterion's coverage reaches this share."
     )
     round_size: int | None = option(
         whole(1), None, "Seeds, or a fuzzer's mutants, under way before their coverage is known."
@@ -63,8 +66,9 @@ def make_plan(
     refuse_unknown(split_preprocessing(settings)[1], *GROUPS, recipe.settings)
     given, run = recipe.settings.among(settings), RunOptions.among(settings)
     loaded = load_inputs(models, data, labels, settings)
+    profiled = profiled or has_training(loaded.data, settings)
     context = Context(
-        loaded.subjects, loaded.inferred.domain, run.seed, profiled or has_training(loaded.data, settings)
+        loaded.subjects, loaded.inferred.domain, run.seed, profiled, loaded.models[0], loaded.data
     )
     search, chosen = recipe.compose(context, given)
     criteria = [bound_criteria(chosen.criterion, subject) for subject in engines.covered_subjects(search)]
@@ -73,6 +77,6 @@ def make_plan(
         **engines.usual_settings(search, len(loaded.data), timed=bool(run.seconds)) | run.given()
     )
     in_force = loaded.settings | chosen.given() | run.given()
-    unused = [name for name in given.given() if name not in (*in_force, "threshold")]
+    unused = [name for name in given.given() if name not in (*in_force, "threshold") and name in settings]
     fields = vars(loaded) | {"settings": in_force}
     return Plan(**fields, method=method.lower(), search=search, criteria=criteria, options=run, unused=unused)

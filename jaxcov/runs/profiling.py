@@ -1,6 +1,7 @@
 """From what `--profile` says to criteria that are ready to use."""
 
 import contextlib
+import dataclasses
 import os
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,12 +9,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxcov.coverage.criterion import Criterion
-from jaxcov.coverage.profile import Profile, gather_profile, is_profile, read_profile
+from jaxcov.coverage.profile import Profile, TrainingPass, gather_profile, is_profile, read_profile
 from jaxcov.coverage.reading import LOGITS, NEURONS, Reader
+from jaxcov.coverage.recurrent.abstraction import Abstraction
+from jaxcov.coverage.recurrent.positions import RecurrentCriterion
 from jaxcov.coverage.registry import blaming, parse_criterion
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domain import IMAGE, Domain
 from jaxcov.data.inference import DomainOptions
+from jaxcov.data.labels import class_labels
 from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
@@ -42,7 +46,11 @@ def bound_criteria(names: str | Iterable[str], subject: Subject) -> dict[str, Cr
     criteria = {name: parse_criterion(name) for name in ([names] if isinstance(names, str) else names)}
     for name, criterion in criteria.items():
         with blaming(name):
-            if not subject.layers and not criterion.by_neuron:
+            if (
+                not subject.layers
+                and not criterion.by_neuron
+                and not isinstance(criterion, RecurrentCriterion)
+            ):
                 raise InputError(
                     "the model has no layer of several neurons; name those to count with --layers"
                 )
@@ -132,6 +140,7 @@ def open_profile(
     options, needy = ProfileOptions.among(settings), [name for name, c in criteria.items() if c.needs_profile]
     if isinstance(given, str | os.PathLike) and is_profile(path := as_path(given)):
         given = read_profile(path)
+    given = given.profile if isinstance(given, Abstraction) else given
     if isinstance(given, Profile):
         if options.given():
             raise InputError(f"--{next(iter(options.given()))} does not apply to a saved profile")
@@ -187,7 +196,7 @@ def make_profile(
     try:
         legal = DomainOptions(domain=inputs.settings.get("domain"))
         domain = shared_domain(data, sized.graph, model.preprocessing, legal).domain
-        own = bind(sized, domain, subject.task).replace(layers=subject.layers)
+        own = bind(sized, domain, subject.task).replace(layers=subject.layers, cells=subject.cells)
     except InputError as error:
         raise InputError(f"--profile: {error}") from None
     _check_alike(made := _origin(model, own, domain, data), origin)
@@ -195,5 +204,12 @@ def make_profile(
     if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:
         kept.append(subject.last_hidden)
     lanes = reader.lanes if reader else lanes_for([own], backend(), len(data), gradients=False)
-    readings = Reader(own, domain, reader.parts if reader else profile_parts(own), lanes)(data)
-    return gather_profile(readings, range(data.first_row, data.first_row + len(data)), widths, kept, made)
+    readings = Reader(own, domain, reader.needs if reader else profile_parts(own), lanes)(data)
+    profile = gather_profile(readings, range(data.first_row, data.first_row + len(data)), widths, kept, made)
+    if not (wanted := {each.name: each for c in criteria if (each := c.statistic)}):
+        return profile
+    labels = class_labels(data, own.classes) if own.task == CLASSES and data.y is not None else None
+    training = TrainingPass(lambda needs: Reader(own, domain, needs, lanes)(data), labels)
+    return dataclasses.replace(
+        profile, statistics={name: each.gather(training) for name, each in wanted.items()}
+    )

@@ -1,7 +1,7 @@
 """Keeps a run's folder true after every round, so that however the run ends nothing reported is lost."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.profiling import Source
 from jaxcov.runs.progress import write_progress
-from jaxcov.runs.sheet import MOST_FINDINGS, write_sheet
+from jaxcov.runs.quality import Quality
+from jaxcov.runs.showing import overview, show_findings
 from jaxcov.search.settlement import NOT_FINITE, Round
 
 _MOST_POINTS = 256  # of the timeline
@@ -33,8 +34,11 @@ class Recorder:
         counts: Sequence[str],
         profile: Source,
         scores: Scores | None,
+        quality: Quality | None,
     ) -> None:
-        self.plan, self.path, self.meters = plan, path, meters
+        self.plan, self.path, self.meters, self.quality = plan, path, meters, quality
+        self.coverage = [meter.results() for meter in meters]
+        self.closing: dict[str, Any] = {}  # what is worked out once, at the end
         self.counts = Counter(dict.fromkeys(counts, 0))
         self.faults: set[tuple[int, int]] = set()
         self.failing = np.zeros(len(plan.data), bool)  # by seed
@@ -61,9 +65,9 @@ class Recorder:
     def add(self, result: Round, seconds: float) -> None:
         self._store(result)
         findings, seeds = result.findings, result.findings["seed_row"] - self.plan.data.first_row
-        if self.path and np.count_nonzero(self.failing) < MOST_FINDINGS and len(seeds):
+        if self.path and (room := overview(self.plan)[1] - np.count_nonzero(self.failing)) > 0 and len(seeds):
             first = np.sort(np.unique(seeds, return_index=True)[1])  # the picture shows each seed once
-            self.shown.append(rows_of(findings, first[~self.failing[seeds[first]]][:MOST_FINDINGS]))
+            self.shown.append(rows_of(findings, first[~self.failing[seeds[first]]][:room]))
         self.failing[seeds] = True
         if self.plan.task == CLASSES:
             expected, got = rows_of(
@@ -76,33 +80,38 @@ class Recorder:
                 )
             )
         self.counts.update(result.counts)
-        covered = [result.covered for meter in self.meters for result in meter.results()]
+        if self.quality:
+            self.quality.add(result)
+        self.coverage = [meter.results() for meter in self.meters]
+        covered = [result.covered for results in self.coverage for result in results]
         counts = self._counts()
         point = {name: counts[name] for name in ("evaluations", "findings", "failing_seeds")}
         self.timeline = self.timeline[:: 1 + (len(self.timeline) >= _MOST_POINTS)]
         self.timeline.append(point | {"seconds": round(seconds, 4), "covered": covered})
 
     def _counts(self) -> dict[str, Any]:
+        counts = self.counts
+        # A fuzzer's tests are its mutants. A gradient search makes one for each seed that it can change.
+        tests = counts["evaluations" if "duplicates" in counts else "changed"]
         return {
-            **self.counts,
+            **counts,
+            "adversary_rate": (counts["findings"] + counts["duplicates"]) / tests if tests else None,
             "failing_seeds": int(np.count_nonzero(self.failing)),
             "distinct_faults": len(self.faults) if self.plan.task == CLASSES else None,
         }
 
-    def draw(self, summary: dict[str, Any]) -> None:
+    def finish(self, stopped: str, seconds: Callable[[], dict[str, float]]) -> folder.Run:
+        self.closing = {"quality": self.quality.report()} if self.quality else {}
+        summary = self.save(stopped, seconds()).summary
         if self.path and self.shown:
-            write_sheet(self.path / folder.SHEET, self.plan, joined(self.shown))
+            show_findings(self.path, self.plan, joined(self.shown))
         if self.path and METHODS[self.plan.method].plots:
             write_progress(self.path / folder.PROGRESS, summary)
+        return self.save(stopped, seconds())
 
     def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
-        coverage, rest = (
-            [meter.results() for meter in self.meters],
-            {"compared": self.plan.names, **self.fixed},
-        )
-        summary = folder.summary(
-            stopped, self._counts(), seconds, coverage, rest | {"timeline": self.timeline}
-        )
+        rest = {**self.closing, "compared": self.plan.names, **self.fixed, "timeline": self.timeline}
+        summary = folder.summary(stopped, self._counts(), seconds, self.coverage, rest)
         if self.path:
             folder.write_summary(self.path, summary)
         return folder.Run(summary, self.path, self.parts, self.lineage)

@@ -77,6 +77,18 @@ def _plan(
     return plan
 
 
+def reopened(
+    run: Run | PathLike, models: Sequence[Spec] | None, data: PathLike | None, domain: PathLike | None
+) -> tuple[Run, Plan]:
+    """With its models and data loaded again, and checked to be the same."""
+    run = run if isinstance(run, Run) else load_run(run)
+    if run.path is None:
+        raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
+    if run.summary["method"] not in METHODS:
+        raise InputError(f"{run.path} is a run of `jaxcov {run.summary['method']}`, which makes no findings")
+    return run, _plan(run, run.path, models, data, domain)
+
+
 def _seeds(plan: Plan, part: Part) -> np.ndarray:
     data, x, rows = plan.data, part["x"], part["seed_row"] - plan.data.first_row
     if (x.dtype, x.shape[1:]) != (data.x.dtype, data.shape):
@@ -99,12 +111,7 @@ def replay(
 
     `models`, `data` and `domain` say where the run's files are now, if they have moved.
     """
-    run = run if isinstance(run, Run) else load_run(run)
-    if run.path is None:
-        raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
-    if run.summary["method"] not in METHODS:
-        raise InputError(f"{run.path} is a run of `jaxcov {run.summary['method']}`, which makes no findings")
-    plan = _plan(run, run.path, models, data, domain)
+    run, plan = reopened(run, models, data, domain)
     search = plan.search
     judge = Judge(
         search.subjects,
@@ -117,7 +124,7 @@ def replay(
     count, not_failing, breaking = 0, [], []
     for part in run.parts():
         obeys = search.holds(_seeds(plan, part), part)
-        not_failing += part["seed_row"][~judge(part["x"], 0, part["expected"])[0].fails].tolist()
+        not_failing += part["seed_row"][~judge(part["x"], 0, search.oracle.stored(part))[0].fails].tolist()
         breaking += part["seed_row"][~obeys].tolist()
         count += len(obeys)
     return Replay(count, not_failing, breaking)

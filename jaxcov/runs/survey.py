@@ -1,12 +1,13 @@
 """One pass of a model over a data set, which feeds any number of criteria."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.meter import Meter
 from jaxcov.coverage.reading import FINITE, LOGITS, Reader, Reading
 from jaxcov.data.dataset import Dataset
@@ -77,6 +78,7 @@ class Survey:
         self.source = open_profile(
             self._given, self.inputs, self.criteria, self.settings, wanted=bool(self._save_as)
         )
+        self.reader: Any = None
         self.scores: Scores | None = None
         self.not_finite: list[int] = []
         self._seconds = {"load": time.perf_counter() - self._started}
@@ -90,15 +92,22 @@ class Survey:
     def start(self, *, logits: bool = False) -> Meter:
         (subject,), data, source = self.inputs.subjects, self.inputs.data, self.source
         messages.surveying(self.terminal, self.inputs, source)
-        parts = {part for criterion in self.criteria.values() for part in criterion.needs}
-        parts |= {LOGITS} if self.labelled or logits else set()
-        parts |= profile_parts(subject) if isinstance(source, Training) else set()
         rows = len(data) + (len(source.data) if isinstance(source, Training) else 0)
         lanes = lanes_for([subject], backend(), rows, gradients=False)
-        self.reader = self._timed(
-            "compile", lambda: Reader(subject, self.inputs.inferred.domain, parts, lanes)
-        )
-        if self.labelled and rows >= _LONG:
+
+        def read(criteria: Iterable[Criterion]) -> None:
+            needs = [need for criterion in criteria for need in criterion.needs]
+            needs += [LOGITS] * (self.labelled or logits)
+            needs += profile_parts(subject) if isinstance(source, Training) else ()
+            self.reader = self._timed(
+                "compile", lambda: Reader(subject, self.inputs.inferred.domain, needs, lanes)
+            )
+
+        # Some criteria know what to read only once they are fitted. Otherwise the profile shares the kernel.
+        late = not all(criterion.needs for criterion in self.criteria.values())
+        if isinstance(source, Training) or not late:
+            read(() if late else self.criteria.values())
+        if self.labelled and rows >= _LONG and self.reader:
             sample = evenly_spaced(len(data), _SAMPLE)
             self._check(
                 sample, [each[LOGITS].argmax(axis=1) for each in self.reader(Dataset(data.take(sample)))]
@@ -110,6 +119,8 @@ class Survey:
             return Meter(fitted(self.criteria, self.profile))
 
         self.meter = self._timed("profile", prepare)
+        if late:
+            read(self.meter.criteria)
         self._timed("compile", lambda: self.meter.compile(self.reader.blank))
         return self.meter
 

@@ -2,21 +2,34 @@
 
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxcov.data.dataset import Rows
 from jaxcov.data.domain import Batch, Domain
 from jaxcov.models.layout import stored
 from jaxcov.models.lowering.tiled import Box
+from jaxcov.search.moves import RUNNING, SPENT, STALLED, Lanes, Move, Mover, ended, where
 
 Bits = UInt32[Array, "b 2"]  # random, and fresh at each step
 Difference = Float[np.ndarray, "b values"]
 
 
-class Constraint(struct.PyTreeNode):
+_RANDOM_STEPS = 5  # the most that one evaluation serves
+
+
+def normalise(gradient: Batch, values: Float[Array, "b 1"] | None = None) -> Batch:
+    """g / (RMS(g) + 1e-5), input by input, over so many `values`. One that is not finite points nowhere."""
+    rms = jnp.sqrt(
+        jnp.square(gradient).sum(axis=1, keepdims=True) / (gradient.shape[1] if values is None else values)
+    )
+    return jnp.where(jnp.isfinite(rms), gradient / (rms + 1e-5), 0)
+
+
+class Constraint(Mover):
     """Follows the gradient as far as the domain's rules allow: DeepXplore's constraint for tables.
 
     `step` and `linf` count in the domain's `unit`.
@@ -28,10 +41,34 @@ class Constraint(struct.PyTreeNode):
     # If False, a step that changes nothing will never change anything.
     random: ClassVar[bool] = False
 
-    @property
-    def patch(self) -> Box | None:
-        """The only part of an image that can ever change."""
-        return None
+    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
+        values = None if domain.padding is None else domain.real(lanes.seed).sum(axis=1, keepdims=True)
+        # The 1e-5 in the normaliser is meant for inputs of the order of 1.
+        return normalise(stored(lanes.gradient * domain.unit * domain.span), values)
+
+    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
+        """After a random step that changes nothing the gradient still holds, so the next is taken at once."""
+        change, steps, draws = lanes.change, lanes.steps, _RANDOM_STEPS if self.random else 1
+        if domain.padding is not None:
+            real = domain.real(lanes.seed)
+            lanes = lanes._replace(
+                gradient=lanes.gradient * real.reshape(len(real), *[1] * (lanes.value.ndim - 1), -1)
+            )
+        heading = self.heading(domain, lanes)
+
+        def lookahead(key: PRNGKeyArray, step: Array) -> UInt32[Array, "draws 2"]:
+            return jax.vmap(lambda n: jax.random.bits(jax.random.fold_in(key, n), (2,), jnp.uint32))(
+                step + jnp.arange(draws)
+            )
+
+        bits = jax.vmap(lookahead)(jax.random.wrap_key_data(lanes.key, impl="threefry2x32"), steps)
+        for draw in range(draws):
+            free = (change == lanes.change).all(axis=1) & (steps < limit)
+            moved = self.move(domain, lanes.seed, lanes.change, heading, bits[:, draw])
+            change, steps = where(free, moved, change), steps + free
+        idle = jnp.where(steps >= limit, SPENT, RUNNING if self.random else STALLED)
+        status = jnp.where((change == lanes.change).all(axis=1), idle, RUNNING)
+        return ended(lanes, Move(change, steps, (), status))
 
     def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
         return jnp.where(jnp.where(gradient > 0, domain.can_grow, domain.can_shrink), gradient, 0)
@@ -58,6 +95,7 @@ class Constraint(struct.PyTreeNode):
         )
         legal &= np.abs(moved) <= self.linf * domain.unit * (1 + 1e-6) + slack
         legal &= ~domain.integer | (np.abs(raw - raw.round()) <= 2 * slack * domain.scale)
+        legal &= (moved == 0) | domain.real(before)
         legal &= self.allows(domain, before, moved, slack)
         return legal.all(axis=1)
 

@@ -14,6 +14,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Int, Shaped, UInt32
 
@@ -24,8 +25,9 @@ from jaxcov.devices.bursts import Burst
 from jaxcov.devices.compiling import backend, compile_all, on_device
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.judge import Judge
+from jaxcov.search.moves import FAILED, RUNNING
 from jaxcov.search.settlement import COUNTS, ENDINGS, Outcome, Queued, Round, settle
-from jaxcov.search.step import RUNNING, STEPPER, Progress, Search, Task
+from jaxcov.search.step import STEPPER, Progress, Search, Task
 
 _OPEN_ROUNDS = 2
 _LEAST_FLYING, _MOST_FLYING = 2, 16  # batches sent to the threads and not yet collected
@@ -86,7 +88,11 @@ class GradientEngine:
         constants = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
         self.burst = Burst(STEPPER, constants, search.steps + 1, self.width)
         self._given = search.oracle.given(data, subjects[0].graph.outputs)
-        self._none = Queued(np.zeros(0, int), self._given[:0], np.zeros((0, search.domain.size), np.float32))
+        self._none = Queued(
+            np.zeros(0, int),
+            host.rows_of(self._given, slice(0)),
+            np.zeros((0, search.domain.size), np.float32),
+        )
         self._nothing = self._admit(self._open(0, self._none), 0)
         blank = host.padded(self._nothing, self.width)
         compile_all(
@@ -94,12 +100,16 @@ class GradientEngine:
         )
         self.exhausted = False
 
+    def progress(self, evaluations: int | None) -> tuple[str, int | None]:
+        """What `run` counts as done, and how many there will be."""
+        return "seeds", len(self.data)
+
     def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
-        return self.judge(self.data.take(rows), 0, self._given[rows])[0].answers
+        return self.judge(self.data.take(rows), 0, host.rows_of(self._given, rows))[0].answers
 
     def _open(self, start: int, resumed: Queued) -> _OpenRound:
         rows = np.arange(start, min(start + self.round_size, len(self.data)))
-        hits = [meter.hits() for meter in self.judge.meters]
+        hits = [meter.guidance() for meter in self.judge.meters]
         own = _row_randoms(
             self.seed, self.data.first_row + start, len(rows), 2 + self.search.objective.draws(len(hits))
         )
@@ -116,10 +126,15 @@ class GradientEngine:
         source.admitted += len(places)
         rows, again = source.rows[places], places < len(source.resumed.row)
         seeds, zeros = self.search.domain.view(self.data.take(rows)), np.zeros(len(rows), np.int32)
-        expected, change = self._given[rows], np.zeros_like(seeds)
-        _, expected[again], change[again] = host.rows_of(source.resumed, places[again])
+        expected, change = host.rows_of(self._given, rows), np.zeros_like(seeds)
+        for ours, theirs in zip(*map(jax.tree.leaves, ((expected, change), source.resumed[1:])), strict=True):
+            ours[again] = theirs[places[again]]
+        memory = (
+            self.search.objective.memory(len(rows)),
+            self.search.constraint.memory(self.search.domain, len(rows)),
+        )
         task: Any = seeds, *host.rows_of((source.goals, source.keys), places)
-        progress: Any = change, expected, zeros, zeros + again, zeros + RUNNING
+        progress: Any = change, expected, zeros, zeros + again, zeros + RUNNING, *memory
         return _Lanes(rows, Task(*task), Progress(*progress))
 
     def _advance(self, lanes: _Lanes) -> _Lanes:
@@ -127,6 +142,13 @@ class GradientEngine:
         return lanes._replace(progress=host.rows_of(progress, slice(len(lanes.row))))
 
     def _retire(self, lanes: _Lanes, rows: np.ndarray, rounds: Sequence[_OpenRound]) -> None:
+        if held := self.search.constraint.salvage(lanes.progress.memory):
+            saved, progress = held[0] & (lanes.progress.status == RUNNING), lanes.progress
+            status, change = (
+                np.where(saved, FAILED, progress.status),
+                np.where(saved[:, None], held[1], progress.change),
+            )
+            lanes = lanes._replace(progress=progress._replace(status=status, change=change))
         for each in rounds:
             if (own := rows & each.has(lanes.row)).any():
                 each.ended.append(Outcome.of(lanes.row[own], host.rows_of(lanes.progress, own), self.search))

@@ -27,7 +27,9 @@ def judge(
     subjects: Sequence[Subject], oracle: Oracle, probe: Probe, x: Batch, margin: Margin, expected: Expected
 ) -> tuple[Verdicts, list[Reading]]:
     traces = [subject(x) for subject in subjects]
-    verdicts = Verdicts(oracle.fails(traces, margin, expected), finite(traces), oracle.answers(traces))
+    verdicts = Verdicts(
+        oracle.fails(traces, margin, expected), finite(traces), oracle.answers(traces, expected)
+    )
     return verdicts, [probe(trace) for trace in traces]
 
 
@@ -37,19 +39,21 @@ class Judge:
     def __init__(
         self, subjects: Sequence[Subject], oracle: Oracle, meters: Sequence[Meter], domain: Domain, lanes: int
     ) -> None:
-        probe = Probe(frozenset(part for meter in meters for part in meter.parts))
+        probe = Probe.of(need for meter in meters for need in meter.needs)
         self.parts = on_device((list(subjects), oracle, probe))
         self.meters, self.domain, self.lanes = meters, domain, lanes
 
-    def compile(self, expected: Shaped[np.ndarray, "b ..."]) -> None:
-        blank = np.zeros((0, self.domain.size), np.float32), np.zeros(0, np.float32), expected[:0]
+    def compile(self, expected: Expected) -> None:
+        blank = (
+            np.zeros((0, self.domain.size), np.float32),
+            np.zeros(0, np.float32),
+            rows_of(expected, slice(0)),
+        )
         self._kernel = kernel(judge).lower(*self.parts, *padded(blank, self.lanes)).compile()
         for meter, reading in zip(self.meters, self._kernel.out_info[1], strict=False):
             meter.compile(reading)
 
-    def __call__(
-        self, x: Rows, margin: ArrayLike, expected: Shaped[np.ndarray, "b ..."]
-    ) -> tuple[Any, list[Reading]]:
+    def __call__(self, x: Rows, margin: ArrayLike, expected: Expected) -> tuple[Any, list[Reading]]:
         """`Verdicts` of NumPy arrays, and each model's reading."""
         rows = x, np.broadcast_to(margin, len(x)).astype(np.float32), expected
 

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,24 +11,33 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxcov.coverage.reading import SCALED
+from jaxcov.data.domain import Batch
 from jaxcov.models.trace import Trace
 
 CHOICES = ("often", "seldom", "weights", "threshold")
 
 
 class Objective(struct.PyTreeNode, metaclass=abc.ABCMeta):
-    @abc.abstractmethod
+    by_neuron: ClassVar[bool] = False  # its goals are neurons that the first criterion has not covered
+
     def draws(self, models: int) -> int:
         """How many random numbers a goal takes."""
+        return 0
+
+    def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[np.ndarray]) -> Any:
+        """Each seed's goal, a pytree of rows, from its random numbers and each model's `Meter.guidance`."""
+        return ()
+
+    def memory(self, rows: int) -> Any:
+        """If the seed's own pass settles the goal, NumPy arrays of the shapes that `pinned` gives."""
+        return ()
+
+    def pinned(self, traces: Sequence[Trace], expected: Any, goal: Any, x: Batch) -> Any:
+        return ()
 
     @abc.abstractmethod
-    def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Int[np.ndarray, " n"]]) -> Any:
-        """Each seed's goal, a pytree of rows, from its random numbers and each model's hits by neuron."""
-
-    @abc.abstractmethod
-    def __call__(
-        self, traces: Sequence[Trace], expected: Shaped[Array, "b ..."], goal: Any
-    ) -> Float[Array, " b"]: ...
+    def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, "b ..."]:
+        """One value for each lane or, for a mover that weighs several gradients, several."""
 
 
 class JointGoal(NamedTuple):
@@ -36,7 +45,7 @@ class JointGoal(NamedTuple):
     neurons: Int[ArrayLike, "b models"]  # one to wake in each model
 
 
-def _pick(values: Float[Array, "b n"], index: Int[ArrayLike, " b"]) -> Float[Array, " b"]:
+def pick(values: Float[Array, "b n"], index: Int[ArrayLike, " b"]) -> Float[Array, " b"]:
     # The gradient of a mask is a vectorised select; that of an index would be a scatter.
     return jnp.where(jnp.arange(values.shape[1])[None] == jnp.asarray(index)[:, None], values, 0).sum(axis=1)
 
@@ -48,6 +57,8 @@ class JointObjective(Objective):
     unscaled value of a neuron that model i has not covered. In regression F[c] is the output before any
     closing activation, summed if there are several.
     """
+
+    by_neuron = True
 
     lambda1: float
     lambda2: float
@@ -74,9 +85,9 @@ class JointObjective(Objective):
         is_class, neurons = jnp.issubdtype(expected.dtype, jnp.integer), jnp.asarray(goal.neurons)
         total = jnp.zeros(len(expected), jnp.float32)
         for index, trace in enumerate(traces):
-            score = _pick(trace.logits, expected) if is_class else trace.logits.sum(axis=1)
+            score = pick(trace.logits, expected) if is_class else trace.logits.sum(axis=1)
             total += jnp.where(goal.target == index, -self.lambda1, 1) * score
-            total += self.lambda2 * _pick(trace.neurons(), neurons[:, index])
+            total += self.lambda2 * pick(trace.neurons(), neurons[:, index])
         return total
 
 
@@ -87,6 +98,8 @@ class RivalsObjective(Objective):
     `seldom` than the most covered, or to their `weights` among the heaviest tenth; or they are those whose
     value is now nearest the `threshold`.
     """
+
+    by_neuron = True
 
     weight: float
     threshold: float
@@ -119,7 +132,7 @@ class RivalsObjective(Objective):
         own = jnp.arange(trace.logits.shape[1])[None] == expected[:, None]
         rivals = lax.top_k(jnp.where(own, -jnp.inf, lax.stop_gradient(trace.logits)), self.rivals)[1]
         raised = [
-            sum(_pick(table, column) for column in columns.T)
+            sum(pick(table, column) for column in columns.T)
             for table, columns in ((trace.logits, rivals), (values, goal))
         ]
-        return raised[0] - _pick(trace.logits, expected) + self.weight * raised[1]
+        return raised[0] - pick(trace.logits, expected) + self.weight * raised[1]

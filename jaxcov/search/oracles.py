@@ -1,7 +1,7 @@
 """Oracles: when do the models' answers to one input show a fault?"""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxcov.models.trace import Trace
 # two frameworks or two batch sizes differ. Closer calls are not findings.
 TIE = 1e-4
 
-Expected = Shaped[Array, "b ..."]
+Expected = Any  # a pytree of rows
 Margin = Float[Array, " b"]
 
 
@@ -35,20 +35,27 @@ class Oracle(struct.PyTreeNode, metaclass=abc.ABCMeta):
     kind: ClassVar[str] = "disagreement"  # of its findings
 
     @abc.abstractmethod
-    def answers(self, traces: Sequence[Trace]) -> Shaped[Array, "b models ..."]:
+    def answers(self, traces: Sequence[Trace], expected: Any = None) -> Shaped[Array, "b models ..."]:
         """What each model says."""
 
     @abc.abstractmethod
-    def consensus(self, traces: Sequence[Trace]) -> Shaped[Array, "b ..."]:
-        """What the models say together, on an input where they agree."""
+    def given(self, data: Dataset, outputs: int) -> Expected:
+        """What is known of each seed's answer beforehand, in the shape and type of `own`."""
 
     @abc.abstractmethod
-    def given(self, data: Dataset, outputs: int) -> Shaped[np.ndarray, "rows ..."]:
-        """What is known of each seed's answer beforehand, in the shape and type of `consensus`."""
+    def own(self, traces: Sequence[Trace]) -> Expected:
+        """What the models say together, on an input where they agree."""
 
     def expectation(self, traces: Sequence[Trace], given: Expected) -> Expected:
         """The answer that a seed sets for its mutants."""
-        return self.consensus(traces)
+        return self.own(traces)
+
+    def columns(self, expected: Expected) -> dict[str, np.ndarray]:
+        """As findings store it."""
+        return {"expected": expected}
+
+    def stored(self, columns: Mapping[str, np.ndarray]) -> Expected:
+        return columns["expected"]
 
     @abc.abstractmethod
     def disagree(
@@ -66,10 +73,10 @@ class Oracle(struct.PyTreeNode, metaclass=abc.ABCMeta):
 class ClassOracle(Oracle):
     """The models do not all predict the same class."""
 
-    def answers(self, traces: Sequence[Trace]) -> Int[Array, "b models"]:
+    def answers(self, traces: Sequence[Trace], expected: Any = None) -> Int[Array, "b models"]:
         return jnp.stack([trace.logits for trace in traces], axis=1).argmax(axis=2).astype(jnp.int32)
 
-    def consensus(self, traces: Sequence[Trace]) -> Int[Array, " b"]:
+    def own(self, traces: Sequence[Trace]) -> Int[Array, " b"]:
         return self.answers(traces)[:, 0]
 
     def given(self, data: Dataset, outputs: int) -> Int[np.ndarray, " rows"]:
@@ -95,7 +102,7 @@ class ChangedLabel(ClassOracle):
     kind = "changed"
 
     def expectation(self, traces: Sequence[Trace], given: Expected) -> Expected:
-        return jnp.where(given >= 0, given, self.consensus(traces))
+        return jnp.where(given >= 0, given, self.own(traces))
 
     def differs(self, answers: Int[Array, "b models"], expected: Any) -> Bool[Array, " b"]:
         return (answers != expected[:, None]).any(axis=1)
@@ -114,11 +121,11 @@ class RegressionOracle(Oracle):
     max_gap: float
     sign_change: bool
 
-    def answers(self, traces: Sequence[Trace]) -> Float[Array, "b models ..."]:
+    def answers(self, traces: Sequence[Trace], expected: Any = None) -> Float[Array, "b models ..."]:
         outputs = jnp.stack([trace.output for trace in traces], axis=1)
         return outputs[..., 0] if outputs.shape[2] == 1 else outputs
 
-    def consensus(self, traces: Sequence[Trace]) -> Float[Array, "b ..."]:
+    def own(self, traces: Sequence[Trace]) -> Float[Array, "b ..."]:
         return self.answers(traces).mean(axis=1)
 
     def given(self, data: Dataset, outputs: int) -> Float[np.ndarray, "rows ..."]:

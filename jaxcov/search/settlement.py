@@ -5,19 +5,20 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Int
 
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.domain import TABLE, Domain
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.search.judge import Judge
-from jaxcov.search.oracles import TIE
-from jaxcov.search.step import FAILED, RUNNING, SPENT, STALLED, Search
+from jaxcov.search.moves import FAILED, RUNNING, SPENT, STALLED
+from jaxcov.search.oracles import TIE, Expected
+from jaxcov.search.step import Search
 
 Findings = dict[str, np.ndarray]  # columns with one row for each finding
 NOT_FINITE = "not_finite"
 ENDINGS = ("findings", "already_failing", "unconfirmed", "out_of_steps", "stalled")
-COUNTS = ("seeds", "evaluations", *ENDINGS, "not_finite", "cut_short", "queued")
+COUNTS = ("seeds", "evaluations", *ENDINGS, "not_finite", "cut_short", "queued", "changed")
 
 _CHUNK_VALUES = 2**20  # realised at once, in float64
 
@@ -27,7 +28,7 @@ class Outcome(NamedTuple):
     status: Int[np.ndarray, " b"]
     evaluations: Int[np.ndarray, " b"]
     steps: Int[np.ndarray, " b"]
-    expected: Shaped[np.ndarray, "b ..."]
+    expected: Expected
     change: Float[np.ndarray, "kept ..."]  # of the lanes that failed or may be queued
 
     @classmethod
@@ -37,14 +38,14 @@ class Outcome(NamedTuple):
 
 
 def _keeps_change(status: Int[np.ndarray, " b"], search: Search) -> Bool[np.ndarray, " b"]:
-    return (status == FAILED) | ((status == SPENT) & (search.queue_l2 is not None))
+    return (status == FAILED) | ((status == SPENT) & (search.queue_l2 is not None or search.every_test))
 
 
 class Queued(NamedTuple):
     """Searches to take up again."""
 
     row: Int[np.ndarray, " b"]
-    expected: Shaped[np.ndarray, "b ..."]
+    expected: Expected
     change: Float[np.ndarray, "b values"]
 
 
@@ -52,6 +53,7 @@ class Round(NamedTuple):
     findings: Findings
     counts: Counter[str]
     lineage: dict[str, np.ndarray] | None = None  # the findings' ancestors that no earlier round gave
+    tested: Findings | None = None  # `seed_row` and `got` of changed inputs that did not fail
 
 
 def _realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
@@ -84,21 +86,23 @@ def settle(
     status = np.where(evaluations < wanted, RUNNING, status)
 
     kept = _keeps_change(status, search)
+    expected = rows_of(expected, kept)
     failed, at_once = status[kept] == FAILED, ((status == FAILED) & (evaluations == 1) & ~again)[kept]
     parts = max(1, kept.sum() * domain.size // _CHUNK_VALUES)
     pieces = zip(np.array_split(row[kept], parts), np.array_split(change_row[kept], parts), strict=True)
     inputs = joined(_realised(domain, data.take(seeds), ended.change[changes]) for seeds, changes in pieces)
     # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
-    verdicts, readings = judge(inputs["x"], np.where(at_once, 0, TIE / 2), expected[kept])
+    verdicts, readings = judge(inputs["x"], np.where(at_once, 0, TIE / 2), expected)
     counted, queued = verdicts.fails | ~failed, np.zeros_like(failed)
     for meter, reading in zip(judge.meters, readings, strict=True):
         queued[counted] |= meter.add([rows_of(reading, counted)])
-    queued &= ~failed
-    queued[queued] = _close(search, data.take(row[kept][queued]), inputs["l2"][queued])
+    queued &= ~failed & (search.queue_l2 is not None)
+    if search.queue_l2 is not None:
+        queued[queued] = _close(search, data.take(row[kept][queued]), inputs["l2"][queued])
     findings = {
         **inputs,
         "seed_row": data.first_row + row[kept],
-        "expected": expected[kept],
+        **search.oracle.columns(expected),
         "got": verdicts.answers,
         "odd_model": search.oracle.odd_model(verdicts.answers),
         "kind": np.where(verdicts.finite, search.oracle.kind, NOT_FINITE),
@@ -116,7 +120,9 @@ def settle(
         "stalled": status == STALLED,
         "cut_short": (status == RUNNING) & (evaluations > 0),
         "queued": queued,
+        "changed": (evaluations > 1) & ~again,
     }
     totals = Counter({name: int(counts[name].sum()) for name in COUNTS})
-    resumable = Queued(row[kept][queued], expected[kept][queued], ended.change[change_row[kept][queued]])
-    return Round(rows_of(findings, real), totals), resumable
+    resumable = Queued(row[kept][queued], rows_of(expected, queued), ended.change[change_row[kept][queued]])
+    tested = {name: findings[name][~failed] for name in ("seed_row", "got")} if search.every_test else None
+    return Round(rows_of(findings, real), totals, tested=tested), resumable

@@ -1,5 +1,6 @@
 """One step of gradient search for a batch of lanes, each working on its own seed."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -7,24 +8,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped, UInt32
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
+from jaxcov.data.domain import Domain
 from jaxcov.devices.bursts import Stepper
 from jaxcov.models.layout import stored
 from jaxcov.models.ops import Tensor
 from jaxcov.models.subject import Subject
-from jaxcov.search.constraints import Constraint
+from jaxcov.search.moves import RUNNING, Lanes, Mover, where
 from jaxcov.search.objectives import Objective
 from jaxcov.search.oracles import TIE, Oracle
 
-# What became of a lane. Padding is all zeros, and so idle.
-IDLE, RUNNING, FAILED, SPENT, STALLED = range(5)
-
 Memos = Sequence[Mapping[str, Tensor]]
-
-_RANDOM_STEPS = 5  # the most that one evaluation serves
 
 
 class Search(struct.PyTreeNode):
@@ -33,11 +30,13 @@ class Search(struct.PyTreeNode):
     subjects: Sequence[Subject]
     domain: Domain
     objective: Objective
-    constraint: Constraint
+    constraint: Mover
     oracle: Oracle
     steps: int
     # If set, a lane that ends with new coverage, within this share of its seed's L2 norm, gets a new goal.
     queue_l2: float | None = None
+    # The last input of a seed that does not fail is a test too, for coverage and for the task's measure.
+    every_test: bool = struct.field(pytree_node=False, default=False)
 
     @property
     def variants(self) -> tuple[str, ...]:
@@ -57,41 +56,12 @@ class Task(NamedTuple):
 
 class Progress(NamedTuple):
     change: Float[Array, "b values"]  # in raw units
-    expected: Shaped[Array, "b ..."]  # the models' answer to the seed
+    expected: Any  # the models' answer to the seed
     steps: Int[Array, " b"]
     evaluations: Int[Array, " b"]  # the seed's own is the first
     status: Int[Array, " b"]
-
-
-def _where(rows: Array, new: Any, old: Any) -> Array:
-    return jnp.where(rows.reshape(-1, *[1] * (new.ndim - 1)), new, old)
-
-
-def normalise(gradient: Batch) -> Batch:
-    """g / (RMS(g) + 1e-5), input by input. A gradient that is not finite points nowhere."""
-    rms = jnp.sqrt(jnp.square(gradient).mean(axis=1, keepdims=True))
-    return jnp.where(jnp.isfinite(rms), gradient / (rms + 1e-5), 0)
-
-
-def _move(search: Search, task: Task, progress: Progress, gradient: Batch) -> tuple[Batch, Int[Array, " b"]]:
-    """The next change, and the steps spent by then.
-
-    After a random step that changes nothing the gradient still holds, so the next step is taken at once.
-    """
-    change, steps, constraint = progress.change, progress.steps, search.constraint
-    draws = _RANDOM_STEPS if constraint.random else 1
-
-    def lookahead(key: PRNGKeyArray, step: Array) -> UInt32[Array, "draws 2"]:
-        return jax.vmap(lambda n: jax.random.bits(jax.random.fold_in(key, n), (2,), jnp.uint32))(
-            step + jnp.arange(draws)
-        )
-
-    bits = jax.vmap(lookahead)(jax.random.wrap_key_data(task.key, impl="threefry2x32"), steps)
-    for draw in range(draws):
-        free = (change == progress.change).all(axis=1) & (steps < search.steps)
-        moved = constraint.move(search.domain, task.seed, progress.change, gradient, bits[:, draw])
-        change, steps = _where(free, moved, change), steps + free
-    return change, steps
+    pinned: Any = ()  # the objective's
+    memory: Any = ()  # the mover's
 
 
 def remember(search: Search, task: Task) -> Memos:
@@ -104,28 +74,62 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
 
     One forward pass serves the oracle and the gradient. The memos come back to be updated in place.
     """
-    domain, fresh = search.domain, progress.evaluations == 0
+    mover, oracle, objective, fresh = (
+        search.constraint,
+        search.oracle,
+        search.objective,
+        progress.evaluations == 0,
+    )
+    x = stored(search.domain.apply(task.seed, progress.change))
 
-    def ascend(x: Batch) -> tuple[Array, tuple[Array, Array, Memos]]:
-        traces = [subject(x, memo) for subject, memo in zip(search.subjects, memos, strict=True)]
-        expected = _where(fresh, search.oracle.expectation(traces, progress.expected), progress.expected)
+    def evaluate(variable: Array | None, seeds: bool = True) -> tuple[Array, Any]:
+        inputs, nudge = (x, variable) if mover.by_tokens else (variable, None)
+        traces = [
+            subject(inputs, memo, nudge=nudge) for subject, memo in zip(search.subjects, memos, strict=True)
+        ]
+        expected, pinned = progress.expected, progress.pinned
+        if seeds:
+            expected = where(fresh, oracle.expectation(traces, expected), expected)
+        if seeds and pinned:
+            pin = functools.partial(objective.pinned, traces, expected, task.goal, x)
+            pinned = lax.cond(
+                fresh.any(), lambda: where(fresh, pin(), progress.pinned), lambda: progress.pinned
+            )
         # A seed on which the models differ by a hair is no fair start either.
-        fails = search.oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)), expected)
-        total = search.objective(traces, expected, task.goal).sum()
-        return total, (expected, fails, [trace.memo for trace in traces])
+        fails = oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)), expected)
+        value = objective(traces, expected, pinned or task.goal)
+        return value, (expected, pinned, fails, [trace.memo for trace in traces])
 
-    x = stored(domain.apply(task.seed, progress.change))
-    gradient, (expected, fails, kept) = jax.grad(ascend, has_aux=True)(x)
-    # The 1e-5 in the normaliser is meant for inputs of the order of 1.
-    moved, steps = _move(search, task, progress, normalise(stored(gradient * domain.unit * domain.span)))
+    def moved(value: Array, gradient: Any, rest: Any) -> tuple[Progress, Memos]:
+        expected, pinned, fails, kept = rest
+        own = task.seed, progress.change, progress.steps, progress.memory, task.key
+        move = mover(search.domain, Lanes(*own, fresh, fails, pinned, value, gradient), search.steps)
+        running = progress.status == RUNNING
+        change, steps = where(running, move[:2], own[1:3])
+        status = jnp.where(running, move.status, progress.status).astype(jnp.int32)
+        # A lane that has ended stays in its batch until the burst does.
+        memory = where(running, move.memory, progress.memory)
+        return Progress(change, expected, steps, progress.evaluations + running, status, pinned, memory), kept
 
-    running, still = progress.status == RUNNING, (moved == progress.change).all(axis=1)
-    ending = jnp.where(steps >= search.steps, SPENT, RUNNING if search.constraint.random else STALLED)
-    ending = jnp.where(fails, FAILED, jnp.where(still, ending, RUNNING))
-    status = jnp.where(running, ending, progress.status).astype(jnp.int32)
-    change = _where(status == RUNNING, moved, progress.change)
-    steps = _where(status == RUNNING, steps, progress.steps)
-    return Progress(change, expected, steps, progress.evaluations + running, status), kept
+    def ascend(variable: Array) -> tuple[Progress, Memos]:
+        value, pull, rest = jax.vjp(evaluate, variable, has_aux=True)
+        if value.ndim == 1:
+            return moved(value, *pull(jnp.ones_like(value)), rest)
+        each = jnp.broadcast_to(
+            jnp.eye(value.shape[1], dtype=value.dtype)[:, None], (value.shape[1], *value.shape)
+        )
+        return moved(value, lax.map(pull, each)[0].swapaxes(0, 1), rest)
+
+    if not mover.by_tokens:
+        return ascend(x)
+
+    def only_judge() -> tuple[Progress, Memos]:
+        value, rest = evaluate(None, seeds=False)
+        return moved(value, None, rest)
+
+    embedded: Any = search.subjects[0].graph.embedding
+    nudge = jnp.zeros((len(x), *embedded.shape), jnp.float32)
+    return lax.cond((fresh & (progress.status == RUNNING)).any(), lambda: ascend(nudge), only_judge)
 
 
 def _running(progress: Progress) -> int:

@@ -10,7 +10,8 @@ import pytest
 import jaxcov
 from jaxcov.coverage.meter import Meter
 from jaxcov.coverage.reading import Reader
-from jaxcov.coverage.registry import CRITERIA, manual_table, parse_criterion, usage
+from jaxcov.coverage.registry import NEURAL as CRITERIA
+from jaxcov.coverage.registry import manual_table, parse_criterion, usage
 from jaxcov.devices.compiling import on_device
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.runs.inputs import load_inputs
@@ -107,7 +108,7 @@ def test_dead_layers_give_finite_results():
 
 
 def test_the_help_and_the_manual_list_every_criterion(cli):
-    assert manual_table() in (Path(__file__).parents[2] / "docs/coverage.md").read_text()
+    assert manual_table(CRITERIA) in (Path(__file__).parents[2] / "docs/coverage.md").read_text()
     for command in ("coverage", "prioritize", "generate"):
         text = cli(command, "--help")[1]
         assert all(usage(name) in text for name in CRITERIA)

@@ -134,10 +134,11 @@ def test_the_power_schedule():
 
 def test_depth_first_drops_a_parent_without_children():
     scheduler, corpus = schedulers.DepthFirst(2), corpus_of(6)
-    state = scheduler.told(jax.device_put(scheduler.init(50)), np.full(3, -1), np.arange(3), np.ones(3, bool))
+    state = jax.device_put(scheduler.init(50))
+    state = scheduler.told(state, corpus._replace(queued=0), np.full(3, -1), np.ones(3, bool))
     state, first = pick(scheduler, state, corpus, 2)
     state = scheduler.told(
-        state, np.array([1, 1, 2, 2]), np.array([3, 4, 4, 4]), np.array([True, True, False, False])
+        state, corpus._replace(queued=3), np.array([1, 1, 2, 2]), np.array([True, True, False, False])
     )
     assert (first, pick(scheduler, state, corpus, 9)[1]) == ([1, 2], [0, 1, 3, 4])
 
@@ -147,4 +148,4 @@ def test_hit_buckets():
     counted, seen = Counted(inner.widths, inner, BUCKETS), np.array([[True, False]] * 9 + [[True, True]])
     state, new = counted.update(jax.device_put(counted.init()), seen, np.arange(10) != 1)
     assert np.flatnonzero(new).tolist() == [0, 2, 3, 4, 8, 9]
-    assert (counted.per_neuron(state).tolist(), counted.value(state).covered) == ([9, 1], 2)
+    assert (counted.guidance(state).tolist(), counted.value(state).covered) == ([9, 1], 2)

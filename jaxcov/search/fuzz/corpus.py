@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Int
 
 from jaxcov.search.mutators.base import Genomes
 
@@ -14,7 +14,7 @@ Ids = Int[Array, " n"]  # entries are numbered as they are queued
 
 class Entries(NamedTuple):
     genomes: Genomes
-    expected: Shaped[Any, "b ..."]  # the right answer, which is its seed's
+    expected: Any  # the right answer, which is its seed's
     root: Int[Any, " b"]  # its seed's row
 
 
@@ -51,8 +51,12 @@ class Corpus(NamedTuple):
     def get(self, ids: Ids) -> Entries:
         return jax.tree.map(lambda rows: rows[self.slots(ids)], self.entries)
 
+    def numbers(self, keep: Bool[Array, " b"]) -> Ids:
+        """Those that the rows get if these are added next."""
+        return self.queued + keep.cumsum(dtype=jnp.int32) - 1
+
     def added(self, new: Entries, keep: Bool[Array, " b"]) -> "Corpus":
-        slots = jnp.where(keep, self.slots(self.queued + keep.cumsum() - 1), len(self.picks))
+        slots = jnp.where(keep, self.slots(self.numbers(keep)), len(self.picks))
         entries = jax.tree.map(lambda rows, own: rows.at[slots].set(own, mode="drop"), self.entries, new)
         return Corpus(
             entries,

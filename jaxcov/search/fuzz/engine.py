@@ -67,15 +67,16 @@ class FuzzEngine:
                 "give fewer --rows, or a smaller --corpus_size"
             )
         subjects = [subject.lowered(backend(), self.lanes, gradients=False) for subject in fuzz.subjects]
-        self.fuzz = on_device(fuzz.replace(subjects=subjects, layout=layout, side_by_side=backend() != "cpu"))
+        at_once = backend() != "cpu" or fuzz.mutator.side_by_side
+        self.fuzz = on_device(fuzz.replace(subjects=subjects, layout=layout, side_by_side=at_once))
         self._light = self.fuzz.replace(subjects=())  # each argument adds to the cost of a call
         corpus, key = (
             Corpus.empty(self._nothing.entries, capacity),
             np.random.SeedSequence(seed).generate_state(1)[0],
         )
-        self.state = on_device(
-            FuzzState(corpus, fuzz.scheduler.init(capacity), meter.states, keyset.empty(), key)
-        )
+        schedule = fuzz.scheduler.init(capacity, sum(c.size for c in meter.criteria if c.targeted))
+        self._suite = [host.rows_of(self._nothing.entries, slice(0))]
+        self.state = on_device(FuzzState(corpus, schedule, meter.states, keyset.empty(), key))
         assess = kernel(step.assess).lower(self.fuzz, meter.criteria, self._nothing)
         blank = self._nothing, assess.out_info, np.int32(0), np.False_
         advance = kernel(step.advance, donate=(2,)).lower(self._light, meter.criteria, self.state, *blank)
@@ -87,7 +88,10 @@ class FuzzEngine:
         genomes = self.parts.mutator.encode(self.parts.domain, self.data.take(rows))
         zeros = np.zeros(len(rows), np.int32)
         seeds = Mutants(
-            Entries(genomes, self._given[rows], rows.astype(np.int32)), zeros - 1, zeros, zeros == 0
+            Entries(genomes, host.rows_of(self._given, rows), rows.astype(np.int32)),
+            zeros - 1,
+            zeros,
+            zeros == 0,
         )
         return host.padded(seeds, self.lanes)
 
@@ -99,6 +103,10 @@ class FuzzEngine:
     def _over(self, rows: Int[np.ndarray, " n"]) -> Iterator[tuple[Mutants, Assessment]]:
         parts = np.split(rows, range(self.lanes, len(rows), self.lanes))
         return host.spread(lambda part: self._assessed(self._seeds(part)), parts)
+
+    def progress(self, evaluations: int | None) -> tuple[str, int | None]:
+        """What `run` counts as done, and how many there will be."""
+        return "mutants", evaluations
 
     def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
         return np.concatenate([found.answers for _, found in self._over(rows)])[: len(rows)]
@@ -114,6 +122,8 @@ class FuzzEngine:
         )
         self.meter.states, report = self.state.coverage, jax.tree.map(np.asarray, report)
         self.lineage.add(np.asarray(mutants.parent)[report.kept], np.asarray(mutants.mutation)[report.kept])
+        if self.parts.every_test and report.novel.any():
+            self._suite.append(jax.tree.map(lambda part: np.asarray(part)[report.novel], mutants.entries))
         return report, picks
 
     def _failures(self, mutants: Mutants, found: Assessment, rows: Any) -> Any:
@@ -126,7 +136,7 @@ class FuzzEngine:
         columns: Findings = fuzz.mutator.columns(fuzz.domain, genomes, seeds)
         columns |= fuzz.domain.distances(seeds, columns["x"]) | {
             "seed_row": self.data.first_row + root.astype(int),
-            "expected": expected,
+            **fuzz.oracle.columns(expected),
             "got": answers,
             "odd_model": fuzz.oracle.odd_model(answers),
             "kind": np.where(finite, fuzz.oracle.kind, NOT_FINITE),
@@ -162,7 +172,7 @@ class FuzzEngine:
                 mutants, found = flying.popleft().result()
                 report, picks = self._advance(mutants, found, evaluations - done, picking=True)
                 flying.append(send(picks))
-                counted, kept, failed, new = (int(np.count_nonzero(flags)) for flags in report)
+                counted, kept, failed, new = (int(np.count_nonzero(flags)) for flags in report[:4])
                 done, barren, held = done + counted, (barren + 1) * (counted == 0), held + new * row_bytes
                 counts.update(evaluations=counted, queued=kept, duplicates=failed - new)
                 failures += (
@@ -180,15 +190,16 @@ class FuzzEngine:
             yield self._round(failures, counts)
 
     def corpus(self) -> dict[str, np.ndarray]:
-        """The inputs that are queued now, oldest first and each once, as a test suite."""
+        """A suite, each input once: the queue or, if every test counts, those that met a new condition."""
         corpus, fuzz = self.state.corpus, self.parts
-        genomes, expected, root = jax.device_get(corpus.get(corpus.at(jnp.arange(corpus.size))))
+        queue = corpus.get(corpus.at(jnp.arange(corpus.size)))
+        genomes, expected, root = host.joined(self._suite) if fuzz.every_test else jax.device_get(queue)
         rows = np.ascontiguousarray(fuzz.mutator.identity(genomes))
         first = np.sort(np.unique(rows.view(f"V{rows.itemsize * rows.shape[1]}"), return_index=True)[1])
         like, parts = self.data.take(slice(0)), np.array_split(first, 1 + rows.size // 2**22)
         x = [fuzz.mutator.columns(fuzz.domain, host.rows_of(genomes, part), like)["x"] for part in parts]
         return {
             "x": np.concatenate(x),
-            "y": expected[first],
+            "y": fuzz.oracle.columns(expected)["expected"][first],
             "seed_row": self.data.first_row + root[first].astype(int),
         }

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,6 +23,8 @@ class Layout(NamedTuple):
 
 
 class Scheduler(struct.PyTreeNode, metaclass=abc.ABCMeta):
+    targeted: ClassVar[bool] = False  # it has `admitted`, and is told each mutant's losses by condition
+
     mutants: int = struct.field(pytree_node=False)  # of each parent
 
     def layout(self, lanes: int) -> Layout:
@@ -30,7 +32,7 @@ class Scheduler(struct.PyTreeNode, metaclass=abc.ABCMeta):
         parents = max(1, round(lanes / self.mutants))
         return Layout(parents, self.mutants, parents * self.mutants)
 
-    def init(self, capacity: int) -> Any:
+    def init(self, capacity: int, conditions: int = 0) -> Any:
         return ()
 
     @abc.abstractmethod
@@ -44,8 +46,8 @@ class Scheduler(struct.PyTreeNode, metaclass=abc.ABCMeta):
     ) -> Int[Array, " n"]:
         return self.mutants * picked.astype(jnp.int32)
 
-    def told(self, state: Any, parents: Ids, children: Ids, kept: Bool[Array, " b"]) -> Any:
-        """After a batch: for each mutant its parent, or −1 for a seed, and its own number if it was kept."""
+    def told(self, state: Any, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Any:
+        """Before a batch joins the corpus: each valid mutant's parent, or else −1, and whether it is kept."""
         return state
 
 
@@ -54,6 +56,19 @@ class Uniform(Scheduler):
         self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
     ) -> tuple[Any, Ids, Bool[Array, " n"]]:
         return state, corpus.at(hashing.below(key, wanted.shape, corpus.size)), wanted
+
+
+class Seeds(Scheduler):
+    """The seeds in turn. No mutant is mutated again."""
+
+    def init(self, capacity: int, conditions: int = 0) -> Any:
+        return np.int32(0)
+
+    def pick(
+        self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        ends, seeds = state + wanted.cumsum(dtype=jnp.int32), jnp.maximum(corpus.seeds, 1)
+        return ends[-1] % seeds, (ends - 1) % seeds, wanted
 
 
 class Recent(Scheduler):
@@ -73,8 +88,11 @@ class Probabilistic(Scheduler):
     gamma: float = 20.0
     p_min: float = 0.5
 
-    def init(self, capacity: int) -> Any:
+    def init(self, capacity: int, conditions: int = 0) -> Any:
         return np.int32(0)
+
+    def chances(self, picks: Int[Array, " n"]) -> Float[Array, " n"]:
+        return jnp.maximum(1 - picks / self.gamma, self.p_min)
 
     def walk(
         self, cursor: Array, corpus: Corpus, key: Key, count: int, stride: int = 1
@@ -83,7 +101,7 @@ class Probabilistic(Scheduler):
         stops = -(-jnp.maximum(corpus.size, 1) // stride)
         positions = (cursor + jnp.arange(_LOOKS * count, dtype=jnp.int32)) % stops
         picks = corpus.picks[corpus.slots(corpus.at(positions * stride))]
-        taken = hashing.uniform(key, positions.shape) < jnp.maximum(1 - picks / self.gamma, self.p_min)
+        taken = hashing.uniform(key, positions.shape) < self.chances(picks)
         (first,) = jnp.nonzero(taken, size=count, fill_value=len(positions) - 1)
         return positions[first[-1]] + 1, positions[first] * stride, jnp.arange(count) < taken.sum()
 
@@ -92,6 +110,31 @@ class Probabilistic(Scheduler):
     ) -> tuple[Any, Ids, Bool[Array, " n"]]:
         cursor, positions, found = self.walk(state, corpus, key, len(wanted))
         return jnp.where(wanted[0], cursor, state), corpus.at(positions), wanted & found
+
+
+class Discouraged(Probabilistic):
+    """DeepStellar's: an entry's chance is 0.8, and 0.8 − g/5 once its g-th pick queues nothing, for g ≤ 3."""
+
+    def init(self, capacity: int, conditions: int = 0) -> Any:
+        return super().init(capacity), np.zeros(capacity, np.int32)
+
+    def chances(self, picks: Int[Array, " n"]) -> Float[Array, " n"]:
+        return 0.8 - picks / 5
+
+    def pick(
+        self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        cursor, ids, found = super().pick(state[0], corpus._replace(picks=state[1]), key, wanted)
+        return (cursor, state[1]), ids, found
+
+    def told(self, state: Any, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Any:
+        (cursor, barren), slots, none = state, corpus.slots(parents), len(corpus.picks)
+        picks, fertile = corpus.picks[slots], ((parents[:, None] == parents[None]) & kept[None]).any(axis=1)
+        lowered = (parents >= 0) & corpus.holds(parents) & ~fertile & (picks <= 3)
+        barren = barren.at[jnp.where(lowered, slots, none)].set(picks, mode="drop")
+        return cursor, barren.at[jnp.where(kept, corpus.slots(corpus.numbers(kept)), none)].set(
+            0, mode="drop"
+        )
 
 
 class Pool(Probabilistic):
@@ -136,7 +179,7 @@ class Stack(NamedTuple):
 class DepthFirst(Scheduler):
     """DeepTest's: the newest entry, which is dropped for good once none of its mutants is queued."""
 
-    def init(self, capacity: int) -> Stack:
+    def init(self, capacity: int, conditions: int = 0) -> Stack:
         return Stack(np.zeros(2 * capacity, np.int32), np.int32(0), np.int32(0))
 
     def pick(
@@ -153,12 +196,12 @@ class DepthFirst(Scheduler):
             popped & corpus.holds(ids),
         )
 
-    def told(self, state: Stack, parents: Ids, children: Ids, kept: Bool[Array, " b"]) -> Stack:
+    def told(self, state: Stack, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Stack:
         rows = jnp.arange(len(kept))
         later = (kept[None] & (parents[None] == parents[:, None]) & (rows[None] < rows[:, None])).any(axis=1)
         # A parent goes back just below its first child.
         ids, pushed = (
-            jnp.stack([parents, children], 1).ravel(),
+            jnp.stack([parents, corpus.numbers(kept)], 1).ravel(),
             jnp.stack([kept & ~later & (parents >= 0), kept], 1).ravel(),
         )
         count, capacity = pushed.sum(dtype=jnp.int32), len(state.ids)

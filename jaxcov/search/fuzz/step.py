@@ -22,6 +22,7 @@ from jaxcov.search import hashing
 from jaxcov.search.fuzz.corpus import Corpus, Entries, Ids
 from jaxcov.search.fuzz.schedulers import Layout, Scheduler
 from jaxcov.search.hashing import Key
+from jaxcov.search.moves import where
 from jaxcov.search.mutators.base import Mutator
 from jaxcov.search.oracles import TIE, Oracle, finite
 
@@ -40,6 +41,8 @@ class Fuzz(struct.PyTreeNode):
     capacity: int = struct.field(pytree_node=False)  # of the corpus, beside its seeds
     hit_buckets: bool = struct.field(pytree_node=False, default=False)
     variants: tuple[str, ...] = struct.field(pytree_node=False, default=())  # names of subjects that it added
+    # testRNN's count: every mutant adds coverage, failing or not, and no seed does. All criteria guide.
+    every_test: bool = struct.field(pytree_node=False, default=False)
     # Set by the engine:
     layout: Layout = struct.field(pytree_node=False, default=Layout(1, 1, 1))
     side_by_side: bool = struct.field(pytree_node=False, default=False)  # parents are mutated at once
@@ -63,7 +66,7 @@ class Mutants(NamedTuple):
 
 
 class Assessment(NamedTuple):
-    expected: Shaped[Array, "b ..."]
+    expected: Any
     answers: Shaped[Array, "b models ..."]
     fails: Flags  # beyond rounding
     passes: Flags  # a near tie does neither
@@ -85,6 +88,7 @@ class Report(NamedTuple):
     kept: Flags
     failed: Flags
     new_failure: Flags
+    novel: Flags
 
 
 def mutate(fuzz: Fuzz, picks: Picks) -> Mutants:
@@ -97,7 +101,9 @@ def mutate(fuzz: Fuzz, picks: Picks) -> Mutants:
         batch_size=parents if fuzz.side_by_side else None,
     )
     genomes, mutation, valid = jax.tree.map(lambda rows: rows.reshape(parents * most, *rows.shape[2:]), made)
-    expected, root, ids = (rows.repeat(most, axis=0) for rows in (*picks.entries[1:], picks.ids))
+    expected, root, ids = jax.tree.map(
+        lambda rows: rows.repeat(most, axis=0), (*picks.entries[1:], picks.ids)
+    )
     mutants = Mutants(Entries(genomes, expected, root), ids, mutation, valid)
     if parents * most == lanes:
         return mutants
@@ -108,15 +114,14 @@ def mutate(fuzz: Fuzz, picks: Picks) -> Mutants:
 def assess(fuzz: Fuzz, criteria: list[Criterion], mutants: Mutants) -> Assessment:
     genomes, given, _ = mutants.entries
     x, oracle = fuzz.mutator.inputs(fuzz.domain, genomes), fuzz.oracle
-    probe = Probe(frozenset({FINITE, *(part for criterion in criteria for part in criterion.needs)}))
+    probe = Probe.of(need for criterion in criteria for need in criterion.needs)
     traces = [fuzz.subjects[0](x, reductions=probe.reductions), *(rival(x) for rival in fuzz.subjects[1:])]
     reading, zeros = probe(traces[0]), jnp.zeros(len(x), jnp.float32)
-    is_seed = (mutants.parent < 0).reshape(-1, *[1] * (given.ndim - 1))
-    expected = jnp.where(is_seed, oracle.expectation(traces, given), given)
+    expected = where(mutants.parent < 0, oracle.expectation(traces, given), given)
     return Assessment(
         expected,
-        oracle.answers(traces),
-        oracle.fails(traces, zeros + TIE, expected),
+        oracle.answers(traces, expected),
+        oracle.fails(traces, zeros + TIE, expected) & fuzz.mutator.fair(genomes),
         ~oracle.fails(traces, zeros, expected) & reading[FINITE],
         finite(traces),
         hashing.fingerprints(fuzz.mutator.identity(genomes)),
@@ -126,7 +131,7 @@ def assess(fuzz: Fuzz, criteria: list[Criterion], mutants: Mutants) -> Assessmen
 
 def advance(
     fuzz: Fuzz,
-    criteria: list[Criterion],
+    criteria: list[Any],
     state: FuzzState,
     mutants: Mutants,
     found: Assessment,
@@ -135,16 +140,25 @@ def advance(
 ) -> tuple[FuzzState, Report, Picks]:
     """Takes the mutants in order, as a loop over one at a time would, and picks the parents of a later batch.
 
-    A failure is neither queued nor counted in the coverage. The first criterion guides.
+    A failure is not queued. Unless `every_test`, it adds no coverage, and the first criterion alone guides.
     """
     is_seed = mutants.parent < 0
     counted = mutants.valid & (is_seed | (mutants.valid.cumsum() <= budget))
     failed, passed = counted & found.fails & ~is_seed, counted & found.passes
-    coverage, novel = update_all(criteria, state.coverage, found.seen, passed)
-    kept = passed & (novel | is_seed | jnp.logical_not(fuzz.guided))
+    tests = counted & found.finite & ~is_seed if fuzz.every_test else passed
+    coverage, novel = update_all(
+        criteria, state.coverage, found.seen, tests, len(criteria) if fuzz.every_test else 1
+    )
+    scheduler: Any = fuzz.scheduler
+    schedule = state.schedule
+    kept = passed & (is_seed if fuzz.every_test else novel | is_seed | jnp.logical_not(fuzz.guided))
+    if scheduler.targeted:
+        losses = jnp.hstack(
+            [c.losses(seen) for c, seen in zip(criteria, found.seen, strict=True) if c.targeted]
+        )
+        schedule, kept = scheduler.admitted(schedule, state.corpus, losses, tests, passed, kept)
     failures, new_failure = keyset.insert(state.failures, found.fingerprint, failed)
-    children = state.corpus.queued + kept.cumsum(dtype=jnp.int32) - 1
-    schedule = fuzz.scheduler.told(state.schedule, mutants.parent, children, kept)
+    schedule = scheduler.told(schedule, state.corpus, jnp.where(mutants.valid, mutants.parent, -1), kept)
     corpus = state.corpus.added(mutants.entries._replace(expected=found.expected), kept)
 
     key, for_picks, for_mutants = hashing.bits(hashing.folded(state.key, corpus.queued), (3,))
@@ -156,6 +170,6 @@ def advance(
     state = FuzzState(corpus, schedule, coverage, failures, key)
     return (
         state,
-        Report(counted, kept, failed, new_failure),
+        Report(counted, kept, failed, new_failure, novel),
         Picks(jnp.maximum(ids, 0), parents, quotas, for_mutants),
     )

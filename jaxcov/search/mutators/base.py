@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from flax import struct
@@ -24,6 +24,8 @@ class Offspring(NamedTuple):
 class Mutator(struct.PyTreeNode, metaclass=abc.ABCMeta):
     """`encode`, `columns` and `holds` run on the host. The others are traceable."""
 
+    side_by_side: ClassVar[bool] = False  # it runs a model, so even a CPU mutates all parents at once
+
     @property
     @abc.abstractmethod
     def names(self) -> Sequence[str]:
@@ -43,6 +45,10 @@ class Mutator(struct.PyTreeNode, metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
         """What `domain.view` would give for the stored input."""
+
+    def fair(self, genomes: Genomes) -> Bool[Array, " b"] | bool:
+        """Which are close enough to their seeds to be findings, if not every valid mutant is."""
+        return True
 
     @abc.abstractmethod
     def potential(self, genomes: Genomes) -> Float[Array, " b"]:

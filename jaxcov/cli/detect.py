@@ -1,0 +1,58 @@
+"""jaxcov detect"""
+
+import csv
+import io
+from typing import Any
+
+from jaxcov.cli.common import Flags
+from jaxcov.cli.main import DONE
+from jaxcov.errors import InputError
+from jaxcov.files import as_path, check_new
+from jaxcov.runs import inputs
+from jaxcov.runs.folder import free_name, write_text
+from jaxcov.runs.tracing import traced_inputs
+from jaxcov.terminal import Terminal, counted
+from jaxcov.workflows.detection.detector import load_detector
+from jaxcov.workflows.detection.fitting import GROUPS, detect
+
+
+def define(flags: Flags) -> None:
+    flags.inputs()
+    flags.text("profile", "The model's training data. By default the train split of --data.")
+    flags.text("adversarial", "A run's folder, or data, in place of an --attack.")
+    flags.text("detector", "A saved detector. With it, --data is scored and nothing is fitted.")
+    flags.text("out", "A new folder for the detector, or with --detector a new .csv file for the scores.")
+    flags.options(*GROUPS)
+
+
+def _score(flags: Flags) -> None:
+    settings, terminal, detector = flags.settings(), Terminal(), load_detector(flags["detector"])
+    reading = {name for group in inputs.GROUPS for name in group.names()}
+    if fitting := [*sorted(settings.keys() - reading), *["adversarial"] * bool(flags["adversarial"])]:
+        raise InputError(f"--{fitting[0]} is for fitting a detector, so it does not go with --detector")
+    if flags["out"]:
+        check_new(as_path(flags["out"]))
+    loaded = traced_inputs(flags.model(), flags.required("data"), detector.abstraction, settings)
+    answers, alike, chance = detector.judge(loaded)
+    # The apostrophe keeps a spreadsheet from taking a transcript for a formula.
+    told = ["'" * text.startswith(tuple("=+-@")) + text for text in map(str, answers.tolist())]
+    header = ["row", "answer", "similarity", "probability"]
+    rows: Any = [
+        (loaded.data.first_row + row, told[row], f"{alike[row]:.4f}", f"{chance[row]:.4f}")
+        for row in range(len(told))
+    ]
+    terminal.say(f"{(chance > 0.5).sum():,} of {counted(len(rows), 'input')} look adversarial. Most of all:")
+    terminal.table(header, [rows[row] for row in (-chance).argsort(kind="stable")[:10]], 0)
+    if flags["out"]:
+        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([header, *rows])
+        write_text(as_path(flags["out"]), text.getvalue())
+        terminal.say(f"Saved in {flags['out']}")
+
+
+def run(flags: Flags) -> int:
+    if flags["detector"]:
+        _score(flags)
+    else:
+        model, data, out = flags.model(), flags.required("data"), flags["out"] or free_name("detect")
+        detect(model, data, adversarial=flags["adversarial"], out=out, verbose=True, **flags.settings())
+    return DONE

@@ -1,0 +1,1 @@
+"""Coverage of what recurrent layers do at each step."""

@@ -1,0 +1,94 @@
+"""The steps that count: those that are no padding, numbered in the order in which a layer takes them."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, Shaped
+
+from jaxcov.coverage.criterion import matching
+from jaxcov.errors import InputError
+from jaxcov.models.decoding import compacted
+from jaxcov.models.ops import Steps
+from jaxcov.models.ops.recurrent import VECTORS
+from jaxcov.models.subject import Subject
+
+
+class Aligned(NamedTuple):
+    """Each row's real steps come first. What follows them means nothing."""
+
+    values: Shaped[Any, "b steps ..."]
+    length: Int[Any, " b"]
+
+
+class Direction(NamedTuple):
+    name: str
+    steps: int
+    units: int
+    cell: str
+
+
+def aligned(steps: Steps, values: Shaped[Array, "steps b ..."]) -> Aligned:
+    values = (values[::-1] if steps.reverse else values).swapaxes(0, 1)
+    rows, count = values.shape[:2]
+    if steps.real is None:
+        return Aligned(values, jnp.full(rows, count, jnp.int32))
+    real = (steps.real[::-1] if steps.reverse else steps.real).T
+    order = compacted(jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), real.shape), real, 0)
+    return Aligned(values[jnp.arange(rows)[:, None], order], real.sum(axis=1, dtype=jnp.int32))
+
+
+class Window(NamedTuple):
+    """Both ends count. A negative one counts from each input's own end."""
+
+    first: int
+    last: int
+
+    def size(self, steps: int) -> int:
+        if (self.first < 0) != (self.last < 0):
+            return steps if self.first >= 0 else -self.first
+        if self.last < self.first:
+            raise InputError(f"first={self.first} comes after last={self.last}")
+        return self.last - self.first + 1
+
+    def __call__(self, rows: Aligned) -> tuple[Shaped[Array, "b size ..."], Bool[Array, "b size"]]:
+        """The window's values, and which of its places each row has."""
+        values, length = rows.values, rows.length[:, None]
+        steps = values.shape[1]
+        first, last = (end + length * (end < 0) for end in self)
+        places = first + jnp.arange(self.size(steps), dtype=jnp.int32)[None]
+        if self.first or self.size(steps) != steps:
+            values = values[jnp.arange(len(values))[:, None], places.clip(0, steps - 1)]
+        return values, (places >= 0) & (places <= last) & (places < length)
+
+
+def directions(subject: Subject, pattern: str | None, *, every: bool = False) -> tuple[Direction, ...]:
+    """Those that `layer=` names. By default `every` one, or else those of the last recurrent layer."""
+    nodes = subject.graph.recurrent
+    if not nodes:
+        raise InputError("the model has no recurrent layer (LSTM, GRU or simple) whose steps can be read")
+    if not subject.cells:
+        raise InputError(f"--layers and --exclude_layers leave no recurrent layer of: {', '.join(nodes)}")
+    if pattern:
+        names = matching(pattern, subject.cells, "recurrent layers")
+    else:
+        last = nodes[subject.cells[-1]].inputs[0]
+        names = tuple(name for name in subject.cells if every or nodes[name].inputs[0] == last)
+
+    def described(name: str, op: Any) -> Direction:
+        return Direction(name, subject.graph.shapes[nodes[name].inputs[0]][0], op.units, op.cell)
+
+    return tuple(described(name, nodes[name].op) for name in names)
+
+
+def vector_of(direction: Direction, name: str) -> str:
+    """A GRU's update gate z stands in for the forget gate."""
+    name = "z" if (name, direction.cell) == ("f", "gru") else name
+    if name not in tuple(VECTORS[direction.cell]):
+        has = ", ".join(VECTORS[direction.cell])
+        raise InputError(f"layer {direction.name!r} has no vector {name}; a {direction.cell} cell has {has}")
+    return name
+
+
+def listed(layers: Sequence[Direction]) -> str:
+    return "+".join(layer.name for layer in layers)

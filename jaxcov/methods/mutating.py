@@ -1,0 +1,121 @@
+"""The settings that all fuzzers share, and the mutator that suits each kind of data."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcov.data.domain import AUDIO, IMAGE, TEXT
+from jaxcov.data.tasks import NEXT_TOKEN
+from jaxcov.data.vocabulary import CHARACTERS
+from jaxcov.errors import InputError, choose
+from jaxcov.files import as_path
+from jaxcov.methods.common import Context, SearchSettings, embedding_table
+from jaxcov.options import FINITE, NAME, NOT_NEGATIVE, SHARE, SWITCH, Kind, option, pair, several, whole
+from jaxcov.search.mutators.audio import audio_mutator
+from jaxcov.search.mutators.base import Mutator
+from jaxcov.search.mutators.images import ImageMutator
+from jaxcov.search.mutators.mutations import MUTATIONS
+from jaxcov.search.mutators.smiles import smiles_mutator
+from jaxcov.search.mutators.synonyms import embedding_synonyms, read_synonyms
+from jaxcov.search.mutators.text import text_mutator
+
+PAPERS = ("translation", "scale", "shear", "rotation", "contrast", "brightness", "blur", "pixels", "noise")
+SMILES = "smiles"
+
+_UNCHECKED = {"paper": (), "code": ("contrast", "brightness", "blur")}  # beside the affine ones
+_CORPUS_BYTES = 2**28
+_MOLECULE = re.compile(r"(?=.*[Cc])(\[[^]]+]|Br|Cl|[-BCNOPSFIbcnops\d()=#$:/\\.%@+])+")
+_USUAL: dict[str, dict[str, Any]] = {
+    TEXT: {"neighbours": 5, "edit_share": (0.01, 0.2), "max_edits": 0.4},
+    AUDIO: {"snr": (20, 40), "volume": 6, "speed": 0.1},
+}
+
+
+@dataclass(frozen=True)
+class FuzzSettings(SearchSettings):
+    mutations: tuple[str, ...] | None = option(
+        several(NAME),
+        None,
+        f"For images, some of {', '.join(MUTATIONS)}; for text, of synonym, insertion, swap and deletion, "
+        f"or {SMILES}; for sound, of gain, noise and speed.",
+    )
+    mutants: int | None = option(whole(1, 256), None, "Mutants of each parent, K: 20, or 10 for testrnn.")
+    corpus_size: int | None = option(
+        whole(1, 2**26), None, "Mutants that the corpus holds. By default 256 MiB of them."
+    )
+    save_corpus: bool = option(
+        SWITCH, False, "Write corpus.npz into --out: the queue, or testrnn's minimal suite."
+    )
+    synonyms: str | None = option(
+        Kind("a path", lambda path: str(as_path(path).absolute())),
+        None,
+        "A file with a word and its synonyms on each line. By default its neighbours in the embedding.",
+    )
+    neighbours: int | None = option(whole(1, 64), None, "How many such neighbours a word has. By default 5.")
+    edit_share: tuple[float, float] | None = option(
+        pair(SHARE, repeat=True), None, "One mutation changes this share of a text, drawn from 0.01,0.2."
+    )
+    max_edits: float | None = option(
+        SHARE, None, "A text's edit distance from its seed is at most this share of it (0.4), or 2."
+    )
+    snr: tuple[float, float] | None = option(
+        pair(FINITE, repeat=True), None, "A sound's signal-to-noise ratio in dB, drawn from 20,40."
+    )
+    volume: float | None = option(NOT_NEGATIVE, None, "A sound's largest gain either way, in dB (6).")
+    speed: float | None = option(SHARE, None, "The largest change of a sound's speed, as a share (0.1).")
+
+
+def corpus_size(context: Context) -> int:
+    value_bytes = 2 if context.domain.kind == IMAGE and context.domain.padding is None else 8
+    return max(min(_CORPUS_BYTES // (value_bytes * context.domain.size), 2**20), 1)
+
+
+def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
+    domain = context.domain
+    if domain.kind != IMAGE or domain.padding is not None:
+        what = "padded sequences" if domain.kind == IMAGE else domain.kind
+        raise InputError(
+            f"this method mutates images, text and sound, but the data is {what}; try testrnn, dlfuzz or bim"
+        )
+    if domain.integer and domain.span != 255:
+        raise InputError(
+            f"this method makes 8-bit images, but the data spans {domain.span:g}; give --bounds=0,255"
+        )
+    unchecked = choose("--grouping", s.grouping, _UNCHECKED)
+    once = tuple(
+        kind for kind in s.mutations if choose("mutation", kind, MUTATIONS).affine or kind in unchecked
+    )
+    limits = (math.floor(round(limit, 6)) for limit in (s.alpha * domain.size, s.beta * 255))
+    repeatable = tuple(kind for kind in s.mutations if kind not in once)
+    return ImageMutator(next(limits), next(limits), s.tries, domain.shape, once, repeatable, ranges)
+
+
+def sequence_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:
+    """For text and sound. A typo would make another molecule, so molecules are respelt."""
+    vocabulary, seeds = context.model.vocabulary, context.data.take(slice(100))
+    molecules = vocabulary and vocabulary.unit == CHARACTERS and not given.mutations
+    if (
+        vocabulary
+        and molecules
+        and np.mean([bool(_MOLECULE.fullmatch(vocabulary.decode(x))) for x in seeds]) > 0.9
+    ):
+        return {"mutations": SMILES}
+    return {} if given.mutations == (SMILES,) else _USUAL[context.domain.kind]
+
+
+def sequence_mutator(context: Context, s: Any) -> Mutator:
+    domain, vocabulary, subject = context.domain, context.model.vocabulary, context.subjects[0]
+    if domain.kind == AUDIO:
+        return audio_mutator(domain, s.mutations, s.snr, s.volume, s.speed)
+    seeds = context.data.take(slice(None))
+    if s.mutations == (SMILES,):
+        return smiles_mutator(domain, vocabulary, seeds)
+    synonyms = read_synonyms(s.synonyms, domain, vocabulary) if s.synonyms else None
+    by_words = not vocabulary or vocabulary.unit != CHARACTERS
+    if synonyms is None and by_words and (table := embedding_table(subject)) is not None:
+        synonyms = embedding_synonyms(table, domain, vocabulary, s.neighbours, needed=seeds)
+    text: dict[str, Any] = {"vocabulary": vocabulary, "seeds": seeds, "in_place": subject.task == NEXT_TOKEN}
+    return text_mutator(domain, s.mutations, synonyms, s.edit_share, s.max_edits, **text)

@@ -1,0 +1,111 @@
+"""testRNN (Huang et al., arXiv 1906.08557 and 1911.01952): random, gradient and targeted generation.
+
+docs/testrnn.md lists where this departs from the papers and from their programs, and why.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxcov.coverage.recurrent.steps import directions
+from jaxcov.coverage.registry import blaming, parse_criterion
+from jaxcov.data.domain import AUDIO, BINARY, TEXT
+from jaxcov.errors import InputError
+from jaxcov.methods.common import Context, changed_answer, one_model, usual_gap
+from jaxcov.methods.mutating import FuzzSettings, corpus_size, sequence_defaults, sequence_mutator
+from jaxcov.options import LIMIT, POSITIVE, one_of, option, pair, whole
+from jaxcov.search.fuzz.genetic import MAX_CONDITIONS, Genetic
+from jaxcov.search.fuzz.schedulers import Seeds
+from jaxcov.search.fuzz.step import Fuzz
+from jaxcov.search.mutators.continuous import NORMS, GaussianMutator, GradientMutator
+
+
+@dataclass(frozen=True)
+class Settings(FuzzSettings):
+    generation: str | None = option(
+        one_of("targeted", "random", "gradient"),
+        None,
+        "How testrnn makes tests: targeted, random or gradient.",
+    )
+    variance: tuple[float, float] | None = option(
+        pair(POSITIVE, repeat=True), None, "Of its noise, for values that span 1, drawn from 0.005,0.02."
+    )
+    epsilon: tuple[float, float] | None = option(
+        pair(POSITIVE, repeat=True), None, "Its gradient step, for values that span 1, drawn from 0.05,0.1."
+    )
+    norm: str | None = option(one_of(*NORMS), None, f"How --radius is measured: {', '.join(NORMS)}.")
+    radius: float | None = option(
+        LIMIT, None, "A test further from its seed is no finding. By default an RMS of 1/8 of the range."
+    )
+    population: int | None = option(whole(1, 64), None, "Tests that evolve towards a condition (4).")
+    patience: int | None = option(whole(1, 2**30), None, "Mutants spent on one condition at a time (2,000).")
+
+
+def _criteria(context: Context) -> tuple[str, ...]:
+    gated = all(layer.cell != "simple" for layer in directions(context.subjects[0], None))
+    if context.profiled:
+        return "boundary:t=0.8" + ",of=h" * (not gated), "stepwise:t=0.6", "temporal"
+    return "cell:t=6", *["gate:t=0.8"] * gated, "sequence"
+
+
+def _radius(context: Context, norm: str) -> float:
+    shares = {"rms": 1 / 8, "l2": math.sqrt(context.domain.size) / 8, "linf": 1 / 2, "code": 0.01}
+    return shares[norm] * context.domain.span
+
+
+def _check_targets(context: Context, names: tuple[str, ...]) -> None:
+    conditions = 0
+    for name in names:
+        criterion: Any = parse_criterion(name)
+        with blaming(name):
+            conditions += criterion.bound(context.subjects[0]).size if criterion.targeted else 0
+    if not 0 < conditions <= MAX_CONDITIONS:
+        raise InputError(
+            f"--generation=targeted takes 1 to {MAX_CONDITIONS:,} conditions of testRNN's criteria, but "
+            f"these have {conditions:,}; change --criterion, or give --generation=random"
+        )
+
+
+def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
+    """The fuzzer, and the settings in force."""
+    subject, domain = one_model(context, "testrnn"), context.domain
+    generation, norm = (
+        given.generation or ("random" if given.guided is False else "targeted"),
+        given.norm or "rms",
+    )
+    defaults: dict[str, Any] = {
+        "criterion": given.criterion or _criteria(context),
+        "generation": generation,
+        "mutants": 4 if generation == "gradient" else 10,
+        "corpus_size": corpus_size(context) // 4 + 1,
+        "save_corpus": False,
+        "max_gap": usual_gap(subject, regression=1.0),
+    }
+    defaults |= {"population": 4, "patience": 2000} if generation == "targeted" else {}
+    if domain.kind == BINARY or (generation == "gradient" and domain.kind == TEXT):
+        raise InputError(f"--generation={generation} does not suit {domain.kind} data; try rnntest or dlfuzz")
+    if discrete := domain.kind in (TEXT, AUDIO) and generation != "gradient":
+        defaults |= {"mutations": None, "synonyms": None} | sequence_defaults(context, given)
+    else:
+        small = 100 if domain.kind == AUDIO else 1  # speech fills little of its range
+        defaults |= {"norm": norm, "radius": _radius(context, norm) / small}
+        defaults |= (
+            {"epsilon": (0.05 / small, 0.1 / small)}
+            if generation == "gradient"
+            else {"variance": (0.005, 0.02)}
+        )
+    s: Any = Settings(**defaults | {name: value for name, value in given.given().items() if name in defaults})
+
+    oracle, limits = changed_answer(context, s.max_gap), (domain.centred(), s.radius, s.norm)
+    if discrete:
+        mutator = sequence_mutator(context, s)
+    elif generation == "gradient":
+        mutator = GradientMutator(*limits, subject, np.array(s.epsilon), oracle)
+    else:
+        mutator = GaussianMutator(*limits, np.array(s.variance))
+    if generation == "targeted":
+        _check_targets(context, s.criterion)
+    scheduler = Genetic(s.mutants, s.patience, s.population) if generation == "targeted" else Seeds(s.mutants)
+    return Fuzz([subject], domain, mutator, scheduler, oracle, True, s.corpus_size, every_test=True), s

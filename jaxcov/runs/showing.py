@@ -1,0 +1,67 @@
+"""Findings as people take them in: pictures, marked text, and sound files."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcov.data.domain import AUDIO, TEXT
+from jaxcov.data.sound import write_wav
+from jaxcov.data.tasks import CLASSES, NEXT_TOKEN
+from jaxcov.runs.folder import SHEET, Part
+from jaxcov.runs.listing import LISTING, Listed, marked, write_listing
+from jaxcov.runs.plan import Plan
+from jaxcov.runs.quality import spelt
+from jaxcov.runs.sheet import MOST_FINDINGS, write_sheet
+from jaxcov.search.settlement import NOT_FINITE
+
+_MOST_TEXTS = 200
+
+
+def overview(plan: Plan) -> tuple[str, int]:
+    """The file that shows a run's findings, and from how many seeds."""
+    return (LISTING, _MOST_TEXTS) if plan.search.domain.kind == TEXT else (SHEET, MOST_FINDINGS)
+
+
+def _answers(plan: Plan, findings: Part, index: int) -> list[str]:
+    """The expected one, and then each model's."""
+    expected, got = findings["expected"][index], findings["got"][index]
+    if plan.task == NEXT_TOKEN:
+        return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]
+    if plan.subjects[0].decoder:
+        return [spelt(plan, tokens) for tokens in (expected, *got)]
+    if plan.task == CLASSES:
+        names = dict(enumerate(plan.data.classes or ()))
+        return [names.get(number, str(number)) for number in (int(expected), *got.tolist())]
+    return [" ".join(f"{value:.3g}" for value in np.ravel(values)) for values in (expected, *got)]
+
+
+def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> Iterator[Listed]:
+    """For sound, it writes each finding and its seed into the folder `sounds` as it goes."""
+    domain, rate, count = plan.search.domain, plan.data.sample_rate or 0, 0
+    for part in parts:
+        seeds = plan.data.take(part["seed_row"] - plan.data.first_row)
+        for index, (row, seed, x) in enumerate(zip(part["seed_row"].tolist(), seeds, part["x"], strict=True)):
+            if sounds and domain.kind == AUDIO:
+                names, count = (f"seed_{row}.wav", f"finding_{count}.wav"), count + 1
+                for name, samples in zip(names, (seed, x), strict=True):
+                    if not (sounds / name).exists():
+                        write_wav(sounds / name, samples, rate)
+                text = " becomes ".join(names)
+            else:
+                text = marked(seed, x, plan.models[0].vocabulary, domain.padding)
+            expected, *got = _answers(plan, part, index)
+            note: Any = "an output is not finite" * (part["kind"][index] == NOT_FINITE)
+            yield Listed(row, text, expected, dict(zip(plan.names, got, strict=True)), note)
+
+
+def show_findings(folder: Path, plan: Plan, findings: Part) -> None:
+    if plan.search.domain.kind == TEXT:
+        write_listing(folder / LISTING, _listed(plan, [findings]))
+    else:
+        write_sheet(folder / SHEET, plan, findings, lambda index: _answers(plan, findings, index))
+
+
+def export_findings(folder: Path, plan: Plan, parts: Iterable[Part]) -> None:
+    write_listing(folder / LISTING, _listed(plan, parts, folder))

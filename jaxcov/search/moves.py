@@ -1,0 +1,78 @@
+"""What the gradient engine asks of the part that turns a gradient into the next input."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Batch, Domain
+from jaxcov.models.lowering.tiled import Box
+
+# What became of a lane. Padding is all zeros, and so idle.
+IDLE, RUNNING, FAILED, SPENT, STALLED = range(5)
+
+
+class Lanes(NamedTuple):
+    """Each lane just after its input was judged."""
+
+    seed: Batch
+    change: Batch  # in raw units
+    steps: Int[Array, " b"]
+    memory: Any
+    key: UInt32[Array, "b 2"]
+    fresh: Bool[Array, " b"]  # the input was the seed
+    fails: Bool[Array, " b"]
+    goal: Any
+    value: Float[Array, "b ..."]  # of the objective, which may give several
+    gradient: Float[Array, "b ..."]  # of each, by the input or by its tokens' embeddings
+
+
+class Move(NamedTuple):
+    """For a lane that ends, `change` is the one to report."""
+
+    change: Batch
+    steps: Int[Array, " b"]
+    memory: Any
+    status: Int[Array, " b"]
+
+
+def where(rows: Bool[Array, " b"], new: Any, old: Any) -> Any:
+    return jax.tree.map(lambda a, b: jnp.where(rows.reshape(-1, *[1] * (a.ndim - 1)), a, b), new, old)
+
+
+def ended(lanes: Lanes, move: Move) -> Move:
+    """A failure ends the search, and a lane that ends keeps the input that was judged."""
+    status = jnp.where(lanes.fails, FAILED, move.status).astype(jnp.int32)
+    change, steps = where(status == RUNNING, move[:2], (lanes.change, lanes.steps))
+    return Move(change, steps, move.memory, status)
+
+
+class Mover(struct.PyTreeNode, metaclass=abc.ABCMeta):
+    # It needs the seed's gradient alone, and takes it by the embeddings.
+    by_tokens: ClassVar[bool] = False
+
+    @property
+    def patch(self) -> Box | None:
+        """The only part of an image that can ever change."""
+        return None
+
+    def memory(self, domain: Domain, rows: int) -> Any:
+        """What new lanes remember, as NumPy arrays."""
+        return ()
+
+    @abc.abstractmethod
+    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
+        """`limit` is the most steps for one seed."""
+
+    def salvage(self, memory: Any) -> tuple[Bool[np.ndarray, " b"], Float[np.ndarray, "b values"]] | None:
+        """On the host, for lanes that are stopped early: those that hold a failure, and its change."""
+        return None
+
+    @abc.abstractmethod
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
+        """Whether its moves can lead from the seeds to these stored rows."""

@@ -1,0 +1,144 @@
+"""testRNN's mutations of continuous inputs, and its radius, outside which a test is no finding."""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Batch, Domain
+from jaxcov.models.layout import in_stages, stored
+from jaxcov.models.subject import Subject
+from jaxcov.search import hashing
+from jaxcov.search.attacks import loss
+from jaxcov.search.hashing import Key
+from jaxcov.search.mutators.base import Mutator, Offspring
+from jaxcov.search.oracles import Oracle
+
+NORMS = ("rms", "l2", "linf", "code")
+
+_INSIDE = 0.98  # of the radius, which leaves room for rounding to whole numbers
+_MOST_STEPS = 5
+
+
+class Genomes(NamedTuple):
+    x: Float[Any, "*b values"]
+    seed: Float[Any, "*b values"]
+
+
+def distance(norm: str, domain: Domain, seed: Any, x: Any) -> Any:
+    """For NumPy and JAX rows alike. `code` is the largest singular value over the count of changes."""
+    xp, change = x.__array_namespace__(), (x - seed) / domain.unit
+    if norm == "linf":
+        return xp.abs(change).max(axis=1)
+    if norm == "code":
+        largest = xp.linalg.matrix_norm(
+            change.reshape(len(x), domain.shape[0], domain.size // domain.shape[0]), ord=2
+        )
+        return largest / xp.maximum((change != 0).sum(axis=1), 1)
+    squares = in_stages(jnp.sum, change**2, 1) if xp is not np else (change**2).sum(axis=1)
+    return xp.sqrt(squares / (xp.maximum(domain.real(seed).sum(axis=1), 1) if norm == "rms" else 1))
+
+
+class ContinuousMutator(Mutator):
+    """A mutant of a seed may lie anywhere. One of a mutant is drawn back within the radius."""
+
+    domain: Domain
+    radius: float
+    norm: str = struct.field(pytree_node=False)
+
+    @abc.abstractmethod
+    def changes(self, key: Key, parent: Genomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
+        """From the parent, in the data's units, and the number of each mutation's name."""
+
+    def encode(self, domain: Domain, seeds: Rows) -> Genomes:
+        return Genomes(domain.view(seeds), domain.view(seeds))
+
+    def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
+        (changes, names), seed = self.changes(key, parent, most), parent.seed[None]
+        x = jnp.clip(
+            parent.x[None] + changes, jnp.minimum(self.domain.low, seed), jnp.maximum(self.domain.high, seed)
+        )
+        free = self.domain.real(seed) & jnp.where(x > seed, self.domain.can_grow, self.domain.can_shrink)
+        x = stored(jnp.where(free, x, seed))
+        if self.norm != "code":
+            room = _INSIDE * self.radius / distance(self.norm, self.domain, seed, x)
+            x = (
+                seed
+                + (x - seed) * jnp.where((parent.x != parent.seed).any(), jnp.minimum(room, 1), 1)[:, None]
+            )
+        x = stored(self.domain.apply(seed, jnp.nan_to_num(x - seed) * self.domain.scale))
+        valid = (jnp.arange(most) < quota) & in_stages(jnp.any, x != parent.x[None], 1)
+        return Offspring(Genomes(x, jnp.broadcast_to(seed, x.shape)), names, valid)
+
+    def identity(self, genomes: Genomes) -> Batch:
+        return genomes.x
+
+    def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
+        return genomes.x
+
+    def fair(self, genomes: Genomes) -> Bool[Array, " b"]:
+        return distance(self.norm, self.domain, genomes.seed, genomes.x) <= self.radius
+
+    def potential(self, genomes: Genomes) -> Float[Array, " b"]:
+        return jnp.maximum(self.radius - distance(self.norm, self.domain, genomes.seed, genomes.x), 0)
+
+    def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
+        return {"x": domain.restored(genomes.x + domain.origin, like)}
+
+    def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
+        seed, x = (domain.view(rows).astype(float) for rows in (seeds, columns["x"]))
+        padding_stays = ((x == seed) | domain.real(seed)).all(axis=1)
+        return padding_stays & (distance(self.norm, domain, seed, x) <= self.radius * (1 + 1e-4))
+
+
+class GaussianMutator(ContinuousMutator):
+    variance: Float[Any, " 2"]  # its range, for values that span 1
+
+    @property
+    def names(self) -> Sequence[str]:
+        return ("gaussian",)
+
+    def changes(self, key: Key, parent: Genomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
+        low, high = self.variance
+        deviation = jnp.sqrt(low + (high - low) * hashing.uniform(key, (most, 1))) * self.domain.span
+        # A key for each row, so that more padding changes no draw.
+        noise = jax.vmap(lambda own: hashing.normal(own, parent.x.shape))(
+            hashing.bits(hashing.folded(key, 0), (most,))
+        )
+        return deviation * self.domain.unit * noise, jnp.zeros(most, jnp.int32)
+
+
+class GradientMutator(ContinuousMutator):
+    """One to five steps of ε·sign ∇loss, away from the answer to the parent."""
+
+    side_by_side = True
+
+    subject: Subject
+    epsilon: Float[Any, " 2"]  # its range, for values that span 1
+    oracle: Oracle
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [f"gradient:{steps}" for steps in range(1, _MOST_STEPS + 1)]
+
+    def changes(self, key: Key, parent: Genomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
+        (low, high), start = self.epsilon, jnp.tile(parent.x, (most, 1))
+        size = (low + (high - low) * hashing.uniform(key, (most, 1))) * self.domain.span * self.domain.unit
+        last, real = hashing.below(hashing.folded(key, 0), (most,), _MOST_STEPS), self.domain.real(start)
+        answer = jax.tree.map(
+            lambda row: row.repeat(most, axis=0), self.oracle.own([self.subject(parent.x[None])])
+        )
+
+        def climb(step: Array, x: Batch) -> Batch:
+            slope = jax.grad(lambda x: loss(self.subject(x), answer, self.subject.decoder).sum())(x)
+            moved = jnp.clip(x + size * jnp.nan_to_num(jnp.sign(slope)), self.domain.low, self.domain.high)
+            return jnp.where((step <= last[:, None]) & real, moved, x)
+
+        return lax.fori_loop(0, _MOST_STEPS, climb, start) - start, last

@@ -1,0 +1,124 @@
+"""From a gradient by the embeddings to a legal token (RNN-Test). Exactly one token of a seed changes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Domain
+from jaxcov.models.ops import PRECISION
+from jaxcov.search.moves import RUNNING, SPENT, STALLED, Lanes, Move, Mover, ended, where
+
+Choice = tuple[Int[Array, " b"], Float[Array, " b"]]  # a token, and ‖s·g‖, which is infinite if there is none
+
+
+class Tries(NamedTuple):
+    """In the order in which they are made. A place of −1 ends the list."""
+
+    places: Int[Any, "b tries"]
+    tokens: Int[Any, "b tries"]
+
+
+class Substitution(Mover):
+    """The first try is the paper's, at the goal's `focus`. With `retry` the goal's `open` places follow.
+
+    Along e + s·g, a token w becomes nearer than e at s = ‖w − e‖² / (2·g·(w − e)). So two products with the
+    table serve all scales.
+    """
+
+    by_tokens = True
+
+    table: Float[Any, "tokens features"]
+    allowed: Bool[Any, " tokens"]
+    scales: Float[Any, " 3"]  # the first, the stride and the last
+    retry: bool = struct.field(pytree_node=False)
+    guided: bool = struct.field(pytree_node=False)  # or else tokens, and the order of retries, are random
+
+    def memory(self, domain: Domain, rows: int) -> Tries:
+        zeros = np.zeros((rows, 1 + domain.size * self.retry), np.int32)
+        return Tries(zeros, zeros)
+
+    def nearest(self, own: Int[Array, " b"], g: Float[Array, "b features"], *, ladder: bool) -> Choice:
+        """The token nearest to e + s·g, at the first scale where it is not `own`: on the `ladder`, or any."""
+        e = self.table[own]
+        apart = jnp.square(self.table).sum(axis=1)[None] + jnp.square(e).sum(axis=1, keepdims=True)
+        apart = jnp.maximum(apart - 2 * jnp.matmul(e, self.table.T, precision=PRECISION), 0)
+        ahead = 2 * (jnp.matmul(g, self.table.T, precision=PRECISION) - (g * e).sum(axis=1, keepdims=True))
+        others = self.allowed[None] & (jnp.arange(len(self.table))[None] != own[:, None]) & (ahead > 0)
+        crossings = jnp.where(others, apart / ahead, jnp.inf)
+        token, scale = crossings.argmin(axis=1), crossings.min(axis=1)
+        if ladder:
+            first, stride, last = self.scales
+            scale = first + stride * jnp.maximum(jnp.floor((scale - first) / stride) + 1, 0)
+            token = jnp.where(others, apart - scale[:, None] * ahead, jnp.inf).argmin(axis=1)
+            scale = jnp.where(scale <= last, scale, jnp.inf)
+        size = scale * jnp.linalg.norm(g, axis=1)
+        return token.astype(jnp.int32), jnp.where(jnp.isfinite(size), size, jnp.inf)
+
+    def _random(self, own: Int[Array, " b"], uniform: Float[Array, "b 2"]) -> Choice:
+        ranks = self.allowed.cumsum()
+        rank = jnp.floor(uniform[:, 0] * (ranks[-1] - self.allowed[own])).astype(ranks.dtype) + 1
+        rank += self.allowed[own] & (rank >= ranks[own])
+        token = jnp.searchsorted(ranks, rank).astype(jnp.int32)
+        return token, jnp.where(token < len(ranks), uniform[:, 1], jnp.inf)
+
+    def planned(self, lanes: Lanes) -> Tries:
+        x, rows, focus = lanes.seed.astype(jnp.int32), jnp.arange(len(lanes.seed)), lanes.goal.focus
+        gradient, chosen = (
+            lanes.gradient.reshape(len(x), -1, *x.shape[1:], self.table.shape[1]),
+            focus.argmax(1),
+        )
+        keys = jax.random.wrap_key_data(lanes.key, impl="threefry2x32")
+
+        def choose(at: Int[Array, " b"], retry: bool) -> Choice:
+            if self.guided:
+                return self.nearest(x[rows, at], gradient[rows, int(retry), at], ladder=not retry)
+            # By a token's rank in its text, so that padding changes no draw.
+            numbers = (lanes.goal.open.cumsum(axis=1)[rows, at] + 1) * retry
+            draw = jax.vmap(lambda key, n: jax.random.uniform(jax.random.fold_in(key, n), (2,), jnp.float32))
+            return self._random(x[rows, at], draw(keys, numbers))
+
+        token, size = choose(chosen, retry=False)
+        places, tokens = chosen[:, None].astype(jnp.int32), token[:, None]
+        sizes = jnp.where(focus.any(axis=1) & jnp.isfinite(size), -1.0, jnp.inf)[:, None]
+        if self.retry:
+
+            def at_place(place: Int[Array, ""]) -> Choice:
+                wanted = lanes.goal.open[:, place] & lanes.fresh
+                blank = jnp.zeros_like(token), jnp.zeros_like(size)
+                own, cost = lax.cond(
+                    wanted.any(), lambda: choose(jnp.full(len(x), place), True), lambda: blank
+                )
+                repeated = (place == chosen) & (own == token) & (sizes[:, 0] < 0)
+                return own, jnp.where(wanted & ~repeated, cost, jnp.inf)
+
+            every = jnp.arange(x.shape[1], dtype=jnp.int32)
+            more = jnp.tile(every, (len(x), 1)), *(part.T for part in lax.map(at_place, every))
+            places, tokens, sizes = (
+                jnp.hstack(pair) for pair in zip((places, tokens, sizes), more, strict=True)
+            )
+        sizes, places, tokens = lax.sort((sizes, places, tokens), dimension=1)
+        return Tries(jnp.where(jnp.isfinite(sizes), places, -1), tokens)
+
+    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
+        tries = lanes.memory
+        if lanes.gradient is not None:
+            tries = where(lanes.fresh, self.planned(lanes), tries)
+        count = (tries.places >= 0).sum(axis=1)
+        place, token = (jnp.take_along_axis(part, lanes.steps[:, None], 1, mode="clip") for part in tries)
+        change = jnp.where(jnp.arange(domain.size)[None] == place, token - lanes.seed, 0)
+        status = jnp.where(
+            lanes.steps < jnp.minimum(count, limit), RUNNING, jnp.where(count > 0, SPENT, STALLED)
+        )
+        return ended(lanes, Move(change, lanes.steps + 1, tries, status))
+
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
+        before, after = (domain.arranged(rows).astype(int) for rows in (seed, x))
+        allowed = np.append(self.allowed, False)
+        legal = allowed[before] & allowed[after.clip(-1, len(self.allowed))]
+        return ((before != after).sum(axis=1) <= 1) & ((before == after) | legal).all(axis=1)

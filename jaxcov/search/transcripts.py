@@ -1,0 +1,164 @@
+"""Oracles for models that answer with a sequence: how much worse did the task's own measure get?"""
+
+import abc
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.tasks import NO_TOKEN
+from jaxcov.errors import InputError
+from jaxcov.models.decoding import Decoder, Tokens, fitted
+from jaxcov.models.trace import Trace
+from jaxcov.search.edits import edit_distance, word_places, words
+from jaxcov.search.oracles import Margin, Oracle
+
+
+class Reference(NamedTuple):
+    tokens: Int[Any, "b length"]  # the label or, without one, the answer to the seed
+    baseline: Any  # what else the seed sets; each oracle says
+
+
+def _among(wanted: Tokens, held: Tokens) -> Bool[Array, "b length"]:
+    return (wanted[..., None] == held[:, None]).any(axis=2) & (wanted != NO_TOKEN)
+
+
+class SequenceOracle(Oracle):
+    """For one model."""
+
+    kind = "changed"
+
+    decoder: Decoder = struct.field(pytree_node=False)
+    labelled: bool = struct.field(pytree_node=False)
+
+    def answers(self, traces: Sequence[Trace], expected: Any = None) -> Int[Array, "b models length"]:
+        return self.decoder.decode(traces[0])[:, None]
+
+    def odd_model(self, answers: Shaped[np.ndarray, "b models ..."]) -> Int[np.ndarray, " b"]:
+        return np.full(len(answers), -1)
+
+    def labels(self, data: Dataset, outputs: int) -> Int[np.ndarray, "rows length"]:
+        if data.y is not None and self.labelled:
+            return data.y.astype(np.int32)
+        return np.broadcast_to(np.int32(NO_TOKEN), (len(data), outputs // self.decoder.tokens))
+
+    def given(self, data: Dataset, outputs: int) -> Reference:
+        return Reference(self.labels(data, outputs), np.zeros(len(data), np.float32))
+
+    def own(self, traces: Sequence[Trace]) -> Reference:
+        return Reference(self.decoder.decode(traces[0]), ())
+
+    def expectation(self, traces: Sequence[Trace], given: Reference) -> Reference:
+        given = given if self.labelled else given._replace(tokens=self.own(traces).tokens)
+        return given._replace(baseline=self.baseline(traces[0], given))
+
+    @abc.abstractmethod
+    def baseline(self, seed: Trace, given: Reference) -> Array: ...
+
+    def columns(self, expected: Reference) -> dict[str, np.ndarray]:
+        return {"expected": expected.tokens, "baseline": expected.baseline}
+
+    def stored(self, columns: Mapping[str, np.ndarray]) -> Reference:
+        return Reference(columns["expected"], columns["baseline"])
+
+    def words(self, tokens: Tokens) -> Tokens:
+        return words(tokens, self.decoder.space)
+
+    def clear(self, trace: Trace, margin: Margin) -> Bool[Array, " b"]:
+        """No step of the answer is a near tie."""
+        scores = self.decoder.scores(trace)
+        slack = margin[:, None, None] * jnp.maximum(jnp.abs(scores).max(axis=2, keepdims=True), 1)
+        rivals = (scores > scores.max(axis=2, keepdims=True) - slack).sum(axis=2)
+        return ((rivals <= 1) | ~self.decoder.read(trace)).all(axis=1)
+
+
+class WordErrors(SequenceOracle):
+    """The word error rate lies more than `max_gap` above the seed's, which is the baseline."""
+
+    max_gap: float
+
+    def baseline(self, seed: Trace, given: Reference) -> Float[Array, " b"]:
+        right = self.words(given.tokens)
+        errors = edit_distance(right, self.words(self.decoder.decode(seed)))
+        return (errors / jnp.maximum((right != NO_TOKEN).sum(axis=1), 1)).astype(jnp.float32)
+
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        rise = self.baseline(traces[0], expected) - expected.baseline
+        return (rise > self.max_gap + 1e-6) & self.clear(traces[0], margin)
+
+
+class LostCorrection(SequenceOracle):
+    """A word that the model put right in the seed is missing from its answer. The baseline hashes those."""
+
+    def given(self, data: Dataset, outputs: int) -> Reference:
+        x = data.take(slice(None)).astype(np.int32)
+        typed = jax.jit(self.words)(np.where(x == self.decoder.padding, NO_TOKEN, x))
+        return Reference(self.labels(data, outputs), np.asarray(typed))
+
+    def baseline(self, seed: Trace, given: Reference) -> Tokens:
+        said, typed = self.words(self.decoder.decode(seed)), given.baseline
+        corrected = _among(said, self.words(given.tokens)) & ~_among(said, typed)
+        return fitted(jnp.where(corrected, said, NO_TOKEN), typed.shape[1])
+
+    def exposed(self, seed: Trace, expected: Reference, x: Tokens) -> Bool[Array, "b length"]:
+        """The tokens of the words that are neither in the label nor in the answer, if one was put right."""
+        typed, said = self.words(x), self.words(self.decoder.decode(seed))
+        changed = ~_among(typed, said) & ~_among(typed, self.words(expected.tokens))
+        places = word_places(x, self.decoder.space)
+        own = jnp.take_along_axis(changed, jnp.maximum(places, 0), axis=1) & (places >= 0)
+        return own & (expected.baseline != NO_TOKEN).any(axis=1, keepdims=True)
+
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        kept = _among(expected.baseline, self.words(self.decoder.decode(traces[0])))
+        return (~kept & (expected.baseline != NO_TOKEN)).any(axis=1) & self.clear(traces[0], margin)
+
+
+class Perplexity(SequenceOracle):
+    """Against the seed's targets, the perplexity rises by more than the share `max_gap` of the baseline."""
+
+    max_gap: float
+
+    def answers(self, traces: Sequence[Trace], expected: Any = None) -> Float[Array, "b models"]:
+        return self.baseline(traces[0], expected)[:, None]
+
+    def baseline(self, seed: Trace, given: Reference) -> Float[Array, " b"]:
+        count = jnp.maximum((given.tokens != NO_TOKEN).sum(axis=1), 1)
+        return jnp.exp(jnp.minimum(self.decoder.loss(seed, given.tokens) / count, 80))
+
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        # The seed's own two evaluations may differ by rounding.
+        least = expected.baseline * (1 + jnp.maximum(self.max_gap, 1e-3)) * (1 + margin)
+        return self.baseline(traces[0], expected) > least
+
+
+class ReachedPhrase(SequenceOracle):
+    """The answer is the attacker's phrase, which is the baseline: `phrase`, or else another seed's label."""
+
+    kind = "targeted"
+
+    phrase: Int[Any, " length"] | None
+
+    def given(self, data: Dataset, outputs: int) -> Reference:
+        labels = self.labels(data, outputs)
+        if self.phrase is not None:
+            return Reference(labels, np.broadcast_to(self.phrase, (len(data), len(self.phrase))))
+        changes = np.flatnonzero((labels != np.roll(labels, 1, axis=0)).any(axis=1))
+        if not len(changes):
+            raise InputError("give --phrase, since the seeds have no other labels to aim at")
+        following = changes[np.searchsorted(changes, np.arange(len(data)), side="right") % len(changes)]
+        return Reference(labels, labels[following])
+
+    def baseline(self, seed: Trace, given: Reference) -> Tokens:
+        return given.baseline
+
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        phrase, said, right = map(
+            self.words, (expected.baseline, self.decoder.decode(traces[0]), expected.tokens)
+        )
+        reached = (edit_distance(phrase, said) == 0) & (edit_distance(phrase, right) > 0)
+        return reached & self.clear(traces[0], margin)
