@@ -35,6 +35,18 @@ def _model(name, shape, outputs, seed, sizes, design, **known):
     return jaxcov.Model(graph, params, name=name, task=task, any_length=True, **known)
 
 
+def quick_params(graph, seed):
+    """Stands in for `initial_params`, whose random draws take seconds to compile."""
+    rng = np.random.default_rng(seed)
+
+    def draw(name, weight):
+        if "bias" in name:
+            return weight.init(None, weight.shape, "float32")
+        return np.float32(rng.normal(size=weight.shape) / np.sqrt(weight.shape[0]))
+
+    return {layer: {n: draw(n, w) for n, w in weights.items()} for layer, weights in graph.weights.items()}
+
+
 def _reading(vocabulary, **more):
     return Design(tokens=len(vocabulary), padding=vocabulary.padding, **more)
 

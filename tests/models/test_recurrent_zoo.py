@@ -111,7 +111,7 @@ def test_a_sound_lasts_to_its_last_sample_and_gradients_reach_it_through_silence
     assert jax.jit(ops.SoundMask(4))({}, x).tolist() == [[0, 0, 0], [1, 0, 0], [1, 1, 0], [1, 1, 1]]
     model, sound = toys.recogniser(), np.float32(toys.sounds(2) / 32768)
     sound[:, 100:600] = sound[1] = 0
-    gradient = np.array(jax.grad(lambda x: model.logits(x).sum())(sound))
+    gradient = np.array(jax.jit(jax.grad(lambda x: model.logits(x).sum()))(sound))
     assert np.isfinite(gradient).all()
     assert gradient[0, 1:100].all()
     assert not gradient[1].any()

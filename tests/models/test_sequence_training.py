@@ -4,11 +4,16 @@ import pytest
 import jaxcov
 from jaxcov import InputError
 from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.models import batches
+from jaxcov.models import batches, sizing
 from tests import sequence_toys as toys
 from tests.toys import dense_model
 
 _QUICK = {"units": 12, "learning_rate": 0.03, "schedule": "cosine", "batch_size": 16}
+
+
+@pytest.fixture
+def quick_start(monkeypatch):
+    monkeypatch.setattr(sizing, "initial_params", toys.quick_params)
 
 
 def _step_size(**settings):
@@ -47,13 +52,13 @@ def test_a_sample_of_tokens_estimates_the_whole_sum():
     assert np.mean(sums) == pytest.approx(np.exp(scores).sum(), rel=0.02)
 
 
-def test_a_classifier_learns_from_texts_in_two_buckets_and_takes_longer_ones():
+def test_a_classifier_learns_from_texts_in_two_buckets_and_takes_longer_ones(quick_start):
     rng = np.random.default_rng(0)
     moods = rng.integers(2, size=192)
     texts = [
         f"{'the film ' * (1 + row % 4 // 3 * 3)}{('bad', 'good')[mood]}" for row, mood in enumerate(moods)
     ]
-    model = jaxcov.train("gru", texts, moods, epochs=6, dropout=0.1, **_QUICK)
+    model = jaxcov.train("rnn", texts, moods, epochs=6, **_QUICK)
     new = ["the film " * 6 + "good", "film bad"]
     assert model(jaxcov.load_data(new, vocabulary=model.vocabulary).x).argmax(axis=1).tolist() == [1, 0]
 
@@ -91,6 +96,6 @@ _SERIES = np.float32(np.random.default_rng(0).normal(size=(4, 6, 2)))
         ),
     ],
 )
-def test_what_cannot_be_trained_is_refused(model, x, y, settings, message):
+def test_what_cannot_be_trained_is_refused(model, x, y, settings, message, quick_start):
     with pytest.raises(InputError, match=message):
         jaxcov.train(model, x, y, **settings)

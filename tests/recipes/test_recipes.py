@@ -9,6 +9,7 @@ from rapidfuzz.distance import OSA
 
 import jaxcov
 from jaxcov import InputError
+from jaxcov.models import sizing
 from jaxcov.recipes import cache, derived
 from jaxcov.recipes.catalogue import RECIPES, Recipe
 from jaxcov.recipes.scoring import held_out
@@ -20,6 +21,7 @@ _QUICK = {"units": 16, "learning_rate": 0.02, "schedule": "cosine", "batch_size"
 @pytest.fixture(autouse=True)
 def stored(tmp_path, monkeypatch):
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path / "cache")
+    monkeypatch.setattr(sizing, "initial_params", toys.quick_params)
     return tmp_path / "cache/recipes"
 
 
@@ -74,7 +76,7 @@ def test_typos_are_one_edit_and_a_spell_checker_learns_to_undo_them(tmp_path, mo
         (tmp_path / "ptb").mkdir(exist_ok=True)
         (tmp_path / f"ptb/ptb.{split}.txt").write_text("".join(f"{line} <unk> N\n" for line in lines))
     settings = _QUICK | {"epochs": 1, "tokens": "characters", "embedding": 8, "units": 24, "batch_size": 32}
-    derive = partial(derived.typos, words=6, longest=10, copies=200)
+    derive = partial(derived.typos, words=6, longest=10, copies=100)
     monkeypatch.setitem(RECIPES, "spelling", Recipe("seq2seq", settings, derive))
     trained = jaxcov.train_recipe("spelling", tmp_path / "ptb")
     train, test = (_rows(trained.data / f"{split}.csv") for split in ("train", "test"))

@@ -109,7 +109,7 @@ class AttentionDecoder(Op):
         """For training: each step reads the target of the step before, in place of that step's answer."""
         memory, shown, first = self._places(*x)
         read = jnp.pad(jnp.maximum(targets[:, :-1], 0), ((0, 0), (1, 0)), constant_values=self.tokens)
-        h = self.cell(w, w["embeddings"][read])
+        h = self.cell(w, jnp.asarray(w["embeddings"])[read])
         likeness = _product("bsf,bpf->bsp", _dense(w, "query", h), memory)
 
         def advance(last: Attention, step: tuple[Tensor, Tensor]) -> tuple[Attention, Attention]:
