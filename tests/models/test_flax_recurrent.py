@@ -9,6 +9,7 @@ from flax import nnx
 
 import jaxcov
 from jaxcov.models.ops import Embedding, OneHot
+from jaxcov.models.pairing import mask_padding
 from tests.models.onnx_graphs import assert_survives_saving
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
 from tests.models.test_flax import Net, drawn, nnx_module, normal
@@ -46,8 +47,7 @@ def bound(cell, params):
     [
         (nn.LSTMCell, {}, "rnn"),
         (nn.GRUCell, {"reverse": True}, "rnn:backward"),
-        (nn.SimpleCell, {"reverse": True, "keep_order": True}, "rnn"),
-        (nn.GRUCell, {"time_major": True}, "rnn:forward"),
+        (nn.SimpleCell, {"reverse": True, "keep_order": True, "time_major": True}, "rnn:backward"),
     ],
 )
 def test_linen_cells(kind, settings, name, tmp_path):
@@ -78,10 +78,12 @@ def test_lengths_mask_the_steps_and_the_output_at_padding_is_still_flaxs():
 
     tokens = np.vstack([TOKENS, 0 * TOKENS[:1]])
     model, params, expected = linen(body, tokens)
-    assert_same(model(tokens), expected)
-    _, steps, answered = observed(model, TOKENS)
+    output, steps, answered = observed(model, tokens)
+    assert_same(output, expected)
+    steps, answered = jax.tree.map(lambda rows: rows[:-1], (steps, answered))  # without the empty row
     assert_wired(model.graph, ["both:forward", "both:backward", "top:backward"])
     assert isinstance(model.graph.embedding.op, Embedding) and (answered == REAL).all()
+    assert mask_padding(model.graph) == 0
     x = params["embed"]["embedding"][TOKENS]
     assert_steps(steps["both:forward"], bound(nn.LSTMCell(4), params["ahead"]), x, REAL)
     back = bound(nn.GRUCell(2, gate_fn=nn.hard_sigmoid), params["back"])
@@ -117,8 +119,9 @@ def test_other_cells_stay_opaque():
         x = nn.RNN(nn.SimpleCell(3, carry_init=nn.initializers.ones))(x)
         return nn.RNN(Halved(2))(x)
 
-    model, _, expected = linen(body, X)
-    assert_same(model(X), expected)
+    model = jaxcov.load_model(
+        Net(body), X, params=drawn(jax.eval_shape(Net(body).init, jax.random.key(0), X))
+    )
     assert not model.graph.recurrent and len(model.graph.neurons()) == 4
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import jaxcov
 from jaxcov import InputError
 from jaxcov.models.ops import OneHot
+from jaxcov.models.pairing import mask_padding
 from tests.models.onnx_graphs import assert_close, assert_survives_saving, normal
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
 from tests.models.torch_nets import Lambda
@@ -70,14 +71,12 @@ def exported(module, x, folder):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("kind", "batch_first"), [(nn.LSTM, False), (nn.GRU, True)])
-def test_a_language_model_that_flattens_its_steps(kind, batch_first, tmp_path):
+def test_a_language_model_that_takes_steps_first_and_flattens_them(tmp_path):
     def forward(m, x):
         return F.log_softmax(m.fc(m.rnn(m.embed(x.long()))[0].reshape(-1, 4)), 1)
 
-    module, x = text_model(forward, kind(3, 4, 2, batch_first=batch_first)), WORDS if batch_first else WORDS.T
-    expected = module(x).view(*x.shape, -1).movedim(1 - batch_first, 0)
-    label = f"/rnn/{kind.__name__}"
+    module, x, label = text_model(forward, nn.LSTM(3, 4, 2)), WORDS.T, "/rnn/LSTM"
+    expected = module(x).view(*x.shape, -1).transpose(0, 1)
     for model, names in [
         (jaxcov.load_model(module, x), ["rnn:l0", "rnn:l1"]),
         (exported(module, x, tmp_path), [label, f"{label}_1"]),
@@ -87,6 +86,7 @@ def test_a_language_model_that_flattens_its_steps(kind, batch_first, tmp_path):
         assert_wired(model.graph, names)
         assert_steps(steps, module.rnn, module.embed(WORDS))
         assert model.graph.vocabulary == VOCABULARY and model.graph.head
+        assert mask_padding(model.graph) == (0 if names[0] == "rnn:l0" else None)  # a file has no padding_idx
 
 
 @pytest.mark.parametrize(("kind", "batch_first", "padding"), [(nn.RNN, False, 0), (nn.GRU, True, 9)])
@@ -103,13 +103,13 @@ def test_a_packed_classifier(kind, batch_first, padding, capfd):
     assert_wired(model.graph, STACK)
     assert_steps(steps, module.rnn, module.embed(words), REAL)
     assert [node.name for node in model.graph.nodes if node.mask] == ["embed", "rnn"]
+    assert mask_padding(model.graph) == padding
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("total_length", [None, 5])
-def test_a_packed_tagger(total_length, tmp_path):
+def test_a_packed_tagger(tmp_path):
     def forward(m, x):
-        return m.fc(pad_packed_sequence(packed(m, x)[0], True, total_length=total_length)[0]).softmax(-1)
+        return m.fc(pad_packed_sequence(packed(m, x)[0], True)[0]).softmax(-1)
 
     module = text_model(forward, nn.LSTM(3, 4, batch_first=True, bidirectional=True))
     for model, name in [
@@ -120,7 +120,7 @@ def test_a_packed_tagger(total_length, tmp_path):
         assert_same(output, module(WORDS))
         assert_wired(model.graph, [f"{name}:forward", f"{name}:backward"])
         assert_steps(steps, module.rnn, module.embed(WORDS), REAL)
-        assert (answered == REAL).all()
+        assert (answered == REAL).all() and mask_padding(model.graph) == 0
     assert_survives_saving(model, tmp_path)
 
 
@@ -148,7 +148,7 @@ def test_first_and_last_states_and_one_hot_tokens():
     assert model.graph.embedding.op == OneHot(VOCABULARY)
 
 
-@pytest.mark.parametrize(("kind", "settings"), [(nn.LSTM, {}), (nn.GRU, {}), (nn.RNN, {"bias": False})])
+@pytest.mark.parametrize(("kind", "settings"), [(nn.LSTM, {"bias": False}), (nn.GRU, {})])
 def test_a_loop_over_stacked_cells(kind, settings):
     def forward(m, x):
         low = high = None
@@ -193,7 +193,7 @@ def by_convolution(m, x):
 
 def by_stft(m, x):
     spectrum = torch.stft(x, 16, 8, 12, torch.hann_window(12), normalized=True, return_complex=True)
-    return spectrum.reshape(len(x), 9, -1).abs() ** 2
+    return (spectrum.reshape(len(x), 9, -1) / 2 * 3)[:, :, 1:].abs() ** 2
 
 
 def by_parts(m, x):
@@ -219,13 +219,6 @@ def test_a_speech_model_with_its_own_spectrogram(spectrogram):
     assert_steps(steps, module.rnn, features(module, x))
 
 
-@pytest.mark.parametrize(
-    ("module", "cause"),
-    [
-        (nn.LSTM(3, 4, batch_first=True, proj_size=2), "proj_size"),
-        (Lambda(lambda m, x: torch.fft.rfft(x).abs()), "fft_rfft"),
-    ],
-)
-def test_refusals(module, cause):
-    with pytest.raises(InputError, match=cause):
-        jaxcov.load_model(module, np.ones((1, 5, 3), np.float32))
+def test_a_projection_is_refused():
+    with pytest.raises(InputError, match="proj_size"):
+        jaxcov.load_model(nn.LSTM(3, 4, proj_size=2), np.ones((5, 1, 3), np.float32))

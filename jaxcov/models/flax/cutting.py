@@ -81,7 +81,7 @@ class _Cutter:
         self.builder, self.names = Builder(x.node_shape), {x: INPUT}
         self.held: dict[str, Mapping[str, Term]] = {}  # the weights of the nodes that are not tied
         self.holders: dict[Term, str] = {}
-        self.packed: dict[tuple[Term | str, ...], Term] = {}
+        self.packed: dict[tuple[object, ...], Term] = {}
         self.constants: dict[Term, str] = {}
         self.masks: dict[str, str | None] = {}
 

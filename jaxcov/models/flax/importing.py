@@ -19,6 +19,7 @@ from jaxcov.models.graph import Graph, MisfitError
 from jaxcov.models.model import Model
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape, Tensor
+from jaxcov.models.padding import showing_padding
 
 # Arguments and attributes that choose the mode, with their values for inference.
 INFERENCE = dict.fromkeys(("train", "training", "is_training", "is_train"), False) | dict.fromkeys(
@@ -143,7 +144,7 @@ class _Importer:
         graph, params = cut(terms, x, output, vocabulary(terms, x) or _ANY_TOKEN * integers)
         halves = any(term.is_a(jnp.bfloat16) or term.is_a(jnp.float16) for term in terms)
         self.check(Model(graph, params), integers, 5e-2 if halves else 1e-3)
-        return graph, params
+        return showing_padding(graph, params), params
 
     def check(self, model: Model, integers: bool, tolerance: float) -> None:
         """The graph was traced for one input, and must give for several what the module gives."""

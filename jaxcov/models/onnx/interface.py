@@ -19,6 +19,7 @@ from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.translation import Translation, check_type
 from jaxcov.models.onnx.views import Batch, Draft, Unsupported, Value, View
 from jaxcov.models.ops import Mask, Shape
+from jaxcov.models.padding import showing_padding
 
 _MASKS = ("attention_mask", "input_mask")
 _DERIVED = (*_MASKS, "token_type_ids", "segment_ids", "position_ids")
@@ -103,7 +104,8 @@ class Interface:
         output = self._batch_first(net, y, modules and modules.output_shape)
         if modules:
             modules.done(net)
-        return finish(net, output, bare=not modules, channels_first=first, mask=mask)
+        graph, params = finish(net, output, bare=not modules, channels_first=first, mask=mask)
+        return showing_padding(graph, params), params
 
     def _padding(self, translation: Translation) -> float:
         name = roles.padding_token(self.nodes, self.input.name)

@@ -13,6 +13,7 @@ from jaxcov.models.graph import Graph, MisfitError
 from jaxcov.models.model import Model
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape
+from jaxcov.models.padding import showing_padding
 from jaxcov.models.torch.probing import Probe, agree, evaluating, has_steps_first, probe
 
 _MOST_CHANNELS = 4
@@ -40,7 +41,9 @@ def _imported(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Grap
     if not agree(y := np.asarray(Model(graph, params)(found.x.numpy())), found.y):
         gap = f"by up to {np.abs(y - found.y).max():.2g}" if y.shape == found.y.shape else "in shape"
         raise InputError(f"the outputs of its export differ from its own {gap}")
-    return graph, params
+    table = dict(module.named_modules()).get(graph.embedding.name) if graph.embedding else None
+    declared = getattr(table, "padding_idx", None)
+    return graph if declared is None else showing_padding(graph, params, declared), params
 
 
 def _by_either_exporter(module: torch.nn.Module, found: Probe) -> tuple[Graph, Params]:

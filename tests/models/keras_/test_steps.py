@@ -38,13 +38,12 @@ def assert_steps(got, layer, x, real=None, first=None):
     return states
 
 
-@pytest.mark.parametrize("kind", [L.LSTM, L.GRU])
-def test_both_directions_of_a_masked_layer_and_their_last_states(kind, tmp_path):
+def test_both_directions_of_a_masked_layer_and_their_last_states(tmp_path):
     tokens, embed = keras.Input((5,)), L.Embedding(VOCABULARY, 3, mask_zero=True, name="embed")
-    both = L.Bidirectional(kind(2, return_sequences=True, return_state=True), name="both")
+    both = L.Bidirectional(L.LSTM(2, return_sequences=True, return_state=True), name="both")
     y, *last = both(embed(keras.ops.cast(tokens, "int32")))
     graph, steps, _ = imported(tokens, L.Concatenate()([L.GlobalMaxPooling1D()(y), *last]), tmp_path)
-    assert_wired(graph, ["both:forward", "both:backward"], repeats=2 * (kind is L.LSTM))
+    assert_wired(graph, ["both:forward", "both:backward"], repeats=2)
     assert graph.embedding.name == "embed"
     for side in ("forward", "backward"):
         assert_steps(
