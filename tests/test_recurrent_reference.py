@@ -4,6 +4,11 @@ import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.coverage.recurrent.series import Series
+from jaxcov.coverage.registry import parse_criterion
+from jaxcov.runs.inputs import load_inputs
+from jaxcov.runs.plan import make_plan
+from jaxcov.search.mutators.continuous import distance
 
 STELLAR, TESTRNN = "models/deepstellar/model.h5", "models/testrnn/mnist_lstm.h5"
 
@@ -88,3 +93,49 @@ def test_rnntest(assets, reference, mnist, rows):
     assert hidden.total == cell.total / 5 == wanted["total"]
     assert abs(hidden.covered - wanted["hidden_covered"]) <= 2
     np.testing.assert_allclose(cell.sections, wanted["cell_covered_per_section"], atol=2)
+
+
+def bound(assets, x, text):
+    inputs = load_inputs([assets / TESTRNN], x, None, {})
+    (subject,) = inputs.subjects
+    return parse_criterion(text).bound(subject), subject(inputs.inferred.domain.view(x)), inputs
+
+
+def test_testrnn_input_by_input(assets, reference, mnist):
+    (old,), (new,) = (reference("testrnn")[f"metrics_{year}"] for year in (2019, 2020))
+    criterion, trace, _ = bound(assets, mnist[0][:2], "temporal_code:first=4,last=24")
+    series = {"xi_plus": "positive", "xi_minus": "negative", "cell_change": "change"}
+    series |= {"xi_all_steps": "sum", "delta_all_steps": "sum_change"}
+    ((ours, _),) = Series(criterion.layers, "h", tuple(series.values()))(trace)
+    rows = [a | b for a, b in zip(old["per_input"], new["per_input"], strict=True)]
+    np.testing.assert_allclose(ours.swapaxes(1, 2), [[row[key] for key in series] for row in rows], atol=1e-3)
+    criterion = criterion.replace(**{key: np.full((1, 1), new["statistics"][key]) for key in ("mean", "std")})
+    seen = criterion.observe({criterion.tap.name: criterion.tap(trace)})
+    for row, word, paa, losses in zip(rows, seen.hits, seen.values, criterion.losses(seen), strict=True):
+        assert word[0] == int(row["word"].translate(str.maketrans("abc", "012")), 3)
+        np.testing.assert_allclose(
+            [*paa[0], losses[0]], [*row["paa"], row["TC_fitness_for_aaaaa"]], atol=1e-3
+        )
+
+
+def test_testrnns_radius(assets, reference, mnist):
+    case, x = reference("testrnn")["oracle_2020"], mnist[0][:8].reshape(8, -1) / 255
+    domain = load_inputs([assets / TESTRNN], x.reshape(8, 28, 28), None, {}).inferred.domain
+    ours = distance("code", domain, x[:4], np.clip(x[:4] + 0.25 * np.sign(x[4:] - 0.5), 0, 1))
+    np.testing.assert_allclose(ours * case["changed_pixels"], case["spectral_norm"], atol=1e-3)
+    assert (ours <= case["radius"]).tolist() == case["accepted"]
+
+
+@pytest.mark.parametrize("guide", ["hidden_state", "cell_state"])
+def test_rnntests_targets(assets, reference, mnist, guide):
+    wanted, x = reference("rnntest")["targets_for_first_row"], mnist[0][:1]
+    search = make_plan(
+        "rnntest", [assets / TESTRNN], x, None, {"criterion": guide, "states": wanted["n"]}
+    ).search
+    criterion, trace, _ = bound(assets, x, guide)
+    goal = search.objective.draw(np.zeros((1, 1)), [criterion.guidance(criterion.init())])
+    aim = search.objective.pinned([trace], None, goal, x)
+    places = np.transpose(np.unravel_index(aim.targets[0], (2, 28, 128)))
+    assert {
+        way: sorted(places[aim.signs[0] == sign].tolist()) for way, sign in (("raise", 1), ("lower", -1))
+    } == wanted[guide]

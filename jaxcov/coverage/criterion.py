@@ -9,8 +9,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from jaxcov.coverage.profile import Profile, Statistic
+from jaxcov.coverage.profile import Profile
 from jaxcov.coverage.reading import NEURONS, Need, Reading
+from jaxcov.coverage.statistics import Statistic
 from jaxcov.errors import InputError
 from jaxcov.models.subject import Subject
 from jaxcov.options import Kind

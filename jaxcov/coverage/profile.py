@@ -2,15 +2,16 @@
 
 import json
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 
-from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Reading, Tap
+from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Reading
+from jaxcov.coverage.statistics import Arrays, Statistic
 from jaxcov.data.arrays import open_npz
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, check_new, reading, writing
@@ -20,41 +21,6 @@ ROUNDING = 1e-5  # of a neuron's magnitude: ten times what the batch moves a val
 MAX_VALUES = 2**29  # of the rows that a profile keeps
 
 _DESCRIPTION = "jaxcov_profile"
-
-
-Arrays = dict[str, np.ndarray]
-
-
-class TrainingPass:
-    """Runs the model over the training data as often as it is called."""
-
-    def __init__(
-        self, read: Callable[[list[Any]], Iterable[Reading]], labels: Int[np.ndarray, " rows"] | None
-    ) -> None:
-        self._read, self._labels, self._done = read, labels, dict[Any, Any]()
-
-    def __call__(self, tap: Tap) -> Iterator[tuple[Any, Bool[np.ndarray, " b"]]]:
-        """What the tap gives for each batch, and the rows that are not known to be misclassified."""
-        done, labels = 0, self._labels
-        for each in self._read([tap, *[LOGITS] * (labels is not None)]):
-            start, done = done, done + len(finite := each[FINITE])
-            right = finite if labels is None else each[LOGITS].argmax(axis=1) == labels[start:done]
-            yield each[tap.name], right
-
-    def once(self, work: Callable[..., Any], *arguments: Any) -> Any:
-        """`work(self, *arguments)`, shared by the statistics that ask for it."""
-        if (key := (work, arguments)) not in self._done:
-            self._done[key] = work(self, *arguments)
-        return self._done[key]
-
-
-class Statistic(Protocol):
-    """Something that a criterion learns from training in passes of its own."""
-
-    @property
-    def name(self) -> str: ...
-
-    def gather(self, training: TrainingPass) -> Arrays: ...
 
 
 class Ranges(NamedTuple):

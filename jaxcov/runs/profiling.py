@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxcov.coverage.criterion import Criterion
-from jaxcov.coverage.profile import Profile, TrainingPass, gather_profile, is_profile, read_profile
+from jaxcov.coverage.profile import Profile, gather_profile, is_profile, read_profile
 from jaxcov.coverage.reading import LOGITS, NEURONS, Reader
 from jaxcov.coverage.recurrent.abstraction import Abstraction
 from jaxcov.coverage.recurrent.positions import RecurrentCriterion
 from jaxcov.coverage.registry import blaming, parse_criterion
+from jaxcov.coverage.statistics import Passes
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domain import IMAGE, Domain
 from jaxcov.data.inference import DomainOptions
@@ -204,12 +205,13 @@ def make_profile(
     if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:
         kept.append(subject.last_hidden)
     lanes = reader.lanes if reader else lanes_for([own], backend(), len(data), gradients=False)
-    readings = Reader(own, domain, reader.needs if reader else profile_parts(own), lanes)(data)
-    profile = gather_profile(readings, range(data.first_row, data.first_row + len(data)), widths, kept, made)
-    if not (wanted := {each.name: each for c in criteria if (each := c.statistic)}):
-        return profile
-    labels = class_labels(data, own.classes) if own.task == CLASSES and data.y is not None else None
-    training = TrainingPass(lambda needs: Reader(own, domain, needs, lanes)(data), labels)
-    return dataclasses.replace(
-        profile, statistics={name: each.gather(training) for name, each in wanted.items()}
+    wanted = [each for criterion in criteria if (each := criterion.statistic)]
+    labelled = wanted and own.task == CLASSES and data.y is not None
+    passes = Passes(
+        lambda needs: Reader(own, domain, needs, lanes)(data),
+        class_labels(data, own.classes) if labelled else None,
+        wanted,
     )
+    readings = passes.first_pass(reader.needs if reader and not wanted else profile_parts(own))
+    profile = gather_profile(readings, range(data.first_row, data.first_row + len(data)), widths, kept, made)
+    return dataclasses.replace(profile, statistics=passes.results())

@@ -105,9 +105,9 @@ class Survey:
 
         # Some criteria know what to read only once they are fitted. Otherwise the profile shares the kernel.
         late = not all(criterion.needs for criterion in self.criteria.values())
-        if isinstance(source, Training) or not late:
+        if not late or (self.labelled and rows >= _LONG):
             read(() if late else self.criteria.values())
-        if self.labelled and rows >= _LONG and self.reader:
+        if self.labelled and rows >= _LONG:
             sample = evenly_spaced(len(data), _SAMPLE)
             self._check(
                 sample, [each[LOGITS].argmax(axis=1) for each in self.reader(Dataset(data.take(sample)))]

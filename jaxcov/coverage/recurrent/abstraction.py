@@ -12,9 +12,10 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
-from jaxcov.coverage.profile import ROUNDING, Arrays, Profile, TrainingPass, read_profile
-from jaxcov.coverage.recurrent.projection import MAX_WIDTH, project_training
+from jaxcov.coverage.profile import ROUNDING, Profile, read_profile
+from jaxcov.coverage.recurrent.projection import MAX_WIDTH, Scatter
 from jaxcov.coverage.recurrent.steps import Direction, listed
+from jaxcov.coverage.statistics import Arrays, Passes
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path
 
@@ -152,10 +153,11 @@ class Grid(NamedTuple):
             raise InputError(f"the state must be from k={self.k} to {MAX_WIDTH:,} wide, but is {width:,}")
         return self
 
-    def gather(self, training: TrainingPass) -> Arrays:
-        # The usual grids share one projection, on three axes.
-        most = min(max(self.k, 3), sum(layer.units for layer in self.layers))
-        made = training.once(project_training, self.layers, most, self.correct)
+    def tally(self) -> Scatter:
+        return Scatter(self.layers, self.correct)
+
+    def result(self, tally: Scatter, passes: Passes) -> Arrays:
+        made = tally.projected(self.k, passes)
         projected = {
             "mean": made["mean"],
             **{name: made[name][: self.k] for name in ("components", "explained")},

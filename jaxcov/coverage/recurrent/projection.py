@@ -1,6 +1,5 @@
 """A layer's states on their first principal axes, fitted batch by batch."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,9 +8,10 @@ from flax import struct
 from jaxtyping import Array, Bool, Float
 from scipy import linalg
 
-from jaxcov.coverage.profile import MAX_VALUES, Arrays, TrainingPass
+from jaxcov.coverage.profile import MAX_VALUES
 from jaxcov.coverage.reading import Tap
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, aligned, listed
+from jaxcov.coverage.statistics import Arrays, Passes, Right
 from jaxcov.errors import InputError
 from jaxcov.models.ops import PRECISION
 from jaxcov.models.trace import Trace
@@ -60,42 +60,54 @@ def real_steps(rows: Aligned, kept: Bool[np.ndarray, " b"] | bool = True) -> Flo
     return rows.values[np.arange(rows.values.shape[1]) < (rows.length * kept)[:, None]]
 
 
-def principal_axes(batches: Iterable[Float[np.ndarray, "_ width"]], k: int) -> Arrays:
-    """An exact PCA, centred and not scaled. Each axis points where its largest entry is positive."""
-    count, shift, total, products = 0, np.zeros(()), np.zeros(()), np.zeros(())
-    for h in filter(len, batches):
-        if not count:
+class Scatter:
+    """An exact PCA, centred and not scaled, from the states' products, which it sums batch by batch."""
+
+    def __init__(self, layers: tuple[Direction, ...], correct: bool) -> None:
+        self.tap, self.correct = States(layers), correct
+        self.name, self.count = f"{self.tap.name}, {correct}", 0
+        self._shift = self._total = self._products = np.zeros(())
+        self._projected: Arrays = {}
+
+    def _kept(self, rows: Aligned, right: Right) -> Right:
+        return (right | (not self.correct)) & (rows.length > 0)
+
+    def add(self, rows: Aligned, right: Right) -> None:
+        if not len(h := real_steps(rows, self._kept(rows, right))):
+            return
+        if not self.count:
             # So that a large mean does not cancel the variance in a batch's float32 product.
-            shift, products = h.mean(axis=0), np.zeros((h.shape[1],) * 2)
-        h = h - shift
-        products += h.T @ h
-        count, total = count + len(h), total + h.sum(axis=0, dtype=float)
-    if count < 2:
-        raise InputError("the profile has fewer than two states from inputs that the model gets right")
-    products -= np.outer(total, total / count)
-    whole, width = np.trace(products), len(products)
-    variances, axes = linalg.eigh(products, subset_by_index=(width - k, width - 1), overwrite_a=True)
-    axes = axes.T[::-1]
-    signs = np.sign(np.take_along_axis(axes, np.abs(axes).argmax(axis=1)[:, None], axis=1))
-    return {
-        "mean": (shift + total / count).astype(np.float32),
-        "components": (axes * signs).astype(np.float32),
-        "explained": variances[::-1] / (whole or 1),
-    }
+            self._shift, self._products = h.mean(axis=0), np.zeros((h.shape[1],) * 2)
+        h -= self._shift
+        self._products += h.T @ h
+        self.count, self._total = self.count + len(h), self._total + h.sum(axis=0, dtype=float)
 
+    def axes(self, k: int) -> Arrays:
+        """Each points where its largest entry is positive."""
+        if self.count < 2:
+            raise InputError("the profile has fewer than two states from inputs that the model gets right")
+        scatter = self._products - np.outer(self._total, self._total / self.count)
+        whole, width = np.trace(scatter), len(scatter)
+        variances, axes = linalg.eigh(scatter, subset_by_index=(width - k, width - 1), overwrite_a=True)
+        axes = axes.T[::-1]
+        signs = np.sign(np.take_along_axis(axes, np.abs(axes).argmax(axis=1)[:, None], axis=1))
+        return {
+            "mean": (self._shift + self._total / self.count).astype(np.float32),
+            "components": (axes * signs).astype(np.float32),
+            "explained": variances[::-1] / (whole or 1),
+        }
 
-def project_training(training: TrainingPass, layers: tuple[Direction, ...], k: int, correct: bool) -> Arrays:
-    """The axes, and as `z` and `lengths` every profiled state on them. It runs the model twice."""
-    axes = principal_axes(
-        (real_steps(rows, right | ~np.bool_(correct)) for rows, right in training(States(layers))), k
-    )
-    z, lengths, held = [], [], 0
-    for rows, right in training(Projection(layers, axes["mean"], axes["components"])):
-        kept = (right | ~np.bool_(correct)) & (rows.length > 0)
-        z.append(real_steps(rows, kept))
-        lengths.append(rows.length[kept])
-        if (held := held + z[-1].size) > MAX_VALUES:
+    def projected(self, k: int, passes: Passes) -> Arrays:
+        """At least k axes, and as `z` and `lengths` every state on them. The usual grids share three."""
+        if k <= len(self._projected.get("components", ())):
+            return self._projected
+        if self.count * (k := min(max(k, 3), sum(layer.units for layer in self.tap.layers))) > MAX_VALUES:
             raise InputError(
                 f"the profile has more than {MAX_VALUES // k:,} states; give fewer --profile_rows"
             )
-    return {**axes, "z": np.concatenate(z), "lengths": np.concatenate(lengths)}
+        axes, z, lengths = self.axes(k), [], []
+        for rows, right in passes.again(Projection(self.tap.layers, axes["mean"], axes["components"])):
+            z.append(real_steps(rows, kept := self._kept(rows, right)))
+            lengths.append(rows.length[kept])
+        self._projected = {**axes, "z": np.concatenate(z), "lengths": np.concatenate(lengths)}
+        return self._projected

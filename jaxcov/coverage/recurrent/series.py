@@ -8,9 +8,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float
 
-from jaxcov.coverage.profile import Arrays, TrainingPass
 from jaxcov.coverage.reading import Tap
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, Window, aligned, listed, vector_of
+from jaxcov.coverage.statistics import Arrays, Passes, Right
 from jaxcov.errors import InputError
 from jaxcov.models.layout import in_stages
 from jaxcov.models.trace import Trace
@@ -68,6 +68,19 @@ class _InWindow(Tap):
         return list(map(self.window, self.series(trace)))
 
 
+class _Moments:
+    def __init__(self, tap: _InWindow) -> None:
+        self.tap, self.name, shape = tap, tap.name, (len(tap.series.layers), len(tap.series.kinds))
+        self.sums = np.multiply.outer([np.inf, -np.inf, 0, 0, 0], np.ones(shape))
+
+    def add(self, rows: list[tuple[np.ndarray, np.ndarray]], right: Right) -> None:
+        for sums, (values, real) in zip(self.sums.swapaxes(0, 1), rows, strict=True):
+            v = values[real].astype(float)
+            sums[0] = np.minimum(sums[0], v.min(axis=0, initial=np.inf))
+            sums[1] = np.maximum(sums[1], v.max(axis=0, initial=-np.inf))
+            sums[2:] += [(v**power).sum(axis=0) for power in range(3)]
+
+
 class Spread(NamedTuple):
     """`low`, `high`, `mean` and `std`, each (layers, kinds), pooled over training inputs and a window."""
 
@@ -78,19 +91,11 @@ class Spread(NamedTuple):
     def name(self) -> str:
         return _InWindow(*self).name
 
-    def gather(self, training: TrainingPass) -> Arrays:
-        tap, shape = _InWindow(*self), (len(self.series.layers), len(self.series.kinds))
-        low, high, count, total, squares = np.multiply.outer([np.inf, -np.inf, 0, 0, 0], np.ones(shape))
-        for layers, _ in training(tap):
-            for index, (values, real) in enumerate(layers):
-                if len(v := values[real].astype(float)):
-                    low[index], high[index] = (
-                        np.minimum(low[index], v.min(0)),
-                        np.maximum(high[index], v.max(0)),
-                    )
-                    count[index] += len(v)
-                    total[index] += v.sum(axis=0)
-                    squares[index] += np.square(v).sum(axis=0)
+    def tally(self) -> _Moments:
+        return _Moments(_InWindow(*self))
+
+    def result(self, tally: _Moments, passes: Passes) -> Arrays:
+        low, high, count, total, squares = tally.sums
         if not count.all():
             raise InputError(
                 f"no input of the profile reaches steps {self.window.first} to {self.window.last}"

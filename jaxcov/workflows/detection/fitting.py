@@ -52,7 +52,7 @@ class DetectOptions(Options):
     )
     k: tuple[int, ...] = option(several(AXES), (2, 3), "The numbers of principal axes to choose from.")
     m: tuple[int, ...] = option(
-        several(INTERVALS), (5, 10, 20, 40, 80), "The numbers of intervals to choose from."
+        several(INTERVALS), (5, 10, 20, 40, 80, 160), "The numbers of intervals to choose from."
     )
     measure: tuple[str, ...] = option(
         several(one_of(*MEASURES)), tuple(MEASURES), "Similarities to choose from."
@@ -135,7 +135,10 @@ def _halves(
 ) -> Bool[np.ndarray, " rows"]:
     """Which rows choose and fit. An adversarial input goes with its seed."""
     distinct, places = np.unique(seeds, return_inverse=True)
-    fits = (np.random.default_rng(seed).permutation(len(distinct)) % 2 == 0)[places]
+    # In turn, once sorted by what they bring, so that the halves are alike.
+    brings = np.bincount(places, hostile), np.bincount(places, ~hostile)
+    order = np.lexsort((np.random.default_rng(seed).random(len(distinct)), *brings))
+    fits = (order.argsort() % 2 == 0)[places]
     if np.bincount(2 * fits + hostile, minlength=4).min() < _LEAST:
         raise InputError(
             f"{(~hostile).sum():,} benign and {hostile.sum():,} adversarial inputs are too few to fit a "
@@ -223,7 +226,7 @@ def detect(
     verbose: bool = False,
     **settings: Any,
 ) -> Detection:
-    """Fits a detector to the benign `data` and to `adversarial` inputs: a run, data, or by default an attack's.
+    """Fits a detector to benign `data` and `adversarial` inputs: a run, data, or by default an attack's.
 
     `profile` is the model's training data. Each flag of `jaxcov detect` is a keyword here.
     """
