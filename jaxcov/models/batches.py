@@ -23,7 +23,7 @@ def extents(data: Dataset, domain: Domain) -> Numbers:
 
 def buckets(lengths: Numbers, size: int) -> dict[int, Numbers]:
     """The rows for each length to which some are cut. Two such lengths differ by a factor of √2 or more."""
-    order, found = np.argsort(lengths, kind="stable"), {}
+    order, found = np.argsort(lengths, kind="stable"), dict[int, Numbers]()
     while len(order):
         longest = max(int(lengths[order[-1]]), 1)
         shorter = int(np.searchsorted(lengths[order], longest / np.sqrt(2)))
@@ -63,4 +63,6 @@ def sampled(
     drawn = rng.choice(rest, min(targets.size + others, tokens) - len(own), replace=False)
     weights = np.repeat([1, len(rest) / max(len(drawn), 1)], [len(own), len(drawn)])
     places = np.where(targets == NO_TOKEN, NO_TOKEN, np.searchsorted(own, targets))
-    return Sample(np.int32([*own, *drawn]), np.log(weights, dtype=np.float32)), places.astype(np.int32)
+    return Sample(
+        np.concatenate([own, drawn], dtype=np.int32), np.log(weights, dtype=np.float32)
+    ), places.astype(np.int32)

@@ -58,9 +58,8 @@ def targets(subject: Subject, data: Dataset) -> Rows:
 def _check_scaling(model: Model, subject: Subject) -> None:
     """A mask and an embedding read the inputs after they are scaled."""
     padding, tokens = mask_padding(model.graph), model.graph.vocabulary
-    if padding is None and not tokens:
+    if (kept := 1.0 if tokens else padding) is None:
         return
-    kept = 1.0 if tokens else padding
     if subject.mean.any() or (kept / subject.divide / subject.std != kept).any():
         spoilt = "the numbers of the tokens" if tokens else "the padding; scale the data before it is padded"
         raise InputError(f"--divide, --mean or --std would change {spoilt}")

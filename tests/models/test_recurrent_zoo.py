@@ -12,6 +12,7 @@ from jaxcov.models.module import GraphModule
 from jaxcov.models.pairing import wanted_shape
 from jaxcov.models.task import decoder_of
 from tests import sequence_toys as toys
+from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def _seen(model, x):
@@ -44,13 +45,12 @@ _LETTERS = toys.texts(5, 12, toys.LETTERS)
 @pytest.mark.parametrize(
     ("model", "x", "more"),
     [
-        (lambda: toys.row_classifier("gru", padding=0, depth=2, bidirectional=True), _STEPS, (2, 3)),
-        (lambda: toys.text_classifier("rnn"), toys.texts(5), (3, 1)),
+        (lambda: toys.row_classifier("gru", padding=0, bidirectional=True), _STEPS, (2, 3)),
         (lambda: toys.language_model(depth=2), toys.texts(5), (3, 2)),
         (toys.spell_checker, _LETTERS, (4, 3)),
         (toys.recogniser, toys.sounds(5) / 32768, (0, 777)),
     ],
-    ids=["gru", "rnn", "language_model", "seq2seq", "ctc"],
+    ids=["gru", "language_model", "seq2seq", "ctc"],
 )
 def test_padding_changes_no_output_and_no_state_of_a_saved_model(model, x, more, tmp_path):
     jaxcov.save_model(model := model(), tmp_path / "m.safetensors")

@@ -6,6 +6,7 @@ from jaxcov import InputError
 from jaxcov.data.tasks import NO_TOKEN
 from jaxcov.models import batches, sizing
 from tests import sequence_toys as toys
+from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model
 
 _QUICK = {"units": 12, "learning_rate": 0.03, "schedule": "cosine", "batch_size": 16}
@@ -52,7 +53,7 @@ def test_a_sample_of_tokens_estimates_the_whole_sum():
     assert np.mean(sums) == pytest.approx(np.exp(scores).sum(), rel=0.02)
 
 
-def test_a_classifier_learns_from_texts_in_two_buckets_and_takes_longer_ones(quick_start):
+def test_a_classifier_learns_from_texts_in_two_buckets_and_takes_longer_ones():
     rng = np.random.default_rng(0)
     moods = rng.integers(2, size=192)
     texts = [
@@ -63,7 +64,7 @@ def test_a_classifier_learns_from_texts_in_two_buckets_and_takes_longer_ones(qui
     assert model(jaxcov.load_data(new, vocabulary=model.vocabulary).x).argmax(axis=1).tolist() == [1, 0]
 
 
-def test_a_language_model_learns_a_cycle_from_sampled_tokens():
+def test_a_language_model_learns_a_cycle_from_sampled_tokens(quick_start):
     text = [" ".join(f"w{number}" for number in range(30))] * 16
     settings = _QUICK | {"batch_size": 4, "window": 3, "sampled_tokens": 4, "epochs": 6}
     model = jaxcov.train("language_model", text, **settings)

@@ -14,6 +14,7 @@ from jaxcov.recipes import cache, derived
 from jaxcov.recipes.catalogue import RECIPES, Recipe
 from jaxcov.recipes.scoring import held_out
 from tests import sequence_toys as toys
+from tests.sequence_toys import quick_compiling  # noqa: F401
 
 _QUICK = {"units": 16, "learning_rate": 0.02, "schedule": "cosine", "batch_size": 16}
 
@@ -75,8 +76,8 @@ def test_typos_are_one_edit_and_a_spell_checker_learns_to_undo_them(tmp_path, mo
         lines = (" ".join(rng.choice(["a", "in", "to", "of", "bank", "rose"], 3)) for _ in range(count))
         (tmp_path / "ptb").mkdir(exist_ok=True)
         (tmp_path / f"ptb/ptb.{split}.txt").write_text("".join(f"{line} <unk> N\n" for line in lines))
-    settings = _QUICK | {"epochs": 1, "tokens": "characters", "embedding": 8, "units": 24, "batch_size": 32}
-    derive = partial(derived.typos, words=6, longest=10, copies=100)
+    settings = _QUICK | {"epochs": 12, "tokens": "characters", "embedding": 8, "units": 24, "batch_size": 32}
+    derive = partial(derived.typos, words=6, longest=10, copies=8)
     monkeypatch.setitem(RECIPES, "spelling", Recipe("seq2seq", settings, derive))
     trained = jaxcov.train_recipe("spelling", tmp_path / "ptb")
     train, test = (_rows(trained.data / f"{split}.csv") for split in ("train", "test"))
