@@ -20,3 +20,4 @@ CIFAR_SCALING: dict[str, Any] = {
 }
 MNIST, PDF, DRIVING = (ASSETS / "data" / name for name in ("mnist.npz", "pdf.npz", "driving/frames.npz"))
 IMAGENET_SCALING: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+STELLAR_LSTM, TESTRNN_LSTM = ASSETS / "models/deepstellar/model.h5", ASSETS / "models/testrnn/mnist_lstm.h5"

@@ -114,6 +114,10 @@ class Options:
         """This group, from settings that may hold other groups' too."""
         return cls(**{name: settings[name] for name in cls.names() if name in settings})
 
+    def within(self, defaults: Mapping[str, Any]) -> Any:
+        """The settings that `defaults` names, as given or else by default. Others have no effect."""
+        return type(self)(**{**defaults, **{name: v for name, v in self.given().items() if name in defaults}})
+
     def given(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.names() if getattr(self, name) is not None}
 

@@ -56,12 +56,13 @@ class Flags:
         self.texts("model", MODEL_HELP)
         self.text(
             "data",
-            "An .npz, .npy, .csv, .tsv or IDX file, a folder of images or of Drebin feature lists, "
-            "or digits, mnist or cifar10.",
+            "An .npz, .npy, .csv, .tsv, .txt, .wav or IDX file, a folder of those, of images or of Drebin "
+            "feature lists, or digits, mnist or cifar10.",
         )
         self.texts(
             "divide",
-            f"The model sees (x / divide - mean) / std. By default 255 for 8-bit data, else 1. {_EACH}",
+            f"The model sees (x / divide - mean) / std. By default 255 for 8-bit data, 32768 for "
+            f"16-bit sound, else 1. {_EACH}",
         )
         self.texts("mean", f"{_VECTOR} {_EACH}")
         self.texts("std", f"{_VECTOR} {_EACH}")

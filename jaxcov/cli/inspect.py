@@ -76,4 +76,6 @@ def run(flags: Flags) -> int:
         terminal.table(["layer", "operation", "shape", "weights", "neurons"], rows, text_columns=3)
         totals = {"layer": len(rows), "weight": graph.size, "neuron": sum(neurons.values())}
         terminal.say(", ".join(counted(count, noun) for noun, count in totals.items()))
+        if graph.recurrent:
+            terminal.say(f"Recurrent, for layer=: {', '.join(graph.recurrent)}")
     return DONE

@@ -21,6 +21,8 @@ Reading = Mapping[str, Any]  # arrays, or pytrees of them, with one row for each
 
 NEURONS, SCALED, LOGITS, FINITE = "neurons", "scaled", "logits", "finite"
 
+_SORTED_BATCHES = 4
+
 _PARTS: dict[str, Callable[[Trace], Array]] = {
     NEURONS: lambda trace: trace.neurons(),
     SCALED: lambda trace: trace.neurons(scaled=True),
@@ -90,10 +92,19 @@ class Reader:
         reading = self._kernel(*self._constants, padded(rows, self.lanes))
         return jax.tree.map(lambda part: np.asarray(part)[: len(x)], reading)
 
+    def _by_length(self, x: Rows) -> Reading:
+        """Rows of like length share a batch, so that more steps are padding throughout and are skipped."""
+        if len(x) <= self.lanes:
+            return self._batch(x)
+        order = self.domain.real(self.domain.arranged(x)).sum(axis=1).argsort(kind="stable")
+        batches = (self._batch(x[rows]) for rows in np.split(order, range(self.lanes, len(x), self.lanes)))
+        return rows_of(joined(batches), order.argsort())
+
     def __call__(self, data: Dataset) -> Iterator[Reading]:
         """In the order of the rows."""
-        starts = range(0, len(data), self.lanes)
-        return spread(lambda start: self._batch(data.take(slice(start, start + self.lanes))), starts)
+        rows = self.lanes * (1 if self.domain.padding is None else _SORTED_BATCHES)
+        parts = (slice(start, start + rows) for start in range(0, len(data), rows))
+        return spread(lambda part: self._by_length(data.take(part)), parts)
 
 
 def regrouped(readings: Iterable[Reading], size: int) -> Iterator[Reading]:

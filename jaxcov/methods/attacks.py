@@ -76,7 +76,7 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Search, Set
     targeted = method == "cw" and subject.decoder
     defaults = {"criterion": "nc:t=0.5"} | ({} if targeted else {"max_gap": usual_gap(subject)})
     defaults |= _defaults(method, context, given)
-    s: Any = Settings(**defaults | {name: value for name, value in given.given().items() if name in defaults})
+    s = given.within(defaults)
     oracle, objective = changed_answer(context, s.max_gap or 0), attacks.Loss(subject.decoder)
     parts: Any = objective, attacks.Sign(s.step or s.linf, s.linf), oracle
     if method == "deepfool":

@@ -12,7 +12,7 @@ from jaxcov.methods.common import Context
 from jaxcov.options import one_of, option
 from jaxcov.search.fuzz.step import Fuzz
 
-_USUAL = {
+_USUAL: dict[str, Any] = {
     "criterion": ("btcov:k=3,m=10", "bscov:k=3,m=10"),
     "scheduler": "deepstellar",
     "grouping": "code",

@@ -4,6 +4,7 @@ From a seed on which they agree, it ascends a joint objective under a constraint
 docs/deepxplore.md lists where this departs from the paper and from its program, and why.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -135,8 +136,8 @@ def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
     defaults |= {} if task == CLASSES else {"max_gap": 0.2, "sign_change": True}
     if "linf" in defaults:
         defaults["linf"] = usual_linf(domain, given, defaults["linf"])
-    used = {setting: value for setting, value in given.given().items() if setting in (*defaults, "target")}
-    return Settings(**defaults | used | ({"guided": False, "lambda2": 0} if given.guided is False else {}))
+    settled = given.within(defaults | {"target": None, "guided": None})
+    return dataclasses.replace(settled, lambda2=0) if given.guided is False else settled
 
 
 def compose(context: Context, given: Settings) -> tuple[Search, Settings]:

@@ -13,7 +13,7 @@ from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError, choose
 from jaxcov.files import as_path
 from jaxcov.methods.common import Context, SearchSettings, embedding_table
-from jaxcov.options import FINITE, NAME, NOT_NEGATIVE, SHARE, SWITCH, Kind, option, pair, several, whole
+from jaxcov.options import FINITE, NAME, POSITIVE, SHARE, SWITCH, Kind, option, pair, several, whole
 from jaxcov.search.mutators.audio import audio_mutator
 from jaxcov.search.mutators.base import Mutator
 from jaxcov.search.mutators.images import ImageMutator
@@ -64,7 +64,7 @@ class FuzzSettings(SearchSettings):
     snr: tuple[float, float] | None = option(
         pair(FINITE, repeat=True), None, "A sound's signal-to-noise ratio in dB, drawn from 20,40."
     )
-    volume: float | None = option(NOT_NEGATIVE, None, "A sound's largest gain either way, in dB (6).")
+    volume: float | None = option(POSITIVE, None, "A sound's largest gain either way, in dB (6).")
     speed: float | None = option(SHARE, None, "The largest change of a sound's speed, as a share (0.1).")
 
 

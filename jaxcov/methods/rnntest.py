@@ -101,7 +101,7 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     """The search, and the settings in force."""
     subject, domain, vocabulary = one_model(context, "rnntest"), context.domain, context.model.vocabulary
     defaults = _defaults(context, given)
-    s: Any = Settings(**defaults | {name: value for name, value in given.given().items() if name in defaults})
+    s = given.within(defaults)
     layers, (criterion, guide) = directions(subject, None, every=True), _guide(context, s)
     corrector = None
     if s.oracle == _CORRECTION and subject.decoder:
@@ -113,7 +113,9 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         if (table := embedding_table(subject)) is None:
             raise InputError("rnntest changes tokens by their embeddings, and finds none in this model")
         changeable = np.asarray(domain.usable) & (np.arange(len(table)) != (vocabulary and vocabulary.space))
-        mover = Substitution(table, changeable, np.array(s.scales or (0, 1, 1), float), s.retry, s.guided)
+        mover = Substitution.over(
+            table, changeable, np.array(s.scales or (0, 1, 1), float), s.retry, s.guided
+        )
     else:
         mover = (Noise if not s.guided else RawGradient if s.raw_gradient else Constraint)(s.step, s.linf)
     count = 1 if guide in ("unrolled", "") else min(s.states, criterion.neurons)

@@ -12,6 +12,7 @@ import numpy as np
 from jaxcov.coverage.recurrent.steps import directions
 from jaxcov.coverage.registry import blaming, parse_criterion
 from jaxcov.data.domain import AUDIO, BINARY, TEXT
+from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
 from jaxcov.methods.common import Context, changed_answer, one_model, usual_gap
 from jaxcov.methods.mutating import FuzzSettings, corpus_size, sequence_defaults, sequence_mutator
@@ -96,13 +97,13 @@ def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
             if generation == "gradient"
             else {"variance": (0.005, 0.02)}
         )
-    s: Any = Settings(**defaults | {name: value for name, value in given.given().items() if name in defaults})
+    s = given.within(defaults)
 
     oracle, limits = changed_answer(context, s.max_gap), (domain.centred(), s.radius, s.norm)
     if discrete:
         mutator = sequence_mutator(context, s)
     elif generation == "gradient":
-        mutator = GradientMutator(*limits, subject, np.array(s.epsilon), oracle)
+        mutator = GradientMutator(*limits, subject.lowered(backend(), 1), np.array(s.epsilon), oracle)
     else:
         mutator = GaussianMutator(*limits, np.array(s.variance))
     if generation == "targeted":

@@ -104,7 +104,7 @@ class Subject(struct.PyTreeNode):
 
     def _without_padding(self, trace: Trace, x: Batch) -> Trace:
         """A model that has no mask of its own runs through the padding, but those steps do not count."""
-        real = (x != self.padding).reshape(len(x), self.graph.input_shape[0], -1).any(axis=2)
+        real = jnp.not_equal(x, self.padding or 0).reshape(len(x), self.graph.input_shape[0], -1).any(axis=2)
         stepwise, nodes = self.graph.stepwise, self.graph.recurrent
         steps = {
             name: own._replace(real=real.T) if own.real is None and nodes[name].inputs[0] in stepwise else own

@@ -145,7 +145,7 @@ class ShrinkingCap(Constraint):
         done |= (count > 0) & (steps - last > limit // 10)
         status = jnp.where(done, jnp.where(count > 0, FAILED, SPENT), RUNNING)
         change = where(done, where(count > 0, best, lanes.change), change)
-        return Move(change, steps - done, Moments(*moments, best, count, last), status)
+        return Move(change, steps - done, Moments(moments[0], moments[1], best, count, last), status)
 
     def salvage(self, memory: Any) -> tuple[Bool[np.ndarray, " b"], Float[np.ndarray, "b values"]]:
         return memory.successes > 0, memory.best

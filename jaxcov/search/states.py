@@ -27,7 +27,7 @@ GUIDES = ("hidden_state", "cell_state", "gate_state", "unrolled")
 _FOCUS = 3  # steps of a continuous input
 _ACTIVE = 0.3  # an h above this may become the largest
 
-Flags = Bool[Array, "b steps"]
+Flags = Bool[Any, "b steps"]
 
 
 class Draw(NamedTuple):
@@ -103,7 +103,8 @@ class StateObjective(Objective):
         return Draw(uniform[:, 0].astype(np.float32), np.broadcast_to(marks, (len(uniform), *marks.shape)))
 
     def memory(self, rows: int) -> Aim:
-        flags, shape = np.zeros((rows, self.steps), bool), (rows, self.count)
+        flags: Any = np.zeros((rows, self.steps), bool)
+        shape = rows, self.count
         return Aim(flags, flags, np.zeros(shape, np.int32), np.zeros(shape, np.float32))
 
     def _values(self, trace: Trace) -> tuple[Float[Array, "b values"], Bool[Array, "b values"]]:

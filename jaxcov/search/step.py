@@ -82,7 +82,7 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
     )
     x = stored(search.domain.apply(task.seed, progress.change))
 
-    def evaluate(variable: Array | None, seeds: bool = True) -> tuple[Array, Any]:
+    def evaluate(variable: Any, seeds: bool = True) -> tuple[Array, Any]:
         inputs, nudge = (x, variable) if mover.by_tokens else (variable, None)
         traces = [
             subject(inputs, memo, nudge=nudge) for subject, memo in zip(search.subjects, memos, strict=True)
@@ -114,7 +114,7 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
     def ascend(variable: Array) -> tuple[Progress, Memos]:
         value, pull, rest = jax.vjp(evaluate, variable, has_aux=True)
         if value.ndim == 1:
-            return moved(value, *pull(jnp.ones_like(value)), rest)
+            return moved(value, pull(jnp.ones_like(value))[0], rest)
         each = jnp.broadcast_to(
             jnp.eye(value.shape[1], dtype=value.dtype)[:, None], (value.shape[1], *value.shape)
         )

@@ -34,10 +34,16 @@ class Substitution(Mover):
     by_tokens = True
 
     table: Float[Any, "tokens features"]
+    columns: Float[Any, "features tokens"]  # its transpose
+    squares: Float[Any, " tokens"]  # of its rows' norms
     allowed: Bool[Any, " tokens"]
     scales: Float[Any, " 3"]  # the first, the stride and the last
     retry: bool = struct.field(pytree_node=False)
     guided: bool = struct.field(pytree_node=False)  # or else tokens, and the order of retries, are random
+
+    @classmethod
+    def over(cls, table: Float[np.ndarray, "tokens features"], *settings: Any) -> "Substitution":
+        return cls(table, np.ascontiguousarray(table.T), np.square(table).sum(axis=1), *settings)
 
     def memory(self, domain: Domain, rows: int) -> Tries:
         zeros = np.zeros((rows, 1 + domain.size * self.retry), np.int32)
@@ -46,9 +52,9 @@ class Substitution(Mover):
     def nearest(self, own: Int[Array, " b"], g: Float[Array, "b features"], *, ladder: bool) -> Choice:
         """The token nearest to e + s·g, at the first scale where it is not `own`: on the `ladder`, or any."""
         e = self.table[own]
-        apart = jnp.square(self.table).sum(axis=1)[None] + jnp.square(e).sum(axis=1, keepdims=True)
-        apart = jnp.maximum(apart - 2 * jnp.matmul(e, self.table.T, precision=PRECISION), 0)
-        ahead = 2 * (jnp.matmul(g, self.table.T, precision=PRECISION) - (g * e).sum(axis=1, keepdims=True))
+        apart = self.squares[None] + self.squares[own, None]
+        apart = jnp.maximum(apart - 2 * jnp.matmul(e, self.columns, precision=PRECISION), 0)
+        ahead = 2 * (jnp.matmul(g, self.columns, precision=PRECISION) - (g * e).sum(axis=1, keepdims=True))
         others = self.allowed[None] & (jnp.arange(len(self.table))[None] != own[:, None]) & (ahead > 0)
         crossings = jnp.where(others, apart / ahead, jnp.inf)
         token, scale = crossings.argmin(axis=1), crossings.min(axis=1)

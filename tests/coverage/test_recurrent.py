@@ -24,6 +24,7 @@ from jaxcov.models.trace import Trace
 from jaxcov.runs.inputs import load_inputs
 from jaxcov.runs.profiling import bound_criteria, fitted
 from tests import sequence_toys as toys
+from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, random_params
 
 MODEL = toys.text_classifier(depth=2, bidirectional=True)

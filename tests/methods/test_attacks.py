@@ -10,6 +10,7 @@ from jaxcov.models.decoding import Decoder
 from jaxcov.models.trace import Trace
 from jaxcov.search.attacks import loss
 from tests import sequence_toys as toys
+from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, threshold_model
 
 WEIGHTS = np.array([1.0, -2.0, 0.0, 2.0])

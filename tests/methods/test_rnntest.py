@@ -9,6 +9,7 @@ from jaxcov.runs.plan import make_plan
 from jaxcov.search.states import inconsistency, runners_up
 from jaxcov.search.substitution import Substitution
 from tests import sequence_toys as toys
+from tests.sequence_toys import quick_compiling  # noqa: F401
 
 MODEL, TEXTS = toys.text_classifier(), toys.texts(30)
 
@@ -36,7 +37,7 @@ def test_the_token_is_the_one_that_the_papers_loop_over_scales_finds():
         np.float32(rng.normal(size=(200, 5)) * rng.random((200, 1)) ** 3),
     )
     own, allowed, scales = rng.integers(3, 40, 200), np.arange(40) > 2, np.arange(0, 66, 5)
-    tokens, sizes = on_device(Substitution(table, allowed, np.array([0, 5, 65.0]), False, True)).nearest(
+    tokens, sizes = on_device(Substitution.over(table, allowed, np.array([0, 5, 65.0]), False, True)).nearest(
         own, g, ladder=True
     )
     for token, size, first, slope in zip(tokens.tolist(), sizes.tolist(), own, g, strict=True):
@@ -60,7 +61,9 @@ def test_one_legal_token_changes_and_retries_only_add_findings(tmp_path, cli):
     assert all(by_seed(run)[row] == text for row, text in by_seed(once).items())
     assert cli("replay", run.path)[0] == 0 and cli("export", run.path, f"--out={tmp_path / 'all'}")[0] == 0
     listing = (run.path / "findings.txt").read_text()
-    assert listing.count("-]{+") == len(x) and (tmp_path / "all/findings.txt").read_text().count("-]{+") == len(x)
+    assert listing.count("-]{+") == len(x) and (tmp_path / "all/findings.txt").read_text().count(
+        "-]{+"
+    ) == len(x)
 
     left = np.array([np.pad(row[row > 0], (11 - np.count_nonzero(row), 0)) for row in TEXTS])
     other = jaxcov.generate("rnntest", MODEL, left)

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -10,6 +11,7 @@ from jaxcov.devices.compiling import kernel
 from jaxcov.models import ops
 from jaxcov.models.graph import Builder
 from jaxcov.models.lowering.patch import Patched, restrict
+from jaxcov.models.lowering.recurrent import BatchLast
 from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.lowering.tiled import GatherPool, TiledConv
 from jaxcov.models.module import GraphModule
@@ -131,3 +133,40 @@ def test_a_patch_reaches_its_receptive_field_and_no_further():
 def test_accelerators_keep_the_plain_graph():
     graph = ZOO["lenet5"].graph()
     assert lower(graph, "gpu", 1024) == graph != lower(graph, "cpu", 1024)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"cell": "lstm", "peepholes": True, "clip": 2.0, "reverse": True},
+        {"cell": "lstm", "bias": False, "zero_padding": True},
+        {"cell": "gru", "gate": "hard_sigmoid:0.2,0.5"},
+        {"cell": "gru", "reset_after": True},
+        {"cell": "gru", "reset_after": True, "bias": False, "reverse": True},
+        {"cell": "simple", "candidate": "relu"},
+    ],
+)
+def test_a_recurrent_layer_with_the_batch_last(settings):
+    rng, plain = np.random.default_rng(0), ops.Recurrent(units=5, result="sequence", masked=True, **settings)
+    w = {name: np.float32(rng.normal(size=each.shape) / 2) for name, each in plain.weights((6, 3)).items()}
+    x, *first = (
+        np.float32(rng.normal(size=shape)) for shape in [(4, 6, 3), *[(4, 5)] * (1 + (plain.cell == "lstm"))]
+    )
+    real = (rng.random((4, 6)) < 0.7) & (np.arange(6) % 4 != 1)  # some steps are padding in every row
+
+    def shown(op, w, x):
+        y, steps = op.unfolded(w, x, real, *first)
+        return y, {name: jnp.where(real.T[..., None], v, 0) for name, v in steps.vectors.items()}
+
+    def slope(op, w):
+        return jax.grad(lambda x: jnp.sin(shown(op, w, x)[0]).sum())(x)
+
+    forward, both = (BatchLast(**vars(plain), gradients=wanted) for wanted in (False, True))
+    packed = forward.pack(w), both.pack(w)
+    ours, theirs = jax.jit(
+        lambda: (
+            (shown(forward, packed[0], x), slope(both, packed[1])),
+            (shown(plain, w, x), slope(plain, w)),
+        )
+    )()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)

@@ -50,7 +50,9 @@ def test_ctc_merges_repeats_drops_blanks_and_ignores_padding():
 def test_the_word_error_rate_is_jiwers():
     texts = ["a", "ab", "ba", "a b", "ab  ab", " ab c ", "c ab ba", "a b c a b c"]
     right, said = zip(*itertools.product(texts, [*texts, ""]), strict=True)
-    ours = jax.jit(lambda: WordErrors(WRITER, True, 0).baseline(saying(*said)[0], Reference(tokens(*right), ())))()
+    ours = jax.jit(
+        lambda: WordErrors(WRITER, True, 0).baseline(saying(*said)[0], Reference(tokens(*right), ()))
+    )()
     np.testing.assert_allclose(ours, list(map(jiwer.wer, right, said)), rtol=1e-6)
 
 

@@ -93,8 +93,8 @@ class BasicStates(RecurrentCriterion):
         return states
 
     def observe(self, reading: Reading) -> Hits:
-        z, length = reading[self.tap.name]
-        columns = [stored(grid_cells(z[..., i].ravel(), *self.bounds[:, i], self.m)) for i in range(self.k)]
+        (z, length), (low, high) = reading[self.tap.name], self.bounds
+        columns = [stored(grid_cells(z[..., i].ravel(), low[i], high[i], self.m)) for i in range(self.k)]
         items = self.visited(find(self.cells, columns).reshape(z.shape[:2]))
         real = (jnp.arange(z.shape[1])[None] < length[:, None]) & (items < self.neurons)
         if self.depth == 1:

@@ -36,7 +36,9 @@ def draw_chain(path: Path, chain: "Abstraction", traces: Sequence["Cells"], labe
     axes.add_collection(
         LineCollection(list(places[chain.transitions[moves]]), colors="0.75", linewidths=widths)
     )
-    axes.scatter(*places.T, s=2 + 120 * np.sqrt(chain.visits / chain.visits.max()), c="0.45", zorder=2)
+    axes.scatter(
+        places[:, 0], places[:, 1], s=2 + 120 * np.sqrt(chain.visits / chain.visits.max()), c="0.45", zorder=2
+    )
     for index, trace in enumerate(traces):
         path_, colour = _flat(np.asarray(trace), chain.m), f"C{index % 10}"
         label = labels[index] if index < len(labels) else f"trace {index}"

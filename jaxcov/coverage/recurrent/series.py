@@ -65,7 +65,7 @@ class _InWindow(Tap):
         return f"{self.series.name}, steps {self.window.first} to {self.window.last}"
 
     def __call__(self, trace: Trace) -> list[tuple[Array, Array]]:
-        return list(map(self.window, self.series(trace)))
+        return [self.window(rows) for rows in self.series(trace)]
 
 
 class _Moments:

@@ -6,10 +6,11 @@ import math
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.lowering.dense import FewRowsDense
 from jaxcov.models.lowering.forward import forward_only
+from jaxcov.models.lowering.recurrent import BatchLast
 from jaxcov.models.lowering.shifts import MOST_PLACES, Depthwise
 from jaxcov.models.lowering.tiled import GatherPool, Packed, TiledConv
 from jaxcov.models.module import Params
-from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Shape
+from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Recurrent, Shape
 
 # From this many channels in and out, XLA's own convolution runs near the processor's peak.
 _WIDE = 16
@@ -59,11 +60,15 @@ def lower(
 ) -> Graph:
     """An equivalent graph that runs faster on `backend`, for batches of about this size.
 
-    Given its `params`, it also keeps exact the zeros that they make.
+    Given its `params`, it keeps exact the zeros that they make, and need have no gradient by them.
     """
     if backend != "cpu":
         return graph
     lowered = graph.with_ops({node.name: _lowered(graph, node, batch) for node in graph.nodes})
+    plain = (node for node in graph.nodes if type(node.op) is Recurrent and params is not None)
+    lowered = lowered.with_ops(
+        {n.name: BatchLast(**dataclasses.asdict(n.op), gradients=gradients) for n in plain}
+    )
     return lowered if gradients else forward_only(graph, lowered, batch, params)
 
 

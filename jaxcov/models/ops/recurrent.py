@@ -1,9 +1,11 @@
 """Recurrent layers: one scan over the steps, in which padding changes no state."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.nn import initializers
@@ -52,6 +54,8 @@ class Recurrent(Op):
     peepholes: bool = False  # an LSTM's gates i, f and o see c
     clip: float | None = None  # bounds what the gates and the candidate are computed from
 
+    axis: ClassVar[int] = 1  # of the units within a step
+
     def shape(self, *inputs: Shape) -> Shape:
         if len(inputs[0]) != 2:
             raise InputError(f"it takes steps of features, got shape {inputs[0]}")
@@ -69,51 +73,78 @@ class Recurrent(Op):
             weights["peepholes"] = Weight((3, self.units), initializers.zeros)
         return weights
 
-    def _through(self, name: str, a: Units) -> Units:
+    def through(self, name: str, a: Units) -> Units:
         return activation(name)(a if self.clip is None else jnp.clip(a, -self.clip, self.clip))
 
-    def _gru(self, w: Weights, fed: Tensor, h: Units) -> tuple[State, Gates]:
-        cut, kernel = 2 * self.units, w["recurrent_kernel"]
-        back = jnp.matmul(h, kernel if self.reset_after else kernel[:, :cut], precision=PRECISION)
-        back = back + w["bias"][1] if self.reset_after and self.bias else back
-        z, r = jnp.split(self._through(self.gate, fed[:, :cut] + back[:, :cut]), 2, axis=1)
-        kept = (
-            r * back[:, cut:] if self.reset_after else jnp.matmul(r * h, kernel[:, cut:], precision=PRECISION)
-        )
-        return (z * h + (1 - z) * self._through(self.candidate, fed[:, cut:] + kept),), {"z": z, "r": r}
+    def turned(self, x: Tensor) -> Tensor:
+        """Between (…, b, units) and the layout within a step."""
+        return x
+
+    def kept(self, state: Units) -> Units:
+        return state
+
+    def next_state(
+        self, w: Weights, a: Tensor, new: Callable[[Units], Units], state: State
+    ) -> tuple[State, Gates]:
+        """The cells' equations. `a` are the blocks' sums, but for a GRU's last, which `new` gives from r."""
+        if self.cell == "simple":
+            return (self.through(self.candidate, a),), {}
+        if self.cell == "gru":
+            z, r = jnp.split(self.through(self.gate, a), 2, self.axis)
+            return (self.kept(z * state[0] + (1 - z) * self.through(self.candidate, new(r))),), {
+                "z": z,
+                "r": r,
+            }
+
+        def gate(index: int, a: Units, c: Units) -> Units:
+            return self.through(self.gate, a + w["peepholes"][index] * c if self.peepholes else a)
+
+        (i, f, g, o), c = jnp.split(a, 4, self.axis), state[1]
+        i, f = gate(0, i, c), gate(1, f, c)
+        c = self.kept(f * c + i * self.through(self.candidate, g))
+        o = gate(2, o, c)
+        return (self.kept(o * activation(self.output)(c)), c), {"i": i, "f": f, "o": o}
 
     def step(self, w: Weights, fed: Float[Array, "b blocks*units"], state: State) -> tuple[State, Gates]:
         """`fed` is the step's input times the kernel, plus the bias."""
-        if self.cell == "gru":
-            return self._gru(w, fed, state[0])
-        a = fed + jnp.matmul(state[0], w["recurrent_kernel"], precision=PRECISION)
-        if self.cell == "simple":
-            return (self._through(self.candidate, a),), {}
+        h, kernel, cut = state[0], w["recurrent_kernel"], 2 * self.units if self.cell == "gru" else None
+        back = jnp.matmul(h, kernel if self.reset_after else kernel[:, :cut], precision=PRECISION)
+        back = back + w["bias"][1] if cut and self.reset_after and self.bias else back
 
-        def gate(index: int, a: Units, c: Units) -> Units:
-            return self._through(self.gate, a + w["peepholes"][index] * c if self.peepholes else a)
+        def new(r: Units) -> Units:
+            kept = (
+                r * back[:, cut:]
+                if self.reset_after
+                else jnp.matmul(r * h, kernel[:, cut:], precision=PRECISION)
+            )
+            return fed[:, cut:] + kept
 
-        (i, f, g, o), c = jnp.split(a, 4, axis=1), state[1]
-        i, f = gate(0, i, c), gate(1, f, c)
-        c = f * c + i * self._through(self.candidate, g)
-        o = gate(2, o, c)
-        return (o * activation(self.output)(c), c), {"i": i, "f": f, "o": o}
+        return self.next_state(w, fed[:, :cut] + back[:, :cut], new, state)
+
+    def fed_step(self, w: Weights, features: Tensor, state: State) -> tuple[State, Gates]:
+        bias = w["bias"].reshape(-1, w["kernel"].shape[1])[0] if self.bias else 0
+        return self.step(w, jnp.matmul(features, w["kernel"], precision=PRECISION) + bias, state)
+
+    def advance(
+        self, w: Weights, state: State, inputs: tuple[Tensor, Bool[Array, " b"] | None]
+    ) -> tuple[State, Gates]:
+        """The state after a step, which padding leaves as it is, and all that the step shows."""
+        features, real = inputs
+        new, gates = self.fed_step(w, features, state)
+        if real is not None:
+            new = tuple(jnp.where(self.turned(real[:, None]), *pair) for pair in zip(new, state, strict=True))
+        return new, dict(zip("hc", new, strict=False)) | gates
 
     def unfolded(self, w: Weights, *x: Tensor) -> tuple[Tensor, Steps]:
         """The output, and every step. Compiled code keeps only those vectors that it reads."""
         real = x[1].astype(bool).T if self.masked else None
         zeros = jnp.zeros((len(x[0]), self.units), x[0].dtype)
         first = x[1 + self.masked :] or (zeros,) * (1 + (self.cell == "lstm"))
-        bias = w["bias"].reshape(-1, w["kernel"].shape[1])[0] if self.bias else 0
 
-        def advance(state: State, inputs: tuple[Tensor, Array | None]) -> tuple[State, Gates]:
-            features, counts = inputs
-            new, gates = self.step(w, jnp.matmul(features, w["kernel"], precision=PRECISION) + bias, state)
-            if counts is not None:
-                new = tuple(jnp.where(counts[:, None], *pair) for pair in zip(new, state, strict=True))
-            return new, dict(zip("hc", new, strict=False)) | gates
-
-        state, vectors = lax.scan(advance, first, (x[0].swapaxes(0, 1), real), reverse=self.reverse)
+        first, features = jax.tree.map(self.turned, (first, x[0].swapaxes(0, 1)))
+        state, vectors = jax.tree.map(
+            self.turned, lax.scan(partial(self.advance, w), first, (features, real), reverse=self.reverse)
+        )
         steps, h = Steps(vectors, real, self.reverse), vectors["h"]
         if self.result != "sequence":
             return state[self.result == "cell"], steps

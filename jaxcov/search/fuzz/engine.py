@@ -74,7 +74,9 @@ class FuzzEngine:
             Corpus.empty(self._nothing.entries, capacity),
             np.random.SeedSequence(seed).generate_state(1)[0],
         )
-        schedule = fuzz.scheduler.init(capacity, sum(c.size for c in meter.criteria if c.targeted))
+        schedule = fuzz.scheduler.init(
+            capacity, sum(getattr(c, "size", 0) * c.targeted for c in meter.criteria)
+        )
         self._suite = [host.rows_of(self._nothing.entries, slice(0))]
         self.state = on_device(FuzzState(corpus, schedule, meter.states, keyset.empty(), key))
         assess = kernel(step.assess).lower(self.fuzz, meter.criteria, self._nothing)

@@ -54,7 +54,7 @@ class Evidence(NamedTuple):
 def for_rows(inputs: Inputs, data: Any) -> Inputs:
     """The same model on other data, whose labels are not needed."""
     settings = {
-        name: inputs.settings[name] for name in ("task", "domain", "padding") if name in inputs.settings
+        name: value for name, value in inputs.settings.items() if name in ("task", "domain", "padding")
     }
     return load_inputs(inputs.models, data, None, settings)
 

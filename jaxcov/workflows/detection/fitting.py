@@ -185,7 +185,7 @@ def _fit(
     else:
         labels = None if source.data.y is None else class_labels(source.data)
         known = evidence.class_references(training, widest, labels, count)
-    features = {}
+    features: dict[tuple[int, int, str], np.ndarray] = {}
     for k, m in grids:
         each = evidence.resemblance(
             seen, known, abstraction_in(profile, k, m), options.measure, options.multiset
