@@ -118,7 +118,7 @@ def test_reusing_a_gradient_saves_evaluations_and_changes_no_finding(digit_model
         return jaxcov.generate("deepxplore", digit_models, "digits", constraint="blackout", steps=13)
 
     quick = run()
-    monkeypatch.setattr("jaxcov.search.step._RANDOM_STEPS", 1)
+    monkeypatch.setattr("jaxcov.search.constraints._RANDOM_STEPS", 1)
     plain = run()
     jax.clear_caches()
     for name in ("seed_row", "steps", "x"):
