@@ -132,3 +132,20 @@ def test_speech_keeps_its_padding_and_its_bound(tmp_path):
 def test_refusals(settings, message):
     with pytest.raises(jaxcov.InputError, match=message):
         jaxcov.generate("rnntest", MODEL, TEXTS, **settings)
+
+
+def test_a_spell_checker_is_changed_only_in_words_that_it_rewrites():
+    model, x = toys.spell_checker(), toys.texts(20, 12, toys.LETTERS)
+    run = jaxcov.generate("rnntest", model, x, orientation="boundary", criterion="gate_state")
+
+    def said(rows):
+        best = model(rows).argmax(axis=2).tolist()
+        answers = ([*row[: np.count_nonzero(own) + 2], 2] for row, own in zip(best, rows, strict=True))
+        return [set(toys.LETTERS.decode(row[: row.index(2)]).split()) for row in answers]
+
+    seeds, found = x[run.findings["seed_row"]], run.findings["x"]
+    assert len(found) and run.summary["settings"]["oracle"] == "lost_correction"
+    for seed, changed, before, after in zip(seeds, found, said(seeds), said(found), strict=True):
+        typed = toys.LETTERS.decode(seed).split()
+        (word,) = (a for a, b in zip(typed, toys.LETTERS.decode(changed).split(), strict=True) if a != b)
+        assert word not in before and before - set(typed) - after

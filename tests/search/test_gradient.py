@@ -12,6 +12,7 @@ from jaxcov.devices import bursts, lanes
 from jaxcov.runs.plan import make_plan
 from jaxcov.search import gradient
 from jaxcov.search.step import STEPPER
+from tests import sequence_toys as toys
 from tests.toys import dense_model, threshold_model
 
 # Between 10.5 and 20.5 these two disagree. With λ1 = 3 every step adds 1 to a seed below them.
@@ -140,17 +141,37 @@ def test_the_accelerator_loop_finds_the_same(monkeypatch):
     assert got.summary["evaluations"] == expected.summary["evaluations"]
 
 
-def test_the_step_lowers_for_accelerators(digit_models, monkeypatch):
+def accelerator_programs(monkeypatch, method, models, data, **settings):
     monkeypatch.setattr(gradient, "backend", lambda: "gpu")
     monkeypatch.setattr(gradient, "compile_all", lambda *jobs: None)
-    plan = make_plan("deepxplore", digit_models, "digits", None, {"constraint": "blackout"})
+    plan = make_plan(method, models, data, None, settings)
     engine = gradient.GradientEngine(plan.search, list(map(Meter, plan.criteria)), plan.data, 0, 8)
     blank = lanes.padded(engine._nothing, 8)
     burst = functools.partial(bursts.fused(STEPPER), engine.burst.constants, blank.task, blank.progress)
-    for platform in ("cuda", "tpu"):
-        text = jax.jit(burst).trace(4).lower(lowering_platforms=(platform,)).as_text()
+    traced = jax.jit(burst).trace(4)
+    return [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cuda", "tpu")]
+
+
+def test_the_step_lowers_for_accelerators(digit_models, monkeypatch):
+    for text in accelerator_programs(
+        monkeypatch, "deepxplore", digit_models, "digits", constraint="blackout"
+    ):
         assert "stablehlo.convolution" in text
         assert "stablehlo.while" in text
+
+
+@pytest.mark.parametrize(
+    ("method", "model", "x", "settings"),
+    [
+        ("rnntest", toys.spell_checker(), toys.texts(8, 12, toys.LETTERS), {}),
+        ("cw", toys.recogniser(), toys.sounds(8), {"phrase": "one"}),
+        ("deepfool", toys.row_classifier(), "digits", {}),
+    ],
+)
+def test_recurrent_searches_lower_for_accelerators(monkeypatch, method, model, x, settings):
+    assert all(
+        "stablehlo.tanh" in text for text in accelerator_programs(monkeypatch, method, [model], x, **settings)
+    )
 
 
 def test_new_numbers_need_no_new_kernel():

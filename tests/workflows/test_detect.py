@@ -1,4 +1,5 @@
 import csv
+import shutil
 
 import numpy as np
 import pytest
@@ -74,3 +75,11 @@ def test_a_detector_for_transcripts(tmp_path):
 def test_refusals(model, settings, message):
     with pytest.raises(jaxcov.InputError, match=message):
         jaxcov.detect(model, toys.texts(20), **settings)
+
+
+@pytest.mark.skipif(not shutil.which("espeak-ng"), reason="espeak-ng is not installed")
+def test_espeak_reads_a_transcript_as_text():
+    short, long = (
+        Speaker.named("espeak-ng", 8000).say(text, 2) for text in ("--help", "one two three four five")
+    )
+    assert len(short) == len(long) == 2 and 1000 < len(short[0]) < len(long[0])
