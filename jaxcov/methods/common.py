@@ -1,5 +1,6 @@
 """Settings that several methods share, and what a method is told beside its own."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,12 +11,15 @@ from jaxtyping import Float
 
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domain import AUDIO, IMAGE, Domain
-from jaxcov.data.tasks import CLASSES, NEXT_TOKEN
+from jaxcov.data.tasks import CLASSES, NEXT_TOKEN, SEQUENCE
+from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError
 from jaxcov.models.model import Model
 from jaxcov.models.subject import Subject
 from jaxcov.options import LIMIT, NOT_NEGATIVE, POSITIVE, SWITCH, TEXTS, Options, option, whole
 from jaxcov.search import oracles, transcripts
+
+_MOLECULE = re.compile(r"(?=.*[Cc])(\[[^]]+]|Br|Cl|[-BCNOPSFIbcnops\d()=#$:/\\.%@+])+")
 
 
 class Context(NamedTuple):
@@ -90,3 +94,21 @@ def embedding_table(subject: Subject) -> Float[np.ndarray, "tokens features"] | 
         return None
     weights = subject.params.get(node.tied or node.name, {})
     return np.asarray(node.op(weights, jnp.arange(tokens)[None])).reshape(tokens, -1)
+
+
+def corrects_spelling(context: Context) -> bool:
+    """Whether the model rewrites characters, so that a typo leaves the right answer as it is."""
+    reads, writes = context.model.vocabulary, context.model.output_vocabulary
+    return (
+        context.subjects[0].task == SEQUENCE
+        and reads is not None
+        and reads == writes
+        and reads.space is not None
+    )
+
+
+def holds_molecules(context: Context) -> bool:
+    vocabulary, seeds = context.model.vocabulary, context.data.take(slice(100))
+    if vocabulary is None or vocabulary.unit != CHARACTERS:
+        return False
+    return bool(np.mean([bool(_MOLECULE.fullmatch(vocabulary.decode(x))) for x in seeds]) > 0.9)

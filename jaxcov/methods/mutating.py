@@ -1,18 +1,15 @@
 """The settings that all fuzzers share, and the mutator that suits each kind of data."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from jaxcov.data.domain import AUDIO, IMAGE, TEXT
-from jaxcov.data.tasks import NEXT_TOKEN
+from jaxcov.data.tasks import NEXT_TOKEN, SEQUENCE
 from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError, choose
 from jaxcov.files import as_path
-from jaxcov.methods.common import Context, SearchSettings, embedding_table
+from jaxcov.methods.common import Context, SearchSettings, corrects_spelling, embedding_table, holds_molecules
 from jaxcov.options import FINITE, NAME, POSITIVE, SHARE, SWITCH, Kind, option, pair, several, whole
 from jaxcov.search.mutators.audio import audio_mutator
 from jaxcov.search.mutators.base import Mutator
@@ -27,7 +24,6 @@ SMILES = "smiles"
 
 _UNCHECKED = {"paper": (), "code": ("contrast", "brightness", "blur")}  # beside the affine ones
 _CORPUS_BYTES = 2**28
-_MOLECULE = re.compile(r"(?=.*[Cc])(\[[^]]+]|Br|Cl|[-BCNOPSFIbcnops\d()=#$:/\\.%@+])+")
 _USUAL: dict[str, dict[str, Any]] = {
     TEXT: {"neighbours": 5, "edit_share": (0.01, 0.2), "max_edits": 0.4},
     AUDIO: {"snr": (20, 40), "volume": 6, "speed": 0.1},
@@ -95,14 +91,14 @@ def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
 
 def sequence_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:
     """For text and sound. A typo would make another molecule, so molecules are respelt."""
-    vocabulary, seeds = context.model.vocabulary, context.data.take(slice(100))
-    molecules = vocabulary and vocabulary.unit == CHARACTERS and not given.mutations
-    if (
-        vocabulary
-        and molecules
-        and np.mean([bool(_MOLECULE.fullmatch(vocabulary.decode(x))) for x in seeds]) > 0.9
-    ):
+    if not given.mutations and holds_molecules(context):
         return {"mutations": SMILES}
+    rewrites = context.domain.kind == TEXT and context.subjects[0].task == SEQUENCE
+    if rewrites and not given.mutations and not corrects_spelling(context):
+        raise InputError(
+            "this model turns a text into another, so most changes to the text change the right answer too; "
+            "name the --mutations that do not, and allow for them with --max_gap"
+        )
     return {} if given.mutations == (SMILES,) else _USUAL[context.domain.kind]
 
 

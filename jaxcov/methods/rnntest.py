@@ -17,7 +17,9 @@ from jaxcov.methods.common import (
     Context,
     GradientSettings,
     changed_answer,
+    corrects_spelling,
     embedding_table,
+    holds_molecules,
     one_model,
     usual_gap,
     usual_linf,
@@ -62,12 +64,16 @@ class Settings(GradientSettings):
 def _defaults(context: Context, given: Settings) -> dict[str, Any]:
     subject, domain, model = context.subjects[0], context.domain, context.model
     lstm = all(layer.cell == "lstm" for layer in directions(subject, None, every=True))
-    corrects = subject.task == SEQUENCE and model.vocabulary and model.vocabulary == model.output_vocabulary
+    corrects = corrects_spelling(context)
+    rewrites = domain.kind == TEXT and subject.task == SEQUENCE and not corrects
+    if not given.oracle and (rewrites or holds_molecules(context)):
+        raise InputError(
+            f"another token changes the right answer for {'this model' if rewrites else 'a molecule'}; to "
+            "search all the same, give --oracle=label and a --max_gap that allows for that"
+        )
     oracle = given.oracle or (_CORRECTION if corrects else "label")
     if oracle not in ("label", *[_CORRECTION] * bool(corrects)):
-        raise InputError(
-            f"--oracle takes label or, for a model that rewrites its text, {_CORRECTION}; got {oracle!r}"
-        )
+        raise InputError(f"--oracle takes label or, for a spell checker, {_CORRECTION}; got {oracle!r}")
     defaults = {"criterion": ("hidden_state", *["cell_state"] * lstm), "guided": True, "oracle": oracle}
     defaults |= {"max_gap": usual_gap(subject)} if oracle == "label" else {}
     if guided := given.guided is not False:

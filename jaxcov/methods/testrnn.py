@@ -52,6 +52,8 @@ def _criteria(context: Context) -> tuple[str, ...]:
 
 
 def _radius(context: Context, norm: str) -> float:
+    if norm == "l2" and context.domain.padding is not None:
+        raise InputError("--norm=l2 needs a --radius here, since the sequences differ in length; or use rms")
     shares = {"rms": 1 / 8, "l2": math.sqrt(context.domain.size) / 8, "linf": 1 / 2, "code": 0.01}
     return shares[norm] * context.domain.span
 
@@ -91,7 +93,7 @@ def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
         defaults |= {"mutations": None, "synonyms": None} | sequence_defaults(context, given)
     else:
         small = 100 if domain.kind == AUDIO else 1  # speech fills little of its range
-        defaults |= {"norm": norm, "radius": _radius(context, norm) / small}
+        defaults |= {"norm": norm, "radius": given.radius or _radius(context, norm) / small}
         defaults |= (
             {"epsilon": (0.05 / small, 0.1 / small)}
             if generation == "gradient"

@@ -84,6 +84,7 @@ def _origin(model: Model, subject: Subject, domain: Domain, data: Dataset) -> di
         "features": list(data.features) if data.features and len(data.features) <= _NAMED_FEATURES else None,
         "preprocessing": scaling | {"divide": subject.divide},
         "eight_bit": domain.eight_bit,
+        "padding": domain.padding,
         "span": domain.span / subject.divide if domain.kind == IMAGE else None,
     }
 
@@ -112,6 +113,17 @@ def _check_alike(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
             f"after --divide, the profile's values span {then['span']:g} and the data's {now['span']:g}; "
             "store both in the same units"
         )
+
+
+def _check_padding(then: float | None, inputs: Inputs) -> None:
+    """The two may differ if no step of the data is either."""
+    domain = inputs.inferred.domain
+    for padding in {then, domain.padding} if then != domain.padding else ():
+        if not all(
+            domain.replace(padding=padding).real(domain.arranged(x)).all() for _, x in inputs.data.chunks()
+        ):
+            was, now = ("none" if each is None else f"{each:g}" for each in (then, domain.padding))
+            raise InputError(f"the profile's padding is {was} and the data's is {now}; give --padding={was}")
 
 
 class Training(NamedTuple):
@@ -192,6 +204,7 @@ def make_profile(
             with contextlib.suppress(InputError):
                 origin["checksum"] = _checksum(model.sized(tuple(shape)))
         _check_alike(source.origin, origin)
+        _check_padding(source.origin.get("padding"), inputs)
         return source
     data, sized = source.data, model.sized(source.data.shape)
     try:
@@ -201,6 +214,7 @@ def make_profile(
     except InputError as error:
         raise InputError(f"--profile: {error}") from None
     _check_alike(made := _origin(model, own, domain, data), origin)
+    _check_padding(domain.padding, inputs)
     kept, widths = [layer for c in criteria for layer in c.profiled_layers], dict(subject.widths)
     if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:
         kept.append(subject.last_hidden)

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from jaxcov.data.tasks import NEXT_TOKEN, NO_TOKEN
+from jaxcov.errors import InputError
 from jaxcov.runs.inputs import Inputs
 from jaxcov.search.settlement import Round
 
@@ -23,6 +24,8 @@ def spelt(inputs: Inputs, tokens: Int[np.ndarray, " length"]) -> str:
 
 def perplexity(each: Float[np.ndarray, " rows"], targets: Tokens) -> float:
     """exp(total cross-entropy / tokens), from each row's own."""
+    if (targets == NO_TOKEN).all():
+        raise InputError("no token of the data is followed by another, so there is nothing to predict")
     return float(np.exp(np.average(np.log(each), weights=(targets != NO_TOKEN).sum(axis=1))))
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxcov.data.domain import Batch, Domain
 from jaxcov.models.decoding import Decoder
@@ -136,16 +136,29 @@ class ShrinkingCap(Constraint):
             decay * old + (1 - decay) * (gradient * domain.span) ** power
             for power, (decay, old) in enumerate(zip(_DECAYS, lanes.memory, strict=False), 1)
         ]
-        first, second = (m / (1 - decay ** steps[:, None]) for m, decay in zip(moments, _DECAYS, strict=True))
+        first, second = (
+            m / (1 - jnp.float32(decay) ** steps[:, None].astype(jnp.float32))
+            for m, decay in zip(moments, _DECAYS, strict=True)
+        )
         heading = first / (jnp.sqrt(second) + 1e-8)
         change = self.replace(linf=cap[:, None]).move(domain, lanes.seed, lanes.change, heading, lanes.key)
 
-        last = jnp.where(lanes.fails, steps, lanes.memory.last)
+        last = jnp.where(lanes.fails, lanes.steps, lanes.memory.last)
         done = (steps > limit) | (count >= self.successes) | (lanes.fails & lanes.fresh)
-        done |= (count > 0) & (steps - last > limit // 10)
+        done |= (count > 0) & (lanes.steps - last > limit // 10)
         status = jnp.where(done, jnp.where(count > 0, FAILED, SPENT), RUNNING)
         change = where(done, where(count > 0, best, lanes.change), change)
-        return Move(change, steps - done, Moments(moments[0], moments[1], best, count, last), status)
+        return Move(
+            change,
+            jnp.where(status == FAILED, last, steps - done),
+            Moments(moments[0], moments[1], best, count, last),
+            status,
+        )
 
-    def salvage(self, memory: Any) -> tuple[Bool[np.ndarray, " b"], Float[np.ndarray, "b values"]]:
-        return memory.successes > 0, memory.best
+    def salvage(self, progress: Any) -> Any:
+        saved, memory = (progress.status == RUNNING) & (progress.memory.successes > 0), progress.memory
+        return progress._replace(
+            status=np.where(saved, FAILED, progress.status),
+            change=np.where(saved[:, None], memory.best, progress.change),
+            steps=np.where(saved, memory.last, progress.steps),
+        )

@@ -25,11 +25,11 @@ from jaxcov.devices.bursts import Burst
 from jaxcov.devices.compiling import backend, compile_all, on_device
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.judge import Judge
-from jaxcov.search.moves import FAILED, RUNNING
+from jaxcov.search.moves import RUNNING
 from jaxcov.search.settlement import COUNTS, ENDINGS, Outcome, Queued, Round, settle
 from jaxcov.search.step import STEPPER, Progress, Search, Task
 
-_OPEN_ROUNDS = 2
+_OPEN_ROUNDS, _SMALL_ROUND = 2, 48
 _LEAST_FLYING, _MOST_FLYING = 2, 16  # batches sent to the threads and not yet collected
 
 
@@ -59,6 +59,8 @@ class _OpenRound:
 
 def default_round_size(search: Search, seeds: int) -> int:
     """Enough seeds to keep a few cores busy, and more in a long run. No device has a say in it."""
+    if search.every_test:  # its coverage soon fills up, so a goal must not lag far behind it
+        return _SMALL_ROUND
     wanted = max(256, 8 * lanes_for(search.subjects, "cpu", seeds), min(seeds // 8, 8192))
     return max(1, min(wanted, 2**26 // math.prod(search.domain.shape)))
 
@@ -142,13 +144,7 @@ class GradientEngine:
         return lanes._replace(progress=host.rows_of(progress, slice(len(lanes.row))))
 
     def _retire(self, lanes: _Lanes, rows: np.ndarray, rounds: Sequence[_OpenRound]) -> None:
-        if held := self.search.constraint.salvage(lanes.progress.memory):
-            saved, progress = held[0] & (lanes.progress.status == RUNNING), lanes.progress
-            status, change = (
-                np.where(saved, FAILED, progress.status),
-                np.where(saved[:, None], held[1], progress.change),
-            )
-            lanes = lanes._replace(progress=progress._replace(status=status, change=change))
+        lanes = lanes._replace(progress=self.search.constraint.salvage(lanes.progress))
         for each in rounds:
             if (own := rows & each.has(lanes.row)).any():
                 each.ended.append(Outcome.of(lanes.row[own], host.rows_of(lanes.progress, own), self.search))

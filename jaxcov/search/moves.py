@@ -69,9 +69,9 @@ class Mover(struct.PyTreeNode, metaclass=abc.ABCMeta):
     def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
         """`limit` is the most steps for one seed."""
 
-    def salvage(self, memory: Any) -> tuple[Bool[np.ndarray, " b"], Float[np.ndarray, "b values"]] | None:
-        """On the host, for lanes that are stopped early: those that hold a failure, and its change."""
-        return None
+    def salvage(self, progress: Any) -> Any:
+        """On the host, for lanes that may be stopped early: with any failure that they hold as their end."""
+        return progress
 
     @abc.abstractmethod
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:

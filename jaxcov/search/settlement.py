@@ -33,12 +33,14 @@ class Outcome(NamedTuple):
 
     @classmethod
     def of(cls, row: Int[np.ndarray, " b"], progress: Any, search: Search) -> "Outcome":
-        change = progress.change[_keeps_change(progress.status, search)]
+        change = progress.change[_keeps_change(progress, search)]
         return cls(row, progress.status, progress.evaluations, progress.steps, progress.expected, change)
 
 
-def _keeps_change(status: Int[np.ndarray, " b"], search: Search) -> Bool[np.ndarray, " b"]:
-    return (status == FAILED) | ((status == SPENT) & (search.queue_l2 is not None or search.every_test))
+def _keeps_change(lanes: Any, search: Search) -> Bool[np.ndarray, " b"]:
+    status = lanes.status
+    tested = (status == SPENT) | ((status == STALLED) & (lanes.steps > 0) & search.every_test)
+    return (status == FAILED) | (tested & (search.queue_l2 is not None or search.every_test))
 
 
 class Queued(NamedTuple):
@@ -78,16 +80,17 @@ def settle(
 ) -> tuple[Round, Queued]:
     """Spends `budget` on the seeds in their order, as a loop over one seed at a time would."""
     ended, domain = joined(outcomes), search.domain
-    order, change_row = np.argsort(ended.row), np.cumsum(_keeps_change(ended.status, search)) - 1
+    order, change_row = np.argsort(ended.row), np.cumsum(_keeps_change(ended, search)) - 1
     row, status, wanted, steps, expected, change_row = rows_of((*ended[:-1], change_row), order)
     again = np.isin(row, resumed)
     wanted = wanted - again  # such a lane starts at 1, to show that it is no seed
     evaluations = np.clip(budget - (np.cumsum(wanted) - wanted), 0, wanted).astype(int)
-    status = np.where(evaluations < wanted, RUNNING, status)
+    # A search that goes on after a failure keeps it, if the budget reaches that far.
+    status = np.where((evaluations < wanted) & ~((status == FAILED) & (steps < evaluations)), RUNNING, status)
 
-    kept = _keeps_change(status, search)
+    kept = _keeps_change(ended._replace(status=status, steps=steps), search)
     expected = rows_of(expected, kept)
-    failed, at_once = status[kept] == FAILED, ((status == FAILED) & (evaluations == 1) & ~again)[kept]
+    failed, at_once = status[kept] == FAILED, ((status == FAILED) & (wanted == 1) & ~again)[kept]
     parts = max(1, kept.sum() * domain.size // _CHUNK_VALUES)
     pieces = zip(np.array_split(row[kept], parts), np.array_split(change_row[kept], parts), strict=True)
     inputs = joined(_realised(domain, data.take(seeds), ended.change[changes]) for seeds, changes in pieces)

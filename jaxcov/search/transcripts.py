@@ -106,9 +106,12 @@ class LostCorrection(SequenceOracle):
         return fitted(jnp.where(corrected, said, NO_TOKEN), typed.shape[1])
 
     def exposed(self, seed: Trace, expected: Reference, x: Tokens) -> Bool[Array, "b length"]:
-        """The tokens of the words that are neither in the label nor in the answer, if one was put right."""
+        """The tokens of the words that were put right, as far as that can be told."""
         typed, said = self.words(x), self.words(self.decoder.decode(seed))
         changed = ~_among(typed, said) & ~_among(typed, self.words(expected.tokens))
+        # Where the answer has as many words, each stands for the one in its place.
+        in_step = ((typed != NO_TOKEN).sum(axis=1) == (said != NO_TOKEN).sum(axis=1))[:, None]
+        changed &= ~in_step | (expected.baseline != NO_TOKEN)
         places = word_places(x, self.decoder.space)
         own = jnp.take_along_axis(changed, jnp.maximum(places, 0), axis=1) & (places >= 0)
         return own & (expected.baseline != NO_TOKEN).any(axis=1, keepdims=True)

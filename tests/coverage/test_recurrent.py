@@ -11,7 +11,7 @@ from sklearn.decomposition import PCA
 
 import jaxcov
 from jaxcov.coverage.reading import Reader
-from jaxcov.coverage.recurrent.abstraction import START, Abstraction, grid_cells, numbered
+from jaxcov.coverage.recurrent.abstraction import START, grid_cells, numbered
 from jaxcov.coverage.recurrent.chain import find
 from jaxcov.coverage.recurrent.projection import Scatter, States, real_steps
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, directions
@@ -251,7 +251,12 @@ def test_a_saved_profile_says_what_it_lacks():
         jaxcov.measure(MODEL, TEST, "bscov:m=7", profile=profile())
     with pytest.raises(jaxcov.InputError, match="another model"):
         jaxcov.traces(toys.text_classifier(seed=1), TEST, jaxcov.abstract(MODEL, profile()))
-    assert isinstance(jaxcov.abstract(MODEL, profile()), Abstraction)
+    rows, x = (
+        toys.row_classifier(),
+        np.pad(np.random.default_rng(0).random((9, 5, 8)), ((0, 0), (0, 3), (0, 0))),
+    )
+    with pytest.raises(jaxcov.InputError, match="give --padding=0"):
+        jaxcov.traces(rows, x, jaxcov.abstract(rows, x, padding=0))
 
 
 def test_the_manual_lists_them():

@@ -125,7 +125,7 @@ def test_speech_keeps_its_padding_and_its_bound(tmp_path):
     [
         ({"criterion": "nc"}, "cannot guide rnntest"),
         ({"orientation": "none", "state_weight": 0}, "nothing to ascend"),
-        ({"oracle": "lost_correction"}, "rewrites its text"),
+        ({"oracle": "lost_correction"}, "for a spell checker"),
         ({"scales": "1,2"}, "FIRST,STRIDE,LAST"),
     ],
 )
@@ -149,3 +149,23 @@ def test_a_spell_checker_is_changed_only_in_words_that_it_rewrites():
         typed = toys.LETTERS.decode(seed).split()
         (word,) = (a for a, b in zip(typed, toys.LETTERS.decode(changed).split(), strict=True) if a != b)
         assert word not in before and before - set(typed) - after
+
+
+def test_a_seed_that_stalls_at_its_bound_is_a_test_too():
+    x = np.uint8(np.random.default_rng(0).random((1, 8, 8)) * 255)
+    summary = jaxcov.generate("rnntest", toys.row_classifier(), x, linf=2).summary
+    assert (summary["stalled"], summary["coverage"][0]["covered"]) == (1, 8)
+
+
+def test_covered_states_are_passed_over_within_a_small_run():
+    x = toys.texts(150, seed=3)
+    runs = (jaxcov.generate("rnntest", MODEL, x, orientation="none", uncovered=u) for u in (True, False))
+    assert by_seed(next(runs)) != by_seed(next(runs))
+
+
+@pytest.mark.parametrize(
+    ("method", "message"), [("rnntest", "--oracle=label"), ("testrnn", "name the --mutations")]
+)
+def test_a_translator_is_not_held_to_the_answer_for_another_text(method, message):
+    with pytest.raises(jaxcov.InputError, match=message):
+        jaxcov.generate(method, toys.spell_checker(8, toys.WORDS), TEXTS)

@@ -80,6 +80,16 @@ def test_a_correction_is_lost_only_if_its_word_is_missing():
     ]
 
 
+def test_a_word_that_was_rewritten_wrongly_is_left_alone():
+    oracle, seed = LostCorrection(WRITER, True), saying("bb ca")
+    given = oracle.given(
+        Dataset(np.array(tokens("ab cc", fill=0)), np.array(tokens("cb ca"))), 12 * len(LETTERS)
+    )
+    assert np.flatnonzero(
+        oracle.exposed(seed[0], oracle.expectation(seed, given), tokens("ab cc"))
+    ).tolist() == [3, 4]
+
+
 def test_each_seed_aims_at_the_next_label_that_differs():
     labels, oracle = np.array(tokens("a", "a", "b c", "a")), ReachedPhrase(WRITER, True, None)
     given = oracle.given(Dataset(np.ones((4, 1)), labels), 0)

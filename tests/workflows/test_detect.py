@@ -42,6 +42,8 @@ def test_a_detector_is_fitted_saved_and_used(tmp_path, cli, digits):
     assert cli("detect", *given, f"--detector={saved}", f"--out={tmp_path / 'scores.csv'}")[0] == 0
     rows = list(csv.DictReader((tmp_path / "scores.csv").read_text().splitlines()))
     np.testing.assert_allclose([float(row["probability"]) for row in rows], benign.probability, atol=1e-4)
+    with pytest.raises(jaxcov.InputError, match="did not attack this model"):
+        jaxcov.detect(toys.row_classifier(), "digits", adversarial=attack)
     assert "does not go with --detector" in cli("detect", *given, f"--detector={saved}", "--k=2")[2]
 
 

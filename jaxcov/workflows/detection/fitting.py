@@ -114,6 +114,10 @@ def _adversarial(
         )
     if not isinstance(given, folder.Run):
         return given, None
+    if [model["checksum"] for model in given.summary["models"]] != [inputs.models[0].checksum()]:
+        raise InputError(
+            f"the run {given.path or 'given'} did not attack this model alone; give one that did"
+        )
     if not given.summary["findings"]:
         raise InputError("the attack found nothing to learn from; give more --rows, or a larger --linf")
     data, found = inputs.data, given.findings
