@@ -34,14 +34,17 @@ def _score(flags: Flags) -> None:
         check_new(as_path(flags["out"]))
     loaded = traced_inputs(flags.model(), flags.required("data"), detector.abstraction, settings)
     answers, alike, chance = detector.judge(loaded)
+    names = (str(dict(enumerate(detector.classes)).get(answer, answer)) for answer in answers.tolist())
     # The apostrophe keeps a spreadsheet from taking a transcript for a formula.
-    told = ["'" * text.startswith(tuple("=+-@")) + text for text in map(str, answers.tolist())]
+    told = ["'" * text.startswith(tuple("=+-@")) + text for text in names]
     header = ["row", "answer", "similarity", "probability"]
     rows: Any = [
         (loaded.data.first_row + row, told[row], f"{alike[row]:.4f}", f"{chance[row]:.4f}")
         for row in range(len(told))
     ]
-    terminal.say(f"{(chance > 0.5).sum():,} of {counted(len(rows), 'input')} look adversarial. Most of all:")
+    terminal.say(
+        f"Likely adversarial: {(chance > 0.5).sum():,} of {counted(len(rows), 'input')}. The most suspect:"
+    )
     terminal.table(header, [rows[row] for row in (-chance).argsort(kind="stable")[:10]], 0)
     if flags["out"]:
         csv.writer(text := io.StringIO(), lineterminator="\n").writerows([header, *rows])

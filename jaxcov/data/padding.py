@@ -31,7 +31,7 @@ def after_the_end(filled: Bool[np.ndarray, "rows length"]) -> Bool[np.ndarray, "
 
 
 def token_padding(data: Dataset, masked: float | None) -> float | None:
-    """If nothing states it, 0 pads where it occurs, and only in runs at the ends of rows."""
+    """If nothing states it, 0 pads if it stands only at the ends of rows, and somewhere twice in a row."""
     stated = stated_padding(data.options, masked, data.vocabulary)
     if stated is not None or data.options.padding is not None or data.vocabulary:
         return stated
@@ -40,7 +40,7 @@ def token_padding(data: Dataset, masked: float | None) -> float | None:
         zero = x.reshape(len(x), -1) == 0
         if (zero != (after_the_end(zero) | np.logical_and.accumulate(zero, axis=1))).any():
             return None
-        occurs |= bool(zero.any())
+        occurs |= bool((zero[:, 1:] & zero[:, :-1]).any())
     return 0.0 if occurs else None
 
 

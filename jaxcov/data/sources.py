@@ -39,6 +39,10 @@ def _read_table(path: Path, options: DataOptions, wanted: Wanted) -> Dataset | T
 
 
 def _read_folder(folder: Path, options: DataOptions, training: bool, wanted: Wanted) -> Dataset | Texts:
+    if (folder / "summary.json").exists() and (folder / "findings").is_dir():
+        raise InputError(
+            f"{folder} is a run, not data; its findings are the .npz files in {folder / 'findings'}"
+        )
     if is_drebin(folder):
         return read_drebin(folder)
     if idx_splits(folder):

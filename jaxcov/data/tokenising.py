@@ -98,6 +98,8 @@ def tokenised(texts: Sequence[str], vocabulary: Vocabulary, what: str, *, strict
         raise InputError(
             f"{lacking / total:.0%} of the {vocabulary.unit} in the {what} are not in the vocabulary, as in "
             f"{worst[:60]!r}; are the column, the vocabulary and --tokens the right ones?"
+            + " --ignore_labels reads the inputs alone"
+            * (what == "labels")
         )
     if not lacking:
         return Tokenised(rows, None)

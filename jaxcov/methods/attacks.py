@@ -69,7 +69,7 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Search, Set
     subject, domain = one_model(context, method), context.domain
     if domain.kind in (TEXT, BINARY):
         raise InputError(
-            f"{method} needs values that vary smoothly; for {domain.kind} data try rnntest or dlfuzz"
+            f"{method} needs values that vary smoothly; try {'rnntest' if domain.kind == TEXT else 'dlfuzz'}"
         )
     if method == "deepfool" and subject.task != CLASSES:
         raise InputError("deepfool needs a classifier; try bim")

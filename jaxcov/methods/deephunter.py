@@ -19,6 +19,8 @@ from jaxcov.methods.mutating import (
     FuzzSettings,
     corpus_size,
     image_mutator,
+    is_series,
+    noise_defaults,
     sequence_defaults,
     sequence_mutator,
 )
@@ -28,6 +30,8 @@ from jaxcov.options import NAME, POSITIVE, SHARE, SWITCH, number, option, severa
 from jaxcov.search import oracles
 from jaxcov.search.fuzz import schedulers
 from jaxcov.search.fuzz.step import Fuzz
+from jaxcov.search.mutators.base import Mutator
+from jaxcov.search.mutators.continuous import GaussianMutator
 
 MAX_VARIANTS = 32
 
@@ -138,10 +142,16 @@ def fuzzer(
     unused = ["max_gap"] * (subjects[0].task == CLASSES)
     if sequences := domain.kind in (TEXT, AUDIO):
         defaults |= {"mutations": None} | sequence_defaults(context, given)
-        unused += ["alpha", "beta", "grouping"]
+    if series := is_series(context, given):
+        defaults |= noise_defaults(context, given)
+    unused += ["alpha", "beta", "grouping", *["mutations"] * series] * (sequences or series)
     s = type(given)(**defaults | given.given() | dict.fromkeys(unused))
     variants = _variants(subjects[0], s, context.seed)
     subjects, scheduler = [*subjects, *variants.values()], choose("--scheduler", s.scheduler, _SCHEDULERS)(s)
-    mutator = sequence_mutator(context, s) if sequences else image_mutator(context, s, ranges)
+    mutator: Mutator
+    if series:
+        mutator = GaussianMutator(domain.centred(), s.radius, s.norm, np.array(s.variance))
+    else:
+        mutator = sequence_mutator(context, s) if sequences else image_mutator(context, s, ranges)
     parts = mutator, scheduler, _oracle(s, context, len(subjects))
     return Fuzz(subjects, domain, *parts, s.guided, s.corpus_size, s.hit_buckets, tuple(variants)), s

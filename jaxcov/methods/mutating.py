@@ -4,15 +4,31 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from jaxcov.data.domain import AUDIO, IMAGE, TEXT
+import numpy as np
+
+from jaxcov.data.domain import AUDIO, IMAGE, TABLE, TEXT
 from jaxcov.data.tasks import NEXT_TOKEN, SEQUENCE
 from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError, choose
 from jaxcov.files import as_path
 from jaxcov.methods.common import Context, SearchSettings, corrects_spelling, embedding_table, holds_molecules
-from jaxcov.options import FINITE, NAME, POSITIVE, SHARE, SWITCH, Kind, option, pair, several, whole
+from jaxcov.options import (
+    FINITE,
+    LIMIT,
+    NAME,
+    POSITIVE,
+    SHARE,
+    SWITCH,
+    Kind,
+    one_of,
+    option,
+    pair,
+    several,
+    whole,
+)
 from jaxcov.search.mutators.audio import audio_mutator
 from jaxcov.search.mutators.base import Mutator
+from jaxcov.search.mutators.continuous import NORMS
 from jaxcov.search.mutators.images import ImageMutator
 from jaxcov.search.mutators.mutations import MUTATIONS
 from jaxcov.search.mutators.smiles import smiles_mutator
@@ -62,6 +78,15 @@ class FuzzSettings(SearchSettings):
     )
     volume: float | None = option(POSITIVE, None, "A sound's largest gain either way, in dB (6).")
     speed: float | None = option(SHARE, None, "The largest change of a sound's speed, as a share (0.1).")
+    variance: tuple[float, float] | None = option(
+        pair(POSITIVE, repeat=True),
+        None,
+        "Of testrnn's noise and that on a series, for values that span 1, drawn from 0.005,0.02.",
+    )
+    norm: str | None = option(one_of(*NORMS), None, f"How --radius is measured: {', '.join(NORMS)}.")
+    radius: float | None = option(
+        LIMIT, None, "A test further from its seed is no finding. By default an RMS of 1/8 of the range."
+    )
 
 
 def corpus_size(context: Context) -> int:
@@ -69,12 +94,33 @@ def corpus_size(context: Context) -> int:
     return max(min(_CORPUS_BYTES // (value_bytes * context.domain.size), 2**20), 1)
 
 
+def is_series(context: Context, given: FuzzSettings) -> bool:
+    """Whether a recurrent model reads steps of measurements. Images of any type have 256 levels."""
+    domain = context.domain
+    if domain.kind not in (IMAGE, TABLE) or not context.subjects[0].graph.recurrent:
+        return False
+    if domain.kind == TABLE or domain.padding is not None:
+        return True
+    levels = (domain.view(context.data.take(slice(100))) - domain.low) * (255 / domain.span)
+    return not given.mutations and bool(
+        min(domain.shape[:2]) < 8 or np.abs(levels - levels.round()).max() > 0.01
+    )
+
+
+def noise_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:
+    domain, norm = context.domain, given.norm or "rms"
+    if norm == "l2" and domain.padding is not None and not given.radius:
+        raise InputError("--norm=l2 needs a --radius here, since the sequences differ in length; or use rms")
+    shares = {"rms": 1 / 8, "l2": math.sqrt(domain.size) / 8, "linf": 1 / 2, "code": 0.01}
+    return {"norm": norm, "radius": shares[norm] * domain.span, "variance": (0.005, 0.02)}
+
+
 def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
     domain = context.domain
     if domain.kind != IMAGE or domain.padding is not None:
-        what = "padded sequences" if domain.kind == IMAGE else domain.kind
+        what = "padded sequences" if domain.kind == IMAGE else f"{domain.kind} features"
         raise InputError(
-            f"this method mutates images, text and sound, but the data is {what}; try testrnn, dlfuzz or bim"
+            f"this method mutates images, text and sound, but the data holds {what}; try dlfuzz or deepxplore"
         )
     if domain.integer and domain.span != 255:
         raise InputError(

@@ -3,7 +3,6 @@
 docs/testrnn.md lists where this departs from the papers and from their programs, and why.
 """
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,12 +14,20 @@ from jaxcov.data.domain import AUDIO, BINARY, TEXT
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
 from jaxcov.methods.common import Context, changed_answer, one_model, usual_gap
-from jaxcov.methods.mutating import FuzzSettings, corpus_size, sequence_defaults, sequence_mutator
-from jaxcov.options import LIMIT, POSITIVE, one_of, option, pair, whole
+from jaxcov.methods.mutating import (
+    FuzzSettings,
+    corpus_size,
+    noise_defaults,
+    sequence_defaults,
+    sequence_mutator,
+)
+from jaxcov.options import POSITIVE, one_of, option, pair, whole
 from jaxcov.search.fuzz.genetic import MAX_CONDITIONS, Genetic
 from jaxcov.search.fuzz.schedulers import Seeds
 from jaxcov.search.fuzz.step import Fuzz
-from jaxcov.search.mutators.continuous import NORMS, GaussianMutator, GradientMutator
+from jaxcov.search.mutators.continuous import GaussianMutator, GradientMutator
+
+_QUIET = 100  # speech fills about this many times less than its range
 
 
 @dataclass(frozen=True)
@@ -30,15 +37,8 @@ class Settings(FuzzSettings):
         None,
         "How testrnn makes tests: targeted, random or gradient.",
     )
-    variance: tuple[float, float] | None = option(
-        pair(POSITIVE, repeat=True), None, "Of its noise, for values that span 1, drawn from 0.005,0.02."
-    )
     epsilon: tuple[float, float] | None = option(
         pair(POSITIVE, repeat=True), None, "Its gradient step, for values that span 1, drawn from 0.05,0.1."
-    )
-    norm: str | None = option(one_of(*NORMS), None, f"How --radius is measured: {', '.join(NORMS)}.")
-    radius: float | None = option(
-        LIMIT, None, "A test further from its seed is no finding. By default an RMS of 1/8 of the range."
     )
     population: int | None = option(whole(1, 64), None, "Tests that evolve towards a condition (4).")
     patience: int | None = option(whole(1, 2**30), None, "Mutants spent on one condition at a time (2,000).")
@@ -49,13 +49,6 @@ def _criteria(context: Context) -> tuple[str, ...]:
     if context.profiled:
         return "boundary:t=0.8" + ",of=h" * (not gated), "stepwise:t=0.6", "temporal"
     return "cell:t=6", *["gate:t=0.8"] * gated, "sequence"
-
-
-def _radius(context: Context, norm: str) -> float:
-    if norm == "l2" and context.domain.padding is not None:
-        raise InputError("--norm=l2 needs a --radius here, since the sequences differ in length; or use rms")
-    shares = {"rms": 1 / 8, "l2": math.sqrt(context.domain.size) / 8, "linf": 1 / 2, "code": 0.01}
-    return shares[norm] * context.domain.span
 
 
 def _check_targets(context: Context, names: tuple[str, ...]) -> None:
@@ -74,10 +67,7 @@ def _check_targets(context: Context, names: tuple[str, ...]) -> None:
 def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
     """The fuzzer, and the settings in force."""
     subject, domain = one_model(context, "testrnn"), context.domain
-    generation, norm = (
-        given.generation or ("random" if given.guided is False else "targeted"),
-        given.norm or "rms",
-    )
+    generation = given.generation or ("random" if given.guided is False else "targeted")
     defaults: dict[str, Any] = {
         "criterion": given.criterion or _criteria(context),
         "generation": generation,
@@ -88,17 +78,18 @@ def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
     }
     defaults |= {"population": 4, "patience": 2000} if generation == "targeted" else {}
     if domain.kind == BINARY or (generation == "gradient" and domain.kind == TEXT):
-        raise InputError(f"--generation={generation} does not suit {domain.kind} data; try rnntest or dlfuzz")
+        raise InputError(f"--generation={generation} does not suit {domain.kind} data; try rnntest")
     if discrete := domain.kind in (TEXT, AUDIO) and generation != "gradient":
         defaults |= {"mutations": None, "synonyms": None} | sequence_defaults(context, given)
     else:
-        small = 100 if domain.kind == AUDIO else 1  # speech fills little of its range
-        defaults |= {"norm": norm, "radius": given.radius or _radius(context, norm) / small}
-        defaults |= (
-            {"epsilon": (0.05 / small, 0.1 / small)}
-            if generation == "gradient"
-            else {"variance": (0.005, 0.02)}
-        )
+        defaults |= noise_defaults(context, given)
+    if generation == "gradient":
+        small = _QUIET if domain.kind == AUDIO else 1
+        defaults |= {
+            "epsilon": (0.05 / small, 0.1 / small),
+            "radius": given.radius or defaults["radius"] / small,
+        }
+        del defaults["variance"]
     s = given.within(defaults)
 
     oracle, limits = changed_answer(context, s.max_gap), (domain.centred(), s.radius, s.norm)

@@ -78,6 +78,10 @@ class Graph:
     def stepwise(self) -> frozenset[str]:
         """The input or its embedding, and the layers after it whose steps are still the input's."""
         first = self.embedding.name if self.embedding else INPUT
+        return self.in_step_with(first) if self.shapes[first][:1] == self.input_shape[:1] else frozenset()
+
+    def in_step_with(self, first: str) -> frozenset[str]:
+        """That layer, and those after it that keep its steps."""
         found, steps = {first}, self.shapes[first][:1]
         for node in self.nodes:
             keeps = (
@@ -85,7 +89,7 @@ class Graph:
             )
             if keeps and found.intersection(node.inputs):
                 found.add(node.name)
-        return frozenset(found if steps == self.input_shape[:1] else ())
+        return frozenset(found)
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:

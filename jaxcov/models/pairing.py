@@ -16,6 +16,7 @@ from jaxcov.models.graph import INPUT, Graph
 from jaxcov.models.loading import Opened, Spec, open_model
 from jaxcov.models.model import Model
 from jaxcov.models.ops import Mask, Reshape
+from jaxcov.models.ops.tokens import FirstSteps
 from jaxcov.models.task import TaskOptions
 
 _LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
@@ -85,12 +86,26 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wa
     )
 
 
+def _check_side(model: Model, rows: Dataset) -> None:
+    if (padding := mask_padding(model.graph)) is None or not any(
+        type(n.op) is FirstSteps for n in model.graph.nodes
+    ):
+        return
+    for _, x in rows.chunks():
+        if ((x[:, 0] == padding) & (x[:, -1] != padding)).any():
+            raise InputError(
+                f"{model.name} reads the first tokens of a row, but the data is padded on the left; "
+                "give --padding_side=right"
+            )
+
+
 def _told(model: Model, rows: Dataset) -> Model:
     """With the data's vocabularies and rate, which are the model's own if it has any."""
     if size := model.graph.vocabulary:
         check_tokens(rows, size, model.name)
         if model.preprocessing.divide not in (None, 1):
             raise InputError(f"{model.name} takes token numbers, which --divide would spoil")
+        _check_side(model, rows)
     found = {
         name: value for name in _LEARNT if (value := getattr(rows, name)) and value != getattr(model, name)
     }

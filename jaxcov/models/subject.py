@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domain import AUDIO, IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions, Inferred, infer_domain
-from jaxcov.data.tasks import CLASSES, NEXT_TOKEN
+from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.lanes import forward_lane_count, lane_count, recurrent_lane_count
 from jaxcov.errors import InputError
 from jaxcov.models.decoding import Decoder
@@ -30,6 +30,7 @@ from jaxcov.models.pairing import mask_padding
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.task import decoder_of
 from jaxcov.models.trace import Trace
+from jaxcov.models.unmasked import unmasked_frames, without_padding, without_silence
 from jaxcov.options import TEXT, Options, option
 
 
@@ -59,6 +60,7 @@ class Subject(struct.PyTreeNode):
     task: str = struct.field(pytree_node=False)
     decoder: Decoder | None = struct.field(pytree_node=False, default=None)  # if it answers with a sequence
     padding: float | None = struct.field(pytree_node=False, default=None)  # of the data's steps
+    frames: str | None = struct.field(pytree_node=False, default=None)  # of sound, if the model has no mask
     cells: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the recurrent layers that count
 
     @property
@@ -100,22 +102,12 @@ class Subject(struct.PyTreeNode):
         """Naming the `reductions` over space that will be asked for lets each layer be dropped early."""
         module = GraphModule(self.graph, counted=self.layers * bool(reductions), reductions=reductions)
         trace: Any = module.apply({"params": self.params}, self.preprocess(x), memo, nudge)
-        return self.presented(trace if self.padding is None else self._without_padding(trace, x))
-
-    def _without_padding(self, trace: Trace, x: Batch) -> Trace:
-        """A model that has no mask of its own runs through the padding, but those steps do not count."""
-        real = jnp.not_equal(x, self.padding or 0).reshape(len(x), self.graph.input_shape[0], -1).any(axis=2)
-        stepwise, nodes = self.graph.stepwise, self.graph.recurrent
-        steps = {
-            name: own._replace(real=real.T) if own.real is None and nodes[name].inputs[0] in stepwise else own
-            for name, own in trace.steps.items()
-        }
-        unmasked = (
-            trace.answered is None and self.task == NEXT_TOKEN and self.graph.nodes[-1].name in stepwise
-        )
-        answered = real if unmasked else trace.answered
-        masks = {**dict.fromkeys(stepwise, real), **trace.masks}
-        return trace._replace(masks=masks, steps=steps, answered=answered)
+        if self.frames:
+            silent: Any = GraphModule(self.graph).apply({"params": self.params}, self.preprocess(0 * x[:1]))
+            trace = without_silence(self.graph, self.frames, trace, silent)
+        elif self.padding is not None:
+            trace = without_padding(self.graph, trace, jnp.not_equal(x, self.padding), self.task)
+        return self.presented(trace)
 
     def presented(self, trace: Trace) -> Trace:
         """With the counted layers alone, and a lone logit spread over its two classes."""
@@ -186,8 +178,8 @@ def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions
     counted = tuple(model.graph.neurons(layers.layers, layers.exclude_layers))
     cells = tuple(name for name in model.graph.recurrent if layers.keep(name))
     subject = Subject(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
-    padding = None if domain.kind == AUDIO else domain.padding  # a model alone knows its frames
-    return subject.replace(decoder=decoder_of(model, task), padding=padding, cells=cells)
+    padding, frames = (None, unmasked_frames(model.graph)) if domain.kind == AUDIO else (domain.padding, None)
+    return subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
 
 
 def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: DomainOptions) -> Inferred:
@@ -197,7 +189,12 @@ def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: 
         divide = scaling.divide or (255.0 if data.x.dtype == np.uint8 else 1.0)
         return infer_domain(data, graph.input_shape, options, mean * divide, np.array(scaling.std) * divide)
     reads: dict[str, Any] = {"tokens": graph.vocabulary, "masked": mask_padding(graph)}
-    return infer_domain(data, graph.input_shape, options, channels_first=graph.channels_first, **reads)
+    # One measurement for each step is a series, not a table, however it is stored.
+    series = (
+        graph.recurrent and graph.input_shape == (*data.shape, 1) and not (graph.vocabulary or options.domain)
+    )
+    shape = (*graph.input_shape, 1) if series and len(data.shape) == 1 else graph.input_shape
+    return infer_domain(data, shape, options, channels_first=graph.channels_first, **reads)
 
 
 def lanes_for(

@@ -26,7 +26,7 @@ def export(
     """
     check_free(folder := as_path(out))
     run, plan = reopened(run, models, data, domain)
-    if (kind := plan.search.domain.kind) not in (TEXT, AUDIO):
-        raise InputError(f"only text and sound are exported; {kind} findings are the arrays x in {FINDINGS}/")
+    if plan.search.domain.kind not in (TEXT, AUDIO):
+        raise InputError(f"only text and sound are exported; other findings are the arrays x in {FINDINGS}/")
     export_findings(folder, plan, run.parts())
     return folder

@@ -8,6 +8,7 @@ from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.tasks import CLASSES
 from jaxcov.models.loading import zoo_architecture
+from jaxcov.models.unmasked import reads_padding
 from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.plan import Plan
@@ -79,10 +80,15 @@ def _rows(data: Dataset) -> str:
     return f"rows {data.first_row}:{data.first_row + len(data)} of {data.source or 'an array'}{''.join(how)}"
 
 
-def _untrained(terminal: Terminal, inputs: Inputs) -> None:
+def _cautions(terminal: Terminal, inputs: Inputs) -> None:
     for model in inputs.models:
         if model.source and zoo_architecture(model.source.spec):
             terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")
+        if inputs.inferred.domain.padding is not None and reads_padding(model.graph):
+            terminal.say(
+                f"{model.name} has no mask, so its answers depend on the padding; "
+                "--length and --padding_side should be those of its training"
+            )
 
 
 def _profile(terminal: Terminal, profile: Source) -> None:
@@ -98,7 +104,7 @@ def surveying(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
     _profile(terminal, profile)
     size = f"{counted(subject.neurons, 'neuron')} in {counted(len(subject.layers), 'layer')}"
     terminal.say(f"Model: {inputs.names[0]}, with {size}; it sees {_scaling(inputs, 0)}")
-    _untrained(terminal, inputs)
+    _cautions(terminal, inputs)
 
 
 def _score(covered: float, total: int | None) -> str:
@@ -130,7 +136,7 @@ def opening(terminal: Terminal, plan: Plan, profile: Source) -> None:
         terminal.say(
             f"Not used by this method on this data: {', '.join(f'--{name}' for name in plan.unused)}"
         )
-    _untrained(terminal, plan)
+    _cautions(terminal, plan)
 
 
 def models(terminal: Terminal, plan: Plan, scores: Scores | None) -> None:

@@ -85,6 +85,7 @@ def _origin(model: Model, subject: Subject, domain: Domain, data: Dataset) -> di
         "preprocessing": scaling | {"divide": subject.divide},
         "eight_bit": domain.eight_bit,
         "padding": domain.padding,
+        "sample_rate": data.sample_rate,
         "span": domain.span / subject.divide if domain.kind == IMAGE else None,
     }
 
@@ -93,7 +94,11 @@ def _check_alike(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
     if then["checksum"] != now["checksum"]:
         raise InputError(
             f"the profile was made for another model, {then['model']}, or for other weights; "
-            "give --profile the training data to make a new one"
+            "make a new one from this model's training data"
+        )
+    if then.get("sample_rate") != now["sample_rate"]:
+        raise InputError(
+            f"the profile was made with --sample_rate={then.get('sample_rate')}, not {now['sample_rate']}"
         )
     theirs, ours = then.get("features") or [], now["features"] or []
     if theirs != ours and sorted(theirs) == sorted(ours):

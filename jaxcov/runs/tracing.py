@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxcov.coverage.profile import Profile
 from jaxcov.coverage.reading import FINITE, Need, Reader, Reading
-from jaxcov.coverage.recurrent.abstraction import Abstraction, Cells, abstraction_in
+from jaxcov.coverage.recurrent.abstraction import Abstraction, Cells, abstraction_in, load_abstraction
 from jaxcov.coverage.recurrent.projection import Projection, real_steps
 from jaxcov.coverage.recurrent.steps import directions
 from jaxcov.data.loading import Data
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
+from jaxcov.files import PathLike
 from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.subject import Subject, lanes_for
@@ -29,9 +31,10 @@ def grid_criterion(k: int, m: int, layer: str | None, correct: bool = True) -> s
 def abstract(
     model: Spec,
     data: Data | Profile,
+    labels: ArrayLike | None = None,
+    *,
     k: int = 3,
     m: int = 10,
-    *,
     layer: str | None = None,
     correct: bool = True,
     **settings: Any,
@@ -41,10 +44,10 @@ def abstract(
     It cuts `k` principal axes of the last recurrent layer, or of `layer`, into `m` intervals each. If the
     data has class labels, only the `correct` inputs count.
     """
-    made = (
-        data
-        if isinstance(data, Profile)
-        else profile(model, data, grid_criterion(k, m, layer, correct), **settings)
+    if isinstance(data, Profile):
+        return abstraction_in(data, k, m)
+    made = profile(
+        model, data if labels is None else (data, labels), grid_criterion(k, m, layer, correct), **settings
     )
     return abstraction_in(made, k, m)
 
@@ -75,13 +78,15 @@ def traced_inputs(
 ) -> inputs.Inputs:
     """Loaded, and checked to be the abstraction's model, seeing the data as it did."""
     refuse_unknown(split_preprocessing(settings)[1], *inputs.GROUPS)
-    loaded = inputs.load_inputs([model], data, None, settings, judged=False)
+    usual = {"ignore_labels": True, "sample_rate": abstraction.origin.get("sample_rate")}
+    loaded = inputs.load_inputs([model], data, None, usual | settings, judged=False)
     make_profile(abstraction.profile, loaded, 0, [])
     return loaded
 
 
-def traces(model: Spec, data: Data, abstraction: Abstraction, **settings: Any) -> list[Cells]:
+def traces(model: Spec, data: Data, abstraction: Abstraction | PathLike, **settings: Any) -> list[Cells]:
     """For each input, the cell of each step that is no padding, as an array (steps, k)."""
+    abstraction = abstraction if isinstance(abstraction, Abstraction) else load_abstraction(abstraction)
     loaded = traced_inputs(model, data, abstraction, settings)
     tap = projection_of(abstraction, loaded.subjects[0])
     batches = (reading[tap.name] for reading in read_rows(loaded, [tap]))

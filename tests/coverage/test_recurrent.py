@@ -20,6 +20,7 @@ from jaxcov.devices.compiling import on_device
 from jaxcov.devices.lanes import joined
 from jaxcov.models import ops
 from jaxcov.models.graph import Builder
+from jaxcov.models.ops.sound import LogMel
 from jaxcov.models.trace import Trace
 from jaxcov.runs.inputs import load_inputs
 from jaxcov.runs.profiling import bound_criteria, fitted
@@ -118,6 +119,22 @@ def test_padding_does_not_count_in_a_model_without_a_mask():
     )
     assert short[:3] == long[:3] and short[0].total == 8 * 4
     assert short[3].layers["words"] == long[3].layers["words"]
+
+
+def test_silence_after_a_sound_does_not_count_in_a_model_without_a_mask():
+    def model(samples):
+        net = Builder((samples,))
+        net.add("mel", LogMel(toys.RATE))
+        net.add("gru", ops.Recurrent("gru", 4))
+        net.add("out", ops.Dense(2))
+        params = random_params(net.graph(), np.random.default_rng(0))
+        return jaxcov.Model(net.graph(), params, sample_rate=toys.RATE)
+
+    x = toys.sounds(6)
+    short, long = (
+        jaxcov.measure(model(2048 + n), np.pad(x, ((0, 0), (0, n))), "hidden_state") for n in (0, 2000)
+    )
+    assert short == long and short[0].total == 4 * -(-(np.flatnonzero(x.any(axis=0))[-1] + 1) // 256)
 
 
 def test_a_batch_is_a_loop_over_its_rows_and_suites_merge():
@@ -225,7 +242,7 @@ def test_similarity_by_hand():
     assert jaxcov.similarity([a, none], [b, none]).tolist() == [[2 / 3, 0], [0, 1]]
     assert jaxcov.similarity([a], [b], multiset=True) == 2 / 5
     # They share start → 0 and 0 → 1, among five transitions.
-    assert jaxcov.similarity([a], [b], "tbtsim") == 2 / 5
+    assert jaxcov.similarity(a, b, "tbtsim") == 2 / 5
 
 
 @pytest.mark.parametrize(
@@ -238,6 +255,7 @@ def test_similarity_by_hand():
         (MODEL, "bscov:k=13", "from k=13"),
         (MODEL, "sequence:first=0,last=30", "more than 1,048,576 words"),
         (MODEL, "cell:first=5,last=2", "comes after"),
+        (MODEL, "cell:first=8", "beyond the 8 steps"),
         (MODEL, "temporal", "needs --profile"),
     ],
 )

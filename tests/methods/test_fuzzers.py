@@ -191,5 +191,5 @@ def test_impossible_pairings(tmp_path, method, settings, message):
 
 
 def test_a_table_is_refused():
-    with pytest.raises(InputError, match="but the data is table; try testrnn"):
+    with pytest.raises(InputError, match="but the data holds table features"):
         jaxcov.generate("deephunter", threshold_model([1, 1], 0), np.float32([[0.5, 3]]))

@@ -41,7 +41,7 @@ def test_the_population_is_the_closest_tests_that_pass():
         [[5, 2], [1, 0], [3, 1], [4, 3]]
     )  # the second row fails, but meets a condition
     state, kept = scheduler.admitted(
-        on_device(scheduler.init(20, 2)), corpus, losses, every, every.at[1].set(False), ~every
+        on_device(scheduler.init(20, [2])), corpus, losses, every, every.at[1].set(False), ~every
     )
     assert (kept.tolist(), state.met.tolist(), state.closest[0].tolist()) == (
         [False, False, True, True],
@@ -50,6 +50,24 @@ def test_the_population_is_the_closest_tests_that_pass():
     )
     state, ids, _ = scheduler.pick(state, corpus._replace(queued=np.int32(5)), np.uint32(0), every)
     assert state.target == 0 and ids[:2].tolist() == [0, 1] and set(ids[2:].tolist()) <= {3, 4}
+
+
+def test_criteria_take_turns_to_give_their_nearest_target():
+    scheduler, corpus, targets = Genetic(1, 2, 1), corpus_of(3), []
+    state = on_device(scheduler.init(20, [2, 1])._replace(losses=np.array([[3.0], [1], [50]])))
+    for _ in range(6):
+        state = scheduler.pick(state, corpus, np.uint32(0), jax.numpy.ones(4, bool))[0]
+        targets.append(state.target)
+    assert targets == [1, 2, 1, 2, 0, 2]
+
+
+def test_a_series_gets_noise_and_no_image_mutation_in_either_shape():
+    model, x = toys.row_classifier(shape=(12, 1)), np.random.default_rng(0).random((5, 12))
+    for method in ("deepstellar", "testrnn"):
+        flat, upright = (make_plan(method, [model], each, None, {}) for each in (x, x[..., None]))
+        assert flat.search.mutator.names == ("gaussian",) and flat.settings == upright.settings
+        assert flat.settings["radius"] == 1 / 8
+    assert "rotation" in make_plan("deepstellar", [ROWS], IMAGES / 255, None, {}).settings["mutations"]
 
 
 def test_deepstellar_on_text_finds_bounded_failures_that_replay(tmp_path):

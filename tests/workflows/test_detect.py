@@ -17,7 +17,7 @@ def test_a_detector_is_fitted_saved_and_used(tmp_path, cli, digits):
     )
     given = f"--model={file}", "--data=digits"
     status, text, _ = cli(
-        "detect", *given, "--k=3", "--m=2,16", "--linf=60", "--references=20", f"--out={tmp_path / 'run'}"
+        "detect", *given, "--k=2,3", "--m=2,16", "--linf=60", "--references=20", f"--out={tmp_path / 'run'}"
     )
     summary, attack = jaxcov.load_run(tmp_path / "run").summary, jaxcov.load_run(tmp_path / "run/attack")
     best = max(summary["candidates"], key=lambda candidate: candidate["fitting"])
@@ -45,6 +45,15 @@ def test_a_detector_is_fitted_saved_and_used(tmp_path, cli, digits):
     with pytest.raises(jaxcov.InputError, match="did not attack this model"):
         jaxcov.detect(toys.row_classifier(), "digits", adversarial=attack)
     assert "does not go with --detector" in cli("detect", *given, f"--detector={saved}", "--k=2")[2]
+
+
+def test_a_detector_on_fewer_axes_than_the_most_tried_scores_inputs():
+    model, x = toys.row_classifier(classes=3), np.random.default_rng(0).random((60, 8, 8))
+    # With one interval every trace is alike, so all candidates tie and the first is chosen.
+    detector = jaxcov.detect(
+        model, x[:30], profile=x[:30], adversarial=x[:30] * 1.0, m=1, references=3
+    ).detector
+    assert detector.abstraction.k == 2 and len(detector.score(model, x).probability) == 60
 
 
 def test_transcripts_are_spelt_from_recorded_words():

@@ -53,6 +53,11 @@ def numbered(rows: Int[np.ndarray, "n k"]) -> tuple[Cells, Int[np.ndarray, " n"]
     return rows[first], places
 
 
+def listed_traces(traces: Any) -> list[Cells]:
+    """From one trace or several."""
+    return [traces] if isinstance(traces, np.ndarray) and traces.ndim == 2 else list(map(np.asarray, traces))
+
+
 def steps_between(states: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " traces"]) -> Cells:
     """(from, to) for traces that stand one after the other."""
     before = np.roll(states, 1)
@@ -127,7 +132,7 @@ class Abstraction:
         """Draws the chain, with these traces over it, into a new picture."""
         from jaxcov.coverage.recurrent.drawing import draw_chain
 
-        draw_chain(as_path(path), self, traces, labels)
+        draw_chain(as_path(path), self, listed_traces(traces), labels)
 
 
 def _name(layers: str, k: int, m: int, correct: bool) -> str:

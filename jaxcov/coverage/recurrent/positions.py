@@ -64,6 +64,7 @@ class Positions(RecurrentCriterion):
     """
 
     per_unit: ClassVar[bool] = False
+    sections: ClassVar[str] = "section, from the lowest"  # how the table's rows are told apart
 
     first: int = step_setting(0)
     last: int = step_setting(-1)
@@ -107,5 +108,5 @@ class Positions(RecurrentCriterion):
         }
         covered, total = map(sum, zip(*scores.values(), strict=True))
         sections = tuple(np.count_nonzero(table, axis=1).tolist()) if self.depth > 1 else ()
-        note = f"of {total // self.depth} positions, by section: {', '.join(map(str, sections))}"
+        note = f"of {total // self.depth} positions, by {self.sections}: {', '.join(map(str, sections))}"
         return Coverage(name, covered, total, scores, note * bool(sections), sections)

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 from scipy.sparse import csr_array
 
-from jaxcov.coverage.recurrent.abstraction import Cells, numbered, steps_between
+from jaxcov.coverage.recurrent.abstraction import Cells, listed_traces, numbered, steps_between
 from jaxcov.errors import choose
 
 MEASURES = {"sbtsim": False, "tbtsim": True}  # whether it compares transitions
@@ -37,5 +37,6 @@ def similarity(
     a: Sequence[Cells], b: Sequence[Cells], measure: str = "sbtsim", *, multiset: bool = False
 ) -> Float[np.ndarray, "a b"]:
     """Of each trace in `a` with each in `b`. Unknown cells count, and so does the step from the start."""
+    a, b = listed_traces(a), listed_traces(b)
     sets = item_sets([*a, *b], measure, multiset)
     return jaccard(sets[: len(a)], sets[len(a) :])

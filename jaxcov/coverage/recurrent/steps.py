@@ -45,6 +45,8 @@ class Window(NamedTuple):
     last: int
 
     def size(self, steps: int) -> int:
+        if self.first >= steps > 0:
+            raise InputError(f"first={self.first} lies beyond the {steps} steps that there are")
         if (self.first < 0) != (self.last < 0):
             return steps if self.first >= 0 else -self.first
         if self.last < self.first:

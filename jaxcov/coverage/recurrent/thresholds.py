@@ -115,7 +115,7 @@ class Boundary(StepWise):
     """BC: a series reaches `high`, and falls to `low`; by default the extremes of training."""
 
     about = "Steps at which a gate's mean reaches its upper and lower bound in training (testRNN's BC)"
-    depth = 2
+    depth, sections = 2, "bound, the upper first"
     of: str = setting(NAME, "f", static=True)
     series: str = setting(one_of(*SERIES), "mean", static=True)
     low: float | None = setting(FINITE, None, static=True)

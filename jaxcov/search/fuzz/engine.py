@@ -75,7 +75,7 @@ class FuzzEngine:
             np.random.SeedSequence(seed).generate_state(1)[0],
         )
         schedule = fuzz.scheduler.init(
-            capacity, sum(getattr(c, "size", 0) * c.targeted for c in meter.criteria)
+            capacity, [getattr(c, "size", 0) for c in meter.criteria if c.targeted]
         )
         self._suite = [host.rows_of(self._nothing.entries, slice(0))]
         self.state = on_device(FuzzState(corpus, schedule, meter.states, keyset.empty(), key))

@@ -1,5 +1,6 @@
 """testRNN's targeted generation: a population evolves towards one unmet condition after another."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -21,6 +22,8 @@ class Evolution(NamedTuple):
     closest: Int[Any, "conditions population"]  # the entries that have come closest, best first
     losses: Float[Any, "conditions population"]
     met: Bool[Any, " conditions"]
+    criterion: Int[Any, " conditions"]  # of each, by number
+    tries: Int[Any, " conditions"]  # as the target
     target: Int[Any, ""]
     left: Int[Any, ""]  # mutants that the target may still have
 
@@ -28,7 +31,8 @@ class Evolution(NamedTuple):
 class Genetic(Seeds):
     """Half of a batch's parents are seeds in turn, and half the best `population` tests for the target.
 
-    Those are chosen anew among parents and mutants after each batch. A failure is no parent.
+    Those are chosen anew among parents and mutants after each batch. A failure is no parent. The criteria
+    take turns to give the target: the unmet condition of least loss, which doubles with each try.
     """
 
     targeted = True
@@ -39,10 +43,11 @@ class Genetic(Seeds):
     def layout(self, lanes: int) -> Layout:
         return super().layout(max(lanes, 2 * self.mutants))
 
-    def init(self, capacity: int, conditions: int = 0) -> Evolution:
-        shape, zero = (conditions, self.population), np.int32(0)
-        losses = np.full(shape, np.inf, np.float32)
-        return Evolution(zero, np.zeros(shape, np.int32), losses, np.zeros(conditions, bool), zero, zero)
+    def init(self, capacity: int, conditions: Sequence[int] = ()) -> Evolution:
+        criterion, zero = np.arange(len(conditions), dtype=np.int32).repeat(conditions), np.int32(0)
+        closest, tries = np.zeros((len(criterion), self.population), np.int32), np.zeros_like(criterion)
+        losses, last = np.full(closest.shape, np.inf, np.float32), np.int32(len(criterion) - 1)
+        return Evolution(zero, closest, losses, tries > 0, criterion, tries, last, zero)
 
     def admitted(
         self,
@@ -71,9 +76,13 @@ class Genetic(Seeds):
         self, state: Evolution, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
     ) -> tuple[Any, Ids, Bool[Array, " n"]]:
         half, unmet = len(wanted) // 2, ~state.met & jnp.isfinite(state.losses[:, 0])
-        stays, drawn = unmet[state.target] & (state.left > 0), hashing.uniform(key, unmet.shape)
-        target = jnp.where(stays, state.target, jnp.where(unmet, drawn, 0).argmax()).astype(jnp.int32)
-        left = jnp.where(stays, state.left, self.patience) - half * self.mutants * wanted[0]
+        stays = (unmet[state.target] & (state.left > 0)) | ~unmet.any()
+        wait = (state.criterion - state.criterion[state.target] - 1) % (state.criterion[-1] + 1)
+        due = unmet & (wait == jnp.where(unmet, wait, len(wait)).min())
+        nearest = jnp.where(due, jnp.log2(state.losses[:, 0]) + state.tries, jnp.inf).argmin()
+        target = jnp.where(stays, state.target, nearest).astype(jnp.int32)
+        state = state._replace(tries=state.tries.at[target].add(1 - stays.astype(jnp.int32)))
+        left = jnp.maximum(jnp.where(stays, state.left, self.patience) - half * self.mutants * wanted[0], 0)
         members = hashing.below(key, wanted.shape, jnp.isfinite(state.losses[target]).sum().clip(1))
         best = state.closest[target, members]
         evolves = (jnp.arange(len(wanted)) >= len(wanted) - half) & unmet[target] & corpus.holds(best)

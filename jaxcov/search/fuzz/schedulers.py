@@ -1,7 +1,7 @@
 """Schedulers choose the parents of a batch. None of them takes longer as the corpus grows."""
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -32,7 +32,8 @@ class Scheduler(struct.PyTreeNode, metaclass=abc.ABCMeta):
         parents = max(1, round(lanes / self.mutants))
         return Layout(parents, self.mutants, parents * self.mutants)
 
-    def init(self, capacity: int, conditions: int = 0) -> Any:
+    def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
+        """`conditions` says how many each criterion has that can be aimed at."""
         return ()
 
     @abc.abstractmethod
@@ -61,7 +62,7 @@ class Uniform(Scheduler):
 class Seeds(Scheduler):
     """The seeds in turn. No mutant is mutated again."""
 
-    def init(self, capacity: int, conditions: int = 0) -> Any:
+    def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
         return np.int32(0)
 
     def pick(
@@ -88,7 +89,7 @@ class Probabilistic(Scheduler):
     gamma: float = 20.0
     p_min: float = 0.5
 
-    def init(self, capacity: int, conditions: int = 0) -> Any:
+    def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
         return np.int32(0)
 
     def chances(self, picks: Int[Array, " n"]) -> Float[Array, " n"]:
@@ -115,7 +116,7 @@ class Probabilistic(Scheduler):
 class Discouraged(Probabilistic):
     """DeepStellar's: an entry's chance is 0.8, and 0.8 − g/5 once its g-th pick queues nothing, for g ≤ 3."""
 
-    def init(self, capacity: int, conditions: int = 0) -> Any:
+    def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
         return super().init(capacity), np.zeros(capacity, np.int32)
 
     def chances(self, picks: Int[Array, " n"]) -> Float[Array, " n"]:
@@ -179,7 +180,7 @@ class Stack(NamedTuple):
 class DepthFirst(Scheduler):
     """DeepTest's: the newest entry, which is dropped for good once none of its mutants is queued."""
 
-    def init(self, capacity: int, conditions: int = 0) -> Stack:
+    def init(self, capacity: int, conditions: Sequence[int] = ()) -> Stack:
         return Stack(np.zeros(2 * capacity, np.int32), np.int32(0), np.int32(0))
 
     def pick(

@@ -1,6 +1,7 @@
 """A fitted detector, which is saved as one file and scores new inputs."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Detector:
     count: int  # references for one answer
     weight: float
     bias: float
+    classes: Sequence[str] = ()  # their names in the training data
 
     def judge(self, inputs: Inputs) -> Suspicion:
         seen, known = Evidence.joined(witness(inputs, self.abstraction)), self.references
@@ -69,5 +71,5 @@ def load_detector(path: PathLike) -> Detector:
         if _DETECTOR not in held:
             raise InputError("it is a profile or an abstraction, and holds no detector")
         known = Speaker(**held[_SPEAKER]) if _SPEAKER in held else Evidence(**held[_REFERENCES])
-        numbers = {name: value.item() for name, value in held[_DETECTOR].items()}
+        numbers = {name: value.tolist() for name, value in held[_DETECTOR].items()}
         return Detector(abstraction_in(profile, None, None), known, **numbers)

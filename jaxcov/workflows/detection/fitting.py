@@ -39,6 +39,7 @@ from jaxcov.workflows.detection.speakers import ESPEAK, Speaker
 
 DETECTOR, ATTACK = "detector.npz", "attack"
 
+_USELESS = 0.6  # an AUROC
 _LEAST = 5  # inputs of each kind in each half
 
 
@@ -97,7 +98,8 @@ def _adversarial(
 ) -> tuple[Any, Int[np.ndarray, " rows"] | None]:
     """The inputs and, where it is known, the row of each one's seed."""
     if isinstance(given, str | Path) and (as_path(given) / folder.SUMMARY).exists():
-        given = folder.load_run(given)
+        run = as_path(given)
+        given = folder.load_run(run / ATTACK if (run / ATTACK).is_dir() else run)
     if given is None:
         attack = str(options.attack)
         own = {
@@ -151,6 +153,14 @@ def _halves(
     return fits
 
 
+def _check_spoken(benign: np.ndarray, spoken: np.ndarray) -> None:
+    if len(missing := benign[~np.isin(benign, spoken) & (benign != "")]) > len(benign) / 10:
+        raise InputError(
+            f"{len(missing):,} of {len(benign):,} benign transcripts cannot be read out, such as "
+            f"{str(missing[0])!r}; give more --profile_rows, or a --speaker that has every word"
+        )
+
+
 def _line(alike: Float[np.ndarray, " rows"], hostile: Bool[np.ndarray, " rows"]) -> tuple[float, float]:
     from sklearn.linear_model import LogisticRegression  # slow to import
 
@@ -168,15 +178,15 @@ def _fit(
     criteria = bound_criteria([grid_criterion(k, m, options.layer) for k, m in grids], inputs.subjects[0])
     profile: Any = make_profile(source, inputs, 0, list(criteria.values()))
     widest, training = abstraction_in(profile, *grids[-1]), evidence.for_rows(inputs, source.data)
-    benign, hostile_ones = (
-        Evidence.joined(evidence.witness(each, widest))
-        for each in (inputs, evidence.for_rows(inputs, adversarial))
-    )
+    attacked = evidence.for_rows(inputs, adversarial)
+    benign, hostile_ones = (Evidence.joined(evidence.witness(each, widest)) for each in (inputs, attacked))
     right = (
         np.ones(len(data), bool)
         if inputs.task == CTC or data.y is None
         else benign.answers == class_labels(data)
     )
+    if inputs.task == CLASSES and attacked.data.y is not None:
+        hostile_ones = hostile_ones.only(hostile_ones.answers != class_labels(attacked.data))
     seen = Evidence.joined([benign.only(right), hostile_ones])
     hostile = np.arange(len(seen.answers)) >= right.sum()
     seeds = -1 - np.arange(hostile.sum()) if seeds is None else seeds
@@ -186,6 +196,7 @@ def _fit(
     if inputs.task == CTC:
         speaker = _speaker(training, options.speaker)
         known = evidence.spoken_references(inputs, widest, speaker, seen, count)
+        _check_spoken(seen.answers[~hostile], known.answers)
     else:
         labels = None if source.data.y is None else class_labels(source.data)
         known = evidence.class_references(training, widest, labels, count)
@@ -203,7 +214,9 @@ def _fit(
     alike = features[best[:3]]
     weight, bias = _line(alike[fits], hostile[fits])
     abstraction = abstraction_in(profile, best.k, best.m)
-    detector = Detector(abstraction, speaker or known, best.measure, options.multiset, count, weight, bias)
+    kept = speaker or known._replace(z=known.z[:, : best.k])
+    names = source.data.classes or ()
+    detector = Detector(abstraction, kept, best.measure, options.multiset, count, weight, bias, names)
     accuracy = float(balanced_accuracy_score(hostile[~fits], weight * alike[~fits] + bias > 0))
     return Detection(detector, best.held_out, accuracy, int(right.sum()), int(hostile.sum()), candidates)
 
@@ -217,6 +230,8 @@ def _report(terminal: Terminal, result: Detection) -> None:
         f"\nChosen on the fitting half: {chosen.measure}, k={chosen.abstraction.k}, m={chosen.abstraction.m}"
     )
     terminal.say(f"Held out: AUROC {result.auroc:.4f}, balanced accuracy {result.accuracy:.1%}")
+    if result.auroc < _USELESS:
+        terminal.say("That is little or no better than chance, so do not rely on this detector")
 
 
 def detect(

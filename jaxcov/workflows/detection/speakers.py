@@ -56,7 +56,9 @@ class Speaker(NamedTuple):
             return cls(np.zeros(0, str), np.zeros(0, int), np.zeros(0, np.int16), np.array(rate))
         clips = load_data(source, sample_rate=rate)
         if clips.y is None or not clips.classes:
-            raise InputError(f"--speaker={source} needs a subfolder of WAV files for each word")
+            raise InputError(
+                f"--speaker={source} needs a subfolder of WAV files for each word, and two words or more"
+            )
         return cls.of(clips, [clips.classes[number] for number in clips.y])
 
     def say(self, text: str, count: int) -> list[Sound]:
