@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -113,8 +113,9 @@ def read_data(
     *,
     training: bool = False,
     lenient: bool = False,
+    deferred: Collection[str] = (),
 ) -> Dataset:
-    """`load_data`, with all that a model tells."""
+    """`load_data`, with all that a model tells. The `deferred` settings need not apply yet."""
     refuse_unknown(settings, DataOptions)
     options = DataOptions(**({**settings, "label_file": None} if lenient else settings))
     if isinstance(labels, str | os.PathLike):
@@ -130,7 +131,7 @@ def read_data(
     data = _throughout(_fitted(data, options), lambda rows: as_sequences(rows, options, wanted))
     data = _labelled(data, labels, options, wanted)
     if not lenient:
-        _check_applied(data, options)
+        _check_applied(data, dataclasses.replace(options, **dict.fromkeys(deferred)))
     if data.source is None:
         data = unsourced(data)
     data = data.narrowed(options.rows)

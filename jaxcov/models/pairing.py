@@ -136,13 +136,19 @@ def load_paired(
     """`settings` may hold others than those of the data and the domain."""
     opened = [open_model(spec, **preprocessing) for spec in specs]
     wanted, options = _wanted(opened, settings), DataOptions.among(settings)
-    rows = read_data(data, labels, wanted, options.given(), **reading)
+    # Whether a module takes sequences, and so whether these apply, shows only below.
+    later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}
+    rows, unsized = read_data(data, labels, wanted, options.given(), deferred=later, **reading), opened
     if wanted.tokens is None and len(rows.shape) < 3 and not rows.sparse and not rows.features:
         # A module shows what it takes only once it has a shape.
         opened = [model.sized(rows.shape) for model in opened]
         again = options.only("tokens", "label_vocabulary").given()
         if (wanted := _wanted(opened, settings)).stepwise or wanted.outputs:
             rows = read_data(rows, None, wanted, again, lenient=True)
+    if later := {name: value for name, value in later.items() if getattr(rows.options, name) is None}:
+        shape, wanted = rows.shape, wanted._replace(shape=None)
+        rows = read_data(rows, None, wanted, later, lenient=reading.get("lenient", False))
+        opened = opened if rows.shape == shape else unsized
     if isinstance(data, Dataset) and not _can_be_read_again(data, rows, wanted):
         rows = unsourced(rows)
     if not (wanted.tokens or rows.sample_rate or rows.output_vocabulary):

@@ -14,7 +14,7 @@ from jaxcov.data.domain import Domain
 from jaxcov.models.ops import PRECISION
 from jaxcov.search.moves import RUNNING, SPENT, STALLED, Lanes, Move, Mover, ended, where
 
-Choice = tuple[Int[Array, " b"], Float[Array, " b"]]  # a token, and ‖s·g‖, which is infinite if there is none
+Choice = tuple[Int[Array, " b"], Float[Array, " b"]]  # a token, and ‖w − e‖; infinite if there is none
 
 
 class Tries(NamedTuple):
@@ -49,22 +49,19 @@ class Substitution(Mover):
         zeros = np.zeros((rows, 1 + domain.size * self.retry), np.int32)
         return Tries(zeros, zeros)
 
-    def nearest(self, own: Int[Array, " b"], g: Float[Array, "b features"], *, ladder: bool) -> Choice:
-        """The token nearest to e + s·g, at the first scale where it is not `own`: on the `ladder`, or any."""
+    def nearest(self, own: Int[Array, " b"], g: Float[Array, "b features"], *, endless: bool) -> Choice:
+        """The token nearest to e + s·g, at the first of the scales where it is not `own`."""
         e = self.table[own]
         apart = self.squares[None] + self.squares[own, None]
         apart = jnp.maximum(apart - 2 * jnp.matmul(e, self.columns, precision=PRECISION), 0)
         ahead = 2 * (jnp.matmul(g, self.columns, precision=PRECISION) - (g * e).sum(axis=1, keepdims=True))
         others = self.allowed[None] & (jnp.arange(len(self.table))[None] != own[:, None]) & (ahead > 0)
-        crossings = jnp.where(others, apart / ahead, jnp.inf)
-        token, scale = crossings.argmin(axis=1), crossings.min(axis=1)
-        if ladder:
-            first, stride, last = self.scales
-            scale = first + stride * jnp.maximum(jnp.floor((scale - first) / stride) + 1, 0)
-            token = jnp.where(others, apart - scale[:, None] * ahead, jnp.inf).argmin(axis=1)
-            scale = jnp.where(scale <= last, scale, jnp.inf)
-        size = scale * jnp.linalg.norm(g, axis=1)
-        return token.astype(jnp.int32), jnp.where(jnp.isfinite(size), size, jnp.inf)
+        first, stride, last = self.scales
+        crossing = jnp.where(others, apart / ahead, jnp.inf).min(axis=1)
+        scale = first + stride * jnp.maximum(jnp.floor((crossing - first) / stride) + 1, 0)
+        token = jnp.where(others, apart - scale[:, None] * ahead, jnp.inf).argmin(axis=1).astype(jnp.int32)
+        found = jnp.isfinite(scale) if endless else scale <= last
+        return token, jnp.where(found, jnp.linalg.norm(self.table[token] - e, axis=1), jnp.inf)
 
     def _random(self, own: Int[Array, " b"], uniform: Float[Array, "b 2"]) -> Choice:
         ranks = self.allowed.cumsum()
@@ -83,7 +80,7 @@ class Substitution(Mover):
 
         def choose(at: Int[Array, " b"], retry: bool) -> Choice:
             if self.guided:
-                return self.nearest(x[rows, at], gradient[rows, int(retry), at], ladder=not retry)
+                return self.nearest(x[rows, at], gradient[rows, int(retry), at], endless=retry)
             # By a token's rank in its text, so that padding changes no draw.
             numbers = (lanes.goal.open.cumsum(axis=1)[rows, at] + 1) * retry
             draw = jax.vmap(lambda key, n: jax.random.uniform(jax.random.fold_in(key, n), (2,), jnp.float32))

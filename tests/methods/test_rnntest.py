@@ -38,13 +38,11 @@ def test_the_token_is_the_one_that_the_papers_loop_over_scales_finds():
     )
     own, allowed, scales = rng.integers(3, 40, 200), np.arange(40) > 2, np.arange(0, 66, 5)
     tokens, sizes = on_device(Substitution.over(table, allowed, np.array([0, 5, 65.0]), False, True)).nearest(
-        own, g, ladder=True
+        own, g, endless=False
     )
     for token, size, first, slope in zip(tokens.tolist(), sizes.tolist(), own, g, strict=True):
         nearest = [3 + np.linalg.norm(table[3:] - table[first] - s * slope, axis=1).argmin() for s in scales]
-        hits = [
-            (row, s * np.linalg.norm(slope)) for row, s in zip(nearest, scales, strict=True) if row != first
-        ]
+        hits = [(row, np.linalg.norm(table[row] - table[first])) for row in nearest if row != first]
         assert (token, size) == pytest.approx(hits[0], rel=1e-5) if hits else size == np.inf
     assert 20 < np.isinf(sizes).sum() < 180
 

@@ -106,6 +106,19 @@ def test_a_packed_classifier(kind, batch_first, padding, capfd):
     assert mask_padding(model.graph) == padding
 
 
+def test_a_packed_model_is_refused_padding_on_the_left_until_that_is_moved():
+    module = text_model(
+        lambda m, x: m.fc(torch.cat([*packed(m, x)[1]], 1)),
+        nn.GRU(3, 4, batch_first=True, bidirectional=True),
+        0,
+    )
+    left = np.array([np.roll(row, (row == 0).sum()) for row in TOKENS])
+    with pytest.raises(InputError, match="give --padding_side=right"):
+        jaxcov.measure(module, left, "hidden_state")
+    moved = jaxcov.measure(module, left, "hidden_state", padding_side="right", length=7)
+    assert moved == jaxcov.measure(module, TOKENS, "hidden_state")
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_packed_tagger(tmp_path):
     def forward(m, x):
