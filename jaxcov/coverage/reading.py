@@ -1,6 +1,7 @@
 """What criteria need from a trace, and the forward pass that reads it from a whole data set."""
 
 import abc
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ Reading = Mapping[str, Any]  # arrays, or pytrees of them, with one row for each
 
 NEURONS, SCALED, LOGITS, FINITE = "neurons", "scaled", "logits", "finite"
 
-_SORTED_BATCHES = 4
+_SORTED_BATCHES, _SORTED_BYTES, _SHARES = 8, 2**24, 4
 
 _PARTS: dict[str, Callable[[Trace], Array]] = {
     NEURONS: lambda trace: trace.neurons(),
@@ -85,6 +86,10 @@ class Reader:
         blank = jax.ShapeDtypeStruct((lanes, domain.size), np.uint8 if domain.eight_bit else np.float32)
         self._kernel = kernel(_read).lower(*self._constants, blank).compile()
         self.blank: Reading = self._kernel.out_info  # a reading's shapes and types
+        size = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves((blank, self.blank)))
+        self._sorted = (
+            int(np.clip(_SORTED_BYTES // size, 1, _SORTED_BATCHES)) if subject.graph.recurrent else 1
+        )
 
     def _batch(self, x: Rows) -> Reading:
         # Bytes are a quarter as much to copy, and the kernel converts them on its way.
@@ -93,17 +98,27 @@ class Reader:
         return jax.tree.map(lambda part: np.asarray(part)[: len(x)], reading)
 
     def _by_length(self, x: Rows) -> Reading:
-        """Rows of like length share a batch, so that more steps are padding throughout and are skipped."""
+        """Rows of like length, or that begin alike, share a batch. Recurrent layers then skip more steps."""
         if len(x) <= self.lanes:
             return self._batch(x)
-        order = self.domain.real(self.domain.arranged(x)).sum(axis=1).argsort(kind="stable")
+        values = self.domain.arranged(x)
+        lengths = (
+            (values != values[:, :1]).argmax(axis=1)
+            if self.domain.padding is None
+            else self.domain.real(values).sum(axis=1)
+        )
+        order = lengths.argsort(kind="stable")
         batches = (self._batch(x[rows]) for rows in np.split(order, range(self.lanes, len(x), self.lanes)))
         return rows_of(joined(batches), order.argsort())
 
     def __call__(self, data: Dataset) -> Iterator[Reading]:
         """In the order of the rows."""
-        rows = self.lanes * (1 if self.domain.padding is None else _SORTED_BATCHES)
-        parts = (slice(start, start + rows) for start in range(0, len(data), rows))
+        # Parts shrink towards the end, so that no core is left waiting for a long one.
+        batches = -(-len(data) // self.lanes)
+        ends = [0]
+        while left := batches - ends[-1]:
+            ends.append(ends[-1] + min(self._sorted, -(-left // _SHARES)))
+        parts = (slice(start * self.lanes, end * self.lanes) for start, end in itertools.pairwise(ends))
         return spread(lambda part: self._by_length(data.take(part)), parts)
 
 

@@ -50,9 +50,12 @@ def forward_lane_count(largest: int, weights: int, rows: float) -> int:
     return max(lanes for lanes in (*_CPU_LANES, 384, 768) if lanes <= max(min(wanted, max(rows / 4, 8)), 1))
 
 
-def recurrent_lane_count(activations: int, rows: float) -> int:
+def recurrent_lane_count(activations: int, weights: int, rows: float) -> int:
     """On a CPU. Each step is a product of its own, which needs many rows to pay for reading the weights."""
-    wanted = min(max(_IN_CACHE // activations, 24), _IN_MEMORY // activations, max(rows / 8, 8))
+    heavy = 1 + (weights > _IN_CACHE)
+    wanted = min(
+        max(_IN_CACHE // activations, 24), heavy * _IN_MEMORY // activations, max(heavy * rows / 8, 8)
+    )
     return max(lanes for lanes in _CPU_LANES if lanes <= max(wanted, 1))
 
 

@@ -210,7 +210,7 @@ def lanes_for(
     )
     activations = sum(graph.activations for graph in graphs) + unfolded
     if backend == "cpu" and unfolded:
-        return recurrent_lane_count(activations, rows)
+        return recurrent_lane_count(activations, weights, rows)
     if backend == "cpu" and not gradients:
         largest = max(math.prod(shape) for graph in graphs for shape in graph.shapes.values())
         return forward_lane_count(largest, weights, rows)

@@ -152,7 +152,7 @@ def test_a_recurrent_layer_with_the_batch_last(settings):
     x, *first = (
         np.float32(rng.normal(size=shape)) for shape in [(4, 6, 3), *[(4, 5)] * (1 + (plain.cell == "lstm"))]
     )
-    real = (rng.random((4, 6)) < 0.7) & (np.arange(6) % 4 != 1)  # some steps are padding in every row
+    real = (rng.random((4, 6)) < 0.8) & np.array([False, True, False, True, True, False])
 
     def shown(op, w, x):
         y, steps = op.unfolded(w, x, real, *first)
@@ -170,3 +170,15 @@ def test_a_recurrent_layer_with_the_batch_last(settings):
         )
     )()
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), ours, theirs)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("alike", [False, True])
+def test_rows_that_begin_alike_share_those_steps_if_their_first_states_are_alike_too(reverse, alike):
+    rng, plain = np.random.default_rng(1), ops.Recurrent("gru", 3, "sequence", reverse=reverse)
+    w = {name: np.float32(rng.normal(size=each.shape)) for name, each in plain.weights((7, 2)).items()}
+    x, first = np.ones((12, 7, 2), np.float32), np.zeros((12, 3), np.float32)
+    x[11, 2, 1], x[3, 5, 0], first[10, 2] = 5, -5, not alike
+    lowered = BatchLast(**vars(plain), gradients=False)
+    ours = jax.jit(lambda: lowered(lowered.pack(w), jnp.array(x), jnp.array(first)))()
+    np.testing.assert_allclose(ours, plain(w, x, first), atol=1e-5)

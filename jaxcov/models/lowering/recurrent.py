@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxcov.models.layout import stored
+from jaxcov.models.layout import in_stages, stored
 from jaxcov.models.lowering.tiled import Packed
 from jaxcov.models.ops import Recurrent, Tensor, Weights
 from jaxcov.models.ops.recurrent import VECTORS, Gates, State, Units
+
+_FEW = 8  # rows, which fill a vector
 
 
 @jax.custom_vjp
@@ -71,14 +74,46 @@ class BatchLast(Recurrent, Packed):
 
         return self.next_state(w, affine("gates", features, state[0]), new, state)
 
-    def advance(
-        self, w: Weights, state: State, inputs: tuple[Tensor, Bool[Array, " b"] | None]
+    def scanned(
+        self, w: Weights, first: State, features: Tensor, real: Bool[Array, "steps b"] | None
     ) -> tuple[State, Gates]:
-        """Skips a step that is padding in every row, but not for a gradient, which that slows fivefold."""
-        step = partial(super().advance, w, state, inputs)
-        if inputs[1] is None or self.gradients:
-            return step()
-        shown = dict.fromkeys(VECTORS[self.cell], jnp.zeros_like(state[0])) | dict(
-            zip("hc", state, strict=False)
-        )
-        return lax.cond(inputs[1].any(), step, lambda: (state, shown))
+        """Forwards it skips the padding that all rows have at their ends or, without a mask, works out for a
+        few rows alone the steps with which all begin alike. Loops of such lengths have no gradient.
+        """
+        count, _, rows = features.shape
+        if self.gradients or (real is None and rows <= _FEW):
+            return super().scanned(w, first, features, real)
+
+        def alike(x: Tensor) -> Bool[Array, "..."]:
+            return in_stages(jnp.all, in_stages(jnp.all, x == x[..., :1], x.ndim - 2), x.ndim - 2)
+
+        def skipped(state: State, inputs: Any) -> tuple[State, Gates]:
+            gates = dict.fromkeys(VECTORS[self.cell], jnp.zeros_like(state[0]))
+            return state, gates | dict(zip("hc", state, strict=False))
+
+        def shared(state: State, inputs: Any) -> tuple[State, Gates]:
+            few = self.advance(w, *jax.tree.map(lambda x: x[:, :_FEW], (state, inputs)))
+            return jax.tree.map(lambda x: jnp.broadcast_to(x[:, :1], (len(x), rows)), few)
+
+        def run(step: Any, end: Any, carry: tuple[Any, State, Gates]) -> tuple[Any, State, Gates]:
+            def advance(carry: tuple[Any, State, Gates]) -> tuple[Any, State, Gates]:
+                (done, state, shown), at = carry, count - 1 - carry[0] if self.reverse else carry[0]
+                state, new = step(state, jax.tree.map(lambda x: jnp.asarray(x)[at], (features, real)))
+                return (
+                    done + 1,
+                    state,
+                    {name: lax.dynamic_update_index_in_dim(v, new[name], at, 0) for name, v in shown.items()},
+                )
+
+            return lax.while_loop(lambda carry: carry[0] < end, advance, carry)
+
+        def leading(flags: Bool[Array, " steps"], backwards: bool) -> Array:
+            return lax.cummin(flags.astype(jnp.int32), reverse=backwards).sum(dtype=jnp.int32)
+
+        blank = dict.fromkeys(VECTORS[self.cell], jnp.zeros((count, *first[0].shape), first[0].dtype))
+        carry, whole = (jnp.int32(0), first, blank), partial(self.advance, w)
+        if real is None:
+            begun = run(shared, leading(alike(features) & alike(jnp.concatenate(first)), self.reverse), carry)
+            return run(whole, count, begun)[1:]
+        before, after = (leading(~real.any(axis=1), side) for side in (self.reverse, not self.reverse))
+        return run(skipped, count, run(whole, count - after, run(skipped, before, carry)))[1:]

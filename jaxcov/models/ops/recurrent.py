@@ -135,6 +135,11 @@ class Recurrent(Op):
             new = tuple(jnp.where(self.turned(real[:, None]), *pair) for pair in zip(new, state, strict=True))
         return new, dict(zip("hc", new, strict=False)) | gates
 
+    def scanned(
+        self, w: Weights, first: State, features: Tensor, real: Bool[Array, "steps b"] | None
+    ) -> tuple[State, Gates]:
+        return lax.scan(partial(self.advance, w), first, (features, real), reverse=self.reverse)
+
     def unfolded(self, w: Weights, *x: Tensor) -> tuple[Tensor, Steps]:
         """The output, and every step. Compiled code keeps only those vectors that it reads."""
         real = x[1].astype(bool).T if self.masked else None
@@ -142,9 +147,7 @@ class Recurrent(Op):
         first = x[1 + self.masked :] or (zeros,) * (1 + (self.cell == "lstm"))
 
         first, features = jax.tree.map(self.turned, (first, x[0].swapaxes(0, 1)))
-        state, vectors = jax.tree.map(
-            self.turned, lax.scan(partial(self.advance, w), first, (features, real), reverse=self.reverse)
-        )
+        state, vectors = jax.tree.map(self.turned, self.scanned(w, first, features, real))
         steps, h = Steps(vectors, real, self.reverse), vectors["h"]
         if self.result != "sequence":
             return state[self.result == "cell"], steps

@@ -38,7 +38,8 @@ _HELD_BYTES = 2**25  # of findings, before they are reported
 def _lanes(fuzz: Fuzz, device: str) -> int:
     """A batch costs three calls, so where inputs are cheap it pays to overfill the cache a little."""
     lanes = lanes_for(fuzz.subjects[:1], device, gradients=False)
-    return min(2 * lanes, 384) if device == "cpu" and lanes >= 48 else lanes
+    cheap = device == "cpu" and lanes >= 48 and not fuzz.subjects[0].graph.recurrent
+    return min(2 * lanes, 384) if cheap else lanes
 
 
 def default_round_size(fuzz: Fuzz) -> int:
