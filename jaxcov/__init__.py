@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from jaxcov.runs.replay import replay
     from jaxcov.runs.tracing import abstract, traces
     from jaxcov.workflows.detection.detector import Detector, load_detector
-    from jaxcov.workflows.detection.fitting import detect
+    from jaxcov.workflows.detection.job import detect
     from jaxcov.workflows.prioritize import prioritize
 
 __version__ = "0.1.0"
@@ -64,7 +64,7 @@ _HOMES = {
     "Profile": "coverage.profile",
     "Run": "runs.folder",
     "abstract": "runs.tracing",
-    "detect": "workflows.detection.fitting",
+    "detect": "workflows.detection.job",
     "export": "runs.export",
     "generate": "runs.generate",
     "load_abstraction": "coverage.recurrent.abstraction",

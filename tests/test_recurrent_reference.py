@@ -6,6 +6,7 @@ import pytest
 import jaxcov
 from jaxcov.coverage.recurrent.series import Series
 from jaxcov.coverage.registry import parse_criterion
+from jaxcov.devices.compiling import on_device
 from jaxcov.runs.inputs import load_inputs
 from jaxcov.runs.plan import make_plan
 from jaxcov.search.mutators.continuous import distance
@@ -97,7 +98,7 @@ def test_rnntest(assets, reference, mnist, rows):
 
 def bound(assets, x, text):
     inputs = load_inputs([assets / TESTRNN], x, None, {})
-    (subject,) = inputs.subjects
+    (subject,) = on_device(inputs.subjects)
     return parse_criterion(text).bound(subject), subject(inputs.inferred.domain.view(x)), inputs
 
 

@@ -13,7 +13,7 @@ from jaxcov.runs.folder import free_name, write_text
 from jaxcov.runs.tracing import traced_inputs
 from jaxcov.terminal import Terminal, counted
 from jaxcov.workflows.detection.detector import load_detector
-from jaxcov.workflows.detection.fitting import GROUPS, detect
+from jaxcov.workflows.detection.job import GROUPS, detect
 
 
 def define(flags: Flags) -> None:

@@ -17,6 +17,8 @@ from jaxcov.methods.common import Context, GradientSettings, changed_answer, one
 from jaxcov.options import NOT_NEGATIVE, option, whole
 from jaxcov.options import TEXT as ANY_TEXT
 from jaxcov.search import attacks
+from jaxcov.search.moves import Mover
+from jaxcov.search.objectives import Objective
 from jaxcov.search.step import Search
 from jaxcov.search.transcripts import ReachedPhrase
 
@@ -41,8 +43,7 @@ def _defaults(method: str, context: Context, given: Settings) -> dict[str, Any]:
     if method == "cw":
         # On the 16-bit scale a cap of 2,000 and a rate of 100.
         cap = usual_linf(domain, given, span * 2000 / 65535 if domain.kind == AUDIO else span / 8)
-        own = {"successes": 8, "l2_weight": 0, **({"phrase": None} if context.subjects[0].decoder else {})}
-        return {"steps": 1000, "linf": cap, "step": (given.linf or cap) / 20} | own
+        return {"steps": 1000, "linf": cap, "step": (given.linf or cap) / 20, "successes": 8, "l2_weight": 0}
     linf = usual_linf(domain, given, given.linf or span / (1000 if domain.kind == AUDIO else 20))
     return {"linf": linf} | ({"steps": 10, "step": linf / 5} if method == "bim" else {})
 
@@ -73,18 +74,18 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Search, Set
         )
     if method == "deepfool" and subject.task != CLASSES:
         raise InputError("deepfool needs a classifier; try bim")
-    targeted = method == "cw" and subject.decoder
-    defaults = {"criterion": "nc:t=0.5"} | ({} if targeted else {"max_gap": usual_gap(subject)})
-    defaults |= _defaults(method, context, given)
-    s = given.within(defaults)
-    oracle, objective = changed_answer(context, s.max_gap or 0), attacks.Loss(subject.decoder)
-    parts: Any = objective, attacks.Sign(s.step or s.linf, s.linf), oracle
+    writer = subject.decoder if method == "cw" else None  # which is made to write a phrase
+    defaults = {"criterion": "nc:t=0.5", **({"phrase": None} if writer else {"max_gap": usual_gap(subject)})}
+    s = given.within(defaults | _defaults(method, context, given))
+    objective: Objective = attacks.Loss(subject.decoder)
+    mover: Mover = attacks.Sign(s.step or s.linf, s.linf)
+    oracle = changed_answer(context, s.max_gap or 0)
     if method == "deepfool":
-        gaps = attacks.Gaps(min(s.rivals, subject.classes - 1))
-        parts = gaps, attacks.NearestBoundary(1 + s.overshoot, s.linf), oracle
-    elif method == "cw":
-        parts = objective, attacks.ShrinkingCap(s.step, s.linf, s.successes, s.l2_weight), oracle
-    if targeted and subject.decoder:
-        reached = ReachedPhrase(subject.decoder, context.data.y is not None, _phrase(context, s.phrase))
-        parts = attacks.TowardsPhrase(subject.decoder), parts[1], reached
-    return Search([subject], domain, parts[0], parts[1], parts[2], s.steps or 1), s
+        objective = attacks.Gaps(min(s.rivals, subject.classes - 1))
+        mover = attacks.NearestBoundary(1 + s.overshoot, s.linf)
+    if method == "cw":
+        mover = attacks.ShrinkingCap(s.step, s.linf, s.successes, s.l2_weight)
+    if writer:
+        objective = attacks.TowardsPhrase(writer)
+        oracle = ReachedPhrase(writer, context.data.y is not None, _phrase(context, s.phrase))
+    return Search([subject], domain, objective, mover, oracle, s.steps or 1), s

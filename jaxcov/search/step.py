@@ -74,13 +74,8 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
 
     One forward pass serves the oracle and the gradient. The memos come back to be updated in place.
     """
-    mover, oracle, objective, fresh = (
-        search.constraint,
-        search.oracle,
-        search.objective,
-        progress.evaluations == 0,
-    )
-    x = stored(search.domain.apply(task.seed, progress.change))
+    mover, oracle, objective = search.constraint, search.oracle, search.objective
+    x, fresh = stored(search.domain.apply(task.seed, progress.change)), progress.evaluations == 0
 
     def evaluate(variable: Any, seeds: bool = True) -> tuple[Array, Any]:
         inputs, nudge = (x, variable) if mover.by_tokens else (variable, None)

@@ -71,7 +71,7 @@ class Substitution(Mover):
         return token, jnp.where(token < len(ranks), uniform[:, 1], jnp.inf)
 
     def planned(self, lanes: Lanes) -> Tries:
-        x, rows, focus = lanes.seed.astype(jnp.int32), jnp.arange(len(lanes.seed)), lanes.goal.focus
+        x, rows, focus = jnp.asarray(lanes.seed, jnp.int32), jnp.arange(len(lanes.seed)), lanes.goal.focus
         gradient, chosen = (
             lanes.gradient.reshape(len(x), -1, *x.shape[1:], self.table.shape[1]),
             focus.argmax(1),

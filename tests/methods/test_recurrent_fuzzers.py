@@ -18,7 +18,7 @@ IMAGES = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8)
 
 
 def corpus_of(seeds):
-    corpus = on_device(Corpus.empty(Entries(np.zeros(1), np.zeros(1), np.zeros(1)), 20))
+    corpus = on_device(Corpus.empty(Entries(*np.zeros((3, 1), np.int32)), 20))
     return corpus._replace(queued=np.int32(seeds), seeds=np.int32(seeds))
 
 

@@ -27,7 +27,7 @@ def test_orientations_by_hand():
     assert inconsistency(Steps({"h": h}, np.array([[True], [True], [False]]), False)).tolist() == [
         [-2, -3, 0]
     ]
-    assert runners_up(np.float32([[1, 7, 3, 4]])) == 4 + 3 - 7
+    assert runners_up(jax.numpy.float32([[1, 7, 3, 4]])) == 4 + 3 - 7
 
 
 def test_the_token_is_the_one_that_the_papers_loop_over_scales_finds():

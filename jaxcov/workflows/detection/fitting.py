@@ -1,45 +1,29 @@
-"""Fits a detector on half of the seeds, and reports its AUROC on the other half."""
+"""Fits a detector on half of the seeds, and takes its AUROC on the other half."""
 
 import itertools
-import time
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from numpy.typing import ArrayLike
 
 from jaxcov.coverage.recurrent.abstraction import abstraction_in
 from jaxcov.coverage.recurrent.chain import AXES, INTERVALS
 from jaxcov.coverage.recurrent.similarity import MEASURES
-from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import TEXT as TOKENS
 from jaxcov.data.labels import class_labels
-from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES, CTC
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path
 from jaxcov.methods import attacks
-from jaxcov.methods.registry import METHODS
-from jaxcov.models.loading import Spec
-from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.options import SEED, SWITCH, TEXT, Options, one_of, option, refuse_unknown, several, whole
-from jaxcov.runs import folder, messages, provenance, survey
-from jaxcov.runs.generate import generate
-from jaxcov.runs.inputs import Inputs, load_inputs
-from jaxcov.runs.profiling import Training, bound_criteria, make_profile, open_profile
+from jaxcov.options import SEED, SWITCH, TEXT, Options, one_of, option, several, whole
+from jaxcov.runs.inputs import Inputs
+from jaxcov.runs.profiling import Training, bound_criteria, make_profile
 from jaxcov.runs.quality import spelt
 from jaxcov.runs.tracing import grid_criterion
-from jaxcov.terminal import Terminal
 from jaxcov.workflows.detection import evidence
 from jaxcov.workflows.detection.detector import Detector
 from jaxcov.workflows.detection.evidence import Evidence
 from jaxcov.workflows.detection.speakers import ESPEAK, Speaker
 
-DETECTOR, ATTACK = "detector.npz", "attack"
-
-_USELESS = 0.6  # an AUROC
 _LEAST = 5  # inputs of each kind in each half
 
 
@@ -72,9 +56,6 @@ class DetectOptions(Options):
     seed: int = option(SEED, 0, "Decides the two halves, and the attack's random choices.")
 
 
-GROUPS: tuple[type[Options], ...] = (DetectOptions, attacks.Settings, *survey.GROUPS)
-
-
 class Candidate(NamedTuple):
     k: int
     m: int
@@ -93,43 +74,7 @@ class Detection:
     candidates: list[Candidate] = field(repr=False)
 
 
-def _adversarial(
-    inputs: Inputs, given: Any, options: DetectOptions, settings: dict[str, Any], path: Path | None
-) -> tuple[Any, Int[np.ndarray, " rows"] | None]:
-    """The inputs and, where it is known, the row of each one's seed."""
-    if isinstance(given, str | Path) and (as_path(given) / folder.SUMMARY).exists():
-        run = as_path(given)
-        given = folder.load_run(run / ATTACK if (run / ATTACK).is_dir() else run)
-    if given is None:
-        attack = str(options.attack)
-        own = {
-            name: settings[name] for name in (*attacks.Settings.names(), "min_accuracy") if name in settings
-        }
-        refuse_unknown(own, METHODS[attack].settings, *survey.GROUPS)
-        own |= {
-            name: value
-            for name, value in inputs.settings.items()
-            if name in ("task", "domain", "bounds", "padding")
-        }
-        given = generate(
-            attack, inputs.models, inputs.data, out=path and path / ATTACK, seed=options.seed, **own
-        )
-    if not isinstance(given, folder.Run):
-        return given, None
-    if [model["checksum"] for model in given.summary["models"]] != [inputs.models[0].checksum()]:
-        raise InputError(
-            f"the run {given.path or 'given'} did not attack this model alone; give one that did"
-        )
-    if not given.summary["findings"]:
-        raise InputError("the attack found nothing to learn from; give more --rows, or a larger --linf")
-    data, found = inputs.data, given.findings
-    rows = found["kind"] != "not_finite"
-    return Dataset(found["x"][rows], vocabulary=data.vocabulary, sample_rate=data.sample_rate), found[
-        "seed_row"
-    ][rows]
-
-
-def _speaker(training: Inputs, source: str | None) -> Speaker:
+def speaker_for(training: Inputs, source: str | None) -> Speaker:
     data = training.data
     if source and data.sample_rate:
         return Speaker.named(source, data.sample_rate)
@@ -169,7 +114,7 @@ def _line(alike: Float[np.ndarray, " rows"], hostile: Bool[np.ndarray, " rows"])
     return float(fitted.coef_.item() / scale), float(fitted.intercept_.item())
 
 
-def _fit(
+def fit(
     inputs: Inputs, source: Training, options: DetectOptions, adversarial: Any, seeds: np.ndarray | None
 ) -> Detection:
     from sklearn.metrics import balanced_accuracy_score, roc_auc_score  # slow to import
@@ -194,7 +139,7 @@ def _fit(
 
     count, speaker = options.references or 1, None
     if inputs.task == CTC:
-        speaker = _speaker(training, options.speaker)
+        speaker = speaker_for(training, options.speaker)
         known = evidence.spoken_references(inputs, widest, speaker, seen, count)
         _check_spoken(seen.answers[~hostile], known.answers)
     else:
@@ -219,90 +164,3 @@ def _fit(
     detector = Detector(abstraction, kept, best.measure, options.multiset, count, weight, bias, names)
     accuracy = float(balanced_accuracy_score(hostile[~fits], weight * alike[~fits] + bias > 0))
     return Detection(detector, best.held_out, accuracy, int(right.sum()), int(hostile.sum()), candidates)
-
-
-def _report(terminal: Terminal, result: Detection) -> None:
-    terminal.say(f"\n{result.benign:,} benign and {result.adversarial:,} adversarial inputs, in two halves\n")
-    rows = ([c.measure, c.k, c.m, f"{c.fitting:.4f}", f"{c.held_out:.4f}"] for c in result.candidates)
-    terminal.table(["measure", "k", "m", "AUROC, fitting half", "held-out half"], rows)
-    chosen = result.detector
-    terminal.say(
-        f"\nChosen on the fitting half: {chosen.measure}, k={chosen.abstraction.k}, m={chosen.abstraction.m}"
-    )
-    terminal.say(f"Held out: AUROC {result.auroc:.4f}, balanced accuracy {result.accuracy:.1%}")
-    if result.auroc < _USELESS:
-        terminal.say("That is little or no better than chance, so do not rely on this detector")
-
-
-def detect(
-    model: Spec,
-    data: Data,
-    labels: ArrayLike | None = None,
-    *,
-    profile: Data | None = None,
-    adversarial: Any = None,
-    out: PathLike | None = None,
-    verbose: bool = False,
-    **settings: Any,
-) -> Detection:
-    """Fits a detector to benign `data` and `adversarial` inputs: a run, data, or by default an attack's.
-
-    `profile` is the model's training data. Each flag of `jaxcov detect` is a keyword here.
-    """
-    started, terminal, path = (
-        time.perf_counter(),
-        Terminal(not verbose),
-        None if out is None else as_path(out),
-    )
-    refuse_unknown(split_preprocessing(settings)[1], *GROUPS)
-    given = DetectOptions.among(settings)
-    if path:
-        folder.check_free(path)
-    inputs = load_inputs([model], data, labels, settings)
-    if inputs.task not in (CLASSES, CTC):
-        raise InputError(
-            f"detect needs a model that gives classes or transcripts, but its task is {inputs.task}"
-        )
-    if adversarial is not None and (given.attack or attacks.Settings.among(settings).given()):
-        raise InputError("give --adversarial, or --attack and its settings, not both")
-    attack = "cw" if inputs.task == CTC else "rnntest" if inputs.inferred.domain.kind == TOKENS else "fgsm"
-    usual: Any = {
-        "references": 5 if inputs.task == CTC else 50,
-        "attack": attack if adversarial is None else None,
-    }
-    options = DetectOptions(**usual | given.given())
-    first = bound_criteria(grid_criterion(max(options.k), 1, options.layer), inputs.subjects[0])
-    source = open_profile(profile, inputs, first, settings)
-    if not isinstance(source, Training):
-        raise InputError("--profile must be the training data itself, since the references come from it")
-    if inputs.task == CTC:
-        _speaker(
-            evidence.for_rows(inputs, source.data), options.speaker
-        )  # refused before the attack, if at all
-    messages.surveying(terminal, inputs, source)
-
-    result = _fit(inputs, source, options, *_adversarial(inputs, adversarial, options, settings, path))
-    _report(terminal, result)
-    if path:
-        result.detector.save(path / DETECTOR)
-        own = options.given() | attacks.Settings.among(settings).given()
-        own |= (
-            {"adversarial": str(as_path(adversarial).absolute())}
-            if isinstance(adversarial, str | Path)
-            else {}
-        )
-        record = provenance.record("detect", inputs, own, source, None, path)
-        folder.write_text(path / folder.FLAGS, provenance.flag_file(record, path))
-        counts = {"seeds": len(inputs.data), "evaluations": result.benign + result.adversarial}
-        figures = {
-            name: value for name, value in vars(result).items() if name not in ("detector", "candidates")
-        }
-        figures |= {
-            "findings": 0,
-            "failing_seeds": 0,
-            "candidates": [each._asdict() for each in result.candidates],
-        }
-        seconds = {"total": time.perf_counter() - started}
-        folder.write_summary(path, folder.summary("finished", counts | figures, seconds, [], record))
-        terminal.say(f"Saved in {path}; score new inputs with --detector={path / DETECTOR}")
-    return result
