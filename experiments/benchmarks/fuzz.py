@@ -1,6 +1,5 @@
 """DeepHunter beside PyTorch and beside its paper: python -m experiments.benchmarks.fuzz [--jobs=speed]"""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from absl import app, flags
 
 import jaxcov
 from experiments.assets import CIFAR, CIFAR_SCALING, LENET5, MNIST, RESNET20
-from experiments.benchmarks.harness import apart, begin, command, fastest, print_row, yardstick
+from experiments.benchmarks.harness import apart, command, fastest, print_row, run_jobs, yardstick
 
 # The first 1,020 test rows hold 1,000 that LeNet-5 gets right.
 _LENET5: dict[str, Any] = {"data": MNIST, "rows": "0:1020", "evaluations": 100_000}
@@ -106,10 +105,7 @@ def _resnet20(folder: Path) -> None:
 
 def main(argv: Sequence[str]) -> None:
     jobs = {"speed": _speed, "long": _long, "paper": _paper, "resnet20": _resnet20}
-    begin(argv, _JOBS.value, jobs, ("job", "result"))
-    for name in _JOBS.value:
-        with tempfile.TemporaryDirectory() as folder:
-            jobs[name](Path(folder))
+    run_jobs(argv, _JOBS.value, jobs)
 
 
 if __name__ == "__main__":

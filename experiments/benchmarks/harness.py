@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -71,3 +72,11 @@ def begin(argv: Sequence[str], jobs: Iterable[str], known: Collection[str], head
         raise app.UsageError(f"{ASSETS} is not a folder; set JAXCOV_ASSETS", exitcode=2)
     print_row(header)
     print("|---" * len(header) + "|")
+
+
+def run_jobs(argv: Sequence[str], names: Sequence[str], jobs: Mapping[str, Callable[[Path], None]]) -> None:
+    """Each gets a folder of its own, and prints rows of a job and its result."""
+    begin(argv, names, jobs, ("job", "result"))
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            jobs[name](Path(folder))

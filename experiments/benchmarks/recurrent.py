@@ -1,6 +1,5 @@
 """The recurrent methods' speed and memory: python -m experiments.benchmarks.recurrent [--jobs=coverage]"""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from absl import app, flags
 
 import jaxcov
 from experiments.assets import MNIST, STELLAR_LSTM, TESTRNN_LSTM
-from experiments.benchmarks.harness import apart, begin, command, fastest, print_row, yardstick
+from experiments.benchmarks.harness import apart, command, fastest, print_row, run_jobs, yardstick
 from jaxcov.models import ops
 from jaxcov.models.graph import Builder
 
@@ -31,8 +30,18 @@ def _measuring(chain: Path, split: str, rows: str, repeats: int) -> float:
     return len(data) / fastest(lambda: jaxcov.measure(model, data, _CHAIN, profile=profile), repeats)
 
 
+def _on_noise(chain: Path, repeats: int) -> float:
+    """No two of these inputs begin alike, as MNIST's do with their blank rows."""
+    model, profile = jaxcov.load_model(STELLAR_LSTM), jaxcov.load_abstraction(chain)
+    x = np.random.default_rng(0).integers(256, size=(10_000, 28, 28), dtype=np.uint8)
+    return len(x) / fastest(lambda: jaxcov.measure(model, x, _CHAIN, profile=profile), repeats)
+
+
 def _coverage(folder: Path) -> None:
     jaxcov.abstract(STELLAR_LSTM, MNIST, rows="0:2000").save(chain := folder / "chain.npz")
+    print_row(
+        ["BSCov and BTCov, 10,000 rows of noise", f"API {apart(_on_noise, chain, _REPEATS.value):,.0f}/s"]
+    )
     for split, rows in (("test", "0:10000"), ("test", "0:1000"), ("train", "0:60000")):
         peer, api = yardstick("deepstellar")["rate"], apart(_measuring, chain, split, rows, _REPEATS.value)
         settings = {"model": STELLAR_LSTM, "data": MNIST, "split": split, "rows": rows}
@@ -112,10 +121,7 @@ def _memory(folder: Path) -> None:
 
 def main(argv: Sequence[str]) -> None:
     jobs = {"coverage": _coverage, "fuzz": _fuzz, "memory": _memory}
-    begin(argv, _JOBS.value, jobs, ("job", "result"))
-    for name in _JOBS.value:
-        with tempfile.TemporaryDirectory() as folder:
-            jobs[name](Path(folder))
+    run_jobs(argv, _JOBS.value, jobs)
 
 
 if __name__ == "__main__":

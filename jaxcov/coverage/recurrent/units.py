@@ -1,5 +1,6 @@
 """Coverage of each unit at each step (Guo, Zhao, Han, Jiang and Sun, "RNN-Test", arXiv 1911.06155)."""
 
+import abc
 import itertools
 from typing import ClassVar
 
@@ -70,12 +71,9 @@ class UnitCriterion(Positions):
     def load(self) -> int:
         return sum(layer.steps * layer.units for layer in self.layers)
 
-    def grades(self, values: Float[Array, "b size units"]) -> Int[Array, "b size units"]:
-        raise NotImplementedError
-
+    @abc.abstractmethod
     def marks(self, values: Array) -> Marked:
         """From one layer's window, each mark's row in the table (−1 for no mark) and its unit."""
-        return self.grades(values), jnp.arange(values.shape[2], dtype=jnp.int32)[None, None]
 
     def observe(self, reading: Reading) -> Seen:
         hits, reached = [], []
@@ -87,6 +85,16 @@ class UnitCriterion(Positions):
             hits.append(bits.reshape(len(real), -1).astype(jnp.int32))
             reached.append(real)
         return Seen(jnp.concatenate(hits, axis=1), jnp.concatenate(reached, axis=1))
+
+
+class _Graded(UnitCriterion):
+    """Each unit makes its own mark."""
+
+    @abc.abstractmethod
+    def grades(self, values: Float[Array, "b size units"]) -> Int[Array, "b size units"]: ...
+
+    def marks(self, values: Array) -> Marked:
+        return self.grades(values), jnp.arange(values.shape[2], dtype=jnp.int32)[None, None]
 
 
 class HiddenState(UnitCriterion):
@@ -102,7 +110,7 @@ class HiddenState(UnitCriterion):
         return jnp.zeros_like(values)[..., None], values[..., None]
 
 
-class CellState(UnitCriterion):
+class CellState(_Graded):
     """CS_C: the section of tanh c, with cuts at ±0.2 and ±0.8."""
 
     about = "Five sections of each LSTM unit's tanh c at each step (RNN-Test)"
@@ -136,7 +144,7 @@ class GateState(UnitCriterion):
         return _section(values, GATE_CUTS) + (gate * (len(GATE_CUTS) + 1))[None, None], jnp.array([[unit]])
 
 
-class Unrolled(UnitCriterion):
+class Unrolled(_Graded):
     """Neuron coverage of the unrolled network: each step's h is scaled to [0, 1] and compared with t."""
 
     about = "Units that pass t at a step, once that step's h is scaled to [0, 1]"
@@ -147,7 +155,7 @@ class Unrolled(UnitCriterion):
         return jnp.where(values - low > self.t * (high - low), 0, -1)
 
 
-class HiddenSections(UnitCriterion):
+class HiddenSections(_Graded):
     """testRNN's stand-in for KMNC, which needs no profile."""
 
     about = "k equal sections of [−1, 1) for each unit's last h (testRNN's KMNC)"
@@ -164,7 +172,7 @@ class HiddenSections(UnitCriterion):
         return jnp.where(section < self.k, section, -1)
 
 
-class HiddenBounds(UnitCriterion):
+class HiddenBounds(_Graded):
     """testRNN's stand-in for NBC. Its second section is its SNAC."""
 
     about = "Units whose last h falls below −t, and those that pass t (testRNN's NBC)"
