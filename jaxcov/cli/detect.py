@@ -1,15 +1,13 @@
 """jaxcov detect"""
 
-import csv
-import io
 from typing import Any
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
 from jaxcov.errors import InputError
-from jaxcov.files import as_path, check_new
+from jaxcov.files import as_path, check_new, write_table
 from jaxcov.runs import inputs
-from jaxcov.runs.folder import free_name, write_text
+from jaxcov.runs.folder import free_name
 from jaxcov.runs.tracing import traced_inputs
 from jaxcov.terminal import Terminal, counted
 from jaxcov.workflows.detection.detector import load_detector
@@ -47,8 +45,7 @@ def _score(flags: Flags) -> None:
     )
     terminal.table(header, [rows[row] for row in (-chance).argsort(kind="stable")[:10]], 0)
     if flags["out"]:
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([header, *rows])
-        write_text(as_path(flags["out"]), text.getvalue())
+        write_table(as_path(flags["out"]), header, rows)
         terminal.say(f"Saved in {flags['out']}")
 
 

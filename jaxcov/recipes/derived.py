@@ -1,6 +1,5 @@
 """The data that recipes make from their sources, written in forms that `--data` reads."""
 
-import csv
 import itertools
 import string
 import textwrap
@@ -18,7 +17,7 @@ from jaxcov.data.sources import read_source
 from jaxcov.data.tasks import NEXT_TOKEN, REGRESSION
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
-from jaxcov.files import reading
+from jaxcov.files import reading, write_table
 
 DATA, CLIPS = "data", "clips"
 DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -26,12 +25,6 @@ DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight"
 _SHORTEST_MISSPELT = 4
 
 Random = np.random.Generator
-
-
-def _write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([header, *rows])
 
 
 def molecules(source: Path, folder: Path, rng: Random, *, longest: int) -> None:
@@ -43,7 +36,7 @@ def molecules(source: Path, folder: Path, rng: Random, *, longest: int) -> None:
         raise InputError(f"{source} has fewer than 10 molecules of up to {longest} characters")
     test, train = np.split(rng.permutation(len(rows)), [len(rows) // 10])
     for split, chosen in {"train": train, "test": test}.items():
-        _write_table(folder / DATA / f"{split}.csv", ("smiles", "target"), (rows[row] for row in chosen))
+        write_table(folder / DATA / f"{split}.csv", ("smiles", "target"), (rows[row] for row in chosen))
 
 
 def misspelt(word: str, rng: Random) -> str:
@@ -97,7 +90,7 @@ def typos(source: Path, folder: Path, rng: Random, *, words: int, longest: int, 
         if not phrases:
             raise InputError(f"the {split} split of {source} has no usable phrase of lower-case words")
         pairs = ((_with_typos(phrase, rng), phrase) for phrase in phrases)
-        _write_table(folder / DATA / f"{split}.csv", ("noisy", "clean"), pairs)
+        write_table(folder / DATA / f"{split}.csv", ("noisy", "clean"), pairs)
 
 
 def _spoken(clips: Sequence[Sound], rate: int, rng: Random, *, varied: bool) -> Sound:
@@ -135,4 +128,4 @@ def digit_strings(source: Path, folder: Path, rng: Random, *, train: int, test: 
             sound = _spoken([clips[row] for row in rows], rate, rng, varied=split == "train")
             write_wav(folder / DATA / split / name, sound, rate)
             said[name] = " ".join(words[row] for row in rows)
-        _write_table(folder / DATA / split / "transcripts.csv", ("file", "transcript"), said.items())
+        write_table(folder / DATA / split / "transcripts.csv", ("file", "transcript"), said.items())

@@ -82,10 +82,14 @@ def generate(
     engine = make_engine(plan.search, meters, plan.data, options.seed, plan.settings["round_size"])
     seconds = {"load": loaded - started, "compile": time.perf_counter() - loaded}
     rows = evenly_spaced(len(plan.data), _CHECKED_ROWS)
-    scores = None if plan.data.y is None else clean_scores(plan, rows, engine.answers(rows))
+    # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
+    every = engine.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
+    scores = None
+    if plan.data.y is not None:
+        scores = clean_scores(plan, rows, engine.answers(rows) if every is None else every[rows])
     messages.models(terminal, plan, scores)
     require_skill(plan, scores, options.min_accuracy)
-    quality = Quality(plan, engine.answers(np.arange(len(plan.data)))) if plan.subjects[0].decoder else None
+    quality = None if every is None else Quality(plan, every)
 
     with _deferred_interrupt() as interrupted:
         recorder = Recorder(plan, path, meters, engine.counts, source, scores, quality)

@@ -52,7 +52,7 @@ class Quality:
 
     def __init__(self, inputs: Inputs, answers: Shaped[np.ndarray, "rows models ..."]) -> None:
         self.inputs, self.before, self.after = inputs, answers[:, 0], answers[:, 0].copy()
-        self.changed, self.failing = np.zeros((2, len(answers)), bool)
+        self.failing = np.zeros(len(answers), bool)
 
     def add(self, result: Round) -> None:
         for part, fails in ((result.tested, False), (result.findings, True)):
@@ -62,7 +62,7 @@ class Quality:
                     axis=tuple(range(1, part["got"].ndim))
                 )
                 self.after[rows[new]] = part["got"][first[new], 0]
-                self.changed[rows], self.failing[rows] = True, self.failing[rows] | fails
+                self.failing[rows] |= fails
 
     def _measures(self, answers: np.ndarray) -> dict[str, float]:
         labels: Any = self.before if self.inputs.data.y is None else self.inputs.data.y

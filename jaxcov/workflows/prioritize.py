@@ -1,8 +1,6 @@
 """Ranks test inputs so that those most likely to expose a fault come first."""
 
-import csv
 import dataclasses
-import io
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +24,7 @@ from jaxcov.data.labels import class_labels
 from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError, choose
-from jaxcov.files import PathLike, as_path, check_new
+from jaxcov.files import PathLike, as_path, check_new, write_table
 from jaxcov.models.loading import Spec
 from jaxcov.options import NAME, SEED, TEXT, Options, option
 from jaxcov.runs import folder
@@ -200,9 +198,7 @@ def _publish(survey: Survey, ranking: Ranking, options: RankingOptions, columns:
     order, kept = ranking.order - data.first_row, ranking.subset - data.first_row
 
     def write(path: Path) -> None:
-        header, rows = _table(data, order, columns)
-        csv.writer(text := io.StringIO(), lineterminator="\n").writerows([header, *rows])
-        folder.write_text(path / RANKING, text.getvalue())
+        write_table(path / RANKING, *_table(data, order, columns))
 
     survey.report()
     header, first = _table(data, order[:10], columns)

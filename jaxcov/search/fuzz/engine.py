@@ -195,8 +195,10 @@ class FuzzEngine:
     def corpus(self) -> dict[str, np.ndarray]:
         """A suite, each input once: the queue or, if every test counts, those that met a new condition."""
         corpus, fuzz = self.state.corpus, self.parts
-        queue = corpus.get(corpus.at(jnp.arange(corpus.size)))
-        genomes, expected, root = host.joined(self._suite) if fuzz.every_test else jax.device_get(queue)
+        if fuzz.every_test:
+            genomes, expected, root = host.joined(self._suite)
+        else:
+            genomes, expected, root = jax.device_get(corpus.get(corpus.at(jnp.arange(corpus.size))))
         rows = np.ascontiguousarray(fuzz.mutator.identity(genomes))
         first = np.sort(np.unique(rows.view(f"V{rows.itemsize * rows.shape[1]}"), return_index=True)[1])
         like, parts = self.data.take(slice(0)), np.array_split(first, 1 + rows.size // 2**22)
