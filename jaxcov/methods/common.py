@@ -92,7 +92,7 @@ def embedding_table(subject: Subject) -> Float[np.ndarray, "tokens features"] | 
     node, tokens = subject.graph.embedding, subject.graph.vocabulary
     if node is None or tokens is None or node.shape == subject.graph.shapes[node.inputs[0]]:
         return None
-    weights = subject.params.get(node.tied or node.name, {})
+    weights = subject.params.get(node.owner, {})
     return np.asarray(node.op(weights, jnp.arange(tokens)[None])).reshape(tokens, -1)
 
 

@@ -1,17 +1,34 @@
 """The batches of an epoch. Short sequences go together, so that few steps are spent on padding."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.domain import Domain
 from jaxcov.data.tasks import NO_TOKEN
 
 Numbers = Int[np.ndarray, " rows"]
 
 _LEAST_BATCHES = 8  # of a bucket, whose length costs a compilation
+
+
+class Examples(NamedTuple):
+    """What one training sees of a data set. A place is a position among these rows."""
+
+    rows: Numbers
+    y: Rows
+    noise: Mapping[int, Float[np.ndarray, " values"]] = MappingProxyType({})  # by place
+
+    def inputs(self, data: Dataset, domain: Domain, places: Numbers) -> Float[np.ndarray, "b values"]:
+        x = domain.view(data.take(self.rows[places]))
+        for index, place in enumerate(places.tolist() if self.noise else ()):
+            if place in self.noise:
+                x[index] += self.noise[place] * domain.real(x[index, None])[0]
+        return x
 
 
 def extents(data: Dataset, domain: Domain) -> Numbers:

@@ -1,16 +1,18 @@
 """The loop of gradient descent."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float, PRNGKeyArray, Shaped
+from jax import lax
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.domain import Batch, Domain
@@ -19,7 +21,7 @@ from jaxcov.devices.compiling import backend, kernel, on_device
 from jaxcov.devices.lanes import reuse_scratch
 from jaxcov.errors import InputError, choose
 from jaxcov.models import batches
-from jaxcov.models.batches import Sample
+from jaxcov.models.batches import Examples, Sample
 from jaxcov.models.blueprint import with_input
 from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.module import GraphModule, Params
@@ -43,7 +45,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
 
 
 @dataclass(frozen=True)
-class TrainOptions(Options):
+class DescentOptions(Options):
     epochs: int = option(whole(1), 10, "Passes over the data.")
     batch_size: int = option(whole(1), 64, "Rows in one step.")
     optimizer: str = option(NAME, "adam", f"One of {', '.join(_OPTIMIZERS)}.")
@@ -56,6 +58,10 @@ class TrainOptions(Options):
     clip_norm: float | None = option(
         LIMIT, None, "Scales down a gradient longer than this. By default 1 for a recurrent model, else inf."
     )
+
+
+@dataclass(frozen=True)
+class TrainOptions(DescentOptions):
     sampled_tokens: int | None = option(
         whole(1),
         None,
@@ -90,7 +96,7 @@ def _narrowed(subject: Subject, sample: Sample) -> Subject:
 
 
 @functools.cache
-def _step(optimizer: str, clip: float, per_row: float, recurrent: bool) -> Callable[..., Any]:
+def _step(optimizer: str, clip: float, per_row: float) -> Callable[..., Any]:
     """`per_row` is the mean number of targets in a row."""
 
     def step(
@@ -126,14 +132,125 @@ def _step(optimizer: str, clip: float, per_row: float, recurrent: bool) -> Calla
         }
         return params, state, key, jnp.stack([value, accuracy])
 
+    return step
+
+
+@functools.cache
+def _kernel(step: Callable[..., Any], recurrent: bool, threaded: bool, together: bool) -> Callable[..., Any]:
+    def side_by_side(subject: Subject, state: Any, active: Bool[Array, " runs"], *rest: Any) -> Any:
+        def one(
+            params: Params, state: Any, active: Array, rate: float, key: PRNGKeyArray, *batch: Any
+        ) -> Any:
+            new = step(subject.replace(params=params), state, rate, key, *batch)[:3]
+            return jax.tree.map(functools.partial(lax.select, active), new, (params, state, key))
+
+        return jax.vmap(one)(subject.params, state, active, *rest)
+
+    chosen = side_by_side if together else step
     # The options that suit lowered convolutions slow a recurrent layer's gradient by up to a third.
-    return jax.jit(step, donate_argnums=1) if recurrent else kernel(step, threaded=False, donate=(1,))
+    return jax.jit(chosen, donate_argnums=1) if recurrent else kernel(chosen, threaded=threaded, donate=(1,))
 
 
 def _check_sampling(subject: Subject) -> None:
     last = subject.graph.nodes[-1]
     if subject.task != NEXT_TOKEN or not isinstance(last.op, Dense) or last.tied:
         raise InputError("--sampled_tokens is for a language model that ends in a dense layer")
+
+
+class Start(NamedTuple):
+    params: Params
+    examples: Examples
+    seed: int  # decides the order of rows, and dropout
+
+
+class _Batch(NamedTuple):
+    epoch: int
+    of: int  # batches in its epoch
+    length: int
+    rate: float
+    x: Float[np.ndarray, "b values"]
+    y: Rows
+    sample: Sample | None
+
+
+class Trainer:
+    """Trains one graph on one data set. If it is `threaded`, each core runs a training of its own."""
+
+    def __init__(
+        self,
+        subject: Subject,
+        domain: Domain,
+        data: Dataset,
+        options: TrainOptions,
+        *,
+        any_length: bool = False,
+        per_row: float = 1.0,
+        threaded: bool = False,
+    ) -> None:
+        make, usual_rate = choose("--optimizer", options.optimizer, _OPTIMIZERS)
+        self._schedule = choose("--schedule", options.schedule, _SCHEDULES)
+        if options.sampled_tokens:
+            _check_sampling(subject)
+        self.domain, self.data, self.options = domain, data, options
+        self._rate, recurrent = options.learning_rate or usual_rate, bool(subject.graph.recurrent)
+        self._init = jax.jit(make(self._rate).init)
+        step = _step(options.optimizer, options.clip_norm or (1.0 if recurrent else math.inf), per_row)
+        self._kernel = functools.partial(_kernel, step, recurrent, threaded)
+        self._subject = on_device(subject.replace(params={}))
+        self._sized = functools.cache(
+            lambda n: with_input(subject.graph, (n, *subject.graph.input_shape[1:]))
+        )
+        masked = all(getattr(node.op, "masked", False) for node in subject.graph.recurrent.values())
+        # A mean for each feature is stored for the full length.
+        cut = (
+            any_length
+            and masked
+            and domain.padding is not None
+            and subject.mean.size == subject.std.size == 1
+        )
+        self.extents = batches.extents(data, domain) if cut else None
+        reuse_scratch()
+
+    def _batches(self, start: Start) -> Iterator[_Batch]:
+        examples, options, rng = start.examples, self.options, np.random.default_rng(start.seed)
+        (full, *rest), size = self._subject.graph.input_shape, min(options.batch_size, len(self.data))
+        groups = {full: np.arange(len(examples.rows))}
+        if self.extents is not None:
+            groups = batches.buckets(self.extents[examples.rows], size)
+        for number in range(options.epochs):
+            work = batches.epoch(groups, size, rng)
+            for done, (length, places) in enumerate(work):
+                x = examples.inputs(self.data, self.domain, places)[:, : length * math.prod(rest)]
+                y, sample = examples.y[places], None
+                if options.sampled_tokens:
+                    tokens = self._subject.graph.nodes[-1].shape[1]
+                    sample, y = batches.sampled(y[:, :length], tokens, options.sampled_tokens, rng)
+                rate = self._rate * self._schedule((number + (done + 0.5) / len(work)) / options.epochs)
+                yield _Batch(number + 1, len(work), length, rate, x, y, sample)
+
+    def steps(self, start: Start) -> Iterator[tuple[_Batch, Params, Float[np.ndarray, " 2"]]]:
+        """After each batch the weights, and its loss and accuracy."""
+        params, key, step = on_device(start.params), jax.random.key(start.seed), self._kernel(False)
+        state = self._init(params)
+        for batch in self._batches(start):
+            graph = self._subject.graph if self.extents is None else self._sized(batch.length)
+            subject = self._subject.replace(params=params, graph=graph)
+            params, state, key, scores = step(subject, state, batch.rate, key, batch.x, batch.y, batch.sample)
+            yield batch, params, np.asarray(scores)
+
+    def together(self, starts: Sequence[Start]) -> Iterator[Params]:
+        """After each step the weights of all, stacked. One with fewer rows idles once it is done."""
+        params = on_device(jax.tree.map(lambda *each: np.stack(each), *(start.params for start in starts)))
+        state, step = jax.vmap(self._init)(params), self._kernel(True)
+        key = jax.vmap(jax.random.key)(np.array([start.seed for start in starts], np.uint32))
+        for now in itertools.zip_longest(*map(self._batches, starts)):
+            spare, active = next(filter(None, now)), np.array([batch is not None for batch in now])
+            rate, x, y = (
+                np.stack([getattr(batch or spare, part) for batch in now]) for part in ("rate", "x", "y")
+            )
+            subject = self._subject.replace(params=params)
+            params, state, key = step(subject, state, active, rate.astype(np.float32), key, x, y, None)
+            yield jax.block_until_ready(params)
 
 
 def fit(
@@ -146,51 +263,25 @@ def fit(
     *,
     any_length: bool = False,
 ) -> Params:
-    make, usual_rate = choose("--optimizer", options.optimizer, _OPTIMIZERS)
-    schedule, recurrent = choose("--schedule", options.schedule, _SCHEDULES), bool(subject.graph.recurrent)
-    if options.sampled_tokens:
-        _check_sampling(subject)
-    rate, size = options.learning_rate or usual_rate, min(options.batch_size, len(data))
     per_row = max(float((y != NO_TOKEN).sum()) / len(y), 1.0) if subject.decoder else 1.0
-    step = _step(options.optimizer, options.clip_norm or (1.0 if recurrent else math.inf), per_row, recurrent)
-    subject, key, rng = on_device(subject), jax.random.key(options.seed), np.random.default_rng(options.seed)
-    full, *rest = subject.graph.input_shape
-    groups, sized = {full: np.arange(len(data))}, {full: subject}
-    # A mean for each feature is stored for the full length.
-    masked = all(getattr(node.op, "masked", False) for node in subject.graph.recurrent.values())
-    if any_length and masked and domain.padding is not None and subject.mean.size == subject.std.size == 1:
-        groups = batches.buckets(batches.extents(data, domain), size)
-        sized = {n: subject.replace(graph=with_input(subject.graph, (n, *rest))) for n in groups}
-    params, state = subject.params, jax.jit(make(rate).init)(subject.params)
-    reuse_scratch()
-    for number in range(options.epochs):
-        totals, work = np.zeros(2), batches.epoch(groups, size, rng)
-        with terminal.progress("batches", len(work)) as show:
-            for done, (length, rows) in enumerate(work):
-                x, targets, sample = (
-                    domain.view(data.take(rows))[:, : length * math.prod(rest)],
-                    y[rows],
-                    None,
-                )
-                if options.sampled_tokens:
-                    tokens = subject.graph.nodes[-1].shape[1]
-                    sample, targets = batches.sampled(
-                        targets[:, :length], tokens, options.sampled_tokens, rng
-                    )
-                now = rate * schedule((number + (done + 0.5) / len(work)) / options.epochs)
-                params, state, key, scores = step(
-                    sized[length].replace(params=params), state, now, key, x, targets, sample
-                )
-                totals += np.asarray(scores) / len(work)
-                show(done, f"epoch {number + 1}")
-        if not np.isfinite(totals).all():
+    trainer = Trainer(subject, domain, data, options, any_length=any_length, per_row=per_row)
+    steps = trainer.steps(Start(subject.params, Examples(np.arange(len(data)), y), options.seed))
+    for first, params, scores in steps:
+        totals = scores.astype(float)
+        with terminal.progress("batches", first.of) as show:
+            for done in range(1, first.of):
+                _, params, scores = next(steps)
+                totals += scores
+                show(done, f"epoch {first.epoch}")
+        loss, accuracy = totals / first.of
+        if not math.isfinite(loss):
             raise InputError(
-                f"the loss is not finite in epoch {number + 1}; "
+                f"the loss is not finite in epoch {first.epoch}; "
                 "lower --learning_rate, or scale the inputs with --divide or --std"
             )
         terminal.say(
-            f"epoch {number + 1}: loss {totals[0]:.4g}"
+            f"epoch {first.epoch}: loss {loss:.4g}"
             + " per token" * bool(subject.decoder)
-            + f", training accuracy {totals[1]:.1%}" * (subject.task == CLASSES)
+            + f", training accuracy {accuracy:.1%}" * (subject.task == CLASSES)
         )
     return jax.device_get(params)

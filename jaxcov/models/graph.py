@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -34,6 +35,11 @@ class Node:
     inner: bool = False  # a step within or between the user's layers, which has no neurons
     mask: str | None = None  # the node that flags the steps of this one that are not padding
     tied: str | None = None  # the node whose weights it shares
+
+    @property
+    def owner(self) -> str:
+        """The name under which its weights are kept."""
+        return self.tied or self.name
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Graph:
         runs: dict[Any, Node] = {}
         for node in self.nodes:
             if isinstance(node.op, Recurrent):
-                runs.setdefault((node.tied or node.name, node.inputs, node.op.reverse), node)
+                runs.setdefault((node.owner, node.inputs, node.op.reverse), node)
         return {node.name: node for node in runs.values()}
 
     @cached_property
@@ -153,10 +159,12 @@ class Graph:
             raise InputError(f"--layers and --exclude_layers leave no layer of: {names}")
         return counted
 
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        return dataclasses.replace(self, nodes=tuple(nodes))
+
     def with_ops(self, ops: dict[str, Op]) -> "Graph":
         """The same graph with the operations of some nodes replaced by equivalent ones."""
-        nodes = (dataclasses.replace(node, op=ops.get(node.name, node.op)) for node in self.nodes)
-        return dataclasses.replace(self, nodes=tuple(nodes))
+        return self.with_nodes(dataclasses.replace(n, op=ops.get(n.name, n.op)) for n in self.nodes)
 
 
 class Builder:

@@ -28,7 +28,7 @@ def _initial(key: PRNGKeyArray, weights: dict[str, Weight]) -> Weights:
     }
 
 
-def _operate(op: Op, w: Weights, given: list[Value | Pixels]) -> Any:
+def operate(op: Op, w: Weights, given: list[Value | Pixels]) -> Any:
     """In the layout of the inputs where the operation allows it."""
     if isinstance(op, OnPixels):
         return op.run(w, Pixels.of(given[0]))
@@ -44,7 +44,7 @@ def _operate(op: Op, w: Weights, given: list[Value | Pixels]) -> Any:
     return Value.plain(op(w, *(value.tiled(None).array for value in inputs)))
 
 
-def _activate(name: str, y: Value | Pixels) -> Value | Pixels:
+def activate(name: str, y: Value | Pixels) -> Value | Pixels:
     if name == "linear":
         return y
     if isinstance(y, Pixels):
@@ -94,24 +94,24 @@ class GraphModule(nn.Module):
                     )
             if self.training and isinstance(node.op, Stochastic):
                 array, statistics = node.op.train(w, self.make_rng("dropout"), inputs[0].tiled(None).array)
-                self.put_variable("statistics", node.tied or node.name, statistics)
+                self.put_variable("statistics", node.owner, statistics)
                 y = Value.plain(array)
             elif self.taught is not None and isinstance(node.op, AttentionDecoder):
                 y = Value.plain(node.op.taught(w, self.taught, *(each.tiled(None).array for each in inputs)))
             elif isinstance(node.op, Patched):
-                y = _operate(node.op.conv, w, inputs)
+                y = operate(node.op.conv, w, inputs)
                 y = y if memo is None else node.op.refresh(w, inputs[0], y, memo[node.name])
                 kept[node.name] = memo_of(y)
             elif isinstance(node.op, Recurrent):
                 array, steps[node.name] = node.op.unfolded(w, *(each.tiled(None).array for each in inputs))
                 y = Value.plain(array)
             else:
-                y = _operate(node.op, w, inputs)
+                y = operate(node.op, w, inputs)
             if nudge is not None and node is self.graph.embedding:
                 y = Value.plain(y.array + nudge)
             if node is self.graph.head:
                 logits = y
-            done = values[node.name] = _activate(node.activation, y)
+            done = values[node.name] = activate(node.activation, y)
             if isinstance(done, Pixels) and node.name in self.counted and not node.mask:
                 waiting[node.name] = [done.reduced(reduce) for reduce in self.reductions]
             if node.mask:

@@ -47,6 +47,10 @@ class LayerOptions(Options):
         return bool(re.search(self.layers or "", name)) and not re.search(self.exclude_layers or "(?!)", name)
 
 
+def class_scores(logits: Float[Array, "b outputs"]) -> Float[Array, "b classes"]:
+    return jnp.concatenate([-logits, logits], axis=1) / 2 if logits.shape[1] == 1 else logits
+
+
 class Subject(struct.PyTreeNode):
     """A pure function of a batch as `Domain.view` gives it, and a pytree: weights are kernel arguments."""
 
@@ -111,9 +115,7 @@ class Subject(struct.PyTreeNode):
 
     def presented(self, trace: Trace) -> Trace:
         """With the counted layers alone, and a lone logit spread over its two classes."""
-        logits = trace.logits
-        if self.task == CLASSES and logits.shape[1] == 1:
-            logits = jnp.concatenate([-logits, logits], axis=1) / 2
+        logits = class_scores(trace.logits) if self.task == CLASSES else trace.logits
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
     def lowered(self, backend: str, batch: int, *, gradients: bool = True) -> "Subject":

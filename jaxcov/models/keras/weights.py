@@ -116,7 +116,7 @@ def _checked(graph: Graph, params: Mapping[str, Any]) -> Params:
     """Each use of a shared layer must fit its weights, too."""
     for node in graph.nodes:
         for name, weight in node.op.weights(*map(graph.shapes.__getitem__, node.inputs)).items():
-            if (shape := params[node.tied or node.name][name].shape) != weight.shape:
+            if (shape := params[node.owner][name].shape) != weight.shape:
                 raise MisfitError(f"layer {node.name!r} needs a {name} of shape {weight.shape}, got {shape}")
     return {name: params[name] for name in graph.weights}
 

@@ -24,10 +24,10 @@ def _keeps_zeros(graph: Graph, node: Node, params: Params) -> bool:
 
     Winograd's rounding leaks from the rest of a tile into such places, and would wake a dead ReLU.
     """
-    level = np.asarray(params[node.tied or node.name].get("bias", 0.0))
+    level = np.asarray(params[node.owner].get("bias", 0.0))
     readers = [other for other in graph.nodes if node.name in other.inputs]
     if node.activation == "linear" and len(readers) == 1 and isinstance(readers[0].op, BatchNorm):
-        w = params[readers[0].tied or readers[0].name]
+        w = params[readers[0].owner]
         return bool(np.any((level == w["moving_mean"]) & (w.get("beta", 0.0) == 0)))
     return not level.all()
 

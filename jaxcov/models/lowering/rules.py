@@ -77,5 +77,5 @@ def pack(graph: Graph, params: Params) -> Params:
     return {
         node.name: node.op.pack(w) if isinstance(node.op, Packed) else w
         for node in graph.nodes
-        if (w := params.get(node.tied or node.name))
+        if (w := params.get(node.owner))
     }

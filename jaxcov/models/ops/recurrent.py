@@ -20,7 +20,7 @@ State = tuple[Units, ...]  # h, and for an LSTM c
 
 Gates = dict[str, Units]
 
-_BLOCKS = {"simple": 1, "gru": 3, "lstm": 4}
+BLOCKS = {"simple": "g", "gru": "zrg", "lstm": "ifgo"}  # of the weights' columns; g is the candidate
 VECTORS = {"simple": "h", "gru": "hzr", "lstm": "hcifo"}  # what each kind of cell shows at each step
 
 
@@ -34,7 +34,7 @@ class Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class Recurrent(Op):
-    """One direction of one layer. The weights' blocks are in Keras's order: i, f, g, o, or z, r, n.
+    """One direction of one layer. The weights' blocks are in Keras's order: i, f, g, o, or z, r, g.
 
     Its inputs are the sequence (steps, features); if `masked`, a flag for each step that is not padding; and
     then the first states, if they are not zeros.
@@ -62,7 +62,7 @@ class Recurrent(Op):
         return self.traced_shape(*inputs)
 
     def weights(self, *inputs: Shape) -> dict[str, Weight]:
-        width = _BLOCKS[self.cell] * self.units
+        width = len(BLOCKS[self.cell]) * self.units
         weights = {
             "kernel": Weight((inputs[0][-1], width), initializers.glorot_uniform()),
             "recurrent_kernel": Weight((self.units, width), initializers.orthogonal()),
@@ -83,25 +83,32 @@ class Recurrent(Op):
     def kept(self, state: Units) -> Units:
         return state
 
+    def gated(self, w: Weights, name: str, value: Units) -> Units:
+        """Each gate passes through here, and the candidate as g."""
+        return value
+
     def next_state(
         self, w: Weights, a: Tensor, new: Callable[[Units], Units], state: State
     ) -> tuple[State, Gates]:
         """The cells' equations. `a` are the blocks' sums, but for a GRU's last, which `new` gives from r."""
+
+        def candidate(a: Units) -> Units:
+            return self.gated(w, "g", self.through(self.candidate, a))
+
         if self.cell == "simple":
             return (self.through(self.candidate, a),), {}
         if self.cell == "gru":
             z, r = jnp.split(self.through(self.gate, a), 2, self.axis)
-            return (self.kept(z * state[0] + (1 - z) * self.through(self.candidate, new(r))),), {
-                "z": z,
-                "r": r,
-            }
+            z, r = self.gated(w, "z", z), self.gated(w, "r", r)
+            return (self.kept(z * state[0] + (1 - z) * candidate(new(r))),), {"z": z, "r": r}
 
         def gate(index: int, a: Units, c: Units) -> Units:
-            return self.through(self.gate, a + w["peepholes"][index] * c if self.peepholes else a)
+            a = a + w["peepholes"][index] * c if self.peepholes else a
+            return self.gated(w, "ifo"[index], self.through(self.gate, a))
 
         (i, f, g, o), c = jnp.split(a, 4, self.axis), state[1]
         i, f = gate(0, i, c), gate(1, f, c)
-        c = self.kept(f * c + i * self.through(self.candidate, g))
+        c = self.kept(f * c + i * candidate(g))
         o = gate(2, o, c)
         return (self.kept(o * activation(self.output)(c)), c), {"i": i, "f": f, "o": o}
 

@@ -1,0 +1,103 @@
+"""DeepMutation++'s operators on recurrent weights, states and gates (Hu et al., ASE 2019)."""
+
+import dataclasses
+import functools
+
+import numpy as np
+
+from jaxcov.models.graph import Graph
+from jaxcov.models.ops import Recurrent, ThroughPadding
+from jaxcov.models.ops.faulty import ROUNDING, SCALE, STATE, WHEN, Faulty, FaultyThroughPadding
+from jaxcov.models.ops.recurrent import BLOCKS
+from jaxcov.mutants.change import Change, Maker, Random, Target
+from jaxcov.mutants.weights import Edit, Values
+from jaxcov.terminal import counted
+
+_FAULTY: dict[type, type[Faulty]] = {Recurrent: Faulty, ThroughPadding: FaultyThroughPadding}
+_VERBS = {"clear": "clears", "reset": "resets", "fuzz": "fuzzes", "round": "rounds", "sign": "quantises"}
+_NO_LAYER = "no recurrent layer"
+_PLACES = 100  # along an input of any length
+
+
+def _layers(target: Target) -> dict[str, tuple[Recurrent, int]]:
+    """Each direction of each layer, with its steps. With a mask, every input has a length of its own."""
+    return {
+        node.owner: (node.op, _PLACES if node.op.masked else target.graph.shapes[node.inputs[0]][0])
+        for node in target.graph.recurrent.values()
+        if isinstance(node.op, Recurrent) and type(node.op) in _FAULTY and target.open_to_change(node.owner)
+    }
+
+
+def on_weights(how: str, target: Target) -> Maker:
+    """Drawn weights w of one gate, or of all, become w·(1 + ε), w rounded, or sign(w)."""
+    layers, options = _layers(target), target.options
+    sites = [
+        (layer, gate)
+        for layer, (op, _) in layers.items()
+        for gate in [None, *(BLOCKS[op.cell] if op.cell != "simple" else "")]
+    ]
+    turn = target.in_turn(sites, _NO_LAYER)
+
+    def make(key: int, rng: Random) -> Change:
+        def new(w: Values) -> Values:
+            if how == "fuzz":
+                return w * (1 + rng.normal(0, options.relative_sigma, len(w)))
+            return w.round(options.decimals) if how == "round" else np.sign(w)
+
+        (layer, gate), edit = turn(key), Edit(target)
+        parts, blocks = [edit(layer), edit(layer, "recurrent_kernel")], BLOCKS[layers[layer][0].cell]
+        if gate:
+            parts = [np.split(part, len(blocks), axis=1)[blocks.index(gate)] for part in parts]
+        count = edit.scattered(parts, rng, new)
+        return edit.done(
+            f"{_VERBS[how]} {counted(count, 'weight')} of {f'gate {gate} of ' * bool(gate)}{layer}"
+        )
+
+    return make
+
+
+def _with_fault(graph: Graph, layer: str) -> Graph:
+    own = (node for node in graph.nodes if node.owner == layer)
+    return graph.with_ops({node.name: _FAULTY[type(node.op)](**dataclasses.asdict(node.op)) for node in own})
+
+
+def _earliest(part: str, how: str) -> int:
+    """At step 0 the state is blank, and so is what gates f and r act on."""
+    return 2 if how == "reset" else int(part in f"{STATE}fr")
+
+
+def on_steps(gates: bool, how: str, target: Target, *, always: bool = False) -> Maker:
+    """Clears, fuzzes or rounds the state or one gate at one step, or `always`; or puts an earlier state back.
+
+    A state is multiplied by one 1 + ε, and a gate by one for each unit.
+    """
+    layers, options = _layers(target), target.options
+    sites = [
+        (layer, part)
+        for layer, (op, steps) in layers.items()
+        for part in (BLOCKS[op.cell] * (op.cell != "simple") if gates else STATE)
+        if steps > _earliest(part, how)
+    ]
+    missing = "no LSTM or GRU" if gates else "no recurrent layer of enough steps"
+    turn = target.in_turn(sites, missing if layers else _NO_LAYER)
+    graph = functools.cache(functools.partial(_with_fault, target.graph))
+
+    def make(key: int, rng: Random) -> Change:
+        layer, part = turn(key)
+        op, steps = layers[layer]
+        targets = STATE + BLOCKS[op.cell]
+        scale, rounding = np.ones((len(targets), op.units), np.float32), np.zeros(len(targets), np.float32)
+        if how == "round":
+            rounding[targets.index(part)] = 10**options.decimals
+        elif how != "reset":
+            noise = rng.normal(0, options.relative_sigma, op.units if gates else 1)
+            scale[targets.index(part)] = 0 if how == "clear" else 1 + noise
+        at = -1 if always else rng.randint(_earliest(part, how), steps)
+        source = rng.randint(1, at) if how == "reset" else -1
+        now, then = (f"{step}% of the steps" if op.masked else f"step {step}" for step in (at, source))
+        what = f"{_VERBS[how]} {f'gate {part}' if gates else 'the state'} of {layer} at "
+        what += ("every step" if always else now) + f" to that at {then}" * (source > 0)
+        when = (np.array([at, source], np.float32) + 0.5) / steps
+        return Change(what, {layer: {SCALE: scale, ROUNDING: rounding, WHEN: when}}, graph(layer))  # type: ignore[dict-item]
+
+    return make
