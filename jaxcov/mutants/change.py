@@ -40,7 +40,7 @@ class DamageOptions(Options):
     scope: str | None = option(
         one_of("layer", "network"),
         None,
-        "Draw from one layer, each in turn, or from the whole network. By default layer for gf, else network.",
+        "Draw from each layer in turn, or from the whole network. By default layer for gf, else network.",
     )
     sigma: float = option(POSITIVE, 0.2, "Deviation of the noise that gf adds to a weight.")
     relative_sigma: float = option(POSITIVE, 0.5, "Deviation of the factor in the recurrent _fuzz operators.")

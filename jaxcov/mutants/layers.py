@@ -1,4 +1,4 @@
-"""DeepMutation's operators on the layers. A site gives one mutant, so there are no more of them than sites."""
+"""DeepMutation's operators on the layers. Each site gives one mutant."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -96,7 +96,7 @@ def activation_removal(target: Target) -> Maker:
 
 
 def addition(target: Target) -> Maker:
-    """LAs: inserts a batch normalisation or a tanh after a layer. A ReLU after a ReLU would change nothing."""
+    """LAs: inserts a batch normalisation or a tanh after a layer. A ReLU after a ReLU changes nothing."""
     graph = target.graph
     kinds = {"a batch normalisation": (ops.BatchNorm(), "linear"), "a tanh": (ops.Activate(), "tanh")}
     names = [node.name for node in graph.nodes]

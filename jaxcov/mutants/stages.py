@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxcov.data.tasks import CLASSES
@@ -20,6 +21,7 @@ from jaxcov.models.ops import Shape, Tensor, Weights
 from jaxcov.models.subject import class_scores
 from jaxcov.mutants.weights import kernels
 
+BUNDLE = 16  # mutants in one call of a light kernel
 _SHORT = 16  # layers to the end that are one kernel, since several calls would cost more than they do
 
 
@@ -69,6 +71,26 @@ class Stretch:
         last = values[self.nodes[-1].name]
         flat = last.tiled(None).array.reshape(-1, math.prod(last.shape)).astype(jnp.float32)
         return (class_scores(flat) if self.task == CLASSES else flat).T
+
+
+@dataclass(frozen=True)
+class InTurn:
+    """The last stretch for the first `count` of some mutants, whose weights are stacked."""
+
+    stretch: Stretch
+
+    def __call__(
+        self, weights: Sequence[Weights], given: Sequence[Held], count: int
+    ) -> Float[Array, "mutants outputs b"]:
+        def one(index: Any) -> Any:
+            return self.stretch(
+                jax.tree.map(lambda w: lax.dynamic_index_in_dim(w, index, 0, False), weights), given
+            )
+
+        blank = jnp.zeros((BUNDLE, *jax.eval_shape(one, 0).shape), jnp.float32)
+        return lax.fori_loop(
+            0, count, lambda i, done: lax.dynamic_update_index_in_dim(done, one(i), i, 0), blank
+        )
 
 
 class Leg(NamedTuple):

@@ -45,15 +45,20 @@ class TiledConv(Conv, Lowered):
     def tile_span(self) -> Shape:
         return tuple(k + (t - 1) * s for k, t, s in zip(self.span, self.tile, self.stride, strict=True))
 
-    def pack(self, w: Weights) -> Weights:
-        """The kernel as the matrix that maps a window to a tile. NumPy weights stay NumPy arrays."""
-        kernel, xp = w["kernel"], w["kernel"].__array_namespace__()
-        sources = np.full((*self.tile, self.features, *self.tile_span, kernel.shape[-2]), kernel.size)
+    def sources(self, shape: Shape) -> Int[np.ndarray, "tile*features window"]:
+        """For each entry of its matrix, the place in a flat kernel of this shape, or else the next place."""
+        size = math.prod(shape)
+        sources = np.full((*self.tile, self.features, *self.tile_span, shape[-2]), size)
         for place in np.ndindex(self.tile):
             axes = zip(place, self.stride, self.span, self.dilation, strict=True)
             taps = (slice(i * s, i * s + span, d) for i, s, span, d in axes)
-            sources[*place, :, *taps] = np.moveaxis(np.arange(kernel.size).reshape(kernel.shape), -1, 0)
-        matrix = xp.pad(kernel.ravel(), (0, 1))[sources.reshape(math.prod(self.tile) * self.features, -1)]
+            sources[*place, :, *taps] = np.moveaxis(np.arange(size).reshape(shape), -1, 0)
+        return sources.reshape(math.prod(self.tile) * self.features, -1)
+
+    def pack(self, w: Weights) -> Weights:
+        """The kernel as the matrix that maps a window to a tile. NumPy weights stay NumPy arrays."""
+        kernel, xp = w["kernel"], w["kernel"].__array_namespace__()
+        matrix = xp.concatenate([kernel.ravel(), xp.zeros(1, kernel.dtype)])[_sources(self, kernel.shape)]
         return {"matrix": matrix} | ({"bias": w["bias"]} if self.bias else {})
 
     def tiles(self, w: Weights, x: Value, box: Box) -> Float[Array, "tile channels tiles*b"]:
@@ -68,6 +73,9 @@ class TiledConv(Conv, Lowered):
     def run(self, w: Weights, x: Value) -> Value:
         shape = self.shape(x.shape)
         return Value(self.tiles(w, x, tuple((0, n) for n in tile_counts(shape, self.tile))), shape, self.tile)
+
+
+_sources = functools.lru_cache(64)(TiledConv.sources)
 
 
 @jax.custom_vjp

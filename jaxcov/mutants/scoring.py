@@ -1,0 +1,117 @@
+"""Which rows each mutant gets wrong, exactly as if it had been run plainly."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, UInt8
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.domain import Batch
+from jaxcov.data.tasks import CLASSES
+from jaxcov.devices.compiling import kernel, on_device
+from jaxcov.devices.lanes import padded
+from jaxcov.models.subject import Subject
+from jaxcov.mutants.change import Change
+from jaxcov.mutants.routes import Route
+from jaxcov.mutants.running import Answers, Runner
+
+Margins = Float[np.ndarray, "mutants rows"]  # above 0 where the answer is the expected one
+Bits = UInt8[np.ndarray, "mutants bytes"]  # one for each row, as `np.packbits` has them
+Changes = Callable[[int], Change]
+
+ORIGINAL = Change("")
+
+_CLOSE = 1e-4  # of the answers' size. The rewrites round ten times less, or better.
+_PLAIN_LANES = 8
+
+
+def _plainly(subject: Subject, x: Batch) -> Float[Array, "outputs b"]:
+    trace = subject(x)
+    return (trace.logits if subject.task == CLASSES else trace.output).T
+
+
+class Scorer:
+    """Holds mutants to the labels or, without any, to the original's classes. In regression it holds them
+    to within `max_gap` of the original's outputs."""
+
+    def __init__(
+        self, runner: Runner, data: Dataset, labels: Int[np.ndarray, " rows"] | None, max_gap: float
+    ) -> None:
+        self.runner, self.data, self.max_gap = runner, data, max_gap
+        self.subject = runner.router.subject
+        self.classifies = self.subject.task == CLASSES
+        ((_, (self.answers,)),) = runner([Route(0)], lambda _: ORIGINAL, data, lambda answers, _: answers)
+        self._size = np.abs(self.answers).max(axis=0)
+        self.classes = self.subject.classes if self.classifies else 1
+        self.labels = self.answers[: self.classes].argmax(axis=0) if labels is None else labels
+
+    def margin(self, answers: Answers, rows: Any) -> Margins:
+        """It is 0 where rounding could decide, and −∞ for a NaN."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            if self.classifies:
+                at = np.s_[:, self.labels[rows], np.arange(answers.shape[2])]
+                own, others = answers[at], answers.copy()
+                others[at] = -np.inf
+                rival = others.max(axis=1)
+            else:
+                own, rival = np.float32(self.max_gap), np.abs(answers - self.answers[:, rows]).max(axis=1)
+            margin, size = own - rival, np.maximum(np.maximum(np.abs(own), np.abs(rival)), self._size[rows])
+            return np.where(np.isnan(margin), -np.inf, np.where(np.abs(margin) <= _CLOSE * size, 0, margin))
+
+    def margins(self, routes: Sequence[Route], change: Changes) -> Iterator[tuple[list[int], Margins]]:
+        return self.runner(routes, change, self.data, self.margin)
+
+    def _wrong_plainly(self, change: Change, rows: Int[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+        own = self.subject.replace(
+            params=change.onto(self.subject.params), graph=change.graph or self.subject.graph, layers=()
+        )
+        own, started, parts = on_device(own), time.perf_counter(), []
+        plainly = (
+            kernel(_plainly)
+            .lower(own, jax.ShapeDtypeStruct((_PLAIN_LANES, self.runner.domain.size), np.float32))
+            .compile()
+        )
+        self.runner.compiling += time.perf_counter() - started
+        for some in np.split(rows, range(_PLAIN_LANES, len(rows), _PLAIN_LANES)):
+            parts.append(plainly(own, padded(self.runner.domain.view(self.data.take(some)), _PLAIN_LANES)))
+        answers = np.concatenate(parts, axis=1)[:, : len(rows)]
+        if not self.classifies:
+            return ~(np.abs(answers - self.answers[:, rows]).max(axis=0) <= self.max_gap)
+        return (answers.argmax(axis=0) != self.labels[rows]) | np.isnan(answers).any(axis=0)
+
+    def _settled(
+        self,
+        groups: Iterator[tuple[list[int], Margins]],
+        count: int,
+        change: Changes,
+        done: Callable[[int], None],
+    ) -> Bits:
+        wrong, close = (np.zeros((count, -(-len(self.data) // 8)), np.uint8) for _ in range(2))
+        for numbers, margins in groups:
+            wrong[numbers], close[numbers] = (
+                np.packbits(flags, axis=1) for flags in (margins < 0, margins == 0)
+            )
+            done(len(numbers))
+        for number in np.flatnonzero(close.any(axis=1)).tolist():
+            flags = np.unpackbits(close[number]).view(bool)
+            flags[flags] = self._wrong_plainly(change(number), np.flatnonzero(flags))
+            wrong[number] |= np.packbits(flags)
+        return wrong
+
+    def wrong(
+        self, routes: Sequence[Route], change: Changes, done: Callable[[int], None] = lambda _: None
+    ) -> Bits:
+        """Close calls are decided by the plain graph. `done` is told of each number of mutants finished."""
+        return self._settled(self.margins(routes, change), len(routes), change, done)
+
+    def right(self, change: Change = ORIGINAL) -> Bool[np.ndarray, " rows"]:
+        """For one model."""
+        if change is ORIGINAL:
+            known = iter([([0], self.margin(self.answers[None], slice(None)))])
+            wrong = self._settled(known, 1, lambda _: change, lambda _: None)
+        else:
+            wrong = self.wrong([self.runner.router.route(change)], lambda _: change)
+        return np.unpackbits(wrong[0], count=len(self.data)) == 0
