@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from jaxcov.runs.folder import Run, load_run
     from jaxcov.runs.generate import generate
     from jaxcov.runs.measure import measure, profile
+    from jaxcov.runs.mutation.job import load_mutant, mutate
     from jaxcov.runs.replay import replay
     from jaxcov.runs.tracing import abstract, traces
     from jaxcov.workflows.detection.detector import Detector, load_detector
@@ -43,8 +44,10 @@ __all__ = [
     "load_data",
     "load_detector",
     "load_model",
+    "load_mutant",
     "load_run",
     "measure",
+    "mutate",
     "prioritize",
     "profile",
     "replay",
@@ -71,8 +74,10 @@ _HOMES = {
     "load_data": "data.loading",
     "load_detector": "workflows.detection.detector",
     "load_model": "models.loading",
+    "load_mutant": "runs.mutation.job",
     "load_run": "runs.folder",
     "measure": "runs.measure",
+    "mutate": "runs.mutation.job",
     "prioritize": "workflows.prioritize",
     "profile": "runs.measure",
     "replay": "runs.replay",

@@ -17,8 +17,9 @@ COMMANDS = {
     "coverage": "Measure how much of a model a data set exercises.",
     "prioritize": "Rank inputs by coverage or surprise, and find a small subset with the same coverage.",
     "generate": "Search for inputs on which models fail.",
+    "mutate": "Score a test set by how many damaged copies of the model it exposes.",
     "replay": "Check that a run's findings still fail and obey their constraint.",
-    "export": "Write a run's findings in text with their changes marked, or in sound as WAV files.",
+    "export": "Write a run's findings as marked text or WAV files, or one of its mutants as a model.",
     "detect": "Fit a detector of adversarial inputs for a recurrent model, or score inputs with one.",
     "train": "Train a model and save it as one .safetensors file.",
 }

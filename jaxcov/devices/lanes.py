@@ -59,6 +59,13 @@ def recurrent_lane_count(activations: int, weights: int, rows: float) -> int:
     return max(lanes for lanes in _CPU_LANES if lanes <= max(wanted, 1))
 
 
+def trainings_together(activations: int, weights: int, device: str) -> int:
+    """How many models train under one `vmap`, if a batch of each makes `activations` numbers."""
+    if device != "cpu":
+        return int(np.clip(_IN_MEMORY // (activations + weights), 1, 16))
+    return 8 if activations + weights <= 2**16 else 1
+
+
 def rows_of(tree: T, rows: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[rows], tree)
 

@@ -16,7 +16,7 @@ from jaxcov.models.graph import Graph
 from jaxcov.models.module import Params
 from jaxcov.models.ops import EachStep, Op
 from jaxcov.models.subject import Subject
-from jaxcov.options import POSITIVE, SEED, Options, number, one_of, option, several, whole
+from jaxcov.options import PART, POSITIVE, SEED, Options, one_of, option, several, whole
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class DamageOptions(Options):
     """With its operator and key, these decide a mutant."""
 
     ratio: float = option(
-        number("a number above 0, up to 1", lambda x: 0 < x <= 1),
+        PART,
         0.01,
         "The share of weights, neurons or training rows that is drawn; at least one is.",
     )

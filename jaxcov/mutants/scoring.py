@@ -61,8 +61,15 @@ class Scorer:
             margin, size = own - rival, np.maximum(np.maximum(np.abs(own), np.abs(rival)), self._size[rows])
             return np.where(np.isnan(margin), -np.inf, np.where(np.abs(margin) <= _CLOSE * size, 0, margin))
 
-    def margins(self, routes: Sequence[Route], change: Changes) -> Iterator[tuple[list[int], Margins]]:
-        return self.runner(routes, change, self.data, self.margin)
+    @property
+    def own_margins(self) -> Float[np.ndarray, " rows"]:
+        return self.margin(self.answers[None], slice(None))[0]
+
+    def margins(self, routes: Sequence[Route], change: Changes) -> Margins:
+        every = np.zeros((len(routes), len(self.data)), np.float32)
+        for numbers, margins in self.runner(routes, change, self.data, self.margin):
+            every[numbers] = margins
+        return every
 
     def _wrong_plainly(self, change: Change, rows: Int[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
         own = self.subject.replace(
@@ -90,11 +97,12 @@ class Scorer:
         done: Callable[[int], None],
     ) -> Bits:
         wrong, close = (np.zeros((count, -(-len(self.data) // 8)), np.uint8) for _ in range(2))
+        finished = 0
         for numbers, margins in groups:
             wrong[numbers], close[numbers] = (
                 np.packbits(flags, axis=1) for flags in (margins < 0, margins == 0)
             )
-            done(len(numbers))
+            done(finished := finished + len(numbers))
         for number in np.flatnonzero(close.any(axis=1)).tolist():
             flags = np.unpackbits(close[number]).view(bool)
             flags[flags] = self._wrong_plainly(change(number), np.flatnonzero(flags))
@@ -104,13 +112,13 @@ class Scorer:
     def wrong(
         self, routes: Sequence[Route], change: Changes, done: Callable[[int], None] = lambda _: None
     ) -> Bits:
-        """Close calls are decided by the plain graph. `done` is told of each number of mutants finished."""
-        return self._settled(self.margins(routes, change), len(routes), change, done)
+        """Close calls are decided by the plain graph. `done` is told how many mutants are finished."""
+        return self._settled(self.runner(routes, change, self.data, self.margin), len(routes), change, done)
 
     def right(self, change: Change = ORIGINAL) -> Bool[np.ndarray, " rows"]:
         """For one model."""
         if change is ORIGINAL:
-            known = iter([([0], self.margin(self.answers[None], slice(None)))])
+            known = iter([([0], self.own_margins[None])])
             wrong = self._settled(known, 1, lambda _: change, lambda _: None)
         else:
             wrong = self.wrong([self.runner.router.route(change)], lambda _: change)

@@ -51,6 +51,11 @@ def clean_scores(
     return Scores("rmse", np.sqrt(np.square(errors).mean(axis=(0, 2))).tolist(), len(rows))
 
 
+def least_accuracy(classes: int, rows: int, given: float | None) -> float:
+    """By default a tenth of the way from chance to 1."""
+    return (0.1 + 0.9 / classes) * (rows >= _LEAST_ROWS) if given is None else given
+
+
 def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
     if scores and scores.measure == "wer":
         least = 0.05 * (scores.rows >= _LEAST_ROWS) if least is None else least
@@ -62,8 +67,7 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
     if scores is None or scores.measure != "accuracy":
         return
     chance = 1 / inputs.subjects[0].classes
-    if least is None:
-        least = chance + 0.1 * (1 - chance) if scores.rows >= _LEAST_ROWS else 0
+    least = least_accuracy(inputs.subjects[0].classes, scores.rows, least)
     for name, accuracy in zip(inputs.names, scores.values[: len(inputs.models)], strict=False):
         if accuracy < least:
             raise InputError(

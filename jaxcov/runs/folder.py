@@ -18,11 +18,12 @@ from jaxcov.files import PathLike, as_path, reading, writing
 FORMAT = 1
 SUMMARY, FLAGS, FINDINGS, SHEET = "summary.json", "flags.txt", "findings", "findings.png"
 
-LINEAGE, CORPUS, PROGRESS = "lineage", "corpus.npz", "progress.png"
+LINEAGE, CORPUS, PROGRESS, MUTANTS = "lineage", "corpus.npz", "progress.png", "mutants.npz"
 
 Part = dict[str, np.ndarray]  # columns with one row for each finding
 
 _REQUIRED = {"method": str, "findings": int, "settings": dict, "models": list, "data": dict, "stopped": str}
+_MUTANT_COLUMNS = ("name", "operator", "key", "checksum", "kept", "weight")
 _COLUMNS = ("x", "seed_row", "expected", "got")
 
 
@@ -111,9 +112,8 @@ class Run:
         self.summary, self.path, self._parts, self._lineage = summary, path, parts, lineage
 
     def __repr__(self) -> str:
-        return (
-            f"Run({self.summary['findings']} findings from {self.summary['seeds']} seeds, path={self.path})"
-        )
+        made = "mutants" if "mutants" in self.summary else "findings"
+        return f"Run({self.summary[made]} {made}, {self.summary['seeds']} seeds, path={self.path})"
 
     def parts(self) -> Iterator[Part]:
         """The findings piece by piece, for runs too large to hold at once."""
@@ -136,6 +136,17 @@ class Run:
     def findings(self) -> Part:
         parts = list(self.parts())
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
+
+    @cached_property
+    def mutants(self) -> Part:
+        """Of a run of `mutate`: arrays with one row for each mutant of the model, and a few for the data."""
+        if self.path is None or "mutants" not in self.summary:
+            raise InputError(f"{self.summary['method']} makes no mutants of a model")
+        with reading(self.path / MUTANTS, "a run's mutants"), open_npz(self.path / MUTANTS) as archive:
+            table = dict(archive)
+            if {len(table[name]) for name in _MUTANT_COLUMNS} != {self.summary["mutants"]}:
+                raise InputError(f"it does not hold the run's {self.summary['mutants']} mutants")
+            return table
 
     @cached_property
     def _ancestors(self) -> dict[int, tuple[int, str]]:

@@ -107,6 +107,16 @@ def surveying(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
     _cautions(terminal, inputs)
 
 
+def mutating(terminal: Terminal, inputs: Inputs, scores: Scores | None, max_gap: float) -> None:
+    if inputs.task != CLASSES:
+        error = f"RMSE: {scores.values[0]:.4g}. " if scores else ""
+        terminal.say(f"{error}A row kills a mutant if an output moves by more than --max_gap={max_gap:g}.")
+    elif scores:
+        terminal.say(f"Accuracy: {scores.values[0]:.2%}")
+    else:
+        terminal.say("The data has no labels, so the mutants are held to the model's own answers.")
+
+
 def _score(covered: float, total: int | None) -> str:
     return (
         f"{covered}/{total}" if total is not None else f"{covered:.6g}" if covered % 1 else f"{covered:.0f}"

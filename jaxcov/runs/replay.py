@@ -1,8 +1,9 @@
 """Checks a saved run: its stored bytes go through the plain graph, with none of the search's rewrites."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from jaxcov.models.live import is_factory
 from jaxcov.models.loading import Spec, listed_specs, open_model
 from jaxcov.models.subject import lanes_for
 from jaxcov.runs.folder import SUMMARY, Part, Run, load_run
+from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.plan import Plan, make_plan
 from jaxcov.runs.provenance import locate
 from jaxcov.search.judge import Judge
+
+T = TypeVar("T", bound=Inputs)
 
 
 class Replay(NamedTuple):
@@ -36,9 +40,16 @@ def _same(what: str, now: str | None, then: str | None) -> None:
         raise InputError(f"{what} is not what the run used: its SHA-256 is {now}, not {then}")
 
 
-def _plan(
-    run: Run, folder: Path, models: Sequence[Spec] | None, data: PathLike | None, domain: PathLike | None
-) -> Plan:
+def loaded_again(
+    run: Run,
+    models: Sequence[Spec] | None,
+    data: PathLike | None,
+    domain: PathLike | None,
+    load: Callable[..., T],
+) -> T:
+    """A run's inputs, checked to be the same. `load` takes models, data, labels and settings."""
+    if (folder := run.path) is None:
+        raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
     with reading(folder / SUMMARY, "a run's summary"):
         used = [
             (locate(m["source"], folder), m["sha256"], m["architecture_sha256"], dict(m["preprocessing"]))
@@ -58,13 +69,13 @@ def _plan(
         if not models and (spec is None or is_factory(spec)):
             # Opening a run must not run code that it names.
             told = f"{spec}, which is code" if spec else "a module in memory"
-            raise InputError(f"model {index} of the run was {told}; to replay it, give each --model")
+            raise InputError(f"model {index} of the run was {told}; to use it again, give each --model")
         loaded.append(open_model(models[index] if models else spec, **preprocessing))
         now = loaded[-1].source
         if now and now.sha256 and digest:
             _same(f"the model {now.spec}", now.sha256, digest)
             _same(f"the architecture of {now.spec}", now.architecture_sha256, described)
-    plan = make_plan(run.summary["method"], loaded, data or locate(source, folder), None, settings)
+    plan = load(loaded, data or locate(source, folder), None, settings)
     for model, then in zip(plan.models, run.summary["models"], strict=True):
         if (
             not (model.source and model.source.sha256 and then["sha256"])
@@ -82,11 +93,12 @@ def reopened(
 ) -> tuple[Run, Plan]:
     """With its models and data loaded again, and checked to be the same."""
     run = run if isinstance(run, Run) else load_run(run)
-    if run.path is None:
-        raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
     if run.summary["method"] not in METHODS:
-        raise InputError(f"{run.path} is a run of `jaxcov {run.summary['method']}`, which makes no findings")
-    return run, _plan(run, run.path, models, data, domain)
+        advice = "; export one of its mutants with --mutant=NAME" * ("mutants" in run.summary)
+        raise InputError(
+            f"{run.path} is a run of `jaxcov {run.summary['method']}`, which makes no findings{advice}"
+        )
+    return run, loaded_again(run, models, data, domain, functools.partial(make_plan, run.summary["method"]))
 
 
 def _seeds(plan: Plan, part: Part) -> np.ndarray:

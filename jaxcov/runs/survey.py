@@ -1,6 +1,5 @@
 """One pass of a model over a data set, which feeds any number of criteria."""
 
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from jaxcov.models.subject import lanes_for
 from jaxcov.options import Options, refuse_unknown
 from jaxcov.runs import folder, inputs, messages, provenance
 from jaxcov.runs.accuracy import Scores, SkillOptions, clean_scores, evenly_spaced, require_skill
+from jaxcov.runs.clock import Clock
 from jaxcov.runs.profiling import (
     ProfileOptions,
     Training,
@@ -52,11 +52,7 @@ class Survey:
         out: PathLike | None = None,
         verbose: bool = False,
     ) -> None:
-        self._started, self.terminal, self.settings = (
-            time.perf_counter(),
-            Terminal(not verbose),
-            dict(settings),
-        )
+        self._clock, self.terminal, self.settings = Clock(), Terminal(not verbose), dict(settings)
         self._given, self._save_as = (
             self.settings.pop("profile", None),
             self.settings.pop("save_profile", None),
@@ -70,24 +66,19 @@ class Survey:
             folder.check_free(self.path)
         if self._save_as is not None:
             check_new(as_path(self._save_as))
-        self.inputs = inputs.load_inputs([model], data, labels, self.settings, judged=False)
+        with self._clock("load"):
+            self.inputs = inputs.load_inputs([model], data, labels, self.settings, judged=False)
         self.criteria = bound_criteria(criteria, self.inputs.subjects[0])
         if not self.criteria:
             raise InputError("no criterion was given")
         self.labelled = self.inputs.task == CLASSES and self.inputs.data.y is not None
-        self.source = open_profile(
-            self._given, self.inputs, self.criteria, self.settings, wanted=bool(self._save_as)
-        )
+        with self._clock("load"):
+            self.source = open_profile(
+                self._given, self.inputs, self.criteria, self.settings, wanted=bool(self._save_as)
+            )
         self.reader: Any = None
         self.scores: Scores | None = None
         self.not_finite: list[int] = []
-        self._seconds = {"load": time.perf_counter() - self._started}
-
-    def _timed(self, part: str, job: Callable[[], Any]) -> Any:
-        start = time.perf_counter()
-        result = job()
-        self._seconds[part] = self._seconds.get(part, 0) + time.perf_counter() - start
-        return result
 
     def start(self, *, logits: bool = False) -> Meter:
         (subject,), data, source = self.inputs.subjects, self.inputs.data, self.source
@@ -99,9 +90,8 @@ class Survey:
             needs = [need for criterion in criteria for need in criterion.needs]
             needs += [LOGITS] * (self.labelled or logits)
             needs += profile_parts(subject) if isinstance(source, Training) else ()
-            self.reader = self._timed(
-                "compile", lambda: Reader(subject, self.inputs.inferred.domain, needs, lanes)
-            )
+            with self._clock("compile"):
+                self.reader = Reader(subject, self.inputs.inferred.domain, needs, lanes)
 
         # Some criteria know what to read only once they are fitted. Otherwise the profile shares the kernel.
         late = not all(criterion.needs for criterion in self.criteria.values())
@@ -113,15 +103,14 @@ class Survey:
                 sample, [each[LOGITS].argmax(axis=1) for each in self.reader(Dataset(data.take(sample)))]
             )
 
-        def prepare() -> Meter:
+        with self._clock("profile"):
             criteria, spare = list(self.criteria.values()), self._save_as is not None
             self.profile = make_profile(source, self.inputs, 0, criteria, self.reader, spare=spare)
-            return Meter(fitted(self.criteria, self.profile))
-
-        self.meter = self._timed("profile", prepare)
+            self.meter = Meter(fitted(self.criteria, self.profile))
         if late:
             read(self.meter.criteria)
-        self._timed("compile", lambda: self.meter.compile(self.reader.blank))
+        with self._clock("compile"):
+            self.meter.compile(self.reader.blank)
         return self.meter
 
     def _check(self, rows: np.ndarray, predicted: list[np.ndarray]) -> None:
@@ -163,7 +152,7 @@ class Survey:
         folder.write_text(self.path / folder.FLAGS, provenance.flag_file(record, self.path))
         if write:
             write(self.path)
-        rows, seconds = len(self.inputs.data), {"total": time.perf_counter() - self._started, **self._seconds}
+        rows, seconds = len(self.inputs.data), self._clock.seconds()
         counts = {"seeds": rows, "evaluations": rows, "findings": 0, "failing_seeds": 0}
         results = {"not_finite": len(self.not_finite), **entries}
         folder.write_summary(

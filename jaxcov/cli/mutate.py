@@ -1,0 +1,22 @@
+"""jaxcov mutate"""
+
+from jaxcov.cli.common import Flags
+from jaxcov.cli.main import DONE
+from jaxcov.runs.folder import free_name
+from jaxcov.runs.mutation.job import mutate
+from jaxcov.runs.mutation.settings import GROUPS, METHOD
+
+
+def define(flags: Flags) -> None:
+    flags.text("out", "A new folder for the run. By default the first free runs/mutate-N.")
+    flags.inputs()
+    flags.text(
+        "profile", "The training data, for retraining and the probe. By default the train split of --data."
+    )
+    flags.options(*GROUPS)
+
+
+def run(flags: Flags) -> int:
+    model, data = flags.model(), flags.required("data")
+    mutate(model, data, out=flags["out"] or free_name(METHOD), verbose=True, **flags.settings())
+    return DONE
