@@ -63,7 +63,8 @@ def trainings_together(activations: int, weights: int, device: str) -> int:
     """How many models train under one `vmap`, if a batch of each makes `activations` numbers."""
     if device != "cpu":
         return int(np.clip(_IN_MEMORY // (activations + weights), 1, 16))
-    return 8 if activations + weights <= 2**16 else 1
+    # It saves calls, which matters to a small model alone. A larger one gets a core to itself.
+    return 8 if activations + weights <= 2**17 else 1
 
 
 def rows_of(tree: T, rows: Any) -> T:

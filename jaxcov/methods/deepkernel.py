@@ -8,6 +8,7 @@ output n, and for each c:
     feature   v = √(s / (1 + e)), with s, e and v each scaled to [0, 1] over the channels
 """
 
+import functools
 import math
 import warnings
 from dataclasses import dataclass
@@ -104,10 +105,11 @@ def clusters(points: Features, least: int) -> Int[np.ndarray, " mutants"]:
 
     if len(points) <= least:
         return np.full(len(points), -1)
-    if not np.ptp(points, axis=0).any():
-        return np.zeros(len(points), int)
     # Unlike the `hdbscan` package, scikit-learn counts a point among its own neighbours.
-    return HDBSCAN(least, min_samples=least + 1, copy=True).fit_predict(points)
+    hdbscan = functools.partial(HDBSCAN, least, min_samples=least + 1, copy=True)
+    found = hdbscan().fit_predict(points)
+    # By default it calls all points noise if they make a single cluster.
+    return found if found.max() >= 0 else hdbscan(allow_single_cluster=True).fit_predict(points)
 
 
 def select(vectors: Features, share: float, options: KernelOptions, rng: np.random.Generator) -> Selection:

@@ -59,7 +59,8 @@ def _packed(node: Node, params: Params) -> Weights:
 class Router:
     def __init__(self, subject: Subject, lanes: int) -> None:
         self.subject, self.lanes, self.cuts = subject, lanes, stages.cuts(subject.graph)
-        self._lowered, self.way, self.onwards = map(functools.cache, (self._lower, self._way, self._onwards))
+        self._lowered = functools.cache(self._lower)
+        self.way, self.onwards = functools.cache(self._way), functools.cache(self._onwards)
         self._nodes: Sequence[Node] = self._lowered(None)[0]
         self._first_use = {node.owner: place for place, node in reversed(list(enumerate(self._nodes)))}
         self._shared: dict[Any, Weights] = {}

@@ -102,7 +102,7 @@ class Runner:
         members: dict[Route, list[int]] = {}
         for number, route in enumerate(routes):
             members.setdefault(route, []).append(number)
-        group, count, size = [], 0, 0
+        group, count, size = list[Bundle](), 0, 0
         for route in sorted(members, key=lambda route: route.start):
             step = min(self.router.way(route).most, most)
             for first in range(0, len(members[route]), step):

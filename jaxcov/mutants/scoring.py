@@ -57,7 +57,8 @@ class Scorer:
                 others[at] = -np.inf
                 rival = others.max(axis=1)
             else:
-                own, rival = np.float32(self.max_gap), np.abs(answers - self.answers[:, rows]).max(axis=1)
+                rival = np.abs(answers - self.answers[:, rows]).max(axis=1)
+                own = np.full_like(rival, self.max_gap)
             margin, size = own - rival, np.maximum(np.maximum(np.abs(own), np.abs(rival)), self._size[rows])
             return np.where(np.isnan(margin), -np.inf, np.where(np.abs(margin) <= _CLOSE * size, 0, margin))
 

@@ -58,7 +58,7 @@ class Appraiser:
         figures = [
             (m.scores, m.error_rates) for m in map(kills.matrix, held_out_sets(kills.labels, rows, rng))
         ]
-        self.scores, self.rates = np.moveaxis(figures, 0, 2)  # by mutant and test set
+        self.scores, self.rates = np.array(figures).transpose(1, 2, 0)  # by mutant and test set
 
     def _errors(self, figures: np.ndarray, kept: Numbers, weights: Any = None) -> Float[np.ndarray, " sets"]:
         return np.abs(np.average(figures[kept], axis=0, weights=weights) - figures.mean(axis=0))

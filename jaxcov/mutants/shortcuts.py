@@ -39,7 +39,7 @@ def _rows(old: Any, new: Any) -> np.ndarray:
     return np.flatnonzero((old["kernel"] != new["kernel"]).any(axis=-1))
 
 
-def _channels(old: Any, new: Any) -> np.ndarray:
+def _channels(old: Any, new: Any) -> Any:
     """Flags those that differ."""
     return np.concatenate([(old[name] != new[name]).reshape(-1, old[name].shape[-1]) for name in old]).any(
         axis=0
@@ -85,7 +85,7 @@ class FewChannels:
             joined = Node(last.name, NewChannels(), (narrow[-1].name, _before(last.name)), last.shape)
             return _as_before(run, linear=False), [*narrow, joined, *nodes[self.length :]]
         reader, *later = nodes[self.length :]
-        op = NewInputs(**dataclasses.asdict(reader.op) | {"bias": False})
+        op = replace(NewInputs(**dataclasses.asdict(reader.op)), bias=False)
         joined = replace(reader, op=op, inputs=(last.name, _before(last.name), _before(reader.name)))
         return _as_before([*run, reader], linear=True), [*narrow, joined, *later]
 

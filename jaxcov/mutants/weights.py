@@ -119,7 +119,7 @@ def weight_shuffling(target: Target) -> Maker:
         edit, neurons = Edit(target), draw(key, rng)
         for layer, index in neurons:
             incoming = edit(layer)[..., index]
-            incoming.flat = rng.permutation(incoming.ravel())
+            incoming[...] = rng.permutation(incoming.ravel()).reshape(incoming.shape)
         return edit.done(_told("shuffles", neurons))
 
     return make

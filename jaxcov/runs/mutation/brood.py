@@ -93,7 +93,10 @@ class Brood:
             notes[operator] = f"no legal site: the model has {missing}"
         if made < count:
             notes.setdefault(
-                operator, "no further distinct mutant" if made else "every draw left the model as it is"
+                operator,
+                "fewer than asked, since there are no more that differ"
+                if made
+                else "every draw left the model as it is",
             )
 
     def again(self, table: Part, row: int) -> tuple[Mutant, Change]:

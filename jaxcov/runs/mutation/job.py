@@ -97,7 +97,7 @@ class Job:
     def mutants(self) -> Iterator[tuple[Mutant, Change]]:
         if self.earlier:
             table = self.earlier.mutants
-            yield from (self.brood.again(table, row) for row in np.flatnonzero(table["kept"]))
+            yield from (self.brood.again(table, row) for row in np.flatnonzero(table["kept"]).tolist())
             return
         for operator in self.operators:
             usual = USUAL_RETRAINED if retrains([operator]) else USUAL_MUTANTS

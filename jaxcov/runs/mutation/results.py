@@ -18,7 +18,7 @@ _WEAKEST = 3
 def tabulated(trial: Trial, kills: Kills, accuracy: np.ndarray) -> Part:
     """All but `passed`, `kept` and `weight`."""
     matrix, mutants = kills.matrix(), trial.mutants
-    table = {
+    table: dict[str, Any] = {
         "name": np.array([mutant.recipe.name for mutant in mutants]),
         "operator": np.array([mutant.recipe.operator for mutant in mutants]),
         "key": np.array([mutant.recipe.key for mutant in mutants]),
@@ -83,7 +83,9 @@ def entries(
         }
         for label in range(kills.classes)
     ]
-    ranked = np.lexsort((rates, scores)).tolist() if table["kept"].any() and kills.classes > 1 else []
+    ranked = (
+        np.lexsort(np.array([rates, scores])).tolist() if table["kept"].any() and kills.classes > 1 else []
+    )
     result = _figures(table, matrix, weights, np.ones(len(kills.bits), bool)) | {
         "operators": {
             name: _figures(table, matrix, weights, table["operator"] == name) | {"note": notes.get(name)}
