@@ -58,6 +58,12 @@ def convnet() -> WithExample:
     return _with_example(nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(1600, 10)), 1, 28, 28)
 
 
+def mlp() -> WithExample:
+    torch.manual_seed(0)
+    hidden = [part for a, b in ((135, 256), (256, 128)) for part in (nn.Linear(a, b), nn.ReLU(inplace=True))]
+    return _with_example(nn.Sequential(*hidden, nn.Linear(128, 10)), 135)
+
+
 def mobilenet() -> WithExample:
     """Depthwise and pointwise convolutions in turn, as in MobileNet v1 at half its width."""
     torch.manual_seed(0)

@@ -1,0 +1,35 @@
+"""Mutants without a job around them."""
+
+import itertools
+
+import numpy as np
+
+import jaxcov
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.inference import DomainOptions
+from jaxcov.models.subject import bind, shared_domain
+from jaxcov.mutants.catalogue import Mutator
+from jaxcov.mutants.change import DamageOptions, Target
+
+
+def target_of(model, x=None, labels=None, only=None, **settings):
+    """`only` names the layers that may change."""
+    x = np.random.default_rng(0).random((4, *model.graph.input_shape), np.float32) if x is None else x
+    domain = shared_domain(Dataset(x), model.graph, model.preprocessing, DomainOptions()).domain
+    subject = bind(model, domain, model.task or "classes")
+    return Target(subject, domain, DamageOptions(**settings), lambda name: name in (only or [name]), labels)
+
+
+def changes(target, operator, count=1000):
+    """All of them, where there are no more than `count`."""
+    return [change for _, change, _ in itertools.islice(Mutator(target).distinct(operator), count)]
+
+
+def mutated(model, change):
+    return jaxcov.Model(change.graph or model.graph, change.onto(model.params))
+
+
+def answers(model, operator, x, **settings):
+    """The logits of each mutant for one input, by what it changes."""
+    made = changes(target_of(model, **settings), operator)
+    return {change.what: mutated(model, change).logits([x])[0].tolist() for change in made}
