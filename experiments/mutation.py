@@ -57,7 +57,8 @@ def _reduce(name: str, method: str, seed: int) -> None:
         [
             f"{name}, {method}, seed {seed}",
             f"{run['mutants']:,} made, {run['passed']:,} passed, score {run['mutation_score']:.1%}; "
-            f"{own['removed']:.1%} removed, {own['duplicates']:,} duplicates; mean / worst / AER error: {errors} "
+            f"{own['removed']:.1%} removed, {own['duplicates']:,} duplicates; "
+            f"mean / worst / AER error: {errors} "
             f"(± {own['random']['score_error']['deviation']:.4f}); random's diversity "
             f"{own['random']['diversity']['mean']:.2f}; Spearman {spearman}",
         ]

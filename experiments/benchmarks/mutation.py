@@ -36,7 +36,8 @@ def _cli(folder: Path, rows: int, mutants: int, repeats: int) -> tuple[float, st
     seconds = best.summary["seconds"]
     rest = (
         f"compiling {cold.summary['seconds']['compile']:.1f} s cold and {seconds['compile']:.1f} s cached; "
-        f"{best.seconds - seconds['compile'] - seconds['score']:.1f} s more; peak {max(cold.peak, best.peak):.2f} GB"
+        f"{best.seconds - seconds['compile'] - seconds['score']:.1f} s more; "
+        f"peak {max(cold.peak, best.peak):.2f} GB"
     )
     return rows * mutants / seconds["score"], rest
 
@@ -109,7 +110,10 @@ def _modules(folder: Path) -> None:
 def _run(folder: Path, title: str, settings: dict[str, Any]) -> None:
     run = command("mutate", settings, folder / title / "run")
     seconds, mutants = run.summary["seconds"], run.summary["mutants"]
-    rest = f"compiling {seconds['compile']:.1f} s cold; reducing {seconds['reduce']:.1f} s; peak {run.peak:.2f} GB"
+    rest = (
+        f"compiling {seconds['compile']:.1f} s cold; "
+        f"reducing {seconds['reduce']:.1f} s; peak {run.peak:.2f} GB"
+    )
     print_row(
         [f"{title}, {mutants:,} mutants", f"{run.summary['evaluations'] / seconds['score']:,.0f}/s; {rest}"]
     )

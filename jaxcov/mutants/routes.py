@@ -77,13 +77,16 @@ class Router:
         graph = stages.before_head(graph, self.subject.task)
         return lower(graph, backend(), self.lanes, gradients=False, params=params).nodes, params
 
+    def params(self, graph: Graph | None) -> Params:
+        return self._lowered(graph)[1]
+
     def route(self, change: Change) -> Route:
         places = [self._first_use.get(layer, 0) for layer in change.weights]
         if change.graph:
             pairs = zip(self._nodes, self._lowered(change.graph)[0], strict=False)
             places.append(next((place for place, (a, b) in enumerate(pairs) if a != b), 0))
         start = max(cut for cut in self.cuts if cut <= min(places, default=0))
-        if change.graph:
+        if change.graph or backend() != "cpu":
             return Route(start, change.graph)
         return Route(start, None, shortcut(self._nodes[start:], self.subject.params, change.weights))
 

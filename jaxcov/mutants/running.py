@@ -24,7 +24,8 @@ from jaxcov.mutants.stages import Held
 Answers = Float[np.ndarray, "mutants outputs b"]  # logits, or a regression's outputs
 Call = Callable[..., Any]  # of a kernel with its arguments
 
-_TASKS = 16  # for each core, so that none waits long for the last
+_LEAST_LANES, _LARGEST = 4, 2**22  # but no layer of a batch is larger than this
+_TASKS = 8  # for each core, so that none waits long for the last
 _MOST_MUTANTS, _MOST_BYTES = 256, 2**27  # of a group, which shares one pass of the original
 
 
@@ -50,9 +51,17 @@ def _run(steps: Sequence[Step], values: dict[str, Held], call: Call) -> Any:
     return values
 
 
+def _lanes(subject: Subject, rows: int) -> int:
+    """Every mutant runs every batch, so those are of one size, and full."""
+    most = lanes_for([subject], backend(), gradients=False)
+    # Most of the work is in late layers, which need a few rows to pay for reading their weights.
+    most = max(most, min(_LEAST_LANES, _LARGEST // max(map(math.prod, subject.graph.shapes.values()))))
+    return min(most, 8 * math.ceil(rows / math.ceil(rows / most) / 8))
+
+
 class Runner:
     def __init__(self, subject: Subject, domain: Domain, rows: int) -> None:
-        self.domain, self.lanes = domain, lanes_for([subject], backend(), rows, gradients=False)
+        self.domain, self.lanes = domain, _lanes(subject, rows)
         self.router, self._scaling = Router(subject, self.lanes), on_device(subject.replace(params={}))
         self._compiled: set[Route] = set()
         self.compiling = 0.0  # seconds so far

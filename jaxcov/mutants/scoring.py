@@ -1,5 +1,7 @@
 """Which rows each mutant gets wrong, exactly as if it had been run plainly."""
 
+import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,6 +15,7 @@ from jaxcov.data.domain import Batch
 from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.compiling import kernel, on_device
 from jaxcov.devices.lanes import padded
+from jaxcov.models.graph import Graph
 from jaxcov.models.subject import Subject
 from jaxcov.mutants.change import Change
 from jaxcov.mutants.routes import Route
@@ -24,7 +27,7 @@ Changes = Callable[[int], Change]
 
 ORIGINAL = Change("")
 
-_CLOSE = 1e-4  # of the answers' size. The rewrites round ten times less, or better.
+_CLOSE = 2e-5  # of the answers' size, which is 40 times the rewrites' rounding on ResNet-20
 _PLAIN_LANES = 8
 
 
@@ -42,6 +45,7 @@ class Scorer:
     ) -> None:
         self.runner, self.data, self.max_gap = runner, data, max_gap
         self.subject = runner.router.subject
+        self._plain = functools.lru_cache(2)(self._compile_plain)
         self.classifies = self.subject.task == CLASSES
         ((_, (self.answers,)),) = runner([Route(0)], lambda _: ORIGINAL, data, lambda answers, _: answers)
         self._size = np.abs(self.answers).max(axis=0)
@@ -72,19 +76,24 @@ class Scorer:
             every[numbers] = margins
         return every
 
-    def _wrong_plainly(self, change: Change, rows: Int[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
-        own = self.subject.replace(
-            params=change.onto(self.subject.params), graph=change.graph or self.subject.graph, layers=()
-        )
-        own, started, parts = on_device(own), time.perf_counter(), []
-        plainly = (
-            kernel(_plainly)
-            .lower(own, jax.ShapeDtypeStruct((_PLAIN_LANES, self.runner.domain.size), np.float32))
-            .compile()
-        )
+    def _compile_plain(self, graph: Graph | None) -> tuple[Any, Subject]:
+        started, params = time.perf_counter(), self.runner.router.params(graph)
+        own = on_device(self.subject.replace(params=params, graph=graph or self.subject.graph, layers=()))
+        x = jax.ShapeDtypeStruct((_PLAIN_LANES, self.runner.domain.size), np.float32)
+        compiled = kernel(_plainly).lower(own, x).compile()
         self.runner.compiling += time.perf_counter() - started
-        for some in np.split(rows, range(_PLAIN_LANES, len(rows), _PLAIN_LANES)):
-            parts.append(plainly(own, padded(self.runner.domain.view(self.data.take(some)), _PLAIN_LANES)))
+        return compiled, own
+
+    def _wrong_plainly(self, change: Change, rows: Int[np.ndarray, " rows"]) -> Bool[np.ndarray, " rows"]:
+        plainly, own = self._plain(change.graph)
+        own = own.replace(
+            params=dataclasses.replace(change, weights=on_device(change.weights)).onto(own.params)
+        )
+        batches = np.split(rows, range(_PLAIN_LANES, len(rows), _PLAIN_LANES))
+        parts = [
+            plainly(own, padded(self.runner.domain.view(self.data.take(some)), _PLAIN_LANES))
+            for some in batches
+        ]
         answers = np.concatenate(parts, axis=1)[:, : len(rows)]
         if not self.classifies:
             return ~(np.abs(answers - self.answers[:, rows]).max(axis=0) <= self.max_gap)

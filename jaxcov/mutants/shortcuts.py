@@ -1,24 +1,26 @@
-"""A mutant of a narrow convolution changes few of its kernel's rows, or few of its channels.
+"""A mutant changes few of a dense layer's weights, or few rows or channels of a narrow convolution's.
 
-Such layers are most of a small network's work, so only the difference from the original is computed.
+Such a layer is most of a small network's work, so only the difference from the original is computed.
 """
 
 import dataclasses
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from jaxcov.models.activations import ACROSS_CHANNELS
 from jaxcov.models.graph import Node
-from jaxcov.models.lowering.corrected import NewChannels, NewInputs, NewRows
+from jaxcov.models.lowering.corrected import NewChannels, NewInputs, NewRows, NewWeights, Turned
 from jaxcov.models.lowering.tiled import GatherPool, TiledConv
 from jaxcov.models.module import Params
-from jaxcov.models.ops import Activate, Dropout
+from jaxcov.models.ops import Activate, Dense, Dropout
 
 _FEW = 1 / 3  # of the rows or channels, up to which a shortcut is quicker
+_SHARES = (1 / 384, 1 / 96, 1 / 32)  # of a dense layer's weights, each of which needs a kernel
+_TERM = 24  # multiplications of a matrix product that take as long as one scattered term
 
 
 def _before(name: str) -> str:
@@ -102,7 +104,38 @@ class FewChannels:
         }
 
 
-Shortcut = FewRows | FewChannels
+@dataclass(frozen=True)
+class FewWeights:
+    size: int
+
+    def rewritten(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        first, (before,) = nodes[0], _as_before(nodes[:1], linear=True)
+        turned = [
+            Node(_before(f"{first.name}/{part}"), Turned(), (name,), ())
+            for part, name in (("x", first.inputs[0]), ("y", before.name))
+        ]
+        return [before, *turned], [
+            replace(first, op=NewWeights(), inputs=tuple(node.name for node in turned)),
+            *nodes[1:],
+        ]
+
+    def weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
+        was, now = (cast(Any, params[nodes[0].owner]) for params in (old, new))
+        own, features = np.flatnonzero(was["kernel"] != now["kernel"]), nodes[0].shape[-1]
+        places, delta = np.zeros(self.size, np.int32), np.zeros(self.size, np.float32)
+        places[: len(own)], delta[: len(own)] = own, now["kernel"].take(own) - was["kernel"].take(own)
+        bias = now["bias"] - was["bias"] if "bias" in was else np.zeros(features, np.float32)
+        return {
+            nodes[0].name: {
+                "rows": places // features,
+                "columns": places % features,
+                "delta": delta,
+                "bias": bias,
+            }
+        }
+
+
+Shortcut = FewRows | FewChannels | FewWeights
 
 
 def _rounded(count: int) -> int:
@@ -125,16 +158,22 @@ def _straight_run(nodes: Sequence[Node]) -> tuple[int, Node | None]:
     return length, None
 
 
+def _of_dense(was: Any, now: Any) -> Shortcut | None:
+    count, kernel = np.count_nonzero(was["kernel"] != now["kernel"]), was["kernel"]
+    sizes = (math.ceil(share * kernel.size) for share in _SHARES)
+    return next((FewWeights(n) for n in sizes if count <= n <= kernel.size / _TERM - kernel.shape[1]), None)
+
+
 def shortcut(nodes: Sequence[Node], old: Params, changed: Params) -> Shortcut | None:
     """For a mutant whose first changed layer is the first of `nodes`."""
     first = nodes[0]
-    if (
-        not isinstance(first.op, TiledConv)
-        or first.owner not in changed
-        or first.activation in ACROSS_CHANNELS
-    ):
+    if first.owner not in changed or first.activation in ACROSS_CHANNELS:
         return None
     was, now = old[first.owner], {**old[first.owner], **changed[first.owner]}
+    if isinstance(first.op, Dense) and len(first.shape) == 1:
+        return _of_dense(was, now)
+    if not isinstance(first.op, TiledConv):
+        return None
     rows, channels = _rounded(len(_rows(was, now))), _rounded(int(_channels(was, now).sum()))
     few_rows = "bias" not in changed[first.owner] and rows <= _FEW * math.prod(was["kernel"].shape[:-1])
     if channels <= _FEW * first.op.features:

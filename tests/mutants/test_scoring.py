@@ -15,7 +15,7 @@ from jaxcov.mutants.change import Change, NoSiteError
 from jaxcov.mutants.kills import Kills
 from jaxcov.mutants.running import Runner
 from jaxcov.mutants.scoring import Scorer
-from jaxcov.mutants.shortcuts import FewChannels, FewRows
+from jaxcov.mutants.shortcuts import FewChannels, FewRows, FewWeights
 from tests.models import test_lowering
 from tests.mutants.making import changes, mutated, target_of
 from tests.sequence_toys import quick_compiling, text_classifier, texts  # noqa: F401
@@ -98,6 +98,17 @@ def test_every_shortcut(between):
     onward = {each.onward for each in taken if isinstance(each, FewChannels)}
     assert onward == ({False} if ops.BatchNorm() in between else {False, True})
     assert {each.size > 4 for each in taken if isinstance(each, FewRows)} == {False, True}
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_shortcut_of_a_dense_layer(bias):
+    net = Builder((200,))
+    net.add("wide", ops.Dense(120, bias), activation="tanh")
+    net.add("scores", ops.Dense(100, bias), activation="softmax")
+    model, x = random_case(net.graph())
+    target = target_of(model, x)
+    taken = assert_fast_is_plain(model, x, target, list(legal(target, FAMILIES["model"], 3)))
+    assert len({route.shortcut for route in taken if isinstance(route.shortcut, FewWeights)}) > 2
 
 
 def test_stacked_masked_recurrent_layers_in_both_directions():

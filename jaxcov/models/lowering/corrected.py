@@ -3,6 +3,7 @@
 import abc
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +12,7 @@ from jaxcov.models.layout import Value, stored, tile_counts
 from jaxcov.models.lowering.tiled import TiledConv
 from jaxcov.models.ops import PRECISION, Op, Weights
 
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 _FUSED = 4  # rows whose terms are summed within the loop that reads the result
 
 
@@ -35,7 +37,7 @@ class NewRows(TiledConv, Corrected):
         flat = stored(jnp.pad(flat, ((0, 1), (0, 0))) if table.min() < 0 else flat)
         table = (table % len(flat)).reshape(math.prod(self.tile), -1, math.prod(counts)).astype(np.int32)
         places = stored(jnp.asarray(table)[:, w["rows"]].ravel())
-        windows = stored(flat.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False))
+        windows = stored(flat.at[places].get(**_IN_BOUNDS))
         windows = windows.reshape(len(table), rows, -1)
         if rows <= _FUSED:
             delta = sum(w["delta"][None, :, row, None] * windows[:, row, None] for row in range(rows))
@@ -66,3 +68,23 @@ class NewChannels(Op, Corrected):
         for index in range(new.shape[-1]):
             array = jnp.where(channels == w["channels"][index], new.array[:, index, None], array)
         return old._replace(array=stored(array))
+
+
+@dataclass(frozen=True)
+class Turned(Op, Corrected):
+    """A vector with the batch last, for `NewWeights` alone to read."""
+
+    def corrected(self, w: Weights, *values: Value) -> Value:
+        return values[0]._replace(array=values[0].tiled(None).array.T, tile=None)
+
+
+@dataclass(frozen=True)
+class NewWeights(Op, Corrected):
+    """y′[j] = y[j] + Δb[j] + Σ Δw·x[i] over the changed weights (i, j) of a dense layer."""
+
+    def corrected(self, w: Weights, *values: Value) -> Value:
+        x, y = values
+        terms = stored(x.array.at[w["rows"]].get(**_IN_BOUNDS) * w["delta"][:, None])
+        total = stored(y.array.at[w["columns"]].add(terms, **_IN_BOUNDS)).T
+        # Flat, or XLA leaves it transposed in memory until a loop that it then cannot vectorise.
+        return Value.plain(stored(total.ravel()).reshape(total.shape) + w["bias"][None])
