@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
 from jaxcov.runs.measure import measure
@@ -16,9 +17,11 @@ def define(flags: Flags, default: str = "nc") -> None:
     flags.text("save_profile", "A new file for the profile, which --profile then reads.")
     flags.text("out", "A new folder for the results.")
     flags.options(*GROUPS)
+    distributed.define(flags)
 
 
 def run(flags: Flags, job: Callable[..., Any] = measure) -> int:
-    model, data = flags.model(), flags.required("data")
-    job(model, data, *filter(None, [flags["criterion"]]), out=flags["out"], verbose=True, **flags.settings())
+    with distributed.joined(flags) as settings:
+        model, data = flags.model(), flags.required("data")
+        job(model, data, *filter(None, [flags["criterion"]]), out=flags["out"], verbose=True, **settings)
     return DONE

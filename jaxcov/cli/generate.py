@@ -1,5 +1,6 @@
 """jaxcov generate"""
 
+from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, INTERRUPTED
 from jaxcov.errors import choose
@@ -15,11 +16,13 @@ def define(flags: Flags) -> None:
     flags.inputs()
     flags.profile()
     flags.options(*(method.settings for method in METHODS.values()), *GROUPS)
+    distributed.define(flags)
 
 
 def run(flags: Flags) -> int:
     choose("--method", flags["method"], METHODS)
-    models, data = flags.models(), flags.required("data")
-    out = flags["out"] or free_name(flags["method"].lower())
-    result = generate(flags["method"], models, data, out=out, verbose=True, **flags.settings())
+    out = flags.required("out") if flags["resume"] else flags["out"] or free_name(flags["method"].lower())
+    with distributed.joined(flags) as settings:
+        models, data = flags.models(), flags.required("data")
+        result = generate(flags["method"], models, data, out=out, verbose=True, **settings)
     return INTERRUPTED if result.summary["stopped"] == "interrupted" else DONE

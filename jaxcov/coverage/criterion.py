@@ -60,7 +60,8 @@ def matching(pattern: str, names: Sequence[str], what: str) -> tuple[str, ...]:
 class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     """It is parsed, then `bound` to a model, then `fit` to a profile if it `needs_profile`.
 
-    `observe` and `update` are traceable. The other methods run on the host.
+    `observe` and `update` are traceable, and so is `merge` unless the state `grows`. The other methods
+    run on the host.
     """
 
     about: ClassVar[str]  # one line, for the help and the manual
@@ -102,6 +103,10 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     def group(self) -> int:
         """It takes rows in groups of this many, counted from the first of each update."""
         return 1
+
+    @property
+    def grows(self) -> bool:
+        return type(self).reserve is not Criterion.reserve
 
     def bound(self, subject: Subject) -> Self:
         return self.replace(widths=subject.widths)

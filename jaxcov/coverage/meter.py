@@ -1,7 +1,7 @@
 """Holds the states of any number of criteria, and feeds them readings in order."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,8 +11,9 @@ from jaxtyping import Bool
 
 from jaxcov.coverage.criterion import Coverage, Criterion, Flags, State
 from jaxcov.coverage.reading import FINITE, Probe, Reading, regrouped
+from jaxcov.devices import mesh
 from jaxcov.devices.compiling import kernel, on_device
-from jaxcov.devices.lanes import padded, rows_of, spread
+from jaxcov.devices.lanes import padded, rows_of
 
 _MOST_ROWS, _MOST_VALUES = 1024, 2**17  # in one group
 
@@ -34,6 +35,14 @@ def _unguided(*arguments: Any) -> tuple[list[State], Flags]:
     return update_all(*arguments)[0], jnp.zeros_like(arguments[-1])
 
 
+def _taken_in(criteria: list[Criterion], states: list[State], reading: Reading) -> list[State]:
+    return update_all(criteria, states, _observe(criteria, reading), reading[FINITE])[0]
+
+
+def _merged(criteria: list[Criterion], ours: list[State], theirs: list[State]) -> list[State]:
+    return [criterion.merge(*pair) for criterion, *pair in zip(criteria, ours, theirs, strict=True)]
+
+
 class Meter:
     """Rows go through in groups whose size depends on the model alone, so no result depends on the lanes.
 
@@ -44,6 +53,10 @@ class Meter:
         self._update = kernel(update_all if guiding else _unguided, donate=(1,))
         self.names, self.criteria = list(criteria), on_device(list(criteria.values()))
         self.states = on_device([criterion.init() for criterion in criteria.values()])
+        self._observe = mesh.Batched(_observe, self.criteria)
+        self._apart = (
+            mesh.width() > 1 and not guiding and not any(c.ordered or c.grows for c in self.criteria)
+        )
         self.needs = [need for criterion in self.criteria for need in criterion.needs]
         self.parts = Probe.of(self.needs).names
         load = max([1, *(criterion.load for criterion in self.criteria)])
@@ -55,16 +68,18 @@ class Meter:
         wanted = {name: reading[name] for name in self.parts}
         blank = jax.tree.map(lambda part: np.zeros((self.size, *part.shape[1:]), part.dtype), wanted)
         # With real arrays, since arguments that are only described compile a kernel that is not reused.
-        seen = kernel(_observe)(self.criteria, blank)
+        (seen,) = self._observe([(blank,)])
         self._update.lower(self.criteria, self.states, seen, blank[FINITE]).compile()
 
-    def _feed(self, readings: Iterable[Reading]) -> Iterator[tuple[list[Any], np.ndarray, Flags]]:
-        def observe(group: Reading) -> tuple[list[Any], np.ndarray]:
-            seen = kernel(_observe)(self.criteria, padded(group, self.size))
-            return jax.block_until_ready(seen), group[FINITE]
+    def _groups(self, readings: Iterable[Reading]) -> Iterator[Reading]:
+        return regrouped(({name: reading[name] for name in self.parts} for reading in readings), self.size)
 
-        wanted = ({name: reading[name] for name in self.parts} for reading in readings)
-        for seen, counts in spread(observe, regrouped(wanted, self.size)):
+    def _feed(self, readings: Iterable[Reading]) -> Iterator[tuple[list[Any], np.ndarray, Flags]]:
+        def observe(groups: Sequence[Reading]) -> list[tuple[list[Any], np.ndarray]]:
+            seen = jax.block_until_ready(self._observe((padded(group, self.size),) for group in groups))
+            return [(own, group[FINITE]) for own, group in zip(seen, groups, strict=True)]
+
+        for seen, counts in mesh.spread(observe, self._groups(readings)):
             states = [
                 criterion.reserve(state, self.size)
                 for criterion, state in zip(self.criteria, self.states, strict=True)
@@ -72,8 +87,24 @@ class Meter:
             self.states, new = self._update(self.criteria, states, seen, padded(counts, self.size))
             yield seen, counts, new
 
+    def _add_apart(self, readings: Iterable[Reading]) -> int:
+        """Each device keeps a state of its own, and a collective merges them. Returns the rows."""
+        criteria, rows = mesh.shared(self.criteria), 0
+        states = mesh.dealt([jax.device_get(on_device([criterion.init() for criterion in self.criteria]))])
+        for groups in mesh.chunked(self._groups(readings)):
+            # A device to spare takes no row.
+            spare = [rows_of(groups[0], slice(0))] * (mesh.width() - len(groups))
+            dealt = mesh.dealt([padded(group, self.size) for group in (*groups, *spare)])
+            states = jax.block_until_ready(mesh.across(_taken_in, (0,), (1,))(criteria, states, dealt))
+            rows += sum(len(group[FINITE]) for group in groups)
+        (merged,) = mesh.collected(mesh.merging(_merged)(criteria, states), 1)
+        self.states = kernel(_merged)(self.criteria, self.states, merged)
+        return rows
+
     def add(self, readings: Iterable[Reading]) -> Bool[np.ndarray, " rows"]:
         """If it is `guiding`, tells which rows were new to the first criterion."""
+        if self._apart:
+            return np.zeros(self._add_apart(readings), bool)
         flags = [(new, len(counts)) for _, counts, new in self._feed(readings)]
         return np.concatenate([np.zeros(0, bool), *(np.asarray(new)[:rows] for new, rows in flags)])
 

@@ -2,19 +2,20 @@
 
 import abc
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.domain import Batch, Domain
-from jaxcov.devices.compiling import backend, kernel, on_device
-from jaxcov.devices.lanes import joined, padded, rows_of, spread
+from jaxcov.devices import mesh
+from jaxcov.devices.compiling import backend
+from jaxcov.devices.lanes import joined, padded, rows_of
 from jaxcov.models.subject import Subject
 from jaxcov.models.trace import Trace
 
@@ -76,40 +77,45 @@ def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
 
 
 class Reader:
-    """Compiles one forward pass when it is made, and runs it on all cores."""
+    """Compiles one forward pass when it is made, and runs it on all cores or devices."""
 
     def __init__(self, subject: Subject, domain: Domain, needs: Iterable[Need], lanes: int) -> None:
         self.domain, self.lanes, self.needs = domain, lanes, list(needs)
-        self._constants = on_device(
-            (subject.lowered(backend(), lanes, gradients=False), Probe.of(self.needs))
+        self._read = mesh.Batched(
+            _read, subject.lowered(backend(), lanes, gradients=False), Probe.of(self.needs)
         )
-        blank = jax.ShapeDtypeStruct((lanes, domain.size), np.uint8 if domain.eight_bit else np.float32)
-        self._kernel = kernel(_read).lower(*self._constants, blank).compile()
-        self.blank: Reading = self._kernel.out_info  # a reading's shapes and types
+        blank = np.zeros((lanes, domain.size), np.uint8 if domain.eight_bit else np.float32)
+        self.blank: Reading = self._read.lower(blank)  # a reading's shapes and types
+        self._read.compile()
         size = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves((blank, self.blank)))
         self._sorted = (
             int(np.clip(_SORTED_BYTES // size, 1, _SORTED_BATCHES)) if subject.graph.recurrent else 1
         )
 
-    def _batch(self, x: Rows) -> Reading:
-        # Bytes are a quarter as much to copy, and the kernel converts them on its way.
-        rows = self.domain.arranged(x) if self.domain.eight_bit else self.domain.view(x)
-        reading = self._kernel(*self._constants, padded(rows, self.lanes))
-        return jax.tree.map(lambda part: np.asarray(part)[: len(x)], reading)
-
-    def _by_length(self, x: Rows) -> Reading:
+    def _order(self, x: Rows) -> Int[np.ndarray, " rows"]:
         """Rows of like length, or that begin alike, share a batch. Recurrent layers then skip more steps."""
-        if len(x) <= self.lanes:
-            return self._batch(x)
         values = self.domain.arranged(x)
         lengths = (
             (values != values[:, :1]).argmax(axis=1)
             if self.domain.padding is None
             else self.domain.real(values).sum(axis=1)
         )
-        order = lengths.argsort(kind="stable")
-        batches = (self._batch(x[rows]) for rows in np.split(order, range(self.lanes, len(x), self.lanes)))
-        return rows_of(joined(batches), order.argsort())
+        return lengths.argsort(kind="stable")
+
+    def _parts(self, parts: Sequence[Rows]) -> list[Reading]:
+        orders = [self._order(x) if len(x) > self.lanes else None for x in parts]
+        batches = (
+            (padded(self.domain.packed(rows), self.lanes),)
+            for x, order in zip(parts, orders, strict=True)
+            for rows in np.split(x if order is None else x[order], range(self.lanes, len(x), self.lanes))
+        )
+        results = iter(jax.tree.map(np.asarray, self._read(batches)))
+        return [
+            rows_of(next(results), slice(len(x)))
+            if order is None
+            else rows_of(joined(itertools.islice(results, -(-len(x) // self.lanes))), order.argsort())
+            for x, order in zip(parts, orders, strict=True)
+        ]
 
     def __call__(self, data: Dataset) -> Iterator[Reading]:
         """In the order of the rows."""
@@ -119,7 +125,7 @@ class Reader:
         while left := batches - ends[-1]:
             ends.append(ends[-1] + min(self._sorted, -(-left // _SHARES)))
         parts = (slice(start * self.lanes, end * self.lanes) for start, end in itertools.pairwise(ends))
-        return spread(lambda part: self._by_length(data.take(part)), parts)
+        return mesh.spread(lambda some: self._parts(list(map(data.take, some))), parts)
 
 
 def regrouped(readings: Iterable[Reading], size: int) -> Iterator[Reading]:

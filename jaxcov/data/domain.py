@@ -65,6 +65,10 @@ class Domain(struct.PyTreeNode):
         x = self.arranged(x)
         return np.ascontiguousarray(x - self.origin if self.origin.any() else x, np.float32)
 
+    def packed(self, x: Rows) -> Shaped[np.ndarray, "b values"]:
+        """As `view`, but bytes stay bytes: they are a quarter as much to copy, and a kernel converts them."""
+        return self.arranged(x) if self.eight_bit else self.view(x)
+
     def real(self, x: Any) -> Any:
         """Which values of rows from `view` are not padding, for NumPy and JAX arrays alike."""
         xp = x.__array_namespace__()

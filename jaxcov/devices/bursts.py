@@ -2,14 +2,15 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 
-from jaxcov.devices.compiling import backend, compile_all, kernel
+from jaxcov.devices import mesh
+from jaxcov.devices.compiling import backend, compile_all
 
 _LEAST_BUSY = 0.7  # a burst ends early once less than this share of its lanes is left
 
@@ -45,39 +46,51 @@ def fused(stepper: Stepper) -> Callable[..., Any]:
 
 
 class Burst:
-    """Steps one batch several times, and returns its state as NumPy arrays.
+    """Steps a batch on each device several times, and returns their states as NumPy arrays.
 
     On a CPU the host makes each call, because XLA's loops run the same step several times slower. Every
     step runs the same kernel, so where a burst happens to end changes no result.
     """
 
     def __init__(self, stepper: Stepper, constants: Any, steps: int, lanes: int) -> None:
-        self.stepper, self.constants, self.steps = stepper, constants, steps
+        self.stepper, self.constants, self.steps = stepper, mesh.shared(constants), steps
         self.on_host = backend() == "cpu"
         # Many lanes mean cheap inputs. There a core that waits for its next step loses more than one
         # step too many does, so the decision to go on is taken from the step before.
         self.queue_ahead = lanes >= 48
 
     def compile(self, task: Any, state: Any) -> None:
+        task, state = mesh.dealt([(task, state)])
         if not self.on_host:
             self.length = burst_length(self.steps, overhead=1.0)
-            self._burst = (
-                kernel(fused(self.stepper)).lower(self.constants, task, state, self.length).compile()
-            )
+            burst = mesh.across(fused(self.stepper), (0, 3))
+            self._burst = burst.lower(self.constants, task, state, self.length).compile()
             return
-        remember = kernel(self.stepper.remember).lower(self.constants, task)
-        step = kernel(self.stepper.step, donate=(3,)).lower(self.constants, task, state, remember.out_info)
-        self.length = burst_length(self.steps, overhead=0.5 if jax.tree.leaves(remember.out_info) else 0.2)
+        remember = mesh.across(self.stepper.remember, (0,)).lower(self.constants, task)
+        memo = mesh.described(remember.out_info)
+        step = mesh.across(self.stepper.step, (0,), (3,)).lower(self.constants, task, state, memo)
+        self.length = burst_length(self.steps, overhead=0.5 if jax.tree.leaves(memo) else 0.2)
         self._remember, self._step = compile_all(remember.compile, step.compile)
 
-    def __call__(self, task: Any, state: Any) -> Any:
+    def __call__(self, batches: Sequence[tuple[Any, Any]]) -> list[Any]:
+        """Each is a task and its state."""
+        (task, state), count = mesh.dealt(batches), len(batches)
         if not self.on_host:
-            return jax.device_get(self._burst(self.constants, task, state, self.length))
-        task, enough = jax.device_put(task), _LEAST_BUSY * self.stepper.running(state)
-        memo = self._remember(self.constants, task)
+            return jax.device_get(
+                mesh.collected(self._burst(self.constants, task, state, self.length), count)
+            )
+        task, now, ended = jax.device_put(task), [own for _, own in batches], dict[int, Any]()
+        memo, enough = (
+            self._remember(self.constants, task),
+            [_LEAST_BUSY * self.stepper.running(own) for own in now],
+        )
         for _ in range(self.length):
-            before = state
             state, memo = self._step(self.constants, task, state, memo)
-            if self.stepper.running(before if self.queue_ahead else state) < enough:
+            before, now = now, mesh.collected(state, count)
+            # Each ends where it would alone, though its device steps on.
+            for index, own in enumerate(before if self.queue_ahead else now):
+                if index not in ended and self.stepper.running(own) < enough[index]:
+                    ended[index] = now[index]
+            if len(ended) == count:
                 break
-        return jax.tree.map(np.asarray, state)
+        return jax.tree.map(np.asarray, [ended.get(index, own) for index, own in enumerate(now)])

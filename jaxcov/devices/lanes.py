@@ -22,20 +22,29 @@ U = TypeVar("U")
 
 _IN_CACHE = 2**22  # activations of one batch that a core's caches hold
 _IN_MEMORY = 2**26  # activations of one batch at most
+# On an accelerator: a few copies of a weight; and a value with its gradient, scratch space and half to spare.
+_WEIGHT_BYTES, _ACTIVATION_BYTES = 12, 64
 # Whole vectors, and no large power of two, whose rows would compete for the same cache sets.
 _CPU_LANES = (1, 2, 4, 8, 24, 48, 96, 192)
 
 
 def workers() -> int:
-    if backend() != "cpu":
+    if backend() != "cpu" or jax.device_count() > 1:
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _room(weights: int) -> int:
+    """The activations of one batch that an accelerator has memory for, beside these weights."""
+    if not (limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
+        return 2 * _IN_MEMORY
+    return (limit - _WEIGHT_BYTES * weights) // _ACTIVATION_BYTES
 
 
 def lane_count(activations: int, weights: int, device: str, rows: float = math.inf) -> int:
     """For models that make `activations` numbers per input out of `weights`, and a job of `rows` inputs."""
     if device != "cpu":
-        return 1 << int(max(min(4096, 2 * _IN_MEMORY // activations, 2 * rows - 1), 1)).bit_length() - 1
+        return 1 << int(max(min(4096, _room(weights) // activations, 2 * rows - 1), 1)).bit_length() - 1
     # Few enough to stay in cache, unless it is the weights that do not fit and must be shared.
     wanted: float = max(_IN_CACHE // activations, min(weights // activations, 48), 8)
     # A job ends on batches that are partly empty, so a small job gets small batches.

@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.arrays import open_npz
+from jaxcov.devices import hosts
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, reading, writing
 
@@ -19,6 +20,8 @@ FORMAT = 1
 SUMMARY, FLAGS, FINDINGS, SHEET = "summary.json", "flags.txt", "findings", "findings.png"
 
 LINEAGE, CORPUS, PROGRESS, MUTANTS = "lineage", "corpus.npz", "progress.png", "mutants.npz"
+
+INPUTS, CHECKPOINT = "inputs", "checkpoint.npz"
 
 Part = dict[str, np.ndarray]  # columns with one row for each finding
 
@@ -29,7 +32,16 @@ _COLUMNS = ("x", "seed_row", "expected", "got")
 
 def check_free(path: Path) -> None:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise InputError(f"{path} exists already and is never overwritten; give another --out")
+        advice = ", or --resume to carry on its search" * (path / CHECKPOINT).exists()
+        raise InputError(f"{path} exists already and is never overwritten; give another --out{advice}")
+
+
+def destination(out: PathLike | None) -> Path | None:
+    """A new run's folder, checked to be free. Of several hosts the first alone writes one."""
+    if out is None or not hosts.leads():
+        return None
+    check_free(path := as_path(out))
+    return path
 
 
 def free_name(stem: str) -> Path:

@@ -1,52 +1,146 @@
 """Runs a method from start to finish."""
 
 import contextlib
+import json
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcov.data.loading import Data
+from jaxcov.devices import hosts
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path
 from jaxcov.models.loading import Spec
-from jaxcov.runs import messages
-from jaxcov.runs.accuracy import clean_scores, evenly_spaced, require_skill
-from jaxcov.runs.engines import make_engine, meter_for
-from jaxcov.runs.folder import CORPUS, Run, check_free, write_arrays
-from jaxcov.runs.plan import make_plan
-from jaxcov.runs.profiling import fitted, make_profile, open_profile
+from jaxcov.runs import folder, messages, provenance, signals
+from jaxcov.runs.accuracy import Scores, clean_scores, evenly_spaced, require_skill
+from jaxcov.runs.clock import Clock
+from jaxcov.runs.engines import Engine, make_engine, meter_for
+from jaxcov.runs.folder import Run
+from jaxcov.runs.plan import Plan, ResumeOptions, make_plan
+from jaxcov.runs.profiling import Source, fitted, make_profile, open_profile
 from jaxcov.runs.quality import Quality
 from jaxcov.runs.recorder import Recorder
+from jaxcov.runs.resuming import UNFINISHED, Site
 from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.terminal import Terminal, counted
 
 _CHECKED_ROWS = 1000
+_SPARING = 20  # the search runs at least this many times as long as its checkpoints take
 
 
-@contextlib.contextmanager
-def _deferred_interrupt() -> Iterator[threading.Event]:
-    """The first Ctrl-C sets the event, so that the search can end in order. A second one acts at once."""
-    pressed = threading.Event()
-    usual = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(usual):
-        yield pressed
-        return
+def _checked(plan: Plan, engine: Engine, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
+    rows = evenly_spaced(len(plan.data), _CHECKED_ROWS)
+    # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
+    every = engine.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
+    scores = None
+    if plan.data.y is not None:
+        scores = clean_scores(plan, rows, engine.answers(rows) if every is None else every[rows])
+    messages.models(terminal, plan, scores)
+    require_skill(plan, scores, plan.options.min_accuracy)
+    return scores, None if every is None else Quality(plan, every)
 
-    def press(*_: object) -> None:
-        pressed.set()
-        signal.signal(signal.SIGINT, usual)
 
-    signal.signal(signal.SIGINT, press)
-    try:
-        yield pressed
-    finally:
-        signal.signal(signal.SIGINT, usual)
+def _recorded(
+    plan: Plan, source: Source, scores: Scores | None, site: Site, hashes: dict[str, Any]
+) -> dict[str, Any]:
+    """Claims the folder, and gives the fixed part of its summary."""
+    site.claim()
+    record = provenance.record(plan.method, plan, {}, source, scores, None if site.earlier else site.path)
+    if site.earlier:
+        return {name: site.earlier.summary[name] for name in record}
+    record["data"] |= hashes
+    if site.path:
+        folder.write_text(site.path / folder.FLAGS, provenance.flag_file(record, site.path))
+    return record
+
+
+class _Search:
+    """Drives an engine until a budget or a signal ends it, with checkpoints on the way."""
+
+    def __init__(
+        self, engine: Engine, recorder: Recorder, clock: Clock, interval: float, before: float
+    ) -> None:
+        """`before` are the seconds that earlier attempts searched."""
+        self.engine, self.recorder, self.options = engine, recorder, recorder.plan.options
+        self._clock, self._interval, self._before = clock, interval, before
+        self._started, self._due, self._ended = time.perf_counter(), before + interval, math.inf
+
+    def _searched(self) -> float:
+        return min(time.perf_counter(), self._ended) - self._started + self._before
+
+    def seconds(self) -> dict[str, float]:
+        parts = self._clock.seconds()
+        return parts | {"total": parts["total"] + self._before, "search": self._searched()}
+
+    def _covered(self) -> bool:
+        wanted, first = self.options.until_coverage, self.recorder.coverage[0][0]
+        return wanted is not None and bool(first.total) and first.value >= wanted
+
+    def _checkpoint(self) -> None:
+        self.recorder.save_checkpoint(self.engine.snapshot(), started := self._searched())
+        now = self._searched()
+        self._due = now + (self._interval and max(self._interval, _SPARING * (now - started)))
+
+    def run(self, asked: Callable[[], bool], show: Callable[[int, str], None]) -> str:
+        """Tells why it stopped."""
+        engine, recorder, interrupted = self.engine, self.recorder, False
+        budget, most_seconds = self.options.evaluations or math.inf, self.options.seconds or math.inf
+
+        def should_stop(done: int) -> bool:
+            nonlocal interrupted
+            show(done, counted(recorder.counts["findings"], "finding"))
+            stop = hosts.anywhere(asked() or self._searched() > most_seconds)
+            interrupted = stop and hosts.anywhere(asked())
+            if recorder.path and (interrupted or self._searched() >= self._due):
+                self._checkpoint()
+            return stop or self._covered()
+
+        for result in engine.run(budget, should_stop):
+            recorder.add(result, self._searched())
+            recorder.save("running", self.seconds())
+        self._ended = time.perf_counter()
+        if engine.exhausted or interrupted:
+            return "finished" if engine.exhausted else "interrupted"
+        if self._covered():
+            return "coverage"
+        return "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
+
+
+def _run(plan: Plan, source: Source, site: Site, clock: Clock, interval: float, terminal: Terminal) -> Run:
+    hashes = provenance.contents(plan, source) if site.path or site.earlier else {}
+    if site.earlier:
+        now = json.loads(json.dumps(provenance.record(plan.method, plan, {}, source, None, None)))
+        site.check_same(now | {"data": now["data"] | hashes})
+        if site.earlier.summary["stopped"] not in UNFINISHED:
+            terminal.say("The run has ended already.")
+            return site.earlier
+    with clock("load"):
+        profiles = (make_profile(source, plan, i, list(own.values())) for i, own in enumerate(plan.criteria))
+        meters = [meter_for(plan.search, fitted(*pair)) for pair in zip(plan.criteria, profiles, strict=True)]
+    with clock("compile"):
+        engine = make_engine(plan.search, meters, plan.data, plan.options.seed, plan.settings["round_size"])
+    saved = site.checkpoint()  # before another host can replace it
+    scores, quality = _checked(plan, engine, terminal)
+    with signals.deferred() as asked:
+        recorder = Recorder(
+            plan, site.path, _recorded(plan, source, scores, site, hashes), meters, engine.counts, quality
+        )
+        if saved:
+            engine.restore(saved.take)
+            recorder.restore(saved)
+            terminal.say(f"Resuming with {counted(recorder.counts['findings'], 'finding')}")
+        search = _Search(engine, recorder, clock, interval, saved.notes["seconds"] if saved else 0.0)
+        recorder.save("running", search.seconds())
+        site.drop_findings(recorder.counts["findings"])
+        with terminal.progress(*engine.progress(plan.options.evaluations)) as show:
+            stopped = search.run(asked.is_set, show)
+        if isinstance(engine, FuzzEngine) and site.path and plan.settings["save_corpus"]:
+            folder.write_arrays(site.path / folder.CORPUS, engine.corpus())
+        return recorder.finish(stopped, search.seconds)
 
 
 def generate(
@@ -65,64 +159,19 @@ def generate(
     Each flag of `jaxcov generate` is a keyword here. With `out` the run is saved in that new folder.
     Ctrl-C ends the search and returns what it found, with `summary["stopped"] == "interrupted"`.
     """
-    started, terminal = time.perf_counter(), Terminal(not verbose)
-    path = None if out is None else as_path(out)
-    if path:
-        check_free(path)
-    plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
-    if plan.settings.get("save_corpus") and not path:
-        raise InputError("save_corpus needs an `out` folder")
-    source = open_profile(profile, plan, plan.criteria[0], settings)
-    messages.opening(terminal, plan, source)
-    meters = [
-        meter_for(plan.search, fitted(criteria, make_profile(source, plan, index, list(criteria.values()))))
-        for index, criteria in enumerate(plan.criteria)
-    ]
-    options, loaded = plan.options, time.perf_counter()
-    engine = make_engine(plan.search, meters, plan.data, options.seed, plan.settings["round_size"])
-    seconds = {"load": loaded - started, "compile": time.perf_counter() - loaded}
-    rows = evenly_spaced(len(plan.data), _CHECKED_ROWS)
-    # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
-    every = engine.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
-    scores = None
-    if plan.data.y is not None:
-        scores = clean_scores(plan, rows, engine.answers(rows) if every is None else every[rows])
-    messages.models(terminal, plan, scores)
-    require_skill(plan, scores, options.min_accuracy)
-    quality = None if every is None else Quality(plan, every)
-
-    with _deferred_interrupt() as interrupted:
-        recorder = Recorder(plan, path, meters, engine.counts, source, scores, quality)
-        searching = time.perf_counter()
-        deadline, budget = searching + (options.seconds or math.inf), options.evaluations or math.inf
-
-        def times(now: float) -> dict[str, float]:
-            return {"total": time.perf_counter() - started, **seconds, "search": now - searching}
-
-        def covered() -> bool:
-            wanted, first = options.until_coverage, recorder.coverage[0][0]
-            return wanted is not None and bool(first.total) and first.value >= wanted
-
-        def should_stop(done: int) -> bool:
-            show(done, counted(recorder.counts["findings"], "finding"))
-            return interrupted.is_set() or time.perf_counter() > deadline or covered()
-
-        recorder.save("running", times(searching))
-        with terminal.progress(*engine.progress(options.evaluations)) as show:
-            for result in engine.run(budget, should_stop):
-                recorder.add(result, time.perf_counter() - searching)
-                recorder.save("running", times(time.perf_counter()))
-        ended = time.perf_counter()
-        if engine.exhausted:
-            stopped = "finished"
-        elif interrupted.is_set():
-            stopped = "interrupted"
-        elif covered():
-            stopped = "coverage"
-        else:
-            stopped = "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
-        if isinstance(engine, FuzzEngine) and path and plan.settings["save_corpus"]:
-            write_arrays(path / CORPUS, engine.corpus())
-        run = recorder.finish(stopped, lambda: times(ended))
-    messages.closing(terminal, plan, run.summary, path)
+    clock, terminal, options = (
+        Clock(),
+        Terminal(not (verbose and hosts.leads())),
+        ResumeOptions.among(settings),
+    )
+    with contextlib.ExitStack() as stack:
+        site = Site(None if out is None else as_path(out), options.resume, stack)
+        with clock("load"):
+            plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
+            source = open_profile(profile, plan, plan.criteria[0], settings)
+        if plan.settings.get("save_corpus") and out is None:
+            raise InputError("save_corpus needs an `out` folder")
+        messages.opening(terminal, plan, source)
+        run = _run(plan, source, site, clock, options.checkpoint_seconds, terminal)
+    messages.closing(terminal, plan, run.summary, site.path)
     return run

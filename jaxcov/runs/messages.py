@@ -40,7 +40,7 @@ _SEARCH_SETTINGS = (
     "evaluations",
 )
 _ENDINGS = {
-    "interrupted": "Interrupted. What was found so far is kept.",
+    "interrupted": "Interrupted. What was found so far is kept, and --resume carries on.",
     "coverage": "Stopped by --until_coverage.",
     "seconds": "Stopped by --seconds.",
     "evaluations": "Stopped by --evaluations.",

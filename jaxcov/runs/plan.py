@@ -11,7 +11,7 @@ from jaxcov.methods.common import Context
 from jaxcov.methods.registry import METHODS
 from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
+from jaxcov.options import NOT_NEGATIVE, POSITIVE, SEED, SHARE, SWITCH, Options, option, refuse_unknown, whole
 from jaxcov.runs import engines, inputs
 from jaxcov.runs.accuracy import SkillOptions
 from jaxcov.runs.inputs import Inputs, load_inputs
@@ -37,7 +37,17 @@ class RunOptions(SkillOptions):
     )
 
 
-GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, RunOptions)
+@dataclass(frozen=True)
+class ResumeOptions(Options):
+    """They change no result, so a run does not record them."""
+
+    resume: bool = option(
+        SWITCH, False, "Carry on the run in --out from its last checkpoint, or start it if it is new."
+    )
+    checkpoint_seconds: float = option(NOT_NEGATIVE, 30.0, "The least time between two checkpoints.")
+
+
+GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, RunOptions, ResumeOptions)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What a run was made from, recorded so that it can be repeated and replayed from any folder."""
 
 import dataclasses
+import hashlib
 import math
 import platform
 from collections.abc import Iterator
@@ -80,6 +81,24 @@ def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
     }
 
 
+def contents(inputs: Inputs, profile: Source) -> dict[str, str | None]:
+    """More hashes for a summary's `data`, of all else that decides a search."""
+
+    def digest(arrays: Any) -> str | None:
+        found = hashlib.sha256()
+        for array in (leaves := jax.tree.leaves(arrays)):
+            found.update(np.ascontiguousarray(array).tobytes())
+        return found.hexdigest() if leaves else None
+
+    if isinstance(profile, Training):
+        of_profile = digest([np.array(profile.data.sha256()), profile.data.y])
+    else:
+        of_profile = profile and digest(
+            [dict(part) for part in (profile.ranges, profile.vectors, profile.statistics)]
+        )
+    return {"labels_sha256": digest(inputs.data.y), "profile_sha256": of_profile}
+
+
 def _profile(source: Source, folder: Path | None) -> dict[str, Any]:
     if isinstance(source, Training):
         options = ProfileOptions(source.data.options.split, source.data.options.rows)
@@ -120,7 +139,13 @@ def record(
             "numpy": np.__version__,
             "python": platform.python_version(),
         },
-        "device": {"backend": backend(), "kind": jax.devices()[0].device_kind, "threads": workers()},
+        "device": {
+            "backend": backend(),
+            "kind": jax.devices()[0].device_kind,
+            "threads": workers(),
+            "count": jax.device_count(),
+            "processes": jax.process_count(),
+        },
     }
 
 

@@ -11,14 +11,13 @@ from jaxcov.coverage.meter import Meter
 from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.methods.registry import METHODS
-from jaxcov.runs import folder, provenance
-from jaxcov.runs.accuracy import Scores
+from jaxcov.runs import checkpoint, folder
 from jaxcov.runs.plan import Plan
-from jaxcov.runs.profiling import Source
 from jaxcov.runs.progress import write_progress
 from jaxcov.runs.quality import Quality
+from jaxcov.runs.resuming import UNFINISHED
 from jaxcov.runs.showing import overview, show_findings
-from jaxcov.search.settlement import NOT_FINITE, Round
+from jaxcov.search.settlement import NOT_FINITE, Round, Snapshot
 
 _MOST_POINTS = 256  # of the timeline
 
@@ -30,10 +29,9 @@ class Recorder:
         self,
         plan: Plan,
         path: Path | None,
+        fixed: dict[str, Any],
         meters: Sequence[Meter],
         counts: Sequence[str],
-        profile: Source,
-        scores: Scores | None,
         quality: Quality | None,
     ) -> None:
         self.plan, self.path, self.meters, self.quality = plan, path, meters, quality
@@ -46,11 +44,7 @@ class Recorder:
         self.lineage: list[folder.Part] = []
         self.shown: list[folder.Part] = []
         self.timeline: list[dict[str, Any]] = []
-        if path:
-            folder.claim(path)
-        self.fixed = provenance.record(plan.method, plan, {}, profile, scores, path)
-        if path:
-            folder.write_text(path / folder.FLAGS, provenance.flag_file(self.fixed, path))
+        self.fixed = fixed  # what the run is made from
 
     def _store(self, result: Round) -> None:
         findings, before = result.findings, self.counts["findings"]
@@ -62,9 +56,8 @@ class Recorder:
                 folder.write_arrays(self.path / folder.LINEAGE / f"{before:09d}.npz", result.lineage)
             folder.write_arrays(self.path / folder.FINDINGS / f"{before:09d}.npz", findings)
 
-    def add(self, result: Round, seconds: float) -> None:
-        self._store(result)
-        findings, seeds = result.findings, result.findings["seed_row"] - self.plan.data.first_row
+    def _note(self, findings: folder.Part) -> None:
+        seeds = findings["seed_row"] - self.plan.data.first_row
         if self.path and (room := overview(self.plan)[1] - np.count_nonzero(self.failing)) > 0 and len(seeds):
             first = np.sort(np.unique(seeds, return_index=True)[1])  # the picture shows each seed once
             self.shown.append(rows_of(findings, first[~self.failing[seeds[first]]][:room]))
@@ -79,6 +72,10 @@ class Recorder:
                     np.broadcast_to(expected, got.shape)[differs].tolist(), got[differs].tolist(), strict=True
                 )
             )
+
+    def add(self, result: Round, seconds: float) -> None:
+        self._store(result)
+        self._note(result.findings)
         self.counts.update(result.counts)
         if self.quality:
             self.quality.add(result)
@@ -88,6 +85,25 @@ class Recorder:
         point = {name: counts[name] for name in ("evaluations", "findings", "failing_seeds")}
         self.timeline = self.timeline[:: 1 + (len(self.timeline) >= _MOST_POINTS)]
         self.timeline.append(point | {"seconds": round(seconds, 4), "covered": covered})
+
+    def save_checkpoint(self, snapshot: Snapshot, seconds: float) -> None:
+        if self.path:
+            own = {"quality": [self.quality and (self.quality.after, self.quality.failing)]}
+            notes = {"counts": self.counts, "timeline": self.timeline, "seconds": seconds}
+            checkpoint.write(self.path, snapshot | own, notes)
+
+    def restore(self, saved: checkpoint.Checkpoint) -> None:
+        """The findings up to the checkpoint are read from the folder."""
+        self.counts, self.timeline = Counter(saved.notes["counts"]), saved.notes["timeline"]
+        self.coverage = [meter.results() for meter in self.meters]
+        if self.quality:
+            ((self.quality.after, self.quality.failing),) = saved.take("quality", (0, 0))
+        left = self.counts["findings"]
+        for part in folder.Run({"findings": left, "stopped": "running"}, self.path).parts():
+            if left <= 0:
+                break
+            self._note(part)
+            left -= len(part["x"])
 
     def _counts(self) -> dict[str, Any]:
         counts = self.counts
@@ -102,12 +118,15 @@ class Recorder:
 
     def finish(self, stopped: str, seconds: Callable[[], dict[str, float]]) -> folder.Run:
         self.closing = {"quality": self.quality.report()} if self.quality else {}
-        summary = self.save(stopped, seconds()).summary
+        summary = self.save("running", seconds()).summary  # until the pictures are drawn
         if self.path and self.shown:
             show_findings(self.path, self.plan, joined(self.shown))
         if self.path and METHODS[self.plan.method].plots:
             write_progress(self.path / folder.PROGRESS, summary)
-        return self.save(stopped, seconds())
+        run = self.save(stopped, seconds())
+        if self.path and stopped not in UNFINISHED:
+            (self.path / folder.CHECKPOINT).unlink(missing_ok=True)
+        return run
 
     def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
         rest = {**self.closing, "compared": self.plan.names, **self.fixed, "timeline": self.timeline}

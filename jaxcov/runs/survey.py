@@ -12,6 +12,7 @@ from jaxcov.coverage.reading import FINITE, LOGITS, Reader, Reading
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES
+from jaxcov.devices import hosts
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, check_new
@@ -52,19 +53,21 @@ class Survey:
         out: PathLike | None = None,
         verbose: bool = False,
     ) -> None:
-        self._clock, self.terminal, self.settings = Clock(), Terminal(not verbose), dict(settings)
+        self._clock, self.terminal, self.settings = (
+            Clock(),
+            Terminal(not (verbose and hosts.leads())),
+            dict(settings),
+        )
         self._given, self._save_as = (
             self.settings.pop("profile", None),
             self.settings.pop("save_profile", None),
         )
         refuse_unknown(split_preprocessing(self.settings)[1], *GROUPS)
         self.path, self.least = (
-            None if out is None else as_path(out),
+            folder.destination(out),
             SkillOptions.among(settings).min_accuracy,
         )
-        if self.path:
-            folder.check_free(self.path)
-        if self._save_as is not None:
+        if self._save_as is not None and hosts.leads():
             check_new(as_path(self._save_as))
         with self._clock("load"):
             self.inputs = inputs.load_inputs([model], data, labels, self.settings, judged=False)
@@ -141,7 +144,7 @@ class Survey:
         write: Callable[[Path], None] | None = None,
     ) -> None:
         """Saves the profile and the run, where asked. `own` are the job's settings, `entries` its results."""
-        if self.profile and self._save_as is not None:
+        if self.profile and self._save_as is not None and hosts.leads():
             self.profile.save(self._save_as)
             self.terminal.say(f"Profile saved in {self._save_as}")
         if not self.path:

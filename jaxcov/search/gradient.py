@@ -6,11 +6,10 @@ order in which they were sent, and what goes into one never depends on the numbe
 lane's position, which can move a product's last bit, is left to the machine.
 """
 
-import itertools
+import dataclasses
 import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -21,12 +20,13 @@ from jaxtyping import Bool, Int, Shaped, UInt32
 from jaxcov.coverage.meter import Meter
 from jaxcov.data.dataset import Dataset
 from jaxcov.devices import lanes as host
+from jaxcov.devices import mesh
 from jaxcov.devices.bursts import Burst
 from jaxcov.devices.compiling import backend, compile_all, on_device
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.judge import Judge
 from jaxcov.search.moves import RUNNING
-from jaxcov.search.settlement import COUNTS, ENDINGS, Outcome, Queued, Round, settle
+from jaxcov.search.settlement import COUNTS, ENDINGS, Outcome, Queued, Round, Snapshot, Take, settle
 from jaxcov.search.step import STEPPER, Progress, Search, Task
 
 _OPEN_ROUNDS, _SMALL_ROUND = 2, 48
@@ -53,8 +53,22 @@ class _OpenRound:
         return self.rows[np.searchsorted(self.rows, rows).clip(max=len(self.rows) - 1)] == rows
 
     @property
+    def fixed(self) -> tuple[Any, ...]:
+        """The fields whose structure is the same in every round."""
+        return self.rows, self.resumed, self.goals, self.keys, self.admitted
+
+    @property
     def complete(self) -> bool:
         return sum(len(outcome.row) for outcome in self.ended) == len(self.rows)
+
+
+@dataclass
+class _Tally:
+    opened: int = 0  # rounds
+    done: int = 0  # lanes that have ended,
+    spent: int = 0  # and their evaluations
+    finished: int = 0  # seeds that are settled,
+    settled: int = 0  # and their evaluations
 
 
 def default_round_size(search: Search, seeds: int) -> int:
@@ -83,6 +97,8 @@ class GradientEngine:
     ) -> None:
         self.search, self.data, self.seed, self.round_size = search, data, seed, round_size
         self.width = min(lanes_for(search.subjects, backend(), len(data)), round_size)
+        if backend() != "cpu":  # whose lanes could take a whole round, and leave the other devices idle
+            self.width = min(self.width, -(-round_size // mesh.width()))
         subjects = [on_device(subject.lowered(backend(), self.width)) for subject in search.subjects]
         self.judge = Judge(subjects, search.oracle, meters, search.domain, self.width)
         if (patch := search.constraint.patch) and backend() == "cpu":
@@ -101,6 +117,8 @@ class GradientEngine:
             lambda: self.burst.compile(blank.task, blank.progress), lambda: self.judge.compile(self._given)
         )
         self.exhausted = False
+        self._tally, self._waiting, self._flying = _Tally(), self._nothing, list[_Lanes]()
+        self._rounds = deque[_OpenRound]()
 
     def progress(self, evaluations: int | None) -> tuple[str, int | None]:
         """What `run` counts as done, and how many there will be."""
@@ -139,9 +157,12 @@ class GradientEngine:
         progress: Any = change, expected, zeros, zeros + again, zeros + RUNNING, *memory
         return _Lanes(rows, Task(*task), Progress(*progress))
 
-    def _advance(self, lanes: _Lanes) -> _Lanes:
-        progress = self.burst(*host.padded((lanes.task, lanes.progress), self.width))
-        return lanes._replace(progress=host.rows_of(progress, slice(len(lanes.row))))
+    def _advance(self, batches: Sequence[_Lanes]) -> list[_Lanes]:
+        after = self.burst([host.padded((lanes.task, lanes.progress), self.width) for lanes in batches])
+        return [
+            lanes._replace(progress=host.rows_of(progress, slice(len(lanes.row))))
+            for lanes, progress in zip(batches, after, strict=True)
+        ]
 
     def _retire(self, lanes: _Lanes, rows: np.ndarray, rounds: Sequence[_OpenRound]) -> None:
         lanes = lanes._replace(progress=self.search.constraint.salvage(lanes.progress))
@@ -155,51 +176,86 @@ class GradientEngine:
                 waiting = host.joined([waiting, self._admit(each, room)])
         return waiting
 
+    def _open_next(self, queued: Queued) -> None:
+        start, self._tally.opened = self._tally.opened * self.round_size, self._tally.opened + 1
+        if start < len(self.data) or len(queued.row):
+            self._rounds.append(self._open(start, queued))
+
+    def snapshot(self) -> Snapshot:
+        """Valid while `run` asks whether to stop. A batch under way is kept as it was sent."""
+        return {
+            "tally": [dataclasses.astuple(self._tally)],
+            "lanes": [self._waiting, *self._flying],
+            "rounds": [each.fixed for each in self._rounds],
+            **{f"ended{index}": each.ended for index, each in enumerate(self._rounds)},
+            "coverage": [[meter.states for meter in self.judge.meters]],
+        }
+
+    def restore(self, take: Take) -> None:
+        self._tally = _Tally(*map(int, take("tally", dataclasses.astuple(self._tally))[0]))
+        self._waiting, *self._flying = take("lanes", self._nothing)
+        outcome = Outcome.of(self._nothing.row, self._nothing.progress, self.search)
+        self._rounds = deque(
+            _OpenRound(*fixed[:-1], int(fixed[-1]), take(f"ended{index}", outcome))  # type: ignore[call-arg,arg-type]
+            for index, fixed in enumerate(take("rounds", self._open(0, self._none).fixed))
+        )
+        meters = self.judge.meters
+        for meter, states in zip(meters, take("coverage", [m.states for m in meters])[0], strict=True):
+            meter.states = on_device(states)
+
+    def _send(self, flying: mesh.Queue[_Lanes, _Lanes], evaluations: float) -> None:
+        while len(flying) < max(_MOST_FLYING, mesh.width()):
+            self._waiting = self._refilled(
+                self._waiting, self._rounds if self._tally.spent < evaluations else ()
+            )
+            # A batch with empty lanes costs as much as a full one, so it waits while there is work.
+            if len(self._waiting.row) < (self.width if len(flying) >= _LEAST_FLYING else 1):
+                return
+            batch, self._waiting = (
+                host.rows_of(self._waiting, part) for part in np.s_[: self.width, self.width :]
+            )
+            flying.send(batch)
+
+    def _receive(self, flying: mesh.Queue[_Lanes, _Lanes], stopping: bool) -> None:
+        sent = flying.items[0]
+        lanes = flying.take(abandon=stopping) or sent
+        ended = (lanes.progress.status != RUNNING) | stopping
+        self._retire(lanes, ended, self._rounds)
+        self._waiting = host.joined([self._waiting, host.rows_of(lanes, ~ended)])
+        self._tally.done += int(ended.sum())
+        self._tally.spent += int(lanes.progress.evaluations[ended].sum())
+
     def run(
         self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
     ) -> Iterator[Round]:
         """Searches until no seed or no evaluation is left, or until `stop(seeds done)` says so."""
-        waiting, left = self._nothing, evaluations
-        starts = itertools.count(0, self.round_size)
-        first = itertools.islice(starts, _OPEN_ROUNDS)
-        rounds = deque(self._open(start, self._none) for start in first if start < len(self.data))
-        flying: deque[tuple[_Lanes, Future[_Lanes]]] = deque()
-        done, finished, spent, stopping = 0, 0, 0, False
-        with host.pool() as pool:
-            while rounds and left > 0:
-                stopping = stopping or stop(done)
-                while not stopping and len(flying) < _MOST_FLYING:
-                    waiting = self._refilled(waiting, rounds if spent < evaluations else ())
-                    # A batch with empty lanes costs as much as a full one, so it waits while there is work.
-                    if len(waiting.row) < (self.width if len(flying) >= _LEAST_FLYING else 1):
-                        break
-                    batch, waiting = (
-                        host.rows_of(waiting, part) for part in np.s_[: self.width, self.width :]
-                    )
-                    flying.append((batch, pool.submit(self._advance, batch)))
+        tally, rounds, stopping = self._tally, self._rounds, False
+        while tally.opened < _OPEN_ROUNDS:
+            self._open_next(self._none)
+        with mesh.queue(self._advance) as flying:
+            for batch in self._flying:
+                flying.send(batch)
+            self._flying = flying.items
+            while rounds and tally.settled < evaluations:
+                if not (stopping := stopping or stop(tally.done)):
+                    self._send(flying, evaluations)
                 if cut_short := not flying:
-                    self._retire(waiting, np.ones(len(waiting.row), bool), rounds)
+                    self._retire(self._waiting, np.ones(len(self._waiting.row), bool), rounds)
                 else:
-                    for _, sent in flying if stopping else ():
-                        sent.cancel()
-                    batch, future = flying.popleft()
-                    lanes = batch if future.cancelled() else future.result()
-                    ended = (lanes.progress.status != RUNNING) | stopping
-                    self._retire(lanes, ended, rounds)
-                    waiting = host.joined([waiting, host.rows_of(lanes, ~ended)])
-                    done, spent = (
-                        done + int(ended.sum()),
-                        spent + int(lanes.progress.evaluations[ended].sum()),
-                    )
-                while rounds and left > 0 and (cut_short or rounds[0].complete):
+                    self._receive(flying, stopping)
+                while (
+                    rounds and (left := evaluations - tally.settled) > 0 and (cut_short or rounds[0].complete)
+                ):
                     closed, queued = rounds.popleft(), self._none
                     if closed.ended:
                         result, queued = settle(
                             closed.ended, closed.resumed.row, self.data, self.search, self.judge, left
                         )
-                        counts, left = result.counts, left - result.counts["evaluations"]
-                        finished += sum(counts[name] for name in ENDINGS) - counts["queued"]
+                        tally.settled += result.counts["evaluations"]
+                        tally.finished += (
+                            sum(result.counts[name] for name in ENDINGS) - result.counts["queued"]
+                        )
                         yield result
-                    if not cut_short and ((start := next(starts)) < len(self.data) or len(queued.row)):
-                        rounds.append(self._open(start, queued))
-        self.exhausted = finished == len(self.data)
+                    if not cut_short:
+                        self._open_next(queued)
+        self.exhausted = tally.finished == len(self.data)

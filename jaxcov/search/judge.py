@@ -11,8 +11,8 @@ from jaxcov.coverage.meter import Meter
 from jaxcov.coverage.reading import Probe, Reading
 from jaxcov.data.dataset import Rows
 from jaxcov.data.domain import Batch, Domain
-from jaxcov.devices.compiling import kernel, on_device
-from jaxcov.devices.lanes import joined, padded, rows_of, spread
+from jaxcov.devices import mesh
+from jaxcov.devices.lanes import joined, padded, rows_of
 from jaxcov.models.subject import Subject
 from jaxcov.search.oracles import Expected, Margin, Oracle, finite
 
@@ -40,7 +40,7 @@ class Judge:
         self, subjects: Sequence[Subject], oracle: Oracle, meters: Sequence[Meter], domain: Domain, lanes: int
     ) -> None:
         probe = Probe.of(need for meter in meters for need in meter.needs)
-        self.parts = on_device((list(subjects), oracle, probe))
+        self._judge = mesh.Batched(judge, list(subjects), oracle, probe)
         self.meters, self.domain, self.lanes = meters, domain, lanes
 
     def compile(self, expected: Expected) -> None:
@@ -49,17 +49,20 @@ class Judge:
             np.zeros(0, np.float32),
             rows_of(expected, slice(0)),
         )
-        self._kernel = kernel(judge).lower(*self.parts, *padded(blank, self.lanes)).compile()
-        for meter, reading in zip(self.meters, self._kernel.out_info[1], strict=False):
+        _, readings = self._judge.lower(*padded(blank, self.lanes))
+        self._judge.compile()
+        for meter, reading in zip(self.meters, readings, strict=False):
             meter.compile(reading)
 
     def __call__(self, x: Rows, margin: ArrayLike, expected: Expected) -> tuple[Any, list[Reading]]:
         """`Verdicts` of NumPy arrays, and each model's reading."""
         rows = x, np.broadcast_to(margin, len(x)).astype(np.float32), expected
 
-        def batch(start: int) -> tuple[Verdicts, list[Reading]]:
+        def batch(start: int) -> tuple[Any, ...]:
             part, *rest = rows_of(rows, slice(start, start + self.lanes))
-            result = self._kernel(*self.parts, *padded((self.domain.view(part), *rest), self.lanes))
-            return rows_of(jax.tree.map(np.asarray, result), slice(len(part)))
+            return padded((self.domain.view(part), *rest), self.lanes)
 
-        return joined(spread(batch, range(0, max(len(x), 1), self.lanes)))
+        def some(starts: Sequence[int]) -> list[Any]:
+            return jax.tree.map(np.asarray, self._judge(map(batch, starts)))
+
+        return rows_of(joined(mesh.spread(some, range(0, max(len(x), 1), self.lanes))), slice(len(x)))

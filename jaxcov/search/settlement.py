@@ -1,7 +1,7 @@
 """Turns the lanes that a round ended into findings. Nothing that the search claims is taken on trust."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ from jaxcov.search.oracles import TIE, Expected
 from jaxcov.search.step import Search
 
 Findings = dict[str, np.ndarray]  # columns with one row for each finding
+Snapshot = dict[str, Sequence[Any]]  # all that an engine holds: under each name, pytrees of one structure
+Take = Callable[[str, Any], list[Any]]  # those of one name again, given one of that structure
 NOT_FINITE = "not_finite"
 ENDINGS = ("findings", "already_failing", "unconfirmed", "out_of_steps", "stalled")
 COUNTS = ("seeds", "evaluations", *ENDINGS, "not_finite", "cut_short", "queued", "changed")

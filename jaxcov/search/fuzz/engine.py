@@ -5,9 +5,9 @@ there are. With a round of one parent's mutants it is the papers' loop.
 """
 
 import math
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxcov.coverage import keyset
 from jaxcov.coverage.meter import Meter
 from jaxcov.data.dataset import Dataset
 from jaxcov.devices import lanes as host
+from jaxcov.devices import mesh
 from jaxcov.devices.compiling import backend, compile_all, kernel, on_device
 from jaxcov.errors import InputError
 from jaxcov.models.subject import lanes_for
@@ -25,7 +26,7 @@ from jaxcov.search.fuzz import step
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.fuzz.lineage import Lineage
 from jaxcov.search.fuzz.step import Assessment, Fuzz, FuzzState, Mutants, Picks
-from jaxcov.search.settlement import NOT_FINITE, Findings, Round
+from jaxcov.search.settlement import NOT_FINITE, Findings, Round, Snapshot, Take
 
 COUNTS = ("seeds", "evaluations", "findings", "not_finite", "already_failing", "duplicates", "queued")
 
@@ -40,6 +41,10 @@ def _lanes(fuzz: Fuzz, device: str) -> int:
     lanes = lanes_for(fuzz.subjects[:1], device, gradients=False)
     cheap = device == "cpu" and lanes >= 48 and not fuzz.subjects[0].graph.recurrent
     return min(2 * lanes, 384) if cheap else lanes
+
+
+def _zeros(described: Any) -> Any:
+    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), described)
 
 
 def default_round_size(fuzz: Fuzz) -> int:
@@ -62,6 +67,7 @@ class FuzzEngine:
         )
         self._given = fuzz.oracle.given(data, fuzz.subjects[0].graph.outputs)
         self._nothing, capacity = self._seeds(np.arange(0)), len(data) + max(fuzz.capacity, 2 * layout.lanes)
+        self._row_bytes = sum(part[0].nbytes for part in jax.tree.leaves(self._nothing))
         if capacity * sum(part[0].nbytes for part in jax.tree.leaves(self._nothing.entries)) > MAX_BYTES:
             raise InputError(
                 f"the corpus would take more than {MAX_BYTES >> 30} GiB; "
@@ -80,12 +86,19 @@ class FuzzEngine:
         )
         self._suite = [host.rows_of(self._nothing.entries, slice(0))]
         self.state = on_device(FuzzState(corpus, schedule, meter.states, keyset.empty(), key))
-        assess = kernel(step.assess).lower(self.fuzz, meter.criteria, self._nothing)
-        blank = self._nothing, assess.out_info, np.int32(0), np.False_
+        self._assess = mesh.Batched(step.assess, self.fuzz, meter.criteria)
+        self._mutate = mesh.Batched(step.mutate, self._light)
+        found = self._assess.lower(self._nothing)
+        self._blank: Assessment = _zeros(found)
+        blank = self._nothing, found, np.int32(0), np.False_
         advance = kernel(step.advance, donate=(2,)).lower(self._light, meter.criteria, self.state, *blank)
-        mutate = kernel(step.mutate).lower(self._light, advance.out_info[2])
-        self._mutate, self._assess, _ = compile_all(mutate.compile, assess.compile, advance.compile)
-        self.exhausted = False
+        self._no_picks: Picks = _zeros(advance.out_info[2])
+        self._mutate.lower(self._no_picks)
+        compile_all(self._mutate.compile, self._assess.compile, advance.compile)
+        self.exhausted, self._done, self._barren = False, 0, 0
+        self._flying: list[Picks] = []
+        self._none = self._failures(self._nothing, self._blank, slice(0))
+        self._held, self._counts = [self._none], Counter[str]()  # since the last round
 
     def _seeds(self, rows: Int[np.ndarray, " b"]) -> Mutants:
         genomes = self.parts.mutator.encode(self.parts.domain, self.data.take(rows))
@@ -98,14 +111,17 @@ class FuzzEngine:
         )
         return host.padded(seeds, self.lanes)
 
-    def _assessed(self, mutants: Mutants) -> tuple[Mutants, Assessment]:
-        found = self._assess(self.fuzz, self.meter.criteria, mutants)
-        found.fails.block_until_ready()
-        return mutants, found
+    def _assessed(self, batches: Sequence[Mutants]) -> list[tuple[Mutants, Assessment]]:
+        found = self._assess((mutants,) for mutants in batches)
+        jax.block_until_ready(found[0].fails)
+        return list(zip(batches, found, strict=True))
+
+    def _bred(self, picks: Sequence[Picks]) -> list[tuple[Mutants, Assessment]]:
+        return self._assessed(self._mutate((own,) for own in picks))
 
     def _over(self, rows: Int[np.ndarray, " n"]) -> Iterator[tuple[Mutants, Assessment]]:
         parts = np.split(rows, range(self.lanes, len(rows), self.lanes))
-        return host.spread(lambda part: self._assessed(self._seeds(part)), parts)
+        return mesh.spread(lambda some: self._assessed(list(map(self._seeds, some))), parts)
 
     def progress(self, evaluations: int | None) -> tuple[str, int | None]:
         """What `run` counts as done, and how many there will be."""
@@ -132,8 +148,9 @@ class FuzzEngine:
     def _failures(self, mutants: Mutants, found: Assessment, rows: Any) -> Any:
         return jax.tree.map(lambda part: np.asarray(part)[rows], (mutants, found.answers, found.finite))
 
-    def _round(self, failures: list[Any], counts: Counter[str]) -> Round:
-        (mutants, answers, finite), fuzz = host.joined(failures), self.parts
+    def _round(self) -> Round:
+        (mutants, answers, finite), counts, fuzz = host.joined(self._held), self._counts, self.parts
+        self._held, self._counts = [self._none], Counter()
         genomes, expected, root = mutants.entries
         seeds = self.data.take(root)
         columns: Findings = fuzz.mutator.columns(fuzz.domain, genomes, seeds)
@@ -146,8 +163,51 @@ class FuzzEngine:
             "parent": mutants.parent,
             "mutation": self.lineage.names[mutants.mutation],
         }
-        counts.update(findings=len(root), not_finite=int((~finite).sum()))
+        counts.update(not_finite=int((~finite).sum()))
         return Round(columns, counts, self.lineage.report(mutants.parent))
+
+    def snapshot(self) -> Snapshot:
+        """Valid while `run` asks whether to stop. A batch under way is kept as its parents."""
+        return {
+            "state": [
+                (
+                    self.state,
+                    self.lineage.rows,
+                    self._done,
+                    self._barren,
+                    [self._counts[name] for name in COUNTS],
+                )
+            ],
+            "flying": self._flying,
+            "held": self._held,
+            "suite": [host.joined(self._suite)],
+        }
+
+    def restore(self, take: Take) -> None:
+        ((state, rows, done, barren, counts),) = take("state", self.snapshot()["state"][0])
+        self.state, self._done, self._barren = on_device(state), int(done), int(barren)
+        self.meter.states, self._counts = (
+            self.state.coverage,
+            Counter(dict(zip(COUNTS, map(int, counts), strict=True))),
+        )
+        self.lineage.rows = rows
+        self._flying, self._held = take("flying", self._no_picks), take("held", self._none)
+        self._suite = take("suite", self._suite[0])
+
+    def _seeded(self) -> Round:
+        for seeds, found in self._over(np.arange(len(self.data))):
+            self._advance(seeds, found, 0, picking=False)
+        corpus, queued = self.state.corpus, int(self.state.corpus.queued)
+        self.state = self.state._replace(corpus=corpus._replace(seeds=jax.device_put(np.int32(queued))))
+        self._counts.update(seeds=len(self.data), already_failing=len(self.data) - queued)
+        return self._round()
+
+    def _due(self) -> bool:
+        """Whether a round ends: often at first, for the sake of the plot, and then seldom, for the speed."""
+        enough = min(max(self._done // 4, 4 * self.lanes), 512 * self.lanes)
+        return (
+            self._counts["evaluations"] >= enough or self._counts["findings"] * self._row_bytes > _HELD_BYTES
+        )
 
     def run(
         self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
@@ -156,41 +216,29 @@ class FuzzEngine:
 
         The first round is that of the seeds alone.
         """
-        for seeds, found in self._over(np.arange(len(self.data))):
-            self._advance(seeds, found, 0, picking=False)
-        corpus, idle = self.state.corpus, (self._nothing, found)
-        queued, none = int(corpus.queued), self._failures(seeds, found, slice(0))
-        self.state = self.state._replace(corpus=corpus._replace(seeds=jax.device_put(np.int32(queued))))
-        yield self._round([none], Counter(seeds=len(self.data), already_failing=len(self.data) - queued))
-
-        row_bytes = sum(part[0].nbytes for part in jax.tree.leaves(self._nothing))
-        done, barren, failures, counts, held = 0, 0, [none], Counter[str](), 0
-        with host.pool() as pool:
-
-            def send(picks: Picks) -> Any:
-                return pool.submit(lambda: self._assessed(self._mutate(self._light, picks)))
-
-            flying = deque(send(self._advance(*idle, 0, picking=True)[1]) for _ in range(self.batches))
-            while done < evaluations and barren < _BARREN + self.batches and not stop(done):
-                mutants, found = flying.popleft().result()
-                report, picks = self._advance(mutants, found, evaluations - done, picking=True)
-                flying.append(send(picks))
+        if not self._flying:
+            yield self._seeded()
+            self._flying = [
+                self._advance(self._nothing, self._blank, 0, picking=True)[1] for _ in range(self.batches)
+            ]
+        with mesh.queue(self._bred) as flying:
+            for picks in self._flying:
+                flying.send(picks)
+            self._flying = flying.items
+            while self._done < evaluations and self._barren < _BARREN + self.batches and not stop(self._done):
+                mutants, found = cast(Any, flying.take())
+                report, picks = self._advance(mutants, found, evaluations - self._done, picking=True)
+                flying.send(picks)
                 counted, kept, failed, new = (int(np.count_nonzero(flags)) for flags in report[:4])
-                done, barren, held = done + counted, (barren + 1) * (counted == 0), held + new * row_bytes
-                counts.update(evaluations=counted, queued=kept, duplicates=failed - new)
-                failures += (
-                    [self._failures(mutants, found, np.flatnonzero(report.new_failure))] if new else []
-                )
-                # Often at first, for the sake of the plot, and then seldom, for that of the speed.
-                if (
-                    counts["evaluations"] >= min(max(done // 4, 4 * self.lanes), 512 * self.lanes)
-                    or held > _HELD_BYTES
-                ):
-                    yield self._round(failures, counts)
-                    failures, counts, held = [none], Counter(), 0
-        self.exhausted = barren >= _BARREN
-        if counts["evaluations"]:
-            yield self._round(failures, counts)
+                self._done, self._barren = self._done + counted, (self._barren + 1) * (counted == 0)
+                self._counts.update(evaluations=counted, queued=kept, findings=new, duplicates=failed - new)
+                if new:
+                    self._held.append(self._failures(mutants, found, np.flatnonzero(report.new_failure)))
+                if self._due():
+                    yield self._round()
+        self.exhausted = self._barren >= _BARREN
+        if self._counts["evaluations"]:
+            yield self._round()
 
     def corpus(self) -> dict[str, np.ndarray]:
         """A suite, each input once: the queue or, if every test counts, those that met a new condition."""

@@ -13,6 +13,14 @@ class Lineage:
         self.names, self._size = np.array(names), 0
         self._tree = np.zeros((1024, 3), np.int32)  # parent, mutation, and whether it has been reported
 
+    @property
+    def rows(self) -> Int[np.ndarray, "entries 3"]:
+        return self._tree[: self._size]
+
+    @rows.setter
+    def rows(self, rows: Int[np.ndarray, "entries 3"]) -> None:
+        self._tree, self._size = np.pad(rows, ((0, 1024), (0, 0))), len(rows)
+
     def add(self, parents: Numbers, mutations: Numbers) -> None:
         """For the entries that were queued next."""
         start, self._size = self._size, self._size + len(parents)

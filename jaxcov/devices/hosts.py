@@ -1,0 +1,57 @@
+"""Several processes as one run. All run the same loop, and the first alone writes and speaks."""
+
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from jaxcov.devices import mesh
+from jaxcov.errors import InputError
+from jaxcov.options import SWITCH, TEXT, Options, option, whole
+
+
+@dataclass(frozen=True)
+class HostOptions(Options):
+    distributed: bool = option(
+        SWITCH, False, "Run on all hosts of a Slurm job or TPU pod, as JAX detects them."
+    )
+    coordinator: str | None = option(
+        TEXT, None, "Or name them: HOST:PORT at which process 0 listens for the others."
+    )
+    processes: int | None = option(whole(1), None, "With --coordinator, how many processes there are.")
+    process_index: int | None = option(whole(0), None, "With --coordinator, this one's number, from 0.")
+
+
+def join(options: HostOptions) -> None:
+    """Before JAX does any work."""
+    named = (options.coordinator, options.processes, options.process_index)
+    if not options.distributed and named == (None, None, None):
+        return
+    if not options.distributed and None in named:
+        raise InputError("give --coordinator, --processes and --process_index together, or --distributed")
+    host, _, port = (options.coordinator or "host:1").rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 2**16:
+        raise InputError(f"--coordinator takes HOST:PORT, got {options.coordinator!r}")
+    if options.processes and (options.process_index or 0) >= options.processes:
+        raise InputError(f"--process_index must be below --processes={options.processes}")
+    try:
+        # JAX would listen on every interface, whichever address the coordinator has.
+        detection = None if options.distributed else "deactivate"
+        jax.distributed.initialize(
+            *named, cluster_detection_method=detection, coordinator_bind_address=named[0]
+        )
+    except ValueError as error:
+        raise InputError(
+            f"JAX detects no cluster; give --coordinator, --processes and --process_index ({error})"
+        ) from None
+
+
+def leads() -> bool:
+    return jax.process_index() == 0
+
+
+def anywhere(flag: bool) -> bool:
+    """Whether it is true on any host. All must ask at the same point of their loops."""
+    if jax.process_count() == 1:
+        return flag
+    return any(mesh.collected(mesh.dealt([np.bool_(flag)]), mesh.width()))

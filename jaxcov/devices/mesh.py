@@ -1,0 +1,176 @@
+"""One batch on each device, of this host and of others.
+
+With several devices a kernel takes one batch for each, stacked along a new first axis that is sharded, and
+each device runs the program that a lone one would. Every host runs the same loop on all the results. With
+one device nothing is stacked, and host threads run the batches side by side.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxcov.devices import lanes
+from jaxcov.devices.compiling import kernel, on_device
+
+T = TypeVar("T")
+U = TypeVar("U")
+Job = Callable[[Sequence[T]], Sequence[U]]  # on `width()` items or fewer
+
+_AXIS = "devices"
+_EACH, _ALL = PartitionSpec(_AXIS), PartitionSpec()
+
+
+def width() -> int:
+    return jax.device_count()
+
+
+@functools.cache
+def _mesh() -> Mesh:
+    return Mesh(np.array(jax.devices()), _AXIS)
+
+
+def _placed(x: Any, spec: PartitionSpec) -> jax.Array:
+    """Each host hands over its own devices' part, so nothing crosses between hosts."""
+    x = np.asarray(x)
+    return jax.make_array_from_callback(x.shape, NamedSharding(_mesh(), spec), lambda index: x[index])
+
+
+def shared(tree: T) -> T:
+    """`on_device`, with a copy on every device."""
+    tree = on_device(tree)
+    return tree if width() == 1 else jax.tree.map(lambda leaf: _placed(leaf, _ALL), tree)
+
+
+def dealt(batches: Sequence[T]) -> T:
+    """Devices to spare repeat the first."""
+    if width() == 1:
+        return batches[0]
+    every = [*batches, *[batches[0]] * (width() - len(batches))]
+    return jax.tree.map(lambda *leaves: _placed(np.stack(leaves), _EACH), *every)
+
+
+@functools.cache
+def _everywhere() -> Any:
+    return jax.jit(lambda tree: tree, out_shardings=NamedSharding(_mesh(), _ALL))
+
+
+def collected(tree: T, count: int) -> list[T]:
+    """Undoes `dealt`. A lone device keeps its arrays, and is not waited for."""
+    if width() == 1:
+        return [tree]
+    tree = jax.tree.map(np.asarray, _everywhere()(tree) if jax.process_count() > 1 else tree)
+    return [lanes.rows_of(tree, (index, ...)) for index in range(count)]
+
+
+@functools.cache
+def across(function: Callable[..., Any], common: tuple[int, ...], donate: tuple[int, ...] = ()) -> Any:
+    """`kernel(function)` for arguments that are `dealt`, but for the `common` ones, which are `shared`."""
+    if width() == 1:
+        return kernel(function, donate=donate)
+
+    def one(*arguments: Any) -> Any:
+        own = (each if i in common else lanes.rows_of(each, 0) for i, each in enumerate(arguments))
+        return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], function(*own))
+
+    def every(*arguments: Any) -> Any:
+        specs = tuple(_ALL if i in common else _EACH for i in range(len(arguments)))
+        return jax.shard_map(one, mesh=_mesh(), in_specs=specs, out_specs=_EACH, check_vma=False)(*arguments)
+
+    return kernel(every, donate=donate)
+
+
+def described(result: T) -> T:
+    """What a kernel from `across` will give, as an argument for lowering another."""
+    sharding = None if width() == 1 else NamedSharding(_mesh(), _EACH)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), result)
+
+
+@functools.cache
+def merging(merge: Callable[..., Any]) -> Any:
+    """A kernel that gives each device the fold of all devices' states, by `merge(constants, a, b)`."""
+
+    def gathered(constants: Any, state: Any) -> Any:
+        every = lax.all_gather(state, _AXIS)
+        states = (lanes.rows_of(every, index) for index in range(width()))
+        return functools.reduce(functools.partial(merge, constants), states)
+
+    return across(gathered, (0,))
+
+
+class Batched:
+    """`function(*constants, *batch)`, for any number of batches of one shape."""
+
+    def __init__(self, function: Callable[..., Any], *constants: Any) -> None:
+        self._constants, self._kernel = shared(constants), across(function, tuple(range(len(constants))))
+
+    def lower(self, *blank: Any) -> Any:
+        """Returns the shapes and types of one batch's result."""
+        self._lowered = self._kernel.lower(*self._constants, *dealt([blank]))
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape[width() > 1 :], x.dtype), self._lowered.out_info
+        )
+
+    def compile(self) -> None:
+        self._kernel = self._lowered.compile()
+
+    def __call__(self, batches: Iterable[Sequence[Any]]) -> list[Any]:
+        results = []
+        for some in chunked(batches):
+            results += collected(self._kernel(*self._constants, *dealt(some)), len(some))
+        return results
+
+
+def chunked(items: Iterable[T]) -> Iterator[list[T]]:
+    """One for each device."""
+    items = iter(items)
+    return iter(lambda: list(itertools.islice(items, width())), [])
+
+
+def spread(job: Job[T, U], items: Iterable[T]) -> Iterator[U]:
+    """Each item's result, in order. Hosts use no threads, since their collectives must keep one order."""
+    each = lanes.spread if jax.process_count() == 1 else map
+    return itertools.chain.from_iterable(each(job, chunked(items)))
+
+
+class Queue(Generic[T, U]):
+    """Items under way, whose results are taken in the order sent."""
+
+    def __init__(self, job: Job[T, U], submit: Callable[..., Future[Sequence[U]]]) -> None:
+        self._job, self._submit = job, submit
+        self.items: list[T] = []
+        self._results: list[Any] = []  # of the first items: futures on one device, and else values
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def send(self, item: T) -> None:
+        self.items.append(item)
+        if width() == 1:
+            self._results.append(self._submit(self._job, [item]))
+
+    def take(self, *, abandon: bool = False) -> U | None:
+        """The first item's result. To `abandon` is to start no more of them; those give None."""
+        if width() == 1:
+            for future in self._results * abandon:
+                future.cancel()
+            future = self._results.pop(0)
+            result = None if future.cancelled() else future.result()[0]
+        else:
+            self._results = self._results or list([None] if abandon else self._job(self.items[: width()]))
+            result = self._results.pop(0)
+        del self.items[0]
+        return result
+
+
+@contextlib.contextmanager
+def queue(job: Job[T, U]) -> Iterator[Queue[T, U]]:
+    with lanes.pool() as threads:
+        yield Queue(job, threads.submit)
