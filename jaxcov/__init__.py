@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from jaxcov.workflows.detection.detector import Detector, load_detector
     from jaxcov.workflows.detection.job import detect
     from jaxcov.workflows.prioritize import prioritize
+    from jaxcov.workflows.sweep.job import sweep
+    from jaxcov.workflows.sweep.results import Sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -36,6 +38,7 @@ __all__ = [
     "Model",
     "Profile",
     "Run",
+    "Sweep",
     "abstract",
     "detect",
     "export",
@@ -53,6 +56,7 @@ __all__ = [
     "replay",
     "save_model",
     "similarity",
+    "sweep",
     "traces",
     "train",
     "train_recipe",
@@ -66,6 +70,7 @@ _HOMES = {
     "Model": "models.model",
     "Profile": "coverage.profile",
     "Run": "runs.folder",
+    "Sweep": "workflows.sweep.results",
     "abstract": "runs.tracing",
     "detect": "workflows.detection.job",
     "export": "runs.export",
@@ -83,6 +88,7 @@ _HOMES = {
     "replay": "runs.replay",
     "save_model": "models.store",
     "similarity": "coverage.recurrent.similarity",
+    "sweep": "workflows.sweep.job",
     "traces": "runs.tracing",
     "train": "models.training",
     "train_recipe": "recipes.cache",

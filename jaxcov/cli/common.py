@@ -121,7 +121,7 @@ class Flags:
             if len(values) not in (0, 1, len(specs)):
                 raise InputError(f"--{name} is given {len(values)} times for {len(specs)} models. {_EACH}")
             for settings, value in zip(each, values * len(specs), strict=False):
-                settings[name] = _vector(value) if name in ("mean", "std") else value
+                settings[name] = vector(value) if name in ("mean", "std") else value
         return list(zip(specs, each, strict=True))
 
     def models(self) -> list[Spec]:
@@ -137,7 +137,7 @@ class Flags:
         return open_model(spec, **preprocessing)
 
 
-def _vector(text: str) -> Any:
+def vector(text: str) -> Any:
     return read_vector(text) if ".npz:" in text.lower() else re.split(r"\s*,\s*|\s+", text.strip("[]() "))
 
 

@@ -21,6 +21,7 @@ COMMANDS = {
     "replay": "Check that a run's findings still fail and obey their constraint.",
     "export": "Write a run's findings as marked text or WAV files, or one of its mutants as a model.",
     "detect": "Fit a detector of adversarial inputs for a recurrent model, or score inputs with one.",
+    "sweep": "Run a command over a grid of flags, here or on a cluster, and tabulate the results.",
     "train": "Train a model and save it as one .safetensors file.",
 }
 

@@ -1,0 +1,93 @@
+"""jaxcov sweep"""
+
+import csv
+import importlib
+import re
+import shlex
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxcov.cli.common import Flags, vector
+from jaxcov.cli.main import DONE, FAILED
+from jaxcov.data.settings import listed
+from jaxcov.errors import InputError, choose
+from jaxcov.models.preprocessing import split_preprocessing
+from jaxcov.runs.folder import free_name
+from jaxcov.terminal import counted, printable
+from jaxcov.workflows.sweep.commands import COMMANDS, GENERATE, PerModel
+from jaxcov.workflows.sweep.grid import Point, check_size
+from jaxcov.workflows.sweep.job import SweepOptions, sweep
+
+_FLAGS = re.compile(r"\s*(?:(?P<label>(?!--)[^:]+):\s*)?(?P<flags>--.*)", re.DOTALL)
+
+
+def define(flags: Flags) -> None:
+    flags.text("command", f"One of {', '.join(COMMANDS)}. By default {GENERATE}.", GENERATE)
+    flags.texts("base", "A file of that command's flags, such as a run's flags.txt. A later one overrides.")
+    flags.texts(
+        "grid",
+        "Repeatable. FLAG=A,B,C is an axis; put a value that holds commas in double quotes. "
+        "'AXIS=LABEL: --FLAG=A --FLAG=B' adds one value to an axis, which sets all those flags.",
+    )
+    flags.text(
+        "out", "A new folder, or an earlier sweep's to carry on. By default the first free runs/sweep-N."
+    )
+    flags.text(
+        "cluster", "A Dask scheduler's address, or local to start one. By default all runs in this process."
+    )
+    flags.options(SweepOptions)
+
+
+def keywords(command: str, *argv: str) -> dict[str, Any]:
+    """A command's flags, `--flagfile` too, as `sweep` takes them. An empty value stands for the default."""
+    choose("--command", command, COMMANDS)
+    flags = Flags()
+    importlib.import_module(f"jaxcov.cli.{command.lower()}").define(flags)
+    flags.parse(argv, ())
+    given = {name: flags[name] for name in flags.values if flags.values[name].present}
+    given = {name: None if value in ("", [""]) else value for name, value in given.items()}
+    for name, values in split_preprocessing(given)[0].items():
+        values = [vector(value) if name in ("mean", "std") else value for value in values or ()]
+        given[name] = PerModel(values) if len(values) > 1 else next(iter(values), None)
+    return given
+
+
+def _values(name: str, text: str) -> Iterator[tuple[str, list[str]]]:
+    """Labels, each with the flags that it stands for."""
+    try:
+        if several := _FLAGS.fullmatch(text):
+            yield (several["label"] or text).strip(), shlex.split(several["flags"])
+        else:
+            yield from ((value or "default", [f"--{name}={value}"]) for value in listed(text))
+    except (ValueError, csv.Error) as error:
+        raise InputError(f"--grid={name}={text}: {error}") from None
+
+
+def _axes(entries: Sequence[str]) -> dict[str, dict[str, list[str]]]:
+    axes: dict[str, dict[str, list[str]]] = defaultdict(dict)
+    for entry in entries:
+        name, _, text = entry.partition("=")
+        if not (name := name.strip().lstrip("-")) or not text.strip():
+            raise InputError(f"--grid takes FLAG=A,B,C or 'AXIS=LABEL: FLAGS', got {entry!r}")
+        for label, argv in _values(name, text):
+            if axes[name].setdefault(label, argv) is not argv:
+                raise InputError(f"--grid gives {name}={label} twice")
+    return axes
+
+
+def run(flags: Flags) -> int:
+    command, axes, base = flags["command"], _axes(flags["grid"] or ()), {}
+    check_size(map(len, axes.values()), SweepOptions.among(flags.settings()).repeats)
+    for file in flags["base"] or ():
+        base |= keywords(command, f"--flagfile={file}")
+    grid = {
+        name: {text: keywords(command, *argv) for text, argv in axis.items()} for name, axis in axes.items()
+    }
+    out, cluster = flags["out"] or free_name("sweep"), flags["cluster"] or None
+    result = sweep(base, grid, out=out, command=command, cluster=cluster, verbose=True, **flags.settings())
+    for point in result.failed:
+        failed = f"{counted(len(point.errors), 'run')} failed at {Point(point.labels, {})}"
+        print(printable(f"jaxcov: {failed}: {point.errors[0]}"), file=sys.stderr)
+    return FAILED if result.failed else DONE

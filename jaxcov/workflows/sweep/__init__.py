@@ -1,0 +1,1 @@
+"""Many runs of one command over a grid of settings, and their statistics."""
