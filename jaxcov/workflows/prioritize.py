@@ -23,6 +23,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels
 from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES
+from jaxcov.devices import hosts
 from jaxcov.errors import InputError, choose
 from jaxcov.files import PathLike, as_path, check_new, write_table
 from jaxcov.models.loading import Spec
@@ -151,7 +152,7 @@ def prioritize(
     options = RankingOptions.among(settings)
     if options.subset and not options.subset.lower().endswith(".npz"):
         raise InputError(f"--subset takes the name of a new .npz file, got {options.subset!r}")
-    if options.subset:
+    if options.subset and hosts.leads():
         check_new(as_path(options.subset))
     others = {name: value for name, value in settings.items() if name not in options.names()}
     survey = Survey(model, data, labels, criteria, others, out, verbose)
@@ -218,7 +219,7 @@ def _publish(survey: Survey, ranking: Ranking, options: RankingOptions, columns:
     entries = {"apfd": ranking.apfd, "subset": ranking.subset.tolist()}
     in_force = dataclasses.replace(options, strategy=ranking.strategy.split()[0], subset=None).given()
     survey.finish("prioritize", in_force, entries, write)
-    if options.subset:
+    if options.subset and hosts.leads():
         labels = {} if data.y is None else {"y": data.y[kept]}
         folder.write_arrays(as_path(options.subset), {"x": data.take(kept), **labels, "row": ranking.subset})
         terminal.say(f"Subset saved in {options.subset}")
