@@ -78,6 +78,11 @@ class Model:
             0,
         )
 
+    def fingerprint(self) -> int:
+        """Of the weights and the layers."""
+        layers = [(n.name, type(n.op).__name__, n.activation) for n in self.graph.nodes if not n.inner]
+        return zlib.crc32(repr(layers).encode(), self.checksum())
+
     def with_preprocessing(self, **settings: Any) -> "Model":
         """A copy with `divide`, `mean`, `std` or `bgr` replaced."""
         return self.changed(preprocessing=self.preprocessing.updated(**settings))

@@ -1,119 +1,242 @@
 """DeepMutation's operators on the layers. Each site gives one mutant."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 
 from jaxcov.models import ops
-from jaxcov.models.graph import Graph, Node
+from jaxcov.models.activations import ACROSS_CHANNELS
+from jaxcov.models.graph import INPUT, Graph, Node
 from jaxcov.mutants.change import Change, Maker, Target, bare
 
+Layer = list[Node]  # its inner steps, and then the node that has its name
+
 _SAME_SHAPE = "whose input and output have the same shape"
+_KEEP_SIGNS = ops.MaxPool | ops.Reshape | ops.Transpose | ops.Dropout  # a ReLU before them is one after them
 
 
-def _inner_layers(target: Target) -> list[Node]:
-    """The user's layers before the one that computes the output."""
-    graph = target.graph
+def _before_output(graph: Graph) -> tuple[Node, ...]:
     weighted = [
         i for i, node in enumerate(graph.nodes) if node.owner in graph.weights and node.op.has_neurons
     ]
+    return graph.nodes[: weighted[-1] if weighted else 0]
+
+
+def _inner_layers(target: Target) -> list[Layer]:
+    """The user's layers before the one that computes the output."""
+    nodes = _before_output(target.graph)
     return [
-        node
-        for node in graph.nodes[: weighted[-1] if weighted else 0]
+        [
+            *(
+                step
+                for step in nodes[:place]
+                if step.inner and step.name.startswith((f"{node.name}/", f"{node.name}:"))
+            ),
+            node,
+        ]
+        for place, node in enumerate(nodes)
         if not node.inner and node.op.has_neurons and target.open_to_change(node.name)
     ]
 
 
-def _shape_keeping(target: Target) -> list[Node]:
-    """Activation layers are left to AFR: to repeat a ReLU changes nothing."""
+def _source(layer: Layer) -> str:
+    return layer[0].inputs[0]
+
+
+def _shape_keeping(target: Target) -> list[Layer]:
+    """Those that stand alone. Activation layers are left to AFR: to repeat a ReLU changes nothing."""
     graph = target.graph
+
+    def suits(layer: Layer) -> bool:
+        own, first = {node.name for node in layer}, graph.nodes.index(layer[0])
+        read = {name for node in graph.nodes if node.name not in own for name in node.inputs}
+        works = any(
+            n.owner in graph.weights or (isinstance(n.op, ops.Windowed) and max(n.op.size) > 1) for n in layer
+        )
+        whole = list(graph.nodes[first : first + len(layer)]) == layer and not read & (own - {layer[-1].name})
+        return works and whole and layer[-1].shape == graph.shapes[_source(layer)]
+
+    return list(filter(suits, _inner_layers(target)))
+
+
+def _removable(target: Target) -> list[Layer]:
+    nodes = target.graph.nodes
     return [
-        node
-        for node in _inner_layers(target)
-        if node.shape == graph.shapes[node.inputs[0]]
-        and (node.owner in graph.weights or (isinstance(node.op, ops.Windowed) and max(node.op.size) > 1))
+        layer
+        for layer in _shape_keeping(target)
+        if not {node.name for node in layer} & {node.tied for node in nodes if node not in layer}
     ]
 
 
-def _replaced(graph: Graph, old: Node, *new: Node) -> Graph:
+def _replaced(graph: Graph, old: Layer, new: Iterable[Node]) -> Graph:
     """One of `new` keeps the old name, for the layers that read it."""
-    return graph.with_nodes(each for node in graph.nodes for each in (new if node is old else [node]))
+    first = graph.nodes.index(old[0])
+    return graph.with_nodes([*graph.nodes[:first], *new, *graph.nodes[first + len(old) :]])
+
+
+def _reading(node: Node, names: Mapping[str, str]) -> Node:
+    return replace(node, inputs=tuple(names.get(name, name) for name in node.inputs))
 
 
 def _unused(graph: Graph, name: str) -> str:
     return _unused(graph, f"{name}_") if name in graph.shapes else name
 
 
-def _each_site(
-    target: Target, sites: Sequence[Node], missing: str, verb: str, change: Callable[[Graph, Node], Graph]
-) -> Maker:
-    turn = target.in_turn(sites, missing)
-    return lambda key, _: Change(f"{verb} {turn(key).name}", graph=change(target.graph, turn(key)))
+def _each_site(target: Target, sites: Mapping[str, Callable[[], Graph]], missing: str) -> Maker:
+    """`sites` are by what they change."""
+    turn = target.in_turn(list(sites), missing)
+    return lambda key, _: Change(turn(key), graph=sites[turn(key)]())
 
 
-def _bypassed(graph: Graph, node: Node) -> Graph:
-    return _replaced(graph, node, Node(node.name, ops.Activate(), node.inputs[:1], node.shape, inner=True))
-
-
-def _removable(target: Target) -> list[Node]:
-    lent = {node.tied for node in target.graph.nodes}
-    return [node for node in _shape_keeping(target) if node.name not in lent]
+def _bypassed(graph: Graph, layer: Layer, source: str | None = None) -> Graph:
+    last = layer[-1]
+    return _replaced(
+        graph,
+        layer,
+        [
+            Node(
+                last.name,
+                ops.Activate(),
+                (_source(layer) if source is None else source,),
+                last.shape,
+                inner=True,
+            )
+        ],
+    )
 
 
 def deactivation(target: Target) -> Maker:
     """LD: bypasses a layer."""
-    return _each_site(target, _removable(target), f"no inner layer {_SAME_SHAPE}", "bypasses", _bypassed)
+    sites = {
+        f"bypasses {layer[-1].name}": partial(_bypassed, target.graph, layer) for layer in _removable(target)
+    }
+    return _each_site(target, sites, f"no inner layer {_SAME_SHAPE}")
 
 
 def removal(target: Target) -> Maker:
     """LR: deletes a dense or batch normalisation layer."""
-    sites = [node for node in _removable(target) if isinstance(bare(node.op), ops.Dense | ops.BatchNorm)]
-    missing = f"no inner dense or batch normalisation layer {_SAME_SHAPE}"
-    return _each_site(target, sites, missing, "deletes", _bypassed)
+    graph = target.graph
+    sites = {
+        f"deletes {layer[-1].name}": partial(_bypassed, graph, layer)
+        for layer in _removable(target)
+        if [isinstance(bare(n.op), ops.Dense | ops.BatchNorm) for n in layer if n.owner in graph.weights]
+        == [True]
+    }
+    return _each_site(target, sites, f"no inner dense or batch normalisation layer {_SAME_SHAPE}")
+
+
+def _repeated(graph: Graph, layer: Layer) -> Graph:
+    names = {node.name: _unused(graph, f"{node.name}_first") for node in layer}
+    first = [
+        replace(
+            _reading(node, names),
+            name=names[node.name],
+            tied=node.owner if node.owner in graph.weights else None,
+            mask=names.get(node.mask or INPUT, node.mask),
+        )
+        for node in layer
+    ]
+    return _replaced(
+        graph, layer, [*first, *(_reading(node, {_source(layer): first[-1].name}) for node in layer)]
+    )
 
 
 def repetition(target: Target) -> Maker:
     """LAm: runs a layer twice, with the same weights."""
+    sites = {
+        f"repeats {layer[-1].name}": partial(_repeated, target.graph, layer)
+        for layer in _shape_keeping(target)
+    }
+    return _each_site(target, sites, f"no inner layer {_SAME_SHAPE}")
 
-    def repeated(graph: Graph, node: Node) -> Graph:
-        tied = node.owner if node.owner in graph.weights else None
-        first = dataclasses.replace(node, name=_unused(graph, f"{node.name}_first"), tied=tied)
-        return _replaced(graph, node, first, dataclasses.replace(node, inputs=(first.name, *node.inputs[1:])))
 
-    return _each_site(target, _shape_keeping(target), f"no inner layer {_SAME_SHAPE}", "repeats", repeated)
+class _Activations:
+    """Where a graph applies a function to each value, as a layer's activation or between its layers."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.by_name = graph, {node.name: node for node in graph.nodes}
+        self.readers: dict[str, list[Node]] = {name: [] for name in graph.shapes}
+        for node in graph.nodes:
+            for name in node.inputs:
+                self.readers[name].append(node)
+
+    def _is_rectified(self, name: str) -> bool:
+        if (node := self.by_name.get(name)) is None or node.activation != "linear":
+            return node is not None and node.activation in ("relu", "relu6")
+        return isinstance(node.op, _KEEP_SIGNS) and self._is_rectified(node.inputs[0])
+
+    def _will_be_rectified(self, name: str) -> bool:
+        return bool(self.readers[name]) and all(
+            (isinstance(node.op, ops.Activate | _KEEP_SIGNS) and node.activation in ("relu", "relu6"))
+            or (
+                isinstance(node.op, _KEEP_SIGNS)
+                and node.activation == "linear"
+                and self._will_be_rectified(node.name)
+            )
+            for node in self.readers[name]
+        )
+
+    def _gated(self, node: Node) -> str | None:
+        """The x of x · f(x), which is how SiLU and its like are often written."""
+        gates = (self.by_name.get(name) for name in node.inputs if node.op == ops.Merge("multiply"))
+        return next(
+            (g.inputs[0] for g in gates if g and g.op == ops.Activate() and g.inputs[0] in node.inputs), None
+        )
+
+    def removal(self, node: Node) -> Callable[[], Graph] | None:
+        """None if it has no activation, or a ReLU that another makes needless."""
+        if isinstance(node.op, ops.PRelu) or self._gated(node) is not None:
+            lent = any(other.tied == node.name for other in self.graph.nodes)
+            return None if lent else partial(_bypassed, self.graph, [node], self._gated(node))
+        needless = node.activation == "relu" and (
+            self._will_be_rectified(node.name)
+            or (node.op == ops.Activate() and self._is_rectified(node.inputs[0]))
+        )
+        is_gate = node.op == ops.Activate() and any(
+            self._gated(r) == node.inputs[0] for r in self.readers[node.name]
+        )
+        if (
+            node.activation == "linear"
+            or needless
+            or is_gate
+            or (node.inner and node.activation in ACROSS_CHANNELS)
+        ):
+            return None
+        return partial(_replaced, self.graph, [node], [replace(node, activation="linear")])
+
+    def layer_before(self, node: Node) -> str:
+        while node.inner and node.inputs[0] != INPUT:
+            node = self.by_name[node.inputs[0]]
+        return node.name
 
 
 def activation_removal(target: Target) -> Maker:
     """AFRm and AFRs: makes one activation the identity."""
+    activations, sites = _Activations(target.graph), {}
+    for node in _before_output(target.graph):
+        layer = activations.layer_before(node)
+        if target.open_to_change(layer) and (without := activations.removal(node)):
+            sites[f"removes the activation {f'{node.name} after' if node.inner else 'of'} {layer}"] = without
+    return _each_site(target, sites, "no inner layer with an activation")
 
-    def linear(graph: Graph, node: Node) -> Graph:
-        if isinstance(node.op, ops.PRelu):
-            return _bypassed(graph, node)
-        return _replaced(graph, node, dataclasses.replace(node, activation="linear"))
 
-    slopes = [node for node in _removable(target) if isinstance(node.op, ops.PRelu)]
-    sites = [node for node in _inner_layers(target) if node.activation != "linear" or node in slopes]
-    return _each_site(target, sites, "no inner layer with an activation", "removes the activation of", linear)
+def _followed(graph: Graph, node: Node, op: ops.Op, activation: str) -> Graph:
+    added = Node(
+        _unused(graph, f"{node.name}_added"), op, (node.name,), node.shape, activation, mask=node.mask
+    )
+    rewired = graph.with_nodes(_reading(each, {node.name: added.name}) for each in graph.nodes)
+    return _replaced(rewired, [node], [node, added])
 
 
 def addition(target: Target) -> Maker:
     """LAs: inserts a batch normalisation or a tanh after a layer. A ReLU after a ReLU changes nothing."""
     graph = target.graph
     kinds = {"a batch normalisation": (ops.BatchNorm(), "linear"), "a tanh": (ops.Activate(), "tanh")}
-    names = [node.name for node in graph.nodes]
-    tokens = names[: names.index(graph.embedding.name)] if graph.embedding else []
-    places = [node for node in _inner_layers(target) if node.shape and node.name not in tokens]
-    turn = target.in_turn([(node, kind) for node in places for kind in kinds], "no inner layer")
-
-    def make(key: int, _: object) -> Change:
-        node, kind = turn(key)
-        (op, activation), name = kinds[kind], _unused(graph, f"{node.name}_added")
-        rewired = graph.with_nodes(
-            dataclasses.replace(each, inputs=tuple(name if i == node.name else i for i in each.inputs))
-            if node.name in each.inputs
-            else each
-            for each in graph.nodes
-        )
-        added = Node(name, op, (node.name,), node.shape, activation, mask=node.mask)
-        return Change(f"adds {kind} after {node.name}", graph=_replaced(rewired, node, node, added))
-
-    return make
+    tokens = graph.nodes[: graph.nodes.index(graph.embedding)] if graph.embedding else ()
+    sites = {
+        f"adds {kind} after {node.name}": partial(_followed, graph, node, *added)
+        for *_, node in _inner_layers(target)
+        if node.shape and node not in tokens
+        for kind, added in kinds.items()
+    }
+    return _each_site(target, sites, "no inner layer")

@@ -71,6 +71,7 @@ def select(
     from sklearn.metrics import pairwise_distances_argmin  # slow to import
 
     (scores, rates), weights = simulated(drops, labels, classes, rng), np.zeros(len(drops))
+    features, nearest = scores[:, :_SHOWN] / np.float32(np.sqrt(_SHOWN)), np.zeros(len(drops), int)
     for block in np.array_split(rng.permutation(len(drops)), -(-len(drops) // _BLOCK)):
         own = scores[block].astype(float)
         figures = np.hstack([own, rates[block]])
@@ -78,6 +79,8 @@ def select(
         # The constant stands for a test set on which all score alike, which makes the weights add up to 1.
         shares = quadrature(1 + figures @ figures.T / _SETS + np.diag(noise), max(int(share * len(block)), 1))
         weights[block] = shares * len(block) / shares.sum()
-    kept, features = np.flatnonzero(weights), scores[:, :_SHOWN] / np.float32(np.sqrt(_SHOWN))
-    groups = np.unique(pairwise_distances_argmin(features, features[kept]), return_inverse=True)[1]
-    return Selection(kept, weights[kept], groups, features)
+        kept = block[shares > 0]
+        nearest[block] = kept[pairwise_distances_argmin(features[block], features[kept])]
+    return Selection(
+        np.flatnonzero(weights), weights[weights > 0], np.unique(nearest, return_inverse=True)[1], features
+    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -16,13 +17,13 @@ from jaxcov.terminal import counted
 _FAULTY: dict[type, type[Faulty]] = {Recurrent: Faulty, ThroughPadding: FaultyThroughPadding}
 _VERBS = {"clear": "clears", "reset": "resets", "fuzz": "fuzzes", "round": "rounds", "sign": "quantises"}
 _NO_LAYER = "no recurrent layer"
-_PLACES = 100  # along an input of any length
+_PLACES, _SOURCES = 10, 4  # along an input of any length: for a fault, and for the state that is put back
 
 
 def _layers(target: Target) -> dict[str, tuple[Recurrent, int]]:
-    """Each direction of each layer, with its steps. With a mask, every input has a length of its own."""
+    """Each direction of each layer, with its steps."""
     return {
-        node.owner: (node.op, _PLACES if node.op.masked else target.graph.shapes[node.inputs[0]][0])
+        node.owner: (node.op, target.graph.shapes[node.inputs[0]][0])
         for node in target.graph.recurrent.values()
         if isinstance(node.op, Recurrent) and type(node.op) in _FAULTY and target.open_to_change(node.owner)
     }
@@ -63,7 +64,21 @@ def _with_fault(graph: Graph, layer: str) -> Graph:
 
 def _earliest(part: str, how: str) -> int:
     """At step 0 the state is blank, and so is what gates f and r act on."""
-    return 2 if how == "reset" else int(part in f"{STATE}fr")
+    return 2 if how == "reset" else int(part in (STATE, "f", "r"))
+
+
+def _moment(op: Recurrent, steps: int, earliest: int, resets: bool, rng: Random) -> tuple[list[float], str]:
+    """A fault's `WHEN`, and that in words. With a mask, every input has a length of its own."""
+    places = _PLACES if op.masked else steps - earliest
+    at = rng.randint(places)
+    sources = _SOURCES if op.masked else earliest + at - 1
+    before = rng.randint(sources) if resets else -1
+    place, source = (at + 0.5) / places, (before + 0.5) / sources if resets else -1
+    if op.masked:
+        told = f"{place:.0%} of the steps", f"{source:.1%} of those before"
+    else:
+        told = f"step {earliest + at}", f"step {1 + before}"
+    return [earliest, place, source], " to that at ".join(told[: 1 + resets])
 
 
 def on_steps(gates: bool, how: str, target: Target, *, always: bool = False) -> Maker:
@@ -92,12 +107,16 @@ def on_steps(gates: bool, how: str, target: Target, *, always: bool = False) -> 
         elif how != "reset":
             noise = rng.normal(0, options.relative_sigma, op.units if gates else 1)
             scale[targets.index(part)] = 0 if how == "clear" else 1 + noise
-        at = -1 if always else rng.randint(_earliest(part, how), steps)
-        source = rng.randint(1, at) if how == "reset" else -1
-        now, then = (f"{step}% of the steps" if op.masked else f"step {step}" for step in (at, source))
-        what = f"{_VERBS[how]} {f'gate {part}' if gates else 'the state'} of {layer} at "
-        what += ("every step" if always else now) + f" to that at {then}" * (source > 0)
-        when = (np.array([at, source], np.float32) + 0.5) / steps
-        return Change(what, {layer: {SCALE: scale, ROUNDING: rounding, WHEN: when}}, graph(layer))  # type: ignore[dict-item]
+        when, told = (
+            ([-1.0] * 3, "every step")
+            if always
+            else _moment(op, steps, _earliest(part, how), how == "reset", rng)
+        )
+        fault: Any = {SCALE: scale, ROUNDING: rounding, WHEN: np.array(when, np.float32)}
+        return Change(
+            f"{_VERBS[how]} {f'gate {part}' if gates else 'the state'} of {layer} at {told}",
+            {layer: fault},
+            graph(layer),
+        )
 
     return make

@@ -64,7 +64,7 @@ class Retrainer:
         return (self.target.options.seed + run) % 2**32
 
     def _initial_weights(self, run: int) -> Params:
-        """Constants and fixed statistics are part of the architecture, so they stay."""
+        """Fixed statistics stay, and so do constants, even learnt ones: no file says how to draw those."""
         graph, given = self.target.graph, self.target.subject.params
         if self.options.fine_tune:
             return given
@@ -100,9 +100,8 @@ class Retrainer:
             self._trainer(graph),
             self.width(graph),
         )
-        steps: Any = (params for _, params, _ in trainer.steps(starts[0]))
-        if width > 1:
-            steps = trainer.together([*starts, *starts[:1] * (width - len(starts))])
+        every = [*starts, *starts[:1] * (width - len(starts))]
+        steps: Any = trainer.together(every) if width > 1 else (own for _, own, _ in trainer.steps(starts[0]))
         for params in steps:  # noqa: B007 (the last is the result)
             if stop.is_set():
                 break

@@ -26,7 +26,8 @@ Call = Callable[..., Any]  # of a kernel with its arguments
 
 _LEAST_LANES, _LARGEST = 4, 2**22  # but no layer of a batch is larger than this
 _TASKS = 8  # for each core, so that none waits long for the last
-_MOST_MUTANTS, _MOST_BYTES = 256, 2**27  # of a group, which shares one pass of the original
+_MOST_MUTANTS = 256  # of a group, which shares one pass of the original
+_MOST_BYTES = 2**29  # of the weights of all groups under way
 
 
 class Bundle(NamedTuple):
@@ -106,8 +107,11 @@ class Runner:
         )
 
     def _groups(
-        self, routes: Sequence[Route], change: Callable[[int], Change], most: int
+        self, routes: Sequence[Route], change: Callable[[int], Change], batches: int
     ) -> Iterator[list[Bundle]]:
+        # Few rows would leave cores idle, unless the mutants are parted too.
+        most = min(_MOST_MUTANTS, math.ceil(len(routes) / math.ceil(_TASKS * workers() / batches)))
+        room = _MOST_BYTES / (2 + math.ceil(2 * workers() / batches))
         members: dict[Route, list[int]] = {}
         for number, route in enumerate(routes):
             members.setdefault(route, []).append(number)
@@ -118,7 +122,7 @@ class Runner:
                 numbers = members[route][first : first + step]
                 steps, own = self.router.steps(route, list(map(change, numbers)))
                 group, count, size = [*group, Bundle(numbers, route, steps)], count + len(numbers), size + own
-                if count >= most or size > _MOST_BYTES:
+                if count >= most or size > room:
                     yield group
                     group, count, size = [], 0, 0
         yield from filter(None, [group])
@@ -134,8 +138,6 @@ class Runner:
         mutants first and the rows last. A mutant is made when its turn comes, and then dropped."""
         self._compile(routes)
         batches = [slice(start, start + self.lanes) for start in range(0, len(data), self.lanes)]
-        # Few rows would leave cores idle, unless the mutants are parted too.
-        most = min(_MOST_MUTANTS, math.ceil(len(routes) / math.ceil(_TASKS * workers() / len(batches))))
 
         def job(task: tuple[list[Bundle], slice]) -> tuple[list[int], np.ndarray]:
             group, rows = task
@@ -144,7 +146,7 @@ class Runner:
             )
 
         results = spread(
-            job, ((group, rows) for group in self._groups(routes, change, most) for rows in batches)
+            job, ((group, rows) for group in self._groups(routes, change, len(batches)) for rows in batches)
         )
         while parts := list(itertools.islice(results, len(batches))):
             yield parts[0][0], np.concatenate([part for _, part in parts], axis=-1)

@@ -13,6 +13,7 @@ Numbers = Int[np.ndarray, " some"]
 Features = Float[np.ndarray, "mutants features"]
 
 TEST_SETS = RANDOM_SUBSETS = 30
+_MEASURED = 2000  # mutants at most whose distance to a kept one is averaged
 _HEAVY = 0.8  # the share of the favoured class in an unbalanced test set, as in DeepMutation
 _SHARES = np.arange(1, 20) / 20  # of the mutants, in the subsets that relate diversity to effectiveness
 
@@ -73,6 +74,7 @@ class Appraiser:
         from sklearn.metrics import pairwise_distances_argmin_min  # slow to import
 
         features, errors = self.selection.features, self._errors(self.scores, kept, weights)
+        some = features[:: -(-len(features) // _MEASURED)]
         return {
             "score_error": float(errors.mean()),
             "worst_score_error": float(errors.max()),
@@ -81,14 +83,14 @@ class Appraiser:
                 np.average(self.scores[kept], axis=0, weights=weights), self.scores.mean(axis=0)
             ),
             "diversity": self._diversity(kept),
-            "distance": float(pairwise_distances_argmin_min(features, features[kept])[1].mean()),
+            "distance": float(pairwise_distances_argmin_min(some, features[kept])[1].mean()),
         }
 
     def random_subsets(self) -> dict[str, dict[str, float] | None]:
         """The mean and the deviation of each figure, over subsets of the selection's size."""
         each = [self.subset(self._random(len(self.selection.kept))) for _ in range(RANDOM_SUBSETS)]
         known = {
-            name: [figures[name] or 0.0 for figures in each if figures[name] is not None] for name in each[0]
+            name: [value for figures in each if (value := figures[name]) is not None] for name in each[0]
         }
         return {
             name: {"mean": float(np.mean(v)), "deviation": float(np.std(v))} if v else None

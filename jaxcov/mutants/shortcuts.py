@@ -24,7 +24,7 @@ _TERM = 24  # multiplications of a matrix product that take as long as one scatt
 
 
 def _before(name: str) -> str:
-    """Names the original's value. No layer's name starts so."""
+    """Names the original's value, or a step of a shortcut. No layer's name starts so."""
     return f"\0{name}"
 
 
@@ -83,7 +83,7 @@ class FewChannels:
         narrow = [replace(node, shape=(*node.shape[:-1], self.size)) for node in run]
         narrow[0] = replace(narrow[0], op=replace(run[0].op, features=self.size))  # type: ignore[call-arg]
         if not self.onward:
-            narrow[-1] = replace(narrow[-1], name=_before(_before(last.name)), tied=last.owner)
+            narrow[-1] = replace(narrow[-1], name=_before(f"{last.name}/narrow"), tied=last.owner)
             joined = Node(last.name, NewChannels(), (narrow[-1].name, _before(last.name)), last.shape)
             return _as_before(run, linear=False), [*narrow, joined, *nodes[self.length :]]
         reader, *later = nodes[self.length :]

@@ -21,10 +21,6 @@ class Verdicts(NamedTuple):
     def killed(self) -> Bool[np.ndarray, " mutants"]:
         return (self.p < LEVEL) & (self.effect >= LEAST_EFFECT)
 
-    @property
-    def stable(self) -> Bool[np.ndarray, " mutants"]:
-        return self.power >= LEAST_POWER
-
 
 def _signed_rank(differences: Float[np.ndarray, " runs"]) -> float:
     from scipy import stats  # slow to import

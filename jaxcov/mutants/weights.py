@@ -19,7 +19,7 @@ Values = Float[np.ndarray, " count"]
 
 _NAMED = 8  # layers or neurons in a description
 _NO_LAYER = "no dense or convolutional layer"
-_NO_READER = "no neuron that reaches the next layer through weights of its own"
+_NO_READER = "no neuron that is read by dense, recurrent or ordinary convolutional layers alone"
 
 
 class Edit:

@@ -62,7 +62,7 @@ def _passed_on(graph: Graph, node: Node, held: dict[str, Sources]) -> Sources | 
 def outgoing(graph: Graph, layer: str) -> dict[str, Sources]:
     """For each layer that reads this one's neurons, the neuron behind each row of its kernel.
 
-    It is empty if they reach the output in any other way.
+    It is empty if they reach the output in any other way, or if those weights serve other values too.
     """
     place, own = next((i, node) for i, node in enumerate(graph.nodes) if node.name == layer)
     held, readers = {layer: np.broadcast_to(np.arange(own.shape[-1]), own.shape)}, dict[str, Sources]()
@@ -77,4 +77,7 @@ def outgoing(graph: Graph, layer: str) -> dict[str, Sources]:
             readers[node.owner] = sources
         else:
             held[node.name] = sources
-    return {} if graph.nodes[-1].name in held or own.activation in ACROSS_CHANNELS else readers
+    shared = any(
+        len({node.inputs for node in graph.nodes if node.owner == name}) > 1 for name in (layer, *readers)
+    )
+    return {} if shared or graph.nodes[-1].name in held or own.activation in ACROSS_CHANNELS else readers

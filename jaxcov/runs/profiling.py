@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -67,11 +66,6 @@ def fitted(criteria: Mapping[str, Criterion], profile: Profile | None) -> dict[s
     return result
 
 
-def _checksum(model: Model) -> int:
-    layers = [(n.name, type(n.op).__name__, n.activation) for n in model.graph.nodes if not n.inner]
-    return zlib.crc32(repr(layers).encode(), model.checksum())
-
-
 def _origin(model: Model, subject: Subject, domain: Domain, data: Dataset) -> dict[str, Any]:
     scaling = {
         name: list(value) if isinstance(value, tuple) else value
@@ -79,7 +73,7 @@ def _origin(model: Model, subject: Subject, domain: Domain, data: Dataset) -> di
     }
     return {
         "model": model.name,
-        "checksum": _checksum(model),
+        "checksum": model.fingerprint(),
         "shape": list(model.graph.source_shape),
         "features": list(data.features) if data.features and len(data.features) <= _NAMED_FEATURES else None,
         "preprocessing": scaling | {"divide": subject.divide},

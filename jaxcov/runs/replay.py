@@ -96,7 +96,8 @@ def reopened(
     if run.summary["method"] not in METHODS:
         advice = "; export one of its mutants with --mutant=NAME" * ("mutants" in run.summary)
         raise InputError(
-            f"{run.path} is a run of `jaxcov {run.summary['method']}`, which makes no findings{advice}"
+            f"{run.path or 'this'} is a run of `jaxcov {run.summary['method']}`, "
+            f"which makes no findings{advice}"
         )
     return run, loaded_again(run, models, data, domain, functools.partial(make_plan, run.summary["method"]))
 

@@ -93,6 +93,70 @@ def test_layer_addition_inserts_before_every_reader_and_never_after_the_output()
     assert [node.inputs for node in graph.nodes[1:4]] == [("a",), ("a_added",), ("a_added", "b")]
 
 
+def graph_of(shape, *layers):
+    """From (name, op, inputs, settings)."""
+    net = Builder(shape)
+    for name, op, inputs, settings in layers:
+        net.add(name, op, *inputs, **settings)
+    net.add("out", ops.Dense(2))
+    return jaxcov.Model(net.graph(), random_params(net.graph(), np.random.default_rng(0)))
+
+
+def test_activations_between_the_layers_are_sites_and_needless_ones_are_not():
+    def between(name, activation):
+        return name, ops.Activate(), (), {"activation": activation, "inner": True}
+
+    model = graph_of(
+        (2,),
+        ("a", ops.Dense(2), (), {}),
+        between("(tanh)", "tanh"),
+        ("b", ops.Dense(2), (), {}),
+        between("gate", "sigmoid"),
+        ("silu", ops.Merge("multiply"), ("b", "gate"), {"inner": True}),
+        ("twice", ops.Dense(2), (), {"activation": "relu"}),
+        ("drop", ops.Dropout(0.5), (), {}),
+        between("again", "relu"),
+        between("attending", "softmax"),
+    )
+    made = {change.what: change.graph for change in changes(target_of(model), "afrm")}
+    assert sorted(made) == ["removes the activation (tanh) after a", "removes the activation silu after b"]
+    product = made["removes the activation silu after b"].nodes[4]
+    assert (product.op, product.inputs, product.activation) == (ops.Activate(), ("b",), "linear")
+
+
+def test_a_layer_of_several_steps_is_bypassed_and_repeated_whole():
+    model = graph_of(
+        (2,),
+        ("pair:one", ops.Dense(3), (), {"inner": True}),
+        ("pair:two", ops.Dense(3), ("",), {"inner": True}),
+        ("pair/product", ops.Merge("multiply"), ("pair:one", "pair:two"), {"inner": True}),
+        ("pair", ops.Dense(2), (), {}),
+    )
+
+    def dense(name, x):
+        return x @ model.params[name]["kernel"] + model.params[name]["bias"]
+
+    def pair(x):
+        return dense("pair", dense("pair:one", x) * dense("pair:two", x))
+
+    assert answers(model, "ld", X) == {"bypasses pair": pytest.approx(dense("out", X), rel=1e-5)}
+    assert answers(model, "lam", X) == {"repeats pair": pytest.approx(dense("out", pair(pair(X))), rel=1e-5)}
+    with pytest.raises(NoSiteError):
+        answers(model, "lr", X)
+
+
+def test_weights_that_serve_twice_are_no_neuron_s_own():
+    model = graph_of(
+        (2,),
+        ("a", ops.Dense(2), (), {}),
+        ("b", ops.Dense(2), ("",), {}),
+        ("s", ops.Dense(2), ("a",), {}),
+        ("s2", ops.Dense(2), ("b",), {"tied": "s"}),
+        ("joined", ops.Concatenate(), ("s", "s2"), {}),
+    )
+    assert [outgoing(model.graph, name) for name in "abs"] == [{}] * 3
+
+
 def test_gaussian_fuzzing_adds_noise_to_its_share_of_one_kernel_in_turn():
     wide = dense_model((np.ones((100, 50)), np.ones(50), "relu"), (np.ones((50, 6)), np.ones(6), "softmax"))
     noise = {"d0": [], "d1": []}

@@ -51,10 +51,14 @@ def by_hand(model, x, disturb):
     return h
 
 
-def as_told(change, place=int):
+def as_told(change, length=STEPS):
     """Does what the mutant's description says. Only its random factors come from its weights."""
     verb, part = change.what.split()[0], (re.findall(r"gate (\w)", change.what) or ["s"])[0]
-    steps = [place(int(number)) for number in re.findall(r"\d+", change.what)]
+    steps = [float(number) for number in re.findall(r"[\d.]+", change.what)]
+    if "%" in change.what:  # of the steps at which it can have an effect
+        earliest = 2 if verb == "resets" else part in "sfr"
+        at = earliest + int(steps[0] / 100 * (length - earliest))
+        steps = [at, 1 + int(steps[-1] / 100 * (at - 1))]
     scale = change.weights["cell"][SCALE]
 
     def disturb(step, name, value, earlier):
@@ -65,7 +69,9 @@ def as_told(change, place=int):
             assert len(set(factors)) == (1 if part == "s" else UNITS)
             return value * factors
         return (
-            {"clears": 0 * value, "rounds": value.round(1)}[verb] if verb != "resets" else earlier[steps[1]]
+            {"clears": 0 * value, "rounds": value.round(1)}[verb]
+            if verb != "resets"
+            else earlier[int(steps[1])]
         )
 
     return disturb
@@ -123,9 +129,10 @@ def test_with_a_mask_a_step_is_a_share_of_the_real_ones(kind, reverse, operator)
     )
     real = X[0, :4]
     x = np.float32([np.pad(real, (pad, (0, 0))) for pad in ((0, 2), (2, 0), (1, 1))])
-    for change in changes(target_of(model), operator, 5):
-        disturb = as_told(change, lambda percent: int((percent + 0.5) / 100 * len(real)))
+    for change in changes(target_of(model), operator, 10):
+        disturb = as_told(change, len(real))
         got = mutated(model, change)(x)
+        assert np.abs(got - model(x)).max() > 1e-5, change.what
         got = got if kind is ops.Recurrent else got[np.arange(3), np.array([3, 5, 4])]
         np.testing.assert_allclose(
             got, [by_hand(model, real[::-1] if reverse else real, disturb)] * 3, atol=1e-5

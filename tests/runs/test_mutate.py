@@ -161,6 +161,18 @@ def test_without_training_data_the_probe_s_rows_are_left_out_of_the_appraisal():
     x = np.random.default_rng(0).random((200, 2), np.float32)
     own = jaxcov.mutate(ECHO, x, operators="gf", mutants=20, reduce="probe").summary["reduction"]
     assert own["test_rows"] == 150 and own["removed"] >= 0.8
+    again = jaxcov.mutate(ECHO, x, operators="gf", mutants=20, reduce="probe", profile=x.copy())
+    assert again.summary["reduction"] == own
+
+
+def test_reuse_needs_the_same_layers_and_preprocessing(tmp_path):
+    jaxcov.mutate(ECHO, X, operators="gf", mutants=3, std=2, out=tmp_path)
+    with pytest.raises(InputError, match="another --std"):
+        jaxcov.mutate(ECHO, X, reuse=tmp_path)
+    with pytest.raises(InputError, match="another model"):
+        jaxcov.mutate(
+            dense_model((np.eye(2), [0, 0], "tanh"), (np.eye(2), [0, 0], "softmax")), X, std=2, reuse=tmp_path
+        )
 
 
 def blobs(rows, seed):

@@ -21,8 +21,10 @@ class Faulty(Recurrent):
     """The fault lies in its weights, so that all such mutants of a layer share a kernel.
 
     Each of its `targets` has a row of `SCALE`, by which it is multiplied, and an entry of `ROUNDING`: 10 to
-    the number of decimals kept, or 0 to keep all. `WHEN` holds two shares of an input's real steps: where
-    the fault strikes (below 0, everywhere), and whose state is then put back (below 0, none).
+    the number of decimals kept, or 0 to keep all. `WHEN` holds three numbers:
+    - the earliest step at which the fault can strike; below 0, it strikes at every step;
+    - its place, as a share of an input's real steps from there on;
+    - that of the state that is put back, as a share of the steps between the first and it; below 0, none is.
     """
 
     @property
@@ -33,7 +35,7 @@ class Faulty(Recurrent):
         return super().weights(*inputs) | {
             SCALE: Weight((len(self.targets), self.units), initializers.ones),
             ROUNDING: Weight((len(self.targets),), initializers.zeros),
-            WHEN: Weight((2,), initializers.constant(-1)),
+            WHEN: Weight((3,), initializers.constant(-1)),
         }
 
     def gated(self, w: Weights, name: str, value: Units) -> Units:
@@ -46,16 +48,18 @@ class Faulty(Recurrent):
     ) -> tuple[State, Gates]:
         counts = jnp.ones((len(features), 1), bool) if real is None else real
         rank = lax.cumsum(counts.astype(jnp.int32), reverse=self.reverse) - 1
-        now, then = (counts & (rank == jnp.floor(share * counts.sum(axis=0))) for share in w[WHEN])
+        earliest, place, source = w[WHEN]
+        at = earliest + jnp.floor(place * jnp.maximum(counts.sum(axis=0) - earliest, 0))
+        now, then = (counts & (rank == step) for step in (at, 1 + jnp.floor(source * (at - 1))))
 
         def advance(carry: tuple[State, Units], inputs: Any) -> tuple[tuple[State, Units], Gates]:
             (state, saved), (now, then) = carry, (self.turned(flags[:, None]) for flags in inputs[2:])
             own, saved = {**w, "now": now}, jnp.where(then, state[-1], saved)
-            memory = self.gated(own, STATE, jnp.where(now & (w[WHEN][1] >= 0), saved, state[-1]))
+            memory = self.gated(own, STATE, jnp.where(now & (source >= 0), saved, state[-1]))
             state, shown = self.advance(own, (*state[:-1], self.kept(memory)), inputs[:2])
             return (state, saved), shown
 
-        inputs = features, real, now | (counts & (w[WHEN][0] < 0)), then
+        inputs = features, real, now | (counts & (earliest < 0)), then
         (state, _), shown = lax.scan(advance, (first, first[-1]), inputs, reverse=self.reverse)
         return state, shown
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels
 from jaxcov.data.tasks import CLASSES, SEQUENCE_TASKS
 from jaxcov.errors import InputError
@@ -48,6 +49,13 @@ def training_data(inputs: Inputs, settings: dict[str, Any]) -> profiling.Trainin
     return source
 
 
+def check_stored_alike(training: Dataset, data: Dataset) -> None:
+    """One set of kernels reads both."""
+    ours, theirs = (f"{each.x.dtype} {each.shape}" for each in (data, training))
+    if ours != theirs:
+        raise InputError(f"--profile must be stored as --data is: {ours}, not {theirs}")
+
+
 class Brood:
     def __init__(self, inputs: Inputs, settings: dict[str, Any], operators: Sequence[str]) -> None:
         (self.model,), (subject,) = inputs.models, inputs.subjects
@@ -77,9 +85,7 @@ class Brood:
             raise InputError(f"{told}, so it needs --profile: the model's training data")
         if source.data.y is None or self.inputs.data.y is None:
             raise InputError(f"{told}, so it needs labels, for --data and for --profile")
-        if source.data.x.dtype != self.inputs.data.x.dtype or source.data.shape != self.inputs.data.shape:
-            ours, theirs = (f"{d.x.dtype} {d.shape}" for d in (self.inputs.data, source.data))
-            raise InputError(f"{told}, so --profile must be stored as --data is: {ours}, not {theirs}")
+        check_stored_alike(source.data, self.inputs.data)
         return source
 
     def new(self, operator: str, count: int, notes: dict[str, str]) -> Iterator[tuple[Mutant, Change]]:
@@ -106,12 +112,12 @@ class Brood:
             change = self.mutator(recipe)
         except NoSiteError:
             change = ORIGINAL
-        if change.checksum() != table["checksum"][row]:
+        if (checksum := change.checksum()) != table["checksum"][row]:
             raise InputError(
                 f"{recipe.name} is not the mutant that the run made: "
                 "the model, its input's shape or its training data differ"
             )
-        return Mutant(recipe, change.what, change.checksum(), change.graph), change
+        return Mutant(recipe, change.what, checksum, change.graph), change
 
     def trained(self, mutants: Sequence[Mutant | None], repeats: int) -> Iterator[Change]:
         """Each one's runs in turn. None stands for the control."""

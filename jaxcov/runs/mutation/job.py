@@ -88,8 +88,14 @@ class Job:
         self.trial, self.notes = Trial(self.brood, self.options.max_gap, terminal), dict[str, str]()
 
     def _kept_operators(self, earlier: Run) -> list[str]:
-        if earlier.summary["models"][0]["checksum"] != self.inputs.models[0].checksum():
+        (model,), then = self.inputs.models, earlier.summary["models"][0]
+        if then["fingerprint"] != model.fingerprint():
             raise InputError(f"the mutants of {earlier.path} are those of another model, or of other weights")
+        for name in ("mean", "std", "bgr"):
+            if not np.array_equal(then["preprocessing"][name], getattr(model.preprocessing, name)):
+                raise InputError(
+                    f"{earlier.path} was made with another --{name}; give the one in its {folder.FLAGS}"
+                )
         if not earlier.mutants["kept"].any():
             raise InputError(f"{earlier.path} kept no mutant")
         return operators_named(earlier.mutants["operator"][earlier.mutants["kept"]].tolist())
@@ -189,6 +195,7 @@ def mutate(
     if path:
         folder.claim(path)
     record = provenance.record(METHOD, inputs, job.in_force(), job.training, scores, path)
+    record["models"][0]["fingerprint"] = job.brood.model.fingerprint()
     record["training_sha256"] = job.brood.training and job.brood.training.data.sha256()
     summary = folder.summary("finished", counts | entries, clock.seconds(), [], record)
     report.closing(terminal, summary, table, bool(path))

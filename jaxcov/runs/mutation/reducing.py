@@ -13,7 +13,7 @@ from jaxcov.mutants import probing
 from jaxcov.mutants.kills import Kills
 from jaxcov.mutants.selection import RANDOM_SUBSETS, TEST_SETS, Appraiser, Numbers, Selection
 from jaxcov.runs.accuracy import evenly_spaced
-from jaxcov.runs.mutation.brood import Brood, training_data
+from jaxcov.runs.mutation.brood import Brood, check_stored_alike, training_data
 from jaxcov.runs.mutation.settings import DEEPKERNEL, PROBE, ChoiceOptions
 from jaxcov.runs.mutation.trial import Trial
 from jaxcov.runs.profiling import ProfileOptions
@@ -83,6 +83,12 @@ class ByKernels(Reduction):
         return deepkernel.select(np.array(list(map(vector, numbers))), self.options.keep, self.own, self.rng)
 
 
+def _overlap(a: Dataset, b: Dataset) -> bool:
+    if a.source and (a.source, a.options.split) == (b.source, b.options.split):
+        return a.first_row < b.first_row + len(b) and b.first_row < a.first_row + len(a)
+    return len(a) == len(b) and a.sha256() == b.sha256()
+
+
 class ByProbe(Reduction):
     """The probe is of training rows or, without any, of test rows that the appraisal then leaves out."""
 
@@ -94,11 +100,8 @@ class ByProbe(Reduction):
         with contextlib.suppress(*(() if asked else (InputError,))):
             self.training = self.training or training_data(brood.inputs, settings)
         data, most = brood.inputs.data, _POOL * self.options.probe_rows
-        if self.training:
-            if (self.training.data.x.dtype, self.training.data.shape) != (data.x.dtype, data.shape):
-                raise InputError(
-                    f"--reduce=probe needs --profile stored as --data is: {data.x.dtype} {data.shape}"
-                )
+        if self.training and not _overlap(self.training.data, data):
+            check_stored_alike(self.training.data, data)
             self.pool = self.training.data.take(evenly_spaced(len(self.training.data), most))
         elif len(data) < 4:
             raise InputError("--reduce=probe needs --profile, or 4 rows of --data at least")
