@@ -1,5 +1,6 @@
 """jaxcov mutate"""
 
+from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
 from jaxcov.runs.folder import free_name
@@ -14,9 +15,11 @@ def define(flags: Flags) -> None:
         "profile", "The training data, for retraining and the probe. By default the train split of --data."
     )
     flags.options(*GROUPS)
+    distributed.define(flags)
 
 
 def run(flags: Flags) -> int:
-    model, data = flags.model(), flags.required("data")
-    mutate(model, data, out=flags["out"] or free_name(METHOD), verbose=True, **flags.settings())
+    with distributed.joined(flags) as settings:
+        model, data = flags.model(), flags.required("data")
+        mutate(model, data, out=flags["out"] or free_name(METHOD), verbose=True, **settings)
     return DONE

@@ -84,7 +84,7 @@ class Reader:
         self._read = mesh.Batched(
             _read, subject.lowered(backend(), lanes, gradients=False), Probe.of(self.needs)
         )
-        blank = np.zeros((lanes, domain.size), np.uint8 if domain.eight_bit else np.float32)
+        blank = domain.blank(lanes)
         self.blank: Reading = self._read.lower(blank)  # a reading's shapes and types
         self._read.compile()
         size = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves((blank, self.blank)))

@@ -69,6 +69,10 @@ class Domain(struct.PyTreeNode):
         """As `view`, but bytes stay bytes: they are a quarter as much to copy, and a kernel converts them."""
         return self.arranged(x) if self.eight_bit else self.view(x)
 
+    def blank(self, rows: int) -> Shaped[np.ndarray, "rows values"]:
+        """Of the shape and type that `packed` gives."""
+        return np.zeros((rows, self.size), np.uint8 if self.eight_bit else np.float32)
+
     def real(self, x: Any) -> Any:
         """Which values of rows from `view` are not padding, for NumPy and JAX arrays alike."""
         xp = x.__array_namespace__()

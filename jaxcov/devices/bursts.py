@@ -79,7 +79,8 @@ class Burst:
             return jax.device_get(
                 mesh.collected(self._burst(self.constants, task, state, self.length), count)
             )
-        task, now, ended = jax.device_put(task), [own for _, own in batches], dict[int, Any]()
+        task = jax.device_put(task) if mesh.width() == 1 else task  # once, for all its steps
+        now, ended = [own for _, own in batches], dict[int, Any]()
         memo, enough = (
             self._remember(self.constants, task),
             [_LEAST_BUSY * self.stepper.running(own) for own in now],

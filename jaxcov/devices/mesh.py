@@ -77,7 +77,7 @@ def across(function: Callable[..., Any], common: tuple[int, ...], donate: tuple[
         return kernel(function, donate=donate)
 
     def one(*arguments: Any) -> Any:
-        own = (each if i in common else lanes.rows_of(each, 0) for i, each in enumerate(arguments))
+        own = (tree if i in common else lanes.rows_of(tree, 0) for i, tree in enumerate(arguments))
         return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], function(*own))
 
     def every(*arguments: Any) -> Any:
@@ -134,9 +134,13 @@ def chunked(items: Iterable[T]) -> Iterator[list[T]]:
     return iter(lambda: list(itertools.islice(items, width())), [])
 
 
+def each(function: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """`lanes.spread`, but hosts use no threads, since their collectives must keep one order."""
+    return lanes.spread(function, items) if jax.process_count() == 1 else map(function, items)
+
+
 def spread(job: Job[T, U], items: Iterable[T]) -> Iterator[U]:
-    """Each item's result, in order. Hosts use no threads, since their collectives must keep one order."""
-    each = lanes.spread if jax.process_count() == 1 else map
+    """Each item's result, in order."""
     return itertools.chain.from_iterable(each(job, chunked(items)))
 
 

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxcov.devices.compiling import backend, kernel, on_device
+from jaxcov.devices import mesh
+from jaxcov.devices.compiling import backend
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.lowering.rules import lower
 from jaxcov.models.lowering.tiled import Packed
@@ -45,6 +46,11 @@ class Way(NamedTuple):
     legs: list[Leg]
     weights: dict[str, Weights]  # by layer
     most: int  # mutants in one call
+
+
+def _kernel(stretch: Callable[..., Any]) -> Any:
+    """All devices have the same weights, and each its own rows."""
+    return mesh.across(stretch, (0, 2))
 
 
 def _bytes(tree: Any) -> int:
@@ -93,12 +99,12 @@ class Router:
     def _original(self, node: Node, params: Params) -> Weights:
         """Packed and put on the device once, for all routes."""
         if (node.owner, node.op) not in self._shared:
-            self._shared[node.owner, node.op] = on_device(_packed(node, params))
+            self._shared[node.owner, node.op] = mesh.shared(_packed(node, params))
         return self._shared[node.owner, node.op]
 
     def _step(self, nodes: Sequence[Node], later: Sequence[Node]) -> Step:
         leg = stages.leg(nodes, later, None)
-        return Step(leg, kernel(leg.stretch), [self._original(node, self.subject.params) for node in nodes])
+        return Step(leg, _kernel(leg.stretch), [self._original(node, self.subject.params) for node in nodes])
 
     def _onwards(self, start: int, stop: int) -> list[Step]:
         """Takes the original from one cut to another."""
@@ -134,15 +140,13 @@ class Router:
         """For as many mutants as one call takes, with the bytes that their weights take up."""
         way, each = self.way(route), [self._own(route, change) for change in changes]
         if way.most == 1:
-            weights = way.weights | jax.device_put(each[0])
+            weights = way.weights | mesh.shared(each[0])
             return [
-                Step(leg, kernel(leg.stretch), [weights[n.name] for n in leg.nodes]) for leg in way.legs
+                Step(leg, _kernel(leg.stretch), [weights[n.name] for n in leg.nodes]) for leg in way.legs
             ], _bytes(each)
         (leg,), stacked = way.legs, list[Any]()
         for node in leg.nodes:
             layers = [own.get(node.name, way.weights[node.name]) for own in each]
             layers += layers[:1] * (BUNDLE - len(each))
             stacked.append({name: np.stack([w[name] for w in layers]) for name in layers[0]})
-        return [Step(leg, kernel(InTurn(leg.stretch)), jax.device_put(stacked), (len(each),))], _bytes(
-            stacked
-        )
+        return [Step(leg, _kernel(InTurn(leg.stretch)), mesh.shared(stacked), (len(each),))], _bytes(stacked)

@@ -13,7 +13,8 @@ from jaxtyping import Float
 
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.domain import Batch, Domain
-from jaxcov.devices.compiling import backend, kernel, on_device
+from jaxcov.devices import mesh
+from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import padded, spread, workers
 from jaxcov.models.graph import INPUT
 from jaxcov.models.subject import Subject, lanes_for
@@ -63,12 +64,12 @@ def _lanes(subject: Subject, rows: int) -> int:
 class Runner:
     def __init__(self, subject: Subject, domain: Domain, rows: int) -> None:
         self.domain, self.lanes = domain, _lanes(subject, rows)
-        self.router, self._scaling = Router(subject, self.lanes), on_device(subject.replace(params={}))
+        self.router, self._scaling = Router(subject, self.lanes), mesh.shared(subject.replace(params={}))
         self._compiled: set[Route] = set()
         self.compiling = 0.0  # seconds so far
 
     def _walk(self, group: Iterable[Bundle], x: Any, call: Call) -> list[Any]:
-        values, reached, answers = {INPUT: call(kernel(_fed), self._scaling, x)}, 0, []
+        values, reached, answers = {INPUT: call(mesh.across(_fed, (0,)), self._scaling, x)}, 0, []
         for route, bundles in itertools.groupby(group, lambda bundle: bundle.route):
             values, reached = _run(self.router.onwards(reached, route.start), values, call), route.start
             known = _run(self.router.way(route).before, values, call)
@@ -85,12 +86,10 @@ class Runner:
             leaves, tree = jax.tree.flatten(arguments)
             if (key := (function, tree, tuple(map(np.shape, leaves)))) not in traced:
                 traced[key] = function.lower(*arguments)
-            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), traced[key].out_info)
+            return mesh.described(traced[key].out_info)
 
         if new:
-            x = jax.ShapeDtypeStruct(
-                (self.lanes, self.domain.size), np.uint8 if self.domain.eight_bit else np.float32
-            )
+            x = mesh.dealt([self.domain.blank(self.lanes)])
             self._walk(
                 (Bundle([], route, self.router.steps(route, [Change("")])[0]) for route in new), x, trace
             )
@@ -98,13 +97,14 @@ class Runner:
             self._compiled.update(new)
         self.compiling += time.perf_counter() - started
 
-    def _answers(self, group: Sequence[Bundle], x: Rows) -> Answers:
-        rows = self.domain.arranged(x) if self.domain.eight_bit else self.domain.view(x)
-        answers = self._walk(group, padded(rows, self.lanes), lambda function, *given: function(*given))
-        parts = (np.asarray(each).reshape(-1, *each.shape[-2:]) for each in answers)
-        return np.concatenate(
-            [part[: len(b.numbers), :, : len(x)] for part, b in zip(parts, group, strict=True)]
-        )
+    def _answers(self, group: Sequence[Bundle], batches: Sequence[Rows]) -> Iterator[Answers]:
+        x = mesh.dealt([padded(self.domain.packed(rows), self.lanes) for rows in batches])
+        every = mesh.collected(self._walk(group, x, lambda function, *given: function(*given)), len(batches))
+        for rows, answers in zip(batches, every, strict=True):
+            parts = (np.asarray(each).reshape(-1, *each.shape[-2:]) for each in answers)
+            yield np.concatenate(
+                [part[: len(b.numbers), :, : len(rows)] for part, b in zip(parts, group, strict=True)]
+            )
 
     def _groups(
         self, routes: Sequence[Route], change: Callable[[int], Change], batches: int
@@ -137,16 +137,15 @@ class Runner:
         """Some mutants' numbers at a time, and their answers to all rows after `reduce`, which keeps the
         mutants first and the rows last. A mutant is made when its turn comes, and then dropped."""
         self._compile(routes)
-        batches = [slice(start, start + self.lanes) for start in range(0, len(data), self.lanes)]
+        calls = list(mesh.chunked(slice(row, row + self.lanes) for row in range(0, len(data), self.lanes)))
 
-        def job(task: tuple[list[Bundle], slice]) -> tuple[list[int], np.ndarray]:
-            group, rows = task
-            return [n for bundle in group for n in bundle.numbers], reduce(
-                self._answers(group, data.take(rows)), rows
-            )
+        def job(task: tuple[list[Bundle], list[slice]]) -> tuple[list[int], list[np.ndarray]]:
+            group, batches = task
+            answers = self._answers(group, list(map(data.take, batches)))
+            return [n for bundle in group for n in bundle.numbers], list(map(reduce, answers, batches))
 
-        results = spread(
-            job, ((group, rows) for group in self._groups(routes, change, len(batches)) for rows in batches)
+        results = mesh.each(
+            job, ((g, some) for g in self._groups(routes, change, len(calls)) for some in calls)
         )
-        while parts := list(itertools.islice(results, len(batches))):
-            yield parts[0][0], np.concatenate([part for _, part in parts], axis=-1)
+        while parts := list(itertools.islice(results, len(calls))):
+            yield parts[0][0], np.concatenate([part for _, some in parts for part in some], axis=-1)

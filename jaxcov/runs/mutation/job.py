@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES
+from jaxcov.devices import hosts
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path, check_new
+from jaxcov.files import PathLike, check_new
 from jaxcov.models.loading import Spec
 from jaxcov.models.model import Model
 from jaxcov.models.preprocessing import split_preprocessing
@@ -160,11 +161,10 @@ def mutate(
 
     Each flag of `jaxcov mutate` is a keyword here. `profile` is the training data.
     """
-    clock, terminal, path = Clock(), Terminal(not verbose), None if out is None else as_path(out)
+    clock, terminal, path = Clock(), Terminal(not (verbose and hosts.leads())), folder.destination(out)
     settings = {name: value for name, value in settings.items() if value is not None}
     refuse_unknown(split_preprocessing(settings)[1].keys() - {"profile"}, *GROUPS)
     if path:
-        folder.check_free(path)
         check_new(path / folder.SUMMARY)
     with clock("load"):
         job = Job(model, data, labels, settings, terminal)
