@@ -1,12 +1,8 @@
 """jaxcov export"""
 
-import jaxcov
 from jaxcov.cli import replay
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
-from jaxcov.errors import InputError
-from jaxcov.files import as_path
-from jaxcov.models.store import check_destination, save_model
 from jaxcov.runs.export import export
 from jaxcov.terminal import Terminal
 
@@ -21,16 +17,7 @@ def define(flags: Flags) -> None:
 
 
 def run(flags: Flags, folder: str) -> int:
-    out, moved = as_path(flags.required("out")), {"data": flags["data"], "domain": flags["domain"]}
-    if flags["mutant"]:
-        check_destination(out)
-        if len(models := flags["model"] or [None]) > 1:
-            raise InputError(f"a mutant has one --model, got {len(models)}")
-        save_model(
-            jaxcov.load_mutant(folder, flags["mutant"], model=models[0], profile=flags["profile"], **moved),
-            out,
-        )
-    else:
-        export(folder, out, models=flags["model"], **moved)
+    moved = {name: flags[name] for name in ("data", "domain", "profile")}
+    out = export(folder, flags.required("out"), mutant=flags["mutant"], models=flags["model"], **moved)
     Terminal().say(f"Saved in {out}")
     return DONE

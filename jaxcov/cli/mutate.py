@@ -8,7 +8,7 @@ from jaxcov.runs.mutation.settings import GROUPS, METHOD
 
 
 def define(flags: Flags) -> None:
-    flags.text("out", "A new folder for the run. By default the first free runs/mutate-N.")
+    flags.text("out", "A new folder for the run. By default runs/mutate, or runs/mutate-2 and so on.")
     flags.inputs()
     flags.text(
         "profile", "The training data, for retraining and the probe. By default the train split of --data."

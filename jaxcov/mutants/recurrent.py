@@ -75,7 +75,7 @@ def _moment(op: Recurrent, steps: int, earliest: int, resets: bool, rng: Random)
     before = rng.randint(sources) if resets else -1
     place, source = (at + 0.5) / places, (before + 0.5) / sources if resets else -1
     if op.masked:
-        told = f"{place:.0%} of the steps", f"{source:.1%} of those before"
+        told = f"the step {place:.0%} of the way", f"{source:.1%} of the way to it"
     else:
         told = f"step {earliest + at}", f"step {1 + before}"
     return [earliest, place, source], " to that at ".join(told[: 1 + resets])

@@ -15,6 +15,7 @@ from jaxcov.data.domain import Batch
 from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.compiling import kernel, on_device
 from jaxcov.devices.lanes import padded
+from jaxcov.errors import InputError
 from jaxcov.models.graph import Graph
 from jaxcov.models.subject import Subject
 from jaxcov.mutants.change import Change
@@ -36,19 +37,27 @@ def _plainly(subject: Subject, x: Batch) -> Float[Array, "outputs b"]:
     return (trace.logits if subject.task == CLASSES else trace.output).T
 
 
+def _usual_gap(outputs: Float[np.ndarray, "outputs rows"]) -> float:
+    finite = outputs[:, np.isfinite(outputs).all(axis=0)].astype(float)
+    if not (deviation := np.sqrt(finite.var(axis=1).mean()) if finite.size else 0):
+        raise InputError("the model's outputs do not vary over these rows, so give --max_gap")
+    return float(f"{deviation / 5:.3g}")
+
+
 class Scorer:
     """Holds mutants to the labels or, without any, to the original's classes. In regression it holds them
     to within `max_gap` of the original's outputs."""
 
     def __init__(
-        self, runner: Runner, data: Dataset, labels: Int[np.ndarray, " rows"] | None, max_gap: float
+        self, runner: Runner, data: Dataset, labels: Int[np.ndarray, " rows"] | None, max_gap: float | None
     ) -> None:
-        self.runner, self.data, self.max_gap = runner, data, max_gap
+        self.runner, self.data = runner, data
         self.subject = runner.router.subject
         self._plain = functools.lru_cache(2)(self._compile_plain)
         self.classifies = self.subject.task == CLASSES
         ((_, (self.answers,)),) = runner([Route(0)], lambda _: ORIGINAL, data, lambda answers, _: answers)
         self._size = np.abs(self.answers).max(axis=0)
+        self.max_gap = 0.0 if self.classifies else max_gap or _usual_gap(self.answers)
         self.classes = self.subject.classes if self.classifies else 1
         self.labels = self.answers[: self.classes].argmax(axis=0) if labels is None else labels
 

@@ -1,5 +1,6 @@
 """The run folder: `summary.json`, `flags.txt`, and `findings/*.npz`."""
 
+import contextlib
 import itertools
 import json
 import zipfile
@@ -45,6 +46,23 @@ def claim(path: Path) -> None:
         (path / FINDINGS).mkdir(parents=True)
     except OSError as error:
         raise InputError(f"cannot make the run folder {path}: {error.strerror}") from None
+
+
+@contextlib.contextmanager
+def reserved(path: Path | None) -> Iterator[None]:
+    """Claims the folder for work that writes it afterwards, and gives it up if that work fails."""
+    if path is None:
+        yield
+        return
+    existed = path.exists()
+    claim(path)
+    try:
+        yield
+    except BaseException:
+        with contextlib.suppress(OSError):
+            for made in (path / FINDINGS, *[path] * (not existed)):
+                made.rmdir()
+        raise
 
 
 def write_text(path: Path, text: str) -> None:

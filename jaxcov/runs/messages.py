@@ -107,7 +107,15 @@ def surveying(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
     _cautions(terminal, inputs)
 
 
-def mutating(terminal: Terminal, inputs: Inputs, scores: Scores | None, max_gap: float) -> None:
+def _unused(terminal: Terminal, names: Sequence[str]) -> None:
+    if names:
+        terminal.say(f"Not used by this method on this data: {', '.join(f'--{name}' for name in names)}")
+
+
+def mutating(
+    terminal: Terminal, inputs: Inputs, scores: Scores | None, max_gap: float, unused: Sequence[str]
+) -> None:
+    _unused(terminal, unused)
     if inputs.task != CLASSES:
         error = f"RMSE: {scores.values[0]:.4g}. " if scores else ""
         terminal.say(f"{error}A row kills a mutant if an output moves by more than --max_gap={max_gap:g}.")
@@ -142,10 +150,7 @@ def opening(terminal: Terminal, plan: Plan, profile: Source) -> None:
     _profile(terminal, profile)
     terminal.say(f"Domain: {plan.inferred.description}; task: {plan.task}")
     terminal.say(f"Search: {plan.method} {_tried(plan)}")
-    if plan.unused:
-        terminal.say(
-            f"Not used by this method on this data: {', '.join(f'--{name}' for name in plan.unused)}"
-        )
+    _unused(terminal, plan.unused)
     _cautions(terminal, plan)
 
 

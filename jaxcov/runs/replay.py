@@ -1,12 +1,14 @@
 """Checks a saved run: its stored bytes go through the plain graph, with none of the search's rewrites."""
 
 import functools
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from jaxcov.data.loading import Data
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, reading, sha256
@@ -43,7 +45,7 @@ def _same(what: str, now: str | None, then: str | None) -> None:
 def loaded_again(
     run: Run,
     models: Sequence[Spec] | None,
-    data: PathLike | None,
+    data: Data | None,
     domain: PathLike | None,
     load: Callable[..., T],
 ) -> T:
@@ -59,7 +61,8 @@ def loaded_again(
             run.summary["data"][key] for key in ("source", "sha256", "domain_sha256")
         )
         settings = {name: value for name, value in run.summary["settings"].items() if name != "profile"}
-    if moved := domain or (data if settings.get("domain") == source else None):
+    with_rules = isinstance(data, str | os.PathLike) and settings.get("domain") == source
+    if moved := domain or (data if with_rules else None):
         settings["domain"] = moved
     models = models and listed_specs(models)
     if models and len(models) != len(used):
@@ -75,7 +78,7 @@ def loaded_again(
         if now and now.sha256 and digest:
             _same(f"the model {now.spec}", now.sha256, digest)
             _same(f"the architecture of {now.spec}", now.architecture_sha256, described)
-    plan = load(loaded, data or locate(source, folder), None, settings)
+    plan = load(loaded, locate(source, folder) if data is None else data, None, settings)
     for model, then in zip(plan.models, run.summary["models"], strict=True):
         if (
             not (model.source and model.source.sha256 and then["sha256"])

@@ -15,7 +15,8 @@ from jaxcov.errors import InputError
 from jaxcov.models import ops
 from jaxcov.models.graph import Builder
 from jaxcov.mutants import retraining
-from tests.sequence_toys import language_model, quick_compiling, texts  # noqa: F401
+from jaxcov.runs.mutation.trial import Trial
+from tests.sequence_toys import language_model, quick_compiling, text_classifier, texts  # noqa: F401
 from tests.toys import dense_model, random_params
 
 # It votes for the larger of two values, through a hidden layer that repeats them.
@@ -154,7 +155,7 @@ def test_deepkernel_is_blind_to_other_layers_and_says_so(digit_models, capsys):
     assert own["duplicates"] == 59  # three layers of four leave the last convolution as it is
     assert own["unweighted"]["diversity"] == 1 > own["random"]["diversity"]["mean"]
     assert own["mutation_score"] == pytest.approx((run.mutants["errors"][kept] > 0).mean())
-    assert "59 mutants had another's features" in capsys.readouterr().out
+    assert "59 mutants have the same features" in capsys.readouterr().out
 
 
 def test_without_training_data_the_probe_s_rows_are_left_out_of_the_appraisal():
@@ -244,6 +245,45 @@ def test_training_together_equals_training_alone_from_the_same_weights(small, mo
     assert np.ptp(first, axis=0).max() < 1e-6 < np.abs(first[0] - small.params["out"]["kernel"]).max()
     tuned = jaxcov.mutate(small, *blobs(150, 1), **settings | {"learning_rate": 1e-12, "fine_tune": True})
     assert tuned.summary["control_accuracies"] == [tuned.summary["models"][0]["accuracy"]]
+
+
+def test_texts_of_other_lengths_than_the_training_texts(tmp_path):
+    model, x, train = text_classifier(), texts(40, 6), (texts(60, 9, seed=1), np.arange(60) % 2)
+    settings = {"operators": "gf,le", "mutants": 2, "epochs": 1, "repeats": 1, "min_accuracy": 0}
+    run = jaxcov.mutate(
+        model, x, np.arange(40) % 2, profile=train, reduce="probe", max_error=1, out=tmp_path, **settings
+    )
+    accuracy = jaxcov.measure(
+        jaxcov.load_mutant(tmp_path, "le-1"), x, labels=np.arange(40) % 2, min_accuracy=0
+    ).accuracy
+    assert accuracy == pytest.approx(run.mutants["accuracy"][-1])
+
+
+def test_a_regression_s_gap_follows_its_outputs_and_stays_when_reused(capsys):
+    model, x = dense_model(([[100.0]], [0], "linear")), np.float32([[-1], [1]] * 10)
+    run = jaxcov.mutate(model, x, operators="gf", sigma=20, mutants=20, max_error=1, keep=0.5, verbose=True)
+    moved = np.array([jaxcov.load_mutant(run, name)(x[:1])[0, 0] + 100 for name in run.mutants["name"]])
+    assert (
+        run.summary["settings"]["max_gap"] == 20
+        and 0 < run.summary["mutation_score"] == (abs(moved) > 20).mean()
+    )
+    assert "Not used by this method on this data: --keep" in capsys.readouterr().out
+    assert jaxcov.mutate(model, x / 2, reuse=run).summary["mutation_score"] == (abs(moved) > 40).mean()
+    with pytest.raises(InputError, match="give --max_gap"):
+        jaxcov.mutate(model, x[:1])
+
+
+def test_the_folder_is_taken_before_the_work(tmp_path, monkeypatch):
+    score = Trial.score
+
+    def meanwhile(trial):
+        with pytest.raises(InputError, match="never overwritten"):
+            jaxcov.mutate(ECHO, X, out=tmp_path)
+        return score(trial)
+
+    monkeypatch.setattr(Trial, "score", meanwhile)
+    jaxcov.mutate(ECHO, X, operators="neb", out=tmp_path)
+    assert jaxcov.load_mutant(tmp_path, "neb-0", data=X).graph == ECHO.graph
 
 
 def test_a_flax_module_with_code_of_its_own():

@@ -57,14 +57,20 @@ def check_stored_alike(training: Dataset, data: Dataset) -> None:
 
 
 class Brood:
-    def __init__(self, inputs: Inputs, settings: dict[str, Any], operators: Sequence[str]) -> None:
+    def __init__(
+        self,
+        inputs: Inputs,
+        settings: dict[str, Any],
+        operators: Sequence[str],
+        training: profiling.Training | None,
+    ) -> None:
         (self.model,), (subject,) = inputs.models, inputs.subjects
         if inputs.task in SEQUENCE_TASKS:
             raise InputError(f"mutate scores classifiers and regressions, but the task is {inputs.task}")
         subject = subject.replace(params=jax.tree.map(lambda w: np.asarray(w, np.float32), subject.params))
         self.inputs, self.retraining, labels = inputs, RetrainOptions.among(settings), None
         self.training = (
-            self._training(settings, name) if (name := next(iter(retrains(operators)), None)) else None
+            self._checked(training, name) if (name := next(iter(retrains(operators)), None)) else None
         )
         if self.training:
             labels = class_labels(self.training.data, subject.classes)
@@ -75,14 +81,18 @@ class Brood:
             self.target, self.training.data, self.retraining, any_length=self.model.any_length
         )
 
-    def _training(self, settings: dict[str, Any], operator: str) -> profiling.Training:
+    def _checked(self, source: profiling.Training | None, operator: str) -> profiling.Training:
         told = f"the operator {operator} retrains"
         if self.inputs.task != CLASSES:
-            raise InputError(f"{told}, which is for classifiers, but the task is {self.inputs.task}")
+            raise InputError(
+                f"{told}, which is for classifiers, not {self.inputs.task}; choose other --operators"
+            )
         if not can_be_saved(self.model):
             raise InputError(f"{told}, but {self.model.name} has code that jaxcov can run and not train")
-        if not (source := training_data(self.inputs, settings)):
-            raise InputError(f"{told}, so it needs --profile: the model's training data")
+        if not source:
+            raise InputError(
+                f"{told}, so it needs --profile: the model's training data; or choose other --operators"
+            )
         if source.data.y is None or self.inputs.data.y is None:
             raise InputError(f"{told}, so it needs labels, for --data and for --profile")
         check_stored_alike(source.data, self.inputs.data)
@@ -135,7 +145,7 @@ class Brood:
         )
 
     def as_model(self, table: Part, name: str) -> Model:
-        name, names = name.strip().lower(), table["name"].tolist()
+        names = table["name"].tolist()
         if name == CONTROL and self.retrainer:
             (change,) = self.trained([None], 1)
         elif name in names:

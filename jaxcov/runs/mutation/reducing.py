@@ -1,7 +1,6 @@
 """`--reduce`: gathers what a reduction reads, selects, and appraises the selection."""
 
 import abc
-import contextlib
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,10 @@ from jaxcov.mutants import probing
 from jaxcov.mutants.kills import Kills
 from jaxcov.mutants.selection import RANDOM_SUBSETS, TEST_SETS, Appraiser, Numbers, Selection
 from jaxcov.runs.accuracy import evenly_spaced
-from jaxcov.runs.mutation.brood import Brood, check_stored_alike, training_data
+from jaxcov.runs.mutation.brood import Brood, check_stored_alike
 from jaxcov.runs.mutation.settings import DEEPKERNEL, PROBE, ChoiceOptions
 from jaxcov.runs.mutation.trial import Trial
-from jaxcov.runs.profiling import ProfileOptions
+from jaxcov.runs.profiling import Training
 
 _POOL = 20  # rows that the original is run on, for each of the probe
 
@@ -26,8 +25,8 @@ class Reduction(abc.ABC):
 
     weighted: bool  # whether its score uses the weights
 
-    def __init__(self, brood: Brood, settings: dict[str, Any]) -> None:
-        self.brood, self.options, self.training = brood, ChoiceOptions.among(settings), brood.training
+    def __init__(self, brood: Brood, settings: dict[str, Any], training: Training | None) -> None:
+        self.brood, self.options = brood, ChoiceOptions.among(settings)
         self.rng = np.random.default_rng(brood.target.options.seed)
         self.unseen = np.arange(len(brood.inputs.data))  # the test rows that play no part in the choice
         self.settings: dict[str, Any] = {}
@@ -60,8 +59,8 @@ class Reduction(abc.ABC):
 class ByKernels(Reduction):
     weighted = False
 
-    def __init__(self, brood: Brood, settings: dict[str, Any]) -> None:
-        super().__init__(brood, settings)
+    def __init__(self, brood: Brood, settings: dict[str, Any], training: Training | None) -> None:
+        super().__init__(brood, settings, training)
         self.own = deepkernel.KernelOptions.among(settings)
         self.layer = deepkernel.layer_of(brood.target.graph, self.own)
         self.settings = self.own.given() | {"kernel_layer": self.layer}
@@ -94,15 +93,12 @@ class ByProbe(Reduction):
 
     weighted = True
 
-    def __init__(self, brood: Brood, settings: dict[str, Any]) -> None:
-        super().__init__(brood, settings)
-        asked = settings.get("profile") is not None or ProfileOptions.among(settings).given()
-        with contextlib.suppress(*(() if asked else (InputError,))):
-            self.training = self.training or training_data(brood.inputs, settings)
+    def __init__(self, brood: Brood, settings: dict[str, Any], training: Training | None) -> None:
+        super().__init__(brood, settings, training)
         data, most = brood.inputs.data, _POOL * self.options.probe_rows
-        if self.training and not _overlap(self.training.data, data):
-            check_stored_alike(self.training.data, data)
-            self.pool = self.training.data.take(evenly_spaced(len(self.training.data), most))
+        if training and not _overlap(training.data, data):
+            check_stored_alike(training.data, data)
+            self.pool = training.data.take(evenly_spaced(len(training.data), most))
         elif len(data) < 4:
             raise InputError("--reduce=probe needs --profile, or 4 rows of --data at least")
         else:

@@ -29,6 +29,14 @@ def _number(value: Any) -> str:
     return "none" if value is None else f"{value:.4f}"
 
 
+def grouped(notes: dict[str, str]) -> list[str]:
+    """Each of the operators' notes once."""
+    return [
+        f"{', '.join(name for name in notes if notes[name] == note)}: {note}"
+        for note in dict.fromkeys(notes.values())
+    ]
+
+
 def _operators(terminal: Terminal, summary: dict[str, Any]) -> None:
     counts = [name for name in _COUNTS if name != "kept" or "reduction" in summary]
     made = {name: own for name, own in summary["operators"].items() if own["mutants"]}
@@ -43,16 +51,27 @@ def _operators(terminal: Terminal, summary: dict[str, Any]) -> None:
         for name, own in (made | {"all": summary}).items()
     ]
     terminal.table(["operator", "", *counts, "score", "AER"], rows, text_columns=2)
-    notes: dict[str, list[str]] = {}
-    for name, own in summary["operators"].items():
-        notes.setdefault(own["note"], []).append(name)
-    for note, names in notes.items():
-        if note:
-            terminal.say(f"{', '.join(names)}: {note}")
+    for line in grouped({name: own["note"] for name, own in summary["operators"].items() if own["note"]}):
+        terminal.say(line)
+
+
+def _filter(terminal: Terminal, summary: dict[str, Any]) -> None:
+    """Says so where the filter, more than the test set, decides the score."""
+    right, limit = sum(own["rows"] for own in summary["classes"]), summary["settings"].get("max_error", 1)
+    if right * limit < 1:
+        terminal.say(
+            f"\nWith {counted(right, 'row')}, the filter drops every mutant that is killed. "
+            "Give --max_error=1, or --reuse the mutants of a larger test set."
+        )
+    elif 2 * summary["passed"] < summary["mutants"]:
+        gap = " or --max_gap" * ("max_gap" in summary["settings"])
+        terminal.say(
+            f"\nThe filter dropped most mutants. Lower --ratio or --sigma, or raise --max_error{gap}."
+        )
 
 
 def _classes(terminal: Terminal, summary: dict[str, Any]) -> None:
-    ranked = sorted(summary["classes"], key=lambda own: (own["mutation_score"], own["aer"]))[:_CLASSES]
+    ranked = sorted(summary["classes"], key=lambda own: (own["mutation_score"], own["aer"] or 0))[:_CLASSES]
     rows = [
         [own["name"], own["rows"], _percent(own["mutation_score"]), _percent(own["aer"])] for own in ranked
     ]
@@ -72,6 +91,10 @@ def _retrained(terminal: Terminal, summary: dict[str, Any]) -> None:
             f"Killed by DeepCrime's test: {own['killed']:,} of {own['tested']:,}. "
             f"Unstable, for a power below 0.8: {counted(own['unstable'], 'verdict')}."
         )
+        terminal.say(
+            "That test decides which of them survived. Their score is of the first training alone, "
+            "so it holds noise too. A larger --ratio or more --repeats give the test more power."
+        )
     else:
         terminal.say("With --repeats=1, a kill of theirs may be nothing but the noise of training.")
 
@@ -81,7 +104,8 @@ def _reduction(terminal: Terminal, summary: dict[str, Any]) -> None:
     terminal.say(
         f"\n{own['method']} kept {summary['kept']:,} of {summary['passed']:,} mutants "
         f"({own['removed']:.1%} removed), which score {_percent(own['mutation_score'])}. "
-        f"It found {counted(own['groups'], 'group')}; {own['duplicates']:,} mutants had another's features."
+        f"It found {counted(own['groups'], 'group')}; "
+        f"{own['duplicates']:,} mutants have the same features as another."
     )
     terminal.say(
         f"Against all of them, on {own['test_sets']} test sets from {counted(own['test_rows'], 'row')} "
@@ -99,6 +123,8 @@ def _reduction(terminal: Terminal, summary: dict[str, Any]) -> None:
     ]
     terminal.table(["subset", *_APPRAISAL.values()], rows)
     spearman = own["diversity_and_effectiveness"]
+    if None in spearman.values():
+        return
     terminal.say(
         f"Spearman's correlation of diversity with effectiveness: {_number(spearman['all_subsets'])} over "
         f"random subsets of all sizes, {_number(spearman['equal_size'])} at this size."
@@ -110,11 +136,9 @@ def closing(terminal: Terminal, summary: dict[str, Any], table: Part, saved: boo
         return
     terminal.say()
     _operators(terminal, summary)
+    _filter(terminal, summary)
     if not summary["kept"]:
-        terminal.say(
-            "\nNo mutant passed the filter, so there is no score. "
-            "Lower --ratio or --sigma, or raise --max_error."
-        )
+        terminal.say("No mutant passed, so there is no score.")
         return
     if summary["weakest_classes"]:
         _classes(terminal, summary)

@@ -79,7 +79,7 @@ def entries(
             "name": names[label] if label < len(names or ()) else str(label),
             "rows": rows[label],
             "mutation_score": scores[label],
-            "aer": rates[label],
+            "aer": rates[label] if rows[label] else None,
         }
         for label in range(kills.classes)
     ]

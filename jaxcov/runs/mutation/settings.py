@@ -1,6 +1,7 @@
 """The settings of `mutate`, and those that it takes over from an earlier run."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from jaxcov.errors import InputError
@@ -9,7 +10,7 @@ from jaxcov.models.subject import LayerOptions
 from jaxcov.mutants.catalogue import FAMILIES
 from jaxcov.mutants.change import DamageOptions
 from jaxcov.mutants.retraining import RetrainOptions
-from jaxcov.options import NAME, PART, POSITIVE, SHARE, TEXT, Options, one_of, option, several, whole
+from jaxcov.options import NAME, PART, POSITIVE, SHARE, TEXT, Kind, Options, one_of, option, several, whole
 from jaxcov.runs import inputs
 from jaxcov.runs.accuracy import SkillOptions
 from jaxcov.runs.folder import Run
@@ -56,9 +57,15 @@ class ChoiceOptions(Options):
 
 @dataclass(frozen=True)
 class JobOptions(Options):
-    max_gap: float = option(POSITIVE, 0.2, "In regression, how far an output must move for a row to kill.")
+    max_gap: float | None = option(
+        POSITIVE,
+        None,
+        "In regression, how far an output must move for a row to kill. By default 0.2 deviations.",
+    )
     reuse: str | None = option(
-        TEXT, None, "An earlier run's folder. Scores this data with the mutants that it kept."
+        Kind("a run", lambda run: run if isinstance(run, Run) else TEXT.parse(run)),
+        None,
+        "An earlier run's folder. Scores this data with the mutants that it kept.",
     )
 
 
@@ -82,8 +89,13 @@ def inherited(earlier: Run, settings: dict[str, Any]) -> dict[str, Any]:
         ours, theirs = group.among(settings), group.among(then)
         given += [n for n in group.names() if n in settings and getattr(ours, n) != getattr(theirs, n)]
     if given:
-        raise InputError(f"--reuse takes the mutants of {earlier.path} as they are; leave out --{given[0]}")
+        raise InputError(
+            f"--reuse takes the mutants of {earlier.path or 'that run'} as they are; leave out --{given[0]}"
+        )
     taken = {name: then[name] for group in (*groups, JobOptions) for name in group.names() if name in then}
-    if "profile" in then and earlier.path:
-        taken["profile"] = locate(then["profile"], earlier.path)
+    if earlier.summary["training_sha256"]:  # it is read again, as it was then
+        taken |= {"length": then["length"]} if "length" in then else {}
+        taken |= {"profile": locate(then["profile"], earlier.path or Path())} if then.get("profile") else {}
+    else:
+        taken = {name: value for name, value in taken.items() if name not in ProfileOptions.names()}
     return taken | settings

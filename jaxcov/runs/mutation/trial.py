@@ -22,7 +22,7 @@ from jaxcov.terminal import Terminal
 class Trial:
     """The steps come in the order of the methods."""
 
-    def __init__(self, brood: Brood, max_gap: float, terminal: Terminal) -> None:
+    def __init__(self, brood: Brood, max_gap: float | None, terminal: Terminal) -> None:
         self.brood, self.terminal, self._max_gap = brood, terminal, max_gap
         self.runner = Runner(brood.target.subject, brood.target.domain, len(brood.inputs.data))
         self.mutants: list[Mutant] = []
@@ -39,6 +39,7 @@ class Trial:
         inputs, data = self.brood.inputs, self.brood.inputs.data
         labelled = data.y is not None and inputs.task == CLASSES
         self.scorer = self.scorer_for(data, class_labels(data) if labelled else None)
+        self._max_gap = self.scorer.max_gap
         self._right: list[Bool[np.ndarray, " rows"]] = [self.scorer.right()]
         scores = Scores("accuracy", [float(self._right[0].mean())], len(data)) if labelled else None
         if data.y is not None and not labelled:
