@@ -44,7 +44,7 @@ def _errors(figures: dict[str, Any]) -> str:
 
 
 def _reduce(name: str, method: str, seed: int) -> None:
-    settings = _SUBJECTS[name] | ({"mutants": _MUTANTS.value} if _MUTANTS.value else {})
+    settings: dict[str, Any] = _SUBJECTS[name] | ({"mutants": _MUTANTS.value} if _MUTANTS.value else {})
     run = jaxcov.mutate(reduce=method, seed=seed, **settings).summary
     own = run["reduction"]
     errors = "; ".join(

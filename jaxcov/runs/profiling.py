@@ -201,7 +201,7 @@ def make_profile(
         if source.origin["checksum"] != origin["checksum"] and (shape := source.origin.get("shape")):
             # An importer may fold a size into the weights, as with an embedding of positions.
             with contextlib.suppress(InputError):
-                origin["checksum"] = _checksum(model.sized(tuple(shape)))
+                origin["checksum"] = model.sized(tuple(shape)).fingerprint()
         _check_alike(source.origin, origin)
         _check_padding(source.origin.get("padding"), inputs)
         return source
