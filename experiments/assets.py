@@ -12,7 +12,9 @@ LENETS = [
 ]
 PDF_MODELS = [f"pdf{i}@{ASSETS}/models/deepxplore/pdf/Model{i}.h5" for i in (1, 2, 3)]
 CIFAR, IMAGENET = ASSETS / "data/cifar10.npz", ASSETS / "data/imagenet"
-LENET5, RESNET20 = (ASSETS / "models/deephunter" / name for name in ("lenet5.h5", "resnet.h5"))
+LENET1, LENET5, RESNET20 = (
+    ASSETS / f"models/deephunter/{name}.h5" for name in ("lenet1", "lenet5", "resnet")
+)
 CIFAR_SCALING: dict[str, Any] = {
     "divide": 1,
     "mean": (125.307, 122.95, 113.865),

@@ -1,0 +1,1 @@
+"""What the papers' drivers share: their command line, their sweeps, and their tables."""
