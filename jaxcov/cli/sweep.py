@@ -78,7 +78,7 @@ def _axes(entries: Sequence[str]) -> dict[str, dict[str, list[str]]]:
 
 
 def run(flags: Flags) -> int:
-    command, axes, base = flags["command"], _axes(flags["grid"] or ()), {}
+    command, axes, base = flags["command"], _axes(flags["grid"] or ()), dict[str, Any]()
     check_size(map(len, axes.values()), SweepOptions.among(flags.settings()).repeats)
     for file in flags["base"] or ():
         base |= keywords(command, f"--flagfile={file}")

@@ -6,7 +6,7 @@ import logging
 import os
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -73,55 +73,79 @@ def local_cluster(workers: int | None, retries: int) -> Iterator[distributed.Spe
         "distributed.scheduler.allowed-failures": retries,
         "distributed.scheduler.http.routes": [],
         "distributed.worker.http.routes": [],
-        # Dask's would stay in this process's environment, and keep glibc from reusing scratch space.
+        # Dask's settings would keep glibc from reusing scratch space.
         "distributed.nanny.pre-spawn-environ": {},
     }
     scheduler = {"cls": distributed.Scheduler, "options": common | {"port": 0}}
-    with (
-        dask.config.set(config),
-        distributed.SpecCluster(nannies, scheduler, silence_logs=logging.CRITICAL) as cluster,
-    ):
-        cluster.loop.add_callback(cluster.scheduler.http_server.stop)
-        yield cluster
-
-
-def _connect(cluster: Any, stack: contextlib.ExitStack) -> distributed.Client:
-    if isinstance(cluster, distributed.Client):
-        return cluster
+    before = set(os.environ)
     try:
-        return stack.enter_context(distributed.Client(cluster, set_as_default=False))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"cannot reach a Dask scheduler at --cluster={cluster}: {error}") from None
+        with (
+            dask.config.set(config),
+            distributed.SpecCluster(nannies, scheduler, silence_logs=logging.CRITICAL) as cluster,
+        ):
+            cluster.loop.add_callback(cluster.scheduler.http_server.stop)
+            yield cluster
+    finally:
+        for name in os.environ.keys() - before:  # that Dask set for its workers
+            del os.environ[name]
+
+
+class _Client(distributed.Client):
+    def start(self, **settings: Any) -> None:
+        try:
+            super().start(**settings)
+        except (OSError, ValueError) as error:
+            self.close()  # or it would hold up the interpreter's exit
+            raise InputError(f"cannot reach a Dask scheduler at --cluster: {error}") from None
+
+
+def _message(result: Any) -> str | None:
+    if isinstance(result, distributed.KilledWorker):
+        return "its worker died at every try; it may need more memory"
+    return told(result) if isinstance(result, BaseException) else result
+
+
+def _ended(
+    client: distributed.Client, tasks: Sequence[Task], retries: int
+) -> Generator[tuple[Task, Any], None, None]:
+    """Each task with what it returned or raised. Closing it cancels the others."""
+    futures: dict[distributed.Future, Task] = {}
+    try:
+        for task in tasks:
+            # Without a wrapper, Dask would search the task's tuples and dicts for work of its own.
+            work = functools.partial(_on_worker, task, Path.cwd())
+            try:
+                futures[client.submit(work, key=f"jaxcov-{uuid.uuid4().hex}", retries=retries)] = task
+            except TypeError:
+                yield (
+                    task,
+                    "its model or data cannot be pickled for a worker; give a file, or the module itself",
+                )
+        for future in distributed.as_completed(list(futures), loop=client.loop):
+            try:
+                result = future.result()
+            except Exception as error:
+                result = error
+            yield futures.pop(future), result
+    finally:
+        if futures and client.status == "running":
+            client.cancel(list(futures))
 
 
 def on_cluster(tasks: Sequence[Task], cluster: Any, workers: int | None, retries: int) -> Iterator[Ended]:
-    """In the order in which they end. Closing it cancels those that have not begun."""
+    """In the order in which they end."""
     with contextlib.ExitStack() as stack:
         if cluster == LOCAL:
             cluster = stack.enter_context(local_cluster(workers, retries))
-        client, futures = _connect(cluster, stack), dict[distributed.Future, Task]()
-        stack.callback(lambda: client.scheduler and client.cancel(list(futures)))
-
-        def ended(some: Sequence[Task]) -> Iterator[tuple[Task, Any]]:
-            for task in some:
-                key = f"jaxcov-{uuid.uuid4().hex}"
-                # Without a wrapper, Dask would search the task's tuples and dicts for work of its own.
-                work = functools.partial(_on_worker, task, Path.cwd())
-                futures[client.submit(work, key=key, retries=retries)] = task
-            for future in distributed.as_completed(list(futures), loop=client.loop):
-                try:
-                    result = future.result()
-                except Exception as error:
-                    result = error
-                yield futures.pop(future), result
-
-        lost = []
-        for task, result in ended(tasks):
+        client, lost = cluster, []
+        if not isinstance(cluster, distributed.Client):
+            client = stack.enter_context(_Client(cluster, set_as_default=False))
+        for task, result in stack.enter_context(contextlib.closing(_ended(client, tasks, retries))):
             if isinstance(result, distributed.KilledWorker):
                 lost.append(task)
             else:
-                yield task, told(result) if isinstance(result, Exception) else result
-        # Dask blames a death on the runs that were waiting at that worker too, so each gets a try alone.
+                yield task, _message(result)
+        # Dask blames a death on the runs that were waiting at that worker too, so each is tried again alone.
         for task in lost:
-            ((_, result),) = ended([task])
-            yield task, told(result) if isinstance(result, Exception) else result
+            ((_, result),) = _ended(client, [task], retries)
+            yield task, _message(result)

@@ -14,8 +14,9 @@ from jaxcov.runs import plan, survey
 from jaxcov.runs.generate import generate
 from jaxcov.runs.inputs import Inputs, load_inputs
 from jaxcov.runs.measure import measure
-from jaxcov.runs.mutation import job as mutation
 from jaxcov.runs.mutation import settings as mutation_settings
+from jaxcov.runs.mutation.job import mutate
+from jaxcov.runs.mutation.study import Study
 from jaxcov.runs.profiling import Source, open_profile
 from jaxcov.terminal import Terminal
 from jaxcov.workflows import prioritize as ranking
@@ -83,9 +84,9 @@ def _surveying(job: Callable[..., Any]) -> Callable[[Call, Path], Any]:
     )
 
 
-def _brood(call: Call, models: list[Spec]) -> Loaded:
-    job = mutation.Job(models[0], call.data, call.labels, call.settings, Terminal(quiet=True))
-    return job.inputs, job.training
+def _study(call: Call, models: list[Spec]) -> Loaded:
+    study = Study(models[0], call.data, call.labels, call.settings, Terminal(quiet=True))
+    return study.inputs, study.training
 
 
 def _detection(call: Call, models: list[Spec]) -> Loaded:
@@ -112,9 +113,7 @@ COMMANDS = {
         _surveying(ranking.prioritize),
         ("apfd", "subset"),
     ),
-    "mutate": Command(
-        mutation_settings.GROUPS, {}, _brood, _plain(mutation.mutate), ("mutation_score", "kept")
-    ),
+    "mutate": Command(mutation_settings.GROUPS, {}, _study, _plain(mutate), ("mutation_score", "kept")),
     "detect": Command(
         detection.GROUPS, {"adversarial": None}, _detection, _plain(detection.detect), ("auroc", "accuracy")
     ),

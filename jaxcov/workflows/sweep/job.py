@@ -197,6 +197,9 @@ def sweep(
         try:
             with contextlib.closing(ending):
                 progress.follow(ending)
+        except InputError:  # as of a cluster that is out of reach, and all that there is to say
+            terminal = Terminal(quiet=True)
+            raise
         finally:
             result = Sweep(path, list(progress.results(options, metrics)), options.confidence)
             _publish(result, command, options, terminal)
