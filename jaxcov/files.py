@@ -79,3 +79,12 @@ def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[objec
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def contents(data: PathLike) -> object:
+    """What the files hold, wherever they lie, or the name of a named set."""
+    if not (path := as_path(data)).exists():
+        return str(data)
+    with reading(path, "data"):
+        files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+        return [(file.relative_to(path).as_posix(), sha256(file)) for file in files if file.is_file()]

@@ -14,7 +14,7 @@ import platformdirs
 
 from jaxcov.data.loading import load_data
 from jaxcov.errors import InputError, choose
-from jaxcov.files import PathLike, as_path, reading, sha256, writing
+from jaxcov.files import PathLike, as_path, contents, reading, writing
 from jaxcov.models.fitting import TrainOptions
 from jaxcov.models.recurrent_zoo import RECURRENT
 from jaxcov.models.store import SUFFIX, check_destination, save_model
@@ -34,18 +34,9 @@ class Trained(NamedTuple):
     clips: Path | None  # of a speech recogniser: its training clips, in a folder for each word
 
 
-def _contents(data: PathLike) -> object:
-    """What the files hold, wherever they lie, or the name of a named set."""
-    if not (path := as_path(data)).exists():
-        return str(data)
-    with reading(path, "data"):
-        files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
-        return [(file.relative_to(path).as_posix(), sha256(file)) for file in files if file.is_file()]
-
-
 def _key(name: str, recipe: Recipe, seed: int, data: PathLike) -> str:
     settings = {**recipe.settings, **({"derive": recipe.derive.keywords} if recipe.derive else {})}
-    stated = [name, recipe.model, settings, recipe.revision, seed, _contents(data)]
+    stated = [name, recipe.model, settings, recipe.revision, seed, contents(data)]
     return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]
 
 

@@ -69,7 +69,7 @@ class Ranking:
         return self.orders[self.strategy]
 
 
-def _strategy(survey: Survey, given: str | None) -> tuple[str, str]:
+def strategy_for(survey: Survey, given: str | None) -> tuple[str, str]:
     """The order's name, and that of its scores."""
     for name, criterion in survey.criteria.items():
         if not isinstance(criterion, BitCriterion | TopKPatterns):
@@ -156,7 +156,7 @@ def prioritize(
         check_new(as_path(options.subset))
     others = {name: value for name, value in settings.items() if name not in options.names()}
     survey = Survey(model, data, labels, criteria, others, out, verbose)
-    rows, (strategy, scored_by) = survey.inputs.data, _strategy(survey, options.strategy)
+    rows, (strategy, scored_by) = survey.inputs.data, strategy_for(survey, options.strategy)
     bits, by_row = _gather(survey)
 
     orders, scores, covers = {}, {}, []

@@ -74,7 +74,7 @@ def _survey(call: Call, models: list[Spec]) -> Loaded:
     settings = {name: v for name, v in call.settings.items() if name not in ranking.RankingOptions.names()}
     made = survey.Survey(models[0], call.data, call.labels, call.own["criterion"], settings)
     if "seed" in call.parsed:  # as a ranking alone has
-        ranking._strategy(made, call.parsed.get("strategy"))
+        ranking.strategy_for(made, call.parsed.get("strategy"))
     return made.inputs, made.source
 
 

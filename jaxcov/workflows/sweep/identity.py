@@ -11,9 +11,9 @@ import numpy as np
 
 import jaxcov
 from jaxcov.data.loading import load_data
+from jaxcov.files import contents
 from jaxcov.models.loading import Spec, open_model
 from jaxcov.models.model import Model
-from jaxcov.recipes.cache import _contents
 from jaxcov.runs import provenance
 from jaxcov.runs.folder import Run
 from jaxcov.runs.plan import ResumeOptions
@@ -54,7 +54,7 @@ def _described(model: Model) -> dict[str, Any]:
 def _held(value: Any) -> Any:
     if value is None or isinstance(value, Run):
         return value and value.summary
-    return _contents(value) if isinstance(value, str | os.PathLike) else load_data(value).sha256()
+    return contents(value) if isinstance(value, str | os.PathLike) else load_data(value).sha256()
 
 
 class Identifier:
