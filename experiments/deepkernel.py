@@ -37,7 +37,7 @@ _ERRORS = ("score_error", "worst_score_error", "aer_error", "rank_correlation")
 
 @functools.cache
 def _points(context: Context) -> dict[tuple[str, str], Result]:
-    points = {}
+    points: dict[tuple[str, str], Result] = {}
     for subject in context.sized(("LeNet-1",), tuple(_SUBJECTS), tuple(_SUBJECTS)):
         file, inputs, methods = _SUBJECTS[subject]
         base, repeats = inputs | context.flags(file, "mutate"), context.sized(1, 1 + (subject in _PAPERS), 5)
@@ -84,8 +84,8 @@ def _effectiveness(context: Context) -> Table:
     ]
     names = ("mean error in score", "worst error in score", "mean error in AER", "rank correlation")
     about = (
-        "Against the full set, on 30 test sets that played no part in the choice. The baseline is the mean of "
-        "30 random subsets of equal size. The paper reports that DeepKernel does better than those."
+        "Against the full set, on 30 test sets that played no part in the choice. The baseline is the "
+        "mean of 30 random subsets of equal size. The paper reports that DeepKernel does better than those."
     )
     return Table(
         "Effectiveness", about, ("Subject", "Reduction"), [Measure(n, ".4f") for n in names], rows, "Random"
@@ -115,8 +115,9 @@ def _diversity(context: Context) -> Table:
         "at the kept set's size",
     )
     about = (
-        "Spearman's correlation of a random subset's diversity with its effectiveness. The paper's formula is not "
-        "known to us. Both rise with a subset's size, and at one size little of the correlation is left."
+        "Spearman's correlation of a random subset's diversity with its effectiveness. The paper's "
+        "formula is not known to us. Both rise with a subset's size, and at "
+        "one size little of the correlation is left."
     )
     return Table(
         "Diversity", about, ("Subject", "Reduction"), [Measure(n, ".4f") for n in names], rows, "Random"

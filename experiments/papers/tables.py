@@ -82,6 +82,10 @@ class Table(NamedTuple):
     rows: Sequence[Row]
     baseline: str = "Unguided"
 
+    @property
+    def _legend(self) -> str:
+        return f"Cells: {' / '.join(measure.name for measure in self.measures)}."
+
     def _cells(self) -> tuple[list[str], list[list[str]]]:
         styles = [measure.format for measure in self.measures]
         rows = [
@@ -104,7 +108,7 @@ class Table(NamedTuple):
         grid = "".join(
             "| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |\n" for line in lines
         )
-        return f"## {self.title}\n\n{self.about}\n\nCells: {' / '.join(m.name for m in self.measures)}.\n\n{grid}"
+        return f"## {self.title}\n\n{self.about}\n\n{self._legend}\n\n{grid}"
 
     def latex(self) -> str:
         header, rows = self._cells()
@@ -118,7 +122,7 @@ class Table(NamedTuple):
             "λ": r"$\lambda$",
         }.items():
             text = text.replace(sign, command)
-        return f"% {self.title}. Cells: {' / '.join(m.name for m in self.measures)}.\n{text}\n"
+        return f"% {self.title}. {self._legend}\n{text}\n"
 
     def _records(self) -> Iterator[list[object]]:
         for row in self.rows:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 
@@ -19,7 +20,7 @@ def define(flags: Flags) -> None:
 
 
 @contextlib.contextmanager
-def joined(flags: Flags) -> Iterator[dict[str, object]]:
+def joined(flags: Flags) -> Iterator[dict[str, Any]]:
     """Yields the job's own settings."""
     settings = flags.settings()
     hosts.join(hosts.HostOptions.among(settings))

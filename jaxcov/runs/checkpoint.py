@@ -38,7 +38,7 @@ class Checkpoint:
 
     def take(self, name: str, like: T) -> list[T]:
         """The pytrees of that name, which have the structure of `like`. It lets go of them."""
-        structure = jax.tree.structure(like)
+        structure: Any = jax.tree.structure(like)
         with reading(self._path, "a checkpoint"):
             return [
                 structure.unflatten(

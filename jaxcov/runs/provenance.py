@@ -93,8 +93,10 @@ def contents(inputs: Inputs, profile: Source) -> dict[str, str | None]:
     if isinstance(profile, Training):
         of_profile = digest([np.array(profile.data.sha256()), profile.data.y])
     else:
-        of_profile = profile and digest(
-            [dict(part) for part in (profile.ranges, profile.vectors, profile.statistics)]
+        of_profile = (
+            None
+            if profile is None
+            else digest([dict(part) for part in (profile.ranges, profile.vectors, profile.statistics)])
         )
     return {"labels_sha256": digest(inputs.data.y), "profile_sha256": of_profile}
 

@@ -97,7 +97,7 @@ class Recorder:
         self.counts, self.timeline = Counter(saved.notes["counts"]), saved.notes["timeline"]
         self.coverage = [meter.results() for meter in self.meters]
         if self.quality:
-            ((self.quality.after, self.quality.failing),) = saved.take("quality", (0, 0))
+            ((self.quality.after, self.quality.failing),) = saved.take("quality", (self.failing,) * 2)
         left = self.counts["findings"]
         for part in folder.Run({"findings": left, "stopped": "running"}, self.path).parts():
             if left <= 0:

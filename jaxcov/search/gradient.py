@@ -196,7 +196,7 @@ class GradientEngine:
         self._waiting, *self._flying = take("lanes", self._nothing)
         outcome = Outcome.of(self._nothing.row, self._nothing.progress, self.search)
         self._rounds = deque(
-            _OpenRound(*fixed[:-1], int(fixed[-1]), take(f"ended{index}", outcome))  # type: ignore[call-arg,arg-type]
+            _OpenRound(*fixed[:-1], int(fixed[-1]), take(f"ended{index}", outcome))  # type: ignore[call-arg]
             for index, fixed in enumerate(take("rounds", self._open(0, self._none).fixed))
         )
         meters = self.judge.meters
