@@ -21,7 +21,7 @@ def define(flags: Flags) -> None:
 
 def run(flags: Flags) -> int:
     choose("--method", flags["method"], METHODS)
-    out = flags.required("out") if flags["resume"] else flags["out"] or free_name(flags["method"].lower())
+    out = flags["out"] or (None if flags["resume"] else free_name(flags["method"].lower()))
     with distributed.joined(flags) as settings:
         models, data = flags.models(), flags.required("data")
         result = generate(flags["method"], models, data, out=out, verbose=True, **settings)

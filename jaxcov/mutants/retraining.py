@@ -3,7 +3,7 @@
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -93,7 +93,7 @@ class Retrainer:
             return 1  # batches differ in length
         return trainings_together(graph.activations * self.options.batch_size, graph.size, backend())
 
-    def _trained(self, chunk: Sequence[Training], stop: threading.Event) -> list[Change]:
+    def _trained(self, chunk: Sequence[Training], stop: Callable[[], bool]) -> list[Change]:
         graph = chunk[0].graph or self.target.graph
         starts, trainer, width = (
             [self._start(graph, each) for each in chunk],
@@ -103,15 +103,17 @@ class Retrainer:
         every = [*starts, *starts[:1] * (width - len(starts))]
         steps: Any = trainer.together(every) if width > 1 else (own for _, own, _ in trainer.steps(starts[0]))
         for params in steps:  # noqa: B007 (the last is the result)
-            if stop.is_set():
+            if stop():
                 break
         params = jax.device_get(params)
         return [
             Change("", rows_of(params, i) if width > 1 else params, chunk[0].graph) for i in range(len(chunk))
         ]
 
-    def __call__(self, trainings: Sequence[Training]) -> Iterator[Change]:
-        """In order. Neighbours of one architecture train together."""
+    def __call__(
+        self, trainings: Sequence[Training], asked: Callable[[], bool]
+    ) -> Generator[Change, None, None]:
+        """In order. Neighbours of one architecture train together. Once it is `asked`, they are cut short."""
         chunks, stop = [], threading.Event()
         for graph, alike in itertools.groupby(trainings, lambda training: training.graph):
             members, width = list(alike), self.width(graph or self.target.graph)
@@ -121,7 +123,7 @@ class Retrainer:
         with pool() as threads:
             try:
                 yield from itertools.chain.from_iterable(
-                    threads.map(lambda chunk: self._trained(chunk, stop), chunks)
+                    threads.map(lambda chunk: self._trained(chunk, lambda: stop.is_set() or asked()), chunks)
                 )
             finally:
                 stop.set()  # or Ctrl-C would wait for the trainings under way

@@ -1,5 +1,6 @@
 """Runs many mutants on the same inputs, which the original takes through its layers once for all of them."""
 
+import functools
 import itertools
 import math
 import time
@@ -64,9 +65,14 @@ def _lanes(subject: Subject, rows: int) -> int:
 class Runner:
     def __init__(self, subject: Subject, domain: Domain, rows: int) -> None:
         self.domain, self.lanes = domain, _lanes(subject, rows)
-        self.router, self._scaling = Router(subject, self.lanes), mesh.shared(subject.replace(params={}))
+        self.router = Router(subject, self.lanes)
         self._compiled: set[Route] = set()
         self.compiling = 0.0  # seconds so far
+
+    @functools.cached_property
+    def _scaling(self) -> Subject:
+        """Not before it is needed: a job that is only being checked must take no accelerator's memory."""
+        return mesh.shared(self.router.subject.replace(params={}))
 
     def _walk(self, group: Iterable[Bundle], x: Any, call: Call) -> list[Any]:
         values, reached, answers = {INPUT: call(mesh.across(_fed, (0,)), self._scaling, x)}, 0, []

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -30,6 +30,18 @@ ORIGINAL = Change("")
 
 _CLOSE = 2e-5  # of the answers' size, which is 40 times the rewrites' rounding on ResNet-20
 _PLAIN_LANES = 8
+
+
+class Marks(NamedTuple):
+    """What is known so far of some mutants. It is changed in place."""
+
+    wrong: Bits
+    close: Bits
+    done: Bool[np.ndarray, " mutants"]
+
+    def note(self, numbers: list[int], margins: Margins) -> None:
+        self.wrong[numbers], self.close[numbers] = np.packbits([margins < 0, margins == 0], axis=2)
+        self.done[numbers] = True
 
 
 def _plainly(subject: Subject, x: Batch) -> Float[Array, "outputs b"]:
@@ -108,37 +120,34 @@ class Scorer:
             return ~(np.abs(answers - self.answers[:, rows]).max(axis=0) <= self.max_gap)
         return (answers.argmax(axis=0) != self.labels[rows]) | np.isnan(answers).any(axis=0)
 
-    def _settled(
-        self,
-        groups: Iterator[tuple[list[int], Margins]],
-        count: int,
-        change: Changes,
-        done: Callable[[int], None],
-    ) -> Bits:
+    def blank(self, count: int) -> Marks:
         wrong, close = (np.zeros((count, -(-len(self.data) // 8)), np.uint8) for _ in range(2))
-        finished = 0
-        for numbers, margins in groups:
-            wrong[numbers], close[numbers] = (
-                np.packbits(flags, axis=1) for flags in (margins < 0, margins == 0)
-            )
-            done(finished := finished + len(numbers))
-        for number in np.flatnonzero(close.any(axis=1)).tolist():
-            flags = np.unpackbits(close[number]).view(bool)
+        return Marks(wrong, close, np.zeros(count, bool))
+
+    def _settled(self, marks: Marks, change: Changes) -> Bits:
+        """Close calls are decided by the plain graph."""
+        for number in np.flatnonzero(marks.close.any(axis=1)).tolist():
+            flags = np.unpackbits(marks.close[number]).view(bool)
             flags[flags] = self._wrong_plainly(change(number), np.flatnonzero(flags))
-            wrong[number] |= np.packbits(flags)
-        return wrong
+            marks.wrong[number] |= np.packbits(flags)
+        return marks.wrong
 
     def wrong(
-        self, routes: Sequence[Route], change: Changes, done: Callable[[int], None] = lambda _: None
+        self, routes: Sequence[Route], change: Changes, marks: Marks, noted: Callable[[], None] = lambda: None
     ) -> Bits:
-        """Close calls are decided by the plain graph. `done` is told how many mutants are finished."""
-        return self._settled(self.runner(routes, change, self.data, self.margin), len(routes), change, done)
+        """Runs the mutants that `marks` lack, and calls `noted` whenever it has added some."""
+        left = np.flatnonzero(~marks.done).tolist()
+        for some, margins in self.runner(
+            [routes[n] for n in left], lambda i: change(left[i]), self.data, self.margin
+        ):
+            marks.note([left[index] for index in some], margins)
+            noted()
+        return self._settled(marks, change)
 
     def right(self, change: Change = ORIGINAL) -> Bool[np.ndarray, " rows"]:
         """For one model."""
+        marks = self.blank(1)
         if change is ORIGINAL:
-            known = iter([([0], self.own_margins[None])])
-            wrong = self._settled(known, 1, lambda _: change, lambda _: None)
-        else:
-            wrong = self.wrong([self.runner.router.route(change)], lambda _: change)
+            marks.note([0], self.own_margins[None])
+        wrong = self.wrong([self.runner.router.route(change)], lambda _: change, marks)
         return np.unpackbits(wrong[0], count=len(self.data)) == 0

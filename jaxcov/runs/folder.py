@@ -1,6 +1,5 @@
 """The run folder: `summary.json`, `flags.txt`, and `findings/*.npz`."""
 
-import contextlib
 import itertools
 import json
 import zipfile
@@ -33,7 +32,7 @@ _COLUMNS = ("x", "seed_row", "expected", "got")
 
 def check_free(path: Path) -> None:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        advice = ", or --resume to carry on its search" * (path / CHECKPOINT).exists()
+        advice = ", or --resume to carry it on" * (path / CHECKPOINT).exists()
         raise InputError(f"{path} exists already and is never overwritten; give another --out{advice}")
 
 
@@ -58,23 +57,6 @@ def claim(path: Path) -> None:
         (path / FINDINGS).mkdir(parents=True)
     except OSError as error:
         raise InputError(f"cannot make the run folder {path}: {error.strerror}") from None
-
-
-@contextlib.contextmanager
-def reserved(path: Path | None) -> Iterator[None]:
-    """Claims the folder for work that writes it afterwards, and gives it up if that work fails."""
-    if path is None:
-        yield
-        return
-    existed = path.exists()
-    claim(path)
-    try:
-        yield
-    except BaseException:
-        with contextlib.suppress(OSError):
-            for made in (path / FINDINGS, *[path] * (not existed)):
-                made.rmdir()
-        raise
 
 
 def write_text(path: Path, text: str) -> None:
@@ -167,9 +149,14 @@ class Run:
         parts = list(self.parts())
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
 
+    def check_ended(self) -> None:
+        if self.summary["stopped"] == "running":
+            raise InputError(f"{self.path} has not ended; --resume carries it on")
+
     @cached_property
     def mutants(self) -> Part:
         """Of a run of `mutate`: arrays with one row for each mutant of the model, and a few for the data."""
+        self.check_ended()
         if self.path is None or "mutants" not in self.summary:
             raise InputError(f"{self.summary['method']} makes no mutants of a model")
         with reading(self.path / MUTANTS, "a run's mutants"), open_npz(self.path / MUTANTS) as archive:

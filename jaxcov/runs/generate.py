@@ -1,10 +1,10 @@
 """Runs a method from start to finish."""
 
-import contextlib
-import json
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,22 @@ from numpy.typing import ArrayLike
 from jaxcov.data.loading import Data
 from jaxcov.devices import hosts
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path
+from jaxcov.files import PathLike
 from jaxcov.models.loading import Spec
 from jaxcov.runs import folder, messages, provenance, signals
 from jaxcov.runs.accuracy import Scores, clean_scores, evenly_spaced, require_skill
 from jaxcov.runs.clock import Clock
 from jaxcov.runs.engines import Engine, make_engine, meter_for
 from jaxcov.runs.folder import Run
-from jaxcov.runs.plan import Plan, ResumeOptions, make_plan
+from jaxcov.runs.plan import Plan, make_plan
 from jaxcov.runs.profiling import Source, fitted, make_profile, open_profile
 from jaxcov.runs.quality import Quality
 from jaxcov.runs.recorder import Recorder
-from jaxcov.runs.resuming import UNFINISHED, Site
+from jaxcov.runs.resuming import UNFINISHED, ResumeOptions, Site
 from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.terminal import Terminal, counted
 
 _CHECKED_ROWS = 1000
-_SPARING = 20  # the search runs at least this many times as long as its checkpoints take
 
 
 def _checked(plan: Plan, engine: Engine, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
@@ -44,30 +43,14 @@ def _checked(plan: Plan, engine: Engine, terminal: Terminal) -> tuple[Scores | N
     return scores, None if every is None else Quality(plan, every)
 
 
-def _recorded(
-    plan: Plan, source: Source, scores: Scores | None, site: Site, hashes: dict[str, Any]
-) -> dict[str, Any]:
-    """Claims the folder, and gives the fixed part of its summary."""
-    site.claim()
-    record = provenance.record(plan.method, plan, {}, source, scores, None if site.earlier else site.path)
-    if site.earlier:
-        return {name: site.earlier.summary[name] for name in record}
-    record["data"] |= hashes
-    if site.path:
-        folder.write_text(site.path / folder.FLAGS, provenance.flag_file(record, site.path))
-    return record
-
-
 class _Search:
     """Drives an engine until a budget or a signal ends it, with checkpoints on the way."""
 
-    def __init__(
-        self, engine: Engine, recorder: Recorder, clock: Clock, interval: float, before: float
-    ) -> None:
+    def __init__(self, engine: Engine, recorder: Recorder, clock: Clock, site: Site, before: float) -> None:
         """`before` are the seconds that earlier attempts searched."""
         self.engine, self.recorder, self.options = engine, recorder, recorder.plan.options
-        self._clock, self._interval, self._before = clock, interval, before
-        self._started, self._due, self._ended = time.perf_counter(), before + interval, math.inf
+        self._clock, self._site, self._before = clock, site, before
+        self._started, self._ended = time.perf_counter(), math.inf
 
     def _searched(self) -> float:
         return min(time.perf_counter(), self._ended) - self._started + self._before
@@ -80,10 +63,9 @@ class _Search:
         wanted, first = self.options.until_coverage, self.recorder.coverage[0][0]
         return wanted is not None and bool(first.total) and first.value >= wanted
 
-    def _checkpoint(self) -> None:
-        self.recorder.save_checkpoint(self.engine.snapshot(), started := self._searched())
-        now = self._searched()
-        self._due = now + (self._interval and max(self._interval, _SPARING * (now - started)))
+    def _state(self) -> tuple[Any, dict[str, Any]]:
+        trees, notes = self.recorder.state(self._searched())
+        return self.engine.snapshot() | trees, notes
 
     def run(self, asked: Callable[[], bool], show: Callable[[int, str], None]) -> str:
         """Tells why it stopped."""
@@ -95,8 +77,7 @@ class _Search:
             show(done, counted(recorder.counts["findings"], "finding"))
             stop = hosts.anywhere(asked() or self._searched() > most_seconds)
             interrupted = stop and hosts.anywhere(asked())
-            if recorder.path and (interrupted or self._searched() >= self._due):
-                self._checkpoint()
+            self._site.keep(self._state, now=interrupted)
             return stop or self._covered()
 
         for result in engine.run(budget, should_stop):
@@ -110,37 +91,41 @@ class _Search:
         return "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
 
 
-def _run(plan: Plan, source: Source, site: Site, clock: Clock, interval: float, terminal: Terminal) -> Run:
-    hashes = provenance.contents(plan, source) if site.path or site.earlier else {}
-    if site.earlier:
-        now = json.loads(json.dumps(provenance.record(plan.method, plan, {}, source, None, None)))
-        site.check_same(now | {"data": now["data"] | hashes})
-        if site.earlier.summary["stopped"] not in UNFINISHED:
-            terminal.say("The run has ended already.")
-            return site.earlier
+def _run(plan: Plan, source: Source, site: Site, clock: Clock, terminal: Terminal) -> Run:
+    def describe(scores: Scores | None, path: Path | None) -> dict[str, Any]:
+        whole = bool(path or site.earlier)
+        record = provenance.record(plan.method, plan, {}, source, scores, path, whole=whole)
+        return {"compared": plan.names, **record}
+
+    if ended := site.ended(functools.partial(describe, None)):
+        terminal.say("The run has ended already.")
+        return ended
     with clock("load"):
         profiles = (make_profile(source, plan, i, list(own.values())) for i, own in enumerate(plan.criteria))
         meters = [meter_for(plan.search, fitted(*pair)) for pair in zip(plan.criteria, profiles, strict=True)]
     with clock("compile"):
         engine = make_engine(plan.search, meters, plan.data, plan.options.seed, plan.settings["round_size"])
-    saved = site.checkpoint()  # before another host can replace it
+    saved = site.saved()
     scores, quality = _checked(plan, engine, terminal)
     with signals.deferred() as asked:
         recorder = Recorder(
-            plan, site.path, _recorded(plan, source, scores, site, hashes), meters, engine.counts, quality
+            plan, site.path, site.begin(functools.partial(describe, scores)), meters, engine.counts, quality
         )
         if saved:
             engine.restore(saved.take)
             recorder.restore(saved)
             terminal.say(f"Resuming with {counted(recorder.counts['findings'], 'finding')}")
-        search = _Search(engine, recorder, clock, interval, saved.notes["seconds"] if saved else 0.0)
+        search = _Search(engine, recorder, clock, site, saved.notes["seconds"] if saved else 0.0)
         recorder.save("running", search.seconds())
         site.drop_findings(recorder.counts["findings"])
         with terminal.progress(*engine.progress(plan.options.evaluations)) as show:
             stopped = search.run(asked.is_set, show)
         if isinstance(engine, FuzzEngine) and site.path and plan.settings["save_corpus"]:
             folder.write_arrays(site.path / folder.CORPUS, engine.corpus())
-        return recorder.finish(stopped, search.seconds)
+        run = recorder.finish(stopped, search.seconds)
+        if stopped not in UNFINISHED:
+            site.finish()
+        return run
 
 
 def generate(
@@ -159,19 +144,14 @@ def generate(
     Each flag of `jaxcov generate` is a keyword here. With `out` the run is saved in that new folder.
     Ctrl-C ends the search and returns what it found, with `summary["stopped"] == "interrupted"`.
     """
-    clock, terminal, options = (
-        Clock(),
-        Terminal(not (verbose and hosts.leads())),
-        ResumeOptions.among(settings),
-    )
-    with contextlib.ExitStack() as stack:
-        site = Site(None if out is None else as_path(out), options.resume, stack)
+    clock, terminal = Clock(), Terminal(not (verbose and hosts.leads()))
+    with Site(out, ResumeOptions.among(settings)) as site:
         with clock("load"):
             plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
             source = open_profile(profile, plan, plan.criteria[0], settings)
         if plan.settings.get("save_corpus") and out is None:
             raise InputError("save_corpus needs an `out` folder")
         messages.opening(terminal, plan, source)
-        run = _run(plan, source, site, clock, options.checkpoint_seconds, terminal)
+        run = _run(plan, source, site, clock, terminal)
     messages.closing(terminal, plan, run.summary, site.path)
     return run

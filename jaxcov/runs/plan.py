@@ -11,11 +11,12 @@ from jaxcov.methods.common import Context
 from jaxcov.methods.registry import METHODS
 from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.options import NOT_NEGATIVE, POSITIVE, SEED, SHARE, SWITCH, Options, option, refuse_unknown, whole
+from jaxcov.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
 from jaxcov.runs import engines, inputs
 from jaxcov.runs.accuracy import SkillOptions
 from jaxcov.runs.inputs import Inputs, load_inputs
 from jaxcov.runs.profiling import ProfileOptions, bound_criteria, has_training
+from jaxcov.runs.resuming import ResumeOptions
 from jaxcov.search.fuzz.step import Fuzz
 from jaxcov.search.step import Search
 
@@ -35,16 +36,6 @@ class RunOptions(SkillOptions):
     round_size: int | None = option(
         whole(1), None, "Seeds, or a fuzzer's mutants, under way before their coverage is known."
     )
-
-
-@dataclass(frozen=True)
-class ResumeOptions(Options):
-    """They change no result, so a run does not record them."""
-
-    resume: bool = option(
-        SWITCH, False, "Carry on the run in --out from its last checkpoint, or start it if it is new."
-    )
-    checkpoint_seconds: float = option(NOT_NEGATIVE, 30.0, "The least time between two checkpoints.")
 
 
 GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, RunOptions, ResumeOptions)

@@ -82,7 +82,7 @@ def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
 
 
 def contents(inputs: Inputs, profile: Source) -> dict[str, str | None]:
-    """More hashes for a summary's `data`, of all else that decides a search."""
+    """More hashes for a summary's `data`, of all else that decides a result."""
 
     def digest(arrays: Any) -> str | None:
         found = hashlib.sha256()
@@ -117,8 +117,13 @@ def record(
     profile: Source,
     scores: Scores | None,
     folder: Path | None,
+    *,
+    whole: bool = False,
 ) -> dict[str, Any]:
-    """The fixed part of a summary, with the job's `own` settings. What exists in memory alone is saved."""
+    """The fixed part of a summary, with the job's `own` settings. What exists in memory alone is saved.
+
+    The `whole` record also hashes the labels and the profile, as a run needs that may be resumed.
+    """
     # Where the two sets were read differently, a flag would force one's way on the other.
     theirs = profile.data.options.given() if isinstance(profile, Training) else {}
     differing = {
@@ -134,7 +139,7 @@ def record(
         "method": method,
         "settings": {name: "inf" if value == math.inf else value for name, value in settings.items()},
         "models": models,
-        "data": _data(inputs, folder),
+        "data": _data(inputs, folder) | (contents(inputs, profile) if whole else {}),
         "versions": {
             "jaxcov": jaxcov.__version__,
             "jax": jax.__version__,

@@ -15,7 +15,6 @@ from jaxcov.runs import checkpoint, folder
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.progress import write_progress
 from jaxcov.runs.quality import Quality
-from jaxcov.runs.resuming import UNFINISHED
 from jaxcov.runs.showing import overview, show_findings
 from jaxcov.search.settlement import NOT_FINITE, Round, Snapshot
 
@@ -86,11 +85,10 @@ class Recorder:
         self.timeline = self.timeline[:: 1 + (len(self.timeline) >= _MOST_POINTS)]
         self.timeline.append(point | {"seconds": round(seconds, 4), "covered": covered})
 
-    def save_checkpoint(self, snapshot: Snapshot, seconds: float) -> None:
-        if self.path:
-            own = {"quality": [self.quality and (self.quality.after, self.quality.failing)]}
-            notes = {"counts": self.counts, "timeline": self.timeline, "seconds": seconds}
-            checkpoint.write(self.path, snapshot | own, notes)
+    def state(self, seconds: float) -> tuple[Snapshot, dict[str, Any]]:
+        """For a checkpoint."""
+        trees: Snapshot = {"quality": [self.quality and (self.quality.after, self.quality.failing)]}
+        return trees, {"counts": self.counts, "timeline": self.timeline, "seconds": seconds}
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
         """The findings up to the checkpoint are read from the folder."""
@@ -123,13 +121,10 @@ class Recorder:
             show_findings(self.path, self.plan, joined(self.shown))
         if self.path and METHODS[self.plan.method].plots:
             write_progress(self.path / folder.PROGRESS, summary)
-        run = self.save(stopped, seconds())
-        if self.path and stopped not in UNFINISHED:
-            (self.path / folder.CHECKPOINT).unlink(missing_ok=True)
-        return run
+        return self.save(stopped, seconds())
 
     def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
-        rest = {**self.closing, "compared": self.plan.names, **self.fixed, "timeline": self.timeline}
+        rest = {**self.closing, **self.fixed, "timeline": self.timeline}
         summary = folder.summary(stopped, self._counts(), seconds, self.coverage, rest)
         if self.path:
             folder.write_summary(self.path, summary)

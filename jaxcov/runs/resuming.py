@@ -1,22 +1,42 @@
-"""Who may write a search's folder, and what an earlier attempt left in it."""
+"""Who may write a run's folder, and what an earlier attempt left in it."""
 
 import contextlib
+import json
 import shutil
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import filelock
 
 from jaxcov.devices import hosts
 from jaxcov.errors import InputError
-from jaxcov.runs import folder
+from jaxcov.files import PathLike, as_path
+from jaxcov.options import NOT_NEGATIVE, SWITCH, Options, option
+from jaxcov.runs import checkpoint, folder, provenance
 from jaxcov.runs.checkpoint import Checkpoint
 
 UNFINISHED = ("running", "interrupted")
 
+Describe = Callable[
+    [Path | None], dict[str, Any]
+]  # a summary's fixed part; it saves its inputs in that folder
+
 _LOCK = ".lock"
+_SPARING = 20  # the work takes at least this many times as long as its checkpoints
 _PLACES = ("profile", "domain")  # settings that name a file, which may have moved; their hashes count
+
+
+@dataclass(frozen=True)
+class ResumeOptions(Options):
+    """They change no result, so a run does not record them."""
+
+    resume: bool = option(
+        SWITCH, False, "Carry on the run in --out from its last checkpoint, or start it if it is new."
+    )
+    checkpoint_seconds: float = option(NOT_NEGATIVE, 30.0, "The least time between two checkpoints.")
 
 
 def _differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
@@ -45,34 +65,35 @@ def _is_run(path: Path) -> bool:
     return (path / folder.FINDINGS).is_dir() and (marked or [*path.rglob("*")] == [path / folder.FINDINGS])
 
 
-class Site:
-    """A run's folder. Only the leading host has a `path` to write to."""
+class Site(contextlib.ExitStack):
+    """A run's folder, locked until the block ends. Only the leading host has a `path` to write to."""
 
-    def __init__(self, out: Path | None, resume: bool, stack: contextlib.ExitStack) -> None:
-        if resume and out is None:
+    def __init__(self, out: PathLike | None, options: ResumeOptions) -> None:
+        super().__init__()
+        if options.resume and out is None:
             raise InputError("--resume needs the run's folder as --out")
-        self._out, self.path, self._stack = out, out if hosts.leads() else None, stack
-        self._begun = bool(out and resume and _is_run(out))
+        self._out, self._interval = None if out is None else as_path(out), options.checkpoint_seconds
+        self.path, self.earlier = self._out if hosts.leads() else None, cast(folder.Run | None, None)
+        self._begun = bool(self._out and options.resume and _is_run(self._out))
         if self.path and self._begun:
             self._lock(self.path)
         elif self.path:
             folder.check_free(self.path)
-        self.earlier = (
-            folder.load_run(out) if out and self._begun and (out / folder.SUMMARY).exists() else None
-        )
+        if self._out and self._begun and (self._out / folder.SUMMARY).exists():
+            self.earlier = folder.load_run(self._out)
 
     def _lock(self, path: Path) -> None:
         """The system lets go of it when the process ends, however it ends."""
         try:
-            self._stack.enter_context(filelock.FileLock(path / _LOCK, blocking=False))
+            self.enter_context(filelock.FileLock(path / _LOCK, blocking=False))
         except filelock.Timeout:
             raise InputError(f"another process is writing {path}; wait for it, or stop it") from None
 
-    def check_same(self, record: dict[str, Any]) -> None:
-        """`record` is this attempt's, as a summary holds it."""
+    def ended(self, describe: Describe) -> folder.Run | None:
+        """The earlier attempt, if nothing is left to do. It refuses one that was made from other inputs."""
         if not self.earlier:
-            return
-        then = self.earlier.summary
+            return None
+        then, record = self.earlier.summary, json.loads(json.dumps(describe(None)))
         if difference := next(_differences(then, record), None):
             raise InputError(
                 f"{self._out} was made with {difference}, so it cannot be resumed; give a new --out"
@@ -80,13 +101,22 @@ class Site:
         ours, theirs = ((each["versions"]["jaxcov"], each["device"]["backend"]) for each in (record, then))
         if then["stopped"] in UNFINISHED and ours != theirs:
             raise InputError(f"{self._out} was begun by jaxcov {theirs[0]} on {theirs[1]}; resume it there")
+        return None if then["stopped"] in UNFINISHED else self.earlier
 
-    def checkpoint(self) -> Checkpoint | None:
-        found = self.earlier and self._out and (self._out / folder.CHECKPOINT).exists()
-        return Checkpoint(self._out) if found and self._out else None
+    def saved(self) -> Checkpoint | None:
+        """To be read before any collective, after which the leading host may replace it."""
+        return (
+            Checkpoint(self._out)
+            if self.earlier and self._out and (self._out / folder.CHECKPOINT).exists()
+            else None
+        )
 
-    def claim(self) -> None:
-        """Makes the folder, or clears away what a killed attempt was writing."""
+    def begin(self, describe: Describe) -> dict[str, Any]:
+        """Makes the folder, or clears away what a killed attempt was writing. Gives the run's record."""
+        self._due, self._existed = (
+            time.perf_counter() + self._interval,
+            bool(self.path and self.path.exists()),
+        )
         if self.path and not self._begun:
             folder.claim(self.path)
             self._lock(self.path)
@@ -95,6 +125,36 @@ class Site:
                 partial.unlink()
             if not self.earlier and (self.path / folder.INPUTS).is_dir():
                 shutil.rmtree(self.path / folder.INPUTS)
+        if self.earlier:
+            return {name: self.earlier.summary[name] for name in describe(None)}
+        record = describe(self.path)
+        if self.path:
+            folder.write_text(self.path / folder.FLAGS, provenance.flag_file(record, self.path))
+        return record
+
+    def keep(self, state: Callable[[], tuple[Any, dict[str, Any]]], *, now: bool = False) -> None:
+        """Writes a checkpoint of those trees and notes, if one is due."""
+        if self.path and (now or time.perf_counter() >= self._due):
+            started = time.perf_counter()
+            checkpoint.write(self.path, *state())
+            ended = time.perf_counter()
+            self._due = ended + (self._interval and max(self._interval, _SPARING * (ended - started)))
+
+    def finish(self) -> None:
+        if self.path:
+            (self.path / folder.CHECKPOINT).unlink(missing_ok=True)
+
+    def withdraw(self) -> None:
+        """Removes the folder that this attempt has begun, unless it holds any work."""
+        if self.path and not self._begun and not (self.path / folder.CHECKPOINT).exists():
+            self.close()
+            for name in (folder.FINDINGS, folder.INPUTS):
+                shutil.rmtree(self.path / name, ignore_errors=True)
+            for name in (folder.SUMMARY, folder.FLAGS, _LOCK):
+                (self.path / name).unlink(missing_ok=True)
+            if not self._existed:
+                with contextlib.suppress(OSError):
+                    self.path.rmdir()
 
     def drop_findings(self, first: int) -> None:
         """Those from a checkpoint's count on, which the search will find again."""

@@ -1,4 +1,4 @@
-"""Lets a search end in order when it is told to stop."""
+"""Lets a run end in order when it is told to stop."""
 
 import contextlib
 import signal
@@ -31,5 +31,5 @@ def deferred() -> Iterator[threading.Event]:
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
-    if signal.SIGTERM in received:
-        signal.raise_signal(signal.SIGTERM)
+        if signal.SIGTERM in received:
+            signal.raise_signal(signal.SIGTERM)

@@ -1,8 +1,11 @@
 """`mutate` as users call it."""
 
+import contextlib
 import csv
 import json
+import os
 import shutil
+import signal
 
 import flax.linen as nn
 import jax
@@ -16,6 +19,7 @@ from jaxcov.models import ops
 from jaxcov.models.graph import Builder
 from jaxcov.mutants import retraining
 from jaxcov.runs.mutation.trial import Trial
+from jaxcov.runs.resuming import Site
 from tests.sequence_toys import language_model, quick_compiling, text_classifier, texts  # noqa: F401
 from tests.toys import dense_model, random_params
 
@@ -276,14 +280,45 @@ def test_a_regression_s_gap_follows_its_outputs_and_stays_when_reused(capsys):
 def test_the_folder_is_taken_before_the_work(tmp_path, monkeypatch):
     score = Trial.score
 
-    def meanwhile(trial):
+    def meanwhile(*given):
         with pytest.raises(InputError, match="never overwritten"):
             jaxcov.mutate(ECHO, X, out=tmp_path)
-        return score(trial)
+        return score(*given)
 
     monkeypatch.setattr(Trial, "score", meanwhile)
     jaxcov.mutate(ECHO, X, operators="neb", out=tmp_path)
     assert jaxcov.load_mutant(tmp_path, "neb-0", data=X).graph == ECHO.graph
+
+
+def test_an_interrupted_run_carries_on_and_repeats_no_finished_work(small, tmp_path, monkeypatch):
+    def run(out, **more):
+        settings = RETRAIN | {"operators": "gf,le,las", "ratio": 0.2, "repeats": 2, "mutants": 3}
+        return jaxcov.mutate(small, *blobs(150, 1), out=tmp_path / out, **settings | more)
+
+    unbroken, keep, states = run("unbroken"), Site.keep, [(0, 0)]
+
+    def press_on_progress(site, state, *, now):
+        ((marks, trained),) = state()[0]["scores"]
+        if (done := (len(trained), int(marks.done.sum()))) != states[-1] and not now:
+            assert done > states[-1]
+            states.append(done)
+            os.kill(os.getpid(), signal.SIGINT)
+        keep(site, state, now=now)
+
+    monkeypatch.setattr(Site, "keep", press_on_progress)
+    for _ in range(30):
+        with contextlib.suppress(KeyboardInterrupt):
+            resumed = run("broken", resume=True)
+            break
+        with pytest.raises(InputError, match="has not ended"):
+            jaxcov.load_mutant(tmp_path / "broken", "gf-0")
+    assert {(1, 0), (6, 0)} < set(states) and any(0 < scored < 9 for _, scored in states)
+    np.testing.assert_equal(resumed.mutants, unbroken.mutants)
+    assert run("broken", resume=True).summary == resumed.summary and not list(
+        tmp_path.glob("*/checkpoint.npz")
+    )
+    with pytest.raises(InputError, match="was made with --mutants=3"):
+        run("broken", resume=True, mutants=4)
 
 
 def test_a_flax_module_with_code_of_its_own():

@@ -103,7 +103,7 @@ def test_ctrl_c_then_the_flag_file_and_then_nothing_more(tmp_path, monkeypatch, 
     search(tmp_path / "unbroken", settings)
     pressing_ctrl_c(monkeypatch)
     assert search(out, settings).summary["stopped"] == "interrupted"
-    with pytest.raises(InputError, match="or --resume to carry on"):
+    with pytest.raises(InputError, match="or --resume to carry it on"):
         search(out, settings)
     for said in ("Resuming with", "ended already"):
         status, printed, error = cli("generate", f"--flagfile={out}/flags.txt", f"--out={out}", "--resume")

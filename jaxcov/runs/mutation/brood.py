@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -129,7 +129,9 @@ class Brood:
             )
         return Mutant(recipe, change.what, checksum, change.graph), change
 
-    def trained(self, mutants: Sequence[Mutant | None], repeats: int) -> Iterator[Change]:
+    def trained(
+        self, mutants: Sequence[Mutant | None], repeats: int, asked: Callable[[], bool] = bool
+    ) -> Generator[Change, None, None]:
         """Each one's runs in turn. None stands for the control."""
         assert self.retrainer
 
@@ -141,7 +143,7 @@ class Brood:
             )
 
         return self.retrainer(
-            [Training(*recipe(mutant), run) for mutant in mutants for run in range(repeats)]
+            [Training(*recipe(mutant), run) for mutant in mutants for run in range(repeats)], asked
         )
 
     def as_model(self, table: Part, name: str) -> Model:

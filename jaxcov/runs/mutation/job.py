@@ -1,8 +1,11 @@
 """`mutate`, and `load_mutant`, which makes one mutant of a run again."""
 
 import functools
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcov.data.loading import Data
@@ -12,8 +15,9 @@ from jaxcov.files import PathLike
 from jaxcov.models.loading import Spec
 from jaxcov.models.model import Model
 from jaxcov.models.preprocessing import split_preprocessing
+from jaxcov.mutants.kills import Kills
 from jaxcov.options import refuse_unknown
-from jaxcov.runs import folder, messages, provenance
+from jaxcov.runs import folder, messages, provenance, signals
 from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.clock import Clock
 from jaxcov.runs.folder import Part, Run
@@ -27,31 +31,72 @@ from jaxcov.runs.mutation.settings import (
 )
 from jaxcov.runs.mutation.study import Study, check_training, of_mutants
 from jaxcov.runs.replay import loaded_again
+from jaxcov.runs.resuming import ResumeOptions, Site
 from jaxcov.terminal import Terminal
 
 
-def _carried_out(
-    study: Study, clock: Clock, terminal: Terminal
-) -> tuple[Part, dict[str, Any], Scores | None]:
-    """The table of mutants, the summary's entries on them, and the original's own score."""
-    trial, inputs = study.trial, study.inputs
+def _record(study: Study, scores: Scores | None, site: Site, path: Path | None) -> dict[str, Any]:
+    brood, whole = study.brood, bool(path or site.earlier)
+    record = provenance.record(
+        METHOD, study.inputs, study.in_force(), study.training, scores, path, whole=whole
+    )
+    record["models"][0]["fingerprint"] = brood.model.fingerprint()
+    return record | {"training_sha256": brood.training and brood.training.data.sha256()}
+
+
+def _tried(study: Study, site: Site, timed: Callable[[str], Any]) -> tuple[Kills, np.ndarray]:
+    """Trains and scores the mutants, with checkpoints on the way."""
+    trial = study.trial
+    with signals.deferred() as asked:
+
+        def pause() -> None:
+            stop = hosts.anywhere(asked.is_set())
+            site.keep(trial.state, now=stop)
+            if stop:
+                if site.path:
+                    trial.terminal.say(f"What is done is kept in {site.path}; --resume carries on.")
+                raise KeyboardInterrupt
+
+        with timed("train"):
+            trial.train(study.least, pause, asked.is_set)
+        with timed("score"):
+            return trial.score(pause)
+
+
+def _run(study: Study, site: Site, clock: Clock, terminal: Terminal) -> Run:
+    trial, inputs, saved = study.trial, study.inputs, site.saved()
     timed = functools.partial(clock, compiling=lambda: trial.runner.compiling)
     messages.surveying(terminal, inputs, study.training)
     with timed("score"):
         scores = trial.run_original(study.least)
         messages.mutating(terminal, inputs, scores, trial.scorer.max_gap, study.unused())
+        if ended := site.ended(describe := functools.partial(_record, study, scores, site)):
+            return ended
         trial.add(study.mutants())
-    with timed("train"):
-        trial.train(study.least)
+        if saved:
+            trial.restore(saved)
+    record, rows, count = site.begin(describe), len(inputs.data), len(trial.mutants)
+    counts = {"seeds": rows, "evaluations": rows * count, "findings": 0, "failing_seeds": 0, "mutants": count}
+    if site.path:
+        folder.write_summary(site.path, folder.summary("running", counts, clock.seconds(), [], record))
+    try:
+        kills, accuracy = _tried(study, site, timed)
+    except InputError:
+        site.withdraw()
+        raise
     with timed("score"):
-        kills, accuracy = trial.score()
         table = results.tabulated(trial, kills, accuracy)
     with timed("reduce"):
         reduction = study.chosen(table, kills)
-    entries = results.entries(
+    counts |= results.entries(
         table, kills, study.operators, study.notes, inputs.data.classes, reused=bool(study.earlier)
     )
-    return table, entries | reduction, scores
+    summary = folder.summary("finished", counts | reduction, clock.seconds(), [], record)
+    if site.path:
+        results.write(site.path, table)
+        folder.write_summary(site.path, summary)
+    site.finish()
+    return MutationRun(summary, site.path, table, study.brood)
 
 
 def mutate(
@@ -67,35 +112,21 @@ def mutate(
 
     Each flag of `jaxcov mutate` is a keyword here. `profile` is the training data.
     """
-    clock, terminal, path = Clock(), Terminal(not (verbose and hosts.leads())), folder.destination(out)
+    clock, terminal = Clock(), Terminal(not (verbose and hosts.leads()))
     settings = {name: value for name, value in settings.items() if value is not None}
     refuse_unknown(split_preprocessing(settings)[1].keys() - {"profile"}, *GROUPS)
-    with clock("load"):
-        study = Study(model, data, labels, settings, terminal)
-    if path and study.earlier and not study.earlier.path:
-        raise InputError(
-            "a saved run can reuse only the mutants of a saved one; give that an `out` folder too"
-        )
-    with folder.reserved(path):
-        table, entries, scores = _carried_out(study, clock, terminal)
-    inputs, brood = study.inputs, study.brood
-    record = provenance.record(METHOD, inputs, study.in_force(), study.training, scores, path)
-    record["models"][0]["fingerprint"] = brood.model.fingerprint()
-    record["training_sha256"] = brood.training and brood.training.data.sha256()
-    counts = {
-        "seeds": len(inputs.data),
-        "evaluations": len(inputs.data) * entries["mutants"],
-        "findings": 0,
-        "failing_seeds": 0,
-    }
-    summary = folder.summary("finished", counts | entries, clock.seconds(), [], record)
-    report.closing(terminal, summary, table, bool(path))
-    if path:
-        results.write(path, table)
-        folder.write_text(path / folder.FLAGS, provenance.flag_file(record, path))
-        folder.write_summary(path, summary)
-        terminal.say(f"Saved in {path}")
-    return MutationRun(summary, path, table, brood)
+    with Site(out, ResumeOptions.among(settings)) as site:
+        with clock("load"):
+            study = Study(model, data, labels, settings, terminal)
+        if out is not None and study.earlier and not study.earlier.path:
+            raise InputError(
+                "a saved run can reuse only the mutants of a saved one; give that an `out` folder too"
+            )
+        run = _run(study, site, clock, terminal)
+    report.closing(terminal, run.summary, run.mutants, bool(site.path))
+    if site.path:
+        terminal.say(f"Saved in {site.path}")
+    return run
 
 
 class MutationRun(Run):

@@ -33,7 +33,7 @@ def tabulated(trial: Trial, kills: Kills, accuracy: np.ndarray) -> Part:
         "right": kills.right,
         "labels": kills.labels,
     }
-    if trial.runs_right.shape[1] > 1:
+    if trial.runs_right[:, 1:].size:
         verdicts = significance.verdicts(
             trial.runs_right[0], trial.runs_right[1:], trial.brood.retraining.kill_test
         )

@@ -16,6 +16,7 @@ from jaxcov.runs.accuracy import SkillOptions
 from jaxcov.runs.folder import Run
 from jaxcov.runs.profiling import ProfileOptions
 from jaxcov.runs.provenance import locate
+from jaxcov.runs.resuming import ResumeOptions
 
 METHOD, DEEPKERNEL, PROBE = "mutate", "deepkernel", "probe"
 USUAL_MUTANTS, USUAL_RETRAINED = 100, 4
@@ -78,6 +79,7 @@ GROUPS = (
     *inputs.GROUPS,
     ProfileOptions,
     SkillOptions,
+    ResumeOptions,
 )
 
 

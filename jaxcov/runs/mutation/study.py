@@ -43,6 +43,7 @@ def of_mutants(run: Run | PathLike) -> Run:
         raise InputError(
             f"{run.path or 'this'} is a run of {run.summary['method']}, which makes no mutants of a model"
         )
+    run.check_ended()
     return run
 
 

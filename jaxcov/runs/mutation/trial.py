@@ -1,6 +1,9 @@
 """Puts a brood's mutants to a test set."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -15,6 +18,7 @@ from jaxcov.mutants.routes import Route
 from jaxcov.mutants.running import Runner
 from jaxcov.mutants.scoring import Scorer
 from jaxcov.runs.accuracy import Scores, clean_scores, least_accuracy, require_skill
+from jaxcov.runs.checkpoint import Checkpoint
 from jaxcov.runs.mutation.brood import Brood, Mutant
 from jaxcov.terminal import Terminal
 
@@ -30,7 +34,7 @@ class Trial:
         self.control: Change | None = None
         self._trained: dict[int, Change] = {}  # the first run of each retrained mutant
         # Rows that each training gets right: the control's, and then each retrained mutant's.
-        self.runs_right: Int[np.ndarray, "1+retrained runs"] = np.zeros((0, 0), int)
+        self.runs_right: Int[np.ndarray, "1+retrained runs"] = np.zeros((0, brood.retraining.repeats), int)
 
     def scorer_for(self, data: Dataset, labels: Int[np.ndarray, " rows"] | None = None) -> Scorer:
         return Scorer(self.runner, data, labels, self._max_gap)
@@ -55,6 +59,7 @@ class Trial:
         for mutant, change in made:
             self.mutants.append(mutant)
             self.routes.append(self.runner.router.route(change))
+        self._marks = self.scorer.blank(len(self.mutants))
 
     @property
     def retrained(self) -> list[int]:
@@ -70,37 +75,69 @@ class Trial:
                 f"{least:.1%}. Give the --epochs and --learning_rate of its own training, or --fine_tune"
             )
 
-    def train(self, least: float | None) -> None:
+    def _trained_as(self, place: int, first: Change) -> None:
+        """Takes the first run of the control, or of the retrained mutant at that place after it."""
+        if place == 0:
+            self.control, self._right = first, [self._right[0], self.scorer.right(first)]
+        else:
+            number = self.retrained[place - 1]
+            self._trained[number], self.routes[number] = first, self.runner.router.route(first)
+
+    def train(self, least: float | None, pause: Callable[[], None], asked: Callable[[], bool]) -> None:
+        """It calls `pause` where `state` is whole. That must raise once it is `asked` to stop."""
         if not (numbers := self.retrained):
             return
-        repeats, counts = self.brood.retraining.repeats, list[int]()
-        with self.terminal.progress("trainings", repeats * (len(numbers) + 1)) as show:
-            for index, change in enumerate(
-                self.brood.trained([None, *(self.mutants[n] for n in numbers)], repeats)
-            ):
-                right = self.scorer.right(change)
-                counts.append(int(right.sum()))
-                if index == 0:
-                    self._check_control(right.mean(), least)
-                    self.control, self._right = change, [*self._right, right]
-                elif index % repeats == 0:
-                    number = numbers[index // repeats - 1]
-                    self._trained[number], self.routes[number] = change, self.runner.router.route(change)
-                show(index + 1, "")
-        self.runs_right = np.reshape(counts, (-1, repeats))
+        every, repeats, done = (
+            [None, *(self.mutants[n] for n in numbers)],
+            self.runs_right.shape[1],
+            len(self.runs_right),
+        )
+        with (
+            self.terminal.progress("trainings", repeats * len(every)) as show,
+            contextlib.closing(self.brood.trained(every[done:], repeats, asked)) as trained,
+        ):
+            for place in range(done, len(every)):
+                runs, counts = list[Change](), list[int]()
+                for change in itertools.islice(trained, repeats):
+                    pause()
+                    runs, counts = runs or [change], [*counts, int(self.scorer.right(change).sum())]
+                    if place == 0:
+                        self._check_control(counts[0] / len(self.scorer.data), least)
+                    show(place * repeats + len(counts), "")
+                self._trained_as(place, runs[0])
+                self.runs_right = np.vstack([self.runs_right, counts])
+
+    def state(self) -> tuple[dict[str, list[Any]], dict[str, Any]]:
+        """For a checkpoint."""
+        firsts = filter(None, [self.control, *self._trained.values()])
+        trees = {f"trained{place}": [first.weights] for place, first in enumerate(firsts)}
+        return trees | {"scores": [(self._marks, self.runs_right)]}, {}
+
+    def restore(self, saved: Checkpoint) -> None:
+        ((self._marks, self.runs_right),) = saved.take("scores", (self._marks, self.runs_right))
+        graphs = [None, *(self.mutants[number].graph for number in self.retrained)]
+        for place, graph in enumerate(graphs[: len(self.runs_right)]):
+            (weights,) = saved.take(f"trained{place}", self.runner.router.params(graph))
+            self._trained_as(place, Change("", weights, graph))
 
     def change(self, number: int) -> Change:
         return self._trained.get(number) or self.brood.mutator(self.mutants[number].recipe)
 
-    def score(self) -> tuple[Kills, Float[np.ndarray, " mutants"]]:
+    def score(self, pause: Callable[[], None]) -> tuple[Kills, Float[np.ndarray, " mutants"]]:
         """With each mutant's accuracy on all rows."""
         right, scorer = np.array(self._right), self.scorer
         with self.terminal.progress("mutants", len(self.mutants)) as show:
-            wrong = scorer.wrong(self.routes, self.change, lambda done: show(done, ""))
+
+            def noted() -> None:
+                show(int(self._marks.done.sum()), "")
+                pause()
+
+            wrong = scorer.wrong(self.routes, self.change, self._marks, noted)
         original = np.array([mutant.recipe.retrained for mutant in self.mutants], np.int8)
         accuracy = 1 - np.bitwise_count(wrong).sum(axis=1) / len(scorer.data)
-        wrong &= np.packbits(right, axis=1)[original]
-        return Kills(wrong, right, original, scorer.labels, scorer.classes), accuracy
+        return Kills(
+            wrong & np.packbits(right, axis=1)[original], right, original, scorer.labels, scorer.classes
+        ), accuracy
 
     def drops(self, probe: Scorer, numbers: Sequence[int]) -> Float[np.ndarray, "mutants rows"]:
         """How far each lowers the margins of its original."""

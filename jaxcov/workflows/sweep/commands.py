@@ -1,5 +1,6 @@
 """The commands that a sweep can run, behind one signature."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,6 +56,7 @@ class Command(NamedTuple):
     load: Callable[[Call, list[Spec]], Loaded]  # with the checks that precede the work
     run: Callable[[Call, Path], Any]
     plotted: tuple[str, ...]
+    resumes: bool = False
 
 
 def _plan(call: Call, models: list[Spec]) -> Loaded:
@@ -103,7 +105,12 @@ def _plain(job: Callable[..., Any]) -> Callable[[Call, Path], Any]:
 
 COMMANDS = {
     GENERATE: Command(
-        plan.GROUPS, {"method": "deepxplore"}, _plan, _generate, ("findings", "failing_seeds", "coverage")
+        plan.GROUPS,
+        {"method": "deepxplore"},
+        _plan,
+        _generate,
+        ("findings", "failing_seeds", "coverage"),
+        True,
     ),
     "coverage": Command(survey.GROUPS, {"criterion": "nc"}, _survey, _surveying(measure), ("coverage",)),
     "prioritize": Command(
@@ -113,7 +120,14 @@ COMMANDS = {
         _surveying(ranking.prioritize),
         ("apfd", "subset"),
     ),
-    "mutate": Command(mutation_settings.GROUPS, {}, _study, _plain(mutate), ("mutation_score", "kept")),
+    "mutate": Command(
+        mutation_settings.GROUPS,
+        {},
+        _study,
+        _plain(functools.partial(mutate, resume=True)),
+        ("mutation_score", "kept"),
+        True,
+    ),
     "detect": Command(
         detection.GROUPS, {"adversarial": None}, _detection, _plain(detection.detect), ("auroc", "accuracy")
     ),

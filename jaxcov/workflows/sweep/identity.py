@@ -16,7 +16,7 @@ from jaxcov.models.loading import Spec, open_model
 from jaxcov.models.model import Model
 from jaxcov.runs import provenance
 from jaxcov.runs.folder import Run
-from jaxcov.runs.plan import ResumeOptions
+from jaxcov.runs.resuming import ResumeOptions
 from jaxcov.workflows.sweep.commands import COMMANDS, Call
 
 _FILES = ("domain", "synonyms", "speaker", "reuse", "adversarial")  # that loading the inputs does not hash

@@ -14,7 +14,7 @@ import filelock
 from jaxcov.errors import InputError
 from jaxcov.runs.folder import Run, load_run
 from jaxcov.runs.resuming import UNFINISHED
-from jaxcov.workflows.sweep.commands import COMMANDS, GENERATE, Call
+from jaxcov.workflows.sweep.commands import COMMANDS, Call
 from jaxcov.workflows.sweep.identity import Identity
 
 RUNS, LOCKS = "runs", ".locks"
@@ -52,7 +52,9 @@ def perform(task: Task) -> str | None:
         if task.finished():
             return None
         left = task.left()
-        if task.folder.exists() and not (task.command == GENERATE and left and task.identity.made(left)):
+        if task.folder.exists() and not (
+            COMMANDS[task.command].resumes and left and task.identity.made(left)
+        ):
             shutil.rmtree(task.folder)
         seeded = task.call.settings | ({} if task.seed is None else {"seed": task.seed})
         try:
