@@ -125,10 +125,13 @@ class Site(contextlib.ExitStack):
                 partial.unlink()
             if not self.earlier and (self.path / folder.INPUTS).is_dir():
                 shutil.rmtree(self.path / folder.INPUTS)
+        record = describe(None if self.earlier else self.path)
         if self.earlier:
-            return {name: self.earlier.summary[name] for name in describe(None)}
-        record = describe(self.path)
-        if self.path:
+            record = {name: self.earlier.summary[name] for name in record}
+        elif self.path:  # first, since the flags name inputs that are kept only once there is a summary
+            counts = dict.fromkeys(("seeds", "evaluations", "findings", "failing_seeds"), 0)
+            folder.write_summary(self.path, folder.summary("running", counts, {}, [], record))
+        if self.path and not (self.path / folder.FLAGS).exists():
             folder.write_text(self.path / folder.FLAGS, provenance.flag_file(record, self.path))
         return record
 

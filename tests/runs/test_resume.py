@@ -63,7 +63,7 @@ def test_a_disk_that_fills_up_again_and_again(case, tmp_path, monkeypatch):
     assert search(tmp_path / "unbroken", settings, *inputs).summary["findings"]
     resumed, restore = [], Recorder.restore
     monkeypatch.setattr(Recorder, "restore", lambda *given: resumed.append(restore(*given)))
-    for writes in [*(range(7) if case == "gradient" else ()), 7, 8, 9, 10, math.inf]:
+    for writes in [*(range(8) if case == "gradient" else ()), 8, 9, 10, 11, math.inf]:
         with monkeypatch.context() as patch:
             disk_full_after(patch, writes)
             try:

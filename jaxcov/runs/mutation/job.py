@@ -60,7 +60,9 @@ def _tried(study: Study, site: Site, timed: Callable[[str], Any]) -> tuple[Kills
         with timed("train"):
             trial.train(study.least, pause, asked.is_set)
         with timed("score"):
-            return trial.score(pause)
+            scored = trial.score(pause)
+        pause()
+    return scored
 
 
 def _run(study: Study, site: Site, clock: Clock, terminal: Terminal) -> Run:
@@ -76,9 +78,7 @@ def _run(study: Study, site: Site, clock: Clock, terminal: Terminal) -> Run:
         if saved:
             trial.restore(saved)
     record, rows, count = site.begin(describe), len(inputs.data), len(trial.mutants)
-    counts = {"seeds": rows, "evaluations": rows * count, "findings": 0, "failing_seeds": 0, "mutants": count}
-    if site.path:
-        folder.write_summary(site.path, folder.summary("running", counts, clock.seconds(), [], record))
+    counts = {"seeds": rows, "evaluations": rows * count, "findings": 0, "failing_seeds": 0}
     try:
         kills, accuracy = _tried(study, site, timed)
     except InputError:
