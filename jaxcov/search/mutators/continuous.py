@@ -1,6 +1,7 @@
 """testRNN's mutations of continuous inputs, and its radius, outside which a test is no finding."""
 
 import abc
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -38,9 +39,10 @@ def distance(norm: str, domain: Domain, seed: Any, x: Any) -> Any:
     if norm == "linf":
         return xp.abs(change).max(axis=1)
     if norm == "code":
-        largest = xp.linalg.matrix_norm(
-            change.reshape(len(x), domain.shape[0], domain.size // domain.shape[0]), ord=2
-        )
+        matrices = change.reshape(len(x), domain.shape[0], domain.size // domain.shape[0])
+        spectral = functools.partial(xp.linalg.matrix_norm, ord=2)
+        # One at a time: a batch of SVDs waits for XLA's threads, and hangs if other kernels hold them all.
+        largest = spectral(matrices) if xp is np else lax.map(spectral, matrices)
         return largest / xp.maximum((change != 0).sum(axis=1), 1)
     squares = in_stages(jnp.sum, change**2, 1) if xp is not np else (change**2).sum(axis=1)
     return xp.sqrt(squares / (xp.maximum(domain.real(seed).sum(axis=1), 1) if norm == "rms" else 1))
