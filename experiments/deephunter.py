@@ -111,10 +111,8 @@ def _subjects(context: Context) -> tuple[str, ...]:
 
 def _profiled(context: Context, subject: str, file: str) -> dict[str, Any]:
     """The subject's settings, with a profile that is made once for all its runs."""
-    settings, path = (
-        _SUBJECTS[subject] | context.flags(file),
-        context.out / "profiles" / f"{subject}.{context.scale}.npz",
-    )
+    settings = _SUBJECTS[subject] | context.flags(file)
+    path = context.out / "profiles" / f"{subject}.{context.scale}.npz"
     if not path.exists():
         own = {name: value for name, value in _SUBJECTS[subject].items() if name != "rows"}
         jaxcov.profile(**own, split="train", rows=context.sized("0:500", None, None)).save(path)
@@ -220,11 +218,9 @@ def _enlarged(path: Path, test: np.ndarray, findings: dict[str, np.ndarray], *, 
 
 
 def _adversarial(context: Context) -> Table:
-    rows, attacks, flags = (
-        [],
-        context.sized(_ATTACKS[:1], _ATTACKS, _ATTACKS),
-        context.flags("gauge", "coverage"),
-    )
+    rows = []
+    attacks = context.sized(_ATTACKS[:1], _ATTACKS, _ATTACKS)
+    flags = context.flags("gauge", "coverage")
     test = jaxcov.load_data(MNIST, rows=flags.get("rows")).x
     for name, model in _lenets(context).items():
         found = context.sweep(

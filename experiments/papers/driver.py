@@ -81,10 +81,8 @@ def main(
         flags.parse(argv, ())
         scale = choose("--scale", flags["scale"], {name: name for name in SCALES})
         chosen = {name.lower(): choose("table", name, makers) for name in flags["tables"].split(",")}
-        context, tables = (
-            Context(paper, as_path(flags.required("out")).absolute(), scale, flags["cluster"]),
-            [],
-        )
+        context = Context(paper, as_path(flags.required("out")).absolute(), scale, flags["cluster"])
+        tables = []
         if not ASSETS.is_dir():
             raise InputError(f"{ASSETS} is not a folder; set JAXCOV_ASSETS")
         cache_compilations()

@@ -81,10 +81,8 @@ class Burst:
             )
         task = jax.device_put(task) if mesh.width() == 1 else task  # once, for all its steps
         now, ended = [own for _, own in batches], dict[int, Any]()
-        memo, enough = (
-            self._remember(self.constants, task),
-            [_LEAST_BUSY * self.stepper.running(own) for own in now],
-        )
+        memo = self._remember(self.constants, task)
+        enough = [_LEAST_BUSY * self.stepper.running(own) for own in now]
         for _ in range(self.length):
             state, memo = self._step(self.constants, task, state, memo)
             before, now = now, mesh.collected(state, count)

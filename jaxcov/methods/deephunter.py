@@ -134,7 +134,7 @@ def fuzzer(
         "scheduler": "prob",
         "mutants": 20,
         "guided": True,
-        "corpus_size": corpus_size(context),
+        "corpus_size": corpus_size(context, given),
         "oracle": "disagreement" if given.quantise or len(subjects) > 1 else "label",
         "max_gap": usual_gap(subjects[0]),
     }

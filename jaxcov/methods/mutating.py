@@ -89,8 +89,9 @@ class FuzzSettings(SearchSettings):
     )
 
 
-def corpus_size(context: Context) -> int:
-    value_bytes = 2 if context.domain.kind == IMAGE and context.domain.padding is None else 8
+def corpus_size(context: Context, given: FuzzSettings) -> int:
+    """An entry holds its input and a reference: as bytes for an image, and else as 32-bit numbers."""
+    value_bytes = 2 if context.domain.kind == IMAGE and not is_series(context, given) else 8
     return max(min(_CORPUS_BYTES // (value_bytes * context.domain.size), 2**20), 1)
 
 

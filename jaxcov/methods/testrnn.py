@@ -72,7 +72,7 @@ def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
         "criterion": given.criterion or _criteria(context),
         "generation": generation,
         "mutants": 4 if generation == "gradient" else 10,
-        "corpus_size": corpus_size(context) // 4 + 1,
+        "corpus_size": corpus_size(context, given) // 4 + 1,
         "save_corpus": False,
         "max_gap": usual_gap(subject, regression=1.0),
     }

@@ -95,11 +95,9 @@ class Retrainer:
 
     def _trained(self, chunk: Sequence[Training], stop: Callable[[], bool]) -> list[Change]:
         graph = chunk[0].graph or self.target.graph
-        starts, trainer, width = (
-            [self._start(graph, each) for each in chunk],
-            self._trainer(graph),
-            self.width(graph),
-        )
+        starts = [self._start(graph, each) for each in chunk]
+        trainer = self._trainer(graph)
+        width = self.width(graph)
         every = [*starts, *starts[:1] * (width - len(starts))]
         steps: Any = trainer.together(every) if width > 1 else (own for _, own, _ in trainer.steps(starts[0]))
         for params in steps:  # noqa: B007 (the last is the result)

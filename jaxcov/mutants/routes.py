@@ -127,10 +127,8 @@ class Router:
 
     def _own(self, route: Route, change: Change) -> dict[str, Weights]:
         """The weights of the layers that it changes, as their kernels take them."""
-        params, nodes = (
-            change.onto(self.subject.params),
-            [n for leg in self.way(route).legs for n in leg.nodes],
-        )
+        params = change.onto(self.subject.params)
+        nodes = [n for leg in self.way(route).legs for n in leg.nodes]
         own = route.shortcut.weights(nodes, self.subject.params, params) if route.shortcut else {}
         return own | {
             n.name: _packed(n, params) for n in nodes if n.owner in change.weights and n.name not in own

@@ -65,10 +65,8 @@ class FewRows:
         was, now = old[nodes[0].owner], new[nodes[0].owner]
         own, features = _rows(was, now), nodes[0].shape[-1]
         rows, delta = np.zeros(self.size, np.int32), np.zeros((features, self.size), np.float32)
-        rows[: len(own)], delta[:, : len(own)] = (
-            own,
-            (now["kernel"] - was["kernel"]).reshape(-1, features)[own].T,
-        )
+        rows[: len(own)] = own
+        delta[:, : len(own)] = (now["kernel"] - was["kernel"]).reshape(-1, features)[own].T
         return {nodes[0].name: {"rows": rows, "delta": delta}}
 
 

@@ -40,10 +40,8 @@ def _by_channel(sources: Sources) -> Sources | None:
 
 
 def _passed_on(graph: Graph, node: Node, held: dict[str, Sources]) -> Sources | None:
-    op, given = (
-        bare(node.op),
-        [held.get(name, np.broadcast_to(-1, graph.shapes[name])) for name in node.inputs],
-    )
+    op = bare(node.op)
+    given = [held.get(name, np.broadcast_to(-1, graph.shapes[name])) for name in node.inputs]
     first: Any = given[0] if op is not node.op else given[0][None]
     if node.activation in ACROSS_CHANNELS:
         return None

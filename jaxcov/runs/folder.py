@@ -167,10 +167,8 @@ class Run:
 
     @cached_property
     def _ancestors(self) -> dict[int, tuple[int, str]]:
-        columns, files = (
-            ("entry", "parent", "mutation"),
-            (self.path / LINEAGE).glob("[!.]*.npz") if self.path else (),
-        )
+        columns = ("entry", "parent", "mutation")
+        files = (self.path / LINEAGE).glob("[!.]*.npz") if self.path else ()
         parts = [*self._lineage, *(_read_part(file, columns) for file in files)]
         rows = (row for part in parts for row in zip(*(part[name].tolist() for name in columns), strict=True))
         return {entry: (parent, mutation) for entry, parent, mutation in rows if parent < entry}

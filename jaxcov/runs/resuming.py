@@ -20,9 +20,8 @@ from jaxcov.runs.checkpoint import Checkpoint
 
 UNFINISHED = ("running", "interrupted")
 
-Describe = Callable[
-    [Path | None], dict[str, Any]
-]  # a summary's fixed part; it saves its inputs in that folder
+# Gives the fixed part of a summary, and saves in that folder the inputs that have no file.
+Describe = Callable[[Path | None], dict[str, Any]]
 
 _LOCK = ".lock"
 _SPARING = 20  # the work takes at least this many times as long as its checkpoints
@@ -113,10 +112,8 @@ class Site(contextlib.ExitStack):
 
     def begin(self, describe: Describe) -> dict[str, Any]:
         """Makes the folder, or clears away what a killed attempt was writing. Gives the run's record."""
-        self._due, self._existed = (
-            time.perf_counter() + self._interval,
-            bool(self.path and self.path.exists()),
-        )
+        self._due = time.perf_counter() + self._interval
+        self._existed = bool(self.path and self.path.exists())
         if self.path and not self._begun:
             folder.claim(self.path)
             self._lock(self.path)

@@ -53,20 +53,14 @@ class Survey:
         out: PathLike | None = None,
         verbose: bool = False,
     ) -> None:
-        self._clock, self.terminal, self.settings = (
-            Clock(),
-            Terminal(not (verbose and hosts.leads())),
-            dict(settings),
-        )
-        self._given, self._save_as = (
-            self.settings.pop("profile", None),
-            self.settings.pop("save_profile", None),
-        )
+        self._clock = Clock()
+        self.terminal = Terminal(not (verbose and hosts.leads()))
+        self.settings = dict(settings)
+        self._given = self.settings.pop("profile", None)
+        self._save_as = self.settings.pop("save_profile", None)
         refuse_unknown(split_preprocessing(self.settings)[1], *GROUPS)
-        self.path, self.least = (
-            folder.destination(out),
-            SkillOptions.among(settings).min_accuracy,
-        )
+        self.path = folder.destination(out)
+        self.least = SkillOptions.among(settings).min_accuracy
         if self._save_as is not None and hosts.leads():
             check_new(as_path(self._save_as))
         with self._clock("load"):

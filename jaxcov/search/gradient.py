@@ -135,10 +135,8 @@ class GradientEngine:
         )
         later = np.random.default_rng([self.seed, start]).random((len(resumed.row), own.shape[1]))
         uniform = np.concatenate([later, own])
-        goals, keys = (
-            self.search.objective.draw(uniform[:, 2:], hits),
-            (uniform[:, :2] * 2**32).astype(np.uint32),
-        )
+        goals = self.search.objective.draw(uniform[:, 2:], hits)
+        keys = (uniform[:, :2] * 2**32).astype(np.uint32)
         return _OpenRound(np.concatenate([resumed.row, rows]), resumed, goals, keys)
 
     def _admit(self, source: _OpenRound, most: int) -> _Lanes:

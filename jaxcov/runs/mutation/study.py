@@ -65,16 +65,12 @@ class Study:
     def __init__(
         self, model: Spec, data: Data, labels: Any, settings: dict[str, Any], terminal: Terminal
     ) -> None:
-        self.earlier, self._given = (
-            of_mutants(settings["reuse"]) if "reuse" in settings else None,
-            list(settings),
-        )
+        self.earlier = of_mutants(settings["reuse"]) if "reuse" in settings else None
+        self._given = list(settings)
         settings = inherited(self.earlier, settings) if self.earlier else settings
         self.choice, self.least = ChoiceOptions.among(settings), SkillOptions.among(settings).min_accuracy
-        max_gap, self.inputs = (
-            JobOptions.among(settings).max_gap,
-            load_inputs([model], data, labels, settings),
-        )
+        max_gap = JobOptions.among(settings).max_gap
+        self.inputs = load_inputs([model], data, labels, settings)
         usual = [MODEL, *[RECURRENT] * bool(self.inputs.models[0].graph.recurrent)]
         self.operators = (
             self._kept_operators(self.earlier)
@@ -148,10 +144,8 @@ class Study:
         passed = (table["error_rate"] <= self.choice.max_error) & (table["accuracy"] >= least - 1e-12)
         weights, entry = passed.astype(float), {}
         if self.earlier:  # unfiltered, so that every test set meets the same mutants
-            passed, weights = (
-                np.ones_like(passed),
-                self.earlier.mutants["weight"][self.earlier.mutants["kept"]],
-            )
+            passed = np.ones_like(passed)
+            weights = self.earlier.mutants["weight"][self.earlier.mutants["kept"]]
         elif self.reduction and passed.any():
             numbers, weights = np.flatnonzero(passed), np.zeros(len(passed))
             selection = self.reduction.select(self.trial, numbers)

@@ -87,11 +87,9 @@ class Trial:
         """It calls `pause` where `state` is whole. That must raise once it is `asked` to stop."""
         if not (numbers := self.retrained):
             return
-        every, repeats, done = (
-            [None, *(self.mutants[n] for n in numbers)],
-            self.runs_right.shape[1],
-            len(self.runs_right),
-        )
+        every = [None, *(self.mutants[n] for n in numbers)]
+        repeats = self.runs_right.shape[1]
+        done = len(self.runs_right)
         with (
             self.terminal.progress("trainings", repeats * len(every)) as show,
             contextlib.closing(self.brood.trained(every[done:], repeats, asked)) as trained,

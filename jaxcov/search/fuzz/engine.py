@@ -61,10 +61,8 @@ class FuzzEngine:
         lanes = min(_lanes(fuzz, backend()), max(round_size // 4, 1))
         layout = fuzz.scheduler.layout(lanes)
         self.parts, self.meter, self.data, self.lanes = fuzz, meter, data, layout.lanes
-        self.batches, self.lineage = (
-            min(max(round_size // layout.lanes, 1), _MOST_BATCHES),
-            Lineage(fuzz.mutator.names),
-        )
+        self.batches = min(max(round_size // layout.lanes, 1), _MOST_BATCHES)
+        self.lineage = Lineage(fuzz.mutator.names)
         self._given = fuzz.oracle.given(data, fuzz.subjects[0].graph.outputs)
         self._nothing, capacity = self._seeds(np.arange(0)), len(data) + max(fuzz.capacity, 2 * layout.lanes)
         self._row_bytes = sum(part[0].nbytes for part in jax.tree.leaves(self._nothing))
@@ -77,10 +75,8 @@ class FuzzEngine:
         at_once = backend() != "cpu" or fuzz.mutator.side_by_side
         self.fuzz = on_device(fuzz.replace(subjects=subjects, layout=layout, side_by_side=at_once))
         self._light = self.fuzz.replace(subjects=())  # each argument adds to the cost of a call
-        corpus, key = (
-            Corpus.empty(self._nothing.entries, capacity),
-            np.random.SeedSequence(seed).generate_state(1)[0],
-        )
+        corpus = Corpus.empty(self._nothing.entries, capacity)
+        key = np.random.SeedSequence(seed).generate_state(1)[0]
         schedule = fuzz.scheduler.init(
             capacity, [getattr(c, "size", 0) for c in meter.criteria if c.targeted]
         )
@@ -186,10 +182,8 @@ class FuzzEngine:
     def restore(self, take: Take) -> None:
         ((state, rows, done, barren, counts),) = take("state", self.snapshot()["state"][0])
         self.state, self._done, self._barren = on_device(state), int(done), int(barren)
-        self.meter.states, self._counts = (
-            self.state.coverage,
-            Counter(dict(zip(COUNTS, map(int, counts), strict=True))),
-        )
+        self.meter.states = self.state.coverage
+        self._counts = Counter(dict(zip(COUNTS, map(int, counts), strict=True)))
         self.lineage.rows = rows
         self._flying, self._held = take("flying", self._no_picks), take("held", self._none)
         self._suite = take("suite", self._suite[0])

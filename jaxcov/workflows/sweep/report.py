@@ -21,10 +21,8 @@ def _alike(sweep: Sweep) -> tuple[Point, Point] | None:
     seen: dict[str, Point] = {}
     for result in sweep.points:
         if run := result.outcomes[0].run:
-            point, made = (
-                Point(result.labels, {}),
-                [run.summary[k] for k in ("method", "settings", "models", "data")],
-            )
+            point = Point(result.labels, {})
+            made = [run.summary[k] for k in ("method", "settings", "models", "data")]
             if (first := seen.setdefault(repr(made), point)) is not point:
                 return first, point
     return None
