@@ -16,7 +16,7 @@ from experiments.papers.driver import Context, estimate
 from jaxcov.data.dataset import Dataset
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike
-from jaxcov.recipes.cache import _filling
+from jaxcov.recipes.cache import filling
 from jaxcov.runs.folder import Run
 from jaxcov.workflows.sweep.results import Estimate, Result
 
@@ -49,7 +49,7 @@ def trained(context: Context, start: PathLike, data: Dataset, **settings: Any) -
 
 def _kept(name: str, make: Callable[[Path], object], context: Context) -> list[Path]:
     if not (folder := context.out / "subjects" / name).exists():
-        with _filling(folder) as partial:
+        with filling(folder) as partial:
             make(partial)
     return sorted(folder.iterdir())
 

@@ -1,7 +1,7 @@
 """python -m experiments.PAPER --out=DIR [--scale=small] [--tables=A,B] [--cluster=ADDRESS]"""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -57,9 +57,13 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate.of([float(value) for value in values], 0.95)
 
 
-def _page(title: str, context: Context, tables: Sequence[Table]) -> str:
+def _page(title: str, context: Context, names: Iterable[str]) -> str:
+    """Of all the tables in the folder, whichever call made them."""
+    files = (file for name in names if (file := context.out / f"{name}.md").exists())
     command = f"python -m experiments.{context.paper} --scale={context.scale} --out=DIR"
-    return "\n".join([f"# {title}\n", f"```sh\n{command}\n```\n", *(table.markdown() for table in tables)])
+    return "\n".join(
+        [f"# {title}\n", f"```sh\n{command}\n```\n", *(file.read_text(encoding="utf-8") for file in files)]
+    )
 
 
 def main(
@@ -82,14 +86,12 @@ def main(
         scale = choose("--scale", flags["scale"], {name: name for name in SCALES})
         chosen = {name.lower(): choose("table", name, makers) for name in flags["tables"].split(",")}
         context = Context(paper, as_path(flags.required("out")).absolute(), scale, flags["cluster"])
-        tables = []
         if not ASSETS.is_dir():
             raise InputError(f"{ASSETS} is not a folder; set JAXCOV_ASSETS")
         cache_compilations()
         for name, make in chosen.items():
-            tables.append(make(context))
-            tables[-1].write(context.out / name)
-        write_text(context.out / "tables.md", page := _page(title, context, tables))
+            make(context).write(context.out / name)
+        write_text(context.out / "tables.md", page := _page(title, context, makers))
     except InputError as error:
         print(f"{paper}: {error}", file=sys.stderr)
         return BAD_INPUT

@@ -52,7 +52,7 @@ def _follow(name: str, recipe: Recipe, seed: int, data: PathLike, folder: Path, 
 
 
 @contextlib.contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
+def filling(folder: Path) -> Iterator[Path]:
     """Yields a hidden neighbour, which becomes `folder` once it is complete."""
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +80,7 @@ def train_recipe(
         check_destination(as_path(out))
     folder = platformdirs.user_cache_path("jaxcov") / "recipes" / f"{name}-{_key(name, chosen, seed, data)}"
     if not folder.exists():
-        with _filling(folder) as partial:
+        with filling(folder) as partial:
             _follow(name, chosen, seed, data, partial, verbose)
     model, clips = folder / f"{name}{SUFFIX}", folder / CLIPS
     if not model.exists() or not (folder / _SCORE).exists():

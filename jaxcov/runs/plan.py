@@ -31,7 +31,7 @@ class RunOptions(SkillOptions):
         POSITIVE, None, "Stop after searching this long; loading and compiling are extra."
     )
     until_coverage: float | None = option(
-        SHARE, None, "Stop after the round in which the first criterion's coverage reaches this share."
+        SHARE, None, "Stop after the round in which the first model's first criterion reaches this share."
     )
     round_size: int | None = option(
         whole(1), None, "Seeds, or a fuzzer's mutants, under way before their coverage is known."
