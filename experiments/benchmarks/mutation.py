@@ -120,10 +120,14 @@ def _run(folder: Path, title: str, settings: dict[str, Any]) -> None:
 
 
 def _many(folder: Path) -> None:
-    for mutants in (200, 2000):
-        for method in ("probe", "deepkernel"):
-            settings = {"model": LENET5, "data": MNIST, "operators": "gf,ws,neb,nai,ns", "mutants": mutants}
-            _run(folder, f"{method} of {mutants:,} each", settings | {"reduce": method})
+    settings = {"model": LENET5, "data": MNIST, "operators": "gf,ws,neb,nai,ns"}
+    for method, mutants, rows in (
+        ("deepkernel", 200, 1000),
+        ("deepkernel", 2000, 1000),
+        ("probe", 2000, 10_000),
+    ):
+        own = {"reduce": method, "mutants": mutants, "rows": f"0:{rows}"}
+        _run(folder, f"{method} of {mutants:,} each on {rows:,} rows", settings | own)
 
 
 def _operators(folder: Path) -> None:
