@@ -80,9 +80,10 @@ def _objectives(context: Context) -> Table:
     about = (
         "A changed input succeeds if its perplexity rises by half (`ptb`), a correction is lost "
         "(`spelling`), its word error rate rises (`speech`) or its class changes. Text gets one try, as in "
-        "the paper. The baseline has the same seeds, and the fewest steps that match the row's evaluations. "
-        "`unrolled` is neuron coverage. 58.11% and 73.44% are from the 2019 abstract, which names no "
-        "objective, and 79.17% is from the log that comes with the program."
+        "the paper. The baseline has the same seeds and the row's mean evaluations for each, of which it "
+        "leaves some unspent where it succeeds. `unrolled` is neuron coverage. 58.11% and 73.44% are from "
+        "the 2019 abstract, for an objective not known to us, and 79.17% is from the log that comes with "
+        "the program."
     )
     rows = [row for name, objectives in chosen.items() for row in _rows(context, name, objectives)]
     columns = ("Subject", "Orientation", "Guide")

@@ -20,6 +20,7 @@ _SUBJECTS = {
 }
 _CRITERIA = {"boundary": "BC", "stepwise": "SC", "temporal": "TC"}
 _METRICS = (*_CRITERIA, "adversary_rate")
+_ABOVE_ZERO = Span(sys.float_info.epsilon)
 _MEASURES = [Measure(name, ".1%") for name in (*_CRITERIA.values(), "adversary rate")]
 
 
@@ -67,14 +68,14 @@ def _gains(context: Context) -> Table:
         Row(
             key,
             [gain(points["targeted"], points["random"], metric) for metric in _METRICS],
-            [Span(0)] * len(_METRICS),
+            [_ABOVE_ZERO] * len(_METRICS),
             stand_in=key[0] != TESTRNN,
         )
         for key, points in _points(context).items()
     ]
     about = (
         "Differences of the same runs, in percentage points. The preprint reports that targeted mutation "
-        "beats random in coverage and in adversarial tests, so only the sign is compared, and a tie passes."
+        "beats random in coverage and in adversarial tests, so only the sign is compared, and a tie fails."
     )
     return Table("Targeted less random", about, ("Subject", "Tests"), _MEASURES, rows)
 

@@ -43,6 +43,6 @@ def test_a_test_takes_the_place_of_its_seeds_copy():
 
 
 @pytest.mark.parametrize(("evaluations", "steps"), [(10, 1), (20, 1), (21, 2), (150, 14)])
-def test_the_baseline_gets_no_fewer_evaluations(evaluations, steps):
+def test_the_baseline_may_spend_as_many_evaluations(evaluations, steps):
     point = Result({}, [], {"evaluations": estimate([evaluations]), "seeds": estimate([10])})
     assert rnntest.equal_steps(point) == steps
