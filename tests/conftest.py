@@ -10,6 +10,7 @@ import pytest
 import jaxcov
 from experiments.assets import ASSETS
 from jaxcov.cli.main import main
+from jaxcov.devices.compiling import make_room
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,6 +18,11 @@ def _private_kernel_cache(tmp_path_factory):
     """Commands neither read nor fill the user's cache."""
     folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
     jax.config.update("jax_compilation_cache_dir", folder)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _room_for_kernels():
+    make_room()
 
 
 @pytest.fixture(scope="session")

@@ -1,8 +1,11 @@
 """Compiling kernels for the back end in use."""
 
+import contextlib
 import functools
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -30,6 +33,15 @@ def kernel(function: Callable[..., Any], *, threaded: bool = True, donate: tuple
         "xla_cpu_experimental_ynn_fusion_type": "",
     }
     return jax.jit(function, donate_argnums=donate, compiler_options=options)
+
+
+def make_room() -> None:
+    """Between jobs. A CPU kernel holds many memory maps, and a process that runs out of those crashes."""
+    with contextlib.suppress(OSError):  # Linux alone has the limit
+        most = int(Path("/proc/sys/vm/max_map_count").read_text())
+        if Path("/proc/self/maps").read_bytes().count(b"\n") > most // 2:
+            jax.clear_caches()
+            gc.collect()
 
 
 def on_device(tree: T) -> T:

@@ -12,7 +12,7 @@ import pytest
 
 import jaxcov
 from jaxcov.cli.main import main
-from jaxcov.devices import lanes
+from jaxcov.devices import compiling, lanes
 from tests.devices.jobs import commands
 from tests.runs.crashing import outcome, saved_case
 from tests.sequence_toys import row_classifier
@@ -28,6 +28,7 @@ def started(folder, out, devices, *flags):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
+    jax.clear_caches()  # other tests leave kernels of this model that are not optimised, and round otherwise
     folder = tmp_path_factory.mktemp("mesh")
     saved_case(folder)
     jaxcov.save_model(row_classifier(classes=3), folder / "lstm.safetensors")
@@ -83,6 +84,16 @@ def test_two_processes_of_which_the_first_alone_writes(alone, tmp_path):
 def test_bad_flags_are_refused_before_anything_listens(cli, flags, message):
     status, _, error = cli("coverage", "--model=lenet1", "--data=digits", *flags)
     assert status == 2 and message in error
+
+
+def test_kernels_are_dropped_before_their_memory_maps_run_out(monkeypatch):
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(limit))
+    monkeypatch.setattr(Path, "read_bytes", lambda _: b"a map\n" * 600)
+    for limit in ("2000", "1000"):
+        monkeypatch.setattr(Path, "read_text", lambda _, limit=limit: limit)
+        compiling.make_room()
+    assert cleared == ["1000"]
 
 
 def test_lanes_fit_an_accelerator_s_memory(monkeypatch):

@@ -1,5 +1,3 @@
-import csv
-
 import numpy as np
 import pytest
 
@@ -8,14 +6,7 @@ from experiments import deepxplore
 from experiments.papers.deepxplore_domains import drawn
 from experiments.papers.deepxplore_pollution import caught, pollute, ssim
 from experiments.papers.deepxplore_retraining import NO_MAJORITY, majority
-
-
-def means(path):
-    """By the row's labels, the measure, and whose figure it is."""
-    with path.open(encoding="utf-8") as file:
-        header, *rows = csv.reader(file)
-    end = header.index("measure") + 1
-    return {(*row[:end], row[header.index("whose")]): float(row[header.index("mean")]) for row in rows}
+from tests.experiments.reading import means
 
 
 def test_smoke(assets, tmp_path):

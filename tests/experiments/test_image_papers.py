@@ -1,18 +1,12 @@
 """DeepHunter's and DeepKernel's drivers at the smallest scale."""
 
-import csv
-
 from experiments import deephunter, deepkernel
+from tests.experiments import reading
 from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def means(path, measure, whose="ours"):
-    with path.open(encoding="utf-8") as file:
-        return [
-            float(row["mean"])
-            for row in csv.DictReader(file)
-            if (row["measure"], row["whose"]) == (measure, whose)
-        ]
+    return [mean for key, mean in reading.means(path).items() if key[-2:] == (measure, whose)]
 
 
 def test_deephunter(assets, tmp_path):

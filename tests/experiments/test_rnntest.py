@@ -6,7 +6,7 @@ from experiments import rnntest
 from experiments.papers.driver import estimate
 from experiments.papers.rnntest_retraining import augmented
 from jaxcov.workflows.sweep.results import Result
-from tests.experiments.test_deepxplore import means
+from tests.experiments.reading import means
 from tests.sequence_toys import quick_compiling  # noqa: F401
 
 

@@ -3,7 +3,7 @@ import pytest
 import jaxcov
 from experiments import testrnn
 from experiments.papers.recurrent_subjects import TESTRNN
-from tests.experiments.test_deepxplore import means
+from tests.experiments.reading import means
 from tests.sequence_toys import quick_compiling  # noqa: F401
 
 

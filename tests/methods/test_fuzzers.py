@@ -155,7 +155,7 @@ def test_the_step_lowers_for_accelerators_where_parents_run_side_by_side():
     seeds = next(engine._over(np.arange(3)))
     _, picks = engine._advance(*seeds, 0, picking=True)
     wide = dataclasses.replace(engine.fuzz, side_by_side=True)
-    together, in_turn = kernel(step.mutate)(wide, picks), engine._mutate(engine._light, picks)
+    together, in_turn = kernel(step.mutate)(wide, picks), engine._mutate([(picks,)])[0]
     assert (together.mutation == in_turn.mutation).all() and in_turn.valid.all()
 
     def whole(fuzz, criteria, state, picks):

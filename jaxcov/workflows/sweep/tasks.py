@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import filelock
 
+from jaxcov.devices.compiling import make_room
 from jaxcov.errors import InputError
 from jaxcov.runs.folder import Run, load_run
 from jaxcov.runs.resuming import UNFINISHED
@@ -51,6 +52,7 @@ def perform(task: Task) -> str | None:
     with filelock.FileLock(task.sweep / LOCKS / task.folder.name):
         if task.finished():
             return None
+        make_room()
         left = task.left()
         if task.folder.exists() and not (
             COMMANDS[task.command].resumes and left and task.identity.made(left)
