@@ -85,11 +85,12 @@ def _run(study: Study, site: Site, clock: Clock, terminal: Terminal) -> Run:
         site.withdraw()
         raise
     with timed("score"):
-        table = results.tabulated(trial, kills, accuracy)
+        matrix = kills.matrix()
+        table = results.tabulated(trial, kills, matrix, accuracy)
     with timed("reduce"):
         reduction = study.chosen(table, kills)
     counts |= results.entries(
-        table, kills, study.operators, study.notes, inputs.data.classes, reused=bool(study.earlier)
+        table, kills, matrix, study.operators, study.notes, inputs.data.classes, reused=bool(study.earlier)
     )
     summary = folder.summary("finished", counts | reduction, clock.seconds(), [], record)
     if site.path:

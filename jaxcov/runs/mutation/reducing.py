@@ -25,7 +25,7 @@ class Reduction(abc.ABC):
 
     weighted: bool  # whether its score uses the weights
 
-    def __init__(self, brood: Brood, settings: dict[str, Any], training: Training | None) -> None:
+    def __init__(self, brood: Brood, settings: dict[str, Any]) -> None:
         self.brood, self.options = brood, ChoiceOptions.among(settings)
         self.rng = np.random.default_rng(brood.target.options.seed)
         self.unseen = np.arange(len(brood.inputs.data))  # the test rows that play no part in the choice
@@ -60,7 +60,7 @@ class ByKernels(Reduction):
     weighted = False
 
     def __init__(self, brood: Brood, settings: dict[str, Any], training: Training | None) -> None:
-        super().__init__(brood, settings, training)
+        super().__init__(brood, settings)
         self.own = deepkernel.KernelOptions.among(settings)
         self.layer = deepkernel.layer_of(brood.target.graph, self.own)
         self.settings = self.own.given() | {"kernel_layer": self.layer}
@@ -94,7 +94,7 @@ class ByProbe(Reduction):
     weighted = True
 
     def __init__(self, brood: Brood, settings: dict[str, Any], training: Training | None) -> None:
-        super().__init__(brood, settings, training)
+        super().__init__(brood, settings)
         data, most = brood.inputs.data, _POOL * self.options.probe_rows
         if training and not _overlap(training.data, data):
             check_stored_alike(training.data, data)

@@ -15,9 +15,9 @@ LISTING = "mutants.csv"
 _WEAKEST = 3
 
 
-def tabulated(trial: Trial, kills: Kills, accuracy: np.ndarray) -> Part:
+def tabulated(trial: Trial, kills: Kills, matrix: Matrix, accuracy: np.ndarray) -> Part:
     """All but `passed`, `kept` and `weight`."""
-    matrix, mutants = kills.matrix(), trial.mutants
+    mutants = trial.mutants
     table: dict[str, Any] = {
         "name": np.array([mutant.recipe.name for mutant in mutants]),
         "operator": np.array([mutant.recipe.operator for mutant in mutants]),
@@ -63,14 +63,21 @@ def _figures(table: Part, matrix: Matrix, weights: np.ndarray, among: np.ndarray
 
 
 def entries(
-    table: Part, kills: Kills, operators: list[str], notes: dict[str, str], names: Any, *, reused: bool
+    table: Part,
+    kills: Kills,
+    matrix: Matrix,
+    operators: list[str],
+    notes: dict[str, str],
+    names: Any,
+    *,
+    reused: bool,
 ) -> dict[str, Any]:
     """Scores are of all that passed the filter, for which `reused` mutants stand by their weights.
 
     `names` are the classes', if they have any.
     """
     weights = table["weight" if reused else "passed"].astype(float)
-    matrix, blank = kills.matrix(), [None] * kills.classes
+    blank = [None] * kills.classes
     scores, rates = (_mean(each, weights) or blank for each in (matrix.killed, matrix.class_error_rates))
     rows = np.bincount(kills.labels[kills.right[0]], minlength=kills.classes).tolist()
     classes = [
