@@ -26,6 +26,7 @@ from jaxcov.models.blueprint import with_input
 from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.module import GraphModule, Params
 from jaxcov.models.ops import Dense
+from jaxcov.models.restraint import Restraint
 from jaxcov.models.subject import Subject
 from jaxcov.models.trace import Trace
 from jaxcov.options import LIMIT, NAME, POSITIVE, SEED, Options, option, whole
@@ -107,6 +108,7 @@ def _step(optimizer: str, clip: float, per_row: float) -> Callable[..., Any]:
         x: Batch,
         y: Array,
         sample: Sample | None,
+        restraint: Restraint | None = None,
     ) -> tuple[Params, Any, PRNGKeyArray, Float[Array, " 2"]]:
         key, dropout = jax.random.split(key)
 
@@ -114,7 +116,9 @@ def _step(optimizer: str, clip: float, per_row: float) -> Callable[..., Any]:
             own = subject.replace(params=params)
             own = _narrowed(own, sample) if sample else own
             taught = own.decoder and own.decoder.taught(y, own.graph.nodes[-1].shape[0])
-            module = GraphModule(lower(own.graph, backend(), len(x)), training=True, taught=taught)
+            module = GraphModule(
+                lower(own.graph, backend(), len(x)), training=restraint is None, taught=taught
+            )
             variables = {"params": pack(module.graph, own.params)}
             trace, changed = module.apply(
                 variables, own.preprocess(x), rngs={"dropout": dropout}, mutable="statistics"
@@ -123,6 +127,7 @@ def _step(optimizer: str, clip: float, per_row: float) -> Callable[..., Any]:
             return value / per_row, (accuracy, changed.get("statistics", {}))
 
         (value, (accuracy, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(subject.params)
+        gradient = gradient if restraint is None else restraint(gradient)
         if clip < math.inf:
             gradient = optax.clip_by_global_norm(clip).update(gradient, optax.EmptyState())[0]
         updates, state = _OPTIMIZERS[optimizer][0](rate).update(gradient, state, subject.params)
@@ -174,7 +179,10 @@ class _Batch(NamedTuple):
 
 
 class Trainer:
-    """Trains one graph on one data set. If it is `threaded`, each core runs a training of its own."""
+    """Trains one graph on one data set. If it is `threaded`, each core runs a training of its own.
+
+    Under a `restraint` the graph runs as in inference: with its stored statistics, and without dropout.
+    """
 
     def __init__(
         self,
@@ -186,6 +194,7 @@ class Trainer:
         any_length: bool = False,
         per_row: float = 1.0,
         threaded: bool = False,
+        restraint: Restraint | None = None,
     ) -> None:
         make, usual_rate = choose("--optimizer", options.optimizer, _OPTIMIZERS)
         self._schedule = choose("--schedule", options.schedule, _SCHEDULES)
@@ -196,7 +205,7 @@ class Trainer:
         self._init = jax.jit(make(self._rate).init)
         step = _step(options.optimizer, options.clip_norm or (1.0 if recurrent else math.inf), per_row)
         self._kernel = functools.partial(_kernel, step, recurrent, threaded)
-        self._subject = on_device(subject.replace(params={}))
+        self._subject, self._restraint = on_device((subject.replace(params={}), restraint))
         self._sized = functools.cache(
             lambda n: with_input(subject.graph, (n, *subject.graph.input_shape[1:]))
         )
@@ -210,6 +219,10 @@ class Trainer:
         )
         self.extents = batches.extents(data, domain) if cut else None
         reuse_scratch()
+
+    def rate(self, done: float) -> float:
+        """When this share of the training is done."""
+        return self._rate * self._schedule(done)
 
     def _batches(self, start: Start) -> Iterator[_Batch]:
         examples, options, rng = start.examples, self.options, np.random.default_rng(start.seed)
@@ -225,18 +238,30 @@ class Trainer:
                 if options.sampled_tokens:
                     tokens = self._subject.graph.nodes[-1].shape[1]
                     sample, y = batches.sampled(y[:, :length], tokens, options.sampled_tokens, rng)
-                rate = self._rate * self._schedule((number + (done + 0.5) / len(work)) / options.epochs)
+                rate = self.rate((number + (done + 0.5) / len(work)) / options.epochs)
                 yield _Batch(number + 1, len(work), length, rate, x, y, sample)
+
+    def descent(self, params: Params, seed: int) -> Callable[..., tuple[Params, Float[np.ndarray, " 2"]]]:
+        """A function that learns from one more batch, and gives the weights, and its loss and accuracy."""
+        params, key, step = on_device(params), jax.random.key(seed), self._kernel(False)
+        state = self._init(params)
+
+        def learn(
+            rate: float, x: np.ndarray, y: Rows, sample: Sample | None = None, length: int | None = None
+        ) -> tuple[Params, Float[np.ndarray, " 2"]]:
+            nonlocal params, state, key
+            graph = self._subject.graph if self.extents is None else self._sized(length)
+            subject = self._subject.replace(params=params, graph=graph)
+            params, state, key, scores = step(subject, state, rate, key, x, y, sample, self._restraint)
+            return params, np.asarray(scores)
+
+        return learn
 
     def steps(self, start: Start) -> Iterator[tuple[_Batch, Params, Float[np.ndarray, " 2"]]]:
         """After each batch the weights, and its loss and accuracy."""
-        params, key, step = on_device(start.params), jax.random.key(start.seed), self._kernel(False)
-        state = self._init(params)
+        learn = self.descent(start.params, start.seed)
         for batch in self._batches(start):
-            graph = self._subject.graph if self.extents is None else self._sized(batch.length)
-            subject = self._subject.replace(params=params, graph=graph)
-            params, state, key, scores = step(subject, state, batch.rate, key, batch.x, batch.y, batch.sample)
-            yield batch, params, np.asarray(scores)
+            yield batch, *learn(batch.rate, batch.x, batch.y, batch.sample, batch.length)
 
     def together(self, starts: Sequence[Start]) -> Iterator[Params]:
         """After each step the weights of all, stacked. One with fewer rows idles once it is done."""

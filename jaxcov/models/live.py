@@ -4,6 +4,7 @@ import importlib
 import re
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -40,29 +41,52 @@ def _is(value: object, package: str, name: str) -> bool:
     return package in sys.modules and isinstance(value, getattr(sys.modules[package], name))
 
 
-def live_blueprint(spec: Any) -> tuple[Blueprint, str]:
-    """From a module, or a tuple of it with its variables, an example or both. Also gives its name."""
+@dataclass(frozen=True)
+class Live:
+    name: str
+    module: Any  # PyTorch's, or Flax's as a `Pure`
+    example: Any
+
+    @property
+    def is_torch(self) -> bool:
+        return _is(self.module, "torch.nn", "Module")
+
+
+def taken_apart(spec: Any) -> Live:
+    """From a module, or a tuple of it with its variables, an example or both."""
     module, *rest = spec if isinstance(spec, tuple) and spec else (spec,)
+    if isinstance(module, Live):
+        return module
     variables = [part for part in rest if isinstance(part, Mapping)]
     examples = [part for part in rest if not isinstance(part, Mapping | None)]
     if max(len(variables), len(examples)) > 1:
         raise InputError("a module may come with one example batch and, for Flax linen, one set of variables")
     example, name = examples[0] if examples else None, type(module).__name__
     if _is(module, "flax.linen", "Module"):
-        from jaxcov.models.flax.linen import linen_blueprint
+        from jaxcov.models.flax.linen import pure_linen
 
-        return linen_blueprint(module, variables[0] if variables else None, example), name
+        return Live(name, pure_linen(module, variables[0] if variables else None), example)
     if variables:
         raise InputError(f"only a Flax linen module takes variables, got a {name}")
     if _is(module, "flax.nnx", "Module"):
-        from jaxcov.models.flax.nnx import nnx_blueprint
+        from jaxcov.models.flax.nnx import pure_nnx
 
-        return nnx_blueprint(module, example), name
+        return Live(name, pure_nnx(module), example)
     if _is(module, "torch.nn", "Module"):
-        from jaxcov.models.torch.exporting import torch_blueprint
-
-        return torch_blueprint(module, example), name
+        return Live(name, module, example)
     hint = "; save a Keras model with model.save('NAME.keras')" * _is(module, "keras", "Model")
     raise InputError(
         f"a model is a path, a zoo name, a jaxcov.Model, or a PyTorch or Flax module, got a {name}{hint}"
     )
+
+
+def live_blueprint(spec: Any) -> tuple[Blueprint, str]:
+    """From what `taken_apart` takes. Also gives the module's name."""
+    live = taken_apart(spec)
+    if live.is_torch:
+        from jaxcov.models.torch.exporting import torch_blueprint
+
+        return torch_blueprint(live.module, live.example), live.name
+    from jaxcov.models.flax.importing import blueprint
+
+    return blueprint(live.module, live.example), live.name

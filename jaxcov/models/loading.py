@@ -44,7 +44,7 @@ def zoo_architecture(spec: object) -> Architecture | None:
     return RECURRENT[name].architecture() if name in RECURRENT else ZOO.get(name)
 
 
-def _split(spec: str) -> tuple[str | None, Path]:
+def split_spec(spec: str) -> tuple[str | None, Path]:
     """ARCH@FILE, unless the @ is part of a path."""
     architecture, at, file = spec.partition("@")
     is_architecture = architecture.lower().endswith(".json") or Path(architecture).name == architecture
@@ -78,7 +78,7 @@ class Opened:
 
 
 def _open_file(spec: str) -> Model | Opened:
-    architecture, path = _split(spec)
+    architecture, path = split_spec(spec)
     suffix, named = path.suffix.lower(), architecture and architecture.lower()
     if architecture and suffix in (store.SUFFIX, ".onnx"):
         raise InputError(f"{path} carries its own architecture; leave out {architecture}@")

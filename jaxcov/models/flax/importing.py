@@ -32,11 +32,18 @@ _ANY_TOKEN = 2**24  # the vocabulary of a module that takes integers and does no
 Path = tuple[str, ...]
 
 
+class Variable(NamedTuple):
+    path: Path  # of the module that holds it, and then its own name
+    value: Any
+    name: str  # in a file
+    learnt: bool
+
+
 class Pure(NamedTuple):
     """A module in inference mode."""
 
     name: str
-    variables: list[tuple[Path, Any]]
+    variables: list[Variable]
     # From the variables' values and a batch, to the module's result and their values afterwards.
     apply: Callable[[list[Any], Tensor], tuple[Any, list[Any]]]
     has_rngs: bool = False
@@ -87,14 +94,14 @@ def _run_once(function: Callable[..., Any], *args: Any) -> Any:
     return jax.device_get(jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*args))
 
 
-class _Importer:
+class Importer:
     def __init__(self, module: Pure, guessing: bool) -> None:
         self.module, self.guessing = module, guessing
-        for path, value in module.variables:
+        for path, value, *_ in module.variables:
             is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
             if not is_array or jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key):
                 raise InputError(f"variable {'/'.join(path)} of {module.name} is not an array of numbers")
-        arrays = [np.asarray(value) for _, value in module.variables]
+        arrays = [np.asarray(each.value) for each in module.variables]
         self.dtypes = [jax.dtypes.canonicalize_dtype(array.dtype) for array in arrays]
         self.values = [
             array.astype(np.float32 if jnp.issubdtype(dtype, jnp.floating) else dtype)
@@ -125,15 +132,16 @@ class _Importer:
                 errors.append(error)
         raise errors["integer" in str(errors[0])]
 
-    def build(self, shape: Shape) -> tuple[Graph, Params]:
+    def build(self, shape: Shape, values: list[Any] | None = None) -> tuple[Graph, Params]:
+        """With other `values` than the module's own, the outputs are not checked."""
         name, x = self.module.name, Term("input", aval=jax.ShapeDtypeStruct((1, *shape), jnp.float32))
         with restating(restated):  # but not in the check, which runs Flax's own code
             jaxpr, integers = self.trace(x)
         if self.module.has_rngs and any(each.primitive.name == "random_bits" for each in nested({"": jaxpr})):
             raise not_in_inference(name, "draws random numbers")
-        held = zip(self.module.variables, self.values, jaxpr.in_avals, strict=False)
+        held = zip(self.module.variables, values or self.values, jaxpr.in_avals, strict=False)
         weights = [
-            Term("weight", (), {"path": path, "value": value}, aval) for (path, _), value, aval in held
+            Term("weight", (), {"path": each.path, "value": value}, aval) for each, value, aval in held
         ]
         terms: list[Term] = []
         output = keep_layers(terms, *unfold(jaxpr, [*weights, x], terms))
@@ -143,7 +151,8 @@ class _Importer:
             raise MisfitError(f"{name} convolves parts of an input of shape {shape} apart; give an example")
         graph, params = cut(terms, x, output, vocabulary(terms, x) or _ANY_TOKEN * integers)
         halves = any(term.is_a(jnp.bfloat16) or term.is_a(jnp.float16) for term in terms)
-        self.check(Model(graph, params), integers, 5e-2 if halves else 1e-3)
+        if values is None:
+            self.check(Model(graph, params), integers, 5e-2 if halves else 1e-3)
         return showing_padding(graph, params), params
 
     def check(self, model: Model, integers: bool, tolerance: float) -> None:
@@ -154,7 +163,9 @@ class _Importer:
         x[1, 1 + shape[0] // 2 :] = 0  # padding, which a module may treat in a way of its own
         expected, changes = _run_once(lambda w, x: self.run(w, x, integers), self.values, x)
         if any(changes):
-            raise not_in_inference(name, f"changes {'/'.join(self.module.variables[np.argmax(changes)][0])}")
+            raise not_in_inference(
+                name, f"changes {'/'.join(self.module.variables[np.argmax(changes)].path)}"
+            )
         got = _run_once(lambda w, x: model.changed(params=w)(x), model.params, x)
         margin = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0) + 1e-5
         if got.shape != expected.shape or not np.allclose(got, expected, 0, margin, equal_nan=True):
@@ -171,4 +182,4 @@ def blueprint(module: Pure, example: Any) -> Blueprint:
             f"got a {type(example).__name__} of shape {np.shape(example)}"
         )
     shape = None if example is None else tuple(np.shape(example))[1:]
-    return Blueprint(shape, _Importer(module, guessing=example is None).build)
+    return Blueprint(shape, Importer(module, guessing=example is None).build)

@@ -8,8 +8,7 @@ import flax.linen as nn
 import jax
 
 from jaxcov.errors import InputError
-from jaxcov.models.blueprint import Blueprint
-from jaxcov.models.flax.importing import INFERENCE, Pure, blueprint, inference_arguments, not_in_inference
+from jaxcov.models.flax.importing import INFERENCE, Pure, Variable, inference_arguments, not_in_inference
 from jaxcov.models.flax.taps import tap
 from jaxcov.models.ops import Tensor
 
@@ -27,7 +26,7 @@ def _intercept(method: Callable[..., Any], args: Any, kwargs: Any, context: Any)
     return tap(context.module, context.module.path, nn, lambda: method(*args, **kwargs), given)
 
 
-def linen_blueprint(module: nn.Module, variables: Mapping[str, Any] | None, example: Any) -> Blueprint:
+def pure_linen(module: nn.Module, variables: Mapping[str, Any] | None) -> Pure:
     name = type(module).__name__
     if module.scope is not None:
         module, bound = module.unbind()
@@ -59,5 +58,7 @@ def linen_blueprint(module: nn.Module, variables: Mapping[str, Any] | None, exam
                 + str(error).partition(" (https://")[0]
             ) from error
 
-    named = [(tuple(jax.tree_util.keystr((k,), simple=True) for k in path[1:]), v) for path, v in leaves]
-    return blueprint(Pure(name, named, apply), example)
+    named = [(tuple(jax.tree_util.keystr((k,), simple=True) for k in path), v) for path, v in leaves]
+    return Pure(
+        name, [Variable(path[1:], v, "/".join(path), path[0] == "params") for path, v in named], apply
+    )

@@ -9,8 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxcov.models.blueprint import Blueprint
-from jaxcov.models.flax.importing import INFERENCE, Pure, blueprint, inference_arguments
+from jaxcov.models.flax.importing import INFERENCE, Pure, Variable, inference_arguments
 from jaxcov.models.flax.taps import tap
 from jaxcov.models.ops import Tensor
 
@@ -38,7 +37,7 @@ def _tapped(kind: type, path: tuple[Any, ...], pytree: bool) -> type:
     return subclass
 
 
-def nnx_blueprint(module: nnx.Module, example: Any) -> Blueprint:
+def pure_nnx(module: nnx.Module) -> Pure:
     name, arguments, module = type(module).__name__, inference_arguments(module), nnx.clone(module)
     rngs = inspect.signature(module.__call__).parameters.get("rngs")
     module.eval()
@@ -51,8 +50,12 @@ def nnx_blueprint(module: nnx.Module, example: Any) -> Blueprint:
         pytree = not jax.tree_util.all_leaves([part])
         object.__setattr__(part, "__class__", _tapped(type(part), tuple(path), pytree))
     structure, (others, state) = nnx.graphdef(module), nnx.state(module, _NOT_WEIGHTS, ...)
-    leaves, tree = jax.tree.flatten(state)
-    paths = [tuple(map(str, path)) for path, each in nnx.to_flat_state(state) for _ in jax.tree.leaves(each)]
+    tree, variables = jax.tree.structure(state), []
+    for path, each in nnx.to_flat_state(state):
+        keys, leaves = tuple(map(str, path)), jax.tree.leaves(each)
+        for index, leaf in enumerate(leaves):
+            stored = "/".join(keys) + f"/{index}" * (len(leaves) > 1)
+            variables.append(Variable(keys, leaf, stored, isinstance(each, nnx.Param)))
 
     def apply(values: list[Any], x: Tensor) -> tuple[Any, list[Any]]:
         fresh: Any = nnx.merge(structure, others, jax.tree.unflatten(tree, values), copy=True)
@@ -61,4 +64,4 @@ def nnx_blueprint(module: nnx.Module, example: Any) -> Blueprint:
         after = dict(nnx.to_flat_state(nnx.state(fresh)))
         return result, jax.tree.leaves([after[path] for path, _ in nnx.to_flat_state(state)])
 
-    return blueprint(Pure(name, list(zip(paths, leaves, strict=True)), apply, has_rngs=True), example)
+    return Pure(name, variables, apply, has_rngs=True)

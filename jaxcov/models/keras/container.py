@@ -17,6 +17,7 @@ from jaxcov.models.graph import MAX_WEIGHTS
 
 Arrays = dict[str, np.ndarray]  # under their names in the file, in the order in which Keras lists them
 
+ZIPPED_WEIGHTS = "model.weights.h5"
 MAX_JSON = 2**26
 MAX_SWELLING = 100  # how many times its own size a file may unpack to, beyond `MAX_JSON` bytes
 _NOT_WEIGHTS = re.compile(r"(^|/)(StateVar|seed_generator)")  # states of random generators
@@ -26,6 +27,7 @@ _PARTS = ("forward_layer", "backward_layer", "query_dense", "key_dense", "value_
 
 class KerasFile(NamedTuple):
     layers: dict[str, Arrays]  # those with weights
+    paths: dict[tuple[str, str], str]  # of each layer's each array, within the HDF5 file
     # None if `layers` goes by name, as in `.h5` files. In the newer layout it goes by class and count, as
     # in dense_1, and these are the names, where the file has them.
     names: dict[str, str] | None = None
@@ -70,16 +72,22 @@ def _listed(group: h5py.Group, key: str) -> list[str]:
     return list(dict.fromkeys(_text(name) for each in keys for name in group.attrs[each]))
 
 
-def _by_name(root: h5py.Group) -> dict[str, Arrays]:
-    layers = {
-        name: {
-            key: _numbers(root[name][key])
+def _gathered(datasets: dict[tuple[str, str], h5py.Dataset]) -> KerasFile:
+    layers: dict[str, Arrays] = {}
+    for (layer, key), array in datasets.items():
+        layers.setdefault(layer, {})[key] = _numbers(array)
+    return KerasFile(layers, {place: array.name for place, array in datasets.items()})
+
+
+def _by_name(root: h5py.Group) -> KerasFile:
+    return _gathered(
+        {
+            (name, key): root[name][key]
+            for name in _listed(root, "layer_names")
             for key in _listed(root[name], "weight_names")
             if not _NOT_WEIGHTS.search(key)
         }
-        for name in _listed(root, "layer_names")
-    }
-    return {name: arrays for name, arrays in layers.items() if arrays}
+    )
 
 
 def _place(path: str) -> list[tuple[int, str, int]]:
@@ -95,16 +103,15 @@ def _plain_path(path: str) -> str:
 
 
 def _by_class(datasets: dict[str, h5py.Dataset]) -> KerasFile:
-    layers: dict[str, Arrays] = {}
-    names = {}
+    found, names = {}, {}
     paths = {_plain_path(path): array for path, array in datasets.items()}
     for path in sorted(paths, key=_place):
         if path.startswith("layers/") and not _NOT_WEIGHTS.search(path):
             _, layer, key = path.split("/", 2)
-            layers.setdefault(layer, {})[key] = _numbers(paths[path])
+            found[layer, key] = paths[path]
             if key == "vars/0" and "name" in (attributes := paths[path].parent.attrs):
                 names[layer] = _text(attributes["name"])
-    return KerasFile(layers, names)
+    return _gathered(found)._replace(names=names)
 
 
 def _read_hdf5(source: Path | io.BytesIO, size: int) -> KerasFile:
@@ -112,7 +119,7 @@ def _read_hdf5(source: Path | io.BytesIO, size: int) -> KerasFile:
         datasets, root = _datasets(file, size), file.get("model_weights", file)
         if "layer_names" in root.attrs or "layer_names0" in root.attrs:
             attributes = (file.attrs.get("model_config"), *map(root.attrs.get, ("keras_version", "backend")))
-            return KerasFile(_by_name(root), None, *(text and _text(text) for text in attributes))
+            return KerasFile(*_by_name(root)[:3], *(text and _text(text) for text in attributes))
         if not any(_plain_path(key).startswith(("layers", "vars")) for key in file):
             raise InputError("it holds no Keras layers")
         return _by_class(datasets)
@@ -131,13 +138,18 @@ def _read_zip(path: Path) -> KerasFile:
             with archive.open(name) as stream:
                 return stream.read(stated)  # unlike `read()`, this never inflates more than is stated
 
-        return _read_hdf5(io.BytesIO(member("model.weights.h5", 8 * MAX_WEIGHTS)), size)._replace(
+        return _read_hdf5(io.BytesIO(member(ZIPPED_WEIGHTS, 8 * MAX_WEIGHTS)), size)._replace(
             architecture=member("config.json", MAX_JSON).decode(),
             version=json.loads(member("metadata.json", MAX_JSON))["keras_version"],
         )
 
 
-def read_keras(path: Path) -> KerasFile:
+def is_zip(path: Path) -> bool:
     """The contents decide, since before TensorFlow 2.13 a file named `.keras` is HDF5."""
-    with reading(path, "a Keras file"), path.open("rb") as file:
-        return _read_zip(path) if file.read(2) == b"PK" else _read_hdf5(path, path.stat().st_size)
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def read_keras(path: Path) -> KerasFile:
+    with reading(path, "a Keras file"):
+        return _read_zip(path) if is_zip(path) else _read_hdf5(path, path.stat().st_size)

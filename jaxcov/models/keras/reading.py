@@ -80,9 +80,11 @@ def _network(path: Path, file: KerasFile, json: Path | None) -> Network:
         return Network(*parse_architecture(text, file.version))
 
 
-def keras_blueprint(path: Path, architecture: Architecture | Path | None) -> Blueprint:
+def keras_blueprint(
+    path: Path, architecture: Architecture | Path | None, file: KerasFile | None = None
+) -> Blueprint:
     """`architecture` is one of the zoo or a Keras JSON file, if the file's own is not to be used."""
-    file = read_keras(path)
+    file = file or read_keras(path)
     named = next((name for name, known in ZOO.items() if known is architecture), architecture)
     fitting = functools.partial(_blaming, path, f"{named} does not fit " if architecture else "")
 

@@ -23,7 +23,7 @@ class Program(NamedTuple):
     path: Path | None
 
 
-def _data_file(tensor: TensorProto, path: Path | None) -> Path:
+def data_file(tensor: TensorProto, path: Path | None) -> Path:
     location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
     if path and not Path(location).is_absolute():
         file = (path.parent / location).resolve()
@@ -47,7 +47,7 @@ def as_array(tensor: TensorProto, path: Path | None) -> np.ndarray:
             raise InputError(
                 f"tensor {tensor.name!r} does not hold the {tuple(tensor.dims)} numbers that it declares"
             ) from None
-    file, entries = _data_file(tensor, path), {entry.key: entry.value for entry in tensor.external_data}
+    file, entries = data_file(tensor, path), {entry.key: entry.value for entry in tensor.external_data}
     dtype, count = helper.tensor_dtype_to_np_dtype(tensor.data_type), math.prod(tensor.dims)
     offset, length = int(entries.get("offset", 0)), count * dtype.itemsize
     if int(entries.get("length", length)) != length or not 0 <= offset <= file.stat().st_size - length:
@@ -63,15 +63,15 @@ def initializers(graph: GraphProto, path: Path | None) -> dict[str, np.ndarray]:
     return {tensor.name: as_array(tensor, path) for tensor in graph.initializer}
 
 
-def _parsed(path: Path) -> ModelProto:
+def parsed(path: Path) -> ModelProto:
     return onnx.load(path, format="protobuf", load_external_data=False)
 
 
 def data_files(path: Path) -> list[Path]:
     """The other files that hold the model's weights."""
-    graph = _parsed(path).graph
+    graph = parsed(path).graph
     tensors = (*graph.initializer, *(each.t for node in graph.node for each in node.attribute))
-    return sorted({_data_file(t, path) for t in tensors if t.data_location == TensorProto.EXTERNAL})
+    return sorted({data_file(t, path) for t in tensors if t.data_location == TensorProto.EXTERNAL})
 
 
 def as_program(model: ModelProto, path: Path | None = None) -> Program:
@@ -95,4 +95,4 @@ def as_program(model: ModelProto, path: Path | None = None) -> Program:
 
 
 def read_program(path: Path) -> Program:
-    return as_program(_parsed(path), path)
+    return as_program(parsed(path), path)

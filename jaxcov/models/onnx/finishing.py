@@ -135,7 +135,10 @@ def _names(drafts: Sequence[Draft]) -> dict[Draft, str]:
 
 def _same_weights(a: Draft, b: Draft) -> bool:
     alike = type(a.op) is type(b.op) and a.params.keys() == b.params.keys()
-    return alike and all(np.array_equal(a.params[name], b.params[name]) for name in a.params)
+    # By their bytes, since writing weights back tells NaNs apart.
+    return alike and all(
+        x.shape == (y := b.params[name]).shape and x.tobytes() == y.tobytes() for name, x in a.params.items()
+    )
 
 
 def finish(

@@ -87,6 +87,7 @@ def infer(node: NodeProto, inputs: Mapping[str, Value], opset: int) -> list[Type
 def fold(node: NodeProto, inputs: Mapping[str, Value], opset: int) -> list[np.ndarray]:
     taken, given = (list(map(helper.make_empty_tensor_value_info, names)) for names in (inputs, node.output))
     graph = helper.make_graph([node], "constant", taken, given)
+    opset = max(opset, 19) if node.op_type == "DequantizeLinear" else opset  # the first that ONNX can run
     with np.errstate(all="ignore"):
         outputs = ReferenceEvaluator(graph, opsets={"": opset}).run(None, dict(inputs))
     return [np.asarray(output) for output in outputs]

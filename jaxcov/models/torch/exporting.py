@@ -19,7 +19,7 @@ from jaxcov.models.torch.probing import Probe, agree, evaluating, has_steps_firs
 _MOST_CHANNELS = 4
 
 
-def _imported(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Graph, Params]:
+def translated(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Graph, Params]:
     from jaxcov.models.onnx.interface import Interface, Modules
     from jaxcov.models.torch.loops import chained_cells
     from jaxcov.models.torch.naming import Namer
@@ -36,14 +36,19 @@ def _imported(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Grap
     )
     modules = Modules(exported.learnt, namer.tensors, namer, shape, namer.done) if exported.calls else None
     graph, params = Interface(exported.program, found.batch_axis).build(tuple(found.x.shape[1:]), modules)
+    table = dict(module.named_modules()).get(graph.embedding.name) if graph.embedding else None
+    declared = getattr(table, "padding_idx", None)
+    return graph if declared is None else showing_padding(graph, params, declared), params
+
+
+def _imported(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Graph, Params]:
+    graph, params = translated(module, found, dynamo)
     if found.y is None:
         raise InputError("its output for one input depends on the others in the batch, or on chance")
     if not agree(y := np.asarray(Model(graph, params)(found.x.numpy())), found.y):
         gap = f"by up to {np.abs(y - found.y).max():.2g}" if y.shape == found.y.shape else "in shape"
         raise InputError(f"the outputs of its export differ from its own {gap}")
-    table = dict(module.named_modules()).get(graph.embedding.name) if graph.embedding else None
-    declared = getattr(table, "padding_idx", None)
-    return graph if declared is None else showing_padding(graph, params, declared), params
+    return graph, params
 
 
 def _by_either_exporter(module: torch.nn.Module, found: Probe) -> tuple[Graph, Params]:
@@ -75,7 +80,7 @@ def _in_either_layout(module: torch.nn.Module, shape: Shape, example: np.ndarray
     raise errors[0]
 
 
-def _guessed(module: torch.nn.Module, shape: Shape) -> Probe:
+def guessed(module: torch.nn.Module, shape: Shape) -> Probe:
     found = _in_either_layout(module, shape)
     if len(shape) == 3 and 1 < shape[2] <= _MOST_CHANNELS < shape[0]:
         # A module that flattens an image runs on either layout, and PyTorch's own is the one meant.
@@ -86,26 +91,26 @@ def _guessed(module: torch.nn.Module, shape: Shape) -> Probe:
     return found
 
 
+def shown(module: torch.nn.Module, example: Any) -> Probe:
+    if isinstance(example, torch.Tensor):
+        example = (example.float() if example.is_floating_point() else example).numpy(force=True)
+    x = np.asarray(example)
+    if x.ndim < 2 or not x.size or x.dtype.kind not in "biuf":
+        raise InputError(f"an example is a batch of inputs, got an array of {x.dtype} and shape {x.shape}")
+    with evaluating(module) as ready:
+        return _in_either_layout(ready, x.shape[1:], x)
+
+
 def torch_blueprint(module: torch.nn.Module, example: Any) -> Blueprint:
     if missing := [name for name in ("onnx", "onnxscript") if not importlib.util.find_spec(name)]:
         raise InputError(f"a PyTorch module needs the {missing[0]} package: pip install 'jaxcov[torch]'")
     for name, layer in module.named_modules():
         if isinstance(layer, torch.nn.LSTM) and layer.proj_size:
             raise InputError(f"layer {name or 'LSTM'!r}: an LSTM with proj_size is not supported")
-    found = None
-    if example is not None:
-        if isinstance(example, torch.Tensor):
-            example = (example.float() if example.is_floating_point() else example).numpy(force=True)
-        x = np.asarray(example)
-        if x.ndim < 2 or not x.size or x.dtype.kind not in "biuf":
-            raise InputError(
-                f"an example is a batch of inputs, got an array of {x.dtype} and shape {x.shape}"
-            )
-        with evaluating(module) as ready:
-            found = _in_either_layout(ready, x.shape[1:], x)
+    found = None if example is None else shown(module, example)
 
     def build(shape: Shape) -> tuple[Graph, Params]:
         with evaluating(module) as ready:
-            return _by_either_exporter(ready, found or _guessed(ready, shape))
+            return _by_either_exporter(ready, found or guessed(ready, shape))
 
     return Blueprint(found and tuple(found.x.shape[1:]), build)

@@ -1,0 +1,46 @@
+"""A Flax module's variables as safetensors, each under its path with slashes."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors.numpy
+
+from jaxcov.errors import InputError
+from jaxcov.models.flax.importing import Importer, Pure
+from jaxcov.models.graph import Graph
+from jaxcov.models.live import Live
+from jaxcov.models.module import Params
+from jaxcov.models.ops import Shape
+from jaxcov.models.writing.home import Arrays, Home
+
+
+class FlaxHome(Home):
+    kind = "Flax variables"
+
+    def __init__(self, live: Live, shape: Shape) -> None:
+        self._live, self._shape, self._importer = live, shape, Importer(live.module, guessing=False)
+        variables = self._importer.module.variables
+        self._all = {each.name: np.asarray(each.value) for each in variables}
+        if len(self._all) < len(variables):
+            raise InputError(f"two variables of {live.name} have one name once their paths are joined by /")
+        self.arrays = {
+            each.name: self._all[each.name]
+            for each in variables
+            if each.learnt and jnp.issubdtype(self._all[each.name].dtype, jnp.floating)
+        }
+
+    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
+        return self._importer.build(self._shape, list(map(arrays.get, self._all, self._importer.values)))
+
+    def write(self, arrays: Arrays, path: Path) -> None:
+        tensors = {name: np.asarray(arrays.get(name, old), old.dtype, "C") for name, old in self._all.items()}
+        path.write_bytes(safetensors.numpy.save(tensors, {"format": "flax"}))
+
+    def spec(self, path: Path) -> Live:
+        tensors, old = safetensors.numpy.load_file(path), self._importer.module
+        new: Pure = old._replace(
+            variables=[each._replace(value=tensors[each.name]) for each in old.variables]
+        )
+        return replace(self._live, module=new)

@@ -1,0 +1,55 @@
+"""A copy of a Keras file in which only the numbers of some arrays differ."""
+
+import io
+import zipfile
+from pathlib import Path
+
+import h5py
+
+from jaxcov.files import as_path
+from jaxcov.models.graph import Graph
+from jaxcov.models.keras.container import ZIPPED_WEIGHTS, is_zip, read_keras
+from jaxcov.models.keras.reading import keras_blueprint
+from jaxcov.models.module import Params
+from jaxcov.models.ops import Shape
+from jaxcov.models.writing.home import Arrays, Home, ending
+from jaxcov.models.zoo import ZOO
+
+
+class KerasHome(Home):
+    kind = "a Keras file"
+
+    def __init__(self, path: Path, architecture: str | None, shape: Shape) -> None:
+        self._path, self._architecture, self._shape = path, architecture, shape
+        self.suffixes = (".h5", ".hdf5") if ending(path) in (".h5", ".hdf5") else (ending(path),)
+        self._file, self._zipped, self._bytes = read_keras(path), is_zip(path), path.read_bytes()
+        with h5py.File(self._hdf5(), "r") as file:
+            stored = (file[each] for each in self._file.paths.values())
+            self.arrays = {array.name: array[()] for array in stored if array.dtype.kind == "f"}
+
+    def _hdf5(self) -> io.BytesIO:
+        whole = io.BytesIO(self._bytes)
+        return io.BytesIO(zipfile.ZipFile(whole).read(ZIPPED_WEIGHTS)) if self._zipped else whole
+
+    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
+        file, named = self._file, self._architecture
+        layers = {
+            layer: {key: arrays.get(file.paths[layer, key], array) for key, array in own.items()}
+            for layer, own in file.layers.items()
+        }
+        architecture = ZOO.get(named) or as_path(named) if named else None
+        return keras_blueprint(self._path, architecture, file._replace(layers=layers)).build(self._shape)
+
+    def write(self, arrays: Arrays, path: Path) -> None:
+        with h5py.File(weights := self._hdf5(), "r+") as file:
+            for name, array in arrays.items():
+                file[name][...] = array
+        if not self._zipped:
+            path.write_bytes(weights.getvalue())
+            return
+        with zipfile.ZipFile(io.BytesIO(self._bytes)) as old, zipfile.ZipFile(path, "w") as new:
+            for each in old.infolist():
+                new.writestr(each, weights.getvalue() if each.filename == ZIPPED_WEIGHTS else old.read(each))
+
+    def spec(self, path: Path) -> str:
+        return f"{self._architecture}@{path}" if self._architecture else str(path)

@@ -1,0 +1,87 @@
+"""A PyTorch module's whole `state_dict`, as safetensors. The module itself is never changed."""
+
+import contextlib
+import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from jaxcov.errors import InputError
+from jaxcov.models.graph import Graph
+from jaxcov.models.live import Live
+from jaxcov.models.module import Params
+from jaxcov.models.torch.exporting import guessed, shown, translated
+from jaxcov.models.torch.probing import evaluating
+from jaxcov.models.writing.home import Arrays, Home
+
+
+def _memory(tensor: torch.Tensor) -> torch.Tensor:
+    """All that it is a view of."""
+    return tensor.new_empty(0).set_(tensor.untyped_storage())
+
+
+class TorchHome(Home):
+    """An array is a block of memory, so tied weights share one, even where one is the other's transpose."""
+
+    kind = "a PyTorch state_dict"
+
+    def __init__(self, live: Live, graph: Graph) -> None:
+        self._live, self._state = live, live.module.state_dict()
+        if odd := [name for name, value in self._state.items() if not torch.is_tensor(value)]:
+            raise InputError(
+                f"{odd[0]} of {live.name}'s state_dict is no tensor, so safetensors cannot hold it"
+            )
+        learnt, first = dict(live.module.named_parameters(remove_duplicate=False)), dict[int, str]()
+        self._owners = {
+            name: first.setdefault(tensor.untyped_storage().data_ptr(), name)
+            for name, tensor in self._state.items()
+            if name in learnt and tensor.is_floating_point()
+        }
+        self.arrays = {name: self._array(_memory(self._state[name])) for name in first.values()}
+        self._trial = self._copy().to("cpu", torch.float32)
+        with evaluating(self._trial) as ready:
+            example = live.example
+            self._found = guessed(ready, graph.source_shape) if example is None else shown(ready, example)
+            self._dynamo = True
+            with contextlib.suppress(InputError):
+                self._dynamo = translated(ready, self._found, False)[0] != graph
+
+    @staticmethod
+    def _array(tensor: torch.Tensor) -> Any:
+        if tensor.dtype == torch.bfloat16:  # which PyTorch does not hand to NumPy
+            return tensor.float().numpy(force=True).astype("bfloat16")
+        return tensor.numpy(force=True)
+
+    def _copy(self) -> torch.nn.Module:
+        try:
+            return copy.deepcopy(self._live.module)
+        except Exception as error:  # the user's code may raise anything
+            raise InputError(f"{self._live.name} cannot be copied with copy.deepcopy: {error}") from error
+
+    def _with(self, arrays: Arrays) -> dict[str, torch.Tensor]:
+        state = self._state.copy()
+        for name, owner in self._owners.items():
+            if owner in arrays:
+                old, memory = state[name], torch.from_numpy(arrays[owner].copy())
+                state[name] = memory.as_strided(old.shape, old.stride(), old.storage_offset())
+        return state
+
+    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
+        self._trial.load_state_dict(self._with(arrays))
+        with evaluating(self._trial) as ready:
+            return translated(ready, self._found, self._dynamo)
+
+    def write(self, arrays: Arrays, path: Path) -> None:
+        apart = {
+            name: tensor.to("cpu", self._state[name].dtype, copy=True).contiguous()
+            for name, tensor in self._with(arrays).items()
+        }
+        path.write_bytes(safetensors.torch.save(apart, {"format": "pt"}))
+
+    def spec(self, path: Path) -> Live:
+        module = self._copy()
+        module.load_state_dict(safetensors.torch.load_file(path), strict=True)
+        return replace(self._live, module=module)

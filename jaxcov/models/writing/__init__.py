@@ -1,0 +1,1 @@
+"""Trained weights, written back into the form in which the model came."""

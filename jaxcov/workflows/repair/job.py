@@ -1,0 +1,177 @@
+"""`jaxcov repair` from start to finish: the checks, the training, the new file and the comparison."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.loading import Data
+from jaxcov.data.tasks import CLASSES, REGRESSION
+from jaxcov.errors import InputError, choose
+from jaxcov.files import PathLike, as_path, check_new
+from jaxcov.methods.registry import METHODS
+from jaxcov.models.loading import Spec
+from jaxcov.models.model import Model
+from jaxcov.models.module import Params
+from jaxcov.models.preprocessing import split_preprocessing
+from jaxcov.models.restraint import Restraint, constants
+from jaxcov.models.subject import bind
+from jaxcov.models.training import targets
+from jaxcov.models.writing.destination import Destination, held
+from jaxcov.options import Options, refuse_unknown
+from jaxcov.runs import inputs as loading
+from jaxcov.runs import messages
+from jaxcov.runs.accuracy import evenly_spaced, require_skill
+from jaxcov.runs.inputs import Inputs, load_inputs
+from jaxcov.runs.profiling import ProfileOptions
+from jaxcov.terminal import Terminal, counted
+from jaxcov.workflows.repair.rows import sides, subset
+from jaxcov.workflows.repair.searching import Figures, Searcher, clean
+from jaxcov.workflows.repair.tuning import RepairOptions, Tuning
+
+GROUPS: tuple[type[Options], ...] = (RepairOptions, *loading.GROUPS, ProfileOptions)
+
+_SHARED = ("task", "domain", "bounds", "padding", "layers", "exclude_layers")  # with each search
+_BOUNDS = ("linf", "gradient_linf", "step")  # whose defaults depend on the rows that are searched
+_PROFILED_ROWS, _CHECKED_ROWS = 5000, 16
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The `control` was trained as long, on clean rows alone. `after` is measured on the file as written."""
+
+    before: Figures
+    control: Figures
+    after: Figures
+    path: Path | None
+    findings: int  # that were learnt from
+    steps: int
+    frozen: tuple[str, ...]  # weights that the source's format could not take back
+    model: Model = field(repr=False)
+
+
+def _on_rows(inputs: Inputs, data: Dataset) -> Inputs:
+    """Texts and sounds may be padded to another length."""
+    (model,), domain = inputs.models, inputs.inferred.domain
+    if data.shape != inputs.data.shape:
+        sized = model.sized(data.shape)
+        if sized.graph == model.graph or sized.checksum() != model.checksum() or domain.padding is None:
+            raise InputError(
+                f"the training rows have shape {data.shape} and the held-out rows {inputs.data.shape}; "
+                "make them alike with --length or --resize"
+            )
+        model, domain = sized, domain.replace(shape=(data.shape[0], *domain.shape[1:]))
+    if (data.x.dtype == np.uint8) != (inputs.data.x.dtype == np.uint8):
+        raise InputError(
+            f"the training rows are {data.x.dtype} and the held-out rows {inputs.data.x.dtype}; "
+            "store both in the same type and units"
+        )
+    inferred, subject = inputs.inferred._replace(domain=domain), bind(model, domain, inputs.task)
+    return dataclasses.replace(inputs, models=[model], data=data, inferred=inferred, subjects=[subject])
+
+
+def _examples(inputs: Inputs) -> np.ndarray:
+    """Some rows as the source framework takes them."""
+    (subject,), rows = inputs.subjects, inputs.data.take(evenly_spaced(len(inputs.data), _CHECKED_ROWS))
+    x = np.asarray(subject.preprocess(inputs.inferred.domain.view(rows)))
+    return np.moveaxis(x, -1, 1) if subject.graph.channels_first else x
+
+
+def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
+    named = {"before": result.before, "control": result.control, "repaired": result.after}
+    families = list(result.before.families) * (len(result.before.families) > 1)
+    rows = (
+        [
+            name,
+            f"{each.rmse:.4g}" if each.accuracy is None else f"{each.accuracy:.2%}",
+            f"{each.failing_seeds:,} of {each.seeds:,}",
+            f"{each.failure_rate:.1%}",
+            *(each.families.get(family, 0) for family in families),
+            each.evaluations,
+        ]
+        for name, each in named.items()
+    )
+    measure = "RMSE" if result.before.accuracy is None else "accuracy"
+    terminal.say()
+    terminal.table(["held out", measure, "failing seeds", "rate", *families, "evaluations"], rows)
+    terminal.say(f"\nThe control took the same {counted(result.steps, 'step')} on clean rows alone.")
+    if min(each.seeds for each in named.values()) < wanted:
+        terminal.say("A search ran out before its last seed, so compare the rates, or raise --evaluations")
+    if result.after.failure_rate >= min(result.before.failure_rate, result.control.failure_rate):
+        terminal.say("The findings did not lower the failure rate; try more --rounds, or a smaller bound")
+
+
+def repair(
+    model: Spec,
+    data: Data,
+    labels: ArrayLike | None = None,
+    *,
+    profile: Data | None = None,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Repair:
+    """Fine-tunes a model on findings from its training data, `profile`, and judges the result on `data`.
+
+    `out` is a new file in the form in which the model came: Keras or ONNX, or safetensors with a PyTorch or
+    Flax module's weights under their own names. The model given is left as it is. Each flag of
+    `jaxcov repair` is a keyword here.
+    """
+    terminal, options = Terminal(not verbose), RepairOptions.among(settings)
+    method = choose("--method", options.method, METHODS).settings
+    refuse_unknown(split_preprocessing(settings)[1], *GROUPS, method)
+    searching = {name: settings[name] for name in method.among(settings).given() if name in settings}
+    if out is not None:
+        check_new(as_path(out))
+    inputs = load_inputs([model := held(model)], data, labels, settings)
+    if inputs.task not in (CLASSES, REGRESSION):
+        raise InputError(f"repair takes a classifier or a regression model, but the task is {inputs.task}")
+    (start,), weights = inputs.models, inputs.models[0].graph.weights
+    targets(inputs.subjects[0], inputs.data)
+    split = sides(inputs, profile, options.seed, settings)
+    held_out, training = _on_rows(inputs, split.held_out), _on_rows(inputs, split.training)
+    destination = None if out is None else Destination(model, start, out)
+    frozen = tuple(destination.origins.frozen() if destination else ())
+    restraint = destination.origins.restraint() if destination else Restraint.usual(start.graph)
+    if not any((layer, name) not in constants(start.graph) for layer in weights for name in weights[layer]):
+        raise InputError(f"{start.name} has no weights to train")
+    tuning = Tuning(training, split.usable, restraint, options)
+
+    messages.surveying(terminal, inputs, None)
+    for remark in split.remarks:
+        terminal.say(remark)
+    terminal.say(f"Training on {counted(len(split.usable), 'row')}, with {len(split.held_out):,} held out")
+    if frozen:
+        terminal.say(f"Frozen, since the source stores them in another form: {', '.join(frozen)}")
+    require_skill(inputs, scores := clean(held_out, start.params), options.min_accuracy)
+
+    searching |= {name: value for name, value in inputs.settings.items() if name in _SHARED}
+    profiled = subset(split.training, split.usable[evenly_spaced(len(split.usable), _PROFILED_ROWS)])
+    seeds = subset(split.held_out, evenly_spaced(len(split.held_out), options.test_seeds))
+    budget = options.evaluations or 100 * len(seeds)
+    # A finding at the very boundary teaches little, and shrinking it changes no count.
+    searching = ({"shrink": False} if "shrink" in method.names() else {}) | searching
+    search = Searcher(options.method, start, profiled, searching)
+    first = search(start.params, seeds, budget, options.seed)
+    bounds = {name: value for name, value in first.summary["settings"].items() if name in _BOUNDS}
+    search, before = search._replace(settings=searching | bounds), Figures.of(scores, first)
+    told = "".join(f" --{name}={float(value):g}" for name, value in bounds.items())
+    terminal.say(f"--method={options.method}{told} makes {before.failure_rate:.1%} of the seeds fail")
+
+    tuned = tuning.run(search._replace(model=training.models[0]), terminal)
+    params = destination.write(tuned.repaired, _examples(held_out)) if destination else tuned.repaired
+    if destination:
+        terminal.say(f"Saved in {destination.path}, as {destination.kind}")
+
+    def judged(params: Params) -> Figures:
+        return Figures.of(clean(held_out, params), search(params, seeds, budget, options.seed))
+
+    figures, path = (before, judged(tuned.control), judged(params)), destination and destination.path
+    repaired = dataclasses.replace(start, params=params)
+    result = Repair(*figures, path, tuned.findings, tuned.steps, frozen, repaired)
+    _report(terminal, result, len(seeds))
+    return result

@@ -1,0 +1,67 @@
+"""Searches of one model under changing weights, and the figures by which those are compared."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.tasks import CLASSES
+from jaxcov.devices.compiling import backend, make_room
+from jaxcov.models.model import Model
+from jaxcov.models.module import Params
+from jaxcov.models.subject import lanes_for
+from jaxcov.runs.accuracy import Scores, clean_scores
+from jaxcov.runs.folder import Run
+from jaxcov.runs.generate import generate
+from jaxcov.runs.inputs import Inputs
+from jaxcov.search.judge import Judge
+from jaxcov.search.oracles import ClassOracle, RegressionOracle
+
+
+class Figures(NamedTuple):
+    """Of one set of weights on the held-out rows. Seeds that fail unchanged are counted apart."""
+
+    accuracy: float | None
+    rmse: float | None
+    seeds: int  # that the search reached
+    failing_seeds: int
+    already_failing: int
+    evaluations: int
+    families: dict[str, int]  # failing seeds by kind of change, if the method tells them apart
+
+    @property
+    def failure_rate(self) -> float:
+        return self.failing_seeds / self.seeds
+
+    @classmethod
+    def of(cls, scores: Scores, run: Run) -> "Figures":
+        clean = (scores.values[0] if scores.measure == name else None for name in ("accuracy", "rmse"))
+        families = {name: each["failing_seeds"] for name, each in run.summary.get("families", {}).items()}
+        counts = {name: run.summary[name] for name in cls._fields[2:-1]}
+        return cls(*clean, families=families, **counts)  # type: ignore[misc, arg-type]
+
+
+def clean(inputs: Inputs, params: Params) -> Scores:
+    subject, data = inputs.subjects[0].replace(params=params), inputs.data
+    oracle = ClassOracle() if inputs.task == CLASSES else RegressionOracle(0.0, False)
+    lanes, given = lanes_for([subject], backend(), len(data)), oracle.given(data, subject.graph.outputs)
+    judge = Judge([subject.lowered(backend(), lanes)], oracle, [], inputs.inferred.domain, lanes)
+    judge.compile(given)
+    answers = [judge(x, 0, given[: len(x)])[0].answers for _, x in data.chunks()]
+    return clean_scores(inputs, np.arange(len(data)), np.concatenate(answers))
+
+
+class Searcher(NamedTuple):
+    method: str
+    model: Model
+    profile: Dataset  # for a criterion that needs one
+    settings: dict[str, Any]
+
+    def __call__(self, params: Params, seeds: Dataset, evaluations: int, seed: int) -> Run:
+        make_room()
+        model = self.model.changed(params=params, source=None, blueprint=None)
+        own = {"evaluations": evaluations, "seed": seed, "min_accuracy": 0, **self.settings}
+        run = generate(self.method, model, seeds, profile=self.profile, **own)
+        if run.summary["stopped"] == "interrupted":  # which would pass for a model with few faults
+            raise KeyboardInterrupt
+        return run
