@@ -11,8 +11,7 @@ import numpy as np
 from jaxcov.devices import mesh
 from jaxcov.devices.compiling import backend
 from jaxcov.models.graph import Graph, Node
-from jaxcov.models.lowering.rules import lower
-from jaxcov.models.lowering.tiled import Packed
+from jaxcov.models.lowering.rules import lower, packed
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Weights
 from jaxcov.models.subject import Subject
@@ -57,11 +56,6 @@ def _bytes(tree: Any) -> int:
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
-def _packed(node: Node, params: Params) -> Weights:
-    w = params.get(node.owner, {})
-    return node.op.pack(w) if w and isinstance(node.op, Packed) else w
-
-
 class Router:
     def __init__(self, subject: Subject, lanes: int) -> None:
         self.subject, self.lanes, self.cuts = subject, lanes, stages.cuts(subject.graph)
@@ -99,7 +93,7 @@ class Router:
     def _original(self, node: Node, params: Params) -> Weights:
         """Packed and put on the device once, for all routes."""
         if (node.owner, node.op) not in self._shared:
-            self._shared[node.owner, node.op] = mesh.shared(_packed(node, params))
+            self._shared[node.owner, node.op] = mesh.shared(packed(node, params))
         return self._shared[node.owner, node.op]
 
     def _step(self, nodes: Sequence[Node], later: Sequence[Node]) -> Step:
@@ -131,7 +125,7 @@ class Router:
         nodes = [n for leg in self.way(route).legs for n in leg.nodes]
         own = route.shortcut.weights(nodes, self.subject.params, params) if route.shortcut else {}
         return own | {
-            n.name: _packed(n, params) for n in nodes if n.owner in change.weights and n.name not in own
+            n.name: packed(n, params) for n in nodes if n.owner in change.weights and n.name not in own
         }
 
     def steps(self, route: Route, changes: Sequence[Change]) -> tuple[list[Step], int]:

@@ -10,7 +10,7 @@ from jaxcov.models.lowering.recurrent import BatchLast
 from jaxcov.models.lowering.shifts import MOST_PLACES, Depthwise
 from jaxcov.models.lowering.tiled import GatherPool, Packed, TiledConv
 from jaxcov.models.module import Params
-from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Recurrent, Shape
+from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Recurrent, Shape, Weights
 
 # From this many channels in and out, XLA's own convolution runs near the processor's peak.
 _WIDE = 16
@@ -72,10 +72,12 @@ def lower(
     return lowered if gradients else forward_only(graph, lowered, batch, params)
 
 
+def packed(node: Node, params: Params) -> Weights:
+    """`pack`, for one layer."""
+    w = params.get(node.owner, {})
+    return node.op.pack(w) if w and isinstance(node.op, Packed) else w
+
+
 def pack(graph: Graph, params: Params) -> Params:
     """The weights of a plain graph, arranged for its lowered form `graph`."""
-    return {
-        node.name: node.op.pack(w) if isinstance(node.op, Packed) else w
-        for node in graph.nodes
-        if (w := params.get(node.owner))
-    }
+    return {node.name: packed(node, params) for node in graph.nodes if params.get(node.owner)}
