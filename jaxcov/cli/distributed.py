@@ -3,15 +3,17 @@
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 
 from jaxcov.cli.common import Flags
-from jaxcov.cli.main import BAD_INPUT
+from jaxcov.cli.main import BAD_INPUT, FAILED, INTERRUPTED
 from jaxcov.devices import hosts
 from jaxcov.errors import InputError
+from jaxcov.runs.signals import Stopped
 from jaxcov.terminal import printable
 
 
@@ -26,9 +28,12 @@ def joined(flags: Flags) -> Iterator[dict[str, Any]]:
     hosts.join(hosts.HostOptions.among(settings))
     try:
         yield {name: value for name, value in settings.items() if name not in hosts.HostOptions.names()}
-    except InputError as error:
-        if not jax.distributed.is_initialized():
+    except (Exception, KeyboardInterrupt) as error:
+        if isinstance(error, Stopped) or not jax.distributed.is_initialized():
             raise
         # An orderly exit waits for the other processes, which may be waiting for this one.
-        print(f"jaxcov: {printable(error)}", file=sys.stderr, flush=True)
-        os._exit(BAD_INPUT)
+        if isinstance(error, KeyboardInterrupt):
+            os._exit(INTERRUPTED)
+        known = isinstance(error, InputError | OSError)
+        print(f"jaxcov: {printable(error)}" if known else traceback.format_exc(), file=sys.stderr, flush=True)
+        os._exit(BAD_INPUT if known else FAILED)

@@ -1,6 +1,11 @@
 """Several processes as one run. All run the same loop, and the first alone writes and speaks."""
 
+import json
+import socket
+import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -22,6 +27,15 @@ class HostOptions(Options):
     process_index: int | None = option(whole(0), None, "With --coordinator, this one's number, from 0.")
 
 
+def _check_free(host: str, port: int) -> None:
+    """JAX crashes where it cannot listen."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host.strip("[]"), port), family=family).close()
+    except OSError as error:
+        raise InputError(f"process 0 cannot listen at --coordinator={host}:{port}: {error}") from None
+
+
 def join(options: HostOptions) -> None:
     """Before JAX does any work."""
     named = (options.coordinator, options.processes, options.process_index)
@@ -34,6 +48,9 @@ def join(options: HostOptions) -> None:
         raise InputError(f"--coordinator takes HOST:PORT, got {options.coordinator!r}")
     if options.processes and (options.process_index or 0) >= options.processes:
         raise InputError(f"--process_index must be below --processes={options.processes}")
+    if options.coordinator and options.process_index == 0:
+        _check_free(host, int(port))
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow every SIGTERM
     try:
         # JAX would listen on every interface, whichever address the coordinator has.
         detection = None if options.distributed else "deactivate"
@@ -50,8 +67,23 @@ def leads() -> bool:
     return jax.process_index() == 0
 
 
+def several() -> bool:
+    return jax.process_count() > 1
+
+
+def _gathered(value: Any) -> np.ndarray:
+    """Each device's host's. All must ask at the same point of their loops."""
+    return np.array(mesh.collected(mesh.dealt([value]), mesh.width()))
+
+
 def anywhere(flag: bool) -> bool:
-    """Whether it is true on any host. All must ask at the same point of their loops."""
-    if jax.process_count() == 1:
-        return flag
-    return any(mesh.collected(mesh.dealt([np.bool_(flag)]), mesh.width()))
+    """Whether it is true on any host."""
+    return bool(_gathered(np.bool_(flag)).any()) if several() else flag
+
+
+def require_alike(things: Mapping[str, Any]) -> None:
+    """They are named as a message should. Each host would else mix the others' batches into its own job."""
+    sums = [zlib.crc32(json.dumps(thing, sort_keys=True).encode()) for thing in things.values()]
+    for name, each in zip(things, _gathered(np.array(sums, np.uint32)).T, strict=True):
+        if len(set(each)) > 1:
+            raise InputError(f"all processes must have the same {name}, and they do not")

@@ -30,8 +30,8 @@ def write(folder: Path, trees: Mapping[str, Sequence[Any]], notes: dict[str, Any
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / CHECKPOINT
+    def __init__(self, path: Path) -> None:
+        self._path = path
         with reading(self._path, "a checkpoint"), open_npz(self._path) as archive:
             self._arrays = dict(archive)
             self._counts, self.notes = json.loads(self._arrays[_NOTES].item())

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import math
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import numpy as np
 import jaxcov
 from jaxcov.data.arrays import as_arrays
 from jaxcov.data.dataset import Dataset
+from jaxcov.devices import hosts
 from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import workers
 from jaxcov.errors import InputError
@@ -28,6 +29,9 @@ from jaxcov.runs.profiling import ProfileOptions, Source, Training
 
 _DATA, _TRAINING, _PROFILE = "inputs/data.npz", "inputs/training.npz", "inputs/profile.npz"
 
+# Settings that name a file, which may have moved. What they hold counts, by the hashes in a record's `data`.
+PLACES = ("profile", "domain", "label_file", "label_vocabulary", "synonyms", "reuse")
+
 
 def _same_size(a: Dataset, b: Dataset) -> bool:
     """Wherever their channels stand."""
@@ -36,7 +40,7 @@ def _same_size(a: Dataset, b: Dataset) -> bool:
 
 def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[dict[str, Any]]:
     for index, (model, subject) in enumerate(zip(inputs.models, inputs.subjects, strict=True)):
-        (source, digest, described, loaded), checksum = model.source or (None,) * 4, model.checksum()
+        (source, hashed, described, loaded), checksum = model.source or (None,) * 4, model.checksum()
         # A saved model mostly has one size, and so could not read a profile of another.
         resized = (
             isinstance(profile, Training) and model.blueprint and not _same_size(profile.data, inputs.data)
@@ -44,11 +48,11 @@ def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[di
         savable = (model.any_length or not resized) and can_be_saved(model)
         # Where it can be, a model made by code is saved too, so that a replay need not run that code.
         if loaded != checksum or (source and is_factory(source) and savable):
-            source = digest = described = None
+            source = hashed = described = None
         if source is None and folder and savable:
             source = f"inputs/model{index}.safetensors"
             save_model(model, folder / source)
-            digest = sha256(folder / source)
+            hashed = sha256(folder / source)
         preprocessing = dataclasses.asdict(model.preprocessing)
         # Sets of two types may each have a default of their own.
         if not isinstance(profile, Training) or profile.data.x.dtype == inputs.data.x.dtype:
@@ -56,9 +60,10 @@ def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[di
         yield {
             "name": model.name,
             "source": source,
-            "sha256": digest,
+            "sha256": hashed,
             "architecture_sha256": described,
             "checksum": checksum,
+            "fingerprint": model.fingerprint(),
             "preprocessing": preprocessing,
         }
 
@@ -81,15 +86,15 @@ def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
     }
 
 
+def digest(arrays: Any) -> str | None:
+    found = hashlib.sha256()
+    for array in (leaves := jax.tree.leaves(arrays)):
+        found.update(np.ascontiguousarray(array).tobytes())
+    return found.hexdigest() if leaves else None
+
+
 def contents(inputs: Inputs, profile: Source) -> dict[str, str | None]:
     """More hashes for a summary's `data`, of all else that decides a result."""
-
-    def digest(arrays: Any) -> str | None:
-        found = hashlib.sha256()
-        for array in (leaves := jax.tree.leaves(arrays)):
-            found.update(np.ascontiguousarray(array).tobytes())
-        return found.hexdigest() if leaves else None
-
     if isinstance(profile, Training):
         of_profile = digest([np.array(profile.data.sha256()), profile.data.y])
     else:
@@ -98,7 +103,8 @@ def contents(inputs: Inputs, profile: Source) -> dict[str, str | None]:
             if profile is None
             else digest([dict(part) for part in (profile.ranges, profile.vectors, profile.statistics)])
         )
-    return {"labels_sha256": digest(inputs.data.y), "profile_sha256": of_profile}
+    synonyms = {"synonyms_sha256": sha256(Path(file))} if (file := inputs.settings.get("synonyms")) else {}
+    return {"labels_sha256": digest(inputs.data.y), "profile_sha256": of_profile, **synonyms}
 
 
 def _profile(source: Source, folder: Path | None) -> dict[str, Any]:
@@ -139,7 +145,7 @@ def record(
         "method": method,
         "settings": {name: "inf" if value == math.inf else value for name, value in settings.items()},
         "models": models,
-        "data": _data(inputs, folder) | (contents(inputs, profile) if whole else {}),
+        "data": _data(inputs, folder) | (contents(inputs, profile) if whole or hosts.several() else {}),
         "versions": {
             "jaxcov": jaxcov.__version__,
             "jax": jax.__version__,
@@ -154,6 +160,22 @@ def record(
             "processes": jax.process_count(),
         },
     }
+
+
+def require_alike(make_record: Callable[[], dict[str, Any]]) -> None:
+    """That all hosts have been given the same job, wherever each keeps its files."""
+    if not hosts.several():
+        return
+    own = make_record()
+    settings = {name: value for name, value in own["settings"].items() if name not in PLACES}
+    hosts.require_alike(
+        {
+            "version of jaxcov": own["versions"]["jaxcov"],
+            "models": [(model["fingerprint"], model["preprocessing"]) for model in own["models"]],
+            "data, labels and profile": own["data"] | {"source": None},
+            "flags": (own["method"], settings),
+        }
+    )
 
 
 def locate(source: Any, folder: Path) -> Any:

@@ -1,6 +1,7 @@
 """Who may write a run's folder, and what an earlier attempt left in it."""
 
 import contextlib
+import errno
 import json
 import shutil
 import time
@@ -13,7 +14,7 @@ import filelock
 
 from jaxcov.devices import hosts
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path
+from jaxcov.files import PathLike, as_path, sha256
 from jaxcov.options import NOT_NEGATIVE, SWITCH, Options, option
 from jaxcov.runs import checkpoint, folder, provenance
 from jaxcov.runs.checkpoint import Checkpoint
@@ -25,7 +26,15 @@ Describe = Callable[[Path | None], dict[str, Any]]
 
 _LOCK = ".lock"
 _SPARING = 20  # the work takes at least this many times as long as its checkpoints
-_PLACES = ("profile", "domain")  # settings that name a file, which may have moved; their hashes count
+_HASHED = {
+    "sha256": "other data",
+    "labels_sha256": "other labels",
+    **{f"{name}_sha256": f"another --{name}" for name in ("domain", "profile", "synonyms", "reuse")},
+}
+
+
+class NotResumableError(InputError):
+    """The folder holds a run, but this attempt cannot carry it on."""
 
 
 @dataclass(frozen=True)
@@ -44,18 +53,29 @@ def _differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
     if len(then["models"]) != len(now["models"]):
         yield f"{len(then['models'])} models"
     for old, new in zip(then["models"], now["models"], strict=False):
-        hashes = ({old[key], new[key]} - {None} for key in ("checksum", "sha256", "architecture_sha256"))
-        if any(len(each) > 1 for each in hashes):
+        keys = ("checksum", "fingerprint", "sha256", "architecture_sha256")
+        if any(len({old.get(key), new[key]} - {None}) > 1 for key in keys):
             yield f"another model than {new['name']} is now"
         for name, value in old["preprocessing"].items():
             if value != new["preprocessing"][name]:
                 yield f"another --{name}"
-    for name in sorted((then["settings"].keys() | now["settings"].keys()) - {*_PLACES}):
+    for name in sorted((then["settings"].keys() | now["settings"].keys()) - {*provenance.PLACES}):
         if (value := then["settings"].get(name)) != now["settings"].get(name):
             yield f"no --{name}" if value is None else f"--{name}={value}"
-    things = {"sha256": "other data", "labels_sha256": "other labels", "domain_sha256": "another --domain"}
-    things |= {"profile_sha256": "another --profile"}
-    yield from (what for key, what in things.items() if then["data"].get(key) != now["data"].get(key))
+    yield from (what for key, what in _HASHED.items() if then["data"].get(key) != now["data"].get(key))
+
+
+def _maker(record: dict[str, Any]) -> str:
+    """What decides the shapes in a checkpoint. Batches are cut to fit accelerators, and not to fit CPUs."""
+    device = record["device"]
+    devices = "cpu" if device["backend"] == "cpu" else f"{device['count']} × {device['kind']}"
+    return f"jaxcov {record['versions']['jaxcov']} on {devices}"
+
+
+def _advise(_: object, error: BaseException | None, __: object) -> None:
+    cause = error.__cause__ if isinstance(error, InputError) else None
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+        raise InputError(f"{error}; make room, and --resume carries the run on") from cause
 
 
 def _is_run(path: Path) -> bool:
@@ -90,29 +110,40 @@ class Site(contextlib.ExitStack):
 
     def ended(self, describe: Describe) -> folder.Run | None:
         """The earlier attempt, if nothing is left to do. It refuses one that was made from other inputs."""
+        provenance.require_alike(lambda: describe(None))
+        if hosts.several():
+            saved = self._checkpoint()
+            left = self.earlier and self.earlier.summary["stopped"], saved and sha256(saved)
+            hosts.require_alike({"folder as --out to resume from": left})
         if not self.earlier:
             return None
         then, record = self.earlier.summary, json.loads(json.dumps(describe(None)))
         if difference := next(_differences(then, record), None):
-            raise InputError(
+            raise NotResumableError(
                 f"{self._out} was made with {difference}, so it cannot be resumed; give a new --out"
             )
-        ours, theirs = ((each["versions"]["jaxcov"], each["device"]["backend"]) for each in (record, then))
-        if then["stopped"] in UNFINISHED and ours != theirs:
-            raise InputError(f"{self._out} was begun by jaxcov {theirs[0]} on {theirs[1]}; resume it there")
-        return None if then["stopped"] in UNFINISHED else self.earlier
+        if then["stopped"] not in UNFINISHED:
+            self.finish()  # in case it was killed just before that
+            return self.earlier
+        if _maker(then) != _maker(record):
+            raise NotResumableError(f"{self._out} was begun by {_maker(then)}; resume it there")
+        return None
+
+    def _checkpoint(self) -> Path | None:
+        path = self.earlier and self._out and self._out / folder.CHECKPOINT
+        return path if path and path.exists() else None
 
     def saved(self) -> Checkpoint | None:
-        """To be read before any collective, after which the leading host may replace it."""
-        return (
-            Checkpoint(self._out)
-            if self.earlier and self._out and (self._out / folder.CHECKPOINT).exists()
-            else None
-        )
+        """To be read before the hosts first agree whether to stop, after which the leader may replace it."""
+        try:
+            return Checkpoint(path) if (path := self._checkpoint()) else None
+        except InputError as error:
+            raise NotResumableError(f"{error}. Delete it, and --resume starts the run again") from None
 
     def begin(self, describe: Describe) -> dict[str, Any]:
         """Makes the folder, or clears away what a killed attempt was writing. Gives the run's record."""
         self._due = time.perf_counter() + self._interval
+        self.push(_advise)
         self._existed = bool(self.path and self.path.exists())
         if self.path and not self._begun:
             folder.claim(self.path)

@@ -2,9 +2,27 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+import jax
+
+from jaxcov.terminal import printable
+
+
+class Stopped(KeyboardInterrupt):
+    """All hosts raise it at the same point, once any is asked to stop."""
+
+
+def _terminate(error: BaseException | None) -> None:
+    if signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:  # so nothing runs after it
+        if error is None or isinstance(error, Stopped):
+            jax.distributed.shutdown()  # or JAX would take this process for lost, and abort the others
+        elif isinstance(error, Exception):  # such as a checkpoint that could not be written
+            print(f"jaxcov: {printable(error)}", file=sys.stderr, flush=True)
+    signal.raise_signal(signal.SIGTERM)
 
 
 @contextlib.contextmanager
@@ -26,10 +44,14 @@ def deferred() -> Iterator[threading.Event]:
 
     for number in usual:
         signal.signal(number, note)
+    error = None
     try:
         yield asked
+    except BaseException as raised:
+        error = raised
+        raise
     finally:
         for number, handler in usual.items():
             signal.signal(number, handler)
         if signal.SIGTERM in received:
-            signal.raise_signal(signal.SIGTERM)
+            _terminate(error)

@@ -3,10 +3,22 @@
 It needs a process of its own, since JAX counts its devices once.
 """
 
+import itertools
+import signal
 import sys
+from pathlib import Path
+from unittest import mock
 
+import jax
+import jax.experimental.multihost_utils
+import pytest
+
+import jaxcov
 from jaxcov.cli.main import main
-from tests.runs.crashing import SEARCHES
+from jaxcov.runs.resuming import Site
+from tests.runs.crashing import SEARCHES, tiny_case
+
+RESUMED = {"gradient": 8, "fuzz": 30, "mutants": 0}  # after how many chances of a checkpoint each is stopped
 
 
 def commands(folder):
@@ -29,8 +41,40 @@ def commands(folder):
     }
 
 
+def signalled(argv, number, after):
+    """The second process alone gets the signal."""
+    keep, calls = Site.keep, itertools.count()
+
+    def signalling(*given, **more):
+        keep(*given, **more)
+        if next(calls) == after and jax.process_index() == 1:
+            signal.raise_signal(number)
+
+    with mock.patch.object(Site, "keep", signalling):
+        return main(argv)
+
+
+def trouble(folder, own):
+    """For two processes, which share `folder` and not `own`. It ends the second."""
+    index, (model, x) = jax.process_index(), tiny_case(40)
+    for message, more in {"flags": {"seed": index}, "data": {"data": x[index:][:30]}}.items():
+        with pytest.raises(jaxcov.InputError, match=f"all processes must have the same {message}"):
+            jaxcov.generate(**{"method": "dlfuzz", "models": model, "data": x} | more)
+    with pytest.raises(jaxcov.InputError, match="same folder as --out"):
+        jaxcov.generate("dlfuzz", model, x, out=f"{own}/gradient", resume=True)
+    for name, after in RESUMED.items():
+        argv = [*commands(folder)[name], f"--out={folder}/resumed/{name}", "--resume"]
+        assert signalled(argv, signal.SIGINT, after) == 130
+        assert index or Path(folder, "resumed", name, "checkpoint.npz").exists()
+        jax.experimental.multihost_utils.sync_global_devices("written")  # as between two starts
+        assert main(argv) == 0
+    assert signalled([*commands(folder)["fuzz"], f"--out={folder}/terminated"], signal.SIGTERM, 3) == 130
+
+
 if __name__ == "__main__":
     folder, out, *first = sys.argv[1:]
     for name, argv in commands(folder).items():
         assert main([*argv, f"--out={out}/{name}", *first]) == 0
         first = []  # a process joins the others once
+    if jax.process_count() > 1:
+        trouble(folder, out)

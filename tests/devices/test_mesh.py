@@ -1,6 +1,7 @@
 """Several devices, and several processes, against one device."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +14,7 @@ import pytest
 import jaxcov
 from jaxcov.cli.main import main
 from jaxcov.devices import compiling, lanes
-from tests.devices.jobs import commands
+from tests.devices.jobs import RESUMED, commands
 from tests.runs.crashing import outcome, saved_case
 from tests.sequence_toys import row_classifier
 
@@ -37,8 +38,8 @@ def alone(tmp_path_factory):
     return folder
 
 
-def assert_as_alone(folder, out, devices, processes):
-    for name in commands(folder):
+def assert_as_alone(folder, out, devices, processes, names=None):
+    for name in names or commands(folder):
         ours, theirs = (jaxcov.load_run(each / name) for each in (out, folder / "alone"))
         assert (ours.summary["device"]["count"], ours.summary["device"]["processes"]) == (devices, processes)
         assert ours.summary["coverage"] == theirs.summary["coverage"], name
@@ -57,7 +58,7 @@ def test_four_devices(alone, tmp_path):
     assert_as_alone(alone, tmp_path, 4, 1)
 
 
-def test_two_processes_of_which_the_first_alone_writes(alone, tmp_path):
+def test_two_processes_of_which_the_first_alone_writes_and_the_second_is_stopped(alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"
     processes = [
@@ -68,9 +69,12 @@ def test_two_processes_of_which_the_first_alone_writes(alone, tmp_path):
     finally:
         for process in processes:
             process.kill()
-    assert [process.returncode for process in processes] == [0, 0]
+    assert [process.returncode for process in processes] == [0, -signal.SIGTERM]
     assert "Saved in" in said[0] and "Data:" not in said[1] and not (tmp_path / "1").exists()
     assert_as_alone(alone, tmp_path / "0", 2, 2)
+    assert said[0].count("Resuming with") == 2
+    assert_as_alone(alone, alone / "resumed", 2, 2, RESUMED)
+    assert jaxcov.load_run(alone / "terminated").summary["stopped"] == "interrupted"
 
 
 @pytest.mark.parametrize(
@@ -84,6 +88,13 @@ def test_two_processes_of_which_the_first_alone_writes(alone, tmp_path):
 def test_bad_flags_are_refused_before_anything_listens(cli, flags, message):
     status, _, error = cli("coverage", "--model=lenet1", "--data=digits", *flags)
     assert status == 2 and message in error
+
+
+def test_a_port_in_use_is_refused(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = f"--coordinator=127.0.0.1:{taken.getsockname()[1]}", "--processes=2", "--process_index=0"
+        status, _, error = cli("coverage", "--model=lenet1", "--data=digits", *flags)
+    assert status == 2 and "cannot listen" in error and "in use" in error
 
 
 def test_kernels_are_dropped_before_their_memory_maps_run_out(monkeypatch):

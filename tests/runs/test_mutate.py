@@ -180,6 +180,26 @@ def test_reuse_needs_the_same_layers_and_preprocessing(tmp_path):
         )
 
 
+def test_reuse_keeps_the_classes_names_and_order(tmp_path):
+    np.savez(data := tmp_path / "x.npz", x=X, y=np.array(["dog", "cat"])[Y])
+    first = jaxcov.mutate(ECHO, data, operators="neb", max_error=1, class_names="dog,cat", out=tmp_path / "a")
+    assert jaxcov.mutate(ECHO, data, reuse=first).summary["classes"] == first.summary["classes"]
+    unsaved = jaxcov.mutate(ECHO, X, Y, operators="neb", max_error=1, class_names="dog,cat")
+    assert jaxcov.mutate(ECHO, X, Y, reuse=unsaved).summary["classes"] == first.summary["classes"]
+    with (tmp_path / "a/mutants.csv").open() as file:
+        errors = {row["change"]: (row["errors_dog"], row["errors_cat"]) for row in csv.DictReader(file)}
+    assert errors == {"blocks d0[0]": ("2", "0"), "blocks d0[1]": ("0", "3")}
+
+
+def test_resuming_needs_the_same_reused_mutants(tmp_path):
+    jaxcov.mutate(ECHO, X, operators="gf", mutants=3, out=tmp_path / "a")
+    jaxcov.mutate(ECHO, X, reuse=tmp_path / "a", out=tmp_path / "b")
+    shutil.rmtree(tmp_path / "a")
+    jaxcov.mutate(ECHO, X, operators="gf", mutants=4, out=tmp_path / "a")
+    with pytest.raises(InputError, match="another --reuse"):
+        jaxcov.mutate(ECHO, X, reuse=tmp_path / "a", out=tmp_path / "b", resume=True)
+
+
 def blobs(rows, seed):
     rng = np.random.default_rng(seed)
     y = np.arange(rows) % 3

@@ -1,7 +1,9 @@
 """However a run ends, resuming it gives what an unbroken one does."""
 
+import dataclasses
 import errno
 import itertools
+import json
 import math
 import os
 import signal
@@ -12,9 +14,18 @@ import pytest
 
 import jaxcov
 from jaxcov.errors import InputError
+from jaxcov.runs import signals
 from jaxcov.runs.recorder import Recorder
+from jaxcov.runs.resuming import Site
 from tests.runs.crashing import SEARCHES, assert_same, killed_and_resumed, tiny_case
-from tests.sequence_toys import LETTERS, quick_compiling, row_classifier, spell_checker, texts  # noqa: F401
+from tests.sequence_toys import (
+    LETTERS,
+    quick_compiling,  # noqa: F401
+    row_classifier,
+    spell_checker,
+    text_classifier,
+    texts,
+)
 
 MODEL, X = tiny_case(300)
 
@@ -78,6 +89,34 @@ def test_a_disk_that_fills_up_again_and_again(case, tmp_path, monkeypatch):
     assert_same(tmp_path / "broken", tmp_path / "unbroken")
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_disk_that_fills_up_within_a_checkpoint_or_a_picture(tmp_path, monkeypatch):
+    (settings, *inputs), out, keep = CASES["fuzz"], tmp_path / "broken", Site.keep
+    search(tmp_path / "unbroken", settings, *inputs)
+    for name in ("checkpoint.npz", "corpus.npz", "findings.png", "progress.png"):
+        partial = out / f".{name}.{os.getpid()}.partial"
+
+        def keep_and_fill(*given, partial=partial, **more):
+            keep(*given, **more)
+            if not partial.is_symlink():
+                partial.symlink_to("/dev/full")
+
+        with monkeypatch.context() as patch, pytest.raises(InputError, match=f"{name}: No space.*--resume"):
+            patch.setattr(Site, "keep", keep_and_fill)
+            search(out, settings, *inputs, resume=True, checkpoint_seconds=0)
+        assert (out / "checkpoint.npz").exists() and jaxcov.load_run(out).summary["stopped"] == "running"
+    search(out, settings, *inputs, resume=True)
+    assert_same(out, tmp_path / "unbroken")
+
+
+def test_sigterm_does_not_hide_a_failed_checkpoint(monkeypatch, capsys):
+    monkeypatch.setattr(signal, "raise_signal", (raised := []).append)
+    with pytest.raises(InputError), signals.deferred():
+        signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
+        raise InputError("no space")
+    assert raised == [signal.SIGTERM] and capsys.readouterr().err == "jaxcov: no space\n"
+
+
 @pytest.mark.parametrize(
     ("engine", "number"), [("gradient", signal.SIGKILL), ("fuzz", signal.SIGKILL), ("fuzz", signal.SIGTERM)]
 )
@@ -127,7 +166,12 @@ def test_other_inputs_and_a_second_writer_are_refused(tmp_path, monkeypatch):
     search(tmp_path, settings)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     other = MODEL.changed(params={**MODEL.params, "scores": {"kernel": -MODEL.params["scores"]["kernel"]}})
+    nodes = (
+        dataclasses.replace(n, activation="tanh") if n.name == "hidden" else n for n in MODEL.graph.nodes
+    )
+    rewired = MODEL.changed(graph=dataclasses.replace(MODEL.graph, nodes=tuple(nodes)))
     for more, message in [
+        ({"model": rewired}, "another model"),
         ({"seed": 1}, "--seed=0"),
         ({"evaluations": 701}, "--evaluations=700"),
         ({"seconds": 5}, "no --seconds"),
@@ -141,6 +185,26 @@ def test_other_inputs_and_a_second_writer_are_refused(tmp_path, monkeypatch):
         with pytest.raises(InputError, match=f"was made with {message}"):
             search(tmp_path, settings, resume=True, **more)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
+
+    (tmp_path / "checkpoint.npz").write_bytes(b"PK")
+    with pytest.raises(InputError, match=r"damaged.*Delete it"):
+        search(tmp_path, settings, resume=True)
+    summary = jaxcov.load_run(tmp_path).summary
+    summary["device"] |= {"backend": "gpu", "kind": "A100", "count": 4}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    with pytest.raises(InputError, match="on 4 × A100; resume it there"):
+        search(tmp_path, settings, resume=True)
+
+
+def test_synonyms_may_move_but_not_change(tmp_path):
+    settings, inputs = {"method": "deephunter", "evaluations": 40}, (text_classifier(), texts(8))
+    (file := tmp_path / "a.txt").write_text("good, fine\n")
+    first = search(tmp_path / "run", settings, *inputs, synonyms=file)
+    (moved := tmp_path / "b.txt").write_text(file.read_text())
+    assert search(tmp_path / "run", settings, *inputs, synonyms=moved, resume=True).summary == first.summary
+    file.write_text("bad, dull\n")
+    with pytest.raises(InputError, match="another --synonyms"):
+        search(tmp_path / "run", settings, *inputs, synonyms=file, resume=True)
 
 
 def test_resuming_touches_no_folder_that_is_not_a_search(tmp_path):

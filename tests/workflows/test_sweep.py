@@ -13,6 +13,7 @@ from jaxcov.cli.sweep import keywords
 from jaxcov.runs.recorder import Recorder
 from jaxcov.workflows.sweep import job, tasks
 from jaxcov.workflows.sweep.results import Estimate
+from tests.sequence_toys import row_classifier
 from tests.toys import echo_model, threshold_model
 
 X = np.random.default_rng(0).uniform(size=(24, 4)).astype(np.float32)
@@ -130,9 +131,10 @@ def test_a_rerun_on_anything_else_mixes_in_no_old_run(base, performed, tmp_path,
     assert "1 earlier run with other flags, models or data" in capsys.readouterr().out
 
 
-def test_data_that_changes_during_a_sweep_fails_its_run(base, performed, tmp_path, monkeypatch):
+@pytest.mark.parametrize("changed", [{"x": X[::-1]}, {"x": X, "y": X.sum(axis=1) > 2}])
+def test_data_that_changes_during_a_sweep_fails_its_run(base, performed, tmp_path, monkeypatch, changed):
     with monkeypatch.context() as patch:
-        patch.setattr(job._Progress, "opening", lambda *_: np.savez(base["data"], x=X[::-1]))
+        patch.setattr(job._Progress, "opening", lambda *_: np.savez(base["data"], **changed))
         assert "has changed" in jaxcov.sweep(base, out=tmp_path / "s").at().errors[0]
     np.savez(base["data"], x=X)
     (outcome,) = jaxcov.sweep(base, out=tmp_path / "s").at().outcomes
@@ -195,6 +197,14 @@ def test_ctrl_c_stops_the_whole_sweep(base, performed, tmp_path, monkeypatch, du
     )
 
 
+def test_a_run_whose_checkpoint_is_of_no_use_starts_again(base, performed, tmp_path):
+    (outcome,) = jaxcov.sweep(base, out=tmp_path / "s").at().outcomes
+    (outcome.folder / "summary.json").write_text(json.dumps(outcome.run.summary | {"stopped": "running"}))
+    (outcome.folder / "checkpoint.npz").write_bytes(b"PK")
+    (again,) = jaxcov.sweep(base, out=tmp_path / "s").at().outcomes
+    np.testing.assert_array_equal(again.run.findings["x"], alone(base).findings["x"])
+
+
 def test_coverage_by_hand_with_an_unfinished_folder_and_awkward_labels(tmp_path, monkeypatch):
     base = {"model": echo_model(4), "data": np.float32([[0.1, 0.3, 0.6, 0.9]]), "layers": "d0"}
     names = {"=1+1": 0.2, r"$\nope{$": 0.5, "_x\r@y": 0.8, "-0.5": 0.0}
@@ -230,6 +240,19 @@ def test_prioritize_and_mutate(performed, tmp_path):
     settings = {"operators": "gf", "mutants": 3, "max_error": 1}
     scored = jaxcov.sweep(base | settings, command="mutate", repeats=2, out=tmp_path / "m").at().outcomes[1]
     assert scored.values["aer"] == jaxcov.mutate(model, X, y, seed=1, **settings).summary["aer"]
+    assert [name for name in scored.values if name.startswith("models")] == ["models.0.accuracy"]
+    reused = jaxcov.sweep(base | {"reuse": scored.folder}, command="mutate", out=tmp_path / "r")
+    assert reused.at().estimates["aer"].mean == scored.values["aer"]
+
+
+def test_detect(performed, tmp_path):
+    model, x = row_classifier(classes=3), np.random.default_rng(0).random((40, 8, 8), np.float32)
+    settings = {"profile": x, "k": 2, "m": 3, "references": 3, "linf": 0.3}
+    base = {"model": model, "data": x, **settings}
+    point = jaxcov.sweep(base, command="detect", repeats=2, out=tmp_path).at()
+    truth = [jaxcov.detect(model, x, seed=seed, **settings).auroc for seed in (0, 1)]
+    assert [outcome.values["auroc"] for outcome in point.outcomes] == truth and truth[0] != truth[1]
+    assert not jaxcov.sweep(base, command="detect", repeats=2, out=tmp_path).failed and len(performed) == 2
 
 
 def test_the_command_with_a_runs_flags_and_failing_points(base, performed, cli, tmp_path, monkeypatch):

@@ -40,7 +40,9 @@ def _record(study: Study, scores: Scores | None, site: Site, path: Path | None) 
     record = provenance.record(
         METHOD, study.inputs, study.in_force(), study.training, scores, path, whole=whole
     )
-    record["models"][0]["fingerprint"] = brood.model.fingerprint()
+    if study.earlier:
+        table = study.earlier.mutants
+        record["data"]["reuse_sha256"] = provenance.digest([table["checksum"], table["weight"]])
     return record | {"training_sha256": brood.training and brood.training.data.sha256()}
 
 
@@ -55,7 +57,7 @@ def _tried(study: Study, site: Site, timed: Callable[[str], Any]) -> tuple[Kills
             if stop:
                 if site.path:
                     trial.terminal.say(f"What is done is kept in {site.path}; --resume carries on.")
-                raise KeyboardInterrupt
+                raise signals.Stopped
 
         with timed("train"):
             trial.train(study.least, pause, asked.is_set)
@@ -88,13 +90,13 @@ def _run(study: Study, site: Site, clock: Clock, terminal: Terminal) -> Run:
         matrix = kills.matrix()
         table = results.tabulated(trial, kills, matrix, accuracy)
     with timed("reduce"):
-        reduction = study.chosen(table, kills)
+        reduction = study.chosen(table, kills, matrix)
     counts |= results.entries(
-        table, kills, matrix, study.operators, study.notes, inputs.data.classes, reused=bool(study.earlier)
+        table, kills, matrix, study.operators, study.notes, study.class_names(), reused=bool(study.earlier)
     )
     summary = folder.summary("finished", counts | reduction, clock.seconds(), [], record)
     if site.path:
-        results.write(site.path, table)
+        results.write(site.path, table, [own["name"] for own in summary["classes"]])
         folder.write_summary(site.path, summary)
     site.finish()
     return MutationRun(summary, site.path, table, study.brood)

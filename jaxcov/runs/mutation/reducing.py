@@ -9,7 +9,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.errors import InputError
 from jaxcov.methods import deepkernel
 from jaxcov.mutants import probing
-from jaxcov.mutants.kills import Kills
+from jaxcov.mutants.kills import Kills, Matrix
 from jaxcov.mutants.selection import RANDOM_SUBSETS, TEST_SETS, Appraiser, Numbers, Selection
 from jaxcov.runs.accuracy import evenly_spaced
 from jaxcov.runs.mutation.brood import Brood, check_stored_alike
@@ -34,9 +34,9 @@ class Reduction(abc.ABC):
     @abc.abstractmethod
     def select(self, trial: Trial, numbers: Numbers) -> Selection: ...
 
-    def appraised(self, selection: Selection, kills: Kills) -> dict[str, Any]:
-        """`kills` are those of all the mutants that were to be reduced."""
-        appraiser, matrix = Appraiser(kills, self.unseen, selection, self.rng), kills.matrix()
+    def appraised(self, selection: Selection, kills: Kills, matrix: Matrix) -> dict[str, Any]:
+        """`kills` and their `matrix` are those of all the mutants that were to be reduced."""
+        appraiser = Appraiser(kills, self.unseen, selection, self.rng)
         sizes, weights = np.bincount(selection.groups), selection.weights if self.weighted else None
         return {
             "method": self.options.reduce,

@@ -1,5 +1,6 @@
 """A run's table of mutants, and the figures of its summary that follow from that."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,7 @@ def entries(
     matrix: Matrix,
     operators: list[str],
     notes: dict[str, str],
-    names: Any,
+    names: Sequence[str],
     *,
     reused: bool,
 ) -> dict[str, Any]:
@@ -83,7 +84,7 @@ def entries(
     classes = [
         {
             "class": label,
-            "name": names[label] if label < len(names or ()) else str(label),
+            "name": names[label] if label < len(names) else str(label),
             "rows": rows[label],
             "mutation_score": scores[label],
             "aer": rates[label] if rows[label] else None,
@@ -114,7 +115,7 @@ def entries(
     return result
 
 
-def write(folder: Path, table: Part) -> None:
+def write(folder: Path, table: Part, classes: list[str]) -> None:
     write_arrays(folder / MUTANTS, table)
     status = np.select([~table["passed"], table["killed"]], ["filtered", "killed"], "survived")
     columns = {name: table[name] for name in ("name", "operator", "change")} | {"status": status}
@@ -123,6 +124,7 @@ def write(folder: Path, table: Part) -> None:
         for name in ("weight", "accuracy", "error_rate", "p", "effect", "power")
         if name in table
     }
-    columns |= {f"errors_{label}": errors for label, errors in enumerate(table["errors"].T)}
+    names = classes if len(set(classes)) == len(classes) else range(len(classes))  # ImageNet has two cranes
+    columns |= {f"errors_{name}": errors for name, errors in zip(names, table["errors"].T, strict=True)}
     cells = (["" if value != value else value for value in column.tolist()] for column in columns.values())
     write_table(folder / LISTING, list(columns), zip(*cells, strict=True))

@@ -95,6 +95,7 @@ def inherited(earlier: Run, settings: dict[str, Any]) -> dict[str, Any]:
             f"--reuse takes the mutants of {earlier.path or 'that run'} as they are; leave out --{given[0]}"
         )
     taken = {name: then[name] for group in (*groups, JobOptions) for name in group.names() if name in then}
+    taken |= {"class_names": then["class_names"]} if "class_names" in then else {}
     if earlier.summary["training_sha256"]:  # it is read again, as it was then
         taken |= {"length": then["length"]} if "length" in then else {}
         taken |= {"profile": locate(then["profile"], earlier.path or Path())} if then.get("profile") else {}

@@ -1,12 +1,13 @@
 """One run of `mutate`: its inputs and settings, loaded and checked, and which mutants count."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES
+from jaxcov.devices.lanes import rows_of
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike
 from jaxcov.methods.deepkernel import KernelOptions
@@ -14,7 +15,7 @@ from jaxcov.models.loading import Spec
 from jaxcov.mutants import significance
 from jaxcov.mutants.catalogue import MODEL, RECURRENT, operators_named
 from jaxcov.mutants.change import Change
-from jaxcov.mutants.kills import Kills
+from jaxcov.mutants.kills import Kills, Matrix
 from jaxcov.mutants.retraining import RetrainOptions
 from jaxcov.runs import folder
 from jaxcov.runs.accuracy import SkillOptions
@@ -138,7 +139,12 @@ class Study:
             )
             raise InputError(f"no mutant can be made of {self.inputs.names[0]}'s layers{among}. {reasons}")
 
-    def chosen(self, table: Part, kills: Kills) -> dict[str, Any]:
+    def class_names(self) -> Sequence[str]:
+        """The data's, or else those of the run that is reused."""
+        earlier = self.earlier.summary["classes"] if self.earlier else ()
+        return self.inputs.data.classes or [own["name"] for own in earlier]
+
+    def chosen(self, table: Part, kills: Kills, matrix: Matrix) -> dict[str, Any]:
         """Adds the columns that say which mutants count, and gives the summary's entry on the reduction."""
         least = self.choice.relative_accuracy * kills.right.mean(axis=1)[kills.original]
         passed = (table["error_rate"] <= self.choice.max_error) & (table["accuracy"] >= least - 1e-12)
@@ -152,7 +158,9 @@ class Study:
             weights[numbers[selection.kept]] = selection.weights if self.reduction.weighted else 1
             table["group"] = np.full(len(passed), -1)
             table["group"][numbers] = selection.groups
-            entry["reduction"] = self.reduction.appraised(selection, kills.of(numbers))
+            entry["reduction"] = self.reduction.appraised(
+                selection, kills.of(numbers), rows_of(matrix, numbers)
+            )
         table |= {"passed": passed, "kept": weights > 0, "weight": weights}
         return entry
 

@@ -164,6 +164,8 @@ def make_call(name: str, keywords: Keywords) -> Call:
     if len(models) > 1 and name != GENERATE:
         raise InputError(f"{name} takes one --model, got {len(models)}")
     parsed = {key: value for group in groups for key, value in group.among(settings).given().items()}
+    if "reuse" in parsed:  # the mutants are given, so the seed is the earlier run's
+        del parsed["seed"]
     if "criterion" in own:
         try:
             own["criterion"] = TEXTS.parse(own["criterion"])

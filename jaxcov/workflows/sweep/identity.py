@@ -19,18 +19,19 @@ from jaxcov.runs.folder import Run
 from jaxcov.runs.resuming import ResumeOptions
 from jaxcov.workflows.sweep.commands import COMMANDS, Call
 
-_FILES = ("domain", "synonyms", "speaker", "reuse", "adversarial")  # that loading the inputs does not hash
+_FILES = ("domain", "synonyms", "speaker", "reuse", "adversarial")  # by contents, not by path
 
 
 class Identity(NamedTuple):
     key: str  # leaves out the seed
-    data: str
+    data: dict[str, str | None]  # hashes, as a summary names them
     files: Sequence[str | None]  # the hash of each model that was named by its file
 
     def made(self, run: Run) -> bool:
         """False if a file changed between the check and the run, or differs on a worker."""
         hashes = zip(self.files, (model["sha256"] for model in run.summary["models"]), strict=False)
-        return run.summary["data"]["sha256"] == self.data and all(a in (None, b) for a, b in hashes)
+        same_data = all(run.summary["data"].get(name, ours) == ours for name, ours in self.data.items())
+        return same_data and all(a in (None, b) for a, b in hashes)
 
 
 def _digest(value: Any) -> str:
@@ -84,6 +85,5 @@ class Identifier:
             model.source.sha256 if isinstance(spec, str | os.PathLike) and model.source else None
             for (spec, _), model in zip(call.specs, inputs.models, strict=True)
         ]
-        return Identity(
-            _digest([jaxcov.__version__, self._command, settings, models, data, rest]), data, files
-        )
+        key = _digest([jaxcov.__version__, self._command, settings, models, data, rest])
+        return Identity(key, {"sha256": data, **rest}, files)

@@ -80,7 +80,7 @@ def _checked(
             errors[index] = str(error)
     refuse_hopeless(every, errors)
     if repeats > 1 and not any("seed" in call.parsed for call in calls.values()):
-        raise InputError(f"{command} makes no random choice, so leave out --repeats")
+        raise InputError(f"these runs of {command} make no random choice, so leave out --repeats")
     identify = Identifier(command)
     with terminal.progress("points checked", len(calls)) as show:
         for done, (index, call) in enumerate(calls.items()):

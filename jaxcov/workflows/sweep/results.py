@@ -20,6 +20,7 @@ RESULTS, EACH_RUN = "results.csv", "runs.csv"
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _NO_RESULTS = ("format", "settings", "data", "versions", "device")  # entries of a summary
+_NO_SCORES = ("checksum", "fingerprint", "preprocessing")  # and of its models
 
 
 def _numbers(name: str, entry: Any) -> Iterator[tuple[str, float]]:
@@ -33,9 +34,7 @@ def _numbers(name: str, entry: Any) -> Iterator[tuple[str, float]]:
 def figures(summary: Mapping[str, Any]) -> dict[str, float]:
     """The numbers of a summary, by their paths. `coverage` is the first criterion's, over all models."""
     entries = {name: entry for name, entry in summary.items() if name not in _NO_RESULTS}
-    entries["models"] = {
-        i: model | {"checksum": None, "preprocessing": None} for i, model in enumerate(entries["models"])
-    }
+    entries["models"] = {i: model | dict.fromkeys(_NO_SCORES) for i, model in enumerate(entries["models"])}
     if "subset" in entries:
         entries["subset"] = len(entries["subset"])
     values = {path: value for name, entry in entries.items() for path, value in _numbers(name, entry)}

@@ -14,7 +14,7 @@ import filelock
 from jaxcov.devices.compiling import make_room
 from jaxcov.errors import InputError
 from jaxcov.runs.folder import Run, load_run
-from jaxcov.runs.resuming import UNFINISHED
+from jaxcov.runs.resuming import UNFINISHED, NotResumableError
 from jaxcov.workflows.sweep.commands import COMMANDS, Call
 from jaxcov.workflows.sweep.identity import Identity
 
@@ -46,6 +46,19 @@ class Task(NamedTuple):
 Ended = tuple[Task, str | None]  # with what went wrong
 
 
+def _run(task: Task) -> None:
+    """From an earlier attempt's checkpoint if that serves, and else from the start."""
+    command, seed = COMMANDS[task.command], {} if task.seed is None else {"seed": task.seed}
+    call = task.call._replace(settings=task.call.settings | seed)
+    if command.resumes and task.left():
+        with contextlib.suppress(NotResumableError):
+            command.run(call, task.folder)
+            return
+    if task.folder.exists():
+        shutil.rmtree(task.folder)
+    command.run(call, task.folder)
+
+
 def perform(task: Task) -> str | None:
     """Bad input is returned as a message, since it would fail again. Other errors are raised."""
     # It waits, since a worker that was given up for lost may still be at this run.
@@ -53,14 +66,8 @@ def perform(task: Task) -> str | None:
         if task.finished():
             return None
         make_room()
-        left = task.left()
-        if task.folder.exists() and not (
-            COMMANDS[task.command].resumes and left and task.identity.made(left)
-        ):
-            shutil.rmtree(task.folder)
-        seeded = task.call.settings | ({} if task.seed is None else {"seed": task.seed})
         try:
-            COMMANDS[task.command].run(task.call._replace(settings=seeded), task.folder)
+            _run(task)
         except InputError as error:
             return str(error)
         if not task.identity.made(load_run(task.folder)):
