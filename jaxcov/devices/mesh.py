@@ -59,14 +59,26 @@ def dealt(batches: Sequence[T]) -> T:
 
 @functools.cache
 def _everywhere() -> Any:
-    return jax.jit(lambda tree: tree, out_shardings=NamedSharding(_mesh(), _ALL))
+    def gathered(leaves: list[jax.Array]) -> jax.Array:
+        return lax.all_gather(jax.numpy.concatenate([leaf.ravel().view(np.uint8) for leaf in leaves]), _AXIS)
+
+    return jax.jit(jax.shard_map(gathered, mesh=_mesh(), in_specs=_EACH, out_specs=_ALL, check_vma=False))
+
+
+def _from_all_hosts(tree: T) -> T:
+    """As one row of bytes from each device, since a collective costs milliseconds however little it holds."""
+    if not (leaves := jax.tree.leaves(tree)):
+        return tree
+    ends = np.cumsum([leaf.nbytes // width() for leaf in leaves])
+    parts = iter(np.split(np.asarray(_everywhere()(leaves)), ends, axis=1))
+    return jax.tree.map(lambda leaf: next(parts).copy().view(leaf.dtype).reshape(leaf.shape), tree)
 
 
 def collected(tree: T, count: int) -> list[T]:
     """Undoes `dealt`. A lone device keeps its arrays, and is not waited for."""
     if width() == 1:
         return [tree]
-    tree = jax.tree.map(np.asarray, _everywhere()(tree) if jax.process_count() > 1 else tree)
+    tree = _from_all_hosts(tree) if jax.process_count() > 1 else jax.tree.map(np.asarray, tree)
     return [lanes.rows_of(tree, (index, ...)) for index in range(count)]
 
 
