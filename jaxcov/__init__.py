@@ -23,9 +23,12 @@ if TYPE_CHECKING:
     from jaxcov.runs.mutation.job import load_mutant, mutate
     from jaxcov.runs.replay import replay
     from jaxcov.runs.tracing import abstract, traces
+    from jaxcov.workflows.audit import audit
     from jaxcov.workflows.detection.detector import Detector, load_detector
     from jaxcov.workflows.detection.job import detect
     from jaxcov.workflows.prioritize import prioritize
+    from jaxcov.workflows.repair.job import repair
+    from jaxcov.workflows.report.job import report
     from jaxcov.workflows.sweep.job import sweep
     from jaxcov.workflows.sweep.results import Sweep
 
@@ -40,6 +43,7 @@ __all__ = [
     "Run",
     "Sweep",
     "abstract",
+    "audit",
     "detect",
     "export",
     "generate",
@@ -53,7 +57,9 @@ __all__ = [
     "mutate",
     "prioritize",
     "profile",
+    "repair",
     "replay",
+    "report",
     "save_model",
     "similarity",
     "sweep",
@@ -72,6 +78,7 @@ _HOMES = {
     "Run": "runs.folder",
     "Sweep": "workflows.sweep.results",
     "abstract": "runs.tracing",
+    "audit": "workflows.audit",
     "detect": "workflows.detection.job",
     "export": "runs.export",
     "generate": "runs.generate",
@@ -85,7 +92,9 @@ _HOMES = {
     "mutate": "runs.mutation.job",
     "prioritize": "workflows.prioritize",
     "profile": "runs.measure",
+    "repair": "workflows.repair.job",
     "replay": "runs.replay",
+    "report": "workflows.report.job",
     "save_model": "models.store",
     "similarity": "coverage.recurrent.similarity",
     "sweep": "workflows.sweep.job",

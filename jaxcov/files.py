@@ -4,14 +4,18 @@ import contextlib
 import csv
 import hashlib
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import TextIO
 
 from jaxcov.errors import InputError
 
 PathLike = str | os.PathLike[str]
+
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 # What the parsers we call raise on a file that is cut short or is something else.
 _DAMAGE = (
@@ -71,9 +75,28 @@ def writing(path: Path) -> Iterator[Path]:
             partial.unlink()
 
 
-def write_table(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def as_number(text: str) -> float | None:
+    return float(text) if _NUMBER.fullmatch(text) else None
+
+
+def _cell(value: object) -> object:
+    """The apostrophe keeps a spreadsheet from taking a text for a formula."""
+    if not isinstance(value, str):
+        return value
+    text = " ".join(value.splitlines()).encode(errors="backslashreplace").decode()
+    return "'" * (text.lstrip().startswith(tuple("=+-@")) and as_number(text) is None) + text
+
+
+def print_table(file: TextIO, rows: Iterable[Iterable[object]], *, verbatim: bool = False) -> None:
+    """As CSV. It is safe to open in a spreadsheet, unless it is data and so must be `verbatim`."""
+    csv.writer(file, lineterminator="\n").writerows(row if verbatim else map(_cell, row) for row in rows)
+
+
+def write_table(
+    path: Path, header: Sequence[str], rows: Iterable[Sequence[object]], *, verbatim: bool = False
+) -> None:
     with writing(path) as partial, partial.open("w", encoding="utf-8", newline="") as file:
-        csv.writer(file, lineterminator="\n").writerows([header, *rows])
+        print_table(file, [header, *rows], verbatim=verbatim)
 
 
 def sha256(path: Path) -> str:

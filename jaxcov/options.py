@@ -53,12 +53,13 @@ def pair(kind: Kind, *, repeat: bool = False) -> Kind:
     return Kind(f"{'one or ' * repeat}two values A,B, each {kind.wanted}", parse)
 
 
-def several(kind: Kind) -> Kind:
-    """Typed as A,B,C. Each counts once."""
+def several(kind: Kind, *, repeats: bool = False) -> Kind:
+    """Typed as A,B,C. Each counts once, unless it keeps `repeats`."""
 
     def parse(value: Any) -> tuple[Any, ...]:
         parts = (part.strip() if isinstance(part, str) else part for part in _parts(value, ","))
-        return _require(bool(values := tuple(dict.fromkeys(map(kind.parse, parts)))), values)
+        values = tuple(map(kind.parse, parts))
+        return _require(bool(values), values if repeats else tuple(dict.fromkeys(values)))
 
     return Kind(f"one or more values A,B, each {kind.wanted}", parse)
 

@@ -59,6 +59,9 @@ class Flags:
             "An .npz, .npy, .csv, .tsv, .txt, .wav or IDX file, a folder of those, of images or of Drebin "
             "feature lists, or digits, mnist or cifar10.",
         )
+        self.preprocessing()
+
+    def preprocessing(self) -> None:
         self.texts(
             "divide",
             f"The model sees (x / divide - mean) / std. By default 255 for 8-bit data, 32768 for "

@@ -5,23 +5,26 @@ from typing import Any
 
 from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
-from jaxcov.cli.main import DONE
+from jaxcov.cli.main import DONE, FAILED
+from jaxcov.options import Options
+from jaxcov.runs.gates import CoverageGate
 from jaxcov.runs.measure import measure
 from jaxcov.runs.survey import GROUPS
 
 
-def define(flags: Flags, default: str = "nc") -> None:
+def define(flags: Flags, default: str = "nc", own: type[Options] = CoverageGate) -> None:
     flags.inputs()
     flags.texts("criterion", f"Repeatable; see below. By default {default}.")
     flags.profile()
     flags.text("save_profile", "A new file for the profile, which --profile then reads.")
     flags.text("out", "A new folder for the results.")
-    flags.options(*GROUPS)
+    flags.options(*GROUPS, own)
     distributed.define(flags)
 
 
 def run(flags: Flags, job: Callable[..., Any] = measure) -> int:
     with distributed.joined(flags) as settings:
         model, data = flags.model(), flags.required("data")
-        job(model, data, *filter(None, [flags["criterion"]]), out=flags["out"], verbose=True, **settings)
-    return DONE
+        criteria = filter(None, [flags["criterion"]])
+        result = job(model, data, *criteria, out=flags["out"], verbose=True, **settings)
+    return DONE if getattr(result, "passed", True) else FAILED

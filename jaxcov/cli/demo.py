@@ -1,7 +1,7 @@
 """jaxcov demo"""
 
 from jaxcov.cli.common import Flags
-from jaxcov.cli.main import DONE, INTERRUPTED
+from jaxcov.cli.generate import status
 from jaxcov.runs.folder import free_name
 from jaxcov.workflows.demo import demo
 
@@ -12,5 +12,4 @@ def define(flags: Flags) -> None:
 
 
 def run(flags: Flags) -> int:
-    result = demo(flags["out"] or free_name("demo"), flags["seed"], verbose=True)
-    return INTERRUPTED if result.summary["stopped"] == "interrupted" else DONE
+    return status(demo(flags["out"] or free_name("demo"), flags["seed"], verbose=True))

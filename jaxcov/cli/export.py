@@ -12,7 +12,7 @@ ARGUMENTS = ("RUN",)
 def define(flags: Flags) -> None:
     flags.text("out", "A new folder for the findings, or a new .safetensors file for the mutant.")
     flags.text("mutant", "The name of a mutant, such as gf-12, if RUN is a run of mutate.")
-    replay.define(flags)
+    replay.define_moved(flags)
     flags.text("profile", "Where the training data of a retrained mutant is now, if it has moved.")
 
 

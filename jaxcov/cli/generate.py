@@ -2,10 +2,10 @@
 
 from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
-from jaxcov.cli.main import DONE, INTERRUPTED
+from jaxcov.cli.main import DONE, FAILED, INTERRUPTED
 from jaxcov.errors import choose
 from jaxcov.methods.registry import METHODS
-from jaxcov.runs.folder import free_name
+from jaxcov.runs.folder import Run, free_name
 from jaxcov.runs.generate import generate
 from jaxcov.runs.plan import GROUPS
 
@@ -25,4 +25,8 @@ def run(flags: Flags) -> int:
     with distributed.joined(flags) as settings:
         models, data = flags.models(), flags.required("data")
         result = generate(flags["method"], models, data, out=out, verbose=True, **settings)
-    return INTERRUPTED if result.summary["stopped"] == "interrupted" else DONE
+    return status(result)
+
+
+def status(run: Run) -> int:
+    return INTERRUPTED if run.summary["stopped"] == "interrupted" else DONE if run.passed else FAILED

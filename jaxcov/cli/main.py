@@ -13,6 +13,9 @@ DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 # Each is a module of this package with `define(flags)` and `run(flags, arguments)`, imported when used.
 COMMANDS = {
     "demo": "Train three small networks and find inputs on which they disagree.",
+    "audit": "Find what a model's tests miss and where it fails, and write a report.",
+    "report": "Write a run or a sweep as one HTML page.",
+    "repair": "Fine-tune a model on its own faults, and measure the gain beside a control.",
     "inspect": "List a model's layers, shapes and neuron counts.",
     "coverage": "Measure how much of a model a data set exercises.",
     "prioritize": "Rank inputs by coverage or surprise, and find a small subset with the same coverage.",

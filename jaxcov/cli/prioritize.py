@@ -6,8 +6,7 @@ from jaxcov.workflows.prioritize import CRITERION, RankingOptions, prioritize
 
 
 def define(flags: Flags) -> None:
-    coverage.define(flags, CRITERION)
-    flags.options(RankingOptions)
+    coverage.define(flags, CRITERION, RankingOptions)
 
 
 def run(flags: Flags) -> int:

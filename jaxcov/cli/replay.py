@@ -2,33 +2,50 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED
-from jaxcov.runs.replay import replay
+from jaxcov.runs.gates import FailureGate, announce
+from jaxcov.runs.replay import Replay, replay
 from jaxcov.terminal import Terminal, counted, listed
 
 ARGUMENTS = ("RUN",)
 
 
-def define(flags: Flags) -> None:
-    flags.texts("model", "Where each of the run's models is now, if they have moved.")
+def define_moved(flags: Flags, model: str = "") -> None:
+    flags.texts("model", f"Where each of the run's models is now, if they have moved.{model}")
     flags.text("data", "Where the run's data is now, if it has moved.")
     flags.text("domain", "Where the run's --domain file is now, if it has moved.")
 
 
-def run(flags: Flags, folder: str) -> int:
-    result, terminal = (
-        replay(folder, models=flags["model"], data=flags["data"], domain=flags["domain"]),
-        Terminal(),
+def define(flags: Flags) -> None:
+    define_moved(flags, " Another model makes the findings its regression suite: it should pass them all.")
+    flags.preprocessing()
+    flags.options(FailureGate)
+
+
+def _regression(terminal: Terminal, result: Replay) -> None:
+    seeds = sorted(set(result.failing))
+    left = f"; seed rows: {listed(seeds)}" * bool(seeds)
+    terminal.say(
+        f"Of {counted(result.findings, 'finding')}, {len(result.not_failing):,} now pass "
+        f"and {len(result.failing):,} still fail{left}"
     )
-    faults = {
-        "no longer failing": result.not_failing,
-        "outside the constraint": result.breaking_constraint,
-    }
+    announce(terminal, FailureGate(result.max_failing_seeds).on_failures(len(seeds)))
+
+
+def run(flags: Flags, folder: str) -> int:
+    scaled = any(flags[name] for name in ("divide", "mean", "std", "bgr"))
+    models, terminal = flags.models() if scaled else flags["model"], Terminal()
+    result = replay(folder, models=models, data=flags["data"], domain=flags["domain"], **flags.settings())
+    faults = {"outside the constraint": result.breaking_constraint}
+    if result.max_failing_seeds is not None:
+        _regression(terminal, result)
+    elif result.ok:
+        passed = f"{counted(result.findings, 'finding')} replayed: each still fails and obeys its constraint."
+        terminal.say(passed if result.findings else "The run has no findings to replay.")
+    else:
+        faults = {"no longer failing": result.not_failing} | faults
     for fault, rows in faults.items():
         if rows:
             terminal.say(
                 f"{counted(len(rows), 'finding')} of {result.findings:,} {fault}; seed rows: {listed(rows)}"
             )
-    if result.ok:
-        passed = f"{counted(result.findings, 'finding')} replayed: each still fails and obeys its constraint."
-        terminal.say(passed if result.findings else "The run has no findings to replay.")
     return DONE if result.ok else FAILED

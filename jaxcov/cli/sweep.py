@@ -13,8 +13,9 @@ from jaxcov.cli.common import Flags, vector
 from jaxcov.cli.main import DONE, FAILED
 from jaxcov.data.settings import listed
 from jaxcov.errors import InputError, choose
+from jaxcov.files import as_path
 from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.runs.folder import free_name
+from jaxcov.runs.folder import FLAGS, free_name, write_text
 from jaxcov.terminal import counted, printable
 from jaxcov.workflows.sweep.commands import COMMANDS, GENERATE, PerModel
 from jaxcov.workflows.sweep.grid import Point, check_size
@@ -77,6 +78,18 @@ def _axes(entries: Sequence[str]) -> dict[str, dict[str, list[str]]]:
     return axes
 
 
+def _flag_file(flags: Flags) -> str:
+    """Repeats the sweep, given a new --out."""
+    given = {name: flags[name] for name in ("command", "grid", *SweepOptions.names()) if flags[name]}
+    given["base"] = [str(as_path(file).absolute()) for file in flags["base"] or ()]
+    lines = (
+        f"--{name}={each}"
+        for name, value in given.items()
+        for each in ([value] if isinstance(value, str) else value)
+    )
+    return "".join(" ".join(line.splitlines()) + "\n" for line in lines)
+
+
 def run(flags: Flags) -> int:
     command, axes, base = flags["command"], _axes(flags["grid"] or ()), dict[str, Any]()
     check_size(map(len, axes.values()), SweepOptions.among(flags.settings()).repeats)
@@ -87,6 +100,7 @@ def run(flags: Flags) -> int:
     }
     out, cluster = flags["out"] or free_name("sweep"), flags["cluster"] or None
     result = sweep(base, grid, out=out, command=command, cluster=cluster, verbose=True, **flags.settings())
+    write_text(result.path / FLAGS, _flag_file(flags))
     for point in result.failed:
         failed = f"{counted(len(point.errors), 'run')} failed at {Point(point.labels, {})}"
         print(printable(f"jaxcov: {failed}: {point.errors[0]}"), file=sys.stderr)

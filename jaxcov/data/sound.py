@@ -1,6 +1,7 @@
 """WAV files, and arrays of sound brought to one rate and length."""
 
 import dataclasses
+import io
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -32,14 +33,19 @@ def _sixteen_bit(samples: Sound) -> Sound:
     return np.clip(np.round(samples), -FULL_SCALE, FULL_SCALE - 1).astype(np.int16)
 
 
-def write_wav(path: PathLike, samples: Sound, rate: int) -> None:
+def wav_bytes(samples: Sound, rate: int) -> bytes:
     """One row of data without its padding: 16-bit if it is of whole numbers, and else as floats."""
     import soundfile  # slow to import
 
     sound = np.trim_zeros(np.ravel(samples), "b")
     dtype, subtype = (np.float32, "FLOAT") if sound.dtype.kind == "f" else (np.int16, "PCM_16")
-    with writing(as_path(path)) as partial, partial.open("wb") as file:
-        soundfile.write(file, sound.astype(dtype), rate, subtype, format="WAV")
+    soundfile.write(file := io.BytesIO(), sound.astype(dtype), rate, subtype, format="WAV")
+    return file.getvalue()
+
+
+def write_wav(path: PathLike, samples: Sound, rate: int) -> None:
+    with writing(as_path(path)) as partial:
+        partial.write_bytes(wav_bytes(samples, rate))
 
 
 def _resampled(sound: Sound, rate: int, target: int) -> Sound:

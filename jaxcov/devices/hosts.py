@@ -13,6 +13,7 @@ import numpy as np
 from jaxcov.devices import mesh
 from jaxcov.errors import InputError
 from jaxcov.options import SWITCH, TEXT, Options, option, whole
+from jaxcov.terminal import Terminal
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,10 @@ def several() -> bool:
 def _gathered(value: Any) -> np.ndarray:
     """Each device's host's. All must ask at the same point of their loops."""
     return np.array(mesh.collected(mesh.dealt([value]), mesh.width()))
+
+
+def terminal(verbose: bool) -> Terminal:
+    return Terminal(quiet=not (verbose and leads()))
 
 
 def anywhere(flag: bool) -> bool:

@@ -39,12 +39,12 @@ class Settings(GradientSettings):
 def _defaults(method: str, context: Context, given: Settings) -> dict[str, Any]:
     domain, span = context.domain, context.domain.span
     if method == "deepfool":
-        return {"steps": 50, "linf": usual_linf(domain, given, span / 4), "overshoot": 0.02, "rivals": 9}
+        return {"steps": 50, "linf": usual_linf(domain, given.linf, span / 4), "overshoot": 0.02, "rivals": 9}
     if method == "cw":
         # On the 16-bit scale a cap of 2,000 and a rate of 100.
-        cap = usual_linf(domain, given, span * 2000 / 65535 if domain.kind == AUDIO else span / 8)
+        cap = usual_linf(domain, given.linf, span * 2000 / 65535 if domain.kind == AUDIO else span / 8)
         return {"steps": 1000, "linf": cap, "step": (given.linf or cap) / 20, "successes": 8, "l2_weight": 0}
-    linf = usual_linf(domain, given, given.linf or span / (1000 if domain.kind == AUDIO else 20))
+    linf = usual_linf(domain, given.linf, given.linf or span / (1000 if domain.kind == AUDIO else 20))
     return {"linf": linf} | ({"steps": 10, "step": linf / 5} if method == "bim" else {})
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domain import AUDIO, IMAGE, Domain
@@ -52,13 +52,13 @@ class GradientSettings(SearchSettings):
     linf: float | None = option(LIMIT, None, "The largest change of any one value, in the units of --step.")
 
 
-def usual_linf(domain: Domain, given: GradientSettings, default: float) -> float:
+def usual_linf(domain: Domain, given: float | None, default: float, flag: str = "linf") -> float:
     """A bound that lets whole numbers change."""
     if domain.kind not in (IMAGE, AUDIO) or not domain.integer:
         return default
-    if (given.linf or 1) < 1:
+    if given and given < 1:
         raise InputError(
-            f"--linf={given.linf:g} allows no change to whole numbers; it counts in "
+            f"--{flag}={given:g} allows no change to whole numbers; it counts in "
             + ("grey levels" if domain.kind == IMAGE else "steps of the 16-bit scale")
         )
     return max(default, 1)
@@ -94,6 +94,11 @@ def embedding_table(subject: Subject) -> Float[np.ndarray, "tokens features"] | 
         return None
     weights = subject.params.get(node.owner, {})
     return np.asarray(node.op(weights, jnp.arange(tokens)[None])).reshape(tokens, -1)
+
+
+def changeable_tokens(context: Context) -> Bool[np.ndarray, " tokens"]:
+    usable, vocabulary = np.asarray(context.domain.usable), context.model.vocabulary
+    return usable & (np.arange(len(usable)) != (vocabulary and vocabulary.space))
 
 
 def corrects_spelling(context: Context) -> bool:

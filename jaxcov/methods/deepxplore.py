@@ -135,7 +135,7 @@ def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
     } | recipe.defaults(domain, given)
     defaults |= {} if task == CLASSES else {"max_gap": 0.2, "sign_change": True}
     if "linf" in defaults:
-        defaults["linf"] = usual_linf(domain, given, defaults["linf"])
+        defaults["linf"] = usual_linf(domain, given.linf, defaults["linf"])
     settled = given.within(defaults | {"target": None, "guided": None})
     return dataclasses.replace(settled, lambda2=0) if given.guided is False else settled
 

@@ -53,7 +53,7 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     if domain.kind == TEXT:
         raise InputError("dlfuzz needs values that vary smoothly; for text try rnntest")
     choose("--neuron_choice", given.neuron_choice, dict.fromkeys(CHOICES))
-    linf = usual_linf(domain, given, domain.span / 8)
+    linf = usual_linf(domain, given.linf, domain.span / 8)
     defaults: dict[str, Any] = {
         "criterion": ("nc:t=0.25",),
         "steps": 3,

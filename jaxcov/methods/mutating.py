@@ -47,19 +47,12 @@ _USUAL: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class FuzzSettings(SearchSettings):
+class MutationSettings(SearchSettings):
     mutations: tuple[str, ...] | None = option(
         several(NAME),
         None,
         f"For images, some of {', '.join(MUTATIONS)}; for text, of synonym, insertion, swap and deletion, "
         f"or {SMILES}; for sound, of gain, noise and speed.",
-    )
-    mutants: int | None = option(whole(1, 256), None, "Mutants of each parent, K: 20, or 10 for testrnn.")
-    corpus_size: int | None = option(
-        whole(1, 2**26), None, "Mutants that the corpus holds. By default 256 MiB of them."
-    )
-    save_corpus: bool = option(
-        SWITCH, False, "Write corpus.npz into --out: the queue, or testrnn's minimal suite."
     )
     synonyms: str | None = option(
         Kind("a path", lambda path: str(as_path(path).absolute())),
@@ -78,6 +71,17 @@ class FuzzSettings(SearchSettings):
     )
     volume: float | None = option(POSITIVE, None, "A sound's largest gain either way, in dB (6).")
     speed: float | None = option(SHARE, None, "The largest change of a sound's speed, as a share (0.1).")
+
+
+@dataclass(frozen=True)
+class FuzzSettings(MutationSettings):
+    mutants: int | None = option(whole(1, 256), None, "Mutants of each parent, K: 20, or 10 for testrnn.")
+    corpus_size: int | None = option(
+        whole(1, 2**26), None, "Mutants that the corpus holds. By default 256 MiB of them."
+    )
+    save_corpus: bool = option(
+        SWITCH, False, "Write corpus.npz into --out: the queue, or testrnn's minimal suite."
+    )
     variance: tuple[float, float] | None = option(
         pair(POSITIVE, repeat=True),
         None,
@@ -95,7 +99,7 @@ def corpus_size(context: Context, given: FuzzSettings) -> int:
     return max(min(_CORPUS_BYTES // (value_bytes * context.domain.size), 2**20), 1)
 
 
-def is_series(context: Context, given: FuzzSettings) -> bool:
+def is_series(context: Context, given: MutationSettings) -> bool:
     """Whether a recurrent model reads steps of measurements. Images of any type have 256 levels."""
     domain = context.domain
     if domain.kind not in (IMAGE, TABLE) or not context.subjects[0].graph.recurrent:
@@ -136,7 +140,7 @@ def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
     return ImageMutator(next(limits), next(limits), s.tries, domain.shape, once, repeatable, ranges)
 
 
-def sequence_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:
+def sequence_defaults(context: Context, given: MutationSettings) -> dict[str, Any]:
     """For text and sound. A typo would make another molecule, so molecules are respelt."""
     if not given.mutations and holds_molecules(context):
         return {"mutations": SMILES}

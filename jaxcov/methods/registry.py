@@ -1,23 +1,28 @@
 """Methods by the name that `--method` takes."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from jaxcov.methods import attacks, deephunter, deepstellar, deepxplore, dlfuzz, rnntest, testrnn
+from jaxcov.methods import attacks, auto, deephunter, deepstellar, deepxplore, dlfuzz, rnntest, testrnn
 from jaxcov.methods.common import Context
 from jaxcov.options import Options
+from jaxcov.search.auto.campaign import Campaign
 from jaxcov.search.fuzz.step import Fuzz
 from jaxcov.search.step import Search
+
+Parts = Search | Fuzz | Campaign
 
 
 class Method(NamedTuple):
     settings: type[Options]
-    compose: Callable[[Context, Any], tuple[Search | Fuzz, Any]]  # also gives the settings in force
+    compose: Callable[[Context, Any], tuple[Parts, Any]]  # also gives the settings in force
     plots: bool = True  # its coverage and failures over time
+    unguided: Mapping[str, Any] = {"guided": False}  # the settings of its baseline; none if nothing guides it
 
 
 METHODS = {
+    "auto": Method(auto.Settings, auto.compose),
     "deepxplore": Method(deepxplore.Settings, deepxplore.compose, plots=False),
     **{
         name: Method(deephunter.Settings, functools.partial(deephunter.fuzzer, usual))
@@ -25,10 +30,10 @@ METHODS = {
     },
     "dlfuzz": Method(dlfuzz.Settings, dlfuzz.compose),
     "deepstellar": Method(deepstellar.Settings, deepstellar.compose),
-    "testrnn": Method(testrnn.Settings, testrnn.compose),
+    "testrnn": Method(testrnn.Settings, testrnn.compose, unguided={"generation": "random"}),
     "rnntest": Method(rnntest.Settings, rnntest.compose),
     **{
-        name: Method(attacks.Settings, functools.partial(attacks.compose, name), plots=False)
+        name: Method(attacks.Settings, functools.partial(attacks.compose, name), plots=False, unguided={})
         for name in attacks.NAMES
     },
 }

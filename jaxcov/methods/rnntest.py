@@ -16,6 +16,7 @@ from jaxcov.errors import InputError
 from jaxcov.methods.common import (
     Context,
     GradientSettings,
+    changeable_tokens,
     changed_answer,
     corrects_spelling,
     embedding_table,
@@ -83,7 +84,7 @@ def _defaults(context: Context, given: Settings) -> dict[str, Any]:
         scales = {"scales": (1, 2, 199) if characters else (0, 5, 65)} if guided else {}
         return defaults | {"retry": True, "steps": 50} | scales
     span = domain.span / 64 if domain.kind == AUDIO else domain.span  # speech fills little of its range
-    steps = {"steps": 100, "step": span / 64, "linf": usual_linf(domain, given, span / 8)}
+    steps = {"steps": 100, "step": span / 64, "linf": usual_linf(domain, given.linf, span / 8)}
     return defaults | steps | ({"raw_gradient": False} if guided else {})
 
 
@@ -105,7 +106,7 @@ def _guide(context: Context, s: Any) -> tuple[Any, str]:
 
 def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     """The search, and the settings in force."""
-    subject, domain, vocabulary = one_model(context, "rnntest"), context.domain, context.model.vocabulary
+    subject, domain = one_model(context, "rnntest"), context.domain
     defaults = _defaults(context, given)
     s = given.within(defaults)
     layers, (criterion, guide) = directions(subject, None, every=True), _guide(context, s)
@@ -118,7 +119,7 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     if domain.kind == TEXT:
         if (table := embedding_table(subject)) is None:
             raise InputError("rnntest changes tokens by their embeddings, and finds none in this model")
-        changeable = np.asarray(domain.usable) & (np.arange(len(table)) != (vocabulary and vocabulary.space))
+        changeable = changeable_tokens(context)
         mover = Substitution.over(
             table, changeable, np.array(s.scales or (0, 1, 1), float), s.retry, s.guided
         )

@@ -36,7 +36,9 @@ def molecules(source: Path, folder: Path, rng: Random, *, longest: int) -> None:
         raise InputError(f"{source} has fewer than 10 molecules of up to {longest} characters")
     test, train = np.split(rng.permutation(len(rows)), [len(rows) // 10])
     for split, chosen in {"train": train, "test": test}.items():
-        write_table(folder / DATA / f"{split}.csv", ("smiles", "target"), (rows[row] for row in chosen))
+        write_table(
+            folder / DATA / f"{split}.csv", ("smiles", "target"), (rows[row] for row in chosen), verbatim=True
+        )
 
 
 def misspelt(word: str, rng: Random) -> str:
@@ -90,7 +92,7 @@ def typos(source: Path, folder: Path, rng: Random, *, words: int, longest: int, 
         if not phrases:
             raise InputError(f"the {split} split of {source} has no usable phrase of lower-case words")
         pairs = ((_with_typos(phrase, rng), phrase) for phrase in phrases)
-        write_table(folder / DATA / f"{split}.csv", ("noisy", "clean"), pairs)
+        write_table(folder / DATA / f"{split}.csv", ("noisy", "clean"), pairs, verbatim=True)
 
 
 def _spoken(clips: Sequence[Sound], rate: int, rng: Random, *, varied: bool) -> Sound:
@@ -128,4 +130,6 @@ def digit_strings(source: Path, folder: Path, rng: Random, *, train: int, test: 
             sound = _spoken([clips[row] for row in rows], rate, rng, varied=split == "train")
             write_wav(folder / DATA / split / name, sound, rate)
             said[name] = " ".join(words[row] for row in rows)
-        write_table(folder / DATA / split / "transcripts.csv", ("file", "transcript"), said.items())
+        write_table(
+            folder / DATA / split / "transcripts.csv", ("file", "transcript"), said.items(), verbatim=True
+        )

@@ -13,6 +13,8 @@ from jaxcov.options import SHARE, Options, option
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.quality import error_rates, perplexity, spelt
 
+CHECKED_ROWS = 1000
+
 _LEAST_ROWS = 20  # with fewer, a good model can look like chance
 
 

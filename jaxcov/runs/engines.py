@@ -1,4 +1,4 @@
-"""What a run must know of each of the two engines."""
+"""What a run must know of each engine."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,29 +9,37 @@ from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.meter import Meter
 from jaxcov.data.dataset import Dataset
 from jaxcov.errors import InputError
+from jaxcov.methods.registry import Parts
 from jaxcov.models.subject import Subject
 from jaxcov.search import gradient
+from jaxcov.search.auto import engine as auto
+from jaxcov.search.auto.campaign import Campaign
 from jaxcov.search.fuzz import engine as fuzzing
 from jaxcov.search.fuzz.step import Fuzz
 from jaxcov.search.step import Search
 
-Engine = gradient.GradientEngine | fuzzing.FuzzEngine
+Engine = gradient.GradientEngine | fuzzing.FuzzEngine | auto.AutoEngine
 
 _EVALUATIONS = 100_000  # DeepHunter's 5,000 parents of 20 mutants
+_FOR_A_SEED, _AT_LEAST = 100, 10_000  # evaluations of auto
 
 
-def covered_subjects(search: Search | Fuzz) -> Sequence[Subject]:
+def covered_subjects(search: Parts) -> Sequence[Subject]:
     return search.subjects[:1] if isinstance(search, Fuzz) else search.subjects
 
 
-def usual_settings(search: Search | Fuzz, seeds: int, *, timed: bool) -> dict[str, Any]:
+def usual_settings(search: Parts, seeds: int, *, timed: bool) -> dict[str, Any]:
     if isinstance(search, Search):
         return {"round_size": gradient.default_round_size(search, seeds)}
-    # A fuzzer never runs out of seeds, so it needs a budget.
+    # The others may never run out of seeds, so they need a budget.
+    if isinstance(search, Campaign):
+        budget = None if timed else max(_FOR_A_SEED * seeds, _AT_LEAST)
+        return {"round_size": auto.default_round_size(search, seeds), "evaluations": budget}
     return {"round_size": fuzzing.default_round_size(search), "evaluations": None if timed else _EVALUATIONS}
 
 
-def check_guide(search: Search | Fuzz, method: str, name: str, criterion: Criterion) -> None:
+def check_guide(search: Parts, method: str, name: str, criterion: Criterion) -> None:
+    search = search.first if isinstance(search, Campaign) else search
     if isinstance(search, Search) and search.objective.by_neuron and not criterion.by_neuron:
         raise InputError(
             f"--criterion={name} names no neurons, so it cannot guide {method}; give another before it"
@@ -40,7 +48,8 @@ def check_guide(search: Search | Fuzz, method: str, name: str, criterion: Criter
         raise InputError(f"--hit_buckets counts the hits of bits, and --criterion={name} has none")
 
 
-def meter_for(search: Search | Fuzz, criteria: Mapping[str, Criterion]) -> Meter:
+def meter_for(search: Parts, criteria: Mapping[str, Criterion]) -> Meter:
+    search = search.first if isinstance(search, Campaign) else search
     name, guide = next(iter(criteria.items()))
     edges = BUCKETS * search.hit_buckets if isinstance(search, Fuzz) else (1,) * (search.queue_l2 is not None)
     if edges and isinstance(guide, BitCriterion):
@@ -48,9 +57,9 @@ def meter_for(search: Search | Fuzz, criteria: Mapping[str, Criterion]) -> Meter
     return Meter(criteria, guiding=bool(edges))
 
 
-def make_engine(
-    search: Search | Fuzz, meters: Sequence[Meter], data: Dataset, seed: int, round_size: int
-) -> Engine:
+def make_engine(search: Parts, meters: Sequence[Meter], data: Dataset, seed: int, round_size: int) -> Engine:
     if isinstance(search, Fuzz):
         return fuzzing.FuzzEngine(search, meters[0], data, seed, round_size)
+    if isinstance(search, Campaign):
+        return auto.AutoEngine(search, meters[0], data, seed, round_size)
     return gradient.GradientEngine(search, meters, data, seed, round_size)

@@ -9,7 +9,7 @@ from jaxcov.files import PathLike, as_path
 from jaxcov.models.loading import Spec, listed_specs
 from jaxcov.models.store import check_destination, save_model
 from jaxcov.runs.folder import FINDINGS, Run, check_free
-from jaxcov.runs.replay import reopened
+from jaxcov.runs.reopening import reopened
 from jaxcov.runs.showing import export_findings
 
 

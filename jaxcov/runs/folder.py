@@ -64,6 +64,15 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
+def coverage_entries(coverage: Sequence[Sequence[Coverage]]) -> list[dict[str, Any]]:
+    """From results by model, then by criterion."""
+    return [
+        {"model": index, **result._asdict(), "value": result.value}
+        for index, results in enumerate(coverage)
+        for result in results
+    ]
+
+
 def summary(
     stopped: str,
     counts: dict[str, Any],
@@ -71,17 +80,12 @@ def summary(
     coverage: Sequence[Sequence[Coverage]],
     fixed: dict[str, Any],
 ) -> dict[str, Any]:
-    """`coverage` is by model, then by criterion."""
     entries = {
         "format": FORMAT,
         "stopped": stopped,
         **counts,
         "seconds": {name: round(value, 4) for name, value in seconds.items()},
-        "coverage": [
-            {"model": index, **result._asdict(), "value": result.value}
-            for index, results in enumerate(coverage)
-            for result in results
-        ],
+        "coverage": coverage_entries(coverage),
         **fixed,
     }
     # Through JSON, so that a summary is the same whether it is returned or loaded.
@@ -126,6 +130,11 @@ class Run:
     def __repr__(self) -> str:
         made = "mutants" if "mutants" in self.summary else "findings"
         return f"Run({self.summary[made]} {made}, {self.summary['seeds']} seeds, path={self.path})"
+
+    @property
+    def passed(self) -> bool:
+        """Whether it met `min_coverage` and `max_failing_seeds`, where those were given."""
+        return all(gate["passed"] for gate in self.summary.get("gates", ()))
 
     def parts(self) -> Iterator[Part]:
         """The findings piece by piece, for runs too large to hold at once."""

@@ -16,7 +16,7 @@ from jaxcov.errors import InputError
 from jaxcov.files import PathLike
 from jaxcov.models.loading import Spec
 from jaxcov.runs import folder, messages, provenance, signals
-from jaxcov.runs.accuracy import Scores, clean_scores, evenly_spaced, require_skill
+from jaxcov.runs.accuracy import CHECKED_ROWS, Scores, clean_scores, evenly_spaced, require_skill
 from jaxcov.runs.clock import Clock
 from jaxcov.runs.engines import Engine, make_engine, meter_for
 from jaxcov.runs.folder import Run
@@ -25,14 +25,13 @@ from jaxcov.runs.profiling import Source, fitted, make_profile, open_profile
 from jaxcov.runs.quality import Quality
 from jaxcov.runs.recorder import Recorder
 from jaxcov.runs.resuming import UNFINISHED, ResumeOptions, Site
+from jaxcov.search.auto.engine import AutoEngine
 from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.terminal import Terminal, counted
 
-_CHECKED_ROWS = 1000
-
 
 def _checked(plan: Plan, engine: Engine, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
-    rows = evenly_spaced(len(plan.data), _CHECKED_ROWS)
+    rows = evenly_spaced(len(plan.data), CHECKED_ROWS)
     # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
     every = engine.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
     scores = None
@@ -69,16 +68,16 @@ class _Search:
 
     def run(self, asked: Callable[[], bool], show: Callable[[int, str], None]) -> str:
         """Tells why it stopped."""
-        engine, recorder, interrupted = self.engine, self.recorder, False
+        engine, recorder, interrupted, late = self.engine, self.recorder, False, False
         budget, most_seconds = self.options.evaluations or math.inf, self.options.seconds or math.inf
 
         def should_stop(done: int) -> bool:
-            nonlocal interrupted
+            nonlocal interrupted, late
             show(done, counted(recorder.counts["findings"], "finding"))
-            stop = hosts.anywhere(asked() or self._searched() > most_seconds)
-            interrupted = stop and hosts.anywhere(asked())
+            late = hosts.anywhere(asked() or self._searched() > most_seconds)
+            interrupted = late and hosts.anywhere(asked())
             self._site.keep(self._state, now=interrupted)
-            return stop or self._covered()
+            return late or self._covered()
 
         for result in engine.run(budget, should_stop):
             recorder.add(result, self._searched())
@@ -88,7 +87,7 @@ class _Search:
             return "finished" if engine.exhausted else "interrupted"
         if self._covered():
             return "coverage"
-        return "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
+        return "seconds" if late and recorder.counts["evaluations"] < budget else "evaluations"
 
 
 def _run(plan: Plan, source: Source, site: Site, clock: Clock, terminal: Terminal) -> Run:
@@ -103,14 +102,18 @@ def _run(plan: Plan, source: Source, site: Site, clock: Clock, terminal: Termina
     with clock("load"):
         profiles = (make_profile(source, plan, i, list(own.values())) for i, own in enumerate(plan.criteria))
         meters = [meter_for(plan.search, fitted(*pair)) for pair in zip(plan.criteria, profiles, strict=True)]
+    if plan.options.min_coverage:
+        plan.options.on_coverage([meter.results() for meter in meters])
     with clock("compile"):
         engine = make_engine(plan.search, meters, plan.data, plan.options.seed, plan.settings["round_size"])
     saved = site.saved()
     scores, quality = _checked(plan, engine, terminal)
+    if isinstance(engine, AutoEngine):
+        with clock("seeds"), terminal.progress("rows", len(plan.data)) as show:
+            engine.survey(show)
     with signals.deferred() as asked:
-        recorder = Recorder(
-            plan, site.path, site.begin(functools.partial(describe, scores)), meters, engine.counts, quality
-        )
+        fixed = site.begin(functools.partial(describe, scores))
+        recorder = Recorder(plan, site.path, fixed, engine, meters, quality)
         if saved:
             engine.restore(saved.take)
             recorder.restore(saved)
@@ -144,7 +147,7 @@ def generate(
     Each flag of `jaxcov generate` is a keyword here. With `out` the run is saved in that new folder.
     Ctrl-C ends the search and returns what it found, with `summary["stopped"] == "interrupted"`.
     """
-    clock, terminal = Clock(), Terminal(not (verbose and hosts.leads()))
+    clock, terminal = Clock(), hosts.terminal(verbose)
     with Site(out, ResumeOptions.among(settings)) as site:
         with clock("load"):
             plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)

@@ -1,7 +1,7 @@
 """Findings in text, as text: each with its change marked, what was expected, and what came out."""
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,13 +31,10 @@ def _one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def marked(
-    seed: Int[Any, " length"],
-    x: Int[Any, " length"],
-    vocabulary: Vocabulary | None = None,
-    padding: float | None = None,
-) -> str:
-    """The text `x` on one line, with its changes from `seed` as in `a [-good-]{+fine+} film`.
+def stretches(
+    seed: Int[Any, " length"], x: Int[Any, " length"], vocabulary: Vocabulary | None, padding: float | None
+) -> Iterator[tuple[str, str, str]]:
+    """The text piece by piece: what both have, then what the seed alone has, then what `x` alone has.
 
     Tokens that no vocabulary names are shown as numbers. The padding is the vocabulary's, unless it is given.
     """
@@ -46,19 +43,30 @@ def marked(
     old, new = ([int(n) for n in np.ravel(row).tolist() if n not in (padding, NO_TOKEN)] for row in (seed, x))
     space, unnamed = "" if by_character else " ", "<{}>" if vocabulary else "{}"
 
-    def spelt(numbers: list[int], form: str) -> str:
-        tokens = (names[n] if 0 <= n < len(names) else unnamed.format(n) for n in numbers)
-        return form % space.join(tokens) if numbers else ""
+    def spelt(numbers: list[int]) -> str:
+        return space.join(names[n] if 0 <= n < len(names) else unnamed.format(n) for n in numbers)
 
     blocks = Levenshtein.opcodes(old, new).as_list()
     if by_character and Levenshtein.distance(old, new) > max(len(old) // 2, 2):
         blocks = [("replace", 0, len(old), 0, len(new))]  # the few characters that match do so by chance
-    parts = []
-    for same, run in itertools.groupby(blocks, key=lambda block: block[0] == "equal"):
-        own = list(run)
-        before, after = old[own[0][1] : own[-1][2]], new[own[0][3] : own[-1][4]]
-        parts.append(spelt(after, "%s") if same else spelt(before, "[-%s-]") + spelt(after, "{+%s+}"))
-    return _one_line(space.join(parts))
+    for index, (same, run) in enumerate(itertools.groupby(blocks, key=lambda block: block[0] == "equal")):
+        own, gap = list(run), space * bool(index)
+        before, after = spelt(old[own[0][1] : own[-1][2]]), spelt(new[own[0][3] : own[-1][4]])
+        yield (gap + after, "", "") if same else (gap, before, after)
+
+
+def marked(
+    seed: Int[Any, " length"],
+    x: Int[Any, " length"],
+    vocabulary: Vocabulary | None = None,
+    padding: float | None = None,
+) -> str:
+    """The text `x` on one line, with its changes from `seed` as in `a [-good-]{+fine+} film`."""
+    parts = (
+        both + f"[-{gone}-]" * bool(gone) + f"{{+{new}+}}" * bool(new)
+        for both, gone, new in stretches(seed, x, vocabulary, padding)
+    )
+    return _one_line("".join(parts))
 
 
 def write_listing(path: Path, rows: Iterable[Listed]) -> None:

@@ -13,6 +13,7 @@ from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.options import refuse_unknown
 from jaxcov.runs import inputs, messages
+from jaxcov.runs.gates import CoverageGate, announce
 from jaxcov.runs.profiling import Training, bound_criteria, make_profile
 from jaxcov.runs.survey import Survey
 
@@ -21,6 +22,7 @@ class Measurement(list[Coverage]):
     """One result for each criterion, by position or by the criterion as typed."""
 
     accuracy: float | None  # if there are class labels
+    passed: bool  # `min_coverage`, if it was given
     not_finite: list[int]  # rows that are left out, since the model gives a NaN or an infinity
 
     def __getitem__(self, key: Any) -> Any:
@@ -44,9 +46,13 @@ def measure(
     Each flag of `jaxcov coverage` is a keyword here. `profile` is training data, a `Profile` or its file.
     """
     criteria = [criteria] if isinstance(criteria, str) else list(criteria)
+    gate = CoverageGate(settings.pop("min_coverage", None))
     survey = Survey(model, data, labels, criteria, settings, out, verbose)
-    survey.start().add(survey.readings())
-    results = {result.criterion: result for result in survey.meter.results()}
+    meter = survey.start()
+    if gate.min_coverage:
+        gate.on_coverage([meter.results()])
+    meter.add(survey.readings())
+    results = {result.criterion: result for result in meter.results()}
     measurement = Measurement(results[name] for name in criteria)
     measurement.accuracy, measurement.not_finite = (
         survey.scores and survey.scores.values[0],
@@ -54,7 +60,10 @@ def measure(
     )
     survey.report()
     messages.coverage(survey.terminal, survey.inputs.subjects[0].layers, list(results.values()))
-    survey.finish("coverage", {}, {})
+    gates = gate.on_coverage([list(results.values())])
+    measurement.passed = all(each["passed"] for each in gates)
+    survey.finish("coverage", gate.given(), {"gates": gates} if gates else {})
+    announce(survey.terminal, gates)
     return measurement
 
 

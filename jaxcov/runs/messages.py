@@ -9,11 +9,13 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.tasks import CLASSES
 from jaxcov.models.loading import zoo_architecture
 from jaxcov.models.unmasked import reads_padding
+from jaxcov.runs import gates
 from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.profiling import Source, Training
 from jaxcov.runs.showing import overview
+from jaxcov.search.step import Search
 from jaxcov.terminal import Terminal, counted
 
 _SEARCH_SETTINGS = (
@@ -21,6 +23,7 @@ _SEARCH_SETTINGS = (
     "step",
     "steps",
     "linf",
+    "gradient_linf",
     "patch_size",
     "patch_corner",
     "max_gap",
@@ -178,10 +181,19 @@ def _nothing_found(plan: Plan, summary: dict[str, Any]) -> str:
         return f"{tried}\nEvery seed fails already: check the preprocessing."
     ideas = [
         "more seeds",
-        "more --steps" if "steps" in plan.settings else "more --evaluations",
+        "more --steps" if isinstance(plan.search, Search) else "more --evaluations",
         *(
             f"a larger --{name}"
-            for name in ("step", "linf", "patch_size", "beta", "radius", "max_edits")
+            for name in (
+                "step",
+                "linf",
+                "gradient_linf",
+                "strength",
+                "patch_size",
+                "beta",
+                "radius",
+                "max_edits",
+            )
             if plan.settings.get(name) not in (None, float("inf"))
         ),
     ]
@@ -220,20 +232,26 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         ],
     )
     terminal.say()
+    of_seeds = summary.get("seed_coverage", [])
     covered = (
         [
             plan.names[c["model"]],
             c["criterion"],
             _score(c["covered"], c["total"]),
-            f"{c['value']:.1%}" * bool(c["total"]),
+            *(f"{each['value']:.1%}" * bool(each["total"]) for each in (c, *of_seeds[index : index + 1])),
         ]
-        for c in summary["coverage"]
+        for index, c in enumerate(summary["coverage"])
     )
-    terminal.table(["model", "criterion", "covered", "coverage"], covered, text_columns=2)
+    header = ["model", "criterion", "covered", "coverage", *["by the seeds alone"] * bool(of_seeds)]
+    terminal.table(header, covered, text_columns=2)
     terminal.say()
     if quality := summary.get("quality"):
         measures = ([name, *(f"{v or 0:.4g}" for v in pair.values())] for name, pair in quality.items())
         terminal.table(["measure", "seeds", "tests"], measures)
+        terminal.say()
+    if families := summary.get("families"):
+        apart = ([name, own["bound"], own["failing_seeds"]] for name, own in families.items())
+        terminal.table(["changes", "bound", "failing seeds"], apart, text_columns=2)
         terminal.say()
     if summary["stopped"] in _ENDINGS:
         terminal.say(_ENDINGS[summary["stopped"]])
@@ -241,3 +259,4 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         terminal.say(_nothing_found(plan, summary))
     if folder:
         terminal.say(f"Saved in {folder}" + f"; see {folder / overview(plan)[0]}" * bool(summary["findings"]))
+    gates.announce(terminal, summary.get("gates", ()))

@@ -8,24 +8,25 @@ from jaxcov.coverage.criterion import Criterion
 from jaxcov.data.loading import Data
 from jaxcov.errors import choose
 from jaxcov.methods.common import Context
-from jaxcov.methods.registry import METHODS
+from jaxcov.methods.registry import METHODS, Parts
 from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
 from jaxcov.runs import engines, inputs
 from jaxcov.runs.accuracy import SkillOptions
+from jaxcov.runs.gates import CoverageGate, FailureGate
 from jaxcov.runs.inputs import Inputs, load_inputs
 from jaxcov.runs.profiling import ProfileOptions, bound_criteria, has_training
 from jaxcov.runs.resuming import ResumeOptions
-from jaxcov.search.fuzz.step import Fuzz
-from jaxcov.search.step import Search
 
 
 @dataclass(frozen=True)
-class RunOptions(SkillOptions):
+class RunOptions(SkillOptions, CoverageGate, FailureGate):
     seed: int = option(SEED, 0, "Decides every random choice.")
     evaluations: int | None = option(
-        whole(1), None, "Stop after judging this many inputs. For a fuzzer without --seconds, 100,000."
+        whole(1),
+        None,
+        "Stop after judging this many. Without --seconds, 100,000 for a fuzzer and 100 a seed for auto.",
     )
     seconds: float | None = option(
         POSITIVE, None, "Stop after searching this long; loading and compiling are extra."
@@ -44,7 +45,7 @@ GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, RunOptions,
 @dataclass(frozen=True)
 class Plan(Inputs):
     method: str
-    search: Search | Fuzz
+    search: Parts
     criteria: list[dict[str, Criterion]]  # by model, then by name as typed; not fitted yet
     options: RunOptions
     unused: list[str]  # given, but without effect

@@ -6,25 +6,40 @@ from typing import Any
 from jaxcov.files import writing
 
 
-def write_progress(path: Path, summary: dict[str, Any]) -> None:
+def _draw(left: Any, right: Any, summary: dict[str, Any], style: str, final: list[dict[str, Any]]) -> None:
+    timeline = summary["timeline"]
+    evaluations = [point["evaluations"] for point in timeline]
+    for index, result in enumerate(final):
+        # A count has no total, so it is drawn as a share of where it ended.
+        whole = result["total"] or result["covered"] or 1
+        label = result["criterion"] + f", of its final {result['covered']:,.6g}" * (not result["total"])
+        label += f", model {result['model']}" * any(each["model"] for each in final)
+        shares = [100 * point["covered"][index] / whole for point in timeline]
+        left.plot(evaluations, shares, f"C{index}{style}", label=label.replace("$", r"\$"))
+    for index, key in enumerate(("failing_seeds", "findings")):
+        if not index or summary["findings"] != summary["failing_seeds"]:
+            counts = [point[key] for point in timeline]
+            right.plot(evaluations, counts, f"C{index}{style}", label=key.replace("_", " "))
+
+
+def progress_figure(summary: dict[str, Any], unguided: dict[str, Any] | None = None) -> Any:
     from matplotlib.figure import Figure  # slow to import
 
-    timeline, figure = summary["timeline"], Figure((10, 3.6))
+    figure = Figure((10, 3.6))
     left, right = figure.subplots(1, 2, gridspec_kw={"left": 0.07, "right": 0.98, "bottom": 0.15, "top": 0.9})
-    evaluations = [point["evaluations"] for point in timeline]
-    for index, result in enumerate(summary["coverage"]):
-        # A count has no total, so it is drawn as a share of where it ended.
-        whole, of = (
-            result["total"] or result["covered"] or 1,
-            f", of its final {result['covered']:,.6g}" * (not result["total"]),
-        )
-        shares = [100 * point["covered"][index] / whole for point in timeline]
-        left.plot(evaluations, shares, ".-", label=result["criterion"].replace("$", r"\$") + of)
-    for key in ("findings", "failing_seeds"):
-        right.plot(evaluations, [point[key] for point in timeline], ".-", label=key.replace("_", " "))
+    _draw(left, right, summary, ".-", summary["coverage"])
     for axes, title in ((left, "Coverage, %"), (right, "Failures")):
         axes.set(title=title, xlabel="evaluations")
         axes.locator_params(nbins=5)
-        axes.legend(frameon=False)
+        axes.spines[["top", "right"]].set_visible(False)
+        if unguided:
+            axes.plot([], [], "kx:", label="unguided")
+        axes.legend(frameon=False, fontsize="small")
+    if unguided:
+        _draw(left, right, unguided, "x:", summary["coverage"])
+    return figure
+
+
+def write_progress(path: Path, summary: dict[str, Any]) -> None:
     with writing(path) as partial:
-        figure.savefig(partial, format="png", pil_kwargs={"compress_level": 1})
+        progress_figure(summary).savefig(partial, format="png", pil_kwargs={"compress_level": 1})

@@ -12,10 +12,12 @@ from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.methods.registry import METHODS
 from jaxcov.runs import checkpoint, folder
+from jaxcov.runs.engines import Engine
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.progress import write_progress
 from jaxcov.runs.quality import Quality
 from jaxcov.runs.showing import overview, show_findings
+from jaxcov.search.auto.engine import AutoEngine
 from jaxcov.search.settlement import NOT_FINITE, Round, Snapshot
 
 _MOST_POINTS = 256  # of the timeline
@@ -29,14 +31,14 @@ class Recorder:
         plan: Plan,
         path: Path | None,
         fixed: dict[str, Any],
+        engine: Engine,
         meters: Sequence[Meter],
-        counts: Sequence[str],
         quality: Quality | None,
     ) -> None:
         self.plan, self.path, self.meters, self.quality = plan, path, meters, quality
         self.coverage = [meter.results() for meter in meters]
         self.closing: dict[str, Any] = {}  # what is worked out once, at the end
-        self.counts = Counter(dict.fromkeys(counts, 0))
+        self.counts = Counter(dict.fromkeys(engine.counts, 0))
         self.faults: set[tuple[int, int]] = set()
         self.failing = np.zeros(len(plan.data), bool)  # by seed
         self.parts: list[folder.Part] = []
@@ -44,6 +46,8 @@ class Recorder:
         self.shown: list[folder.Part] = []
         self.timeline: list[dict[str, Any]] = []
         self.fixed = fixed  # what the run is made from
+        # Its coverage starts with that of the seeds, which is what a user's gate is about.
+        self._auto = (engine, self.coverage) if isinstance(engine, AutoEngine) else None
 
     def _store(self, result: Round) -> None:
         findings, before = result.findings, self.counts["findings"]
@@ -104,18 +108,23 @@ class Recorder:
             left -= len(part["x"])
 
     def _counts(self) -> dict[str, Any]:
-        counts = self.counts
-        # A fuzzer's tests are its mutants. A gradient search makes one for each seed that it can change.
-        tests = counts["evaluations" if "duplicates" in counts else "changed"]
+        counts, failing = self.counts, int(np.count_nonzero(self.failing))
+        # A fuzzer's tests are its mutants. Another search makes one for each seed that it can change.
+        failures, tests = failing, counts["changed"]
+        if "duplicates" in counts:
+            failures, tests = counts["findings"] + counts["duplicates"], counts["evaluations"]
         return {
             **counts,
-            "adversary_rate": (counts["findings"] + counts["duplicates"]) / tests if tests else None,
-            "failing_seeds": int(np.count_nonzero(self.failing)),
+            "adversary_rate": failures / tests if tests else None,
+            "failing_seeds": failing,
             "distinct_faults": len(self.faults) if self.plan.task == CLASSES else None,
         }
 
     def finish(self, stopped: str, seconds: Callable[[], dict[str, float]]) -> folder.Run:
         self.closing = {"quality": self.quality.report()} if self.quality else {}
+        options, gated = self.plan.options, self._auto[1] if self._auto else self.coverage
+        if gates := options.on_coverage(gated) + options.on_failures(self._counts()["failing_seeds"]):
+            self.closing["gates"] = gates
         summary = self.save("running", seconds()).summary  # until the pictures are drawn
         if self.path and self.shown:
             show_findings(self.path, self.plan, joined(self.shown))
@@ -125,6 +134,9 @@ class Recorder:
 
     def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
         rest = {**self.closing, **self.fixed, "timeline": self.timeline}
+        if self._auto:
+            engine, of_seeds = self._auto
+            rest = {"families": engine.families(), "seed_coverage": folder.coverage_entries(of_seeds), **rest}
         summary = folder.summary(stopped, self._counts(), seconds, self.coverage, rest)
         if self.path:
             folder.write_summary(self.path, summary)

@@ -10,6 +10,7 @@ from jaxcov.data.domain import AUDIO, TEXT
 from jaxcov.data.sound import write_wav
 from jaxcov.data.tasks import CLASSES, NEXT_TOKEN
 from jaxcov.runs.folder import SHEET, Part
+from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.listing import LISTING, Listed, marked, write_listing
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.quality import spelt
@@ -24,15 +25,15 @@ def overview(plan: Plan) -> tuple[str, int]:
     return (LISTING, _MOST_TEXTS) if plan.search.domain.kind == TEXT else (SHEET, MOST_FINDINGS)
 
 
-def _answers(plan: Plan, findings: Part, index: int) -> list[str]:
+def answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
     """The expected one, and then each model's."""
     expected, got = findings["expected"][index], findings["got"][index]
-    if plan.task == NEXT_TOKEN:
+    if inputs.task == NEXT_TOKEN:
         return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]
-    if plan.subjects[0].decoder:
-        return [spelt(plan, tokens) for tokens in (expected, *got)]
-    if plan.task == CLASSES:
-        names = dict(enumerate(plan.data.classes or ()))
+    if inputs.subjects[0].decoder:
+        return [spelt(inputs, tokens) for tokens in (expected, *got)]
+    if inputs.task == CLASSES:
+        names = dict(enumerate(inputs.data.classes or ()))
         return [names.get(number, str(number)) for number in (int(expected), *got.tolist())]
     return [" ".join(f"{value:.3g}" for value in np.ravel(values)) for values in (expected, *got)]
 
@@ -51,7 +52,7 @@ def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> It
                 text = " becomes ".join(names)
             else:
                 text = marked(seed, x, plan.models[0].vocabulary, domain.padding)
-            expected, *got = _answers(plan, part, index)
+            expected, *got = answers(plan, part, index)
             note: Any = "an output is not finite" * (part["kind"][index] == NOT_FINITE)
             yield Listed(row, text, expected, dict(zip(plan.names, got, strict=True)), note)
 
@@ -60,7 +61,7 @@ def show_findings(folder: Path, plan: Plan, findings: Part) -> None:
     if plan.search.domain.kind == TEXT:
         write_listing(folder / LISTING, _listed(plan, [findings]))
     else:
-        write_sheet(folder / SHEET, plan, findings, lambda index: _answers(plan, findings, index))
+        write_sheet(folder / SHEET, plan, findings, lambda index: answers(plan, findings, index))
 
 
 def export_findings(folder: Path, plan: Plan, parts: Iterable[Part]) -> None:

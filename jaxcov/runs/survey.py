@@ -32,7 +32,7 @@ from jaxcov.runs.profiling import (
     open_profile,
     profile_parts,
 )
-from jaxcov.terminal import Terminal, counted, listed
+from jaxcov.terminal import counted, listed
 
 GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, SkillOptions)
 
@@ -54,7 +54,7 @@ class Survey:
         verbose: bool = False,
     ) -> None:
         self._clock = Clock()
-        self.terminal = Terminal(not (verbose and hosts.leads()))
+        self.terminal = hosts.terminal(verbose)
         self.settings = dict(settings)
         self._given = self.settings.pop("profile", None)
         self._save_as = self.settings.pop("save_profile", None)
@@ -76,6 +76,10 @@ class Survey:
         self.reader: Any = None
         self.scores: Scores | None = None
         self.not_finite: list[int] = []
+        own = {"criterion": list(self.criteria)}
+        provenance.require_alike(
+            lambda: provenance.record("coverage", self.inputs, own, self.source, None, None)
+        )
 
     def start(self, *, logits: bool = False) -> Meter:
         (subject,), data, source = self.inputs.subjects, self.inputs.data, self.source

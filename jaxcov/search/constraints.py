@@ -79,8 +79,11 @@ class Constraint(Mover):
     def move(self, domain: Domain, seed: Batch, change: Batch, gradient: Batch, bits: Bits) -> Batch:
         """The change after one more step. It is not rounded, so that small steps add up."""
         raw = domain.unit * domain.scale
-        reach = jnp.where(domain.integer, jnp.floor(self.linf * raw), self.linf * raw)
-        change = change + self.step * raw * self.direction(domain, gradient, bits)
+        return self.within(domain, seed, change + self.step * raw * self.direction(domain, gradient, bits))
+
+    def within(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
+        reach = self.linf * (domain.unit * domain.scale)
+        reach = jnp.where(domain.integer, jnp.floor(reach), reach)
         return self.confine(domain, seed, jnp.clip(change, -reach, reach))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:

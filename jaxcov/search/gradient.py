@@ -11,7 +11,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,22 +21,16 @@ from jaxcov.coverage.meter import Meter
 from jaxcov.data.dataset import Dataset
 from jaxcov.devices import lanes as host
 from jaxcov.devices import mesh
-from jaxcov.devices.bursts import Burst
 from jaxcov.devices.compiling import backend, compile_all, on_device
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.judge import Judge
 from jaxcov.search.moves import RUNNING
+from jaxcov.search.pool import Lanes, Pool
 from jaxcov.search.settlement import COUNTS, ENDINGS, Outcome, Queued, Round, Snapshot, Take, settle
-from jaxcov.search.step import STEPPER, Progress, Search, Task
+from jaxcov.search.step import Search
 
 _OPEN_ROUNDS, _SMALL_ROUND = 2, 48
-_LEAST_FLYING, _MOST_FLYING = 2, 16  # batches sent to the threads and not yet collected
-
-
-class _Lanes(NamedTuple):
-    row: Int[np.ndarray, " b"]  # of the seed in the data set
-    task: Any
-    progress: Any
+_MOST_FLYING = 16  # batches sent to the threads and not yet collected
 
 
 @dataclass
@@ -103,21 +97,16 @@ class GradientEngine:
         self.judge = Judge(subjects, search.oracle, meters, search.domain, self.width)
         if (patch := search.constraint.patch) and backend() == "cpu":
             subjects = [subject.restricted(patch, search.domain) for subject in subjects]
-        constants = on_device(search.replace(subjects=subjects, domain=search.domain.centred()))
-        self.burst = Burst(STEPPER, constants, search.steps + 1, self.width)
         self._given = search.oracle.given(data, subjects[0].graph.outputs)
         self._none = Queued(
             np.zeros(0, int),
             host.rows_of(self._given, slice(0)),
             np.zeros((0, search.domain.size), np.float32),
         )
-        self._nothing = self._admit(self._open(0, self._none), 0)
-        blank = host.padded(self._nothing, self.width)
-        compile_all(
-            lambda: self.burst.compile(blank.task, blank.progress), lambda: self.judge.compile(self._given)
-        )
-        self.exhausted = False
-        self._tally, self._waiting, self._flying = _Tally(), self._nothing, list[_Lanes]()
+        nothing = self._admit(self._open(0, self._none), 0)
+        self.pool = Pool(search.replace(subjects=subjects), nothing, self.width, search.steps + 1)
+        compile_all(self.pool.compile, lambda: self.judge.compile(self._given))
+        self.exhausted, self._tally = False, _Tally()
         self._rounds = deque[_OpenRound]()
 
     def progress(self, evaluations: int | None) -> tuple[str, int | None]:
@@ -139,40 +128,33 @@ class GradientEngine:
         keys = (uniform[:, :2] * 2**32).astype(np.uint32)
         return _OpenRound(np.concatenate([resumed.row, rows]), resumed, goals, keys)
 
-    def _admit(self, source: _OpenRound, most: int) -> _Lanes:
+    def _admit(self, source: _OpenRound, most: int) -> Lanes:
         places = np.arange(source.admitted, min(source.admitted + most, len(source.rows)))
         source.admitted += len(places)
         rows, again = source.rows[places], places < len(source.resumed.row)
-        seeds, zeros = self.search.domain.view(self.data.take(rows)), np.zeros(len(rows), np.int32)
-        expected, change = host.rows_of(self._given, rows), np.zeros_like(seeds)
-        for ours, theirs in zip(*map(jax.tree.leaves, ((expected, change), source.resumed[1:])), strict=True):
+        search, seeds = self.search, self.search.domain.view(self.data.take(rows))
+        memories = search.objective.memory(len(rows)), search.constraint.memory(search.domain, len(rows))
+        goals, keys = host.rows_of((source.goals, source.keys), places)
+        lanes = Lanes.begun(rows, seeds, goals, keys, host.rows_of(self._given, rows), memories)
+        own = lanes.progress.expected, lanes.progress.change
+        for ours, theirs in zip(*map(jax.tree.leaves, (own, source.resumed[1:])), strict=True):
             ours[again] = theirs[places[again]]
-        memory = (
-            self.search.objective.memory(len(rows)),
-            self.search.constraint.memory(self.search.domain, len(rows)),
-        )
-        task: Any = seeds, *host.rows_of((source.goals, source.keys), places)
-        progress: Any = change, expected, zeros, zeros + again, zeros + RUNNING, *memory
-        return _Lanes(rows, Task(*task), Progress(*progress))
+        lanes.progress.evaluations[again] = 1
+        return lanes
 
-    def _advance(self, batches: Sequence[_Lanes]) -> list[_Lanes]:
-        after = self.burst([host.padded((lanes.task, lanes.progress), self.width) for lanes in batches])
-        return [
-            lanes._replace(progress=host.rows_of(progress, slice(len(lanes.row))))
-            for lanes, progress in zip(batches, after, strict=True)
-        ]
-
-    def _retire(self, lanes: _Lanes, rows: np.ndarray, rounds: Sequence[_OpenRound]) -> None:
+    def _retire(self, lanes: Lanes, rows: np.ndarray, rounds: Sequence[_OpenRound]) -> None:
         lanes = lanes._replace(progress=self.search.constraint.salvage(lanes.progress))
         for each in rounds:
             if (own := rows & each.has(lanes.row)).any():
                 each.ended.append(Outcome.of(lanes.row[own], host.rows_of(lanes.progress, own), self.search))
 
-    def _refilled(self, waiting: _Lanes, rounds: Sequence[_OpenRound]) -> _Lanes:
-        for each in rounds:
-            if (room := self.width - len(waiting.row)) > 0 and each.admitted < len(each.rows):
-                waiting = host.joined([waiting, self._admit(each, room)])
-        return waiting
+    def _admitted(self, room: int) -> list[Lanes]:
+        new = []
+        for each in self._rounds:
+            if room > 0 and each.admitted < len(each.rows):
+                new.append(self._admit(each, room))
+                room -= len(new[-1].row)
+        return new
 
     def _open_next(self, queued: Queued) -> None:
         start, self._tally.opened = self._tally.opened * self.round_size, self._tally.opened + 1
@@ -180,10 +162,10 @@ class GradientEngine:
             self._rounds.append(self._open(start, queued))
 
     def snapshot(self) -> Snapshot:
-        """Valid while `run` asks whether to stop. A batch under way is kept as it was sent."""
+        """Valid while `run` asks whether to stop."""
         return {
             "tally": [dataclasses.astuple(self._tally)],
-            "lanes": [self._waiting, *self._flying],
+            "lanes": [self.pool.waiting, *self.pool.flying],
             "rounds": [each.fixed for each in self._rounds],
             **{f"ended{index}": each.ended for index, each in enumerate(self._rounds)},
             "coverage": [[meter.states for meter in self.judge.meters]],
@@ -191,8 +173,9 @@ class GradientEngine:
 
     def restore(self, take: Take) -> None:
         self._tally = _Tally(*map(int, take("tally", dataclasses.astuple(self._tally))[0]))
-        self._waiting, *self._flying = take("lanes", self._nothing)
-        outcome = Outcome.of(self._nothing.row, self._nothing.progress, self.search)
+        nothing = self.pool.nothing
+        self.pool.waiting, *self.pool.flying = take("lanes", nothing)
+        outcome = Outcome.of(nothing.row, nothing.progress, self.search)
         self._rounds = deque(
             _OpenRound(*fixed[:-1], int(fixed[-1]), take(f"ended{index}", outcome))  # type: ignore[call-arg]
             for index, fixed in enumerate(take("rounds", self._open(0, self._none).fixed))
@@ -201,25 +184,11 @@ class GradientEngine:
         for meter, states in zip(meters, take("coverage", [m.states for m in meters])[0], strict=True):
             meter.states = on_device(states)
 
-    def _send(self, flying: mesh.Queue[_Lanes, _Lanes], evaluations: float) -> None:
-        while len(flying) < max(_MOST_FLYING, mesh.width()):
-            self._waiting = self._refilled(
-                self._waiting, self._rounds if self._tally.spent < evaluations else ()
-            )
-            # A batch with empty lanes costs as much as a full one, so it waits while there is work.
-            if len(self._waiting.row) < (self.width if len(flying) >= _LEAST_FLYING else 1):
-                return
-            batch, self._waiting = (
-                host.rows_of(self._waiting, part) for part in np.s_[: self.width, self.width :]
-            )
-            flying.send(batch)
-
-    def _receive(self, flying: mesh.Queue[_Lanes, _Lanes], stopping: bool) -> None:
-        sent = flying.items[0]
-        lanes = flying.take(abandon=stopping) or sent
+    def _receive(self, stopping: bool) -> None:
+        lanes = self.pool.receive(stopping)
         ended = (lanes.progress.status != RUNNING) | stopping
         self._retire(lanes, ended, self._rounds)
-        self._waiting = host.joined([self._waiting, host.rows_of(lanes, ~ended)])
+        self.pool.keep(lanes, ~ended)
         self._tally.done += int(ended.sum())
         self._tally.spent += int(lanes.progress.evaluations[ended].sum())
 
@@ -227,20 +196,19 @@ class GradientEngine:
         self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
     ) -> Iterator[Round]:
         """Searches until no seed or no evaluation is left, or until `stop(seeds done)` says so."""
-        tally, rounds, stopping = self._tally, self._rounds, False
+        tally, rounds, pool, stopping = self._tally, self._rounds, self.pool, False
         while tally.opened < _OPEN_ROUNDS:
             self._open_next(self._none)
-        with mesh.queue(self._advance) as flying:
-            for batch in self._flying:
-                flying.send(batch)
-            self._flying = flying.items
+        with mesh.queue(pool.advance) as queue:
+            pool.launch(queue)
             while rounds and tally.settled < evaluations:
                 if not (stopping := stopping or stop(tally.done)):
-                    self._send(flying, evaluations)
-                if cut_short := not flying:
-                    self._retire(self._waiting, np.ones(len(self._waiting.row), bool), rounds)
+                    admit = self._admitted if tally.spent < evaluations else lambda _: []
+                    pool.send(max(_MOST_FLYING, mesh.width()), admit)
+                if cut_short := not pool.flying:
+                    self._retire(pool.waiting, np.ones(len(pool.waiting.row), bool), rounds)
                 else:
-                    self._receive(flying, stopping)
+                    self._receive(stopping)
                 while (
                     rounds and (left := evaluations - tally.settled) > 0 and (cut_short or rounds[0].complete)
                 ):

@@ -33,6 +33,10 @@ def judge(
     return verdicts, [probe(trace) for trace in traces]
 
 
+def _expectation(subjects: Sequence[Subject], oracle: Oracle, seeds: Batch, given: Expected) -> Expected:
+    return oracle.expectation([subject(seeds) for subject in subjects], given)
+
+
 class Judge:
     """Runs `judge` over any number of rows of data. It reads what `meters` need, one for each model."""
 
@@ -40,7 +44,8 @@ class Judge:
         self, subjects: Sequence[Subject], oracle: Oracle, meters: Sequence[Meter], domain: Domain, lanes: int
     ) -> None:
         probe = Probe.of(need for meter in meters for need in meter.needs)
-        self._judge = mesh.Batched(judge, list(subjects), oracle, probe)
+        self._parts = list(subjects), oracle
+        self._judge = mesh.Batched(judge, *self._parts, probe)
         self.meters, self.domain, self.lanes = meters, domain, lanes
 
     def compile(self, expected: Expected) -> None:
@@ -54,15 +59,20 @@ class Judge:
         for meter, reading in zip(self.meters, readings, strict=False):
             meter.compile(reading)
 
-    def __call__(self, x: Rows, margin: ArrayLike, expected: Expected) -> tuple[Any, list[Reading]]:
-        """`Verdicts` of NumPy arrays, and each model's reading."""
-        rows = x, np.broadcast_to(margin, len(x)).astype(np.float32), expected
-
+    def _over(self, function: mesh.Batched, x: Rows, *rest: Any) -> Any:
         def batch(start: int) -> tuple[Any, ...]:
-            part, *rest = rows_of(rows, slice(start, start + self.lanes))
-            return padded((self.domain.view(part), *rest), self.lanes)
+            part, *others = rows_of((x, *rest), slice(start, start + self.lanes))
+            return padded((self.domain.view(part), *others), self.lanes)
 
         def some(starts: Sequence[int]) -> list[Any]:
-            return jax.tree.map(np.asarray, self._judge(map(batch, starts)))
+            return jax.tree.map(np.asarray, function(map(batch, starts)))
 
         return rows_of(joined(mesh.spread(some, range(0, max(len(x), 1), self.lanes))), slice(len(x)))
+
+    def __call__(self, x: Rows, margin: ArrayLike, expected: Expected) -> tuple[Any, list[Reading]]:
+        """`Verdicts` of NumPy arrays, and each model's reading."""
+        return self._over(self._judge, x, np.broadcast_to(margin, len(x)).astype(np.float32), expected)
+
+    def expectation(self, seeds: Rows, given: Expected) -> Expected:
+        """What these models' answers to the seeds hold their changed inputs to."""
+        return self._over(mesh.Batched(_expectation, *self._parts), seeds, given)

@@ -55,6 +55,7 @@ def ended(lanes: Lanes, move: Move) -> Move:
 class Mover(struct.PyTreeNode, metaclass=abc.ABCMeta):
     # It needs the seed's gradient alone, and takes it by the embeddings.
     by_tokens: ClassVar[bool] = False
+    blind: ClassVar[bool] = False  # it needs no gradient
 
     @property
     def patch(self) -> Box | None:

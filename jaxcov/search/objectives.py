@@ -35,6 +35,10 @@ class Objective(struct.PyTreeNode, metaclass=abc.ABCMeta):
     def pinned(self, traces: Sequence[Trace], expected: Any, goal: Any, x: Batch) -> Any:
         return ()
 
+    def at(self, goal: Any, steps: Int[Array, " b"]) -> Any:
+        """The goal after so many steps."""
+        return goal
+
     @abc.abstractmethod
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, "b ..."]:
         """One value for each lane or, for a mover that weighs several gradients, several."""
@@ -48,6 +52,15 @@ class JointGoal(NamedTuple):
 def pick(values: Float[Array, "b n"], index: Int[ArrayLike, " b"]) -> Float[Array, " b"]:
     # The gradient of a mask is a vectorised select; that of an index would be a scatter.
     return jnp.where(jnp.arange(values.shape[1])[None] == jnp.asarray(index)[:, None], values, 0).sum(axis=1)
+
+
+def uncovered(hits: Int[np.ndarray, " n"]) -> Int[np.ndarray, " some"]:
+    """Or all, once none is left."""
+    return np.flatnonzero(hits == 0) if not hits.all() else np.arange(max(len(hits), 1))
+
+
+def chosen(among: Int[np.ndarray, " some"], uniform: Float[np.ndarray, " b"]) -> Int[np.ndarray, " b"]:
+    return among[(uniform * len(among)).astype(int)].astype(np.int32)
 
 
 class JointObjective(Objective):
@@ -68,16 +81,9 @@ class JointObjective(Objective):
         return 1 + models
 
     def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Int[np.ndarray, " n"]]) -> JointGoal:
-        def choose(among: np.ndarray, u: np.ndarray) -> np.ndarray:
-            return among[(u * len(among)).astype(int)].astype(np.int32)
-
         targets = np.arange(len(hits)) if self.target is None else np.array([self.target])
-        candidates = [
-            np.flatnonzero(table == 0) if not table.all() else np.arange(max(len(table), 1)) for table in hits
-        ]
-        return JointGoal(
-            choose(targets, uniform[:, 0]), np.stack(list(map(choose, candidates, uniform.T[1:])), axis=1)
-        )
+        neurons = map(chosen, map(uncovered, hits), uniform.T[1:])
+        return JointGoal(chosen(targets, uniform[:, 0]), np.stack(list(neurons), axis=1))
 
     def __call__(
         self, traces: Sequence[Trace], expected: Shaped[Array, "b ..."], goal: JointGoal

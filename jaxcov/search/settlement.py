@@ -12,7 +12,7 @@ from jaxcov.data.domain import TABLE, Domain
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.search.judge import Judge
 from jaxcov.search.moves import FAILED, RUNNING, SPENT, STALLED
-from jaxcov.search.oracles import TIE, Expected
+from jaxcov.search.oracles import TIE, Expected, Oracle
 from jaxcov.search.step import Search
 
 Findings = dict[str, np.ndarray]  # columns with one row for each finding
@@ -60,10 +60,15 @@ class Round(NamedTuple):
     tested: Findings | None = None  # `seed_row` and `got` of changed inputs that did not fail
 
 
-def _realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
+def realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
     x = domain.realise(seeds, change)
     exact = {"raw_change": domain.snap(change)} if domain.kind == TABLE else {}
     return {"x": x, **domain.distances(seeds, x), **exact}
+
+
+def answered(oracle: Oracle, expected: Expected, got: np.ndarray, finite: Bool[np.ndarray, " b"]) -> Findings:
+    kind = np.where(finite, oracle.kind, NOT_FINITE)
+    return oracle.columns(expected) | {"got": got, "odd_model": oracle.odd_model(got), "kind": kind}
 
 
 def _close(search: Search, seeds: Rows, l2: Float[np.ndarray, " b"]) -> Bool[np.ndarray, " b"]:
@@ -95,7 +100,7 @@ def settle(
     failed, at_once = status[kept] == FAILED, ((status == FAILED) & (wanted == 1) & ~again)[kept]
     parts = max(1, kept.sum() * domain.size // _CHUNK_VALUES)
     pieces = zip(np.array_split(row[kept], parts), np.array_split(change_row[kept], parts), strict=True)
-    inputs = joined(_realised(domain, data.take(seeds), ended.change[changes]) for seeds, changes in pieces)
+    inputs = joined(realised(domain, data.take(seeds), ended.change[changes]) for seeds, changes in pieces)
     # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
     verdicts, readings = judge(inputs["x"], np.where(at_once, 0, TIE / 2), expected)
     counted, queued = verdicts.fails | ~failed, np.zeros_like(failed)
@@ -104,15 +109,8 @@ def settle(
     queued &= ~failed & (search.queue_l2 is not None)
     if search.queue_l2 is not None:
         queued[queued] = _close(search, data.take(row[kept][queued]), inputs["l2"][queued])
-    findings = {
-        **inputs,
-        "seed_row": data.first_row + row[kept],
-        **search.oracle.columns(expected),
-        "got": verdicts.answers,
-        "odd_model": search.oracle.odd_model(verdicts.answers),
-        "kind": np.where(verdicts.finite, search.oracle.kind, NOT_FINITE),
-        "steps": steps[kept],
-    }
+    findings = inputs | {"seed_row": data.first_row + row[kept], "steps": steps[kept]}
+    findings |= answered(search.oracle, expected, verdicts.answers, verdicts.finite)
     real = verdicts.fails & failed & ~at_once
     counts = {
         "seeds": (evaluations > 0) & ~again,

@@ -92,7 +92,7 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
             )
         # A seed on which the models differ by a hair is no fair start either.
         fails = oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)), expected)
-        value = objective(traces, expected, pinned or task.goal)
+        value = objective(traces, expected, objective.at(pinned or task.goal, progress.steps))
         return value, (expected, pinned, fails, [trace.memo for trace in traces])
 
     def moved(value: Array, gradient: Any, rest: Any) -> tuple[Progress, Memos]:
@@ -115,6 +115,9 @@ def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[
         )
         return moved(value, lax.map(pull, each)[0].swapaxes(0, 1), rest)
 
+    if mover.blind:
+        value, rest = evaluate(x)
+        return moved(value, None, rest)
     if not mover.by_tokens:
         return ascend(x)
 

@@ -80,7 +80,7 @@ class Substitution(Mover):
 
         def choose(at: Int[Array, " b"], retry: bool) -> Choice:
             if self.guided:
-                return self.nearest(x[rows, at], gradient[rows, int(retry), at], endless=retry)
+                return self.nearest(x[rows, at], gradient[rows, -int(retry), at], endless=retry)
             # By a token's rank in its text, so that padding changes no draw.
             numbers = (lanes.goal.open.cumsum(axis=1)[rows, at] + 1) * retry
             draw = jax.vmap(lambda key, n: jax.random.uniform(jax.random.fold_in(key, n), (2,), jnp.float32))

@@ -68,13 +68,13 @@ def test_the_sheet_draws_sounds_and_the_answers_given(tmp_path, length):
     x = seeds.copy()
     x[0, length // 4] += 5
     plan = SimpleNamespace(
-        search=SimpleNamespace(domain=audio_domain(3000)), names=["ctc"], data=Dataset(seeds)
+        inferred=SimpleNamespace(domain=audio_domain(3000)), names=["ctc"], data=Dataset(seeds)
     )
     findings = {"x": x, "seed_row": [0, 1], "kind": ["", ""], "distance": [5.0, 0.0]}
     findings |= {"expected": np.int32([[1, 2]] * 2), "got": np.int32([[[1, -1]]] * 2)}
 
-    def drawn(*answers):
-        write_sheet(tmp_path / "sheet.png", plan, findings, *answers)
+    def drawn(answers):
+        write_sheet(tmp_path / "sheet.png", plan, findings, answers)
         return np.asarray(Image.open(tmp_path / "sheet.png")).astype(int)
 
     sheet = drawn(lambda index: ("one two", "one"))
@@ -82,7 +82,7 @@ def test_the_sheet_draws_sounds_and_the_answers_given(tmp_path, length):
     assert seed.argmax(axis=0).tolist() == [64] * 120 + [16] * 120 and (seed == finding).all()
     assert np.flatnonzero(difference[0])[0] == 60 and difference[0].sum() == max(240 // length, 1)
     agreeing = drawn(lambda index: ("one two", "one two"))
-    assert [bool(np.ptp(own[:, 760:], axis=2).any()) for own in (sheet, agreeing, drawn())] == [
+    assert [bool(np.ptp(own[:, 760:], axis=2).any()) for own in (sheet, agreeing, drawn(lambda index: ("1 2", "1")))] == [
         True,
         False,
         True,

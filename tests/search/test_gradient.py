@@ -146,8 +146,8 @@ def accelerator_programs(monkeypatch, method, models, data, **settings):
     monkeypatch.setattr(gradient, "compile_all", lambda *jobs: None)
     plan = make_plan(method, models, data, None, settings)
     engine = gradient.GradientEngine(plan.search, list(map(Meter, plan.criteria)), plan.data, 0, 8)
-    blank = lanes.padded(engine._nothing, 8)
-    burst = functools.partial(bursts.fused(STEPPER), engine.burst.constants, blank.task, blank.progress)
+    blank = lanes.padded(engine.pool.nothing, 8)
+    burst = functools.partial(bursts.fused(STEPPER), engine.pool.burst.constants, blank.task, blank.progress)
     traced = jax.jit(burst).trace(4)
     return [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cuda", "tpu")]
 

@@ -30,7 +30,7 @@ from jaxcov.runs.mutation.settings import (
     inherited,
 )
 from jaxcov.runs.mutation.study import Study, check_training, of_mutants
-from jaxcov.runs.replay import loaded_again
+from jaxcov.runs.reopening import loaded_again
 from jaxcov.runs.resuming import ResumeOptions, Site
 from jaxcov.terminal import Terminal
 
@@ -115,7 +115,7 @@ def mutate(
 
     Each flag of `jaxcov mutate` is a keyword here. `profile` is the training data.
     """
-    clock, terminal = Clock(), Terminal(not (verbose and hosts.leads()))
+    clock, terminal = Clock(), hosts.terminal(verbose)
     settings = {name: value for name, value in settings.items() if value is not None}
     refuse_unknown(split_preprocessing(settings)[1].keys() - {"profile"}, *GROUPS)
     with Site(out, ResumeOptions.among(settings)) as site:

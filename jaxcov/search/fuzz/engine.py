@@ -26,7 +26,7 @@ from jaxcov.search.fuzz import step
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.fuzz.lineage import Lineage
 from jaxcov.search.fuzz.step import Assessment, Fuzz, FuzzState, Mutants, Picks
-from jaxcov.search.settlement import NOT_FINITE, Findings, Round, Snapshot, Take
+from jaxcov.search.settlement import Findings, Round, Snapshot, Take, answered
 
 COUNTS = ("seeds", "evaluations", "findings", "not_finite", "already_failing", "duplicates", "queued")
 
@@ -152,10 +152,7 @@ class FuzzEngine:
         columns: Findings = fuzz.mutator.columns(fuzz.domain, genomes, seeds)
         columns |= fuzz.domain.distances(seeds, columns["x"]) | {
             "seed_row": self.data.first_row + root.astype(int),
-            **fuzz.oracle.columns(expected),
-            "got": answers,
-            "odd_model": fuzz.oracle.odd_model(answers),
-            "kind": np.where(finite, fuzz.oracle.kind, NOT_FINITE),
+            **answered(fuzz.oracle, expected, answers, finite),
             "parent": mutants.parent,
             "mutation": self.lineage.names[mutants.mutation],
         }

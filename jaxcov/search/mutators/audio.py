@@ -98,7 +98,7 @@ class AudioMutator(Mutator):
     def potential(self, genomes: Genomes) -> Float[Array, " b"]:
         return ((genomes.choices == 0) & (self._counts[None] > 0)).sum(axis=1).astype(jnp.float32)
 
-    def _made(self, of: Genomes) -> tuple[Shaped[Array, " samples"], Bool[Array, ""]]:
+    def made(self, of: Genomes) -> tuple[Shaped[Array, " samples"], Bool[Array, ""]]:
         """The sound that these choices make of the seed, and whether it fits the row."""
         gains, ratios, speeds = map(np.array, self.levels)
         gain = jnp.asarray(10 ** (gains / 20), jnp.float32)[of.choices[0]]
@@ -129,7 +129,7 @@ class AudioMutator(Mutator):
                 choices=parent.choices.at[kind].add((choice + 1) * wanted),
                 noise=jnp.where(parent.choices[1] > 0, parent.noise, keys[2]),
             )
-            sound, fits = lax.cond(wanted, self._made, lambda _: (parent.sound, jnp.bool_(False)), child)
+            sound, fits = lax.cond(wanted, self.made, lambda _: (parent.sound, jnp.bool_(False)), child)
             name = (counts.cumsum() - counts)[kind] + choice
             return sound, child.choices, child.noise, name * wanted, fits & (sound != parent.sound).any()
 

@@ -12,6 +12,7 @@ from jaxcov.models.loading import Spec, listed_specs, open_model
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.options import TEXTS, Options, refuse_unknown
 from jaxcov.runs import plan, survey
+from jaxcov.runs.gates import CoverageGate
 from jaxcov.runs.generate import generate
 from jaxcov.runs.inputs import Inputs, load_inputs
 from jaxcov.runs.measure import measure
@@ -73,7 +74,8 @@ def _generate(call: Call, out: Path) -> None:
 
 
 def _survey(call: Call, models: list[Spec]) -> Loaded:
-    settings = {name: v for name, v in call.settings.items() if name not in ranking.RankingOptions.names()}
+    own = *ranking.RankingOptions.names(), *CoverageGate.names()
+    settings = {name: value for name, value in call.settings.items() if name not in own}
     made = survey.Survey(models[0], call.data, call.labels, call.own["criterion"], settings)
     if "seed" in call.parsed:  # as a ranking alone has
         ranking.strategy_for(made, call.parsed.get("strategy"))
@@ -112,7 +114,9 @@ COMMANDS = {
         ("findings", "failing_seeds", "coverage"),
         True,
     ),
-    "coverage": Command(survey.GROUPS, {"criterion": "nc"}, _survey, _surveying(measure), ("coverage",)),
+    "coverage": Command(
+        (*survey.GROUPS, CoverageGate), {"criterion": "nc"}, _survey, _surveying(measure), ("coverage",)
+    ),
     "prioritize": Command(
         (*survey.GROUPS, ranking.RankingOptions),
         {"criterion": ranking.CRITERION},

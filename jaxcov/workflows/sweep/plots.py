@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from jaxcov.files import writing
+from jaxcov.files import as_number, writing
 from jaxcov.terminal import printable
-from jaxcov.workflows.sweep.results import Result, Sweep, as_number
+from jaxcov.workflows.sweep.results import Result, Sweep
 
 PLOT = "results.png"
 

@@ -1,7 +1,6 @@
 """A sweep's figures: each run's, their means with confidence intervals, and the two tables."""
 
 import math
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +17,6 @@ from jaxcov.workflows.sweep.grid import Point, label
 
 RESULTS, EACH_RUN = "results.csv", "runs.csv"
 
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _NO_RESULTS = ("format", "settings", "data", "versions", "device")  # entries of a summary
 _NO_SCORES = ("checksum", "fingerprint", "preprocessing")  # and of its models
 
@@ -129,21 +127,9 @@ class Sweep:
         return found[0]
 
 
-def as_number(text: str) -> float | None:
-    return float(text) if _NUMBER.fullmatch(text) else None
-
-
-def _cell(value: Any) -> Any:
-    """The apostrophe keeps a spreadsheet from taking a text for a formula."""
-    if not isinstance(value, str):
-        return value
-    text = " ".join(value.splitlines()).encode(errors="backslashreplace").decode()
-    return "'" * (text.lstrip().startswith(tuple("=+-@")) and as_number(text) is None) + text
-
-
 def _write(path: Path, axes: Sequence[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     header = [*(f"grid_{axis}" if axis in columns else axis for axis in axes), *columns]
-    write_table(path, list(map(_cell, header)), (list(map(_cell, row)) for row in rows))
+    write_table(path, header, rows)
 
 
 def write_tables(sweep: Sweep) -> None:

@@ -1,0 +1,121 @@
+"""Loads the models and data of a saved run again, and checks that they are the same."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from jaxcov.data.loading import Data
+from jaxcov.errors import InputError
+from jaxcov.files import PathLike, reading, sha256
+from jaxcov.methods.registry import METHODS
+from jaxcov.models.live import is_factory
+from jaxcov.models.loading import Spec, listed_specs, open_model
+from jaxcov.models.model import Model
+from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.runs.folder import SUMMARY, Run, load_run
+from jaxcov.runs.inputs import Inputs
+from jaxcov.runs.plan import Plan, make_plan
+from jaxcov.runs.provenance import locate
+
+T = TypeVar("T", bound=Inputs)
+
+
+# Settings that name layers or their criteria, which another model need not have.
+_OF_ONE_MODEL = ("criterion", "layers", "exclude_layers", "min_coverage")
+
+
+def _same(what: str, now: str | None, then: str | None) -> None:
+    if now != then:
+        raise InputError(f"{what} is not what the run used: its SHA-256 is {now}, not {then}")
+
+
+def _check_same(model: Model, then: dict[str, Any]) -> None:
+    if (now := model.source) and now.sha256 and then["sha256"]:
+        _same(f"the model {now.spec}", now.sha256, then["sha256"])
+        _same(f"the architecture of {now.spec}", now.architecture_sha256, then["architecture_sha256"])
+    elif then.get("checksum") != model.checksum():
+        raise InputError(f"the weights of {model.name} are not those that the run used")
+
+
+def _opened(run: Run, folder: Path, models: Sequence[Spec] | None, *, any_model: bool) -> Iterator[Spec]:
+    with reading(folder / SUMMARY, "a run's summary"):
+        used = [(locate(m["source"], folder), dict(m["preprocessing"])) for m in run.summary["models"]]
+    if models and len(models) != len(used):
+        raise InputError(f"the run used {len(used)} models, but --model was given {len(models)} times")
+    for index, (spec, preprocessing) in enumerate(used):
+        if not models and (spec is None or is_factory(spec)):
+            # Opening a run must not run code that it names.
+            told = f"{spec}, which is code" if spec else "a module in memory"
+            raise InputError(f"model {index} of the run was {told}; to use it again, give each --model")
+        model, then = open_model(models[index] if models else spec), run.summary["models"][index]
+        digest = model.source and model.source.sha256
+        if digest and then["sha256"] and not any_model:  # before another model can fail to fit the data
+            _same(f"the model {model.source and model.source.spec}", digest, then["sha256"])
+        is_other = any_model and isinstance(model, Model) and model.checksum() != then.get("checksum")
+        keeps_own = is_other and model.preprocessing != Preprocessing()
+        yield model if keeps_own else open_model(model, **preprocessing)
+
+
+def loaded_again(
+    run: Run,
+    models: Sequence[Spec] | None,
+    data: Data | None,
+    domain: PathLike | None,
+    load: Callable[..., T],
+    *,
+    any_model: bool = False,
+) -> T:
+    """A run's inputs, checked to be the same. `load` takes models, data, labels and settings.
+
+    With `any_model`, `models` may be others. Those get the run's preprocessing unless they have their own.
+    """
+    if (folder := run.path) is None:
+        raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
+    with reading(folder / SUMMARY, "a run's summary"):
+        source, data_hash, domain_hash = (
+            run.summary["data"][key] for key in ("source", "sha256", "domain_sha256")
+        )
+    left_out = ("profile", *_OF_ONE_MODEL * any_model)
+    settings = {name: value for name, value in run.summary["settings"].items() if name not in left_out}
+    with_rules = isinstance(data, str | os.PathLike) and settings.get("domain") == source
+    if moved := domain or (data if with_rules else None):
+        settings["domain"] = moved
+    opened = list(_opened(run, folder, models and listed_specs(models), any_model=any_model))
+    plan = load(opened, locate(source, folder) if data is None else data, None, settings)
+    for model, then in zip(plan.models, run.summary["models"], strict=True) if not any_model else ():
+        _check_same(model, then)
+    _same(f"the data in {plan.data.source}", plan.data.sha256(), data_hash)
+    if rules := plan.settings.get("domain"):
+        _same(rules, sha256(Path(rules)), domain_hash)
+    return plan
+
+
+def reopened(
+    run: Run | PathLike,
+    models: Sequence[Spec] | None,
+    data: PathLike | None,
+    domain: PathLike | None,
+    *,
+    any_model: bool = False,
+) -> tuple[Run, Plan]:
+    """With its models and data loaded again, as by `loaded_again`."""
+    run = run if isinstance(run, Run) else load_run(run)
+    if run.summary["method"] not in METHODS:
+        advice = "; export one of its mutants with --mutant=NAME" * ("mutants" in run.summary)
+        raise InputError(
+            f"{run.path or 'this'} is a run of `jaxcov {run.summary['method']}`, "
+            f"which makes no findings{advice}"
+        )
+    load = functools.partial(make_plan, run.summary["method"])
+    return run, loaded_again(run, models, data, domain, load, any_model=any_model)
+
+
+def has_other_model(run: Run, plan: Plan) -> bool:
+    try:
+        for model, then in zip(plan.models, run.summary["models"], strict=True):
+            _check_same(model, then)
+    except InputError:
+        return True
+    return False

@@ -1,0 +1,140 @@
+"""Tactics that follow the margin's gradient: for values that vary smoothly, binary features, and tokens."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Domain
+from jaxcov.models.layout import in_stages, stored
+from jaxcov.search import hashing
+from jaxcov.search.auto.margin import NEAREST, Attempt
+from jaxcov.search.auto.tactic import Flags, Tactic, Vectors, running
+from jaxcov.search.constraints import AddOnly, Constraint
+from jaxcov.search.moves import STALLED, Lanes, Move, where
+from jaxcov.search.substitution import Substitution
+
+_MOST_RIVALS = 9
+_MOMENTUM = 0.5
+_FIRST_STEPS, _LATER_STEPS = 10, 20
+_WANDERING = 2
+
+
+def _by_rival(attempt: Attempt, rivals: int) -> tuple[Attempt, Int[np.ndarray, " b"]]:
+    """Later attempts go through the nearest and then each rival. Also gives the laps that they have done."""
+    lap, turn = np.divmod(attempt.number - 1, 1 + min(rivals, _MOST_RIVALS) * (rivals > 1))
+    return attempt._replace(rival=np.where(attempt.number == 0, NEAREST, turn + NEAREST)), lap
+
+
+def _slope(domain: Domain, lanes: Lanes) -> Float[Array, "b values"]:
+    return stored(jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0))
+
+
+class Ascent(Tactic):
+    """Sign steps with momentum. The first goes all the way to the bound, and they shrink along a cosine."""
+
+    halvings = 5
+
+    linf: float
+
+    def bound(self, domain: Domain) -> str:
+        return f"no value changes by more than {self.linf:g}"
+
+    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
+        attempt, lap = _by_rival(super().plan(number, most_steps, rivals), rivals)
+        return attempt._replace(
+            steps=np.minimum(np.where(number == 0, _FIRST_STEPS, _LATER_STEPS * (lap + 1)), most_steps),
+            patience=4.0 ** np.minimum(lap + 1, 8),
+            wandering=np.where(number > 1, min(_WANDERING, most_steps - 1), 0),
+        )
+
+    def start(self, domain: Domain, seeds: Rows) -> Float[np.ndarray, "b values"]:
+        return np.zeros((len(seeds), domain.size), np.float32)
+
+    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
+        attempt, slope = lanes.goal, _slope(domain, lanes)
+        length = in_stages(jnp.sum, jnp.abs(slope), 1)[:, None]
+        velocity = where(lanes.steps > attempt.wandering, _MOMENTUM * lanes.memory, 0 * slope)
+        velocity += slope / jnp.where(length > 0, length, 1)
+        # Chance leads where the gradient cannot: from a dead neuron, or on a model that hides its slopes.
+        keys = hashing.folded(lanes.key[:, 0], lanes.steps)
+        noise = jax.vmap(lambda key: hashing.uniform(key, (domain.size,)))(keys) - 0.5
+        lost = (length == 0) | (lanes.steps < attempt.wandering)[:, None]
+        heading = jnp.sign(jnp.where(lost & (slope == 0), noise, velocity)) * domain.real(lanes.seed)
+        done = jnp.maximum(lanes.steps - attempt.wandering, 0) / (attempt.steps - attempt.wandering)
+        step = self.linf * (1 + jnp.cos(np.pi * done.astype(jnp.float32)))[:, None] / 2
+        change = jnp.clip(
+            lanes.change + step * domain.unit * domain.scale * heading,
+            jnp.where(domain.can_shrink, -jnp.inf, 0),
+            jnp.where(domain.can_grow, jnp.inf, 0),
+        )
+        return running(lanes, Constraint(0, self.linf).within(domain, lanes.seed, change), velocity)
+
+    def resolution(self, domain: Domain, vectors: Vectors) -> Float[np.ndarray, " b"]:
+        return np.all(domain.integer) / np.maximum(np.abs(vectors).max(axis=1), 1)
+
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
+        return Constraint(0, self.linf).holds(domain, seed, x)
+
+
+class Additions(Tactic):
+    """Turns on one binary feature a step: of those that may be added, the one with the steepest gradient."""
+
+    drops = 32
+
+    most: int
+
+    def bound(self, domain: Domain) -> str:
+        return f"at most {self.most} features are added"
+
+    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
+        attempt, lap = _by_rival(super().plan(number, self.most, rivals), rivals)
+        return attempt._replace(wandering=np.where(lap > 0, min(1, self.most - 1), 0))
+
+    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
+        free, slope = (lanes.seed + lanes.change == 0) & domain.can_grow, _slope(domain, lanes)
+        luck = jax.vmap(lambda key: hashing.uniform(key, (domain.size,)))(lanes.key[:, 0])
+        merit = jnp.where((slope == 0).all(axis=1, keepdims=True), luck, slope)
+        added = free & (jnp.arange(domain.size)[None] == jnp.where(free, merit, -jnp.inf).argmax(1)[:, None])
+        move = running(lanes, lanes.change + added)
+        return move._replace(status=jnp.where(free.any(axis=1), move.status, STALLED))
+
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
+        return AddOnly(1, 1).holds(domain, seed, x) & (domain.distances(seed, x)["l0"] <= self.most)
+
+
+class _Places(NamedTuple):
+    focus: Bool[Any, "b steps"]
+    open: Bool[Any, "b steps"]
+
+
+class Replacement(Tactic):
+    """RNN-Test's substitution, at each token of a text in turn."""
+
+    by_tokens = True
+    most_attempts = 1 + _MOST_RIVALS
+
+    substitution: Substitution
+
+    def bound(self, domain: Domain) -> str:
+        return "one token is replaced by a neighbour in the model's embedding"
+
+    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
+        attempt = super().plan(number, most_steps, rivals)
+        # It takes one gradient, so once the rivals are used up that is a neuron's.
+        return attempt._replace(
+            rival=np.where(number < rivals, number, NEAREST), wandering=(number >= rivals).astype(np.int32)
+        )
+
+    def start(self, domain: Domain, seeds: Rows) -> Any:
+        return self.substitution.memory(domain, len(seeds))
+
+    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
+        free = self.substitution.allowed[lanes.seed.astype(jnp.int32)]
+        return self.substitution(domain, lanes._replace(goal=_Places(free & False, free)), domain.size)
+
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
+        return self.substitution.holds(domain, seed, x)

@@ -1,0 +1,51 @@
+"""The parts that `auto` is given: one search for each family of changes."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Domain
+from jaxcov.devices.lanes import rows_of
+from jaxcov.models.subject import Subject
+from jaxcov.search.auto.tactic import Flags, Tactic
+from jaxcov.search.oracles import Oracle
+from jaxcov.search.step import Search
+
+NATURAL = "natural"
+
+
+class Campaign(NamedTuple):
+    searches: Mapping[str, Search]  # by family; they differ in objective and mover alone
+    apart: bool  # a seed may fail once in each family, or else once in all
+    shrink: bool
+    variants: tuple[str, ...] = ()
+    every_test: bool = False
+
+    @property
+    def first(self) -> Search:
+        return next(iter(self.searches.values()))
+
+    @property
+    def subjects(self) -> Sequence[Subject]:
+        return self.first.subjects
+
+    @property
+    def domain(self) -> Domain:
+        return self.first.domain
+
+    @property
+    def oracle(self) -> Oracle:
+        return self.first.oracle
+
+    @property
+    def tactics(self) -> dict[str, Tactic]:
+        return {family: cast(Tactic, search.constraint) for family, search in self.searches.items()}
+
+    def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Flags:
+        obeys = np.zeros(len(seeds), bool)
+        for family, tactic in self.tactics.items():
+            if (own := findings["family"] == family).any():
+                obeys[own] = tactic.follows(self.domain, seeds[own], rows_of(dict(findings), own))
+        return obeys

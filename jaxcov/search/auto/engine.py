@@ -1,0 +1,319 @@
+"""Runs a campaign. Each family has a pool of lanes, and each turn takes one batch back from one of them.
+
+As in the other engines, batches are taken in the order sent, so no result depends on threads or clocks.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from jaxcov.coverage.meter import Meter
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.tasks import CLASSES
+from jaxcov.devices import lanes as host
+from jaxcov.devices import mesh
+from jaxcov.devices.compiling import backend, compile_all, on_device
+from jaxcov.models.subject import lanes_for
+from jaxcov.search import hashing
+from jaxcov.search.auto.campaign import Campaign
+from jaxcov.search.auto.margin import Attempt
+from jaxcov.search.auto.schedule import Ledger, Roster, next_family
+from jaxcov.search.auto.shrinking import shrunk
+from jaxcov.search.auto.tactic import Tactic, Trail
+from jaxcov.search.judge import Judge
+from jaxcov.search.moves import FAILED, RUNNING
+from jaxcov.search.objectives import chosen, uncovered
+from jaxcov.search.oracles import TIE
+from jaxcov.search.pool import Lanes, Pool
+from jaxcov.search.settlement import Findings, Round, Snapshot, Take, answered, realised
+
+COUNTS = (
+    "seeds",
+    "evaluations",
+    "findings",
+    "not_finite",
+    "already_failing",
+    "unconfirmed",
+    "changed",
+    "attempts",
+)
+
+_BATCHES = 4  # under way in one family
+_GRADIENT_COST = 3  # forward passes
+_HEAD_START = 4  # rounds of gradients, before a later family may have its first turn
+_SURVEYED_VALUES = 2**24  # at once
+
+
+def default_round_size(campaign: Campaign, seeds: int) -> int:
+    """No device has a say in it."""
+    return _BATCHES * lanes_for(campaign.subjects, "cpu", seeds)
+
+
+@dataclasses.dataclass
+class _Family:
+    name: str
+    tactic: Tactic
+    open_seeds: np.ndarray  # shared by all, unless they are reported apart
+    roster: Roster
+    ledger: Ledger
+    pool: Pool = dataclasses.field(init=False)
+    failed: list[Lanes] = dataclasses.field(default_factory=list)  # not yet shrunk and confirmed
+    evaluations: int = 0
+    findings: int = 0
+
+    @property
+    def has_work(self) -> bool:
+        busy = self.pool.flying or len(self.pool.waiting.row)
+        return bool(busy or (self.open_seeds & (self.roster.attempts < self.tactic.most_attempts)).any())
+
+    @property
+    def tally(self) -> tuple[Any, ...]:
+        return self.open_seeds, self.roster, dataclasses.astuple(self.ledger), self.evaluations, self.findings
+
+
+class AutoEngine:
+    """Compiles a campaign when it is made. Coverage is that of the seeds and the findings."""
+
+    counts = COUNTS
+
+    def __init__(self, campaign: Campaign, meter: Meter, data: Dataset, seed: int, round_size: int) -> None:
+        self.campaign, self.meter, self.data, self.seed = campaign, meter, data, seed
+        (subject,), domain = campaign.subjects, campaign.domain
+        width = min(lanes_for([subject], backend(), len(data)), max(round_size // _BATCHES, 1))
+        self._batches, self._round_size = max(round_size // width, 1), round_size
+        self._rivals = subject.classes - 1 if subject.task == CLASSES else 2 * subject.graph.outputs
+        self._rivals = 1 if subject.decoder else self._rivals
+        self._given = campaign.oracle.given(data, subject.graph.outputs)
+        self._neurons = np.zeros(1, int)
+        forward = on_device(subject.lowered(backend(), width, gradients=False))
+        self.judge = Judge([forward], campaign.oracle, [meter], domain, width)
+        self._families, shared = list[_Family](), np.ones(len(data), bool)
+        for index, (name, tactic) in enumerate(campaign.tactics.items()):
+            ledger = Ledger(1 + bool(index) * _HEAD_START * _GRADIENT_COST * round_size)
+            family = _Family(
+                name, tactic, shared.copy() if campaign.apart else shared, Roster.of(len(data)), ledger
+            )
+            own = forward if tactic.blind else subject.lowered(backend(), width)
+            search = campaign.searches[name].replace(subjects=[own])
+            family.pool = Pool(search, self._lanes(family, np.arange(0)), width, 4 if tactic.blind else 1)
+            self._families.append(family)
+        compile_all(*(family.pool.compile for family in self._families), self._compile_settling)
+        self.exhausted, self._done, self._counts = False, 0, Counter[str]()
+        self._begun = np.zeros(len(data), bool)
+
+    def _compile_settling(self) -> None:
+        self.judge.compile(self._given)
+        self._blank: Findings = {}
+        for family in self._families:
+            self._blank |= self._findings(family, family.pool.nothing)[0]
+
+    def progress(self, evaluations: int | None) -> tuple[str, int | None]:
+        """What `run` counts as done, and how many there will be."""
+        return "evaluations", evaluations
+
+    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
+        return self.judge(self.data.take(rows), 0, host.rows_of(self._given, rows))[0].answers
+
+    def survey(self, show: Callable[[int, str], None]) -> None:
+        """Adds the seeds to the coverage."""
+        size = max(_SURVEYED_VALUES // max(self.campaign.domain.size, self.campaign.subjects[0].neurons), 1)
+        for start in range(0, len(self.data), size):
+            rows = slice(start, start + size)
+            self.meter.add(self.judge(self.data.take(rows), 0, host.rows_of(self._given, rows))[1])
+            show(start, "")
+        self._aim()
+
+    def _aim(self) -> None:
+        if self.campaign.first.objective.by_neuron:
+            self._neurons = uncovered(self.meter.guidance())
+
+    def _lanes(self, family: _Family, rows: Int[np.ndarray, " b"]) -> Lanes:
+        search, seeds = self.campaign.searches[family.name], self.data.take(rows)
+        number = family.roster.attempts[rows] - 1
+        key: Any = np.full(len(rows), self.seed, np.uint32)
+        for part in (self.data.first_row + rows, number):
+            key = hashing.mixed(hashing.mixed(key) + part.astype(np.uint32))
+        keys: Any = hashing.mixed(key[:, None] + np.arange(3, dtype=np.uint32))
+        plan = family.tactic.plan(number, search.steps, self._rivals)
+        usual = math.inf if search.subjects[0].decoder else family.roster.patience
+        plan = plan._replace(neuron=chosen(self._neurons, keys[:, 2] / 2**32), patience=plan.patience * usual)
+        blank: Attempt = search.objective.memory(len(rows))
+        goal = jax.tree.map(lambda values, like: values.astype(like.dtype), plan, blank)
+        zeros = np.zeros(len(rows), np.float32)
+        trail = Trail(zeros, zeros, zeros, zeros, family.tactic.start(search.domain, seeds))
+        expected = host.rows_of(self._given, rows)
+        return Lanes.begun(rows, search.domain.view(seeds), goal, keys[:, :2], expected, (blank, trail))
+
+    def _admitted(self, family: _Family, room: int) -> list[Lanes]:
+        new = []
+        while room > 0:
+            family.roster, rows = family.roster.taken(room, family.open_seeds, family.tactic.most_attempts)
+            if not len(rows):
+                break
+            new.append(self._lanes(family, rows))
+            room -= len(rows)
+        return new
+
+    def _reserve(self, family: _Family) -> int:
+        """The most evaluations that shrinking one of its failures takes."""
+        return (family.tactic.drops + family.tactic.halvings) * self.campaign.shrink
+
+    def _pending(self, family: _Family) -> int:
+        return sum(len(lanes.row) for lanes in family.failed)
+
+    def _receive(self, family: _Family, budget: float, stopping: bool) -> bool:
+        """Takes a batch's lanes in order, as far as the budget reaches. Tells whether it reached."""
+        before, lanes = family.pool.flying[0].progress.evaluations, family.pool.receive(stopping)
+        progress, left = lanes.progress, budget - self._done
+        left -= sum(self._pending(each) * self._reserve(each) for each in self._families)
+        failed, spent = progress.status == FAILED, progress.evaluations - before
+        paid = (np.cumsum(spent + failed * self._reserve(family)) <= left) & (spent > 0)
+        cost = int(min(spent.sum(), left - (failed & paid).sum() * self._reserve(family)))
+        self._spend(family, cost)
+
+        ended, at_once = paid & (progress.status != RUNNING), failed & (progress.evaluations == 1)
+        new = np.unique(lanes.row[paid & ~self._begun[lanes.row]])
+        wrong = np.unique(lanes.row[paid & at_once & family.open_seeds[lanes.row]])
+        self._begun[new] = True
+        for each in self._families:
+            each.open_seeds[wrong] = False
+        found = np.flatnonzero(paid & failed & family.open_seeds[lanes.row])
+        found = found[np.sort(np.unique(lanes.row[found], return_index=True)[1])]  # attempts may overlap
+        family.open_seeds[lanes.row[found]] = False
+        family.failed += [host.rows_of(lanes, found)] * bool(len(found))
+        family.roster.note(lanes.row[ended], progress.memory.first[ended], progress.memory.best[ended])
+        at_first = found[lanes.task.goal.number[found] == 0]
+        family.roster = family.roster.having_needed(progress.memory.needed[at_first])
+        family.ledger.add(cost * (1 if family.tactic.blind else _GRADIENT_COST), len(found))
+        family.pool.keep(lanes, (progress.status == RUNNING) & family.open_seeds[lanes.row])
+        self._counts.update(
+            seeds=len(new),
+            already_failing=len(wrong),
+            changed=len(new) - len(wrong),
+            attempts=int((paid & (before == 0) & ~at_once).sum()),
+        )
+        return bool((paid | (spent == 0)).all())
+
+    def _spend(self, family: _Family, evaluations: int) -> None:
+        self._done += evaluations
+        family.evaluations += evaluations
+        self._counts["evaluations"] += evaluations
+
+    def _findings(self, family: _Family, lanes: Lanes) -> tuple[Findings, Any, int]:
+        """Shrunk, and judged from their stored bytes. Also gives verdicts and readings, and the cost."""
+        domain, tactic, seeds = self.campaign.domain, family.tactic, self.data.take(lanes.row)
+        vectors, expected, evaluations = tactic.vectors(lanes.progress), lanes.progress.expected, 0
+        if self.campaign.shrink and len(seeds):
+            vectors, evaluations = shrunk(tactic, self.judge, seeds, vectors, expected)
+        columns = realised(domain, seeds, tactic.changes(domain, seeds, vectors))
+        # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
+        verdicts, readings = self.judge(columns["x"], TIE / 2, expected)
+        columns |= answered(self.campaign.oracle, expected, verdicts.answers, verdicts.finite)
+        columns |= dict.fromkeys(("family", "change"), np.full(len(seeds), family.name))
+        columns |= {"seed_row": self.data.first_row + lanes.row, "steps": lanes.progress.steps}
+        return columns | tactic.described(domain, seeds, vectors), (verdicts, readings), evaluations
+
+    def _round(self) -> Round:
+        parts = [self._blank]
+        for family in self._families:
+            if not family.failed:
+                continue
+            lanes, family.failed = host.joined(family.failed), []
+            columns, (verdicts, readings), evaluations = self._findings(family, lanes)
+            real = verdicts.fails
+            self._spend(family, evaluations)
+            self.meter.add(host.rows_of(readings, real))
+            family.open_seeds[lanes.row[~real]] = True
+            for each in self._families:  # which may have dropped a first attempt on such a seed
+                each.roster.note(lanes.row[~real], np.float32(-1), np.float32(-1))
+            family.findings += int(real.sum())
+            counts = {"findings": real, "unconfirmed": ~real, "not_finite": real & ~verdicts.finite}
+            self._counts.update({name: int(flags.sum()) for name, flags in counts.items()})
+            blank = {
+                name: np.zeros((len(real), *like.shape[1:]), like.dtype) for name, like in self._blank.items()
+            }
+            parts.append(host.rows_of(blank | columns, real))
+        self._aim()
+        counts, self._counts = self._counts, Counter()
+        return Round(host.joined(parts), counts)
+
+    def _due(self) -> bool:
+        """Whether a round ends: often at first, for the sake of the plot, and then seldom, for the speed."""
+        enough = min(max(self._done // 4, 2 * self._round_size), 128 * self._round_size)
+        return self._counts["evaluations"] >= enough or sum(map(self._pending, self._families)) >= max(
+            self._round_size // 2, 16
+        )
+
+    def families(self) -> dict[str, dict[str, Any]]:
+        """For the summary."""
+        return {
+            family.name: {
+                "bound": family.tactic.bound(self.campaign.domain),
+                "failing_seeds": family.findings,
+                "evaluations": family.evaluations,
+            }
+            for family in self._families
+        }
+
+    def snapshot(self) -> Snapshot:
+        """Valid while `run` asks whether to stop."""
+        counts = [self._counts[name] for name in COUNTS]
+        trees: Snapshot = {"state": [(self._done, self._begun, counts, self.meter.states)]}
+        for family in self._families:
+            trees[family.name] = [family.tally]
+            trees[f"{family.name}_lanes"] = [family.pool.waiting, *family.pool.flying]
+            trees[f"{family.name}_failed"] = family.failed
+        return trees
+
+    def restore(self, take: Take) -> None:
+        ((done, self._begun, counts, states),) = take("state", self.snapshot()["state"][0])
+        self._done, self._counts = int(done), Counter(dict(zip(COUNTS, map(int, counts), strict=True)))
+        self.meter.states = on_device(states)
+        self._aim()
+        for family in self._families:
+            ((family.open_seeds[:], family.roster, ledger, *counts),) = take(family.name, family.tally)
+            family.ledger, (family.evaluations, family.findings) = (
+                Ledger(*map(float, ledger)),
+                map(int, counts),
+            )
+            family.pool.waiting, *family.pool.flying = take(f"{family.name}_lanes", family.pool.nothing)
+            family.failed = take(f"{family.name}_failed", family.pool.nothing)
+
+    def run(
+        self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
+    ) -> Iterator[Round]:
+        """Searches until no seed or no evaluation is left, or until `stop(evaluations done)` says so.
+
+        The first round is that of the seeds alone.
+        """
+        if not self._done:
+            yield self._round()
+        with contextlib.ExitStack() as stack:
+            for family in self._families:
+                family.pool.launch(stack.enter_context(mesh.queue(family.pool.advance)))
+            paid = True
+            while paid and self._done < evaluations:
+                if stop(self._done):
+                    for family in self._families:
+                        while paid and family.pool.flying:
+                            paid = self._receive(family, evaluations, stopping=True)
+                    break
+                if busy := [family for family in self._families if family.has_work]:
+                    family = busy[next_family([each.ledger for each in busy], self.campaign.apart)]
+                    family.pool.send(self._batches, functools.partial(self._admitted, family))
+                    paid = self._receive(family, evaluations, stopping=False)
+                elif not any(family.failed for family in self._families):
+                    self.exhausted = True
+                    break
+                if not busy or self._due():
+                    yield self._round()
+        if self._counts or any(family.failed for family in self._families):
+            yield self._round()

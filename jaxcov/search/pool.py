@@ -1,0 +1,85 @@
+"""Lanes on their way through a search's step, in batches that are taken back in the order sent."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float, Int, UInt32
+
+from jaxcov.devices import lanes as host
+from jaxcov.devices import mesh
+from jaxcov.devices.bursts import Burst
+from jaxcov.devices.compiling import on_device
+from jaxcov.search.moves import RUNNING
+from jaxcov.search.step import STEPPER, Progress, Search, Task
+
+_LEAST_FLYING = 2
+
+
+class Lanes(NamedTuple):
+    row: Int[np.ndarray, " b"]  # of the seed in the data set
+    task: Any
+    progress: Any
+
+    @classmethod
+    def begun(
+        cls,
+        row: Int[np.ndarray, " b"],
+        seeds: Float[np.ndarray, "b values"],
+        goals: Any,
+        keys: UInt32[np.ndarray, "b 2"],
+        expected: Any,
+        memories: tuple[Any, Any],
+    ) -> "Lanes":
+        """`memories` are the objective's and the mover's."""
+        zeros = np.zeros(len(row), np.int32)
+        task: Any = seeds, goals, keys
+        progress: Any = np.zeros_like(seeds), expected, zeros, zeros.copy(), zeros + RUNNING, *memories
+        return cls(row, Task(*task), Progress(*progress))
+
+
+class Pool:
+    """`waiting` and `flying` are all its state. A batch under way is kept as it was sent."""
+
+    def __init__(self, search: Search, nothing: Lanes, width: int, steps: int) -> None:
+        """The subjects of `search` are lowered for `width` lanes, which take about `steps` steps."""
+        self.nothing, self.width = nothing, width
+        self.waiting, self.flying = nothing, list[Lanes]()
+        self.burst = Burst(STEPPER, on_device(search.replace(domain=search.domain.centred())), steps, width)
+
+    def compile(self) -> None:
+        self.burst.compile(*host.padded(self.nothing[1:], self.width))
+
+    def advance(self, batches: Sequence[Lanes]) -> list[Lanes]:
+        after = self.burst([host.padded((lanes.task, lanes.progress), self.width) for lanes in batches])
+        return [
+            lanes._replace(progress=host.rows_of(progress, slice(len(lanes.row))))
+            for lanes, progress in zip(batches, after, strict=True)
+        ]
+
+    def launch(self, queue: mesh.Queue[Lanes, Lanes]) -> None:
+        """Takes a new queue for `advance`, and sends again what was under way."""
+        for batch in self.flying:
+            queue.send(batch)
+        self._queue, self.flying = queue, queue.items
+
+    def send(self, most: int, admit: Callable[[int], Sequence[Lanes]]) -> None:
+        """Until `most` batches are under way. `admit` gives up to so many new lanes."""
+        while len(self.flying) < most:
+            if (room := self.width - len(self.waiting.row)) > 0 and (new := admit(room)):
+                self.waiting = host.joined([self.waiting, *new])
+            # A batch with empty lanes costs as much as a full one, so it waits while there is work.
+            if len(self.waiting.row) < (self.width if len(self.flying) >= _LEAST_FLYING else 1):
+                return
+            batch, self.waiting = (
+                host.rows_of(self.waiting, part) for part in np.s_[: self.width, self.width :]
+            )
+            self._queue.send(batch)
+
+    def receive(self, stopping: bool) -> Lanes:
+        """The first batch under way. Once `stopping`, one that has not begun comes back as it was."""
+        sent = self.flying[0]
+        return self._queue.take(abandon=stopping) or sent
+
+    def keep(self, lanes: Lanes, rows: Bool[np.ndarray, " b"]) -> None:
+        self.waiting = host.joined([self.waiting, host.rows_of(lanes, rows)])

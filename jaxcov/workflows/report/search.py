@@ -1,0 +1,182 @@
+"""The page of a search: its verdict, its faults and its coverage."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from jaxcov.data.domain import IMAGE
+from jaxcov.data.labels import class_labels
+from jaxcov.data.tasks import CLASSES
+from jaxcov.files import print_table
+from jaxcov.runs.folder import Part, Run
+from jaxcov.runs.inputs import Inputs
+from jaxcov.runs.progress import progress_figure
+from jaxcov.search.auto.campaign import NATURAL
+from jaxcov.terminal import counted
+from jaxcov.workflows.report import coverage, examples, faults
+from jaxcov.workflows.report.faults import Group
+from jaxcov.workflows.report.page import Download, Fold, Page, Picture, Section, Share, Table, plotted, uri
+
+# So that a page stays small, however many findings there are.
+_SHOWN_GROUPS, _OPEN_GROUPS, _EXAMPLES, _MEDIA_BYTES = 20, 4, 3, 8 * 2**20
+_CLASSES = 20
+_ENDINGS = {
+    "running": "The run has not ended, so these are the figures so far.",
+    "interrupted": "The run was interrupted, so these are the figures so far.",
+}
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / (whole or 1):.1%}"
+
+
+def _verdict(summary: dict[str, Any], right: int) -> str:
+    if summary["failing_seeds"]:
+        how = "make the models disagree" if len(summary["compared"]) > 1 else "fail"
+        return (
+            f"{summary['failing_seeds']:,} of {counted(right, 'input')} "
+            f"({_share(summary['failing_seeds'], right)}) {how} after a change"
+        )
+    if summary["seeds"] and not right:
+        return "Every input fails before any change"
+    return f"No failure was found from {counted(right, 'input')}"
+
+
+def _typical(findings: Part, rows: Any, inputs: Inputs | None) -> str:
+    """The median over the seeds of each one's smallest change."""
+    seeds, distances = findings["seed_row"][rows], findings["distance"][rows]
+    order = np.argsort(distances)
+    least = np.sort(distances[order][np.unique(seeds[order], return_index=True)[1]])
+    return f"half of them by a change of {examples.size(inputs, least[(len(least) - 1) // 2])} or less"
+
+
+def _reasons(summary: dict[str, Any], right: int, findings: Part, inputs: Inputs | None) -> list[str]:
+    reasons = [_ENDINGS[summary["stopped"]]] if summary["stopped"] in _ENDINGS else []
+    for name, own in summary.get("families", {}).items():
+        count = own["failing_seeds"]
+        told = f"{name.capitalize()} changes make {count:,} fail ({_share(count, right)})"
+        if count and name != NATURAL:
+            told += f", {_typical(findings, findings['family'] == name, inputs)}"
+        reasons.append(f"{told}. Bound: {own['bound']}.")
+    if summary["findings"] and "families" not in summary:
+        found = counted(summary["findings"], "finding")
+        reasons.append(
+            f"The search made {found} from these inputs, {_typical(findings, slice(None), inputs)}."
+        )
+    if broken := summary.get("not_finite"):
+        reasons.append(f"In {counted(broken, 'finding')} an output is NaN or infinite.")
+    if wrong := summary.get("already_failing"):
+        reasons.append(f"Apart from these, {counted(wrong, 'input')} failed before any change.")
+    if untried := summary["data"]["rows"] - summary["seeds"]:
+        reasons.append(f"The search ended with {counted(untried, 'row')} untried.")
+    if entries := summary.get("seed_coverage") or summary["coverage"]:
+        what = "The data's own rows" if "seed_coverage" in summary else "The search's inputs"
+        reasons.append(f"{coverage.covered(entries, what)}.")
+        reasons += coverage.weakest_layers(entries)
+    return reasons
+
+
+def _folds(run: Run, groups: list[Group], inputs: Inputs) -> list[Fold]:
+    places = [group.seeds[:_EXAMPLES].tolist() for group in groups[:_SHOWN_GROUPS]]
+    whole = faults.whole_findings(run, [place for own in places for place in own])
+    folds, room = list[Fold](), _MEDIA_BYTES
+    for group, own in zip(groups, places, strict=False):
+        shown = []
+        for place in own:
+            if room > 0:
+                shown.append(examples.example(inputs, run.summary["compared"], whole[place]))
+                room -= sum(len(p.uri) + len(p.sound) for p in shown[-1].shown if isinstance(p, Picture))
+        title, note = (
+            f"{group.expected} → {group.got}",
+            f"{group.change}; {counted(len(group.seeds), 'seed')}",
+        )
+        folds += [Fold(title, shown, len(folds) < _OPEN_GROUPS, note)] * bool(shown)
+    return folds
+
+
+def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
+    if not (groups := faults.grouped(run, findings, inputs)):
+        return []
+    details = findings.get("detail", [""] * len(findings["kind"]))
+    header = ["expected", "got", "change", "seeds", "findings", "smallest change", "its seed's row"]
+    rows = [
+        [
+            *own[:3],
+            len(own.seeds),
+            own.findings,
+            details[first] or examples.size(inputs, findings["distance"][first]),
+            str(findings["seed_row"][first]),
+        ]
+        for own in groups
+        for first in own.seeds[:1]
+    ]
+    print_table(text := io.StringIO(), [header, *rows])
+    every = [Table(header, rows, 3), Download(uri("text/csv", text.getvalue().encode()), "faults.csv")]
+    folds = _folds(run, groups, inputs) if inputs else []
+    legend = "By expected → got and kind of change, with the smallest examples first."
+    if inputs and inputs.inferred.domain.kind == IMAGE:
+        legend += " In a difference, red is brighter and blue is darker."
+    return [legend, *folds, Fold(f"All {counted(len(groups), 'group')}", every, open=not folds)]
+
+
+def _classes(findings: Part, inputs: Inputs | None) -> list[Any]:
+    if not inputs or inputs.task != CLASSES or inputs.data.y is None:
+        return []
+    labels, count = class_labels(inputs.data), inputs.subjects[0].classes
+    seeds = np.unique(findings.get("seed_row", np.zeros(0, int))) - inputs.data.first_row
+    rows, failing = (np.bincount(own, minlength=count) for own in (labels, labels[seeds]))
+    names, shares = dict(enumerate(inputs.data.classes or ())), failing / np.maximum(rows, 1)
+    worst = [int(n) for n in np.argsort(-shares, kind="stable") if rows[n]][:_CLASSES]
+    table = [
+        [names.get(n, str(n)), int(rows[n]), int(failing[n]), Share(f"{shares[n]:.1%}", shares[n])]
+        for n in worst
+    ]
+    absent = [names.get(n, str(n)) for n in np.flatnonzero(rows == 0).tolist()]
+    missed = f"No row has these {len(absent):,} classes: {', '.join(absent[:_CLASSES])}"
+    return [
+        Table(["class", "rows", "failing seeds", "share"], table),
+        *[missed + ", ..." * (len(absent) > _CLASSES)] * bool(absent),
+    ]
+
+
+def _failing_after(summary: dict[str, Any], evaluations: int) -> int:
+    spent, failing = ([0, *(p[key] for p in summary["timeline"])] for key in ("evaluations", "failing_seeds"))
+    return round(np.interp(evaluations, spent, failing))
+
+
+def _coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) -> list[Any]:
+    columns = {"the data": summary["seed_coverage"]} if "seed_coverage" in summary else {}
+    columns["with the findings" if columns else "this run"] = summary["coverage"]
+    timeline, told = summary.get("timeline"), unguided
+    if isinstance(unguided, dict):
+        spent, title = unguided["evaluations"], "unguided"
+        if abs(spent - summary["evaluations"]) > summary["evaluations"] / 20:
+            title += f", {counted(spent, 'evaluation')}"
+        columns[title] = unguided["coverage"]
+        spent = min(spent, summary["evaluations"])
+        ours, theirs = (_failing_after(each, spent) for each in (summary, unguided))
+        told = f"By evaluation {spent:,} about {ours:,} seeds had failed, and {theirs:,} without guidance."
+    blocks = coverage.tables(columns, summary["compared"][: 1 + max(e["model"] for e in summary["coverage"])])
+    if timeline:
+        figure = progress_figure(summary, unguided if isinstance(unguided, dict) else None)
+        blocks.append(plotted(figure, "Coverage and failures as the search went on"))
+    return [*blocks, told]
+
+
+def search_page(run: Run, inputs: Inputs | None, unguided: dict[str, Any] | str) -> Page:
+    """`unguided` is the baseline's summary, or why there is none."""
+    # A run that was killed as it began has no counts yet.
+    summary, findings = {"already_failing": 0, **run.summary}, faults.light_columns(run)
+    right = summary["seeds"] - summary["already_failing"]
+    page = Page("", _verdict(summary, right), _reasons(summary, right, findings, inputs))
+    measures = [
+        [name, *(f"{v or 0:.4g}" for v in own.values())] for name, own in summary.get("quality", {}).items()
+    ]
+    page.sections = [
+        Section("Faults", _faults(run, findings, inputs)),
+        Section("Classes", _classes(findings, inputs)),
+        Section("Quality", [Table(["measure", "seeds", "tests"], measures)] * bool(measures)),
+        Section("Coverage", _coverage(summary, unguided) if summary["coverage"] else []),
+    ]
+    return page
