@@ -37,7 +37,7 @@ GUIDE = "nc:t=0.25"
 _FINE = {
     IMAGE: ("pixel", 8 / 255),
     AUDIO: ("sample", 1 / 1000),
-    TABLE: ("feature", 1 / 20),
+    TABLE: ("feature", 1 / 10),
     BINARY: ("feature", 1),
     TEXT: ("token", 1),
 }
@@ -52,7 +52,7 @@ class Settings(GradientSettings, MutationSettings):
         POSITIVE,
         None,
         "Without --linf, it bounds auto's gradient steps alone. By default 8/255 of an image's range, "
-        "1/1000 of a sound's and 1/20 of a table's spread.",
+        "1/1000 of a sound's and 1/10 of a table's spread.",
     )
     strength: float | None = option(
         number("a number above 0, up to 3", lambda x: 0 < x <= 3),

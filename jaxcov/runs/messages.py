@@ -250,8 +250,8 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         terminal.table(["measure", "seeds", "tests"], measures)
         terminal.say()
     if families := summary.get("families"):
-        apart = ([name, own["bound"], own["failing_seeds"]] for name, own in families.items())
-        terminal.table(["changes", "bound", "failing seeds"], apart, text_columns=2)
+        apart = ([name, own["bound"], own["seeds"], own["failing_seeds"]] for name, own in families.items())
+        terminal.table(["changes", "bound", "seeds tried", "failing"], apart, text_columns=2)
         terminal.say()
     if summary["stopped"] in _ENDINGS:
         terminal.say(_ENDINGS[summary["stopped"]])

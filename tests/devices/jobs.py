@@ -37,6 +37,7 @@ def commands(folder):
         "ordered": ["coverage", *inputs, *criteria("tknp:k=2", "nlc")],
         "gradient": search("gradient", evaluations=1500, round_size=200),
         "fuzz": search("fuzz", evaluations=1500),
+        "auto": search("auto", evaluations=4000),
         "mutants": ["mutate", *inputs, "--operators=gf,afrm", "--mutants=20"],
     }
 

@@ -20,7 +20,7 @@ def exported(monkeypatch):
 
     def checked(function, **_):
         def traced(*arguments):
-            if (name := getattr(function, "__name__", type(function).__name__)) not in names:
+            if (name := getattr(function, "__name__", type(function).__name__)) not in names - {"burst"}:
                 names.add(name)
                 structure = jax.tree.structure(arguments)
                 flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
@@ -50,6 +50,7 @@ def test_all_kinds_of_job(exported):
     measure(model, x, ["nc", "kmnc"], profile=x)
     assert generate("dlfuzz", model, x, steps=2).summary["findings"]
     assert generate("deephunter", model, x, evaluations=100, round_size=80).summary["findings"]
+    assert len(set(generate("auto", model, x, evaluations=1500).findings["family"])) == 2
     mutate(model, x, y, operators="gf,le", mutants=2, profile=(x, y), epochs=1, repeats=1, fine_tune=True)
-    steps = {"_read", "_observe", "_unguided", "burst", "judge", "mutate", "assess", "advance"}
+    steps = {"_read", "_observe", "_unguided", "burst", "judge", "mutate", "assess", "advance", "_changes"}
     assert exported >= steps | {"_fed", "Stretch", "InTurn", "side_by_side"}

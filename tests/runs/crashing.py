@@ -15,6 +15,7 @@ from tests.toys import random_params
 
 SEARCHES = {
     "gradient": {"method": "dlfuzz", "round_size": 24, "steps": 4, "evaluations": 4000, "criterion": "nc"},
+    "auto": {"method": "auto", "round_size": 96, "evaluations": 12000, "gradient_linf": 4, "strength": 0.2},
     "fuzz": {
         "method": "deephunter",
         "round_size": 80,

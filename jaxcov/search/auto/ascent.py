@@ -41,7 +41,8 @@ class Ascent(Tactic):
     linf: float
 
     def bound(self, domain: Domain) -> str:
-        return f"no value changes by more than {self.linf:g}"
+        unit = " standard deviations" * bool(np.any(domain.unit != 1))
+        return f"no value changes by more than {self.linf:g}{unit}"
 
     def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
         attempt, lap = _by_rival(super().plan(number, most_steps, rivals), rivals)
@@ -120,7 +121,7 @@ class Replacement(Tactic):
     substitution: Substitution
 
     def bound(self, domain: Domain) -> str:
-        return "one token is replaced by a neighbour in the model's embedding"
+        return "one token is replaced by any other, which may change the meaning"
 
     def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
         attempt = super().plan(number, most_steps, rivals)

@@ -107,7 +107,7 @@ class AutoEngine:
             self._families.append(family)
         compile_all(*(family.pool.compile for family in self._families), self._compile_settling)
         self.exhausted, self._done, self._counts = False, 0, Counter[str]()
-        self._begun = np.zeros(len(data), bool)
+        self._begun, self._resumed = np.zeros(len(data), bool), False
 
     def _compile_settling(self) -> None:
         self.judge.compile(self._given)
@@ -179,7 +179,8 @@ class AutoEngine:
         cost = int(min(spent.sum(), left - (failed & paid).sum() * self._reserve(family)))
         self._spend(family, cost)
 
-        ended, at_once = paid & (progress.status != RUNNING), failed & (progress.evaluations == 1)
+        at_once = failed & (progress.evaluations == 1)
+        ended = paid & (progress.status != RUNNING) & ~at_once
         new = np.unique(lanes.row[paid & ~self._begun[lanes.row]])
         wrong = np.unique(lanes.row[paid & at_once & family.open_seeds[lanes.row]])
         self._begun[new] = True
@@ -257,6 +258,7 @@ class AutoEngine:
         return {
             family.name: {
                 "bound": family.tactic.bound(self.campaign.domain),
+                "seeds": int(np.isfinite(family.roster.distance).sum()),
                 "failing_seeds": family.findings,
                 "evaluations": family.evaluations,
             }
@@ -276,7 +278,7 @@ class AutoEngine:
     def restore(self, take: Take) -> None:
         ((done, self._begun, counts, states),) = take("state", self.snapshot()["state"][0])
         self._done, self._counts = int(done), Counter(dict(zip(COUNTS, map(int, counts), strict=True)))
-        self.meter.states = on_device(states)
+        self.meter.states, self._resumed = on_device(states), True
         self._aim()
         for family in self._families:
             ((family.open_seeds[:], family.roster, ledger, *counts),) = take(family.name, family.tally)
@@ -294,7 +296,7 @@ class AutoEngine:
 
         The first round is that of the seeds alone.
         """
-        if not self._done:
+        if not self._resumed:
             yield self._round()
         with contextlib.ExitStack() as stack:
             for family in self._families:

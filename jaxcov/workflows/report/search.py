@@ -51,11 +51,11 @@ def _typical(findings: Part, rows: Any, inputs: Inputs | None) -> str:
     return f"half of them by a change of {examples.size(inputs, least[(len(least) - 1) // 2])} or less"
 
 
-def _reasons(summary: dict[str, Any], right: int, findings: Part, inputs: Inputs | None) -> list[str]:
+def _reasons(summary: dict[str, Any], findings: Part, inputs: Inputs | None) -> list[str]:
     reasons = [_ENDINGS[summary["stopped"]]] if summary["stopped"] in _ENDINGS else []
     for name, own in summary.get("families", {}).items():
         count = own["failing_seeds"]
-        told = f"{name.capitalize()} changes make {count:,} fail ({_share(count, right)})"
+        told = f"{name.capitalize()} changes make {count:,} fail of the {own['seeds']:,} tried"
         if count and name != NATURAL:
             told += f", {_typical(findings, findings['family'] == name, inputs)}"
         reasons.append(f"{told}. Bound: {own['bound']}.")
@@ -169,7 +169,7 @@ def search_page(run: Run, inputs: Inputs | None, unguided: dict[str, Any] | str)
     # A run that was killed as it began has no counts yet.
     summary, findings = {"already_failing": 0, **run.summary}, faults.light_columns(run)
     right = summary["seeds"] - summary["already_failing"]
-    page = Page("", _verdict(summary, right), _reasons(summary, right, findings, inputs))
+    page = Page("", _verdict(summary, right), _reasons(summary, findings, inputs))
     measures = [
         [name, *(f"{v or 0:.4g}" for v in own.values())] for name, own in summary.get("quality", {}).items()
     ]

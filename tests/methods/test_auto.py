@@ -1,0 +1,185 @@
+"""`auto` against what can be worked out exactly: on a linear model, the least change that fails a seed."""
+
+import numpy as np
+import pytest
+from scipy import ndimage
+
+import jaxcov
+from jaxcov.data.domain import IMAGE, Domain
+from jaxcov.errors import InputError
+from jaxcov.runs.folder import write_arrays
+from jaxcov.search.auto import engine
+from jaxcov.search.auto.schedule import Ledger, Roster, next_family
+from jaxcov.search.auto.transforms import IMAGE_LIMITS, ImageTransforms
+from tests.sequence_toys import quick_compiling, recogniser, sounds, text_classifier, texts  # noqa: F401
+from tests.toys import dense_model, threshold_model
+
+RNG = np.random.default_rng(0)
+KERNEL = RNG.normal(size=(64, 5)) * RNG.uniform(0.1, 3, 5)
+KERNEL -= KERNEL.mean(axis=0)
+LINEAR = dense_model((KERNEL, np.zeros(5), "softmax"), shape=(8, 8, 1))
+X = RNG.integers(256, size=(60, 8, 8, 1), dtype=np.uint8)
+
+
+def least_changes(x):
+    """Against each rival, every pixel goes as far as it may in the direction of its weight."""
+    x, sizes = x.reshape(len(x), 1, 1, -1).astype(float), np.arange(256)[:, None, None]
+    slopes = (KERNEL.T[None] - KERNEL.T[(x @ KERNEL).argmax(axis=-1)[:, 0]])[:, None]
+    margins = ((x + sizes * np.sign(slopes)).clip(0, 255) * slopes).sum(axis=-1)
+    return (margins.max(axis=2) > 0).argmax(axis=1)
+
+
+@pytest.fixture(scope="module")
+def both(tmp_path_factory):
+    return jaxcov.generate("auto", LINEAR, X, evaluations=4000, out=tmp_path_factory.mktemp("auto") / "run")
+
+
+@pytest.mark.parametrize("guided", [True, False])
+def test_it_fails_every_seed_that_can_fail_within_the_bound(guided):
+    run = jaxcov.generate("auto", LINEAR, X, linf=9, evaluations=6000, guided=guided)
+    found, least = run.findings, least_changes(X)
+    assert sorted(found["seed_row"]) == np.flatnonzero(least <= 9).tolist() and 0 < len(found["x"]) < len(X)
+    assert (found["distance"] == np.abs(found["x"].astype(int) - X[found["seed_row"]]).max((1, 2, 3))).all()
+    assert (least[found["seed_row"]] <= found["distance"]).all() and found["distance"].max() <= 9
+    assert (found["got"][:, 0] == (found["x"].reshape(-1, 64) @ KERNEL).argmax(axis=1)).all()
+    assert run.summary["stopped"] == "evaluations" and 5900 < run.summary["evaluations"] <= 6000
+
+
+def test_findings_shrink_to_the_boundary_and_it_ends_when_no_seed_is_left():
+    model, x = (
+        threshold_model(np.ones(4), 2.0, (2, 2, 1)),
+        np.uint8([100, 110, 120, 127]).repeat(4).reshape(4, 2, 2, 1),
+    )
+    for shrink, sizes in ((True, [28, 18, 8, 1]), (False, [30] * 4)):
+        run = jaxcov.generate("auto", model, x, linf=30, seconds=600, shrink=shrink)
+        assert run.findings["distance"][run.findings["seed_row"].argsort()].tolist() == sizes
+        assert run.summary["stopped"] == "finished"
+
+
+def test_seeds_that_fail_already_are_counted_apart():
+    labels = (X.reshape(-1, 64) @ KERNEL).argmax(axis=1)
+    labels[:7] = (labels[:7] + 1) % 5
+    run = jaxcov.generate("auto", LINEAR, X, labels, linf=255, changes="gradient")
+    assert (run.summary["already_failing"], run.summary["seeds"]) == (7, 60)
+    assert sorted(run.findings["seed_row"]) == list(range(7, 60))
+
+
+def test_without_a_bound_the_families_are_apart(both):
+    found, families = both.findings, both.summary["families"]
+    pixel = found["family"] == "pixel"
+    assert sorted(found["seed_row"][pixel]) == np.flatnonzero(least_changes(X) <= 8).tolist()
+    assert "more than 8" in families["pixel"]["bound"] and "rotation ±15°" in families["natural"]["bound"]
+    assert families["natural"]["failing_seeds"] == len(set(found["seed_row"][~pixel])) == (~pixel).sum() > 20
+    assert set(np.count_nonzero(found["amounts"][~pixel], axis=1)) <= {1, 2}
+    assert sum(own["evaluations"] for own in families.values()) == both.summary["evaluations"]
+    assert both.summary["seed_coverage"][0]["covered"] == jaxcov.measure(LINEAR, X, "nc:t=0.25")[0].covered
+    assert jaxcov.replay(both).ok
+
+
+def test_replay_notices_a_finding_that_is_not_its_transform(both):
+    part = max(
+        (both.path / "findings").iterdir(), key=lambda path: (np.load(path)["family"] != "pixel").sum()
+    )
+    stored, kept = dict(np.load(part)), part.read_bytes()
+    write_arrays(part, stored | {"amounts": np.roll(stored["amounts"], 1, axis=1)})
+    breaking = jaxcov.replay(both).breaking_constraint
+    part.write_bytes(kept)
+    assert breaking == stored["seed_row"][stored["family"] == "natural"].tolist()
+
+
+def test_the_bound_cuts_natural_changes_too():
+    run = jaxcov.generate("auto", LINEAR, X, linf=40, changes="natural", evaluations=1500)
+    assert len(run.findings["x"]) > 10 and run.findings["distance"].max() <= 40
+
+
+def test_the_number_of_threads_changes_nothing(both, monkeypatch):
+    monkeypatch.setattr(engine.host, "workers", lambda: 1)
+    np.testing.assert_equal(jaxcov.generate("auto", LINEAR, X, evaluations=4000).findings, both.findings)
+
+
+def test_transforms_agree_with_scipy():
+    image, one = RNG.uniform(0, 255, (30, 40, 2)).astype(np.float32), np.ones(())
+    domain = Domain(
+        0 * one, 255 * one, 0 * one, one, one, 255.0, ~(one > 0), one > 0, one > 0, IMAGE, image.shape
+    )
+    edge, centre = {"order": 1, "mode": "nearest"}, np.array([14.5, 19.5, 0])
+
+    def about_centre(matrix):
+        return ndimage.affine_transform(image, matrix, centre - matrix @ centre, **edge)
+
+    truth = [
+        ndimage.rotate(image, 15, reshape=False, **edge),
+        ndimage.shift(image, (0, 4, 0), **edge),
+        ndimage.shift(image, (3, 0, 0), **edge),
+        about_centre(np.diag([1 / 1.1, 1 / 1.1, 1])),
+        about_centre(np.array([[1, 0, 0], [0.15, 1, 0], [0, 0, 1]])),
+        image + 25.5,
+        (image - image.mean()) * 1.25 + image.mean(),
+        ndimage.gaussian_filter(image, (1, 1, 0), mode="nearest", radius=2),
+        image,
+    ]
+    ours = ImageTransforms(tuple(IMAGE_LIMITS), 1.0)(
+        domain, np.tile(image.ravel(), (9, 1)), np.eye(9, 8, dtype="f")
+    )
+    np.testing.assert_allclose(ours.reshape(9, *image.shape), truth, atol=0.01)
+
+
+def test_a_regression_output_is_moved_both_ways():
+    model, x = dense_model(([[1.0], [1.0]], [0.0], "linear")), np.float32([[0, 0], [1, 1], [0.5, 0.5]])
+    run = jaxcov.generate("auto", model, x, linf=0.16, max_gap=0.2, bounds=(0, 1), task="regression")
+    order = run.findings["seed_row"].argsort()
+    moved = (run.findings["got"][:, 0] - run.findings["expected"])[order]
+    assert np.sign(moved[:2]).tolist() == [1, -1] and np.allclose(np.abs(moved), 0.2, atol=0.011)
+
+
+def test_binary_features_are_added_steepest_first():
+    model = threshold_model([0.1, 3, 1, 2, -5, 0], 4.5)
+    x = np.uint8([[0, 0, 0, 0, 0, 0], [0, 0, 0, 1, 0, 1], [0, 0, 0, 0, 1, 0]])
+    run = jaxcov.generate("auto", model, x, divide=1, evaluations=300)
+    found = dict(zip(run.findings["seed_row"].tolist(), run.findings["x"].tolist(), strict=True))
+    assert found == {0: [0, 1, 0, 1, 0, 0], 1: [0, 1, 0, 1, 0, 1]}
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "fine"), [(text_classifier(), texts(24), "token"), (recogniser(), sounds(6), "sample")]
+)
+def test_text_and_sound(model, x, fine, tmp_path):
+    run = jaxcov.generate("auto", model, x, evaluations=900, out=tmp_path / "run")
+    assert set(run.findings["family"]) == {fine, "natural"} and jaxcov.replay(run).ok
+    page = jaxcov.report(run, baseline="none").read_text()
+    assert ("<ins>" if fine == "token" else '<audio controls preload="none" src="data:audio/wav') in page
+
+
+def test_the_budget_follows_the_finds_and_the_closest_seeds():
+    dry, rich = Ledger(1000, 0), Ledger(4000, 30)
+    assert next_family([dry, rich], apart=False) == 1
+    for _ in range(40):
+        rich.add(1000, 0)
+    assert next_family([dry, rich], apart=False) == 0
+    assert next_family([Ledger(100, 0), Ledger(1000, 900)], apart=True) == 0
+
+    everyone = np.ones(3, bool)
+    roster, rows = Roster.of(3).taken(8, everyone, np.inf)
+    assert rows.tolist() == [0, 1, 2]
+    roster.note(rows, np.float32([-4, -4, -4]), np.float32([-3, -0.5, -2]))
+    order = []
+    for _ in range(7):
+        roster, rows = roster.taken(1, everyone, np.inf)
+        order += rows.tolist()
+    assert order == [1] * 6 + [2]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"linf": "inf"}, "finite --linf"),
+        ({"linf": 0.03}, "grey levels"),
+        ({"gradient_linf": 0.03}, "--gradient_linf=0.03"),
+        ({"mutations": "noise"}, "choose from rotation"),
+        ({"models": [LINEAR, LINEAR]}, "one --model"),
+        ({"models": text_classifier(), "data": texts(4), "linf": 1}, "--max_edits"),
+    ],
+)
+def test_refusals(settings, message):
+    with pytest.raises(InputError, match=message):
+        jaxcov.generate("auto", **{"models": LINEAR, "data": X} | settings)
