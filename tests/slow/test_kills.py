@@ -13,7 +13,11 @@ pytestmark = pytest.mark.skipif(not os.environ.get("JAXCOV_SLOW"), reason="set J
 
 @pytest.mark.parametrize(
     ("engine", "longer"),
-    [("gradient", {"steps": 40, "step": 1, "evaluations": 40_000}), ("fuzz", {"evaluations": 30_000})],
+    [
+        ("gradient", {"steps": 40, "step": 1, "evaluations": 40_000}),
+        ("fuzz", {"evaluations": 30_000}),
+        ("auto", {"evaluations": 150_000}),
+    ],
 )
 def test_nothing_is_lost_or_doubled(engine, longer, tmp_path):
     killed_and_resumed(SEARCHES[engine] | longer, tmp_path, np.random.default_rng(0).uniform(0, 0.2, 20))
