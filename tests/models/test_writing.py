@@ -18,8 +18,10 @@ from keras import layers as L
 
 import jaxcov
 from jaxcov.errors import InputError
+from jaxcov.models.fitting import Trainer, TrainOptions
 from jaxcov.models.writing import origins
-from jaxcov.models.writing.destination import Destination
+from jaxcov.models.writing.destination import Destination, held
+from jaxcov.runs.inputs import load_inputs
 from tests.models.keras_.architectures import randomised
 from tests.models.onnx_graphs import normal, runtime, write
 from tests.models.rewriting import assert_close, rewritten
@@ -141,6 +143,7 @@ def _viewer(wrap=lambda layer: layer):
     [
         (_Reader, TOKENS, []),
         (_viewer, IMAGES, []),
+        (lambda: torch.jit.script(_viewer()), IMAGES, []),
         (lambda: _viewer(torch.nn.utils.parametrizations.weight_norm), IMAGES, ["3/kernel"]),
     ],
 )
@@ -199,3 +202,21 @@ def test_the_destination_is_checked_and_a_wrong_file_never_appears(tmp_path):
     write(tmp_path, DENSE, w=(3, 2), b=(2,))
     with pytest.raises(InputError, match="has changed since it was loaded"):
         Destination(model, model, tmp_path / "new.onnx")
+
+
+def test_a_step_on_tied_weights_is_the_step_that_torch_takes(tmp_path):
+    """The embedding is also the last kernel, transposed, so the graph holds it twice."""
+    torch.manual_seed(0)
+    module, y = _Reader(), np.arange(3)
+    model = jaxcov.load_model(spec := held((module, TOKENS)))
+    destination = Destination(spec, model, tmp_path / "new.safetensors")
+    inputs = load_inputs([model], TOKENS, y, {})
+    (subject,), domain = inputs.subjects, inputs.inferred.domain
+    options, restraint = TrainOptions(optimizer="sgd", clip_norm=np.inf), destination.origins.restraint()
+    learn = Trainer(subject, domain, inputs.data, options, restraint=restraint).descent(model.params, 0)
+    destination.write(learn(0.5, domain.view(TOKENS), y)[0], TOKENS)
+    torch.nn.functional.cross_entropy(module(torch.from_numpy(TOKENS)), torch.from_numpy(y)).backward()
+    written = safetensors.torch.load_file(destination.path)
+    for name, weight in module.named_parameters(remove_duplicate=False):
+        if not name.startswith("lstm.bias"):  # of which one takes the step of their sum
+            assert_close(written[name], (weight - 0.5 * weight.grad).detach().numpy(), 1e-5)

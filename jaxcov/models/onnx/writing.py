@@ -39,7 +39,7 @@ def _outside(model: ModelProto) -> dict[str, TensorProto]:
 
 def _fill(tensor: TensorProto, array: np.ndarray) -> None:
     for field in ("float_data", "double_data", "int32_data", "external_data", "data_location"):
-        tensor.ClearField(field)  # type: ignore[arg-type]
+        tensor.ClearField(field)
     filled = numpy_helper.from_array(array)
     tensor.data_type, tensor.raw_data = filled.data_type, filled.raw_data
 

@@ -15,7 +15,7 @@ from jaxcov.models.live import Live
 from jaxcov.models.module import Params
 from jaxcov.models.torch.exporting import guessed, shown, translated
 from jaxcov.models.torch.probing import evaluating
-from jaxcov.models.writing.home import Arrays, Home
+from jaxcov.models.writing.home import Arrays, Home, fitted_to
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
@@ -47,7 +47,7 @@ class TorchHome(Home):
             self._found = guessed(ready, graph.source_shape) if example is None else shown(ready, example)
             self._dynamo = True
             with contextlib.suppress(InputError):
-                self._dynamo = translated(ready, self._found, False)[0] != graph
+                self._dynamo = fitted_to(graph, *translated(ready, self._found, False)) is None
 
     @staticmethod
     def _array(tensor: torch.Tensor) -> Any:
@@ -55,6 +55,7 @@ class TorchHome(Home):
             return tensor.float().numpy(force=True).astype("bfloat16")
         return tensor.numpy(force=True)
 
+    @torch.no_grad()
     def _copy(self) -> torch.nn.Module:
         try:
             return copy.deepcopy(self._live.module)

@@ -4,6 +4,7 @@ import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,7 +18,7 @@ from jaxcov.models.live import Live, call_factory, is_factory, taken_apart
 from jaxcov.models.loading import Opened, Spec, open_model, split_spec
 from jaxcov.models.model import Model
 from jaxcov.models.module import Params
-from jaxcov.models.writing.home import Arrays, Home, ending
+from jaxcov.models.writing.home import Arrays, Home, ending, fitted_to
 from jaxcov.models.writing.origins import find_origins
 
 _TOLERANCE = 1e-3  # of the largest output, as when a module is imported
@@ -36,7 +37,7 @@ class _OwnHome(Home):
             for name in weights
         }
 
-    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
+    def imported(self, arrays: Arrays) -> tuple[Graph, Any]:
         return self._model.graph, {
             layer: {name: arrays.get(f"{layer}/{name}", old) for name, old in weights.items()}
             for layer, weights in self._model.params.items()
@@ -107,11 +108,12 @@ class Destination:
         written = written.sized(trained.graph.source_shape)
         got, wanted = np.asarray(written.logits(x)), np.asarray(trained.logits(x))
         margin = max(_TOLERANCE, 8 * rounding) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
-        if written.graph != trained.graph or not np.allclose(got, wanted, 0, margin, equal_nan=True):
+        stored = fitted_to(trained.graph, written.graph, written.params)
+        if stored is None or not np.allclose(got, wanted, 0, margin, equal_nan=True):
             raise InputError(
                 f"{self.path} was not written, since it would not give the trained model's outputs"
             )
-        return written.params
+        return stored
 
     def write(self, params: Params, x: Float[np.ndarray, "b ..."]) -> Params:
         """Gives the weights as the file holds them, once it has answered `x` as the trained model does."""

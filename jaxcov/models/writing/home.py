@@ -2,7 +2,9 @@
 
 import abc
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -39,3 +41,25 @@ class Home(abc.ABC):
     def companions(self, path: Path) -> list[Path]:
         """Other files that belong to it."""
         return []
+
+
+def fitted_to(like: Graph, graph: Graph, params: Params) -> Params | None:
+    """The weights under the names of `like`, unless the layers differ. An exporter's names may vary."""
+    if len(graph.nodes) != len(like.nodes):
+        return None
+    names: dict[Any, Any] = {
+        ours.name: theirs.name for ours, theirs in zip(graph.nodes, like.nodes, strict=True)
+    }
+    nodes = (
+        replace(
+            node,
+            inputs=tuple(names.get(name, name) for name in node.inputs),
+            name=names[node.name],
+            mask=names.get(node.mask),
+            tied=names.get(node.tied),
+        )
+        for node in graph.nodes
+    )
+    return (
+        {names[layer]: params[layer] for layer in graph.weights} if graph.with_nodes(nodes) == like else None
+    )

@@ -16,7 +16,7 @@ from jaxcov.errors import InputError
 from jaxcov.models.graph import Graph
 from jaxcov.models.module import Params
 from jaxcov.models.restraint import FROZEN, OWN, Restraint, constants
-from jaxcov.models.writing.home import Arrays, Home
+from jaxcov.models.writing.home import Arrays, Home, fitted_to
 
 NONE = -1
 
@@ -126,10 +126,10 @@ class _Tracer:
     def imported(self, pool: _Pool, values: np.ndarray) -> Flat | None:
         """None if these values decide more than the weights."""
         try:
-            graph, params = self.home.imported(pool.arrays(values))
+            params = fitted_to(self.graph, *self.home.imported(pool.arrays(values)))
         except InputError:
             return None
-        return _flat(graph, params) if graph == self.graph else None
+        return None if params is None else _flat(self.graph, params)
 
     def _tagged(self, pool: _Pool, numbers: np.ndarray) -> Places | None:
         got = self.imported(pool, (_NAN + 1 + numbers % _TAGS).astype(np.uint32).view(np.float32))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -38,6 +39,7 @@ GROUPS: tuple[type[Options], ...] = (RepairOptions, *loading.GROUPS, ProfileOpti
 _SHARED = ("task", "domain", "bounds", "padding", "layers", "exclude_layers")  # with each search
 _BOUNDS = ("linf", "gradient_linf", "step")  # whose defaults depend on the rows that are searched
 _PROFILED_ROWS, _CHECKED_ROWS = 5000, 16
+_NOTABLE_LOSS = 0.01
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,7 @@ def _on_rows(inputs: Inputs, data: Dataset) -> Inputs:
 def _examples(inputs: Inputs) -> np.ndarray:
     """Some rows as the source framework takes them."""
     (subject,), rows = inputs.subjects, inputs.data.take(evenly_spaced(len(inputs.data), _CHECKED_ROWS))
-    x = np.asarray(subject.preprocess(inputs.inferred.domain.view(rows)))
+    x = np.asarray(subject.preprocess(jnp.asarray(inputs.inferred.domain.view(rows))))
     return np.moveaxis(x, -1, 1) if subject.graph.channels_first else x
 
 
@@ -88,7 +90,7 @@ def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
         [
             name,
             f"{each.rmse:.4g}" if each.accuracy is None else f"{each.accuracy:.2%}",
-            f"{each.failing_seeds:,} of {each.seeds:,}",
+            f"{each.failing_seeds:,} of {each.seeds - each.already_failing:,}",
             f"{each.failure_rate:.1%}",
             *(each.families.get(family, 0) for family in families),
             each.evaluations,
@@ -102,7 +104,12 @@ def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
     if min(each.seeds for each in named.values()) < wanted:
         terminal.say("A search ran out before its last seed, so compare the rates, or raise --evaluations")
     if result.after.failure_rate >= min(result.before.failure_rate, result.control.failure_rate):
-        terminal.say("The findings did not lower the failure rate; try more --rounds, or a smaller bound")
+        terminal.say("The findings gained nothing on this measure; try another bound, or more --rounds")
+    if (lost := (result.before.accuracy or 0) - (result.after.accuracy or 0)) > _NOTABLE_LOSS:
+        terminal.say(
+            f"The repair costs {100 * lost:.1f} points of accuracy; "
+            "to keep more, lower --learning_rate, --finding_share or the bound"
+        )
 
 
 def repair(
@@ -146,7 +153,7 @@ def repair(
         terminal.say(remark)
     terminal.say(f"Training on {counted(len(split.usable), 'row')}, with {len(split.held_out):,} held out")
     if frozen:
-        terminal.say(f"Frozen, since the source stores them in another form: {', '.join(frozen)}")
+        terminal.say(f"Frozen, since they cannot be written back: {', '.join(frozen)}")
     require_skill(inputs, scores := clean(held_out, start.params), options.min_accuracy)
 
     searching |= {name: value for name, value in inputs.settings.items() if name in _SHARED}
@@ -170,7 +177,7 @@ def repair(
     def judged(params: Params) -> Figures:
         return Figures.of(clean(held_out, params), search(params, seeds, budget, options.seed))
 
-    figures, path = (before, judged(tuned.control), judged(params)), destination and destination.path
+    figures, path = (before, judged(tuned.control), judged(params)), destination.path if destination else None
     repaired = dataclasses.replace(start, params=params)
     result = Repair(*figures, path, tuned.findings, tuned.steps, frozen, repaired)
     _report(terminal, result, len(seeds))

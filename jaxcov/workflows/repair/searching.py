@@ -31,7 +31,8 @@ class Figures(NamedTuple):
 
     @property
     def failure_rate(self) -> float:
-        return self.failing_seeds / self.seeds
+        """Of the seeds that are right unchanged, so that lost accuracy does not pass for a gain."""
+        return self.failing_seeds / max(self.seeds - self.already_failing, 1)
 
     @classmethod
     def of(cls, scores: Scores, run: Run) -> "Figures":
@@ -60,6 +61,8 @@ class Searcher(NamedTuple):
     def __call__(self, params: Params, seeds: Dataset, evaluations: int, seed: int) -> Run:
         make_room()
         model = self.model.changed(params=params, source=None, blueprint=None)
+        if (old := self.model.blueprint) and seeds.shape != self.profile.shape:  # to be sized for both
+            model = model.changed(blueprint=old._replace(build=lambda shape: (old.build(shape)[0], params)))
         own = {"evaluations": evaluations, "seed": seed, "min_accuracy": 0, **self.settings}
         run = generate(self.method, model, seeds, profile=self.profile, **own)
         if run.summary["stopped"] == "interrupted":  # which would pass for a model with few faults
