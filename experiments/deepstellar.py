@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from experiments.papers import driver
-from experiments.papers.driver import Context, estimates
+from experiments.papers.driver import Context, beside_random, estimates
 from experiments.papers.recurrent_pairs import ratio
 from experiments.papers.recurrent_subjects import STELLAR, subject
 from experiments.papers.tables import Measure, Published, Row, Span, Table
@@ -102,15 +102,9 @@ def _fuzzing(context: Context) -> Table:
         f"coverage.0.{_TRANSITIONS}",
     )
     rows = [
-        Row(
-            (name, search),
-            estimates(point, *metrics),
-            baseline=estimates(points["random"], *metrics),
-            stand_in=name != STELLAR,
-        )
+        row
         for name, points in _searches(context).items()
-        for search, point in points.items()
-        if search != "random"
+        for row in beside_random((name,), points, metrics, stand_in=name != STELLAR)
     ]
     about = (
         "At (k, m) = (3, 10), guided by BTCov or BSCov. The authors' program has two forms of random "

@@ -4,7 +4,7 @@ import functools
 import sys
 
 from experiments.papers import driver
-from experiments.papers.driver import Context, estimates
+from experiments.papers.driver import Context, beside_random, estimates
 from experiments.papers.recurrent_pairs import gain
 from experiments.papers.recurrent_subjects import TESTRNN, subject
 from experiments.papers.tables import Measure, Row, Span, Table
@@ -45,15 +45,9 @@ def _points(context: Context) -> dict[tuple[str, str], dict[str, Result]]:
 
 def _generation(context: Context) -> Table:
     rows = [
-        Row(
-            (*key, way),
-            estimates(point, *_METRICS, "failing_seeds"),
-            baseline=estimates(points["random"], *_METRICS, "failing_seeds"),
-            stand_in=key[0] != TESTRNN,
-        )
+        row
         for key, points in _points(context).items()
-        for way, point in points.items()
-        if way != "random"
+        for row in beside_random(key, points, (*_METRICS, "failing_seeds"), stand_in=key[0] != TESTRNN)
     ]
     about = (
         "Boundary, step-wise and temporal coverage, and the share of tests that fail. The 2020 preprint "

@@ -45,18 +45,28 @@ def yardstick(job: str) -> dict[str, Any]:
     return loads(subprocess.run(argv, cwd=ASSETS / "baseline", capture_output=True, check=True).stdout)
 
 
-def command(name: str, settings: Mapping[str, Any], out: Path) -> Command:
-    """A list repeats its flag. Commands with one parent folder share their compiled kernels."""
-    argv = [sys.executable, "-m", "jaxcov", name, f"--out={out}"]
-    for key, value in settings.items():
-        for each in value if isinstance(value, list) else [value]:
-            argv.append(f"--{key}={','.join(map(str, each)) if isinstance(each, tuple) else each}")
-    cache = {
-        "JAX_COMPILATION_CACHE_DIR": str(out.parent / "kernels"),
+def spelt(settings: Mapping[str, Any]) -> list[str]:
+    """As flags. A list repeats its flag."""
+    return [
+        f"--{key}={','.join(map(str, each)) if isinstance(each, tuple) else each}"
+        for key, value in settings.items()
+        for each in (value if isinstance(value, list) else [value])
+    ]
+
+
+def kernel_cache(folder: Path) -> dict[str, str]:
+    """An environment whose commands keep their compiled kernels there."""
+    return os.environ | {
+        "JAX_COMPILATION_CACHE_DIR": str(folder / "kernels"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     }
+
+
+def command(name: str, settings: Mapping[str, Any], out: Path) -> Command:
+    """Commands with one parent folder share their compiled kernels."""
+    argv = [sys.executable, "-m", "jaxcov", name, f"--out={out}", *spelt(settings)]
     start = time.perf_counter()
-    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, env=os.environ | cache) as process:
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, env=kernel_cache(out.parent)) as process:
         usage = os.wait4(process.pid, 0)[2]
     return Command(jaxcov.load_run(out).summary, time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e9)
 

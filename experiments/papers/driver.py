@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import jaxcov
 from experiments.assets import ASSETS
-from experiments.papers.tables import Table
+from experiments.papers.tables import Row, Table
 from jaxcov.cli.common import Flags, cache_compilations
 from jaxcov.cli.main import BAD_INPUT, DONE
 from jaxcov.cli.sweep import keywords
@@ -50,6 +50,18 @@ class Context:
 
 def estimates(point: Result, *metrics: str) -> list[Estimate | None]:
     return [point.estimates.get(metric) for metric in metrics]
+
+
+def beside_random(
+    labels: tuple[str, ...], points: Mapping[str, Result], metrics: Sequence[str], *, stand_in: bool
+) -> list[Row]:
+    """A row for each point but the one called random, which is their baseline."""
+    baseline = estimates(points["random"], *metrics)
+    return [
+        Row((*labels, name), estimates(point, *metrics), baseline=baseline, stand_in=stand_in)
+        for name, point in points.items()
+        if name != "random"
+    ]
 
 
 def estimate(values: Sequence[float]) -> Estimate:

@@ -16,6 +16,7 @@ from jaxcov.devices.compiling import on_device
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.runs.inputs import load_inputs
 from jaxcov.runs.profiling import bound_criteria, fitted
+from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model
 
 RNG = np.random.default_rng(0)

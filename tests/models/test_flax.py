@@ -18,6 +18,7 @@ from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.lowering.tiled import GatherPool, TiledConv
 from jaxcov.models.module import GraphModule
 from jaxcov.models.store import can_be_saved
+from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def normal(*shape):

@@ -10,6 +10,7 @@ from jaxcov.models.lowering.rules import lower
 from jaxcov.models.module import GraphModule
 from jaxcov.models.ops import BatchNorm, Conv, Dense, MaxPool, Reshape
 from tests.models.onnx_graphs import assert_close, normal, one_by_one, runtime, trace_of, write
+from tests.sequence_toys import quick_compiling  # noqa: F401
 
 ints = np.int64
 

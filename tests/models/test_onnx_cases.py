@@ -24,6 +24,7 @@ from jaxcov.models.onnx.file import as_program
 from jaxcov.models.onnx.interface import Interface
 from jaxcov.models.onnx.registry import CONVERTERS
 from tests.models.onnx_graphs import tensor_info
+from tests.sequence_toys import quick_compiling  # noqa: F401
 
 SLOW = os.environ.get("JAXCOV_SLOW") == "1"
 RECURRENT = ("RNN", "GRU", "LSTM")

@@ -79,7 +79,7 @@ def test_the_flag_file_repeats_the_run(original, cli, tmp_path):
 
 
 def test_a_moved_folder_replays(folder, original):
-    assert jaxcov.replay(folder) == (original.summary["findings"], [], [])
+    assert jaxcov.replay(folder)[:3] == (original.summary["findings"], [], [])
 
 
 def test_replay_catches_a_false_finding_and_a_broken_constraint(folder, digits, cli):
@@ -169,14 +169,14 @@ def test_inputs_edited_in_memory_are_saved_with_the_run(digit_models, digits, tm
     edited = dataclasses.replace(digits, x=digits.x // 2)
     run = jaxcov.generate("deepxplore", models, edited, rows="5:99", out=tmp_path)
     assert sorted(path.name for path in (tmp_path / "inputs").iterdir()) == ["data.npz", "model1.safetensors"]
-    assert jaxcov.replay(run) == (run.summary["findings"], [], []) != (0, [], [])
+    assert jaxcov.replay(run)[:3] == (run.summary["findings"], [], []) != (0, [], [])
 
 
 def test_rules_inside_the_data_file_are_hashed_and_move_with_it(tmp_path):
     models, path = [threshold_model([1], 10.5), threshold_model([1], 20.5)], tmp_path / "d.npz"
     np.savez(path, x=[[8.5]], increase_only=[True], increase_or_decrease=[False])
     run = jaxcov.generate("deepxplore", models, path, target=0, out=tmp_path / "run")
-    assert jaxcov.replay(run, data=path.rename(tmp_path / "moved.npz")) == (1, [], [])
+    assert jaxcov.replay(run, data=path.rename(tmp_path / "moved.npz"))[:3] == (1, [], [])
     np.savez(path, x=[[8.5]], increase_only=[False], increase_or_decrease=[False])
     with pytest.raises(InputError, match="is not what the run used"):
         jaxcov.replay(run)

@@ -82,7 +82,10 @@ def test_the_sheet_draws_sounds_and_the_answers_given(tmp_path, length):
     assert seed.argmax(axis=0).tolist() == [64] * 120 + [16] * 120 and (seed == finding).all()
     assert np.flatnonzero(difference[0])[0] == 60 and difference[0].sum() == max(240 // length, 1)
     agreeing = drawn(lambda index: ("one two", "one two"))
-    assert [bool(np.ptp(own[:, 760:], axis=2).any()) for own in (sheet, agreeing, drawn(lambda index: ("1 2", "1")))] == [
+    assert [
+        bool(np.ptp(own[:, 760:], axis=2).any())
+        for own in (sheet, agreeing, drawn(lambda index: ("1 2", "1")))
+    ] == [
         True,
         False,
         True,

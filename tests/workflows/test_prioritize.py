@@ -6,6 +6,7 @@ from PIL import Image
 
 import jaxcov
 from jaxcov import InputError
+from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, echo_model
 
 # The greedy choice, row 0, turns out redundant beside rows 1 and 2.
