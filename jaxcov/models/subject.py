@@ -21,6 +21,7 @@ from jaxcov.errors import InputError
 from jaxcov.models.decoding import Decoder
 from jaxcov.models.graph import Graph
 from jaxcov.models.lowering.patch import restrict
+from jaxcov.models.lowering.pixels import OnPixels
 from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.lowering.tiled import Box
 from jaxcov.models.model import Model
@@ -125,11 +126,9 @@ class Subject(struct.PyTreeNode):
 
     def restricted(self, patch: Box, domain: Domain) -> "Subject":
         """Able to reuse a memo while only `patch` changes, if the model sees the image as one."""
-        return (
-            self.replace(graph=restrict(self.graph, patch))
-            if self.graph.input_shape == domain.shape
-            else self
-        )
+        on_pixels = any(isinstance(node.op, OnPixels) for node in self.graph.nodes)  # which gains as much
+        fits = self.graph.input_shape == domain.shape and not on_pixels
+        return self.replace(graph=restrict(self.graph, patch)) if fits else self
 
 
 def _per_value(flag: str, values: tuple[float, ...], shape: Shape) -> Float[np.ndarray, " values"]:

@@ -26,7 +26,7 @@ class Verdicts(NamedTuple):
 def judge(
     subjects: Sequence[Subject], oracle: Oracle, probe: Probe, x: Batch, margin: Margin, expected: Expected
 ) -> tuple[Verdicts, list[Reading]]:
-    traces = [subject(x) for subject in subjects]
+    traces = [subject(x, reductions=probe.reductions) for subject in subjects]
     verdicts = Verdicts(
         oracle.fails(traces, margin, expected), finite(traces), oracle.answers(traces, expected)
     )

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from jaxcov.devices.compiling import kernel
 from jaxcov.models import ops
 from jaxcov.models.graph import Builder
+from jaxcov.models.lowering import forward
 from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.module import GraphModule
 from tests.models.test_lowering import assert_close
@@ -72,6 +74,14 @@ def observe(graph, params, x):
     return kernel(run)(pack(graph, params), x)
 
 
+def slopes(graph, params, x):
+    def total(x, params):
+        trace = GraphModule(graph).apply({"params": params}, x)
+        return jnp.sin(trace.logits).sum() + trace.neurons().sum()
+
+    return kernel(jax.grad(total))(x, pack(graph, params))
+
+
 @pytest.mark.parametrize("seed", SEEDS)
 def test_lowering_changes_nothing(seed):
     graph, rng, batch = random_graph(seed), np.random.default_rng(seed), (1, 3, 8)[seed % 3]
@@ -97,3 +107,21 @@ def test_depthwise_gradients(conv):
     params, lowered = random_params(graph, rng), lower(graph, "cpu", 2)
     assert type(lowered.nodes[0].op).__name__ == "Depthwise"
     assert_close(with_gradients(lowered, params, x), with_gradients(graph, params, x))
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, 5])
+def test_a_gradient_by_the_input_may_take_the_same_way(seed, monkeypatch):
+    monkeypatch.setattr(forward, "_MOSTLY", -1)
+    graph, rng = random_graph(seed), np.random.default_rng(seed)
+    params, x = random_params(graph, rng), np.float32(rng.normal(size=(3, *graph.input_shape)))
+    assert_close(slopes(lower(graph, "cpu", 3, params=params), params, x), slopes(graph, params, x))
+
+
+def test_whole_tiles_are_convolved_both_ways():
+    net, rng = Builder((8, 12, 16)), np.random.default_rng(0)
+    for name, features in {"wider": 24, "narrower": 16}.items():
+        net.add(name, ops.Conv((3, 3), (1, 1), VALID, features, (1, 1)), activation="tanh", same=True)
+    graph, x = net.graph(), np.float32(rng.normal(size=(4, 8, 12, 16)))
+    lowered = lower(graph, "cpu", 4, params=(params := random_params(graph, rng)))
+    assert [node.op.both_ways for node in lowered.nodes] == [True, True]
+    assert_close(slopes(lowered, params, x), slopes(graph, params, x))

@@ -1,4 +1,4 @@
-"""Which layers to run pixel by pixel, in a pass that takes no gradient."""
+"""Which layers to run pixel by pixel, in a pass that takes no gradient by the weights."""
 
 import dataclasses
 import math
@@ -16,6 +16,7 @@ from jaxcov.models.module import Params
 from jaxcov.models.ops import AveragePool, BatchNorm, Conv, GlobalPool, MaxPool, Op, Pad, Shape
 
 _WIDE = 16  # channels that fill a row
+_MOSTLY = 0.5
 _MOST_GATHERED = 2**21  # rows of one gather's table
 
 
@@ -83,3 +84,21 @@ def forward_only(graph: Graph, lowered: Graph, batch: int, params: Params | None
         if isinstance(op, PixelConv) and graph.shapes[name][:-1] in tiled:
             ops[name] = dataclasses.replace(op, tile=TILE)
     return lowered.with_ops(ops)
+
+
+def for_input_gradients(graph: Graph, lowered: Graph, batch: int, params: Params | None) -> Graph:
+    """`forward_only`, if most multiplications are in layers whose gradient is as fast. Else `lowered`."""
+    forward = forward_only(graph, lowered, batch, params)
+    fast = {
+        node.name: dataclasses.replace(node.op, both_ways=True)
+        for node in forward.nodes
+        if isinstance(node.op, Winograd) and node.op.aligned(graph.shapes[node.inputs[0]])
+    }
+    work = {
+        node.name: math.prod((*node.shape, *node.op.size, graph.shapes[node.inputs[0]][-1])) / node.op.groups
+        for node in graph.nodes
+        if isinstance(node.op, Conv)
+    }
+    return (
+        forward.with_ops(fast) if sum(map(work.__getitem__, fast)) > _MOSTLY * sum(work.values()) else lowered
+    )

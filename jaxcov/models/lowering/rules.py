@@ -5,7 +5,7 @@ import math
 
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.lowering.dense import FewRowsDense
-from jaxcov.models.lowering.forward import forward_only
+from jaxcov.models.lowering.forward import for_input_gradients, forward_only
 from jaxcov.models.lowering.recurrent import BatchLast
 from jaxcov.models.lowering.shifts import MOST_PLACES, Depthwise
 from jaxcov.models.lowering.tiled import GatherPool, Packed, TiledConv
@@ -69,6 +69,8 @@ def lower(
     lowered = lowered.with_ops(
         {n.name: BatchLast(**dataclasses.asdict(n.op), gradients=gradients) for n in plain}
     )
+    if gradients and params is not None:
+        return for_input_gradients(graph, lowered, batch, params)
     return lowered if gradients else forward_only(graph, lowered, batch, params)
 
 

@@ -169,11 +169,13 @@ class AutoEngine:
     def _pending(self, family: _Family) -> int:
         return sum(len(lanes.row) for lanes in family.failed)
 
+    def _left(self, budget: float) -> float:
+        return budget - self._done - sum(self._pending(each) * self._reserve(each) for each in self._families)
+
     def _receive(self, family: _Family, budget: float, stopping: bool) -> bool:
         """Takes a batch's lanes in order, as far as the budget reaches. Tells whether it reached."""
         before, lanes = family.pool.flying[0].progress.evaluations, family.pool.receive(stopping)
-        progress, left = lanes.progress, budget - self._done
-        left -= sum(self._pending(each) * self._reserve(each) for each in self._families)
+        progress, left = lanes.progress, self._left(budget)
         failed, spent = progress.status == FAILED, progress.evaluations - before
         paid = (np.cumsum(spent + failed * self._reserve(family)) <= left) & (spent > 0)
         cost = int(min(spent.sum(), left - (failed & paid).sum() * self._reserve(family)))
@@ -246,11 +248,16 @@ class AutoEngine:
         counts, self._counts = self._counts, Counter()
         return Round(host.joined(parts), counts)
 
-    def _due(self) -> bool:
+    def _due(self, budget: float) -> bool:
         """Whether a round ends: often at first, for the sake of the plot, and then seldom, for the speed."""
-        enough = min(max(self._done // 4, 2 * self._round_size), 128 * self._round_size)
-        return self._counts["evaluations"] >= enough or sum(map(self._pending, self._families)) >= max(
-            self._round_size // 2, 16
+        enough = min(max(self._done // 4, 8 * self._round_size), 128 * self._round_size)
+        pending = sum(map(self._pending, self._families))
+        # Shrinking mostly takes less than is set aside for it, and the last batches need the rest.
+        short = pending and self._left(budget) < max(
+            f.pool.width * (1 + self._reserve(f)) for f in self._families
+        )
+        return (
+            self._counts["evaluations"] >= enough or pending >= max(self._round_size // 2, 16) or bool(short)
         )
 
     def families(self) -> dict[str, dict[str, Any]]:
@@ -315,7 +322,7 @@ class AutoEngine:
                 elif not any(family.failed for family in self._families):
                     self.exhausted = True
                     break
-                if not busy or self._due():
+                if not busy or self._due(evaluations):
                     yield self._round()
         if self._counts or any(family.failed for family in self._families):
             yield self._round()

@@ -28,6 +28,15 @@ class Attempt(NamedTuple):
     rival: Int[Any, " b"]  # `NEAREST`, or a rank among the seed's gaps, which its own pass turns into a place
 
 
+@jax.custom_jvp
+def _with_slope(value: Float[Array, " b"], of: Float[Array, " b"]) -> Float[Array, " b"]:
+    """`value`, with the gradient of another, which then need not be computed itself."""
+    return value
+
+
+_with_slope.defjvp(lambda values, slopes: (values[0], slopes[1]))
+
+
 class Margin(Objective):
     """Below 0 until an input fails: z_j − z_y for a rival class j, or ±(output − the seed's) − `max_gap`.
 
@@ -75,5 +84,4 @@ class Margin(Objective):
             soft = nearest & jnp.issubdtype(expected.dtype, jnp.integer)
             ascended = jnp.where(soft, jax.nn.logsumexp(gaps, axis=1), margin)
         lead = pick(trace.neurons(), attempt.neuron) if self.guided else jnp.zeros_like(margin)
-        ascended = jnp.where(wandering, lead, ascended)
-        return lax.stop_gradient(margin) + (ascended - lax.stop_gradient(ascended))
+        return _with_slope(margin, jnp.where(wandering, lead, ascended))
