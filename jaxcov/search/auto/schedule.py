@@ -49,13 +49,14 @@ class Roster(struct.PyTreeNode):
 
     @property
     def patience(self) -> float:
-        """Twice what nine in ten needed. Where it cuts many off, those that it lets through raise it."""
+        """Twice what three in four needed. Where it cuts many off, those that it lets through raise it."""
         if len(self.needed) < _FEW:
             return 1.0
-        return max(2 * float(np.sort(self.needed)[len(self.needed) * 9 // 10]), _LEAST_PATIENCE)
+        return max(2 * float(np.sort(self.needed)[len(self.needed) * 3 // 4]), _LEAST_PATIENCE)
 
     def having_needed(self, patience: Float[np.ndarray, " b"]) -> "Roster":
-        return self.replace(needed=np.append(self.needed, patience)[-_LATEST:])
+        """A failure at the first step needs none. Those come in first, and would drag it down."""
+        return self.replace(needed=np.append(self.needed, patience[patience > 0])[-_LATEST:])
 
     def note(self, rows: Int[np.ndarray, " b"], first: Float[Any, "*b"], best: Float[Any, "*b"]) -> None:
         with np.errstate(all="ignore"):
