@@ -1,3 +1,3 @@
-from jaxcov.cli.main import main
+from jaxcov.cli.main import program
 
-raise SystemExit(main())
+raise SystemExit(program())

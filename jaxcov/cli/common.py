@@ -154,4 +154,4 @@ def cache_compilations() -> None:
     except OSError:
         return  # a read-only home costs time, and nothing else
     jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)

@@ -1,5 +1,6 @@
 """The `jaxcov` command: finds the subcommand, and turns how it ends into an exit status."""
 
+import gc
 import importlib
 import io
 import sys
@@ -68,3 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("jaxcov: interrupted", file=sys.stderr)
         return INTERRUPTED
+
+
+def program() -> int:
+    """`main`, in a process of its own."""
+    gc.set_threshold(50_000)  # importing and tracing make many objects and little garbage
+    return main()

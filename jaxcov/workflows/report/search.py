@@ -44,11 +44,12 @@ def _verdict(summary: dict[str, Any], right: int) -> str:
 
 
 def _typical(findings: Part, rows: Any, inputs: Inputs | None) -> str:
-    """The median over the seeds of each one's smallest change."""
+    """The least and the median, over the seeds, of each one's smallest change."""
     seeds, distances = findings["seed_row"][rows], findings["distance"][rows]
     order = np.argsort(distances)
     least = np.sort(distances[order][np.unique(seeds[order], return_index=True)[1]])
-    return f"half of them by a change of {examples.size(inputs, least[(len(least) - 1) // 2])} or less"
+    smallest, median = (examples.size(inputs, least[at]) for at in (0, (len(least) - 1) // 2))
+    return f"the first at a change of {smallest}" + f" and half by {median}" * (len(least) > 2)
 
 
 def _reasons(summary: dict[str, Any], findings: Part, inputs: Inputs | None) -> list[str]:
@@ -78,10 +79,14 @@ def _reasons(summary: dict[str, Any], findings: Part, inputs: Inputs | None) -> 
 
 
 def _folds(run: Run, groups: list[Group], inputs: Inputs) -> list[Fold]:
-    places = [group.seeds[:_EXAMPLES].tolist() for group in groups[:_SHOWN_GROUPS]]
+    # Each kind of change has its largest group shown, or a common kind would hide a graver one.
+    leading = set({group.change: index for index, group in reversed(list(enumerate(groups)))}.values())
+    chosen = sorted(range(len(groups)), key=lambda index: index not in leading)[:_SHOWN_GROUPS]
+    groups = [groups[index] for index in chosen]
+    places = [group.seeds[:_EXAMPLES].tolist() for group in groups]
     whole = faults.whole_findings(run, [place for own in places for place in own])
     folds, room = list[Fold](), _MEDIA_BYTES
-    for group, own in zip(groups, places, strict=False):
+    for group, own in zip(groups, places, strict=True):
         shown = []
         for place in own:
             if room > 0:
