@@ -94,7 +94,7 @@ def _rivals(case: Case, recurrent: bool) -> dict[str, Case]:
 
 def methods(folder: Path) -> None:
     for name, case in _UNSEEN.items():
-        for method, own in ({"auto": {}} | _rivals(case, "lstm" in name)).items():
+        for method, own in ({"auto": Case()} | _rivals(case, "lstm" in name)).items():
             given = {key: value for key, value in (case | own).items() if value is not None}
             print_row([f"{name}, {method}", _told(_run(method, given, seconds=_SECONDS))])
 

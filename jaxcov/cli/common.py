@@ -115,7 +115,7 @@ class Flags:
         names = [*self._options, *(name for name in ("profile", "save_profile") if name in self.values)]
         return {name: self[name] for name in names if self[name] is not None}
 
-    def _specs(self) -> list[tuple[str, dict[str, Any]]]:
+    def specs(self) -> list[tuple[str, dict[str, Any]]]:
         """Each --model with its preprocessing."""
         specs = self.required("model")
         each: list[dict[str, Any]] = [{} for _ in specs]
@@ -128,10 +128,10 @@ class Flags:
         return list(zip(specs, each, strict=True))
 
     def models(self) -> list[Spec]:
-        return [open_model(spec, **preprocessing) for spec, preprocessing in self._specs()]
+        return [open_model(spec, **preprocessing) for spec, preprocessing in self.specs()]
 
     def spec(self) -> tuple[str, dict[str, Any]]:
-        if len(specs := self._specs()) > 1:
+        if len(specs := self.specs()) > 1:
             raise InputError(f"this command takes one --model, got {len(specs)}")
         return specs[0]
 

@@ -32,9 +32,10 @@ def _regression(terminal: Terminal, result: Replay) -> None:
 
 
 def run(flags: Flags, folder: str) -> int:
-    scaled = any(flags[name] for name in ("divide", "mean", "std", "bgr"))
-    models, terminal = flags.models() if scaled else flags["model"], Terminal()
-    result = replay(folder, models=models, data=flags["data"], domain=flags["domain"], **flags.settings())
+    given, terminal = {name: flags[name] for name in ("data", "domain")} | flags.settings(), Terminal()
+    if flags["model"] or any(flags[name] for name in ("divide", "mean", "std", "bgr")):
+        given["models"], given["preprocessing"] = map(list, zip(*flags.specs(), strict=True))
+    result = replay(folder, **given)
     faults = {"outside the constraint": result.breaking_constraint}
     if result.max_failing_seeds is not None:
         _regression(terminal, result)

@@ -164,9 +164,14 @@ def _fitted_rules(data: Dataset, seen: _Columns, path: Path | None) -> FeatureRu
     return rules
 
 
+def column_deviations(data: Dataset) -> PerValue:
+    """Of the source's first rows, whichever of them a job takes."""
+    return np.nan_to_num(next((data.whole or data).chunks())[1]).std(axis=0, dtype=float)
+
+
 def _spread(data: Dataset, unit: PerValue) -> float:
     """The power of ten nearest to a typical feature's deviation: 1 for standardised data."""
-    deviations = np.nan_to_num(next((data.whole or data).chunks())[1]).std(axis=0, dtype=float) / unit
+    deviations = column_deviations(data) / unit
     return float(10 ** np.log10(np.median(deviations[deviations > 0])).round()) if deviations.any() else 1.0
 
 
@@ -188,7 +193,7 @@ def _table(data: Dataset, options: DomainOptions, origin: PerValue, unit: PerVal
     outer = [bound * rules.scale + rules.mean for bound in _bounds(data, options.bounds)]
     low, high = np.clip(low, *outer), np.clip(high, *outer)
     low, high = np.where(rules.integer, np.ceil(low), low), np.where(rules.integer, np.floor(high), high)
-    origin, unit = (origin if data.x.dtype.itemsize > 4 else _ZERO), (_ONE if binary else unit)
+    origin, unit = (origin if data.x.dtype.itemsize > 4 and not binary else _ZERO), (_ONE if binary else unit)
     domain = Domain(
         (low - rules.mean) / rules.scale,
         (high - rules.mean) / rules.scale,

@@ -4,10 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
+from jaxtyping import Array, Float
 
-from jaxcov.data.domain import AUDIO, BINARY, IMAGE, TABLE, TEXT
-from jaxcov.data.tasks import SEQUENCE
+from jaxcov.data.domain import AUDIO, BINARY, IMAGE, TABLE, TEXT, Batch
+from jaxcov.data.inference import column_deviations
+from jaxcov.data.tasks import REGRESSION, SEQUENCE
+from jaxcov.devices.compiling import on_device
 from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import (
     Context,
@@ -21,18 +25,27 @@ from jaxcov.methods.common import (
     usual_gap,
     usual_linf,
 )
-from jaxcov.methods.mutating import SMILES, MutationSettings, is_series, sequence_defaults, sequence_mutator
+from jaxcov.methods.mutating import (
+    SMILES,
+    MutationSettings,
+    looks_like_pictures,
+    sequence_defaults,
+    sequence_mutator,
+)
+from jaxcov.models.subject import Subject
 from jaxcov.options import POSITIVE, SWITCH, number, one_of, option, whole
 from jaxcov.search.auto import ascent, climbing, transforms
 from jaxcov.search.auto.campaign import NATURAL, Campaign
 from jaxcov.search.auto.margin import Margin
 from jaxcov.search.auto.tactic import Tactic
 from jaxcov.search.mutators.audio import AUDIO_MUTATIONS
+from jaxcov.search.mutators.text import INSERTION, SYNONYM
 from jaxcov.search.step import Search
 from jaxcov.search.substitution import Substitution
 
 GUIDE = "nc:t=0.25"
 
+_SAMPLE = 32  # seeds whose outputs set the default --max_gap
 # What a gradient changes in each kind of data, and its usual bound as a share of the span.
 _FINE = {
     IMAGE: ("pixel", 8 / 255),
@@ -52,7 +65,7 @@ class Settings(GradientSettings, MutationSettings):
         POSITIVE,
         None,
         "Without --linf, it bounds auto's gradient steps alone. By default 8/255 of an image's range, "
-        "1/1000 of a sound's and 1/10 of a table's spread.",
+        "1/1000 of a sound's and 1/10 of each column's deviation.",
     )
     strength: float | None = option(
         number("a number above 0, up to 3", lambda x: 0 < x <= 3),
@@ -72,10 +85,15 @@ def _gradient_defaults(context: Context, given: Settings) -> dict[str, Any] | No
     if domain.kind == TEXT:
         rewrites = subject.task == SEQUENCE and not corrects_spelling(context)
         return None if rewrites or holds_molecules(context) or embedding_table(subject) is None else {}
-    if given.linf:
-        return {}
-    usual = float(f"{domain.span * _FINE[domain.kind][1]:.2g}")
-    return {"gradient_linf": usual_linf(domain, given.gradient_linf, usual, "gradient_linf")}
+    usual, least = float(f"{domain.span * _FINE[domain.kind][1]:.2g}"), ascent.least_steps(domain)
+    if not len(least):
+        raise InputError("the rules of --domain let no feature change")
+    flag, bound = ("linf", given.linf) if given.linf else ("gradient_linf", given.gradient_linf)
+    usual = usual_linf(domain, bound, usual, flag)
+    enough = math.ceil(np.quantile(least, 0.5, method="higher") * 100) / 100  # for half of the features
+    if bound and bound < least.min():
+        raise InputError(f"--{flag}={bound:g} lets no whole number change; try --{flag}={enough:g}")
+    return {} if given.linf else {"gradient_linf": enough if usual < least.min() else usual}
 
 
 def _natural_defaults(context: Context, given: Settings) -> dict[str, Any] | None:
@@ -87,9 +105,10 @@ def _natural_defaults(context: Context, given: Settings) -> dict[str, Any] | Non
             | ({"synonyms": None} if domain.kind == TEXT else {"together": 2})
             | sequence_defaults(context, given)
         )
-    if domain.kind != IMAGE or domain.padding is not None or is_series(context, given):
-        return None
-    pictured = min(domain.shape[:2]) >= 8 or given.mutations  # or else it is a series of few measurements
+    axes = len(context.subjects[0].graph.input_shape)
+    # Turning a series would mix its measurements, and turning a stack of frames would mix those.
+    pictured = domain.kind == IMAGE and domain.padding is None and axes <= 3
+    pictured = pictured and bool(given.mutations or looks_like_pictures(context, any_values=axes == 3))
     return {"mutations": tuple(transforms.IMAGE_LIMITS), "strength": 1.0, "together": 2} if pictured else None
 
 
@@ -119,11 +138,39 @@ def _natural(context: Context, s: Any) -> Tactic:
     if s.mutations == (SMILES,):
         return climbing.Edited(mutator, "the same molecule, spelt another way")
     edits = f"{', '.join(mutator.names)}; at most {s.max_edits:.0%} of a text is edited, or 2 tokens"
-    return climbing.Edited(mutator, edits)
+    guessed = not s.synonyms and not mutator.typos and {SYNONYM, INSERTION} & set(mutator.names)
+    return climbing.Edited(
+        mutator, edits + "; without --synonyms a new word may even be an opposite" * bool(guessed)
+    )
+
+
+def _in_deviations(context: Context) -> Context:
+    """A bound that the user did not give cannot count in one unit for columns of many scales."""
+    if context.domain.kind != TABLE or np.any(context.domain.unit != 1):
+        return context
+    deviations = column_deviations(context.data)
+    return context._replace(
+        domain=context.domain.replace(unit=np.where(deviations > 0, deviations, 1), span=1.0)
+    )
+
+
+@jax.jit
+def _outputs(subject: Subject, x: Batch) -> Float[Array, "b outputs"]:
+    return subject(x).output
+
+
+def _usual_gap(context: Context) -> float | None:
+    """Half the deviation of the widest output over the seeds, since a quantity may have any scale."""
+    rows = context.data.take(np.unique(np.linspace(0, len(context.data) - 1, _SAMPLE).astype(int)))
+    outputs = np.asarray(_outputs(on_device(context.subjects[0]), context.domain.view(rows)), float)
+    outputs = outputs[np.isfinite(outputs).all(axis=1)]
+    spread = outputs.std(axis=0).max() if len(outputs) > 1 else 0
+    return float(f"{spread / 2:.2g}") or usual_gap(context.subjects[0])
 
 
 def compose(context: Context, given: Settings) -> tuple[Campaign, Settings]:
     """The campaign, and the settings in force."""
+    context = context if given.linf else _in_deviations(context)
     subject, domain = one_model(context, "auto"), context.domain
     if given.linf and domain.kind in (TEXT, BINARY):
         flag = "--max_edits" if domain.kind == TEXT else "--additions"
@@ -137,7 +184,9 @@ def compose(context: Context, given: Settings) -> tuple[Campaign, Settings]:
         raise InputError(f"--changes={given.changes} leaves nothing to try on this data; leave it out")
     defaults: dict[str, Any] = {
         "criterion": (GUIDE,),
-        "max_gap": usual_gap(subject),
+        "max_gap": _usual_gap(context)
+        if given.max_gap is None and subject.task == REGRESSION
+        else usual_gap(subject),
         "linf": None,
         "steps": 100,
     }

@@ -39,8 +39,8 @@ class SearchSettings(Options):
     max_gap: float | None = option(
         NOT_NEGATIVE,
         None,
-        "How far regression outputs may lie apart (0.2; 1 for testrnn), the word error rate may rise (0), "
-        "or perplexity may rise as a share (0.5).",
+        "How far regression outputs may lie apart (0.2; 1 for testrnn; half their deviation for auto), "
+        "the word error rate may rise (0), or perplexity may rise as a share (0.5).",
     )
     guided: bool | None = option(SWITCH, None, "Off, a method runs its unguided baseline.")
 

@@ -106,10 +106,13 @@ def is_series(context: Context, given: MutationSettings) -> bool:
         return False
     if domain.kind == TABLE or domain.padding is not None:
         return True
+    return not given.mutations and not looks_like_pictures(context)
+
+
+def looks_like_pictures(context: Context, *, any_values: bool = False) -> bool:
+    domain = context.domain
     levels = (domain.view(context.data.take(slice(100))) - domain.low) * (255 / domain.span)
-    return not given.mutations and bool(
-        min(domain.shape[:2]) < 8 or np.abs(levels - levels.round()).max() > 0.01
-    )
+    return min(domain.shape[:2]) >= 8 and bool(any_values or np.abs(levels - levels.round()).max() <= 0.01)
 
 
 def noise_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:

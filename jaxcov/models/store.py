@@ -91,7 +91,10 @@ def read_model(path: Path) -> Model:
         safetensors.safe_open(path, "np") as file,
     ):
         if "jaxcov" not in (file.metadata() or {}):
-            raise InputError("it holds weights but no architecture; only files that jaxcov saved can be read")
+            raise InputError(
+                "it holds weights but no architecture; load them in a function of your own, "
+                "and give that as --model=package.module:function"
+            )
         description = json.loads(file.metadata()["jaxcov"])
         if description["format"] != FORMAT:
             raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")

@@ -132,6 +132,15 @@ class Run:
         return f"Run({self.summary[made]} {made}, {self.summary['seeds']} seeds, path={self.path})"
 
     @property
+    def cut_short(self) -> bool:
+        """Whether a search ended before it had done the least that it does for each row."""
+        summary = self.summary
+        # Under one bound a later family has only the seeds that the first could not fail, and may never run.
+        families = list(summary.get("families", {}).values())[: 1 if "linf" in summary["settings"] else None]
+        unfinished = summary.get("cut_short") or not all(own["complete"] for own in families)
+        return bool(unfinished or summary["seeds"] < summary["data"]["rows"])
+
+    @property
     def passed(self) -> bool:
         """Whether it met `min_coverage` and `max_failing_seeds`, where those were given."""
         return all(gate["passed"] for gate in self.summary.get("gates", ()))

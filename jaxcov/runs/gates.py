@@ -7,7 +7,7 @@ from typing import Any
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.errors import InputError
 from jaxcov.options import SHARE, Options, option, several, whole
-from jaxcov.terminal import Terminal, counted
+from jaxcov.terminal import Terminal
 
 Gate = dict[str, Any]  # `flag`, `of`, `limit`, `value` and `passed`
 
@@ -46,11 +46,13 @@ class CoverageGate(Options):
 class FailureGate(Options):
     max_failing_seeds: int | None = option(whole(0), None, "Exit with 1 if more seeds than this fail.")
 
-    def on_failures(self, seeds: int) -> list[Gate]:
-        most = self.max_failing_seeds
-        return (
-            [] if most is None else [_gate("max_failing_seeds", "failing_seeds", most, seeds, seeds <= most)]
-        )
+    def on_failures(self, seeds: int, tried: int | None = None, cut_short: bool = False) -> list[Gate]:
+        """A search that could try no seed has shown nothing, and does not pass."""
+        if (most := self.max_failing_seeds) is None:
+            return []
+        of = "failing seeds" + f" of {tried or 0:,} tried" * (tried is not None)
+        of += ", before the budget had reached every row" * cut_short
+        return [_gate("max_failing_seeds", of, most, seeds, seeds <= most and tried != 0)]
 
 
 def _gate(*values: Any) -> Gate:
@@ -60,7 +62,7 @@ def _gate(*values: Any) -> Gate:
 def told(gate: Gate) -> str:
     found = f"{gate['of']} is {gate['value']:.2%}"
     if gate["flag"] == "max_failing_seeds":
-        found = counted(gate["value"], "failing seed")
+        found = f"{gate['value']:,} {gate['of']}"
     return f"{'Passed' if gate['passed'] else 'FAILED'} --{gate['flag']}={gate['limit']}: {found}"
 
 

@@ -250,8 +250,8 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         terminal.table(["measure", "seeds", "tests"], measures)
         terminal.say()
     if families := summary.get("families"):
-        apart = ([name, own["bound"], own["seeds"], own["failing_seeds"]] for name, own in families.items())
-        terminal.table(["changes", "bound", "seeds tried", "failing"], apart, text_columns=2)
+        for name, own in families.items():
+            terminal.say(f"{name}: {own['failing_seeds']:,} of {own['seeds']:,} seeds fail; {own['bound']}")
         terminal.say()
     if summary["stopped"] in _ENDINGS:
         terminal.say(_ENDINGS[summary["stopped"]])

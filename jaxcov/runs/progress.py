@@ -13,13 +13,13 @@ def _draw(left: Any, right: Any, summary: dict[str, Any], style: str, final: lis
         # A count has no total, so it is drawn as a share of where it ended.
         whole = result["total"] or result["covered"] or 1
         label = result["criterion"] + f", of its final {result['covered']:,.6g}" * (not result["total"])
-        label += f", model {result['model']}" * any(each["model"] for each in final)
+        label += f", {summary['compared'][result['model']]}" * any(each["model"] for each in final)
         shares = [100 * point["covered"][index] / whole for point in timeline]
-        left.plot(evaluations, shares, f"C{index}{style}", label=label.replace("$", r"\$"))
+        left.plot(evaluations, shares, f"C{index}{style}", label=label.replace("$", r"\$"), clip_on=False)
     for index, key in enumerate(("failing_seeds", "findings")):
         if not index or summary["findings"] != summary["failing_seeds"]:
             counts = [point[key] for point in timeline]
-            right.plot(evaluations, counts, f"C{index}{style}", label=key.replace("_", " "))
+            right.plot(evaluations, counts, f"C{index}{style}", label=key.replace("_", " "), clip_on=False)
 
 
 def progress_figure(summary: dict[str, Any], unguided: dict[str, Any] | None = None) -> Any:
@@ -30,13 +30,15 @@ def progress_figure(summary: dict[str, Any], unguided: dict[str, Any] | None = N
     _draw(left, right, summary, ".-", summary["coverage"])
     for axes, title in ((left, "Coverage, %"), (right, "Failures")):
         axes.set(title=title, xlabel="evaluations")
-        axes.locator_params(nbins=5)
+        axes.locator_params(nbins=5, integer=True)
         axes.spines[["top", "right"]].set_visible(False)
         if unguided:
             axes.plot([], [], "kx:", label="unguided")
         axes.legend(frameon=False, fontsize="small")
     if unguided:
         _draw(left, right, unguided, "x:", summary["coverage"])
+    for axes in (left, right):
+        axes.set(xlim=(0, None), ylim=(0, max(axes.get_ylim()[1], 1)))
     return figure
 
 

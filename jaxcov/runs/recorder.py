@@ -122,10 +122,12 @@ class Recorder:
 
     def finish(self, stopped: str, seconds: Callable[[], dict[str, float]]) -> folder.Run:
         self.closing = {"quality": self.quality.report()} if self.quality else {}
-        options, gated = self.plan.options, self._auto[1] if self._auto else self.coverage
-        if gates := options.on_coverage(gated) + options.on_failures(self._counts()["failing_seeds"]):
+        run = self.save("running", seconds())  # until the pictures are drawn
+        summary, options = run.summary, self.plan.options
+        tried = summary.get("changed", summary["seeds"] - summary["already_failing"])
+        gates = options.on_coverage(self._auto[1] if self._auto else self.coverage)
+        if gates := gates + options.on_failures(summary["failing_seeds"], tried, run.cut_short):
             self.closing["gates"] = gates
-        summary = self.save("running", seconds()).summary  # until the pictures are drawn
         if self.path and self.shown:
             show_findings(self.path, self.plan, joined(self.shown))
         if self.path and METHODS[self.plan.method].plots:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,6 +20,7 @@ from jaxcov.runs.plan import Plan, make_plan
 from jaxcov.runs.provenance import locate
 
 T = TypeVar("T", bound=Inputs)
+Scalings = Sequence[Mapping[str, Any]]  # preprocessing, for each model or for none
 
 
 # Settings that name layers or their criteria, which another model need not have.
@@ -39,7 +40,8 @@ def _check_same(model: Model, then: dict[str, Any]) -> None:
         raise InputError(f"the weights of {model.name} are not those that the run used")
 
 
-def _opened(run: Run, folder: Path, models: Sequence[Spec] | None, *, any_model: bool) -> Iterator[Spec]:
+def _opened(run: Run, folder: Path, models: Sequence[Spec] | None, own: Scalings | None) -> Iterator[Spec]:
+    any_model = own is not None
     with reading(folder / SUMMARY, "a run's summary"):
         used = [(locate(m["source"], folder), dict(m["preprocessing"])) for m in run.summary["models"]]
     if models and len(models) != len(used):
@@ -53,9 +55,10 @@ def _opened(run: Run, folder: Path, models: Sequence[Spec] | None, *, any_model:
         digest = model.source and model.source.sha256
         if digest and then["sha256"] and not any_model:  # before another model can fail to fit the data
             _same(f"the model {model.source and model.source.spec}", digest, then["sha256"])
-        is_other = any_model and isinstance(model, Model) and model.checksum() != then.get("checksum")
-        keeps_own = is_other and model.preprocessing != Preprocessing()
-        yield model if keeps_own else open_model(model, **preprocessing)
+        is_other = any_model and not (digest and digest == then["sha256"])
+        if not (is_other and model.preprocessing != Preprocessing()):
+            model = open_model(model, **preprocessing)
+        yield open_model(model, **own[index]) if own else model
 
 
 def loaded_again(
@@ -64,12 +67,12 @@ def loaded_again(
     data: Data | None,
     domain: PathLike | None,
     load: Callable[..., T],
-    *,
-    any_model: bool = False,
+    own: Scalings | None = None,
 ) -> T:
     """A run's inputs, checked to be the same. `load` takes models, data, labels and settings.
 
-    With `any_model`, `models` may be others. Those get the run's preprocessing unless they have their own.
+    With `own`, `models` may be others. Those get the run's preprocessing unless they carry one, and `own`
+    has the last word on each.
     """
     if (folder := run.path) is None:
         raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
@@ -77,12 +80,13 @@ def loaded_again(
         source, data_hash, domain_hash = (
             run.summary["data"][key] for key in ("source", "sha256", "domain_sha256")
         )
+    any_model = own is not None
     left_out = ("profile", *_OF_ONE_MODEL * any_model)
     settings = {name: value for name, value in run.summary["settings"].items() if name not in left_out}
     with_rules = isinstance(data, str | os.PathLike) and settings.get("domain") == source
     if moved := domain or (data if with_rules else None):
         settings["domain"] = moved
-    opened = list(_opened(run, folder, models and listed_specs(models), any_model=any_model))
+    opened = list(_opened(run, folder, models and listed_specs(models), own))
     plan = load(opened, locate(source, folder) if data is None else data, None, settings)
     for model, then in zip(plan.models, run.summary["models"], strict=True) if not any_model else ():
         _check_same(model, then)
@@ -97,8 +101,7 @@ def reopened(
     models: Sequence[Spec] | None,
     data: PathLike | None,
     domain: PathLike | None,
-    *,
-    any_model: bool = False,
+    own: Scalings | None = None,
 ) -> tuple[Run, Plan]:
     """With its models and data loaded again, as by `loaded_again`."""
     run = run if isinstance(run, Run) else load_run(run)
@@ -109,13 +112,17 @@ def reopened(
             f"which makes no findings{advice}"
         )
     load = functools.partial(make_plan, run.summary["method"])
-    return run, loaded_again(run, models, data, domain, load, any_model=any_model)
+    return run, loaded_again(run, models, data, domain, load, own)
 
 
 def has_other_model(run: Run, plan: Plan) -> bool:
+    """Or the same one, fed in another way."""
     try:
-        for model, then in zip(plan.models, run.summary["models"], strict=True):
+        for model, subject, then in zip(plan.models, plan.subjects, run.summary["models"], strict=True):
             _check_same(model, then)
+            ours, theirs = model.preprocessing, Preprocessing().updated(**then["preprocessing"])
+            if ours.updated(divide=theirs.divide and subject.divide) != theirs:
+                return True
     except InputError:
         return True
     return False

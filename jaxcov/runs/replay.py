@@ -1,6 +1,6 @@
 """Checks a saved run, or a later model against it. The stored bytes go through the plain graph."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,14 +10,17 @@ from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import rows_of
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike
-from jaxcov.models.loading import Spec
+from jaxcov.models.loading import Spec, listed_specs
 from jaxcov.models.subject import lanes_for
 from jaxcov.runs.accuracy import CHECKED_ROWS, clean_scores, evenly_spaced, require_skill
 from jaxcov.runs.folder import Part, Run
 from jaxcov.runs.gates import FailureGate
 from jaxcov.runs.plan import Plan
-from jaxcov.runs.reopening import has_other_model, reopened
+from jaxcov.runs.reopening import Scalings, has_other_model, reopened
 from jaxcov.search.judge import Judge
+from jaxcov.search.oracles import ChangedLabel, ClassOracle
+
+_WORSE = 3
 
 
 class Replay(NamedTuple):
@@ -48,12 +51,19 @@ def _seeds(plan: Plan, part: Part) -> np.ndarray:
     return data.take(rows)
 
 
-def _check_successor(plan: Plan, judge: Judge, given: Any) -> None:
-    """A model that is fed wrongly would fail for no fault of its own."""
-    if plan.data.y is not None:
-        rows = evenly_spaced(len(plan.data), CHECKED_ROWS)
-        answers = judge(plan.data.take(rows), 0, rows_of(given, rows))[0].answers
-        require_skill(plan, clean_scores(plan, rows, answers), plan.options.min_accuracy)
+def _check_successor(run: Run, plan: Plan, judge: Judge, given: Any) -> None:
+    """A model that is fed wrongly would fail for no fault of its own, or pass for ignoring its input."""
+    if plan.data.y is None:
+        return
+    rows = evenly_spaced(len(plan.data), CHECKED_ROWS)
+    scores = clean_scores(plan, rows, judge(plan.data.take(rows), 0, rows_of(given, rows))[0].answers)
+    require_skill(plan, scores, plan.options.min_accuracy)
+    for name, now, then in zip(plan.names, scores.values, run.summary["models"], strict=False):
+        if scores.measure in ("rmse", "perplexity") and not now <= _WORSE * (then.get(scores.measure) or now):
+            raise InputError(
+                f"{name} has a clean {scores.measure} of {now:.4g}, over {_WORSE} times that of the run's "
+                "model, so its findings would say little; check --divide, --mean and --std"
+            )
 
 
 def replay(
@@ -63,26 +73,40 @@ def replay(
     data: PathLike | None = None,
     domain: PathLike | None = None,
     max_failing_seeds: int | None = None,
+    preprocessing: Mapping[str, Any] | Scalings = (),
 ) -> Replay:
     """Checks that each finding still fails and obeys its constraint.
 
     `models`, `data` and `domain` say where the run's files are now, if they have moved. With other `models`
     than the run's, or with `max_failing_seeds`, the findings are a regression suite, and should fail no more.
+    `preprocessing` has `divide`, `mean`, `std` or `bgr` for those models, or is a list with one for each.
     """
     most = FailureGate(max_failing_seeds).max_failing_seeds
-    run, plan = reopened(run, models, data, domain, any_model=bool(models))
+    specs = listed_specs(models or [])
+    own = [preprocessing] * len(specs) if isinstance(preprocessing, Mapping) else preprocessing
+    if preprocessing and not len(own) == len(specs) > 0:
+        raise InputError("preprocessing is for the models that are given, once or once for each")
+    run, plan = reopened(run, specs, data, domain, own if specs else None)
     search, other = plan.search, has_other_model(run, plan)
+    # New models that agree on a wrong class have not passed.
+    oracle = (
+        ChangedLabel()
+        if other and type(search.oracle) is ClassOracle and not search.variants
+        else search.oracle
+    )
     lanes = lanes_for(search.subjects, backend(), run.summary["findings"])
-    judge = Judge(search.subjects, search.oracle, [], search.domain, lanes)
+    judge = Judge(search.subjects, oracle, [], search.domain, lanes)
     judge.compile(given := search.oracle.given(plan.data, search.subjects[0].graph.outputs))
     if other:
-        _check_successor(plan, judge, given)
+        _check_successor(run, plan, judge, given)
     result = Replay(0, [], [], [], 0 if other and most is None else most)
     for part in run.parts():
         seeds, expected = _seeds(plan, part), search.oracle.stored(part)
         if other and plan.task != CLASSES:  # where a change is measured from the model's own answer
             expected = judge.expectation(seeds, rows_of(given, part["seed_row"] - plan.data.first_row))
         fails = judge(part["x"], 0, expected)[0].fails
-        for rows, flags in zip(result[1:4], (~fails, ~search.holds(seeds, part), fails), strict=True):
+        # A bound may count in the units of the run's own model, so it is checked under that alone.
+        breaks = np.zeros_like(fails) if other else ~search.holds(seeds, part)
+        for rows, flags in zip(result[1:4], (~fails, breaks, fails), strict=True):
             rows += part["seed_row"][flags].tolist()
     return result._replace(findings=len(result.failing) + len(result.not_failing))

@@ -35,7 +35,7 @@ def answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
     if inputs.task == CLASSES:
         names = dict(enumerate(inputs.data.classes or ()))
         return [names.get(number, str(number)) for number in (int(expected), *got.tolist())]
-    return [" ".join(f"{value:.3g}" for value in np.ravel(values)) for values in (expected, *got)]
+    return [" ".join(f"{value:.6g}" for value in np.ravel(values)) for values in (expected, *got)]
 
 
 def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> Iterator[Listed]:

@@ -68,7 +68,7 @@ def audit(
         if options.min_coverage and len(options.min_coverage) == 1:  # the user chose none of the others
             settings["min_coverage"] = (*options.min_coverage, *[0] * (len(settings["criterion"]) - 1))
     if not options.evaluations and not options.seconds:
-        settings["seconds"] = SECONDS
+        options = RunOptions.among(settings := settings | {"seconds": SECONDS})
     criteria = bound_criteria(settings["criterion"], inputs.subjects[0])
     source = open_profile(profile, inputs, criteria, settings)
     if isinstance(source, Training):  # once, for the search and its baseline
@@ -78,13 +78,13 @@ def audit(
     run = generate("auto", inputs.models, data, labels, profile=source, out=out, verbose=verbose, **settings)
     assert run.path
     baseline: Any = "The search has no unguided baseline."
-    if run.summary["stopped"] != "interrupted" and unguided(run.summary):
-        seconds = run.summary["settings"].get("seconds")
-        terminal.say("\nRunning the unguided baseline ...")
-        baseline = run_baseline(
-            run, inputs, run.path / BASELINE, seconds and _BASELINE_SHARE * seconds
-        ).summary
-    page = finished_page(run, search_page(run, inputs, baseline))
-    write_text(run.path / REPORT, html(page))
-    terminal.say("\n".join(["", f"{page.verdict}.", *page.reasons, f"Report: {run.path / REPORT}"]))
+    try:
+        if run.summary["stopped"] != "interrupted" and unguided(run.summary):
+            terminal.say("\nRunning the unguided baseline ...")
+            seconds = _BASELINE_SHARE * options.seconds if options.seconds else None
+            baseline = run_baseline(run, inputs, run.path / BASELINE, seconds).summary
+    finally:  # Ctrl-C costs the baseline, and not the report
+        page = finished_page(run, search_page(run, inputs, baseline))
+        write_text(run.path / REPORT, html(page))
+        terminal.say("\n".join(["", f"{page.verdict}.", *page.reasons, f"Report: {run.path / REPORT}"]))
     return run

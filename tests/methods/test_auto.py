@@ -20,6 +20,8 @@ KERNEL -= KERNEL.mean(axis=0)
 LINEAR = dense_model((KERNEL, np.zeros(5), "softmax"), shape=(8, 8, 1))
 X = RNG.integers(256, size=(60, 8, 8, 1), dtype=np.uint8)
 
+RATER, RATINGS = threshold_model([1, 1], 6.5), RNG.integers(1, 6, (40, 2))
+
 
 def least_changes(x):
     """Against each rival, every pixel goes as far as it may in the direction of its weight."""
@@ -42,7 +44,7 @@ def test_it_fails_every_seed_that_can_fail_within_the_bound(guided):
     assert (found["distance"] == np.abs(found["x"].astype(int) - X[found["seed_row"]]).max((1, 2, 3))).all()
     assert (least[found["seed_row"]] <= found["distance"]).all() and found["distance"].max() <= 9
     assert (found["got"][:, 0] == (found["x"].reshape(-1, 64) @ KERNEL).argmax(axis=1)).all()
-    assert run.summary["stopped"] == "evaluations" and 5900 < run.summary["evaluations"] <= 6000
+    assert run.summary["stopped"] == "evaluations" and run.summary["evaluations"] == 6000
 
 
 def test_findings_shrink_to_the_boundary_and_it_ends_when_no_seed_is_left():
@@ -140,6 +142,37 @@ def test_binary_features_are_added_steepest_first():
     assert found == {0: [0, 1, 0, 1, 0, 0], 1: [0, 1, 0, 1, 0, 1]}
 
 
+def test_a_small_budget_keeps_its_failure_and_standardised_binary_features_change():
+    model = threshold_model([1, 0, 0], 0).with_preprocessing(mean=(0.5, 0.4, 0.3), std=(0.5, 0.5, 0.5))
+    run = jaxcov.generate("auto", model, np.float64([[0, 1, 0]]), evaluations=2)
+    assert run.findings["x"].tolist() == [[1, 1, 0]] and run.summary["evaluations"] == 2
+
+
+def test_the_default_bound_lets_small_whole_numbers_change():
+    run = jaxcov.generate("auto", RATER, RATINGS, evaluations=1000)
+    assert run.findings["l0"].max() == 2
+    assert sorted(run.findings["seed_row"]) == np.flatnonzero(abs(RATINGS.sum(axis=1) - 6.5) < 2).tolist()
+
+
+def test_default_bounds_follow_the_scale_of_each_column_and_of_the_output():
+    model, x = (
+        dense_model(([[1000.0], [1.0]], [0.0], "linear")),
+        np.float32(RNG.normal(size=(32, 2)) * [1, 1000]),
+    )
+    assert not jaxcov.generate("auto", model, x, task="regression", evaluations=300).summary["findings"]
+    run = jaxcov.generate("auto", model, x, task="regression", gradient_linf=1, evaluations=300)
+    gap, moved = run.summary["settings"]["max_gap"], np.abs(run.findings["x"] - x[run.findings["seed_row"]])
+    assert gap == pytest.approx((x @ [1000, 1]).std() / 2, rel=0.05) and len(moved) == 32
+    np.testing.assert_allclose(
+        moved / x.std(axis=0), run.findings["distance"][:, None].repeat(2, 1), rtol=1e-4
+    )
+
+
+def test_a_series_is_not_turned_like_a_picture():
+    model, x = dense_model((KERNEL, np.zeros(5), "softmax"), shape=(8, 8)), RNG.normal(size=(9, 8, 8))
+    assert list(jaxcov.generate("auto", model, np.float32(x), evaluations=9).summary["families"]) == ["pixel"]
+
+
 @pytest.mark.parametrize(
     ("model", "x", "fine"), [(text_classifier(), texts(24), "token"), (recogniser(), sounds(6), "sample")]
 )
@@ -159,7 +192,7 @@ def test_the_budget_follows_the_finds_and_the_closest_seeds():
     assert next_family([Ledger(100, 0), Ledger(1000, 900)], apart=True) == 0
 
     everyone = np.ones(3, bool)
-    roster, rows = Roster.of(3).taken(8, everyone, np.inf)
+    roster, rows = Roster.of(np.arange(3)).taken(8, everyone, np.inf)
     assert rows.tolist() == [0, 1, 2]
     roster.note(rows, np.float32([-4, -4, -4]), np.float32([-3, -0.5, -2]))
     order = []
@@ -175,6 +208,7 @@ def test_the_budget_follows_the_finds_and_the_closest_seeds():
         ({"linf": "inf"}, "finite --linf"),
         ({"linf": 0.03}, "grey levels"),
         ({"gradient_linf": 0.03}, "--gradient_linf=0.03"),
+        ({"models": RATER, "data": RATINGS, "linf": 0.5}, "try --linf=1"),
         ({"mutations": "noise"}, "choose from rotation"),
         ({"models": [LINEAR, LINEAR]}, "one --model"),
         ({"models": text_classifier(), "data": texts(4), "linf": 1}, "--max_edits"),

@@ -60,6 +60,10 @@ class Parsed(HTMLParser):
     def within(self, tag):
         return [text for own, text in self.texts if own == tag]
 
+    def command(self):
+        start = self.texts.index(("span", "jaxcov"))
+        return shlex.split(" ".join(text for _, text in self.texts[start:]))
+
     def groups(self):
         (link,) = (attrs["href"] for tag, attrs in self.tags if tag == "a")
         return list(csv.reader(io.StringIO(base64.b64decode(link.partition(",")[2]).decode())))[1:]
@@ -100,6 +104,13 @@ def test_the_audit_suits_its_criteria_and_tells_the_verdict_first(audit, case):
     assert jaxcov.load_run(audit.path / "baseline").summary["settings"]["guided"] is False
 
 
+def test_a_search_that_is_cut_short_says_so(case, tmp_path):
+    run = jaxcov.generate("auto", *case, evaluations=70, max_failing_seeds=60, out=tmp_path / "run")
+    page = Parsed(jaxcov.report(run, baseline="none").read_text(encoding="utf-8"))
+    assert page.within("h1")[0].startswith("At least") and "before the budget" in page.within("p")[1]
+    assert any(re.match(r"row \d+ \(.*=\d+.png\): expected", text) for text in page.within("p"))
+
+
 def test_groups_count_every_finding_and_show_the_smallest(audit):
     found, groups = audit.findings, Parsed((audit.path / "report.html").read_text(encoding="utf-8")).groups()
     assert sum(int(row[4]) for row in groups) == audit.summary["findings"]
@@ -112,8 +123,8 @@ def test_groups_count_every_finding_and_show_the_smallest(audit):
 
 
 def test_the_command_on_the_page_repeats_the_run(audit, cli, tmp_path):
-    (command,) = Parsed((audit.path / "report.html").read_text(encoding="utf-8")).within("pre")
-    status, said, _ = cli(*shlex.split(command)[1:], f"--out={tmp_path}/again")
+    command = Parsed((audit.path / "report.html").read_text(encoding="utf-8")).command()
+    status, said, _ = cli(*command[1:], f"--out={tmp_path}/again")
     assert status == 1 and "FAILED --max_failing_seeds=0" in said
     np.testing.assert_equal(jaxcov.load_run(tmp_path / "again").findings, audit.findings)
 
@@ -148,6 +159,8 @@ def test_the_page_stays_small_with_100_000_findings(audit, tmp_path):
 def test_without_its_files_a_run_still_has_a_page(audit, cli, tmp_path):
     run = shutil.copytree(audit.path, tmp_path / "run")
     folder.write_summary(run, audit.summary | {"data": audit.summary["data"] | {"source": "/gone.npz"}})
+    assert "would lose" in cli("report", run)[2]
+    (run / "report.html").unlink()
     assert cli("report", run)[0] == 0
     page = Parsed((run / "report.html").read_text(encoding="utf-8"))
     assert page.groups() and any("No examples are shown" in text for text in page.within("li"))
@@ -171,7 +184,7 @@ def test_other_runs_and_sweeps_have_pages(case, cli, tmp_path):
         )
         page = Parsed((tmp_path / name / "report.html").read_text(encoding="utf-8"))
         assert verdict in page.within("h1")[0] and {tag for tag, _ in page.tags} <= TAGS
-        assert page.within("pre")[0].startswith(f"jaxcov {name} ")
+        assert page.command()[:2] == ["jaxcov", name]
     guided, unguided = (jaxcov.load_run(tmp_path / own).summary for own in ("generate", "generate/baseline"))
     assert guided["evaluations"] == unguided["evaluations"] and not unguided["settings"]["guided"]
     for table in tmp_path.rglob("*.csv"):
@@ -180,8 +193,8 @@ def test_other_runs_and_sweeps_have_pages(case, cli, tmp_path):
     grid = f"--base={tmp_path}/coverage/flags.txt", "--grid=criterion=nc:t=0.5,nc:t=1", "--command=coverage"
     assert cli("sweep", *grid, f"--out={tmp_path}/sweep")[0] == cli("report", tmp_path / "sweep")[0] == 0
     page = Parsed((tmp_path / "sweep/report.html").read_text(encoding="utf-8"))
-    assert page.within("h1") == ["The highest coverage is 1 at criterion=nc:t=0.5"]
-    assert set(shlex.split(page.within("pre")[0])) == {"jaxcov", "sweep", *grid}
+    assert page.within("h1") == ["coverage runs from 0 at criterion=nc:t=1 to 1 at criterion=nc:t=0.5"]
+    assert set(page.command()) == {"jaxcov", "sweep", *grid}
 
 
 def test_coverage_gates(cli, tmp_path):
@@ -218,7 +231,12 @@ def test_findings_are_a_regression_suite_for_a_new_model(cli, tmp_path):
     status, said, _ = cli("replay", run, half := saved(1.25))  # the findings add up to 1.3 and 1.2
     assert status == 1 and "1 now pass and 1 still fail; seed rows: 0" in said
     assert cli("replay", run, half, "--max_failing_seeds=1")[0] == cli("replay", run, saved(1.4))[0] == 0
-    assert cli("replay", run, half, "--divide=2")[0] == 0
+    assert cli("replay", run, half, "--divide=2")[0] == cli("replay", run, old, "--divide=2")[0] == 0
+    assert cli("replay", run, saved(1.45), "--mean=-0.1")[0] == 1
+    np.savez(tmp_path / "d.npz", x=x, y=[1, 1, 1])
+    status, said, _ = cli(*search, "--max_failing_seeds=0", f"--out={run}3")
+    assert status == 1 and "0 failing seeds of 0 tried" in said
+    np.savez(tmp_path / "d.npz", x=x, y=[0, 0, 0])
     assert cli("replay", run, old)[0] == 0 and cli("replay", run, old, "--max_failing_seeds=0")[0] == 1
 
 
@@ -231,3 +249,18 @@ def test_a_new_regressor_is_held_to_its_own_answer_to_the_seed(tmp_path):
         return jaxcov.replay(run, models=[dataclasses.replace(old, params=params)])
 
     assert (new(0.25).ok, new(0.25).not_failing) == (True, [0, 1]) and new(1).failing == [0, 1]
+
+
+def test_new_models_that_agree_on_a_wrong_class_or_ignore_their_input_do_not_pass(tmp_path):
+    x, box = np.float32([[0.45, 0.44], [0.1, 0.2]]), {"bounds": (0, 1), "linf": 0.2}
+    pair = [threshold_model([1.0, 1.0], level) for level in (1.0, 1.6)]
+    run = jaxcov.generate("deepxplore", pair, x, target=0, step=0.1, out=tmp_path / "pair", **box)
+    assert (
+        jaxcov.replay(run, models=[pair[0]] * 2).failing == [0]
+        and jaxcov.replay(run, models=[pair[1]] * 2).ok
+    )
+
+    old = dense_model(([[1.0], [1.0]], [0.01], "linear"))
+    run = jaxcov.generate("fgsm", old, x, x.sum(axis=1), task="regression", out=tmp_path / "sum", **box)
+    with pytest.raises(jaxcov.InputError, match="clean rmse of 98"):
+        jaxcov.replay(run, models=[dense_model(([[0.0], [0.0]], [99.0], "linear"))])

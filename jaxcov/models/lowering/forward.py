@@ -89,7 +89,7 @@ def forward_only(graph: Graph, lowered: Graph, batch: int, params: Params | None
 def for_input_gradients(graph: Graph, lowered: Graph, batch: int, params: Params | None) -> Graph:
     """`forward_only`, if most multiplications are in layers whose gradient is as fast. Else `lowered`."""
     forward = forward_only(graph, lowered, batch, params)
-    fast = {
+    fast: dict[str, Op] = {
         node.name: dataclasses.replace(node.op, both_ways=True)
         for node in forward.nodes
         if isinstance(node.op, Winograd) and node.op.aligned(graph.shapes[node.inputs[0]])

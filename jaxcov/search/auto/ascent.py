@@ -33,6 +33,12 @@ def _slope(domain: Domain, lanes: Lanes) -> Float[Array, "b values"]:
     return stored(jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0))
 
 
+def least_steps(domain: Domain) -> Float[np.ndarray, " free"]:
+    """For each value that may change, the least bound that lets it."""
+    steps, free = domain.integer / (domain.unit * domain.scale), domain.can_grow | domain.can_shrink
+    return np.broadcast_to(steps, domain.size)[np.broadcast_to(free, domain.size)]
+
+
 class Ascent(Tactic):
     """Sign steps with momentum. The first goes all the way to the bound, and they shrink along a cosine."""
 
@@ -42,7 +48,9 @@ class Ascent(Tactic):
 
     def bound(self, domain: Domain) -> str:
         unit = " standard deviations" * bool(np.any(domain.unit != 1))
-        return f"no value changes by more than {self.linf:g}{unit}"
+        stuck = int((least_steps(domain) > self.linf).sum())
+        whole = f", which is less than 1 for {stuck:,} of the features that are whole numbers" * bool(stuck)
+        return f"no value changes by more than {self.linf:g}{unit}{whole}"
 
     def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
         attempt, lap = _by_rival(super().plan(number, most_steps, rivals), rivals)
@@ -92,8 +100,8 @@ class Additions(Tactic):
         return f"at most {self.most} features are added"
 
     def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
-        attempt, lap = _by_rival(super().plan(number, self.most, rivals), rivals)
-        return attempt._replace(wandering=np.where(lap > 0, min(1, self.most - 1), 0))
+        attempt, lap = _by_rival(super().plan(number, min(self.most, most_steps), rivals), rivals)
+        return attempt._replace(wandering=np.where(lap > 0, np.minimum(attempt.steps - 1, 1), 0))
 
     def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
         free, slope = (lanes.seed + lanes.change == 0) & domain.can_grow, _slope(domain, lanes)

@@ -62,6 +62,7 @@ class _Family:
     name: str
     tactic: Tactic
     open_seeds: np.ndarray  # shared by all, unless they are reported apart
+    tried: np.ndarray
     roster: Roster
     ledger: Ledger
     pool: Pool = dataclasses.field(init=False)
@@ -76,7 +77,14 @@ class _Family:
 
     @property
     def tally(self) -> tuple[Any, ...]:
-        return self.open_seeds, self.roster, dataclasses.astuple(self.ledger), self.evaluations, self.findings
+        return (
+            self.open_seeds,
+            self.tried,
+            self.roster,
+            dataclasses.astuple(self.ledger),
+            self.evaluations,
+            self.findings,
+        )
 
 
 class AutoEngine:
@@ -92,14 +100,20 @@ class AutoEngine:
         self._rivals = subject.classes - 1 if subject.task == CLASSES else 2 * subject.graph.outputs
         self._rivals = 1 if subject.decoder else self._rivals
         self._given = campaign.oracle.given(data, subject.graph.outputs)
-        self._neurons = np.zeros(1, int)
+        self._neurons, self._budget = np.zeros(1, int), math.inf
         forward = on_device(subject.lowered(backend(), width, gradients=False))
         self.judge = Judge([forward], campaign.oracle, [meter], domain, width)
+        order = np.random.default_rng(seed).permutation(len(data))
         self._families, shared = list[_Family](), np.ones(len(data), bool)
         for index, (name, tactic) in enumerate(campaign.tactics.items()):
             ledger = Ledger(1 + bool(index) * _HEAD_START * _GRADIENT_COST * round_size)
             family = _Family(
-                name, tactic, shared.copy() if campaign.apart else shared, Roster.of(len(data)), ledger
+                name,
+                tactic,
+                shared.copy() if campaign.apart else shared,
+                ~shared,
+                Roster.of(order),
+                ledger,
             )
             own = forward if tactic.blind else subject.lowered(backend(), width)
             search = campaign.searches[name].replace(subjects=[own])
@@ -162,30 +176,21 @@ class AutoEngine:
             room -= len(rows)
         return new
 
-    def _reserve(self, family: _Family) -> int:
-        """The most evaluations that shrinking one of its failures takes."""
-        return (family.tactic.drops + family.tactic.halvings) * self.campaign.shrink
-
-    def _pending(self, family: _Family) -> int:
-        return sum(len(lanes.row) for lanes in family.failed)
-
-    def _left(self, budget: float) -> float:
-        return budget - self._done - sum(self._pending(each) * self._reserve(each) for each in self._families)
-
-    def _receive(self, family: _Family, budget: float, stopping: bool) -> bool:
-        """Takes a batch's lanes in order, as far as the budget reaches. Tells whether it reached."""
+    def _receive(self, family: _Family, stopping: bool) -> None:
+        """Takes a batch's lanes in order, as far as the budget reaches."""
         before, lanes = family.pool.flying[0].progress.evaluations, family.pool.receive(stopping)
-        progress, left = lanes.progress, self._left(budget)
+        progress, left = lanes.progress, self._budget - self._done
         failed, spent = progress.status == FAILED, progress.evaluations - before
-        paid = (np.cumsum(spent + failed * self._reserve(family)) <= left) & (spent > 0)
-        cost = int(min(spent.sum(), left - (failed & paid).sum() * self._reserve(family)))
-        self._spend(family, cost)
+        paid = (np.cumsum(spent) <= left) & (spent > 0)
+        self._spend(family, cost := int(min(spent.sum(), left)))
 
         at_once = failed & (progress.evaluations == 1)
         ended = paid & (progress.status != RUNNING) & ~at_once
         new = np.unique(lanes.row[paid & ~self._begun[lanes.row]])
         wrong = np.unique(lanes.row[paid & at_once & family.open_seeds[lanes.row]])
-        self._begun[new] = True
+        moved = np.unique(lanes.row[paid & (progress.evaluations > 1)])
+        changed = int((~np.any([each.tried[moved] for each in self._families], axis=0)).sum())
+        self._begun[new] = family.tried[moved] = True
         for each in self._families:
             each.open_seeds[wrong] = False
         found = np.flatnonzero(paid & failed & family.open_seeds[lanes.row])
@@ -200,10 +205,9 @@ class AutoEngine:
         self._counts.update(
             seeds=len(new),
             already_failing=len(wrong),
-            changed=len(new) - len(wrong),
+            changed=changed,
             attempts=int((paid & (before == 0) & ~at_once).sum()),
         )
-        return bool((paid | (spent == 0)).all())
 
     def _spend(self, family: _Family, evaluations: int) -> None:
         self._done += evaluations
@@ -215,7 +219,9 @@ class AutoEngine:
         domain, tactic, seeds = self.campaign.domain, family.tactic, self.data.take(lanes.row)
         vectors, expected, evaluations = tactic.vectors(lanes.progress), lanes.progress.expected, 0
         if self.campaign.shrink and len(seeds):
-            vectors, evaluations = shrunk(tactic, self.judge, seeds, vectors, expected)
+            vectors, evaluations = shrunk(
+                tactic, self.judge, seeds, vectors, expected, self._budget - self._done
+            )
         columns = realised(domain, seeds, tactic.changes(domain, seeds, vectors))
         # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
         verdicts, readings = self.judge(columns["x"], TIE / 2, expected)
@@ -248,16 +254,19 @@ class AutoEngine:
         counts, self._counts = self._counts, Counter()
         return Round(host.joined(parts), counts)
 
-    def _due(self, budget: float) -> bool:
+    def _due(self) -> bool:
         """Whether a round ends: often at first, for the sake of the plot, and then seldom, for the speed."""
         enough = min(max(self._done // 4, 8 * self._round_size), 128 * self._round_size)
-        pending = sum(map(self._pending, self._families))
-        # Shrinking mostly takes less than is set aside for it, and the last batches need the rest.
-        short = pending and self._left(budget) < max(
-            f.pool.width * (1 + self._reserve(f)) for f in self._families
+        pending = [sum(len(lanes.row) for lanes in family.failed) for family in self._families]
+        # While there are evaluations left to shrink them with.
+        most = sum(
+            n * (f.tactic.drops + f.tactic.halvings) for n, f in zip(pending, self._families, strict=True)
         )
+        short = most and self.campaign.shrink and self._budget - self._done < most + self._round_size
         return (
-            self._counts["evaluations"] >= enough or pending >= max(self._round_size // 2, 16) or bool(short)
+            self._counts["evaluations"] >= enough
+            or sum(pending) >= max(self._round_size // 2, 16)
+            or bool(short)
         )
 
     def families(self) -> dict[str, dict[str, Any]]:
@@ -265,9 +274,10 @@ class AutoEngine:
         return {
             family.name: {
                 "bound": family.tactic.bound(self.campaign.domain),
-                "seeds": int(np.isfinite(family.roster.distance).sum()),
+                "seeds": int(family.tried.sum()),
                 "failing_seeds": family.findings,
                 "evaluations": family.evaluations,
+                "complete": bool((np.isfinite(family.roster.distance) | ~family.open_seeds).all()),
             }
             for family in self._families
         }
@@ -288,7 +298,9 @@ class AutoEngine:
         self.meter.states, self._resumed = on_device(states), True
         self._aim()
         for family in self._families:
-            ((family.open_seeds[:], family.roster, ledger, *counts),) = take(family.name, family.tally)
+            ((family.open_seeds[:], family.tried, family.roster, ledger, *counts),) = take(
+                family.name, family.tally
+            )
             family.ledger, (family.evaluations, family.findings) = (
                 Ledger(*map(float, ledger)),
                 map(int, counts),
@@ -303,26 +315,26 @@ class AutoEngine:
 
         The first round is that of the seeds alone.
         """
+        self._budget = evaluations
         if not self._resumed:
             yield self._round()
         with contextlib.ExitStack() as stack:
             for family in self._families:
                 family.pool.launch(stack.enter_context(mesh.queue(family.pool.advance)))
-            paid = True
-            while paid and self._done < evaluations:
+            while self._done < evaluations:
                 if stop(self._done):
                     for family in self._families:
-                        while paid and family.pool.flying:
-                            paid = self._receive(family, evaluations, stopping=True)
+                        while family.pool.flying:
+                            self._receive(family, stopping=True)
                     break
                 if busy := [family for family in self._families if family.has_work]:
                     family = busy[next_family([each.ledger for each in busy], self.campaign.apart)]
                     family.pool.send(self._batches, functools.partial(self._admitted, family))
-                    paid = self._receive(family, evaluations, stopping=False)
+                    self._receive(family, stopping=False)
                 elif not any(family.failed for family in self._families):
                     self.exhausted = True
                     break
-                if not busy or self._due(evaluations):
+                if not busy or self._due():
                     yield self._round()
         if self._counts or any(family.failed for family in self._families):
             yield self._round()

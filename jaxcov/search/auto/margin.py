@@ -76,7 +76,7 @@ class Margin(Objective):
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
         (trace,), (attempt, wandering) = traces, goal
         if self.decoder:
-            margin = ascended = loss(trace, expected, self.decoder)
+            margin = ascended = loss(trace, expected, self.decoder).astype(jnp.float32)
         else:
             gaps, nearest = self._gaps(trace, expected), attempt.rival == NEAREST
             margin = pick(gaps, jnp.where(nearest, gaps.argmax(axis=1), attempt.rival))

@@ -42,10 +42,9 @@ class Roster(struct.PyTreeNode):
     needed: Float[np.ndarray, " latest"]  # the patience of the first attempts that found a failure
 
     @classmethod
-    def of(cls, seeds: int) -> "Roster":
-        return cls(
-            np.zeros(seeds, np.int32), np.full(seeds, np.inf, np.float32), np.arange(seeds), np.ones(1)
-        )
+    def of(cls, order: Int[np.ndarray, " seeds"]) -> "Roster":
+        seeds = len(order)
+        return cls(np.zeros(seeds, np.int32), np.full(seeds, np.inf, np.float32), order, np.ones(1))
 
     @property
     def patience(self) -> float:
@@ -66,7 +65,7 @@ class Roster(struct.PyTreeNode):
     def taken(
         self, room: int, open_seeds: Bool[np.ndarray, " seeds"], most_attempts: float
     ) -> tuple["Roster", Int[np.ndarray, " b"]]:
-        """Each seed once in order, and then those that came closest for the attempts that they have had."""
+        """Each seed once, and then those that came closest for the attempts that they have had."""
         queue, rows = self.queue, self.queue[:0]
         while len(queue) and len(rows) < room:
             more, queue = np.split(queue, [room - len(rows)])

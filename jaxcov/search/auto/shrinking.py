@@ -12,15 +12,20 @@ from jaxcov.search.judge import Judge
 from jaxcov.search.oracles import TIE
 
 
-def shrunk(tactic: Tactic, judge: Judge, seeds: Rows, vectors: Vectors, expected: Any) -> tuple[Vectors, int]:
+def shrunk(
+    tactic: Tactic, judge: Judge, seeds: Rows, vectors: Vectors, expected: Any, budget: float
+) -> tuple[Vectors, int]:
     """It leaves out each part in turn, and then bisects the scale of the rest. Also gives the evaluations."""
     domain, vectors, evaluations = judge.domain, vectors.copy(), 0
 
     def fail(rows: Int[np.ndarray, " b"], tried: Vectors) -> Flags:
         nonlocal evaluations
-        evaluations += len(rows)
-        x = domain.realise(seeds[rows], tactic.changes(domain, seeds[rows], tried))
-        return judge(x, TIE, rows_of(expected, rows))[0].fails
+        fails, paid = np.zeros(len(rows), bool), int(min(len(rows), budget - evaluations))
+        if paid:
+            rows, evaluations = rows[:paid], evaluations + paid
+            x = domain.realise(seeds[rows], tactic.changes(domain, seeds[rows], tried[:paid]))
+            fails[:paid] = judge(x, TIE, rows_of(expected, rows))[0].fails
+        return fails
 
     rows, part = np.arange(len(seeds)), np.zeros(len(seeds), int)
     for _ in range(tactic.drops):

@@ -31,7 +31,7 @@ from jaxcov.workflows.detection.fitting import Detection, DetectOptions, fit, sp
 
 DETECTOR, ATTACK = "detector.npz", "attack"
 
-_USELESS = 0.6  # an AUROC
+USELESS = 0.6  # an AUROC
 GROUPS: tuple[type[Options], ...] = (DetectOptions, attacks.Settings, *survey.GROUPS)
 
 
@@ -78,7 +78,7 @@ def _report(terminal: Terminal, result: Detection) -> None:
         f"\nChosen on the fitting half: {chosen.measure}, k={chosen.abstraction.k}, m={chosen.abstraction.m}"
     )
     terminal.say(f"Held out: AUROC {result.auroc:.4f}, balanced accuracy {result.accuracy:.1%}")
-    if result.auroc < _USELESS:
+    if result.auroc < USELESS:
         terminal.say("That is little or no better than chance, so do not rely on this detector")
 
 

@@ -37,7 +37,7 @@ from jaxcov.workflows.repair.tuning import RepairOptions, Tuning
 GROUPS: tuple[type[Options], ...] = (RepairOptions, *loading.GROUPS, ProfileOptions)
 
 _SHARED = ("task", "domain", "bounds", "padding", "layers", "exclude_layers")  # with each search
-_BOUNDS = ("linf", "gradient_linf", "step")  # whose defaults depend on the rows that are searched
+_BOUNDS = ("linf", "gradient_linf", "step", "max_gap")  # whose defaults depend on the rows that are searched
 _PROFILED_ROWS, _CHECKED_ROWS = 5000, 16
 _NOTABLE_LOSS = 0.01
 

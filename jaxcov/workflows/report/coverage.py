@@ -25,9 +25,13 @@ def covered(entries: Sequence[Entry], what: str) -> str:
     return f"{what} cover {', '.join(parts)}"
 
 
+def _telling(entries: Sequence[Entry]) -> Entry:
+    """KMNC if it is there, since a threshold says more of a layer's type than of the data."""
+    return next((each for each in entries if each["criterion"].lower().startswith("kmnc")), entries[0])
+
+
 def weakest_layers(entries: Sequence[Entry]) -> list[str]:
-    """Under KMNC if it is there, since a threshold says more of a layer's type than of the data."""
-    entry = next((each for each in entries if each["criterion"].lower().startswith("kmnc")), entries[0])
+    entry = _telling(entries)
     shares = {name: own / total for name, (own, total) in entry["layers"].items() if total and own < total}
     if len(entry["layers"]) < 2 or not shares:
         return []
@@ -48,5 +52,7 @@ def tables(columns: Mapping[str, Sequence[Entry]], models: Sequence[str]) -> lis
             for layer, (_, total) in first["layers"].items()
         ]
         by_layer = Table(["layer", "to cover", *columns], layers)
-        folds += [Fold(f"{name} by layer", [by_layer], open=not folds)] * bool(layers)
+        folds += [
+            Fold(f"{name} by layer", [by_layer], open=first is _telling(next(iter(columns.values()))))
+        ] * bool(layers)
     return [Table(["criterion", "what it counts", *columns], rows, 2), *folds] if rows else []

@@ -50,16 +50,18 @@ def _shown(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[Any]:
 def size(inputs: Inputs | None, distance: float) -> str:
     if inputs and inputs.inferred.domain.kind == TEXT:
         return counted(int(distance), "edit")
-    return f"{distance:.3g}"
+    return f"{distance:,.0f}" if distance >= 1000 else f"{distance:.3g}"
 
 
 def example(inputs: Inputs, names: list[str], finding: Part) -> Example:
-    row, (expected, *got) = int(finding["seed_row"][0]), answers(inputs, finding, 0)
+    row, (expected, *got) = int(finding["seed_row"][0]) - inputs.data.first_row, answers(inputs, finding, 0)
     said = got[0] if len(got) == 1 else ", ".join(map(" from ".join, zip(got, names, strict=True)))
     change = size(inputs, finding["distance"][0])
     if "l0" in finding:
         change = f"{counted(int(finding['l0'][0]), 'value')} changed by up to {change}"
     detail = [finding[name][0] for name in ("detail", "mutation") if name in finding and finding[name][0]]
-    caption = "; ".join([f"Row {row}: expected {expected}, got {said}", *detail, change])
-    seed = inputs.data.take(np.array([row - inputs.data.first_row]))
+    caption = "; ".join(
+        [f"{inputs.data.describe_row(row)}: expected {expected}, got {said}", *detail, change]
+    )
+    seed = inputs.data.take(np.array([row]))
     return Example(caption, _shown(inputs, seed, finding["x"]))

@@ -29,7 +29,7 @@ _MEASURES = ("accuracy", "rmse", "wer", "perplexity")
 
 
 def _command(name: str, flags: str) -> Command:
-    return Command(shlex.join(["jaxcov", name, *flags.splitlines()]))
+    return Command(list(map(shlex.quote, ["jaxcov", name, *flags.splitlines()])))
 
 
 def _made_from(run: Run) -> Section:
@@ -79,8 +79,9 @@ def _baseline(
         return baseline.summary
     if not unguided(run.summary):
         return "No coverage guides this run, so it has no unguided baseline."
-    ready = inputs and run.summary["stopped"] not in UNFINISHED
-    if not (ready and inputs and (given or run.summary["seconds"]["search"] <= _QUICK)):
+    if run.summary["stopped"] in UNFINISHED:
+        return "The run must end before it has an unguided baseline; --resume carries it on."
+    if not (inputs and (given or run.summary["seconds"]["search"] <= _QUICK)):
         return f"There is no unguided baseline; jaxcov report --baseline={MAKE} runs one of equal length."
     terminal.say("Running the unguided baseline ...")
     try:
@@ -98,6 +99,9 @@ def _search(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal
     except InputError as error:
         if baseline == MAKE or any(value is not None for value in moved.values()):
             raise
+        if keep and run.path and (run.path / REPORT).exists():
+            advice = f"{REPORT} would lose its examples; give --model or --data, or another --out"
+            raise InputError(f"{error}. {advice}") from None
         missing = [f"No examples are shown: {error}. If files have moved, give --model or --data."]
         terminal.say(missing[0])
     page = search_page(run, inputs, _baseline(run, inputs, baseline, keep, terminal))

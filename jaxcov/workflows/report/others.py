@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,13 @@ from jaxcov.workflows.report import coverage
 from jaxcov.workflows.report.page import Page, Picture, Section, Share, Table, Transcript, uri
 
 _RANKED = 20
+_GUARD = re.compile(r"^'(?=\s*[-=+@])")  # against formulas
 
 
 def _rows(path: Path) -> list[dict[str, str]]:
     with reading(path, "a table of results"), path.open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
+        header, *rows = ([_GUARD.sub("", cell) for cell in row] for row in csv.reader(file))
+        return [dict(zip(header, row, strict=True)) for row in rows]
 
 
 def _coverage(run: Run) -> Page:
@@ -70,6 +73,8 @@ def _mutation(run: Run) -> Page:
 
 
 def _detection(run: Run) -> Page:
+    from jaxcov.workflows.detection.job import USELESS
+
     summary = run.summary
     tried = [
         [
@@ -84,7 +89,9 @@ def _detection(run: Run) -> Page:
         "",
         f"The detector has an AUROC of {summary['auroc']:.3f} on held-out inputs, where chance is 0.5",
         [
-            f"Its balanced accuracy is {summary['accuracy']:.1%}.",
+            *["That is little or no better than chance, so do not rely on it."]
+            * (summary["auroc"] < USELESS),
+            f"It was the best on the fitting half. Its balanced accuracy is {summary['accuracy']:.1%}.",
             f"It was fitted on half of {summary['benign']:,} benign and {summary['adversarial']:,} "
             "adversarial inputs, and tested on the rest.",
         ],
@@ -130,18 +137,24 @@ def sweep_page(folder: Path) -> Page:
         errors = {
             labels: row["error"] for labels, own in points.items() for row in own.values() if row["error"]
         }
-        best = {
-            m: max((row for row in rows if row["metric"] == m), key=lambda row: float(row["mean"]))
+        ranked = {
+            m: sorted((row for row in rows if row["metric"] == m), key=lambda row: float(row["mean"]))
             for m in metrics
         }
 
     def at(row: dict[str, str]) -> str:
-        return " at " * bool(axes) + ", ".join(f"{axis}={row[axis]}" for axis in axes)
+        return f"{_estimate(row)} at " + ", ".join(f"{axis}={row[axis]}" for axis in axes)
 
-    told = [f"The highest {metric} is {_estimate(row)}{at(row)}" for metric, row in best.items()]
+    told = [
+        f"{metric} is {_estimate(own[0])} throughout"
+        if own[0]["mean"] == own[-1]["mean"]
+        else f"{metric} runs from {at(own[0])} to {at(own[-1])}"
+        for metric, own in ranked.items()
+    ]
     size = f"{counted(len(points), 'point')}, of which {len(errors):,} had a run that failed."
     spread = f"Means of each point's runs, ± half their {100 * record['confidence']:g}% confidence intervals."
-    blocks: list[Any] = [spread, Table([*axes, "runs", *metrics], table, len(axes))]
+    blocks: list[Any] = [spread] * any(row["ci_high"] for row in rows)
+    blocks.append(Table([*axes, "runs", *metrics], table, len(axes)))
     if (folder / PLOT).exists():
         blocks.append(Picture(uri("image/png", (folder / PLOT).read_bytes()), "The metrics over the grid"))
     failed = Table([*axes, "error"], [[*labels, error] for labels, error in errors.items()], len(axes) + 1)

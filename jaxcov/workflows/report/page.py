@@ -42,7 +42,7 @@ class Example(NamedTuple):
 
 
 class Command(NamedTuple):
-    text: str
+    words: Sequence[str]  # quoted for a shell
 
 
 class Download(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcov.data.domain import IMAGE
 from jaxcov.data.labels import class_labels
-from jaxcov.data.tasks import CLASSES
+from jaxcov.data.tasks import CLASSES, CTC, NEXT_TOKEN, REGRESSION, SEQUENCE
 from jaxcov.files import print_table
 from jaxcov.runs.folder import Part, Run
 from jaxcov.runs.inputs import Inputs
@@ -21,6 +21,13 @@ from jaxcov.workflows.report.page import Download, Fold, Page, Picture, Section,
 # So that a page stays small, however many findings there are.
 _SHOWN_GROUPS, _OPEN_GROUPS, _EXAMPLES, _MEDIA_BYTES = 20, 4, 3, 8 * 2**20
 _CLASSES = 20
+_BOUNDS = ("constraint", "linf", "patch_size", "alpha", "beta", "radius", "max_edits")
+_FAILURES = {
+    REGRESSION: "a gap between outputs of",
+    SEQUENCE: "a rise in the word error rate of",
+    CTC: "a rise in the word error rate of",
+    NEXT_TOKEN: "a rise in perplexity, as a share, of",
+}
 _ENDINGS = {
     "running": "The run has not ended, so these are the figures so far.",
     "interrupted": "The run was interrupted, so these are the figures so far.",
@@ -31,16 +38,18 @@ def _share(part: int, whole: int) -> str:
     return f"{part / (whole or 1):.1%}"
 
 
-def _verdict(summary: dict[str, Any], right: int) -> str:
+def _verdict(summary: dict[str, Any], right: int, cut_short: bool) -> str:
     if summary["failing_seeds"]:
         how = "make the models disagree" if len(summary["compared"]) > 1 else "fail"
-        return (
+        return "At least " * cut_short + (
             f"{summary['failing_seeds']:,} of {counted(right, 'input')} "
             f"({_share(summary['failing_seeds'], right)}) {how} after a change"
         )
     if summary["seeds"] and not right:
         return "Every input fails before any change"
-    return f"No failure was found from {counted(right, 'input')}"
+    return (
+        f"No failure was found from {counted(right, 'input')}" + ", but the search was cut short" * cut_short
+    )
 
 
 def _typical(findings: Part, rows: Any, inputs: Inputs | None) -> str:
@@ -52,11 +61,21 @@ def _typical(findings: Part, rows: Any, inputs: Inputs | None) -> str:
     return f"the first at a change of {smallest}" + f" and half by {median}" * (len(least) > 2)
 
 
-def _reasons(summary: dict[str, Any], findings: Part, inputs: Inputs | None) -> list[str]:
+def _reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
+    summary, settings = run.summary, run.summary["settings"]
     reasons = [_ENDINGS[summary["stopped"]]] if summary["stopped"] in _ENDINGS else []
+    if run.cut_short and not reasons:
+        reasons.append(
+            "The budget ended before every row had been searched; a larger one may find many more."
+        )
+    if settings.get("max_gap") is not None and settings["task"] in _FAILURES:
+        reasons.append(
+            f"A failure is {_FAILURES[settings['task']]} more than --max_gap={settings['max_gap']:g}."
+        )
     for name, own in summary.get("families", {}).items():
         count = own["failing_seeds"]
         told = f"{name.capitalize()} changes make {count:,} fail of the {own['seeds']:,} tried"
+        told = told if own["seeds"] else f"{name.capitalize()} changes were not tried"
         if count and name != NATURAL:
             told += f", {_typical(findings, findings['family'] == name, inputs)}"
         reasons.append(f"{told}. Bound: {own['bound']}.")
@@ -65,6 +84,8 @@ def _reasons(summary: dict[str, Any], findings: Part, inputs: Inputs | None) -> 
         reasons.append(
             f"The search made {found} from these inputs, {_typical(findings, slice(None), inputs)}."
         )
+    if "families" not in summary and (bounds := [name for name in _BOUNDS if name in settings]):
+        reasons.append(f"Bound: {' '.join(f'--{name}={settings[name]}' for name in bounds)}.")
     if broken := summary.get("not_finite"):
         reasons.append(f"In {counted(broken, 'finding')} an output is NaN or infinite.")
     if wrong := summary.get("already_failing"):
@@ -73,7 +94,8 @@ def _reasons(summary: dict[str, Any], findings: Part, inputs: Inputs | None) -> 
         reasons.append(f"The search ended with {counted(untried, 'row')} untried.")
     if entries := summary.get("seed_coverage") or summary["coverage"]:
         what = "The data's own rows" if "seed_coverage" in summary else "The search's inputs"
-        reasons.append(f"{coverage.covered(entries, what)}.")
+        model = f" on {summary['compared'][0]}" * bool(entries[-1]["model"])
+        reasons.append(f"{coverage.covered(entries, what)}{model}.")
         reasons += coverage.weakest_layers(entries)
     return reasons
 
@@ -110,7 +132,7 @@ def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
             *own[:3],
             len(own.seeds),
             own.findings,
-            details[first] or examples.size(inputs, findings["distance"][first]),
+            details[first] or examples.size(inputs, float(findings["distance"][first])),
             str(findings["seed_row"][first]),
         ]
         for own in groups
@@ -122,7 +144,7 @@ def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
     legend = "By expected → got and kind of change, with the smallest examples first."
     if inputs and inputs.inferred.domain.kind == IMAGE:
         legend += " In a difference, red is brighter and blue is darker."
-    return [legend, *folds, Fold(f"All {counted(len(groups), 'group')}", every, open=not folds)]
+    return [legend, *folds, Fold(f"Every group ({len(groups):,})", every, open=not folds)]
 
 
 def _classes(findings: Part, inputs: Inputs | None) -> list[Any]:
@@ -161,7 +183,7 @@ def _coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) -> list[A
         columns[title] = unguided["coverage"]
         spent = min(spent, summary["evaluations"])
         ours, theirs = (_failing_after(each, spent) for each in (summary, unguided))
-        told = f"By evaluation {spent:,} about {ours:,} seeds had failed, and {theirs:,} without guidance."
+        told = f"Failing seeds by evaluation {spent:,}, read off the plot: {ours:,}, and {theirs:,} unguided."
     blocks = coverage.tables(columns, summary["compared"][: 1 + max(e["model"] for e in summary["coverage"])])
     if timeline:
         figure = progress_figure(summary, unguided if isinstance(unguided, dict) else None)
@@ -174,7 +196,7 @@ def search_page(run: Run, inputs: Inputs | None, unguided: dict[str, Any] | str)
     # A run that was killed as it began has no counts yet.
     summary, findings = {"already_failing": 0, **run.summary}, faults.light_columns(run)
     right = summary["seeds"] - summary["already_failing"]
-    page = Page("", _verdict(summary, right), _reasons(summary, findings, inputs))
+    page = Page("", _verdict(summary, right, run.cut_short), _reasons(run, findings, inputs))
     measures = [
         [name, *(f"{v or 0:.4g}" for v in own.values())] for name, own in summary.get("quality", {}).items()
     ]
