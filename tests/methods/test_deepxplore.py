@@ -1,6 +1,7 @@
 """Whole searches, whose stored findings are judged by code that jaxcov does not share."""
 
 import dataclasses
+import os
 
 import numpy as np
 import pytest
@@ -103,6 +104,7 @@ def test_findings_on_pdf_features(form, assets, tmp_path):
     assert jaxcov.replay(run).ok
 
 
+@pytest.mark.skipif(not os.environ.get("JAXCOV_SLOW"), reason="trains for a minute; set JAXCOV_SLOW=1")
 def test_findings_on_dave_networks(assets, tmp_path):
     paths = [tmp_path / f"dave_{name}.safetensors" for name in ("orig", "norminit", "dropout")]
     with np.load(DRIVING) as file:
