@@ -29,6 +29,7 @@ from jaxcov.models.ops import Dense
 from jaxcov.models.restraint import Restraint
 from jaxcov.models.subject import Subject
 from jaxcov.models.trace import Trace
+from jaxcov.models.unmasked import reads_padding
 from jaxcov.options import LIMIT, NAME, POSITIVE, SEED, Options, option, whole
 from jaxcov.terminal import Terminal
 
@@ -209,11 +210,10 @@ class Trainer:
         self._sized = functools.cache(
             lambda n: with_input(subject.graph, (n, *subject.graph.input_shape[1:]))
         )
-        masked = all(getattr(node.op, "masked", False) for node in subject.graph.recurrent.values())
         # A mean for each feature is stored for the full length.
         cut = (
             any_length
-            and masked
+            and not reads_padding(subject.graph)
             and domain.padding is not None
             and subject.mean.size == subject.std.size == 1
         )

@@ -1,7 +1,5 @@
 """Which token an imported model takes for padding, where its source has no mask that says so."""
 
-import dataclasses
-
 import numpy as np
 
 from jaxcov.models.graph import INPUT, Graph, Node
@@ -36,4 +34,4 @@ def showing_padding(graph: Graph, params: Params, declared: int | None = None) -
     if (token := _uncounted(graph, params, graph.vocabulary) if declared is None else declared) is None:
         return graph
     mask = Node("(padding)", Mask(float(token)), (INPUT,), graph.input_shape, inner=True)
-    return dataclasses.replace(graph, nodes=(mask, *graph.nodes))
+    return graph.with_nodes((mask, *graph.nodes))

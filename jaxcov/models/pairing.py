@@ -19,7 +19,7 @@ from jaxcov.models.ops import Mask, Reshape
 from jaxcov.models.ops.tokens import FirstSteps
 from jaxcov.models.task import TaskOptions
 
-_LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
+LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
 
 
 def wanted_shape(model: Model | Opened) -> OpenShape | None:
@@ -76,7 +76,7 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wa
     return Wanted(
         shape,
         task_named(next(filter(None, tasks), None)),
-        **{name: _shared(name, (getattr(model, name) for model in models)) for name in _LEARNT},
+        **{name: _shared(name, (getattr(model, name) for model in models)) for name in LEARNT},
         domain=DomainOptions.among(settings).path,
         has_model=True,
         tokens=min((graph.vocabulary or 0 for graph in graphs), default=0 if len(shape or ()) > 2 else None),
@@ -107,7 +107,7 @@ def _told(model: Model, rows: Dataset) -> Model:
             raise InputError(f"{model.name} takes token numbers, which --divide would spoil")
         _check_side(model, rows)
     found = {
-        name: value for name in _LEARNT if (value := getattr(rows, name)) and value != getattr(model, name)
+        name: value for name in LEARNT if (value := getattr(rows, name)) and value != getattr(model, name)
     }
     return model.changed(**found) if found else model
 

@@ -34,6 +34,15 @@ def can_be_saved(model: Model) -> bool:
     return all(type(node.op) in OPS.values() for node in model.graph.nodes)
 
 
+def named_weights(model: Model) -> dict[str, np.ndarray]:
+    """Under their names in the file."""
+    return {
+        f"{layer}/{name}": np.asarray(model.params[layer][name])
+        for layer, weights in model.graph.weights.items()
+        for name in weights
+    }
+
+
 def save_model(model: Model, path: PathLike) -> None:
     """Writes a new file that `load_model` reads back whole."""
     path = as_path(path)
@@ -64,9 +73,7 @@ def save_model(model: Model, path: PathLike) -> None:
         **{name: dataclasses.asdict(known) for name in _VOCABULARIES if (known := getattr(model, name))},
     }
     tensors: dict[str, np.ndarray] = {
-        f"{layer}/{name}": np.asarray(model.params[layer][name], np.float32, order="C")
-        for layer, weights in model.graph.weights.items()
-        for name in weights
+        name: np.asarray(weight, np.float32, order="C") for name, weight in named_weights(model).items()
     }
     if model.features:
         tensors[_FEATURES] = np.frombuffer("\n".join(model.features).encode(), np.uint8)

@@ -21,7 +21,7 @@ from jaxcov.models import sizing
 from jaxcov.models.fitting import TrainOptions, fit
 from jaxcov.models.loading import zoo_architecture
 from jaxcov.models.model import Model
-from jaxcov.models.pairing import in_model_columns, load_paired, mask_padding
+from jaxcov.models.pairing import LEARNT, in_model_columns, load_paired, mask_padding
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.recurrent_zoo import RECURRENT, SizeOptions
 from jaxcov.models.store import can_be_saved, check_destination, save_model
@@ -119,7 +119,7 @@ def train(
         (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
         if not can_be_saved(start):
             raise InputError(f"{start.name} has code that jaxcov can run but not train; train it with Flax")
-    learnt = ("features", "vocabulary", "output_vocabulary", "sample_rate")
+    learnt = ("features", *LEARNT)
     start = start.changed(**{field: getattr(rows, field) or getattr(start, field) for field in learnt})
     inferred = shared_domain(rows, start.graph, start.preprocessing, legal)
     domain, task = inferred.domain, TaskOptions.among(settings).resolve(start, rows)

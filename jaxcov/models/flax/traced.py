@@ -73,12 +73,15 @@ def _apply(term: Term, args: list[Any]) -> Any:
     return results if term.aval is None else results[0]
 
 
-def computed(steps: Sequence[Term]) -> np.ndarray:
-    """The last of these steps, none of which depends on the input."""
-    known: dict[Term, Any] = {}
+def _last(steps: Sequence[Term], known: dict[Term, Any]) -> Any:
     for step in steps:
         known[step] = _apply(step, [known[arg] for arg in step.args])
-    return np.asarray(known[steps[-1]], np.float32)
+    return known[steps[-1]]
+
+
+def computed(steps: Sequence[Term]) -> np.ndarray:
+    """The last of these steps, none of which depends on the input."""
+    return np.asarray(_last(steps, {}), np.float32)
 
 
 def _digest(closed: Any) -> str:
@@ -122,10 +125,7 @@ def traced(steps: Sequence[Term], weights: Mapping[str, Term], inputs: Sequence[
     given = [*weights.values(), *inputs]
 
     def run(*values: Any) -> Any:
-        known = dict(zip(given, values, strict=True))
-        for step in steps:
-            known[step] = _apply(step, [known[arg] for arg in step.args])
-        return known[steps[-1]]
+        return _last(steps, dict(zip(given, values, strict=True)))
 
     jaxpr, results = jax.make_jaxpr(run, return_shape=True)(*map(_like, given))
     needs = tuple((name, weight.shape) for name, weight in weights.items())

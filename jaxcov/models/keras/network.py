@@ -116,8 +116,7 @@ class _Reading:
             raise InputError(f"a model needs one output; this one has {len(outputs)}")
         if (y := call.laid_out(outputs[0])).node != net.last:
             call.add(ops.Reshape(call.shape(y)), y, inner="output")
-        graph = net.graph(channels_first=moved)
-        return dataclasses.replace(graph, nodes=tuple(_needed(net.nodes))), draft
+        return net.graph(channels_first=moved).with_nodes(_needed(net.nodes)), draft
 
 
 class Network:

@@ -29,8 +29,8 @@ class NewRows(TiledConv, Corrected):
     def corrected(self, w: Weights, *values: Value) -> Value:
         (x, y), rank, rows = values, len(self.size), len(w["rows"])
         x, counts = x if x.tile else x.tiled((1,) * rank), tile_counts(y.shape, self.tile)
-        start, extent = tuple(-pad for pad, _ in self.padding), tuple(np.multiply(counts, self.tile).tolist())
-        table = x.table(self.span, self.stride, start, extent)[*(np.s_[::step] for step in self.dilation)]
+        table = x.table(self.span, self.stride, self.corner, tuple(np.multiply(counts, self.tile).tolist()))
+        table = table[*(np.s_[::step] for step in self.dilation)]
         table = table.reshape(-1, *(n for pair in zip(counts, self.tile, strict=True) for n in pair))
         table = table.transpose(*range(2, 2 * rank + 1, 2), 0, *range(1, 2 * rank, 2))
         flat = x.array.reshape(-1, x.batch)

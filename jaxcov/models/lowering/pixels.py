@@ -22,11 +22,6 @@ class OnPixels(Packed, abc.ABC):
     def run(self, w: Weights, x: Pixels) -> Value | Pixels: ...
 
 
-def corner(op: Windowed | Pad) -> Shape:
-    """Where its first window starts."""
-    return tuple(-before for before, _ in op.padding)
-
-
 @dataclass(frozen=True)
 class PixelConv(Conv, OnPixels):
     """Gathers each output's window into a row, and multiplies once. A 1×1 kernel needs no gather."""
@@ -44,7 +39,7 @@ class PixelConv(Conv, OnPixels):
 
     def _gathered(self, x: Pixels) -> Float[Array, "outputs*b taps*channels"]:
         extent, batch = self.shape(x.shape)[:-1], x.array.shape[2]
-        table = x.table(self.span, self.stride, corner(self), extent)
+        table = x.table(self.span, self.stride, self.corner, extent)
         table = table[:: self.dilation[0], :: self.dilation[1]].reshape(math.prod(self.size), -1)
         pixels = table.T[np.argsort(row_numbers((*extent, 1), self.tile).ravel()), None]
         rows = np.where(pixels < 0, -1, pixels * batch + np.arange(batch)[:, None]).astype(np.int32)
@@ -69,7 +64,7 @@ class PixelPool(Windowed, OnPixels):
             return Pixels.kept(
                 functools.reduce(jnp.maximum, shifted(self, x.image(), 0, -math.inf)), shape, RASTER
             )
-        inside = (x.table(self.size, self.stride, corner(self), shape[:-1]) >= 0).sum((0, 1, 2), np.float32)
+        inside = (x.table(self.size, self.stride, self.corner, shape[:-1]) >= 0).sum((0, 1, 2), np.float32)
         return Pixels.kept(sum(shifted(self, x.image(), 0)) / inside[..., None, None], shape, RASTER)
 
 

@@ -117,7 +117,6 @@ class GatherPool(Windowed, Lowered):
             image = Value(x.array.reshape(1, 1, -1), (*x.array.shape[:-1], 1), (1, *flat))
             pool = GatherPool((1, *self.size), (1, *self.stride), ((0, 0), *self.padding), self.average)
             return Value.plain(pool.run(w, image).array.reshape(-1, *shape))
-        start = tuple(-pad for pad, _ in self.padding)
-        windows = x.windows(self.size, self.stride, start, shape[:-1], fill=-math.inf)
+        windows = x.windows(self.size, self.stride, self.corner, shape[:-1], fill=-math.inf)
         pooled = stored(windows.mean(axis=0)) if self.average else _first_maximum(windows)
         return Value(pooled[None], shape, flat)

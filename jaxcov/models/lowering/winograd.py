@@ -17,7 +17,7 @@ from jaxtyping import Array, Float
 
 from jaxcov.models.layout import stored, tile_counts
 from jaxcov.models.lowering.pixel_layout import RASTER, Pixels
-from jaxcov.models.lowering.pixels import OnPixels, corner
+from jaxcov.models.lowering.pixels import OnPixels
 from jaxcov.models.ops import PRECISION, Conv, Shape, Tensor, Weights
 
 TILE = (4, 4)
@@ -108,7 +108,7 @@ class Winograd(Conv, OnPixels):
         elif self.aligned(x.shape):
             tiles = _in_place(counts, x.retiled(TILE).array, w["kernel"])
         else:
-            windows = x.windows((6, 6), TILE, corner(self), counts)
+            windows = x.windows((6, 6), TILE, self.corner, counts)
             tiles = _products(_along(_B, _along(_B, windows.reshape(6, 6, -1), 1), 0), w["kernel"])
         y = Pixels.kept(tiles.reshape(-1, x.array.shape[2], self.features), shape, TILE)
         if shape[0] % 4 or shape[1] % 4:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax import lax
 
-from jaxcov.models.ops.base import Op, Shape, Tensor, Weights
+from jaxcov.models.ops.base import Op, Tensor, Weights
 
 _FORMULAS: dict[str, Callable[..., Tensor]] = {
     "abs": jnp.abs,
@@ -29,8 +29,7 @@ class Formula(Op):
 
     function: str
 
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         return _FORMULAS[self.function](*x).astype(jnp.float32)
@@ -42,8 +41,7 @@ class Summarise(Op):
     axes: tuple[int, ...]  # they count the batch axis
     keep_axes: bool = False
 
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         ways: dict[str, Callable[..., Tensor]] = {

@@ -8,9 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 
-from jaxcov.models.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights
+from jaxcov.models.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights, einsum
 
-_einsum = functools.partial(jnp.einsum, precision=PRECISION)
 _BARRED = -1e9  # finite, so that a query that may see nothing sees everything alike
 
 
@@ -30,8 +29,7 @@ class MultiHeadAttention(Op):
     causal: bool = False
     blind_is_zero: bool = False  # a query that may see nothing gathers zeros
 
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def weights(self, *inputs: Shape) -> dict[str, Weight]:
         query, value, key = (shape[-1] for shape in inputs[:3])
@@ -50,19 +48,19 @@ class MultiHeadAttention(Op):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         def project(part: str, equation: str, y: Tensor) -> Tensor:
-            return _einsum(equation, y, w[f"{part}/kernel"]) + w.get(f"{part}/bias", 0.0)
+            return einsum(equation, y, w[f"{part}/kernel"]) + w.get(f"{part}/bias", 0.0)
 
         query, value, key = (
             project(part, "btf,fhd->bthd", y.reshape(len(y), -1, y.shape[-1]))
             for part, y in zip(("query", "value", "key"), x[:3], strict=True)
         )
-        scores = _einsum("bqhd,bkhd->bhqk", query / math.sqrt(self.key_size), key)
+        scores = einsum("bqhd,bkhd->bhqk", query / math.sqrt(self.key_size), key)
         rules = [flags[:, None] != 0 for flags in x[3:]]
         if self.causal:
             rules.append(jnp.tri(scores.shape[2], scores.shape[3], dtype=bool))
         allowed = functools.reduce(jnp.logical_and, rules, jnp.array(True))
         shares = jax.nn.softmax(jnp.where(allowed, scores, _BARRED))
-        gathered = _einsum("bhqk,bkhd->bqhd", shares * allowed if self.blind_is_zero else shares, value)
+        gathered = einsum("bhqk,bkhd->bqhd", shares * allowed if self.blind_is_zero else shares, value)
         return project("attention_output", "bqhd,hdf->bqf", gathered).reshape(*x[0].shape[:-1], -1)
 
 
@@ -72,8 +70,7 @@ class BatchDot(Op):
 
     axes: tuple[int, int]
 
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         first, second = self.axes

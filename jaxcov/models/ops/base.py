@@ -1,5 +1,6 @@
 """What every operation is. Tensors have the batch first and the channels last; shapes omit the batch."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -17,6 +18,7 @@ Weights = Mapping[str, Tensor]
 
 # Accelerators round products by default, which can turn a near tie into a false finding.
 PRECISION = lax.Precision.HIGHEST
+einsum = functools.partial(jnp.einsum, precision=PRECISION)
 
 
 class Weight(NamedTuple):

@@ -9,16 +9,12 @@ from jax import lax
 from jax.nn import initializers
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcov.models.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights
+from jaxcov.models.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights, einsum
 from jaxcov.models.ops.recurrent import Recurrent
 
 Attention = Float[Array, "b places"]
 
 _MOVES = (-1, 0, 1, 2, 3)  # of the attention, from one step to the next
-
-
-def _product(spec: str, a: Tensor, b: Tensor) -> Tensor:
-    return jnp.einsum(spec, a, b, precision=PRECISION)
 
 
 def _dense(w: Weights, name: str, x: Tensor) -> Tensor:
@@ -96,9 +92,9 @@ class AttentionDecoder(Op):
         def advance(carry: Any, _: None) -> tuple[Any, Tensor]:
             token, state, attention = carry
             state = self.cell.step(w, fed[token], state)[0]
-            likeness = _product("bpf,bf->bp", memory, _dense(w, "query", state[0]))
+            likeness = einsum("bpf,bf->bp", memory, _dense(w, "query", state[0]))
             attention = _attend(attention, likeness, _dense(w, "moves", state[0]), shown)
-            logits = self._logits(w, state[0], _product("bp,bpf->bf", attention, memory))
+            logits = self._logits(w, state[0], einsum("bp,bpf->bf", attention, memory))
             return (logits.argmax(axis=1).astype(jnp.int32), state, attention), logits
 
         zeros = jnp.zeros((len(memory), self.units), memory.dtype)
@@ -110,16 +106,15 @@ class AttentionDecoder(Op):
         memory, shown, first = self._places(*x)
         read = jnp.pad(jnp.maximum(targets[:, :-1], 0), ((0, 0), (1, 0)), constant_values=self.tokens)
         h = self.cell(w, jnp.asarray(w["embeddings"])[read])
-        likeness = _product("bsf,bpf->bsp", _dense(w, "query", h), memory)
+        likeness = einsum("bsf,bpf->bsp", _dense(w, "query", h), memory)
 
         def advance(last: Attention, step: tuple[Tensor, Tensor]) -> tuple[Attention, Attention]:
             attention = _attend(last, *step, shown)
             return attention, attention
 
-        attention = lax.scan(advance, first, (likeness.swapaxes(0, 1), _dense(w, "moves", h).swapaxes(0, 1)))[
-            1
-        ]
-        return self._logits(w, h, _product("bsp,bpf->bsf", attention.swapaxes(0, 1), memory))
+        moves = _dense(w, "moves", h)
+        _, attention = lax.scan(advance, first, (likeness.swapaxes(0, 1), moves.swapaxes(0, 1)))
+        return self._logits(w, h, einsum("bsp,bpf->bsf", attention.swapaxes(0, 1), memory))
 
 
 @dataclass(frozen=True)

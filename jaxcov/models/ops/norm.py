@@ -66,8 +66,7 @@ class GroupNorm(Op):
     scale: bool = True
     center: bool = True
 
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def weights(self, *inputs: Shape) -> dict[str, Weight]:
         return LayerNorm(scale=self.scale, center=self.center).weights(*inputs)

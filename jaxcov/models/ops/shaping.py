@@ -31,8 +31,7 @@ class Reshape(Op):
 class Concatenate(Op):
     axis: int = -1  # counts the batch axis
 
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         return jnp.concatenate(x, self.axis)
@@ -58,9 +57,7 @@ class Slice(Op):
 
     ranges: tuple[tuple[int | None, int | None, int | None], ...]
     has_neurons = False
-
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         return x[0][:, *(slice(*each) for each in self.ranges)]

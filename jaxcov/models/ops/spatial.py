@@ -51,6 +51,11 @@ class Windowed(Op):
         """The stretch of input that one output reads."""
         return self.size
 
+    @property
+    def corner(self) -> Shape:
+        """Where its first window starts."""
+        return tuple(-before for before, _ in self.padding)
+
     def shape(self, *inputs: Shape) -> Shape:
         *extent, channels = inputs[0]
         if len(extent) != len(self.size):
@@ -152,8 +157,7 @@ class ConvTranspose(Op):
     groups: int = 1
     bias: bool = True
 
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def weights(self, *inputs: Shape) -> dict[str, Weight]:
         kernel = kernel_and_bias((*self.size, self.features, inputs[0][-1] // self.groups), False)

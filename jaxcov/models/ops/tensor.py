@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import initializers
 
-from jaxcov.models.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights
+from jaxcov.models.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights, einsum
 
 
 def _local_response(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
@@ -47,7 +47,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "quotient": lambda x, y: lax.div(x.astype(jnp.int32), y.astype(jnp.int32)),
     "raise": lambda x, exponent: x**exponent,
     "matmul": functools.partial(jnp.matmul, precision=PRECISION),
-    "einsum": lambda *given: jnp.einsum(given[-1], *given[:-1], precision=PRECISION),
+    "einsum": lambda *given: einsum(given[-1], *given[:-1]),
     "take": lambda x, at, axis: jnp.take(x, at.astype(jnp.int32), axis, mode="fill"),
     "take_along": lambda x, at, axis: jnp.take_along_axis(x, at.astype(jnp.int32), axis, mode="fill"),
     "rank": lambda x, axis, descending: jnp.argsort(x, axis, descending=descending),
@@ -63,8 +63,7 @@ class Apply(Op):
     function: str
     settings: tuple[Any, ...] = ()
 
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         return jax.vmap(lambda *one: FUNCTIONS[self.function](*one, *self.settings))(*x).astype(x[0].dtype)

@@ -60,9 +60,7 @@ class FillPadding(Op):
 
     value: float = 0.0
     has_neurons = False
-
-    def shape(self, *inputs: Shape) -> Shape:
-        return self.traced_shape(*inputs)
+    shape = Op.traced_shape
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         return jnp.where(x[1][..., None] != 0, x[0], self.value)

@@ -30,12 +30,7 @@ class _OwnHome(Home):
     def __init__(self, model: Model) -> None:
         if not store.can_be_saved(model):
             raise InputError(f"{model.name} has code that a file cannot hold; give the Flax module itself")
-        self._model = model
-        self.arrays = {
-            f"{layer}/{name}": np.asarray(model.params[layer][name])
-            for layer, weights in model.graph.weights.items()
-            for name in weights
-        }
+        self._model, self.arrays = model, store.named_weights(model)
 
     def imported(self, arrays: Arrays) -> tuple[Graph, Any]:
         return self._model.graph, {

@@ -13,8 +13,6 @@ from jaxcov.models.onnx.views import MIXES, Unsupported, Value, View, aligned
 from jaxcov.models.ops import Activate, Conv, ConvTranspose, Dense, Merge, Op, PRelu, Rescale
 from jaxcov.models.ops.tensor import Apply, PerChannel
 
-_MERGES = ("add", "subtract", "multiply", "maximum", "minimum", "average")
-
 
 def spelled(name: str, *settings: float) -> str:
     """An activation with settings, which a file holds as float32."""
@@ -63,7 +61,7 @@ def arithmetic(function: str, net: Network, a: Value, b: Value) -> View:
         return view
     if function == "divide" and isinstance(x, View) and isinstance(y, View):
         return spelled_out_softmax(net, x, y) or apply(function, net, a, b)
-    return combine(net, Merge(function) if function in _MERGES else Apply(function), a, b)
+    return combine(net, Apply(function) if function == "divide" else Merge(function), a, b)
 
 
 @converts(Sum="add", Max="maximum", Min="minimum", Mean="average")

@@ -9,7 +9,7 @@ import numpy as np
 from jaxcov.models.onnx.converters.elements import arithmetic
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.registry import converts
-from jaxcov.models.onnx.views import MIXES, Unsupported, Value, View, aligned, full_shape
+from jaxcov.models.onnx.views import MIXES, Unsupported, Value, View, aligned
 from jaxcov.models.ops import Dense, Transpose
 from jaxcov.models.ops.tensor import Apply
 
@@ -108,7 +108,7 @@ def einsum(net: Network, *operands: Value, equation: str) -> View:
     for term, value in pairs:
         if batch and letter in term and isinstance(value, np.ndarray):
             value = batch._replace(axis=term.index(letter)).one_of(value)
-        nodes.append(net.shaped(net.lay(value, range(len(full_shape(value)))), value.shape))
+        nodes.append(net.shaped(net.lay(value, range(value.ndim)), value.shape))
     node = net.add(Apply("einsum", (f"{','.join(terms)}->{result}",)), *nodes)
     batch = batch and batch._replace(axis=result.index(letter))
     return View.of(node if result else net.shaped(node, (1,)), range(len(result)), len(result), batch)

@@ -6,7 +6,7 @@ from jaxcov.models.onnx.converters.elements import combine
 from jaxcov.models.onnx.converters.indexing import sliced
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.registry import converts, only
-from jaxcov.models.onnx.views import Value, View, aligned
+from jaxcov.models.onnx.views import Value, View, aligned, full_shape
 from jaxcov.models.ops import Concatenate, Pad
 from jaxcov.models.ops.tensor import Apply, Move
 
@@ -18,7 +18,7 @@ def identity(net: Network, x: Value) -> Value:
 
 @converts("Shape")
 def shape_of(net: Network, x: Value, *, start: int = 0, end: int | None = None) -> np.ndarray:
-    return np.array((x.full_shape if isinstance(x, View) else x.shape)[start:end], np.int64)
+    return np.array(full_shape(x)[start:end], np.int64)
 
 
 @converts("Size")
@@ -101,21 +101,17 @@ def pad(
     return net.through(Pad(widths[:-1]) if spatial else Move("pad", (widths, mode, value or 0.0)), x, order)
 
 
-def _repeated(net: Network, x: View, repeats: list[int]) -> View:
+@converts("Tile")
+def tile(net: Network, x: View, repeats: list[int]) -> View:
     axes = x.axes(also=[axis for axis, n in enumerate(repeats) if n != 1])
     op = Move("tile", (tuple(repeats[axis] for axis in axes),))
     return x if set(repeats) <= {1} else net.through(op, x, axes)
 
 
-@converts("Tile")
-def tile(net: Network, x: View, repeats: list[int]) -> View:
-    return _repeated(net, x, repeats)
-
-
 @converts("Expand")
 def expand(net: Network, x: View, shape: list[int]) -> View:
     x = x.with_rank(len(net.result))
-    return _repeated(net, x, [new // old for new, old in zip(net.result, x.full_shape, strict=True)])
+    return tile(net, x, [new // old for new, old in zip(net.result, x.full_shape, strict=True)])
 
 
 @converts("Trilu")
