@@ -86,7 +86,7 @@ class DenseBits(BitCriterion):
 
 
 class SparseBits(BitCriterion):
-    """For many bits, of which an input sets few. `observe` gives `Hits`."""
+    """For many bits, of which an input sets few. `hits` finds them in what `observe` gives."""
 
     repeats: ClassVar[bool] = False  # a row may give one bit twice
 
@@ -97,13 +97,11 @@ class SparseBits(BitCriterion):
         )
 
     def update(self, state: Any, seen: Any, counts: Flags) -> tuple[Any, Flags]:
-        hits, rows = (
-            jnp.where(counts[:, None], seen, self.size),
-            jnp.arange(len(seen), dtype=jnp.int32)[:, None],
-        )
+        hits = jnp.where(counts[:, None], self.hits(seen), self.size)
+        rows = jnp.arange(len(hits), dtype=jnp.int32)[:, None]
         where: Any = {"wrap_negative_indices": False}
         # Where nobody reads the flags, XLA drops all but the last scatter.
-        owner = jnp.where(state, -1, len(seen)).astype(jnp.int32).at[hits].min(rows, mode="drop", **where)
+        owner = jnp.where(state, -1, len(hits)).astype(jnp.int32).at[hits].min(rows, mode="drop", **where)
         first = owner.at[hits].get(mode="fill", fill_value=-1, **where) == rows
         return state.at[hits].set(True, mode="drop", **where), first.any(axis=1)
 

@@ -131,7 +131,7 @@ class Surprise(SparseBits):
         return Tally(super().init(), np.int32(0), np.float32(np.inf), np.float32(-np.inf))
 
     def update(self, state: Tally, seen: Surprises, counts: Flags) -> tuple[Tally, Flags]:
-        table, new = super().update(state.table, seen.bucket, counts)
+        table, new = super().update(state.table, seen, counts)
         outside = (counts & (seen.bucket[:, 0] == self.size)).sum(dtype=jnp.int32)
         least, most = (
             seen.value.min(where=counts, initial=np.inf),

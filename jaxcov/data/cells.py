@@ -22,15 +22,20 @@ from jaxcov.data.text import (
 )
 from jaxcov.errors import InputError
 
+SAMPLE_ROWS = 200  # by which a table's columns are told apart
+
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 _TITLE_ROWS = 10
-_SAMPLE_ROWS = 200
 
 
 class Cells(NamedTuple):
     header: list[str] | None
     rows: list[list[str]]  # stripped, and of one width
     lines: Sequence[int] | None
+
+    @property
+    def names(self) -> list[str]:
+        return self.header or [""] * len(self.rows[0])
 
 
 def is_wordy(cell: str) -> bool:
@@ -91,7 +96,7 @@ def _header(
     given = {spec.casefold() for spec in specs if spec and not is_number(spec)}
     first = next((index for index, cells in enumerate(rows[:_TITLE_ROWS]) if len(cells) >= width), 0)
     for index, cells in enumerate(rows[:_TITLE_ROWS]):
-        below = [row for row in rows[index + 1 : _SAMPLE_ROWS] if row != cells and len(row) >= len(cells)]
+        below = [row for row in rows[index + 1 : SAMPLE_ROWS] if row != cells and len(row) >= len(cells)]
         columns = [(name, [row[column] for row in below]) for column, name in enumerate(cells)]
         known = [
             name.casefold() in given or bool(names.fullmatch(name) and name not in rest)
@@ -128,7 +133,7 @@ def read_cells(path: Path, options: DataOptions, names: re.Pattern[str], *, whol
         rows.append(trimmed(cells))
     if separator is None or not rows:
         return Cells(None, rows, numbers)
-    widths = Counter(map(len, rows[:_SAMPLE_ROWS]))
+    widths = Counter(map(len, rows[:SAMPLE_ROWS]))
     width = max(widths, key=lambda width: (widths[width], width))
     at = None if options.header is False else _header(rows, width, options, names)
     header = None if at is None else rows[at]

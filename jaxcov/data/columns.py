@@ -43,6 +43,15 @@ def find_column(flag: str, spec: str, names: Sequence[str]) -> int:
     )
 
 
+def one_column(flag: str, what: str, names: Sequence[str], *choices: list[int]) -> int | None:
+    """The column of the first choice that is not empty."""
+    found = next(filter(None, choices), [])
+    if len(found) > 1:
+        told = some([names[column] or str(column) for column in found])
+        raise InputError(f"the {what} may be in any of the columns {told}; choose with --{flag}")
+    return found[0] if found else None
+
+
 def _is_text(cells: Sequence[str]) -> bool:
     """By majority, so that one slip does not turn numbers into names."""
     known = [cell for cell in cells if cell.lower() not in MISSING]

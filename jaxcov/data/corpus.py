@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcov.data.cells import Cells, is_wordy, read_cells
-from jaxcov.data.columns import LABEL, find_column, identifies
+from jaxcov.data.cells import SAMPLE_ROWS, Cells, is_wordy, read_cells
+from jaxcov.data.columns import LABEL, find_column, identifies, one_column
 from jaxcov.data.settings import NO_COLUMN, DataOptions, listed
 from jaxcov.data.tasks import NEXT_TOKEN, SEQUENCE
-from jaxcov.data.text import PROSE, some
+from jaxcov.data.text import PROSE
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.files import reading
@@ -23,7 +23,6 @@ _TEXT = re.compile(
 _TARGET = re.compile(rf"(?i){LABEL.pattern}|y|sentiment|polarity|category|clean|correct(ed)?|output|tgt")
 NAMES = re.compile(f"{_TEXT.pattern}|{_TARGET.pattern.removeprefix('(?i)')}")
 
-_SAMPLE_ROWS = 200
 _NARROW = 4  # columns of a table that is taken for text with no model to go by
 
 
@@ -57,7 +56,7 @@ def _wordy(cells: Sequence[str]) -> bool:
 
 
 def _sample(table: Cells) -> list[list[str]]:
-    return [list(cells) for cells in zip(*table.rows[:_SAMPLE_ROWS], strict=True)]
+    return [list(cells) for cells in zip(*table.rows[:SAMPLE_ROWS], strict=True)]
 
 
 def is_text(table: Cells, options: DataOptions, wanted: Wanted) -> bool:
@@ -65,8 +64,7 @@ def is_text(table: Cells, options: DataOptions, wanted: Wanted) -> bool:
     if options.text_column or wanted.tokens == 0:
         return bool(options.text_column)
     columns = _sample(table)
-    names = table.header or [""] * len(columns)
-    wordy = [(name, cells) for name, cells in zip(names, columns, strict=True) if _wordy(cells)]
+    wordy = [(name, cells) for name, cells in zip(table.names, columns, strict=True) if _wordy(cells)]
     named = any(_TEXT.fullmatch(name) and _varied(cells) for name, cells in wordy)
     asked = options.tokens or options.vocabulary_size or wanted.task in (NEXT_TOKEN, SEQUENCE)
     if asked or wanted.tokens or wanted.vocabulary:
@@ -75,28 +73,15 @@ def is_text(table: Cells, options: DataOptions, wanted: Wanted) -> bool:
     return ((named or prose) and len(columns) <= _NARROW) or len(wordy) == len(columns) == 1
 
 
-def _one(flag: str, what: str, names: Sequence[str], *choices: list[int]) -> int | None:
-    """The column of the first choice that is not empty."""
-    found = next(filter(None, choices), [])
-    if len(found) > 1:
-        told = some([names[column] or str(column) for column in found])
-        raise InputError(f"the {what} may be in any of the columns {told}; choose with --{flag}")
-    return found[0] if found else None
-
-
 def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, int | None]:
     columns = _sample(table)
-    names, given = table.header or [""] * len(columns), options.label_column
+    names, given = table.names, options.label_column
     text = find_column("text_column", options.text_column, names) if options.text_column else None
     label = find_column("label_column", given, names) if given and given.lower() != NO_COLUMN else None
     if text == label is not None:
         raise InputError("--text_column and --label_column name the same column")
-    taken = {
-        text,
-        label,
-        *(find_column("ignore_columns", spec, names) for spec in listed(options.ignore_columns)),
-    }
-    free = [c for c, cells in enumerate(columns) if c not in taken and any(cells)]
+    ignored = {find_column("ignore_columns", spec, names) for spec in listed(options.ignore_columns)}
+    free = [c for c, cells in enumerate(columns) if c not in {text, label, *ignored} and any(cells)]
     free = [c for c in free if (names[c] or not table.header) and not identifies(names[c], columns[c])]
     if text is None:
         wordy = [c for c in free if _wordy(columns[c]) and not _TARGET.fullmatch(names[c])]
@@ -107,7 +92,7 @@ def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, 
             and (task == SEQUENCE or (task is None and prose == wordy))
         )
         named = [c for c in free if _TEXT.fullmatch(names[c])]
-        text = _one("text_column", "text", names, named, wordy[:paired], prose, varied, wordy)
+        text = one_column("text_column", "text", names, named, wordy[:paired], prose, varied, wordy)
     if text is None:
         raise InputError("it has no column of text; name one with --text_column")
     if given is None and task != NEXT_TOKEN and not options.ignore_labels and not options.label_file:
@@ -115,7 +100,7 @@ def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, 
         codes = [c for c in others if _wordy(columns[c]) and len(set(columns[c])) == len(columns[c])]
         likely = codes if task == SEQUENCE else [c for c in others if c not in codes]
         named = [c for c in others if _TARGET.fullmatch(names[c])]
-        label = _one("label_column", "labels", names, named, likely, others)
+        label = one_column("label_column", "labels", names, named, likely, others)
     return text, label
 
 
@@ -123,16 +108,10 @@ def from_cells(table: Cells, options: DataOptions, task: str | None) -> Texts:
     text, label = _choose(table, options, task)
     y = None if label is None else np.array([cells[label] for cells in table.rows], object)
     used = options.only("text_column", "label_column", "ignore_columns", "header", "decimal")
-    inferred: dict[str, Any] = {}
-    if len(table.rows[0]) > 1:
-        names = table.header or [""] * len(table.rows[0])
-        inferred = {
-            "text_column": names[text] or text,
-            "label_column": label is not None and (names[label] or str(label)),
-        }
-    used = DataOptions(
-        **{name: value for name, value in inferred.items() if value is not False} | used.given()
-    )
+    if len(names := table.names) > 1:
+        labels = None if label is None else names[label] or label
+        inferred: dict[str, Any] = {"text_column": names[text] or text, "label_column": labels}
+        used = DataOptions(**inferred | used.given())
     return Texts([cells[text] for cells in table.rows], y, used, table.lines)
 
 

@@ -22,6 +22,11 @@ Rows = Shaped[np.ndarray, "rows ..."]
 _LARGEST = np.finfo(np.float32).max
 
 
+def typed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Rounded, where `astype` would cut a fraction off."""
+    return (values.round() if values.dtype.kind == "f" != dtype.kind else values).astype(dtype, copy=False)
+
+
 @dataclass(frozen=True, eq=False)
 class Dataset:
     """`x` is a NumPy array, rows decoded on demand, or a SciPy sparse matrix. Read it through `take`."""

@@ -13,7 +13,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Shaped
 from rapidfuzz.distance import Levenshtein
 
-from jaxcov.data.dataset import Rows
+from jaxcov.data.dataset import Rows, typed
 
 IMAGE, TABLE, BINARY, TEXT, AUDIO = "image", "table", "binary", "text", "audio"
 
@@ -23,11 +23,6 @@ PerValue = Float[np.ndarray, "..."]  # one number, or one for each feature
 
 def _static(default: Any) -> Any:
     return struct.field(pytree_node=False, default=default)
-
-
-def _typed(values: np.ndarray, like: Rows) -> Rows:
-    rounds = values.dtype.kind == "f" != like.dtype.kind
-    return (values.round() if rounds else values).astype(like.dtype, copy=False)
 
 
 class Domain(struct.PyTreeNode):
@@ -107,11 +102,11 @@ class Domain(struct.PyTreeNode):
         """`apply` in float64, giving rows of the data's own type and layout."""
         before = self.arranged(seed)
         after = self.apply(before.astype(float), change)
-        return self.restored(np.where(self.snap(change) == 0, before, _typed(after, seed)), seed)
+        return self.restored(np.where(self.snap(change) == 0, before, typed(after, seed.dtype)), seed)
 
     def restored(self, values: Shaped[np.ndarray, "b values"], like: Rows) -> Rows:
         """Undoes `arranged`, giving the type and layout of the rows `like`."""
-        x = _typed(values, like).reshape(len(values), *self.shape)
+        x = typed(values, like.dtype).reshape(len(values), *self.shape)
         return np.moveaxis(x, -1, 1) if self.channels_first else x.reshape(len(x), *like.shape[1:])
 
     def difference(self, seed: Rows, x: Rows) -> Float[np.ndarray, "b values"]:

@@ -103,9 +103,8 @@ def encoded(texts: Texts, options: DataOptions, wanted: Wanted) -> Dataset:
         if not all(rows):
             raise InputError(f"{texts.describe_row(rows.index([]))} has no token that is in the vocabulary")
         length = wanted.length(options.length)
-        if (
-            task == SEQUENCE and labels and not length
-        ):  # most such models answer in as many steps as they read
+        # Most such models answer in as many steps as they read.
+        if task == SEQUENCE and labels and not length:
             answers = tokenised(labels, vocabulary, "labels", strict=False).rows
             length = max(max(map(len, rows)), max(map(len, answers)) + (vocabulary.end is not None))
         x = padded(rows, vocabulary.padding, np.int32, length, options, vocabulary.unit, texts.describe_row)

@@ -36,7 +36,11 @@ def _fitted(data: Dataset, options: DataOptions) -> Dataset:
     asked, done = (any(getattr(each, name) for name in _GEOMETRY) for each in (options, data.options))
     if not asked or done or len(data.shape) not in (2, 3):
         return data
-    return dataclasses.replace(resized(data, options), whole=data.whole and resized(data.whole, options))
+    return _throughout(data, lambda rows: resized(rows, options))
+
+
+def _given_labels(labels: ArrayLike | None, options: DataOptions, wanted: Wanted) -> np.ndarray:
+    return read_labels(Path(options.label_file or "")) if labels is None else as_labels(labels, wanted.task)
 
 
 def _labelled(data: Dataset, labels: ArrayLike | None, options: DataOptions, wanted: Wanted) -> Dataset:
@@ -44,7 +48,7 @@ def _labelled(data: Dataset, labels: ArrayLike | None, options: DataOptions, wan
     if "ignore_labels" in new and options.ignore_labels:
         data = dataclasses.replace(data, y=None, classes=None, classes_sorted=False)
     elif not options.ignore_labels and (labels is not None or "label_file" in new):
-        y = read_labels(Path(new["label_file"])) if labels is None else as_labels(labels, wanted.task)
+        y = _given_labels(labels, options, wanted)
         texts = None if data.output_vocabulary or wanted.task in SEQUENCE_TASKS else data.texts
         data = dataclasses.replace(data, y=y, classes=None, classes_sorted=False, texts=texts)
     elif "class_names" in new and data.y is not None and data.y.dtype.kind == "i" and data.classes_sorted:
@@ -74,12 +78,7 @@ def _tokenised(texts: Texts, labels: ArrayLike | None, options: DataOptions, wan
     if options.ignore_labels:
         texts = texts._replace(y=None).noting(ignore_labels=True)
     elif labels is not None or options.label_file:
-        y = (
-            as_labels(labels, wanted.task)
-            if labels is not None
-            else read_labels(Path(options.label_file or ""))
-        )
-        texts = texts._replace(y=y).noting(label_file=options.label_file)
+        texts = texts._replace(y=_given_labels(labels, options, wanted)).noting(label_file=options.label_file)
     return encoded(texts, options, wanted)
 
 

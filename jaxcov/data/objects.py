@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.data.cells import Cells, is_wordy
+from jaxcov.data.cells import SAMPLE_ROWS, Cells, is_wordy
 from jaxcov.data.columns import choose_columns
 from jaxcov.data.corpus import Texts, from_cells, is_text
 from jaxcov.data.dataset import Dataset
@@ -16,8 +16,6 @@ from jaxcov.data.settings import DataOptions
 from jaxcov.data.tasks import NO_TOKEN, SEQUENCE_TASKS
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
-
-_SAMPLE_ROWS = 200
 
 
 def _converted(value: Any) -> np.ndarray:
@@ -88,11 +86,8 @@ def _from_ragged(rows: list[np.ndarray], options: DataOptions, wanted: Wanted) -
 
 def _texts(value: Any) -> list[str] | None:
     """A list or an array of strings. A list of words is one text."""
-    if not isinstance(value, list | tuple) and getattr(getattr(value, "dtype", None), "kind", "") not in (
-        "O",
-        "U",
-        "T",
-    ):
+    kind = getattr(getattr(value, "dtype", None), "kind", "")
+    if not isinstance(value, list | tuple) and kind not in ("O", "U", "T"):
         return None
 
     def text(row: Any) -> str | None:
@@ -145,9 +140,9 @@ def _from_frame(frame: Any, options: DataOptions, wanted: Wanted) -> Dataset | T
     if frame.empty:
         raise InputError(f"the inputs must be one or more rows of values, got shape {frame.shape}")
     header = [str(name).strip() for name in frame.columns]
-    cells = [list(map(str, column)) for column in frame.head(_SAMPLE_ROWS).to_numpy(object).T]
+    cells = [list(map(str, column)) for column in frame.head(SAMPLE_ROWS).to_numpy(object).T]
     try:
-        if is_text(_cells(frame.head(_SAMPLE_ROWS), header), options, wanted):
+        if is_text(_cells(frame.head(SAMPLE_ROWS), header), options, wanted):
             return from_cells(_cells(frame, header), options, wanted.task)
         columns = choose_columns(header, cells, options, wanted.shape)
         inputs = frame.iloc[:, columns.inputs]

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Shaped
 from PIL import Image
 
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, typed
 from jaxcov.data.lazy import lazy_rows
 from jaxcov.data.settings import DataOptions
 from jaxcov.errors import InputError
@@ -33,16 +33,12 @@ def scaled(image: Image.Image, size: Size, short_side: int | None) -> Image.Imag
     return scaled(image, (down, across), None).crop((left, top, left + width, top + height))
 
 
-def _as_type(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    return (values.round() if values.dtype.kind == "f" != dtype.kind else values).astype(dtype)
-
-
 def _fitted(planes: Planes, size: Size, channels: int, short_side: int | None) -> Planes:
     dtype = planes.dtype
     if channels < len(planes):
-        planes = _as_type(np.tensordot(_LUMA, planes, 1)[None], dtype)
+        planes = typed(np.tensordot(_LUMA, planes, 1)[None], dtype)
     images = (Image.fromarray(plane if dtype == np.uint8 else plane.astype(np.float32)) for plane in planes)
-    planes = _as_type(np.stack([np.asarray(scaled(image, size, short_side)) for image in images]), dtype)
+    planes = typed(np.stack([np.asarray(scaled(image, size, short_side)) for image in images]), dtype)
     return np.broadcast_to(planes, (channels, *size))
 
 

@@ -11,7 +11,7 @@ from jaxcov.data.corpus import is_prose
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.encoding import known_vocabulary, written
 from jaxcov.data.padding import after_the_end, padded, stated_padding, stripped, token_padding
-from jaxcov.data.settings import DataOptions
+from jaxcov.data.settings import LEFT, DataOptions
 from jaxcov.data.sound import as_sound
 from jaxcov.data.tasks import CLASSES, CTC, NEXT_TOKEN, NO_TOKEN, SEQUENCE, SEQUENCE_TASKS
 from jaxcov.data.tokenising import tokenised
@@ -38,7 +38,7 @@ def _repadded(data: Dataset, fill: float | None, length: int | None, options: Da
         return data.noting(**options.only("length", "truncate").given())
     x = data.take(slice(None))
     leading = (x[:, 0] == fill).reshape(len(x), -1).all(axis=1).any()
-    way = dataclasses.replace(options, padding_side=options.padding_side or ("left" if leading else None))
+    way = dataclasses.replace(options, padding_side=options.padding_side or (LEFT if leading else None))
     rows = [stripped(row, fill) for row in x]
     x = padded(rows, fill, x.dtype, length or data.shape[0], way, name=data.describe_row)
     return data.derived(x).noting(**options.only("length", "truncate", "padding_side").given())

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxcov.data.cells import Cells, read_cells
-from jaxcov.data.columns import LABEL, find_column
+from jaxcov.data.columns import LABEL, find_column, one_column
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.folders import entries, read_class_folders, split_folder, walk
 from jaxcov.data.numerals import is_number
@@ -37,16 +37,14 @@ def _listed(path: Path, options: DataOptions, known: dict[str, str]) -> tuple[li
     """Each row's file and label. A file is named by its path from the table's folder, or as in `known`."""
     with reading(path, "a table of transcripts"):
         table = read_cells(path, options, _NAMES)
-        names, given = table.header or [""] * len(table.rows[0]), options.label_column
+        names, given = table.names, options.label_column
         if (file := _file_column(table)) is None:
             file = next((column for column, name in enumerate(names) if _FILE.fullmatch(name)), 0)
         others = [column for column in range(len(names)) if column != file]
         said = [column for column in others if _SAID.fullmatch(names[column])] or others
         if given or options.ignore_labels:
             said = [find_column("label_column", given, names)] if given and given.lower() != NO_COLUMN else []
-        if len(said) > 1:
-            told = some([names[column] or str(column) for column in said])
-            raise InputError(f"the labels may be in any of the columns {told}; choose with --label_column")
+        label = one_column("label_column", "labels", names, said)
         paths: dict[str, int] = {}
         for line, cells in zip(table.lines or (), table.rows, strict=True):
             name = cells[file].replace("\\", "/")
@@ -56,7 +54,7 @@ def _listed(path: Path, options: DataOptions, known: dict[str, str]) -> tuple[li
                 raise InputError(f"line {line} names {cells[file][:200]!r}, but there is no such file")
             if paths.setdefault(str(found), line) != line:
                 raise InputError(f"lines {paths[str(found)]} and {line} both name {cells[file]!r}")
-        return list(paths), [cells[said[0]] for cells in table.rows] if said else None
+        return list(paths), None if label is None else [cells[label] for cells in table.rows]
 
 
 def _labelled(paths: list[str], labels: list[str] | None, options: DataOptions, wanted: Wanted) -> Dataset:

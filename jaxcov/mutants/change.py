@@ -60,7 +60,7 @@ class DamageOptions(Options):
 class Change:
     """How a mutant differs from the original."""
 
-    what: str  # for people. It never starts with a name from the model, which could be taken for a formula.
+    what: str  # for people
     weights: Params = field(default_factory=dict)  # the arrays that are replaced or new
     graph: Graph | None = None
     examples: Examples | None = None  # to be trained on

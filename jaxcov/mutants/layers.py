@@ -11,7 +11,6 @@ from jaxcov.mutants.change import Change, Maker, Target, bare
 
 Layer = list[Node]  # its inner steps, and then the node that has its name
 
-_SAME_SHAPE = "whose input and output have the same shape"
 _KEEP_SIGNS = ops.MaxPool | ops.Reshape | ops.Transpose | ops.Dropout  # a ReLU before them is one after them
 
 
@@ -88,41 +87,32 @@ def _each_site(target: Target, sites: Mapping[str, Callable[[], Graph]], missing
     return lambda key, _: Change(turn(key), graph=sites[turn(key)]())
 
 
+def _each_layer(
+    target: Target, verb: str, alter: Callable[[Graph, Layer], Graph], layers: list[Layer], kind: str = ""
+) -> Maker:
+    sites = {f"{verb} {layer[-1].name}": partial(alter, target.graph, layer) for layer in layers}
+    return _each_site(target, sites, f"no inner {kind}layer whose input and output have the same shape")
+
+
 def _bypassed(graph: Graph, layer: Layer, source: str | None = None) -> Graph:
-    last = layer[-1]
-    return _replaced(
-        graph,
-        layer,
-        [
-            Node(
-                last.name,
-                ops.Activate(),
-                (_source(layer) if source is None else source,),
-                last.shape,
-                inner=True,
-            )
-        ],
-    )
+    last, inputs = layer[-1], (_source(layer) if source is None else source,)
+    return _replaced(graph, layer, [Node(last.name, ops.Activate(), inputs, last.shape, inner=True)])
 
 
 def deactivation(target: Target) -> Maker:
     """LD: bypasses a layer."""
-    sites = {
-        f"bypasses {layer[-1].name}": partial(_bypassed, target.graph, layer) for layer in _removable(target)
-    }
-    return _each_site(target, sites, f"no inner layer {_SAME_SHAPE}")
+    return _each_layer(target, "bypasses", _bypassed, _removable(target))
 
 
 def removal(target: Target) -> Maker:
     """LR: deletes a dense or batch normalisation layer."""
-    graph = target.graph
-    sites = {
-        f"deletes {layer[-1].name}": partial(_bypassed, graph, layer)
-        for layer in _removable(target)
-        if [isinstance(bare(n.op), ops.Dense | ops.BatchNorm) for n in layer if n.owner in graph.weights]
-        == [True]
-    }
-    return _each_site(target, sites, f"no inner dense or batch normalisation layer {_SAME_SHAPE}")
+
+    def suits(layer: Layer) -> bool:
+        weighted = [bare(node.op) for node in layer if node.owner in target.graph.weights]
+        return len(weighted) == 1 and isinstance(weighted[0], ops.Dense | ops.BatchNorm)
+
+    layers = list(filter(suits, _removable(target)))
+    return _each_layer(target, "deletes", _bypassed, layers, "dense or batch normalisation ")
 
 
 def _repeated(graph: Graph, layer: Layer) -> Graph:
@@ -143,11 +133,7 @@ def _repeated(graph: Graph, layer: Layer) -> Graph:
 
 def repetition(target: Target) -> Maker:
     """LAm: runs a layer twice, with the same weights."""
-    sites = {
-        f"repeats {layer[-1].name}": partial(_repeated, target.graph, layer)
-        for layer in _shape_keeping(target)
-    }
-    return _each_site(target, sites, f"no inner layer {_SAME_SHAPE}")
+    return _each_layer(target, "repeats", _repeated, _shape_keeping(target))
 
 
 class _Activations:

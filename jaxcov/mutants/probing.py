@@ -13,10 +13,8 @@ from jaxcov.mutants.selection import Features, Numbers, Selection, drawn_set
 
 _SETS, _SHOWN = 1000, 100  # simulated test sets, and those that serve as features
 _SET_SIZES = 16, 256
-_MARGINS = (
-    0.25,
-    4.0,
-)  # the widest in a simulated set, over the original's median: narrow ones stand for large sets
+# The widest in a simulated set, over the original's median: narrow ones stand for large sets.
+_MARGINS = 0.25, 4.0
 _NOISE = 0.1  # the share of a score's binomial variance that is taken to be a mutant's own
 _BLOCK = 2000  # mutants that are reduced at once, so that the time grows with their number alone
 

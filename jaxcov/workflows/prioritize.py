@@ -132,7 +132,6 @@ def _stacked(parts: list[Any]) -> sparse.csr_array:
 def _table(data: Dataset, order: Order, columns: dict[str, Any]) -> tuple[list[str], list[tuple[Any, ...]]]:
     names = data.row_names()
     cells = {"rank": range(1, len(order) + 1), "row": (order + data.first_row).tolist()}
-    # An absolute path cannot be taken for a formula.
     cells |= {} if names is None else {"file": [names[row] for row in order]}
     cells |= {name: values[order].tolist() for name, values in columns.items() if values is not None}
     return list(cells), list(zip(*cells.values(), strict=True))

@@ -46,6 +46,18 @@ class RecurrentCriterion(SparseBits):
         return criterion.checked()
 
 
+class WindowCriterion(RecurrentCriterion):
+    first: int = step_setting(0)
+    last: int = step_setting(-1)
+
+    @property
+    def window(self) -> Window:
+        return Window(self.first, self.last)
+
+    def hits(self, seen: Any) -> Hits:
+        return seen.hits
+
+
 class Marks(NamedTuple):
     table: Bool[Any, " bits"]
     reached: Bool[Any, " places"]  # the steps of each layer's window that some input has
@@ -57,7 +69,7 @@ class Seen(NamedTuple):
     values: Any = None  # what a targeted search needs to tell how close a row came
 
 
-class Positions(RecurrentCriterion):
+class Positions(WindowCriterion):
     """A position is a step of the window in one layer, and perhaps a unit.
 
     The total counts only the steps that some input reaches, so it does not depend on the padding.
@@ -65,13 +77,6 @@ class Positions(RecurrentCriterion):
 
     per_unit: ClassVar[bool] = False
     sections: ClassVar[str] = "section, from the lowest"  # how the table's rows are told apart
-
-    first: int = step_setting(0)
-    last: int = step_setting(-1)
-
-    @property
-    def window(self) -> Window:
-        return Window(self.first, self.last)
 
     def _width(self, layer: Direction) -> int:
         return layer.units if self.per_unit else 1
@@ -84,11 +89,8 @@ class Positions(RecurrentCriterion):
             super().init(), np.zeros(sum(self.window.size(each.steps) for each in self.layers), bool)
         )
 
-    def hits(self, seen: Seen) -> Hits:
-        return seen.hits
-
     def update(self, state: Marks, seen: Seen, counts: Flags) -> tuple[Marks, Flags]:
-        table, new = super().update(state.table, seen.hits, counts)
+        table, new = super().update(state.table, seen, counts)
         return Marks(table, state.reached | (seen.reached & counts[:, None]).any(axis=0)), new
 
     def merge(self, state: Marks, other: Marks) -> Marks:

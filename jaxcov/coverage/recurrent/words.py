@@ -9,12 +9,11 @@ from jaxtyping import Array, Bool, Float
 from scipy.special import ndtri
 
 from jaxcov.coverage.bits import Hits
-from jaxcov.coverage.criterion import Flags, derived, setting
+from jaxcov.coverage.criterion import derived, setting
 from jaxcov.coverage.profile import Profile
 from jaxcov.coverage.reading import Reading
-from jaxcov.coverage.recurrent.positions import RecurrentCriterion, step_setting
+from jaxcov.coverage.recurrent.positions import WindowCriterion, step_setting
 from jaxcov.coverage.recurrent.series import Series, Spread
-from jaxcov.coverage.recurrent.steps import Window
 from jaxcov.errors import InputError
 from jaxcov.models.ops import PRECISION
 from jaxcov.options import whole
@@ -30,19 +29,13 @@ class Spelt(NamedTuple):
     values: Float[Array, "b parts length"]  # infinite where a row spells no word
 
 
-class _Words(RecurrentCriterion):
+class _Words(WindowCriterion):
     """Symbols are the intervals between the normal quantiles of 1/a, …, (a − 1)/a."""
 
     targeted = True
     kinds: ClassVar[tuple[str, ...]] = ("positive", "negative")
 
     symbols: int = setting(whole(2, 26), 3, static=True)
-    first: int = step_setting(0)
-    last: int = step_setting(-1)
-
-    @property
-    def window(self) -> Window:
-        return Window(self.first, self.last)
 
     @property
     def tap(self) -> Series:
@@ -82,12 +75,6 @@ class _Words(RecurrentCriterion):
         starts = np.array([[span.start for span in self.spans.values()]], np.int32)
         word = starts + (symbol * place[None, None]).sum(axis=2, dtype=jnp.int32)
         return Spelt(jnp.where(jnp.isfinite(values).all(axis=2), word, self.size), values)
-
-    def hits(self, seen: Spelt) -> Hits:
-        return seen.hits
-
-    def update(self, state: Any, seen: Spelt, counts: Flags) -> tuple[Any, Flags]:
-        return super().update(state, seen.hits, counts)
 
     def losses(self, seen: Spelt) -> Float[Array, "b bits"]:
         """For each word, the summed distance of the values from its symbols' intervals."""

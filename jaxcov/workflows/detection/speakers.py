@@ -13,11 +13,10 @@ from jaxtyping import Int, Shaped
 
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.loading import load_data
+from jaxcov.data.sound import Sound
 from jaxcov.errors import InputError
 
 ESPEAK = "espeak-ng"
-
-Sound = Shaped[np.ndarray, " samples"]
 
 _CLIPS = 50  # that are kept of each word
 _PAUSE = 0.05  # seconds between words
@@ -62,7 +61,7 @@ class Speaker(NamedTuple):
         return cls.of(clips, [clips.classes[number] for number in clips.y])
 
     def say(self, text: str, count: int) -> list[Sound]:
-        """`count` readings, always the same, or none if it lacks a word."""
+        """`count` readings (of espeak-ng five at most), always the same, or none if it lacks a word."""
         if not text.split():
             return []
         if not len(self.words):
