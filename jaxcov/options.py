@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 from jaxcov.errors import InputError
+from jaxcov.files import as_path
 
 
 class Kind(NamedTuple):
@@ -79,6 +80,7 @@ PART = number("a number above 0, up to 1", lambda x: 0 < x <= 1)
 SEED = whole(0, 2**32 - 1)
 SHAPE = Kind("sizes such as 3,224,224", lambda value: tuple(map(whole(1, 2**31).parse, _parts(value))))
 TEXT = Kind("text", os.fspath)
+PATH = Kind("a path", lambda path: str(as_path(path).absolute()))
 NAME = Kind("a name", lambda value: TEXT.parse(value).lower())
 SWITCH = Kind("true or false", lambda value: _require(value in (True, False), bool(value)))
 TEXTS = Kind(

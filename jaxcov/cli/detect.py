@@ -32,9 +32,7 @@ def _score(flags: Flags) -> None:
         check_new(as_path(flags["out"]))
     loaded = traced_inputs(flags.model(), flags.required("data"), detector.abstraction, settings)
     answers, alike, chance = detector.judge(loaded)
-    names = (str(dict(enumerate(detector.classes)).get(answer, answer)) for answer in answers.tolist())
-    # The apostrophe keeps a spreadsheet from taking a transcript for a formula.
-    told = ["'" * text.startswith(tuple("=+-@")) + text for text in names]
+    told = [str(dict(enumerate(detector.classes)).get(answer, answer)) for answer in answers.tolist()]
     header = ["row", "answer", "similarity", "probability"]
     rows: Any = [
         (loaded.data.first_row + row, told[row], f"{alike[row]:.4f}", f"{chance[row]:.4f}")

@@ -113,9 +113,13 @@ def _stated(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict
     return stated
 
 
-def as_arrays(data: Dataset) -> dict[str, np.ndarray]:
-    """What `read_npz` reads as this data."""
-    arrays = {"x": data.take(slice(None)), "y": data.y, "sample_rate": data.sample_rate}
+def as_arrays(data: Dataset, rows: Any = slice(None)) -> dict[str, np.ndarray]:
+    """What `read_npz` reads as these rows of the data."""
+    arrays = {
+        "x": data.take(rows),
+        "y": None if data.y is None else data.y[rows],
+        "sample_rate": data.sample_rate,
+    }
     arrays |= {name: as_array(known) for name in _VOCABULARIES if (known := getattr(data, name))}
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxcov.data.vocabulary import CHARACTERS, WORDS
-from jaxcov.files import as_path
-from jaxcov.options import FINITE, SWITCH, TEXT, Kind, Options, option, pair, whole
+from jaxcov.options import FINITE, PATH, SWITCH, TEXT, Kind, Options, option, pair, whole
 
 NO_COLUMN = NO_PADDING = "none"
 LEFT, RIGHT, START, END = "left", "right", "start", "end"
@@ -47,10 +46,6 @@ def _parse_names(value: Any) -> str:
         raise ValueError
     csv.writer(line := io.StringIO(), lineterminator="").writerow(names)
     return line.getvalue()
-
-
-def _parse_path(value: Any) -> str:
-    return str(as_path(value).absolute())
 
 
 def _parse_classes(value: Any) -> str:
@@ -108,7 +103,7 @@ class DataOptions(Options):
         "The shape of each row of a table, such as 28,28 for pixels.",
     )
     label_file: str | None = option(
-        Kind("a path", _parse_path), None, "Labels kept apart: an .npy or IDX file, or one on each line."
+        PATH, None, "Labels kept apart: an .npy or IDX file, or one on each line."
     )
     class_names: str | None = option(
         Kind("names, as A,B, or a .txt or .json file", _parse_classes),
@@ -124,7 +119,7 @@ class DataOptions(Options):
         whole(3, 2**24), None, "The most tokens that a vocabulary built from the data holds."
     )
     label_vocabulary: str | None = option(
-        Kind("a path", _parse_path), None, "The tokens that a model writes, if not those of --domain."
+        PATH, None, "The tokens that a model writes, if not those of --domain."
     )
     length: int | None = option(
         whole(1, 2**28), None, "Pads sequences to this length. By default the model's, or the longest row's."

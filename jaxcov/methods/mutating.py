@@ -10,16 +10,15 @@ from jaxcov.data.domain import AUDIO, IMAGE, TABLE, TEXT
 from jaxcov.data.tasks import NEXT_TOKEN, SEQUENCE
 from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError, choose
-from jaxcov.files import as_path
 from jaxcov.methods.common import Context, SearchSettings, corrects_spelling, embedding_table, holds_molecules
 from jaxcov.options import (
     FINITE,
     LIMIT,
     NAME,
+    PATH,
     POSITIVE,
     SHARE,
     SWITCH,
-    Kind,
     one_of,
     option,
     pair,
@@ -55,7 +54,7 @@ class MutationSettings(SearchSettings):
         f"or {SMILES}; for sound, of gain, noise and speed.",
     )
     synonyms: str | None = option(
-        Kind("a path", lambda path: str(as_path(path).absolute())),
+        PATH,
         None,
         "A file with a word and its synonyms on each line. By default its neighbours in the embedding.",
     )

@@ -86,10 +86,12 @@ def _open_file(spec: str) -> Model | Opened:
         model = store.read_model(path)
         return model.changed(source=Source(str(path.absolute()), sha256(path), None, model.checksum()))
     if suffix == ".onnx":
-        from jaxcov.models.onnx.file import data_files
         from jaxcov.models.onnx.reading import onnx_blueprint
 
-        blueprint, digests = onnx_blueprint(path), map(sha256, [path, *data_files(path)])
+        blueprint = onnx_blueprint(path)  # first, since it tells of a missing extra
+        from jaxcov.models.onnx.file import data_files
+
+        digests = map(sha256, [path, *data_files(path)])
         return Opened(blueprint, path.stem, Source(str(path.absolute()), "+".join(digests), None, 0))
     if suffix not in _KERAS_SUFFIXES:
         raise InputError(f"cannot load a model from {spec!r}; give {KINDS}")

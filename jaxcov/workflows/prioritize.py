@@ -19,6 +19,7 @@ from jaxcov.coverage.ordering import Order, Scores
 from jaxcov.coverage.ranks import TopKPatterns
 from jaxcov.coverage.reading import FINITE, LOGITS, Reading
 from jaxcov.coverage.surprise import Surprise
+from jaxcov.data.arrays import as_arrays
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels
 from jaxcov.data.loading import Data
@@ -219,6 +220,5 @@ def _publish(survey: Survey, ranking: Ranking, options: RankingOptions, columns:
     in_force = dataclasses.replace(options, strategy=ranking.strategy.split()[0], subset=None).given()
     survey.finish("prioritize", in_force, entries, write)
     if options.subset and hosts.leads():
-        labels = {} if data.y is None else {"y": data.y[kept]}
-        folder.write_arrays(as_path(options.subset), {"x": data.take(kept), **labels, "row": ranking.subset})
+        folder.write_arrays(as_path(options.subset), as_arrays(data, kept) | {"row": ranking.subset})
         terminal.say(f"Subset saved in {options.subset}")

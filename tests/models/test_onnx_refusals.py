@@ -144,3 +144,11 @@ def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
     path = write(tmp_path, DENSE, w=(3, 2))
     monkeypatch.setitem(sys.modules, "onnx.checker", None)
     assert "jaxcov[onnx]" in refusal(path)
+
+
+def test_without_the_extra_it_is_named(tmp_path, monkeypatch):
+    monkeypatch.delitem(sys.modules, "jaxcov.models.onnx.file", raising=False)
+    for name in ("onnx", "onnx.checker"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(jaxcov.InputError, match=r"jaxcov\[onnx\]"):
+        jaxcov.load_model(tmp_path / "model.onnx")

@@ -6,7 +6,7 @@ from PIL import Image
 
 import jaxcov
 from jaxcov import InputError
-from tests.sequence_toys import quick_compiling  # noqa: F401
+from tests.sequence_toys import RATE, quick_compiling, recogniser, sounds  # noqa: F401
 from tests.toys import dense_model, echo_model
 
 # The greedy choice, row 0, turns out redundant beside rows 1 and 2.
@@ -74,3 +74,8 @@ def test_a_file_s_name_cannot_become_a_formula(tmp_path, monkeypatch):
 def test_impossible_requests(settings, message):
     with pytest.raises(InputError, match=message):
         jaxcov.prioritize(echo_model(6), X, **settings)
+
+
+def test_a_subset_of_sounds_keeps_their_rate(tmp_path):
+    jaxcov.prioritize(recogniser(), sounds(4), "nc", subset=tmp_path / "few.npz")
+    assert np.load(tmp_path / "few.npz")["sample_rate"] == RATE
