@@ -62,7 +62,7 @@ def foolbox(folder: Path) -> None:
         for row in attacks:
             print_row([f"{name}, {row['attack']}", f"{row['failing_seeds']} in {row['seconds']} s"])
         _run("auto", case, evaluations=1)
-        for share in (0.25, 0.33, 1):
+        for share in (0.25, 0.33, 0.42, 1):
             seconds = share * best["seconds"]
             by_command = command(
                 "generate", {"method": "auto", "seconds": seconds, **case}, folder / f"{name}{share}"

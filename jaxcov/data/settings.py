@@ -49,7 +49,7 @@ def _parse_names(value: Any) -> str:
 
 
 def _parse_classes(value: Any) -> str:
-    return _parse_path(value) if str(value).lower().endswith(LIST_FILES) else _parse_names(value)
+    return PATH.parse(value) if str(value).lower().endswith(LIST_FILES) else _parse_names(value)
 
 
 def _parse_shape(value: Any) -> tuple[int, ...]:
