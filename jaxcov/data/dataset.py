@@ -178,3 +178,7 @@ def _matched(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
             f"the features stand in another order than expected, and {wanted[order.index(-1)]!r} has no match"
         )
     return order
+
+
+def evenly_spaced(rows: int, most: int) -> Int[np.ndarray, " rows"]:
+    return np.linspace(0, rows - 1, min(rows, most)).astype(int)

@@ -8,9 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcov.data.dataset import evenly_spaced
 from jaxcov.data.domain import AUDIO, BINARY, IMAGE, TABLE, TEXT, Batch
 from jaxcov.data.inference import column_deviations
-from jaxcov.data.tasks import REGRESSION, SEQUENCE
+from jaxcov.data.tasks import REGRESSION
 from jaxcov.devices.compiling import on_device
 from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import (
@@ -18,10 +19,10 @@ from jaxcov.methods.common import (
     GradientSettings,
     changeable_tokens,
     changed_answer,
-    corrects_spelling,
     embedding_table,
     holds_molecules,
     one_model,
+    rewrites_text,
     usual_gap,
     usual_linf,
 )
@@ -83,8 +84,8 @@ def _gradient_defaults(context: Context, given: Settings) -> dict[str, Any] | No
     if domain.kind == BINARY:
         return {"additions": 20}
     if domain.kind == TEXT:
-        rewrites = subject.task == SEQUENCE and not corrects_spelling(context)
-        return None if rewrites or holds_molecules(context) or embedding_table(subject) is None else {}
+        unfair = rewrites_text(context) or holds_molecules(context)
+        return None if unfair or embedding_table(subject) is None else {}
     usual, least = float(f"{domain.span * _FINE[domain.kind][1]:.2g}"), ascent.least_steps(domain)
     if not len(least):
         raise InputError("the rules of --domain let no feature change")
@@ -161,7 +162,7 @@ def _outputs(subject: Subject, x: Batch) -> Float[Array, "b outputs"]:
 
 def _usual_gap(context: Context) -> float | None:
     """Half the deviation of the widest output over the seeds, since a quantity may have any scale."""
-    rows = context.data.take(np.unique(np.linspace(0, len(context.data) - 1, _SAMPLE).astype(int)))
+    rows = context.data.take(evenly_spaced(len(context.data), _SAMPLE))
     outputs = np.asarray(_outputs(on_device(context.subjects[0]), context.domain.view(rows)), float)
     outputs = outputs[np.isfinite(outputs).all(axis=1)]
     spread = outputs.std(axis=0).max() if len(outputs) > 1 else 0

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import AUDIO, IMAGE, Domain
+from jaxcov.data.domain import AUDIO, IMAGE, TEXT, Domain
 from jaxcov.data.tasks import CLASSES, NEXT_TOKEN, SEQUENCE
 from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError
@@ -109,6 +109,15 @@ def corrects_spelling(context: Context) -> bool:
         and reads is not None
         and reads == writes
         and reads.space is not None
+    )
+
+
+def rewrites_text(context: Context) -> bool:
+    """Whether the model turns a text into another, whose right answer most changes to the text change too."""
+    return (
+        context.domain.kind == TEXT
+        and context.subjects[0].task == SEQUENCE
+        and not corrects_spelling(context)
     )
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from jaxcov.data.domain import AUDIO, IMAGE, TABLE, TEXT
-from jaxcov.data.tasks import NEXT_TOKEN, SEQUENCE
+from jaxcov.data.tasks import NEXT_TOKEN
 from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError, choose
-from jaxcov.methods.common import Context, SearchSettings, corrects_spelling, embedding_table, holds_molecules
+from jaxcov.methods.common import Context, SearchSettings, embedding_table, holds_molecules, rewrites_text
 from jaxcov.options import (
     FINITE,
     LIMIT,
@@ -146,8 +146,7 @@ def sequence_defaults(context: Context, given: MutationSettings) -> dict[str, An
     """For text and sound. A typo would make another molecule, so molecules are respelt."""
     if not given.mutations and holds_molecules(context):
         return {"mutations": SMILES}
-    rewrites = context.domain.kind == TEXT and context.subjects[0].task == SEQUENCE
-    if rewrites and not given.mutations and not corrects_spelling(context):
+    if not given.mutations and rewrites_text(context):
         raise InputError(
             "this model turns a text into another, so most changes to the text change the right answer too; "
             "name the --mutations that do not, and allow for them with --max_gap"

@@ -11,7 +11,6 @@ import numpy as np
 from jaxcov.coverage.recurrent.steps import directions
 from jaxcov.coverage.registry import CRITERIA, blaming, parse_criterion
 from jaxcov.data.domain import AUDIO, TEXT
-from jaxcov.data.tasks import SEQUENCE
 from jaxcov.errors import InputError
 from jaxcov.methods.common import (
     Context,
@@ -22,6 +21,7 @@ from jaxcov.methods.common import (
     embedding_table,
     holds_molecules,
     one_model,
+    rewrites_text,
     usual_gap,
     usual_linf,
 )
@@ -66,7 +66,7 @@ def _defaults(context: Context, given: Settings) -> dict[str, Any]:
     subject, domain, model = context.subjects[0], context.domain, context.model
     lstm = all(layer.cell == "lstm" for layer in directions(subject, None, every=True))
     corrects = corrects_spelling(context)
-    rewrites = domain.kind == TEXT and subject.task == SEQUENCE and not corrects
+    rewrites = rewrites_text(context)
     if not given.oracle and (rewrites or holds_molecules(context)):
         raise InputError(
             f"another token changes the right answer for {'this model' if rewrites else 'a molecule'}; to "

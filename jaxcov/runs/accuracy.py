@@ -31,10 +31,6 @@ class Scores(NamedTuple):
     rows: int
 
 
-def evenly_spaced(rows: int, most: int) -> Int[np.ndarray, " rows"]:
-    return np.linspace(0, rows - 1, min(rows, most)).astype(int)
-
-
 def clean_scores(
     inputs: Inputs, rows: Int[np.ndarray, " rows"], answers: Shaped[np.ndarray, "rows models ..."]
 ) -> Scores:

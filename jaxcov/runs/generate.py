@@ -10,13 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from jaxcov.data.dataset import evenly_spaced
 from jaxcov.data.loading import Data
 from jaxcov.devices import hosts
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike
 from jaxcov.models.loading import Spec
 from jaxcov.runs import folder, messages, provenance, signals
-from jaxcov.runs.accuracy import CHECKED_ROWS, Scores, clean_scores, evenly_spaced, require_skill
+from jaxcov.runs.accuracy import CHECKED_ROWS, Scores, clean_scores, require_skill
 from jaxcov.runs.clock import Clock
 from jaxcov.runs.engines import Engine, make_engine, meter_for
 from jaxcov.runs.folder import Run
@@ -68,16 +69,16 @@ class _Search:
 
     def run(self, asked: Callable[[], bool], show: Callable[[int, str], None]) -> str:
         """Tells why it stopped."""
-        engine, recorder, interrupted, late = self.engine, self.recorder, False, False
+        engine, recorder, interrupted = self.engine, self.recorder, False
         budget, most_seconds = self.options.evaluations or math.inf, self.options.seconds or math.inf
 
         def should_stop(done: int) -> bool:
-            nonlocal interrupted, late
+            nonlocal interrupted
             show(done, counted(recorder.counts["findings"], "finding"))
-            late = hosts.anywhere(asked() or self._searched() > most_seconds)
-            interrupted = late and hosts.anywhere(asked())
+            stop = hosts.anywhere(asked() or self._searched() > most_seconds)
+            interrupted = stop and hosts.anywhere(asked())
             self._site.keep(self._state, now=interrupted)
-            return late or self._covered()
+            return stop or self._covered()
 
         for result in engine.run(budget, should_stop):
             recorder.add(result, self._searched())
@@ -87,7 +88,7 @@ class _Search:
             return "finished" if engine.exhausted else "interrupted"
         if self._covered():
             return "coverage"
-        return "seconds" if late and recorder.counts["evaluations"] < budget else "evaluations"
+        return "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
 
 
 def _run(plan: Plan, source: Source, site: Site, clock: Clock, terminal: Terminal) -> Run:

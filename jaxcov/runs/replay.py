@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcov.data.dataset import evenly_spaced
 from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import rows_of
@@ -12,7 +13,7 @@ from jaxcov.errors import InputError
 from jaxcov.files import PathLike
 from jaxcov.models.loading import Spec, listed_specs
 from jaxcov.models.subject import lanes_for
-from jaxcov.runs.accuracy import CHECKED_ROWS, clean_scores, evenly_spaced, require_skill
+from jaxcov.runs.accuracy import CHECKED_ROWS, clean_scores, require_skill
 from jaxcov.runs.folder import Part, Run
 from jaxcov.runs.gates import FailureGate
 from jaxcov.runs.plan import Plan

@@ -9,7 +9,7 @@ import numpy as np
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.meter import Meter
 from jaxcov.coverage.reading import FINITE, LOGITS, Reader, Reading
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES
 from jaxcov.devices import hosts
@@ -21,7 +21,7 @@ from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.subject import lanes_for
 from jaxcov.options import Options, refuse_unknown
 from jaxcov.runs import folder, inputs, messages, provenance
-from jaxcov.runs.accuracy import Scores, SkillOptions, clean_scores, evenly_spaced, require_skill
+from jaxcov.runs.accuracy import Scores, SkillOptions, clean_scores, require_skill
 from jaxcov.runs.clock import Clock
 from jaxcov.runs.profiling import (
     ProfileOptions,

@@ -5,13 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.errors import InputError
 from jaxcov.methods import deepkernel
 from jaxcov.mutants import probing
 from jaxcov.mutants.kills import Kills, Matrix
 from jaxcov.mutants.selection import RANDOM_SUBSETS, TEST_SETS, Appraiser, Numbers, Selection
-from jaxcov.runs.accuracy import evenly_spaced
 from jaxcov.runs.mutation.brood import Brood, check_stored_alike
 from jaxcov.runs.mutation.settings import DEEPKERNEL, PROBE, ChoiceOptions
 from jaxcov.runs.mutation.trial import Trial

@@ -120,8 +120,12 @@ class AutoEngine:
             family.pool = Pool(search, self._lanes(family, np.arange(0)), width, 4 if tactic.blind else 1)
             self._families.append(family)
         compile_all(*(family.pool.compile for family in self._families), self._compile_settling)
-        self.exhausted, self._done, self._counts = False, 0, Counter[str]()
+        self.exhausted, self._counts = False, Counter[str]()
         self._begun, self._resumed = np.zeros(len(data), bool), False
+
+    @property
+    def _done(self) -> int:
+        return sum(family.evaluations for family in self._families)
 
     def _compile_settling(self) -> None:
         self.judge.compile(self._given)
@@ -210,7 +214,6 @@ class AutoEngine:
         )
 
     def _spend(self, family: _Family, evaluations: int) -> None:
-        self._done += evaluations
         family.evaluations += evaluations
         self._counts["evaluations"] += evaluations
 
@@ -285,7 +288,7 @@ class AutoEngine:
     def snapshot(self) -> Snapshot:
         """Valid while `run` asks whether to stop."""
         counts = [self._counts[name] for name in COUNTS]
-        trees: Snapshot = {"state": [(self._done, self._begun, counts, self.meter.states)]}
+        trees: Snapshot = {"state": [(self._begun, counts, self.meter.states)]}
         for family in self._families:
             trees[family.name] = [family.tally]
             trees[f"{family.name}_lanes"] = [family.pool.waiting, *family.pool.flying]
@@ -293,8 +296,8 @@ class AutoEngine:
         return trees
 
     def restore(self, take: Take) -> None:
-        ((done, self._begun, counts, states),) = take("state", self.snapshot()["state"][0])
-        self._done, self._counts = int(done), Counter(dict(zip(COUNTS, map(int, counts), strict=True)))
+        ((self._begun, counts, states),) = take("state", self.snapshot()["state"][0])
+        self._counts = Counter(dict(zip(COUNTS, map(int, counts), strict=True)))
         self.meter.states, self._resumed = on_device(states), True
         self._aim()
         for family in self._families:

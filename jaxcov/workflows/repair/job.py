@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES, REGRESSION
 from jaxcov.errors import InputError, choose
@@ -26,7 +26,7 @@ from jaxcov.models.writing.destination import Destination, held
 from jaxcov.options import Options, refuse_unknown
 from jaxcov.runs import inputs as loading
 from jaxcov.runs import messages
-from jaxcov.runs.accuracy import evenly_spaced, require_skill
+from jaxcov.runs.accuracy import require_skill
 from jaxcov.runs.inputs import Inputs, load_inputs
 from jaxcov.runs.profiling import ProfileOptions
 from jaxcov.terminal import Terminal, counted
