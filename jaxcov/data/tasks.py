@@ -11,6 +11,11 @@ CTC = "ctc"  # the same, with repeats merged and blanks dropped
 SEQUENCE_TASKS = (NEXT_TOKEN, SEQUENCE, CTC)
 TASKS = (CLASSES, REGRESSION, *SEQUENCE_TASKS)
 
+# The kinds of loss that a model's file may record. Each tells what the outputs mean.
+CATEGORICAL_LOSS = "categorical"  # the outputs compete, and the largest is the answer
+BINARY_LOSS = "binary"  # each output answers a yes-or-no question of its own
+REGRESSION_LOSS = "regression"  # the outputs are quantities
+
 NO_TOKEN = -1  # fills up a sequence that is a label or an answer
 
 

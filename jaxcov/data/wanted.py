@@ -20,6 +20,7 @@ class Wanted(NamedTuple):
     outputs: int | None = None  # likewise the tokens that it scores at each step
     padding: float | None = None  # that its mask looks for
     stepwise: bool = False  # it may take sequences, so that rows may differ in length
+    classes: tuple[str, ...] | None = None  # the names of its classes, by class number
 
     def length(self, asked: int | None, flag: str = "length") -> int | None:
         """Of a text or a sound, if the model or the user fixes it."""

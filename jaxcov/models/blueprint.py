@@ -39,6 +39,7 @@ class Blueprint(NamedTuple):
 
     input_shape: OpenShape | None  # None for each size that is left open, or for all if nothing is stated
     build: Callable[[Shape], tuple[Graph, Params]]
+    loss: str | None = None  # as `Model.loss`
 
     @classmethod
     def of_any_length(cls, graph: Graph, params: Params) -> "Blueprint":

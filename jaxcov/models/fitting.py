@@ -136,6 +136,7 @@ def _step(optimizer: str, clip: float, per_row: float) -> Callable[..., Any]:
             name: {**w, **statistics.get(name, {})}
             for name, w in optax.apply_updates(subject.params, updates).items()
         }
+        params = params if restraint is None else restraint.projected(params)
         return params, state, key, jnp.stack([value, accuracy])
 
     return step

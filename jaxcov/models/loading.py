@@ -66,9 +66,8 @@ class Opened:
         """For inputs that are stored in this shape, or else for a size that works."""
         graph, params = self.blueprint.for_data(shape) if shape else self.blueprint.for_trial()
         raw = self.preprocessing.divide is None and takes_raw_values(graph, params)
-        model = Model(
-            graph, params, self.preprocessing.updated(divide=1) if raw else self.preprocessing, self.name
-        )
+        preprocessing = self.preprocessing.updated(divide=1) if raw else self.preprocessing
+        model = Model(graph, params, preprocessing, self.name, loss=self.blueprint.loss)
         source = self.source and self.source._replace(checksum=model.checksum())
         return model.changed(source=source, blueprint=self.blueprint if self.is_open and source else None)
 

@@ -49,6 +49,8 @@ class Model:
     output_vocabulary: Vocabulary | None = field(default=None, repr=False)  # and of what it writes
     sample_rate: int | None = None  # of the sound that it takes
     any_length: bool = False  # its layers and weights serve for any size of the input's first axis
+    classes: tuple[str, ...] | None = field(default=None, repr=False)  # names, by class number
+    loss: str | None = None  # the kind that its file says it was trained with, such as `BINARY_LOSS`
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
     blueprint: Blueprint | None = field(default=None, init=False, repr=False)  # if input sizes are open

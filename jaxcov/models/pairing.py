@@ -83,6 +83,7 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wa
         outputs=min((end[1] if len(end) == 2 and min(end) > 1 else 0 for end in ends), default=None),
         padding=_shared("padding", map(mask_padding, graphs)),
         stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
+        classes=_shared("class_names", (model.classes for model in models)),
     )
 
 

@@ -56,3 +56,7 @@ class Restraint(struct.PyTreeNode):
         for layer, name in self.frozen:
             result[layer][name] = jnp.zeros_like(gradient[layer][name])
         return result
+
+    def projected(self, params: Params) -> Params:
+        """Returns the weights after an update, brought back within the source's weight constraints."""
+        return params

@@ -119,7 +119,7 @@ def train(
         (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
         if not can_be_saved(start):
             raise InputError(f"{start.name} has code that jaxcov can run but not train; train it with Flax")
-    learnt = ("features", *LEARNT)
+    learnt = ("features", "classes", *LEARNT)
     start = start.changed(**{field: getattr(rows, field) or getattr(start, field) for field in learnt})
     inferred = shared_domain(rows, start.graph, start.preprocessing, legal)
     domain, task = inferred.domain, TaskOptions.among(settings).resolve(start, rows)
