@@ -163,12 +163,17 @@ def _versions(text: str, entry: dict[str, Any], file_version: str | None) -> lis
     return [version]
 
 
-def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, list[Version]]:
-    """The model, and the version of Keras that wrote it, or else those that may have."""
+def decode_json(text: str) -> Any:
+    """Parses JSON as Keras writes it, with its spellings of tuples, arrays and tensors."""
     try:
-        entry = json.loads(text, object_hook=_decode)
+        return json.loads(text, object_hook=_decode)
     except RecursionError:
         raise InputError(f"its layers are nested more than {MAX_NESTING} deep") from None
+
+
+def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, list[Version]]:
+    """The model, and the version of Keras that wrote it, or else those that may have."""
+    entry = decode_json(text)
     versions = _versions(text, entry, file_version)
     if entry["class_name"] not in MODELS:
         raise InputError(

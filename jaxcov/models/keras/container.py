@@ -34,6 +34,7 @@ class KerasFile(NamedTuple):
     architecture: str | None = None  # JSON
     version: str | None = None
     backend: str | None = None
+    training: str | None = None  # JSON of the arguments of `compile`, in an `.h5` file
 
 
 def _text(value: str | bytes) -> str:
@@ -118,7 +119,8 @@ def _read_hdf5(source: Path | io.BytesIO, size: int) -> KerasFile:
     with h5py.File(source, "r", locking=False) as file:
         datasets, root = _datasets(file, size), file.get("model_weights", file)
         if "layer_names" in root.attrs or "layer_names0" in root.attrs:
-            attributes = (file.attrs.get("model_config"), *map(root.attrs.get, ("keras_version", "backend")))
+            architecture, training = map(file.attrs.get, ("model_config", "training_config"))
+            attributes = (architecture, *map(root.attrs.get, ("keras_version", "backend")), training)
             return KerasFile(*_by_name(root)[:3], *(text and _text(text) for text in attributes))
         if not any(_plain_path(key).startswith(("layers", "vars")) for key in file):
             raise InputError("it holds no Keras layers")

@@ -13,6 +13,7 @@ from jaxcov.models.blueprint import Blueprint
 from jaxcov.models.graph import Graph
 from jaxcov.models.keras.architecture import parse_architecture
 from jaxcov.models.keras.container import KerasFile, read_keras
+from jaxcov.models.keras.losses import read_loss
 from jaxcov.models.keras.network import Network
 from jaxcov.models.keras.weights import network_params, zoo_params
 from jaxcov.models.module import Params
@@ -70,14 +71,16 @@ def _refuse_flipped(file: KerasFile, params: Params) -> None:
         raise InputError("it was saved from Theano, whose kernels are flipped; convert it to TensorFlow")
 
 
-def _network(path: Path, file: KerasFile, json: Path | None) -> Network:
+def _read_network(path: Path, file: KerasFile, json: Path | None) -> tuple[Network, str | None]:
+    """Returns the network, and the kind of loss that the file or else the JSON records."""
     with reading(json or path, "a Keras JSON architecture" if json else "a Keras model"):
         if (text := json.read_text(encoding="utf-8-sig") if json else file.architecture) is None:
             raise InputError(
                 f"it holds weights only; name the architecture as ARCH@{path.name}, "
                 f"where ARCH is a Keras JSON file or one of {', '.join(ZOO)}"
             )
-        return Network(*parse_architecture(text, file.version))
+        loss = read_loss(file.architecture or text, file.training)
+        return Network(*parse_architecture(text, file.version)), loss
 
 
 def keras_blueprint(
@@ -97,8 +100,8 @@ def keras_blueprint(
     if isinstance(architecture, Architecture):
         with fitting():
             built = checked(graph := _sized_to(architecture, file), zoo_params(file, graph))
-        return Blueprint(graph.input_shape, lambda shape: built)
-    network = _network(path, file, architecture)
+        return Blueprint(graph.input_shape, lambda shape: built, read_loss(file.architecture, file.training))
+    network, loss = _read_network(path, file, architecture)
 
     @functools.lru_cache(maxsize=8)
     def build(shape: ops.Shape) -> tuple[Graph, Params]:
@@ -107,4 +110,4 @@ def keras_blueprint(
         with fitting():
             return checked(graph, network_params(file, network.model, graph, draft))
 
-    return Blueprint(network.model.input_shape, build)
+    return Blueprint(network.model.input_shape, build, loss)

@@ -1,0 +1,51 @@
+"""Reads the loss that a Keras model was compiled with, which tells what its outputs mean."""
+
+from typing import Any
+
+from jaxcov.data.tasks import BINARY_LOSS, CATEGORICAL_LOSS, REGRESSION_LOSS
+from jaxcov.models.keras.architecture import decode_json, is_custom
+
+# In lower case and without underscores, so that a function and its class have one name. The losses that are
+# left out, such as Dice, KL divergence and cosine similarity, serve more than one task.
+_NAMES = {
+    CATEGORICAL_LOSS: (
+        "categoricalcrossentropy", "categoricalfocalcrossentropy", "categoricalgeneralizedcrossentropy",
+        "categoricalhinge", "sparsecategoricalcrossentropy", "sparsecategoricalfocalcrossentropy",
+    ),
+    BINARY_LOSS: ("bce", "binarycrossentropy", "binaryfocalcrossentropy", "hinge", "squaredhinge"),
+    REGRESSION_LOSS: (
+        "huber", "huberloss", "logcosh", "mae", "mape", "meanabsoluteerror", "meanabsolutepercentageerror",
+        "meansquarederror", "meansquaredlogarithmicerror", "mse", "msle", "poisson",
+    ),
+}  # fmt: skip
+_KINDS = {name: kind for kind, names in _NAMES.items() for name in names}
+
+
+def _classify_loss(loss: Any) -> str | None:
+    match loss:
+        case str():
+            return _KINDS.get(loss.lower().replace("_", ""))
+        case {"class_name": "function", "module": "builtins"}:
+            # Keras 2 and early Keras 3 record this module for every function, and load it by its name.
+            return _classify_loss(loss.get("config"))
+        case {"class_name": str()} if is_custom(loss):
+            return None
+        case {"class_name": "function", "config": name} | {"class_name": name}:
+            return _classify_loss(name)
+        case [only]:
+            return _classify_loss(only)
+        case dict() if len(loss) == 1:
+            return _classify_loss(*loss.values())
+    return None
+
+
+def read_loss(architecture: str | None, training: str | None) -> str | None:
+    """Returns the kind of loss, or None if there is none, it is the user's own, or it tells nothing.
+
+    An `.h5` file has a `training` record beside its architecture. Newer files hold it in the architecture.
+    """
+    try:
+        record = decode_json(training) if training else decode_json(architecture or "{}")["compile_config"]
+        return _classify_loss(record["loss"])
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
+        return None  # a model runs without this record
