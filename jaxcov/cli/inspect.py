@@ -10,6 +10,7 @@ from jaxcov.models.blueprint import OpenShape
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.loading import load_model, zoo_architecture
 from jaxcov.models.ops import Activate
+from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.subject import LayerOptions
 from jaxcov.options import SHAPE, Options, option
 from jaxcov.terminal import Terminal, counted
@@ -24,7 +25,7 @@ class ShapeOptions(Options):
 
 def define(flags: Flags) -> None:
     flags.texts("model", MODEL_HELP)
-    flags.options(LayerOptions, ShapeOptions)
+    flags.options(OutputOptions, LayerOptions, ShapeOptions)
 
 
 def _operation(node: Node) -> str:
@@ -37,13 +38,16 @@ def _size(shape: OpenShape) -> str:
     return "×".join(str(n or "any") for n in shape)
 
 
-def _graph(spec: str, shape: tuple[int, ...] | None) -> tuple[Graph, str]:
-    """The graph, and its input in words."""
-    if known := zoo_architecture(spec):  # which spares drawing its weights
+def _graph(spec: str, shape: tuple[int, ...] | None, output: str | None) -> tuple[Graph, str]:
+    """The graph, and in words its input and which output it gives."""
+    if (known := zoo_architecture(spec)) and not output:  # which spares drawing its weights
         return known.graph(shape), _size(shape or known.input_shape)
-    model = load_model(spec, shape and np.broadcast_to(0, (1, *shape)))
+    model = load_model(spec, shape and np.broadcast_to(0, (1, *shape)), output=output)
     stated, size = model.blueprint and model.blueprint.input_shape, _size(model.graph.source_shape)
-    return model.graph, f"{_size(stated)}, shown for {size}" if stated else size
+    size = f"{_size(stated)}, shown for {size}" if stated else size
+    if model.output and model.output_names:
+        size += f", output {model.output} (of {', '.join(model.output_names)})"
+    return model.graph, size
 
 
 def _weights(graph: Graph) -> dict[str, int]:
@@ -59,7 +63,9 @@ def _weights(graph: Graph) -> dict[str, int]:
 def run(flags: Flags) -> int:
     terminal, specs, settings = Terminal(), flags.required("model"), flags.settings()
     shape, layers = ShapeOptions.among(settings).input_shape, LayerOptions.among(settings)
-    for spec, (graph, size) in [(spec, _graph(spec, shape)) for spec in specs]:
+    outputs = OutputOptions.among(settings).for_models(len(specs))
+    graphs = [_graph(spec, shape, output) for spec, output in zip(specs, outputs, strict=True)]
+    for spec, (graph, size) in zip(specs, graphs, strict=True):
         neurons, weights = graph.neurons(**layers.given()), _weights(graph)
         rows = [
             (

@@ -11,10 +11,11 @@ import numpy as np
 from jaxcov.errors import InputError, choose
 from jaxcov.files import as_path, sha256
 from jaxcov.models import ops, store
-from jaxcov.models.blueprint import Blueprint
+from jaxcov.models.blueprint import Blueprint, Output
 from jaxcov.models.live import call_factory, is_factory, live_blueprint
 from jaxcov.models.model import Model, Source
 from jaxcov.models.module import initial_params
+from jaxcov.models.outputs import FIRST, Choice, OutputOptions, resolve_name
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.recurrent_zoo import RECURRENT
 from jaxcov.models.units import takes_raw_values
@@ -53,23 +54,59 @@ def split_spec(spec: str) -> tuple[str | None, Path]:
     return None, as_path(spec)
 
 
+def _are_several(outputs: Sequence[Output]) -> bool:
+    return sum(output.build is not None for output in outputs) > 1
+
+
 @dataclasses.dataclass(frozen=True)
 class Opened:
-    """A network that has been read, and that may still need the shape of its input."""
+    """A network that has been read, and that may still need the shape of its input or a choice of output."""
 
     blueprint: Blueprint
     name: str
     source: Source | None = None
     preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
+    choice: Choice = dataclasses.field(default_factory=Choice)
+
+    def _built(self, shape: ops.Shape) -> Model:
+        if self.blueprint.outputs is None:
+            return Model(*self.blueprint.build(shape), loss=self.blueprint.loss)
+        outputs = self.blueprint.outputs(shape)
+        chosen = self.choice.pick(outputs, self.name)
+        return Model(
+            *chosen.built(),
+            loss=chosen.loss or self.blueprint.loss,
+            output=chosen.name if _are_several(outputs) else None,
+            output_names=tuple(output.name for output in outputs),
+        )
 
     def sized(self, shape: ops.Shape | None) -> Model:
         """For inputs that are stored in this shape, or else for a size that works."""
-        graph, params = self.blueprint.for_data(shape) if shape else self.blueprint.for_trial()
-        raw = self.preprocessing.divide is None and takes_raw_values(graph, params)
-        preprocessing = self.preprocessing.updated(divide=1) if raw else self.preprocessing
-        model = Model(graph, params, preprocessing, self.name, loss=self.blueprint.loss)
+        model = self.blueprint.first_fit(shape if shape and self.is_open else None, self._built)
+        raw = self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
         source = self.source and self.source._replace(checksum=model.checksum())
-        return model.changed(source=source, blueprint=self.blueprint if self.is_open and source else None)
+        return model.changed(
+            name=self.name,
+            preprocessing=self.preprocessing.updated(divide=1) if raw else self.preprocessing,
+            source=source,
+            blueprint=self.blueprint.giving(model.output) if self.is_open and source else None,
+        )
+
+    def choosing(self, **known: Any) -> "Opened":
+        """Returns a copy whose `Choice` of an output has these fields replaced."""
+        return dataclasses.replace(self, choice=dataclasses.replace(self.choice, **known))
+
+    @property
+    def has_choice(self) -> bool:
+        """Whether a network of a fixed size has several outputs."""
+        outputs = self.blueprint.outputs
+        return outputs is not None and _are_several(self.blueprint.first_fit(None, outputs))
+
+    @property
+    def chosen(self) -> str | None:
+        """The name of the output that a network of a fixed size would be built with."""
+        outputs = self.blueprint.outputs
+        return outputs and self.choice.pick(self.blueprint.first_fit(None, outputs), self.name).name
 
     @property
     def is_open(self) -> bool:
@@ -125,7 +162,7 @@ def _open(spec: Spec) -> Model | Opened:
 
 
 def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
-    """A `Model`, unless the shape of the data must decide that of its input."""
+    """A `Model`, unless the data must decide the shape of its input, or it has several outputs."""
     opened = _open(spec)
     published = opened.preprocessing is PUBLISHED and opened is not spec
     given = any(value is not None for value in preprocessing.values())
@@ -133,16 +170,48 @@ def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
     if isinstance(opened, Model):
         return opened.changed(preprocessing=scaling)
     opened = dataclasses.replace(opened, preprocessing=scaling)
-    return opened if opened.is_open else opened.sized(None)
+    return opened if opened.is_open or opened.has_choice else opened.sized(None)
 
 
-def load_model(spec: Spec, example: Any = None, *, params: Any = None, **preprocessing: Any) -> Model:
+def ask_for_outputs(
+    opened: Sequence[Model | Opened], options: OutputOptions, *, required: bool = True
+) -> list[Model | Opened]:
+    """Tells each network that still has the choice which output `options` name."""
+    return [
+        each.choosing(name=name, required=required) if name and isinstance(each, Opened) else each
+        for each, name in zip(opened, options.for_models(len(opened)), strict=True)
+    ]
+
+
+def check_outputs(models: Sequence[Model], options: OutputOptions) -> None:
+    """Refuses an `--output` that had no effect. A model with one output may stand beside one with several."""
+    for model, asked in zip(models, options.for_models(len(models)), strict=True):
+        if asked is None or asked == FIRST:
+            continue
+        name = resolve_name(asked, model.output_names or [model.output or "0"])
+        if model.output and name != model.output:
+            raise InputError(
+                f"--output={asked} comes too late for {model.name}, which was loaded with its output "
+                f"{model.output}; choose where it is loaded from its source"
+            )
+        if name is None and not any(each.output for each in models):
+            raise InputError(f"--output={asked} chooses among several outputs, but {model.name} has one")
+
+
+def load_model(
+    spec: Spec,
+    example: Any = None,
+    *,
+    params: Any = None,
+    output: str | int | None = None,
+    **preprocessing: Any,
+) -> Model:
     """Loads a file, `ARCH@FILE`, a PyTorch or Flax module, or an untrained zoo architecture.
 
     `example` is a batch of inputs, which a module needs and which fixes the sizes that a file leaves open.
-    `params` are a Flax linen module's variables. Each of `divide`, `mean`, `std` and `bgr` replaces what a
-    saved model carries. A zoo architecture takes the preprocessing of its published weights unless any of
-    them is given.
+    `params` are a Flax linen module's variables. `output` is the name or position of one of several outputs.
+    Each of `divide`, `mean`, `std` and `bgr` replaces what a saved model carries. A zoo architecture takes
+    the preprocessing of its published weights unless any of them is given.
     """
     if isinstance(example, Mapping):
         example, params = params, example
@@ -151,10 +220,11 @@ def load_model(spec: Spec, example: Any = None, *, params: Any = None, **preproc
         spec, example = (*(spec if isinstance(spec, tuple) else (spec,)), *given), None
     elif params is not None:
         raise InputError("params are for a Flax linen module; a file or a function brings its own")
-    opened, shape = (
-        open_model(spec, **preprocessing),
-        None if example is None else tuple(np.shape(example))[1:],
-    )
-    if shape is not None:
-        return opened.sized(shape).changed(blueprint=None)
-    return opened if isinstance(opened, Model) else opened.sized(None)
+    options = OutputOptions.among({"output": output})
+    (opened,) = ask_for_outputs([open_model(spec, **preprocessing)], options)
+    if example is not None:
+        model = opened.sized(tuple(np.shape(example))[1:]).changed(blueprint=None)
+    else:
+        model = opened if isinstance(opened, Model) else opened.sized(None)
+    check_outputs([model], options)
+    return model

@@ -51,6 +51,8 @@ class Model:
     any_length: bool = False  # its layers and weights serve for any size of the input's first axis
     classes: tuple[str, ...] | None = field(default=None, repr=False)  # names, by class number
     loss: str | None = None  # the kind that its file says it was trained with, such as `BINARY_LOSS`
+    output: str | None = None  # the one that it gives, if its source has several
+    output_names: tuple[str, ...] = field(default=(), repr=False)  # of all that its source returns, in order
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
     blueprint: Blueprint | None = field(default=None, init=False, repr=False)  # if input sizes are open

@@ -13,10 +13,11 @@ from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import OpenShape
 from jaxcov.models.graph import INPUT, Graph
-from jaxcov.models.loading import Opened, Spec, open_model
+from jaxcov.models.loading import Opened, Spec, ask_for_outputs, check_outputs, open_model
 from jaxcov.models.model import Model
 from jaxcov.models.ops import Mask, Reshape
 from jaxcov.models.ops.tokens import FirstSteps
+from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.task import TaskOptions
 
 LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
@@ -56,7 +57,7 @@ def _graph(model: Model | Opened) -> Graph | None:
         return model.graph
     if len(model.blueprint.input_shape or ()) in (1, 2):
         with contextlib.suppress(InputError):
-            return model.blueprint.for_trial()[0]
+            return model.sized(None).graph
     return None
 
 
@@ -126,6 +127,21 @@ def _can_be_read_again(given: Dataset, rows: Dataset, wanted: Wanted) -> bool:
     )
 
 
+def _choosing(
+    opened: Sequence[Model | Opened], before: Sequence[Model | Opened] = (), **known: Any
+) -> list[Model | Opened]:
+    """Tells the networks what is known of their output, and builds those of a fixed size.
+
+    A model in `before` is kept if it has the output that is now chosen.
+    """
+    told = [each.choosing(**known) if isinstance(each, Opened) else each for each in opened]
+    for index, each in enumerate(told):
+        if isinstance(each, Opened) and not each.is_open:
+            old = before[index] if before else None
+            told[index] = old if isinstance(old, Model) and old.output == each.chosen else each.sized(None)
+    return told
+
+
 def load_paired(
     specs: Sequence[Spec],
     data: Data,
@@ -135,11 +151,15 @@ def load_paired(
     **reading: bool,
 ) -> tuple[list[Model], Dataset]:
     """`settings` may hold others than those of the data and the domain."""
-    opened = [open_model(spec, **preprocessing) for spec in specs]
+    outputs, task = OutputOptions.among(settings), task_named(TaskOptions.among(settings).task)
+    asked = ask_for_outputs([open_model(spec, **preprocessing) for spec in specs], outputs)
+    # The labels may have to choose an output, and until they are read any output shows what a model takes.
+    opened = _choosing(asked, task=task, provisional=True)
     wanted, options = _wanted(opened, settings), DataOptions.among(settings)
     # Whether a module takes sequences, and so whether these apply, shows only below.
     later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}
-    rows, unsized = read_data(data, labels, wanted, options.given(), deferred=later, **reading), opened
+    rows = read_data(data, labels, wanted, options.given(), deferred=later, **reading)
+    unsized = opened = _choosing(asked, task=task, data=rows, before=opened)
     if wanted.tokens is None and len(rows.shape) < 3 and not rows.sparse and not rows.features:
         # A module shows what it takes only once it has a shape.
         opened = [model.sized(rows.shape) for model in opened]
@@ -155,4 +175,6 @@ def load_paired(
     if not (wanted.tokens or rows.sample_rate or rows.output_vocabulary):
         known = [model for model in opened if isinstance(model, Model)]
         rows = in_model_columns(rows, known, DomainOptions.among(settings))
-    return [_told(model.sized(rows.shape), rows) for model in opened], rows
+    models = [_told(model.sized(rows.shape), rows) for model in opened]
+    check_outputs(models, outputs)
+    return models, rows

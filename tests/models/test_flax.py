@@ -199,10 +199,9 @@ def test_one_number_for_each_input_and_half_precision():
     assert model.checksum()
 
 
-def test_a_second_output_is_stated_and_its_layers_count():
+def test_the_layers_of_another_output_count():
     module, variables = linen(lambda x: (nn.Dense(3)(x), nn.Dense(2, name="aside")(x)), ROWS)
-    with pytest.warns(UserWarning, match="the first is taken"):
-        model = jaxcov.load_model((module, variables, ROWS))
+    model = jaxcov.load_model((module, variables, ROWS), output=0)
     assert model.graph.neurons() == {"Dense_0": 3, "aside": 2}
     np.testing.assert_allclose(model(ROWS), module.apply(variables, ROWS)[0], atol=1e-5)
 
@@ -246,7 +245,7 @@ def test_every_form_of_variables():
         (lambda x, train: nn.Dropout(0.5, deterministic=False)(x), "draws random numbers"),
         (lambda x, train: nn.BatchNorm(use_running_average=False)(x), "changes its variables"),
         (lambda x: x - x.mean(axis=0), "whatever the other inputs are"),
-        (lambda x: {"a": x + 1, "b": x + 2}, "got a dict of a, b"),
+        (lambda x: {"a": x + 1, "b": x + 2}, "several outputs: a .* b "),
         (lambda x: x.argmax(axis=1), "array of floats"),
     ],
 )

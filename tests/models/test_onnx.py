@@ -211,11 +211,12 @@ def test_local_functions_and_initializers_listed_as_inputs(tmp_path):
     assert_close(jaxcov.load_model(path)(x), runtime(path, x))
 
 
-def test_of_several_outputs_the_scores_are_taken(tmp_path):
+def test_the_first_output_is_the_logits_or_else_the_first_of_floats(tmp_path):
     text = """(float[N,3] x) => (int64[N,1] label, float[N,3] hidden, float[N,2] NAME) {
         hidden = Tanh(x)  NAME = MatMul(hidden, w)  label = custom.Unknown(NAME) }"""
     for name, width in (("logits", 2), ("other", 3)):
-        assert jaxcov.load_model(write(tmp_path, text.replace("NAME", name), w=(3, 2))).graph.outputs == width
+        path = write(tmp_path, text.replace("NAME", name), w=(3, 2))
+        assert jaxcov.load_model(path, output="first").graph.outputs == width
 
 
 @pytest.mark.parametrize(

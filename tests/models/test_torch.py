@@ -151,10 +151,10 @@ def test_a_function_that_returns_a_module(tmp_path, monkeypatch):
     [
         lambda y: {"loss": None, "hidden": -y, "logits": y},
         lambda y: types.SimpleNamespace(logits=y),
-        lambda y: (y, -y),
+        lambda y: (y.argmax(1), None, y),
     ],
 )
-def test_the_logits_or_the_first_tensor_is_the_output(wrap):
+def test_the_logits_or_the_only_scores_are_the_output(wrap):
     module, x = Lambda(lambda m, x: wrap(m.fc(x)), fc=nn.Linear(3, 2)), torch.randn(2, 3)
     assert_close(jaxcov.load_model(module, x)(x.numpy()), module.fc(x).detach().numpy())
 

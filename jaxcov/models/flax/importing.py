@@ -1,7 +1,7 @@
 """From a module as a pure function to a blueprint, whose graphs are checked against that function."""
 
+import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,15 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxcov.errors import InputError
-from jaxcov.models.blueprint import Blueprint
+from jaxcov.models.blueprint import Blueprint, Output
 from jaxcov.models.flax.cutting import cut
 from jaxcov.models.flax.recurrent import restated
-from jaxcov.models.flax.taps import is_float, restating
+from jaxcov.models.flax.taps import is_float, noting_carries, restating
 from jaxcov.models.flax.terms import Term, keep_layers, nested, unfold, vocabulary
 from jaxcov.models.graph import Graph, MisfitError
 from jaxcov.models.model import Model
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape, Tensor
+from jaxcov.models.outputs import blueprint_of, named_parts
 from jaxcov.models.padding import showing_padding
 
 # Arguments and attributes that choose the mode, with their values for inference.
@@ -63,23 +64,11 @@ def not_in_inference(name: str, symptom: str) -> InputError:
     )
 
 
-def _output(name: str, result: Any) -> Any:
-    if is_float(result):
-        return result
-    for key in _OUTPUT_KEYS:
-        if is_float(part := result.get(key) if isinstance(result, Mapping) else getattr(result, key, None)):
-            return part
-    floats = [leaf for leaf in jax.tree.leaves(result) if is_float(leaf)]
-    if len(floats) == 1:
-        return floats[0]
-    if isinstance(result, tuple | list) and (parts := list(filter(is_float, result))):
-        if len(parts) > 1:
-            warnings.warn(f"{name} gives {len(parts)} arrays; the first is taken as its output", stacklevel=1)
-        return parts[0]
-    got = f"a dict of {', '.join(map(str, result))}" if isinstance(result, Mapping) else "no such array"
-    raise InputError(
-        f"{name} must give an array of floats, alone, first in a tuple or under the key 'logits'; got {got}"
-    )
+def _first_output(name: str, parts: Mapping[str, Any]) -> str:
+    """Returns the name of the floats under a usual key, or else of the first that are least nested."""
+    if not (floats := [key for key, part in parts.items() if is_float(part)]):
+        raise InputError(f"{name} must give an array of floats, alone or in a tuple, a dict or a record")
+    return next((key for key in _OUTPUT_KEYS if key in floats), min(floats, key=lambda key: key.count(".")))
 
 
 def _has_spare_axis(term: Term) -> bool:
@@ -94,9 +83,16 @@ def _run_once(function: Callable[..., Any], *args: Any) -> Any:
     return jax.device_get(jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*args))
 
 
+class _Traced(NamedTuple):
+    jaxpr: Any  # gives each output of floats, for one input
+    integers: bool  # the module insists on them
+    outputs: list[Output]
+
+
 class Importer:
     def __init__(self, module: Pure, guessing: bool) -> None:
         self.module, self.guessing = module, guessing
+        self._traces: dict[Shape, _Traced] = {}
         for path, value, *_ in module.variables:
             is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
             if not is_array or jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key):
@@ -108,7 +104,8 @@ class Importer:
             for array, dtype in zip(arrays, self.dtypes, strict=True)
         ]
 
-    def run(self, values: list[Any], x: Tensor, integers: bool) -> tuple[Tensor, list[Any]]:
+    def run(self, values: list[Any], x: Tensor, integers: bool) -> tuple[dict[str, Any], list[Any]]:
+        """Returns the parts of the module's result by name, and whether each variable has changed."""
         values = [value.astype(dtype) for value, dtype in zip(values, self.dtypes, strict=True)]
         try:
             with jax.default_matmul_precision("highest"):
@@ -119,24 +116,53 @@ class Importer:
             cause = f"{type(error).__name__}: {str(error).partition(' (https://')[0]}"
             raise MisfitError(f"{self.module.name} fails on a batch of shape {x.shape}: {cause}") from error
         changes = [a is not b and jnp.any((a != b) & (a == a)) for a, b in zip(values, after, strict=True)]
-        return _output(self.module.name, result).astype(jnp.float32), changes
+        return dict(named_parts(result)), changes
 
-    def trace(self, x: Term) -> tuple[Any, bool]:
-        """The jaxpr, and whether the module insists on integers."""
+    def _trace(self, shape: Shape, integers: bool) -> _Traced:
+        outputs: list[Output] = []
+
+        def is_summary(name: str, part: Tensor) -> bool:
+            """Whether a larger batch leaves its shape as it is, as it does that of a loss."""
+            pair = jax.ShapeDtypeStruct((2, *shape), jnp.float32)
+            again = jax.eval_shape(lambda w, x: self.run(w, x, integers)[0][name], self.values, pair)
+            return bool(again.shape == part.shape)
+
+        def floats(values: list[Any], x: Tensor) -> list[Tensor]:
+            with noting_carries() as carries:
+                parts = self.run(values, x, integers)[0]
+            first = _first_output(self.module.name, parts)
+            for name, part in parts.items():
+                if not is_float(part):
+                    outputs.append(Output(name, None))
+                    continue
+                build = functools.partial(self.build, shape, output=name)
+                batched = part.shape[:1] == (1,)
+                aside = any(part is carry for carry in carries) or (not batched and is_summary(name, part))
+                size = part.shape[1:] if batched else part.shape
+                outputs.append(Output(name, build, size, aside, name == first, name in _OUTPUT_KEYS))
+            return [part.astype(jnp.float32) for part in parts.values() if is_float(part)]
+
+        with restating(restated):  # but not in the check, which runs Flax's own code
+            jaxpr = jax.make_jaxpr(floats)(self.values, jax.ShapeDtypeStruct((1, *shape), jnp.float32))
+        return _Traced(jaxpr, integers, outputs)
+
+    def trace(self, shape: Shape) -> _Traced:
         errors = []
         for integers in (False, True):
             try:
-                jaxpr = jax.make_jaxpr(lambda w, x, i=integers: self.run(w, x, i)[0])(self.values, x.aval)
-                return jaxpr, integers
+                self._traces[shape] = self._traces.get(shape) or self._trace(shape, integers)
+                return self._traces[shape]
             except MisfitError as error:
                 errors.append(error)
         raise errors["integer" in str(errors[0])]
 
-    def build(self, shape: Shape, values: list[Any] | None = None) -> tuple[Graph, Params]:
+    def build(
+        self, shape: Shape, values: list[Any] | None = None, output: str | None = None
+    ) -> tuple[Graph, Params]:
         """With other `values` than the module's own, the outputs are not checked."""
         name, x = self.module.name, Term("input", aval=jax.ShapeDtypeStruct((1, *shape), jnp.float32))
-        with restating(restated):  # but not in the check, which runs Flax's own code
-            jaxpr, integers = self.trace(x)
+        jaxpr, integers, outputs = self.trace(shape)
+        output = output or next(each.name for each in outputs if each.first)
         if self.module.has_rngs and any(each.primitive.name == "random_bits" for each in nested({"": jaxpr})):
             raise not_in_inference(name, "draws random numbers")
         held = zip(self.module.variables, values or self.values, jaxpr.in_avals, strict=False)
@@ -144,24 +170,30 @@ class Importer:
             Term("weight", (), {"path": each.path, "value": value}, aval) for each, value, aval in held
         ]
         terms: list[Term] = []
-        output = keep_layers(terms, *unfold(jaxpr, [*weights, x], terms))
-        if not output.varies:
+        names = [each.name for each in outputs if each.build]
+        y = keep_layers(terms, unfold(jaxpr, [*weights, x], terms)[names.index(output)])
+        if not y.varies:
             raise InputError(f"the output of {name} does not depend on its input")
         if self.guessing and len(shape) <= 3 and any(map(_has_spare_axis, terms)):
             raise MisfitError(f"{name} convolves parts of an input of shape {shape} apart; give an example")
-        graph, params = cut(terms, x, output, vocabulary(terms, x) or _ANY_TOKEN * integers)
+        graph, params = cut(terms, x, y, vocabulary(terms, x) or _ANY_TOKEN * integers)
         halves = any(term.is_a(jnp.bfloat16) or term.is_a(jnp.float16) for term in terms)
         if values is None:
-            self.check(Model(graph, params), integers, 5e-2 if halves else 1e-3)
+            self.check(Model(graph, params), output, integers, 5e-2 if halves else 1e-3)
         return showing_padding(graph, params), params
 
-    def check(self, model: Model, integers: bool, tolerance: float) -> None:
+    def check(self, model: Model, output: str, integers: bool, tolerance: float) -> None:
         """The graph was traced for one input, and must give for several what the module gives."""
         name, shape, tokens = self.module.name, model.graph.input_shape, model.graph.vocabulary
         x = np.random.default_rng(0).random((_TRIAL_ROWS, *shape), np.float32)
         x = np.floor(x * (2 if tokens == _ANY_TOKEN else tokens)) if tokens else x
         x[1, 1 + shape[0] // 2 :] = 0  # padding, which a module may treat in a way of its own
-        expected, changes = _run_once(lambda w, x: self.run(w, x, integers), self.values, x)
+
+        def run(values: list[Any], x: Tensor) -> tuple[Tensor, list[Any]]:
+            parts, changes = self.run(values, x, integers)
+            return parts[output].astype(jnp.float32), changes
+
+        expected, changes = _run_once(run, self.values, x)
         if any(changes):
             raise not_in_inference(
                 name, f"changes {'/'.join(self.module.variables[np.argmax(changes)].path)}"
@@ -182,4 +214,5 @@ def blueprint(module: Pure, example: Any) -> Blueprint:
             f"got a {type(example).__name__} of shape {np.shape(example)}"
         )
     shape = None if example is None else tuple(np.shape(example))[1:]
-    return Blueprint(shape, Importer(module, guessing=example is None).build)
+    importer = Importer(module, guessing=example is None)
+    return blueprint_of(shape, lambda shape: importer.trace(shape).outputs)

@@ -22,6 +22,7 @@ _PREFIX = "jaxcov:"
 _cache_key = jax.make_user_context(None)
 _callers = contextvars.ContextVar[tuple[tuple["Call", type], ...]]("callers", default=())
 _restate = contextvars.ContextVar[Callable[..., Any] | None]("restate", default=None)
+_carries = contextvars.ContextVar[list[Any] | None]("carries", default=None)
 
 
 class Call(NamedTuple):
@@ -74,6 +75,16 @@ def restating(restate: Callable[..., Any]) -> Iterator[None]:
         _restate.reset(token)
 
 
+@contextlib.contextmanager
+def noting_carries() -> Iterator[list[Any]]:
+    """Collects the states that recurrent layers return beside their outputs."""
+    token = _carries.set(carries := [])
+    try:
+        yield carries
+    finally:
+        _carries.reset(token)
+
+
 def is_float(value: object) -> bool:
     return isinstance(value, jax.core.Tracer) and jnp.issubdtype(value.dtype, jnp.floating)
 
@@ -90,6 +101,9 @@ def _marked(result: Any, call: Call, recurrent: bool) -> Any:
     after_carry = recurrent or (isinstance(result, tuple) and isinstance(result[0], tuple))
     output = floats[-1 if after_carry else 0]
     marked = checkpoint_name(output.astype(jnp.float32), _PREFIX + json.dumps(call)).astype(output.dtype)
+    carries = _carries.get()
+    if carries and any(output is carry for carry in carries):  # an enclosing module hands it on
+        carries.append(marked)
     return jax.tree.map(lambda leaf: marked if leaf is output else leaf, result)
 
 
@@ -117,9 +131,10 @@ def tap(
     token = _callers.set((*callers, (call, type(module))))
     try:
         with _cache_key((*call.callers, name, _restate.get())):
-            if (result := restated(name, lambda y: _marked(y, call, recurrent))) is not None:
-                return result
-            result = run()
+            if (result := restated(name, lambda y: _marked(y, call, recurrent))) is None:
+                result = _marked(run(), call, recurrent)
     finally:
         _callers.reset(token)
-    return _marked(result, call, recurrent)
+    if recurrent and isinstance(result, tuple) and (carries := _carries.get()) is not None:
+        carries += jax.tree.leaves(result[0])
+    return result

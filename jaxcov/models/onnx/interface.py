@@ -44,11 +44,20 @@ def _role(info: ValueInfoProto) -> str:
     return info.name.partition(":")[0]
 
 
+def has_floats(info: ValueInfoProto) -> bool:
+    """False too for a sequence or a map."""
+    return info.type.WhichOneof("value") in (None, "tensor_type") and _dtype(info).kind == "f"
+
+
+def first_output(program: Program) -> str:
+    """Returns the name of the logits, or else of the first output of floats."""
+    logits = (each for each in program.outputs if _role(each) == "logits")
+    return next(logits, next(filter(has_floats, program.outputs), program.outputs[0])).name
+
+
 class Interface:
-    def __init__(self, program: Program, batch_axis: int | None = None) -> None:
-        logits = (each for each in program.outputs if _role(each) == "logits")
-        scores = (each for each in program.outputs if _dtype(each).kind == "f")
-        self.program, self.output = program, next(logits, next(scores, program.outputs[0])).name
+    def __init__(self, program: Program, batch_axis: int | None = None, output: str | None = None) -> None:
+        self.program, self.output = program, output or first_output(program)
         self.nodes, read = roles.needed(program.nodes, [self.output])
         inputs = [each for each in program.inputs if each.name in read]
         self.derived = [each for each in inputs if _role(each) in _DERIVED and len(inputs) > 1]
@@ -138,3 +147,14 @@ class Interface:
         net.label = self.output
         wide = [i for i, n in enumerate(y.shape) if n > 1]
         return net.shaped(net.lay(y, wide) if wide != [i for i in y.order if i in wide] else y.node, shape)
+
+
+def any_interface(program: Program) -> Interface:
+    """Returns that of the first output which has one, since another output may need a second input."""
+    errors = []
+    for name in dict.fromkeys([first_output(program), *(each.name for each in program.outputs)]):
+        try:
+            return Interface(program, output=name)
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]

@@ -11,6 +11,7 @@ InstanceNormalization LRN DepthToSpace SpaceToDepth"""
 _SAME_AXES = """Add Sub Mul Div Sum Max Min Mean Pow Where Abs Neg Exp Log Sqrt Erf Clip Relu LeakyRelu PRelu
 Elu Celu Selu Gelu Mish Swish Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign ThresholdedRelu Cast
 Identity Dropout Concat Split Slice Pad Resize Upsample"""
+_REARRANGING = ("Identity", "Concat", "Squeeze", "Unsqueeze", "Transpose", "Reshape")
 WINDOWS, SAME_AXES = frozenset(_WINDOWS.split()), frozenset(_SAME_AXES.split())
 
 
@@ -40,6 +41,18 @@ def _computed(nodes: Sequence[NodeProto], source: str) -> set[str]:
         if node.op_type not in ("Shape", "Size") and not names.isdisjoint(reads(node)):
             names.update(node.output)
     return names
+
+
+def side_outputs(nodes: Sequence[NodeProto], inputs: Iterable[str], outputs: Iterable[str]) -> set[str]:
+    """Returns the outputs that depend on no input's values, or are a recurrent layer's last state."""
+    varying = set[str]().union(*(_computed(nodes, name) for name in inputs))
+    states = set[str]()
+    for node in nodes:
+        if node.op_type in ("RNN", "GRU", "LSTM"):
+            states.update(node.output[1:])
+        elif node.op_type in _REARRANGING and varying.intersection(node.input) <= states:
+            states.update(node.output)
+    return {name for name in outputs if name in states or name not in varying}
 
 
 def _alike(nodes: Sequence[NodeProto], source: str, seeds: Iterable[str], links: frozenset[str]) -> set[str]:

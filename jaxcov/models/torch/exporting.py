@@ -1,6 +1,7 @@
 """From a PyTorch module to a blueprint, whose outputs are checked against the module's own."""
 
 import contextlib
+import functools
 import importlib.util
 from typing import Any
 
@@ -8,13 +9,22 @@ import numpy as np
 import torch
 
 from jaxcov.errors import InputError
-from jaxcov.models.blueprint import Blueprint
+from jaxcov.models.blueprint import Blueprint, Output
 from jaxcov.models.graph import Graph, MisfitError
 from jaxcov.models.model import Model
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape
+from jaxcov.models.outputs import blueprint_of
 from jaxcov.models.padding import showing_padding
-from jaxcov.models.torch.probing import Probe, agree, evaluating, has_steps_first, probe
+from jaxcov.models.torch.probing import (
+    Probe,
+    agree,
+    evaluating,
+    has_steps_first,
+    list_outputs,
+    probe,
+    probe_output,
+)
 
 _MOST_CHANNELS = 4
 
@@ -26,7 +36,7 @@ def translated(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Gra
     from jaxcov.models.torch.tracing import export
 
     try:
-        exported = export(module, found.traced, dynamo=dynamo)
+        exported = export(module, found.traced, found.output, dynamo=dynamo)
     except Exception as error:  # an exporter fails in many ways
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch.onnx.export fails: {cause}") from error
@@ -109,8 +119,13 @@ def torch_blueprint(module: torch.nn.Module, example: Any) -> Blueprint:
             raise InputError(f"layer {name or 'LSTM'!r}: an LSTM with proj_size is not supported")
     found = None if example is None else shown(module, example)
 
-    def build(shape: Shape) -> tuple[Graph, Params]:
+    def build(probed: Probe, output: str | None) -> tuple[Graph, Params]:
         with evaluating(module) as ready:
-            return _by_either_exporter(ready, found or guessed(ready, shape))
+            return _by_either_exporter(ready, probe_output(ready, probed, output))
 
-    return Blueprint(found and tuple(found.x.shape[1:]), build)
+    def outputs(shape: Shape) -> list[Output]:
+        with evaluating(module) as ready:
+            probed = found or guessed(ready, shape)
+            return list_outputs(ready, probed, functools.partial(build, probed))
+
+    return blueprint_of(found and tuple(found.x.shape[1:]), outputs)

@@ -2,10 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import io
 import logging
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ import torch
 from torch import nn
 
 from jaxcov.errors import InputError
+from jaxcov.models.blueprint import Output
 from jaxcov.models.graph import MisfitError
 from jaxcov.models.ops import Shape
+from jaxcov.models.outputs import named_parts
 
 _ROWS = 3
 _TOLERANCE = 1e-3  # of the largest output: a wrong translation is far off, and rounding in a deep net is not
@@ -26,6 +29,7 @@ class Probe(NamedTuple):
     y: np.ndarray | None  # likewise; None if the module mixes the inputs of a batch
     batch_axis: int  # of the module's input
     batch: int = 1  # how many inputs to export it with
+    output: str | None = None  # the name of `y` among the module's results; None for `first_tensor`
 
     @property
     def traced(self) -> torch.Tensor:
@@ -43,6 +47,14 @@ def first_tensor(value: Any) -> torch.Tensor | None:
         first_tensor(part) for part in (logits, *parts) if isinstance(part, torch.Tensor | tuple | list)
     )
     return next((tensor for tensor in tensors if tensor is not None), None)
+
+
+def output_tensor(result: Any, name: str | None) -> torch.Tensor | None:
+    """Returns the part of a module's result that has this name, or by default its `first_tensor`."""
+    parts = {key: part for key, part in named_parts(result) if isinstance(part, torch.Tensor)}
+    if name is None and (first := first_tensor(result)) is not None:
+        return first
+    return parts.get(name or next(iter(parts), ""))
 
 
 @contextlib.contextmanager
@@ -83,12 +95,14 @@ def _needs_a_batch(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         raise ValueError(f"its {type(layer).__name__} takes {rank} axes, got {tuple(inputs[0].shape)}")
 
 
-def _call(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> np.ndarray:
+def _call(
+    module: nn.Module, x: torch.Tensor, axis: int, guessing: bool, output: str | None = None
+) -> np.ndarray:
     with contextlib.ExitStack() as hooks:
         for layer in module.modules() if guessing else ():
             if isinstance(layer, (*_CONVOLUTIONS, nn.RNNBase, nn.MultiheadAttention)):
                 hooks.enter_context(layer.register_forward_pre_hook(_needs_a_batch))
-        y = first_tensor(module(x.movedim(0, axis).contiguous().clone()))
+        y = output_tensor(module(x.movedim(0, axis).contiguous().clone()), output)
     if y is None:
         raise TypeError("it gives no tensor")
     return y.float().numpy()
@@ -122,10 +136,10 @@ def _stacked(outputs: list[np.ndarray]) -> np.ndarray:
     return stack
 
 
-def _probe(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool) -> Probe:
-    alone = _stacked([_call(module, row[None], axis, guessing) for row in x])
+def _probe(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool, output: str | None = None) -> Probe:
+    alone = _stacked([_call(module, row[None], axis, guessing, output) for row in x])
     try:
-        together = _call(module, x, axis, guessing)
+        together = _call(module, x, axis, guessing, output)
     except Exception:  # its code has a batch of one written into it
         return Probe(x, alone[:, 0] if alone.shape[1:2] == (1,) else alone, axis)
     for i in sorted(range(together.ndim), key=lambda i: i != axis):
@@ -149,6 +163,55 @@ def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None
             x = torch.from_numpy(np.random.default_rng(0).random(example.shape, np.float32))
             return Probe(x, _call(module, x, axis, False), axis, len(x))
     raise MisfitError(f"{type(module).__name__} fails on an input of shape {shape} with {errors[0]}")
+
+
+def probe_output(module: nn.Module, found: Probe, output: str | None) -> Probe:
+    """Repeats a probe for the output of that name."""
+    if output is None:
+        return found
+    if found.batch > 1 and found.y is not None:  # its code has that batch size written into it
+        return found._replace(y=_call(module, found.x, found.batch_axis, False, output), output=output)
+    return _probe(module, found.x, found.batch_axis, False, output)._replace(output=output)
+
+
+def _memory(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.numel()
+
+
+def list_outputs(module: nn.Module, found: Probe, build: Callable[[str | None], Any]) -> list[Output]:
+    """Lists what the module returns. `build` imports the output of a name, or for None the one probed."""
+    states: list[torch.Tensor] = []
+
+    def note(layer: nn.Module, _: Any, given: Any) -> None:
+        last = given[1:] if isinstance(layer, nn.RNNBase) and isinstance(given, tuple) else given
+        states.extend(part for _, part in named_parts(last) if isinstance(part, torch.Tensor))
+
+    with contextlib.ExitStack() as hooks:
+        for layer in module.modules():
+            if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
+                hooks.enter_context(layer.register_forward_hook(note))
+        result = module(found.traced)
+    outputs, first, memory = [], output_tensor(result, None), set(map(_memory, states))
+    for name, part in named_parts(result):
+        if not isinstance(part, torch.Tensor):
+            outputs.append(Output(name, None))
+            continue
+        batch = next((i for i in (found.batch_axis, 0, 1) if part.shape[i : i + 1] == (found.batch,)), None)
+        shape = tuple(n for axis, n in enumerate(part.shape) if axis != batch)
+        is_score = part.is_floating_point() and not isinstance(part, nn.Parameter)
+        is_loss = part.ndim == 0 and _is_one_number(module, found, name)
+        aside = not is_score or is_loss or _memory(part) in memory
+        probed = part is first
+        outputs.append(Output(name, functools.partial(build, None if probed else name), shape, aside, probed))
+    return outputs
+
+
+def _is_one_number(module: nn.Module, found: Probe, output: str) -> bool:
+    """Whether it is one number for a whole batch, as a loss is and a squeezed score is not."""
+    try:
+        return _call(module, found.x, found.batch_axis, False, output).ndim == 0
+    except Exception:  # its code has a batch of one written into it
+        return False
 
 
 def has_steps_first(module: nn.Module) -> bool:

@@ -18,7 +18,8 @@ from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
 from torch.overrides import TorchFunctionMode
 
 from jaxcov.models.onnx.file import Program, as_program
-from jaxcov.models.torch.probing import first_tensor
+from jaxcov.models.outputs import named_parts
+from jaxcov.models.torch.probing import first_tensor, output_tensor
 from jaxcov.models.torch.spectra import RealSpectra
 
 _OPSET = 20  # the last that the tracing exporter writes
@@ -80,9 +81,9 @@ class _Log:
 
 
 class _Tapped(nn.Module):
-    def __init__(self, module: nn.Module, watch: bool) -> None:
+    def __init__(self, module: nn.Module, output: str | None, watch: bool) -> None:
         super().__init__()
-        self.m, self.watch, self.log = module, watch, _Log()
+        self.m, self.output, self.watch, self.log = module, output, watch, _Log()
 
     def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
         kept: list[Any] = [None]
@@ -119,7 +120,7 @@ class _Tapped(nn.Module):
             if self.watch:
                 hooks.enter_context(_Escapes(escaped))
                 hooks.enter_context(RealSpectra())
-            kept[0] = first_tensor(self.m(x))
+            kept[0] = output_tensor(self.m(x), self.output)
         return tuple(kept)
 
 
@@ -171,11 +172,20 @@ def _scope(node: onnx.NodeProto) -> str:
     return re.sub(r"^m(\.|$)", "", ".".join(path))
 
 
-def export(module: nn.Module, x: torch.Tensor, *, dynamo: bool) -> Export:
+def _scripted(module: nn.Module, x: torch.Tensor, output: str | None) -> Program:
+    """The export has every tensor that the module returns, in order."""
+    program, result = as_program(_traced(module, x)), module(x.clone())
+    tensors = [part for _, part in named_parts(result) if isinstance(part, torch.Tensor)]
+    wanted = output_tensor(result, output)
+    index = next(i for i, tensor in enumerate(tensors) if tensor is wanted)
+    return program._replace(outputs=[program.outputs[index]])
+
+
+def export(module: nn.Module, x: torch.Tensor, output: str | None, *, dynamo: bool) -> Export:
     """The tracing exporter is quick and keeps recurrent layers whole. Dynamo knows more operations."""
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
-        return Export(as_program(_traced(module, x)), [], {}, set())
-    tapped = _Tapped(module, watch=not dynamo).eval()
+        return Export(_scripted(module, x, output), [], {}, set())
+    tapped = _Tapped(module, output, watch=not dynamo).eval()
     if dynamo:
         model = torch.onnx.export(tapped, (x,), dynamo=True, optimize=False, verbose=False).model_proto
     else:
