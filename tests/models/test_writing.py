@@ -220,3 +220,38 @@ def test_a_step_on_tied_weights_is_the_step_that_torch_takes(tmp_path):
     for name, weight in module.named_parameters(remove_duplicate=False):
         if not name.startswith("lstm.bias"):  # of which one takes the step of their sum
             assert_close(written[name], (weight - 0.5 * weight.grad).detach().numpy(), 1e-5)
+
+
+class _TwoHeads(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = torch.nn.Linear(3, 2), torch.nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.a(x), self.b(x)
+
+
+def _two_heads(kind, folder):
+    """Returns a model of that kind with two outputs, and the suffix of the file that it is written to."""
+    if kind == "keras":
+        x = L.Input((3,))
+        heads = [L.Dense(2, kernel_initializer="ones")(x) for _ in range(2)]
+        randomised(keras.Model(x, heads)).save(folder / "old.keras")
+        return folder / "old.keras", ".keras"
+    if kind == "onnx":
+        text = "(float[N,3] x) => (float[N,2] a, float[N,2] b) { a = MatMul(x, v) b = MatMul(x, w) }"
+        return write(folder, text, v=(3, 2), w=(3, 2)), ".onnx"
+    if kind == "torch":
+        return (_TwoHeads(), normal(4, 3)), ".safetensors"
+    layer = nnx.Linear(3, 4, rngs=nnx.Rngs(0))
+    return (nnx.Sequential(layer, lambda y: (y[:, :2], y[:, 2:])), normal(4, 3)), ".safetensors"
+
+
+@pytest.mark.parametrize("kind", ["keras", "onnx", "torch", "flax"])
+def test_the_chosen_output_is_the_one_written(kind, tmp_path):
+    spec, suffix = _two_heads(kind, tmp_path)
+    model = jaxcov.load_model(spec := held(spec), output=1)
+    destination = Destination(spec, model, tmp_path / f"new{suffix}")
+    moved = jax.tree.map(lambda weight: weight + 1, model.params)
+    assert not destination.origins.frozen()
+    jax.tree.map(assert_close, destination.write(moved, normal(4, 3)), moved)

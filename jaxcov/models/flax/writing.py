@@ -19,8 +19,9 @@ from jaxcov.models.writing.home import Arrays, Home
 class FlaxHome(Home):
     kind = "Flax variables"
 
-    def __init__(self, live: Live, shape: Shape) -> None:
+    def __init__(self, live: Live, shape: Shape, output: str | None) -> None:
         self._live, self._shape, self._importer = live, shape, Importer(live.module, guessing=False)
+        self._output = output
         variables = self._importer.module.variables
         self._all = {each.name: np.asarray(each.value) for each in variables}
         if len(self._all) < len(variables):
@@ -32,7 +33,8 @@ class FlaxHome(Home):
         }
 
     def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
-        return self._importer.build(self._shape, list(map(arrays.get, self._all, self._importer.values)))
+        values = list(map(arrays.get, self._all, self._importer.values))
+        return self._importer.build(self._shape, values, self._output)
 
     def write(self, arrays: Arrays, path: Path) -> None:
         tensors = {name: np.asarray(arrays.get(name, old), old.dtype, "C") for name, old in self._all.items()}

@@ -181,7 +181,6 @@ def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, list
             "only Sequential and functional models are supported"
         )
     model = _layer(entry, versions[0], 0)
-    if len(model.inputs) > 1 or len(model.outputs) > 1:
-        inputs, outputs = ([link.layer for link in links] for links in (model.inputs, model.outputs))
-        raise InputError(f"a model needs one input and one output; this one has {inputs} and {outputs}")
+    if len(model.inputs) > 1:
+        raise InputError(f"a model needs one input; this one has {[link.layer for link in model.inputs]}")
     return model, versions

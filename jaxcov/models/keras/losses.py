@@ -1,5 +1,6 @@
 """Reads the loss that a Keras model was compiled with, which tells what its outputs mean."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jaxcov.data.tasks import BINARY_LOSS, CATEGORICAL_LOSS, REGRESSION_LOSS
@@ -32,20 +33,28 @@ def _classify_loss(loss: Any) -> str | None:
             return None
         case {"class_name": "function", "config": name} | {"class_name": name}:
             return _classify_loss(name)
-        case [only]:
-            return _classify_loss(only)
-        case dict() if len(loss) == 1:
-            return _classify_loss(*loss.values())
     return None
 
 
-def read_loss(architecture: str | None, training: str | None) -> str | None:
-    """Returns the kind of loss, or None if there is none, it is the user's own, or it tells nothing.
+def _split_by_output(loss: Any, names: Sequence[str]) -> list[Any]:
+    """Keras takes one loss for all outputs, a list in their order, or a dictionary by their names."""
+    if isinstance(loss, dict) and "class_name" not in loss:
+        loss = list(loss.values()) if len(loss) == len(names) == 1 else [loss.get(name) for name in names]
+    if not isinstance(loss, list):
+        return [loss] * len(names)
+    return loss if len(loss) == len(names) else [None] * len(names)
+
+
+def read_losses(
+    architecture: str | None, training: str | None, names: Sequence[str]
+) -> dict[str, str | None]:
+    """Returns the kind of loss of each output that has one, with None for a loss that tells nothing.
 
     An `.h5` file has a `training` record beside its architecture. Newer files hold it in the architecture.
     """
     try:
         record = decode_json(training) if training else decode_json(architecture or "{}")["compile_config"]
-        return _classify_loss(record["loss"])
+        losses = zip(names, _split_by_output(record["loss"], names), strict=True)
+        return {name: _classify_loss(loss) for name, loss in losses if loss}
     except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        return None  # a model runs without this record
+        return {}  # a model runs without this record

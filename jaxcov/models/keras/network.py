@@ -1,7 +1,7 @@
 """A tree of Keras layers, unrolled into one graph for an input of a given shape."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -33,11 +33,11 @@ def _turns(model: Layer, outputs: _Outputs) -> Iterator[tuple[Layer, int]]:
         waiting = later
 
 
-def _needed(nodes: list[Node]) -> list[Node]:
-    """Without the inner nodes that nothing reads, such as states that were returned and not used."""
+def drop_unread(nodes: Sequence[Node], *, layers_too: bool = False) -> list[Node]:
+    """Drops the inner nodes that nothing reads, such as states that were returned and not used."""
     wanted, kept = {nodes[-1].name}, []
     for node in reversed(nodes):
-        if node.name in wanted or not node.inner:
+        if node.name in wanted or not (node.inner or layers_too):
             wanted.update(node.inputs, filter(None, (node.mask, node.tied)))
             kept.append(node)
     return kept[::-1]
@@ -116,7 +116,7 @@ class _Reading:
             raise InputError(f"a model needs one output; this one has {len(outputs)}")
         if (y := call.laid_out(outputs[0])).node != net.last:
             call.add(ops.Reshape(call.shape(y)), y, inner="output")
-        return net.graph(channels_first=moved).with_nodes(_needed(net.nodes)), draft
+        return net.graph(channels_first=moved).with_nodes(drop_unread(net.nodes)), draft
 
 
 class Network:

@@ -19,8 +19,8 @@ from jaxcov.models.zoo import ZOO
 class KerasHome(Home):
     kind = "a Keras file"
 
-    def __init__(self, path: Path, architecture: str | None, shape: Shape) -> None:
-        self._path, self._architecture, self._shape = path, architecture, shape
+    def __init__(self, path: Path, architecture: str | None, shape: Shape, output: str | None) -> None:
+        self._path, self._architecture, self._shape, self._output = path, architecture, shape, output
         self.suffixes = (".h5", ".hdf5") if ending(path) in (".h5", ".hdf5") else (ending(path),)
         self._file, self._zipped, self._bytes = read_keras(path), is_zip(path), path.read_bytes()
         with h5py.File(self._hdf5(), "r") as file:
@@ -38,7 +38,8 @@ class KerasHome(Home):
             for layer, own in file.layers.items()
         }
         architecture = ZOO.get(named) or as_path(named) if named else None
-        return keras_blueprint(self._path, architecture, file._replace(layers=layers)).build(self._shape)
+        blueprint = keras_blueprint(self._path, architecture, file._replace(layers=layers))
+        return blueprint.giving(self._output).build(self._shape)
 
     def write(self, arrays: Arrays, path: Path) -> None:
         with h5py.File(weights := self._hdf5(), "r+") as file:

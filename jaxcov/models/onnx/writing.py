@@ -47,8 +47,8 @@ def _fill(tensor: TensorProto, array: np.ndarray) -> None:
 class OnnxHome(Home):
     kind, suffixes = "an ONNX file", (".onnx",)
 
-    def __init__(self, path: Path, shape: Shape) -> None:
-        self._path, self._shape, self._model = path, shape, parsed(path)
+    def __init__(self, path: Path, shape: Shape, output: str | None) -> None:
+        self._path, self._shape, self._output, self._model = path, shape, output, parsed(path)
         tensors = _named(self._model).items()
         self.arrays = {name: as_array(each, path) for name, each in tensors if each.data_type in _FLOATS}
 
@@ -59,7 +59,7 @@ class OnnxHome(Home):
         tensors = _named(model := self._copy())
         for name, array in arrays.items():  # a narrower type, which is cast before use, has no room for a tag
             _fill(tensors[name], array.astype(np.promote_types(self.arrays[name].dtype, np.float32)))
-        return Interface(as_program(model, self._path)).build(self._shape)
+        return Interface(as_program(model, self._path), output=self._output).build(self._shape)
 
     def companions(self, path: Path) -> list[Path]:
         return [path.with_name(f"{path.name}.data")] if _outside(self._model) else []

@@ -14,7 +14,8 @@ from jaxcov.models.graph import Graph
 from jaxcov.models.live import Live
 from jaxcov.models.module import Params
 from jaxcov.models.torch.exporting import guessed, shown, translated
-from jaxcov.models.torch.probing import evaluating
+from jaxcov.models.torch.freezing import find_frozen, find_padding_rows, share_attributes
+from jaxcov.models.torch.probing import evaluating, probe_output
 from jaxcov.models.writing.home import Arrays, Home, fitted_to
 
 
@@ -23,17 +24,23 @@ def _memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
+def _view_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    """Returns the part of `memory` that corresponds to the tensor's part of its own."""
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
 class TorchHome(Home):
-    """An array is a block of memory, so tied weights share one, even where one is the other's transpose."""
+    """An array is a block of memory, so tied weights share one, even where one is the other's transpose.
+
+    `frozen` names the parameters that must stay, by default those that `find_frozen` names now.
+    """
 
     kind = "a PyTorch state_dict"
 
-    def __init__(self, live: Live, graph: Graph) -> None:
+    def __init__(
+        self, live: Live, graph: Graph, output: str | None, frozen: frozenset[str] | None = None
+    ) -> None:
         self._live, self._state = live, live.module.state_dict()
-        if odd := [name for name, value in self._state.items() if not torch.is_tensor(value)]:
-            raise InputError(
-                f"{odd[0]} of {live.name}'s state_dict is no tensor, so safetensors cannot hold it"
-            )
         learnt, first = dict(live.module.named_parameters(remove_duplicate=False)), dict[int, str]()
         self._owners = {
             name: first.setdefault(tensor.untyped_storage().data_ptr(), name)
@@ -41,13 +48,30 @@ class TorchHome(Home):
             if name in learnt and tensor.is_floating_point()
         }
         self.arrays = {name: self._array(_memory(self._state[name])) for name in first.values()}
+        self._pin(find_frozen(live.module) if frozen is None else frozen)
         self._trial = self._copy().to("cpu", torch.float32)
         with evaluating(self._trial) as ready:
             example = live.example
-            self._found = guessed(ready, graph.source_shape) if example is None else shown(ready, example)
+            found = guessed(ready, graph.source_shape) if example is None else shown(ready, example)
+            self._found = probe_output(ready, found, output)
             self._dynamo = True
             with contextlib.suppress(InputError):
                 self._dynamo = fitted_to(graph, *translated(ready, self._found, False)) is None
+
+    def _pin(self, frozen: frozenset[str]) -> None:
+        """Pins frozen parameters and padding rows, and drops the arrays that are frozen throughout."""
+        marks = {owner: torch.zeros(len(array), dtype=torch.bool) for owner, array in self.arrays.items()}
+        parts = find_padding_rows(self._live.module) | dict.fromkeys(frozen, ...)
+        for name in parts.keys() & self._owners.keys():
+            _view_like(self._state[name], marks[self._owners[name]])[parts[name]] = True
+        self.arrays = {owner: array for owner, array in self.arrays.items() if not marks[owner].all()}
+        self.pinned = {owner: mark.numpy() for owner, mark in marks.items() if mark.any()}
+
+    def check_writable(self) -> None:
+        if odd := [name for name, value in self._state.items() if not torch.is_tensor(value)]:
+            raise InputError(
+                f"{odd[0]} of {self._live.name}'s state_dict is no tensor, so safetensors cannot hold it"
+            )
 
     @staticmethod
     def _array(tensor: torch.Tensor) -> Any:
@@ -58,7 +82,7 @@ class TorchHome(Home):
     @torch.no_grad()
     def _copy(self) -> torch.nn.Module:
         try:
-            return copy.deepcopy(self._live.module)
+            return copy.deepcopy(self._live.module, share_attributes(self._live.module))
         except Exception as error:  # the user's code may raise anything
             raise InputError(f"{self._live.name} cannot be copied with copy.deepcopy: {error}") from error
 
@@ -66,8 +90,7 @@ class TorchHome(Home):
         state = self._state.copy()
         for name, owner in self._owners.items():
             if owner in arrays:
-                old, memory = state[name], torch.from_numpy(arrays[owner].copy())
-                state[name] = memory.as_strided(old.shape, old.stride(), old.storage_offset())
+                state[name] = _view_like(state[name], torch.from_numpy(arrays[owner].copy()))
         return state
 
     def imported(self, arrays: Arrays) -> tuple[Graph, Params]:

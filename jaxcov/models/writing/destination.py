@@ -18,7 +18,9 @@ from jaxcov.models.live import Live, call_factory, is_factory, taken_apart
 from jaxcov.models.loading import Opened, Spec, open_model, split_spec
 from jaxcov.models.model import Model
 from jaxcov.models.module import Params
+from jaxcov.models.restraint import describe_frozen
 from jaxcov.models.writing.home import Arrays, Home, ending, fitted_to
+from jaxcov.models.writing.modules import module_home
 from jaxcov.models.writing.origins import find_origins
 
 _TOLERANCE = 1e-3  # of the largest output, as when a module is imported
@@ -54,14 +56,8 @@ def held(spec: Spec) -> Spec:
 
 def _home(spec: Spec, model: Model) -> Home:
     shape, source = model.graph.source_shape, model.source
-    if isinstance(spec, Live) and spec.is_torch:
-        from jaxcov.models.torch.writing import TorchHome
-
-        return TorchHome(spec, model.graph)
     if isinstance(spec, Live):
-        from jaxcov.models.flax.writing import FlaxHome
-
-        return FlaxHome(spec, shape)
+        return module_home(spec, model.graph, model.output)
     if not (source and source.sha256) or source.checksum != model.checksum():
         return _OwnHome(model)
     architecture, path = split_spec(source.spec)
@@ -72,14 +68,14 @@ def _home(spec: Spec, model: Model) -> Home:
     if path.suffix.lower() == ".onnx":
         from jaxcov.models.onnx.writing import OnnxHome
 
-        return OnnxHome(path, shape)
+        return OnnxHome(path, shape, model.output)
     from jaxcov.models.keras.writing import KerasHome
 
-    return KerasHome(path, architecture, shape)
+    return KerasHome(path, architecture, shape, model.output)
 
 
 class Destination:
-    """`model` was loaded from `spec`, which is `held`. Its training must keep to `origins.restraint()`."""
+    """`model` was loaded from `spec`, which is `held`. Its training must keep to `restraint`."""
 
     def __init__(self, spec: Spec, model: Model, path: PathLike) -> None:
         self.path, self._model, self._home = as_path(path), model, _home(spec, model)
@@ -89,17 +85,21 @@ class Destination:
                 f"{model.name} is written as {self.kind}, so --out must end in {suffixes[0]}, "
                 f"not {ending(self.path) or repr(self.path.name)}"
             )
+        self._home.check_writable()
         self._files = [*self._home.companions(self.path), self.path]
         for file in self._files:
             check_new(file)
         self.origins = find_origins(self._home, model.graph, model.params)
         if not self.origins.movable:
             raise InputError(
-                f"no weight of {model.name} can be written back; are they all quantised or derived?"
+                f"no weight of {model.name} can be written back. {describe_frozen(self.origins.frozen())}"
             )
+        self.restraint = self.origins.restraint()
 
     def _verified(self, path: Path, params: Params, x: Float[np.ndarray, "b ..."], rounding: float) -> Params:
         trained, written = self._model.changed(params=params), open_model(self._home.spec(path))
+        if isinstance(written, Opened):
+            written = written.choosing(name=trained.output)
         written = written.sized(trained.graph.source_shape)
         got, wanted = np.asarray(written.logits(x)), np.asarray(trained.logits(x))
         margin = max(_TOLERANCE, 8 * rounding) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)

@@ -1,6 +1,7 @@
 """What each framework must provide so that weights can be written back to it."""
 
 import abc
+import types
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -23,6 +24,7 @@ class Home(abc.ABC):
     """A model's source. Methods take those of its `arrays` that are to have other values, as float32."""
 
     arrays: Arrays  # all that might be weights, in the types and shapes in which they are stored
+    pinned: Arrays = types.MappingProxyType({})  # for some of them, True at each number that must stay
     kind: str  # of the file that is written, for messages
     suffixes: tuple[str, ...] = (".safetensors",)
 
@@ -37,6 +39,9 @@ class Home(abc.ABC):
     @abc.abstractmethod
     def spec(self, path: Path) -> object:
         """What `load_model` takes to read the written file."""
+
+    def check_writable(self) -> None:  # noqa: B027
+        """Refuses a source that can be trained but not written."""
 
     def companions(self, path: Path) -> list[Path]:
         """Other files that belong to it."""

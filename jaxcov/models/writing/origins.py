@@ -1,8 +1,8 @@
 """Finds where each imported weight came from, by running the importer on tagged copies of its source.
 
 Importers move weights about, and may scale or sum them. A tag is a NaN whose spare bits hold a number, which
-arithmetic hands on, so one run names a source for each weight. Two more, with those sources moved at random,
-show that the weight follows it along a straight line. Nothing is relied on that those two do not confirm.
+arithmetic hands on, so one run names a source for each weight. Two more, with those sources moved up and down
+at random, show that the weight follows it along a straight line. Only what they confirm is relied on.
 """
 
 import warnings
@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from jaxcov.errors import InputError
 from jaxcov.models.graph import Graph
 from jaxcov.models.module import Params
-from jaxcov.models.restraint import FROZEN, OWN, Restraint, constants
+from jaxcov.models.restraint import FROZEN, OWN, Restraint, constants, list_weights
 from jaxcov.models.writing.home import Arrays, Home, fitted_to
 
 NONE = -1
@@ -36,16 +36,12 @@ def _cut(flat: np.ndarray, shapes: Sequence[tuple[int, ...]]) -> list[np.ndarray
     return [part.reshape(shape) for part, shape in zip(np.split(flat, ends), shapes, strict=False)]
 
 
-def _keys(graph: Graph) -> list[tuple[str, str]]:
-    return [(layer, name) for layer, weights in graph.weights.items() for name in weights]
-
-
 def _flat(graph: Graph, params: Params) -> Flat:
-    return _joined([np.asarray(params[layer][name]) for layer, name in _keys(graph)])
+    return _joined([np.asarray(params[layer][name]) for layer, name in list_weights(graph)])
 
 
 def _by_weight(graph: Graph, flat: np.ndarray) -> dict[tuple[str, str], np.ndarray]:
-    keys = _keys(graph)
+    keys = list_weights(graph)
     return dict(
         zip(keys, _cut(flat, [graph.weights[layer][name].shape for layer, name in keys]), strict=True)
     )
@@ -90,12 +86,7 @@ class Origins(NamedTuple):
 
     def frozen(self) -> list[str]:
         """The weights that training would move if they had an origin."""
-        fixed, unlinked = constants(self.graph), _by_weight(self.graph, self.place == NONE)
-        return [
-            "part of " * (not each.all()) + "/".join(key)
-            for key, each in unlinked.items()
-            if each.any() and key not in fixed
-        ]
+        return self.restraint().list_frozen(self.graph)
 
     def arrays(self, trained: Params) -> Arrays:
         """Those of the source's arrays that must change to give these weights."""
@@ -110,8 +101,8 @@ class _Tracer:
     def __init__(self, home: Home, graph: Graph, params: Params) -> None:
         self.home, self.graph, self.start = home, graph, _flat(graph, params)
         fixed = constants(graph)
-        sizes = [np.size(params[layer][name]) for layer, name in _keys(graph)]
-        self.fixed = np.repeat([key in fixed for key in _keys(graph)], sizes).astype(bool)
+        sizes = [np.size(params[layer][name]) for layer, name in list_weights(graph)]
+        self.fixed = np.repeat([key in fixed for key in list_weights(graph)], sizes).astype(bool)
 
     def candidates(self) -> list[str]:
         """Most lone numbers are settings, which would cost runs to rule out."""
@@ -122,6 +113,12 @@ class _Tracer:
             for name, array in arrays.items()
             if np.isfinite(array).all() and (array.size > 1 or (array.size and array.item() in learnt))
         ]
+
+    def pinned(self, pool: _Pool) -> Bool[np.ndarray, " places"]:
+        """Marks the numbers of the pool that must stay, with one more entry that stands for NONE."""
+        shapes = zip(pool.names, pool.shapes, strict=True)
+        marks = [self.home.pinned.get(name, np.zeros(shape, bool)).ravel() for name, shape in shapes]
+        return np.concatenate([*marks, [True]])
 
     def imported(self, pool: _Pool, values: np.ndarray) -> Flat | None:
         """None if these values decide more than the weights."""
@@ -158,12 +155,12 @@ class _Tracer:
         ]
 
     def slopes(self, pool: _Pool, place: Places) -> tuple[Flat, Bool[np.ndarray, " weights"]]:
-        """And which weights do not follow theirs."""
+        """Returns each weight's slope, and which weights do not follow theirs. A masked one has slope 0."""
         rng, linked, moves = np.random.default_rng(0), place != NONE, []
-        for _ in range(2):
+        for sign in (1, -1):  # across 0 whatever the sign, which shows an abs or a clamp
             step = np.zeros(len(pool.values) + 1, np.float32)  # the last stands for NONE
             step[place[linked]] = 1 + rng.random(np.count_nonzero(linked), np.float32)
-            step[:-1] *= np.maximum(np.abs(pool.values), 1)
+            step[:-1] *= sign * np.maximum(np.abs(pool.values), 1)
             if (got := self.imported(pool, pool.values + step[:-1])) is None:
                 return np.zeros_like(self.start), linked
             moves.append((step[place], got))
@@ -172,8 +169,8 @@ class _Tracer:
         slope[np.abs(slope - 1) < _TOLERANCE] = 1
         close = np.abs(self.start + slope * second - seen) <= _TOLERANCE * (np.abs(seen) + np.abs(self.start))
         common = np.zeros(len(pool.values) + 1, np.float32)
-        common[place] = slope  # copies get equal updates, so they need equal slopes
-        follows = close & (slope != 0) & np.isclose(slope, common[place], _TOLERANCE, 0)
+        common[place[slope != 0]] = slope[slope != 0]  # copies get equal updates, so they need equal slopes
+        follows = close & ((slope == 0) | np.isclose(slope, common[place], _TOLERANCE, 0))
         return slope, np.where(linked, ~follows, (seen != self.start) & ~np.isnan(self.start))
 
     def origins(self) -> Origins:
@@ -184,10 +181,12 @@ class _Tracer:
             if (traced := self.places(pool)) is None:
                 kept = self.weights_among(names)
             else:
-                place = np.where(np.isin(traced, traced[self.fixed]), NONE, traced)
+                place = np.where(
+                    np.isin(traced, traced[self.fixed]) | self.pinned(pool)[traced], NONE, traced
+                )
                 slope, astray = self.slopes(pool, place)
                 if not astray.any():
-                    return Origins(self.graph, self.start, pool, place, slope)
+                    return Origins(self.graph, self.start, pool, np.where(slope == 0, NONE, place), slope)
                 culprits = pool.holding(traced[astray])
                 kept = [name for name in names if name not in culprits]
             names = kept if len(kept) < len(names) else []

@@ -19,7 +19,7 @@ from jaxcov.models.loading import Spec
 from jaxcov.models.model import Model
 from jaxcov.models.module import Params
 from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.models.restraint import Restraint, constants
+from jaxcov.models.restraint import Restraint, constants, describe_frozen
 from jaxcov.models.subject import bind
 from jaxcov.models.training import targets
 from jaxcov.models.writing.destination import Destination, held
@@ -52,7 +52,7 @@ class Repair:
     path: Path | None
     findings: int  # that were learnt from
     steps: int
-    frozen: tuple[str, ...]  # weights that the source's format could not take back
+    frozen: tuple[str, ...]  # weights that stayed, since the source freezes, quantises or derives them
     model: Model = field(repr=False)
 
 
@@ -137,15 +137,15 @@ def repair(
     inputs = load_inputs([model := held(model)], data, labels, settings)
     if inputs.task not in (CLASSES, REGRESSION):
         raise InputError(f"repair takes a classifier or a regression model, but the task is {inputs.task}")
-    (start,), weights = inputs.models, inputs.models[0].graph.weights
+    (start,) = inputs.models
     targets(inputs.subjects[0], inputs.data)
     split = sides(inputs, profile, options.seed, settings)
     held_out, training = _on_rows(inputs, split.held_out), _on_rows(inputs, split.training)
     destination = None if out is None else Destination(model, start, out)
-    frozen = tuple(destination.origins.frozen() if destination else ())
-    restraint = destination.origins.restraint() if destination else Restraint.usual(start.graph)
-    if not any((layer, name) not in constants(start.graph) for layer in weights for name in weights[layer]):
-        raise InputError(f"{start.name} has no weights to train")
+    restraint = destination.restraint if destination else Restraint()
+    restraint = restraint.combine(Restraint(frozen=frozenset(constants(start.graph))))
+    restraint.check_trainable(start.graph, start.name)
+    frozen = tuple(restraint.list_frozen(start.graph))
     tuning = Tuning(training, split.usable, restraint, options)
 
     messages.surveying(terminal, inputs, None)
@@ -153,7 +153,7 @@ def repair(
         terminal.say(remark)
     terminal.say(f"Training on {counted(len(split.usable), 'row')}, with {len(split.held_out):,} held out")
     if frozen:
-        terminal.say(f"Frozen, since they cannot be written back: {', '.join(frozen)}")
+        terminal.say(describe_frozen(frozen))
     require_skill(inputs, scores := clean(held_out, start.params), options.min_accuracy)
 
     searching |= {name: value for name, value in inputs.settings.items() if name in _SHARED}
