@@ -2,6 +2,7 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED
+from jaxcov.models.outputs import OutputOptions
 from jaxcov.runs.gates import FailureGate, announce
 from jaxcov.runs.replay import Replay, replay
 from jaxcov.terminal import Terminal, counted, listed
@@ -18,7 +19,7 @@ def define_moved(flags: Flags, model: str = "") -> None:
 def define(flags: Flags) -> None:
     define_moved(flags, " Another model makes the findings its regression suite: it should pass them all.")
     flags.preprocessing()
-    flags.options(FailureGate)
+    flags.options(FailureGate, OutputOptions)
 
 
 def _regression(terminal: Terminal, result: Replay) -> None:

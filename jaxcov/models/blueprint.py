@@ -7,6 +7,7 @@ from jaxcov.errors import InputError
 from jaxcov.models.graph import Builder, Graph, MisfitError
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape
+from jaxcov.models.restraint import Restraint
 
 OpenShape = tuple[int | None, ...]
 T = TypeVar("T")
@@ -59,6 +60,7 @@ class Blueprint(NamedTuple):
     build: Callable[[Shape], tuple[Graph, Params]]
     loss: str | None = None  # as `Model.loss`
     outputs: Callable[[Shape], Sequence[Output]] | None = None  # if the source can have several
+    restraint: Callable[[Graph, str | None], Restraint] | None = None  # on training a graph, given its output
 
     @classmethod
     def of_any_length(cls, graph: Graph, params: Params) -> "Blueprint":

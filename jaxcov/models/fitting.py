@@ -98,7 +98,7 @@ def _narrowed(subject: Subject, sample: Sample) -> Subject:
 
 
 @functools.cache
-def _step(optimizer: str, clip: float, per_row: float) -> Callable[..., Any]:
+def _step(optimizer: str, clip: float, per_row: float, inference: bool) -> Callable[..., Any]:
     """`per_row` is the mean number of targets in a row."""
 
     def step(
@@ -117,8 +117,9 @@ def _step(optimizer: str, clip: float, per_row: float) -> Callable[..., Any]:
             own = subject.replace(params=params)
             own = _narrowed(own, sample) if sample else own
             taught = own.decoder and own.decoder.taught(y, own.graph.nodes[-1].shape[0])
+            frozen = () if restraint is None else restraint.find_frozen_layers(own.graph)
             module = GraphModule(
-                lower(own.graph, backend(), len(x)), training=restraint is None, taught=taught
+                lower(own.graph, backend(), len(x)), training=not inference, frozen=frozen, taught=taught
             )
             variables = {"params": pack(module.graph, own.params)}
             trace, changed = module.apply(
@@ -132,7 +133,7 @@ def _step(optimizer: str, clip: float, per_row: float) -> Callable[..., Any]:
         if clip < math.inf:
             gradient = optax.clip_by_global_norm(clip).update(gradient, optax.EmptyState())[0]
         updates, state = _OPTIMIZERS[optimizer][0](rate).update(gradient, state, subject.params)
-        params = {
+        params: Params = {
             name: {**w, **statistics.get(name, {})}
             for name, w in optax.apply_updates(subject.params, updates).items()
         }
@@ -183,7 +184,7 @@ class _Batch(NamedTuple):
 class Trainer:
     """Trains one graph on one data set. If it is `threaded`, each core runs a training of its own.
 
-    Under a `restraint` the graph runs as in inference: with its stored statistics, and without dropout.
+    With `inference` the graph runs as in inference: with its stored statistics, and without dropout.
     """
 
     def __init__(
@@ -197,6 +198,7 @@ class Trainer:
         per_row: float = 1.0,
         threaded: bool = False,
         restraint: Restraint | None = None,
+        inference: bool = False,
     ) -> None:
         make, usual_rate = choose("--optimizer", options.optimizer, _OPTIMIZERS)
         self._schedule = choose("--schedule", options.schedule, _SCHEDULES)
@@ -205,7 +207,8 @@ class Trainer:
         self.domain, self.data, self.options = domain, data, options
         self._rate, recurrent = options.learning_rate or usual_rate, bool(subject.graph.recurrent)
         self._init = jax.jit(make(self._rate).init)
-        step = _step(options.optimizer, options.clip_norm or (1.0 if recurrent else math.inf), per_row)
+        clip = options.clip_norm or (1.0 if recurrent else math.inf)
+        step = _step(options.optimizer, clip, per_row, inference)
         self._kernel = functools.partial(_kernel, step, recurrent, threaded)
         self._subject, self._restraint = on_device((subject.replace(params={}), restraint))
         self._sized = functools.cache(
@@ -288,9 +291,12 @@ def fit(
     terminal: Terminal,
     *,
     any_length: bool = False,
+    restraint: Restraint | None = None,
 ) -> Params:
     per_row = max(float((y != NO_TOKEN).sum()) / len(y), 1.0) if subject.decoder else 1.0
-    trainer = Trainer(subject, domain, data, options, any_length=any_length, per_row=per_row)
+    trainer = Trainer(
+        subject, domain, data, options, any_length=any_length, per_row=per_row, restraint=restraint
+    )
     steps = trainer.steps(Start(subject.params, Examples(np.arange(len(data)), y), options.seed))
     for first, params, scores in steps:
         totals = scores.astype(float)

@@ -82,11 +82,17 @@ def taken_apart(spec: Any) -> Live:
 
 def live_blueprint(spec: Any) -> tuple[Blueprint, str]:
     """From what `taken_apart` takes. Also gives the module's name."""
+    from jaxcov.models.writing.modules import defer_restraint
+
     live = taken_apart(spec)
+    return _import_module(live)._replace(restraint=defer_restraint(live)), live.name
+
+
+def _import_module(live: Live) -> Blueprint:
     if live.is_torch:
         from jaxcov.models.torch.exporting import torch_blueprint
 
-        return torch_blueprint(live.module, live.example), live.name
+        return torch_blueprint(live.module, live.example)
     from jaxcov.models.flax.importing import blueprint
 
-    return blueprint(live.module, live.example), live.name
+    return blueprint(live.module, live.example)

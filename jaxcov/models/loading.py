@@ -18,6 +18,7 @@ from jaxcov.models.module import initial_params
 from jaxcov.models.outputs import FIRST, Choice, OutputOptions, resolve_name
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.recurrent_zoo import RECURRENT
+from jaxcov.models.restraint import LazyRestraint
 from jaxcov.models.units import takes_raw_values
 from jaxcov.models.zoo import PUBLISHED, ZOO, Architecture
 
@@ -85,8 +86,10 @@ class Opened:
         model = self.blueprint.first_fit(shape if shape and self.is_open else None, self._built)
         raw = self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
         source = self.source and self.source._replace(checksum=model.checksum())
+        find, graph, output = self.blueprint.restraint, model.graph, model.output
         return model.changed(
             name=self.name,
+            restraint=find and LazyRestraint(lambda: find(graph, output)),
             preprocessing=self.preprocessing.updated(divide=1) if raw else self.preprocessing,
             source=source,
             blueprint=self.blueprint.giving(model.output) if self.is_open and source else None,

@@ -18,6 +18,7 @@ from jaxcov.models.graph import Graph
 from jaxcov.models.module import GraphModule, Params
 from jaxcov.models.ops import Shape
 from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.models.restraint import LazyRestraint, Restraint
 
 
 class Source(NamedTuple):
@@ -53,6 +54,7 @@ class Model:
     loss: str | None = None  # the kind that its file says it was trained with, such as `BINARY_LOSS`
     output: str | None = None  # the one that it gives, if its source has several
     output_names: tuple[str, ...] = field(default=(), repr=False)  # of all that its source returns, in order
+    restraint: LazyRestraint | None = field(default=None, repr=False)  # frozen weights, and constraints
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
     blueprint: Blueprint | None = field(default=None, init=False, repr=False)  # if input sizes are open
@@ -86,6 +88,10 @@ class Model:
         """Of the weights and the layers."""
         layers = [(n.name, type(n.op).__name__, n.activation) for n in self.graph.nodes if not n.inner]
         return zlib.crc32(repr(layers).encode(), self.checksum())
+
+    def find_restraint(self) -> Restraint:
+        """Returns what the model's source allows training to do to its weights."""
+        return self.restraint.value.restrict_to(self.graph) if self.restraint else Restraint()
 
     def with_preprocessing(self, **settings: Any) -> "Model":
         """A copy with `divide`, `mean`, `std` or `bgr` replaced."""

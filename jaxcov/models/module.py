@@ -61,6 +61,7 @@ class GraphModule(nn.Module):
     # What the trace will be asked for. XLA would leave these reductions to the end, and keep every layer.
     counted: Collection[str] = ()
     reductions: Sequence[Reduction] = ()
+    frozen: Collection[str] = ()  # layers that run as in inference even in training
     taught: Int[Array, "b steps"] | None = None  # in training, the tokens that a decoder should write
 
     def initialise(self) -> None:
@@ -92,7 +93,7 @@ class GraphModule(nn.Module):
                     values[name] = values[name].knowing(
                         dict(zip(self.reductions, waiting.pop(name), strict=True))
                     )
-            if self.training and isinstance(node.op, Stochastic):
+            if self.training and isinstance(node.op, Stochastic) and node.owner not in self.frozen:
                 array, statistics = node.op.train(w, self.make_rng("dropout"), inputs[0].tiled(None).array)
                 self.put_variable("statistics", node.owner, statistics)
                 y = Value.plain(array)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.tasks import CLASSES, REGRESSION, SEQUENCE_TASKS
+from jaxcov.data.tasks import CATEGORICAL_LOSS, CLASSES, REGRESSION, REGRESSION_LOSS, SEQUENCE_TASKS
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import Blueprint, OpenShape, Output
 from jaxcov.models.graph import Graph
@@ -118,6 +118,17 @@ def _fit(shape: Shape | None, data: Dataset | None, task: str | None) -> int:
     return max(as_classes, _POSSIBLE if as_quantity else _NO_FIT)
 
 
+def _fit_with_loss(output: Output, data: Dataset | None, task: str | None) -> int:
+    """Like `_fit`, but heeds the loss that the output was trained with."""
+    if (output.loss, task) in ((REGRESSION_LOSS, CLASSES), (CATEGORICAL_LOSS, REGRESSION)):
+        return _NO_FIT
+    fit = _fit(output.shape, data, task)
+    # Labels of 0 and 1 would suit one logit exactly, but this output is a quantity.
+    return (
+        min(fit, _POSSIBLE) if output.loss == REGRESSION_LOSS and output.shape == (1,) and not task else fit
+    )
+
+
 def _one_answer(outputs: Sequence[Output]) -> Output | None:
     """If all are the same logits, with or without a softmax or the like, returns the one that tells most."""
     if len({_shape(output) for output in outputs}) > 1:
@@ -174,7 +185,7 @@ class Choice:
         if len(found := answers(outputs)) == 1:
             return found[0]
         found = [output._replace(shape=_shape(output)) for output in found]
-        fits = [_fit(output.shape, self.data, self.task) for output in found]
+        fits = [_fit_with_loss(output, self.data, self.task) for output in found]
         best = [output for output, fit in zip(found, fits, strict=True) if fit == max(fits)]
         if self.provisional:  # class labels are read in the plainest way
             return min(best, key=lambda output: math.inf if output.shape is None else len(output.shape))

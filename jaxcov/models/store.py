@@ -16,6 +16,7 @@ from jaxcov.models.graph import Builder
 from jaxcov.models.model import Model
 from jaxcov.models.ops.catalogue import OPS
 from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.models.restraint import LazyRestraint, Restraint
 
 FORMAT = 1
 SUFFIX = ".safetensors"
@@ -70,6 +71,7 @@ def save_model(model: Model, path: PathLike) -> None:
         "preprocessing": dataclasses.asdict(model.preprocessing),
         "any_length": model.any_length,
         "sample_rate": model.sample_rate,
+        "output": model.output,
         **{name: dataclasses.asdict(known) for name in _VOCABULARIES if (known := getattr(model, name))},
     }
     tensors: dict[str, np.ndarray] = {
@@ -77,6 +79,9 @@ def save_model(model: Model, path: PathLike) -> None:
     }
     if model.features:
         tensors[_FEATURES] = np.frombuffer("\n".join(model.features).encode(), np.uint8)
+    if model.restraint:
+        description["restraint"], groups = model.find_restraint().to_record()
+        tensors |= groups
     with writing(path) as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"jaxcov": json.dumps(description)}))
 
@@ -121,6 +126,11 @@ def read_model(path: Path) -> Model:
         )
         preprocessing = Preprocessing().updated(**description["preprocessing"])
         known = {name: description[name] for name in ("task", "span")}
-        known |= {name: description[name] for name in ("any_length", "sample_rate") if name in description}
+        known |= {
+            name: description[name] for name in ("any_length", "sample_rate", "output") if name in description
+        }
         known |= {name: _vocabulary(description[name]) for name in _VOCABULARIES if name in description}
+        if "restraint" in description:
+            record = {name: _frozen(value) for name, value in description["restraint"].items()}
+            known["restraint"] = LazyRestraint(Restraint.from_record(record, file.get_tensor))
         return Model(graph, params, preprocessing, path.stem, features, **known)

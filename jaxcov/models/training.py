@@ -19,18 +19,20 @@ from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path
 from jaxcov.models import sizing
 from jaxcov.models.fitting import TrainOptions, fit
-from jaxcov.models.loading import zoo_architecture
+from jaxcov.models.loading import check_outputs, zoo_architecture
 from jaxcov.models.model import Model
+from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.pairing import LEARNT, in_model_columns, load_paired, mask_padding
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.recurrent_zoo import RECURRENT, SizeOptions
+from jaxcov.models.restraint import describe_frozen
 from jaxcov.models.store import can_be_saved, check_destination, save_model
 from jaxcov.models.subject import Subject, bind, shared_domain
 from jaxcov.models.task import TaskOptions
 from jaxcov.options import refuse_unknown
 from jaxcov.terminal import Terminal
 
-GROUPS = (DataOptions, DomainOptions, TaskOptions, TrainOptions, SizeOptions)
+GROUPS = (DataOptions, DomainOptions, TaskOptions, OutputOptions, TrainOptions, SizeOptions)
 
 
 def _fresh(
@@ -114,6 +116,7 @@ def train(
         check_destination(as_path(out))
     if name:
         start, rows = _fresh(name, data, labels, settings)
+        check_outputs([start], OutputOptions.among(settings))
         start = start.with_preprocessing(**preprocessing)
     else:
         (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
@@ -131,7 +134,13 @@ def train(
     _check_scaling(start, subject)
     if task == CTC:
         _check_transcripts(subject, domain, rows, y)
-    params = fit(subject, domain, rows, y, options, terminal, any_length=start.any_length)
+    restraint = start.find_restraint()
+    restraint.check_trainable(start.graph, start.name)
+    if frozen := restraint.list_frozen(start.graph):
+        terminal.say(describe_frozen(frozen))
+    params = fit(
+        subject, domain, rows, y, options, terminal, any_length=start.any_length, restraint=restraint
+    )
     trained = dataclasses.replace(start, params=params, task=task)
     if domain.kind == IMAGE:
         trained = dataclasses.replace(trained, span=domain.span / subject.divide)

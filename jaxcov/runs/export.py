@@ -33,12 +33,9 @@ def export(
         check_destination(file := as_path(out))
         if len(specs := listed_specs(models or [])) > 1:
             raise InputError(f"a mutant has one --model, got {len(specs)}")
-        save_model(
-            load_mutant(
-                run, mutant, model=next(iter(specs), None), data=data, domain=domain, profile=profile
-            ),
-            file,
-        )
+        original = next(iter(specs), None)
+        damaged = load_mutant(run, mutant, model=original, data=data, domain=domain, profile=profile)
+        save_model(damaged.changed(restraint=None), file)
         return file
     check_free(folder := as_path(out))
     run, plan = reopened(run, models, data, domain)

@@ -13,12 +13,13 @@ from jaxcov.data.tasks import CLASSES, REGRESSION, SEQUENCE_TASKS
 from jaxcov.errors import InputError
 from jaxcov.models.loading import Opened, Spec, listed_specs, open_model
 from jaxcov.models.model import Model
+from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.pairing import load_paired
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.subject import LayerOptions, Subject, bind, shared_domain
 from jaxcov.models.task import TaskOptions
 
-GROUPS = (DataOptions, DomainOptions, TaskOptions, LayerOptions)
+GROUPS = (DataOptions, DomainOptions, TaskOptions, OutputOptions, LayerOptions)
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,9 @@ def load_inputs(
     models, rows = load_paired(opened, data, labels, {}, settings, training=training)
     # A module cannot change during the job, so it too may be sized again, for a profile of another length.
     models = [
-        model.changed(blueprint=each.blueprint) if isinstance(each, Opened) else model
+        model.changed(blueprint=each.blueprint.giving(model.output))
+        if isinstance(each, Opened) and each.is_open
+        else model
         for model, each in zip(models, opened, strict=True)
     ]
     # Of a convolutional and a dense model, the first tells how to read the data.
@@ -103,6 +106,7 @@ def load_inputs(
         rows.options,
         dataclasses.replace(legal, domain=str(path) if path else None),
         TaskOptions(task),
+        OutputOptions.of(models),
         layers,
     )
     in_force = {name: value for group in groups for name, value in group.given().items()}

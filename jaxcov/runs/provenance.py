@@ -51,7 +51,7 @@ def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[di
             source = hashed = described = None
         if source is None and folder and savable:
             source = f"inputs/model{index}.safetensors"
-            save_model(model, folder / source)
+            save_model(model.changed(restraint=None), folder / source)  # a replay trains nothing
             hashed = sha256(folder / source)
         preprocessing = dataclasses.asdict(model.preprocessing)
         # Sets of two types may each have a default of their own.

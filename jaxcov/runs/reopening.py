@@ -11,8 +11,9 @@ from jaxcov.errors import InputError
 from jaxcov.files import PathLike, reading, sha256
 from jaxcov.methods.registry import METHODS
 from jaxcov.models.live import is_factory
-from jaxcov.models.loading import Spec, listed_specs, open_model
+from jaxcov.models.loading import Spec, ask_for_outputs, listed_specs, open_model
 from jaxcov.models.model import Model
+from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.runs.folder import SUMMARY, Run, load_run
 from jaxcov.runs.inputs import Inputs
@@ -68,11 +69,12 @@ def loaded_again(
     domain: PathLike | None,
     load: Callable[..., T],
     own: Scalings | None = None,
+    output: str | None = None,
 ) -> T:
     """A run's inputs, checked to be the same. `load` takes models, data, labels and settings.
 
     With `own`, `models` may be others. Those get the run's preprocessing unless they carry one, and `own`
-    has the last word on each.
+    has the last word on each. `output` replaces the run's `--output`.
     """
     if (folder := run.path) is None:
         raise InputError("this run was not saved, so it cannot be replayed; give generate an `out` folder")
@@ -87,6 +89,10 @@ def loaded_again(
     if moved := domain or (data if with_rules else None):
         settings["domain"] = moved
     opened = list(_opened(run, folder, models and listed_specs(models), own))
+    if output:
+        settings["output"] = output
+    elif any_model:  # another model may name its outputs otherwise, or have only one
+        opened = ask_for_outputs(opened, OutputOptions(settings.pop("output", None)), required=False)
     plan = load(opened, locate(source, folder) if data is None else data, None, settings)
     for model, then in zip(plan.models, run.summary["models"], strict=True) if not any_model else ():
         _check_same(model, then)
@@ -102,6 +108,7 @@ def reopened(
     data: PathLike | None,
     domain: PathLike | None,
     own: Scalings | None = None,
+    output: str | None = None,
 ) -> tuple[Run, Plan]:
     """With its models and data loaded again, as by `loaded_again`."""
     run = run if isinstance(run, Run) else load_run(run)
@@ -112,7 +119,7 @@ def reopened(
             f"which makes no findings{advice}"
         )
     load = functools.partial(make_plan, run.summary["method"])
-    return run, loaded_again(run, models, data, domain, load, own)
+    return run, loaded_again(run, models, data, domain, load, own, output)
 
 
 def has_other_model(run: Run, plan: Plan) -> bool:

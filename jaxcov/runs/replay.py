@@ -12,6 +12,7 @@ from jaxcov.devices.lanes import rows_of
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike
 from jaxcov.models.loading import Spec, listed_specs
+from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.subject import lanes_for
 from jaxcov.runs.accuracy import CHECKED_ROWS, clean_scores, require_skill
 from jaxcov.runs.folder import Part, Run
@@ -75,19 +76,24 @@ def replay(
     domain: PathLike | None = None,
     max_failing_seeds: int | None = None,
     preprocessing: Mapping[str, Any] | Scalings = (),
+    output: str | int | None = None,
 ) -> Replay:
     """Checks that each finding still fails and obeys its constraint.
 
     `models`, `data` and `domain` say where the run's files are now, if they have moved. With other `models`
     than the run's, or with `max_failing_seeds`, the findings are a regression suite, and should fail no more.
     `preprocessing` has `divide`, `mean`, `std` or `bgr` for those models, or is a list with one for each.
+    `output` names their output, if they have several and do not name them as the run's models did.
     """
     most = FailureGate(max_failing_seeds).max_failing_seeds
     specs = listed_specs(models or [])
     own = [preprocessing] * len(specs) if isinstance(preprocessing, Mapping) else preprocessing
     if preprocessing and not len(own) == len(specs) > 0:
         raise InputError("preprocessing is for the models that are given, once or once for each")
-    run, plan = reopened(run, specs, data, domain, own if specs else None)
+    if output is not None and not specs:
+        raise InputError("--output is for the models that are given with --model")
+    asked = OutputOptions.among({"output": output}).output
+    run, plan = reopened(run, specs, data, domain, own if specs else None, asked)
     search, other = plan.search, has_other_model(run, plan)
     # New models that agree on a wrong class have not passed.
     oracle = (

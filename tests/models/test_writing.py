@@ -212,8 +212,10 @@ def test_a_step_on_tied_weights_is_the_step_that_torch_takes(tmp_path):
     destination = Destination(spec, model, tmp_path / "new.safetensors")
     inputs = load_inputs([model], TOKENS, y, {})
     (subject,), domain = inputs.subjects, inputs.inferred.domain
-    options, restraint = TrainOptions(optimizer="sgd", clip_norm=np.inf), destination.origins.restraint()
-    learn = Trainer(subject, domain, inputs.data, options, restraint=restraint).descent(model.params, 0)
+    options, restraint = TrainOptions(optimizer="sgd", clip_norm=np.inf), destination.restraint
+    learn = Trainer(subject, domain, inputs.data, options, restraint=restraint, inference=True).descent(
+        model.params, 0
+    )
     destination.write(learn(0.5, domain.view(TOKENS), y)[0], TOKENS)
     torch.nn.functional.cross_entropy(module(torch.from_numpy(TOKENS)), torch.from_numpy(y)).backward()
     written = safetensors.torch.load_file(destination.path)

@@ -103,6 +103,7 @@ def _zoo_blueprint(path: Path, file: KerasFile, architecture: Architecture) -> B
         graph.input_shape,
         lambda shape: (graph, params),
         loss=read_losses(file.architecture, file.training, ["0"]).get("0"),
+        restraint=lambda graph, output: _read_zoo_restraint(path, file, graph),
     )
 
 
@@ -177,4 +178,4 @@ def keras_blueprint(
         return _zoo_blueprint(path, file, architecture)
     importer = _Importer(path, file, architecture)
     blueprint = blueprint_of(importer.model.input_shape, importer.list_outputs)
-    return blueprint
+    return blueprint._replace(restraint=importer.find_restraint)

@@ -95,6 +95,8 @@ class Destination:
                 f"no weight of {model.name} can be written back. {describe_frozen(self.origins.frozen())}"
             )
         self.restraint = self.origins.restraint()
+        if not isinstance(spec, Live):  # a module's own restraint is the one just found
+            self.restraint = self.restraint.combine(model.find_restraint())
 
     def _verified(self, path: Path, params: Params, x: Float[np.ndarray, "b ..."], rounding: float) -> Params:
         trained, written = self._model.changed(params=params), open_model(self._home.spec(path))

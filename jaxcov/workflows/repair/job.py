@@ -142,7 +142,7 @@ def repair(
     split = sides(inputs, profile, options.seed, settings)
     held_out, training = _on_rows(inputs, split.held_out), _on_rows(inputs, split.training)
     destination = None if out is None else Destination(model, start, out)
-    restraint = destination.restraint if destination else Restraint()
+    restraint = destination.restraint if destination else start.find_restraint()
     restraint = restraint.combine(Restraint(frozen=frozenset(constants(start.graph))))
     restraint.check_trainable(start.graph, start.name)
     frozen = tuple(restraint.list_frozen(start.graph))

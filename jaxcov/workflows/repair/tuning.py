@@ -73,7 +73,9 @@ class Tuning:
         (self.subject,), self.data, self.domain = inputs.subjects, inputs.data, inputs.inferred.domain
         self.usable, self.options, self.y = usable, options, targets(self.subject, self.data)
         descent = TrainOptions(learning_rate=options.learning_rate, schedule="cosine")
-        self.trainer = Trainer(self.subject, self.domain, self.data, descent, restraint=restraint)
+        self.trainer = Trainer(
+            self.subject, self.domain, self.data, descent, restraint=restraint, inference=True
+        )
         self.rng, size = np.random.default_rng(options.seed), options.batch_size
         self.seeds = min(options.round_seeds or min(4000, -(-_MOST_VALUES // self.domain.size)), len(usable))
         self.per_batch = min(max(round(size * options.finding_share), 1), size - 1)

@@ -44,7 +44,10 @@ def _digest(value: Any) -> str:
 
 
 def _described(model: Model) -> dict[str, Any]:
-    return {field.name: getattr(model, field.name) for field in dataclasses.fields(model)} | {
+    names = (
+        field.name for field in dataclasses.fields(model) if field.name != "restraint"
+    )  # no point trains
+    return {name: getattr(model, name) for name in names} | {
         "graph": repr(model.graph),
         "params": model.checksum(),
         "source": model.source and model.source._replace(spec=""),  # a file may move

@@ -60,3 +60,9 @@ def test_a_nested_model_gives_only_the_layers_of_the_output(tmp_path):
     model = jaxcov.load_model(saved(net, tmp_path / "a.keras"), output="inner")
     assert list(model.params) == ["inner/twice", "inner/own", "inner/price"]
     assert_close(model(X), net(X)[0])
+
+
+def test_class_labels_do_not_choose_an_output_that_was_trained_as_a_quantity(tmp_path):
+    (net := two_heads()).compile("sgd", ["mse", "categorical_crossentropy"])
+    with pytest.raises(jaxcov.InputError, match="the labels fit several"):
+        jaxcov.measure(saved(net, tmp_path / "a.keras"), X, labels=np.arange(12) % 2)
