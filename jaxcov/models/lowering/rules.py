@@ -9,8 +9,9 @@ from jaxcov.models.lowering.forward import for_input_gradients, forward_only
 from jaxcov.models.lowering.recurrent import BatchLast
 from jaxcov.models.lowering.shifts import MOST_PLACES, Depthwise
 from jaxcov.models.lowering.tiled import GatherPool, Packed, TiledConv
+from jaxcov.models.lowering.volumes import FramewiseConv, FramewiseConvTranspose
 from jaxcov.models.module import Params
-from jaxcov.models.ops import AveragePool, Conv, Dense, MaxPool, Op, Recurrent, Shape, Weights
+from jaxcov.models.ops import AveragePool, Conv, ConvTranspose, Dense, MaxPool, Op, Recurrent, Shape, Weights
 
 # From this many channels in and out, XLA's own convolution runs near the processor's peak.
 _WIDE = 16
@@ -46,6 +47,10 @@ def _lowered(graph: Graph, node: Node, batch: int) -> Op:
         narrow = min(shape[-1], op.features) < _WIDE and op.groups == 1
         if narrow and batch >= _VECTOR and gathered <= _MOST_GATHERED:
             return TiledConv(**dataclasses.asdict(op), tile=_tile(graph, node, op, shape[-1]))
+        if len(op.size) == 3:
+            return FramewiseConv(**dataclasses.asdict(op))
+    if isinstance(op, ConvTranspose) and len(op.size) == 3:
+        return FramewiseConvTranspose(**dataclasses.asdict(op))
     if isinstance(op, MaxPool | AveragePool) and math.prod(op.size) <= MOST_PLACES:
         average = isinstance(op, AveragePool)
         if not (average and any(map(any, op.padding))):
