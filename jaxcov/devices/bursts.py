@@ -2,6 +2,7 @@
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -58,6 +59,7 @@ class Burst:
         # Many lanes mean cheap inputs. There a core that waits for its next step loses more than one
         # step too many does, so the decision to go on is taken from the step before.
         self.queue_ahead = lanes >= 48
+        self.halt = threading.Event()  # once it is set, the host's bursts end with the step under way
 
     def compile(self, task: Any, state: Any) -> None:
         task, state = mesh.dealt([(task, state)])
@@ -90,6 +92,6 @@ class Burst:
             for index, own in enumerate(before if self.queue_ahead else now):
                 if index not in ended and self.stepper.running(own) < enough[index]:
                     ended[index] = now[index]
-            if len(ended) == count:
+            if len(ended) == count or self.halt.is_set():
                 break
         return jax.tree.map(np.asarray, [ended.get(index, own) for index, own in enumerate(now)])

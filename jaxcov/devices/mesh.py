@@ -9,7 +9,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -172,11 +172,16 @@ class Queue(Generic[T, U]):
         if width() == 1:
             self._results.append(self._submit(self._job, [item]))
 
+    def is_busy(self, seconds: float) -> bool:
+        """Waits up to this long, and tells whether a thread still has the first item."""
+        return width() == 1 and bool(wait(self._results[:1], seconds).not_done)
+
     def take(self, *, abandon: bool = False) -> U | None:
         """The first item's result. To `abandon` is to start no more of them; those give None."""
         if width() == 1:
-            for future in self._results * abandon:
-                future.cancel()
+            if abandon:
+                for future in self._results:
+                    future.cancel()
             future = self._results.pop(0)
             result = None if future.cancelled() else future.result()[0]
         else:

@@ -26,13 +26,16 @@ from jaxcov.runs.profiling import Source, fitted, make_profile, open_profile
 from jaxcov.runs.quality import Quality
 from jaxcov.runs.recorder import Recorder
 from jaxcov.runs.resuming import UNFINISHED, ResumeOptions, Site
+from jaxcov.runs.sampling import count_affordable
 from jaxcov.search.auto.engine import AutoEngine
 from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.terminal import Terminal, counted
 
+_GRACE_SECONDS = 1.0  # for which a run that must stop goes on shrinking its findings
+
 
 def _checked(plan: Plan, engine: Engine, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
-    rows = evenly_spaced(len(plan.data), CHECKED_ROWS)
+    rows = evenly_spaced(len(plan.data), min(CHECKED_ROWS, count_affordable(plan, plan.options.seconds)))
     # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
     every = engine.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
     scores = None
@@ -46,11 +49,22 @@ def _checked(plan: Plan, engine: Engine, terminal: Terminal) -> tuple[Scores | N
 class _Search:
     """Drives an engine until a budget or a signal ends it, with checkpoints on the way."""
 
-    def __init__(self, engine: Engine, recorder: Recorder, clock: Clock, site: Site, before: float) -> None:
-        """`before` are the seconds that earlier attempts searched."""
+    def __init__(
+        self,
+        engine: Engine,
+        recorder: Recorder,
+        clock: Clock,
+        site: Site,
+        before: float,
+        asked: Callable[[], bool],
+    ) -> None:
+        """`before` are the seconds that earlier attempts searched, and `asked` tells of a signal."""
         self.engine, self.recorder, self.options = engine, recorder, recorder.plan.options
         self._clock, self._site, self._before = clock, site, before
         self._started, self._ended = time.perf_counter(), math.inf
+        self._asked, self._interrupted = asked, False
+        self._noticed = math.inf  # when it first knew that it must stop
+        self._hurried = False  # whether findings were left unshrunk for that
 
     def _searched(self) -> float:
         return min(time.perf_counter(), self._ended) - self._started + self._before
@@ -67,25 +81,40 @@ class _Search:
         trees, notes = self.recorder.state(self._searched())
         return self.engine.snapshot() | trees, notes
 
-    def run(self, asked: Callable[[], bool], show: Callable[[int, str], None]) -> str:
-        """Tells why it stopped."""
-        engine, recorder, interrupted = self.engine, self.recorder, False
-        budget, most_seconds = self.options.evaluations or math.inf, self.options.seconds or math.inf
+    def _must_stop(self) -> bool:
+        """Tells whether a signal has come or the time is up, on any host."""
+        if not hosts.anywhere(self._asked() or self._searched() > (self.options.seconds or math.inf)):
+            return False
+        self._interrupted = hosts.anywhere(self._asked())
+        self._noticed = min(self._noticed, time.perf_counter())
+        return True
+
+    def _is_overdue(self) -> bool:
+        if self._must_stop() and hosts.anywhere(time.perf_counter() > self._noticed + _GRACE_SECONDS):
+            self._hurried = True
+        return self._hurried
+
+    def run(self, show: Callable[[int, str], None]) -> str:
+        """Searches, and returns why it stopped."""
+        engine, recorder, budget = self.engine, self.recorder, self.options.evaluations or math.inf
 
         def should_stop(done: int) -> bool:
-            nonlocal interrupted
             show(done, counted(recorder.counts["findings"], "finding"))
-            stop = hosts.anywhere(asked() or self._searched() > most_seconds)
-            interrupted = stop and hosts.anywhere(asked())
-            self._site.keep(self._state, now=interrupted)
+            stop = self._must_stop()
+            if not self._hurried:  # or a resumed run would differ from an unbroken one
+                self._site.keep(self._state, now=self._interrupted)
             return stop or self._covered()
 
+        if isinstance(engine, AutoEngine):
+            engine.judge.is_overdue = self._is_overdue
         for result in engine.run(budget, should_stop):
             recorder.add(result, self._searched())
             recorder.save("running", self.seconds())
         self._ended = time.perf_counter()
-        if engine.exhausted or interrupted:
-            return "finished" if engine.exhausted else "interrupted"
+        if engine.exhausted and not (self._interrupted and self._hurried):
+            return "finished"
+        if self._interrupted:
+            return "interrupted"
         if self._covered():
             return "coverage"
         return "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
@@ -119,11 +148,13 @@ def _run(plan: Plan, source: Source, site: Site, clock: Clock, terminal: Termina
             engine.restore(saved.take)
             recorder.restore(saved)
             terminal.say(f"Resuming with {counted(recorder.counts['findings'], 'finding')}")
-        search = _Search(engine, recorder, clock, site, saved.notes["seconds"] if saved else 0.0)
+        search = _Search(
+            engine, recorder, clock, site, saved.notes["seconds"] if saved else 0.0, asked.is_set
+        )
         recorder.save("running", search.seconds())
         site.drop_findings(recorder.counts["findings"])
         with terminal.progress(*engine.progress(plan.options.evaluations)) as show:
-            stopped = search.run(asked.is_set, show)
+            stopped = search.run(show)
         if isinstance(engine, FuzzEngine) and site.path and plan.settings["save_corpus"]:
             folder.write_arrays(site.path / folder.CORPUS, engine.corpus())
         run = recorder.finish(stopped, search.seconds)

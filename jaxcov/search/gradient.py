@@ -22,6 +22,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.devices import lanes as host
 from jaxcov.devices import mesh
 from jaxcov.devices.compiling import backend, compile_all, on_device
+from jaxcov.models.lowering.cost import estimate_work
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.judge import Judge
 from jaxcov.search.moves import RUNNING
@@ -31,6 +32,7 @@ from jaxcov.search.step import Search
 
 _OPEN_ROUNDS, _SMALL_ROUND = 2, 48
 _MOST_FLYING = 16  # batches sent to the threads and not yet collected
+_ROUND_WORK = 2**40  # multiplications, about ten seconds of a core
 
 
 @dataclass
@@ -69,7 +71,10 @@ def default_round_size(search: Search, seeds: int) -> int:
     """Enough seeds to keep a few cores busy, and more in a long run. No device has a say in it."""
     if search.every_test:  # its coverage soon fills up, so a goal must not lag far behind it
         return _SMALL_ROUND
-    wanted = max(256, 8 * lanes_for(search.subjects, "cpu", seeds), min(seeds // 8, 8192))
+    wanted = max(256, min(seeds // 8, 8192))
+    # A run cannot end while it confirms a round's findings, so a heavy model gets small rounds.
+    affordable = _ROUND_WORK // estimate_work(*(subject.graph for subject in search.subjects))
+    wanted = max(min(wanted, affordable), 8 * lanes_for(search.subjects, "cpu", seeds))
     return max(1, min(wanted, 2**26 // math.prod(search.domain.shape)))
 
 
@@ -205,6 +210,7 @@ class GradientEngine:
                 if not (stopping := stopping or stop(tally.done)):
                     admit = self._admitted if tally.spent < evaluations else lambda _: []
                     pool.send(max(_MOST_FLYING, mesh.width()), admit)
+                    stopping = pool.wait(lambda: stop(tally.done))
                 if cut_short := not pool.flying:
                     self._retire(pool.waiting, np.ones(len(pool.waiting.row), bool), rounds)
                 else:

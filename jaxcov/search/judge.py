@@ -1,6 +1,6 @@
 """The last word on an input: its stored bytes go through every model, and the oracle decides."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +47,8 @@ class Judge:
         self._parts = list(subjects), oracle
         self._judge = mesh.Batched(judge, *self._parts, probe)
         self.meters, self.domain, self.lanes = meters, domain, lanes
+        # A run sets this. Once it is true, callers leave out the judgements that a finding can do without.
+        self.is_overdue: Callable[[], bool] = lambda: False
 
     def compile(self, expected: Expected) -> None:
         blank = (

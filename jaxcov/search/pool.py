@@ -14,6 +14,7 @@ from jaxcov.search.moves import RUNNING
 from jaxcov.search.step import STEPPER, Progress, Search, Task
 
 _LEAST_FLYING = 2
+_POLL_SECONDS = 0.1
 
 
 class Lanes(NamedTuple):
@@ -59,6 +60,7 @@ class Pool:
 
     def launch(self, queue: mesh.Queue[Lanes, Lanes]) -> None:
         """Takes a new queue for `advance`, and sends again what was under way."""
+        self.burst.halt.clear()
         for batch in self.flying:
             queue.send(batch)
         self._queue, self.flying = queue, queue.items
@@ -76,8 +78,17 @@ class Pool:
             )
             self._queue.send(batch)
 
+    def wait(self, stop: Callable[[], bool]) -> bool:
+        """Waits for the first batch under way, and returns True if `stop` ends the wait first."""
+        while self._queue.is_busy(_POLL_SECONDS):
+            if stop():
+                return True
+        return False
+
     def receive(self, stopping: bool) -> Lanes:
-        """The first batch under way. Once `stopping`, one that has not begun comes back as it was."""
+        """Returns the first batch under way. Once `stopping`, no batch begins a further step."""
+        if stopping:
+            self.burst.halt.set()
         sent = self.flying[0]
         return self._queue.take(abandon=stopping) or sent
 

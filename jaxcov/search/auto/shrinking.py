@@ -21,7 +21,7 @@ def shrunk(
     def fail(rows: Int[np.ndarray, " b"], tried: Vectors) -> Flags:
         nonlocal evaluations
         fails, paid = np.zeros(len(rows), bool), int(min(len(rows), budget - evaluations))
-        if paid:
+        if paid and not judge.is_overdue():
             rows, evaluations = rows[:paid], evaluations + paid
             x = domain.realise(seeds[rows], tactic.changes(domain, seeds[rows], tried[:paid]))
             fails[:paid] = judge(x, TIE, rows_of(expected, rows))[0].fails

@@ -185,13 +185,18 @@ class FuzzEngine:
         self._flying, self._held = take("flying", self._no_picks), take("held", self._none)
         self._suite = take("suite", self._suite[0])
 
-    def _seeded(self) -> Round:
-        for seeds, found in self._over(np.arange(len(self.data))):
+    def _add_seeds(self, stop: Callable[[], bool]) -> bool:
+        """Adds the seeds that the corpus still lacks, and tells whether it got through all of them."""
+        counts, rows, stopped = self._counts, len(self.data), False
+        for seeds, found in self._over(np.arange(counts["seeds"], rows)):
             self._advance(seeds, found, 0, picking=False)
+            counts["seeds"] = min(counts["seeds"] + self.lanes, rows)
+            if stopped := counts["seeds"] < rows and stop():
+                break
         corpus, queued = self.state.corpus, int(self.state.corpus.queued)
         self.state = self.state._replace(corpus=corpus._replace(seeds=jax.device_put(np.int32(queued))))
-        self._counts.update(seeds=len(self.data), already_failing=len(self.data) - queued)
-        return self._round()
+        counts["already_failing"] = counts["seeds"] - queued
+        return not stopped
 
     def _due(self) -> bool:
         """Whether a round ends: often at first, for the sake of the plot, and then seldom, for the speed."""
@@ -208,7 +213,10 @@ class FuzzEngine:
         The first round is that of the seeds alone.
         """
         if not self._flying:
-            yield self._seeded()
+            complete = self._add_seeds(lambda: stop(0))
+            yield self._round()
+            if not complete:
+                return
             self._flying = [
                 self._advance(self._nothing, self._blank, 0, picking=True)[1] for _ in range(self.batches)
             ]

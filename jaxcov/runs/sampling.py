@@ -1,0 +1,20 @@
+"""How many rows a timed search looks at before it begins. The count follows from the model, not a clock."""
+
+import sys
+
+from jaxcov.devices.compiling import backend
+from jaxcov.models.lowering.cost import estimate_work
+from jaxcov.runs.inputs import Inputs
+
+_CPU_RATE, _ACCELERATOR_RATE = 2**37, 2**42  # multiplications in a second, of a small machine of each kind
+_LEAST_SECONDS = 5.0
+_LEAST_ROWS = 20  # the check of accuracy refuses no model on fewer
+
+
+def count_affordable(inputs: Inputs, seconds: float | None) -> int:
+    """Returns how many rows go through the models in about as long as a search of `seconds` takes."""
+    if not seconds:
+        return sys.maxsize
+    work = estimate_work(*(subject.graph for subject in inputs.subjects))
+    rate = _CPU_RATE if backend() == "cpu" else _ACCELERATOR_RATE
+    return int(max(min(max(seconds, _LEAST_SECONDS) * rate / work, sys.maxsize), _LEAST_ROWS))

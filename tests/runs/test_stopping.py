@@ -1,0 +1,99 @@
+"""A run ends soon after a signal or its time, however long its model takes."""
+
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import jaxcov
+from jaxcov.devices.bursts import Burst
+from jaxcov.runs import generate, sampling
+from jaxcov.search import gradient
+from jaxcov.search.auto import engine as auto
+from jaxcov.search.fuzz.engine import FuzzEngine
+from jaxcov.search.judge import Judge
+from tests.runs.crashing import SEARCHES, assert_same, tiny_case
+from tests.sequence_toys import quick_compiling  # noqa: F401
+
+MODEL, X = tiny_case(100)
+
+
+def record_calls(monkeypatch, owner, name, interrupt_at=None):
+    """Returns a list that gets the arguments of each call. It presses Ctrl-C at the call of that number."""
+    usual, calls = getattr(owner, name), []
+
+    def recorded(*arguments, **keywords):
+        calls.append(arguments)
+        if len(calls) == interrupt_at:
+            signal.raise_signal(signal.SIGINT)
+        return usual(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, recorded)
+    return calls
+
+
+def search(out=None, **settings):
+    return jaxcov.generate(models=MODEL, data=X, out=out, **settings)
+
+
+def check_resuming(folder, settings):
+    search(folder / "broken", resume=True, **settings)
+    search(folder / "unbroken", **settings)
+    assert_same(folder / "broken", folder / "unbroken")
+
+
+def test_a_burst_ends_with_the_step_under_way(monkeypatch):
+    compile_burst = Burst.compile
+
+    def compile_slow_burst(burst, *blank):
+        compile_burst(burst, *blank)
+        step = burst._step
+        assert burst.length > 4
+
+        def slow_step(*arguments):
+            assert burst.halt.wait(60)  # so no step ends before the time is up
+            return step(*arguments)
+
+        burst._step = slow_step
+
+    monkeypatch.setattr(Burst, "compile", compile_slow_burst)
+    summary = search(method="bim", linf=1, steps=100, seconds=0.3).summary
+    assert summary["stopped"] == "seconds" and summary["evaluations"] == summary["seeds"] > 0
+
+
+def test_a_fuzzer_stops_among_its_seeds_and_resumes_there(monkeypatch, tmp_path):
+    settings = SEARCHES["fuzz"] | {"evaluations": 200}
+    calls = record_calls(monkeypatch, FuzzEngine, "_advance", interrupt_at=2)
+    run = search(tmp_path / "broken", **settings)
+    assert (run.summary["stopped"], len(calls)) == ("interrupted", 2)
+    assert run.summary["seeds"] < len(X) and run.cut_short
+    check_resuming(tmp_path, settings)
+
+
+def test_shrinking_gives_way_to_a_signal_and_is_made_up_for_on_resuming(monkeypatch, tmp_path):
+    settings = SEARCHES["auto"] | {"evaluations": 1500, "changes": "gradient", "gradient_linf": 20}
+    monkeypatch.setattr(generate, "_GRACE_SECONDS", -1)
+    record_calls(monkeypatch, auto, "shrunk", interrupt_at=1)
+    run = search(tmp_path / "broken", checkpoint_seconds=0, **settings)
+    assert run.summary["stopped"] == "interrupted" and jaxcov.replay(run).ok
+    assert set(run.findings["distance"]) == {20}
+    check_resuming(tmp_path, settings)
+    assert np.median(jaxcov.load_run(tmp_path / "broken").findings["distance"]) < 20
+
+
+def test_a_fuzzer_whose_time_ends_among_its_seeds_is_cut_short(monkeypatch):
+    advance = FuzzEngine._advance
+    monkeypatch.setattr(FuzzEngine, "_advance", lambda *a, **k: time.sleep(0.02) or advance(*a, **k))
+    run = search(**SEARCHES["fuzz"], seconds=0.01)
+    assert (run.summary["stopped"], run.summary["evaluations"], run.cut_short) == ("seconds", 0, True)
+
+
+@pytest.mark.parametrize(("seconds", "checked"), [(None, 100), (1, 20), (600, 75)])
+def test_a_timed_search_checks_a_heavy_model_on_fewer_rows(monkeypatch, seconds, checked):
+    for module in (sampling, gradient):
+        monkeypatch.setattr(module, "estimate_work", lambda *_: 2**40)
+    calls = record_calls(monkeypatch, Judge, "__call__")
+    labels = np.zeros(len(X), int)
+    run = search(method="fgsm", labels=labels, min_accuracy=0, seconds=seconds, evaluations=10)
+    assert len(calls[0][1]) == checked and run.summary["settings"]["round_size"] < 256
