@@ -5,6 +5,7 @@ import csv
 import hashlib
 import os
 import re
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -51,19 +52,36 @@ def reading(path: Path, what: str, *also: type[Exception]) -> Iterator[None]:
         raise InputError(f"{path} cannot be read as {what}; is it cut short or damaged? ({cause})") from error
 
 
+def _name_partial(name: str) -> str:
+    return f".{name}.{os.getpid()}.partial"
+
+
+def check_writable(path: Path) -> None:
+    """Refuses a new file, or a new or existing folder, that cannot be written. It leaves nothing behind.
+
+    It tries, since permissions do not show every obstacle, such as a name that is too long.
+    """
+    whole = path.absolute()
+    folder = next(each for each in (whole, *whole.parents) if os.path.lexists(each))
+    try:
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
+            for name in whole.relative_to(folder).parts:
+                Path(scratch, _name_partial(name)).touch()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror} in {folder}") from None
+
+
 def check_new(path: Path) -> None:
-    """Before the work whose result is to be written there."""
-    if path.exists():
+    """Refuses a path that is taken or cannot be written. Call it before the work whose result goes there."""
+    if os.path.lexists(path):
         raise InputError(f"{path} exists already and is never overwritten; choose another name")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"cannot write {path}: {folder} is not a folder that can be written to")
+    check_writable(path)
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[Path]:
     """Yields a hidden neighbour to write to, which becomes `path` once it is complete."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    partial = path.with_name(_name_partial(path.name))
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
@@ -84,7 +102,8 @@ def _cell(value: object) -> object:
     if not isinstance(value, str):
         return value
     text = " ".join(value.splitlines()).encode(errors="backslashreplace").decode()
-    return "'" * (text.lstrip().startswith(tuple("=+-@")) and as_number(text) is None) + text
+    is_formula = text.lstrip().startswith(tuple("=+-@")) and as_number(text) is None
+    return f"'{text}" if is_formula else text
 
 
 def print_table(file: TextIO, rows: Iterable[Iterable[object]], *, verbatim: bool = False) -> None:

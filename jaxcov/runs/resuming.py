@@ -14,7 +14,7 @@ import filelock
 
 from jaxcov.devices import hosts
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path, sha256
+from jaxcov.files import PathLike, as_path, check_writable, sha256
 from jaxcov.options import NOT_NEGATIVE, SWITCH, Options, option
 from jaxcov.runs import checkpoint, folder, provenance
 from jaxcov.runs.checkpoint import Checkpoint
@@ -95,6 +95,7 @@ class Site(contextlib.ExitStack):
         self.path, self.earlier = self._out if hosts.leads() else None, cast(folder.Run | None, None)
         self._begun = bool(self._out and options.resume and _is_run(self._out))
         if self.path and self._begun:
+            check_writable(self.path)
             self._lock(self.path)
         elif self.path:
             folder.check_free(self.path)

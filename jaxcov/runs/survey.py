@@ -62,7 +62,9 @@ class Survey:
         self.path = folder.destination(out)
         self.least = SkillOptions.among(settings).min_accuracy
         if self._save_as is not None and hosts.leads():
-            check_new(as_path(self._save_as))
+            check_new(file := as_path(self._save_as))
+            if self.path and self.path.resolve().is_relative_to(file.resolve()):
+                raise InputError(f"--save_profile={file} names a file where --out needs a folder")
         with self._clock("load"):
             self.inputs = inputs.load_inputs([model], data, labels, self.settings, judged=False)
         self.criteria = bound_criteria(criteria, self.inputs.subjects[0])
@@ -89,7 +91,7 @@ class Survey:
 
         def read(criteria: Iterable[Criterion]) -> None:
             needs = [need for criterion in criteria for need in criterion.needs]
-            needs += [LOGITS] * (self.labelled or logits)
+            needs += [LOGITS] if self.labelled or logits else []
             needs += profile_parts(subject) if isinstance(source, Training) else ()
             with self._clock("compile"):
                 self.reader = Reader(subject, self.inputs.inferred.domain, needs, lanes)
@@ -142,12 +144,13 @@ class Survey:
         write: Callable[[Path], None] | None = None,
     ) -> None:
         """Saves the profile and the run, where asked. `own` are the job's settings, `entries` its results."""
+        if self.path:  # first, since the profile may go into it
+            folder.claim(self.path)
         if self.profile and self._save_as is not None and hosts.leads():
             self.profile.save(self._save_as)
             self.terminal.say(f"Profile saved in {self._save_as}")
         if not self.path:
             return
-        folder.claim(self.path)
         settings = {"criterion": list(self.criteria), **SkillOptions(self.least).given(), **own}
         record = provenance.record(method, self.inputs, settings, self.source, self.scores, self.path)
         folder.write_text(self.path / folder.FLAGS, provenance.flag_file(record, self.path))

@@ -12,7 +12,7 @@ import filelock
 import jax
 
 from jaxcov.errors import InputError, choose
-from jaxcov.files import PathLike, as_path, check_new
+from jaxcov.files import PathLike, as_path, check_new, check_writable
 from jaxcov.options import TEXTS, Options, number, option, refuse_unknown, whole
 from jaxcov.runs.folder import Run, write_text
 from jaxcov.terminal import Terminal, counted
@@ -53,6 +53,8 @@ def _check_folder(path: Path) -> None:
         check_new(path)
     elif not path.is_dir() or not ((path / RECORD).exists() or {e.name for e in path.iterdir()} <= {LOCKS}):
         raise InputError(f"{path} exists already and holds no sweep; give another --out")
+    else:
+        check_writable(path)
 
 
 @contextlib.contextmanager
