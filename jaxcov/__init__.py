@@ -107,4 +107,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxcov' has no attribute {name!r}")
+    from jaxcov.devices.compiling import guard_memory_maps
+
+    guard_memory_maps()
     return getattr(importlib.import_module(f"jaxcov.{_HOMES[name]}"), name)

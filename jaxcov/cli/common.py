@@ -1,21 +1,21 @@
 """Flags that commands share. Each command has its own set, so one command's flag is an error in another."""
 
 import dataclasses
-import os
 import re
+import sys
 import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-import jax
-import platformdirs
 from absl import flags
 
 from jaxcov.coverage.registry import help_text
 from jaxcov.data.arrays import read_vector
+from jaxcov.devices.kernel_cache import configure_cache, make_cache_settings
 from jaxcov.errors import InputError
 from jaxcov.models.loading import KINDS, Spec, open_model
 from jaxcov.options import SWITCH, TEXTS, Options
+from jaxcov.terminal import printable
 
 MODEL_HELP = f"A{KINDS[1:]}."
 _EACH = "Give it once, or once for each --model."
@@ -42,9 +42,8 @@ class Flags:
             if field.name in self.values:  # methods share some
                 continue
             kind, help = field.metadata["kind"], field.metadata["help"]
-            help += f" By default {str(field.default).strip('(,)')}." * (
-                field.default is not None and kind is not SWITCH
-            )
+            if field.default is not None and kind is not SWITCH:
+                help += f" By default {str(field.default).strip('(,)')}."
             define: Any = {SWITCH: flags.DEFINE_boolean, TEXTS: flags.DEFINE_multi_string}.get(
                 kind, flags.DEFINE_string
             )
@@ -145,13 +144,10 @@ def vector(text: str) -> Any:
 
 
 def cache_compilations() -> None:
-    """Keeps compiled kernels between commands, unless the user has set up JAX's cache otherwise."""
-    if "JAX_COMPILATION_CACHE_DIR" in os.environ:
-        return
-    folder = platformdirs.user_cache_path("jaxcov") / "kernels"
+    """Keeps compiled kernels between commands, if there is a safe place for them."""
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        configure_cache(make_cache_settings())
+    except InputError as error:
+        print(f"jaxcov: {printable(error)}", file=sys.stderr)
     except OSError:
-        return  # a read-only home costs time, and nothing else
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+        pass  # a read-only home costs time, and nothing else

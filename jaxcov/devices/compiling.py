@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,8 @@ import jax
 import numpy as np
 
 T = TypeVar("T")
+
+_CHECK_SPACING = 20  # compiling takes this many times as long as counting the memory maps in between
 
 
 def backend() -> str:
@@ -23,9 +26,10 @@ def kernel(function: Callable[..., Any], *, threaded: bool = True, donate: tuple
     """`jax.jit(function)`, tuned for the back end. A `threaded` kernel is called by one thread per core."""
     if backend() != "cpu":
         return jax.jit(function, donate_argnums=donate)
+    guard_memory_maps()
     # The first pass drops optimisation barriers, without which XLA recomputes whole layers inside the
     # loops of later ones. The second splits loops over the cores, which the host threads fill already.
-    skipped = ["cse_barrier_expander", *["cpu-parallel-task-assigner"] * threaded]
+    skipped = ["cse_barrier_expander", "cpu-parallel-task-assigner"] if threaded else ["cse_barrier_expander"]
     options = {
         "xla_disable_hlo_passes": ",".join(skipped),
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # keeps scratch in cache
@@ -35,13 +39,49 @@ def kernel(function: Callable[..., Any], *, threaded: bool = True, donate: tuple
     return jax.jit(function, donate_argnums=donate, compiler_options=options)
 
 
-def make_room() -> None:
-    """Between jobs. A CPU kernel holds many memory maps, and a process that runs out of those crashes."""
+def make_room(share: float = 0.5) -> None:
+    """Drops all compiled kernels if the process holds more than this share of the memory maps that it may.
+
+    A CPU kernel holds many maps, and a process that runs out of them crashes.
+    """
     with contextlib.suppress(OSError):  # Linux alone has the limit
-        most = int(Path("/proc/sys/vm/max_map_count").read_text())
-        if Path("/proc/self/maps").read_bytes().count(b"\n") > most // 2:
+        if _count_maps() > share * _read_map_limit():
             jax.clear_caches()
             gc.collect()
+
+
+def _count_maps() -> int:
+    return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+
+def _read_map_limit() -> int:
+    return int(Path("/proc/sys/vm/max_map_count").read_text())
+
+
+class _MapGuard:
+    """Makes room as kernels are compiled or loaded, whichever job or call they are for."""
+
+    def __init__(self) -> None:
+        self.seconds_until_check = 0.0
+
+    def __call__(self, event: str, seconds: float, **_: Any) -> None:
+        if event != "/jax/core/compile/backend_compile_duration":
+            return
+        self.seconds_until_check -= seconds
+        if self.seconds_until_check <= 0:
+            started = time.thread_time()
+            # Late, since the job under way must then compile some of its kernels again.
+            make_room(0.75)
+            self.seconds_until_check = min(_CHECK_SPACING * (time.thread_time() - started), 1.0)
+
+
+_MAP_GUARD = _MapGuard()
+
+
+@functools.cache
+def guard_memory_maps() -> None:
+    """From now on, keeps this process from running out of memory maps."""
+    jax.monitoring.register_event_duration_secs_listener(_MAP_GUARD)
 
 
 def on_device(tree: T) -> T:

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import platformdirs
 
+from jaxcov.caches import make_cache_folder
 from jaxcov.data.loading import load_data
 from jaxcov.errors import InputError, choose
-from jaxcov.files import PathLike, as_path, contents, reading, writing
+from jaxcov.files import PathLike, as_path, contents, reading, sha256, writing
 from jaxcov.models.fitting import TrainOptions
+from jaxcov.models.loading import load_model
 from jaxcov.models.recurrent_zoo import RECURRENT
 from jaxcov.models.store import SUFFIX, check_destination, save_model
 from jaxcov.models.training import train
@@ -24,7 +25,7 @@ from jaxcov.recipes.derived import CLIPS, DATA
 from jaxcov.recipes.scoring import Score, held_out
 from jaxcov.terminal import Terminal
 
-_SCORE = "score.json"
+_SCORE, _HASHES = "score.json", "hashes.json"
 
 
 class Trained(NamedTuple):
@@ -49,6 +50,25 @@ def _follow(name: str, recipe: Recipe, seed: int, data: PathLike, folder: Path, 
     model = train(recipe.model, data, seed=seed, verbose=verbose, **recipe.settings)
     (folder / _SCORE).write_text(json.dumps(held_out(model, data)._asdict()))
     save_model(model, folder / f"{name}{SUFFIX}")
+    (folder / _HASHES).write_text(json.dumps(contents(folder)))
+
+
+def _read_score(folder: Path) -> Score:
+    return Score(**json.loads((folder / _SCORE).read_text()))
+
+
+def _is_intact(name: str, recipe: Recipe, folder: Path) -> bool:
+    try:
+        with reading(folder, "a recipe's result"):
+            if (folder / _HASHES).exists():
+                hashes = json.loads((folder / _HASHES).read_text())
+                return all(sha256(folder / file) == digest for file, digest in hashes)
+            # Version 0.1.0 stored no hashes.
+            _read_score(folder)
+            load_model(folder / f"{name}{SUFFIX}")
+            return not recipe.derive or (folder / DATA).exists()
+    except InputError:
+        return False
 
 
 @contextlib.contextmanager
@@ -78,15 +98,17 @@ def train_recipe(
     chosen = choose("--recipe", name, RECIPES)
     if out is not None:
         check_destination(as_path(out))
-    folder = platformdirs.user_cache_path("jaxcov") / "recipes" / f"{name}-{_key(name, chosen, seed, data)}"
+    try:
+        folder = make_cache_folder("recipes") / f"{name}-{_key(name, chosen, seed, data)}"
+    except OSError as error:
+        raise InputError(f"cannot write {error.filename}: {error.strerror}") from error
+    if folder.exists() and not _is_intact(name, chosen, folder):
+        terminal.say(f"The cached result in {folder} is damaged, so it is made again.")
+        shutil.rmtree(folder)
     if not folder.exists():
         with filling(folder) as partial:
             _follow(name, chosen, seed, data, partial, verbose)
-    model, clips = folder / f"{name}{SUFFIX}", folder / CLIPS
-    if not model.exists() or not (folder / _SCORE).exists():
-        raise InputError(f"files are missing from {folder}; delete that folder to train anew")
-    with reading(folder / _SCORE, "a score"):
-        score = Score(**json.loads((folder / _SCORE).read_text()))
+    model, clips, score = folder / f"{name}{SUFFIX}", folder / CLIPS, _read_score(folder)
     if out is not None:
         with writing(as_path(out)) as partial:
             shutil.copyfile(model, partial)
@@ -94,7 +116,9 @@ def train_recipe(
     trained = Trained(
         model, folder / DATA if chosen.derive else data, score, clips if clips.exists() else None
     )
-    terminal.say(f"{name}: {score}\nModel: {model}" + f"\nData: {trained.data}" * bool(chosen.derive))
+    terminal.say(f"{name}: {score}\nModel: {model}")
+    if chosen.derive:
+        terminal.say(f"Data: {trained.data}")
     if trained.clips:
         terminal.say(f"Clips: {clips}")
     return trained

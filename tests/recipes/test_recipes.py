@@ -61,8 +61,6 @@ def test_a_recipe_is_followed_once_and_cached_by_what_its_data_holds(cli, tmp_pa
     assert copy.read_bytes() == first.model.read_bytes()
     assert "never overwritten" in cli(*flags, f"--out={copy}")[2]
     assert "a recipe fixes --epochs" in cli(*flags, "--epochs=1")[2]
-    first.model.unlink()
-    assert "delete that folder" in cli(*flags)[2]
     (tmp_path / "b.csv").write_text(table + "new,1,CN\n")
     for name, seed in (("b.csv", 0), ("a.csv", 1)):
         with pytest.raises(KeyboardInterrupt):

@@ -5,11 +5,13 @@ from collections import Counter
 
 import dask
 import distributed
+import jax
 import numpy as np
 import psutil
 import pytest
 
 import jaxcov
+from jaxcov.devices.kernel_cache import get_cache_settings
 from jaxcov.workflows.sweep.cluster import _shares, local_cluster
 from tests.toys import threshold_model
 
@@ -49,6 +51,17 @@ def listening():
     }
 
 
+@pytest.fixture
+def cache_outside_the_environment():
+    """As a command sets it, so that a worker cannot inherit it."""
+    name = "jax_persistent_cache_min_compile_time_secs"
+    before = getattr(jax.config, name)
+    jax.config.update(name, 0.125)
+    yield
+    jax.config.update(name, before)
+
+
+@pytest.mark.usefixtures("cache_outside_the_environment")
 def test_a_worker_is_killed_midway_and_nothing_is_lost(tmp_path):
     models = [threshold_model([1, 1, 1, 1], level) for level in (1.9, 2.3)]
     x = np.random.default_rng(0).uniform(size=(24, 4)).astype(np.float32)
@@ -58,6 +71,7 @@ def test_a_worker_is_killed_midway_and_nothing_is_lost(tmp_path):
     with local_cluster(2, 2) as cluster, distributed.Client(cluster) as client:
         client.register_plugin(faults(tmp_path / "log"))
         workers = client.scheduler_info()["workers"]
+        assert list(client.run(get_cache_settings).values()) == [get_cache_settings()] * 2
         addresses = {cluster.scheduler_address, *workers, *(each["nanny"] for each in workers.values())}
         assert {f"tcp://{ip}:{port}" for ip, port in listening() - before} == addresses
         assert len(addresses) == 5 and all(each.startswith("tcp://127.0.0.1:") for each in addresses)

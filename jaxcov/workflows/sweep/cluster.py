@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 
+from jaxcov.devices.kernel_cache import configure_cache, get_cache_settings
 from jaxcov.errors import InputError
 from jaxcov.workflows.sweep.tasks import Ended, Task, perform, told
 
@@ -25,7 +26,6 @@ LOCAL = "local"
 
 _HOST = "127.0.0.1"
 _CPU_WORKERS = 4  # at most, by default
-_CACHE = ("jax_compilation_cache_dir", "jax_persistent_cache_min_compile_time_secs")
 _ALONE = threading.Lock()
 
 
@@ -37,10 +37,11 @@ def _on_worker(task: Task, folder: Path) -> str | None:
 
 class _Confined(distributed.WorkerPlugin):
     def __init__(self, cores: Sequence[int]) -> None:
-        self.cores = cores
+        self.cores, self.cache = cores, get_cache_settings()
 
     def setup(self, worker: distributed.Worker) -> None:
         worker.http_server.stop()  # Dask starts it even without a dashboard
+        configure_cache(self.cache)  # JAX is imported before Dask sets the worker's environment
         if self.cores:
             os.sched_setaffinity(0, self.cores)
 
@@ -57,8 +58,7 @@ def _shares(workers: int | None) -> list[tuple[dict[str, str], list[int]]]:
         places = [{"CUDA_VISIBLE_DEVICES": str(gpu)} for gpu in gpus[:workers]]
     elif jax.default_backend() != "cpu":
         raise InputError(f"this process holds the {jax.default_backend()}, so leave out --cluster={LOCAL}")
-    cache = {name.upper(): str(value) for name in _CACHE if (value := getattr(jax.config, name)) is not None}
-    return [(cache | place, cores[index :: len(places)]) for index, place in enumerate(places)]
+    return [(place, cores[index :: len(places)]) for index, place in enumerate(places)]
 
 
 @contextlib.contextmanager
