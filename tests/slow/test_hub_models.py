@@ -70,3 +70,5 @@ def test_minilm():
     model = jaxcov.load_model(path)
     assert model.graph.vocabulary == 30522
     assert_close(model(x), runtime(path, x, attention_mask=np.int64(x != 0), token_type_ids=0 * x))
+    result = jaxcov.measure(model, x[1:2], task="regression")
+    assert result[0].covered and not result.not_finite

@@ -13,8 +13,11 @@ from onnx import GraphProto
 from jaxcov.models.graph import MAX_LAYERS
 from jaxcov.models.onnx.converters.indexing import gather, sliced
 from jaxcov.models.onnx.converters.shapes import concat
+from jaxcov.models.onnx.limits import MAX_ADDED_NODES, MAX_MADE
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.views import Doubtful, Unsupported, Value, View, full_shape
+
+TOO_MANY_STEPS = "its loops have too many steps to be unrolled"
 
 Run = Callable[[GraphProto, Sequence[Value]], list[Value]]
 
@@ -33,9 +36,18 @@ def branch(
 
 def _stacked(net: Network, steps: Sequence[Value]) -> Value:
     if len(constants := [step for step in steps if isinstance(step, np.ndarray)]) == len(steps):
+        if sum(each.size for each in constants) > MAX_MADE:
+            raise Unsupported(f"it makes a constant of more than {MAX_MADE:,} numbers")
         return np.stack(constants)
     parts = (step.with_rank(step.ndim + 1) if isinstance(step, View) else step[None] for step in steps)
     return replace(net.lift(concat(net, *parts, axis=0)), dtype=steps[0].dtype)
+
+
+def _is_endless(body: GraphProto, condition: Value | None) -> bool:
+    """Whether only its count can end a loop, since the body hands its condition on."""
+    given, taken = body.output[0].name, body.input[1].name
+    copies = (node for node in body.node if node.op_type == "Identity" and given in node.output)
+    return condition is None or given == taken or any(taken in node.input for node in copies)
 
 
 def loop(
@@ -43,8 +55,11 @@ def loop(
 ) -> list[Value]:
     gathered: list[list[Value]] = []
     state, going, label, wanted = list(carried), _known(condition, True), net.label, net.wanted
+    steps = _known(count, 0) if going and _is_endless(body, condition) else 0
+    if steps > MAX_LAYERS or steps * len(body.node) > MAX_ADDED_NODES:
+        raise Unsupported("it has too many steps to be unrolled")
     while going and len(gathered) < _known(count, MAX_LAYERS + 1):
-        if max(len(gathered), len(net.drafts) // 10) >= MAX_LAYERS:
+        if len(gathered) >= MAX_LAYERS:
             raise Unsupported("it has too many steps to be unrolled")
         again, *outputs = run(body, [np.array(len(gathered)), np.array(True), *state])
         state, going = outputs[: len(state)], condition is None or _known(again, True)
@@ -61,6 +76,8 @@ def split_to_sequence(
     if isinstance(split, View):
         raise Doubtful("its split must not depend on the input")
     length = full_shape(x)[axis]
+    if (len(split) if split is not None and split.ndim else length // _known(split, 1)) > MAX_LAYERS:
+        raise Unsupported(f"it makes more than {MAX_LAYERS:,} parts")
     ends = (
         np.cumsum([0, *split])
         if split is not None and split.ndim

@@ -9,6 +9,7 @@ import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner, numpy_helper
 
 from jaxcov.errors import InputError
+from jaxcov.models.onnx.limits import check_functions
 
 FIRST_OPSET = 7
 STANDARD = ("", "ai.onnx")
@@ -89,7 +90,10 @@ def as_program(model: ModelProto, path: Path | None = None) -> Program:
     model.graph.ClearField("initializer")
     # A message frees no memory while any part of it is held, so the nodes are kept from a copy.
     model = ModelProto.FromString(model.SerializeToString())
-    graph = (inliner.inline_local_functions(model) if model.functions else model).graph
+    if model.functions:
+        check_functions(model)
+        model = inliner.inline_local_functions(model)
+    graph = model.graph
     inputs = [each for each in graph.input if each.name not in constants]
     return Program(list(graph.node), inputs, list(graph.output), constants, opset, path)
 

@@ -8,8 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.errors import InputError
 from jaxcov.models.graph import INPUT, Builder, Graph
 from jaxcov.models.module import Params
+from jaxcov.models.onnx.hiding import with_visible_twins
+from jaxcov.models.onnx.limits import folding_allowance
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.views import Draft
 from jaxcov.models.ops import (
@@ -121,14 +124,22 @@ def _masked_by_lengths(net: Network, drafts: list[Draft]) -> list[Draft]:
     return drafts
 
 
+def _output_last(net: Network, drafts: list[Draft], output: Draft) -> list[Draft]:
+    if drafts[-1] is output:
+        return drafts
+    last = net.add(Reshape(output.shape), output)
+    last.mask = output.mask
+    return [*drafts, last]
+
+
 def _names(drafts: Sequence[Draft]) -> dict[Draft, str]:
     names: dict[Draft, str] = {}
-    taken = {INPUT}
+    taken, counts = {INPUT}, Counter[str]()
     for draft in sorted(drafts, key=lambda draft: not draft.layer):
         name = stem = draft.layer or draft.name or f"{draft.label}/{type(draft.op).__name__.lower()}"
-        count = 1
         while name in taken:
-            name = f"{stem}#{(count := count + 1)}"
+            counts[stem] += 1
+            name = f"{stem}#{counts[stem] + 1}"
         taken.add(names.setdefault(draft, name))
     return names
 
@@ -142,9 +153,12 @@ def _same_weights(a: Draft, b: Draft) -> bool:
 
 
 def finish(
-    net: Network, output: Draft, *, bare: bool, channels_first: bool, mask: Draft | None
+    net: Network, output: Draft, *, bare: bool, channels_first: bool, mask: Draft | None, stored: int
 ) -> tuple[Graph, Params]:
-    """In a `bare` graph the layers are ONNX nodes. Otherwise they were named by the user, and all stay."""
+    """In a `bare` graph the layers are ONNX nodes. Otherwise they were named by the user, and all stay.
+
+    `stored` is how many numbers the file holds.
+    """
     roots = [output, *(draft for draft in net.drafts if draft.layer and not bare)]
     drafts, output = _fused(_live(net.drafts, roots), output, bare)
     _drop_idle_layers(drafts, net.input)
@@ -152,6 +166,7 @@ def finish(
         output = net.add(Reshape(output.shape), output)
     drafts = [*(draft for draft in drafts if draft is not output), output]
     drafts = _masked(net, drafts, mask, net.input) if mask else _masked_by_lengths(net, drafts)
+    drafts = _output_last(net, with_visible_twins(drafts), drafts[-1])
     names, builder = {net.input: INPUT} | _names(drafts), Builder(net.input.shape)
     params: dict[str, Any] = {}
     owners: dict[frozenset[str], list[Draft]] = {}
@@ -165,7 +180,11 @@ def finish(
         )
         if draft.params and not owner:
             peers.append(draft)
-            params[names[draft]] = {
-                name: np.array(w, np.float32, order="C") for name, w in draft.params.items()
-            }
-    return builder.graph(channels_first=channels_first), params
+            params[names[draft]] = draft.params
+    graph = builder.graph(channels_first=channels_first)
+    if graph.size > folding_allowance(stored):
+        raise InputError(f"its layers copy its constants into {graph.size:,} weights, which is too many")
+    return graph, {
+        layer: {name: np.array(w, np.float32, order="C") for name, w in weights.items()}
+        for layer, weights in params.items()
+    }

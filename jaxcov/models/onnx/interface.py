@@ -113,7 +113,9 @@ class Interface:
         output = self._batch_first(net, y, modules and modules.output_shape)
         if modules:
             modules.done(net)
-        graph, params = finish(net, output, bare=not modules, channels_first=first, mask=mask)
+        graph, params = finish(
+            net, output, bare=not modules, channels_first=first, mask=mask, stored=translation.stored
+        )
         return showing_padding(graph, params), params
 
     def _padding(self, translation: Translation) -> float:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxcov.models.graph import MisfitError
-from jaxcov.models.onnx.views import Axes, Draft, Value, View
+from jaxcov.models.onnx.limits import MAX_MADE
+from jaxcov.models.onnx.views import Axes, Draft, Unsupported, Value, View
 from jaxcov.models.ops import Op, Reshape, Shape, Transpose
 from jaxcov.models.ops.tensor import Constant
 
@@ -18,11 +19,13 @@ class Network:
         self.input = Draft(Op(), [], input_shape)
         self.drafts: list[Draft] = []
         self.opset = opset
+        self._reserved = 0
         self._glue: dict[tuple[Op, Draft], Draft] = {}
         # These describe the ONNX node at hand.
         self.label = ""
         self.origin: frozenset[str] = frozenset()
         self.learnt = False  # a constant that it reads is known to be a parameter
+        self.rounded = False  # its value is rounded or compared later, so that its last bit counts
         self.results: list[Shape | None] = []  # its outputs' shapes for the whole batch, where ONNX tells
         self.wanted: list[bool] = []  # which of its outputs are read
 
@@ -31,6 +34,12 @@ class Network:
         if self.results[0] is None:
             raise MisfitError("the shape of its output is not defined")
         return self.results[0]
+
+    def reserve(self, numbers: int) -> None:
+        """Counts numbers that a converter is about to make, and refuses once there are too many."""
+        if self._reserved + numbers > MAX_MADE:
+            raise Unsupported(f"it needs a table of {numbers:,} numbers, which with the others is too many")
+        self._reserved += numbers
 
     def add(self, op: Op, *inputs: Draft, activation: str = "linear", **params: Any) -> Draft:
         """A weight that is None is left out."""

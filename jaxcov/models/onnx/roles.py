@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 _WINDOWS = """Conv ConvTranspose MaxPool AveragePool BatchNormalization GroupNormalization
 InstanceNormalization LRN DepthToSpace SpaceToDepth"""
@@ -12,6 +12,8 @@ _SAME_AXES = """Add Sub Mul Div Sum Max Min Mean Pow Where Abs Neg Exp Log Sqrt 
 Elu Celu Selu Gelu Mish Swish Sigmoid HardSigmoid HardSwish Tanh Softplus Softsign ThresholdedRelu Cast
 Identity Dropout Concat Split Slice Pad Resize Upsample"""
 _REARRANGING = ("Identity", "Concat", "Squeeze", "Unsqueeze", "Transpose", "Reshape")
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Neg", "Abs", "Max", "Min", "Clip", "Cast", "Slice", "Gather")
+_ROUNDING = ("Floor", "Ceil", "Round", "Mod", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 WINDOWS, SAME_AXES = frozenset(_WINDOWS.split()), frozenset(_SAME_AXES.split())
 
 
@@ -32,6 +34,20 @@ def needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[Nod
             kept.append(node)
             names.update(reads(node))
     return kept[::-1], names
+
+
+def rounded(nodes: Sequence[NodeProto]) -> set[str]:
+    """Returns the tensors that are rounded or compared, with at most some arithmetic in between."""
+    names = set[str]()
+    for node in reversed(nodes):
+        floats = (TensorProto.FLOAT, TensorProto.DOUBLE)
+        truncates = node.op_type == "Cast" and not any(
+            a.name == "to" and a.i in floats for a in node.attribute
+        )
+        passes = node.op_type in _ARITHMETIC or node.op_type in _REARRANGING
+        if truncates or node.op_type in _ROUNDING or (passes and not names.isdisjoint(node.output)):
+            names.update(node.input)
+    return names
 
 
 def _computed(nodes: Sequence[NodeProto], source: str) -> set[str]:

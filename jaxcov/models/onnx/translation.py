@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,16 +10,17 @@ import numpy as np
 from onnx import GraphProto, NodeProto
 
 from jaxcov.errors import InputError
-from jaxcov.models.graph import MAX_ACTIVATIONS, MisfitError
-from jaxcov.models.onnx import converters, folding, registry, roles  # noqa: F401
-from jaxcov.models.onnx.control import FLOWS
+from jaxcov.models.graph import MAX_ACTIVATIONS, MAX_LAYERS, MisfitError
+from jaxcov.models.onnx import converters, folding, limits, registry, roles  # noqa: F401
+from jaxcov.models.onnx.control import FLOWS, TOO_MANY_STEPS
 from jaxcov.models.onnx.file import STANDARD, Program, initializers
 from jaxcov.models.onnx.network import Network, channels_last
 from jaxcov.models.onnx.views import MIXES, Doubtful, Draft, Unsupported, Value, View
 from jaxcov.models.ops import Op
 
-_MOST_MADE = 2**28  # numbers in constants beyond those that they were made from
 _MOST_AXES = 32
+_MOST_DRAFTS = 5 * MAX_LAYERS  # many are merged or dropped later
+_GROWING = ("ConstantOfShape", "Expand", "OneHot", "Pad", "Range", "Resize", "Tile")
 _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 
 
@@ -54,11 +55,20 @@ class Translation:
         self.refusals: dict[str, None] = {}
         self.guessed: set[str] = set()  # what follows a failure, and is only looked at for more refusals
         self.misfit: str | None = None
-        self.made = 0
+        self.stored = 0  # numbers in the file's own constants
+        self.cost = 0  # of the constants that have been computed
+        self.steps = 0  # nodes that branches and loops have gone through
         self.alone: dict[str, np.ndarray] = {}  # sizes that would be otherwise in a batch of one
+        self._counted: set[str] = set()
         self._take(program.constants)
 
+    def _count(self, constants: Mapping[str, np.ndarray]) -> None:
+        """Counts each of the file's constants once, though a loop meets it at every step."""
+        self.stored += sum(x.size for name, x in constants.items() if name not in self._counted)
+        self._counted.update(constants)
+
     def _take(self, constants: dict[str, np.ndarray]) -> None:
+        self._count(constants)
         self.values |= constants
         self.origins |= {name: frozenset({name}) for name, x in constants.items() if x.dtype.kind == "f"}
 
@@ -84,8 +94,11 @@ class Translation:
 
     def _walk(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> None:
         nodes, read = roles.needed(nodes, outputs)
-        net = self.net
+        net, rounded = self.net, roles.rounded(nodes)
         for node in nodes:
+            if len(net.drafts) > _MOST_DRAFTS:
+                raise InputError(f"the model has more than {MAX_LAYERS:,} layers")
+            net.rounded = not rounded.isdisjoint(node.output)
             inputs = {name: self._read(name) for name in node.input if name}
             net.label, net.results = node.name or next(filter(None, node.output)), []
             net.wanted = [name in read for name in node.output]
@@ -122,6 +135,9 @@ class Translation:
         ]
 
     def _subgraph(self, graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
+        self.steps += max(len(graph.node), 1)
+        if self.steps > limits.MAX_ADDED_NODES:
+            raise InputError(TOO_MANY_STEPS)
         self._take(initializers(graph, self.program.path))
         self.values |= {each.name: value for each, value in zip(graph.input, inputs, strict=False)}
         self._walk(graph.node, outputs := [output.name for output in graph.output])
@@ -129,19 +145,22 @@ class Translation:
             raise MisfitError("a layer within it failed")
         return [self._read(name) for name in outputs]
 
-    def _folded(self, node: NodeProto, inputs: dict[str, Value]) -> list[np.ndarray]:
+    def _folded(self, node: NodeProto, inputs: dict[str, Any]) -> list[np.ndarray]:
         types = folding.infer(node, inputs, self.program.opset)
         size = sum(math.prod(each.shape) for each in types if each and each.shape)
-        self.made += (grown := max(size - sum(value.size for value in inputs.values()), 0))
-        if self.made > _MOST_MADE:
-            self.made -= grown
-            raise Unsupported(f"it makes a constant of {size:,} numbers, which is too many")
+        if node.op_type in _GROWING and any(each is None or each.shape is None for each in types):
+            raise Unsupported("the size of the constant that it makes is not defined")
+        cost = limits.folding_cost(node, [inputs[name] for name in node.input if name], size)
+        if self.cost + cost > limits.folding_allowance(self.stored):
+            raise Doubtful(f"its constant of {size:,} numbers takes too many operations to compute")
+        self.cost += cost
         self.origins |= dict.fromkeys(node.output, self.net.origin)
-        results = folding.fold(node, inputs, self.program.opset)
+        results = folding.fold(node, inputs, self.program.opset, types)
         if not self.alone.keys().isdisjoint(inputs) and size <= _MOST_AXES:
             with contextlib.suppress(*_MISFITS):
                 alone = {name: self.alone.get(name, value) for name, value in inputs.items()}
-                self._compare(node, results[0], folding.fold(node, alone, self.program.opset)[0])
+                if folding.infer(node, alone, self.program.opset) == types:
+                    self._compare(node, results[0], folding.fold(node, alone, self.program.opset, types)[0])
         return results
 
     def _compare(self, node: NodeProto, sizes: np.ndarray, alone: np.ndarray) -> None:
@@ -154,14 +173,16 @@ class Translation:
             raise Unsupported(f"operations of {node.domain} are not supported")
         node.domain, settings = "", folding.attributes(node, self.program.path)
         if kind == "Constant":
-            return [folding.constant(settings)]
+            self._count({node.output[0]: (value := folding.constant(settings))})
+            return [value]
         if kind in FLOWS:
             return FLOWS[kind](self._subgraph, net, *map(inputs.get, node.input), **settings)
         if kind == "CastLike" and isinstance(like := inputs[node.input[1]], View):
             inputs = inputs | {node.input[1]: np.zeros((), like.dtype)} if len(inputs) > 1 else inputs
         if kind == "STFT" and isinstance(x := inputs[node.input[0]], View) and x.ndim == 2:
             inputs = inputs | {node.input[0]: net.reshape(x, (*x.full_shape, 1))}  # PyTorch omits that axis
-        if kind in folding.FOLDED and all(isinstance(value, np.ndarray) for value in inputs.values()):
+        foldable = kind in folding.FOLDED and (kind, net.opset) != ("Resize", 10)  # which ONNX cannot run
+        if foldable and all(isinstance(value, np.ndarray) for value in inputs.values()):
             return self._folded(node, inputs)
         if kind in folding.FOLDED and kind not in registry.CONVERTERS:
             raise Doubtful("it is supported only on values that do not depend on the input")

@@ -12,6 +12,13 @@ from jax.nn import initializers
 
 from jaxcov.models.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights, einsum
 
+HIDING = 1e4  # masks move a score by this much or more, so that a softmax ignores it
+
+
+def _divide_exactly(x: Tensor, y: Tensor) -> Tensor:
+    """XLA multiplies by the reciprocal of a shared divisor, and 41 × (1 / 41) is below 1 in float32."""
+    return x / jnp.where(jnp.isnan(x), x, y)
+
 
 def _local_response(x: Tensor, size: int, alpha: float, beta: float, bias: float) -> Tensor:
     ones = (1,) * x.ndim
@@ -45,6 +52,9 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": lax.erf,
     "nonzero": lambda x: x != 0,
     "quotient": lambda x, y: lax.div(x.astype(jnp.int32), y.astype(jnp.int32)),
+    "divide_exactly": _divide_exactly,
+    "wrap": lambda x, low, count: jnp.mod(jnp.trunc(x) - low, count) + low,
+    "visible": lambda x: jnp.where(jnp.abs(x) >= HIDING, 0, x),
     "raise": lambda x, exponent: x**exponent,
     "matmul": functools.partial(jnp.matmul, precision=PRECISION),
     "einsum": lambda *given: einsum(given[-1], *given[:-1]),

@@ -49,6 +49,7 @@ def attention(
     scores, hidden = matmul(net, q, k.transposed((0, 1, 3, 2))), np.array(-np.inf, np.float32)
     scores = activate(net, scores, "scaled_tanh", softcap, 1 / softcap) if softcap > 0 else scores
     if is_causal:
+        net.reserve(q.shape[2] * k.shape[2])
         scores = apply("where", net, np.tri(q.shape[2], k.shape[2]), scores, hidden)
     if mask is None:
         weights = softmax("softmax", net, scores)

@@ -56,6 +56,8 @@ def arithmetic(function: str, net: Network, a: Value, b: Value) -> View:
         raise Unsupported(f"arithmetic in {a.dtype} is not supported")
     if function == "divide" and a.dtype.kind != "f":
         return combine(net, Apply("quotient"), a, b)
+    if function == "divide" and net.rounded:
+        return apply("divide_exactly", net, a, b)
     (x, y), _ = aligned((b, a) if isinstance(a, np.ndarray) and function in ("add", "multiply") else (a, b))
     if isinstance(x, View) and isinstance(y, np.ndarray) and (view := _with_constant(net, function, x, y)):
         return view
@@ -119,6 +121,8 @@ def cast_like(net: Network, x: View, like: Value, *, saturate: int = 1, round_mo
     if like.dtype.kind == "b" and x.dtype.kind != "b":
         return apply("nonzero", net, x)
     if like.dtype.kind in "iu" and x.dtype.kind == "f":
+        if like.dtype.itemsize < 4:  # runtimes wrap what is out of range around
+            return combine(net, Apply("wrap", (int(np.iinfo(like.dtype).min), 256**like.dtype.itemsize)), x)
         return apply("trunc", net, x)
     if like.dtype.kind in "iu" and like.dtype != np.int32 and not np.can_cast(x.dtype, like.dtype):
         raise Unsupported(f"a cast from {x.dtype} to {like.dtype} is not supported")

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.models.onnx.folding import slice_ranges
 from jaxcov.models.onnx.idioms import plain_tokens
 from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.registry import converts, only
@@ -44,9 +45,7 @@ def slice_(
     axes: list[int] | None = None,
     steps: list[int] | None = None,
 ) -> Value:
-    given = zip(axes or range(len(starts)), starts, ends, steps or [1] * len(starts), strict=True)
-    sizes = x.full_shape
-    return _part(net, x, {i: range(sizes[i])[max(a, -sizes[i]) : b : step] for i, a, b, step in given})
+    return _part(net, x, slice_ranges(x.full_shape, starts, ends, axes, steps))
 
 
 @converts("Split")

@@ -10,6 +10,7 @@ from jaxcov.models.onnx.views import Unsupported, View
 from jaxcov.models.ops import Resample
 
 _LONGEST = 2**20  # the positions are settings of the layer
+_PYTHON_NUMBER = 16  # each takes the memory of so many in an array
 _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
@@ -61,17 +62,19 @@ def resize(
     only("nearest_mode", nearest_mode, *_ROUNDINGS)
     old = net.opset < 11  # when the second input was the scales, and there was one way to read
     scales, transformation = (roi, "asymmetric") if old else (scales, coordinate_transformation_mode)
+    is_copy = net.results[0] == x.full_shape  # runtimes then ignore the scales
     positions = {}
     for axis, given in zip(axes or range(x.ndim), sizes or scales or [], strict=True):
         length = x.full_shape[axis]
         scale = np.float32(given) / np.float32(length if sizes else 1)
-        if scale != 1:
+        if scale != 1 and not is_copy:
             at = _positions(transformation, length, int(given if sizes else scale * length), scale)
             rounding = _ROUNDINGS[("floor" if scale > 1 else "ceil") if old else nearest_mode]
             positions[x.across(axis)[0]] = tuple((rounding(at) if mode == "nearest" else at).tolist())
     order = x.axes(also=positions)
     resized = order[: max(map(order.index, positions), default=-1) + 1]
-    op = Resample(tuple(positions.get(axis, tuple(range(x.shape[axis]))) for axis in resized))
+    net.reserve(_PYTHON_NUMBER * sum(len(positions.get(axis, ())) or x.shape[axis] for axis in resized))
+    op = Resample(tuple(positions.get(axis) or tuple(range(x.shape[axis])) for axis in resized))
     return net.through(op, x, order)
 
 

@@ -117,5 +117,6 @@ def expand(net: Network, x: View, shape: list[int]) -> View:
 @converts("Trilu")
 def triangle(net: Network, x: View, k: int | None = None, *, upper: int = 1) -> View:
     x.across(-2, -1)
+    net.reserve(x.shape[-2] * x.shape[-1])
     kept = (np.triu if upper else np.tril)(np.ones(x.shape[-2:]), k or 0)
     return combine(net, Apply("where"), kept, x, np.zeros(()))

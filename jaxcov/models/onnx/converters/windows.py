@@ -83,6 +83,7 @@ def spectrogram(
     window = np.ones(length) if window is None else window
     if (size := len(window)) > _LONGEST_FRAME:
         raise Unsupported(f"frames of more than {_LONGEST_FRAME:,} samples are not supported")
+    net.reserve(2 * size * size)
     angles = np.outer(np.arange(size // 2 + 1 if onesided else size), np.arange(size)) * (2 * np.pi / size)
     kernel = np.stack([np.cos(angles), -np.sin(angles)], axis=1).reshape(-1, 1, size) * window
     y = conv(net, net.reshape(x, (rows, 1, samples)), kernel, strides=[step]).transposed((0, 2, 1))
