@@ -4,22 +4,27 @@ import contextlib
 import dataclasses
 import math
 import zipfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
 from jaxcov.data.corpus import Texts
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, Labels
+from jaxcov.data.keys import named_labels, split_of, unnamed_labels
 from jaxcov.data.mapped import SMALL_BYTES, check_unpacked_size, unpacked
 from jaxcov.data.settings import DataOptions, usual_split
 from jaxcov.data.vocabularies import as_array, from_array
+from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.files import as_path, reading
 
 _HEADERS = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
-_SOUND_KEYS, _LABEL_KEYS = ("waveforms", "waveform", "audio"), ("labels", "transcripts")
+_SOUND_KEYS = ("waveforms", "waveform", "audio")
+_CLASS_KEYS = ("class_names", "target_names", "label_names")
+_FIRST_ROW = "jaxcov_first_row"  # marks the rows that a run saved, and holds the caller's number of the first
+_FEATURES = "jaxcov_features"
 _VOCABULARIES = ("vocabulary", "output_vocabulary")
 
 
@@ -62,17 +67,20 @@ def _member(path: Path, archive: Any, name: str) -> np.ndarray:
     return values.reshape(shape, order="F" if fortran else "C")
 
 
-def _is_float_column(archive: Any, name: str, rows: int) -> bool:
-    with contextlib.suppress(InputError, KeyError), archive.zip.open(f"{name}.npy") as file:
-        shape, _, dtype = _header(file)
-        return dtype.kind == "f" and shape == (rows,)
+def _has_rows(archive: Any, name: str, rows: int) -> bool:
+    """Returns whether an array has one value or vector for each row, going by its header alone."""
+    with contextlib.suppress(KeyError), archive.zip.open(f"{name}.npy") as file:
+        shape = _HEADERS[np.lib.format.read_magic(file)](file)[0]
+        return shape[:1] == (rows,) and len(shape) < 3
     return False
 
 
-def _class_names(archive: Mapping[str, np.ndarray]) -> tuple[str, ...] | None:
-    with contextlib.suppress(KeyError, ValueError):  # absent or pickled, and the data can do without them
-        names = archive["class_names"]
-        return tuple(names.tolist()) if names.dtype.kind == "U" and names.ndim == 1 else None
+def _names(archive: Mapping[str, np.ndarray], *keys: str) -> tuple[str, ...] | None:
+    """Returns the first of these arrays that lists names."""
+    for key in keys:
+        with contextlib.suppress(KeyError, ValueError):  # absent or pickled, and the data can do without them
+            if (names := archive[key]).dtype.kind in "US" and names.ndim == 1:
+                return tuple(np.char.decode(names).tolist() if names.dtype.kind == "S" else names.tolist())
     return None
 
 
@@ -89,14 +97,20 @@ def _choose_split(keys: list[str], options: DataOptions, preferred: str) -> str 
     raise InputError(f"it has no array {stem} or {stem}_{preferred}; it holds {', '.join(keys)}; {advice}")
 
 
-def _with_sound_keys(keys: Collection[str], options: DataOptions) -> DataOptions:
-    def usual(given: str | None, own: str, others: Sequence[str]) -> str | None:
-        stems = {key.partition("_")[0] for key in keys}
-        return given or (None if own in stems else next((key for key in others if key in stems), None))
+def _with_own_keys(keys: Collection[str], options: DataOptions) -> DataOptions:
+    """Drops an --x_key or --y_key that the archive lacks, since it may be meant for another data set."""
+    stems = {*keys, *(split_of(key, options.split)[0] for key in keys)}
+    foreign = [
+        name for name, key in options.only("x_key", "y_key").given().items() if key.lower() not in stems
+    ]
+    return dataclasses.replace(options, **dict.fromkeys(foreign))
 
-    x_key = usual(options.x_key, "x", _SOUND_KEYS)
-    y_key = usual(options.y_key, "y", _LABEL_KEYS) if x_key in _SOUND_KEYS else options.y_key
-    return dataclasses.replace(options, x_key=x_key, y_key=y_key)
+
+def _with_sound_key(keys: Collection[str], options: DataOptions) -> DataOptions:
+    stems = {key.partition("_")[0] for key in keys}
+    if options.x_key or "x" in stems:
+        return options
+    return dataclasses.replace(options, x_key=next((key for key in _SOUND_KEYS if key in stems), None))
 
 
 def _stated(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict[str, Any]:
@@ -114,38 +128,100 @@ def _stated(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict
 
 
 def as_arrays(data: Dataset, rows: Any = slice(None)) -> dict[str, np.ndarray]:
-    """What `read_npz` reads as these rows of the data."""
+    """Returns the arrays that `read_npz` reads as these rows of the data."""
     arrays = {
         "x": data.take(rows),
         "y": None if data.y is None else data.y[rows],
+        "class_names": data.classes,
+        _FEATURES: data.features,
         "sample_rate": data.sample_rate,
     }
     arrays |= {name: as_array(known) for name in _VOCABULARIES if (known := getattr(data, name))}
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
 
 
-def read_npz(path: Path, options: DataOptions, training: bool) -> Dataset | Texts:
+def snapshot(data: Dataset) -> dict[str, np.ndarray]:
+    """Returns the arrays of an archive that holds just these rows, under the numbers that they have now."""
+    return as_arrays(data) | {_FIRST_ROW: np.array(data.first_row)}
+
+
+def label_snapshot(data: Dataset) -> dict[str, np.ndarray]:
+    """Returns the arrays of an archive for `--label_file` that holds the labels of just these rows."""
+    arrays = {"y": data.y, "class_names": data.classes, _FIRST_ROW: data.first_row}
+    return {name: np.asarray(array) for name, array in arrays.items() if array is not None}
+
+
+def is_snapshot(path: Path) -> bool:
+    if path.suffix.lower() != ".npz" or not path.is_file():
+        return False
+    with reading(path, "an .npz archive"), open_npz(path) as archive:
+        return _FIRST_ROW in archive
+
+
+def read_npz_labels(path: Path) -> Labels:
+    with reading(path, "an .npz archive"), open_npz(path) as archive:
+        if not (key := named_labels({key: key.lower() for key in archive})):
+            raise InputError(f"it has no array y or labels; it holds {', '.join(archive)}")
+        first_row = int(archive[_FIRST_ROW]) if _FIRST_ROW in archive else None
+        return Labels(archive[key], _names(archive, *_CLASS_KEYS), first_row)
+
+
+def _given_key(spelt: Mapping[str, str], y_key: str, split: str | None) -> str:
+    """Returns the array that --y_key names, whose split may also stand first, as in test_labels."""
+    keys = [key for key in spelt if split and split_of(key, split) == (y_key.lower(), split.lower())]
+    if (key := next(iter(keys), y_key.lower())) not in spelt:
+        raise InputError(f"it has no array {y_key} for --y_key; it holds {', '.join(spelt.values())}")
+    return key
+
+
+def _find_labels(
+    archive: Any, x_key: str, rows: int, split: str | None, wanted: Wanted, training: bool
+) -> str | None:
+    """Returns the key of the labels that go with the inputs `x_key`, for an archive that has no `y`."""
+    chosen, split = split, split or split_of(x_key.lower())[1]
+    parts = {key: split_of(key.lower(), split) for key in archive if key != x_key}
+    own = {key: stem for key, (stem, part) in parts.items() if part == (split and split.lower())}
+    shared = {key: stem for key, (stem, part) in parts.items() if part is None}
+    stems = {key: stem for key, stem in (own | shared).items() if _has_rows(archive, key, rows)}
+    if found := named_labels({key: own[key] for key in stems if key in own}) or named_labels(stems):
+        return found
+    # Labels of another length are an error, which is reported later. But `classes` often lists their names.
+    if found := named_labels({key: stem for key, stem in own.items() if not _names(archive, key)}):
+        return None if found.lower() == "classes" else found
+    if not wanted.seeks_labels or "seed_row" in archive:  # a run's findings, whose columns are no labels
+        return None
+    arrays = {}
+    for key in stems:
+        with contextlib.suppress(ValueError):  # pickled
+            arrays[key] = archive[key]
+    return unnamed_labels(stems, arrays, chosen, wanted, training)
+
+
+def read_npz(path: Path, options: DataOptions, training: bool, wanted: Wanted) -> Dataset | Texts:
     with reading(path, "an .npz archive"), open_npz(path) as archive:
         spelt = {key.lower(): key for key in archive}  # X_train is as common as x_train
         if len(spelt) < len(archive):
             raise InputError(f"its arrays' names differ in letter case alone: {', '.join(archive)}")
-        options = _with_sound_keys(spelt, options)
+        options = _with_sound_key(spelt, options if wanted.seeks_labels else _with_own_keys(spelt, options))
         split = _choose_split(list(spelt), options, usual_split(training))
         suffix = f"_{split}" if split else ""
         x_key, y_key = f"{options.x_key or 'x'}{suffix}".lower(), f"{options.y_key or 'y'}{suffix}".lower()
-        if options.y_key and y_key not in spelt and (y_key := options.y_key.lower()) not in spelt:
-            raise InputError(f"it has no array {options.y_key} for --y_key; it holds {', '.join(archive)}")
         x = _member(path, archive, spelt[x_key])
-        if training and y_key not in spelt and not options.x_key and x.ndim:
-            # One number for each input, in the only such array, can be nothing but the target.
-            targets = [key for key, name in spelt.items() if _is_float_column(archive, name, len(x))]
-            if len(targets) == 1:
-                y_key, options = targets[0], dataclasses.replace(options, y_key=targets[0])
+        if options.y_key and y_key not in spelt:
+            y_key = _given_key(spelt, options.y_key, split)
+        is_open = y_key not in spelt and x.ndim and not (options.ignore_labels or options.label_file)
+        if is_open and (found := _find_labels(archive, spelt[x_key], len(x), split, wanted, training)):
+            y_key = found.lower()
+            # The stem serves the other splits too, as that of a profile.
+            options = dataclasses.replace(options, y_key=split_of(y_key, split)[0] if split else y_key)
         y = _member(path, archive, spelt[y_key]) if y_key in spelt and not options.ignore_labels else None
         used = DataOptions(split=split, x_key=options.x_key, y_key=options.y_key)
+        classes = _names(archive, *_CLASS_KEYS, *({"classes"} - {y_key}))
         if x.dtype.kind == "U" and x.ndim == 1 and len(x):
-            return Texts([text.strip() for text in x.tolist()], y, used)
-        return Dataset(x, y, options=used, classes=_class_names(archive), **_stated(archive, spelt))
+            return Texts([text.strip() for text in x.tolist()], y, used, classes=classes)
+        first_row = int(archive.get(_FIRST_ROW, 0))
+        stated = _stated(archive, spelt)
+        return Dataset(x, y, _names(archive, _FEATURES), first_row, options=used, classes=classes, **stated)
 
 
 def map_npy(path: Path) -> np.ndarray:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxcov.data.footers import check_last_words, is_summary
 from jaxcov.data.layout import declared_separator, head_lines, trimmed
 from jaxcov.data.numerals import is_number
 from jaxcov.data.settings import DataOptions
@@ -16,7 +17,6 @@ from jaxcov.data.text import (
     Record,
     check_header,
     check_no_surplus,
-    check_no_total,
     records,
     stream_lines,
 )
@@ -139,6 +139,8 @@ def read_cells(path: Path, options: DataOptions, names: re.Pattern[str], *, whol
     header = None if at is None else rows[at]
     check_header(header or [])
     body = [(n, cells) for n, cells in zip(numbers, rows, strict=True) if cells != header][at or 0 :]
+    if whole and options.footer:
+        body = body[: -options.footer]
     if not body:
         raise InputError("it has a header but no rows")
     width = len(header) if header else width
@@ -149,6 +151,9 @@ def read_cells(path: Path, options: DataOptions, names: re.Pattern[str], *, whol
             raise InputError(
                 f"line {number} has fewer cells than the other rows ({len(cells)} for {width}){advice}"
             )
-    if whole and any(map(is_number, body[-1][1])):
-        check_no_total(body[-1][0], body[-1][1][0])
+    if whole and options.footer is None and any(map(is_number, body[-1][1])):
+        # Only the very last, since a text may well be the single word "average".
+        firsts = [cells[0] for _, cells in body]
+        if is_summary(firsts[-1]):
+            check_last_words(firsts, lambda row: f"line {body[row][0]}", first=True)
     return Cells(header, [(cells + [""] * width)[:width] for _, cells in body], [n for n, _ in body])

@@ -2,9 +2,10 @@
 
 import dataclasses
 import json
+import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +13,16 @@ import numpy as np
 
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.numerals import MISSING, Notation, is_number
-from jaxcov.data.settings import LIST_FILES, listed
+from jaxcov.data.settings import BY_NUMBER, BY_TEXT, LIST_FILES, listed
+from jaxcov.data.tasks import REGRESSION
 from jaxcov.data.text import read_lines, read_text, some
+from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.files import reading
 
 Spellings = list[list[str]]  # of each class; the last is the one to show
+
+_LEAST_GAIN = 0.2  # of the way from the share of the commonest class to an accuracy of 100%
 
 
 def _from_json(content: Any) -> Spellings:
@@ -52,6 +57,8 @@ def _text(label: Any) -> str:
 
 def _loose(name: str) -> str:
     """Without what a reader would overlook: letter case, spacing, a full stop, the encoding of accents."""
+    if re.fullmatch(r"[-+]?\d{1,18}(\.0*)?", name):  # 07 and 7.0 are 7
+        return str(int(name.partition(".")[0]))
     return " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
 
 
@@ -84,8 +91,9 @@ def _by_name(data: Dataset, labels: list[str], spellings: Spellings) -> Dataset:
     for label in dict.fromkeys(labels):
         if len(found := exact.get(label) or loose.get(_loose(label), set())) != 1:
             cause = "stands twice among" if found else "is not among"
-            cause = f"{cause} the class names {some(classes)}" if label else "is missing"
-            raise _fault(data, labels, label, cause)
+            advice = "correct it, list the classes as the data spells them in --class_names"
+            cause = f"{cause} the class names {some(classes)}; {advice}, or give --ignore_labels"
+            raise _fault(data, labels, label, cause if label else "is missing")
         (numbers[label],) = found
     return dataclasses.replace(data, y=np.array([numbers[label] for label in labels]), classes=classes)
 
@@ -108,23 +116,137 @@ def _sorted_names(data: Dataset, labels: list[str], distinct: list[str]) -> list
     return sorted(distinct)
 
 
-def numbered(data: Dataset, class_names: str | None) -> Dataset:
-    """Names become numbers: by --class_names, or by the classes that the reader found, or sorted."""
-    given = None if class_names is None else _spellings(class_names)
-    if data.y is None or data.y.size != len(data) or (given is None and data.y.dtype.kind not in "OUST"):
-        return dataclasses.replace(data, classes=tuple(names[-1] for names in given)) if given else data
+def _covers(spellings: Spellings, labels: Iterable[str]) -> bool:
+    known = {_loose(name) for names in spellings for name in names}
+    return all(_loose(label) in known for label in labels)
+
+
+def _check_renaming(given: Spellings, saved: Sequence[str]) -> None:
+    """--class_names may give the model's classes other names, but it may not move them."""
+    places = {_loose(name): place for place, name in enumerate(saved)}
+    for number, names in enumerate(given):
+        moved = [places[name] for name in map(_loose, names) if name in places]
+        if moved and not (number < len(saved) and _covers([names], [saved[number]])):
+            raise InputError(
+                f"--class_names has {names[-1]!r} as class {number}, but the model was trained with it as "
+                f"class {moved[0]}; leave the flag out, since the model knows its classes: {some(saved)}"
+            )
+
+
+def _renumbered(data: Dataset, spellings: Spellings, *, may_rename: bool) -> Dataset | None:
+    """Moves labels that count in `data.classes` to the places that their names have in `spellings`.
+
+    Returns None if the labels do not count in that way. With `may_rename`, classes that the data numbers
+    itself may get other names in the same places.
+    """
+    y, own, classes = data.y, data.classes, tuple(names[-1] for names in spellings)
+    if y is None or own is None or y.dtype.kind not in "buif":
+        return None
+    if own == classes:
+        return dataclasses.replace(data, classes_sorted=False)
+    has_columns = y.shape[1:] == (len(own),) and len(own) > 1
+    if not has_columns and (y.size != len(y) or not np.isin(y, range(len(own))).all()):
+        return None
+    known = {_loose(name): number for number, names in enumerate(spellings) for name in names}
+    in_place = all(known.get(_loose(name), number) == number for number, name in enumerate(own))
+    if may_rename and in_place and not data.classes_sorted:
+        return dataclasses.replace(data, classes=classes)
+    if not has_columns:
+        named = _by_name(data, [_text(own[int(number)]) for number in y.ravel()], spellings)
+        return dataclasses.replace(named, classes_sorted=False)
+    if odd := [name for name in own if _loose(name) not in known]:
+        raise InputError(f"the data's class {odd[0]!r} is not among the class names {some(classes)}")
+    moved = np.zeros((len(y), len(classes)), y.dtype)
+    moved[:, [known[_loose(name)] for name in own]] = y
+    return dataclasses.replace(data, y=moved, classes=classes, classes_sorted=False)
+
+
+def _by_known_classes(data: Dataset, spellings: Spellings, *, listed_by_user: bool) -> Dataset:
+    """Numbers the labels by the classes of --class_names or of the model."""
+    data = dataclasses.replace(data, folder_numbers=None)
+    if renumbered := _renumbered(data, spellings, may_rename=listed_by_user):
+        return renumbered
+    are_names = data.classes_sorted
+    data = dataclasses.replace(data, classes=tuple(names[-1] for names in spellings), classes_sorted=False)
+    if data.y is None or data.y.size != len(data):
+        return data
     labels = list(map(_text, data.y.ravel().tolist()))
     distinct = list(dict.fromkeys(labels))
-    if all(label.lower() in MISSING for label in distinct) and data.lines is not None:
-        return dataclasses.replace(data, y=None)  # a column left to be filled in
-    numeric = not data.classes_sorted and all(is_number(label) or not label for label in distinct)
-    if given is not None:
-        data = dataclasses.replace(data, classes=tuple(names[-1] for names in given), classes_sorted=False)
-        if not numeric or any(is_number(name) for names in given for name in names):
-            return _by_name(data, labels, given)
-    if numeric:
+    if _is_left_blank(data, distinct):
+        return dataclasses.replace(data, y=None)
+    if are_names or not all(is_number(label) or not label for label in distinct):
+        return _by_name(data, labels, spellings)
+    numerals = any(is_number(name) for names in spellings for name in names)
+    # Labels 0 and 1 for a model whose classes are -1 and 1 can only be class numbers.
+    counts = not listed_by_user and _covers([[str(n)] for n in range(len(spellings))], distinct)
+    if numerals and (_covers(spellings, distinct) or not counts):
+        return _by_name(data, labels, spellings)
+    return dataclasses.replace(data, y=_as_numbers(data, labels, distinct))
+
+
+def _is_left_blank(data: Dataset, distinct: Sequence[str]) -> bool:
+    """Returns whether the labels are a table's column that is left to be filled in."""
+    return data.lines is not None and all(label.lower() in MISSING for label in distinct)
+
+
+def numbered(data: Dataset, class_names: str | None, wanted: Wanted) -> Dataset:
+    """Turns names into numbers: by --class_names, by the model's classes, by the reader's, or sorted."""
+    if class_names is not None:
+        _check_renaming(given := _spellings(class_names), wanted.classes or ())
+        return _by_known_classes(data, given, listed_by_user=True)
+    if wanted.classes and wanted.task != REGRESSION:
+        return _by_known_classes(data, [[name] for name in wanted.classes], listed_by_user=False)
+    if data.y is None or data.y.size != len(data) or data.y.dtype.kind not in "OUST":
+        return data
+    labels = list(map(_text, data.y.ravel().tolist()))
+    distinct = list(dict.fromkeys(labels))
+    if _is_left_blank(data, distinct):
+        return dataclasses.replace(data, y=None)
+    if not data.classes_sorted and all(is_number(label) or not label for label in distinct):
         return dataclasses.replace(data, y=_as_numbers(data, labels, distinct))
     if data.classes is None:
         names = tuple(_sorted_names(data, labels, distinct))
         data = dataclasses.replace(data, classes=names, classes_sorted=True)
     return _by_name(data, labels, [[name.strip(), name] for name in data.classes or ()])
+
+
+def check_guessed_labels(data: Dataset, accuracy: float) -> None:
+    """Refuses a column that was inferred to be the labels, if the model hardly predicts it."""
+    if data.guessed_column is None or data.y is None:
+        return
+    commonest = np.unique(data.y, return_counts=True)[1].max() / len(data)
+    if commonest < 1 and accuracy < commonest + _LEAST_GAIN * (1 - commonest):
+        raise InputError(
+            f"the model's accuracy on the column {data.guessed_column!r} is only {accuracy:.1%}, so that may "
+            "not hold the labels; name their column with --label_column"
+        )
+
+
+def in_folder_order(data: Dataset, order: str | None) -> Dataset:
+    """Applies --class_order to labels that are the names of numbered folders."""
+    if not (names := data.folder_numbers) or order is None or data.y is None:
+        return data
+    spelt = {int(name): name for name in names}
+    y = np.array([spelt[int(label)] for label in data.y.tolist()], object)
+    data = dataclasses.replace(data, folder_numbers=None).noting(class_order=order)
+    if order == BY_NUMBER:
+        return data
+    return dataclasses.replace(data, y=y, classes=tuple(sorted(names)), classes_sorted=True)
+
+
+def check_folder_numbers(data: Dataset, class_count: int) -> None:
+    """Asks which class a numbered folder is, if Keras and torchvision would not give it its own number."""
+    if not (names := data.folder_numbers) or data.y is None or len(names) > class_count:
+        return
+    if len(names) < class_count:  # some of the model's classes, whose folders were probably named alike
+        width = min(map(len, names)) if any(name != str(int(name)) for name in names) else 1
+        every = sorted(str(number).zfill(width) for number in range(class_count))
+    else:
+        every = sorted(names)
+    if moved := [(name, place) for place, name in enumerate(every) if name in names and int(name) != place]:
+        name, place = moved[0]
+        raise InputError(
+            f"the folder {name!r} of {data.source or 'the data'} may be class {int(name)} "
+            f"(--class_order={BY_NUMBER}) or class {place}, as Keras and torchvision sort the names as text "
+            f"(--class_order={BY_TEXT}); say how the model was trained"
+        )

@@ -4,9 +4,10 @@ import dataclasses
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int, Shaped
@@ -25,6 +26,14 @@ _LARGEST = np.finfo(np.float32).max
 def typed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Rounded, where `astype` would cut a fraction off."""
     return (values.round() if values.dtype.kind == "f" != dtype.kind else values).astype(dtype, copy=False)
+
+
+class Labels(NamedTuple):
+    """Labels as they were given, with the order of their classes if that came with them."""
+
+    y: np.ndarray
+    classes: tuple[str, ...] | None = None
+    first_row: int | None = None  # if they belong to only some rows of the data, as those that a run saves
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +56,9 @@ class Dataset:
     names: tuple[str, ...] | None = field(default=None, repr=False)  # the files of uncut rows of sound
     texts: Any = field(default=None, repr=False)  # the uncut `Texts`, to be tokenised anew for a model
     remarks: tuple[str, ...] = field(default=(), repr=False)  # on what reading lost, for the user
+    folder_numbers: tuple[str, ...] | None = field(default=None, repr=False)  # taken for classes, unconfirmed
+    guessed_column: str | None = field(default=None, repr=False)  # taken for the labels, though not so named
+    source_labels: Rows | None = field(default=None, repr=False)  # a copy of the `y` that the source gives
     recorded: Any = field(default=None, repr=False)  # the `x` of which the source and row numbers are true
 
     def __post_init__(self) -> None:
@@ -72,6 +84,13 @@ class Dataset:
     @property
     def sparse(self) -> bool:
         return not isinstance(self.x, np.ndarray | LazyRows)
+
+    @property
+    def relabelled(self) -> bool:
+        """Whether the labels are others than reading the source with these options would give."""
+        if self.y is None or self.source_labels is None:
+            return self.y is not self.source_labels
+        return not np.array_equal(self.y, self.source_labels, equal_nan=self.y.dtype.kind == "f")
 
     def take(self, rows: slice | Int[np.ndarray, " rows"]) -> Rows:
         """Dense rows, counted from this set's first."""
@@ -112,8 +131,10 @@ class Dataset:
         if not start < stop <= len(self):
             raise InputError(f"--rows={rows} must name at least one row, within 0:{len(self)}")
         first_row = self.first_row + start
-        y = None if self.y is None else self.y[start:stop]
-        cut = self.derived(self.x[start:stop], y=y, first_row=first_row, whole=self.whole or self)
+        y, read = (None if labels is None else labels[start:stop] for labels in (self.y, self.source_labels))
+        cut = self.derived(
+            self.x[start:stop], y=y, source_labels=read, first_row=first_row, whole=self.whole or self
+        )
         return cut.noting(rows=f"{first_row}:{first_row + stop - start}")
 
     def with_features(self, names: Sequence[str]) -> "Dataset":
@@ -135,8 +156,11 @@ class Dataset:
 
     def _in_order(self, names: tuple[str, ...]) -> "Dataset":
         if self.shape != (len(names),):
-            raise InputError(f"{len(names):,} features are named, but the inputs have shape {self.shape}")
-        if (order := _matched(names, self.features or ())) is None:
+            raise InputError(
+                f"{len(names):,} features are named, but the inputs have shape {self.shape}"
+                + _unmatched(names, self.features or names)
+            )
+        if (order := column_order(names, self.features or names, self.options.renamed_columns)) is None:
             return dataclasses.replace(self, features=names)
         x = gathered((piece[:, order] for piece in pieces(self.x)), self.x.dtype).reshape(self.x.shape)
         return self.derived(x, features=names, whole=self.whole and self.whole._in_order(names))
@@ -167,17 +191,40 @@ class Dataset:
         return digest.hexdigest()
 
 
-def _matched(wanted: Sequence[str], names: Sequence[str]) -> list[int] | None:
-    """Where each wanted feature stands among `names`; None if their places are all there is to go by."""
-    place = {name.casefold(): index for index, name in enumerate(names)}
-    order = [place.get(name.casefold(), -1) for name in wanted]
-    if len(place) < len(names) or all(found in (-1, index) for index, found in enumerate(order)):
-        return None
-    if -1 in order:
+def feature_key(name: str) -> str:
+    """Returns a column's name without its letter case and its way of parting words."""
+    return re.sub(r"[\s_]+", " ", name.casefold())
+
+
+def _unmatched(wanted: Sequence[str], names: Sequence[str]) -> str:
+    """Returns a clause for a message, with the first name on either side that the other side lacks."""
+    clause = ""
+    for own, others, fault in ((wanted, names, "is missing"), (names, wanted, "is unknown")):
+        known = set(map(feature_key, others))
+        if odd := [name for name in own if feature_key(name) not in known]:
+            clause += f"; the column {odd[0]!r} {fault}"
+    return clause
+
+
+def column_order(wanted: Sequence[str], names: Sequence[str], renamed: bool | None) -> list[int] | None:
+    """Returns where each wanted feature stands among `names`, or None if the columns stay as they are.
+
+    Columns with unknown names are taken by position only if the user says that they were `renamed`.
+    """
+    order: list[int] = []
+    for key in (str, feature_key):
+        place = {key(name): index for index, name in enumerate(names)}
+        order = [place.get(key(name), -1) for name in wanted]
+        if sorted(order) == list(range(len(names))):
+            return None if order == sorted(order) else order
+    if any(found not in (-1, index) for index, found in enumerate(order)):
+        raise InputError(f"the features stand in another order than expected{_unmatched(wanted, names)}")
+    if not renamed:
         raise InputError(
-            f"the features stand in another order than expected, and {wanted[order.index(-1)]!r} has no match"
+            f"the columns have other names than expected{_unmatched(wanted, names)}. Correct the names or, "
+            "if the columns are the same and in the same order, give --renamed_columns"
         )
-    return order
+    return None
 
 
 def evenly_spaced(rows: int, most: int) -> Int[np.ndarray, " rows"]:

@@ -3,20 +3,26 @@
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.images import is_image, read_images
-from jaxcov.data.settings import DataOptions, Hint
+from jaxcov.data.images import holds_image, is_image, read_images
+from jaxcov.data.settings import DataOptions, listed
+from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 
 _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information")
 _SPLIT = re.compile(
     r"(?:.*[-_ .])?((train|test|t10k|val|dev)(?:ing|id|idation)?)(?:[-_ ]?(?:set|data|images))?"
 )
+_LABEL_TABLE = re.compile(
+    r"(?i)(.*(labels?|annotations?|targets?|ground_?truth).*|metadata|train|test|val|valid)\.(csv|tsv|jsonl)"
+    r"|labels?\.(txt|npy)"
+)
+_NOT_MEDIA = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".npy")  # too common to be opened one by one
 
 Accepts = Callable[[str], bool]  # a file's name
 
@@ -41,8 +47,22 @@ def walk(folder: Path, accepts: Accepts, above: tuple[Path, ...] = ()) -> Iterat
             yield entry.path
 
 
-def holds_images(folder: Path) -> bool:
-    return any(walk(folder, is_image))
+def of_types(accepts: Accepts, options: DataOptions) -> Accepts:
+    """Returns `accepts`, narrowed to the suffixes of --file_types if that is given."""
+    if options.file_types is None:
+        return accepts
+    suffixes = tuple(f".{suffix}" for suffix in listed(options.file_types))
+    return lambda name: accepts(name) and name.lower().endswith(suffixes)
+
+
+def media_files(
+    folder: Path, accepts: Accepts, holds: Callable[[str], bool], options: DataOptions
+) -> list[str]:
+    """Returns the paths of a folder's images or sounds. `holds` knows one that lacks its suffix."""
+    if options.file_types:
+        return list(walk(folder, of_types(accepts, options)))
+    paths = walk(folder, lambda name: not name.lower().endswith(_NOT_MEDIA))
+    return [path for path in paths if accepts(path) or (Path(path).is_file() and holds(path))]
 
 
 def _subfolders(folder: Path) -> list[str]:
@@ -89,42 +109,65 @@ def split_folder(
     folder: Path, options: DataOptions, training: bool, accepts: Accepts
 ) -> tuple[Path, str | None]:
     """The folder to read, and the split to record."""
-    if not (splits := _splits(folder, options.split, accepts)):
+    if not (splits := _splits(folder, options.split, of_types(accepts, options))):
         return folder, None
     split = choose_split(folder, splits, options.split, training)
     return folder / split, options.split or split
 
 
-def read_image_folder(folder: Path, options: DataOptions, training: bool, hint: Hint) -> Dataset:
-    return read_class_folders(
-        folder, options, training, is_image, lambda paths: read_images(paths, options, hint)
-    )
+def read_image_folder(folder: Path, options: DataOptions, training: bool, wanted: Wanted) -> Dataset:
+    root, split = split_folder(folder, options, training, is_image)
+    paths = media_files(root, is_image, holds_image, options)
+    data = read_images(paths, options, wanted.shape).noting(split=split)
+    return with_folder_labels(data, folder, root, is_image, options, wanted)
 
 
-def read_class_folders(
-    folder: Path, options: DataOptions, training: bool, accepts: Accepts, read: Callable[[list[str]], Dataset]
+def _check_no_labels_elsewhere(folder: Path, root: Path, paths: Sequence[str]) -> None:
+    """Asks about a table of labels beside unlabelled files, or class folders further down."""
+    for place in dict.fromkeys((root, folder)):
+        if tables := [entry.path for entry in entries(place) if _LABEL_TABLE.fullmatch(entry.name)]:
+            raise InputError(
+                f"{tables[0]} may hold labels, but only class folders are read as such; give the labels in "
+                "the order of the files' paths as --label_file, or give --ignore_labels"
+            )
+    if len(parents := {Path(path).parent for path in paths}) > 1:
+        inner = os.path.commonpath(list(parents))
+        raise InputError(
+            f"the folders in {inner} may be classes or splits; give that folder as --data, "
+            "or give --ignore_labels to read all files without labels"
+        )
+
+
+def with_folder_labels(
+    data: Dataset, folder: Path, root: Path, accepts: Accepts, options: DataOptions, wanted: Wanted
 ) -> Dataset:
-    """Rows are the files in order of path. Labels are the names of their class folders, not yet numbered."""
-    root, split = split_folder(folder, options, training, accepts)
-    paths = list(walk(root, accepts))
-    data = read(paths).noting(split=split)
-    start = len(str(root / "_")) - 1
+    """Labels each file under `root`, a split of `folder`, with the name of its class folder."""
+    paths, start = data.row_names() or (), len(str(root / "_")) - 1
     labels = [path[start:].rpartition(os.sep)[0].partition(os.sep)[0] for path in paths]
     filled = set(labels) - {""}
-    if not filled or options.ignore_labels or options.label_file:
+    if options.ignore_labels or options.label_file:
         return data
-    if "" in labels:
+    if filled and "" in labels:
         raise InputError(
             f"{paths[labels.index('')]} lies beside the class folders, so it has no class; "
             "move it, or give --ignore_labels to read all files without labels"
         )
-    if all(name.isdecimal() and len(name) < 10 for name in filled):
-        return dataclasses.replace(data, y=np.array(labels, object))
     # A class that is empty or absent in this split still takes up its number.
     others = [set(_subfolders(folder / name)) for name in _splits(folder, options.split, accepts)]
-    classes = set(_subfolders(root)).union(*(names for names in others if names & filled))
-    if len(classes) == 1 and not options.class_names:
-        return data  # a mere wrapper, such as images/
-    return dataclasses.replace(
-        data, y=np.array(labels, object), classes=tuple(sorted(classes)), classes_sorted=True
-    )
+    classes = tuple(sorted(set(_subfolders(root)).union(*(names for names in others if names & filled))))
+    y, numbers = np.array(labels, object), tuple(filter(_is_class_number, classes))
+    if filled and filled <= set(numbers):
+        return dataclasses.replace(data, y=y, folder_numbers=numbers)
+    # A single folder is a mere wrapper, such as images/, unless it is known to be a class.
+    is_class = options.class_names or {name.casefold() for name in filled} & {
+        name.casefold() for name in wanted.classes or ()
+    }
+    if filled and (len(classes) > 1 or is_class):
+        return dataclasses.replace(data, y=y, classes=classes, classes_sorted=True)
+    if wanted.seeks_labels:
+        _check_no_labels_elsewhere(folder, root, paths)
+    return data
+
+
+def _is_class_number(name: str) -> bool:
+    return name.isdecimal() and len(name) < 10

@@ -1,31 +1,60 @@
 """Image files, decoded as Keras and torchvision do, but upright."""
 
 import contextlib
+import functools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 from jaxtyping import UInt8
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.lazy import lazy_rows
 from jaxcov.data.resizing import Size, check_crop, scaled
 from jaxcov.data.settings import DataOptions, Hint
 from jaxcov.errors import InputError
 from jaxcov.files import reading
 
-# HEIC and AVIF cannot be read, but are listed so that photographs are not passed over in silence.
-_SUFFIX = re.compile(r"\.(png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|p[bgnp]m|hei[cf]|avif)$", re.IGNORECASE)
+READ_SUFFIXES = (
+    "png",
+    "jpg",
+    "jpeg",
+    "jpe",
+    "jfif",
+    "bmp",
+    "gif",
+    "tif",
+    "tiff",
+    "webp",
+    "pbm",
+    "pgm",
+    "pnm",
+    "ppm",
+)
+# The others mostly cannot be read, but are listed so that images are not passed over in silence.
+_SUFFIX = re.compile(
+    rf"\.({'|'.join(READ_SUFFIXES)}|apng|dib|mpo|hei[cf]|avif|jp[2x]|j2k|jxl|tga|pcx|qoi|pfm|exr|hdr|psd|svg"
+    r"|dcm|dicom|nii(\.gz)?|fits|dng|cr[23]|nef|arw)$",
+    re.IGNORECASE,
+)
 # Pillow goes by a file's content, and would hand PostScript to an interpreter.
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _QUARTER_TURNS = (5, 6, 7, 8)  # EXIF orientations that swap height and width
+_SAMPLED_IMAGES = 32  # that show how many bits a set uses
 
 
 def is_image(name: str) -> bool:
     return bool(_SUFFIX.search(name))
+
+
+def holds_image(path: str) -> bool:
+    """Returns whether a file is an image, going by its first bytes."""
+    with contextlib.suppress(OSError, ValueError, SyntaxError), Image.open(path, formats=_FORMATS):
+        return True
+    return False
 
 
 @contextlib.contextmanager
@@ -35,19 +64,68 @@ def _opened(path: str) -> Iterator[Image.Image]:
             with Image.open(path, formats=_FORMATS) as image:
                 yield image
         except UnidentifiedImageError:
-            raise InputError(f"it is damaged, or no image of the formats {', '.join(_FORMATS)}") from None
+            raise InputError(
+                f"it is damaged, or no image of the formats {', '.join(_FORMATS)}; "
+                "convert it, or name the suffixes to read in --file_types"
+            ) from None
         except Image.DecompressionBombError:
             raise InputError(f"it has more than {2 * (Image.MAX_IMAGE_PIXELS or 0):,} pixels") from None
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip deeper images to white."""
-    if not image.mode.startswith(("I", "F")):
-        return image
+def _is_grey_and_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Returns whether a file that is not yet decoded has more than 8 bits a channel.
+
+    Pillow keeps only the upper 8 bits of a colour image, whose depth shows in the decoder's arguments alone.
+    """
+    arguments = str([tile[3] for tile in getattr(image, "tile", ())])
+    return _is_grey_and_deep(image) or bool(re.search(r";16[BLN]|, 65535\)", arguments))
+
+
+def _deep_values(image: Image.Image) -> np.ndarray:
+    """Returns the values of a deep image, on the scale of 16 bits if it is in colour."""
+    if not _is_grey_and_deep(image):
+        return np.asarray(image.convert("RGB")) * np.uint16(257)
     values = np.asarray(image)
     if image.mode == "F" or values.min() < 0 or values.max() >= 2**16:
         raise InputError("its values are not of 8 or 16 bits; scale them yourself and save an .npy array")
-    return Image.fromarray(np.round(values / 257).astype(np.uint8))
+    return values
+
+
+def _full_depth(paths: Sequence[str]) -> int:
+    """Returns 16 if most of the deep images need that many bits. A file does not say how many it uses."""
+    deep, peaks = [], []
+    for path in paths:
+        with _opened(path) as image:
+            if _is_deep(image):
+                deep.append(path)
+    for index in evenly_spaced(len(deep), _SAMPLED_IMAGES):
+        with _opened(deep[index]) as image:
+            values = _deep_values(image)
+        if not _is_grey_and_deep(image) or values.any():  # a few stuck pixels do not count
+            peaks.append(np.percentile(values[values > 0], 99) if values.any() else 0)
+    if not peaks or (peak := np.median(peaks)) >= 2**14:
+        return 16
+    needed = next(bits for bits in (8, 10, 12, 14) if peak < 2**bits)
+    raise InputError(
+        f"the images are stored with more than 8 bits, but their values reach only about {peak:.0f}; "
+        f"give --bit_depth={needed} if white is {2**needed - 1}, or --bit_depth=16 if they are dark"
+    )
+
+
+def _eight_bit(image: Image.Image, bits: int | None) -> Image.Image:
+    """Scales an image to 8 bits, where Pillow's own conversion would clip it to white."""
+    if bits is None or not _is_grey_and_deep(image):
+        if bits not in (None, 16):
+            raise InputError(f"{bits}-bit colour cannot be read; save the images as an .npy array")
+        return image
+    values, white = _deep_values(image), 2**bits - 1
+    if values.max() > white:
+        raise InputError(f"it holds the value {values.max()}, which is too large for --bit_depth={bits}")
+    return Image.fromarray(np.round(values * (255 / white)).astype(np.uint8))
 
 
 def _opaque(image: Image.Image) -> Image.Image:
@@ -62,10 +140,13 @@ def _opaque(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(ground, image)
 
 
-def _decoded(path: str, size: Size, channels: int, short_side: int | None) -> UInt8[np.ndarray, "h w c"]:
+def _decoded(
+    path: str, size: Size, channels: int, short_side: int | None, bit_depth: Callable[[], int]
+) -> UInt8[np.ndarray, "h w c"]:
     with _opened(path) as image:
+        bits = bit_depth() if _is_deep(image) else None
         ImageOps.exif_transpose(image, in_place=True)
-        plain = _opaque(_eight_bit(image)).convert("L" if channels == 1 else "RGB")
+        plain = _opaque(_eight_bit(image, bits)).convert("L" if channels == 1 else "RGB")
         return np.asarray(scaled(plain, size, short_side)).reshape(*size, channels)
 
 
@@ -112,9 +193,10 @@ def read_images(paths: Sequence[str], options: DataOptions, hint: Hint) -> Datas
     """The files are decoded when their rows are taken."""
     size, channels = _geometry(paths, options, hint)
     check_crop(size, options.short_side)
+    bit_depth = functools.cache(lambda: options.bit_depth or _full_depth(paths))
 
     def read(row: int) -> np.ndarray:
-        return _decoded(paths[row], size, channels, options.short_side)
+        return _decoded(paths[row], size, channels, options.short_side, bit_depth)
 
     x = lazy_rows(read, (len(paths), *size, channels), np.uint8, paths)
     return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)

@@ -64,13 +64,28 @@ def _separator(head: list[str]) -> str:
     return max(f"{SEPARATORS} ", key=lambda separator: (numbers(separator), separator in head[-1]))
 
 
+def _lone_words(row: Record, below: list[Record]) -> list[str]:
+    """Returns the cells of a row that are no numbers, and that no row below it has."""
+    later = {cell for _, cells in below if cells != row[1] for cell in cells}
+    return [cell for cell in row[1] if cell and not _is_number(cell) and cell not in later]
+
+
 def _counts_columns(row: Record, below: list[Record]) -> bool:
     """pandas names the columns of a bare array 0, 1, 2 and so on."""
     line, cells = row
     names = list(itertools.dropwhile(lambda cell: not cell, cells))
-    if names != list(map(str, range(len(names)))) or not below:
+    if odd := _lone_words(row, below):  # the name of a column of labels beside the numbered ones
+        names = [name for name in names if name not in odd] if len(names) > len(odd) + 1 else names
+    if names != list(map(str, range(len(names)))) or not names or not below:
+        # A word that stands alone above a few much repeated ones is their name, or a rare class.
+        words = {cell for _, row in below for cell in row if not _is_number(cell)}
+        if odd and 0 < len(words) <= len(below) / 10:
+            raise InputError(
+                f"line {line} alone holds {odd[0]!r} and may be a header or a row; "
+                "give --header or --noheader"
+            )
         return False
-    indexed, fractions = len(names) < len(cells), any(re.search("[.,]", cell) for cell in below[0][1])
+    indexed, fractions = not cells[0], any(re.search("[.,]", cell) for cell in below[0][1])
     if (indexed and below[0][1][0]) or fractions or len(names) > 256:
         return True
     if len(names) > 2:
@@ -80,13 +95,20 @@ def _counts_columns(row: Record, below: list[Record]) -> bool:
     return False
 
 
+def is_remark(cell: str) -> bool:
+    """Returns whether a line's first cell begins as a comment does."""
+    return cell.strip().partition(" ")[0] == "#"
+
+
 def _is_text(
     cells: list[str], below: list[Record], numeric: list[int], width: int, options: DataOptions
 ) -> bool:
     """True for a title or a header, but not for a row with a slip in it, which must not vanish."""
     own = [cells[column] for column in numeric if column < len(cells) and cells[column]]
     numbers = sum(map(_is_number, own))
-    if not any(map(_is_number, cells)) or cells[0].startswith("# ") or numbers < len(own) / 2:
+    if not any(map(_is_number, cells)) or numbers < len(own) / 2:
+        return True
+    if cells[0].startswith("# ") and (options.comments or len(cells) != width):
         return True
     if len(cells) < width:  # such as "Exported, 2024"
         full = next((row for _, row in below if len(row) >= width), None)
@@ -105,6 +127,8 @@ def _header(above: list[Record], width: int, options: DataOptions) -> int | None
         return len(cells) == width, any(has_known_name(cell, options) for cell in cells), index
 
     def may_be(cells: list[str]) -> bool:
+        if cells[0].startswith("# ") and sum(map(_is_number, cells)) >= max(width - 1, 1):
+            return False  # a row that is commented out
         return len(cells) == width or (sum(map(bool, cells)) > 1 and not cells[0].startswith("#"))
 
     return max((index for index, (_, cells) in enumerate(above) if may_be(cells)), key=rank, default=None)

@@ -6,20 +6,20 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcov.data.classes import numbered
+from jaxcov.data.arrays import is_snapshot
+from jaxcov.data.classes import check_folder_numbers, in_folder_order, numbered
 from jaxcov.data.corpus import Texts
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.encoding import SETTINGS as TEXT_SETTINGS
 from jaxcov.data.encoding import encoded
-from jaxcov.data.objects import as_labels, from_object
+from jaxcov.data.objects import as_labels, from_object, with_labels
 from jaxcov.data.resizing import resized
 from jaxcov.data.sequences import as_sequences, sequence_task, with_sequence_labels
-from jaxcov.data.settings import DataOptions, Hint
+from jaxcov.data.settings import ANSWERS, DataOptions, Hint
 from jaxcov.data.sources import read_labels, read_source
-from jaxcov.data.tasks import SEQUENCE_TASKS, task_named
+from jaxcov.data.tasks import REGRESSION, SEQUENCE_TASKS, task_named
 from jaxcov.data.vocabulary import Vocabulary
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
@@ -39,46 +39,70 @@ def _fitted(data: Dataset, options: DataOptions) -> Dataset:
     return _throughout(data, lambda rows: resized(rows, options))
 
 
-def _given_labels(labels: ArrayLike | None, options: DataOptions, wanted: Wanted) -> np.ndarray:
-    return read_labels(Path(options.label_file or "")) if labels is None else as_labels(labels, wanted.task)
+def _given_labels(data: Any, labels: ArrayLike | None, options: DataOptions, wanted: Wanted) -> Labels | None:
+    """Returns the labels that replace those of the data, if any do."""
+    if options.ignore_labels:
+        return None
+    if labels is not None:
+        return as_labels(labels, wanted.task)
+    is_read = isinstance(data, Dataset) and data.options.label_file == options.label_file
+    return read_labels(Path(options.label_file)) if options.label_file and not is_read else None
 
 
-def _labelled(data: Dataset, labels: ArrayLike | None, options: DataOptions, wanted: Wanted) -> Dataset:
-    new = {name: value for name, value in options.given().items() if getattr(data.options, name) != value}
-    if "ignore_labels" in new and options.ignore_labels:
+def _labelled(data: Dataset, labels: Labels | None, options: DataOptions, wanted: Wanted) -> Dataset:
+    """Returns the data with its final labels: numbers of classes, quantities, or tokens."""
+    if options.ignore_labels and not data.options.ignore_labels:
         data = dataclasses.replace(data, y=None, classes=None, classes_sorted=False)
-    elif not options.ignore_labels and (labels is not None or "label_file" in new):
-        y = _given_labels(labels, options, wanted)
+    elif labels:
         texts = None if data.output_vocabulary or wanted.task in SEQUENCE_TASKS else data.texts
-        data = dataclasses.replace(data, y=y, classes=None, classes_sorted=False, texts=texts)
-    elif "class_names" in new and data.y is not None and data.y.dtype.kind == "i" and data.classes_sorted:
-        data = dataclasses.replace(data, y=np.array(data.classes, object)[data.y])  # to be numbered anew
-    elif data.options.class_names:
-        return data
-    noted = {name: new[name] for name in ("label_file", "class_names", "ignore_labels") if name in new}
+        data = dataclasses.replace(with_labels(data, labels), texts=texts).noting(ignore_labels=None)
+    data = data.noting(
+        **options.only("label_file", "class_names", "ignore_labels", "renamed_columns").given()
+    )
     if task := sequence_task(data, wanted):
-        return _throughout(data, lambda rows: with_sequence_labels(rows, options, wanted, task)).noting(
-            **noted
+        return with_sequence_labels(dataclasses.replace(data, folder_numbers=None), options, wanted, task)
+    if not data.options.class_names and not wanted.classes:
+        data = in_folder_order(data, options.class_order)
+    return numbered(data, data.options.class_names, wanted)
+
+
+def _settled(data: Dataset, wanted: Wanted, training: bool) -> Dataset:
+    """Raises the questions about the labels that no model is there to settle."""
+    if training and not wanted.has_model and (column := data.guessed_column):
+        raise InputError(
+            f"no column of {data.source or 'the frame'} is called label, class, target or y, and {column!r} "
+            "may or may not hold the labels; name their column with --label_column, and leave out what is "
+            "no input with --ignore_columns"
         )
-    return numbered(data, options.class_names or data.options.class_names).noting(**noted)
+    names = data.folder_numbers or ()
+    if wanted.has_model or wanted.task == REGRESSION or len(names) <= 10:
+        return data
+    if not training:
+        check_folder_numbers(data, len(names))
+        return data
+    # Either order suits a new model, which keeps its classes' names and so needs no question later.
+    count = max(map(int, names)) + 1
+    return (
+        dataclasses.replace(data, classes=tuple(map(str, range(count)))) if count <= 2 * len(names) else data
+    )
 
 
 def _check_applied(data: Dataset, options: DataOptions) -> None:
     for name, value in options.given().items():
         used = getattr(data.options, name)
-        if name == "rows" or used == value:
+        if name == "rows" or used == value or (name in ANSWERS and used is None):
             continue
         flag = f"--{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
         cause = "" if used is None else f", which was loaded with {name}={used!r}; load it again"
         raise InputError(f"{flag} does not apply to {data.source or 'an array'}{cause}")
 
 
-def _tokenised(texts: Texts, labels: ArrayLike | None, options: DataOptions, wanted: Wanted) -> Dataset:
+def _tokenised(texts: Texts, labels: Labels | None, options: DataOptions, wanted: Wanted) -> Dataset:
     """Labels come first, since their words may go into the vocabulary."""
     if options.ignore_labels:
-        texts = texts._replace(y=None).noting(ignore_labels=True)
-    elif labels is not None or options.label_file:
-        texts = texts._replace(y=_given_labels(labels, options, wanted)).noting(label_file=options.label_file)
+        texts = texts._replace(y=None, classes=None).noting(ignore_labels=True)
+    elif labels:
+        texts = with_labels(texts, labels).noting(label_file=options.label_file)
     return encoded(texts, options, wanted)
 
 
@@ -86,6 +110,8 @@ def _retokenised(data: Dataset, options: DataOptions, wanted: Wanted) -> Dataset
     """Texts that were loaded for another model, or for none, as this one reads them."""
     before, asked = data.texts.wanted, options.only(*TEXT_SETTINGS, "window", "label_vocabulary").given()
     told = wanted.has_model or wanted.vocabulary or wanted.domain or wanted.task
+    # What concerns the labels of classes alone is applied afterwards.
+    before, wanted = (each._replace(classes=None, seeks_labels=True) for each in (before, wanted))
     if not asked and (not told or wanted == before):
         return data
     if not (wanted.vocabulary or wanted.domain):
@@ -93,15 +119,60 @@ def _retokenised(data: Dataset, options: DataOptions, wanted: Wanted) -> Dataset
         wanted = wanted._replace(vocabulary=data.vocabulary, output_vocabulary=own)
     wanted, texts = wanted._replace(task=wanted.task or before.task), data.texts.noting(vocabulary_size=None)
     kept = texts.options.given() | data.options.only("rows", "class_names", "label_vocabulary").given()
-    again = read_data(texts, None, wanted, kept | asked).noting(**asked)
+    again = read_data(texts, None, wanted, kept | asked | {"label_file": None})  # whose labels the texts hold
+    again = again.noting(**asked, label_file=data.options.label_file)
     if sequence_task(again, wanted) or data.output_vocabulary:
         return again
-    return dataclasses.replace(again, y=data.y, classes=data.classes, classes_sorted=data.classes_sorted)
+    labelled = ("y", "classes", "classes_sorted")
+    again = again.noting(ignore_labels=data.options.ignore_labels)
+    return dataclasses.replace(again, **{name: getattr(data, name) for name in labelled})
+
+
+def _rows_of_file(data: Dataset, rows: str | None) -> str | None:
+    """Returns `rows` as counted from the first row of a file that holds only the rows that a run used."""
+    if rows is None or not data.first_row:
+        return rows
+    first, end = data.first_row, data.first_row + len(data)
+    start, stop = (int(part or end) for part in rows.split(":"))
+    if not first <= start < stop <= end:
+        raise InputError(f"--rows={rows} must lie within {first}:{end}, the rows that {data.source} holds")
+    return f"{start - first}:{stop - first}"
+
+
+def _with_saved_labels(data: Dataset, labels: Labels, rows: str | None) -> tuple[Dataset, Labels]:
+    """Narrows the data to `rows`, and with it the labels that a run saved for the rows that it used."""
+    first = labels.first_row or 0
+    data = data.narrowed(rows)
+    start, stop = data.first_row - first, data.first_row - first + len(data)
+    if start < 0 or stop > len(labels.y):
+        raise InputError(f"--label_file has the labels of --rows={first}:{first + len(labels.y)} alone")
+    return data, labels._replace(y=labels.y[start:stop])
 
 
 def _throughout(data: Dataset, change: Callable[[Dataset], Dataset]) -> Dataset:
-    """Also of the set that it was cut from, which a run may save."""
+    """Also of the set that it was cut from, which shows the range of the values."""
     return dataclasses.replace(change(data), whole=data.whole and change(data.whole))
+
+
+def _opened(data: Data | Texts, options: DataOptions, wanted: Wanted, training: bool) -> Dataset | Texts:
+    """Returns the rows and labels as the reader for this kind of data gives them."""
+    if isinstance(data, Dataset):
+        return _retokenised(data, options, wanted) if data.texts else data
+    if isinstance(data, Texts):
+        return data
+    if isinstance(data, str | os.PathLike):
+        opened = read_source(os.fspath(data), options, training, wanted)
+    else:
+        opened = from_object(data, options, wanted)
+    return opened.noting(**options.only(*ANSWERS).given())
+
+
+def _is_relabelled(data: Data | Texts, labels: ArrayLike | None, given: Labels | None) -> bool:
+    """Returns whether the labels will be others than the source gives under the recorded options."""
+    if labels is not None or not isinstance(data, Dataset):
+        return labels is not None
+    # A file of labels for a set that is cut already would not fit the source.
+    return data.whole is not None if given else data.relabelled
 
 
 def read_data(
@@ -119,28 +190,39 @@ def read_data(
     options = DataOptions(**({**settings, "label_file": None} if lenient else settings))
     if isinstance(labels, str | os.PathLike):
         options, labels = dataclasses.replace(options, label_file=os.fspath(labels)), None
-    if isinstance(data, str | os.PathLike):
-        data = read_source(os.fspath(data), options, training, wanted)
-    elif isinstance(data, Dataset):
-        data = _retokenised(data, options, wanted) if data.texts else data
-    elif not isinstance(data, Texts):
-        data = from_object(data, options, wanted)
-    if isinstance(data, Texts):
-        data, labels = _tokenised(data, labels, options, wanted), None
+    is_file = isinstance(data, str | os.PathLike)
+    if lenient and isinstance(data, str | os.PathLike) and is_snapshot(as_path(data)):
+        options = options.only("rows", "padding", "renamed_columns")  # the others have been applied to it
+    given = _given_labels(data, labels, options, wanted)
+    relabelled, is_saved = _is_relabelled(data, labels, given), given and given.first_row is not None
+    data = _opened(
+        data, options, wanted._replace(seeks_labels=False) if given or lenient else wanted, training
+    )
+    if isinstance(data, Texts) and is_saved:
+        data = encoded(data._replace(y=None, classes=None), options, wanted)
+    elif isinstance(data, Texts):
+        data, given = _tokenised(data, given, options, wanted), None
     data = _throughout(_fitted(data, options), lambda rows: as_sequences(rows, options, wanted))
-    data = _labelled(data, labels, options, wanted)
+    rows = _rows_of_file(data, options.rows) if is_file else options.rows
+    if given and is_saved:
+        (data, given), rows = _with_saved_labels(data, given, rows), None
+    if data.guessed_column == options.label_column:
+        data = dataclasses.replace(data, guessed_column=None)
+    data = _settled(_labelled(data, given, options, wanted), wanted, training)
     if not lenient:
         _check_applied(data, dataclasses.replace(options, **dict.fromkeys(deferred)))
+    if relabelled and data.y is None:
+        data = data.noting(ignore_labels=True)
     if data.source is None:
         data = unsourced(data)
-    data = data.narrowed(options.rows)
+    data = data.narrowed(rows)
     data.check_finite()
-    return data
+    return dataclasses.replace(data, source_labels=None if relabelled or data.y is None else data.y.copy())
 
 
 def unsourced(data: Dataset) -> Dataset:
     """A run saves such data as it now is, so reading that again must not repeat the steps."""
-    return dataclasses.replace(data, source=None, options=data.options.only("rows", "padding"))
+    return dataclasses.replace(data, source=None, options=data.options.only("rows", "padding", *ANSWERS))
 
 
 def load_data(

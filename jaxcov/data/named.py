@@ -13,6 +13,7 @@ from jaxcov.data.corpus import Texts
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.mapped import gathered
 from jaxcov.data.settings import DataOptions
+from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError, choose
 from jaxcov.files import reading
 
@@ -71,7 +72,7 @@ def digits(split: str) -> Dataset:
 def mnist(split: str) -> Dataset | Texts:
     """By Y. LeCun, C. Cortes and C. Burges."""
     choose("split", split, dict.fromkeys(("train", "test")))  # before any download
-    return read_npz(_fetched("mnist"), DataOptions(split=split), training=False)
+    return read_npz(_fetched("mnist"), DataOptions(split=split), False, Wanted())
 
 
 def cifar10(split: str) -> Dataset:

@@ -1,21 +1,26 @@
 """Data that a Python caller holds: arrays, tensors, frames, lists and pairs."""
 
 import contextlib
+import dataclasses
 from collections import Counter
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxcov.data.cells import SAMPLE_ROWS, Cells, is_wordy
-from jaxcov.data.columns import choose_columns
+from jaxcov.data.columns import choose_columns, find_column
 from jaxcov.data.corpus import Texts, from_cells, is_text
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, Labels
+from jaxcov.data.footers import check_last_values, check_last_words
+from jaxcov.data.numerals import is_number
 from jaxcov.data.padding import NO_FILL, padded, stated_padding
 from jaxcov.data.pixels import shaped
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.tasks import NO_TOKEN, SEQUENCE_TASKS
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
+
+Rows = TypeVar("Rows", Dataset, Texts)
 
 
 def _converted(value: Any) -> np.ndarray:
@@ -102,7 +107,37 @@ def _texts(value: Any) -> list[str] | None:
     return [text or "" for text in texts]
 
 
-def as_labels(value: Any, task: str | None = None) -> np.ndarray:
+def _categories(value: Any) -> tuple[str, ...] | None:
+    """Returns the categories of a pandas column in their own order, unless they are just rising numbers."""
+    if hasattr(value, "iloc") and value.shape[1:] == (1,):
+        value = value.iloc[:, 0]
+    if (categories := getattr(getattr(value, "dtype", None), "categories", None)) is None:
+        return None
+    names = tuple(str(category).strip() for category in categories)
+    if all(map(is_number, names)) and list(categories) == sorted(categories):
+        return None
+    return names
+
+
+def as_labels(value: Any, task: str | None = None) -> Labels:
+    """Reads the labels that a caller holds. A pandas category keeps the order of its classes."""
+    y = _label_array(value, task)
+    if (classes := _categories(value)) is None:
+        return Labels(y)
+    return Labels(np.array([str(label) for label in y.ravel()], object), classes)
+
+
+def with_labels(data: Rows, labels: Labels) -> Rows:
+    """Returns the data with these labels in place of its own."""
+    if isinstance(data, Texts):
+        return data._replace(y=labels.y, classes=labels.classes)
+    are_names = bool(labels.classes) and labels.y.dtype.kind in "OUST"
+    return dataclasses.replace(
+        data, y=labels.y, classes=labels.classes, classes_sorted=are_names, folder_numbers=None
+    )
+
+
+def _label_array(value: Any, task: str | None) -> np.ndarray:
     if task in SEQUENCE_TASKS and (rows := _ragged(value)):
         return padded(rows, NO_TOKEN, float)
     try:
@@ -137,14 +172,19 @@ def _cells(frame: Any, header: list[str]) -> Cells:
 
 def _from_frame(frame: Any, options: DataOptions, wanted: Wanted) -> Dataset | Texts:
     """A pandas frame is read as its CSV file would be."""
+    frame = frame.iloc[: -options.footer] if options.footer else frame
     if frame.empty:
         raise InputError(f"the inputs must be one or more rows of values, got shape {frame.shape}")
     header = [str(name).strip() for name in frame.columns]
     cells = [list(map(str, column)) for column in frame.head(SAMPLE_ROWS).to_numpy(object).T]
     try:
         if is_text(_cells(frame.head(SAMPLE_ROWS), header), options, wanted):
-            return from_cells(_cells(frame, header), options, wanted.task)
-        columns = choose_columns(header, cells, options, wanted.shape)
+            texts = from_cells(_cells(frame, header), options, wanted.task)
+            if texts.y is None:
+                return texts
+            label = find_column("label_column", texts.options.label_column or "", header)
+            return texts._replace(classes=_categories(frame.iloc[:, label]))
+        columns = choose_columns(header, cells, options, wanted)
         inputs = frame.iloc[:, columns.inputs]
         if times := [name for name, dtype in inputs.dtypes.items() if dtype.kind in "mM"]:
             raise InputError(f"the inputs must be numbers, but the column {times[0]!r} holds times")
@@ -153,20 +193,27 @@ def _from_frame(frame: Any, options: DataOptions, wanted: Wanted) -> Dataset | T
             x = inputs.to_numpy(np.float32 if narrow else float, na_value=np.nan)
         except (TypeError, ValueError):
             x = _stacked(inputs.to_numpy(object), "inputs", "buif")
-        y = None if columns.label is None else as_labels(frame.iloc[:, columns.label])
-        return shaped(Dataset(x, y, columns.features, options=columns.options), options, wanted.shape)
+        data = Dataset(x, None, columns.features, options=columns.options, guessed_column=columns.guessed)
+        if columns.label is not None:
+            data = with_labels(data, as_labels(frame.iloc[:, columns.label]))
+        if options.footer is None:
+            for words in (frame.index, () if columns.label is None else frame.iloc[:, columns.label]):
+                if getattr(words, "dtype", np.dtype(int)).kind == "O":
+                    check_last_words(list(map(str, words)), "row {}".format, first=False)
+            check_last_values(x, "row {}".format)
+        return shaped(data, options, wanted.shape)
     except InputError as error:
         raise InputError(f"the frame: {error}") from None
 
 
 def from_object(value: Any, options: DataOptions, wanted: Wanted) -> Dataset | Texts:
     if isinstance(value, tuple) and len(value) == 2 and (texts := _texts(value[0])):
-        return Texts(texts, as_labels(value[1], wanted.task))
+        return with_labels(Texts(texts), as_labels(value[1], wanted.task))
     if texts := _texts(value):
         return Texts(texts)
     if _is_pair(value):
-        inputs, y = from_object(value[0], options, wanted), as_labels(value[1], wanted.task)
-        return inputs._replace(y=y) if isinstance(inputs, Texts) else inputs.derived(inputs.x, y=y)
+        inputs: Any = from_object(value[0], options, wanted)
+        return with_labels(inputs, as_labels(value[1], wanted.task))
     if hasattr(value, "iloc") and value.ndim == 2:
         return _from_frame(value, options, wanted)
     is_sequence = (

@@ -11,7 +11,19 @@ from jaxcov.options import FINITE, PATH, SWITCH, TEXT, Kind, Options, option, pa
 
 NO_COLUMN = NO_PADDING = "none"
 LEFT, RIGHT, START, END = "left", "right", "start", "end"
+BY_NUMBER, BY_TEXT = "number", "text"
 LIST_FILES = (".txt", ".json")
+
+# Each answers a question that only some data raises, so it is no error to give it for other data.
+ANSWERS = (
+    "class_order",
+    "comments",
+    "footer",
+    "renamed_columns",
+    "bit_depth",
+    "file_types",
+    "allow_truncated",
+)
 
 Hint = tuple[int | None, ...] | None  # a model's input shape: channels last, no batch, None where open
 
@@ -52,6 +64,10 @@ def _parse_classes(value: Any) -> str:
     return PATH.parse(value) if str(value).lower().endswith(LIST_FILES) else _parse_names(value)
 
 
+def _parse_suffixes(value: Any) -> str:
+    return ",".join(name.lower().lstrip("*.") for name in listed(_parse_names(value)))
+
+
 def _parse_shape(value: Any) -> tuple[int, ...]:
     parts = re.split("[,x×]", str(value)) if isinstance(value, str | int) else list(value)
     if not 1 <= len(parts) <= 3:
@@ -87,6 +103,14 @@ class DataOptions(Options):
         _SIDE, None, "Scales an image's shorter side to this and crops the centre, instead of stretching."
     )
     channels: int | None = option(_one_of(1, 3), None, "Converts images to grey (1) or RGB (3).")
+    bit_depth: int | None = option(
+        whole(1, 16), None, "The bits that images of more than 8 use, such as 12 if 4095 is white."
+    )
+    file_types: str | None = option(
+        Kind("suffixes, such as png,jpg", _parse_suffixes),
+        None,
+        "Reads only the images or sounds of a folder that have these suffixes, such as png,jpg.",
+    )
     label_column: str | None = option(
         _COLUMN,
         None,
@@ -96,6 +120,11 @@ class DataOptions(Options):
         Kind("names or numbers, as A,B", _parse_names), None, "A table's columns to leave out, as A,B."
     )
     header: bool | None = option(SWITCH, None, "Whether a table has a line of column names.")
+    footer: int | None = option(whole(0), None, "The lines at the end of a table that are no rows of data.")
+    comments: bool | None = option(SWITCH, None, "Whether a table's rows that begin with '# ' are left out.")
+    renamed_columns: bool | None = option(
+        SWITCH, None, "Takes a table's columns by position if their names are not those that the model knows."
+    )
     decimal: str | None = option(_one_of(".", ","), None, "A table's decimal mark, to settle 1,234 or 1.234.")
     row_shape: tuple[int, ...] | None = option(
         Kind("one to three sizes, such as 28,28", _parse_shape),
@@ -108,7 +137,14 @@ class DataOptions(Options):
     class_names: str | None = option(
         Kind("names, as A,B, or a .txt or .json file", _parse_classes),
         None,
-        "The model's classes in order, as A,B or a .txt or .json file. By default the data's, sorted.",
+        "The model's classes in order, as A,B or a .txt or .json file. By default those that it was saved "
+        "with, or else the data's, sorted.",
+    )
+    class_order: str | None = option(
+        _one_of(BY_NUMBER, BY_TEXT),
+        None,
+        f"For numbered class folders: {BY_NUMBER} if the name is the class, or {BY_TEXT} if the names are "
+        "sorted as text (0, 1, 10, 2, ...), as Keras and torchvision do.",
     )
     ignore_labels: bool | None = option(SWITCH, None, "Reads the inputs alone.")
     text_column: str | None = option(_COLUMN, None, "A table's column of texts: a name or a number.")
@@ -140,6 +176,9 @@ class DataOptions(Options):
     )
     sample_rate: int | None = option(
         whole(1, 2**20), None, "Resamples sound to this rate, or states an array's. By default the model's."
+    )
+    allow_truncated: bool | None = option(
+        SWITCH, None, "Reads what is left of a sound file that is cut short."
     )
 
     def only(self, *names: str) -> "DataOptions":

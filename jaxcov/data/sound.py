@@ -1,8 +1,9 @@
-"""WAV files, and arrays of sound brought to one rate and length."""
+"""Sound files, and arrays of sound brought to one rate and length."""
 
 import dataclasses
 import io
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,10 +24,32 @@ SETTINGS = ("sample_rate", "length", "truncate")
 Sound = Shaped[np.ndarray, " samples"]
 
 _OVERSHOOT = 2  # of float sound, which a filter or a codec may push past 1
+# libsndfile reads these up to sph. The others are listed so that they are not passed over in silence.
+_SUFFIX = re.compile(
+    r"\.(wave?|flac|mp3|og[ga]|opus|aif[fc]?|au|caf|w64|rf64|sph|m4a|aac|wma|amr|weba|ac3|ape|wv|mp2|3gp)$",
+    re.IGNORECASE,
+)
+# libsndfile reads a file that ends early without an error, and says so in its log alone.
+_SIZES = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
+_STREAMED = 0x7FFF0000  # A program that writes to a pipe gives at least this as the size.
 
 
 def is_sound(name: str) -> bool:
-    return name.lower().endswith((".wav", ".wave", ".flac"))
+    return bool(_SUFFIX.search(name))
+
+
+def holds_sound(path: str) -> bool:
+    """Returns whether a file is a sound, going by its first bytes."""
+    with Path(path).open("rb") as file:
+        return bool(re.match(rb"RIFF....WAVE|fLaC|OggS|ID3[\2-\4]|FORM....AIF", file.read(12), re.DOTALL))
+
+
+def _check_complete(promised: int, held: int, unit: str, options: DataOptions) -> None:
+    if held < promised and not options.allow_truncated:
+        raise InputError(
+            f"it is cut short: its header promises {promised:,} {unit}, but it holds {held:,}; "
+            "replace it, or give --allow_truncated to read what is left"
+        )
 
 
 def _sixteen_bit(samples: Sound) -> Sound:
@@ -80,14 +103,25 @@ def read_sounds(paths: Sequence[str], options: DataOptions, wanted: Wanted) -> D
     import soundfile  # slow to import
 
     def span(path: str) -> tuple[int, int]:
-        with reading(Path(path), "a sound"), soundfile.SoundFile(path) as file:
-            if not file.frames:
+        with reading(Path(path), "a sound"):
+            try:
+                info = soundfile.info(path)
+            except soundfile.LibsndfileError:
+                raise InputError(
+                    "it is damaged, or cannot be read as a sound in WAV, FLAC, MP3, Ogg or AIFF; "
+                    "convert it, or name the suffixes to read in --file_types"
+                ) from None
+            if not info.frames:
                 raise InputError("it holds no sound")
-            return file.frames, file.samplerate
+            if (sizes := _SIZES.search(info.extra_info)) and int(sizes[1]) < _STREAMED:
+                _check_complete(int(sizes[1]), int(sizes[2]), "bytes of sound", options)
+            return info.frames, info.samplerate
 
     def read(row: int) -> Sound:
         with reading(Path(paths[row]), "a sound"):
             sound = soundfile.read(paths[row], always_2d=True)[0].mean(axis=1)
+            # The length of an MP3 may be an estimate.
+            _check_complete(int(0.98 * spans[row][0]), len(sound), "samples or more", options)
             if not np.isfinite(sound).all():
                 raise InputError("it holds a NaN or an infinity")
             if (peak := np.abs(sound).max()) > _OVERSHOOT:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxcov.data.arrays import map_npy, read_npy, read_npz
+from jaxcov.data.arrays import map_npy, read_npy, read_npz, read_npz_labels
 from jaxcov.data.cells import read_cells
 from jaxcov.data.corpus import NAMES, Texts, is_text, read_texts
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.drebin import holds_apps, is_drebin, read_drebin
-from jaxcov.data.folders import choose_split, entries, holds_images, read_image_folder, split_files, walk
+from jaxcov.data.folders import choose_split, entries, of_types, read_image_folder, split_files, walk
 from jaxcov.data.idx import idx_splits, is_idx, read_idx, read_idx_array, read_idx_folder
 from jaxcov.data.images import is_image, read_images
 from jaxcov.data.named import NAMED
@@ -35,7 +35,7 @@ def _read_table(path: Path, options: DataOptions, wanted: Wanted) -> Dataset | T
         return read_sound_table(path, options, wanted)
     if options.text_column or (head and head.rows and is_text(head, options, wanted)):
         return read_texts(path, options, wanted.task)
-    return read_csv(path, options, wanted.shape)
+    return read_csv(path, options, wanted)
 
 
 def _read_folder(folder: Path, options: DataOptions, training: bool, wanted: Wanted) -> Dataset | Texts:
@@ -47,16 +47,22 @@ def _read_folder(folder: Path, options: DataOptions, training: bool, wanted: Wan
         return read_drebin(folder)
     if idx_splits(folder):
         return read_idx_folder(folder, options, training)
-    if not wanted.rate(options) and holds_images(folder):
-        return read_image_folder(folder, options, training, wanted.shape)
-    if files := split_files(folder, is_table):
+    files, sound = split_files(folder, is_table), next(walk(folder, of_types(is_sound, options)), None)
+    if not wanted.rate(options) and (image := next(walk(folder, of_types(is_image, options)), None)):
+        if sound and len(wanted.shape or ()) < 3:
+            raise InputError(
+                f"{folder} holds both images and sounds, such as {image} and {sound}; "
+                "name the suffixes to read in --file_types"
+            )
+        return read_image_folder(folder, options, training, wanted)
+    if files:
         split = choose_split(folder, files, options.split, training)
         if len(files[split]) > 1:
             raise InputError(
                 f"{folder} holds {some([path.name for path in files[split]])}; give one as --data"
             )
         return _read_table(files[split][0], options, wanted).noting(split=options.split or split)
-    if any(walk(folder, is_sound)):
+    if sound:
         return read_sound_folder(folder, options, training, wanted)
     if holds_apps(folder):
         return read_drebin(folder)
@@ -72,7 +78,7 @@ def _read_file(path: Path, options: DataOptions, training: bool, wanted: Wanted)
     if not path.is_file():
         raise InputError(f"{path} is not a plain file; save its data as one")
     if path.suffix.lower() == ".npz":
-        return read_npz(path, options, training)
+        return read_npz(path, options, training, wanted)
     if path.suffix.lower() == ".npy":
         return read_npy(path)
     if is_table(path.name):
@@ -106,12 +112,14 @@ def read_source(spec: str, options: DataOptions, training: bool, wanted: Wanted)
     return dataclasses.replace(data, source=source)
 
 
-def read_labels(path: Path) -> np.ndarray:
+def read_labels(path: Path) -> Labels:
+    if path.suffix.lower() == ".npz":
+        return read_npz_labels(path)
     if path.suffix.lower() == ".npy":
-        return np.array(map_npy(path))
+        return Labels(np.array(map_npy(path)))
     if is_idx(path):
-        return np.array(read_idx_array(path))
+        return Labels(np.array(read_idx_array(path)))
     with reading(path, "a list of labels"):
         if not (labels := list(read_lines(path).values())):
             raise InputError("it lists no label")
-        return np.array(labels, object)
+        return Labels(np.array(labels, object))

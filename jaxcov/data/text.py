@@ -19,7 +19,6 @@ Record = tuple[int, list[str]]  # a line's number and its cells
 
 _ENCODING = "utf-8-sig"
 _MAX_LINE = 2**26
-_TOTALS = frozenset({"total", "totals", "total:", "subtotal", "grand total"})
 
 
 def is_packed(path: Path) -> bool:
@@ -79,11 +78,6 @@ def check_no_surplus(line: int, cells: Sequence[str], width: int, than: str = "t
             f"line {line} has more cells than {than} ({len(cells)} for {width}); "
             "quote any value that holds a comma"
         )
-
-
-def check_no_total(line: int, first: str) -> None:
-    if first.lower() in _TOTALS:
-        raise InputError(f"line {line} begins with {first!r}; remove lines that sum up the rows")
 
 
 def read_table(path: Path, key: str) -> dict[int, dict[str, str]]:

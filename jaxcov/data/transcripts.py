@@ -9,10 +9,10 @@ import numpy as np
 from jaxcov.data.cells import Cells, read_cells
 from jaxcov.data.columns import LABEL, find_column, one_column
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.folders import entries, read_class_folders, split_folder, walk
+from jaxcov.data.folders import entries, media_files, split_folder, with_folder_labels
 from jaxcov.data.numerals import is_number
 from jaxcov.data.settings import NO_COLUMN, DataOptions
-from jaxcov.data.sound import is_sound, read_sounds
+from jaxcov.data.sound import holds_sound, is_sound, read_sounds
 from jaxcov.data.text import some
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
@@ -71,13 +71,12 @@ def read_sound_folder(folder: Path, options: DataOptions, training: bool, wanted
     """Rows are the sounds in order of path."""
     root, split = split_folder(folder, options, training, is_sound)
     tables = [Path(entry.path) for entry in entries(root) if _TABLE.fullmatch(entry.name)]
+    paths = media_files(root, is_sound, holds_sound, options)
     if not tables or options.ignore_labels or options.label_file:
-        return read_class_folders(
-            folder, options, training, is_sound, lambda p: read_sounds(p, options, wanted)
-        )
+        data = read_sounds(paths, options, wanted).noting(split=split)
+        return with_folder_labels(data, folder, root, is_sound, options, wanted)
     if len(tables) > 1:
         raise InputError(f"{root} holds {some([table.name for table in tables])}; give one of them as --data")
-    paths = list(walk(root, is_sound))
     spellings = [(spelt.casefold(), path) for path in paths for spelt in (Path(path).name, Path(path).stem)]
     known = dict(spellings) if len(dict(spellings)) == len(spellings) else {}
     files, labels = _listed(tables[0], options, known)

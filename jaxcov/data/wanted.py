@@ -21,6 +21,9 @@ class Wanted(NamedTuple):
     padding: float | None = None  # that its mask looks for
     stepwise: bool = False  # it may take sequences, so that rows may differ in length
     classes: tuple[str, ...] | None = None  # the names of its classes, by class number
+    class_count: int | None = None  # 0 for a regression, and 1 for one output that may or may not be a logit
+    features: tuple[str, ...] | None = None  # the names of its input's columns
+    seeks_labels: bool = True  # false if the labels come from elsewhere, or the job can do without them
 
     def length(self, asked: int | None, flag: str = "length") -> int | None:
         """Of a text or a sound, if the model or the user fixes it."""

@@ -22,6 +22,7 @@ FORMAT = 1
 SUFFIX = ".safetensors"
 _FEATURES = "features"  # a tensor of UTF-8 lines, since Drebin's names would swamp the header
 _MARKS = ("inner", "mask", "tied")
+_OPTIONAL = ("any_length", "sample_rate", "output", "classes", "loss")  # which older files lack
 _VOCABULARIES = ("vocabulary", "output_vocabulary")
 
 
@@ -72,6 +73,7 @@ def save_model(model: Model, path: PathLike) -> None:
         "any_length": model.any_length,
         "sample_rate": model.sample_rate,
         "output": model.output,
+        **{name: value for name in ("classes", "loss") if (value := getattr(model, name))},
         **{name: dataclasses.asdict(known) for name in _VOCABULARIES if (known := getattr(model, name))},
     }
     tensors: dict[str, np.ndarray] = {
@@ -126,9 +128,9 @@ def read_model(path: Path) -> Model:
         )
         preprocessing = Preprocessing().updated(**description["preprocessing"])
         known = {name: description[name] for name in ("task", "span")}
-        known |= {
-            name: description[name] for name in ("any_length", "sample_rate", "output") if name in description
-        }
+        known |= {name: _frozen(description[name]) for name in _OPTIONAL if name in description}
+        if not all(isinstance(name, str) for name in known.get("classes", ())):
+            raise ValueError("the class names are malformed")
         known |= {name: _vocabulary(description[name]) for name in _VOCABULARIES if name in description}
         if "restraint" in description:
             record = {name: _frozen(value) for name, value in description["restraint"].items()}

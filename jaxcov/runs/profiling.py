@@ -14,7 +14,7 @@ from jaxcov.coverage.recurrent.abstraction import Abstraction
 from jaxcov.coverage.recurrent.positions import RecurrentCriterion
 from jaxcov.coverage.registry import blaming, parse_criterion
 from jaxcov.coverage.statistics import Passes
-from jaxcov.data.dataset import DataOptions, Dataset
+from jaxcov.data.dataset import DataOptions, Dataset, column_order
 from jaxcov.data.domain import IMAGE, Domain
 from jaxcov.data.inference import DomainOptions
 from jaxcov.data.labels import class_labels
@@ -94,13 +94,6 @@ def _check_alike(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         raise InputError(
             f"the profile was made with --sample_rate={then.get('sample_rate')}, not {now['sample_rate']}"
         )
-    theirs, ours = then.get("features") or [], now["features"] or []
-    if theirs != ours and sorted(theirs) == sorted(ours):
-        place = next(i for i, name in enumerate(theirs) if name != ours[i])
-        raise InputError(
-            f"the profile was made with {theirs[place]!r} where the data has {ours[place]!r}; "
-            "put the columns in one order"
-        )
     for name, value in then["preprocessing"].items():
         # Grey levels and their copies in [0, 1] rightly differ in `divide`.
         if value != now["preprocessing"][name] and (
@@ -111,6 +104,22 @@ def _check_alike(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
         raise InputError(
             f"after --divide, the profile's values span {then['span']:g} and the data's {now['span']:g}; "
             "store both in the same units"
+        )
+
+
+def _check_feature_names(then: Sequence[str] | None, data: Dataset) -> None:
+    """A saved profile's columns cannot be moved, so the data must have the same ones in their order."""
+    if not then or not data.features or len(then) != len(data.features):
+        return
+    try:
+        order = column_order(then, data.features, data.options.renamed_columns)
+    except InputError as error:
+        raise InputError(f"the profile was made with other columns than the data has: {error}") from None
+    if order:
+        place = next(place for place, found in enumerate(order) if found != place)
+        raise InputError(
+            f"the profile was made with {then[place]!r} where the data has {data.features[place]!r}; "
+            "put the columns in one order"
         )
 
 
@@ -129,6 +138,7 @@ class Training(NamedTuple):
     """The data to make a profile from."""
 
     data: Dataset
+    asked: DataOptions | None = None  # the options that the caller set for it, as against inferred ones
 
 
 Source = Profile | Training | None
@@ -176,7 +186,13 @@ def open_profile(
         raise InputError(f"--profile: {error}") from None
     if split and rows.options.split != split:
         raise InputError(f"--profile_split={split} does not apply to {rows.source or 'an array'}")
-    return Training(rows)
+    applied = rows.options.given()
+    asked = (
+        applied
+        if isinstance(given, Dataset)
+        else {name: applied[name] for name in applied if reading.get(name) is not None}
+    )
+    return Training(rows, DataOptions(**asked))
 
 
 def profile_parts(subject: Subject) -> set[str]:
@@ -203,6 +219,7 @@ def make_profile(
             with contextlib.suppress(InputError):
                 origin["checksum"] = model.sized(tuple(shape)).fingerprint()
         _check_alike(source.origin, origin)
+        _check_feature_names(source.origin.get("features"), inputs.data)
         _check_padding(source.origin.get("padding"), inputs)
         return source
     data, sized = source.data, model.sized(source.data.shape)

@@ -12,8 +12,12 @@ import jax
 import numpy as np
 
 import jaxcov
-from jaxcov.data.arrays import as_arrays
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.arrays import label_snapshot, snapshot
+from jaxcov.data.dataset import DataOptions, Dataset
+from jaxcov.data.domain import TEXT
+from jaxcov.data.loading import unsourced
+from jaxcov.data.settings import NO_PADDING
+from jaxcov.data.tasks import SEQUENCE
 from jaxcov.devices import hosts
 from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import workers
@@ -23,11 +27,14 @@ from jaxcov.methods.registry import METHODS
 from jaxcov.models.live import is_factory
 from jaxcov.models.store import can_be_saved, save_model
 from jaxcov.runs.accuracy import Scores
+from jaxcov.runs.compatibility import first_release_settings
 from jaxcov.runs.folder import write_arrays
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.profiling import ProfileOptions, Source, Training
 
 _DATA, _TRAINING, _PROFILE = "inputs/data.npz", "inputs/training.npz", "inputs/profile.npz"
+_LABELS = "inputs/labels.npz"
+_CHOICES = {"x_key", "y_key", "label_column", "text_column", "ignore_columns"}
 
 # Settings that name a file, which may have moved. What they hold counts, by the hashes in a record's `data`.
 PLACES = ("profile", "domain", "label_file", "label_vocabulary", "synonyms", "reuse")
@@ -71,15 +78,44 @@ def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[di
 def _stored(data: Dataset, folder: Path | None, name: str) -> str | None:
     if data.source or not folder:
         return data.source
-    whole = data.whole or data  # so that row numbers keep their meaning
-    write_arrays(folder / name, as_arrays(whole))
+    write_arrays(folder / name, snapshot(data))
     return name
+
+
+def _stored_labels(data: Dataset, folder: Path | None) -> str | None:
+    """Saves the labels that a caller passed beside a file. Those of data in memory are saved with it."""
+    if not folder or not data.source or not data.relabelled:
+        return None
+    write_arrays(folder / _LABELS, label_snapshot(data))
+    return _LABELS
+
+
+def _repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
+    """Drops the source of a set that the flags would not read again as it is, so that it is saved."""
+    data, settings, domain = inputs.data, inputs.settings, inputs.inferred.domain
+    if data.source and data.relabelled and inputs.task == SEQUENCE:  # whose labels may set the rows' length
+        data = unsourced(data)
+        settings = {name: value for name, value in settings.items() if name not in DataOptions.names()}
+        settings |= data.options.given()
+    if data.whole and not data.source and domain.kind == TEXT and not data.vocabulary:
+        # The rows that are left out had a say in it.
+        settings = {"padding": NO_PADDING if domain.padding is None else int(domain.padding)} | settings
+    if isinstance(profile, Training) and profile.data.source:
+        asked = profile.asked.given() if profile.asked else {}
+        # The data keeps its choice of columns, which a replay must not make anew.
+        asked |= profile.data.options.only(*_CHOICES & settings.keys()).given()
+        unsaid = [name for name in asked.keys() - {"split", "rows"} if asked[name] != settings.get(name)]
+        if unsaid or profile.data.relabelled or profile.data.options.label_file:
+            profile = Training(unsourced(profile.data))
+    return dataclasses.replace(inputs, data=data, settings=settings), profile
 
 
 def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
     data, rules = inputs.data, inputs.settings.get("domain")
     return {
         "source": _stored(data, folder, _DATA),
+        "labels": _stored_labels(data, folder),
+        "classes": data.classes,
         "sha256": data.sha256(),
         "rows": len(data),
         "domain_sha256": rules and sha256(Path(rules)),
@@ -130,8 +166,9 @@ def record(
 
     The `whole` record also hashes the labels and the profile, as a run needs that may be resumed.
     """
+    inputs, profile = _repeatable(inputs, profile)
     # Where the two sets were read differently, a flag would force one's way on the other.
-    theirs = profile.data.options.given() if isinstance(profile, Training) else {}
+    theirs = profile.data.options.given() if isinstance(profile, Training) and profile.data.source else {}
     differing = {
         name for name in theirs.keys() - {"split", "rows"} if theirs[name] != inputs.settings.get(name)
     }
@@ -183,6 +220,25 @@ def locate(source: Any, folder: Path) -> Any:
     return str(folder.absolute() / source) if source and source.startswith("inputs/") else source
 
 
+def recorded_settings(summary: dict[str, Any], folder: Path, data: Any = None) -> dict[str, Any]:
+    """Returns the settings that read a run's inputs as it read them. `data` is where the data has moved."""
+    settings = dict(summary["settings"])
+    if "labels" not in summary["data"]:
+        source = locate(summary["data"]["source"], folder) if data is None else data
+        return first_release_settings(summary, source) | _located(settings, folder)
+    return _located(settings | _label_file(summary), folder)
+
+
+def _label_file(summary: dict[str, Any]) -> dict[str, str]:
+    return {"label_file": saved} if (saved := summary["data"].get("labels")) else {}
+
+
+def _located(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    return settings | {
+        name: locate(settings[name], folder) for name in ("profile", "label_file") if name in settings
+    }
+
+
 def _flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
         return f"--{'no' * (not value)}{name}"
@@ -201,7 +257,6 @@ def flag_file(summary: dict[str, Any], folder: Path) -> str:
             *model["preprocessing"].items(),
         ]
     flags.append(("data", locate(summary["data"]["source"], folder)))
-    for name, value in summary["settings"].items():
-        value = locate(value, folder) if name == "profile" else value
+    for name, value in _located(summary["settings"] | _label_file(summary), folder).items():
         flags += [(name, each) for each in (value if name == "criterion" else [value])]
     return "".join(f"{_flag(*flag)}\n" for flag in flags if flag[1] is not None)

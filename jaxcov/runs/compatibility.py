@@ -1,0 +1,39 @@
+"""Reads the data of a run as jaxcov 0.1.0 did, which decided some things that are now asked."""
+
+import os
+from typing import Any
+
+from jaxcov.data.arrays import open_npz
+from jaxcov.data.settings import BY_NUMBER
+from jaxcov.files import as_path, reading
+
+_ANSWERS = {
+    "class_order": BY_NUMBER,
+    "comments": True,
+    "footer": 0,
+    "renamed_columns": True,
+    "bit_depth": 16,
+    "file_types": "png,jpg,jpeg,jpe,jfif,bmp,gif,tif,tiff,webp,pbm,pgm,pnm,ppm,heic,heif,avif,wav,wave,flac",
+    "allow_truncated": True,
+}
+_SCORES = ("accuracy", "rmse", "wer", "perplexity")
+
+
+def _read_no_labels(summary: dict[str, Any], source: Any) -> bool:
+    """Returns whether the run found no labels in an archive or a folder, where more are now looked for."""
+    settings = summary["settings"]
+    if not isinstance(source, str | os.PathLike) or {"y_key", "label_file"} & settings.keys():
+        return False
+    if (path := as_path(source)).is_dir():
+        scored = any(name in model for model in summary["models"] for name in _SCORES)
+        return not scored and summary["method"] != "detect"
+    if path.suffix.lower() != ".npz" or not path.is_file():
+        return False
+    with reading(path, "an .npz archive"), open_npz(path) as archive:
+        key = f"y_{settings['split']}".lower() if "split" in settings else "y"
+        return key not in map(str.lower, archive)
+
+
+def first_release_settings(summary: dict[str, Any], source: Any) -> dict[str, Any]:
+    """Returns the settings that give the answers which that release took for granted."""
+    return _ANSWERS | ({"ignore_labels": True} if _read_no_labels(summary, source) else {})
