@@ -4,11 +4,12 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxcov.data.classes import check_folder_numbers
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.inference import DomainOptions
 from jaxcov.data.loading import Data, read_data, unsourced
 from jaxcov.data.sequences import check_tokens
-from jaxcov.data.tasks import task_named
+from jaxcov.data.tasks import BINARY_LOSS, CLASSES, REGRESSION, REGRESSION_LOSS, task_named
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import OpenShape
@@ -67,6 +68,15 @@ def _shared(what: str, values: Iterable[Any]) -> Any:
     return next(iter(found), None)
 
 
+def _class_count(graphs: Sequence[Graph], models: Sequence[Model], task: str | None) -> int | None:
+    """Returns `Wanted.class_count`, as far as it is known before there are labels."""
+    losses = {model.loss for model in models}
+    if task == REGRESSION or (task is None and REGRESSION_LOSS in losses):
+        return 0
+    count = max((graph.outputs for graph in graphs), default=None)
+    return 2 if count == 1 and (task == CLASSES or BINARY_LOSS in losses) else count
+
+
 def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wanted:
     shapes = [shape for shape in map(wanted_shape, opened) if shape]
     shape = max(shapes, key=lambda shape: (len(shape), None not in shape), default=None)
@@ -74,9 +84,10 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wa
     graphs = [graph for graph in map(_graph, opened) if graph]
     tasks = [TaskOptions.among(settings).task, *(model.task for model in models)]
     ends = [graph.nodes[-1].shape for graph in graphs]
+    task = task_named(next(filter(None, tasks), None))
     return Wanted(
         shape,
-        task_named(next(filter(None, tasks), None)),
+        task,
         **{name: _shared(name, (getattr(model, name) for model in models)) for name in LEARNT},
         domain=DomainOptions.among(settings).path,
         has_model=True,
@@ -85,6 +96,8 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wa
         padding=_shared("padding", map(mask_padding, graphs)),
         stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
         classes=_shared("class_names", (model.classes for model in models)),
+        class_count=_class_count(graphs, models, task),
+        features=next((model.features for model in models if model.features), None),
     )
 
 
@@ -177,4 +190,6 @@ def load_paired(
         rows = in_model_columns(rows, known, DomainOptions.among(settings))
     models = [_told(model.sized(rows.shape), rows) for model in opened]
     check_outputs(models, outputs)
+    if wanted.task != REGRESSION:
+        check_folder_numbers(rows, models[0].graph.outputs)
     return models, rows

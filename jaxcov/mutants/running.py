@@ -18,6 +18,7 @@ from jaxcov.devices import mesh
 from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import padded, spread, workers
 from jaxcov.models.graph import INPUT
+from jaxcov.models.lowering.cost import estimate_work
 from jaxcov.models.subject import Subject, lanes_for
 from jaxcov.mutants.change import Change
 from jaxcov.mutants.routes import Route, Router, Step
@@ -29,6 +30,7 @@ Call = Callable[..., Any]  # of a kernel with its arguments
 _LEAST_LANES, _LARGEST = 4, 2**22  # but no layer of a batch is larger than this
 _TASKS = 8  # for each core, so that none waits long for the last
 _MOST_MUTANTS = 256  # of a group, which shares one pass of the original
+_TASK_WORK = 2**39  # multiplications of a group on one batch, since a signal waits for that
 _MOST_BYTES = 2**29  # of the weights of all groups under way
 
 
@@ -66,6 +68,8 @@ class Runner:
     def __init__(self, subject: Subject, domain: Domain, rows: int) -> None:
         self.domain, self.lanes = domain, _lanes(subject, rows)
         self.router = Router(subject, self.lanes)
+        affordable = _TASK_WORK // (self.lanes * estimate_work(subject.graph))
+        self._group_size = min(max(affordable, 8), _MOST_MUTANTS) if backend() == "cpu" else _MOST_MUTANTS
         self._compiled: set[Route] = set()
         self.compiling = 0.0  # seconds so far
 
@@ -116,7 +120,7 @@ class Runner:
         self, routes: Sequence[Route], change: Callable[[int], Change], batches: int
     ) -> Iterator[list[Bundle]]:
         # Few rows would leave cores idle, unless the mutants are parted too.
-        most = min(_MOST_MUTANTS, math.ceil(len(routes) / math.ceil(_TASKS * workers() / batches)))
+        most = min(self._group_size, math.ceil(len(routes) / math.ceil(_TASKS * workers() / batches)))
         room = _MOST_BYTES / (2 + math.ceil(2 * workers() / batches))
         members: dict[Route, list[int]] = {}
         for number, route in enumerate(routes):
@@ -139,9 +143,11 @@ class Runner:
         change: Callable[[int], Change],
         data: Dataset,
         reduce: Callable[[Answers, slice], np.ndarray],
+        pause: Callable[[], None] = lambda: None,
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Some mutants' numbers at a time, and their answers to all rows after `reduce`, which keeps the
-        mutants first and the rows last. A mutant is made when its turn comes, and then dropped."""
+        mutants first and the rows last. A mutant is made when its turn comes, and then dropped.
+        It calls `pause` between the batches of one group."""
         self._compile(routes)
         calls = list(mesh.chunked(slice(row, row + self.lanes) for row in range(0, len(data), self.lanes)))
 
@@ -153,5 +159,11 @@ class Runner:
         results = mesh.each(
             job, ((g, some) for g in self._groups(routes, change, len(calls)) for some in calls)
         )
-        while parts := list(itertools.islice(results, len(calls))):
-            yield parts[0][0], np.concatenate([part for _, some in parts for part in some], axis=-1)
+        parts = []
+        for numbers, some in results:
+            parts.append(some)
+            if len(parts) < len(calls):
+                pause()
+            else:
+                yield numbers, np.concatenate([part for each in parts for part in each], axis=-1)
+                parts = []

@@ -135,10 +135,10 @@ class Scorer:
     def wrong(
         self, routes: Sequence[Route], change: Changes, marks: Marks, noted: Callable[[], None] = lambda: None
     ) -> Bits:
-        """Runs the mutants that `marks` lack, and calls `noted` whenever it has added some."""
+        """Runs the mutants that `marks` lack, and calls `noted` after each batch of rows."""
         left = np.flatnonzero(~marks.done).tolist()
         for some, margins in self.runner(
-            [routes[n] for n in left], lambda i: change(left[i]), self.data, self.margin
+            [routes[n] for n in left], lambda i: change(left[i]), self.data, self.margin, noted
         ):
             marks.note([left[index] for index in some], margins)
             noted()

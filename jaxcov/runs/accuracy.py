@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from jaxcov.data.classes import check_guessed_labels
 from jaxcov.data.labels import class_labels, target_values
 from jaxcov.data.tasks import CLASSES, NEXT_TOKEN, SEQUENCE_TASKS
 from jaxcov.errors import InputError
@@ -64,6 +65,8 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
             )
     if scores is None or scores.measure != "accuracy":
         return
+    if least is None and scores.rows >= _LEAST_ROWS:
+        check_guessed_labels(inputs.data, max(scores.values))
     chance = 1 / inputs.subjects[0].classes
     least = least_accuracy(inputs.subjects[0].classes, scores.rows, least)
     for name, accuracy in zip(inputs.names, scores.values[: len(inputs.models)], strict=False):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import zipfile
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -14,7 +15,7 @@ from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.arrays import open_npz
 from jaxcov.devices import hosts
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path, reading, writing
+from jaxcov.files import PathLike, as_path, check_writable, reading, writing
 
 FORMAT = 1
 SUMMARY, FLAGS, FINDINGS, SHEET = "summary.json", "flags.txt", "findings", "findings.png"
@@ -31,9 +32,11 @@ _COLUMNS = ("x", "seed_row", "expected", "got")
 
 
 def check_free(path: Path) -> None:
-    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        advice = ", or --resume to carry it on" * (path / CHECKPOINT).exists()
+    """Refuses a folder that holds anything or cannot be written. Call it before the work."""
+    if os.path.lexists(path) and not (path.is_dir() and not any(path.iterdir())):
+        advice = ", or --resume to carry it on" if (path / CHECKPOINT).exists() else ""
         raise InputError(f"{path} exists already and is never overwritten; give another --out{advice}")
+    check_writable(path)
 
 
 def destination(out: PathLike | None) -> Path | None:

@@ -139,8 +139,9 @@ def _run(plan: Plan, source: Source, site: Site, clock: Clock, terminal: Termina
     saved = site.saved()
     scores, quality = _checked(plan, engine, terminal)
     if isinstance(engine, AutoEngine):
-        with clock("seeds"), terminal.progress("rows", len(plan.data)) as show:
-            engine.survey(show)
+        surveyed = evenly_spaced(len(plan.data), plan.options.survey_rows or len(plan.data))
+        with clock("seeds"), terminal.progress("rows", len(surveyed)) as show:
+            engine.survey(surveyed, show)
     with signals.deferred() as asked:
         fixed = site.begin(functools.partial(describe, scores))
         recorder = Recorder(plan, site.path, fixed, engine, meters, quality)

@@ -14,6 +14,7 @@ from jaxcov.runs.accuracy import Scores
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.profiling import Source, Training
+from jaxcov.runs.sampling import describe_sample
 from jaxcov.runs.showing import overview
 from jaxcov.search.step import Search
 from jaxcov.terminal import Terminal, counted
@@ -244,6 +245,8 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
     )
     header = ["model", "criterion", "covered", "coverage", *["by the seeds alone"] * bool(of_seeds)]
     terminal.table(header, covered, text_columns=2)
+    for sentence in describe_sample(summary):
+        terminal.say(sentence)
     terminal.say()
     if quality := summary.get("quality"):
         measures = ([name, *(f"{v or 0:.4g}" for v in pair.values())] for name, pair in quality.items())

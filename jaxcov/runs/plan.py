@@ -18,6 +18,8 @@ from jaxcov.runs.gates import CoverageGate, FailureGate
 from jaxcov.runs.inputs import Inputs, load_inputs
 from jaxcov.runs.profiling import ProfileOptions, bound_criteria, has_training
 from jaxcov.runs.resuming import ResumeOptions
+from jaxcov.runs.sampling import count_affordable
+from jaxcov.search.auto.campaign import Campaign
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class RunOptions(SkillOptions, CoverageGate, FailureGate):
     )
     round_size: int | None = option(
         whole(1), None, "Seeds, or a fuzzer's mutants, under way before their coverage is known."
+    )
+    survey_rows: int | None = option(
+        whole(0),
+        None,
+        "For auto, how many evenly spaced rows the coverage starts from, or 0 for all. By default all, "
+        "unless the model is too heavy for --seconds.",
     )
 
 
@@ -75,9 +83,11 @@ def make_plan(
     search, chosen = recipe.compose(context, given)
     criteria = [bound_criteria(chosen.criterion, subject) for subject in engines.covered_subjects(search)]
     engines.check_guide(search, method, *next(iter(criteria[0].items())))
-    run = RunOptions(
-        **engines.usual_settings(search, len(loaded.data), timed=bool(run.seconds)) | run.given()
-    )
+    usual = engines.usual_settings(search, len(loaded.data), timed=bool(run.seconds))
+    affordable = count_affordable(loaded, run.seconds)
+    if isinstance(search, Campaign) and affordable < len(loaded.data) and not run.min_coverage:
+        usual["survey_rows"] = affordable
+    run = RunOptions(**usual | run.given())
     in_force = loaded.settings | chosen.given() | run.given()
     unused = [name for name in given.given() if name not in (*in_force, "threshold") and name in settings]
     fields = vars(loaded) | {"settings": in_force}

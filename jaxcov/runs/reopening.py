@@ -18,7 +18,7 @@ from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.runs.folder import SUMMARY, Run, load_run
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.plan import Plan, make_plan
-from jaxcov.runs.provenance import locate
+from jaxcov.runs.provenance import locate, recorded_settings
 
 T = TypeVar("T", bound=Inputs)
 Scalings = Sequence[Mapping[str, Any]]  # preprocessing, for each model or for none
@@ -39,6 +39,16 @@ def _check_same(model: Model, then: dict[str, Any]) -> None:
         _same(f"the architecture of {now.spec}", now.architecture_sha256, then["architecture_sha256"])
     elif then.get("checksum") != model.checksum():
         raise InputError(f"the weights of {model.name} are not those that the run used")
+
+
+def _check_class_order(now: Sequence[str] | None, then: Sequence[str] | None) -> None:
+    """Findings hold class numbers, which must mean to another model what they meant to the run's."""
+    for number, name in enumerate(then or ()):
+        if now and name in now and tuple(now[number : number + 1]) != (name,):
+            raise InputError(
+                f"the run has {name!r} as class {number}, but the model has it as class {now.index(name)}, "
+                "so the run's findings cannot judge it"
+            )
 
 
 def _opened(run: Run, folder: Path, models: Sequence[Spec] | None, own: Scalings | None) -> Iterator[Spec]:
@@ -84,7 +94,8 @@ def loaded_again(
         )
     any_model = own is not None
     left_out = ("profile", *_OF_ONE_MODEL * any_model)
-    settings = {name: value for name, value in run.summary["settings"].items() if name not in left_out}
+    recorded = recorded_settings(run.summary, folder, data)
+    settings = {name: value for name, value in recorded.items() if name not in left_out}
     with_rules = isinstance(data, str | os.PathLike) and settings.get("domain") == source
     if moved := domain or (data if with_rules else None):
         settings["domain"] = moved
@@ -97,6 +108,7 @@ def loaded_again(
     for model, then in zip(plan.models, run.summary["models"], strict=True) if not any_model else ():
         _check_same(model, then)
     _same(f"the data in {plan.data.source}", plan.data.sha256(), data_hash)
+    _check_class_order(plan.data.classes, run.summary["data"].get("classes"))
     if rules := plan.settings.get("domain"):
         _same(rules, sha256(Path(rules)), domain_hash)
     return plan

@@ -60,7 +60,8 @@ def _differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             if value != new["preprocessing"][name]:
                 yield f"another --{name}"
     for name in sorted((then["settings"].keys() | now["settings"].keys()) - {*provenance.PLACES}):
-        if (value := then["settings"].get(name)) != now["settings"].get(name):
+        unset = 0 if name == "survey_rows" else None
+        if (value := then["settings"].get(name, unset)) != now["settings"].get(name, unset):
             yield f"no --{name}" if value is None else f"--{name}={value}"
     yield from (what for key, what in _HASHED.items() if then["data"].get(key) != now["data"].get(key))
 

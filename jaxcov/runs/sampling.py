@@ -1,6 +1,8 @@
 """How many rows a timed search looks at before it begins. The count follows from the model, not a clock."""
 
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from jaxcov.devices.compiling import backend
 from jaxcov.models.lowering.cost import estimate_work
@@ -18,3 +20,11 @@ def count_affordable(inputs: Inputs, seconds: float | None) -> int:
     work = estimate_work(*(subject.graph for subject in inputs.subjects))
     rate = _CPU_RATE if backend() == "cpu" else _ACCELERATOR_RATE
     return int(max(min(max(seconds, _LEAST_SECONDS) * rate / work, sys.maxsize), _LEAST_ROWS))
+
+
+def describe_sample(summary: Mapping[str, Any]) -> list[str]:
+    """Returns a sentence if a run's coverage starts from a sample of its rows, and else none."""
+    surveyed, rows = summary["settings"].get("survey_rows"), summary["data"]["rows"]
+    if not surveyed or surveyed >= rows:
+        return []
+    return [f"The coverage counts {surveyed:,} of the {rows:,} rows; --survey_rows=0 takes all."]

@@ -69,6 +69,7 @@ def audit(
             settings["min_coverage"] = (*options.min_coverage, *[0] * (len(settings["criterion"]) - 1))
     if not options.evaluations and not options.seconds:
         options = RunOptions.among(settings := settings | {"seconds": SECONDS})
+        settings["survey_rows"] = options.survey_rows or 0  # the user asked for no hurry
     criteria = bound_criteria(settings["criterion"], inputs.subjects[0])
     source = open_profile(profile, inputs, criteria, settings)
     if isinstance(source, Training):  # once, for the search and its baseline

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.data.dataset import evenly_spaced
 from jaxcov.devices.bursts import Burst
 from jaxcov.runs import generate, sampling
 from jaxcov.search import gradient
@@ -97,3 +98,17 @@ def test_a_timed_search_checks_a_heavy_model_on_fewer_rows(monkeypatch, seconds,
     labels = np.zeros(len(X), int)
     run = search(method="fgsm", labels=labels, min_accuracy=0, seconds=seconds, evaluations=10)
     assert len(calls[0][1]) == checked and run.summary["settings"]["round_size"] < 256
+
+
+def test_a_timed_audit_of_a_heavy_model_says_which_rows_its_coverage_counts(monkeypatch, tmp_path):
+    monkeypatch.setattr(sampling, "estimate_work", lambda *_: 2**40)
+    quick = {"changes": "gradient", "criterion": "nc:t=0.9", "evaluations": 50, "seconds": 60}
+    sample, whole = (jaxcov.measure(MODEL, x, "nc:t=0.9")[0] for x in (X[evenly_spaced(100, 20)], X))
+    assert sample.covered < whole.covered
+    run = jaxcov.audit(MODEL, X, out=tmp_path, **quick)
+    for each in (run, jaxcov.load_run(tmp_path / "baseline")):
+        assert each.summary["seed_coverage"][0]["covered"] == sample.covered
+    assert "20 of the 100 rows" in (tmp_path / "report.html").read_text()
+    for settings in ({"survey_rows": 0}, {"min_coverage": 0.1}):
+        run = search(method="auto", **quick, **settings)
+        assert run.summary["seed_coverage"][0]["covered"] == whole.covered

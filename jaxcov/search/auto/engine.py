@@ -140,11 +140,11 @@ class AutoEngine:
     def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
         return self.judge(self.data.take(rows), 0, host.rows_of(self._given, rows))[0].answers
 
-    def survey(self, show: Callable[[int, str], None]) -> None:
-        """Adds the seeds to the coverage."""
+    def survey(self, seeds: Int[np.ndarray, " n"], show: Callable[[int, str], None]) -> None:
+        """Adds these seeds to the coverage."""
         size = max(_SURVEYED_VALUES // max(self.campaign.domain.size, self.campaign.subjects[0].neurons), 1)
-        for start in range(0, len(self.data), size):
-            rows = slice(start, start + size)
+        for start in range(0, len(seeds), size):
+            rows = seeds[start : start + size]
             self.meter.add(self.judge(self.data.take(rows), 0, host.rows_of(self._given, rows))[1])
             show(start, "")
         self._aim()

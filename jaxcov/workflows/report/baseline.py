@@ -9,7 +9,7 @@ from jaxcov.methods.registry import METHODS
 from jaxcov.runs.folder import Run
 from jaxcov.runs.generate import generate
 from jaxcov.runs.inputs import Inputs
-from jaxcov.runs.provenance import locate
+from jaxcov.runs.provenance import locate, recorded_settings
 from jaxcov.runs.resuming import UNFINISHED
 
 BASELINE = "baseline"  # its folder, inside the run's
@@ -28,9 +28,11 @@ def unguided(summary: Mapping[str, Any]) -> dict[str, Any]:
 def run_baseline(run: Run, inputs: Inputs, out: Path | None, seconds: float | None = None) -> Run:
     """`inputs` are the run's. One that was begun in `out` is carried on."""
     assert run.path
-    settings = {name: value for name, value in run.summary["settings"].items() if name not in _LEFT_OUT}
+    recorded = recorded_settings(run.summary, run.path, inputs.data.source)
+    settings = {name: value for name, value in recorded.items() if name not in _LEFT_OUT}
     settings |= unguided(run.summary) | {"seconds": seconds, "domain": inputs.settings.get("domain")}
-    settings["profile"] = locate(settings.get("profile"), run.path)
+    if "seed_coverage" in run.summary:  # from the same rows, though its time is shorter
+        settings.setdefault("survey_rows", 0)
     data = inputs.data.source or locate(run.summary["data"]["source"], run.path)
     baseline = generate(run.summary["method"], inputs.models, data, out=out, resume=bool(out), **settings)
     if baseline.summary["stopped"] == "interrupted":

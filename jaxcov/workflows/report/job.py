@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path, check_new, reading
+from jaxcov.files import PathLike, as_path, check_new, check_writable, reading
 from jaxcov.methods.registry import METHODS
 from jaxcov.models.loading import Spec
 from jaxcov.runs import gates
@@ -133,6 +133,8 @@ def report(
     path = folder / REPORT if out is None else as_path(out)
     if out is not None:
         check_new(path)
+    elif folder.is_dir():
+        check_writable(folder)
     if (folder / "sweep.json").exists():
         page = others.sweep_page(folder)
         if (folder / FLAGS).exists():

@@ -12,6 +12,7 @@ from jaxcov.files import print_table
 from jaxcov.runs.folder import Part, Run
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.progress import progress_figure
+from jaxcov.runs.sampling import describe_sample
 from jaxcov.search.auto.campaign import NATURAL
 from jaxcov.terminal import counted
 from jaxcov.workflows.report import coverage, examples, faults
@@ -96,7 +97,7 @@ def _reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         what = "The data's own rows" if "seed_coverage" in summary else "The search's inputs"
         model = f" on {summary['compared'][0]}" * bool(entries[-1]["model"])
         reasons.append(f"{coverage.covered(entries, what)}{model}.")
-        reasons += coverage.weakest_layers(entries)
+        reasons += describe_sample(summary) + coverage.weakest_layers(entries)
     return reasons
 
 
