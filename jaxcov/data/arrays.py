@@ -212,8 +212,9 @@ def read_npz(path: Path, options: DataOptions, training: bool, wanted: Wanted) -
         is_open = y_key not in spelt and x.ndim and not (options.ignore_labels or options.label_file)
         if is_open and (found := _find_labels(archive, spelt[x_key], len(x), split, wanted, training)):
             y_key = found.lower()
-            # The stem serves the other splits too, as that of a profile.
-            options = dataclasses.replace(options, y_key=split_of(y_key, split)[0] if split else y_key)
+            stem, part = split_of(y_key, split)
+            if part or not split:  # what is recorded must serve the other splits too, as that of a profile
+                options = dataclasses.replace(options, y_key=stem if split else y_key)
         y = _member(path, archive, spelt[y_key]) if y_key in spelt and not options.ignore_labels else None
         used = DataOptions(split=split, x_key=options.x_key, y_key=options.y_key)
         classes = _names(archive, *_CLASS_KEYS, *({"classes"} - {y_key}))

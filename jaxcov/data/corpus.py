@@ -34,7 +34,6 @@ class Texts(NamedTuple):
     source: str | None = None
     wanted: Wanted | None = None  # what they were last encoded for
     classes: tuple[str, ...] | None = None  # as `Dataset.classes`, if their order came with the labels
-    guessed_column: str | None = None  # as `Dataset.guessed_column`
 
     def noting(self, **settings: Any) -> "Texts":
         return self._replace(options=dataclasses.replace(self.options, **settings))
@@ -75,9 +74,8 @@ def is_text(table: Cells, options: DataOptions, wanted: Wanted) -> bool:
     return ((named or prose) and len(columns) <= _NARROW) or len(wordy) == len(columns) == 1
 
 
-def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, int | None, bool]:
-    """Returns the columns of the texts and of the labels, and whether the latter is one of several."""
-    guessed, columns = False, _sample(table)
+def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, int | None]:
+    columns = _sample(table)
     names, given = table.names, options.label_column
     text = find_column("text_column", options.text_column, names) if options.text_column else None
     label = find_column("label_column", given, names) if given and given.lower() != NO_COLUMN else None
@@ -104,20 +102,18 @@ def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, 
         likely = codes if task == SEQUENCE else [c for c in others if c not in codes]
         named = [c for c in others if _TARGET.fullmatch(names[c])]
         label = one_column("label_column", "labels", names, named, likely, others)
-        guessed = not named and len(others) > 1
-    return text, label, guessed
+    return text, label
 
 
 def from_cells(table: Cells, options: DataOptions, task: str | None) -> Texts:
-    text, label, guessed = _choose(table, options, task)
+    text, label = _choose(table, options, task)
     y = None if label is None else np.array([cells[label] for cells in table.rows], object)
     used = options.only("text_column", "label_column", "ignore_columns", "header", "decimal")
     if len(names := table.names) > 1:
         labels = None if label is None else names[label] or label
         inferred: dict[str, Any] = {"text_column": names[text] or text, "label_column": labels}
         used = DataOptions(**inferred | used.given())
-    texts = Texts([cells[text] for cells in table.rows], y, used, table.lines)
-    return texts._replace(guessed_column=used.label_column) if guessed else texts
+    return Texts([cells[text] for cells in table.rows], y, used, table.lines)
 
 
 def read_texts(path: Path, options: DataOptions, task: str | None) -> Texts:

@@ -121,7 +121,6 @@ def encoded(texts: Texts, options: DataOptions, wanted: Wanted) -> Dataset:
         options=texts.options,
         classes=texts.classes,
         classes_sorted=bool(texts.classes and labels),
-        guessed_column=texts.guessed_column,
         lines=lines,
         vocabulary=vocabulary,
         texts=texts,

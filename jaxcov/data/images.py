@@ -18,26 +18,10 @@ from jaxcov.data.settings import DataOptions, Hint
 from jaxcov.errors import InputError
 from jaxcov.files import reading
 
-READ_SUFFIXES = (
-    "png",
-    "jpg",
-    "jpeg",
-    "jpe",
-    "jfif",
-    "bmp",
-    "gif",
-    "tif",
-    "tiff",
-    "webp",
-    "pbm",
-    "pgm",
-    "pnm",
-    "ppm",
-)
-# The others mostly cannot be read, but are listed so that images are not passed over in silence.
+# Those after PNM mostly cannot be read, but are listed so that images are not passed over in silence.
 _SUFFIX = re.compile(
-    rf"\.({'|'.join(READ_SUFFIXES)}|apng|dib|mpo|hei[cf]|avif|jp[2x]|j2k|jxl|tga|pcx|qoi|pfm|exr|hdr|psd|svg"
-    r"|dcm|dicom|nii(\.gz)?|fits|dng|cr[23]|nef|arw)$",
+    r"\.(png|jpe?g|jpe|jfif|bmp|gif|tiff?|webp|p[bgnp]m|apng|dib|mpo|hei[cf]|avif|jp[2x]|j2k|jxl|tga|pcx|qoi"
+    r"|pfm|exr|psd|svg|dcm|dicom|nii(\.gz)?|fits|dng|cr[23]|nef|arw)$",
     re.IGNORECASE,
 )
 # Pillow goes by a file's content, and would hand PostScript to an interpreter.

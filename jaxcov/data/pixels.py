@@ -1,4 +1,4 @@
-"""Tables whose rows are flattened images. Only they become `uint8`, which a model sees divided by 255."""
+"""Tables whose rows are flattened images. Only they become `uint8`."""
 
 import math
 import re

@@ -31,7 +31,7 @@ _SUFFIX = re.compile(
 )
 # libsndfile reads a file that ends early without an error, and says so in its log alone.
 _SIZES = re.compile(r"(?:data|SSND|Data Size|riff|Riff size) *: (\d+) \(should be (\d+)\)")
-_STREAMED = 0x7FFF0000  # A program that writes to a pipe gives at least this as the size.
+_STREAMED = 0x7FFF0000  # a program that writes to a pipe gives at least this as the size
 
 
 def is_sound(name: str) -> bool:

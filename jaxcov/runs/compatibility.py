@@ -4,7 +4,9 @@ import os
 from typing import Any
 
 from jaxcov.data.arrays import open_npz
+from jaxcov.data.folders import walk
 from jaxcov.data.settings import BY_NUMBER
+from jaxcov.data.sound import is_sound
 from jaxcov.files import as_path, reading
 
 _ANSWERS = {
@@ -22,11 +24,12 @@ _SCORES = ("accuracy", "rmse", "wer", "perplexity")
 def _read_no_labels(summary: dict[str, Any], source: Any) -> bool:
     """Returns whether the run found no labels in an archive or a folder, where more are now looked for."""
     settings = summary["settings"]
-    if not isinstance(source, str | os.PathLike) or {"y_key", "label_file"} & settings.keys():
+    if not isinstance(source, str | os.PathLike) or {"y_key", "label_file", "label_column"} & settings.keys():
         return False
     if (path := as_path(source)).is_dir():
         scored = any(name in model for model in summary["models"] for name in _SCORES)
-        return not scored and summary["method"] != "detect"
+        is_media = "resize" in settings or any(walk(path, is_sound))
+        return is_media and not scored and summary["method"] != "detect"
     if path.suffix.lower() != ".npz" or not path.is_file():
         return False
     with reading(path, "an .npz archive"), open_npz(path) as archive:

@@ -65,6 +65,14 @@ def test_class_names_may_rename_but_not_move(model):
         paired(model, X, WORDS, class_names="one,two,zero")
 
 
+def test_a_model_trained_on_numbered_folders_needs_no_question_later(tmp_path):
+    for number in range(12):
+        (tmp_path / str(number)).mkdir()
+        Image.new("L", (2, 2), number).save(tmp_path / str(number) / "a.png")
+    trained = jaxcov.train("pdf1", tmp_path, epochs=1)
+    assert paired(trained, tmp_path).y.tolist() == [0, 1, 10, 11, *range(2, 10)]
+
+
 def test_further_training_keeps_the_order(model):
     further = jaxcov.train(model, X[Y != 0], WORDS[Y != 0], epochs=1)
     assert further.classes == NAMES

@@ -12,15 +12,6 @@ from jaxcov.data.labels import class_labels
 X = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)
 
 
-@pytest.fixture
-def npz(tmp_path):
-    def write(**arrays):
-        np.savez(tmp_path / "data.npz", **arrays)
-        return tmp_path / "data.npz"
-
-    return write
-
-
 def test_splits_and_rows(npz):
     path = npz(X_train=X[:4], Y_train=np.arange(4), X_test=X[4:])
     assert np.array_equal(jaxcov.load_data(path).x, X[4:])

@@ -25,15 +25,6 @@ def reread(path, **settings):
 
 
 @pytest.fixture
-def npz(tmp_path):
-    def write(**arrays):
-        np.savez(tmp_path / "set.npz", **arrays)
-        return tmp_path / "set.npz"
-
-    return write
-
-
-@pytest.fixture
 def csv(tmp_path):
     def write(text):
         (tmp_path / "set.csv").write_text(text)
