@@ -13,7 +13,7 @@ from jaxcov.data.tasks import BINARY_LOSS, CLASSES, REGRESSION, REGRESSION_LOSS,
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import OpenShape
-from jaxcov.models.graph import INPUT, Graph
+from jaxcov.models.graph import INPUT, Graph, MisfitError
 from jaxcov.models.loading import Opened, Spec, ask_for_outputs, check_outputs, open_model
 from jaxcov.models.model import Model
 from jaxcov.models.ops import Mask, Reshape
@@ -155,6 +155,18 @@ def _choosing(
     return told
 
 
+def _one_column_narrower(opened: Sequence[Model | Opened], rows: Dataset) -> list[Model] | None:
+    """Returns modules that state no width, if a table without labels has one column too many for them."""
+    is_table = len(rows.shape) == 1 and not rows.sparse and (rows.features or rows.lines is not None)
+    if not is_table or rows.y is not None or rows.texts or rows.shape == (1,):
+        return None
+    for width in (rows.shape[0], rows.shape[0] - 1):
+        with contextlib.suppress(MisfitError):
+            models = [model.sized((width,)) for model in opened]
+            return None if rows.shape == (width,) else models
+    return None
+
+
 def load_paired(
     specs: Sequence[Spec],
     data: Data,
@@ -172,6 +184,10 @@ def load_paired(
     # Whether a module takes sequences, and so whether these apply, shows only below.
     later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}
     rows = read_data(data, labels, wanted, options.given(), deferred=later, **reading)
+    may_read_again = wanted.shape is None and not isinstance(data, Dataset)
+    if may_read_again and (narrower := _one_column_narrower(opened, rows)):
+        told = _wanted(narrower, settings)._replace(shape=(rows.shape[0] - 1,))
+        rows = read_data(data, labels, told, options.given(), deferred=later, **reading)
     unsized = opened = _choosing(asked, task=task, data=rows, before=opened)
     if wanted.tokens is None and len(rows.shape) < 3 and not rows.sparse and not rows.features:
         # A module shows what it takes only once it has a shape.

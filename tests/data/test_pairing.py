@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from PIL import Image
 
 import jaxcov
@@ -39,6 +40,12 @@ def frame(**columns):
 def test_labels_before_dummies_are_found(outputs, dtype):
     table = pd.get_dummies(frame(age=Y * 3 + 40, churn=Y, colour=RNG.choice(["r", "g"], 60)), dtype=dtype)
     assert paired(linear(5, outputs), table).y.tolist() == Y.tolist()
+
+
+def test_a_module_that_states_no_width_shows_the_column_of_labels():
+    module, table = torch.nn.Sequential(torch.nn.Linear(2, 1)), frame(churn=Y)
+    assert paired(module, table).y.tolist() == Y.tolist()
+    assert paired(module, table[["a", "churn"]]).y is None
 
 
 def test_a_label_column_is_inferred_only_if_one_reading_remains():
