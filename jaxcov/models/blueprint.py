@@ -7,6 +7,7 @@ from jaxcov.errors import InputError
 from jaxcov.models.graph import Builder, Graph, MisfitError
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape
+from jaxcov.models.parity import Reference
 from jaxcov.models.restraint import Restraint
 
 OpenShape = tuple[int | None, ...]
@@ -46,6 +47,7 @@ class Output(NamedTuple):
     first: bool = False  # `--output=first` takes it
     usual: bool = False  # its name marks the answer, unless the labels fit another better
     loss: str | None = None  # as `Model.loss`
+    reference: Callable[[], Reference] | None = None  # if its source can be run, and once it is built
 
     def built(self) -> tuple[Graph, Params]:
         if self.build is None:

@@ -16,6 +16,7 @@ from jaxcov.models.live import call_factory, is_factory, live_blueprint
 from jaxcov.models.model import Model, Source
 from jaxcov.models.module import initial_params
 from jaxcov.models.outputs import FIRST, Choice, OutputOptions, resolve_name
+from jaxcov.models.parity import Original
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.recurrent_zoo import RECURRENT
 from jaxcov.models.restraint import LazyRestraint
@@ -74,12 +75,14 @@ class Opened:
             return Model(*self.blueprint.build(shape), loss=self.blueprint.loss)
         outputs = self.blueprint.outputs(shape)
         chosen = self.choice.pick(outputs, self.name)
-        return Model(
+        model = Model(
             *chosen.built(),
             loss=chosen.loss or self.blueprint.loss,
             output=chosen.name if _are_several(outputs) else None,
             output_names=tuple(output.name for output in outputs),
         )
+        original = chosen.reference and Original(chosen.reference(), model.graph, model.checksum())
+        return model.changed(original=original)
 
     def sized(self, shape: ops.Shape | None) -> Model:
         """For inputs that are stored in this shape, or else for a size that works."""

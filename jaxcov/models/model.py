@@ -4,7 +4,7 @@ import copy
 import functools
 import zlib
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from jaxcov.models.blueprint import Blueprint
 from jaxcov.models.graph import Graph
 from jaxcov.models.module import GraphModule, Params
 from jaxcov.models.ops import Shape
+from jaxcov.models.parity import Original
 from jaxcov.models.preprocessing import Preprocessing
 from jaxcov.models.restraint import LazyRestraint, Restraint
 
@@ -58,6 +59,8 @@ class Model:
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
     blueprint: Blueprint | None = field(default=None, init=False, repr=False)  # if input sizes are open
+    # Not a field, since it is no part of what the model computes.
+    original = cast(Original | None, None)  # the PyTorch or Flax module, which jobs check it against
 
     def __post_init__(self) -> None:
         for layer, weights in self.graph.weights.items():

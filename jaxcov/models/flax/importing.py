@@ -16,18 +16,17 @@ from jaxcov.models.flax.recurrent import restated
 from jaxcov.models.flax.taps import is_float, noting_carries, restating
 from jaxcov.models.flax.terms import Term, keep_layers, nested, unfold, vocabulary
 from jaxcov.models.graph import Graph, MisfitError
-from jaxcov.models.model import Model
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape, Tensor
 from jaxcov.models.outputs import blueprint_of, named_parts
 from jaxcov.models.padding import showing_padding
+from jaxcov.models.parity import TOLERANCE, Reference, batch_size, in_batches, jit_quickly
 
 # Arguments and attributes that choose the mode, with their values for inference.
 INFERENCE = dict.fromkeys(("train", "training", "is_training", "is_train"), False) | dict.fromkeys(
     ("deterministic", "use_running_average", "inference"), True
 )
 _OUTPUT_KEYS = ("logits", "output", "outputs", "out", "probs", "probabilities", "prediction", "predictions")
-_TRIAL_ROWS = 3
 _ANY_TOKEN = 2**24  # the vocabulary of a module that takes integers and does not show how many
 
 Path = tuple[str, ...]
@@ -78,11 +77,6 @@ def _has_spare_axis(term: Term) -> bool:
     return x.shape[0] != 1 or (x.kind == "reshape" and len(x.args[0].shape) > len(x.shape))
 
 
-def _run_once(function: Callable[..., Any], *args: Any) -> Any:
-    """Optimising its code would take longer than running it."""
-    return jax.device_get(jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})(*args))
-
-
 class _Traced(NamedTuple):
     jaxpr: Any  # gives each output of floats, for one input
     integers: bool  # the module insists on them
@@ -93,6 +87,7 @@ class Importer:
     def __init__(self, module: Pure, guessing: bool) -> None:
         self.module, self.guessing = module, guessing
         self._traces: dict[Shape, _Traced] = {}
+        self._references: dict[tuple[Shape, str], Reference] = {}
         for path, value, *_ in module.variables:
             is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
             if not is_array or jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key):
@@ -139,7 +134,9 @@ class Importer:
                 batched = part.shape[:1] == (1,)
                 aside = any(part is carry for carry in carries) or (not batched and is_summary(name, part))
                 size = part.shape[1:] if batched else part.shape
-                outputs.append(Output(name, build, size, aside, name == first, name in _OUTPUT_KEYS))
+                reference = functools.partial(self._references.__getitem__, (shape, name))
+                marks = aside, name == first, name in _OUTPUT_KEYS
+                outputs.append(Output(name, build, size, *marks, reference=reference))
             return [part.astype(jnp.float32) for part in parts.values() if is_float(part)]
 
         with restating(restated):  # but not in the check, which runs Flax's own code
@@ -179,32 +176,42 @@ class Importer:
         graph, params = cut(terms, x, y, vocabulary(terms, x) or _ANY_TOKEN * integers)
         halves = any(term.is_a(jnp.bfloat16) or term.is_a(jnp.float16) for term in terms)
         if values is None:
-            self.check(Model(graph, params), output, integers, 5e-2 if halves else 1e-3)
+            tolerance = 5e-2 if halves else TOLERANCE
+            self._references[shape, output] = self.check(graph, params, output, integers, tolerance)
         return showing_padding(graph, params), params
 
-    def check(self, model: Model, output: str, integers: bool, tolerance: float) -> None:
+    def _answer(self, output: str, integers: bool, values: list[Any], x: Tensor) -> tuple[Tensor, list[Any]]:
+        parts, changes = self.run(values, x, integers)
+        return parts[output].astype(jnp.float32), changes
+
+    def check(self, graph: Graph, params: Params, output: str, integers: bool, tolerance: float) -> Reference:
         """The graph was traced for one input, and must give for several what the module gives."""
-        name, shape, tokens = self.module.name, model.graph.input_shape, model.graph.vocabulary
-        x = np.random.default_rng(0).random((_TRIAL_ROWS, *shape), np.float32)
+        name, shape, tokens, size = self.module.name, graph.input_shape, graph.vocabulary, batch_size(graph)
+        answer = functools.partial(
+            jit_quickly(functools.partial(self._answer, output, integers)), self.values
+        )
+        x = np.random.default_rng(0).random((size, *shape), np.float32)
         x = np.floor(x * (2 if tokens == _ANY_TOKEN else tokens)) if tokens else x
         x[1, 1 + shape[0] // 2 :] = 0  # padding, which a module may treat in a way of its own
-
-        def run(values: list[Any], x: Tensor) -> tuple[Tensor, list[Any]]:
-            parts, changes = self.run(values, x, integers)
-            return parts[output].astype(jnp.float32), changes
-
-        expected, changes = _run_once(run, self.values, x)
+        expected, changes = jax.device_get(answer(x))
         if any(changes):
             raise not_in_inference(
                 name, f"changes {'/'.join(self.module.variables[np.argmax(changes)].path)}"
             )
-        got = _run_once(lambda w, x: model.changed(params=w)(x), model.params, x)
-        margin = tolerance * np.abs(expected[np.isfinite(expected)]).max(initial=0) + 1e-5
-        if got.shape != expected.shape or not np.allclose(got, expected, 0, margin, equal_nan=True):
+        reference = Reference(
+            lambda x: in_batches(lambda batch: answer(batch)[0], x, size), tolerance, integers
+        )
+        if expected.shape != (size, *graph.nodes[-1].shape) or reference.find_gaps(graph, params, x).any():
             raise MisfitError(
                 f"{name} does not give one output for each input of a batch of shape {x.shape}, whatever the "
                 "other inputs are. The batch must be the first axis, of an example too"
             )
+        if tokens != _ANY_TOKEN:
+            try:
+                reference.check_extremes(graph, params)
+            except InputError as error:
+                raise InputError(f"{name}: {error}") from None
+        return reference
 
 
 def blueprint(module: Pure, example: Any) -> Blueprint:

@@ -47,6 +47,8 @@ def pure_nnx(module: nnx.Module) -> Pure:
         for key, value in INFERENCE.items():
             if isinstance(vars(part).get(key), bool):
                 setattr(part, key, value)
+        # A clone shares plain containers, to which the module's code may add.
+        vars(part).update({k: v.copy() for k, v in vars(part).items() if type(v) in (list, dict, set)})
         pytree = not jax.tree_util.all_leaves([part])
         object.__setattr__(part, "__class__", _tapped(type(part), tuple(path), pytree))
     structure, (others, state) = nnx.graphdef(module), nnx.state(module, _NOT_WEIGHTS, ...)

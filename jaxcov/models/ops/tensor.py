@@ -12,6 +12,7 @@ from jax.nn import initializers
 
 from jaxcov.models.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights, einsum
 
+EXACT = 2**24  # float32 holds every whole number up to this
 HIDING = 1e4  # masks move a score by this much or more, so that a softmax ignores it
 
 
@@ -53,6 +54,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "nonzero": lambda x: x != 0,
     "quotient": lambda x, y: lax.div(x.astype(jnp.int32), y.astype(jnp.int32)),
     "divide_exactly": _divide_exactly,
+    "whole_mod": lambda x, y: jnp.where(jnp.abs(x) > EXACT, jnp.nan, jnp.mod(x, y)),
+    "whole_fmod": lambda x, y: jnp.where(jnp.abs(x) > EXACT, jnp.nan, jnp.fmod(x, y)),
     "wrap": lambda x, low, count: jnp.mod(jnp.trunc(x) - low, count) + low,
     "visible": lambda x: jnp.where(jnp.abs(x) >= HIDING, 0, x),
     "raise": lambda x, exponent: x**exponent,

@@ -23,7 +23,7 @@ class Whole(Reshape):
 
 @dataclass(frozen=True)
 class Embedding(Op):
-    """A number outside the vocabulary gives NaNs."""
+    """A NaN or a number outside the vocabulary gives NaNs."""
 
     vocabulary: int
     features: int
@@ -35,7 +35,8 @@ class Embedding(Op):
         return {"embeddings": Weight((self.vocabulary, self.features), initializers.normal(0.05))}
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        return jnp.take(w["embeddings"], x[0].astype(jnp.int32), axis=0, mode="fill")
+        tokens = jnp.where(jnp.isnan(x[0]), self.vocabulary, x[0]).astype(jnp.int32)
+        return jnp.take(w["embeddings"], tokens, axis=0, mode="fill")
 
 
 @dataclass(frozen=True)

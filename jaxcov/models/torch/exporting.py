@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import zlib
 from typing import Any
 
 import numpy as np
@@ -11,19 +12,20 @@ import torch
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import Blueprint, Output
 from jaxcov.models.graph import Graph, MisfitError
-from jaxcov.models.model import Model
 from jaxcov.models.module import Params
 from jaxcov.models.ops import Shape
 from jaxcov.models.outputs import blueprint_of
 from jaxcov.models.padding import showing_padding
+from jaxcov.models.parity import Reference, run_graph
+from jaxcov.models.torch.isolation import evaluating
 from jaxcov.models.torch.probing import (
     Probe,
     agree,
-    evaluating,
     has_steps_first,
     list_outputs,
     probe,
     probe_output,
+    run_rows,
 )
 
 _MOST_CHANNELS = 4
@@ -51,26 +53,62 @@ def translated(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Gra
     return graph if declared is None else showing_padding(graph, params, declared), params
 
 
-def _imported(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Graph, Params]:
-    graph, params = translated(module, found, dynamo)
-    if found.y is None:
-        raise InputError("its output for one input depends on the others in the batch, or on chance")
-    if not agree(y := np.asarray(Model(graph, params)(found.x.numpy())), found.y):
-        gap = f"by up to {np.abs(y - found.y).max():.2g}" if y.shape == found.y.shape else "in shape"
-        raise InputError(f"the outputs of its export differ from its own {gap}")
-    return graph, params
+def _checksum(module: torch.nn.Module) -> int:
+    tensors = (each.detach() for each in (*module.parameters(), *module.buffers()) if not each.is_sparse)
+    arrays = (each.cpu().flatten().contiguous().view(torch.uint8).numpy() for each in tensors)
+    return functools.reduce(lambda crc, array: zlib.crc32(array.data, crc), arrays, 0)
 
 
-def _by_either_exporter(module: torch.nn.Module, found: Probe) -> tuple[Graph, Params]:
-    errors = []
-    for dynamo in (False, True) if found.y is not None else (False,):
-        try:
-            return _imported(module, found, dynamo)
-        except InputError as error:
-            errors.append(error)
-    # A failure of the exporter itself names no layer, so it tells the least.
-    clearest = min(errors, key=lambda error: error.__cause__ is not None)
-    raise InputError(f"{type(module).__name__}: {clearest}") from clearest
+class _Importer:
+    """Imports one output of a module, and runs the module to judge the result."""
+
+    def __init__(self, module: torch.nn.Module, first: Probe, output: str | None) -> None:
+        self._module, self._first, self._output = module, first, output
+        self._is_whole = not first.x.is_floating_point()
+
+    @functools.cached_property
+    def _found(self) -> Probe:
+        with evaluating(self._module) as ready:
+            return probe_output(ready, self._first, self._output)
+
+    def _run(self, rows: np.ndarray) -> np.ndarray:
+        found = self._found
+        with evaluating(self._module) as ready:
+            return run_rows(ready, found, rows)
+
+    def reference(self) -> Reference:
+        rows = self._found.x.numpy()[:1]
+        checksum, then = _checksum(self._module), self._run(rows)
+
+        def is_current() -> bool:
+            return _checksum(self._module) == checksum and np.allclose(self._run(rows), then, equal_nan=True)
+
+        return Reference(self._run, whole=self._is_whole, is_current=is_current)
+
+    def _imported(self, dynamo: bool) -> tuple[Graph, Params]:
+        found = self._found
+        with evaluating(self._module) as ready:
+            graph, params = translated(ready, found, dynamo)
+        if found.y is None:
+            raise InputError("its output for one input depends on the others in the batch, or on chance")
+        if not agree(y := run_graph(graph, params, found.x.numpy()), found.y):
+            same = y.size == found.y.size
+            gap = f"by up to {np.abs(y.reshape(found.y.shape) - found.y).max():.2g}" if same else "in shape"
+            raise InputError(f"the outputs of its export differ from its own {gap}")
+        Reference(self._run, whole=self._is_whole).check_extremes(graph, params)
+        return graph, params
+
+    def build(self) -> tuple[Graph, Params]:
+        """Tries the tracing exporter, and then dynamo's."""
+        errors = []
+        for dynamo in (False, True) if self._found.y is not None else (False,):
+            try:
+                return self._imported(dynamo)
+            except InputError as error:
+                errors.append(error)
+        # A failure of the exporter itself names no layer, so it tells the least.
+        clearest = min(errors, key=lambda error: error.__cause__ is not None)
+        raise InputError(f"{type(self._module).__name__}: {clearest}") from clearest
 
 
 def _in_either_layout(module: torch.nn.Module, shape: Shape, example: np.ndarray | None = None) -> Probe:
@@ -119,13 +157,9 @@ def torch_blueprint(module: torch.nn.Module, example: Any) -> Blueprint:
             raise InputError(f"layer {name or 'LSTM'!r}: an LSTM with proj_size is not supported")
     found = None if example is None else shown(module, example)
 
-    def build(probed: Probe, output: str | None) -> tuple[Graph, Params]:
-        with evaluating(module) as ready:
-            return _by_either_exporter(ready, probe_output(ready, probed, output))
-
     def outputs(shape: Shape) -> list[Output]:
         with evaluating(module) as ready:
             probed = found or guessed(ready, shape)
-            return list_outputs(ready, probed, functools.partial(build, probed))
+            return list_outputs(ready, probed, functools.partial(_Importer, module, probed))
 
     return blueprint_of(found and tuple(found.x.shape[1:]), outputs)

@@ -1,11 +1,6 @@
 """What a few eager calls tell about a module: the type and layout that it takes, and what it gives."""
 
 import contextlib
-import copy
-import functools
-import io
-import logging
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -13,14 +8,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from jaxcov.errors import InputError
 from jaxcov.models.blueprint import Output
 from jaxcov.models.graph import MisfitError
 from jaxcov.models.ops import Shape
 from jaxcov.models.outputs import named_parts
+from jaxcov.models.parity import TOLERANCE, in_batches
 
 _ROWS = 3
-_TOLERANCE = 1e-3  # of the largest output: a wrong translation is far off, and rounding in a deep net is not
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -57,35 +51,13 @@ def output_tensor(result: Any, name: str | None) -> torch.Tensor | None:
     return parts.get(name or next(iter(parts), ""))
 
 
-@contextlib.contextmanager
-def evaluating(module: nn.Module) -> Iterator[nn.Module]:
-    """The module in eval mode, as float32 on the CPU, in silence. The user's is left as it was."""
-    tensors = (*module.parameters(), *module.buffers())
-    if any(t.is_meta for t in tensors):
-        raise InputError(f"{type(module).__name__} has no weights yet: they are on the meta device")
-    if any(not t.is_cpu or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
-        module = copy.deepcopy(module).to("cpu", torch.float32)
-    with contextlib.ExitStack() as undo, warnings.catch_warnings(action="ignore"), torch.no_grad():
-        for each in module.modules():
-            undo.callback(setattr, each, "training", each.training)
-        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-        undo.callback(logging.disable, logging.root.manager.disable)
-        undo.enter_context(torch.random.fork_rng(devices=[]))
-        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        torch.backends.mha.set_fastpath_enabled(False)  # its fused kernels cannot be exported
-        logging.disable(logging.ERROR)
-        module.eval()
-        yield module
-
-
 def agree(a: np.ndarray, b: np.ndarray) -> bool:
     """Wherever `b` is not masked."""
     if a.size != b.size:
         return False
     a, b = a.ravel()[~np.ma.getmaskarray(b).ravel()], np.ma.compressed(b)
     scale = np.abs(b[np.isfinite(b)]).max(initial=1e-3)
-    return np.allclose(a, b, 0, _TOLERANCE * scale, equal_nan=True)
+    return np.allclose(a, b, 0, TOLERANCE * scale, equal_nan=True)
 
 
 def _needs_a_batch(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
@@ -174,12 +146,36 @@ def probe_output(module: nn.Module, found: Probe, output: str | None) -> Probe:
     return _probe(module, found.x, found.batch_axis, False, output)._replace(output=output)
 
 
+def run_rows(module: nn.Module, found: Probe, rows: np.ndarray) -> np.ndarray:
+    """Returns the module's flat output for each row, with NaNs for what it rejects or leaves out."""
+    assert found.y is not None
+    size = found.y[0].size
+
+    def call(x: np.ndarray) -> np.ndarray:
+        return _call(module, torch.tensor(x).to(found.x.dtype), found.batch_axis, False, found.output)
+
+    def run(batch: np.ndarray) -> np.ndarray:
+        try:
+            y = call(batch)
+        except Exception:  # the user's code may raise anything
+            return np.full((len(batch), size), np.nan)
+        if y.size == len(batch) * size:
+            return y
+        whole = _stacked([y, call(found.x[: found.batch].numpy())])[0].filled(np.nan)
+        return whole if whole.size == len(batch) * size else np.full((len(batch), size), np.nan)
+
+    return in_batches(run, rows, found.batch)
+
+
 def _memory(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.numel()
 
 
-def list_outputs(module: nn.Module, found: Probe, build: Callable[[str | None], Any]) -> list[Output]:
-    """Lists what the module returns. `build` imports the output of a name, or for None the one probed."""
+def list_outputs(module: nn.Module, found: Probe, importer: Callable[[str | None], Any]) -> list[Output]:
+    """Lists what the module returns.
+
+    `importer` takes an output's name, or None for the one that was probed, and returns its importer.
+    """
     states: list[torch.Tensor] = []
 
     def note(layer: nn.Module, _: Any, given: Any) -> None:
@@ -201,8 +197,8 @@ def list_outputs(module: nn.Module, found: Probe, build: Callable[[str | None], 
         is_score = part.is_floating_point() and not isinstance(part, nn.Parameter)
         is_loss = part.ndim == 0 and _is_one_number(module, found, name)
         aside = not is_score or is_loss or _memory(part) in memory
-        probed = part is first
-        outputs.append(Output(name, functools.partial(build, None if probed else name), shape, aside, probed))
+        own = importer(None if part is first else name)
+        outputs.append(Output(name, own.build, shape, aside, part is first, reference=own.reference))
     return outputs
 
 

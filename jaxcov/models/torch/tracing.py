@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from jaxcov.models.onnx.file import Program, as_program
 from jaxcov.models.outputs import named_parts
 from jaxcov.models.torch.probing import first_tensor, output_tensor
+from jaxcov.models.torch.respelling import Respelling
 from jaxcov.models.torch.spectra import RealSpectra
 
 _OPSET = 20  # the last that the tracing exporter writes
@@ -117,6 +118,7 @@ class _Tapped(nn.Module):
                     layer.register_forward_pre_hook(functools.partial(before, name), with_kwargs=True)
                 )
                 hooks.enter_context(layer.register_forward_hook(after))
+            hooks.enter_context(Respelling())  # first, so that what it reads is no escape
             if self.watch:
                 hooks.enter_context(_Escapes(escaped))
                 hooks.enter_context(RealSpectra())

@@ -15,7 +15,8 @@ from jaxcov.models.live import Live
 from jaxcov.models.module import Params
 from jaxcov.models.torch.exporting import guessed, shown, translated
 from jaxcov.models.torch.freezing import find_frozen, find_padding_rows, share_attributes
-from jaxcov.models.torch.probing import evaluating, probe_output
+from jaxcov.models.torch.isolation import evaluating
+from jaxcov.models.torch.probing import probe_output
 from jaxcov.models.writing.home import Arrays, Home, fitted_to
 
 

@@ -10,9 +10,9 @@ from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.registry import converts, only
 from jaxcov.models.onnx.views import MIXES, Batch, Unsupported, Value, View, full_shape
 from jaxcov.models.ops import Concatenate
+from jaxcov.models.ops.tensor import EXACT
 
 _SHARED = -1
-_LARGEST = 2**24  # the places are held as float32
 
 
 def _labels(value: Value, start: int) -> np.ndarray:
@@ -39,8 +39,8 @@ def _batch_among(owners: np.ndarray, size: int) -> Batch:
 @converts("ScatterND")
 def scatter(net: Network, x: Value, indices: np.ndarray, updates: Value, *, reduction: str = "none") -> View:
     only("reduction", reduction, "none")
-    if x.size > _LARGEST:
-        raise Unsupported(f"assigning among more than {_LARGEST:,} values is not supported")
+    if x.size > EXACT:
+        raise Unsupported(f"assigning among more than {EXACT:,} values is not supported")
     net.reserve(math.prod(full_shape(x)))
     labels = _labels(x, 0).astype(float)
     labels[tuple(np.moveaxis(indices, -1, 0))] = _labels(updates, x.size)

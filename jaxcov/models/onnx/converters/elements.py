@@ -97,7 +97,9 @@ def is_infinite(net: Network, x: View, *, detect_negative: int = 1, detect_posit
 
 @converts("Mod")
 def remainder(net: Network, a: Value, b: Value, *, fmod: int = 0) -> View:
-    return apply("fmod" if fmod else "mod", net, a, b)
+    """Of an integer that float32 cannot hold, as in a hash, the remainder is NaN and not another number."""
+    name = "fmod" if fmod else "mod"
+    return apply(name if a.dtype.kind == "f" else f"whole_{name}", net, a, b)
 
 
 @converts("Pow")

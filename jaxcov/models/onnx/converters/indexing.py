@@ -13,9 +13,7 @@ from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.registry import converts, only
 from jaxcov.models.onnx.views import MIXES, Batch, Unsupported, Value, View, aligned
 from jaxcov.models.ops import Embedding, Rescale, Slice
-from jaxcov.models.ops.tensor import Apply, Move, OneHot
-
-_EXACT = 2**24  # float32 holds every whole number up to this
+from jaxcov.models.ops.tensor import EXACT, Apply, Move, OneHot
 
 
 def sliced(net: Network, x: View, ranges: dict[int, range]) -> View:
@@ -96,8 +94,8 @@ def gather(net: Network, x: Value, at: Value, *, axis: int = 0) -> View:
         return _embed(net, Embedding(*x.shape), at, embeddings=x)
     x, picked = net.lift(x), at.batch if isinstance(at, View) else None
     length, batch = x.full_shape[axis], x.batch
-    if length > _EXACT:
-        raise Unsupported(f"picking among more than {_EXACT:,} values is not supported")
+    if length > EXACT:
+        raise Unsupported(f"picking among more than {EXACT:,} values is not supported")
     if isinstance(at, np.ndarray):
         if ((at < -length) | (at >= length)).any():
             raise ValueError(f"it reads beyond an axis of size {length}")
