@@ -50,11 +50,16 @@ def _find_finite(subject: Subject, x: jnp.ndarray) -> tuple[jnp.ndarray, dict[st
 
 
 def check_neurons(
-    name: str, subject: Subject, domain: Domain, data: Dataset, uncounted: Int[np.ndarray, " rows"]
+    name: str,
+    subject: Subject,
+    domain: Domain,
+    data: Dataset,
+    uncounted: Int[np.ndarray, " rows"],
+    tried: int,
 ) -> None:
-    """Refuses a model that answers rows well on which a neuron is not finite, since coverage would omit them.
+    """Refuses a model whose coverage would leave out rows that it answers, or all rows.
 
-    `uncounted` are the rows of `data` that coverage has left out.
+    `uncounted` are the rows of `data`, among so many `tried`, on which a neuron or an output is not finite.
     """
     if not len(uncounted):
         return
@@ -68,3 +73,6 @@ def check_neurons(
             f"{', '.join(map(repr, broken[:_NAMED_LAYERS]))}{more}, so its coverage cannot be measured; "
             "leave those layers out with --exclude_layers"
         )
+    if len(uncounted) == tried:
+        which = "every row" if tried == len(data) else f"each of the {tried:,} rows tried"
+        raise InputError(f"{name} gives a NaN or an infinity on {which}")
