@@ -8,6 +8,7 @@ one device nothing is stacked, and host threads run the batches side by side.
 import contextlib
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Any, Generic, TypeVar
@@ -24,6 +25,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 Job = Callable[[Sequence[T]], Sequence[U]]  # on `width()` items or fewer
 
+_POLL_SECONDS = 0.1
 _AXIS = "devices"
 _EACH, _ALL = PartitionSpec(_AXIS), PartitionSpec()
 
@@ -172,9 +174,12 @@ class Queue(Generic[T, U]):
         if width() == 1:
             self._results.append(self._submit(self._job, [item]))
 
-    def is_busy(self, seconds: float) -> bool:
-        """Waits up to this long, and tells whether a thread still has the first item."""
-        return width() == 1 and bool(wait(self._results[:1], seconds).not_done)
+    def wait(self, stop: Callable[[], bool]) -> bool:
+        """Waits while a thread has the first item, and returns True if `stop` ends the wait first."""
+        while width() == 1 and wait(self._results[:1], _POLL_SECONDS).not_done:
+            if stop():
+                return True
+        return False
 
     def take(self, *, abandon: bool = False) -> U | None:
         """The first item's result. To `abandon` is to start no more of them; those give None."""
@@ -192,6 +197,11 @@ class Queue(Generic[T, U]):
 
 
 @contextlib.contextmanager
-def queue(job: Job[T, U]) -> Iterator[Queue[T, U]]:
-    with lanes.pool() as threads:
+def queue(job: Job[T, U], halt: threading.Event | None = None) -> Iterator[Queue[T, U]]:
+    """Yields a queue for `job`. `halt` is set while the block's end waits for the jobs under way."""
+    halt = halt or threading.Event()
+    with contextlib.ExitStack() as stack:
+        stack.callback(halt.clear)
+        threads = stack.enter_context(lanes.pool())
+        stack.callback(halt.set)
         yield Queue(job, threads.submit)

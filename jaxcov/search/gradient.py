@@ -204,13 +204,13 @@ class GradientEngine:
         tally, rounds, pool, stopping = self._tally, self._rounds, self.pool, False
         while tally.opened < _OPEN_ROUNDS:
             self._open_next(self._none)
-        with mesh.queue(pool.advance) as queue:
+        with mesh.queue(pool.advance, pool.burst.halt) as queue:
             pool.launch(queue)
             while rounds and tally.settled < evaluations:
                 if not (stopping := stopping or stop(tally.done)):
                     admit = self._admitted if tally.spent < evaluations else lambda _: []
                     pool.send(max(_MOST_FLYING, mesh.width()), admit)
-                    stopping = pool.wait(lambda: stop(tally.done))
+                    stopping = queue.wait(lambda: stop(tally.done))
                 if cut_short := not pool.flying:
                     self._retire(pool.waiting, np.ones(len(pool.waiting.row), bool), rounds)
                 else:

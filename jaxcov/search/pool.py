@@ -14,7 +14,6 @@ from jaxcov.search.moves import RUNNING
 from jaxcov.search.step import STEPPER, Progress, Search, Task
 
 _LEAST_FLYING = 2
-_POLL_SECONDS = 0.1
 
 
 class Lanes(NamedTuple):
@@ -77,13 +76,6 @@ class Pool:
                 host.rows_of(self.waiting, part) for part in np.s_[: self.width, self.width :]
             )
             self._queue.send(batch)
-
-    def wait(self, stop: Callable[[], bool]) -> bool:
-        """Waits for the first batch under way, and returns True if `stop` ends the wait first."""
-        while self._queue.is_busy(_POLL_SECONDS):
-            if stop():
-                return True
-        return False
 
     def receive(self, stopping: bool) -> Lanes:
         """Returns the first batch under way. Once `stopping`, no batch begins a further step."""

@@ -12,6 +12,7 @@ from jaxcov.devices.bursts import Burst
 from jaxcov.runs import generate, sampling
 from jaxcov.search import gradient
 from jaxcov.search.auto import engine as auto
+from jaxcov.search.fuzz import assessing
 from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.search.judge import Judge
 from tests.runs.crashing import SEARCHES, assert_same, tiny_case
@@ -70,6 +71,20 @@ def test_a_fuzzer_stops_among_its_seeds_and_resumes_there(monkeypatch, tmp_path)
     assert (run.summary["stopped"], len(calls)) == ("interrupted", 2)
     assert run.summary["seeds"] < len(X) and run.cut_short
     check_resuming(tmp_path, settings)
+
+
+def test_a_fuzzer_finds_the_same_if_a_heavy_model_takes_its_batches_in_pieces(monkeypatch):
+    settings = SEARCHES["fuzz"] | {"evaluations": 200, "labels": np.zeros(len(X), int), "min_accuracy": 0}
+    # Each batch of seeds advances the random key, so mutants are the same only where the seeds are one piece.
+    whole, whole_of_many = (search(rows=rows, **settings) for rows in ("0:5", "0:98"))
+    monkeypatch.setattr(assessing, "estimate_work", lambda *_: assessing._PIECE_WORK // 6)
+    pieces = record_calls(monkeypatch, assessing.Assessor, "_assess_piece")
+    parted, parted_of_many = (search(rows=rows, **settings) for rows in ("0:5", "0:98"))
+    assert {len(batches[0].valid) for _, batches in pieces} == {5} and whole.summary["findings"]
+    np.testing.assert_equal(parted.findings, whole.findings)
+    assert parted.summary["coverage"] == whole.summary["coverage"]
+    for name in ("seeds", "already_failing", "models"):
+        assert parted_of_many.summary[name] == whole_of_many.summary[name]
 
 
 def test_shrinking_gives_way_to_a_signal_and_is_made_up_for_on_resuming(monkeypatch, tmp_path):

@@ -23,6 +23,7 @@ from jaxcov.devices.compiling import backend, compile_all, kernel, on_device
 from jaxcov.errors import InputError
 from jaxcov.models.subject import lanes_for
 from jaxcov.search.fuzz import step
+from jaxcov.search.fuzz.assessing import Assessor, choose_piece_size, make_zeros
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.fuzz.lineage import Lineage
 from jaxcov.search.fuzz.step import Assessment, Fuzz, FuzzState, Mutants, Picks
@@ -41,10 +42,6 @@ def _lanes(fuzz: Fuzz, device: str) -> int:
     lanes = lanes_for(fuzz.subjects[:1], device, gradients=False)
     cheap = device == "cpu" and lanes >= 48 and not fuzz.subjects[0].graph.recurrent
     return min(2 * lanes, 384) if cheap else lanes
-
-
-def _zeros(described: Any) -> Any:
-    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), described)
 
 
 def default_round_size(fuzz: Fuzz) -> int:
@@ -71,7 +68,8 @@ class FuzzEngine:
                 f"the corpus would take more than {MAX_BYTES >> 30} GiB; "
                 "give fewer --rows, or a smaller --corpus_size"
             )
-        subjects = [subject.lowered(backend(), self.lanes, gradients=False) for subject in fuzz.subjects]
+        self._piece = choose_piece_size(fuzz, self.lanes)
+        subjects = [subject.lowered(backend(), self._piece, gradients=False) for subject in fuzz.subjects]
         at_once = backend() != "cpu" or fuzz.mutator.side_by_side
         self.fuzz = on_device(fuzz.replace(subjects=subjects, layout=layout, side_by_side=at_once))
         self._light = self.fuzz.replace(subjects=())  # each argument adds to the cost of a call
@@ -82,13 +80,12 @@ class FuzzEngine:
         )
         self._suite = [host.rows_of(self._nothing.entries, slice(0))]
         self.state = on_device(FuzzState(corpus, schedule, meter.states, keyset.empty(), key))
-        self._assess = mesh.Batched(step.assess, self.fuzz, meter.criteria)
+        self._assess = Assessor(self.fuzz, meter.criteria, self._nothing, self._piece)
         self._mutate = mesh.Batched(step.mutate, self._light)
-        found = self._assess.lower(self._nothing)
-        self._blank: Assessment = _zeros(found)
-        blank = self._nothing, found, np.int32(0), np.False_
+        self._blank = self._assess.blank
+        blank = self._nothing, self._blank, np.int32(0), np.False_
         advance = kernel(step.advance, donate=(2,)).lower(self._light, meter.criteria, self.state, *blank)
-        self._no_picks: Picks = _zeros(advance.out_info[2])
+        self._no_picks: Picks = make_zeros(advance.out_info[2])
         self._mutate.lower(self._no_picks)
         compile_all(self._mutate.compile, self._assess.compile, advance.compile)
         self.exhausted, self._done, self._barren = False, 0, 0
@@ -107,24 +104,19 @@ class FuzzEngine:
         )
         return host.padded(seeds, self.lanes)
 
-    def _assessed(self, batches: Sequence[Mutants]) -> list[tuple[Mutants, Assessment]]:
-        found = self._assess((mutants,) for mutants in batches)
-        jax.block_until_ready(found[0].fails)
-        return list(zip(batches, found, strict=True))
-
     def _bred(self, picks: Sequence[Picks]) -> list[tuple[Mutants, Assessment]]:
-        return self._assessed(self._mutate((own,) for own in picks))
+        return self._assess(self._mutate((own,) for own in picks))
 
     def _over(self, rows: Int[np.ndarray, " n"]) -> Iterator[tuple[Mutants, Assessment]]:
-        parts = np.split(rows, range(self.lanes, len(rows), self.lanes))
-        return mesh.spread(lambda some: self._assessed(list(map(self._seeds, some))), parts)
+        parts = np.split(rows, range(self._piece, len(rows), self._piece))
+        return mesh.spread(lambda some: self._assess(list(map(self._seeds, some))), parts)
 
     def progress(self, evaluations: int | None) -> tuple[str, int | None]:
         """What `run` counts as done, and how many there will be."""
         return "mutants", evaluations
 
     def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
-        return np.concatenate([found.answers for _, found in self._over(rows)])[: len(rows)]
+        return np.concatenate([np.asarray(found.answers)[seeds.valid] for seeds, found in self._over(rows)])
 
     def _advance(
         self, mutants: Mutants, found: Assessment, budget: float, picking: bool
@@ -190,7 +182,7 @@ class FuzzEngine:
         counts, rows, stopped = self._counts, len(self.data), False
         for seeds, found in self._over(np.arange(counts["seeds"], rows)):
             self._advance(seeds, found, 0, picking=False)
-            counts["seeds"] = min(counts["seeds"] + self.lanes, rows)
+            counts["seeds"] += int(np.count_nonzero(seeds.valid))
             if stopped := counts["seeds"] < rows and stop():
                 break
         corpus, queued = self.state.corpus, int(self.state.corpus.queued)
@@ -220,11 +212,13 @@ class FuzzEngine:
             self._flying = [
                 self._advance(self._nothing, self._blank, 0, picking=True)[1] for _ in range(self.batches)
             ]
-        with mesh.queue(self._bred) as flying:
+        with mesh.queue(self._bred, self._assess.halt) as flying:
             for picks in self._flying:
                 flying.send(picks)
             self._flying = flying.items
             while self._done < evaluations and self._barren < _BARREN + self.batches and not stop(self._done):
+                if flying.wait(lambda: stop(self._done)):
+                    break
                 mutants, found = cast(Any, flying.take())
                 report, picks = self._advance(mutants, found, evaluations - self._done, picking=True)
                 flying.send(picks)
