@@ -64,10 +64,10 @@ class _MapGuard:
     def __init__(self) -> None:
         self.seconds_until_check = 0.0
 
-    def __call__(self, event: str, seconds: float, **_: Any) -> None:
+    def __call__(self, event: str, duration_secs: float, **kwargs: str | int) -> None:
         if event != "/jax/core/compile/backend_compile_duration":
             return
-        self.seconds_until_check -= seconds
+        self.seconds_until_check -= duration_secs
         if self.seconds_until_check <= 0:
             started = time.thread_time()
             # Late, since the job under way must then compile some of its kernels again.
