@@ -81,6 +81,14 @@ def _shape(output: Output) -> Shape | None:
     return output.shape
 
 
+def _can_be_built(output: Output) -> bool:
+    try:
+        output.built()
+    except InputError:
+        return False
+    return True
+
+
 def _listed(outputs: Sequence[Output]) -> str:
     shapes = ((output.name, _shape(output)) for output in outputs)
     return ", ".join(
@@ -187,8 +195,11 @@ class Choice:
         found = [output._replace(shape=_shape(output)) for output in found]
         fits = [_fit_with_loss(output, self.data, self.task) for output in found]
         best = [output for output, fit in zip(found, fits, strict=True) if fit == max(fits)]
-        if self.provisional:  # class labels are read in the plainest way
-            return min(best, key=lambda output: math.inf if output.shape is None else len(output.shape))
+        if self.provisional:  # the widest vector assumes the least of the labels that are read for it
+            best.sort(
+                key=lambda each: (len(each.shape), -math.prod(each.shape)) if each.shape else (math.inf,)
+            )
+            return next(filter(_can_be_built, best[:-1]), best[-1])
         if len(best) == 1:
             return best[0]
         if len(usual := [output for output in best if output.usual]) == 1:

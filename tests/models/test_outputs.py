@@ -99,6 +99,11 @@ def test_labels_that_fit_one_output(three_heads, labels, settings, name):
     assert paired(three_heads, labels, **settings).output == name
 
 
+def test_an_output_that_cannot_be_read_is_no_obstacle_to_another(tmp_path):
+    text = "(float[N,4] x) => (float[N,4] odd, float[N,3] y) { odd = custom.Unknown(x)  y = MatMul(x, w) }"
+    assert paired(write(tmp_path, text, w=(4, 3)), CLASSES).output == "y"
+
+
 def test_labels_that_leave_two_readings():
     with pytest.raises(InputError, match="labels fit several"):
         paired(headed(width=3), CLASSES)

@@ -78,7 +78,8 @@ def restating(restate: Callable[..., Any]) -> Iterator[None]:
 @contextlib.contextmanager
 def noting_carries() -> Iterator[list[Any]]:
     """Collects the states that recurrent layers return beside their outputs."""
-    token = _carries.set(carries := [])
+    carries: list[Any] = []
+    token = _carries.set(carries)
     try:
         yield carries
     finally:

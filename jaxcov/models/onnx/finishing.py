@@ -184,7 +184,6 @@ def finish(
     graph = builder.graph(channels_first=channels_first)
     if graph.size > folding_allowance(stored):
         raise InputError(f"its layers copy its constants into {graph.size:,} weights, which is too many")
-    return graph, {
-        layer: {name: np.array(w, np.float32, order="C") for name, w in weights.items()}
-        for layer, weights in params.items()
-    }
+    for layer, weights in params.items():
+        params[layer] = {name: np.array(w, np.float32, order="C") for name, w in weights.items()}
+    return graph, params

@@ -136,7 +136,7 @@ def fold(
     if keeps_order and shapes[0] is not None:
         return [x.reshape(shapes[0])]
     if node.op_type == "Slice":
-        results = [_sliced(*values, **attributes(node, None))]
+        results = [_sliced(x, *values[1:], **attributes(node, None))]
     else:
         results = _evaluated(node, inputs, opset)
     for result, shape in zip(results, shapes, strict=True):

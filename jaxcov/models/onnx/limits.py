@@ -89,7 +89,7 @@ def _products(node: NodeProto, inputs: Sequence[np.ndarray], size: int) -> int:
         before, _, after = term.partition("...")
         spare = range(len(before) + len(after) - array.ndim, 0)
         for letter, n in zip((*before, *spare, *after), array.shape, strict=True):
-            sizes[letter] = max(n, sizes.get(letter, 1))  # type: ignore[index, arg-type]
+            sizes[letter] = max(n, sizes.get(letter, 1))
     return math.prod(sizes.values())
 
 
