@@ -9,7 +9,7 @@ from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.inference import DomainOptions
 from jaxcov.data.loading import Data, read_data, unsourced
 from jaxcov.data.sequences import check_tokens
-from jaxcov.data.tasks import BINARY_LOSS, CLASSES, REGRESSION, REGRESSION_LOSS, task_named
+from jaxcov.data.tasks import BINARY_LOSS, CLASSES, NO_TOKEN, REGRESSION, REGRESSION_LOSS, task_named
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import OpenShape
@@ -19,6 +19,7 @@ from jaxcov.models.model import Model
 from jaxcov.models.ops import Mask, Reshape
 from jaxcov.models.ops.tokens import FirstSteps
 from jaxcov.models.outputs import OutputOptions
+from jaxcov.models.padding import assumed_mask, mask_as_padded
 from jaxcov.models.task import TaskOptions
 
 LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
@@ -46,7 +47,7 @@ def mask_padding(graph: Graph) -> float | None:
     same = {INPUT}
     for node in graph.nodes:
         if node.inputs[0] in same and isinstance(node.op, Mask) and (node.op.features or graph.embedding):
-            return node.op.padding
+            return node.op.padding if node.op.features or node.op.padding != NO_TOKEN else None
         if node.inputs[0] in same and isinstance(node.op, Reshape):
             same.add(node.name)
     return None
@@ -85,6 +86,7 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wa
     tasks = [TaskOptions.among(settings).task, *(model.task for model in models)]
     ends = [graph.nodes[-1].shape for graph in graphs]
     task = task_named(next(filter(None, tasks), None))
+    is_stated = DataOptions.among(settings).padding is not None
     return Wanted(
         shape,
         task,
@@ -93,7 +95,7 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> Wa
         has_model=True,
         tokens=min((graph.vocabulary or 0 for graph in graphs), default=0 if len(shape or ()) > 2 else None),
         outputs=min((end[1] if len(end) == 2 and min(end) > 1 else 0 for end in ends), default=None),
-        padding=_shared("padding", map(mask_padding, graphs)),
+        padding=_shared("padding", (mask_padding(g) for g in graphs if not (is_stated and assumed_mask(g)))),
         stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
         classes=_shared("class_names", (model.classes for model in models)),
         class_count=_class_count(graphs, models, task),
@@ -120,7 +122,7 @@ def _told(model: Model, rows: Dataset) -> Model:
         check_tokens(rows, size, model.name)
         if model.preprocessing.divide not in (None, 1):
             raise InputError(f"{model.name} takes token numbers, which --divide would spoil")
-        _check_side(model, rows)
+        _check_side(model := mask_as_padded(model, rows), rows)
     found = {
         name: value for name in LEARNT if (value := getattr(rows, name)) and value != getattr(model, name)
     }

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.runs.inputs import load_inputs
 from tests.models.onnx_graphs import assert_close, assert_survives_saving, runtime, trace_of, write
 
 TOKENS = np.array([[3, 4, 5, 6], [7, 8, 0, 0], [2, 0, 0, 0]])
@@ -43,3 +44,22 @@ def only(model, trace):
 def test_padded_rows_count_in_coverage(tmp_path):
     result = jaxcov.measure(attention(tmp_path, "added", np.finfo("f4").min), TOKENS[1:], task="regression")
     assert result[0].covered and not result.not_finite
+
+
+@pytest.mark.parametrize(
+    ("rows", "padding"),
+    [
+        ([[0, 4, 5, 2], [0, 2, 1, 1]], 1),
+        ([[3, 8, 8, 8], [4, 5, 6, 7]], 8),
+        ([[3, 0, 5, 6], [4, 5, 6, 7]], "none"),
+    ],
+)
+def test_the_padding_is_not_assumed_against_the_data(tmp_path, rows, padding):
+    path, x = attention(tmp_path, "added", -1e4), np.array(rows)
+    with pytest.raises(jaxcov.InputError, match="--padding=0"):
+        load_inputs(path, x, None, {"task": "regression"})
+    inputs = load_inputs(path, x, None, {"task": "regression", "padding": padding})
+    mask = np.int64(x != (-1 if padding == "none" else padding))
+    assert_close(inputs.models[0](x), runtime(path, x, attention_mask=mask))
+    assert inputs.settings["padding"] == padding
+    load_inputs(path, x, None, {"task": "regression", "padding": 0})

@@ -19,10 +19,9 @@ from jaxcov.models.onnx.network import Network
 from jaxcov.models.onnx.translation import Translation, check_type
 from jaxcov.models.onnx.views import Batch, Draft, Unsupported, Value, View
 from jaxcov.models.ops import Mask, Shape
-from jaxcov.models.padding import showing_padding
+from jaxcov.models.padding import MASK_INPUTS, showing_padding
 
-_MASKS = ("attention_mask", "input_mask")
-_DERIVED = (*_MASKS, "token_type_ids", "segment_ids", "position_ids")
+_DERIVED = (*MASK_INPUTS, "token_type_ids", "segment_ids", "position_ids")
 _MOST_CHANNELS = 4  # of an image that no convolution reads
 
 
@@ -129,7 +128,7 @@ class Interface:
         for each in self.derived:
             if tokens.ndim != 2 or self.batch_axis:
                 raise InputError(f"input {each.name!r} can only be derived from one row of tokens")
-            if _role(each) in _MASKS:
+            if _role(each) in MASK_INPUTS:
                 padding, net.label = self._padding(translation), each.name
                 mask = net.add(Mask(padding), net.input)
                 translation.define(each.name, replace(tokens, node=mask, dtype=_dtype(each)))
