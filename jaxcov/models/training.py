@@ -18,6 +18,7 @@ from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path
 from jaxcov.models import sizing
+from jaxcov.models.checks import check_parity
 from jaxcov.models.fitting import TrainOptions, fit
 from jaxcov.models.loading import check_outputs, zoo_architecture
 from jaxcov.models.model import Model
@@ -130,6 +131,7 @@ def train(
     if rows.options.y_key:
         terminal.say(f"Labels: {rows.options.y_key}")
     subject = bind(start, domain, task)
+    check_parity(start, subject, domain, rows)
     y = targets(subject, rows)
     _check_scaling(start, subject)
     if task == CTC:

@@ -15,6 +15,7 @@ from jaxcov.data.loading import Data
 from jaxcov.devices import hosts
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike
+from jaxcov.models.checks import check_neurons
 from jaxcov.models.loading import Spec
 from jaxcov.runs import folder, messages, provenance, signals
 from jaxcov.runs.accuracy import CHECKED_ROWS, Scores, clean_scores, require_skill
@@ -31,11 +32,15 @@ from jaxcov.search.auto.engine import AutoEngine
 from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.terminal import Terminal, counted
 
+_COUNTED_ROWS = 256  # whose neurons are checked before a search
 _GRACE_SECONDS = 1.0  # for which a run that must stop goes on shrinking its findings
 
 
 def _checked(plan: Plan, engine: Engine, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
     rows = evenly_spaced(len(plan.data), min(CHECKED_ROWS, count_affordable(plan, plan.options.seconds)))
+    some = rows[evenly_spaced(len(rows), _COUNTED_ROWS)]
+    for name, subject, counts in zip(plan.names, plan.subjects, engine.counted(some), strict=False):
+        check_neurons(name, subject, plan.inferred.domain, plan.data, some[~counts], len(some))
     # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
     every = engine.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
     scores = None

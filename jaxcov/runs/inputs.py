@@ -11,6 +11,7 @@ from jaxcov.data.labels import class_labels, target_values
 from jaxcov.data.loading import Data
 from jaxcov.data.tasks import CLASSES, REGRESSION, SEQUENCE_TASKS
 from jaxcov.errors import InputError
+from jaxcov.models.checks import check_parity
 from jaxcov.models.loading import Opened, Spec, listed_specs, open_model
 from jaxcov.models.model import Model
 from jaxcov.models.outputs import OutputOptions
@@ -101,6 +102,8 @@ def load_inputs(
         bind(model, inferred.domain, layers=layers)
     task = _shared_task(models, rows, tasks) if judged else _any_task(models[0], rows, tasks)
     subjects = [bind(model, inferred.domain, task, layers) for model in models]
+    for model, subject in zip(models, subjects, strict=True):
+        check_parity(model, subject, inferred.domain, rows)
     path = legal.path or inferred.rules
     groups = (
         rows.options,

@@ -16,6 +16,7 @@ from jaxcov.devices import hosts
 from jaxcov.devices.compiling import backend
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path, check_new
+from jaxcov.models.checks import check_neurons
 from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.subject import lanes_for
@@ -131,8 +132,8 @@ class Survey:
                 done += len(reading[FINITE])
                 show(done, "")
                 yield reading
-        if len(self.not_finite) == len(data):
-            raise InputError(f"{self.inputs.names[0]} gives a NaN or an infinity on every row")
+        (subject,), uncounted = self.inputs.subjects, np.array(self.not_finite, int) - data.first_row
+        check_neurons(self.inputs.names[0], subject, self.inputs.inferred.domain, data, uncounted, len(data))
         if self.labelled:
             self._check(np.arange(len(data)), predicted)
 

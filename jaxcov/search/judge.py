@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import ArrayLike, Bool, Shaped
 
 from jaxcov.coverage.meter import Meter
-from jaxcov.coverage.reading import Probe, Reading
+from jaxcov.coverage.reading import FINITE, Probe, Reading
 from jaxcov.data.dataset import Rows
 from jaxcov.data.domain import Batch, Domain
 from jaxcov.devices import mesh
@@ -74,6 +74,10 @@ class Judge:
     def __call__(self, x: Rows, margin: ArrayLike, expected: Expected) -> tuple[Any, list[Reading]]:
         """`Verdicts` of NumPy arrays, and each model's reading."""
         return self._over(self._judge, x, np.broadcast_to(margin, len(x)).astype(np.float32), expected)
+
+    def counted(self, x: Rows, expected: Expected) -> list[np.ndarray]:
+        """Flags the rows whose neurons are finite, for each model that has a meter."""
+        return [reading[FINITE] for reading in self(x, 0, expected)[1][: len(self.meters)]]
 
     def expectation(self, seeds: Rows, given: Expected) -> Expected:
         """What these models' answers to the seeds hold their changed inputs to."""

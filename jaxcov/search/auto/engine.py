@@ -137,6 +137,10 @@ class AutoEngine:
         """What `run` counts as done, and how many there will be."""
         return "evaluations", evaluations
 
+    def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
+        """Flags the rows whose neurons are finite, for each model whose coverage is measured."""
+        return self.judge.counted(self.data.take(rows), host.rows_of(self._given, rows))
+
     def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
         return self.judge(self.data.take(rows), 0, host.rows_of(self._given, rows))[0].answers
 

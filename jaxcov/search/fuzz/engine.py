@@ -115,6 +115,10 @@ class FuzzEngine:
         """What `run` counts as done, and how many there will be."""
         return "mutants", evaluations
 
+    def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
+        """Flags the rows whose neurons are finite, for each model whose coverage is measured."""
+        return [np.concatenate([np.asarray(found.counts)[seeds.valid] for seeds, found in self._over(rows)])]
+
     def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
         return np.concatenate([np.asarray(found.answers)[seeds.valid] for seeds, found in self._over(rows)])
 

@@ -73,6 +73,7 @@ class Assessment(NamedTuple):
     finite: Flags
     fingerprint: Keys
     seen: list[Any]  # by each criterion
+    counts: Flags  # its neurons are finite
 
 
 class FuzzState(NamedTuple):
@@ -126,6 +127,7 @@ def assess(fuzz: Fuzz, criteria: list[Criterion], mutants: Mutants) -> Assessmen
         finite(traces),
         hashing.fingerprints(fuzz.mutator.identity(genomes)),
         [criterion.observe(reading) for criterion in criteria],
+        reading[FINITE],
     )
 
 
