@@ -10,7 +10,8 @@ import jax
 
 from jaxcov.errors import InputError
 from jaxcov.models.blueprint import OpenShape
-from jaxcov.models.keras.settings import Version
+
+Version = tuple[int, ...]  # major and minor
 
 MAX_NESTING = 32
 MODELS = ("Sequential", "Model", "Functional")
@@ -175,7 +176,7 @@ def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, list
     """The model, and the version of Keras that wrote it, or else those that may have."""
     entry = decode_json(text)
     versions = _versions(text, entry, file_version)
-    if entry["class_name"] not in MODELS:
+    if entry["class_name"] not in MODELS or is_custom(entry):
         raise InputError(
             f"a model of class {entry['class_name']!r} is code, which a file does not hold; "
             "only Sequential and functional models are supported"

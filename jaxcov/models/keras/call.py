@@ -27,7 +27,8 @@ class Flow:
     node: str
     mask: "Flow | None" = None  # the one that Keras attaches to it
     moved: bool = False  # Keras has its channels first, and the node has them last
-    flags: bool = False  # it holds truth values, as 0 and 1
+    flags: bool = False  # it is worked out from truth values alone, and so has no neurons
+    is_bool: bool = False  # Keras holds it as truth values, which are 0 and 1 here
 
 
 class Part(NamedTuple):

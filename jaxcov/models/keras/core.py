@@ -52,7 +52,7 @@ def _identity(s: Settings, *, keeps_mask: bool = True) -> Apply:
 
 
 def _one_axis(s: Settings) -> int:
-    if len(axes := s.per_axis("axis", 1, -1)) > 1:
+    if len(axes := s.axes()) != 1:
         raise InputError(f"axis={list(axes)} is not supported, only one axis")
     return axes[0]
 
@@ -112,7 +112,7 @@ def _axes(call: Call, axes: ops.Shape) -> ops.Shape:
 
 def _layer_norm(s: Settings) -> Apply:
     epsilon, scale, center = map(s.pop, ("epsilon", "scale", "center"))
-    axes = s.per_axis("axis", 1, -1)
+    axes = s.axes()
 
     def apply(call: Call) -> Flow:
         if _axes(call, axes) != tuple(call.axis(call.inputs[0], axis) for axis in axes):
@@ -125,7 +125,7 @@ def _layer_norm(s: Settings) -> Apply:
 
 
 def _unit_norm(s: Settings) -> Apply:
-    axes = s.per_axis("axis", 1, -1)
+    axes = s.axes()
     return lambda call: _stepwise(ops.UnitLength(_axes(call, axes)))(call)
 
 
@@ -197,7 +197,7 @@ CONVERTERS: dict[str, Converter] = {
     "UnitNormalization": _unit_norm,
     **{kind: partial(_activation_layer, kind) for kind in ACTIVATION_LAYERS},
     **dict.fromkeys(("ActivityRegularization", "GaussianNoise"), _identity),
-    **dict.fromkeys(AUGMENTATIONS, partial(_identity, keeps_mask=False)),
+    **dict.fromkeys(AUGMENTATIONS, lambda s: _identity(s, keeps_mask=s.version < (3,))),
     **dict.fromkeys(
         ("Dropout", "AlphaDropout", "GaussianDropout", *(f"SpatialDropout{rank}D" for rank in (1, 2, 3))),
         _dropout,

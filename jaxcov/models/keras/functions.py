@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxcov.errors import InputError
 from jaxcov.models import ops
+from jaxcov.models.keras.activations import name_rectifier
 from jaxcov.models.keras.call import Call, Flow
 from jaxcov.models.keras.core import softmax
 
@@ -35,8 +36,9 @@ def _unary(op: ops.Op, activation: str, call: Call, x: Flow) -> Flow:
 
 
 def _softmax(activation: str, call: Call, x: Flow, axis: Any = -1) -> Flow:
-    (only,) = _axes(call, x, axis)
-    return softmax(call, x, only, activation)
+    if len(axes := _axes(call, x, axis)) != 1:
+        raise InputError(f"axis={axis} is not supported, only one axis")
+    return softmax(call, x, axes[0], activation)
 
 
 def _axes(call: Call, x: Flow, axis: Any) -> tuple[int, ...]:
@@ -98,12 +100,26 @@ def _get_item(call: Call, x: Flow, key: Any) -> Flow:
     return call.add(ops.Reshape(np.broadcast_to(0, shape)[tuple(keys)].shape[1:]), y)
 
 
+def to_bool(call: Call, x: Any) -> Any:
+    """Returns 1 wherever a tensor or a constant is not 0."""
+    if not isinstance(x, Flow):
+        return np.not_equal(x, 0)
+    if x.is_bool:
+        return x
+    zeros = call.add(ops.Rescale(0.0), x, inner="zeros")
+    return dataclasses.replace(call.add(ops.Formula("not_equal"), x, zeros, inner="truth"), is_bool=True)
+
+
 def _cast(call: Call, x: Flow, dtype: str | None = None) -> Flow:
-    if dtype in ("int32", "int64") and not x.flags:
+    if dtype in ("int32", "int64") and not x.is_bool:
         return call.add(ops.Whole(), x)
-    if dtype not in (None, "float32", "float64") and not x.flags:
+    if dtype not in (None, "bool", "float32", "float64") and not x.is_bool:
         raise InputError(f"dtype={dtype!r} is not supported")
-    return call.add(ops.Reshape(call.shape(x)), x)
+    y = call.add(ops.Reshape(call.shape(x)), to_bool(call, x) if dtype == "bool" else x)
+    y.is_bool = dtype == "bool" or (dtype is None and x.is_bool)
+    if dtype in (None, "float32") and not x.is_bool:  # Keras gets the very same tensor back
+        y.mask = x.mask
+    return y
 
 
 def _one_hot(call: Call, x: Flow, depth: int, axis: int | None = -1, dtype: str | None = None) -> Flow:
@@ -113,7 +129,8 @@ def _one_hot(call: Call, x: Flow, depth: int, axis: int | None = -1, dtype: str 
 
 
 def _filled(value: float, call: Call, x: Flow, dtype: str | None = None) -> Flow:
-    return dataclasses.replace(call.add(ops.Rescale(0.0, value), x), flags=dtype == "bool")
+    is_bool = dtype == "bool" or (dtype is None and x.is_bool)
+    return dataclasses.replace(call.add(ops.Rescale(0.0, value), x), is_bool=is_bool)
 
 
 def _gelu(call: Call, x: Flow, approximate: bool = False) -> Flow:
@@ -124,11 +141,20 @@ def _tuned(name: str, default: float, call: Call, x: Flow, alpha: float | None =
     return call.add(ops.Activate(), x, activation=f"{name}:{float(default if alpha is None else alpha)}")
 
 
-def _clip(call: Call, x: Flow, low: float, high: float) -> Flow:
+def _relu(
+    call: Call, x: Flow, alpha: float = 0, max_value: float | None = None, threshold: float = 0
+) -> Flow:
+    return call.add(ops.Activate(), x, activation=name_rectifier(alpha, max_value, threshold))
+
+
+def _clip(call: Call, x: Flow, low: float | None, high: float | None) -> Flow:
+    low, high = -math.inf if low is None else low, math.inf if high is None else high
+    if low > high:  # TensorFlow and Keras differ in which of the two they give
+        raise InputError(f"a lower bound of {low} above the upper bound of {high} is not supported")
     return call.add(ops.Activate(), x, activation=f"clip:{float(low)},{float(high)}")
 
 
-_ACTIVATIONS = ("relu", "relu6", "selu", "sigmoid", "silu", "softplus", "softsign", "tanh")
+_ACTIVATIONS = ("relu6", "selu", "sigmoid", "silu", "softplus", "softsign", "tanh")
 _MERGES = {"logicalor": "maximum", "logicaland": "minimum"} | {
     how: how for how in ("add", "subtract", "multiply", "maximum", "minimum")
 }
@@ -164,6 +190,7 @@ FUNCTIONS: dict[str, Callable[..., Flow]] = {
     "negative": partial(_unary, ops.Rescale(-1.0), "linear"),
     "onehot": _one_hot,
     "oneslike": partial(_filled, 1.0),
+    "relu": _relu,
     "reshape": _reshape,
     "softmax": partial(_softmax, "softmax"),
     "squeeze": _squeeze,

@@ -2,10 +2,11 @@
 
 from jaxcov.errors import InputError
 from jaxcov.models.keras import core, merges, recurrent, sequences, spatial
-from jaxcov.models.keras.architecture import MODELS, Layer
+from jaxcov.models.keras.activations import OWN_CODE
+from jaxcov.models.keras.architecture import MODELS, Layer, Version
 from jaxcov.models.keras.call import Apply
 from jaxcov.models.keras.operations import convert_operation, is_operation
-from jaxcov.models.keras.settings import Settings, Version
+from jaxcov.models.keras.settings import Settings
 
 _CONVERTERS = (
     core.CONVERTERS | merges.CONVERTERS | recurrent.CONVERTERS | sequences.CONVERTERS | spatial.CONVERTERS
@@ -18,7 +19,7 @@ _ATTENTION_OPTIONS = {"attention_mask", "use_causal_mask"} | {
 
 def _refuse_options(layer: Layer, version: Version) -> None:
     known = _ATTENTION_OPTIONS if layer.kind == "MultiHeadAttention" else _OPTIONS
-    if layer.kind in core.AUGMENTATIONS and version >= (3,):
+    if layer.kind in (*core.AUGMENTATIONS, "CenterCrop", "Resizing") and version >= (3,):
         known = known | {"training"}  # their default, which Keras records and `predict` overrides
     most = 3 if layer.kind == "MultiHeadAttention" else 2 if layer.kind in recurrent.CONVERTERS else 1
     for args, options in layer.calls:
@@ -31,7 +32,7 @@ def _refuse_options(layer: Layer, version: Version) -> None:
 def _convert(layer: Layer, version: Version) -> Apply | None:
     """None for inputs and for layers that only hold others."""
     if layer.custom:
-        raise InputError("a class of the user's own is code, which a file does not hold")
+        raise InputError(f"a class {OWN_CODE}")
     if layer.kind == "InputLayer":
         if layer.config.get("ragged") or layer.config.get("dtype") in ("string", "float16", "bfloat16"):
             raise InputError("inputs that are text, ragged or of half precision are not supported")

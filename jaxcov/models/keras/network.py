@@ -9,13 +9,13 @@ import jax
 from jaxcov.errors import InputError
 from jaxcov.models import ops
 from jaxcov.models.graph import INPUT, MAX_LAYERS, Builder, Graph, MisfitError, Node
-from jaxcov.models.keras.architecture import Layer, Link, leaves
+from jaxcov.models.keras.architecture import Layer, Link, Version, leaves
 from jaxcov.models.keras.call import Apply, Call, Draft, Flow
 from jaxcov.models.keras.layers import convert_layers
 from jaxcov.models.keras.recurrent import MASK_ENDS
-from jaxcov.models.keras.settings import Version
 
 _Outputs = dict[tuple[str, int], list[Flow]]  # by layer and call
+_MASKS_SURVIVE = (3, 7)  # earlier versions of Keras 3 go by the masks that they recorded
 
 
 def _turns(model: Layer, outputs: _Outputs) -> Iterator[tuple[Layer, int]]:
@@ -31,6 +31,18 @@ def _turns(model: Layer, outputs: _Outputs) -> Iterator[tuple[Layer, int]]:
         if len(later) == len(waiting):
             raise InputError(f"layer {later[0][0].name!r} reads what no earlier layer gives")
         waiting = later
+
+
+def _changes_nothing(node: Node, net: Builder) -> bool:
+    """Tells whether a node is a reshape, transposition, slice or join that leaves its input as it is."""
+    op = node.op
+    if isinstance(op, ops.Transpose):
+        return list(op.axes) == sorted(op.axes)
+    if isinstance(op, ops.Slice) and any(step not in (None, 1) for *_, step in op.ranges):
+        return False
+    return (
+        isinstance(op, ops.Reshape | ops.Slice | ops.Concatenate) and node.shape == net.shapes[node.inputs[0]]
+    )
 
 
 def drop_unread(nodes: Sequence[Node], *, layers_too: bool = False) -> list[Node]:
@@ -83,13 +95,29 @@ class _Reading:
             return [Flow(y.node) for y in outputs]
         return [Flow(y.node, (y.mask if self.version < (3,) else None) or mask) for y in outputs]
 
+    def _apply(self, call: Call) -> list[Flow]:
+        """Keras attaches a mask to the tensor itself, so it survives a step that returns that very tensor."""
+        net, masked = call.draft.net, [x for x in leaves([call.args, call.options], Flow) if x.mask]
+        start = len(net.nodes)
+        outputs = leaves(self.converted[call.layer](call), Flow)
+        if not masked or not all(_changes_nothing(node, net) for node in net.nodes[start:]):
+            return outputs
+        if (3,) <= self.version < _MASKS_SURVIVE:
+            return [dataclasses.replace(y, mask=None) for y in outputs]
+        if self.version >= _MASKS_SURVIVE and not any(y.mask for y in outputs):
+            raise InputError(
+                "it changes nothing, so Keras keeps its input's mask on JAX and drops it on TensorFlow; "
+                "remove it from the model"
+            )
+        return outputs
+
     def _run(self, call: Call) -> list[Flow]:
         layer = call.layer
         if layer.kind == "TimeDistributed":
             return self._time_distributed(call)
         if layer in self.converted:
             try:
-                return leaves(self.converted[layer](call), Flow)
+                return self._apply(call)
             except MisfitError:
                 raise
             except (ValueError, TypeError, IndexError) as error:

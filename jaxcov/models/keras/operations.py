@@ -7,10 +7,9 @@ from typing import Any
 import jax
 
 from jaxcov.errors import InputError
-from jaxcov.models.keras.architecture import Layer
+from jaxcov.models.keras.architecture import Layer, Version, leaves
 from jaxcov.models.keras.call import Apply, Call, Flow
-from jaxcov.models.keras.functions import FUNCTIONS
-from jaxcov.models.keras.settings import Version
+from jaxcov.models.keras.functions import FUNCTIONS, to_bool
 
 _WRAPPERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 _SYNONYMS = {
@@ -44,11 +43,17 @@ _NAME_OF, _PARAMETER_OF = (
 # TensorFlow's kernels keep their settings elsewhere, so only those that have none are read.
 _KERNELS = ("Add", "AddV2", "Sub", "Mul", "RealDiv", "Maximum", "Minimum", "Relu", "Relu6", "Sigmoid", "Tanh")
 _NAMESAKES = (
-    "Add", "Average", "Concatenate", "Dot", "Identity", "Maximum", "Minimum", "Multiply", "Reshape",
+    "Add", "Average", "Concatenate", "Dot", "Identity", "Maximum", "Minimum", "Multiply", "ReLU", "Reshape",
     "Softmax", "Subtract",
 )  # fmt: skip
 _UNSET = ("None", "False", "'float32'")  # as text, since 0 is a setting and equals False
 _COMPARISONS = ("equal", "notequal")
+_LOGICAL = ("all", "any", "logicaland", "logicalnot", "logicalor")  # they read any number but 0 as true
+# These give truth values if they are given nothing else.
+_KEEPING_BOOL = (
+    "add", "broadcastto", "concatenate", "expanddims", "getitem", "max", "maximum", "min", "minimum",
+    "multiply", "reshape", "squeeze", "stack", "transpose",
+)  # fmt: skip
 
 
 def is_operation(layer: Layer, version: Version, *, names_a_layer: bool) -> bool:
@@ -89,9 +94,13 @@ def _args(layer: Layer, args: list[Any], name: str) -> list[Any]:
     return args
 
 
+def _is_bool(operand: Any) -> bool:
+    return operand.is_bool if isinstance(operand, Flow) else isinstance(operand, bool)
+
+
 def convert_operation(layer: Layer) -> Apply:
     name = _function_name(layer)
-    known = inspect.signature(function := FUNCTIONS[name]).parameters
+    known = (signature := inspect.signature(FUNCTIONS[name])).parameters
     for _, options in layer.calls:
         given = (key for key, value in _options(layer, options).items() if repr(value) not in _UNSET)
         if unknown := [key for key in given if key not in known]:
@@ -102,9 +111,14 @@ def convert_operation(layer: Layer) -> Apply:
         args, options = jax.tree.map(
             lambda x: call.laid_out(x) if isinstance(x, Flow) else x, (_args(layer, call.args, name), options)
         )
-        y = function(call, *args, **options)
-        flows = [x for x in jax.tree.leaves((args, options)) if isinstance(x, Flow)]
-        y.flags |= name in _COMPARISONS or all(x.flags for x in flows)
+        bound = signature.bind(call, *args, **options).arguments
+        operands = {key: bound[key] for key in ("x", "y") if key in bound}
+        all_bool = all(map(_is_bool, jax.tree.leaves(operands)))
+        if name in _LOGICAL:
+            bound |= {key: to_bool(call, operand) for key, operand in operands.items()}
+        y = FUNCTIONS["logicalor" if name == "add" and all_bool else name](**bound)
+        y.is_bool |= name in (*_COMPARISONS, *_LOGICAL) or (all_bool and name in _KEEPING_BOOL)
+        y.flags = y.is_bool or all(x.flags for x in leaves(operands, Flow))
         nodes = call.draft.net.nodes
         if y.flags or not nodes[-1].shape:  # Keras 3 records the arithmetic of its masks, too
             nodes[-1] = dataclasses.replace(nodes[-1], inner=True)

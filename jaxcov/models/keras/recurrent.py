@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxcov.errors import InputError
 from jaxcov.models import ops
-from jaxcov.models.keras.architecture import is_custom, leaves
+from jaxcov.models.keras.architecture import Version, is_custom, leaves
 from jaxcov.models.keras.call import Apply, Call, Converter, Flow
 from jaxcov.models.keras.container import Arrays
-from jaxcov.models.keras.settings import Settings, Version
+from jaxcov.models.keras.settings import Settings
 
 # From this version recurrent layers and TimeDistributed hand no mask on.
 MASK_ENDS = (3, 16)

@@ -7,8 +7,7 @@ import numpy as np
 
 from jaxcov.models.constraints import NON_NEGATIVE, NORM, UNKNOWN, WeightConstraint
 from jaxcov.models.graph import Graph
-from jaxcov.models.keras.architecture import MODELS, Layer, is_custom
-from jaxcov.models.keras.settings import Version
+from jaxcov.models.keras.architecture import MODELS, Layer, Version, is_custom
 from jaxcov.models.restraint import Key, Restraint, constants, list_weights
 
 

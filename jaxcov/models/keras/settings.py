@@ -1,14 +1,12 @@
 """A layer's configuration, from which each setting that is understood is taken out."""
 
-import math
 import re
 from typing import Any
 
 from jaxcov.errors import InputError
-from jaxcov.models.activations import ACTIVATIONS
+from jaxcov.models.keras.activations import OWN_CODE, name_rectifier, resolve_activation
+from jaxcov.models.keras.architecture import Version, is_custom
 from jaxcov.models.ops import Shape
-
-Version = tuple[int, ...]  # major and minor
 
 # Settings with no bearing on what a trained layer computes.
 _IRRELEVANT = re.compile(
@@ -16,8 +14,6 @@ _IRRELEVANT = re.compile(
     r"|(renorm_)?momentum|synchronized|fused|seed|noise_shape|rank|(recurrent_)?dropout|implementation|unroll"
     r"|unit_forget_bias|use_cudnn|(query|key|value)_shape|softmax_robust_masking|flash_attention"
 )
-# These are ours. In a Keras file the same name would be a function of the user's own.
-_NOT_IN_KERAS = {"affine", "angle", "clip", "gelu_tanh", "rectify", "scaled_tanh", "thresholded_relu"}
 ACTIVATION_LAYERS = ("ELU", "LeakyReLU", "ReLU", "ThresholdedReLU")
 
 
@@ -36,31 +32,39 @@ class Settings(dict[str, Any]):
         return value
 
     def per_axis(self, key: str, rank: int, default: Any = 1) -> Shape:
-        value = self.pop(key, None) or default
+        """Takes a number for each of `rank` axes, from one number or a list. None means the default."""
+        value = default if (stated := self.pop(key, None)) is None else stated
         return (value,) * rank if isinstance(value, int) else tuple(value)
+
+    def axes(self) -> Shape:
+        """Takes the setting `axis`, in which None stands for all axes and so takes in the batch."""
+        if self.get("axis", -1) is None:
+            raise InputError("axis=None would mix the inputs of a batch")
+        return self.per_axis("axis", 1, -1)
 
     def channels_first(self) -> bool:
         return self.expect("data_format", "channels_last", "channels_first", None) == "channels_first"
 
     def activation(self, key: str = "activation", default: str = "linear") -> str:
         value = self.pop(key, default) or "linear"
-        if isinstance(value, dict) and value["class_name"] in ACTIVATION_LAYERS:
-            return Settings(value["config"], self.version).as_activation(value["class_name"])
-        if isinstance(value, dict):
-            value = value["config"] if value["class_name"] == "function" else value["class_name"]
-        name = "softmax" if value == "softmax_v2" else value
-        if name not in ACTIVATIONS or name in _NOT_IN_KERAS:
-            raise InputError(f"{key}={value!r} is not supported")
-        return "hard_sigmoid:0.2,0.5" if name == "hard_sigmoid" and self.version < (3,) else name
+        if not isinstance(value, dict) or value["class_name"] not in ACTIVATION_LAYERS:
+            return resolve_activation(key, value, self.version)
+        if is_custom(value):
+            raise InputError(f"{key}={value['class_name']!r} is not Keras's, and a class {OWN_CODE}")
+        inside = Settings(value["config"], self.version)
+        name = inside.as_activation(value["class_name"])
+        inside.refuse_rest()
+        return name
 
     def as_activation(self, kind: str) -> str:
         """What a layer of one of `ACTIVATION_LAYERS` computes."""
         if kind == "ELU":
-            return f"elu:{float(self.pop('alpha'))}"
-        slope = float(self.pop("alpha" if "alpha" in self else "negative_slope", 0))
-        level = float(self.pop("theta" if "theta" in self else "threshold", 0))
-        ceiling = math.inf if (top := self.pop("max_value", None)) is None else float(top)
-        return f"rectify:{slope},{ceiling},{level}" if slope or level or top is not None else "relu"
+            return f"elu:{float(self.pop('alpha', 1))}"  # Keras 3.3 to 3.10 leave out a default
+        if kind == "ThresholdedReLU":
+            return name_rectifier(0, None, self.pop("theta"))
+        if kind == "LeakyReLU":
+            return name_rectifier(self.pop("alpha" if "alpha" in self else "negative_slope"), None, 0)
+        return name_rectifier(self.pop("negative_slope", 0), self.pop("max_value"), self.pop("threshold", 0))
 
     def refuse_rest(self) -> None:
         self.expect("dtype", "float32", "float64", None)
