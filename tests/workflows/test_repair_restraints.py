@@ -174,7 +174,18 @@ def test_a_model_keeps_the_restraint_that_its_module_had(tmp_path):
         tmp_path / "a.safetensors",
     ):
         assert frozen_in(spec) == ["0/kernel"]
-    assert frozen_in((mlp().requires_grad_(False), X)) == []
+
+
+def test_layers_that_a_module_runs_without_gradients_stay():
+    class Probed(nn.Sequential):
+        def forward(self, x):
+            with torch.no_grad():
+                x = self[1](self[0](x))
+            return self[2](x)
+
+    assert frozen_in((Probed(*mlp()), X)) == ["0/kernel", "0/bias"]
+    assert frozen_in((net := mlp().requires_grad_(False), X)) == []
+    assert not net[0].weight.requires_grad
 
 
 class Clamped(nn.Module):

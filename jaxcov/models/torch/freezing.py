@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from jaxcov.models.outputs import named_parts
+
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _STRUCTURE = (dict, list, tuple, set, nn.Module, types.MethodType)
 
@@ -28,6 +30,22 @@ def find_frozen(module: nn.Module) -> frozenset[str]:
             frozen.update(map(id, layer.parameters()))
     named = module.named_parameters(remove_duplicate=False)
     return frozenset(name for name, each in named if id(each) in frozen)
+
+
+def find_detached(module: nn.Module, x: torch.Tensor) -> frozenset[str]:
+    """Names the parameters that the module's own code cuts off from its outputs, as `torch.no_grad` does.
+
+    It makes them all need a gradient, so `module` must be a copy.
+    """
+    named = {name: p for name, p in module.named_parameters(remove_duplicate=False) if p.is_floating_point()}
+    # A module that gives no gradient at all is merely in inference mode.
+    with contextlib.suppress(RuntimeError), torch.enable_grad():
+        weights = [each.requires_grad_() for each in named.values()]
+        parts = (part for _, part in named_parts(module(x)) if isinstance(part, torch.Tensor))
+        if sums := [part.sum() for part in parts if part.requires_grad]:
+            gradients = torch.autograd.grad(sums, weights, allow_unused=True)
+            return frozenset(name for name, each in zip(named, gradients, strict=True) if each is None)
+    return frozenset()
 
 
 def find_padding_rows(module: nn.Module) -> dict[str, int]:

@@ -14,7 +14,7 @@ from jaxcov.models.graph import Graph
 from jaxcov.models.live import Live
 from jaxcov.models.module import Params
 from jaxcov.models.torch.exporting import guessed, shown, translated
-from jaxcov.models.torch.freezing import find_frozen, find_padding_rows, share_attributes
+from jaxcov.models.torch.freezing import find_detached, find_frozen, find_padding_rows, share_attributes
 from jaxcov.models.torch.isolation import evaluating
 from jaxcov.models.torch.probing import probe_output
 from jaxcov.models.writing.home import Arrays, Home, fitted_to
@@ -49,7 +49,6 @@ class TorchHome(Home):
             if name in learnt and tensor.is_floating_point()
         }
         self.arrays = {name: self._array(_memory(self._state[name])) for name in first.values()}
-        self._pin(find_frozen(live.module) if frozen is None else frozen)
         self._trial = self._copy().to("cpu", torch.float32)
         with evaluating(self._trial) as ready:
             example = live.example
@@ -58,6 +57,8 @@ class TorchHome(Home):
             self._dynamo = True
             with contextlib.suppress(InputError):
                 self._dynamo = fitted_to(graph, *translated(ready, self._found, False)) is None
+            detached = find_detached(ready, self._found.traced)
+        self._pin(detached | (find_frozen(live.module) if frozen is None else frozen))
 
     def _pin(self, frozen: frozenset[str]) -> None:
         """Pins frozen parameters and padding rows, and drops the arrays that are frozen throughout."""
