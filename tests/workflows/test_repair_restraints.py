@@ -238,3 +238,10 @@ def test_flax_variables_that_are_no_parameters_stay():
     model = jaxcov.load_model((Projected(), {"params": own, "constants": {"w": X[4:7]}}, X))
     moved = model.find_restraint()(jax.tree.map(np.ones_like, model.params))
     assert sum(each.sum() for each in jax.tree.leaves(moved)) == 8
+
+
+@pytest.mark.parametrize("wrap", [lambda net: net, torch.jit.script])
+def test_layers_that_happen_to_be_equal_are_trained_apart(wrap):
+    net = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 3), nn.LayerNorm(3))
+    model = jaxcov.load_model(wrap(net), X)
+    assert not any(node.tied for node in model.graph.nodes) and frozen_in(model) == []

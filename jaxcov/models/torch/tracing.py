@@ -148,6 +148,7 @@ def _traced(module: nn.Module, x: torch.Tensor) -> onnx.ModelProto:
         opset_version=_OPSET,
         export_params=isinstance(module, torch.jit.ScriptModule),  # otherwise they are read in place
         do_constant_folding=False,
+        keep_initializers_as_inputs=True,  # otherwise weights that happen to be equal become one
         operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
     )
     return onnx.load_from_string(file.getvalue())
