@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from jaxcov.workflows.sweep.job import sweep
     from jaxcov.workflows.sweep.results import Sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Abstraction",
     "Dataset",

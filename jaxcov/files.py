@@ -63,6 +63,8 @@ def check_writable(path: Path) -> None:
     """
     whole = path.absolute()
     folder = next(each for each in (whole, *whole.parents) if os.path.lexists(each))
+    if not folder.is_dir():
+        raise InputError(f"cannot write {path}: {folder} is not a folder")
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=folder) as scratch:
             for name in whole.relative_to(folder).parts:

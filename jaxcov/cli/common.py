@@ -63,7 +63,7 @@ class Flags:
     def preprocessing(self) -> None:
         self.texts(
             "divide",
-            f"The model sees (x / divide - mean) / std. By default 255 for 8-bit data, 32768 for "
+            f"The model sees (x / divide - mean) / std. By default 255 for grey levels, 32768 for "
             f"16-bit sound, else 1. {_EACH}",
         )
         self.texts("mean", f"{_VECTOR} {_EACH}")

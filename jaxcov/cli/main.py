@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 import jaxcov
+from jaxcov.cli.advice import fit_advice
 from jaxcov.errors import InputError, choose
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -53,7 +54,13 @@ def _dispatch(argv: Sequence[str]) -> int:
         return DONE
     given = flags.parse(argv[1:], arguments)
     common.cache_compilations()
-    return command.run(flags, *given)
+    try:
+        return command.run(flags, *given)
+    except InputError as error:
+        # A sweep passes its flags on to another command.
+        raise (
+            error if argv[0].lower() == "sweep" else InputError(fit_advice(str(error), flags.values))
+        ) from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

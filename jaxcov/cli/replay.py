@@ -3,6 +3,7 @@
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED
 from jaxcov.models.outputs import OutputOptions
+from jaxcov.runs.accuracy import SkillOptions
 from jaxcov.runs.gates import FailureGate, announce
 from jaxcov.runs.replay import Replay, replay
 from jaxcov.terminal import Terminal, counted, listed
@@ -19,7 +20,7 @@ def define_moved(flags: Flags, model: str = "") -> None:
 def define(flags: Flags) -> None:
     define_moved(flags, " Another model makes the findings its regression suite: it should pass them all.")
     flags.preprocessing()
-    flags.options(FailureGate, OutputOptions)
+    flags.options(FailureGate, OutputOptions, SkillOptions)
 
 
 def _regression(terminal: Terminal, result: Replay) -> None:

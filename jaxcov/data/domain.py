@@ -10,12 +10,15 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
+from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 from rapidfuzz.distance import Levenshtein
 
 from jaxcov.data.dataset import Rows, typed
 
-IMAGE, TABLE, BINARY, TEXT, AUDIO = "image", "table", "binary", "text", "audio"
+IMAGE, SERIES, TABLE, BINARY, TEXT, AUDIO = "image", "series", "table", "binary", "text", "audio"
+
+SERIES_SPAN = 6.0  # the standard deviations that the range of a series' channel is taken to cover
 
 Batch = Float[Array, "b values"]
 PerValue = Float[np.ndarray, "..."]  # one number, or one for each feature
@@ -36,21 +39,51 @@ class Domain(struct.PyTreeNode):
     origin: PerValue  # centres 64-bit data before it is narrowed to float32
     scale: PerValue  # raw units in one unit of the data
     unit: PerValue  # units of the data in one unit of --step and --linf
-    span: float  # an image's range, or the order of a table's spread, in units of --step
-    integer: Bool[np.ndarray, "..."]  # in raw units
+    span: float  # the range of an image or a series, or the order of a table's spread, in units of --step
+    integer: Bool[np.ndarray, "..."]  # the value changes by whole multiples of `grid` alone
     can_grow: Bool[np.ndarray, "..."]
     can_shrink: Bool[np.ndarray, "..."]
     kind: str = _static(IMAGE)
     shape: tuple[int, ...] = _static(())  # an image's is (height, width, channels)
     channels_first: bool = _static(False)  # in the data
-    eight_bit: bool = _static(False)
+    eight_bit: bool = _static(False)  # the data is stored as bytes
     # Fills up a short sequence: a token, a sample after the last sound, or each value of a step.
     padding: float | None = _static(None)
     usable: Bool[np.ndarray, " tokens"] | None = None  # the tokens that a change may bring into a text
+    grid: Any = 1.0  # the distance between two legal values where they are `integer`, in raw units
+    # How much each value varies, in the data's units: the range of an image's channel, or the standard
+    # deviation of a column or of a series' channel. It is 0 where the data does not show it.
+    spread: Any = 1.0
+    grey_levels: bool = _static(False)  # the values are pixels that count from 0 to 255
+    half_precision: bool = _static(False)  # the data is stored as float16
+    linf: float = math.inf  # the bound that rounding to the data's type must not carry a change past
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def least_steps(self) -> Float[np.ndarray, " free"]:
+        """For each value that may change, the least --linf that lets it."""
+        steps = np.where(self.integer, self.grid / (self.unit * self.scale), 0)
+        free = (self.can_grow | self.can_shrink) & (self.low < self.high)
+        return np.broadcast_to(steps, self.size)[np.broadcast_to(free, self.size)]
+
+    def in_spreads(self) -> "Domain":
+        """Returns the domain in which --step and --linf count in each value's own spread.
+
+        That is a column's standard deviation. In an image it is the data's unit for the widest channel, and
+        less in proportion for the others.
+        """
+        if self.kind == IMAGE:
+            return self.replace(unit=np.asarray(self.spread / self.span))
+        varies = np.asarray(self.spread) > 0
+        return self.replace(
+            unit=np.where(varies, self.spread, 1),
+            span=SERIES_SPAN if self.kind == SERIES else 1.0,
+            can_grow=self.can_grow & varies,
+            can_shrink=self.can_shrink & varies,
+        )
 
     def arranged(self, x: Rows) -> Shaped[np.ndarray, "b values"]:
         return (np.moveaxis(x, 1, -1) if self.channels_first else x).reshape(len(x), self.size)
@@ -84,25 +117,58 @@ class Domain(struct.PyTreeNode):
         return self.replace(low=self.low - self.origin, high=self.high - self.origin, origin=np.zeros(()))
 
     def snap(self, change: Any) -> Any:
-        """The nearest change that integer features allow, for NumPy and JAX arrays alike."""
-        return change.__array_namespace__().where(self.integer, change.round(), change)
+        """Returns the nearest change on the grid, for NumPy and JAX arrays alike."""
+        on_grid = (change * (1 / self.grid)).round() * self.grid
+        return change.__array_namespace__().where(self.integer, on_grid, change)
 
     def apply(self, seed: Any, change: Any) -> Any:
         """The legal input for a change. A seed that lies out of bounds may stay there."""
         xp = change.__array_namespace__()
         moved = seed + self.snap(change) / self.scale
-        return xp.clip(moved, xp.minimum(self.low, seed), xp.maximum(self.high, seed))
+        return self.rounded(xp.clip(moved, xp.minimum(self.low, seed), xp.maximum(self.high, seed)))
+
+    def rounded(self, x: Any) -> Any:
+        """Inside a kernel, rounds as storing will, so that the model is judged on what a finding holds."""
+        if self.half_precision and not isinstance(x, np.ndarray):
+            return lax.reduce_precision(x, exponent_bits=5, mantissa_bits=10)
+        return x
 
     def confine(self, seed: Batch, change: Batch) -> Batch:
         """Cuts a change to the room that the bounds leave, so that steps beyond them are not saved up."""
         down, up = (self.snap((bound - seed) * self.scale) for bound in (self.low, self.high))
         return jnp.clip(change, jnp.minimum(down, 0), jnp.maximum(up, 0))
 
+    def exact(self, change: Float[np.ndarray, "b values"]) -> Float[np.ndarray, "b values"]:
+        """Returns a kernel's change in float64, on the grid, and within `linf` however float32 rounded it."""
+        change, reach = self.snap(change.astype(float)), self.linf * self.unit * self.scale
+        if np.all(np.abs(change) <= reach):
+            return change
+        reach = np.where(self.integer, np.floor(reach / self.grid + 1e-4) * self.grid, reach * (1 - 1e-12))
+        return np.where(np.abs(change) > reach * (1 + 2e-12), np.sign(change) * reach, change)
+
     def realise(self, seed: Rows, change: Float[np.ndarray, "b values"]) -> Rows:
         """`apply` in float64, giving rows of the data's own type and layout."""
-        before = self.arranged(seed)
+        before, change = self.arranged(seed), self.exact(change)
         after = self.apply(before.astype(float), change)
-        return self.restored(np.where(self.snap(change) == 0, before, typed(after, seed.dtype)), seed)
+        if seed.dtype.kind == "f":
+            after = self._within_linf(before, self._on_levels(after))
+        return self.restored(np.where(change == 0, before, typed(after, seed.dtype)), seed)
+
+    def _on_levels(self, x: Float[np.ndarray, "b values"]) -> Float[np.ndarray, "b values"]:
+        """Removes the seed's own rounding from pixels, so that each is exactly one of the 256 levels."""
+        return self.low + self.snap(x - self.low) if self.kind == IMAGE and np.all(self.integer) else x
+
+    def _within_linf(self, seed: Rows, x: Float[np.ndarray, "b values"]) -> Rows:
+        """Rounds to the seed's type, and towards the seed wherever the nearest number lies beyond `linf`."""
+        exact, reach, stored = seed.astype(float), self.linf * self.unit, x.astype(seed.dtype)
+        if not (beyond := np.abs(stored - exact) > reach).any():
+            return stored
+        edge = np.clip(x, exact - reach, exact + reach).astype(seed.dtype)
+        edge = np.where(np.abs(edge - exact) > reach, np.nextafter(edge, seed), edge)
+        if self.half_precision:  # where the next number is visibly off the grid
+            back = x - np.sign(x - exact) * self.grid / self.scale
+            edge = np.where(self.integer, back.astype(seed.dtype), edge)
+        return np.where(beyond, edge, stored)
 
     def restored(self, values: Shaped[np.ndarray, "b values"], like: Rows) -> Rows:
         """Undoes `arranged`, giving the type and layout of the rows `like`."""

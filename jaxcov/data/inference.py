@@ -1,95 +1,69 @@
 """Works out a data set's domain from the data, a model's input shape and what the user says."""
 
-import itertools
 import math
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
 
-from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import AUDIO, BINARY, IMAGE, TABLE, Domain, PerValue
+from jaxcov.data.arrays import open_npz
+from jaxcov.data.dataset import Dataset, Rows, evenly_spaced
+from jaxcov.data.domain import AUDIO, IMAGE, SERIES, TABLE, PerValue
 from jaxcov.data.domain import TEXT as TOKENS
-from jaxcov.data.drebin import may_be_added, read_vocabulary
+from jaxcov.data.domains import kinds, version1
+from jaxcov.data.domains.base import ONE, ZERO, DomainOptions, Inferred, outer_bounds, uniform_domain
+from jaxcov.data.domains.columns import ENOUGH_ROWS, ColumnStatistics, column_statistics
+from jaxcov.data.domains.features import rules_file, series_domain, table_domain
+from jaxcov.data.domains.images import GREY_LEVELS, ImageStatistics, image_domain, image_statistics
+from jaxcov.data.lazy import LazyRows
 from jaxcov.data.padding import stated_padding, token_padding
-from jaxcov.data.rules import FeatureRules, holds_rules, read_rules
 from jaxcov.data.vocabularies import extended, usable
 from jaxcov.errors import InputError
-from jaxcov.files import as_path
-from jaxcov.options import FINITE, TEXT, Options, option, pair
+from jaxcov.files import reading
 
-_ZERO, _ONE, _YES = np.zeros(()), np.ones(()), np.ones((), bool)
+__all__ = ["DomainOptions", "Inferred", "infer_domain", "statistics_arrays", "statistics_file"]
 
+Statistics = ImageStatistics | ColumnStatistics
+Layout = tuple[
+    tuple[int, ...], bool
+]  # (height, width, channels), and whether the data has its channels first
 
-@dataclass(frozen=True)
-class DomainOptions(Options):
-    bounds: tuple[float, float] | None = option(
-        pair(FINITE), None, "The legal range of every value, as LOW,HIGH."
-    )
-    domain: str | None = option(
-        TEXT,
-        None,
-        "A table's feature rules (.csv, .tsv or .npz), the names of binary features (.txt), "
-        "or a model's vocabulary (.txt or .json).",
-    )
-
-    @property
-    def path(self) -> Path | None:
-        return as_path(self.domain).absolute() if self.domain else None
-
-    def vocabulary(self) -> tuple[str, ...] | None:
-        return read_vocabulary(self.path) if self.path and self.path.suffix.lower() == ".txt" else None
+_SAMPLED_VALUES, _MOST_ROWS = 2**19, 10_000
 
 
-class Inferred(NamedTuple):
-    domain: Domain
-    description: str
-    features: tuple[str, ...] | None = None
-    rules: Path | None = None  # the file of rules in force
-
-
-class _Columns(NamedTuple):
-    least: Float[np.ndarray, "..."]
-    most: Float[np.ndarray, "..."]
-    whole: Bool[np.ndarray, "..."]
-
-
-def _survey(data: Dataset, *, beyond: bool = False, padding: float | None = None) -> _Columns:
-    """With `beyond`, also of some rows that --rows left out, since a few seeds show little of a domain."""
-    if data.sparse:
-        return _Columns(_ZERO, _ONE, _YES)
-    least, most, whole = np.array(np.inf), np.array(-np.inf), _YES
+def _sample(data: Dataset, least_rows: int) -> Rows:
+    """Returns finite rows from all over the source, since a few seeds show little of a domain."""
     source = data.whole or data
-    others = itertools.islice(source.chunks(), 1) if beyond and len(source) > len(data) else ()
-    for _, x in itertools.chain(data.chunks(), others):
-        x = x[np.isfinite(x).reshape(len(x), -1).all(axis=1)] if x.dtype.kind == "f" else x
-        x = x if padding is None or (x == padding).all() else x[(x != padding).any(axis=2)]
-        if len(x):
-            least, most = np.minimum(least, x.min(axis=0)), np.maximum(most, x.max(axis=0))
-            whole = whole & (x == x.round()).all(axis=0) if x.dtype.kind == "f" else whole
-    return _Columns(least, most, whole)
+    count = min(max(_SAMPLED_VALUES // math.prod(data.shape), least_rows), _MOST_ROWS)
+    x = source.take(evenly_spaced(len(source), count))
+    finite = np.isfinite(x).reshape(len(x), -1).all(axis=1)
+    return x[finite] if finite.any() else data.take(slice(count))
 
 
-def _bounds(data: Dataset, given: tuple[float, float] | None) -> tuple[float, float]:
-    """What the data's type can hold, narrowed by --bounds."""
-    low, high = given or (-math.inf, math.inf)
-    if given and (not low <= (seen := _survey(data)).least.min() <= seen.most.max() <= high or low == high):
-        raise InputError(
-            f"--bounds={low:g},{high:g} must be a range that holds the data, "
-            f"which runs from {seen.least.min():g} to {seen.most.max():g}"
-        )
-    if data.x.dtype.kind == "f":
-        largest = float(np.finfo(np.float16).max) if data.x.dtype == np.float16 else math.inf
-        return max(low, -largest), min(high, largest)
-    least, most = (0, 1) if data.x.dtype == bool else (np.iinfo(data.x.dtype).min, np.iinfo(data.x.dtype).max)
-    return math.ceil(max(low, least)), math.floor(min(high, most))
+def statistics_file(source: Path) -> Path:
+    """Returns where a run that saves some rows of its data keeps the statistics of all."""
+    return source.with_suffix(".statistics.npz")
 
 
-def _image_layout(
-    shape: tuple[int, ...], wanted: tuple[int, ...], first: bool
-) -> tuple[tuple[int, ...], bool] | None:
+def statistics_arrays(inferred: Inferred) -> dict[str, Any]:
+    """Returns the contents of such a file."""
+    return {
+        "kind": np.array(inferred.domain.kind),
+        "shape": np.array(inferred.domain.shape),
+        **inferred.statistics._asdict(),
+    }
+
+
+def _stored(data: Dataset) -> tuple[str, tuple[int, ...], Statistics] | None:
+    if not data.source or not (path := statistics_file(Path(data.source))).is_file():
+        return None
+    with reading(path, "the statistics of a run's data"), open_npz(path) as archive:
+        kind = str(archive["kind"])
+        form: Any = ImageStatistics if kind == IMAGE else ColumnStatistics
+        return kind, tuple(archive["shape"].tolist()), form(*(archive[name] for name in form._fields))
+
+
+def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...], first: bool) -> Layout | None:
     """An image's (height, width, channels) and whether the data has its channels first; None for a table."""
     if len(shape) == 1:
         is_flattened_grey = len(wanted) == 3 and wanted[2] == 1 and math.prod(wanted) == shape[0]
@@ -103,131 +77,6 @@ def _image_layout(
     return (*shape, 1)[:3], False
 
 
-def _image(
-    data: Dataset, shape: tuple[int, ...], channels_first: bool, options: DomainOptions, padding: float | None
-) -> Inferred:
-    if options.domain and not data.output_vocabulary:
-        raise InputError(f"--domain gives rules for a table, but the inputs are images of shape {data.shape}")
-    eight_bit = data.x.dtype == np.uint8
-    low, high = _bounds(data, options.bounds)
-    if options.bounds is None and not eight_bit:
-        seen = _survey(data, beyond=True, padding=padding)
-        least, most = float(seen.least.min()), float(seen.most.max())
-        usual = [(0.0, 1.0), (-1.0, 1.0), *[(0.0, 255.0)] * (most > 127 and high >= 255)]
-        low, high = next(
-            ((a, b) for a, b in usual if a <= least and most <= b), (least, max(most, least + 1))
-        )
-    integer = data.x.dtype.kind != "f"
-    domain = _uniform(low, high, integer=integer, kind=IMAGE, shape=shape, padding=padding)
-    domain = domain.replace(channels_first=channels_first, eight_bit=eight_bit)
-    layout = "×".join(map(str, shape)) + ", channels first" * channels_first
-    what = (
-        f"images ({layout})" if padding is None else f"sequences ({shape[0]}×{shape[1]}; padding {padding:g})"
-    )
-    return Inferred(domain, f"{what} of {'whole numbers' if integer else 'values'} from {low:g} to {high:g}")
-
-
-def _check_whole(data: Dataset, rules: FeatureRules) -> None:
-    """Rules in the wrong order or with the wrong scale show as integer features that are not whole."""
-    for first_row, x in data.chunks():
-        raw = x * rules.scale + rules.mean
-        # Wider values may have been float32 once, as in a CSV file.
-        slack = 0.02 + 4 * np.spacing(np.abs(x, dtype="f2" if x.itemsize == 2 else "f4")) * rules.scale
-        if (wrong := rules.integer & (np.abs(raw - raw.round()) > slack)).any():
-            row, column = np.argwhere(wrong)[0]
-            raise InputError(
-                f"{rules.names[column]} is marked as an integer, but in row {first_row + row} its raw value "
-                f"is {raw[row, column]:g}; list the rules in column order and, for standardised data, "
-                "give each feature's mean and scale"
-            )
-
-
-def _fitted_rules(data: Dataset, seen: _Columns, path: Path | None) -> FeatureRules:
-    """The rules as they apply to this data, which may be raw or standardised."""
-    (count,) = data.shape
-    whole, zeros, ones = np.broadcast_to(seen.whole, count), np.zeros(count), np.ones(count)
-    if path is None:
-        names = data.features or tuple(f"feature {index}" for index in range(count))
-        grows = np.fromiter(map(may_be_added, names), bool)
-        return FeatureRules(names, grows, grows, whole, zeros, ones, zeros + np.nan, zeros + np.nan)
-    rules = read_rules(path)
-    if len(rules.names) != count:
-        raise InputError(f"{path} has rules for {len(rules.names)} features, but the data has {count}")
-    for column, (name, ruled) in enumerate(zip(data.features or (), rules.names, strict=False)):
-        if name != ruled and name in rules.names:
-            raise InputError(f"column {column} of the inputs is {name!r}, but in {path} it is {ruled!r}")
-    if data.x.dtype.kind != "f":
-        return rules._replace(integer=whole, mean=zeros, scale=ones)
-    if rules.integer.any() and whole[rules.integer].all():
-        return rules._replace(mean=zeros, scale=ones)
-    _check_whole(data, rules)
-    return rules
-
-
-def column_deviations(data: Dataset) -> PerValue:
-    """Of the source's first rows, whichever of them a job takes."""
-    return np.nan_to_num(next((data.whole or data).chunks())[1]).std(axis=0, dtype=float)
-
-
-def _spread(data: Dataset, unit: PerValue) -> float:
-    """The power of ten nearest to a typical feature's deviation: 1 for standardised data."""
-    deviations = column_deviations(data) / unit
-    return float(10 ** np.log10(np.median(deviations[deviations > 0])).round()) if deviations.any() else 1.0
-
-
-def _table(data: Dataset, options: DomainOptions, origin: PerValue, unit: PerValue) -> Inferred:
-    path = options.path if options.path and options.path.suffix.lower() != ".txt" else None
-    if path is None and data.source and holds_rules(Path(data.source)):
-        path = Path(data.source)
-    seen = _survey(data, beyond=True)
-    rules = _fitted_rules(data, seen, path)
-    least = seen.least * rules.scale + rules.mean
-    binary = bool(seen.whole.all() and seen.least.min() >= 0 and seen.most.max() <= 1)
-    binary &= not ((rules.low < 0) | (rules.high > 1)).any()
-    # Counts and sizes are never negative, and seldom said not to be.
-    never_negative = np.where(rules.integer, least.round(), least) >= 0
-    low = np.where(
-        np.isnan(rules.low), np.where(never_negative & (options.bounds is None), 0, -np.inf), rules.low
-    )
-    high = np.where(np.isnan(rules.high), 1 if binary else np.inf, rules.high)
-    outer = [bound * rules.scale + rules.mean for bound in _bounds(data, options.bounds)]
-    low, high = np.clip(low, *outer), np.clip(high, *outer)
-    low, high = np.where(rules.integer, np.ceil(low), low), np.where(rules.integer, np.floor(high), high)
-    origin, unit = (origin if data.x.dtype.itemsize > 4 and not binary else _ZERO), (_ONE if binary else unit)
-    domain = Domain(
-        (low - rules.mean) / rules.scale,
-        (high - rules.mean) / rules.scale,
-        origin,
-        rules.scale,
-        unit,
-        1.0 if binary else _spread(data, unit),
-        rules.integer,
-        rules.can_grow,
-        rules.can_shrink,
-        BINARY if binary else TABLE,
-        data.shape,
-        eight_bit=data.x.dtype == np.uint8 and not binary,
-    )
-    grow, shrink = rules.can_grow, rules.can_shrink
-    counts = {"free": grow & shrink, "grow-only": grow & ~shrink, "shrink-only": ~grow & shrink}
-    counts = (
-        {"may be added": grow} if binary else counts | {"frozen": ~grow & ~shrink, "integer": rules.integer}
-    )
-    tally = ", ".join(f"{mask.sum():,} {name}" for name, mask in counts.items() if mask.any())
-    basis = f"rules from {path.name}" if path else "no file of rules"
-    return Inferred(
-        domain, f"{len(grow):,} {'binary ' * binary}features ({tally}; {basis})", rules.names, path
-    )
-
-
-def _uniform(
-    low: float, high: float, *, integer: bool, kind: str, shape: tuple[int, ...], **more: Any
-) -> Domain:
-    """With the same range for every value."""
-    limits, span = (np.array(low, float), np.array(high, float)), float(high - low)
-    return Domain(*limits, _ZERO, _ONE, _ONE, span, np.array(integer), _YES, _YES, kind, shape, **more)
-
-
 def _text(data: Dataset, options: DomainOptions, size: int, masked: float | None) -> Inferred:
     if options.bounds:
         raise InputError("--bounds does not apply to text")
@@ -237,7 +86,7 @@ def _text(data: Dataset, options: DomainOptions, size: int, masked: float | None
     allowed = np.arange(size) != padding
     if known:
         allowed &= usable(extended(known, size))[:size]
-    domain = _uniform(
+    domain = uniform_domain(
         0, size - 1, integer=True, kind=TOKENS, shape=data.shape, padding=padding, usable=allowed
     )
     told = [f"{size:,} tokens", "no padding" if padding is None else f"padding {padding:g}", *data.remarks]
@@ -248,8 +97,8 @@ def _text(data: Dataset, options: DomainOptions, size: int, masked: float | None
 
 def _sound(data: Dataset, options: DomainOptions, rate: int) -> Inferred:
     integer = data.x.dtype.kind != "f"
-    low, high = _bounds(data, options.bounds) if integer or options.bounds else (-1, 1)
-    domain = _uniform(low, high, integer=integer, kind=AUDIO, shape=data.shape, padding=0.0)
+    low, high = outer_bounds(data, options.bounds) if integer or options.bounds else (-1, 1)
+    domain = uniform_domain(low, high, integer=integer, kind=AUDIO, shape=data.shape, padding=0.0)
     told = [
         f"{rate:,} Hz",
         f"{'whole numbers' if integer else 'values'} from {low:g} to {high:g}",
@@ -258,27 +107,128 @@ def _sound(data: Dataset, options: DomainOptions, rate: int) -> Inferred:
     return Inferred(domain, f"sounds of up to {data.shape[0] / rate:.3g} s ({'; '.join(told)})")
 
 
+def _flat(x: Rows, channels_first: bool) -> Rows:
+    return (np.moveaxis(x, 1, -1) if channels_first else x).reshape(len(x), -1)
+
+
+def _image_statistics(data: Dataset, layout: Layout, x: Rows) -> ImageStatistics:
+    seen = image_statistics(_flat(x, layout[1]), layout[0])
+    # A few dim images do not show that bytes are no grey levels.
+    return GREY_LEVELS if data.x.dtype == np.uint8 and len(x) < ENOUGH_ROWS else seen
+
+
+def _as_image(
+    data: Dataset, layout: Layout | None, options: DomainOptions, *, convolved: bool
+) -> tuple[Layout, ImageStatistics] | None:
+    """Returns the layout and the statistics of the images that the data holds, or None if it holds none."""
+    stated = options.data_kind == IMAGE or convolved or len(data.shape) > 2
+    if layout and isinstance(data.x, LazyRows) and data.x.dtype == np.uint8:
+        return layout, GREY_LEVELS
+    if layout is None and not stated and (data.features or not kinds.may_be_flattened(data.shape[0])):
+        return None
+    x, own = (
+        _sample(data, ENOUGH_ROWS if data.x.dtype == np.uint8 else 2),
+        layout or ((data.shape[0], 1, 1), False),
+    )
+    seen, flat = _image_statistics(data, own, x), x.reshape(len(x), -1)
+    if layout is None and (shape := kinds.flattened_shape(flat, seen)):
+        return (shape, False), seen
+    return (own, seen) if stated or (layout and kinds.is_grey_image(flat, seen, *layout[0][:2])) else None
+
+
+def _series(
+    data: Dataset, options: DomainOptions, axis: int | None, padding: float | None, seen: Any = None
+) -> Inferred:
+    if options.domain and not data.output_vocabulary:
+        raise InputError(f"--domain gives rules for a table, but the inputs are series of shape {data.shape}")
+    shape = (*data.shape, 1)[:2]
+    if seen is not None:
+        stored_axis = int(len(seen.whole) == shape[1])
+        return series_domain(data, seen, options, axis if axis is not None else stored_axis, padding)
+    x = _sample(data, ENOUGH_ROWS).reshape(-1, *shape)
+    axis = 1 if padding is not None else kinds.channel_axis(x) if axis is None else axis
+    steps = np.moveaxis(x, axis + 1, 2).reshape(-1, shape[axis])
+    if padding is not None and (real := (steps != padding).any(axis=1)).any():
+        steps = steps[real]
+    return series_domain(data, column_statistics(steps), options, axis, padding)
+
+
+def _table_statistics(data: Dataset, options: DomainOptions, unit: PerValue) -> ColumnStatistics:
+    if data.sparse:
+        return ColumnStatistics.unstructured(*(np.full(data.shape, value) for value in (0.0, 1.0, True)))
+    if options.domain_version == 1:
+        return version1.column_statistics(data, unit)
+    return column_statistics(_sample(data, 10 * ENOUGH_ROWS), data.features)
+
+
+def _image(data: Dataset, layout: Layout, seen: Any, options: DomainOptions) -> Inferred:
+    if options.domain and not data.output_vocabulary:
+        raise InputError(f"--domain gives rules for a table, but the inputs are images of shape {data.shape}")
+    return image_domain(data, seen, *layout, options)
+
+
+def _check_kind(data: Dataset, kind: str | None) -> None:
+    if len(data.shape) > {TABLE: 1, SERIES: 2}.get(kind or IMAGE, math.inf):
+        raise InputError(f"--data_kind={kind} does not suit inputs of shape {data.shape}")
+
+
+def _of_numbers(
+    data: Dataset,
+    input_shape: tuple[int, ...],
+    options: DomainOptions,
+    standardisation: tuple[PerValue, PerValue],
+    channels_first: bool,
+    masked: float | None,
+    channel_axis: int | None,
+) -> Inferred:
+    kind, layout = options.data_kind, _image_layout(data.shape, input_shape, channels_first)
+    padding = stated_padding(data.options, masked, None) if len(data.shape) == 2 else None
+    if options.domain_version == 1 and layout:
+        found = _image(data, layout, version1.image_statistics(data, padding), options)
+        grey_levels = data.x.dtype == np.uint8
+        return found._replace(domain=found.domain.replace(padding=padding, grey_levels=grey_levels))
+    _check_kind(data, kind)
+    seen: Any = None
+    if stored := _stored(data):
+        kind, shape, seen = stored
+        if kind == IMAGE:
+            return _image(data, layout or (shape, False), seen, options)
+    ruled = layout is None and (
+        data.sparse or options.domain_version == 1 or options.domain or rules_file(data, options)
+    )
+    if kind == IMAGE or (kind is None and padding is None and not ruled):
+        convolved = len(input_shape) > 2 and channel_axis is None
+        if found_image := _as_image(data, layout, options, convolved=convolved):
+            return _image(data, *found_image, options)
+    if kind == SERIES or (layout and kind != TABLE):
+        return _series(data, options, channel_axis, padding, seen)
+    seen = seen or _table_statistics(data, options, standardisation[1])
+    return table_domain(data, seen, options, *standardisation)
+
+
 def infer_domain(
     data: Dataset,
     input_shape: tuple[int, ...],
     options: DomainOptions,
-    origin: PerValue = _ZERO,
-    unit: PerValue = _ONE,
+    origin: PerValue = ZERO,
+    unit: PerValue = ONE,
     *,
     channels_first: bool = False,
     tokens: int | None = None,
     masked: float | None = None,
+    channel_axis: int | None = None,
 ) -> Inferred:
-    """`origin` and `unit` are the centre and deviation by which a model standardises a table.
+    """Returns the legal inputs for a model that takes `input_shape`.
 
-    Where the shape fits both ways, the data has its channels where the model's framework has them.
-    `tokens` is the size of the model's embedding, and `masked` the padding that it looks for.
+    `origin` and `unit` are the centre and deviation by which the model standardises a table. Where the shape
+    fits both ways, the data has its channels where the model's framework has them. `tokens` is the size of
+    the model's embedding, and `masked` the padding that it looks for. `channel_axis` is the axis, 0 or 1,
+    that a model which reads steps takes for their channels.
     """
     if len(data.shape) == 1 and data.sample_rate:
-        return _sound(data, options, data.sample_rate)
-    if len(data.shape) == 1 and (size := tokens or len(data.vocabulary or ())):
-        return _text(data, options, size, masked)
-    if layout := _image_layout(data.shape, input_shape, channels_first):
-        padding = stated_padding(data.options, masked, None) if len(data.shape) == 2 else None
-        return _image(data, *layout, options, padding)
-    return _table(data, options, origin, unit)
+        found = _sound(data, options, data.sample_rate)
+    elif len(data.shape) == 1 and (size := tokens or len(data.vocabulary or ())):
+        found = _text(data, options, size, masked)
+    else:
+        found = _of_numbers(data, input_shape, options, (origin, unit), channels_first, masked, channel_axis)
+    return found._replace(domain=found.domain.replace(half_precision=data.x.dtype == np.float16))

@@ -26,7 +26,7 @@ def _columns(data: Dataset) -> Float[np.ndarray, "rows columns"]:
     return y
 
 
-def _is_distribution(y: Float[np.ndarray, "rows columns"]) -> Bool[np.ndarray, " rows"]:
+def is_distribution(y: Float[np.ndarray, "rows columns"]) -> Bool[np.ndarray, " rows"]:
     return (y >= 0).all(axis=1) & (np.abs(y.sum(axis=1) - 1) < 0.01)
 
 
@@ -41,7 +41,7 @@ def class_labels(data: Dataset, classes: int | None = None) -> Int[np.ndarray, "
         )
     if y.shape[1] > 1 and classes not in (None, y.shape[1]):
         raise InputError(f"the model has {classes} classes, but each label holds {y.shape[1]} numbers")
-    if y.shape[1] > 1 and not (fits := _is_distribution(y)).all():
+    if y.shape[1] > 1 and not (fits := is_distribution(y)).all():
         raise InputError(f"{_label_of(data, ~fits)} is neither a class number nor one-hot")
     y = y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0]
     if (wrong := (y % 1 != 0) | (y < 0) | (y >= (classes or 2**31))).any():
@@ -59,9 +59,36 @@ def target_values(data: Dataset, outputs: int | None = None) -> Float[np.ndarray
     return y.astype(np.float32)
 
 
-def are_quantities(data: Dataset) -> bool:
-    """True for labels that cannot be classes."""
-    if data.y is None:
-        return False
+def label_sets(data: Dataset, labels: int | None = None) -> Int[np.ndarray, "rows labels"]:
+    """Returns a 0 or a 1 for each label of each row."""
     y = _columns(data)
-    return not (_is_distribution(y) if y.shape[1] > 1 else y % 1 == 0).all()
+    if labels not in (None, y.shape[1]):
+        raise InputError(
+            f"the model has {labels} outputs, but {y.shape[1]} labels a row; give a 0 or a 1 for each"
+        )
+    if (wrong := np.any((y != 0) & (y != 1), axis=1)).any():
+        raise InputError(f"{_label_of(data, np.asarray(wrong))} holds other numbers than 0 and 1")
+    return y.astype(np.int32)
+
+
+def sequence_targets(data: Dataset, task: str) -> Int[np.ndarray, "rows length"]:
+    if data.y is None or data.y.ndim != 2 or data.y.dtype.kind != "i":
+        raise InputError(
+            f"--task={task} needs a sequence of tokens as each row's label, "
+            f"which {data.source or 'the data'} does not have"
+        )
+    return data.y
+
+
+def every_label(data: Dataset) -> Float[np.ndarray, "rows columns"]:
+    """Returns the labels of the rows that --rows left out too, since a few show little of what they are."""
+    y, whole = _columns(data), data.whole
+    if (
+        whole is None
+        or whole.y is None
+        or whole.y.dtype.kind not in "buif"
+        or whole.y.size != len(whole) * y.shape[1]
+    ):
+        return y
+    others = whole.y.reshape(len(whole), -1).astype(float)
+    return np.concatenate([y, others[np.isfinite(others).all(axis=1)]])

@@ -3,7 +3,7 @@
 import math
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -21,7 +21,8 @@ _ANSWERS = dict.fromkeys(("yes", "true", "1", "y", "x"), True) | dict.fromkeys(
     ("no", "false", "0", "n"), False
 )
 _NUMBERS = {"mean": 0.0, "scale": 1.0, "min": math.nan, "max": math.nan}
-_COLUMNS = ("feature", "rule", "integer", *_NUMBERS, "note")
+_TYPES = ("number", "integer", "flag", "category")
+_COLUMNS = ("feature", "rule", "type", "integer", "values", "group", *_NUMBERS, "note")
 _MASKS = ("increase_only", "increase_or_decrease")
 
 
@@ -36,6 +37,18 @@ class FeatureRules(NamedTuple):
     scale: Float[np.ndarray, " features"]
     low: Float[np.ndarray, " features"]
     high: Float[np.ndarray, " features"]
+    typed: Bool[np.ndarray, " features"]  # the rules say whether it is an integer
+    complete: Bool[np.ndarray, " features"]  # they name its type, so no range or group is inferred for it
+    category: Bool[np.ndarray, " features"]
+    levels: Float[np.ndarray, "features levels"]  # the values listed for a category, filled up with NaN
+    groups: tuple[str, ...] = ()  # the name of each one's one-hot group, if any has one
+
+    @classmethod
+    def undeclared(cls, names: tuple[str, ...], free: Bool[np.ndarray, " features"]) -> "FeatureRules":
+        """Returns rules that leave all else to be inferred."""
+        no, zeros = np.zeros(len(names), bool), np.zeros(len(names))
+        unbounded, levels = zeros + np.nan, np.zeros((len(names), 0))
+        return cls(names, free, free, no, zeros, zeros + 1, unbounded, unbounded, no, no, no, levels)
 
 
 def _number(column: str, cell: str, notation: Notation) -> float:
@@ -46,9 +59,33 @@ def _number(column: str, cell: str, notation: Notation) -> float:
         raise InputError(f"{column} {error}{advice}") from None
 
 
+def _read_row(row: dict[str, str], notation: Notation) -> tuple[tuple[Any, ...], list[float]]:
+    """Returns a feature's fields of `FeatureRules` from `can_grow` to `category`, and its listed values."""
+    moves = choose("rule", re.sub("[ _]", "-", row["rule"]), _RULES)
+    mean, scale, low, high = (_number(name, row.get(name, ""), notation) for name in _NUMBERS)
+    values = [
+        _number("values", cell, notation) for cell in re.split(r"[\s;|]+|,\s", row.get("values", "")) if cell
+    ]
+    kind = choose("type", row["type"], {name: name for name in _TYPES}) if row.get("type") else None
+    integer = choose("answer for integer", row["integer"], _ANSWERS) if row.get("integer") else None
+    if row.get("group") and (values or kind not in (None, "flag")):
+        raise InputError("a member of a one-hot group is a flag, so it takes no other type and no values")
+    if values and kind not in (None, "category"):
+        raise InputError(f"only a category has a list of values, but the type is {kind}")
+    kind = "flag" if row.get("group") else "category" if values else kind
+    if kind not in (None, "category"):
+        if integer not in (None, kind != "number"):
+            raise InputError(f"the type {kind} contradicts the answer {row['integer']!r} for integer")
+        integer = kind != "number"
+    low, high = (0.0, 1.0) if kind == "flag" else (low, high)
+    complete = kind not in (None, "flag")
+    typed = integer is not None
+    return (*moves, bool(integer), mean, scale, low, high, typed, complete, kind == "category"), values
+
+
 def _read_csv(path: Path) -> FeatureRules:
     names: list[str] = []
-    columns = []
+    fields, listed = [], []
     table, notation = read_table(path, "rule"), Notation()
     notation.learn(row.get(name, "") for row in table.values() for name in _NUMBERS)
     for line, row in table.items():
@@ -58,16 +95,19 @@ def _read_csv(path: Path) -> FeatureRules:
         ]:
             raise InputError(f"unknown column {unknown[0]!r}; the columns are {', '.join(_COLUMNS)}")
         try:
-            moves = choose("rule", re.sub("[ _]", "-", row["rule"]), _RULES)
-            integer = choose("answer for integer", row.get("integer") or "no", _ANSWERS)
-            numbers = (_number(name, row.get(name, ""), notation) for name in _NUMBERS)
-            columns.append((*moves, integer, *numbers))
+            own, values = _read_row(row, notation)
         except InputError as error:
             raise InputError(f"line {line}: {error}") from None
+        fields.append(own)
+        listed.append(values)
         names.append(row.get("feature") or f"feature {len(names)}")
     if not names:
         raise InputError("it has a header but no rules")
-    return FeatureRules(tuple(names), *map(np.array, zip(*columns, strict=True)))
+    width = max(map(len, listed))
+    levels = np.array([values + [math.nan] * (width - len(values)) for values in listed])
+    groups = tuple(row.get("group", "").casefold() for row in table.values())
+    columns: Any = map(np.array, zip(*fields, strict=True))
+    return FeatureRules._make((tuple(names), *columns, levels, groups if any(groups) else ()))
 
 
 def _read_npz(path: Path) -> FeatureRules:
@@ -89,8 +129,16 @@ def _read_npz(path: Path) -> FeatureRules:
         types = column("feature_types", "float").astype(str)
         mean, scale, low, high = (column(key, default).astype(float) for key, default in _NUMBERS.items())
         high = np.where(types == "bool", 1.0, high)
-        return FeatureRules(
-            names, grows | free, free, np.isin(types, ("int", "bool")), mean, scale, low, high
+        typed = np.full(count, "feature_types" in archive)
+        return FeatureRules.undeclared(names, free)._replace(
+            can_grow=grows | free,
+            integer=np.isin(types, ("int", "bool")),
+            mean=mean,
+            scale=scale,
+            low=low,
+            high=high,
+            typed=typed,
+            complete=typed & (types != "bool"),
         )
 
 

@@ -75,9 +75,12 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Search, Set
     if method == "deepfool" and subject.task != CLASSES:
         raise InputError("deepfool needs a classifier; try bim")
     writer = subject.decoder if method == "cw" else None  # which is made to write a phrase
-    defaults = {"criterion": "nc:t=0.5", **({"phrase": None} if writer else {"max_gap": usual_gap(subject)})}
+    defaults = {
+        "criterion": "nc:t=0.5",
+        **({"phrase": None} if writer else {"max_gap": usual_gap(context, given)}),
+    }
     s = given.within(defaults | _defaults(method, context, given))
-    objective: Objective = attacks.Loss(subject.decoder)
+    objective: Objective = attacks.Loss(subject.meaning)
     mover: Mover = attacks.Sign(s.step or s.linf, s.linf)
     oracle = changed_answer(context, s.max_gap or 0)
     if method == "deepfool":
@@ -88,4 +91,4 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Search, Set
     if writer:
         objective = attacks.TowardsPhrase(writer)
         oracle = ReachedPhrase(writer, context.data.y is not None, _phrase(context, s.phrase))
-    return Search([subject], domain, objective, mover, oracle, s.steps or 1), s
+    return Search([subject], domain.replace(linf=s.linf), objective, mover, oracle, s.steps or 1), s

@@ -4,69 +4,75 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Array, Float
 
-from jaxcov.data.dataset import evenly_spaced
-from jaxcov.data.domain import AUDIO, BINARY, IMAGE, TABLE, TEXT, Batch
-from jaxcov.data.inference import column_deviations
-from jaxcov.data.tasks import REGRESSION
-from jaxcov.devices.compiling import on_device
+from jaxcov.data.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT
+from jaxcov.data.domains.base import Inferred
+from jaxcov.data.tasks import NEXT_TOKEN
+from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import (
+    DATA,
+    SPREAD,
     Context,
     GradientSettings,
     changeable_tokens,
     changed_answer,
+    check_movable,
     embedding_table,
     holds_molecules,
     one_model,
     rewrites_text,
+    rounded_up,
     usual_gap,
     usual_linf,
 )
 from jaxcov.methods.mutating import (
     SMILES,
     MutationSettings,
-    looks_like_pictures,
+    has_levels,
+    is_picture,
     sequence_defaults,
     sequence_mutator,
 )
-from jaxcov.models.subject import Subject
-from jaxcov.options import POSITIVE, SWITCH, number, one_of, option, whole
+from jaxcov.options import POSITIVE, SWITCH, Kind, number, one_of, option, several, whole
 from jaxcov.search.auto import ascent, climbing, transforms
-from jaxcov.search.auto.campaign import NATURAL, Campaign
+from jaxcov.search.auto.campaign import DISCRETE, NATURAL, Campaign
+from jaxcov.search.auto.discrete import OneChoice
 from jaxcov.search.auto.margin import Margin
+from jaxcov.search.auto.retyping import Retyping
 from jaxcov.search.auto.tactic import Tactic
 from jaxcov.search.mutators.audio import AUDIO_MUTATIONS
-from jaxcov.search.mutators.text import INSERTION, SYNONYM
+from jaxcov.search.mutators.slips import CharacterSlips, Slips, WordSlips
+from jaxcov.search.mutators.synonyms import read_synonyms
+from jaxcov.search.mutators.text import SYNONYM
+from jaxcov.search.mutators.tokens import row_layout
 from jaxcov.search.step import Search
 from jaxcov.search.substitution import Substitution
 
 GUIDE = "nc:t=0.25"
+ALL, GRADIENT = "all", "gradient"
 
-_SAMPLE = 32  # seeds whose outputs set the default --max_gap
-# What a gradient changes in each kind of data, and its usual bound as a share of the span.
-_FINE = {
-    IMAGE: ("pixel", 8 / 255),
-    AUDIO: ("sample", 1 / 1000),
-    TABLE: ("feature", 1 / 10),
-    BINARY: ("feature", 1),
-    TEXT: ("token", 1),
-}
+# What a gradient changes in each kind of data.
+_GRADIENT_FAMILIES = {IMAGE: "pixel", AUDIO: "sample", TEXT: "token"}
+_DEVIATIONS = 0.1  # the usual bound for a table or a series
+_SHARES = {IMAGE: 8 / 255, AUDIO: 1 / 1000}  # the usual bounds, as shares of the range
+_CHANGES = several(one_of(ALL, GRADIENT, NATURAL, DISCRETE))
 
 
 @dataclass(frozen=True)
 class Settings(GradientSettings, MutationSettings):
     changes: str | None = option(
-        one_of("all", "gradient", NATURAL), None, f"Those that auto tries: all, gradient or {NATURAL}."
+        Kind(_CHANGES.wanted, lambda value: ",".join(_CHANGES.parse(value))),
+        None,
+        f"Those that auto tries: {ALL} that keep the right answer, or some of {GRADIENT}, {NATURAL} and "
+        f"{DISCRETE}, as A,B.",
     )
     gradient_linf: float | None = option(
         POSITIVE,
         None,
         "Without --linf, it bounds auto's gradient steps alone. By default 8/255 of an image's range, "
-        "1/1000 of a sound's and 1/10 of each column's deviation.",
+        "1/1000 of a sound's, and 0.1 standard deviations of a column or of a series' channel.",
     )
     strength: float | None = option(
         number("a number above 0, up to 3", lambda x: 0 < x <= 3),
@@ -77,50 +83,102 @@ class Settings(GradientSettings, MutationSettings):
     additions: int | None = option(whole(1, 10**6), None, "The most binary features that auto adds (20).")
     shrink: bool | None = option(SWITCH, None, "auto moves each finding back towards its seed. On.")
 
+    def usual_unit(self, inferred: Inferred) -> str:
+        return DATA if self.linf else SPREAD
+
+    @property
+    def records_bound(self) -> bool:
+        return False
+
+    def names_change(self, change: str) -> bool:
+        return change in (self.changes or "").split(",")
+
+    def admits(self, change: str) -> bool:
+        return not self.changes or self.names_change(ALL) or self.names_change(change)
+
 
 def _gradient_defaults(context: Context, given: Settings) -> dict[str, Any] | None:
-    """None where a gradient can make no fair change."""
-    subject, domain = context.subjects[0], context.domain
+    """Returns None where a gradient can make no fair change."""
+    domain = context.domain
     if domain.kind == BINARY:
         return {"additions": 20}
-    if domain.kind == TEXT:
-        unfair = rewrites_text(context) or holds_molecules(context)
-        return None if unfair or embedding_table(subject) is None else {}
-    usual, least = float(f"{domain.span * _FINE[domain.kind][1]:.2g}"), ascent.least_steps(domain)
-    if not len(least):
-        raise InputError("the rules of --domain let no feature change")
+    if domain.kind == TEXT:  # another token may have another meaning, so the user must ask for it
+        unfair = rewrites_text(context) or holds_molecules(context) or not given.names_change(GRADIENT)
+        return None if unfair or embedding_table(context.subjects[0]) is None else {}
     flag, bound = ("linf", given.linf) if given.linf else ("gradient_linf", given.gradient_linf)
-    usual = usual_linf(domain, bound, usual, flag)
-    enough = math.ceil(np.quantile(least, 0.5, method="higher") * 100) / 100  # for half of the features
-    if bound and bound < least.min():
-        raise InputError(f"--{flag}={bound:g} lets no whole number change; try --{flag}={enough:g}")
-    return {} if given.linf else {"gradient_linf": enough if usual < least.min() else usual}
+    if domain.kind in _SHARES:
+        usual = domain.span * _SHARES[domain.kind]
+        # On a grid, rounding the bound down would cost it a whole level.
+        usual = (
+            rounded_up(usual) if domain.kind == IMAGE and np.all(domain.integer) else float(f"{usual:.2g}")
+        )
+        usual = usual_linf(domain, bound, usual, flag)
+    elif bound or given.names_change(GRADIENT):
+        usual = usual_linf(domain, bound, _DEVIATIONS, flag)
+    elif not (domain.least_steps <= (usual := _DEVIATIONS)).any():
+        return None
+    return {} if given.linf else {"gradient_linf": usual}
+
+
+def _edits_freely(context: Context, given: Settings) -> bool:
+    """Whether the user asks for the fuzzers' edits of a text, in place of those that keep its meaning."""
+    by_characters = context.model.vocabulary and context.model.vocabulary.unit == CHARACTERS
+    asked = given.mutations or given.neighbours or given.edit_share or (given.synonyms and by_characters)
+    return bool(asked) or holds_molecules(context)
+
+
+def _can_be_turned(context: Context, given: Settings) -> bool:
+    """Turning would mix the measurements of a series, a spectrogram's bands, or a stack of frames."""
+    domain, axes = context.domain, len(context.subjects[0].graph.input_shape)
+    if domain.kind != IMAGE or domain.padding is not None or axes > 3 or domain.shape[1:] == (1, 1):
+        return False
+    if given.mutations or given.names_change(NATURAL):
+        return True
+    height, width, channels = domain.shape
+    in_unit_range = bool(np.all(domain.low >= -1) and np.all(domain.high <= 1))
+    is_photograph = axes == 3 and (channels == 3 or (height == width and in_unit_range))
+    return is_picture(domain) and (is_photograph or has_levels(context))
 
 
 def _natural_defaults(context: Context, given: Settings) -> dict[str, Any] | None:
-    """None for data that has no natural changes."""
-    domain = context.domain
-    if domain.kind in (TEXT, AUDIO):
-        return (
-            {"mutations": None}
-            | ({"synonyms": None} if domain.kind == TEXT else {"together": 2})
-            | sequence_defaults(context, given)
-        )
-    axes = len(context.subjects[0].graph.input_shape)
-    # Turning a series would mix its measurements, and turning a stack of frames would mix those.
-    pictured = domain.kind == IMAGE and domain.padding is None and axes <= 3
-    pictured = pictured and bool(given.mutations or looks_like_pictures(context, any_values=axes == 3))
-    return {"mutations": tuple(transforms.IMAGE_LIMITS), "strength": 1.0, "together": 2} if pictured else None
+    """Returns None for data that has no natural changes."""
+    kind = context.domain.kind
+    if kind == TEXT and not _edits_freely(context, given):
+        return {"synonyms": None, "max_edits": 0.4}
+    if kind in (TEXT, AUDIO):
+        own: dict[str, Any] = {"synonyms": None} if kind == TEXT else {"together": 2}
+        return {"mutations": None} | own | sequence_defaults(context, given)
+    if _can_be_turned(context, given):
+        return {"mutations": tuple(transforms.IMAGE_LIMITS), "strength": 1.0, "together": 2}
+    return None
 
 
 def _gradient(context: Context, s: Any) -> Tactic:
-    if context.domain.kind == BINARY:
-        return ascent.Additions(s.additions)
+    if context.domain.kind == BINARY:  # an addition is known to be harmless only where others are ruled out
+        return ascent.Additions(s.additions, not np.all(context.domain.can_grow))
     if context.domain.kind != TEXT:
         return ascent.Ascent(s.linf or s.gradient_linf)
     table: Any = embedding_table(context.subjects[0])
     return ascent.Replacement(
         Substitution.over(table, changeable_tokens(context), np.array([0.0, 1, 1]), True, True)
+    )
+
+
+def _discrete(context: Context, s: Any) -> Tactic:
+    choices: Any = context.choices
+    origin = np.broadcast_to(context.domain.origin, context.domain.size)[choices.place]
+    centred = choices._replace(target=np.where(choices.relative, choices.target, choices.target - origin))
+    return OneChoice(centred, min(len(choices.place), s.steps))
+
+
+def _slips(context: Context, s: Any) -> Slips:
+    domain, vocabulary = context.domain, context.model.vocabulary
+    if vocabulary and vocabulary.unit == CHARACTERS:
+        padding, left = row_layout(domain, context.data.take(slice(None)))
+        in_place = context.subjects[0].task == NEXT_TOKEN  # each step has its own target
+        return CharacterSlips.over(domain, vocabulary, None if in_place else padding, left)
+    return WordSlips.over(
+        domain, vocabulary, read_synonyms(s.synonyms, domain, vocabulary) if s.synonyms else None
     )
 
 
@@ -133,78 +191,77 @@ def _natural(context: Context, s: Any) -> Tactic:
         for kind in s.mutations:
             choose("mutation for auto", kind, transforms.IMAGE_LIMITS)
         return _transformed(transforms.ImageTransforms(s.mutations, s.strength), s)
+    if context.domain.kind == TEXT and not _edits_freely(context, s):
+        if not (slips := _slips(context, s)).kinds:
+            lacks = "has no token for unknown words" if context.model.vocabulary else "is unknown"
+            raise InputError(
+                f"the vocabulary {lacks}, so no change is known to keep a text's meaning; give --synonyms or "
+                f"the vocabulary as --domain, or --changes={GRADIENT} to try any other token"
+            )
+        return Retyping(slips, s.max_edits)
     mutator: Any = sequence_mutator(context, s)
     if context.domain.kind == AUDIO:
         return _transformed(transforms.SoundTransforms(s.mutations or AUDIO_MUTATIONS, mutator), s)
     if s.mutations == (SMILES,):
-        return climbing.Edited(mutator, "the same molecule, spelt another way")
+        return climbing.Edited(mutator, "the same molecule, spelt another way", True)
     edits = f"{', '.join(mutator.names)}; at most {s.max_edits:.0%} of a text is edited, or 2 tokens"
-    guessed = not s.synonyms and not mutator.typos and {SYNONYM, INSERTION} & set(mutator.names)
-    return climbing.Edited(
-        mutator, edits + "; without --synonyms a new word may even be an opposite" * bool(guessed)
-    )
+    return climbing.Edited(mutator, edits, bool(s.synonyms) and tuple(mutator.names) == (SYNONYM,))
 
 
-def _in_deviations(context: Context) -> Context:
-    """A bound that the user did not give cannot count in one unit for columns of many scales."""
-    if context.domain.kind != TABLE or np.any(context.domain.unit != 1):
-        return context
-    deviations = column_deviations(context.data)
-    return context._replace(
-        domain=context.domain.replace(unit=np.where(deviations > 0, deviations, 1), span=1.0)
-    )
-
-
-@jax.jit
-def _outputs(subject: Subject, x: Batch) -> Float[Array, "b outputs"]:
-    return subject(x).output
-
-
-def _usual_gap(context: Context) -> float | None:
-    """Half the deviation of the widest output over the seeds, since a quantity may have any scale."""
-    rows = context.data.take(evenly_spaced(len(context.data), _SAMPLE))
-    outputs = np.asarray(_outputs(on_device(context.subjects[0]), context.domain.view(rows)), float)
-    outputs = outputs[np.isfinite(outputs).all(axis=1)]
-    spread = outputs.std(axis=0).max() if len(outputs) > 1 else 0
-    return float(f"{spread / 2:.2g}") or usual_gap(context.subjects[0])
+def _check_bound(context: Context, given: Settings) -> None:
+    if given.linf and context.domain.kind in (TEXT, BINARY):
+        flag = "--max_edits" if context.domain.kind == TEXT else "--additions"
+        raise InputError(f"--linf bounds values that vary smoothly; for this data give {flag}")
+    if given.linf == math.inf:
+        raise InputError("auto bounds every change; give a finite --linf, or leave it out")
+    if given.linf and given.names_change(DISCRETE):
+        raise InputError(f"--linf does not bound --changes={DISCRETE}; give --gradient_linf in its place")
+    if given.linf:
+        check_movable(context.domain, given.linf)
 
 
 def compose(context: Context, given: Settings) -> tuple[Campaign, Settings]:
     """The campaign, and the settings in force."""
-    context = context if given.linf else _in_deviations(context)
-    subject, domain = one_model(context, "auto"), context.domain
-    if given.linf and domain.kind in (TEXT, BINARY):
-        flag = "--max_edits" if domain.kind == TEXT else "--additions"
-        raise InputError(f"--linf bounds values that vary smoothly; for this data give {flag}")
-    if given.linf == math.inf:
-        raise InputError("auto bounds every change; give a finite --linf, or leave it out")
-    usual_linf(domain, given.linf, 1)
-    fine = _gradient_defaults(context, given) if given.changes != NATURAL else None
-    natural = _natural_defaults(context, given) if given.changes != "gradient" else None
-    if fine is None and natural is None:
+    subject, domain = one_model(context, "auto"), context.domain.replace(linf=given.linf or math.inf)
+    _check_bound(context, given)
+    gradient = _gradient_defaults(context, given) if given.admits(GRADIENT) else None
+    natural = _natural_defaults(context, given) if given.admits(NATURAL) else None
+    # Where no value can change a little, the least change that exists is all there is to try.
+    only_discrete = gradient is None and natural is None and given.admits(ALL)
+    discrete = (
+        (only_discrete or given.names_change(DISCRETE)) and context.choices and len(context.choices.place)
+    )
+    if gradient is None and natural is None and not discrete:
+        if domain.kind in (TABLE, SERIES) and given.admits(ALL):
+            raise InputError("no feature can change: each is constant, or frozen by the rules of --domain")
         raise InputError(f"--changes={given.changes} leaves nothing to try on this data; leave it out")
     defaults: dict[str, Any] = {
         "criterion": (GUIDE,),
-        "max_gap": _usual_gap(context)
-        if given.max_gap is None and subject.task == REGRESSION
-        else usual_gap(subject),
+        "max_gap": usual_gap(context, given, published=None),
         "linf": None,
         "steps": 100,
+        "changes": ALL,
+        "guided": True,
+        "shrink": True,
     }
-    defaults |= {"changes": "all", "guided": True, "shrink": True}
-    s = given.within(defaults | (fine or {}) | (natural or {}))
-    tactics = {} if fine is None else {_FINE[domain.kind][0]: _gradient(context, s)}
-    tactics |= {} if natural is None else {NATURAL: _natural(context, s)}
+    s = given.within(defaults | (gradient or {}) | (natural or {}))
+    tactics: dict[str, Tactic] = {}
+    if gradient is not None:
+        tactics[_GRADIENT_FAMILIES.get(domain.kind, "feature")] = _gradient(context, s)
+    if natural is not None:
+        tactics[NATURAL] = _natural(context, s)
+    if discrete:
+        tactics[DISCRETE] = _discrete(context, s)
     oracle, guided = changed_answer(context, s.max_gap or 0.0), s.guided and bool(subject.layers)
     searches = {
         family: Search(
             [subject],
             domain,
-            Margin(s.max_gap or 0.0, subject.decoder, guided and not tactic.blind),
+            Margin(np.array(s.max_gap or 0.0), subject.meaning, guided and not tactic.blind),
             tactic,
             oracle,
             s.steps,
         )
         for family, tactic in tactics.items()
     }
-    return Campaign(searches, not s.linf, s.shrink), s
+    return Campaign(searches, not s.linf, s.shrink, context.gated or (not s.linf and len(tactics) > 1)), s

@@ -1,24 +1,45 @@
 """Settings that several methods share, and what a method is told beside its own."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Array, Bool, Float
 
-from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import AUDIO, IMAGE, TEXT, Domain
-from jaxcov.data.tasks import CLASSES, NEXT_TOKEN, SEQUENCE
+from jaxcov.data import robust
+from jaxcov.data.dataset import Dataset, evenly_spaced
+from jaxcov.data.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT, Batch, Domain
+from jaxcov.data.domains.base import Choices, Inferred
+from jaxcov.data.tasks import NEXT_TOKEN, REGRESSION, SEQUENCE
 from jaxcov.data.vocabulary import CHARACTERS
+from jaxcov.devices.compiling import backend, kernel, on_device
+from jaxcov.devices.lanes import padded
 from jaxcov.errors import InputError
 from jaxcov.models.model import Model
-from jaxcov.models.subject import Subject
-from jaxcov.options import LIMIT, NOT_NEGATIVE, POSITIVE, SWITCH, TEXTS, Options, option, whole
+from jaxcov.models.subject import Subject, lanes_for
+from jaxcov.options import (
+    LIMIT,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SWITCH,
+    TEXTS,
+    Kind,
+    Options,
+    one_of,
+    option,
+    several,
+    whole,
+)
 from jaxcov.search import oracles, transcripts
 
+DATA, SPREAD = "data", "spread"
+
+_SAMPLE = 32  # seeds whose outputs set the default --max_gap
+_ALIKE = 3  # outputs whose deviations differ by less than this factor share one gap
 _MOLECULE = re.compile(r"(?=.*[Cc])(\[[^]]+]|Br|Cl|[-BCNOPSFIbcnops\d()=#$:/\\.%@+])+")
 
 
@@ -29,6 +50,13 @@ class Context(NamedTuple):
     profiled: bool  # a profile was given, or the data has a training split
     model: Model  # the first
     data: Dataset
+    choices: Choices | None = None  # the changes that its discrete values allow
+    gated: bool = False  # the run must reach every seed to pass, so that comes first
+
+
+def _parse_gaps(value: Any) -> float | tuple[float, ...]:
+    gaps = several(NOT_NEGATIVE, repeats=True).parse(value)
+    return gaps if len(gaps) > 1 else gaps[0]
 
 
 @dataclass(frozen=True)
@@ -36,13 +64,29 @@ class SearchSettings(Options):
     criterion: tuple[str, ...] | None = option(
         TEXTS, None, "Repeatable; the first guides the search. See below."
     )
-    max_gap: float | None = option(
-        NOT_NEGATIVE,
+    max_gap: float | tuple[float, ...] | None = option(
+        Kind(f"{NOT_NEGATIVE.wanted}, or one for each output as A,B", _parse_gaps),
         None,
-        "How far regression outputs may lie apart (0.2; 1 for testrnn; half their deviation for auto), "
+        "How far regression outputs may lie apart (by default suited to their deviation), "
         "the word error rate may rise (0), or perplexity may rise as a share (0.5).",
     )
+    bound_unit: str | None = option(
+        one_of(DATA, SPREAD),
+        None,
+        f"What --linf, --step and --radius count in: the {DATA}'s own units, or each column's or channel's "
+        f"{SPREAD}. By default {DATA} if any of them is given.",
+    )
     guided: bool | None = option(SWITCH, None, "Off, a method runs its unguided baseline.")
+
+    def usual_unit(self, inferred: Inferred) -> str:
+        """A bound that the user did not give cannot count in one unit for values of many sizes."""
+        given = any(getattr(self, name, None) for name in ("linf", "step", "radius"))
+        return DATA if given or inferred.standardised else SPREAD
+
+    @property
+    def records_bound(self) -> bool:
+        """Whether a default bound is recorded as --linf or --radius, so that its unit must be as well."""
+        return True
 
 
 @dataclass(frozen=True)
@@ -52,16 +96,43 @@ class GradientSettings(SearchSettings):
     linf: float | None = option(LIMIT, None, "The largest change of any one value, in the units of --step.")
 
 
-def usual_linf(domain: Domain, given: float | None, default: float, flag: str = "linf") -> float:
-    """A bound that lets whole numbers change."""
-    if domain.kind not in (IMAGE, AUDIO) or not domain.integer:
-        return default
-    if given and given < 1:
+def in_unit(domain: Domain, unit: str) -> Domain | None:
+    """Returns the domain whose bounds count in that unit, or None if it is this one."""
+    uneven_image = domain.kind == IMAGE and np.ptp(domain.spread) > 0
+    if unit != SPREAD or not (domain.kind in (TABLE, SERIES) or uneven_image):
+        return None
+    return domain.in_spreads()
+
+
+def check_movable(domain: Domain, bound: float, flag: str = "linf") -> None:
+    """Refuses a bound within which no value can change, since its search would pass any model."""
+    if domain.kind in (TEXT, BINARY):
+        return
+    if not len(steps := domain.least_steps):
         raise InputError(
-            f"--{flag}={given:g} allows no change to whole numbers; it counts in "
-            + ("grey levels" if domain.kind == IMAGE else "steps of the 16-bit scale")
+            "no value can change by small steps: each is constant, a category, or frozen by the rules"
         )
-    return max(default, 1)
+    if bound < (least := float(steps.min())) * (1 - 1e-6):
+        whole_numbers = np.all(domain.grid == 1) and np.all(domain.unit == 1)
+        counts = {IMAGE: "; it counts in grey levels", AUDIO: "; it counts in steps of the 16-bit scale"}
+        raise InputError(
+            f"--{flag}={bound:g} allows no change to {'whole numbers' if whole_numbers else 'any value'}"
+            f"{counts.get(domain.kind, '') if whole_numbers else ''}; try --{flag}={rounded_up(least):g}"
+        )
+
+
+def rounded_up(value: float) -> float:
+    """Returns the least number of two significant digits that is not below the value, up to rounding."""
+    digit = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return float(f"{math.ceil(value / digit - 1e-6) * digit:.2g}")
+
+
+def usual_linf(domain: Domain, given: float | None, default: float, flag: str = "linf") -> float:
+    """Returns the default bound, widened if need be so that the levels of an image or a sound can change."""
+    if domain.kind in (IMAGE, AUDIO) and len(steps := domain.least_steps):
+        default = max(default, float(steps.max()))
+    check_movable(domain, given or default, flag)
+    return default
 
 
 def one_model(context: Context, method: str) -> Subject:
@@ -70,17 +141,62 @@ def one_model(context: Context, method: str) -> Subject:
     return context.subjects[0]
 
 
-def usual_gap(subject: Subject, regression: float = 0.2) -> float | None:
+def _outputs(subject: Subject, x: Batch) -> Float[Array, "b outputs"]:
+    return subject(x).output
+
+
+def seed_outputs(context: Context) -> Float[np.ndarray, "rows outputs"]:
+    """Returns the first model's finite outputs for a sample of the seeds."""
+    subject, x = (
+        context.subjects[0],
+        context.domain.view(context.data.take(evenly_spaced(len(context.data), _SAMPLE))),
+    )
+    lanes = lanes_for([subject], backend(), len(x), gradients=False)
+    lowered = on_device(subject.lowered(backend(), lanes, gradients=False))
+    parts = [kernel(_outputs)(lowered, padded(x[at : at + lanes], lanes)) for at in range(0, len(x), lanes)]
+    outputs = np.concatenate(parts)[: len(x)].astype(float)
+    return outputs[np.isfinite(outputs).all(axis=1)]
+
+
+def steers(subject: Subject) -> bool:
+    """Whether the model gives a steering angle, as DeepXplore's driving models do."""
+    return subject.graph.head is not None and subject.graph.head.activation == "angle"
+
+
+def usual_gap(context: Context, given: SearchSettings, published: float | None = 0.2) -> Any:
+    """Returns --max_gap, or its default.
+
+    For quantities that is half of each output's deviation over the seeds. A method's `published` gap serves
+    instead where it is of that order.
+    """
+    subject = context.subjects[0]
+    if isinstance(given.max_gap, tuple) and (
+        subject.task != REGRESSION or len(given.max_gap) != subject.graph.outputs
+    ):
+        raise InputError(f"--max_gap has {len(given.max_gap)} values; give one, or one for each quantity")
     if subject.decoder:
         return 0.5 if subject.task == NEXT_TOKEN else 0.0
-    return None if subject.task == CLASSES else regression
+    if subject.task != REGRESSION:
+        return None
+    if given.max_gap is not None or (published and steers(subject)):
+        return published if given.max_gap is None else given.max_gap
+    outputs = seed_outputs(context)
+    deviations = robust.moments(outputs)[1] if len(outputs) else np.zeros(1)
+    if not (widest := float(deviations.max())):
+        if published and np.abs(outputs).max(initial=0) < 100 * published:
+            return published
+        raise InputError("the outputs do not vary over these rows, so their scale is unknown; give --max_gap")
+    deviations = np.where(deviations > 0, deviations, widest)
+    if widest > _ALIKE * deviations.min() and len(subject.graph.nodes[-1].shape) == 1:
+        return tuple(float(f"{deviation / 2:.2g}") for deviation in deviations)
+    return published if published and widest / 20 <= published <= 2 * widest else float(f"{widest / 2:.2g}")
 
 
-def changed_answer(context: Context, max_gap: float) -> oracles.Oracle:
+def changed_answer(context: Context, max_gap: Any) -> oracles.Oracle:
     """Holds a changed input to its seed's label or, without one, to the answer to its seed."""
     subject, labelled = context.subjects[0], context.data.y is not None
     if subject.decoder is None:
-        return oracles.ChangedLabel() if subject.task == CLASSES else oracles.ChangedOutput(max_gap, False)
+        return oracles.change(subject.task, max_gap)
     if subject.task != NEXT_TOKEN:
         return transcripts.WordErrors(subject.decoder, labelled, max_gap)
     if not labelled:

@@ -4,14 +4,12 @@ docs/fuzzing.md lists where this departs from the paper and from its program, an
 """
 
 import itertools
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxcov.data.domain import AUDIO, TEXT
-from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import Context, changed_answer, usual_gap
 from jaxcov.methods.mutating import (
@@ -117,9 +115,8 @@ def _oracle(s: Any, context: Context, models: int) -> oracles.Oracle:
         raise InputError("a model that answers with a sequence is tested alone, under --oracle=label")
     if s.oracle == "label":
         return changed_answer(context, s.max_gap)
-    if context.subjects[0].task == CLASSES:
-        return oracles.ClassOracle() if s.oracle == "disagreement" else oracles.AnyClass()
-    return oracles.RegressionOracle(math.inf if s.oracle == "not_finite" else s.max_gap, False)
+    task = context.subjects[0].task
+    return oracles.not_finite(task) if s.oracle == "not_finite" else oracles.disagreement(task, s.max_gap)
 
 
 def fuzzer(
@@ -136,10 +133,10 @@ def fuzzer(
         "guided": True,
         "corpus_size": corpus_size(context, given),
         "oracle": "disagreement" if given.quantise or len(subjects) > 1 else "label",
-        "max_gap": usual_gap(subjects[0]),
+        "max_gap": usual_gap(context, given),
     }
     defaults |= {"mutations": PAPERS, "alpha": 0.02, "beta": 0.2, "grouping": "paper"} | usual
-    unused = ["max_gap"] * (subjects[0].task == CLASSES)
+    unused = ["max_gap"] * subjects[0].meaning.discrete
     if sequences := domain.kind in (TEXT, AUDIO):
         defaults |= {"mutations": None} | sequence_defaults(context, given)
     if series := is_series(context, given):
@@ -154,4 +151,5 @@ def fuzzer(
     else:
         mutator = sequence_mutator(context, s) if sequences else image_mutator(context, s, ranges)
     parts = mutator, scheduler, _oracle(s, context, len(subjects))
-    return Fuzz(subjects, domain, *parts, s.guided, s.corpus_size, s.hit_buckets, tuple(variants)), s
+    fuzz = Fuzz(subjects, domain, *parts, s.guided, s.corpus_size, s.hit_buckets, tuple(variants))
+    return fuzz.replace(seeds_first=context.gated), s

@@ -10,10 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxcov.data.domain import BINARY, IMAGE, TABLE, Domain
-from jaxcov.data.tasks import CLASSES
+import numpy as np
+
+from jaxcov.data.domain import BINARY, IMAGE, SERIES, SERIES_SPAN, TABLE, Domain
+from jaxcov.data.tasks import REGRESSION
 from jaxcov.errors import InputError, choose
-from jaxcov.methods.common import Context, GradientSettings, usual_linf
+from jaxcov.methods.common import Context, GradientSettings, seed_outputs, steers, usual_gap, usual_linf
 from jaxcov.options import (
     NAME,
     NOT_NEGATIVE,
@@ -24,9 +26,9 @@ from jaxcov.options import (
     pair,
     whole,
 )
+from jaxcov.search import oracles
 from jaxcov.search.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
 from jaxcov.search.objectives import JointObjective
-from jaxcov.search.oracles import ClassOracle, Oracle, RegressionOracle
 from jaxcov.search.step import Search
 
 
@@ -59,7 +61,8 @@ class Settings(GradientSettings):
     sign_change: bool | None = option(
         SWITCH,
         None,
-        "Regression outputs that disagree must also differ in sign, as for steering. On by default.",
+        "Regression outputs that disagree must also differ in sign, as for steering. "
+        "By default on if the seeds' outputs have both signs.",
     )
 
 
@@ -98,26 +101,41 @@ def _blackout(domain: Domain, given: Settings) -> dict[str, Any]:
 
 
 def _tabular(domain: Domain, given: Settings) -> dict[str, Any]:
-    return {"step": domain.span / 10, "linf": max(domain.span * 3, given.step or 0), "lambda1": 2.0}
+    deviation = domain.span if domain.kind in (TABLE, BINARY) else domain.span / SERIES_SPAN
+    return {"step": deviation / 10, "linf": max(deviation * 3, given.step or 0), "lambda1": 2.0}
 
 
 _RECIPES = {
-    "occl": _Recipe((IMAGE,), _occlusion, lambda s: Occlusion(s.step, s.linf, s.patch_corner, s.patch_size)),
+    "occl": _Recipe(
+        (IMAGE, SERIES), _occlusion, lambda s: Occlusion(s.step, s.linf, s.patch_corner, s.patch_size)
+    ),
     "light": _Recipe((IMAGE,), _light, lambda s: Light(s.step, s.linf, s.gain)),
-    "blackout": _Recipe((IMAGE,), _blackout, lambda s: Blackout(s.step, s.linf, s.patch_size)),
+    "blackout": _Recipe((IMAGE, SERIES), _blackout, lambda s: Blackout(s.step, s.linf, s.patch_size)),
     "binary": _Recipe((BINARY,), lambda *_: {"lambda2": 0.5}, lambda _: AddOnly(1.0, 1.0)),
-    "tabular": _Recipe((TABLE, BINARY), _tabular, lambda s: Constraint(s.step, s.linf)),
+    "tabular": _Recipe((TABLE, BINARY, SERIES, IMAGE), _tabular, lambda s: Constraint(s.step, s.linf)),
 }
 
 
-def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
+def _changes_sign(context: Context) -> bool:
+    """Whether outputs take both signs. Prices never do, and so could never be found to disagree."""
+    if steers(context.subjects[0]):
+        return True
+    outputs = seed_outputs(context)
+    return bool(
+        len(outputs) and (np.minimum((outputs > 0).mean(axis=0), (outputs < 0).mean(axis=0)) >= 0.1).all()
+    )
+
+
+def _resolved(given: Settings, context: Context) -> Settings:
     """With every default filled in, and without the settings that this constraint and task do not use."""
+    domain = context.domain
     fitting = [name for name, recipe in _RECIPES.items() if domain.kind in recipe.kinds]
     if not fitting:
         raise InputError(
             f"deepxplore has no constraint for {domain.kind}; try rnntest, testrnn or deepstellar"
         )
-    name = given.constraint or fitting[0]
+    has_no_picture = domain.kind == SERIES or domain.shape[1:] == (1, 1)
+    name = given.constraint or ("tabular" if has_no_picture else fitting[0])
     recipe = choose("--constraint", name, _RECIPES)
     if name not in fitting:
         raise InputError(
@@ -133,7 +151,9 @@ def _resolved(given: Settings, domain: Domain, task: str) -> Settings:
         "lambda1": 1.0,
         "lambda2": 0.1,
     } | recipe.defaults(domain, given)
-    defaults |= {} if task == CLASSES else {"max_gap": 0.2, "sign_change": True}
+    if context.subjects[0].task == REGRESSION:
+        sign_change = _changes_sign(context) if given.sign_change is None else given.sign_change
+        defaults |= {"max_gap": usual_gap(context, given), "sign_change": sign_change}
     if "linf" in defaults:
         defaults["linf"] = usual_linf(domain, given.linf, defaults["linf"])
     settled = given.within(defaults | {"target": None, "guided": None})
@@ -151,7 +171,7 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         raise InputError(
             f"--target={given.target} names no model; they are numbered 0 to {len(subjects) - 1}"
         )
-    s: Any = _resolved(given, domain, subjects[0].task)
+    s: Any = _resolved(given, context)
     corner = s.patch_corner or (0, 0)
     if s.patch_size and any(
         a + n > limit for a, n, limit in zip(corner, s.patch_size, domain.shape, strict=False)
@@ -159,8 +179,7 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         raise InputError(
             f"--patch_size={s.patch_size} at corner {corner} does not fit in images of {domain.shape[:2]}"
         )
-    oracle: Oracle = (
-        ClassOracle() if subjects[0].task == CLASSES else RegressionOracle(s.max_gap, s.sign_change)
-    )
-    objective = JointObjective(s.lambda1, s.lambda2, s.target)
+    oracle = oracles.disagreement(subjects[0].task, s.max_gap, s.sign_change)
+    objective = JointObjective(s.lambda1, s.lambda2, subjects[0].meaning, s.target)
+    domain = domain.replace(linf=s.linf or math.inf)
     return Search(subjects, domain, objective, _RECIPES[s.constraint].build(s), oracle, s.steps), s

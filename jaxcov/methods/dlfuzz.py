@@ -75,4 +75,6 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         guide.needs[0],
     )
     constraint = AddOnly(1.0, 1.0) if domain.kind == BINARY else Constraint(s.step, s.linf)
-    return Search(subjects, domain, objective, constraint, ChangedLabel(), s.steps, s.queue_l2), s
+    return Search(
+        subjects, domain.replace(linf=s.linf), objective, constraint, ChangedLabel(), s.steps, s.queue_l2
+    ), s

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.data.domain import AUDIO, IMAGE, TABLE, TEXT
+from jaxcov.data.domain import AUDIO, IMAGE, SERIES, TABLE, TEXT, Domain
 from jaxcov.data.tasks import NEXT_TOKEN
 from jaxcov.data.vocabulary import CHARACTERS
 from jaxcov.errors import InputError, choose
@@ -99,19 +99,27 @@ def corpus_size(context: Context, given: FuzzSettings) -> int:
 
 
 def is_series(context: Context, given: MutationSettings) -> bool:
-    """Whether a recurrent model reads steps of measurements. Images of any type have 256 levels."""
+    """Whether the inputs are steps of measurements, to which a fuzzer adds noise."""
     domain = context.domain
+    if domain.kind == SERIES:
+        return True
     if domain.kind not in (IMAGE, TABLE) or not context.subjects[0].graph.recurrent:
         return False
     if domain.kind == TABLE or domain.padding is not None:
         return True
-    return not given.mutations and not looks_like_pictures(context)
+    return not given.mutations and not (is_picture(domain) and has_levels(context))
 
 
-def looks_like_pictures(context: Context, *, any_values: bool = False) -> bool:
+def has_levels(context: Context) -> bool:
+    """Whether the values lie on 256 levels, as those of pictures do in any type."""
     domain = context.domain
-    levels = (domain.view(context.data.take(slice(100))) - domain.low) * (255 / domain.span)
-    return min(domain.shape[:2]) >= 8 and bool(any_values or np.abs(levels - levels.round()).max() <= 0.01)
+    levels = (domain.view(context.data.take(slice(100))) - domain.low) * (255 / domain.spread)
+    return bool(np.all(domain.integer) or np.abs(levels - levels.round()).max() <= 0.01)
+
+
+def is_picture(domain: Domain) -> bool:
+    """Whether the images are large enough to be turned and shifted."""
+    return min(domain.shape[:2]) >= 8
 
 
 def noise_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:
@@ -129,7 +137,9 @@ def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
         raise InputError(
             f"this method mutates images, text and sound, but the data holds {what}; try dlfuzz or deepxplore"
         )
-    if domain.integer and domain.span != 255:
+    if domain.shape[1:] == (1, 1):
+        raise InputError("the rows hold pixels but do not show their arrangement; try auto or dlfuzz")
+    if np.all(domain.integer) and not np.allclose(domain.spread, 255 * domain.grid):
         raise InputError(
             f"this method makes 8-bit images, but the data spans {domain.span:g}; give --bounds=0,255"
         )

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxcov.methods import attacks, auto, deephunter, deepstellar, deepxplore, dlfuzz, rnntest, testrnn
-from jaxcov.methods.common import Context
-from jaxcov.options import Options
+from jaxcov.methods.common import Context, SearchSettings
 from jaxcov.search.auto.campaign import Campaign
 from jaxcov.search.fuzz.step import Fuzz
 from jaxcov.search.step import Search
@@ -15,7 +14,7 @@ Parts = Search | Fuzz | Campaign
 
 
 class Method(NamedTuple):
-    settings: type[Options]
+    settings: type[SearchSettings]
     compose: Callable[[Context, Any], tuple[Parts, Any]]  # also gives the settings in force
     plots: bool = True  # its coverage and failures over time
     unguided: Mapping[str, Any] = {"guided": False}  # the settings of its baseline; none if nothing guides it

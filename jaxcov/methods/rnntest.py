@@ -3,6 +3,7 @@
 docs/rnntest.md lists where this departs from the paper and from its programs, and why.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,7 +77,7 @@ def _defaults(context: Context, given: Settings) -> dict[str, Any]:
     if oracle not in ("label", *[_CORRECTION] * bool(corrects)):
         raise InputError(f"--oracle takes label or, for a spell checker, {_CORRECTION}; got {oracle!r}")
     defaults = {"criterion": ("hidden_state", *["cell_state"] * lstm), "guided": True, "oracle": oracle}
-    defaults |= {"max_gap": usual_gap(subject)} if oracle == "label" else {}
+    defaults |= {"max_gap": usual_gap(context, given)} if oracle == "label" else {}
     if guided := given.guided is not False:
         defaults |= {"orientation": ORIENTATIONS[0], "state_weight": 1.0, "states": 10, "uncovered": True}
     if domain.kind == TEXT:
@@ -137,8 +138,11 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         bool(s.uncovered),
         tuple(layer.name for layer in layers),
         domain.size if domain.kind == TEXT else layers[0].steps,
+        subject.meaning,
         subject.decoder,
         bool(s.retry),
     )
     oracle = corrector or changed_answer(context, s.max_gap)
-    return Search([subject], domain, objective, mover, oracle, s.steps, every_test=True), s
+    return Search(
+        [subject], domain.replace(linf=s.linf or math.inf), objective, mover, oracle, s.steps, every_test=True
+    ), s

@@ -74,7 +74,7 @@ def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
         "mutants": 4 if generation == "gradient" else 10,
         "corpus_size": corpus_size(context, given) // 4 + 1,
         "save_corpus": False,
-        "max_gap": usual_gap(subject, regression=1.0),
+        "max_gap": usual_gap(context, given, published=1.0),
     }
     defaults |= {"population": 4, "patience": 2000} if generation == "targeted" else {}
     if domain.kind == BINARY or (generation == "gradient" and domain.kind == TEXT):
@@ -102,4 +102,5 @@ def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
     if generation == "targeted":
         _check_targets(context, s.criterion)
     scheduler = Genetic(s.mutants, s.patience, s.population) if generation == "targeted" else Seeds(s.mutants)
-    return Fuzz([subject], domain, mutator, scheduler, oracle, True, s.corpus_size, every_test=True), s
+    fuzz = Fuzz([subject], domain, mutator, scheduler, oracle, True, s.corpus_size, every_test=True)
+    return fuzz.replace(seeds_first=context.gated), s

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
 
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.domain import Batch, Domain
-from jaxcov.data.tasks import CLASSES, NEXT_TOKEN, NO_TOKEN
+from jaxcov.data.tasks import NEXT_TOKEN, NO_TOKEN
 from jaxcov.devices.compiling import backend, kernel, on_device
 from jaxcov.devices.lanes import reuse_scratch
 from jaxcov.errors import InputError, choose
@@ -77,12 +77,11 @@ class TrainOptions(DescentOptions):
 
 def _loss(subject: Subject, trace: Trace, y: Shaped[Array, "b ..."]) -> tuple[Array, Array]:
     """The mean over the rows, and the share of them that is classified correctly."""
-    if subject.decoder:
-        return subject.decoder.loss(trace, y).mean(), jnp.zeros(())
-    if subject.task != CLASSES:
-        return jnp.square(trace.output - y).mean(), jnp.zeros(())
-    losses = optax.softmax_cross_entropy_with_integer_labels(trace.logits, y)
-    return losses.mean(), (trace.logits.argmax(axis=1) == y).mean()
+    task = subject.meaning
+    right = (
+        (task.answers(trace) == y).reshape(len(y), -1).all(axis=1).mean() if task.discrete else jnp.zeros(())
+    )
+    return task.training_loss(trace, y), right
 
 
 def _narrowed(subject: Subject, sample: Sample) -> Subject:
@@ -314,6 +313,6 @@ def fit(
         terminal.say(
             f"epoch {first.epoch}: loss {loss:.4g}"
             + " per token" * bool(subject.decoder)
-            + f", training accuracy {accuracy:.1%}" * (subject.task == CLASSES)
+            + f", training accuracy {accuracy:.1%}" * subject.meaning.discrete
         )
     return jax.device_get(params)

@@ -49,6 +49,8 @@ class Graph:
     input_shape: Shape
     nodes: tuple[Node, ...]
     channels_first: bool = False  # the source framework takes (channels, height, width)
+    logits_at: str | None = None  # the head, if it is not the closing activation
+    floored: frozenset[str] = frozenset()  # softmaxes whose logarithms are taken, so they must not reach 0
 
     @property
     def source_shape(self) -> Shape:
@@ -115,6 +117,8 @@ class Graph:
     def head(self) -> Node | None:
         """The closing softmax or the like, before which lie the logits."""
         by_name = {node.name: node for node in self.nodes}
+        if self.logits_at:
+            return by_name[self.logits_at]
         node = self.nodes[-1]
         while isinstance(node.op, Reshape | Dropout) and node.inputs[0] != INPUT:
             node = by_name[node.inputs[0]]

@@ -1,11 +1,13 @@
 """The one Flax module, which runs any graph, plain or lowered."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxcov.models.activations import ACROSS_CHANNELS, activation
@@ -19,6 +21,8 @@ from jaxcov.models.ops import AttentionDecoder, Op, Recurrent, Stochastic, Tenso
 from jaxcov.models.trace import Trace
 
 Params = Mapping[str, Weights]  # by layer, then by weight, under their source names
+
+_FLOOR = 50.0
 
 
 def _initial(key: PRNGKeyArray, weights: dict[str, Weight]) -> Weights:
@@ -51,6 +55,14 @@ def activate(name: str, y: Value | Pixels) -> Value | Pixels:
         return Pixels.kept(activation(name)(y.array), y.shape, y.tile)
     y = y.tiled(None) if name in ACROSS_CHANNELS else y
     return y._replace(array=activation(name)(y.array))
+
+
+def _floored_softmax(y: Value | Pixels) -> Value:
+    """A softmax whose probabilities below e⁻⁵⁰ fall ever more slowly, so that each keeps a gradient."""
+    plain = y.tiled(None)
+    logs = jax.nn.log_softmax(plain.array)
+    below = jnp.where(logs < -_FLOOR, -_FLOOR - logs, 0)
+    return plain._replace(array=jnp.exp(jnp.where(below > 0, -_FLOOR - 2 * jnp.log1p(below / 2), logs)))
 
 
 class GraphModule(nn.Module):
@@ -112,7 +124,9 @@ class GraphModule(nn.Module):
                 y = Value.plain(y.array + nudge)
             if node is self.graph.head:
                 logits = y
-            done = values[node.name] = activate(node.activation, y)
+            done = values[node.name] = (
+                _floored_softmax(y) if node.name in self.graph.floored else activate(node.activation, y)
+            )
             if isinstance(done, Pixels) and node.name in self.counted and not node.mask:
                 waiting[node.name] = [done.reduced(reduce) for reduce in self.reductions]
             if node.mask:
@@ -120,7 +134,7 @@ class GraphModule(nn.Module):
         del values[INPUT]
         output = values[self.graph.nodes[-1].name]
         flat = [
-            value.tiled(None).array.reshape(len(x), self.graph.outputs)
+            value.tiled(None).array.reshape(len(x), math.prod(value.shape))
             for value in (logits or output, output)
         ]
         directions = {name: steps[node.name] for name, node in self.graph.recurrent.items()}

@@ -67,7 +67,7 @@ def _find_doubt(x: np.ndarray) -> str | None:
     return f"rows are filled up with {fills[0]:g}" if len(fills) == 1 and fills[0] not in x[~ends] else None
 
 
-def mask_as_padded(model: Model, rows: Dataset) -> Model:
+def mask_as_padded(model: Model, rows: Dataset, *, asks: bool = True) -> Model:
     """Makes an `assumed_mask` hide the token of --padding, and asks for that if the data leaves doubt."""
     if (node := assumed_mask(model.graph)) is None:
         return model
@@ -75,7 +75,7 @@ def mask_as_padded(model: Model, rows: Dataset) -> Model:
         token = NO_TOKEN if given == NO_PADDING else given
         return model.changed(graph=model.graph.with_ops({node.name: Mask(float(token))}))
     _, sample = next((rows.whole or rows).chunks())
-    if not rows.vocabulary and (doubt := _find_doubt(sample.reshape(len(sample), -1))):
+    if asks and not rows.vocabulary and (doubt := _find_doubt(sample.reshape(len(sample), -1))):
         raise InputError(
             f"{model.name} must be told its padding. That is usually token 0, but in the data {doubt}; "
             f"give --padding=0, the number of another token, or --padding={NO_PADDING}"

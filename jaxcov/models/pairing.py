@@ -20,7 +20,7 @@ from jaxcov.models.ops import Mask, Reshape
 from jaxcov.models.ops.tokens import FirstSteps
 from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.padding import assumed_mask, mask_as_padded
-from jaxcov.models.task import TaskOptions
+from jaxcov.models.tasks.inference import TaskOptions
 
 LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
 
@@ -116,13 +116,13 @@ def _check_side(model: Model, rows: Dataset) -> None:
             )
 
 
-def _told(model: Model, rows: Dataset) -> Model:
+def _told(model: Model, rows: Dataset, *, asks: bool) -> Model:
     """With the data's vocabularies and rate, which are the model's own if it has any."""
     if size := model.graph.vocabulary:
         check_tokens(rows, size, model.name)
         if model.preprocessing.divide not in (None, 1):
             raise InputError(f"{model.name} takes token numbers, which --divide would spoil")
-        _check_side(model := mask_as_padded(model, rows), rows)
+        _check_side(model := mask_as_padded(model, rows, asks=asks), rows)
     found = {
         name: value for name in LEARNT if (value := getattr(rows, name)) and value != getattr(model, name)
     }
@@ -206,7 +206,8 @@ def load_paired(
     if not (wanted.tokens or rows.sample_rate or rows.output_vocabulary):
         known = [model for model in opened if isinstance(model, Model)]
         rows = in_model_columns(rows, known, DomainOptions.among(settings))
-    models = [_told(model.sized(rows.shape), rows) for model in opened]
+    asks = DomainOptions.among(settings).domain_version != 1  # a run of jaxcov 0.1.0 took 0 for the padding
+    models = [_told(model.sized(rows.shape), rows, asks=asks) for model in opened]
     check_outputs(models, outputs)
     if wanted.task != REGRESSION:
         check_folder_numbers(rows, models[0].graph.outputs)

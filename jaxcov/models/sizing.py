@@ -6,11 +6,27 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcov.data.dataset import Dataset, Rows
-from jaxcov.data.labels import are_quantities, class_labels, target_values
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.labels import (
+    class_labels,
+    every_label,
+    is_distribution,
+    label_sets,
+    sequence_targets,
+    target_values,
+)
 from jaxcov.data.padding import stated_padding, token_padding
 from jaxcov.data.sequences import check_tokens
-from jaxcov.data.tasks import CLASSES, CTC, NEXT_TOKEN, NO_TOKEN, REGRESSION, SEQUENCE, SEQUENCE_TASKS
+from jaxcov.data.tasks import (
+    CLASSES,
+    CTC,
+    MULTILABEL,
+    NEXT_TOKEN,
+    NO_TOKEN,
+    REGRESSION,
+    SEQUENCE,
+    SEQUENCE_TASKS,
+)
 from jaxcov.data.vocabularies import MAX_TOKENS
 from jaxcov.errors import InputError
 from jaxcov.models.fitting import TrainOptions
@@ -21,6 +37,7 @@ from jaxcov.models.ops import Recurrent, Shape
 from jaxcov.models.recurrent_zoo import RECURRENT, Design, SizeOptions
 from jaxcov.models.zoo import ZOO
 
+_FEW_CLASSES = 100
 _SPARE_TOKENS = 4  # that a decoder may write beyond the most that its training needs, the end included
 
 
@@ -31,8 +48,8 @@ def zoo_task(name: str, given: str | None) -> str | None:
         fitting = [other for other, family in RECURRENT.items() if family.task == given]
         advice = f"use --model={fitting[0]}" if fitting else "leave that flag out"
         raise InputError(f"{name} cannot be trained with --task={given}; {advice}")
-    if given == REGRESSION and name in ZOO and ZOO[name].outputs > 1:
-        raise InputError(f"{name} ends in softmax, so it cannot be trained with --task=regression")
+    if given in (REGRESSION, MULTILABEL) and name in ZOO and ZOO[name].outputs > 1:
+        raise InputError(f"{name} ends in softmax, so it cannot be trained with --task={given}")
     return own or given
 
 
@@ -41,13 +58,44 @@ def _image_shape(shape: Shape) -> Shape:
     return (*rest, first) if first <= 4 < rest[1] else (first, *rest)
 
 
-def _outputs(data: Dataset, options: TrainOptions, *, regression: bool) -> int:
-    if regression:
-        return target_values(data).shape[1]
-    return options.classes or max(len(data.classes or ()) or int(class_labels(data).max()) + 1, 2)
+def _look_like_classes(y: np.ndarray) -> bool:
+    """Class numbers start near 0, leave few gaps, and recur. Prices, ages and years do not."""
+    if len(distinct := np.unique(y)) <= 2 or (y.min() >= 0 and y.max() < 10):
+        return y.max() < _FEW_CLASSES
+    return y.min() in (0, 1) and len(distinct) >= 0.9 * y.max() and len(distinct) <= max(len(y) / 4, 20)
 
 
-def feed_forward(name: str, data: Dataset, options: TrainOptions) -> Model:
+def _task_of_labels(name: str, data: Dataset, options: TrainOptions) -> str:
+    """Returns the task for a new model, which has only the labels to go by."""
+    y = every_label(data)
+    if data.classes or options.classes or (y.shape[1] > 1 and is_distribution(y).all()):
+        return CLASSES
+    if y.shape[1] > 1:
+        return MULTILABEL if np.isin(y, (0, 1)).all() else REGRESSION
+    if (y % 1).any():
+        return REGRESSION
+    if _look_like_classes(y):
+        return CLASSES
+    regress = (
+        "give --task=regression" if name in RECURRENT else f"{name} cannot learn them, as it ends in softmax"
+    )
+    raise InputError(
+        f"the labels are whole numbers from {y.min():,.0f} to {y.max():,.0f} with {len(np.unique(y)):,} "
+        f"distinct values. If they are quantities, {regress}. "
+        "If they are class numbers, give --task=classes"
+    )
+
+
+def _outputs(data: Dataset, options: TrainOptions, task: str) -> int:
+    if task != CLASSES:
+        return (target_values if task == REGRESSION else label_sets)(data).shape[1]
+    labels = class_labels(data)
+    one_hot = data.y is not None and data.y.size > len(data)
+    count = len(data.classes or ()) or (data.y.size // len(data) if one_hot else int(labels.max()) + 1)  # type: ignore[union-attr]
+    return options.classes or max(count, 2)
+
+
+def feed_forward(name: str, data: Dataset, task: str | None, options: TrainOptions) -> Model:
     architecture = ZOO[name]
     if len(architecture.input_shape) == 1:
         shape: Shape = (math.prod(data.shape),)
@@ -55,17 +103,12 @@ def feed_forward(name: str, data: Dataset, options: TrainOptions) -> Model:
         shape = _image_shape(data.shape)
     else:
         raise InputError(f"{name} takes images, but the inputs have shape {data.shape}")
-    graph = architecture.graph(shape, _outputs(data, options, regression=architecture.outputs == 1))
+    if architecture.outputs > 1 and not task:
+        _task_of_labels(name, data, options)  # which refuses whole numbers that may be quantities
+    graph = architecture.graph(
+        shape, _outputs(data, options, CLASSES if architecture.outputs > 1 else REGRESSION)
+    )
     return Model(graph, initial_params(graph, options.seed), name=name)
-
-
-def sequence_targets(data: Dataset, task: str) -> Rows:
-    if data.y is None or data.y.ndim != 2 or data.y.dtype.kind != "i":
-        raise InputError(
-            f"--task={task} needs a sequence of tokens as each row's label, "
-            f"which {data.source or 'the data'} does not have"
-        )
-    return data.y
 
 
 def _step_shape(name: str, data: Dataset) -> Shape:
@@ -114,7 +157,7 @@ def _started(graph: Graph, seed: int, task: str, data: Dataset) -> Params:
 
 def recurrent(name: str, data: Dataset, task: str | None, options: TrainOptions, size: SizeOptions) -> Model:
     design, shape = _design(name, data, size)
-    task = task or (REGRESSION if are_quantities(data) else CLASSES)
+    task = task or _task_of_labels(name, data, options)
     if task == NEXT_TOKEN and size.bidirectional:
         raise InputError(
             "a language model cannot be --bidirectional: it would read the token that it predicts"
@@ -132,8 +175,8 @@ def recurrent(name: str, data: Dataset, task: str | None, options: TrainOptions,
                 extra=max(int(((y != NO_TOKEN).sum(axis=1) - read).max()), 0) + _SPARE_TOKENS
             )
     else:
-        design = design._replace(regression=task == REGRESSION)
-        outputs = _outputs(data, options, regression=design.regression)
+        design = design._replace(regression=task != CLASSES)
+        outputs = _outputs(data, options, task)
     graph = RECURRENT[name].architecture(design).graph(shape, outputs)
     # Pictures keep their height, to which image files are then scaled.
     pictures = data.x.dtype == np.uint8 and len(data.shape) > 1

@@ -1,5 +1,6 @@
 """A model made ready for one domain: preprocessing applied, graph lowered, neurons chosen."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,9 @@ from flax import struct
 from jaxtyping import Array, Float
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import AUDIO, IMAGE, Batch, Domain
+from jaxcov.data.domain import AUDIO, IMAGE, SERIES, Batch, Domain
 from jaxcov.data.inference import DomainOptions, Inferred, infer_domain
-from jaxcov.data.tasks import CLASSES
+from jaxcov.data.tasks import CLASSES, MULTILABEL
 from jaxcov.devices.lanes import forward_lane_count, lane_count, recurrent_lane_count
 from jaxcov.errors import InputError
 from jaxcov.models.decoding import Decoder
@@ -26,10 +27,16 @@ from jaxcov.models.lowering.rules import lower, pack
 from jaxcov.models.lowering.tiled import Box
 from jaxcov.models.model import Model
 from jaxcov.models.module import GraphModule, Params
-from jaxcov.models.ops import Activate, Shape, Tensor, Transpose
+from jaxcov.models.ops import Activate, Recurrent, Shape, Tensor, Transpose, Windowed
 from jaxcov.models.pairing import mask_padding
 from jaxcov.models.preprocessing import Preprocessing
-from jaxcov.models.task import decoder_of
+from jaxcov.models.tasks.base import Task
+from jaxcov.models.tasks.classes import Classes
+from jaxcov.models.tasks.inference import decoder_of
+from jaxcov.models.tasks.multilabel import MultiLabel
+from jaxcov.models.tasks.regression import Regression
+from jaxcov.models.tasks.sequences import Sequences
+from jaxcov.models.tasks.tail import Tail
 from jaxcov.models.trace import Trace
 from jaxcov.models.unmasked import unmasked_frames, without_padding, without_silence
 from jaxcov.options import TEXT, Options, option
@@ -48,10 +55,6 @@ class LayerOptions(Options):
         return bool(re.search(self.layers or "", name)) and not re.search(self.exclude_layers or "(?!)", name)
 
 
-def class_scores(logits: Float[Array, "b outputs"]) -> Float[Array, "b classes"]:
-    return jnp.concatenate([-logits, logits], axis=1) / 2 if logits.shape[1] == 1 else logits
-
-
 class Subject(struct.PyTreeNode):
     """A pure function of a batch as `Domain.view` gives it, and a pytree: weights are kernel arguments."""
 
@@ -67,6 +70,15 @@ class Subject(struct.PyTreeNode):
     padding: float | None = struct.field(pytree_node=False, default=None)  # of the data's steps
     frames: str | None = struct.field(pytree_node=False, default=None)  # of sound, if the model has no mask
     cells: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the recurrent layers that count
+    probabilities: bool = struct.field(pytree_node=False, default=False)  # its head gives those, not logits
+
+    @property
+    def meaning(self) -> Task:
+        """The task, as the object that reads the output."""
+        if self.decoder:
+            return Sequences(self.decoder)
+        discrete = {CLASSES: Classes, MULTILABEL: MultiLabel}.get(self.task)
+        return discrete(self.probabilities) if discrete else Regression()
 
     @property
     def widths(self) -> tuple[tuple[str, int], ...]:
@@ -116,7 +128,7 @@ class Subject(struct.PyTreeNode):
 
     def presented(self, trace: Trace) -> Trace:
         """With the counted layers alone, and a lone logit spread over its two classes."""
-        logits = class_scores(trace.logits) if self.task == CLASSES else trace.logits
+        logits = self.meaning.scores(trace.logits)
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
     def lowered(self, backend: str, batch: int, *, gradients: bool = True) -> "Subject":
@@ -158,14 +170,30 @@ def _fits(shape: Shape, wanted: Shape) -> bool:
 
 def _usual_divide(model: Model, domain: Domain) -> float:
     """Images come as grey levels or in [0, 1], in any type. A trained model gets them as it learnt them."""
-    if span := model.span if domain.kind == IMAGE else None:
-        return min((1.0, 255.0, 1 / 255), key=lambda divide: abs(math.log(domain.span / divide / span)))
+    if (learnt := model.span) and domain.kind in (IMAGE, SERIES):
+        span = 255 if domain.eight_bit and domain.kind == SERIES else domain.span
+        return min((1.0, 255.0, 1 / 255), key=lambda divide: abs(math.log(span / divide / learnt)))
     if domain.kind == AUDIO:
         return 32768.0 if domain.integer else 1.0
-    return 255.0 if domain.eight_bit else 1.0
+    return 255.0 if domain.grey_levels else 1.0
 
 
-def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions | None = None) -> Subject:
+def _reading_logits(subject: Subject, *, deep: bool) -> Subject:
+    """Returns a classifier whose traces hold its logits, whatever follows those in its graph."""
+    found = Tail(subject.graph, subject.params).readout(independent=subject.task == MULTILABEL, deep=deep)
+    graph = dataclasses.replace(subject.graph, logits_at=found.node, floored=found.softmaxes)
+    return subject.replace(graph=graph if found.node else subject.graph, probabilities=found.probabilities)
+
+
+def bind(
+    model: Model,
+    domain: Domain,
+    task: str = CLASSES,
+    layers: LayerOptions | None = None,
+    *,
+    deep: bool = True,
+) -> Subject:
+    """Makes a model ready for a domain. Unless `deep`, no logits are sought before its usual head."""
     scaling, layers = model.preprocessing, layers or LayerOptions()
     if not _fits(domain.shape, model.graph.input_shape):
         raise InputError(
@@ -180,14 +208,23 @@ def bind(model: Model, domain: Domain, task: str = CLASSES, layers: LayerOptions
     cells = tuple(name for name in model.graph.recurrent if layers.keep(name))
     subject = Subject(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
     padding, frames = (None, unmasked_frames(model.graph)) if domain.kind == AUDIO else (domain.padding, None)
-    return subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
+    subject = subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
+    return _reading_logits(subject, deep=deep) if subject.meaning.discrete else subject
+
+
+def _channel_axis(graph: Graph) -> int | None:
+    """Returns the axis of its input that a model which reads steps takes for their channels."""
+    if len(graph.input_shape) != 2 or not any(isinstance(n.op, Recurrent | Windowed) for n in graph.nodes):
+        return None
+    if any(isinstance(node.op, Windowed) and len(node.op.size) > 1 for node in graph.nodes):
+        return None
+    return 0 if isinstance(graph.nodes[0].op, Transpose) else 1
 
 
 def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: DomainOptions) -> Inferred:
-    """The domain, in which a table that `scaling` standardises is searched in standard deviations."""
+    """Returns the domain. If `scaling` standardises a table, --linf counts in those standard deviations."""
     if len(data.shape) == 1 and len(scaling.std) == data.shape[0] > 1:
-        mean = _per_value("mean", scaling.mean, data.shape)
-        divide = scaling.divide or (255.0 if data.x.dtype == np.uint8 else 1.0)
+        mean, divide = _per_value("mean", scaling.mean, data.shape), scaling.divide or 1.0
         return infer_domain(data, graph.input_shape, options, mean * divide, np.array(scaling.std) * divide)
     reads: dict[str, Any] = {"tokens": graph.vocabulary, "masked": mask_padding(graph)}
     # One measurement for each step is a series, not a table, however it is stored.
@@ -195,7 +232,11 @@ def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: 
         graph.recurrent and graph.input_shape == (*data.shape, 1) and not (graph.vocabulary or options.domain)
     )
     shape = (*graph.input_shape, 1) if series and len(data.shape) == 1 else graph.input_shape
-    return infer_domain(data, shape, options, channels_first=graph.channels_first, **reads)
+    # A model may add the channel axis of an image itself.
+    if len(shape) == 2 and any(isinstance(n.op, Windowed) and len(n.op.size) == 2 for n in graph.nodes):
+        shape = (*shape, 1)
+    reads |= {"channels_first": graph.channels_first, "channel_axis": _channel_axis(graph)}
+    return infer_domain(data, shape, options, **reads)
 
 
 def lanes_for(

@@ -11,9 +11,8 @@ from numpy.typing import ArrayLike
 from jaxcov.data.dataset import DataOptions, Dataset, Rows
 from jaxcov.data.domain import AUDIO, IMAGE, Batch, Domain
 from jaxcov.data.inference import DomainOptions
-from jaxcov.data.labels import class_labels, target_values
 from jaxcov.data.loading import Data, read_data
-from jaxcov.data.tasks import CLASSES, CTC, NO_TOKEN
+from jaxcov.data.tasks import CTC, NO_TOKEN
 from jaxcov.data.wanted import Wanted
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike, as_path
@@ -27,9 +26,10 @@ from jaxcov.models.pairing import LEARNT, in_model_columns, load_paired, mask_pa
 from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.recurrent_zoo import RECURRENT, SizeOptions
 from jaxcov.models.restraint import describe_frozen
+from jaxcov.models.scalings import with_pixel_scale
 from jaxcov.models.store import can_be_saved, check_destination, save_model
 from jaxcov.models.subject import Subject, bind, shared_domain
-from jaxcov.models.task import TaskOptions
+from jaxcov.models.tasks.inference import TaskOptions
 from jaxcov.options import refuse_unknown
 from jaxcov.terminal import Terminal
 
@@ -46,16 +46,12 @@ def _fresh(
         rows = read_data(data, labels, wanted, reading, training=True)
         return sizing.recurrent(name, rows, task, options, SizeOptions.among(settings)), rows
     rows = in_model_columns(read_data(data, labels, Wanted(tokens=0), reading, training=True), [], legal)
-    return sizing.feed_forward(name, rows, options), rows
+    return sizing.feed_forward(name, rows, task, options), rows
 
 
 def targets(subject: Subject, data: Dataset) -> Rows:
     """The labels as the loss takes them."""
-    if subject.decoder:
-        return sizing.sequence_targets(data, subject.task)
-    if subject.task == CLASSES:
-        return class_labels(data, subject.classes)
-    return target_values(data, subject.graph.outputs)
+    return subject.meaning.targets(data, subject.graph.outputs)
 
 
 def _check_scaling(model: Model, subject: Subject) -> None:
@@ -130,6 +126,7 @@ def train(
     terminal.say(f"Training {start.name} for {task} on {len(rows):,} rows: {inferred.description}")
     if rows.options.y_key:
         terminal.say(f"Labels: {rows.options.y_key}")
+    start = start if name else with_pixel_scale(start, domain, rows, task)
     subject = bind(start, domain, task)
     check_parity(start, subject, domain, rows)
     y = targets(subject, rows)

@@ -74,7 +74,7 @@ class Router:
             }
             for layer, own in graph.weights.items()
         }
-        graph = stages.before_head(graph, self.subject.task)
+        graph = stages.before_head(graph, self.subject.meaning)
         return lower(graph, backend(), self.lanes, gradients=False, params=params).nodes, params
 
     def params(self, graph: Graph | None) -> Params:
@@ -113,7 +113,7 @@ class Router:
             first, nodes = route.shortcut.rewritten(nodes)
             before, own = [self._step(first, nodes)], route.shortcut.weights(nodes, params, params)
         starts = [place for place, node in enumerate(nodes) if place == 0 or node.name in cuts]
-        legs = stages.legs(nodes, starts, self.subject.task)
+        legs = stages.legs(nodes, starts, self.subject.meaning)
         weights = {node.name: own.get(node.name) or self._original(node, params) for node in nodes}
         if len(legs) == 1 and 0 < _bytes(weights) <= _LIGHT:
             return Way(before, legs, jax.device_get(weights), BUNDLE)

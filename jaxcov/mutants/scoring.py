@@ -10,9 +10,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
+from jaxcov.data import robust
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domain import Batch
-from jaxcov.data.tasks import CLASSES
+from jaxcov.data.tasks import CLASSES, MULTILABEL
 from jaxcov.devices.compiling import kernel, on_device
 from jaxcov.devices.lanes import padded
 from jaxcov.errors import InputError
@@ -46,12 +47,12 @@ class Marks(NamedTuple):
 
 def _plainly(subject: Subject, x: Batch) -> Float[Array, "outputs b"]:
     trace = subject(x)
-    return (trace.logits if subject.task == CLASSES else trace.output).T
+    return (trace.logits if subject.meaning.discrete else trace.output).T
 
 
 def _usual_gap(outputs: Float[np.ndarray, "outputs rows"]) -> float:
     finite = outputs[:, np.isfinite(outputs).all(axis=0)].astype(float)
-    if not (deviation := np.sqrt(finite.var(axis=1).mean()) if finite.size else 0):
+    if not (deviation := np.sqrt(np.square(robust.moments(finite.T)[1]).mean()) if finite.size else 0):
         raise InputError("the model's outputs do not vary over these rows, so give --max_gap")
     return float(f"{deviation / 5:.3g}")
 
@@ -61,7 +62,7 @@ class Scorer:
     to within `max_gap` of the original's outputs."""
 
     def __init__(
-        self, runner: Runner, data: Dataset, labels: Int[np.ndarray, " rows"] | None, max_gap: float | None
+        self, runner: Runner, data: Dataset, labels: Int[np.ndarray, "rows ..."] | None, max_gap: float | None
     ) -> None:
         self.runner, self.data = runner, data
         self.subject = runner.router.subject
@@ -69,8 +70,11 @@ class Scorer:
         self.classifies = self.subject.task == CLASSES
         ((_, (self.answers,)),) = runner([Route(0)], lambda _: ORIGINAL, data, lambda answers, _: answers)
         self._size = np.abs(self.answers).max(axis=0)
-        self.max_gap = 0.0 if self.classifies else max_gap or _usual_gap(self.answers)
+        self.max_gap = 0.0 if self.subject.meaning.discrete else max_gap or _usual_gap(self.answers)
         self.classes = self.subject.classes if self.classifies else 1
+        self._label_sets: Bool[np.ndarray, "labels rows"] | None = None
+        if self.subject.task == MULTILABEL:
+            self._label_sets, labels = self.answers > 0 if labels is None else labels.T > 0, None
         self.labels = self.answers[: self.classes].argmax(axis=0) if labels is None else labels
 
     def margin(self, answers: Answers, rows: Any) -> Margins:
@@ -81,6 +85,9 @@ class Scorer:
                 own, others = answers[at], answers.copy()
                 others[at] = -np.inf
                 rival = others.max(axis=1)
+            elif self._label_sets is not None:
+                own = np.where(self._label_sets[:, rows], answers, -answers).min(axis=1)
+                rival = np.zeros_like(own)
             else:
                 rival = np.abs(answers - self.answers[:, rows]).max(axis=1)
                 own = np.full_like(rival, self.max_gap)
@@ -116,6 +123,8 @@ class Scorer:
             for some in batches
         ]
         answers = np.concatenate(parts, axis=1)[:, : len(rows)]
+        if self._label_sets is not None:
+            return (((answers > 0) != self._label_sets[:, rows]) | np.isnan(answers)).any(axis=0)
         if not self.classifies:
             return ~(np.abs(answers - self.answers[:, rows]).max(axis=0) <= self.max_gap)
         return (answers.argmax(axis=0) != self.labels[rows]) | np.isnan(answers).any(axis=0)

@@ -11,14 +11,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxcov.data.tasks import CLASSES
 from jaxcov.models.graph import Graph, Node
 from jaxcov.models.layout import Value
 from jaxcov.models.lowering.corrected import Corrected
 from jaxcov.models.lowering.pixel_layout import Pixels
 from jaxcov.models.module import activate, operate
 from jaxcov.models.ops import Shape, Tensor, Weights
-from jaxcov.models.subject import class_scores
+from jaxcov.models.tasks.base import Task
 from jaxcov.mutants.weights import kernels
 
 BUNDLE = 16  # mutants in one call of a light kernel
@@ -52,7 +51,7 @@ class Stretch:
 
     nodes: tuple[Node, ...]
     gives: tuple[str, ...]
-    task: str | None  # if it is the last
+    task: Task | None  # if it is the last
 
     def __call__(
         self, weights: Sequence[Weights], given: Sequence[Held]
@@ -70,7 +69,7 @@ class Stretch:
             return [Held.of(values[name]) for name in self.gives]
         last = values[self.nodes[-1].name]
         flat = last.tiled(None).array.reshape(-1, math.prod(last.shape)).astype(jnp.float32)
-        return (class_scores(flat) if self.task == CLASSES else flat).T
+        return self.task.scores(flat).T
 
 
 @dataclass(frozen=True)
@@ -103,7 +102,7 @@ class Leg(NamedTuple):
     passes: tuple[str, ...]  # earlier values that later layers still read
 
 
-def leg(nodes: Sequence[Node], later: Sequence[Node], task: str | None) -> Leg:
+def leg(nodes: Sequence[Node], later: Sequence[Node], task: Task | None) -> Leg:
     own = [node.name for node in nodes]
     takes = tuple(dict.fromkeys(name for node in nodes for name in node.inputs if name not in own))
     made = {node.name for node in later}
@@ -117,9 +116,9 @@ def leg(nodes: Sequence[Node], later: Sequence[Node], task: str | None) -> Leg:
     return Leg(stretch, tuple(nodes), takes, gives, tuple(name for name in wanted if name not in own))
 
 
-def before_head(graph: Graph, task: str) -> Graph:
+def before_head(graph: Graph, task: Task) -> Graph:
     """A classifier is judged by its logits."""
-    head = graph.head if task == CLASSES else None
+    head = graph.head if task.discrete else None
     return graph.with_nodes(
         dataclasses.replace(n, activation="linear") if n is head else n for n in graph.nodes
     )
@@ -137,7 +136,7 @@ def cuts(graph: Graph) -> list[int]:
     return found
 
 
-def legs(nodes: Sequence[Node], starts: Sequence[int], task: str) -> list[Leg]:
+def legs(nodes: Sequence[Node], starts: Sequence[int], task: Task) -> list[Leg]:
     """From the first of `starts` to the end."""
     starts = [start for i, start in enumerate(starts) if i == 0 or len(nodes) - starts[i - 1] > _SHORT]
     spans = zip(starts, [*starts[1:], len(nodes)], strict=True)

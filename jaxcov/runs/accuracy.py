@@ -7,9 +7,14 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxcov.data.classes import check_guessed_labels
-from jaxcov.data.labels import class_labels, target_values
+from jaxcov.data.domain import AUDIO, IMAGE, SERIES, TABLE
+from jaxcov.data.labels import target_values
+from jaxcov.data.settings import LEFT, RIGHT
 from jaxcov.data.tasks import CLASSES, NEXT_TOKEN, SEQUENCE_TASKS
 from jaxcov.errors import InputError
+from jaxcov.models.scalings import Errors, ScalingTrial, padded_on_other_side
+from jaxcov.models.subject import Subject
+from jaxcov.models.unmasked import reads_padding
 from jaxcov.options import SHARE, Options, option
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.quality import error_rates, perplexity, spelt
@@ -17,12 +22,17 @@ from jaxcov.runs.quality import error_rates, perplexity, spelt
 CHECKED_ROWS = 1000
 
 _LEAST_ROWS = 20  # with fewer, a good model can look like chance
+_GOOD_ACCURACY, _GOOD_RMSE = 0.95, 0.25  # no other scaling could be clearly better; the latter in deviations
+_GO_ON = "To go on all the same, give --min_accuracy=0"
 
 
 @dataclass(frozen=True)
 class SkillOptions(Options):
     min_accuracy: float | None = option(
-        SHARE, None, "Stop if a model's accuracy on the data is lower. By default a little above chance."
+        SHARE,
+        None,
+        "Stop if a model's accuracy on the data is lower. By default it stops near chance, and where another "
+        "scaling of the input is clearly better.",
     )
 
 
@@ -35,9 +45,11 @@ class Scores(NamedTuple):
 def clean_scores(
     inputs: Inputs, rows: Int[np.ndarray, " rows"], answers: Shaped[np.ndarray, "rows models ..."]
 ) -> Scores:
-    if inputs.task == CLASSES:
+    subject = inputs.subjects[0]
+    if subject.meaning.discrete:
+        right = answers == subject.meaning.targets(inputs.data, subject.graph.outputs)[rows, None]
         return Scores(
-            "accuracy", (answers == class_labels(inputs.data)[rows, None]).mean(axis=0).tolist(), len(rows)
+            "accuracy", right.all(axis=tuple(range(2, right.ndim))).mean(axis=0).tolist(), len(rows)
         )
     if inputs.task in SEQUENCE_TASKS and inputs.data.y is not None:
         labels = inputs.data.y[rows]
@@ -55,24 +67,104 @@ def least_accuracy(classes: int, rows: int, given: float | None) -> float:
     return (0.1 + 0.9 / classes) * (rows >= _LEAST_ROWS) if given is None else given
 
 
+def _score(errors: Errors, discrete: bool) -> str:
+    return (
+        f"{1 - errors.mean():.1%} of the rows right"
+        if discrete
+        else f"an RMSE of {np.sqrt(errors.mean()):.4g}"
+    )
+
+
+def _check_threshold(name: str, subject: Subject, trial: ScalingTrial) -> None:
+    """Bare outputs that were fitted to 0 and 1 by least squares part at 0.5, where logits part at 0."""
+    head = subject.graph.head
+    if (
+        subject.probabilities
+        or (head and head.activation != "tanh")
+        or subject.graph.outputs != trial.targets[0].size
+    ):
+        return
+    read = trial.read(trial.in_use, len(trial.rows))
+    as_logits, halved = trial.errors_of(read.answers), trial.errors_of(read.output > 0.5)
+    if np.mean(np.abs(read.output - 0.5) < 1.5) > 0.9 and trial.beats(halved, as_logits):
+        raise InputError(
+            f"{name} gets {_score(as_logits, True)} if its outputs are logits, but {_score(halved, True)} "
+            f"if they part at 0.5. Subtract 0.5 from them, or give --task=regression --max_gap=0.5. {_GO_ON}"
+        )
+
+
+def _check_scaling(name: str, subject: Subject, trial: ScalingTrial) -> None:
+    discrete = subject.meaning.discrete
+    if found := trial.find_better():
+        better, errors, now = found
+        raise InputError(
+            f"{name} gets {_score(now, discrete)} as it is fed, but {_score(errors, discrete)} with "
+            f"{better.advice()}. The likely cause is preprocessing. {_GO_ON}"
+        )
+    if discrete:
+        _check_threshold(name, subject, trial)
+
+
+def _check_padding_side(name: str, subject: Subject, trial: ScalingTrial) -> None:
+    """A model without a mask reads its padding, and so must get that where it did in training."""
+    domain, discrete = trial.domain, subject.meaning.discrete
+    now = trial.errors(trial.in_use)
+    moved = trial.errors(lambda x: trial.in_use(padded_on_other_side(domain, x)))
+    if trial.beats(moved, now):
+        side = LEFT if domain.real(trial.values(slice(100)))[:, 0].all() else RIGHT
+        raise InputError(
+            f"{name} gets {_score(now, discrete)} as it is fed, but {_score(moved, discrete)} with "
+            f"--padding_side={side}. {_GO_ON}"
+        )
+
+
+def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
+    """Stops if a usual scaling, or the other side for the padding, suits a model clearly better.
+
+    Known `scores` spare the trial where they leave no room for that.
+    """
+    domain, data = inputs.inferred.domain, inputs.data
+    if data.y is None or len(data) < _LEAST_ROWS or inputs.subjects[0].decoder:
+        return
+    for index, (name, subject) in enumerate(zip(inputs.names, inputs.subjects, strict=False)):
+        if scores and subject.meaning.discrete and scores.values[index] >= _GOOD_ACCURACY:
+            continue
+        if (
+            scores
+            and scores.measure == "rmse"
+            and scores.values[index] <= _GOOD_RMSE * target_values(data).std(axis=0).mean()
+        ):
+            continue
+        # Scaling would turn padding into values. Tokens, sound and binary features have only one scale.
+        if domain.padding is None and domain.kind in (IMAGE, SERIES, TABLE):
+            _check_scaling(name, subject, ScalingTrial(subject, domain, data))
+        elif domain.padding is not None and domain.kind != AUDIO and reads_padding(subject.graph):
+            _check_padding_side(name, subject, ScalingTrial(subject, domain, data))
+
+
 def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
+    """Stops if a model does so badly on the clean rows that it is probably fed wrongly."""
+    if scores and least is None:
+        check_feeding(inputs, scores)
     if scores and scores.measure == "wer":
         least = 0.05 * (scores.rows >= _LEAST_ROWS) if least is None else least
         if (right := max(1 - scores.values[0], 0)) < least:
             raise InputError(
                 f"{inputs.names[0]} gets {right:.1%} of the words right, below {least:.1%}. Check the "
-                "vocabulary, --task and --sample_rate. To go on all the same, give --min_accuracy=0"
+                f"vocabulary, --task and --sample_rate. {_GO_ON}"
             )
     if scores is None or scores.measure != "accuracy":
         return
     if least is None and scores.rows >= _LEAST_ROWS:
         check_guessed_labels(inputs.data, max(scores.values))
     chance = 1 / inputs.subjects[0].classes
+    if inputs.task != CLASSES:  # few rows have all of many labels right, even for a good model
+        chance, least = 0.5 ** inputs.subjects[0].graph.outputs, least or 0
     least = least_accuracy(inputs.subjects[0].classes, scores.rows, least)
     for name, accuracy in zip(inputs.names, scores.values[: len(inputs.models)], strict=False):
         if accuracy < least:
             raise InputError(
                 f"{name} gets {accuracy:.1%} of the rows right, below {least:.1%} (chance is {chance:.1%}). "
                 "The likely cause is preprocessing: check --divide, --mean, --std and --bgr. "
-                "To go on all the same, give --min_accuracy=0"
+                f"{_GO_ON}"
             )

@@ -1,4 +1,4 @@
-"""Reads the data of a run as jaxcov 0.1.0 did, which decided some things that are now asked."""
+"""The settings under which a run of jaxcov 0.1.0 means what it meant then, when defaults were others."""
 
 import os
 from typing import Any
@@ -8,6 +8,7 @@ from jaxcov.data.folders import walk
 from jaxcov.data.settings import BY_NUMBER
 from jaxcov.data.sound import is_sound
 from jaxcov.files import as_path, reading
+from jaxcov.models.outputs import FIRST
 
 _ANSWERS = {
     "class_order": BY_NUMBER,
@@ -17,6 +18,8 @@ _ANSWERS = {
     "bit_depth": 16,
     "file_types": "png,jpg,jpeg,jpe,jfif,bmp,gif,tif,tiff,webp,pbm,pgm,pnm,ppm,heic,heif,avif,wav,wave,flac",
     "allow_truncated": True,
+    "domain_version": 1,
+    "output": FIRST,
 }
 _SCORES = ("accuracy", "rmse", "wer", "perplexity")
 
@@ -37,6 +40,13 @@ def _read_no_labels(summary: dict[str, Any], source: Any) -> bool:
         return key not in map(str.lower, archive)
 
 
-def first_release_settings(summary: dict[str, Any], source: Any) -> dict[str, Any]:
-    """Returns the settings that give the answers which that release took for granted."""
-    return _ANSWERS | ({"ignore_labels": True} if _read_no_labels(summary, source) else {})
+def is_first_release(summary: dict[str, Any]) -> bool:
+    return "labels" not in summary["data"]
+
+
+def migrated_settings(summary: dict[str, Any], settings: dict[str, Any], source: Any) -> dict[str, Any]:
+    """Returns the settings of such a run on the data `source`, with the answers that it took for granted."""
+    settings = _ANSWERS | ({"ignore_labels": True} if _read_no_labels(summary, source) else {}) | settings
+    if settings.get("changes") == "all" and "token" in summary.get("families", {}):
+        settings["changes"] = "gradient,natural"
+    return settings

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jaxcov.coverage.bits import BitCriterion
 from jaxcov.coverage.counted import BUCKETS, Counted
 from jaxcov.coverage.criterion import Criterion
@@ -33,9 +35,30 @@ def usual_settings(search: Parts, seeds: int, *, timed: bool) -> dict[str, Any]:
         return {"round_size": gradient.default_round_size(search, seeds)}
     # The others may never run out of seeds, so they need a budget.
     if isinstance(search, Campaign):
-        budget = None if timed else max(_FOR_A_SEED * seeds, _AT_LEAST)
+        budget = None if timed else max(max(_FOR_A_SEED, search.first_attempts) * seeds, _AT_LEAST)
         return {"round_size": auto.default_round_size(search, seeds), "evaluations": budget}
-    return {"round_size": fuzzing.default_round_size(search), "evaluations": None if timed else _EVALUATIONS}
+    round_size = fuzzing.default_round_size(search)
+    least = sufficient_budget(search, seeds, round_size) if search.seeds_first else None
+    return {"round_size": round_size, "evaluations": None if timed else max(_EVALUATIONS, least or 0)}
+
+
+def sufficient_budget(search: Parts, seeds: int, round_size: int) -> int | None:
+    """Returns evaluations that take a gated run to every seed, or None if the search ends by itself."""
+    if isinstance(search, Search):
+        return None
+    if isinstance(search, Campaign):
+        return search.first_attempts * seeds
+    return (search.scheduler.mutants + 1) * seeds + round_size
+
+
+def mutated_seeds(engine: fuzzing.FuzzEngine) -> tuple[int, int]:
+    """Returns how many of a fuzzer's seeds have had mutants judged, and how many have not."""
+    corpus = engine.state.corpus
+    picks = np.array(corpus.picks[: int(corpus.seeds)])
+    for unjudged in engine.snapshot()["flying"]:
+        ids = np.asarray(unjudged.ids)[np.asarray(unjudged.quotas) > 0]
+        np.subtract.at(picks, ids[ids < len(picks)], 1)
+    return int((picks > 0).sum()), int((picks <= 0).sum())
 
 
 def check_guide(search: Parts, method: str, name: str, criterion: Criterion) -> None:

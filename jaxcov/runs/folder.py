@@ -138,9 +138,8 @@ class Run:
     def cut_short(self) -> bool:
         """Whether a search ended before it had done the least that it does for each row."""
         summary = self.summary
-        # Under one bound a later family has only the seeds that the first could not fail, and may never run.
-        families = list(summary.get("families", {}).values())[: 1 if "linf" in summary["settings"] else None]
-        unfinished = summary.get("cut_short") or not all(own["complete"] for own in families)
+        complete = all(family["complete"] for family in summary.get("families", {}).values())
+        unfinished = summary.get("cut_short") or summary.get("never_mutated") or not complete
         return bool(unfinished or summary["seeds"] < summary["data"]["rows"])
 
     @property

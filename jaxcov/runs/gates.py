@@ -46,13 +46,17 @@ class CoverageGate(Options):
 class FailureGate(Options):
     max_failing_seeds: int | None = option(whole(0), None, "Exit with 1 if more seeds than this fail.")
 
-    def on_failures(self, seeds: int, tried: int | None = None, cut_short: bool = False) -> list[Gate]:
-        """A search that could try no seed has shown nothing, and does not pass."""
+    def on_failures(self, seeds: int, tried: int | None = None, remedy: str | None = None) -> list[Gate]:
+        """`remedy` is given for a search that did not reach every row, and says what would.
+
+        Such a search does not pass, and nor does one that could try no seed.
+        """
         if (most := self.max_failing_seeds) is None:
             return []
-        of = "failing seeds" + f" of {tried or 0:,} tried" * (tried is not None)
-        of += ", before the budget had reached every row" * cut_short
-        return [_gate("max_failing_seeds", of, most, seeds, seeds <= most and tried != 0)]
+        of = "failing seeds" if tried is None else f"failing seeds of {tried:,} tried"
+        if remedy:
+            of += f", before the budget had reached every row with every kind of change; {remedy}"
+        return [_gate("max_failing_seeds", of, most, seeds, seeds <= most and tried != 0 and not remedy)]
 
 
 def _gate(*values: Any) -> Gate:

@@ -187,6 +187,7 @@ def generate(
     """
     clock, terminal = Clock(), hosts.terminal(verbose)
     with Site(out, ResumeOptions.among(settings)) as site:
+        settings = site.carried_over(settings)
         with clock("load"):
             plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
             source = open_profile(profile, plan, plan.criteria[0], settings)

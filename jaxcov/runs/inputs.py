@@ -7,9 +7,9 @@ from typing import Any
 
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.inference import DomainOptions, Inferred
-from jaxcov.data.labels import class_labels, target_values
+from jaxcov.data.labels import class_labels, label_sets, target_values
 from jaxcov.data.loading import Data
-from jaxcov.data.tasks import CLASSES, REGRESSION, SEQUENCE_TASKS
+from jaxcov.data.tasks import CLASSES, MULTILABEL, REGRESSION, SEQUENCE_TASKS
 from jaxcov.errors import InputError
 from jaxcov.models.checks import check_parity
 from jaxcov.models.loading import Opened, Spec, listed_specs, open_model
@@ -17,8 +17,9 @@ from jaxcov.models.model import Model
 from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.pairing import load_paired
 from jaxcov.models.preprocessing import split_preprocessing
+from jaxcov.models.scalings import with_pixel_scale
 from jaxcov.models.subject import LayerOptions, Subject, bind, shared_domain
-from jaxcov.models.task import TaskOptions
+from jaxcov.models.tasks.inference import TaskOptions, UnclearTaskError
 
 GROUPS = (DataOptions, DomainOptions, TaskOptions, OutputOptions, LayerOptions)
 
@@ -53,19 +54,21 @@ def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -
         )
         raise InputError(f"the models must serve one task, but {told}")
     if data.y is not None and tasks[0] not in SEQUENCE_TASKS:
-        (class_labels if tasks[0] == CLASSES else target_values)(data, widths[0])
+        {CLASSES: class_labels, MULTILABEL: label_sets}.get(tasks[0], target_values)(data, widths[0])
     return tasks[0]
 
 
-def _any_task(model: Model, data: Dataset, options: TaskOptions) -> str:
-    """Outputs that are not plainly one vector of class scores are taken as quantities."""
+def _any_task(model: Model, data: Dataset, options: TaskOptions) -> tuple[str, bool]:
+    """Returns the likeliest task, and whether it is known. Most criteria do not depend on it."""
     try:
         task = options.resolve(model, data)
+    except UnclearTaskError as error:
+        return error.likeliest if data.y is None else REGRESSION, False
     except InputError:
         if options.task or model.task in SEQUENCE_TASKS:
             raise
-        return REGRESSION
-    return _shared_task([model], data, options) if task == CLASSES else task
+        return REGRESSION, False
+    return _shared_task([model], data, options) if task in (CLASSES, MULTILABEL) else task, True
 
 
 def load_inputs(
@@ -76,8 +79,9 @@ def load_inputs(
     *,
     judged: bool = True,
     training: bool = False,
+    deep: bool = True,
 ) -> Inputs:
-    """A job that is `judged` compares outputs, and so must know what they mean."""
+    """A job that is `judged` compares outputs, and so must know what they mean. `deep` is as for `bind`."""
     legal, layers, tasks = (
         DomainOptions.among(settings),
         LayerOptions.among(settings),
@@ -99,16 +103,18 @@ def load_inputs(
     inferred = shared_domain(rows, graph, models[0].preprocessing, legal)
     # A wrong shape explains more than the wrong labels that come with it, so it is checked first.
     for model in models:
-        bind(model, inferred.domain, layers=layers)
-    task = _shared_task(models, rows, tasks) if judged else _any_task(models[0], rows, tasks)
-    subjects = [bind(model, inferred.domain, task, layers) for model in models]
+        bind(model, inferred.domain, REGRESSION, layers)
+    task, known = (_shared_task(models, rows, tasks), True) if judged else _any_task(models[0], rows, tasks)
+    labelled = rows if known else dataclasses.replace(rows, y=None)
+    models = [with_pixel_scale(model, inferred.domain, labelled, task) for model in models]
+    subjects = [bind(model, inferred.domain, task, layers, deep=deep) for model in models]
     for model, subject in zip(models, subjects, strict=True):
         check_parity(model, subject, inferred.domain, rows)
     path = legal.path or inferred.rules
     groups = (
         rows.options,
         dataclasses.replace(legal, domain=str(path) if path else None),
-        TaskOptions(task),
+        TaskOptions(task if known else None),
         OutputOptions.of(models),
         layers,
     )

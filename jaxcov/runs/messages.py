@@ -6,7 +6,6 @@ from typing import Any
 
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.tasks import CLASSES
 from jaxcov.models.loading import zoo_architecture
 from jaxcov.models.unmasked import reads_padding
 from jaxcov.runs import gates
@@ -25,6 +24,7 @@ _SEARCH_SETTINGS = (
     "steps",
     "linf",
     "gradient_linf",
+    "bound_unit",
     "patch_size",
     "patch_corner",
     "max_gap",
@@ -51,8 +51,8 @@ _ENDINGS = {
 }
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, tuple):
+def setting_text(value: Any) -> str:
+    if isinstance(value, tuple | list):
         return ",".join(map(str, value))
     return (
         f"{value:g}"
@@ -65,7 +65,7 @@ def _text(value: Any) -> str:
 
 def _tried(plan: Plan) -> str:
     return " ".join(
-        f"--{name}={_text(plan.settings[name])}" for name in _SEARCH_SETTINGS if name in plan.settings
+        f"--{name}={setting_text(plan.settings[name])}" for name in _SEARCH_SETTINGS if name in plan.settings
     )
 
 
@@ -80,7 +80,9 @@ def _scaling(plan: Inputs, index: int) -> str:
 
 
 def _rows(data: Dataset) -> str:
-    how = (f", {name} {_text(value)}" for name, value in data.options.given().items() if name != "rows")
+    how = (
+        f", {name} {setting_text(value)}" for name, value in data.options.given().items() if name != "rows"
+    )
     return f"rows {data.first_row}:{data.first_row + len(data)} of {data.source or 'an array'}{''.join(how)}"
 
 
@@ -120,7 +122,7 @@ def mutating(
     terminal: Terminal, inputs: Inputs, scores: Scores | None, max_gap: float, unused: Sequence[str]
 ) -> None:
     _unused(terminal, unused)
-    if inputs.task != CLASSES:
+    if not inputs.subjects[0].meaning.discrete:
         error = f"RMSE: {scores.values[0]:.4g}. " if scores else ""
         terminal.say(f"{error}A row kills a mutant if an output moves by more than --max_gap={max_gap:g}.")
     elif scores:
@@ -167,7 +169,7 @@ def models(terminal: Terminal, plan: Plan, scores: Scores | None) -> None:
     if scores:
         header.append(f"clean {scores.measure} ({counted(scores.rows, 'seed')})")
         rows = [
-            [*row, f"{value:.1%}" if plan.task == CLASSES else f"{value:.4g}"]
+            [*row, f"{value:.1%}" if scores.measure == "accuracy" else f"{value:.4g}"]
             for row, value in zip(rows, scores.values, strict=True)
         ]
     terminal.say()
@@ -180,6 +182,8 @@ def _nothing_found(plan: Plan, summary: dict[str, Any]) -> str:
     tried = f"Nothing found. Tried {seeds} in {evaluations}, with {_tried(plan)}."
     if summary["seeds"] and summary["already_failing"] == summary["seeds"]:
         return f"{tried}\nEvery seed fails already: check the preprocessing."
+    if summary["stopped"] == "seconds":
+        return f"{tried}\nTry more --seconds, or fewer --rows."
     ideas = [
         "more seeds",
         "more --steps" if isinstance(plan.search, Search) else "more --evaluations",
@@ -214,6 +218,7 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         "stalled": "stalled",
         "unconfirmed": "too close to call",
         "cut_short": "cut short",
+        "never_mutated": "seeds that were never mutated",
         "duplicates": "found again",
         "queued": "queued",
         "evaluations": "evaluations",
@@ -254,7 +259,10 @@ def closing(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Pat
         terminal.say()
     if families := summary.get("families"):
         for name, own in families.items():
-            terminal.say(f"{name}: {own['failing_seeds']:,} of {own['seeds']:,} seeds fail; {own['bound']}")
+            outcome = "fail" if own.get("keeps_answer", True) else "get another answer, perhaps rightly"
+            terminal.say(
+                f"{name}: {own['failing_seeds']:,} of {own['seeds']:,} seeds {outcome}; {own['bound']}"
+            )
         terminal.say()
     if summary["stopped"] in _ENDINGS:
         terminal.say(_ENDINGS[summary["stopped"]])

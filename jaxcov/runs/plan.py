@@ -1,5 +1,6 @@
 """Everything that a search needs, loaded and checked before any work starts."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.data.loading import Data
 from jaxcov.errors import choose
-from jaxcov.methods.common import Context
+from jaxcov.methods.common import Context, in_unit
 from jaxcov.methods.registry import METHODS, Parts
 from jaxcov.models.loading import Spec
 from jaxcov.models.preprocessing import split_preprocessing
@@ -77,10 +78,21 @@ def make_plan(
     given, run = recipe.settings.among(settings), RunOptions.among(settings)
     loaded = load_inputs(models, data, labels, settings)
     profiled = profiled or has_training(loaded.data, settings)
+    inferred, unit = loaded.inferred, given.bound_unit or given.usual_unit(loaded.inferred)
+    relative = in_unit(inferred.domain, unit)
     context = Context(
-        loaded.subjects, loaded.inferred.domain, run.seed, profiled, loaded.models[0], loaded.data
+        loaded.subjects,
+        relative or inferred.domain,
+        run.seed,
+        profiled,
+        loaded.models[0],
+        loaded.data,
+        inferred.choices,
+        run.max_failing_seeds is not None,
     )
     search, chosen = recipe.compose(context, given)
+    if given.bound_unit or (relative and given.records_bound):
+        chosen = dataclasses.replace(chosen, bound_unit=unit)
     criteria = [bound_criteria(chosen.criterion, subject) for subject in engines.covered_subjects(search)]
     engines.check_guide(search, method, *next(iter(criteria[0].items())))
     usual = engines.usual_settings(search, len(loaded.data), timed=bool(run.seconds))

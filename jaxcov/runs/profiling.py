@@ -15,7 +15,7 @@ from jaxcov.coverage.recurrent.positions import RecurrentCriterion
 from jaxcov.coverage.registry import blaming, parse_criterion
 from jaxcov.coverage.statistics import Passes
 from jaxcov.data.dataset import DataOptions, Dataset, column_order
-from jaxcov.data.domain import IMAGE, Domain
+from jaxcov.data.domain import IMAGE, SERIES, TABLE, Domain
 from jaxcov.data.inference import DomainOptions
 from jaxcov.data.labels import class_labels
 from jaxcov.data.tasks import CLASSES
@@ -29,6 +29,7 @@ from jaxcov.options import TEXT, Options, option
 from jaxcov.runs.inputs import Inputs
 
 _TRAINING = "train"
+_KINDS = {kind: kind for kind in (IMAGE, SERIES, TABLE)}
 _SPARE_VALUES = 2**26  # that a saved profile keeps unasked, for surprise adequacy
 _NAMED_FEATURES = 10_000  # whose names a profile keeps
 
@@ -77,7 +78,7 @@ def _origin(model: Model, subject: Subject, domain: Domain, data: Dataset) -> di
         "shape": list(model.graph.source_shape),
         "features": list(data.features) if data.features and len(data.features) <= _NAMED_FEATURES else None,
         "preprocessing": scaling | {"divide": subject.divide},
-        "eight_bit": domain.eight_bit,
+        "eight_bit": domain.eight_bit or domain.grey_levels,
         "padding": domain.padding,
         "sample_rate": data.sample_rate,
         "span": domain.span / subject.divide if domain.kind == IMAGE else None,
@@ -224,7 +225,9 @@ def make_profile(
         return source
     data, sized = source.data, model.sized(source.data.shape)
     try:
-        legal = DomainOptions(domain=inputs.settings.get("domain"))
+        # The training rows are of the data's kind, but need not lie within its --bounds.
+        kind = inputs.inferred.domain.kind
+        legal = DomainOptions.among(inputs.settings | {"bounds": None, "data_kind": _KINDS.get(kind)})
         domain = shared_domain(data, sized.graph, model.preprocessing, legal).domain
         own = bind(sized, domain, subject.task).replace(layers=subject.layers, cells=subject.cells)
     except InputError as error:

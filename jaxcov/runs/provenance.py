@@ -15,6 +15,7 @@ import jaxcov
 from jaxcov.data.arrays import label_snapshot, snapshot
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domain import TEXT
+from jaxcov.data.inference import statistics_arrays, statistics_file
 from jaxcov.data.loading import unsourced
 from jaxcov.data.settings import NO_PADDING
 from jaxcov.data.tasks import SEQUENCE
@@ -27,7 +28,7 @@ from jaxcov.methods.registry import METHODS
 from jaxcov.models.live import is_factory
 from jaxcov.models.store import can_be_saved, save_model
 from jaxcov.runs.accuracy import Scores
-from jaxcov.runs.compatibility import first_release_settings
+from jaxcov.runs.compatibility import is_first_release, migrated_settings
 from jaxcov.runs.folder import write_arrays
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.profiling import ProfileOptions, Source, Training
@@ -112,6 +113,9 @@ def _repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
 
 def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
     data, rules = inputs.data, inputs.settings.get("domain")
+    if folder and data.whole and not data.source and inputs.inferred.statistics:
+        # The rows that are not saved had a say in the domain.
+        write_arrays(statistics_file(folder / _DATA), statistics_arrays(inputs.inferred))
     return {
         "source": _stored(data, folder, _DATA),
         "labels": _stored_labels(data, folder),
@@ -223,9 +227,9 @@ def locate(source: Any, folder: Path) -> Any:
 def recorded_settings(summary: dict[str, Any], folder: Path, data: Any = None) -> dict[str, Any]:
     """Returns the settings that read a run's inputs as it read them. `data` is where the data has moved."""
     settings = dict(summary["settings"])
-    if "labels" not in summary["data"]:
+    if is_first_release(summary):
         source = locate(summary["data"]["source"], folder) if data is None else data
-        return first_release_settings(summary, source) | _located(settings, folder)
+        return migrated_settings(summary, _located(settings, folder), source)
     return _located(settings | _label_file(summary), folder)
 
 

@@ -12,12 +12,13 @@ from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.methods.registry import METHODS
 from jaxcov.runs import checkpoint, folder
-from jaxcov.runs.engines import Engine
+from jaxcov.runs.engines import Engine, mutated_seeds, sufficient_budget
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.progress import write_progress
 from jaxcov.runs.quality import Quality
 from jaxcov.runs.showing import overview, show_findings
 from jaxcov.search.auto.engine import AutoEngine
+from jaxcov.search.fuzz.engine import FuzzEngine
 from jaxcov.search.settlement import NOT_FINITE, Round, Snapshot
 
 _MOST_POINTS = 256  # of the timeline
@@ -36,7 +37,7 @@ class Recorder:
         quality: Quality | None,
     ) -> None:
         self.plan, self.path, self.meters, self.quality = plan, path, meters, quality
-        self.coverage = [meter.results() for meter in meters]
+        self._engine, self.coverage = engine, [meter.results() for meter in meters]
         self.closing: dict[str, Any] = {}  # what is worked out once, at the end
         self.counts = Counter(dict.fromkeys(engine.counts, 0))
         self.faults: set[tuple[int, int]] = set()
@@ -120,13 +121,30 @@ class Recorder:
             "distinct_faults": len(self.faults) if self.plan.task == CLASSES else None,
         }
 
+    def _remedy(self, stopped: str) -> str:
+        """Says what would take a search that was cut short to every row."""
+        plan = self.plan
+        if stopped == "interrupted":
+            return "--resume carries it on"
+        limits = [
+            f"--{name}" for name in ("seconds", "until_coverage") if plan.settings.get(name) is not None
+        ]
+        budget = sufficient_budget(plan.search, len(plan.data), plan.settings["round_size"])
+        if budget is None:
+            limits += ["--evaluations"] if plan.options.evaluations else []
+            return f"leave out {' and '.join(limits)}"
+        return f"--evaluations={budget} would do" + (f", without {' or '.join(limits)}" if limits else "")
+
     def finish(self, stopped: str, seconds: Callable[[], dict[str, float]]) -> folder.Run:
         self.closing = {"quality": self.quality.report()} if self.quality else {}
+        if isinstance(self._engine, FuzzEngine):
+            self.closing["changed"], self.closing["never_mutated"] = mutated_seeds(self._engine)
         run = self.save("running", seconds())  # until the pictures are drawn
         summary, options = run.summary, self.plan.options
         tried = summary.get("changed", summary["seeds"] - summary["already_failing"])
+        remedy = self._remedy(stopped) if run.cut_short else None
         gates = options.on_coverage(self._auto[1] if self._auto else self.coverage)
-        if gates := gates + options.on_failures(summary["failing_seeds"], tried, run.cut_short):
+        if gates := gates + options.on_failures(summary["failing_seeds"], tried, remedy):
             self.closing["gates"] = gates
         if self.path and self.shown:
             show_findings(self.path, self.plan, joined(self.shown))

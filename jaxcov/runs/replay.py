@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcov.data.dataset import evenly_spaced
-from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.compiling import backend
 from jaxcov.devices.lanes import rows_of
 from jaxcov.errors import InputError
@@ -14,13 +13,13 @@ from jaxcov.files import PathLike
 from jaxcov.models.loading import Spec, listed_specs
 from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.subject import lanes_for
-from jaxcov.runs.accuracy import CHECKED_ROWS, clean_scores, require_skill
+from jaxcov.runs.accuracy import CHECKED_ROWS, SkillOptions, clean_scores, require_skill
 from jaxcov.runs.folder import Part, Run
 from jaxcov.runs.gates import FailureGate
 from jaxcov.runs.plan import Plan
 from jaxcov.runs.reopening import Scalings, has_other_model, reopened
+from jaxcov.search import oracles
 from jaxcov.search.judge import Judge
-from jaxcov.search.oracles import ChangedLabel, ClassOracle
 
 _WORSE = 3
 
@@ -53,13 +52,13 @@ def _seeds(plan: Plan, part: Part) -> np.ndarray:
     return data.take(rows)
 
 
-def _check_successor(run: Run, plan: Plan, judge: Judge, given: Any) -> None:
+def _check_successor(run: Run, plan: Plan, judge: Judge, given: Any, least: float | None) -> None:
     """A model that is fed wrongly would fail for no fault of its own, or pass for ignoring its input."""
     if plan.data.y is None:
         return
     rows = evenly_spaced(len(plan.data), CHECKED_ROWS)
     scores = clean_scores(plan, rows, judge(plan.data.take(rows), 0, rows_of(given, rows))[0].answers)
-    require_skill(plan, scores, plan.options.min_accuracy)
+    require_skill(plan, scores, plan.options.min_accuracy if least is None else least)
     for name, now, then in zip(plan.names, scores.values, run.summary["models"], strict=False):
         if scores.measure in ("rmse", "perplexity") and not now <= _WORSE * (then.get(scores.measure) or now):
             raise InputError(
@@ -77,12 +76,14 @@ def replay(
     max_failing_seeds: int | None = None,
     preprocessing: Mapping[str, Any] | Scalings = (),
     output: str | int | None = None,
+    min_accuracy: float | None = None,
 ) -> Replay:
     """Checks that each finding still fails and obeys its constraint.
 
     `models`, `data` and `domain` say where the run's files are now, if they have moved. With other `models`
     than the run's, or with `max_failing_seeds`, the findings are a regression suite, and should fail no more.
     `preprocessing` has `divide`, `mean`, `std` or `bgr` for those models, or is a list with one for each.
+    `min_accuracy` replaces the run's for them.
     `output` names their output, if they have several and do not name them as the run's models did.
     """
     most = FailureGate(max_failing_seeds).max_failing_seeds
@@ -96,20 +97,17 @@ def replay(
     run, plan = reopened(run, specs, data, domain, own if specs else None, asked)
     search, other = plan.search, has_other_model(run, plan)
     # New models that agree on a wrong class have not passed.
-    oracle = (
-        ChangedLabel()
-        if other and type(search.oracle) is ClassOracle and not search.variants
-        else search.oracle
-    )
+    compares = type(search.oracle) in (oracles.ClassOracle, oracles.LabelSetOracle) and not search.variants
+    oracle = oracles.change(plan.task) if other and compares else search.oracle
     lanes = lanes_for(search.subjects, backend(), run.summary["findings"])
     judge = Judge(search.subjects, oracle, [], search.domain, lanes)
     judge.compile(given := search.oracle.given(plan.data, search.subjects[0].graph.outputs))
     if other:
-        _check_successor(run, plan, judge, given)
+        _check_successor(run, plan, judge, given, SkillOptions(min_accuracy).min_accuracy)
     result = Replay(0, [], [], [], 0 if other and most is None else most)
     for part in run.parts():
         seeds, expected = _seeds(plan, part), search.oracle.stored(part)
-        if other and plan.task != CLASSES:  # where a change is measured from the model's own answer
+        if other and not plan.subjects[0].meaning.discrete:  # a change is measured from its own answer
             expected = judge.expectation(seeds, rows_of(given, part["seed_row"] - plan.data.first_row))
         fails = judge(part["x"], 0, expected)[0].fails
         # A bound may count in the units of the run's own model, so it is checked under that alone.

@@ -18,6 +18,7 @@ from jaxcov.files import PathLike, as_path, check_writable, sha256
 from jaxcov.options import NOT_NEGATIVE, SWITCH, Options, option
 from jaxcov.runs import checkpoint, folder, provenance
 from jaxcov.runs.checkpoint import Checkpoint
+from jaxcov.runs.compatibility import is_first_release, migrated_settings
 
 UNFINISHED = ("running", "interrupted")
 
@@ -25,6 +26,7 @@ UNFINISHED = ("running", "interrupted")
 Describe = Callable[[Path | None], dict[str, Any]]
 
 _LOCK = ".lock"
+_SAME_CHECKPOINTS = "0.1.0 or 0.2.0"
 _SPARING = 20  # the work takes at least this many times as long as its checkpoints
 _HASHED = {
     "sha256": "other data",
@@ -59,6 +61,14 @@ def _differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         for name, value in old["preprocessing"].items():
             if value != new["preprocessing"][name]:
                 yield f"another --{name}"
+    if is_first_release(then):
+        migrated = migrated_settings(then, then["settings"], None)
+        added = {
+            name: now["settings"].get(name)
+            for name in (*migrated, "ignore_labels")
+            if name not in then["settings"]
+        }
+        then = then | {"settings": migrated | added}
     for name in sorted((then["settings"].keys() | now["settings"].keys()) - {*provenance.PLACES}):
         unset = 0 if name == "survey_rows" else None
         if (value := then["settings"].get(name, unset)) != now["settings"].get(name, unset):
@@ -70,7 +80,10 @@ def _maker(record: dict[str, Any]) -> str:
     """What decides the shapes in a checkpoint. Batches are cut to fit accelerators, and not to fit CPUs."""
     device = record["device"]
     devices = "cpu" if device["backend"] == "cpu" else f"{device['count']} × {device['kind']}"
-    return f"jaxcov {record['versions']['jaxcov']} on {devices}"
+    version = record["versions"]["jaxcov"]
+    return (
+        f"jaxcov {_SAME_CHECKPOINTS if version in _SAME_CHECKPOINTS.split(' or ') else version} on {devices}"
+    )
 
 
 def _advise(_: object, error: BaseException | None, __: object) -> None:
@@ -102,6 +115,16 @@ class Site(contextlib.ExitStack):
             folder.check_free(self.path)
         if self._out and self._begun and (self._out / folder.SUMMARY).exists():
             self.earlier = folder.load_run(self._out)
+
+    def carried_over(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Returns the settings, with those that an earlier attempt by jaxcov 0.1.0 took for granted."""
+        if not self.earlier or not is_first_release(summary := self.earlier.summary):
+            return settings
+        usual = {"changes": summary["settings"]["changes"]} if "changes" in summary["settings"] else {}
+        given = usual | {name: value for name, value in settings.items() if value is not None}
+        return migrated_settings(
+            summary, given, provenance.locate(summary["data"]["source"], self._out or Path())
+        )
 
     def _lock(self, path: Path) -> None:
         """The system lets go of it when the process ends, however it ends."""

@@ -36,7 +36,9 @@ def _picture(values: Float[np.ndarray, "h w 3"], side: int) -> Image.Image:
 def pictures(inputs: Inputs, seed: np.ndarray, x: np.ndarray, side: int = _SIDE) -> list[Image.Image]:
     """Of one seed, its finding and their difference."""
     domain = inputs.inferred.domain
-    before, after = ((domain.arranged(v).reshape(domain.shape) - domain.low) / domain.span for v in (seed, x))
+    before, after = (
+        ((domain.arranged(v) - domain.low) / domain.spread).reshape(domain.shape) for v in (seed, x)
+    )
     # Red is brighter and blue darker, at full strength for the largest change.
     moved = after - before
     moved = np.take_along_axis(moved, np.abs(moved).argmax(axis=2, keepdims=True), axis=2)

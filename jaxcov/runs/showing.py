@@ -2,13 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from jaxcov.data.domain import AUDIO, TEXT
 from jaxcov.data.sound import write_wav
-from jaxcov.data.tasks import CLASSES, NEXT_TOKEN
+from jaxcov.data.tasks import NEXT_TOKEN
 from jaxcov.runs.folder import SHEET, Part
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.listing import LISTING, Listed, marked, write_listing
@@ -32,10 +29,8 @@ def answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
         return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]
     if inputs.subjects[0].decoder:
         return [spelt(inputs, tokens) for tokens in (expected, *got)]
-    if inputs.task == CLASSES:
-        names = dict(enumerate(inputs.data.classes or ()))
-        return [names.get(number, str(number)) for number in (int(expected), *got.tolist())]
-    return [" ".join(f"{value:.6g}" for value in np.ravel(values)) for values in (expected, *got)]
+    task = inputs.subjects[0].meaning
+    return [task.describe(answer, inputs.data.classes or ()) for answer in (expected, *got)]
 
 
 def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> Iterator[Listed]:
@@ -53,7 +48,8 @@ def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> It
             else:
                 text = marked(seed, x, plan.models[0].vocabulary, domain.padding)
             expected, *got = answers(plan, part, index)
-            note: Any = "an output is not finite" * (part["kind"][index] == NOT_FINITE)
+            note = str(part["detail"][index]) if "slips" in part else ""
+            note = "an output is not finite" if part["kind"][index] == NOT_FINITE else note
             yield Listed(row, text, expected, dict(zip(plan.names, got, strict=True)), note)
 
 

@@ -22,7 +22,7 @@ from jaxcov.models.preprocessing import split_preprocessing
 from jaxcov.models.subject import lanes_for
 from jaxcov.options import Options, refuse_unknown
 from jaxcov.runs import folder, inputs, messages, provenance
-from jaxcov.runs.accuracy import Scores, SkillOptions, clean_scores, require_skill
+from jaxcov.runs.accuracy import Scores, SkillOptions, check_feeding, clean_scores, require_skill
 from jaxcov.runs.clock import Clock
 from jaxcov.runs.profiling import (
     ProfileOptions,
@@ -39,6 +39,17 @@ GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, SkillOption
 
 # A job of this many rows first checks its accuracy on a sample.
 _LONG, _SAMPLE = 20_000, 200
+
+
+def _can_be_scored(loaded: inputs.Inputs) -> bool:
+    """Whether the labels are one for each output, under a task that is known."""
+    y, outputs = loaded.data.y, loaded.subjects[0].graph.outputs
+    return (
+        "task" in loaded.settings
+        and y is not None
+        and y.size == len(y) * outputs
+        and not loaded.data.classes_sorted
+    )
 
 
 class Survey:
@@ -87,6 +98,8 @@ class Survey:
     def start(self, *, logits: bool = False) -> Meter:
         (subject,), data, source = self.inputs.subjects, self.inputs.data, self.source
         messages.surveying(self.terminal, self.inputs, source)
+        if not self.labelled and self.least is None and _can_be_scored(self.inputs):
+            check_feeding(self.inputs)
         rows = len(data) + (len(source.data) if isinstance(source, Training) else 0)
         lanes = lanes_for([subject], backend(), rows, gradients=False)
 

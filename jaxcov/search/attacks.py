@@ -12,35 +12,21 @@ from jaxtyping import Array, Float, Int
 
 from jaxcov.data.domain import Batch, Domain
 from jaxcov.models.decoding import Decoder
+from jaxcov.models.tasks.base import Task, pick
 from jaxcov.models.trace import Trace
 from jaxcov.search.constraints import Constraint
 from jaxcov.search.moves import FAILED, RUNNING, SPENT, Lanes, Move, where
-from jaxcov.search.objectives import Objective, pick
+from jaxcov.search.objectives import Objective
 from jaxcov.search.oracles import TIE
 
 _DECAYS = 0.9, 0.999  # Adam's
 
 
-def loss(trace: Trace, expected: Any, decoder: Decoder | None) -> Float[Array, " b"]:
-    """Rises as the answer leaves the expected one.
-
-    For classes it is log Σ_{j≠y} e^{z_j} − z_y. Its gradient points as the cross-entropy's does, but does
-    not vanish in float32 when the model is sure. For quantities it is the distance.
-    """
-    if decoder:
-        return decoder.loss(trace, expected.tokens)
-    if jnp.issubdtype(expected.dtype, jnp.integer):
-        own = jnp.arange(trace.logits.shape[1])[None] == expected[:, None]
-        return jax.nn.logsumexp(jnp.where(own, -jnp.inf, trace.logits), axis=1) - pick(trace.logits, expected)
-    gap = trace.output - lax.stop_gradient(expected).reshape(len(expected), -1)
-    return jnp.where(gap < 0, -gap, gap).sum(axis=1)  # unlike abs, it has a slope at the seed
-
-
 class Loss(Objective):
-    decoder: Decoder | None = struct.field(pytree_node=False)
+    task: Task = struct.field(pytree_node=False)
 
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
-        return loss(traces[0], expected, self.decoder)
+        return self.task.attack_loss(traces[0], expected)
 
 
 class TowardsPhrase(Objective):

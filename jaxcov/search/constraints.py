@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
+from jaxcov.data.domain import IMAGE, Batch, Domain
 from jaxcov.models.layout import stored
 from jaxcov.models.lowering.tiled import Box
 from jaxcov.search.moves import RUNNING, SPENT, STALLED, Lanes, Move, Mover, ended, where
@@ -17,8 +17,8 @@ from jaxcov.search.moves import RUNNING, SPENT, STALLED, Lanes, Move, Mover, end
 Bits = UInt32[Array, "b 2"]  # random, and fresh at each step
 Difference = Float[np.ndarray, "b values"]
 
-
 _RANDOM_STEPS = 5  # the most that one evaluation serves
+_OFF_GRID = 0.02  # of a step, by which a seed may miss a grid that was fitted to the data
 
 
 def normalise(gradient: Batch, values: Float[Array, "b 1"] | None = None) -> Batch:
@@ -83,21 +83,24 @@ class Constraint(Mover):
 
     def within(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
         reach = self.linf * (domain.unit * domain.scale)
-        reach = jnp.where(domain.integer, jnp.floor(reach), reach)
+        # A bound such as 8/255 allows eight levels, however it was rounded.
+        reach = jnp.where(domain.integer, jnp.floor(reach / domain.grid + 1e-4) * domain.grid, reach)
         return self.confine(domain, seed, jnp.clip(change, -reach, reach))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
         """Whether stored rows obey this constraint and the domain, up to the rounding of their type."""
         before, after, moved = domain.arranged(seed), domain.arranged(x), domain.difference(seed, x)
         slack = np.spacing(np.maximum(abs(before), abs(after))) if x.dtype.kind == "f" else 0.0
-        raw = moved * domain.scale
+        raw = moved * domain.scale / domain.grid
         legal = (
             (moved == 0)
             | ((after >= domain.low - slack) & (moved < 0))
             | ((after <= domain.high + slack) & (moved > 0))
         )
         legal &= np.abs(moved) <= self.linf * domain.unit * (1 + 1e-6) + slack
-        legal &= ~domain.integer | (np.abs(raw - raw.round()) <= 2 * slack * domain.scale)
+        fitted = (domain.grid != 1) | (domain.kind == IMAGE and x.dtype.kind == "f")
+        off_grid = 2 * slack * domain.scale / domain.grid + np.where(fitted, _OFF_GRID, 0)
+        legal &= ~domain.integer | (np.abs(raw - raw.round()) <= off_grid)
         legal &= (moved == 0) | domain.real(before)
         legal &= self.allows(domain, before, moved, slack)
         return legal.all(axis=1)
@@ -140,9 +143,10 @@ class Light(Constraint):
         offset = sum(
             extreme.clip(*side) for extreme, side in zip(extremes, [(0, None), (None, 0)], strict=True)
         )
-        return np.abs(np.clip(seed + offset, domain.low, domain.high) - seed - moved) <= 4 * np.max(
-            slack, initial=0
-        )
+        # Channels that have grids of their own each round the offset to theirs.
+        rounding = np.max(domain.grid) * (1 if np.ndim(domain.grid) else _OFF_GRID) * np.all(domain.integer)
+        apart = np.abs(np.clip(seed + offset, domain.low, domain.high) - seed - moved)
+        return apart <= 4 * np.max(slack, initial=0) + rounding
 
 
 def _rectangle(domain: Domain, top: Any, left: Any, size: tuple[int, int]) -> Any:

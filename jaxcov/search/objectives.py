@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxcov.coverage.reading import SCALED
 from jaxcov.data.domain import Batch
+from jaxcov.models.tasks.base import Task, pick
 from jaxcov.models.trace import Trace
 
 CHOICES = ("often", "seldom", "weights", "threshold")
@@ -49,11 +50,6 @@ class JointGoal(NamedTuple):
     neurons: Int[ArrayLike, "b models"]  # one to wake in each model
 
 
-def pick(values: Float[Array, "b n"], index: Int[ArrayLike, " b"]) -> Float[Array, " b"]:
-    # The gradient of a mask is a vectorised select; that of an index would be a scatter.
-    return jnp.where(jnp.arange(values.shape[1])[None] == jnp.asarray(index)[:, None], values, 0).sum(axis=1)
-
-
 def uncovered(hits: Int[np.ndarray, " n"]) -> Int[np.ndarray, " some"]:
     """Or all, once none is left."""
     return np.flatnonzero(hits == 0) if not hits.all() else np.arange(max(len(hits), 1))
@@ -75,6 +71,7 @@ class JointObjective(Objective):
 
     lambda1: float
     lambda2: float
+    task: Task = struct.field(pytree_node=False)
     target: int | None = None  # drawn for each seed if None
 
     def draws(self, models: int) -> int:
@@ -88,10 +85,10 @@ class JointObjective(Objective):
     def __call__(
         self, traces: Sequence[Trace], expected: Shaped[Array, "b ..."], goal: JointGoal
     ) -> Float[Array, " b"]:
-        is_class, neurons = jnp.issubdtype(expected.dtype, jnp.integer), jnp.asarray(goal.neurons)
+        neurons = jnp.asarray(goal.neurons)
         total = jnp.zeros(len(expected), jnp.float32)
         for index, trace in enumerate(traces):
-            score = pick(trace.logits, expected) if is_class else trace.logits.sum(axis=1)
+            score = self.task.support(trace, expected)
             total += jnp.where(goal.target == index, -self.lambda1, 1) * score
             total += self.lambda2 * pick(trace.neurons(), neurons[:, index])
         return total

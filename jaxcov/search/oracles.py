@@ -10,7 +10,8 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.labels import class_labels
+from jaxcov.data.labels import class_labels, label_sets
+from jaxcov.data.tasks import CLASSES, MULTILABEL
 from jaxcov.models.trace import Trace
 
 # A verdict must hold by this share of the outputs' magnitude, about a hundred times the rounding by which
@@ -29,6 +30,11 @@ def finite(traces: Sequence[Trace]) -> Bool[Array, " b"]:
 
 def _slack(values: Float[Array, "b models k"], margin: Margin) -> Float[Array, "b models 1"]:
     return margin[:, None, None] * jnp.maximum(jnp.abs(values).max(axis=2, keepdims=True), 1)
+
+
+def _lone_model(agree: Bool[np.ndarray, "b models models"]) -> Int[np.ndarray, " b"]:
+    allies, models = agree.sum(axis=2), agree.shape[1]
+    return np.where((allies.max(axis=1) == models - 1) & (models > 2), allies.argmin(axis=1), -1)
 
 
 class Oracle(struct.PyTreeNode, metaclass=abc.ABCMeta):
@@ -91,9 +97,7 @@ class ClassOracle(Oracle):
         return (answers != answers[:, :1]).any(axis=1)
 
     def odd_model(self, answers: Int[np.ndarray, "b models"]) -> Int[np.ndarray, " b"]:
-        allies = (answers[:, :, None] == answers[:, None]).sum(axis=2)
-        lone = (allies.max(axis=1) == answers.shape[1] - 1) & (answers.shape[1] > 2)
-        return np.where(lone, allies.argmin(axis=1), -1)
+        return _lone_model(answers[:, :, None] == answers[:, None])
 
 
 class ChangedLabel(ClassOracle):
@@ -115,10 +119,55 @@ class AnyClass(ClassOracle):
         return jnp.zeros(len(answers), bool)
 
 
+class LabelSetOracle(Oracle):
+    """The models do not all give the same labels."""
+
+    def answers(self, traces: Sequence[Trace], expected: Any = None) -> Int[Array, "b models labels"]:
+        return (jnp.stack([trace.logits for trace in traces], axis=1) > 0).astype(jnp.int32)
+
+    def own(self, traces: Sequence[Trace]) -> Int[Array, "b labels"]:
+        return self.answers(traces)[:, 0]
+
+    def given(self, data: Dataset, outputs: int) -> Int[np.ndarray, "rows labels"]:
+        return np.broadcast_to(np.int32(-1), (len(data), outputs)) if data.y is None else label_sets(data)
+
+    def _sides(self, traces: Sequence[Trace], margin: Margin) -> tuple[Bool[Array, "b models labels"], ...]:
+        """Marks the labels that are clearly given, and those that are clearly not."""
+        logits = jnp.stack([trace.logits for trace in traces], axis=1)
+        return logits > _slack(logits, margin), logits <= -_slack(logits, margin)
+
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        given, withheld = self._sides(traces, margin)
+        return (given.any(axis=1) & withheld.any(axis=1)).any(axis=1)
+
+    def odd_model(self, answers: Int[np.ndarray, "b models labels"]) -> Int[np.ndarray, " b"]:
+        return _lone_model((answers[:, :, None] == answers[:, None]).all(axis=3))
+
+
+class ChangedLabelSet(LabelSetOracle):
+    """A model's labels are not the seed's or, without any, those that the first model gave the seed."""
+
+    kind = "changed"
+
+    def expectation(self, traces: Sequence[Trace], given: Expected) -> Expected:
+        return jnp.where(given >= 0, given, self.own(traces))
+
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        given, withheld = self._sides(traces, margin)
+        return jnp.where(expected[:, None] > 0, withheld, given).any(axis=(1, 2))
+
+
+class AnyLabelSet(LabelSetOracle):
+    """Only an output that is not finite fails."""
+
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        return jnp.zeros(len(margin), bool)
+
+
 class RegressionOracle(Oracle):
     """On some output two models lie more than `max_gap` apart and, if `sign_change`, not on one side of 0."""
 
-    max_gap: float
+    max_gap: Any  # one number, or one for each output
     sign_change: bool
 
     def answers(self, traces: Sequence[Trace], expected: Any = None) -> Float[Array, "b models ..."]:
@@ -154,3 +203,21 @@ class ChangedOutput(RegressionOracle):
         outputs = jnp.stack([trace.output for trace in traces], axis=1)
         gaps = jnp.abs(outputs - expected.reshape(len(outputs), 1, -1)) - _slack(outputs, margin)
         return (gaps > self.max_gap).any(axis=(1, 2))
+
+
+def disagreement(task: str, max_gap: Any = 0.0, sign_change: bool = False) -> Oracle:
+    """Returns the oracle that compares several models with each other."""
+    discrete = {CLASSES: ClassOracle, MULTILABEL: LabelSetOracle}.get(task)
+    return discrete() if discrete else RegressionOracle(np.array(max_gap), sign_change)
+
+
+def change(task: str, max_gap: Any = 0.0) -> Oracle:
+    """Returns the oracle that holds a changed input to its seed's answer."""
+    discrete = {CLASSES: ChangedLabel, MULTILABEL: ChangedLabelSet}.get(task)
+    return discrete() if discrete else ChangedOutput(np.array(max_gap), False)
+
+
+def not_finite(task: str) -> Oracle:
+    """Returns the oracle for which only a NaN or an infinity is a failure."""
+    discrete = {CLASSES: AnyClass, MULTILABEL: AnyLabelSet}.get(task)
+    return discrete() if discrete else RegressionOracle(np.array(np.inf), False)

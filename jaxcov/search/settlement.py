@@ -62,7 +62,7 @@ class Round(NamedTuple):
 
 def realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
     x = domain.realise(seeds, change)
-    exact = {"raw_change": domain.snap(change)} if domain.kind == TABLE else {}
+    exact = {"raw_change": domain.exact(change)} if domain.kind == TABLE else {}
     return {"x": x, **domain.distances(seeds, x), **exact}
 
 

@@ -16,8 +16,8 @@ from jaxcov.data.domain import Batch
 from jaxcov.data.tasks import CTC, NO_TOKEN, SEQUENCE
 from jaxcov.models.decoding import Decoder
 from jaxcov.models.ops import Steps
+from jaxcov.models.tasks.base import Task
 from jaxcov.models.trace import Trace
-from jaxcov.search.attacks import loss
 from jaxcov.search.objectives import Objective
 from jaxcov.search.transcripts import LostCorrection
 
@@ -88,6 +88,7 @@ class StateObjective(Objective):
     uncovered: bool = struct.field(pytree_node=False)  # or else it ignores the marks, as the program does
     layers: tuple[str, ...] = struct.field(pytree_node=False)
     steps: int = struct.field(pytree_node=False)  # of a text, or else of the first recurrent layer
+    task: Task = struct.field(pytree_node=False)
     decoder: Decoder | None = struct.field(pytree_node=False)
     retry: bool = struct.field(pytree_node=False)
 
@@ -172,7 +173,7 @@ class StateObjective(Objective):
             terms = [inconsistency(trace.steps[name]) for name in self.layers]
             return jnp.hstack([term * _stretched(focus, term.shape[1]) for term in terms]).sum(axis=1)
         if self.orientation == "cost":
-            return loss(trace, expected, self.decoder)
+            return self.task.attack_loss(trace, expected)
         if self.orientation == "none":
             return jnp.zeros(len(focus), jnp.float32)
         if self.decoder is None:

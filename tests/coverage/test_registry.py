@@ -32,7 +32,7 @@ UNORDERED = [name for name, kind in CRITERIA.items() if not kind.ordered]
 
 @functools.cache
 def prepared():
-    inputs = load_inputs([MODEL], TEST, None, {})
+    inputs = load_inputs([MODEL], TEST, None, {"task": "classes"})
     criteria = fitted(bound_criteria(CRITERIA, inputs.subjects[0]), jaxcov.profile(MODEL, TRAIN))
     reader = Reader(inputs.subjects[0], inputs.inferred.domain, Meter(criteria).parts, 8)
     return on_device(criteria), joined(reader(inputs.data))

@@ -7,8 +7,8 @@ import torch
 
 import jaxcov
 from jaxcov.models.decoding import Decoder
+from jaxcov.models.tasks.classes import Classes
 from jaxcov.models.trace import Trace
-from jaxcov.search.attacks import loss
 from tests import sequence_toys as toys
 from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, threshold_model
@@ -32,7 +32,7 @@ def test_fgsm_takes_one_signed_step_and_bim_stops_at_the_first_failure():
 
 def test_the_loss_points_as_cross_entropy_does_even_where_that_is_flat():
     logits = np.float32([[1, 2, 0.5], [40, 1, 3]])
-    ours = jax.grad(lambda z: loss(Trace(z, z, {}, {}, {}), np.int32([1, 0]), None).sum())(logits)
+    ours = jax.grad(lambda z: Classes().attack_loss(Trace(z, z, {}, {}, {}), np.int32([1, 0])).sum())(logits)
     exact = torch.tensor(logits, dtype=torch.float64, requires_grad=True)
     others = exact.softmax(1)[[0, 0, 1, 1], [0, 2, 1, 2]].reshape(2, 2).sum(1)
     (-torch.log1p(-others)).sum().backward()

@@ -103,7 +103,7 @@ def test_transforms_agree_with_scipy():
     image, one = RNG.uniform(0, 255, (30, 40, 2)).astype(np.float32), np.ones(())
     domain = Domain(
         0 * one, 255 * one, 0 * one, one, one, 255.0, ~(one > 0), one > 0, one > 0, IMAGE, image.shape
-    )
+    ).replace(spread=255.0)
     edge, centre = {"order": 1, "mode": "nearest"}, np.array([14.5, 19.5, 0])
 
     def about_centre(matrix):
@@ -148,10 +148,10 @@ def test_a_small_budget_keeps_its_failure_and_standardised_binary_features_chang
     assert run.findings["x"].tolist() == [[1, 1, 0]] and run.summary["evaluations"] == 2
 
 
-def test_the_default_bound_lets_small_whole_numbers_change():
+def test_where_nothing_else_can_change_one_whole_number_moves_a_step():
     run = jaxcov.generate("auto", RATER, RATINGS, evaluations=1000)
-    assert run.findings["l0"].max() == 2
-    assert sorted(run.findings["seed_row"]) == np.flatnonzero(abs(RATINGS.sum(axis=1) - 6.5) < 2).tolist()
+    assert run.findings["l0"].max() == 1 and not run.summary["families"]["discrete"]["keeps_answer"]
+    assert sorted(run.findings["seed_row"]) == np.flatnonzero(abs(RATINGS.sum(axis=1) - 6.5) < 1).tolist()
 
 
 def test_default_bounds_follow_the_scale_of_each_column_and_of_the_output():
@@ -170,14 +170,16 @@ def test_default_bounds_follow_the_scale_of_each_column_and_of_the_output():
 
 def test_a_series_is_not_turned_like_a_picture():
     model, x = dense_model((KERNEL, np.zeros(5), "softmax"), shape=(8, 8)), RNG.normal(size=(9, 8, 8))
-    assert list(jaxcov.generate("auto", model, np.float32(x), evaluations=9).summary["families"]) == ["pixel"]
+    assert list(jaxcov.generate("auto", model, np.float32(x), evaluations=9).summary["families"]) == [
+        "feature"
+    ]
 
 
 @pytest.mark.parametrize(
     ("model", "x", "fine"), [(text_classifier(), texts(24), "token"), (recogniser(), sounds(6), "sample")]
 )
 def test_text_and_sound(model, x, fine, tmp_path):
-    run = jaxcov.generate("auto", model, x, evaluations=900, out=tmp_path / "run")
+    run = jaxcov.generate("auto", model, x, changes="gradient,natural", evaluations=900, out=tmp_path / "run")
     assert set(run.findings["family"]) == {fine, "natural"} and jaxcov.replay(run).ok
     page = jaxcov.report(run, baseline="none").read_text()
     assert ("<ins>" if fine == "token" else '<audio controls preload="none" src="data:audio/wav') in page

@@ -178,7 +178,7 @@ def test_the_neuron_term_steers_the_search():
     )
     constant = dense_model(([[0]], [0], "linear"), ([[0, 0]], [1, 0], "linear"))
     for lambda2, findings in ((0, 0), (1, 1)):
-        settings = {"step": 1, "linf": 9, "layers": "d0", "lambda2": lambda2}
+        settings = {"step": 1, "linf": 9, "layers": "d0", "lambda2": lambda2, "task": "classes"}
         assert (
             jaxcov.generate("deepxplore", [flat, constant], np.array([[5]]), **settings).summary["findings"]
             == findings

@@ -47,7 +47,8 @@ def test_a_close_mutant_that_adds_coverage_is_searched_from_again():
     settings = {"criterion": "nc_raw", "layers": "d0", "steps": 1, "step": 1, "linf": 9, "neuron_weight": 0}
     seed = np.array([[100]])
     near, far = (
-        jaxcov.generate("dlfuzz", ladder, seed, queue_l2=limit, **settings) for limit in (0.025, 0.1)
+        jaxcov.generate("dlfuzz", ladder, seed, task="classes", queue_l2=limit, **settings)
+        for limit in (0.025, 0.1)
     )
     assert [near.summary[key] for key in ("queued", "findings", "seeds", "stopped")] == [2, 0, 1, "finished"]
     assert (far.summary["queued"], far.findings["x"].tolist(), far.summary["evaluations"]) == (4, [[105]], 10)

@@ -122,10 +122,12 @@ def test_the_other_oracles():
     levels = jaxcov.generate("random", pair, GREY, **settings).findings["x"][:, 0, 0]
     assert set(levels) == set(range(128, 141))
     mean = dense_model((np.ones((16, 1)) / 16, [0], "linear"), shape=(4, 4, 1))
-    gaps = jaxcov.generate("random", mean, GREY, max_gap=0.1, **settings).findings["distance"]
+    gaps = jaxcov.generate("random", mean, GREY, task="regression", max_gap=0.1, **settings).findings[
+        "distance"
+    ]
     assert gaps.min() == 26
     steep = dense_model((np.ones((16, 2)) * 6.5, [0, 0], "exponential"), shape=(4, 4, 1))
-    run = jaxcov.generate("random", steep, GREY, oracle="not_finite", **settings)
+    run = jaxcov.generate("random", steep, GREY, task="classes", oracle="not_finite", **settings)
     assert set(run.findings["kind"]) == {"not_finite"} and run.findings["x"].min() == 218
 
 

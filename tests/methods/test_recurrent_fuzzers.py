@@ -66,7 +66,7 @@ def test_a_series_gets_noise_and_no_image_mutation_in_either_shape():
     for method in ("deepstellar", "testrnn"):
         flat, upright = (make_plan(method, [model], each, None, {}) for each in (x, x[..., None]))
         assert flat.search.mutator.names == ("gaussian",) and flat.settings == upright.settings
-        assert flat.settings["radius"] == 1 / 8
+        assert (flat.settings["radius"], flat.settings["bound_unit"]) == (6 / 8, "spread")
     assert "rotation" in make_plan("deepstellar", [ROWS], IMAGES / 255, None, {}).settings["mutations"]
 
 

@@ -10,7 +10,7 @@ from jaxcov import InputError
 from jaxcov.models import ops
 from jaxcov.models.module import GraphModule
 from jaxcov.models.pairing import wanted_shape
-from jaxcov.models.task import decoder_of
+from jaxcov.models.tasks.inference import decoder_of
 from tests import sequence_toys as toys
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

@@ -167,8 +167,12 @@ def test_inputs_edited_in_memory_are_saved_with_the_run(digit_models, digits, tm
     models = list(map(jaxcov.load_model, digit_models))
     models[1].params["before_softmax"]["bias"] = np.float32(np.arange(10) / 3)
     edited = dataclasses.replace(digits, x=digits.x // 2)
-    run = jaxcov.generate("deepxplore", models, edited, rows="5:99", out=tmp_path)
-    assert sorted(path.name for path in (tmp_path / "inputs").iterdir()) == ["data.npz", "model1.safetensors"]
+    run = jaxcov.generate("deepxplore", models, edited, rows="5:99", min_accuracy=0, out=tmp_path)
+    assert sorted(path.name for path in (tmp_path / "inputs").iterdir()) == [
+        "data.npz",
+        "data.statistics.npz",
+        "model1.safetensors",
+    ]
     assert jaxcov.replay(run)[:3] == (run.summary["findings"], [], []) != (0, [], [])
 
 

@@ -285,6 +285,7 @@ def test_texts_of_other_lengths_than_the_training_texts(tmp_path):
 
 def test_a_regression_s_gap_follows_its_outputs_and_stays_when_reused(capsys):
     model, x = dense_model(([[100.0]], [0], "linear")), np.float32([[-1], [1]] * 10)
+    model = model.changed(task="regression")
     run = jaxcov.mutate(model, x, operators="gf", sigma=20, mutants=20, max_error=1, keep=0.5, verbose=True)
     moved = np.array([jaxcov.load_mutant(run, name)(x[:1])[0, 0] + 100 for name in run.mutants["name"]])
     assert (
@@ -349,7 +350,7 @@ def test_a_flax_module_with_code_of_its_own():
 
     x, y = blobs(30, 0)
     model = jaxcov.load_model(Net(), x[:1], params=Net().init(jax.random.key(0), x))
-    run = jaxcov.mutate(model, x, mutants=3, operators="gf,nai,neb")
+    run = jaxcov.mutate(model, x, task="classes", mutants=3, operators="gf,nai,neb")
     own = np.asarray(model(x).argmax(axis=1))
     assert [plain_errors(run, name, x, own, True).tolist() for name in run.mutants["name"]] == run.mutants[
         "errors"

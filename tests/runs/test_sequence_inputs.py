@@ -117,7 +117,8 @@ def test_ragged_lists_are_padded():
     model = finished(net, False, 2, INPUT, net.add("mask", ops.Mask(-9, features=True), inner=True))
     data, domain, _ = loaded(model, [[[0.5, 1]], [[0, 0], [1, 0.5]]])
     assert data.x.tolist() == [[[0.5, 1], [-9, -9], [-9, -9]], [[0, 0], [1, 0.5], [-9, -9]]]
-    assert (domain.padding, domain.low, domain.high) == (-9, 0, 1)
+    assert (domain.kind, domain.padding, domain.low.min()) == ("series", -9, 0)
+    np.testing.assert_allclose(domain.spread, np.sqrt(1 / 6))  # of the three real steps
 
 
 def test_scores_at_each_step_need_a_task():

@@ -17,7 +17,7 @@ from tests.toys import dense_model, threshold_model
 
 # Between 10.5 and 20.5 these two disagree. With λ1 = 3 every step adds 1 to a seed below them.
 PAIR = [threshold_model([1], 10.5), threshold_model([1], 20.5)]
-CLIMB = {"step": 1, "linf": np.inf, "lambda1": 3, "lambda2": 0, "target": 0}
+CLIMB = {"step": 1, "linf": np.inf, "lambda1": 3, "lambda2": 0, "target": 0, "bounds": (0, 10**9)}
 
 
 def climb(seeds, **settings):
@@ -72,7 +72,7 @@ def test_an_output_that_is_not_finite_is_a_finding_of_its_own_kind():
     # exp overflows float32 between 88 and 89.
     models = [dense_model(([[1]], [0], "linear"), ([[1, 0]], [0, 0], "linear")) for _ in range(2)]
     models[1] = dense_model(([[1]], [0], "exponential"), ([[1e-37, 0]], [1, 0], "linear"))
-    run = jaxcov.generate("deepxplore", models, np.array([[85]]), **(CLIMB | {"lambda1": 0}))
+    run = jaxcov.generate("deepxplore", models, np.array([[85]]), task="classes", **(CLIMB | {"lambda1": 0}))
     assert (run.findings["kind"].tolist(), run.findings["x"].tolist()) == (["not_finite"], [[89]])
     assert run.summary["not_finite"] == 1
 

@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from jaxcov.models.tasks.classes import Classes
+from jaxcov.models.tasks.regression import Regression
 from jaxcov.models.trace import Trace
 from jaxcov.search.objectives import JointGoal, JointObjective
 from jaxcov.search.oracles import TIE, ClassOracle, RegressionOracle
@@ -52,17 +54,18 @@ def test_the_odd_model():
 
 def test_the_objective_for_four_models_and_for_regression():
     objective, goal = (
-        JointObjective(lambda1=2.0, lambda2=0.0),
+        JointObjective(lambda1=2.0, lambda2=0.0, task=Classes()),
         JointGoal(np.array([2]), np.zeros((1, 4), int)),
     )
     assert objective(traces([0, 1], [0, 2], [0, 4], [0, 8]), np.array([1]), goal).item() == 1 + 2 - 2 * 4 + 8
+    objective = objective.replace(task=Regression())
     assert objective(traces(1, 2, 4, 8), np.array([0.5]), goal).item() == 1 + 2 - 2 * 4 + 8
 
 
 def test_goals_are_drawn_evenly_among_uncovered_neurons():
     uniform = np.random.default_rng(0).random((3000, 3))
     tables = [np.array([True, False, True, False]), np.array([True, True, True])]
-    goal = JointObjective(1, 1).draw(uniform, tables)
+    goal = JointObjective(1, 1, Classes()).draw(uniform, tables)
     np.testing.assert_allclose(np.bincount(goal.neurons[:, 0]) / 3000, [0, 0.5, 0, 0.5], atol=0.04)
     np.testing.assert_allclose(np.bincount(goal.neurons[:, 1]) / 3000, [1 / 3] * 3, atol=0.04)
     np.testing.assert_allclose(np.bincount(goal.target) / 3000, [0.5, 0.5], atol=0.04)

@@ -120,7 +120,7 @@ def mutate(
     refuse_unknown(split_preprocessing(settings)[1].keys() - {"profile"}, *GROUPS)
     with Site(out, ResumeOptions.among(settings)) as site:
         with clock("load"):
-            study = Study(model, data, labels, settings, terminal)
+            study = Study(model, data, labels, site.carried_over(settings), terminal)
         if out is not None and study.earlier and not study.earlier.path:
             raise InputError(
                 "a saved run can reuse only the mutants of a saved one; give that an `out` folder too"
@@ -156,7 +156,8 @@ def load_mutant(
     run, name = of_mutants(run), str(name).strip().lower()
     if isinstance(run, MutationRun):
         return run.brood.as_model(run.mutants, name)
-    inputs = loaded_again(run, None if model is None else [model], data, domain, load_inputs)
+    load = functools.partial(load_inputs, deep=False)
+    inputs = loaded_again(run, None if model is None else [model], data, domain, load)
     settings = inputs.settings | inherited(run, {}) | ({} if profile is None else {"profile": profile})
     # Only the operator in question, so that the training data is read only if it is needed.
     operators = [

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from jaxcov.data.loading import Data
-from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.lanes import rows_of
 from jaxcov.errors import InputError
 from jaxcov.files import PathLike
@@ -71,7 +70,7 @@ class Study:
         settings = inherited(self.earlier, settings) if self.earlier else settings
         self.choice, self.least = ChoiceOptions.among(settings), SkillOptions.among(settings).min_accuracy
         max_gap = JobOptions.among(settings).max_gap
-        self.inputs = load_inputs([model], data, labels, settings)
+        self.inputs = load_inputs([model], data, labels, settings, deep=False)
         usual = [MODEL, *[RECURRENT] * bool(self.inputs.models[0].graph.recurrent)]
         self.operators = (
             self._kept_operators(self.earlier)
@@ -85,7 +84,7 @@ class Study:
             and (length := _common_length(self.inputs, self.training))
         ):
             settings = settings | {"length": length}
-            self.inputs = load_inputs([model], data, labels, settings)
+            self.inputs = load_inputs([model], data, labels, settings, deep=False)
             self.training = self._training(settings)
         self.brood = Brood(self.inputs, settings, self.operators, self.training)
         if self.earlier:
@@ -174,7 +173,7 @@ class Study:
     def in_force(self) -> dict[str, Any]:
         """The job's own settings, less those that have no effect."""
         own = self.brood.target.options.given() | SkillOptions(self.least).given()
-        own |= {} if self.inputs.task == CLASSES else {"max_gap": self.trial.scorer.max_gap}
+        own |= {} if self.inputs.subjects[0].meaning.discrete else {"max_gap": self.trial.scorer.max_gap}
         own |= self.brood.retraining.given() if self.brood.retrainer else {}
         if self.earlier:
             return own | ({"reuse": str(self.earlier.path.absolute())} if self.earlier.path else {})

@@ -9,8 +9,6 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.labels import class_labels
-from jaxcov.data.tasks import CLASSES
 from jaxcov.errors import InputError
 from jaxcov.mutants.change import Change
 from jaxcov.mutants.kills import Kills
@@ -41,8 +39,11 @@ class Trial:
 
     def run_original(self, least: float | None) -> Scores | None:
         inputs, data = self.brood.inputs, self.brood.inputs.data
-        labelled = data.y is not None and inputs.task == CLASSES
-        self.scorer = self.scorer_for(data, class_labels(data) if labelled else None)
+        (subject,) = inputs.subjects
+        labelled = data.y is not None and subject.meaning.discrete
+        self.scorer = self.scorer_for(
+            data, subject.meaning.targets(data, subject.graph.outputs) if labelled else None
+        )
         self._max_gap = self.scorer.max_gap
         self._right: list[Bool[np.ndarray, " rows"]] = [self.scorer.right()]
         scores = Scores("accuracy", [float(self._right[0].mean())], len(data)) if labelled else None

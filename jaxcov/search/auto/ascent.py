@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Domain
+from jaxcov.data.domain import IMAGE, SERIES, Domain
 from jaxcov.models.layout import in_stages, stored
 from jaxcov.search import hashing
 from jaxcov.search.auto.margin import NEAREST, Attempt
@@ -33,12 +34,6 @@ def _slope(domain: Domain, lanes: Lanes) -> Float[Array, "b values"]:
     return stored(jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0))
 
 
-def least_steps(domain: Domain) -> Float[np.ndarray, " free"]:
-    """For each value that may change, the least bound that lets it."""
-    steps, free = domain.integer / (domain.unit * domain.scale), domain.can_grow | domain.can_shrink
-    return np.broadcast_to(steps, domain.size)[np.broadcast_to(free, domain.size)]
-
-
 class Ascent(Tactic):
     """Sign steps with momentum. The first goes all the way to the bound, and they shrink along a cosine."""
 
@@ -47,10 +42,14 @@ class Ascent(Tactic):
     linf: float
 
     def bound(self, domain: Domain) -> str:
-        unit = " standard deviations" * bool(np.any(domain.unit != 1))
-        stuck = int((least_steps(domain) > self.linf).sum())
-        whole = f", which is less than 1 for {stuck:,} of the features that are whole numbers" * bool(stuck)
-        return f"no value changes by more than {self.linf:g}{unit}{whole}"
+        told = f"no value changes by more than {self.linf:g}"
+        if domain.kind == IMAGE:
+            return told if np.all(domain.unit == 1) else f"{told}, or less in a channel of a smaller range"
+        if np.any(domain.unit != 1):
+            told += f" standard deviations of its {'channel' if domain.kind == SERIES else 'column'}"
+        if fixed := domain.size - int((domain.least_steps <= self.linf * (1 + 1e-6)).sum()):
+            told += f", and {fixed:,} of the {domain.size:,} values stay as they are"
+        return told
 
     def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
         attempt, lap = _by_rival(super().plan(number, most_steps, rivals), rivals)
@@ -83,7 +82,7 @@ class Ascent(Tactic):
         return running(lanes, Constraint(0, self.linf).within(domain, lanes.seed, change), velocity)
 
     def resolution(self, domain: Domain, vectors: Vectors) -> Float[np.ndarray, " b"]:
-        return np.all(domain.integer) / np.maximum(np.abs(vectors).max(axis=1), 1)
+        return np.all(domain.integer) / np.maximum(np.abs(vectors / domain.grid).max(axis=1), 1)
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
         return Constraint(0, self.linf).holds(domain, seed, x)
@@ -95,6 +94,11 @@ class Additions(Tactic):
     drops = 32
 
     most: int
+    fair: bool = struct.field(pytree_node=False, default=True)  # only harmless features may be added
+
+    @property
+    def keeps_answer(self) -> bool:
+        return self.fair
 
     def bound(self, domain: Domain) -> str:
         return f"at most {self.most} features are added"
@@ -124,12 +128,19 @@ class Replacement(Tactic):
     """RNN-Test's substitution, at each token of a text in turn."""
 
     by_tokens = True
-    most_attempts = 1 + _MOST_RIVALS
 
     substitution: Substitution
 
+    @property
+    def most_attempts(self) -> float:
+        return 1 + _MOST_RIVALS
+
+    @property
+    def keeps_answer(self) -> bool:
+        return False
+
     def bound(self, domain: Domain) -> str:
-        return "one token is replaced by any other, which may change the meaning"
+        return "one token is replaced by any other"
 
     def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
         attempt = super().plan(number, most_steps, rivals)

@@ -14,25 +14,17 @@ from rapidfuzz.distance import Levenshtein
 from jaxcov.data.dataset import Rows
 from jaxcov.data.domain import Batch, Domain
 from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.devices.compiling import kernel, on_device
-from jaxcov.devices.lanes import padded
 from jaxcov.models.layout import stored
 from jaxcov.search import hashing
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.auto.tactic import Flags, Tactic, Vectors, running
+from jaxcov.search.auto.tactic import Flags, Tactic, Vectors, Walk, in_batches, running
 from jaxcov.search.auto.transforms import Amounts, Transforms
 from jaxcov.search.constraints import Constraint
 from jaxcov.search.moves import Lanes, Move, where
 from jaxcov.search.mutators.tokens import TokenMutator
 
 _STEPS = 32
-_BATCH_VALUES = 2**16  # transformed at once for the host
 _EDITS = {"replace": "replacement", "insert": "insertion", "delete": "deletion"}
-
-
-class Walk(NamedTuple):
-    kept: Any
-    tried: Any
 
 
 def _changes(tactic: "Transformed", domain: Domain, seeds: Batch, amounts: Amounts) -> Batch:
@@ -96,12 +88,7 @@ class Transformed(Tactic):
         return progress.memory.own.tried.spread(len(self.transforms.kinds))
 
     def changes(self, domain: Domain, seeds: Rows, vectors: Vectors) -> Float[np.ndarray, "b values"]:
-        size, constants = max(_BATCH_VALUES // domain.size, 1), on_device((self, domain.centred()))
-        batches = (
-            padded((domain.view(seeds[at : at + size]), vectors[at : at + size].astype(np.float32)), size)
-            for at in range(0, max(len(seeds), 1), size)
-        )
-        return np.concatenate([kernel(_changes)(*constants, *batch) for batch in batches])[: len(seeds)]
+        return in_batches(_changes, self, domain, seeds, vectors)
 
     def described(self, domain: Domain, seeds: Rows, vectors: Vectors) -> dict[str, np.ndarray]:
         kinds, told = self.transforms.kinds, self.transforms.told
@@ -119,7 +106,9 @@ class Transformed(Tactic):
     def follows(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Flags:
         x, amounts = columns["x"], columns["amounts"]
         apart = np.abs(domain.difference(domain.realise(seeds, self.changes(domain, seeds, amounts)), x))
-        same = apart.max(axis=1) <= max(float(np.all(domain.integer)), 1e-4 * domain.span)
+        # Another machine may round a value to the next level, or to the next float16.
+        slack = (2e-3 if domain.half_precision else 1e-4) * domain.span + domain.grid * domain.integer
+        same = (apart <= slack).all(axis=1)
         within = (np.abs(amounts) <= 1).all(axis=1) & (np.count_nonzero(amounts, axis=1) <= self.together)
         return same & within & self.holds(domain, seeds, x)
 
@@ -132,6 +121,11 @@ class Edited(Tactic):
 
     mutator: TokenMutator
     limit: str = struct.field(pytree_node=False)  # its bound
+    fair: bool = struct.field(pytree_node=False)  # its edits keep the meaning
+
+    @property
+    def keeps_answer(self) -> bool:
+        return self.fair
 
     def bound(self, domain: Domain) -> str:
         return self.limit

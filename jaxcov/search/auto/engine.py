@@ -17,7 +17,6 @@ from jaxtyping import Int, Shaped
 
 from jaxcov.coverage.meter import Meter
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.tasks import CLASSES
 from jaxcov.devices import lanes as host
 from jaxcov.devices import mesh
 from jaxcov.devices.compiling import backend, compile_all, on_device
@@ -48,7 +47,7 @@ COUNTS = (
 
 _BATCHES = 4  # under way in one family
 _GRADIENT_COST = 3  # forward passes
-_HEAD_START = 4  # rounds of gradients, before a later family may have its first turn
+_HEAD_START = 4  # rounds of gradients, before a later family under the same bound has its first turn
 _SURVEYED_VALUES = 2**24  # at once
 
 
@@ -76,6 +75,11 @@ class _Family:
         return bool(busy or (self.open_seeds & (self.roster.attempts < self.tactic.most_attempts)).any())
 
     @property
+    def has_first_attempts(self) -> bool:
+        under_way = (lanes.task.goal.number for lanes in (self.pool.waiting, *self.pool.flying))
+        return bool(len(self.roster.queue)) or any((number == 0).any() for number in under_way)
+
+    @property
     def tally(self) -> tuple[Any, ...]:
         return (
             self.open_seeds,
@@ -97,8 +101,7 @@ class AutoEngine:
         (subject,), domain = campaign.subjects, campaign.domain
         width = min(lanes_for([subject], backend(), len(data)), max(round_size // _BATCHES, 1))
         self._batches, self._round_size = max(round_size // width, 1), round_size
-        self._rivals = subject.classes - 1 if subject.task == CLASSES else 2 * subject.graph.outputs
-        self._rivals = 1 if subject.decoder else self._rivals
+        self._rivals = subject.meaning.rivals(subject.graph.outputs)
         self._given = campaign.oracle.given(data, subject.graph.outputs)
         self._neurons, self._budget = np.zeros(1, int), math.inf
         forward = on_device(subject.lowered(backend(), width, gradients=False))
@@ -106,7 +109,8 @@ class AutoEngine:
         order = np.random.default_rng(seed).permutation(len(data))
         self._families, shared = list[_Family](), np.ones(len(data), bool)
         for index, (name, tactic) in enumerate(campaign.tactics.items()):
-            ledger = Ledger(1 + bool(index) * _HEAD_START * _GRADIENT_COST * round_size)
+            waits = index > 0 and not campaign.apart
+            ledger = Ledger(1 + (_HEAD_START * _GRADIENT_COST * round_size if waits else 0))
             family = _Family(
                 name,
                 tactic,
@@ -174,10 +178,10 @@ class AutoEngine:
         expected = host.rows_of(self._given, rows)
         return Lanes.begun(rows, search.domain.view(seeds), goal, keys[:, :2], expected, (blank, trail))
 
-    def _admitted(self, family: _Family, room: int) -> list[Lanes]:
+    def _admitted(self, family: _Family, most_attempts: float, room: int) -> list[Lanes]:
         new = []
         while room > 0:
-            family.roster, rows = family.roster.taken(room, family.open_seeds, family.tactic.most_attempts)
+            family.roster, rows = family.roster.taken(room, family.open_seeds, most_attempts)
             if not len(rows):
                 break
             new.append(self._lanes(family, rows))
@@ -216,6 +220,16 @@ class AutoEngine:
             changed=changed,
             attempts=int((paid & (before == 0) & ~at_once).sum()),
         )
+
+    def _take_turn(self, busy: list[_Family]) -> None:
+        """Gives one of the families new lanes, and takes a batch back from it."""
+        first = [family for family in busy if self.campaign.thorough and family.has_first_attempts]
+        due = first or busy
+        family = due[next_family([each.ledger for each in due], self.campaign.apart)]
+        most_attempts = 1 if first else family.tactic.most_attempts
+        family.pool.send(self._batches, functools.partial(self._admitted, family, most_attempts))
+        if family.pool.flying:
+            self._receive(family, stopping=False)
 
     def _spend(self, family: _Family, evaluations: int) -> None:
         family.evaluations += evaluations
@@ -281,6 +295,7 @@ class AutoEngine:
         return {
             family.name: {
                 "bound": family.tactic.bound(self.campaign.domain),
+                "keeps_answer": family.tactic.keeps_answer,
                 "seeds": int(family.tried.sum()),
                 "failing_seeds": family.findings,
                 "evaluations": family.evaluations,
@@ -335,9 +350,7 @@ class AutoEngine:
                             self._receive(family, stopping=True)
                     break
                 if busy := [family for family in self._families if family.has_work]:
-                    family = busy[next_family([each.ledger for each in busy], self.campaign.apart)]
-                    family.pool.send(self._batches, functools.partial(self._admitted, family))
-                    self._receive(family, stopping=False)
+                    self._take_turn(busy)
                 elif not any(family.failed for family in self._families):
                     self.exhausted = True
                     break

@@ -11,10 +11,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.data.domain import Batch
-from jaxcov.models.decoding import Decoder
+from jaxcov.models.tasks.base import Task, pick
+from jaxcov.models.tasks.sequences import Sequences
 from jaxcov.models.trace import Trace
-from jaxcov.search.attacks import loss
-from jaxcov.search.objectives import Objective, pick
+from jaxcov.search.objectives import Objective
 
 NEAREST = -1
 
@@ -38,14 +38,13 @@ _with_slope.defjvp(lambda values, slopes: (values[0], slopes[1]))
 
 
 class Margin(Objective):
-    """Below 0 until an input fails: z_j − z_y for a rival class j, or ±(output − the seed's) − `max_gap`.
+    """The task's margin against one rival, or against the nearest. It is below 0 until an input fails.
 
-    For a sequence it is the loss, which does not tell how far a failure is. While an attempt wanders, the
-    gradient is its neuron's.
+    While an attempt wanders, the gradient is its neuron's.
     """
 
-    max_gap: float
-    decoder: Decoder | None = struct.field(pytree_node=False)
+    max_gap: Any  # one number, or one for each output
+    task: Task = struct.field(pytree_node=False)
     guided: bool = struct.field(pytree_node=False)
 
     @property
@@ -56,17 +55,10 @@ class Margin(Objective):
         zeros = np.zeros(rows, np.int32)
         return Attempt(zeros, zeros, zeros.astype(np.float32), zeros, zeros, zeros)
 
-    def _gaps(self, trace: Trace, expected: Any) -> Float[Array, "b rivals"]:
-        if jnp.issubdtype(expected.dtype, jnp.integer):
-            own = jnp.arange(trace.logits.shape[1])[None] == expected[:, None]
-            return jnp.where(own, -jnp.inf, trace.logits - pick(trace.logits, expected)[:, None])
-        moved = trace.output - lax.stop_gradient(expected).reshape(len(expected), -1)
-        return jnp.stack([moved, -moved], axis=2).reshape(len(moved), -1) - self.max_gap
-
     def pinned(self, traces: Sequence[Trace], expected: Any, goal: Attempt, x: Batch) -> Attempt:
-        if self.decoder:
+        if isinstance(self.task, Sequences):  # whose only margin is costly
             return goal
-        order = jnp.argsort(-lax.stop_gradient(self._gaps(traces[0], expected)), axis=1)
+        order = jnp.argsort(-lax.stop_gradient(self.task.margins(traces[0], expected, self.max_gap)), axis=1)
         place = jnp.take_along_axis(order, goal.rival[:, None], axis=1, mode="clip")[:, 0]
         return goal._replace(rival=jnp.where(goal.rival == NEAREST, NEAREST, place).astype(jnp.int32))
 
@@ -75,13 +67,10 @@ class Margin(Objective):
 
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
         (trace,), (attempt, wandering) = traces, goal
-        if self.decoder:
-            margin = ascended = loss(trace, expected, self.decoder).astype(jnp.float32)
-        else:
-            gaps, nearest = self._gaps(trace, expected), attempt.rival == NEAREST
-            margin = pick(gaps, jnp.where(nearest, gaps.argmax(axis=1), attempt.rival))
-            # Weighing all near classes finds the one that is easiest to reach, which need not be the first.
-            soft = nearest & jnp.issubdtype(expected.dtype, jnp.integer)
-            ascended = jnp.where(soft, jax.nn.logsumexp(gaps, axis=1), margin)
+        margins = self.task.margins(trace, expected, self.max_gap).astype(jnp.float32)
+        nearest = (attempt.rival == NEAREST) | (margins.shape[1] == 1)
+        margin = pick(margins, jnp.where(nearest, margins.argmax(axis=1), attempt.rival))
+        # Weighing all near classes finds the one that is easiest to reach, which need not be the first.
+        ascended = jnp.where(nearest & self.task.discrete, jax.nn.logsumexp(margins, axis=1), margin)
         lead = pick(trace.neurons(), attempt.neuron) if self.guided else jnp.zeros_like(margin)
         return _with_slope(margin, jnp.where(wandering, lead, ascended))

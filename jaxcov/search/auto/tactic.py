@@ -1,7 +1,7 @@
 """A tactic is a mover that also plans its attempts, and can make a failure of its own smaller."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -9,13 +9,24 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Domain
+from jaxcov.data.domain import Batch, Domain
+from jaxcov.devices.compiling import kernel, on_device
+from jaxcov.devices.lanes import padded
 from jaxcov.search.auto.margin import NEAREST, Attempt
 from jaxcov.search.moves import RUNNING, SPENT, Lanes, Move, Mover, ended
 
 # A failure as its tactic holds it. All zeros are the seed.
 Vectors = Float[np.ndarray, "b n"]
 Flags = Bool[np.ndarray, " b"]
+
+_BATCH_VALUES = 2**16  # changed at once for the host
+
+
+class Walk(NamedTuple):
+    """What a tactic without gradients remembers: its best change so far, and its latest."""
+
+    kept: Any
+    tried: Any
 
 
 class Trail(NamedTuple):
@@ -31,7 +42,16 @@ class Tactic(Mover):
 
     halvings: ClassVar[int] = 0  # of the interval in which a failure's least scale lies
     drops: ClassVar[int] = 0  # tries at leaving out one of its parts
-    most_attempts: ClassVar[float] = np.inf  # after which a seed has nothing new to show
+
+    @property
+    def most_attempts(self) -> float:
+        """The attempts after which a seed has nothing new to show."""
+        return np.inf
+
+    @property
+    def keeps_answer(self) -> bool:
+        """Whether its changes leave the right answer as it is, so that another answer is a fault."""
+        return True
 
     @abc.abstractmethod
     def bound(self, domain: Domain) -> str:
@@ -86,6 +106,18 @@ class Tactic(Mover):
     def follows(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Flags:
         """Whether stored findings are what their columns say, and within the bound."""
         return self.holds(domain, seeds, columns["x"])
+
+
+def in_batches(
+    change: Callable[..., Batch], tactic: Tactic, domain: Domain, seeds: Rows, vectors: Vectors
+) -> Vectors:
+    """Runs a tactic's traceable `change(tactic, domain, seeds, vectors)` on any number of rows of data."""
+    size, constants = max(_BATCH_VALUES // domain.size, 1), on_device((tactic, domain.centred()))
+    batches = (
+        padded((domain.view(seeds[at : at + size]), vectors[at : at + size].astype(np.float32)), size)
+        for at in range(0, max(len(seeds), 1), size)
+    )
+    return np.concatenate([kernel(change)(*constants, *batch) for batch in batches])[: len(seeds)]
 
 
 def running(lanes: Lanes, change: Float[Array, "b values"], memory: Any = ()) -> Move:

@@ -87,7 +87,7 @@ class ImageTransforms(Transforms):
         images = jax.vmap(jax.vmap(warped, (2, None, None), 1))(seeds.reshape(-1, *domain.shape), *places)
         images = _blurred(stored(images).reshape(-1, *domain.shape), jnp.abs(own["blur"][:, 0]))
         values, mean = images.reshape(seeds.shape), seeds.mean(axis=1, keepdims=True)
-        return values + (values - mean) * own["contrast"] / 100 + own["brightness"] * domain.span / 100
+        return values + (values - mean) * own["contrast"] / 100 + own["brightness"] * domain.spread / 100
 
 
 class SoundTransforms(Transforms):

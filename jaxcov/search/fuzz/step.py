@@ -43,6 +43,9 @@ class Fuzz(struct.PyTreeNode):
     variants: tuple[str, ...] = struct.field(pytree_node=False, default=())  # names of subjects that it added
     # testRNN's count: every mutant adds coverage, failing or not, and no seed does. All criteria guide.
     every_test: bool = struct.field(pytree_node=False, default=False)
+    seeds_first: bool = struct.field(
+        pytree_node=False, default=False
+    )  # each is a parent before the scheduler picks
     # Set by the engine:
     layout: Layout = struct.field(pytree_node=False, default=Layout(1, 1, 1))
     side_by_side: bool = struct.field(pytree_node=False, default=False)  # parents are mutated at once
@@ -131,6 +134,19 @@ def assess(fuzz: Fuzz, criteria: list[Criterion], mutants: Mutants) -> Assessmen
     )
 
 
+def _pick(fuzz: Fuzz, schedule: Any, corpus: Corpus, key: Key, wanted: Flags) -> tuple[Any, Ids, Flags]:
+    if not fuzz.seeds_first:
+        return fuzz.scheduler.pick(schedule, corpus, key, wanted)
+    done = ((corpus.picks > 0) & (jnp.arange(len(corpus.picks)) < corpus.seeds)).sum(dtype=jnp.int32)
+    seeds, opening = done + jnp.arange(len(wanted), dtype=jnp.int32), done < corpus.seeds
+    schedule, ids, picked = fuzz.scheduler.pick(schedule, corpus, key, wanted & ~opening)
+    return (
+        schedule,
+        jnp.where(opening, seeds, ids),
+        jnp.where(opening, wanted & (seeds < corpus.seeds), picked),
+    )
+
+
 def advance(
     fuzz: Fuzz,
     criteria: list[Any],
@@ -165,7 +181,7 @@ def advance(
 
     key, for_picks, for_mutants = hashing.bits(hashing.folded(state.key, corpus.queued), (3,))
     wanted = jnp.full(fuzz.layout.parents, picking & (corpus.queued > 0))
-    schedule, ids, picked = fuzz.scheduler.pick(schedule, corpus, for_picks, wanted)
+    schedule, ids, picked = _pick(fuzz, schedule, corpus, for_picks, wanted)
     parents = corpus.get(ids)
     corpus = corpus._replace(picks=corpus.picks.at[corpus.slots(ids)].add(picked.astype(jnp.int32)))
     quotas = fuzz.scheduler.quotas(picked, lambda: fuzz.mutator.potential(parents.genomes))

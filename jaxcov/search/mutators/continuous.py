@@ -17,7 +17,6 @@ from jaxcov.data.domain import Batch, Domain
 from jaxcov.models.layout import in_stages, stored
 from jaxcov.models.subject import Subject
 from jaxcov.search import hashing
-from jaxcov.search.attacks import loss
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring
 from jaxcov.search.oracles import Oracle
@@ -139,7 +138,7 @@ class GradientMutator(ContinuousMutator):
         )
 
         def climb(step: Array, x: Batch) -> Batch:
-            slope = jax.grad(lambda x: loss(self.subject(x), answer, self.subject.decoder).sum())(x)
+            slope = jax.grad(lambda x: self.subject.meaning.attack_loss(self.subject(x), answer).sum())(x)
             moved = jnp.clip(x + size * jnp.nan_to_num(jnp.sign(slope)), self.domain.low, self.domain.high)
             return jnp.where((step <= last[:, None]) & real, moved, x)
 

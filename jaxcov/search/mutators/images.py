@@ -73,17 +73,14 @@ class ImageMutator(Mutator):
         return self.names.index(f"{kind}:{self._table[kind].parameters[0]}")
 
     def _levels(self, domain: Domain, x: Rows) -> Levels:
-        values = (
-            domain.arranged(x)
-            .reshape(len(x), domain.size // self.shape[2], self.shape[2])
-            .swapaxes(1, 2)
-            .reshape(len(x), domain.size)
-        )
-        return ((values - domain.low) * (255 / domain.span)).round().clip(0, 255).astype(np.uint8)
+        levels = ((domain.arranged(x) - domain.low) * (255 / domain.spread)).round().clip(0, 255)
+        pixels = levels.astype(np.uint8).reshape(len(x), domain.size // self.shape[2], self.shape[2])
+        return pixels.swapaxes(1, 2).reshape(len(x), domain.size)
 
     def _values(self, domain: Domain, levels: Levels, dtype: Any) -> Any:
         pixels = levels.reshape(len(levels), self.shape[2], domain.size // self.shape[2]).swapaxes(1, 2)
-        return pixels.reshape(len(levels), domain.size).astype(dtype) * (domain.span / 255) + domain.low
+        values = pixels.reshape(len(levels), domain.size).astype(dtype) * (domain.spread / 255) + domain.low
+        return domain.rounded(values.clip(max=domain.high))
 
     def encode(self, domain: Domain, seeds: Rows) -> Genomes:
         levels, zeros = self._levels(domain, seeds), np.zeros(len(seeds), np.int32)
@@ -178,7 +175,7 @@ class ImageMutator(Mutator):
 
     def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
         x, reference = (
-            domain.restored(self._values(domain, levels, np.float32), like) for levels in genomes[:2]
+            domain.restored(self._values(domain, levels, np.float64), like) for levels in genomes[:2]
         )
         carried = {"carried_l0": genomes.carried_l0, "carried_linf": genomes.carried_linf}
         return {"x": x, "reference": reference, "affine": genomes.spent, **carried}

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike
 
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.loading import Data
-from jaxcov.data.tasks import CLASSES, REGRESSION
 from jaxcov.errors import InputError, choose
 from jaxcov.files import PathLike, as_path, check_new
 from jaxcov.methods.registry import METHODS
@@ -36,8 +35,18 @@ from jaxcov.workflows.repair.tuning import RepairOptions, Tuning
 
 GROUPS: tuple[type[Options], ...] = (RepairOptions, *loading.GROUPS, ProfileOptions)
 
-_SHARED = ("task", "domain", "bounds", "padding", "layers", "exclude_layers")  # with each search
-_BOUNDS = ("linf", "gradient_linf", "step", "max_gap")  # whose defaults depend on the rows that are searched
+_SHARED = (
+    "task",
+    "domain",
+    "bounds",
+    "data_kind",
+    "domain_version",
+    "padding",
+    "layers",
+    "exclude_layers",
+)  # with each search
+# Their defaults depend on the rows that are searched.
+_BOUNDS = ("linf", "gradient_linf", "step", "radius", "bound_unit", "max_gap")
 _PROFILED_ROWS, _CHECKED_ROWS = 5000, 16
 _NOTABLE_LOSS = 0.01
 
@@ -135,7 +144,7 @@ def repair(
     if out is not None:
         check_new(as_path(out))
     inputs = load_inputs([model := held(model)], data, labels, settings)
-    if inputs.task not in (CLASSES, REGRESSION):
+    if inputs.subjects[0].decoder:
         raise InputError(f"repair takes a classifier or a regression model, but the task is {inputs.task}")
     (start,) = inputs.models
     targets(inputs.subjects[0], inputs.data)
@@ -166,7 +175,7 @@ def repair(
     first = search(start.params, seeds, budget, options.seed)
     bounds = {name: value for name, value in first.summary["settings"].items() if name in _BOUNDS}
     search, before = search._replace(settings=searching | bounds), Figures.of(scores, first)
-    told = "".join(f" --{name}={float(value):g}" for name, value in bounds.items())
+    told = "".join(f" --{name}={messages.setting_text(value)}" for name, value in bounds.items())
     terminal.say(f"--method={options.method}{told} makes {before.failure_rate:.1%} of the seeds fail")
 
     tuned = tuning.run(search._replace(model=training.models[0]), terminal)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.tasks import CLASSES
 from jaxcov.devices.compiling import backend, make_room
 from jaxcov.models.model import Model
 from jaxcov.models.module import Params
@@ -14,8 +13,8 @@ from jaxcov.runs.accuracy import Scores, clean_scores
 from jaxcov.runs.folder import Run
 from jaxcov.runs.generate import generate
 from jaxcov.runs.inputs import Inputs
+from jaxcov.search import oracles
 from jaxcov.search.judge import Judge
-from jaxcov.search.oracles import ClassOracle, RegressionOracle
 
 
 class Figures(NamedTuple):
@@ -44,7 +43,7 @@ class Figures(NamedTuple):
 
 def clean(inputs: Inputs, params: Params) -> Scores:
     subject, data = inputs.subjects[0].replace(params=params), inputs.data
-    oracle = ClassOracle() if inputs.task == CLASSES else RegressionOracle(0.0, False)
+    oracle = oracles.disagreement(inputs.task)
     lanes, given = lanes_for([subject], backend(), len(data)), oracle.given(data, subject.graph.outputs)
     judge = Judge([subject.lowered(backend(), lanes)], oracle, [], inputs.inferred.domain, lanes)
     judge.compile(given)

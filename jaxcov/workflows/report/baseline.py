@@ -33,6 +33,7 @@ def run_baseline(run: Run, inputs: Inputs, out: Path | None, seconds: float | No
     settings |= unguided(run.summary) | {"seconds": seconds, "domain": inputs.settings.get("domain")}
     if "seed_coverage" in run.summary:  # from the same rows, though its time is shorter
         settings.setdefault("survey_rows", 0)
+    settings["min_accuracy"] = 0  # the run has checked the model already
     data = inputs.data.source or locate(run.summary["data"]["source"], run.path)
     baseline = generate(run.summary["method"], inputs.models, data, out=out, resume=bool(out), **settings)
     if baseline.summary["stopped"] == "interrupted":

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxcov.data.tasks import NEXT_TOKEN
+from jaxcov.data.tasks import MULTILABEL, NEXT_TOKEN
 from jaxcov.devices.lanes import joined, rows_of
 from jaxcov.runs.folder import Part, Run
 from jaxcov.runs.inputs import Inputs
@@ -70,7 +70,11 @@ def _faults(findings: Part, task: str) -> tuple[Int[np.ndarray, "n columns"], An
         moved = np.nan_to_num(got - expected).reshape(count, -1)
         rose = moved[np.arange(count), np.abs(moved).argmax(axis=1)] > 0
         return rose[:, None].astype(int), rose
-    model = (got[..., 0] != expected[..., 0]).argmax(axis=1)
+    model = (
+        (got != expected if task == MULTILABEL else got[..., :1] != expected[..., :1])
+        .any(axis=2)
+        .argmax(axis=1)
+    )
     return np.hstack([expected[:, 0], got[np.arange(count), model]]), model
 
 

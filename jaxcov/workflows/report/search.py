@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.data.domain import IMAGE
+from jaxcov.data.domain import IMAGE, TEXT
 from jaxcov.data.labels import class_labels
 from jaxcov.data.tasks import CLASSES, CTC, NEXT_TOKEN, REGRESSION, SEQUENCE
 from jaxcov.files import print_table
@@ -13,7 +13,7 @@ from jaxcov.runs.folder import Part, Run
 from jaxcov.runs.inputs import Inputs
 from jaxcov.runs.progress import progress_figure
 from jaxcov.runs.sampling import describe_sample
-from jaxcov.search.auto.campaign import NATURAL
+from jaxcov.search.auto.campaign import DISCRETE, NATURAL
 from jaxcov.terminal import counted
 from jaxcov.workflows.report import coverage, examples, faults
 from jaxcov.workflows.report.faults import Group
@@ -39,18 +39,37 @@ def _share(part: int, whole: int) -> str:
     return f"{part / (whole or 1):.1%}"
 
 
-def _verdict(summary: dict[str, Any], right: int, cut_short: bool) -> str:
-    if summary["failing_seeds"]:
-        how = "make the models disagree" if len(summary["compared"]) > 1 else "fail"
-        return "At least " * cut_short + (
-            f"{summary['failing_seeds']:,} of {counted(right, 'input')} "
-            f"({_share(summary['failing_seeds'], right)}) {how} after a change"
+def _keeps_answer(summary: dict[str, Any], inputs: Inputs | None) -> bool:
+    """Whether the changes that were found leave the right answer as it is."""
+    if "families" in summary:
+        return all(
+            own.get("keeps_answer", True) for own in summary["families"].values() if own["failing_seeds"]
         )
+    is_text = inputs is not None and inputs.inferred.domain.kind == TEXT
+    return not is_text or summary["settings"].get("mutations") == ["smiles"]
+
+
+def _verdict(summary: dict[str, Any], cut_short: bool, keeps_answer: bool) -> str:
+    right = summary["seeds"] - summary["already_failing"]
+    searched = summary.get("changed", right)
+    if failing := summary["failing_seeds"]:
+        how = (
+            "fail after a change"
+            if keeps_answer
+            else "get another answer after a change that may deserve one"
+        )
+        if len(summary["compared"]) > 1:
+            how = "make the models disagree after a change"
+        told = f"{failing:,} of {counted(right, 'input')} ({_share(failing, right)}) {how}"
+        return f"At least {told}" if cut_short else told
     if summary["seeds"] and not right:
         return "Every input fails before any change"
-    return (
-        f"No failure was found from {counted(right, 'input')}" + ", but the search was cut short" * cut_short
-    )
+    if not searched:
+        return "No input was searched, since " + (
+            "the search was cut short" if cut_short else "none could be changed"
+        )
+    told = f"No failure was found from {counted(searched, 'input')}"
+    return f"{told}, but the search was cut short" if cut_short else told
 
 
 def _typical(findings: Part, rows: Any, inputs: Inputs | None) -> str:
@@ -70,16 +89,18 @@ def _reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
             "The budget ended before every row had been searched; a larger one may find many more."
         )
     if settings.get("max_gap") is not None and settings["task"] in _FAILURES:
-        reasons.append(
-            f"A failure is {_FAILURES[settings['task']]} more than --max_gap={settings['max_gap']:g}."
-        )
+        gaps = ",".join(f"{gap:g}" for gap in np.ravel(settings["max_gap"]))
+        reasons.append(f"A failure is {_FAILURES[settings['task']]} more than --max_gap={gaps}.")
     for name, own in summary.get("families", {}).items():
         count = own["failing_seeds"]
-        told = f"{name.capitalize()} changes make {count:,} fail of the {own['seeds']:,} tried"
+        outcome = "fail" if own.get("keeps_answer", True) else "get another answer"
+        told = f"{name.capitalize()} changes make {count:,} {outcome} of the {own['seeds']:,} tried"
         told = told if own["seeds"] else f"{name.capitalize()} changes were not tried"
-        if count and name != NATURAL:
+        if count and name not in (NATURAL, DISCRETE):
             told += f", {_typical(findings, findings['family'] == name, inputs)}"
         reasons.append(f"{told}. Bound: {own['bound']}.")
+        if count and not own.get("keeps_answer", True):
+            reasons[-1] += " Such a change may alter the right answer, so these need not be faults."
     if summary["findings"] and "families" not in summary:
         found = counted(summary["findings"], "finding")
         reasons.append(
@@ -196,8 +217,8 @@ def search_page(run: Run, inputs: Inputs | None, unguided: dict[str, Any] | str)
     """`unguided` is the baseline's summary, or why there is none."""
     # A run that was killed as it began has no counts yet.
     summary, findings = {"already_failing": 0, **run.summary}, faults.light_columns(run)
-    right = summary["seeds"] - summary["already_failing"]
-    page = Page("", _verdict(summary, right, run.cut_short), _reasons(run, findings, inputs))
+    verdict = _verdict(summary, run.cut_short, _keeps_answer(summary, inputs))
+    page = Page("", verdict, _reasons(run, findings, inputs))
     measures = [
         [name, *(f"{v or 0:.4g}" for v in own.values())] for name, own in summary.get("quality", {}).items()
     ]

@@ -1,0 +1,1 @@
+"""How the legal inputs of each kind of data are inferred."""

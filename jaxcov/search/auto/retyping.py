@@ -1,0 +1,104 @@
+"""The tactic for text that keeps its meaning: it tries one slip a step, and keeps it if the margin rises."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcov.data.dataset import Rows
+from jaxcov.data.domain import Batch, Domain
+from jaxcov.search import hashing
+from jaxcov.search.auto.margin import Attempt
+from jaxcov.search.auto.tactic import Flags, Tactic, Vectors, Walk, in_batches, running
+from jaxcov.search.moves import STALLED, Lanes, Move, where
+from jaxcov.search.mutators.slips import Codes, Slips, Tokens
+
+_STEPS, _ATTEMPTS = 32, 10
+
+
+def _changes(tactic: "Retyping", domain: Domain, seeds: Batch, codes: Array) -> Batch:
+    return tactic.slips(seeds.astype(jnp.int32), codes.astype(jnp.int32)).astype(jnp.float32) - seeds
+
+
+def _any_of(keys: Array, allowed: Bool[Array, "b n"]) -> Int[Array, " b"]:
+    lots = jax.vmap(lambda key: hashing.bits(key, allowed.shape[1:]))(keys)
+    return jnp.where(allowed, lots | 1, 0).argmax(axis=1).astype(jnp.int32)
+
+
+class Retyping(Tactic):
+    """A text has one slip in a word at most, and in `max_edits` of its words at most, or in two."""
+
+    blind = True
+    drops = 16
+
+    slips: Slips
+    max_edits: float
+
+    @property
+    def most_attempts(self) -> float:
+        return _ATTEMPTS
+
+    def bound(self, domain: Domain) -> str:
+        return f"{', '.join(self.slips.kinds)}; in at most {self.max_edits:.0%} of a text's words, or in 2"
+
+    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
+        steps = np.minimum(_STEPS * (number + 1), most_steps)
+        return super().plan(number, most_steps, rivals)._replace(steps=steps)
+
+    def start(self, domain: Domain, seeds: Rows) -> Walk:
+        return Walk(*[np.zeros((len(seeds), domain.size), np.int32)] * 2)
+
+    def _limit(self, words: Int[Array, " b"]) -> Float[Array, " b"]:
+        return jnp.maximum(jnp.floor(self.max_edits * words.astype(jnp.float32) + 1e-4), 2)
+
+    def _proposed(self, keys: Array, tokens: Tokens, kept: Codes) -> tuple[Codes, Bool[Array, " b"]]:
+        """Returns the codes with a new slip, which ousts another at the limit, and whether one exists."""
+        allowed, (word, words) = self.slips.allowed(tokens), self.slips.words(tokens)
+        allowed &= jnp.arange(1, allowed.shape[2] + 1)[None, None] != kept[..., None]
+        place, code = jnp.divmod(_any_of(keys, allowed.reshape(len(tokens), -1))[:, None], allowed.shape[2])
+        places = jnp.arange(tokens.shape[1])[None]
+        others = jnp.where(word == jnp.take_along_axis(word, place, axis=1), 0, kept)
+        full = (others > 0).sum(axis=1).astype(jnp.float32) >= self._limit(words)
+        ousted = full[:, None] & (places == _any_of(hashing.mixed(keys), others > 0)[:, None])
+        return jnp.where(places == place, code + 1, jnp.where(ousted, 0, others)), allowed.any(axis=(1, 2))
+
+    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
+        kept = where(improved, lanes.memory.tried, lanes.memory.kept)
+        keys = hashing.folded(lanes.key[:, 0], lanes.steps)
+        tried, possible = self._proposed(keys, lanes.seed.astype(jnp.int32), kept)
+        # A lane that fails must remember the codes that it failed with.
+        walk = Walk(kept, where(lanes.fails, lanes.memory.tried, tried))
+        move = running(lanes, _changes(self, domain, lanes.seed, tried), walk)
+        return move._replace(status=jnp.where(possible, move.status, STALLED))
+
+    def vectors(self, progress: Any) -> Vectors:
+        return progress.memory.own.tried.astype(np.float32)
+
+    def changes(self, domain: Domain, seeds: Rows, vectors: Vectors) -> Float[np.ndarray, "b values"]:
+        return in_batches(_changes, self, domain, seeds, vectors)
+
+    def described(self, domain: Domain, seeds: Rows, vectors: Vectors) -> dict[str, np.ndarray]:
+        codes, changes, details = vectors.astype(np.int32), [], []
+        for tokens, own in zip(domain.arranged(seeds).astype(int), codes, strict=True):
+            told = list(map(self.slips.describe, tokens[own > 0].tolist(), own[own > 0].tolist()))
+            kinds = {kind for kind, _ in told}
+            changes.append(kinds.pop() if len(kinds) == 1 else "several edits")
+            details.append(", ".join(typed for _, typed in told if typed))
+        return {"change": np.array(changes, str), "detail": np.array(details, str), "slips": codes}
+
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
+        """Which slips were made shows only in a finding's column `slips`, which `follows` checks."""
+        return np.ones(len(x), bool)
+
+    def follows(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Flags:
+        tokens, codes = jnp.asarray(domain.arranged(seeds), jnp.int32), columns["slips"]
+        allowed, (word, words) = np.asarray(self.slips.allowed(tokens)), self.slips.words(tokens)
+        known = (allowed & (np.arange(1, allowed.shape[2] + 1) == codes[..., None])).any(axis=2)
+        slipped = [own[row > 0] for own, row in zip(np.asarray(word), codes, strict=True)]
+        within = np.array([len(set(own)) == len(own) for own in slipped], bool)
+        within &= (codes > 0).sum(axis=1) <= np.asarray(self._limit(words))
+        same = domain.arranged(columns["x"]) == domain.view(seeds) + self.changes(domain, seeds, codes)
+        return within & (same & (known | (codes == 0))).all(axis=1)
