@@ -8,7 +8,7 @@ import re
 from collections.abc import Container
 
 _FLAG = re.compile(r"(?<![\w-])--(\w+)")
-_CLAUSE_START = re.compile(r"(?=; |\. |,? or (?:give |leave out )?--)")
+_CLAUSE_START = re.compile(r"(?=; |\. |(?:,|(?<!,)) or (?:give |leave out )?--)")
 _ADVICE = re.compile(
     r"\b(give|say|try|check|use|add|name|list|leave|raise|lower|with|or|set|make|choose)\b", re.IGNORECASE
 )

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from jaxcov.data.loading import Data
 from jaxcov.errors import InputError
-from jaxcov.files import PathLike, reading, sha256
+from jaxcov.files import PathLike, as_path, reading, sha256
 from jaxcov.methods.registry import METHODS
 from jaxcov.models.live import is_factory
 from jaxcov.models.loading import Spec, ask_for_outputs, listed_specs, open_model
@@ -99,6 +99,10 @@ def loaded_again(
     with_rules = isinstance(data, str | os.PathLike) and settings.get("domain") == source
     if moved := domain or (data if with_rules else None):
         settings["domain"] = moved
+    if rules := settings.get("domain"):
+        with reading(path := as_path(rules), "the run's --domain"):
+            digest = sha256(path)
+        _same(str(path), digest, domain_hash)
     opened = list(_opened(run, folder, models and listed_specs(models), own))
     if output:
         settings["output"] = output
@@ -109,8 +113,6 @@ def loaded_again(
         _check_same(model, then)
     _same(f"the data in {plan.data.source}", plan.data.sha256(), data_hash)
     _check_class_order(plan.data.classes, run.summary["data"].get("classes"))
-    if rules := plan.settings.get("domain"):
-        _same(rules, sha256(Path(rules)), domain_hash)
     return plan
 
 

@@ -61,7 +61,7 @@ def test_characters_get_one_slip_in_a_word_at_most(reviews, tmp_path, side):
     )
     # Its boundary is moved into the middle of the texts, where slips can cross it.
     logits = model.logits(jaxcov.load_data(texts, vocabulary=model.vocabulary).x)
-    last = model.params[model.graph.nodes[-1].name]
+    last = model.params[list(model.graph.weights)[-1]]
     last["bias"] = last["bias"] - np.mean(logits, axis=0)
     run = search(model, texts[:80], padding_side=side, length=40, out=tmp_path / "run")
     assert run.summary["findings"] and jaxcov.replay(run).ok

@@ -81,7 +81,7 @@ def test_a_profile_in_other_units_is_refused():
         np.full((3, 2, 2), 200, np.uint8),
     )
     with pytest.raises(InputError, match="store both in the same units"):
-        jaxcov.measure(model, x, "nbc", profile=np.float32(x) * 257)
+        jaxcov.measure(model, x, "nbc", profile=np.linspace(0, 65535, 12).reshape(x.shape))
 
 
 def test_rows_that_overflow_are_left_out_and_named():
