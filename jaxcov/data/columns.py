@@ -17,6 +17,7 @@ from jaxcov.errors import InputError
 MNIST_PIXELS = 784
 
 LABEL = re.compile(r"labels?|class(es)?|targets?|(class|label)[-_ ]?(id|label)", re.IGNORECASE)
+_CONFIRMING_ROWS = 50
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # pandas' index, as saved and as saved again
 _IDENTIFIER = re.compile(
     r"(?i:id|idx|index|#|no\.?|row|name|path|file|file_?(name|path)|.*[-_ .]id)|.*[a-z]I[dD]"
@@ -144,6 +145,9 @@ def _unnamed_label(
         if all(re.fullmatch(r"\D*\d+|", names[column]) or column in texts for column in others[1:-1]):
             others = sorted({others[0], others[-1], *texts})  # labels do not stand amid numbered columns
         likely = [column for column in others if _may_be_classes(cells[column], wanted.class_count)]
+        # Flags look like labels too. Labels usually come last, which the model's accuracy must confirm.
+        if not texts and others[-1] in likely and len(cells[others[-1]]) >= _CONFIRMING_ROWS:
+            likely = [others[-1]]
     # Any column may be a regression's target. That of a lone output is confirmed by `check_guessed_labels`.
     if (
         len(likely) == 1

@@ -16,7 +16,7 @@ from jaxcov.models.blueprint import OpenShape
 from jaxcov.models.graph import INPUT, Graph, MisfitError
 from jaxcov.models.loading import Opened, Spec, ask_for_outputs, check_outputs, open_model
 from jaxcov.models.model import Model
-from jaxcov.models.ops import Mask, Reshape
+from jaxcov.models.ops import Mask, Recurrent, Reshape, Shape, Windowed
 from jaxcov.models.ops.tokens import FirstSteps
 from jaxcov.models.outputs import OutputOptions
 from jaxcov.models.padding import assumed_mask, mask_as_padded
@@ -157,6 +157,25 @@ def _choosing(
     return told
 
 
+def _sized(opened: Model | Opened, shape: Shape) -> Model:
+    """Sizes a model, but refuses rows that fit only because each value is broadcast to a row of its own.
+
+    That happens to a module that standardises a table of another width.
+    """
+    model = opened.sized(shape)
+    graph = model.graph
+    if len(shape) > 1 or graph.input_shape != (*shape, 1) or graph.nodes[-1].shape[:1] != shape:
+        return model
+    if graph.embedding or any(isinstance(node.op, Recurrent | Windowed) for node in graph.nodes):
+        return model
+    widened = next((node for node in graph.nodes if node.shape[:1] == shape and node.shape[1:] > (1,)), None)
+    if widened and "kernel" not in graph.weights.get(widened.owner, {}):
+        raise MisfitError(
+            f"{model.name} takes rows of {widened.shape[1]} values, but the data's have {shape[0]}"
+        )
+    return model
+
+
 def _one_column_narrower(opened: Sequence[Model | Opened], rows: Dataset) -> list[Model] | None:
     """Returns modules that state no width, if a table without labels has one column too many for them."""
     is_table = len(rows.shape) == 1 and not rows.sparse and (rows.features or rows.lines is not None)
@@ -164,7 +183,7 @@ def _one_column_narrower(opened: Sequence[Model | Opened], rows: Dataset) -> lis
         return None
     for width in (rows.shape[0], rows.shape[0] - 1):
         with contextlib.suppress(MisfitError):
-            models = [model.sized((width,)) for model in opened]
+            models = [_sized(model, (width,)) for model in opened]
             return None if rows.shape == (width,) else models
     return None
 
@@ -193,7 +212,7 @@ def load_paired(
     unsized = opened = _choosing(asked, task=task, data=rows, before=opened)
     if wanted.tokens is None and len(rows.shape) < 3 and not rows.sparse and not rows.features:
         # A module shows what it takes only once it has a shape.
-        opened = [model.sized(rows.shape) for model in opened]
+        opened = [_sized(model, rows.shape) for model in opened]
         again = options.only("tokens", "label_vocabulary").given()
         if (wanted := _wanted(opened, settings)).stepwise or wanted.outputs:
             rows = read_data(rows, None, wanted, again, lenient=True)
@@ -207,7 +226,7 @@ def load_paired(
         known = [model for model in opened if isinstance(model, Model)]
         rows = in_model_columns(rows, known, DomainOptions.among(settings))
     asks = DomainOptions.among(settings).domain_version != 1  # a run of jaxcov 0.1.0 took 0 for the padding
-    models = [_told(model.sized(rows.shape), rows, asks=asks) for model in opened]
+    models = [_told(_sized(model, rows.shape), rows, asks=asks) for model in opened]
     check_outputs(models, outputs)
     if wanted.task != REGRESSION:
         check_folder_numbers(rows, models[0].graph.outputs)

@@ -11,7 +11,7 @@ from jaxcov.devices import mesh
 from jaxcov.devices.bursts import Burst
 from jaxcov.devices.compiling import on_device
 from jaxcov.search.moves import RUNNING
-from jaxcov.search.step import STEPPER, Progress, Search, Task
+from jaxcov.search.step import STEPPER, LaneTask, Progress, Search
 
 _LEAST_FLYING = 2
 
@@ -35,7 +35,7 @@ class Lanes(NamedTuple):
         zeros = np.zeros(len(row), np.int32)
         task: Any = seeds, goals, keys
         progress: Any = np.zeros_like(seeds), expected, zeros, zeros.copy(), zeros + RUNNING, *memories
-        return cls(row, Task(*task), Progress(*progress))
+        return cls(row, LaneTask(*task), Progress(*progress))
 
 
 class Pool:

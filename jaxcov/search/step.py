@@ -46,7 +46,7 @@ class Search(struct.PyTreeNode):
         return self.constraint.holds(self.domain, seeds, findings["x"])
 
 
-class Task(NamedTuple):
+class LaneTask(NamedTuple):
     """What a lane is given, and keeps until it is done."""
 
     seed: Float[Array, "b values"]
@@ -64,12 +64,12 @@ class Progress(NamedTuple):
     memory: Any = ()  # the mover's
 
 
-def remember(search: Search, task: Task) -> Memos:
+def remember(search: Search, task: LaneTask) -> Memos:
     """What no step on these seeds can change, because it lies beyond the reach of the constraint's patch."""
     return [subject(task.seed).memo for subject in search.subjects]
 
 
-def step(search: Search, task: Task, progress: Progress, memos: Memos) -> tuple[Progress, Memos]:
+def step(search: Search, task: LaneTask, progress: Progress, memos: Memos) -> tuple[Progress, Memos]:
     """Judges each running lane's input and, unless that ends its search, moves it.
 
     One forward pass serves the oracle and the gradient. The memos come back to be updated in place.

@@ -1,6 +1,7 @@
 """What a model's output means is known or asked for, and never guessed."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch import nn
@@ -220,3 +221,30 @@ def test_prices_can_disagree_without_a_change_of_sign(rng):
     x = rng.normal(size=(64, 2)).astype("f4")
     models = [dense_model(([[1e5], [slope]], [1e6], "linear")) for slope in (0, 2e4)]
     assert jaxcov.generate("deepxplore", models, x, task="regression").summary["findings"]
+
+
+class Standardised(nn.Module):
+    def __init__(self, x):
+        super().__init__()
+        self.register_buffer("mean", torch.tensor(x.mean(axis=0)))
+        self.register_buffer("std", torch.tensor(x.std(axis=0)))
+        self.layers = mlp(x.shape[1], 1)
+
+    def forward(self, x):
+        return self.layers((x - self.mean) / self.std).squeeze(-1)
+
+
+def test_an_audit_of_one_logit_and_a_table_of_dummies_needs_no_flag(rng, tmp_path):
+    frame = pd.DataFrame({"income": rng.normal(4e4, 1e4, 500).round(2), "plan": rng.choice(list("abc"), 500)})
+    frame, y = pd.get_dummies(frame), (frame.income > 4e4 + 5e3 * (frame.plan == "a")).to_numpy()
+    frame.assign(churn=y * 1).to_csv(tmp_path / "test.csv", index=False)
+    x = frame.to_numpy("f4")
+    net = fitted(Standardised(x), x, y.astype("f4"), nn.BCEWithLogitsLoss())
+
+    found = jaxcov.audit(net, tmp_path / "test.csv", out=tmp_path / "run", evaluations=20_000).findings
+    step = np.array([0.1 * x[:, 0].std(), 0, 0, 0])
+    right, up, down = ((outputs(net, rows) > 0) == y for rows in (x, x + step, x - step))
+    assert sorted(found["seed_row"]) == np.flatnonzero(right & ~(up & down)).tolist() != []
+    assert (found["x"][:, 1:] == x[found["seed_row"], 1:]).all()
+    with pytest.raises(jaxcov.InputError, match="takes rows of 4 values, but the data's have 6"):
+        jaxcov.measure(net, np.zeros((3, 6)))

@@ -69,4 +69,4 @@ def test_goals_are_drawn_evenly_among_uncovered_neurons():
     np.testing.assert_allclose(np.bincount(goal.neurons[:, 0]) / 3000, [0, 0.5, 0, 0.5], atol=0.04)
     np.testing.assert_allclose(np.bincount(goal.neurons[:, 1]) / 3000, [1 / 3] * 3, atol=0.04)
     np.testing.assert_allclose(np.bincount(goal.target) / 3000, [0.5, 0.5], atol=0.04)
-    assert set(JointObjective(1, 1, target=1).draw(uniform, tables).target) == {1}
+    assert set(JointObjective(1, 1, Classes(), target=1).draw(uniform, tables).target) == {1}

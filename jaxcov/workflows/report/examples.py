@@ -59,6 +59,12 @@ def example(inputs: Inputs, names: list[str], finding: Part) -> Example:
     change = size(inputs, finding["distance"][0])
     if "l0" in finding:
         change = f"{counted(int(finding['l0'][0]), 'value')} changed by up to {change}"
+    if inputs.inferred.domain.kind not in (
+        IMAGE,
+        AUDIO,
+        TEXT,
+    ):  # its table has each change in the data's units
+        change = f"{counted(int(finding['l0'][0]), 'value')} changed"
     detail = [finding[name][0] for name in ("detail", "mutation") if name in finding and finding[name][0]]
     caption = "; ".join(
         [f"{inputs.data.describe_row(row)}: expected {expected}, got {said}", *detail, change]

@@ -205,7 +205,9 @@ def test_replay_notices_a_changed_architecture_file(small, tmp_path):
     with h5py.File(small) as file:
         (tmp_path / "net.json").write_text(text := file.attrs["model_config"])
     models = [f"{tmp_path / 'net.json'}@{small}"] * 2
-    run = jaxcov.generate("deepxplore", models, np.zeros((1, 6, 6), np.uint8), steps=1, out=tmp_path / "run")
+    run = jaxcov.generate(
+        "deepxplore", models, np.zeros((1, 6, 6), np.uint8), task="classes", steps=1, out=tmp_path / "run"
+    )
     assert run.findings["x"].shape == (0, 6, 6)
     (tmp_path / "net.json").write_text(text + "\n")
     with pytest.raises(InputError, match=r"the architecture of .* is not what the run used"):
