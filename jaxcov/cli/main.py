@@ -59,7 +59,7 @@ def _dispatch(argv: Sequence[str]) -> int:
     except InputError as error:
         # A sweep passes its flags on to another command.
         raise (
-            error if argv[0].lower() == "sweep" else InputError(fit_advice(str(error), flags.values))
+            error if argv[0].lower() == "sweep" else InputError(fit_advice(str(error), set(flags.values)))
         ) from None
 
 

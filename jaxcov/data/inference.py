@@ -126,10 +126,8 @@ def _as_image(
         return layout, GREY_LEVELS
     if layout is None and not stated and (data.features or not kinds.may_be_flattened(data.shape[0])):
         return None
-    x, own = (
-        _sample(data, ENOUGH_ROWS if data.x.dtype == np.uint8 else 2),
-        layout or ((data.shape[0], 1, 1), False),
-    )
+    own = layout or ((data.shape[0], 1, 1), False)
+    x = _sample(data, ENOUGH_ROWS if data.x.dtype == np.uint8 else 2)
     seen, flat = _image_statistics(data, own, x), x.reshape(len(x), -1)
     if layout is None and (shape := kinds.flattened_shape(flat, seen)):
         return (shape, False), seen
@@ -139,6 +137,7 @@ def _as_image(
 def _series(
     data: Dataset, options: DomainOptions, axis: int | None, padding: float | None, seen: Any = None
 ) -> Inferred:
+    """`axis` holds the channels, if the model tells. `seen` are the statistics, if a run has stored them."""
     if options.domain and not data.output_vocabulary:
         raise InputError(f"--domain gives rules for a table, but the inputs are series of shape {data.shape}")
     shape = (*data.shape, 1)[:2]
@@ -177,10 +176,12 @@ def _of_numbers(
     input_shape: tuple[int, ...],
     options: DomainOptions,
     standardisation: tuple[PerValue, PerValue],
+    *,
     channels_first: bool,
     masked: float | None,
     channel_axis: int | None,
 ) -> Inferred:
+    """Returns the domain of images, series or a table, whichever the user names or the values show."""
     kind, layout = options.data_kind, _image_layout(data.shape, input_shape, channels_first)
     padding = stated_padding(data.options, masked, None) if len(data.shape) == 2 else None
     if options.domain_version == 1 and layout:
@@ -230,5 +231,13 @@ def infer_domain(
     elif len(data.shape) == 1 and (size := tokens or len(data.vocabulary or ())):
         found = _text(data, options, size, masked)
     else:
-        found = _of_numbers(data, input_shape, options, (origin, unit), channels_first, masked, channel_axis)
+        found = _of_numbers(
+            data,
+            input_shape,
+            options,
+            (origin, unit),
+            channels_first=channels_first,
+            masked=masked,
+            channel_axis=channel_axis,
+        )
     return found._replace(domain=found.domain.replace(half_precision=data.x.dtype == np.float16))

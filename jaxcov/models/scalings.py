@@ -1,5 +1,6 @@
 """Tries a model on a sample under the usual scalings of its input, since a wrong one fails silently."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -29,7 +30,8 @@ _SIGNIFICANT = 3.3  # standard deviations of a sign test
 _USUAL_MARGINS = 0.3, 80.0  # between the two best logits of a trained classifier that is fed rightly
 
 
-class Scaling(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Scaling:
     """As `Preprocessing`, with a mean and a deviation for all values, for each channel or for each value."""
 
     divide: float
@@ -144,7 +146,7 @@ class ScalingTrial:
         if channels == 3:
             yield from (Scaling(top, *_IMAGENET), Scaling(top / 255, _CAFFE_MEAN, bgr=True))
             if np.size(self.in_use.mean) == np.size(self.in_use.std) == 1:
-                yield self.in_use._replace(bgr=not self.in_use.bgr)
+                yield dataclasses.replace(self.in_use, bgr=not self.in_use.bgr)
 
     def usual(self) -> Iterator[Scaling]:
         x = self.values(slice(self.screened if self.domain.kind == IMAGE else None))

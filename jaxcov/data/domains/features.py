@@ -94,53 +94,69 @@ def _declared_groups(data: Dataset, rules: FeatureRules, group: Int[np.ndarray, 
     return covered
 
 
-def _columns(data: Dataset, seen: ColumnStatistics, rules: FeatureRules, options: DomainOptions) -> _Columns:
-    """What the rules declare goes first, and the statistics fill in the rest."""
+def _from_raw(rules: FeatureRules, raw: Float[np.ndarray, "columns ..."]) -> Float[np.ndarray, "columns ..."]:
+    return ((raw.T - rules.mean) / rules.scale).T
 
-    def from_raw(raw: np.ndarray) -> np.ndarray:
-        return ((raw.T - rules.mean) / rules.scale).T
 
-    step = np.where(rules.typed, rules.integer / rules.scale, seen.step)
-    step = np.maximum(step, 1) if data.x.dtype.kind != "f" else step
+def _range(
+    seen: ColumnStatistics, rules: FeatureRules, inferred: Bool[np.ndarray, " columns"], *, bounded: bool
+) -> tuple[Float[np.ndarray, " columns"], Float[np.ndarray, " columns"]]:
+    """Returns each column's bounds. Once the user has `bounded` all values, only flags keep inferred ones."""
     # Counts and sizes are never negative, and seldom said not to be.
     least = seen.least * rules.scale + rules.mean
-    low = from_raw(np.where(np.where(rules.integer, least.round(), least) >= 0, 0, -np.inf))
-    high = np.full(len(low), np.inf)
-    if options.bounds:
-        low = -high
-    # A rule that a count grows says that it may pass what the data shows.
+    positive = (np.where(rules.integer, least.round(), least) >= 0) & (not bounded)
     flag = (seen.high == seen.low) | (seen.high - seen.low == seen.step)
-    inferred = ~rules.complete & ((step > 0) == (seen.step > 0))
-    closed = inferred & (flag | (options.bounds is None))
-    low = np.where(closed & (rules.can_grow | flag) & (seen.low == seen.least), seen.low, low)
-    high = np.where(closed & (rules.can_shrink | flag), seen.high, high)
-    low = np.where(np.isnan(rules.low), low, from_raw(rules.low))
-    high = np.where(np.isnan(rules.high), high, from_raw(rules.high))
-    low, high = (np.clip(bound, *outer_bounds(data, options.bounds)) for bound in (low, high))
-    # Bounds move inwards onto the grid, which runs through the values seen.
-    anchor = np.where(rules.integer, from_raw(np.zeros(len(low))), seen.least)
-    grid = np.where(step > 0, step, 1)
-    low = np.where(step > 0, anchor + np.ceil((low - anchor) / grid - 1e-6) * grid, low)
-    high = np.where(step > 0, anchor + np.floor((high - anchor) / grid + 1e-6) * grid, high)
-
-    unlisted = np.isnan(rules.levels).all(axis=1)
-    category = unlisted & (
-        rules.category | (seen.category & inferred & np.isnan(rules.low) & np.isnan(rules.high))
+    closed = inferred & (flag | (not bounded))
+    # A rule that a number only grows, or only shrinks, says that it may pass what the data shows.
+    closed_below = closed & (rules.can_grow | flag) & (seen.low == seen.least)
+    low = np.where(closed_below, seen.low, _from_raw(rules, np.where(positive, 0, -np.inf)))
+    high = np.where(closed & (rules.can_shrink | flag), seen.high, np.inf)
+    return (
+        np.where(np.isnan(rules.low), low, _from_raw(rules, rules.low)),
+        np.where(np.isnan(rules.high), high, _from_raw(rules, rules.high)),
     )
-    if (unknown := category & np.isnan(seen.levels).all(axis=1)).any():
+
+
+def _levels(
+    seen: ColumnStatistics, rules: FeatureRules, inferred: Bool[np.ndarray, " columns"]
+) -> Float[np.ndarray, "columns levels"]:
+    """Returns the values of each category: those that the rules list, or else those of the data."""
+    looks_like_one = seen.category & inferred & np.isnan(rules.low) & np.isnan(rules.high)
+    unlisted = np.isnan(rules.levels).all(axis=1) & (rules.category | looks_like_one)
+    if (unknown := unlisted & np.isnan(seen.levels).all(axis=1)).any():
         raise InputError(
             f"{rules.names[unknown.argmax()]} is a category whose values the data does not show in full; "
             "list them in the rules' column values"
         )
-    levels = np.hstack([from_raw(rules.levels), np.where(category[:, None], seen.levels, np.nan)])
+    return np.hstack([_from_raw(rules, rules.levels), np.where(unlisted[:, None], seen.levels, np.nan)])
 
-    declared = np.array([rules.groups.index(name) if name else NO_GROUP for name in rules.groups], int)
+
+def _groups(
+    data: Dataset, seen: ColumnStatistics, rules: FeatureRules, inferred: Bool[np.ndarray, " columns"]
+) -> tuple[Int[np.ndarray, " columns"], Bool[np.ndarray, " columns"]]:
+    """Returns each column's one-hot group, and whether every row sets a member of it."""
+    if not rules.groups:
+        return np.where(inferred, seen.group, NO_GROUP), seen.covered
+    declared = np.array([rules.groups.index(name) if name else NO_GROUP for name in rules.groups])
     kept = inferred & ~np.isin(seen.group, seen.group[declared != NO_GROUP])
-    group = (
-        np.where(kept, seen.group, declared) if len(declared) else np.where(inferred, seen.group, NO_GROUP)
+    return np.where(kept, seen.group, declared), (seen.covered & kept) | _declared_groups(
+        data, rules, declared
     )
-    covered = seen.covered & kept | _declared_groups(data, rules, declared) if len(declared) else seen.covered
-    return _Columns(low, high, step, levels, group, covered)
+
+
+def _columns(data: Dataset, seen: ColumnStatistics, rules: FeatureRules, options: DomainOptions) -> _Columns:
+    """Returns the rules in force. What the user declares goes first, and the statistics fill in the rest."""
+    step = np.where(rules.typed, rules.integer / rules.scale, seen.step)
+    step = np.maximum(step, 1) if data.x.dtype.kind != "f" else step
+    inferred = ~rules.complete & ((step > 0) == (seen.step > 0))
+    low, high = np.clip(
+        _range(seen, rules, inferred, bounded=bool(options.bounds)), *outer_bounds(data, options.bounds)
+    )
+    # Bounds move inwards onto the grid, which runs through the values seen.
+    anchor, grid = np.where(rules.integer, -rules.mean / rules.scale, seen.least), np.where(step > 0, step, 1)
+    low = np.where(step > 0, anchor + np.ceil((low - anchor) / grid - 1e-6) * grid, low)
+    high = np.where(step > 0, anchor + np.floor((high - anchor) / grid + 1e-6) * grid, high)
+    return _Columns(low, high, step, _levels(seen, rules, inferred), *_groups(data, seen, rules, inferred))
 
 
 def _choices(columns: _Columns, rules: FeatureRules) -> Choices:
