@@ -117,6 +117,8 @@ def train(
         start = start.with_preprocessing(**preprocessing)
     else:
         (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
+        if rows.guessed_column is not None:  # which no accuracy can confirm before the model has learnt it
+            raise InputError(f"to train on the column {rows.guessed_column!r}, name it with --label_column")
         if not can_be_saved(start):
             raise InputError(f"{start.name} has code that jaxcov can run but not train; train it with Flax")
     learnt = ("features", "classes", *LEARNT)

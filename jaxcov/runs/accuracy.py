@@ -155,7 +155,7 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
             )
     if scores is None or scores.measure != "accuracy":
         return
-    if least is None and scores.rows >= _LEAST_ROWS:
+    if scores.rows >= _LEAST_ROWS:
         check_guessed_labels(inputs.data, max(scores.values))
     chance = 1 / inputs.subjects[0].classes
     if inputs.task != CLASSES:  # few rows have all of many labels right, even for a good model

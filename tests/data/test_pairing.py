@@ -51,7 +51,7 @@ def test_a_module_that_states_no_width_shows_the_column_of_labels():
 def test_a_label_column_is_inferred_only_if_one_reading_remains():
     rivals = frame(outcome=Y, smoker=Y[::-1])
     for model, table in (
-        (linear(3, 2), rivals),
+        (linear(3, 2), rivals[:40]),
         (linear(3, 2), frame(sex=WORDS[::-1], outcome=Y)),
         (linear(3, 1), frame(garden=Y, price=X[:, 2])),
         (linear(2, 1, task="regression"), frame(garden=Y)),
@@ -59,6 +59,10 @@ def test_a_label_column_is_inferred_only_if_one_reading_remains():
         with pytest.raises(InputError, match="--label_column"):
             paired(model, table)
     assert paired(linear(3, 2, features=("smoker", "a", "b")), rivals).y.tolist() == Y.tolist()
+    with pytest.raises(InputError, match=r"accuracy on the column 'smoker'.*--label_column"):
+        jaxcov.measure(linear(3, 2, task="classes"), rivals, min_accuracy=0)
+    with pytest.raises(InputError, match="name it with --label_column"):
+        jaxcov.train(linear(2, 2), frame(outcome=Y))
     with pytest.raises(InputError, match=r"accuracy on the column 'garden'.*--label_column"):
         jaxcov.measure(linear(2, 2, task="classes"), frame(garden=Y & (X[:, 1] > 0)))
 

@@ -14,7 +14,7 @@ import jax
 
 from jaxcov.devices.kernel_cache import configure_cache, get_cache_settings
 from jaxcov.errors import InputError
-from jaxcov.workflows.sweep.tasks import Ended, Task, perform, told
+from jaxcov.workflows.sweep.tasks import Ended, PointRun, perform, told
 
 try:
     import dask
@@ -29,7 +29,7 @@ _CPU_WORKERS = 4  # at most, by default
 _ALONE = threading.Lock()
 
 
-def _on_worker(task: Task, folder: Path) -> str | None:
+def _on_worker(task: PointRun, folder: Path) -> str | None:
     """One at a time, however many threads the worker has. Relative paths mean what they do to the caller."""
     with _ALONE, contextlib.chdir(folder):
         return perform(task)
@@ -106,10 +106,10 @@ def _message(result: Any) -> str | None:
 
 
 def _ended(
-    client: distributed.Client, tasks: Sequence[Task], retries: int
-) -> Generator[tuple[Task, Any], None, None]:
+    client: distributed.Client, tasks: Sequence[PointRun], retries: int
+) -> Generator[tuple[PointRun, Any], None, None]:
     """Each task with what it returned or raised. Closing it cancels the others."""
-    futures: dict[distributed.Future, Task] = {}
+    futures: dict[distributed.Future, PointRun] = {}
     try:
         for task in tasks:
             # Without a wrapper, Dask would search the task's tuples and dicts for work of its own.
@@ -132,7 +132,7 @@ def _ended(
             client.cancel(list(futures))
 
 
-def on_cluster(tasks: Sequence[Task], cluster: Any, workers: int | None, retries: int) -> Iterator[Ended]:
+def on_cluster(tasks: Sequence[PointRun], cluster: Any, workers: int | None, retries: int) -> Iterator[Ended]:
     """In the order in which they end."""
     with contextlib.ExitStack() as stack:
         if cluster == LOCAL:

@@ -22,7 +22,7 @@ from jaxcov.workflows.sweep.grid import MOST_RUNS, Axis, Keywords, Point, points
 from jaxcov.workflows.sweep.identity import Identifier
 from jaxcov.workflows.sweep.plots import PLOT, write_plot
 from jaxcov.workflows.sweep.results import EACH_RUN, RESULTS, Outcome, Result, Sweep, figures, write_tables
-from jaxcov.workflows.sweep.tasks import LOCKS, RUNS, Task, in_process, told
+from jaxcov.workflows.sweep.tasks import LOCKS, RUNS, PointRun, in_process, told
 
 RECORD = "sweep.json"
 
@@ -72,9 +72,9 @@ def _claimed(path: Path) -> Iterator[None]:
 
 def _checked(
     command: str, every: Sequence[Point], repeats: int, path: Path, terminal: Terminal
-) -> list[list[Task] | str]:
+) -> list[list[PointRun] | str]:
     """Each point's tasks, or why it cannot run. What needs no file is checked first, at all points."""
-    calls, errors, tasks = dict[int, Call](), dict[int, str](), dict[int, list[Task]]()
+    calls, errors, tasks = dict[int, Call](), dict[int, str](), dict[int, list[PointRun]]()
     for index, point in enumerate(every):
         try:
             calls[index] = make_call(command, point.keywords)
@@ -93,7 +93,7 @@ def _checked(
                 errors[index] = str(error) if isinstance(error, InputError) else told(error)
                 continue
             seeds = [None] if first is None else range(first, first + repeats)
-            tasks[index] = [Task(command, call, identity, seed, path) for seed in seeds]
+            tasks[index] = [PointRun(command, call, identity, seed, path) for seed in seeds]
     refuse_hopeless(every, errors)
     return [tasks.get(index) or errors[index] for index in range(len(every))]
 
@@ -102,7 +102,7 @@ class _Progress:
     """What has become of each task. Points that come to the same settings share their runs."""
 
     def __init__(
-        self, every: Sequence[Point], checked: Sequence[list[Task] | str], terminal: Terminal
+        self, every: Sequence[Point], checked: Sequence[list[PointRun] | str], terminal: Terminal
     ) -> None:
         self.planned, self.terminal = list(zip(every, checked, strict=True)), terminal
         self.tasks = {
@@ -120,7 +120,7 @@ class _Progress:
                 f"Left out of the results: {counted(others, 'earlier run')} with other flags, models or data"
             )
 
-    def follow(self, ending: Iterator[tuple[Task, str | None]]) -> None:
+    def follow(self, ending: Iterator[tuple[PointRun, str | None]]) -> None:
         for done, (task, error) in enumerate(ending, 1):
             if error or not task.finished():
                 self.errors[task.folder] = error or f"it ended, but {task.folder} does not show that here"
@@ -129,7 +129,7 @@ class _Progress:
                 f"{done}/{len(self.waiting)} {name}" + ": failed" * (task.folder in self.errors)
             )
 
-    def _outcome(self, task: Task, metrics: Metrics | None) -> Outcome:
+    def _outcome(self, task: PointRun, metrics: Metrics | None) -> Outcome:
         if run := task.finished():
             values: Mapping[str, Any] = {**figures(run.summary), **(metrics(run) if metrics else {})}
             plain = {m: v if isinstance(v, int) else float(v) for m, v in values.items() if v is not None}

@@ -21,7 +21,7 @@ from jaxcov.workflows.sweep.identity import Identity
 RUNS, LOCKS = "runs", ".locks"
 
 
-class Task(NamedTuple):
+class PointRun(NamedTuple):
     command: str
     call: Call
     identity: Identity
@@ -43,10 +43,10 @@ class Task(NamedTuple):
         return run if run and run.summary["stopped"] not in UNFINISHED and self.identity.made(run) else None
 
 
-Ended = tuple[Task, str | None]  # with what went wrong
+Ended = tuple[PointRun, str | None]  # with what went wrong
 
 
-def _run(task: Task) -> None:
+def _run(task: PointRun) -> None:
     """From an earlier attempt's checkpoint if that serves, and else from the start."""
     command, seed = COMMANDS[task.command], {} if task.seed is None else {"seed": task.seed}
     call = task.call._replace(settings=task.call.settings | seed)
@@ -59,7 +59,7 @@ def _run(task: Task) -> None:
     command.run(call, task.folder)
 
 
-def perform(task: Task) -> str | None:
+def perform(task: PointRun) -> str | None:
     """Bad input is returned as a message, since it would fail again. Other errors are raised."""
     # It waits, since a worker that was given up for lost may still be at this run.
     with filelock.FileLock(task.sweep / LOCKS / task.folder.name):
@@ -98,7 +98,7 @@ def _passing_on_interrupts() -> Iterator[None]:
             raise KeyboardInterrupt
 
 
-def in_process(tasks: Sequence[Task]) -> Iterator[Ended]:
+def in_process(tasks: Sequence[PointRun]) -> Iterator[Ended]:
     for task in tasks:
         with _passing_on_interrupts():
             try:
