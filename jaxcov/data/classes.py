@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import re
 import unicodedata
 from collections import Counter
@@ -215,7 +216,8 @@ def check_guessed_labels(data: Dataset, accuracy: float) -> None:
     if data.guessed_column is None or data.y is None:
         return
     commonest = np.unique(data.y, return_counts=True)[1].max() / len(data)
-    if commonest < 1 and accuracy < commonest + _LEAST_GAIN * (1 - commonest):
+    by_chance = min(2.5 * math.sqrt(commonest * (1 - commonest) / len(data)), (1 - commonest) / 2)
+    if commonest < 1 and accuracy < commonest + max(_LEAST_GAIN * (1 - commonest), by_chance):
         raise InputError(
             f"the model's accuracy on the column {data.guessed_column!r} is only {accuracy:.1%}, so that may "
             "not hold the labels; name their column with --label_column"

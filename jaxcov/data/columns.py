@@ -146,7 +146,7 @@ def _unnamed_label(
             others = sorted({others[0], others[-1], *texts})  # labels do not stand amid numbered columns
         likely = [column for column in others if _may_be_classes(cells[column], wanted.class_count)]
         # Flags look like labels too. Labels usually come last, which the model's accuracy must confirm.
-        if not texts and others[-1] in likely and len(cells[others[-1]]) >= _CONFIRMING_ROWS:
+        if texts in ([], others[-1:]) and others[-1] in likely and len(cells[others[-1]]) >= _CONFIRMING_ROWS:
             likely = [others[-1]]
     # Any column may be a regression's target. That of a lone output is confirmed by `check_guessed_labels`.
     if (

@@ -54,6 +54,7 @@ class Domain(struct.PyTreeNode):
     # How much each value varies, in the data's units: the range of an image's channel, or the standard
     # deviation of a column or of a series' channel. It is 0 where the data does not show it.
     spread: Any = 1.0
+    missing: Any = None  # for each value, a code such as −9999 that stands for "missing" and so stays, or NaN
     grey_levels: bool = _static(False)  # the values are pixels that count from 0 to 255
     half_precision: bool = _static(False)  # the data is stored as float16
     linf: float = math.inf  # the bound that rounding to the data's type must not carry a change past
@@ -114,7 +115,10 @@ class Domain(struct.PyTreeNode):
 
     def centred(self) -> "Domain":
         """The domain of the inputs that `view` gives."""
-        return self.replace(low=self.low - self.origin, high=self.high - self.origin, origin=np.zeros(()))
+        missing = None if self.missing is None else self.missing - self.origin
+        return self.replace(
+            low=self.low - self.origin, high=self.high - self.origin, missing=missing, origin=np.zeros(())
+        )
 
     def snap(self, change: Any) -> Any:
         """Returns the nearest change on the grid, for NumPy and JAX arrays alike."""
@@ -125,6 +129,7 @@ class Domain(struct.PyTreeNode):
         """The legal input for a change. A seed that lies out of bounds may stay there."""
         xp = change.__array_namespace__()
         moved = seed + self.snap(change) / self.scale
+        moved = moved if self.missing is None else xp.where(seed == self.missing, seed, moved)
         return self.rounded(xp.clip(moved, xp.minimum(self.low, seed), xp.maximum(self.high, seed)))
 
     def rounded(self, x: Any) -> Any:
@@ -136,6 +141,7 @@ class Domain(struct.PyTreeNode):
     def confine(self, seed: Batch, change: Batch) -> Batch:
         """Cuts a change to the room that the bounds leave, so that steps beyond them are not saved up."""
         down, up = (self.snap((bound - seed) * self.scale) for bound in (self.low, self.high))
+        change = change if self.missing is None else jnp.where(seed == self.missing, 0, change)
         return jnp.clip(change, jnp.minimum(down, 0), jnp.maximum(up, 0))
 
     def exact(self, change: Float[np.ndarray, "b values"]) -> Float[np.ndarray, "b values"]:

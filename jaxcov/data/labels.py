@@ -46,7 +46,10 @@ def class_labels(data: Dataset, classes: int | None = None) -> Int[np.ndarray, "
     y = y.argmax(axis=1) if y.shape[1] > 1 else y[:, 0]
     if (wrong := (y % 1 != 0) | (y < 0) | (y >= (classes or 2**31))).any():
         wanted = f"one of the model's classes, 0 to {classes - 1}" if classes else "a class number"
-        raise InputError(f"{_label_of(data, wrong)}, {y[wrong][0]:g}, is not {wanted}")
+        values = ",".join(f"{value:g}" for value in np.unique(y))
+        renumbered = len(np.unique(y)) == (classes or 2)
+        advice = f"; give --class_names={values} to number them in that order" if renumbered else ""
+        raise InputError(f"{_label_of(data, wrong)}, {y[wrong][0]:g}, is not {wanted}{advice}")
     return y.astype(np.int32)
 
 

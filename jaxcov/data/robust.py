@@ -6,6 +6,9 @@ from jaxtyping import Bool, Float
 Columns = Float[np.ndarray, "rows columns"]
 Mask = Bool[np.ndarray, "rows columns"]
 
+MOST_LEVELS = 12  # of a rating or a category
+REPEATS = 3  # a value that occurs this often does not do so by chance
+
 _FENCE = 10  # median distances from the median; 6.7 standard deviations of a normal distribution
 
 
@@ -26,13 +29,33 @@ def first_of_each(ordered: Columns) -> Mask:
     return np.diff(ordered, axis=0, prepend=-np.inf) > 0
 
 
+def missing_codes(ordered: Columns) -> Float[np.ndarray, " columns"]:
+    """Returns the value that stands for "missing" in each sorted column, or NaN where none does.
+
+    It is an extreme of a column of many values: its only negative one, or one that recurs far from the rest.
+    """
+    first = first_of_each(ordered)
+    rank, count = first.cumsum(axis=0), first.sum(axis=0)
+
+    def distinct(place: np.ndarray) -> Float[np.ndarray, " columns"]:
+        return np.take_along_axis(ordered, (rank >= place).argmax(axis=0)[None], axis=0)[0]
+
+    least, second, last_but_one, most = ordered[0], distinct(np.array(2)), distinct(count - 1), ordered[-1]
+    middle_half = distinct(3 * count // 4) - distinct(count // 4)
+    below = ((ordered == least).sum(axis=0) >= REPEATS) & (second - least > middle_half)
+    below |= (least < 0) & (second >= 0) & (least % 1 == 0)
+    above = ((ordered == most).sum(axis=0) >= REPEATS) & (most - last_but_one > middle_half)
+    return np.where(count > MOST_LEVELS, np.where(below, least, np.where(above, most, np.nan)), np.nan)
+
+
 def inliers(ordered: Columns) -> Mask:
     """Marks the values of sorted columns that are no outliers.
 
     The first fence counts each distinct value once, so it removes a code such as -9999 however often that
     occurs. The second removes the far end of a long tail.
     """
-    kept = _near(ordered, first_of_each(ordered))
+    known = ordered != missing_codes(ordered)
+    kept = known & _near(ordered, known & first_of_each(ordered))
     return kept & _near(ordered, kept)
 
 

@@ -49,7 +49,9 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     """The search, and the settings in force."""
     subjects, domain = context.subjects, context.domain
     if len(subjects) > 1 or subjects[0].task != CLASSES or not subjects[0].layers:
-        raise InputError("dlfuzz takes one --model, a classifier with neurons that count")
+        raise InputError(
+            "dlfuzz takes one --model, a classifier with neurons that count; for other tasks try auto"
+        )
     if domain.kind == TEXT:
         raise InputError("dlfuzz needs values that vary smoothly; for text try rnntest")
     choose("--neuron_choice", given.neuron_choice, dict.fromkeys(CHOICES))

@@ -49,7 +49,11 @@ class Scaling:
         """Returns the flags that set it."""
         if self.what and np.size(self.mean) > 4:
             return f"{self.what}, which --mean and --std do with the numbers of its training data"
-        mean, std = (",".join(f"{value:.4g}" for value in np.ravel(part)) for part in (self.mean, self.std))
+        # A mean needs the more digits the further it lies from 0 in deviations.
+        digits = 4 + max(math.ceil(math.log10(np.max(np.abs(self.mean) / self.std) + 1)) - 1, 0)
+        mean, std = (
+            ",".join(f"{value:.{digits}g}" for value in np.ravel(part)) for part in (self.mean, self.std)
+        )
         return f"--divide={self.divide:.6g} --mean={mean} --std={std} --{'bgr' if self.bgr else 'nobgr'}"
 
 
@@ -68,7 +72,7 @@ def _clearly_lower(errors: Errors, others: Errors, *, discrete: bool) -> bool:
     """Whether the errors are lower than the others on more rows than chance allows, and by much."""
     wins, losses = np.count_nonzero(errors < others), np.count_nonzero(others < errors)
     gain = others.mean() - errors.mean()
-    large = gain >= max(0.03, others.mean() / 5) if discrete else gain >= others.mean() / 2
+    large = gain >= others.mean() / (5 if discrete else 2)
     return bool(large and wins - losses > _SIGNIFICANT * math.sqrt(wins + losses))
 
 

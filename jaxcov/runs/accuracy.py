@@ -1,5 +1,6 @@
 """The check of clean accuracy, since wrong preprocessing fails silently."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ CHECKED_ROWS = 1000
 
 _LEAST_ROWS = 20  # with fewer, a good model can look like chance
 _GOOD_ACCURACY, _GOOD_RMSE = 0.95, 0.25  # no other scaling could be clearly better; the latter in deviations
+_BAD_RMSE = 3  # deviations of the labels
+_FEW_ROWS = 4  # of a rare class, all of which a good model may miss
 _GO_ON = "To go on all the same, give --min_accuracy=0"
 
 
@@ -40,6 +43,8 @@ class Scores(NamedTuple):
     measure: str  # "accuracy", "rmse", "wer" or "perplexity"
     values: list[float]  # by model
     rows: int
+    commonest: float = 0.0  # the accuracy of the best answer that ignores the input
+    constant: Sequence[bool] = ()  # by model, whether it gives every row the same answer
 
 
 def clean_scores(
@@ -47,10 +52,12 @@ def clean_scores(
 ) -> Scores:
     subject = inputs.subjects[0]
     if subject.meaning.discrete:
-        right = answers == subject.meaning.targets(inputs.data, subject.graph.outputs)[rows, None]
-        return Scores(
-            "accuracy", right.all(axis=tuple(range(2, right.ndim))).mean(axis=0).tolist(), len(rows)
-        )
+        targets = subject.meaning.targets(inputs.data, subject.graph.outputs)[rows]
+        answers, targets = answers.reshape(*answers.shape[:2], -1), targets.reshape(len(rows), -1)
+        accuracies = (answers == targets[:, None]).all(axis=2).mean(axis=0).tolist()
+        commonest = np.unique(targets, axis=0, return_counts=True)[1].max() / len(rows)
+        constant = (answers == answers[:1]).all(axis=(0, 2)).tolist()
+        return Scores("accuracy", accuracies, len(rows), float(commonest), constant)
     if inputs.task in SEQUENCE_TASKS and inputs.data.y is not None:
         labels = inputs.data.y[rows]
         if inputs.task == NEXT_TOKEN:
@@ -94,15 +101,14 @@ def _check_threshold(name: str, subject: Subject, trial: ScalingTrial) -> None:
 
 
 def _check_scaling(name: str, subject: Subject, trial: ScalingTrial) -> None:
-    discrete = subject.meaning.discrete
+    if discrete := subject.meaning.discrete:
+        _check_threshold(name, subject, trial)
     if found := trial.find_better():
         better, errors, now = found
         raise InputError(
             f"{name} gets {_score(now, discrete)} as it is fed, but {_score(errors, discrete)} with "
             f"{better.advice()}. The likely cause is preprocessing. {_GO_ON}"
         )
-    if discrete:
-        _check_threshold(name, subject, trial)
 
 
 def _check_padding_side(name: str, subject: Subject, trial: ScalingTrial) -> None:
@@ -118,6 +124,32 @@ def _check_padding_side(name: str, subject: Subject, trial: ScalingTrial) -> Non
         )
 
 
+def _is_good(inputs: Inputs, scores: Scores, model: int) -> bool:
+    """Whether a score leaves no room for a clearly better one. A rare class needs a higher accuracy."""
+    if scores.measure == "rmse":
+        return bool(scores.values[model] <= _GOOD_RMSE * target_values(inputs.data).std(axis=0).mean())
+    return scores.values[model] >= max(_GOOD_ACCURACY, (1 + scores.commonest) / 2)
+
+
+def _check_responds(inputs: Inputs, scores: Scores) -> None:
+    """Stops if a model ignores its input, or is far from its labels. No change would make such a one fail."""
+    for index, name in enumerate(inputs.names[: len(inputs.models)] if scores.rows >= _LEAST_ROWS else ()):
+        if any(scores.constant[index : index + 1]) and (1 - scores.commonest) * scores.rows > _FEW_ROWS:
+            raise InputError(
+                f"{name} gives every row the same answer. The likely cause is preprocessing, or an "
+                "output that is neither a logit nor a probability: check --divide, --mean, --std and --task. "
+                f"{_GO_ON}"
+            )
+        if scores.measure == "rmse":
+            deviation = np.sqrt(target_values(inputs.data).var(axis=0).mean())
+            if scores.values[index] > _BAD_RMSE * deviation > 0:
+                raise InputError(
+                    f"{name} has an RMSE of {scores.values[index]:.4g}, where the labels' deviation is only "
+                    f"{deviation:.4g}. Check --task and the preprocessing; if the labels are in other "
+                    f"units than the outputs, give --ignore_labels. {_GO_ON}"
+                )
+
+
 def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
     """Stops if a usual scaling, or the other side for the padding, suits a model clearly better.
 
@@ -127,13 +159,7 @@ def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
     if data.y is None or len(data) < _LEAST_ROWS or inputs.subjects[0].decoder:
         return
     for index, (name, subject) in enumerate(zip(inputs.names, inputs.subjects, strict=False)):
-        if scores and subject.meaning.discrete and scores.values[index] >= _GOOD_ACCURACY:
-            continue
-        if (
-            scores
-            and scores.measure == "rmse"
-            and scores.values[index] <= _GOOD_RMSE * target_values(data).std(axis=0).mean()
-        ):
+        if scores and _is_good(inputs, scores, index):
             continue
         # Scaling would turn padding into values. Tokens, sound and binary features have only one scale.
         if domain.padding is None and domain.kind in (IMAGE, SERIES, TABLE):
@@ -144,8 +170,10 @@ def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
 
 def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
     """Stops if a model does so badly on the clean rows that it is probably fed wrongly."""
-    if scores and least is None:
+    if (is_default := least is None) and scores:
         check_feeding(inputs, scores)
+        if scores.measure == "rmse":
+            _check_responds(inputs, scores)
     if scores and scores.measure == "wer":
         least = 0.05 * (scores.rows >= _LEAST_ROWS) if least is None else least
         if (right := max(1 - scores.values[0], 0)) < least:
@@ -166,5 +194,7 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
             raise InputError(
                 f"{name} gets {accuracy:.1%} of the rows right, below {least:.1%} (chance is {chance:.1%}). "
                 "The likely cause is preprocessing: check --divide, --mean, --std and --bgr. "
-                f"{_GO_ON}"
+                f"If the classes are numbered otherwise, give --class_names. {_GO_ON}"
             )
+    if is_default:
+        _check_responds(inputs, scores)

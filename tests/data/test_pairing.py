@@ -49,7 +49,7 @@ def test_a_module_that_states_no_width_shows_the_column_of_labels():
 
 
 def test_a_label_column_is_inferred_only_if_one_reading_remains():
-    rivals = frame(outcome=Y, smoker=Y[::-1])
+    rivals = frame(outcome=Y, smoker=np.roll(Y, 7))
     for model, table in (
         (linear(3, 2), rivals[:40]),
         (linear(3, 2), frame(sex=WORDS[::-1], outcome=Y)),

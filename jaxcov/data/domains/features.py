@@ -108,7 +108,7 @@ def _range(
     flag = (seen.high == seen.low) | (seen.high - seen.low == seen.step)
     closed = inferred & (flag | (not bounded))
     # A rule that a number only grows, or only shrinks, says that it may pass what the data shows.
-    closed_below = closed & (rules.can_grow | flag) & (seen.low == seen.least)
+    closed_below = closed & (rules.can_grow | flag) & (seen.low >= seen.least)
     low = np.where(closed_below, seen.low, _from_raw(rules, np.where(positive, 0, -np.inf)))
     high = np.where(closed & (rules.can_shrink | flag), seen.high, np.inf)
     return (
@@ -144,6 +144,12 @@ def _groups(
     )
 
 
+def _anchor(seen: ColumnStatistics) -> Float[np.ndarray, " columns"]:
+    """Returns a value of each column that lies on its grid, which a dirty extreme need not."""
+    first = seen.levels[:, 0] if seen.levels.size else np.full(len(seen.step), np.nan)
+    return np.where(np.isfinite(first), first, np.where(seen.step == 1, seen.least.round(), seen.least))
+
+
 def _columns(data: Dataset, seen: ColumnStatistics, rules: FeatureRules, options: DomainOptions) -> _Columns:
     """Returns the rules in force. What the user declares goes first, and the statistics fill in the rest."""
     step = np.where(rules.typed, rules.integer / rules.scale, seen.step)
@@ -153,7 +159,10 @@ def _columns(data: Dataset, seen: ColumnStatistics, rules: FeatureRules, options
         _range(seen, rules, inferred, bounded=bool(options.bounds)), *outer_bounds(data, options.bounds)
     )
     # Bounds move inwards onto the grid, which runs through the values seen.
-    anchor, grid = np.where(rules.integer, -rules.mean / rules.scale, seen.least), np.where(step > 0, step, 1)
+    anchor, grid = (
+        np.where(rules.integer, -rules.mean / rules.scale, _anchor(seen)),
+        np.where(step > 0, step, 1),
+    )
     low = np.where(step > 0, anchor + np.ceil((low - anchor) / grid - 1e-6) * grid, low)
     high = np.where(step > 0, anchor + np.floor((high - anchor) / grid + 1e-6) * grid, high)
     return _Columns(low, high, step, _levels(seen, rules, inferred), *_groups(data, seen, rules, inferred))
@@ -219,6 +228,7 @@ def _domain(data: Dataset, seen: ColumnStatistics, columns: _Columns, rules: Fea
         eight_bit=data.x.dtype == np.uint8,
         grid=np.where(on_grid & ~rules.integer, columns.step * rules.scale, 1),
         spread=seen.deviation,
+        missing=seen.code if np.isfinite(seen.code).any() else None,
     )
 
 
@@ -272,6 +282,7 @@ def series_domain(
     domain = domain.replace(
         **{name: getattr(domain, name)[channel] for name in per_channel},
         scale=ONE,
+        missing=None if domain.missing is None else domain.missing[channel],
         span=SERIES_SPAN * float(seen.deviation.max()) or 1.0,
         kind=SERIES,
         shape=shape,

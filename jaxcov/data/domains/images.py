@@ -10,13 +10,13 @@ from jaxcov.data import robust
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domain import IMAGE, PerValue
 from jaxcov.data.domains.base import DomainOptions, Inferred, outer_bounds, uniform_domain
+from jaxcov.data.domains.grids import find_grid, is_on_grid, rounding_of
 
 Values = Float[np.ndarray, "rows values"]
 
 TOP_LEVEL = 255
 _DIMMEST = 32  # whole numbers that all stay below this are codes or counts, and no grey levels
-# With fewer distinct values, they may lie by chance on the grid of a usual range, or on any grid.
-_FEWEST_ON_USUAL, _FEWEST_LEVELS = 8, 32
+_FEWEST_ON_USUAL = 8  # fewer distinct values may lie on the grid of a usual range by chance
 _USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0))
 
 
@@ -45,31 +45,12 @@ class ImageStatistics(NamedTuple):
 GREY_LEVELS = ImageStatistics.uniform(0, TOP_LEVEL, 1)
 
 
-def _is_on_grid(offsets: np.ndarray, grid: float, rounding: float) -> bool:
-    steps = offsets / grid
-    return rounding < 0.4 * grid and bool(np.abs(steps - steps.round()).max() <= 0.01 + rounding / grid)
-
-
-def _grid_of(values: np.ndarray, rounding: float, most_steps: int = TOP_LEVEL) -> float:
-    """Returns the spacing of at most so many steps on which all values lie, or 0 if there is none."""
-    distinct = np.unique(values)
-    gaps = np.diff(distinct)
-    # A level may be stored as several neighbouring numbers.
-    gaps = np.diff(distinct[np.append(True, gaps > max(rounding, np.ptp(distinct) / (50 * most_steps)))])
-    if not _FEWEST_LEVELS <= len(gaps) <= most_steps:
-        return 0.0
-    single = gaps[gaps < 1.5 * gaps.min()].mean()
-    steps = np.round(gaps / single).sum()
-    grid = float(np.ptp(distinct) / steps)
-    return grid if steps <= most_steps and _is_on_grid(distinct - distinct[0], grid, rounding) else 0.0
-
-
 def _by_channel(x: Values, channel: Int[np.ndarray, " values"], rounding: float) -> ImageStatistics | None:
     """Finds levels that each channel has scaled and shifted in its own way."""
     found = []
     for number in range(channel.max() + 1):
         values = x[:, channel == number]
-        if not (grid := _grid_of(values, rounding)):
+        if not (grid := find_grid(values, rounding, TOP_LEVEL)):
             return None
         found.append((values.min(), values.max(), grid, TOP_LEVEL * grid))
     return ImageStatistics(*np.array(found).T[:, channel if channel.any() else 0])
@@ -78,7 +59,7 @@ def _by_channel(x: Values, channel: Int[np.ndarray, " values"], rounding: float)
 def _less_mean_image(x: Values, rounding: float) -> ImageStatistics | None:
     """Finds levels from which a mean image was subtracted, which shifts each value's grid."""
     low, high = x.min(axis=0), x.max(axis=0)
-    grid = _grid_of(x - low, 2 * rounding)
+    grid = find_grid(x - low, 2 * rounding, TOP_LEVEL)
     return ImageStatistics(low, high, np.array(grid), np.array(TOP_LEVEL * grid)) if grid else None
 
 
@@ -101,12 +82,10 @@ def image_statistics(sample: np.ndarray, shape: tuple[int, ...]) -> ImageStatist
     usual = [(low, high) for low, high in _USUAL_RANGES if low <= lows.min() and highs.max() <= high]
     if not floating:
         return ImageStatistics.uniform(min(lows.min(), 0), max(highs.max(), 1), 1)
-    # Wider numbers may have been float32 once.
-    precision = np.finfo(np.float16 if sample.dtype == np.float16 else np.float32).eps
-    rounding = (1 if sample.dtype == np.float16 else 4) * float(precision) * max(-lows.min(), highs.max())
+    rounding = rounding_of(sample.dtype) * max(-lows.min(), highs.max())
     telling = len(np.unique(x[:64])) >= _FEWEST_ON_USUAL or (whole and least < most)
     for low, high in usual if telling else ():
-        if _is_on_grid(x[(low <= x) & (x <= high)] - low, (high - low) / TOP_LEVEL, rounding):
+        if is_on_grid(x[(low <= x) & (x <= high)] - low, (high - low) / TOP_LEVEL, rounding):
             return ImageStatistics.uniform(low, high, (high - low) / TOP_LEVEL)
     for channel in _channel_layouts(shape):
         if found := _by_channel(x, channel, rounding):

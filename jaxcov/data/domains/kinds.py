@@ -9,16 +9,24 @@ from jaxcov.data import robust
 from jaxcov.data.domains.images import TOP_LEVEL, ImageStatistics
 
 _LEAST_SIDE, _LEAST_VALUES = 8, 64
-_SURE_SIDE = 16  # no table has just this many columns squared, all of them bytes, by chance
+_SURE_SIDE = 16  # no table of bytes has a square number of columns this large by chance
 _ALIKE = 0.3  # the correlation of neighbouring pixels
 _CLEARLY = math.log(1.5)
 
 
-def _is_smooth(x: Float[np.ndarray, "rows values"], distance: int) -> bool:
-    """Whether values this far apart within a row rise and fall together from row to row."""
+def _has_rows_of(x: Float[np.ndarray, "rows values"], width: int) -> bool:
+    """Whether values that lie `width` apart, one above the other in a picture, are alike.
+
+    They must be more alike than those half as far apart, which a smooth series' are not.
+    """
     centred = x[:256] - x[:256].mean(axis=0, dtype=float)
-    a, b = centred[:, :-distance], centred[:, distance:]
-    return bool((a * b).sum() > _ALIKE * math.sqrt(np.square(a).sum() * np.square(b).sum()))
+    centred -= centred.mean(axis=1, keepdims=True)
+
+    def correlation(distance: int) -> float:
+        a, b = centred[:, :-distance], centred[:, distance:]
+        return float((a * b).sum()) / (math.sqrt(np.square(a).sum() * np.square(b).sum()) or 1)
+
+    return correlation(width) > max(_ALIKE, correlation(width // 2 + 1) + _ALIKE / 2)
 
 
 def _fills_levels(x: np.ndarray, seen: ImageStatistics) -> bool:
@@ -42,12 +50,17 @@ def flattened_shape(x: np.ndarray, seen: ImageStatistics) -> tuple[int, ...] | N
     side, colour_side = math.isqrt(size), math.isqrt(size // 3)
     if not may_be_flattened(size) or not _fills_levels(x, seen):
         return None
-    if side**2 == size and _is_smooth(x, 1) and _is_smooth(x, side):
+    if side**2 == size and _has_rows_of(x, side):
         return side, side, 1
-    square = side if side**2 == size else colour_side if 3 * colour_side**2 == size else 0
     # A table's columns are not all multiples of 1/255, though they may all be bytes.
-    scaled = bool(np.any(seen.grid != 1))
-    return (size, 1, 1) if scaled or square >= _SURE_SIDE or _is_smooth(x, 1) or _is_smooth(x, 3) else None
+    is_pixels = bool(np.any(seen.grid != 1))
+    if 3 * colour_side**2 == size:
+        is_pixels |= _has_rows_of(x, colour_side) or _has_rows_of(x, 3 * colour_side)
+    if x.dtype == np.uint8:
+        widths = (width for width in range(_LEAST_SIDE, size // _LEAST_SIDE + 1) if size % width == 0)
+        is_square = size in (side**2, 3 * colour_side**2) and size >= _SURE_SIDE**2
+        is_pixels = is_pixels or is_square or any(_has_rows_of(x, width) for width in widths)
+    return (size, 1, 1) if is_pixels else None
 
 
 def is_grey_image(x: np.ndarray, seen: ImageStatistics, height: int, width: int) -> bool:
@@ -59,16 +72,12 @@ def is_grey_image(x: np.ndarray, seen: ImageStatistics, height: int, width: int)
     if shorter == 1:
         return flattened_shape(x, seen) is not None
     if height == width:
-        return (
-            seen.eight_bit
-            or seen.in_usual_range
-            or (height >= _LEAST_SIDE and _is_smooth(x, 1) and _is_smooth(x, width))
-        )
+        return seen.eight_bit or seen.in_usual_range or (height >= _LEAST_SIDE and _has_rows_of(x, width))
     if not _fills_levels(x, seen):
         return False
     if np.any(seen.grid != 1):
         return True
-    return shorter >= _LEAST_SIDE and _is_smooth(x, 1) and _is_smooth(x, width)
+    return shorter >= _LEAST_SIDE and _has_rows_of(x, width)
 
 
 def channel_axis(x: Float[np.ndarray, "rows a b"]) -> int:
@@ -78,9 +87,11 @@ def channel_axis(x: Float[np.ndarray, "rows a b"]) -> int:
     shorter axis holds the channels.
     """
 
+    means, deviations = (part.reshape(x.shape[1:]) for part in robust.moments(x.reshape(len(x), -1)))
+
     def log_deviation(axis: int) -> float:
-        deviations = robust.moments(np.moveaxis(x, axis + 1, 2).reshape(-1, x.shape[axis + 1]))[1]
-        return float(np.log(deviations[deviations > 0]).mean()) if deviations.any() else 0.0
+        pooled = np.square(deviations).mean(axis=1 - axis) + means.var(axis=1 - axis)
+        return float(np.log(pooled[pooled > 0]).mean()) / 2 if pooled.any() else 0.0
 
     if min(x.shape[1:]) > 1 and abs(gap := log_deviation(0) - log_deviation(1)) > _CLEARLY:
         return int(gap > 0)

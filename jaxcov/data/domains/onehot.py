@@ -54,11 +54,11 @@ def _run_from(on: Flags, columns: Sequence[int], *, skip: bool) -> list[int]:
     return members
 
 
-def one_hot_groups(on: Flags, names: Sequence[str] | None) -> Int[np.ndarray, " columns"]:
+def one_hot_groups(on: Flags, names: Sequence[str] | None, dirty: int = 0) -> Int[np.ndarray, " columns"]:
     """Returns each column's group, as the number of its first member, or `NO_GROUP`.
 
     `on` marks where a column of two values has its higher one. At most one member of a group is set in a row;
-    none is where an encoder has dropped a category.
+    none is where an encoder has dropped a category, or in one of at most so many `dirty` rows.
     """
     on, group = np.asfortranarray(on), np.full(on.shape[1], NO_GROUP)
     counts = on.sum(axis=0)
@@ -77,7 +77,7 @@ def one_hot_groups(on: Flags, names: Sequence[str] | None) -> Int[np.ndarray, " 
                 continue
             later = [c for c in columns[start:] if group[c] == NO_GROUP] if scattered else columns[start:]
             members = _run_from(on, later, skip=scattered)
-            if len(members) < 2 or (covering and counts[members].sum() < len(on)):
+            if len(members) < 2 or (covering and counts[members].sum() < len(on) - dirty):
                 continue
             needed = _COVERING if covering and not scattered else _PARTIAL
             if _surprise(on[:, members]) > needed + tries * (len(members) if scattered else 1):

@@ -1,5 +1,6 @@
 """Works out what a model's output means."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -65,12 +66,19 @@ def _by_labels(model: Model, data: Dataset) -> str:
         distinct = np.unique(y)
         if data.classes or binary or (outputs > 1 and not (y % 1).any()):
             return CLASSES
-        if outputs == 1 and len(distinct) == 2 and len(y) > 4 and not (y % 1).any():
+        distinct = np.array([-1, 1]) if distinct.tolist() == [-1] else distinct
+        if outputs == 1 and len(y) > 4 and len(distinct) == 2:
             names = ",".join(f"{value:g}" for value in distinct)
             raise UnclearTaskError(
-                f"{model.name} gives one number and the labels take the two values {names}. "
+                f"{model.name} gives one number and the labels take only the values {names}. "
                 f"Give --task={CLASSES} --class_names={names} if a high output means the second, "
                 f"or --task={REGRESSION}"
+            )
+        if outputs == 1 and np.isin(y, (0, 1)).mean() > 0.9 and min((y == 0).mean(), (y == 1).mean()) > 0.02:
+            stray = y[~np.isin(y, (0, 1))][0]
+            raise UnclearTaskError(
+                f"{model.name} gives one number and nearly all labels are 0 or 1, but one is {stray:g}. "
+                f"Correct those if it tells two classes apart, or give --task={REGRESSION}"
             )
         return REGRESSION
     if binary:
@@ -81,12 +89,29 @@ def _by_labels(model: Model, data: Dataset) -> str:
 
 
 def _by_loss(model: Model, data: Dataset) -> str:
+    outputs, y = model.graph.outputs, None if data.y is None else every_label(data)
+    # Several outputs may be fitted one against the rest, by any loss, to labels that name one class.
+    if model.loss == CATEGORICAL_LOSS or (outputs > 1 and y is not None and y.shape[1] == 1):
+        return CLASSES
     if model.loss == REGRESSION_LOSS:
         return REGRESSION
-    if model.loss == CATEGORICAL_LOSS or model.graph.outputs == 1:
+    if outputs == 1:
         return CLASSES
-    # Sigmoids may be trained one against the rest, on labels that name one class.
-    return CLASSES if data.y is not None and data.y.size == len(data) else MULTILABEL
+    # A binary loss also fits values between 0 and 1, as in an autoencoder.
+    if y is not None:
+        return MULTILABEL if np.isin(y, (0, 1)).all() else REGRESSION
+    if outputs == math.prod(data.shape):
+        raise _unclear(
+            model, "gives as many numbers as it takes, as an autoencoder does", REGRESSION, MULTILABEL
+        )
+    return MULTILABEL
+
+
+def _fits_shares(model: Model, data: Dataset) -> bool:
+    """Whether a softmax was fitted by a distance to labels that are shares, and no classes."""
+    if model.loss != REGRESSION_LOSS or data.y is None:
+        return False
+    return data.y.size > len(data) and not np.isin(every_label(data), (0, 1)).all()
 
 
 def _infer(model: Model, data: Dataset) -> str:
@@ -105,7 +130,7 @@ def _infer(model: Model, data: Dataset) -> str:
             + (_STEPWISE if stepwise else _ONE_BY_ONE)
         )
     if graph.outputs > 1 and tail.gives_distribution:
-        return CLASSES
+        return REGRESSION if _fits_shares(model, data) else CLASSES
     if model.loss in (REGRESSION_LOSS, CATEGORICAL_LOSS, BINARY_LOSS):
         return _by_loss(model, data)
     if head == "angle":

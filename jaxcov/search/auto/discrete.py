@@ -93,6 +93,11 @@ class OneChoice(Tactic):
         reached = np.where(relative, moved[:, place], after[:, place])
         made = (moved[:, place] != 0) & np.isclose(reached, target, rtol=0.01, atol=1e-6)
         # Whatever else has changed is a member of the same group that was cleared.
-        chosen = place[np.where(made, moved[:, place], -np.inf).argmax(axis=1)][:, None]
-        cleared = (group == group[chosen]) & (group != NO_GROUP) & (moved < 0)
+        sets = relative | (target + np.broadcast_to(domain.origin - domain.low, domain.size)[place] > 1e-6)
+        chosen = place[(made * (1 + sets)).argmax(axis=1)][:, None]
+        cleared = (
+            (group == group[chosen])
+            & (group != NO_GROUP)
+            & np.isclose(domain.arranged(x), domain.low, atol=1e-5)
+        )
         return made.any(axis=1) & ((moved == 0) | cleared | (np.arange(domain.size) == chosen)).all(axis=1)

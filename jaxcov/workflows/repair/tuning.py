@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.data.dataset import Dataset, Rows, evenly_spaced
 from jaxcov.errors import InputError
 from jaxcov.models.fitting import Trainer, TrainOptions
 from jaxcov.models.module import Params
@@ -25,6 +25,8 @@ from jaxcov.workflows.repair.searching import Searcher
 
 _KEPT_ROUNDS = 3  # whose findings are learnt from
 _MOST_VALUES = 2**26  # in a round's seeds, by default
+
+_RATES, _TRIAL_STEPS = (5e-4, 5e-5, 5e-6, 5e-7, 5e-8), 6
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,12 @@ class RepairOptions(SkillOptions):
     finding_share: float = option(
         number("a number between 0 and 1", lambda x: 0 < x < 1), 0.5, "Of a batch. The rest are clean rows."
     )
-    learning_rate: float = option(POSITIVE, 5e-4, "Adam's, at the start. It falls to 0 along a cosine.")
+    learning_rate: float | None = option(
+        POSITIVE,
+        None,
+        "Adam's, at the start. It falls to 0 along a cosine. "
+        "By default 0.0005, or less if that ruins the model.",
+    )
     test_seeds: int = option(whole(1), 2000, "The most held-out rows to search from. All count for accuracy.")
     evaluations: int | None = option(
         whole(1), None, "The budget of each of the three held-out searches. By default 100 for each seed."
@@ -72,14 +79,32 @@ class Tuning:
     ) -> None:
         (self.subject,), self.data, self.domain = inputs.subjects, inputs.data, inputs.inferred.domain
         self.usable, self.options, self.y = usable, options, targets(self.subject, self.data)
-        descent = TrainOptions(learning_rate=options.learning_rate, schedule="cosine")
+        descent = TrainOptions(learning_rate=1, schedule="cosine")
         self.trainer = Trainer(
             self.subject, self.domain, self.data, descent, restraint=restraint, inference=True
         )
+        self.learning_rate = options.learning_rate or self._find_safe_rate()
         self.rng, size = np.random.default_rng(options.seed), options.batch_size
         self.seeds = min(options.round_seeds or min(4000, -(-_MOST_VALUES // self.domain.size)), len(usable))
         self.per_batch = min(max(round(size * options.finding_share), 1), size - 1)
         self.steps = -(-options.epochs * self.seeds // self.per_batch)
+
+    def _find_safe_rate(self) -> float:
+        """Returns the first rate at which a few steps on clean rows do not ruin the model.
+
+        Adam moves every weight by about the rate, which is far too much for the tiny weights that meet
+        inputs of a large scale.
+        """
+        rows = self.usable[evenly_spaced(len(self.usable), self.options.batch_size)]
+        rows = np.resize(rows, self.options.batch_size)
+        x, y = self.domain.view(self.data.take(rows)), self.y[rows]
+        slack = 0.5 if self.subject.meaning.discrete else 0.25 * float(y.var())
+        for rate in _RATES[:-1]:
+            learn = self.trainer.descent(self.subject.params, self.options.seed)
+            first, *later = (float(learn(rate, x, y)[1][0]) for _ in range(_TRIAL_STEPS))
+            if np.median(later) <= 2 * first + slack:
+                return rate
+        return _RATES[-1]
 
     def _found(self, search: Searcher, params: Params, rows: Int[np.ndarray, " seeds"]) -> Found:
         seeds: Dataset = subset(self.data, rows)
@@ -114,7 +139,9 @@ class Tuning:
             clean = self.usable[self._drawn(len(self.usable), options.batch_size - self.per_batch)]
             with terminal.progress("steps", self.steps) as show:
                 for step, picked in enumerate(self._drawn(len(found.row), self.per_batch)):
-                    rate = self.trainer.rate((index + (step + 0.5) / self.steps) / options.rounds)
+                    rate = self.learning_rate * self.trainer.rate(
+                        (index + (step + 0.5) / self.steps) / options.rounds
+                    )
                     # The control's batch holds the findings' seeds in their place.
                     rows = np.concatenate([found.row[picked], clean[step]])
                     x, y = view(take(rows)), self.y[rows]
