@@ -302,3 +302,46 @@ def test_a_run_on_some_rows_of_an_array_keeps_the_bounds_of_all(rng, cli, tmp_pa
     assert jaxcov.replay(run).ok
     assert cli("generate", f"--flagfile={tmp_path}/run/flags.txt", f"--out={tmp_path}/again")[0] == 0
     np.testing.assert_array_equal(jaxcov.load_run(tmp_path / "again").findings["x"], run.findings["x"])
+
+
+def test_a_few_dirty_rows_leave_the_structure_of_a_table(rng):
+    x = census(rng)
+    clean = inferred(x)
+    x[0], x[1, 4:8], x[2:4, 4] = x.mean(axis=0), -9999, 7
+    dirty = inferred(x)
+    assert dirty.description == clean.description
+    for ours, theirs in zip(dirty.choices, clean.choices, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+@pytest.mark.parametrize("code", [-1, -99, 999])
+def test_a_code_among_ages_widens_no_bound_and_stays(rng, code):
+    x = np.c_[rng.uniform(18, 90, 400), rng.normal(size=400)]
+    deviation, x[:60, 0] = x[60:, 0].std(), code
+    found = search(threshold_model([1e-3, 1], 0), x, shrink=False).findings
+    moved, coded = np.abs(found["x"] - x[found["seed_row"]])[:, 0], found["seed_row"] < 60
+    assert coded.any() and not moved[coded].any()
+    assert moved.max() == pytest.approx(0.1 * deviation, rel=1e-3)
+
+
+def test_standardised_ages_stay_whole(rng):
+    ages = rng.integers(18, 90, (400, 1))
+    x = ((ages - ages.mean()) / ages.std()).astype("f4")
+    found = search(threshold_model([1], 0), x).findings["x"] * ages.std() + ages.mean()
+    assert len(found) and np.abs(found - found.round()).max() < 1e-3
+
+
+def test_whole_numbers_are_pixels_only_if_they_form_a_picture(rng, digits):
+    pulses = (rng.integers(60, 160, (300, 1)) + rng.integers(-3, 4, (300, 100)).cumsum(axis=1) // 2).clip(
+        40, 200
+    )
+    assert inferred(pulses).domain.kind == "table" and inferred(pulses[..., None]).domain.kind == "series"
+    assert inferred(digits.x.reshape(-1, 64).astype(int)).domain.shape == (8, 8, 1)
+    assert inferred(digits.x.reshape(-1, 8, 8) // 16 * 1.0).domain.kind == "image"
+
+
+def test_a_series_keeps_its_one_hot_channels_beside_large_ones(rng):
+    x = np.concatenate(
+        [rng.normal([20, 1000], [2, 10], (200, 20, 2)), np.eye(3)[rng.integers(0, 3, (200, 20))]], 2
+    )
+    assert inferred(x).description == "series of 20 steps with 5 channels (2 free, 3 one-hot)"

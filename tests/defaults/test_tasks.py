@@ -45,6 +45,9 @@ def task_of(width, head, y, loss=None):
         (3, "linear", None, REGRESSION_LOSS, "regression"),
         (3, "sigmoid", None, BINARY_LOSS, "multilabel"),
         (3, "sigmoid", CLASS_NUMBERS, BINARY_LOSS, "classes"),
+        (3, "sigmoid", MULTI_HOT / 2, BINARY_LOSS, "regression"),
+        (3, "sigmoid", CLASS_NUMBERS, REGRESSION_LOSS, "classes"),
+        (3, "softmax", (ONE_HOT + 1) / 4, REGRESSION_LOSS, "regression"),
         (3, "sigmoid", MULTI_HOT, None, "multilabel"),
     ],
 )
@@ -58,6 +61,7 @@ def test_the_evidence_settles_the_task(width, head, y, loss, task):
         (1, "linear", None),
         (1, "relu", None),
         (1, "linear", 2 * (ROWS % 2) - 1),
+        (1, "linear", 0.05 + 0.9 * (ROWS % 2)),
         (3, "linear", None),
         (3, "sigmoid", None),
         (3, "linear", (ONE_HOT + 1) / 4),
@@ -66,6 +70,11 @@ def test_the_evidence_settles_the_task(width, head, y, loss, task):
 def test_two_readings_are_named_with_the_flag_that_chooses(width, head, y):
     with pytest.raises(jaxcov.InputError, match=r"--task=\w+.* or --task=\w+"):
         task_of(width, head, y)
+
+
+def test_a_stray_label_makes_no_regression_of_a_classifier():
+    with pytest.raises(jaxcov.InputError, match="nearly all labels are 0 or 1, but one is -1"):
+        task_of(1, "linear", np.where(ROWS == 0, -1, ROWS % 2))
 
 
 def test_bare_outputs_are_refused_by_a_search_but_not_by_neuron_coverage(rng):
@@ -248,3 +257,26 @@ def test_an_audit_of_one_logit_and_a_table_of_dummies_needs_no_flag(rng, tmp_pat
     assert (found["x"][:, 1:] == x[found["seed_row"], 1:]).all()
     with pytest.raises(jaxcov.InputError, match="takes rows of 4 values, but the data's have 6"):
         jaxcov.measure(net, np.zeros((3, 6)))
+
+
+def test_a_model_that_answers_all_rows_alike_does_not_pass(rng):
+    x = rng.normal(size=(600, 2))
+    y = (x[:, 0] > 1.8).astype(int)
+    model = dense_model(([[1], [0]], [-1.8], "linear"))
+    with pytest.raises(jaxcov.InputError, match=r"as it is fed, but .* --mean="):
+        search(model, x - 50, y)
+    with pytest.raises(jaxcov.InputError, match="every row the same answer"):
+        search(dense_model(([[-1], [0]], [1.8], "softplus")), x, 1 - y)
+
+
+def test_outputs_far_from_their_labels_are_refused(rng):
+    x = rng.normal(size=(50, 1))
+    with pytest.raises(jaxcov.InputError, match="RMSE of"):
+        search(dense_model(([[1]], [0], "linear")), x, x[:, 0] + 100)
+
+
+def test_repair_does_not_ruin_a_model_of_raw_columns(rng):
+    x = np.c_[rng.normal(5e4, 1e4, 400), rng.normal(size=400)].astype("f4")
+    y = (x[:, 0] / 1e4 + x[:, 1] > 5).astype(int)
+    model = dense_model(([[5e-4], [5]], [-25], "linear"))
+    assert jaxcov.repair(model, x, y, rounds=1).after.accuracy > 0.9
