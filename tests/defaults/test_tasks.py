@@ -260,7 +260,7 @@ def test_an_audit_of_one_logit_and_a_table_of_dummies_needs_no_flag(rng, tmp_pat
 
 
 def test_a_model_that_answers_all_rows_alike_does_not_pass(rng):
-    x = rng.normal(size=(600, 2))
+    x = rng.normal(size=(1000, 2))
     y = (x[:, 0] > 1.8).astype(int)
     model = dense_model(([[1], [0]], [-1.8], "linear"))
     with pytest.raises(jaxcov.InputError, match=r"as it is fed, but .* --mean="):
