@@ -28,7 +28,7 @@ Layout = tuple[
     tuple[int, ...], bool
 ]  # (height, width, channels), and whether the data has its channels first
 
-_SAMPLED_VALUES, _MOST_ROWS = 2**19, 10_000
+_SAMPLED_VALUES, _MOST_ROWS = 2**18, 10_000
 
 
 def _sample(data: Dataset, least_rows: int) -> Rows:

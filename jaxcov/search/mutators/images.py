@@ -79,8 +79,12 @@ class ImageMutator(Mutator):
 
     def _values(self, domain: Domain, levels: Levels, dtype: Any) -> Any:
         pixels = levels.reshape(len(levels), self.shape[2], domain.size // self.shape[2]).swapaxes(1, 2)
-        values = pixels.reshape(len(levels), domain.size).astype(dtype) * (domain.spread / 255) + domain.low
-        return domain.rounded(values.clip(max=domain.high))
+        values = pixels.reshape(len(levels), domain.size)
+        if domain.eight_bit:  # the levels are the values
+            return values.astype(np.float32)
+        return domain.rounded(
+            (values.astype(dtype) * (domain.spread / 255) + domain.low).clip(max=domain.high)
+        )
 
     def encode(self, domain: Domain, seeds: Rows) -> Genomes:
         levels, zeros = self._levels(domain, seeds), np.zeros(len(seeds), np.int32)
