@@ -345,3 +345,10 @@ def test_a_series_keeps_its_one_hot_channels_beside_large_ones(rng):
         [rng.normal([20, 1000], [2, 10], (200, 20, 2)), np.eye(3)[rng.integers(0, 3, (200, 20))]], 2
     )
     assert inferred(x).description == "series of 20 steps with 5 channels (2 free, 3 one-hot)"
+
+
+def test_nothing_is_inferred_for_features_whose_type_the_rules_name(assets):
+    domain = inferred(assets / "data/pdf.npz").domain
+    with np.load(assets / "data/pdf.npz") as file:
+        np.testing.assert_array_equal(domain.can_grow, file["increase_only"] | file["increase_or_decrease"])
+        assert np.isinf(domain.high[file["feature_types"] != "bool"]).all() and domain.missing is None

@@ -212,7 +212,7 @@ def _order_of(deviations: Float[np.ndarray, " columns"]) -> float:
 
 
 def _domain(data: Dataset, seen: ColumnStatistics, columns: _Columns, rules: FeatureRules) -> Domain:
-    on_grid = (columns.step > 0) & ~columns.category
+    on_grid, codes = (columns.step > 0) & ~columns.category, np.where(rules.complete, np.nan, seen.code)
     return Domain(
         columns.low,
         columns.high,
@@ -228,7 +228,7 @@ def _domain(data: Dataset, seen: ColumnStatistics, columns: _Columns, rules: Fea
         eight_bit=data.x.dtype == np.uint8,
         grid=np.where(on_grid & ~rules.integer, columns.step * rules.scale, 1),
         spread=seen.deviation,
-        missing=seen.code if np.isfinite(seen.code).any() else None,
+        missing=codes if np.isfinite(codes).any() else None,
     )
 
 
@@ -257,13 +257,13 @@ def table_domain(
         return Inferred(domain, told, rules.names, path, statistics=seen)
     # Rows that are all alike show no deviation, so the model's own standardisation stands in for it.
     spread = seen.deviation if seen.deviation.any() else np.broadcast_to(unit, len(names))
+    standardised = bool((stated.scale != 1).any() and ((rules.scale != 1).any() or np.any(unit != 1)))
     domain = domain.replace(
         origin=origin if data.x.dtype.itemsize > 4 else ZERO,
         unit=unit,
-        span=_order_of(spread / unit),
+        span=1.0 if standardised else _order_of(spread / unit),
         spread=spread,
     )
-    standardised = bool((stated.scale != 1).any() and ((rules.scale != 1).any() or np.any(unit != 1)))
     told = f"{len(names):,} features ({_tally(columns, rules)}; {basis})"
     return Inferred(domain, told, rules.names, path, _choices(columns, rules), standardised, seen)
 
