@@ -112,7 +112,7 @@ _RECIPES = {
     "light": _Recipe((IMAGE,), _light, lambda s: Light(s.step, s.linf, s.gain)),
     "blackout": _Recipe((IMAGE, SERIES), _blackout, lambda s: Blackout(s.step, s.linf, s.patch_size)),
     "binary": _Recipe((BINARY,), lambda *_: {"lambda2": 0.5}, lambda _: AddOnly(1.0, 1.0)),
-    "tabular": _Recipe((TABLE, BINARY, SERIES, IMAGE), _tabular, lambda s: Constraint(s.step, s.linf)),
+    "tabular": _Recipe((TABLE, BINARY, SERIES), _tabular, lambda s: Constraint(s.step, s.linf)),
 }
 
 
@@ -130,6 +130,8 @@ def _resolved(given: Settings, context: Context) -> Settings:
     """With every default filled in, and without the settings that this constraint and task do not use."""
     domain = context.domain
     fitting = [name for name, recipe in _RECIPES.items() if domain.kind in recipe.kinds]
+    if domain.kind == IMAGE and len(context.data.shape) == 1:  # flattened pixels are also rows of a table
+        fitting.append("tabular")
     if not fitting:
         raise InputError(
             f"deepxplore has no constraint for {domain.kind}; try rnntest, testrnn or deepstellar"

@@ -46,5 +46,5 @@ def held_out(trained: Model, source: PathLike) -> Score:
     y, rows = targets(subject, data), np.arange(len(data))
     batches = np.resize(rows, (-(-len(rows) // _ROWS), _ROWS))
     got = np.concatenate([_answers(subject, domain.view(data.take(some)), y[some]) for some in batches])
-    measure, (value,), count = clean_scores(inputs, rows, got[rows, None])
-    return Score(_SPELT.get(measure, measure), value, count)
+    scores = clean_scores(inputs, rows, got[rows, None])
+    return Score(_SPELT.get(scores.measure, scores.measure), scores.values[0], scores.rows)

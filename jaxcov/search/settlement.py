@@ -60,9 +60,17 @@ class Round(NamedTuple):
     tested: Findings | None = None  # `seed_row` and `got` of changed inputs that did not fail
 
 
+def _raw_change(
+    domain: Domain, seeds: Rows, x: Rows, change: Float[np.ndarray, "b values"]
+) -> Float[np.ndarray, "b values"]:
+    """A large change may pass a bound by its rounding to float32. 64-bit rows show where it was cut."""
+    at_bound = ((x == domain.low) | (x == domain.high)) & (x.dtype.itemsize > 4)
+    return np.where(at_bound, domain.snap(domain.difference(seeds, x) * domain.scale), domain.exact(change))
+
+
 def realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
     x = domain.realise(seeds, change)
-    exact = {"raw_change": domain.exact(change)} if domain.kind == TABLE else {}
+    exact = {"raw_change": _raw_change(domain, seeds, x, change)} if domain.kind == TABLE else {}
     return {"x": x, **domain.distances(seeds, x), **exact}
 
 
