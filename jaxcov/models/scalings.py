@@ -185,8 +185,9 @@ class ScalingTrial:
 
     def has_usual_margins(self, scaling: Scaling) -> bool:
         """Whether a classifier is about as sure as trained ones are, which a factor of 255 would spoil."""
-        logits = self.read(scaling, self.screened).logits
-        if logits.ndim > self.read(scaling, 1).answers.ndim:
+        read = self.read(scaling, self.screened)
+        logits = read.logits
+        if logits.ndim > read.answers.ndim:
             margins = np.diff(np.sort(logits, axis=1)[:, -2:], axis=1)
         else:
             margins = np.abs(logits)

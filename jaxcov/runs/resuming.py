@@ -26,7 +26,7 @@ UNFINISHED = ("running", "interrupted")
 Describe = Callable[[Path | None], dict[str, Any]]
 
 _LOCK = ".lock"
-_SAME_CHECKPOINTS = "0.1.0 or 0.2.0"
+_SAME_CHECKPOINTS = ("0.1.0", "0.2.0")
 _SPARING = 20  # the work takes at least this many times as long as its checkpoints
 _HASHED = {
     "sha256": "other data",
@@ -81,9 +81,8 @@ def _maker(record: dict[str, Any]) -> str:
     device = record["device"]
     devices = "cpu" if device["backend"] == "cpu" else f"{device['count']} × {device['kind']}"
     version = record["versions"]["jaxcov"]
-    return (
-        f"jaxcov {_SAME_CHECKPOINTS if version in _SAME_CHECKPOINTS.split(' or ') else version} on {devices}"
-    )
+    versions = " or ".join(_SAME_CHECKPOINTS) if version in _SAME_CHECKPOINTS else version
+    return f"jaxcov {versions} on {devices}"
 
 
 def _advise(_: object, error: BaseException | None, __: object) -> None:

@@ -15,6 +15,7 @@ from jaxcov.search.auto.margin import Attempt
 from jaxcov.search.auto.tactic import Flags, Tactic, Vectors, Walk, in_batches, running
 from jaxcov.search.moves import STALLED, Lanes, Move, where
 from jaxcov.search.mutators.slips import Codes, Slips, Tokens
+from jaxcov.search.mutators.text import any_of
 
 _STEPS, _ATTEMPTS = 32, 10
 
@@ -23,9 +24,8 @@ def _changes(tactic: "Retyping", domain: Domain, seeds: Batch, codes: Array) -> 
     return tactic.slips(seeds.astype(jnp.int32), codes.astype(jnp.int32)).astype(jnp.float32) - seeds
 
 
-def _any_of(keys: Array, allowed: Bool[Array, "b n"]) -> Int[Array, " b"]:
-    lots = jax.vmap(lambda key: hashing.bits(key, allowed.shape[1:]))(keys)
-    return jnp.where(allowed, lots | 1, 0).argmax(axis=1).astype(jnp.int32)
+def _one_in_each(keys: Array, allowed: Bool[Array, "b n"]) -> Int[Array, " b"]:
+    return jax.vmap(any_of)(keys, allowed)[0]
 
 
 class Retyping(Tactic):
@@ -58,11 +58,13 @@ class Retyping(Tactic):
         """Returns the codes with a new slip, which ousts another at the limit, and whether one exists."""
         allowed, (word, words) = self.slips.allowed(tokens), self.slips.words(tokens)
         allowed &= jnp.arange(1, allowed.shape[2] + 1)[None, None] != kept[..., None]
-        place, code = jnp.divmod(_any_of(keys, allowed.reshape(len(tokens), -1))[:, None], allowed.shape[2])
+        place, code = jnp.divmod(
+            _one_in_each(keys, allowed.reshape(len(tokens), -1))[:, None], allowed.shape[2]
+        )
         places = jnp.arange(tokens.shape[1])[None]
         others = jnp.where(word == jnp.take_along_axis(word, place, axis=1), 0, kept)
         full = (others > 0).sum(axis=1).astype(jnp.float32) >= self._limit(words)
-        ousted = full[:, None] & (places == _any_of(hashing.mixed(keys), others > 0)[:, None])
+        ousted = full[:, None] & (places == _one_in_each(hashing.mixed(keys), others > 0)[:, None])
         return jnp.where(places == place, code + 1, jnp.where(ousted, 0, others)), allowed.any(axis=(1, 2))
 
     def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:

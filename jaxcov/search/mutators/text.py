@@ -42,7 +42,7 @@ def _room(text: Genomes) -> Int[Array, "*b"]:
     return text.allowance - (text.tokens != text.was).sum(axis=-1, dtype=jnp.int32)
 
 
-def _any_of(key: Key, allowed: Bool[Array, " length"]) -> tuple[Int[Array, ""], Bool[Array, ""]]:
+def any_of(key: Key, allowed: Bool[Array, " length"]) -> tuple[Int[Array, ""], Bool[Array, ""]]:
     """An allowed place, and whether there is one. A place's lot does not depend on the row's length."""
     place = jnp.where(allowed, hashing.bits(key, allowed.shape) | 1, 0).argmax().astype(jnp.int32)
     return place, allowed[place]
@@ -98,11 +98,11 @@ class TextMutator(TokenMutator):
         spare = free & ((before | after) if self.typos else (free.sum() > 1))
         movable = free & after & (tokens != _next(tokens, NO_TOKEN)) if self.typos else free
         sources = (counts > 0) & (inserts | (tokens == parent.tokens))
-        first, found = _any_of(keys[0], jnp.where(deletes, spare, jnp.where(swaps, movable, sources)))
+        first, found = any_of(keys[0], jnp.where(deletes, spare, jnp.where(swaps, movable, sources)))
         token, here = tokens[first], places == first
         gaps = (free | before) & (tokens[-1] == NO_TOKEN)
         partners = places == first + 1 if self.typos else free & (tokens != token)
-        second, paired = _any_of(keys[1], jnp.where(swaps, partners, gaps))
+        second, paired = any_of(keys[1], jnp.where(swaps, partners, gaps))
         new = jnp.asarray(self.synonyms)[token, hashing.below(keys[2], (), jnp.maximum(counts[first], 1))]
 
         def shifted(row: Tokens, inserted: Any) -> Tokens:
