@@ -13,7 +13,7 @@ from experiments.assets import CIFAR, CIFAR_SCALING, LENET1, LENET5, LENETS, MNI
 from experiments.papers import driver
 from experiments.papers.driver import Context, estimates
 from experiments.papers.tables import Measure, Row, Table
-from jaxcov.runs.folder import write_arrays
+from jaxcov.store.folder import write_arrays
 
 # The published tables fit the graded variants of DeepHunter's program.
 _CRITERIA = {
@@ -145,7 +145,7 @@ def _fuzzing(context: Context) -> Table:
         "The paper has 100,000 mutants and means of 10 runs (its tables 3 to 5). "
         "The baseline queues every mutant."
     )
-    return Table("Criteria and schedulers", about, ("Subject", "Scheduler", "Criterion"), measures, rows)
+    return Table("Criteria and schedulers", about, ("BoundModel", "Scheduler", "Criterion"), measures, rows)
 
 
 def _quantisation(context: Context) -> Table:
@@ -180,7 +180,7 @@ def _quantisation(context: Context) -> Table:
     about = (
         "Inputs on which a model and a quantised variant differ by more than rounding (the paper's table 6)."
     )
-    return Table("Quantisation", about, ("Subject", "Guide"), measures, rows)
+    return Table("Quantisation", about, ("BoundModel", "Guide"), measures, rows)
 
 
 def _lenets(context: Context) -> dict[str, dict[str, Any]]:
@@ -199,7 +199,7 @@ def _neuron_coverage(context: Context) -> Table:
     return Table(
         "DeepGauge: neuron coverage",
         "Of the MNIST test set, on DeepXplore's models (figure 3).",
-        ("Subject",),
+        ("BoundModel",),
         measures,
         rows,
     )
@@ -256,7 +256,7 @@ def _adversarial(context: Context) -> Table:
     )
     measures = [Measure(criterion, ".1%") for criterion in _GAUGES]
     return Table(
-        "DeepGauge: adversarial inputs", about, ("Subject", "Inputs"), measures, rows, "Random changes"
+        "DeepGauge: adversarial inputs", about, ("BoundModel", "Inputs"), measures, rows, "Random changes"
     )
 
 

@@ -19,7 +19,7 @@ from experiments.assets import (
 from experiments.papers import driver
 from experiments.papers.driver import Context, estimates
 from experiments.papers.tables import Measure, Row, Table
-from jaxcov.workflows.sweep.results import Result
+from jaxcov.jobs.sweep.results import Result
 
 _BOTH, _PROBE = ("deepkernel", "probe"), ("probe",)
 # Each with its flag file and reductions. The probe's constants were chosen on the first two, at seed 0.
@@ -68,7 +68,7 @@ def _reduction(context: Context) -> Table:
         Measure("removed", ".1%"),
     ]
     about = "Mutants are of the operators that need no training. Both reductions have `--keep=0.2`."
-    return Table("Reduction", about, ("Subject", "Reduction"), measures, rows)
+    return Table("Reduction", about, ("BoundModel", "Reduction"), measures, rows)
 
 
 def _effectiveness(context: Context) -> Table:
@@ -88,7 +88,12 @@ def _effectiveness(context: Context) -> Table:
         "mean of 30 random subsets of equal size. The paper reports that DeepKernel does better than those."
     )
     return Table(
-        "Effectiveness", about, ("Subject", "Reduction"), [Measure(n, ".4f") for n in names], rows, "Random"
+        "Effectiveness",
+        about,
+        ("BoundModel", "Reduction"),
+        [Measure(n, ".4f") for n in names],
+        rows,
+        "Random",
     )
 
 
@@ -120,7 +125,7 @@ def _diversity(context: Context) -> Table:
         "one size little of the correlation is left."
     )
     return Table(
-        "Diversity", about, ("Subject", "Reduction"), [Measure(n, ".4f") for n in names], rows, "Random"
+        "Diversity", about, ("BoundModel", "Reduction"), [Measure(n, ".4f") for n in names], rows, "Random"
     )
 
 

@@ -9,8 +9,8 @@ from experiments.papers.driver import Context, beside_random, estimates
 from experiments.papers.recurrent_pairs import ratio
 from experiments.papers.recurrent_subjects import STELLAR, subject
 from experiments.papers.tables import Measure, Published, Row, Span, Table
-from jaxcov.runs.folder import Run
-from jaxcov.workflows.sweep.results import Result
+from jaxcov.jobs.sweep.results import Result
+from jaxcov.store.folder import Run
 
 _ATTACKS = {"fgsm": "FGSM", "bim": "BIM", "deepfool": "DeepFool", "cw": "C&W"}
 _BEST_AUROC = {STELLAR: 0.97, "speech": 0.89}
@@ -62,7 +62,7 @@ def _detection(context: Context) -> Table:
         "which stands beside our best attack. Its figure for speech is DeepSpeech 0.1.1's."
     )
     measures = [Measure("AUROC", ".3f"), Measure("benign inputs"), Measure("adversarial inputs")]
-    return Table("Detection", about, ("Subject", "Attack", "Chosen"), measures, rows)
+    return Table("Detection", about, ("BoundModel", "Attack", "Chosen"), measures, rows)
 
 
 def _grids(context: Context) -> Table:
@@ -114,7 +114,7 @@ def _fuzzing(context: Context) -> Table:
     )
     measures = [*map(Measure, ("mutants", "failures", "failing seeds"))]
     measures += [Measure(name, ".1%") for name in ("BSCov", "BTCov")]
-    return Table("Guided testing", about, ("Subject", "Search"), measures, rows, "`random`")
+    return Table("Guided testing", about, ("BoundModel", "Search"), measures, rows, "`random`")
 
 
 def _margins(context: Context) -> Table:
@@ -135,7 +135,9 @@ def _margins(context: Context) -> Table:
         "is not known to us. Nor is it known which form of random testing they are of."
     )
     measures = [Measure("guided failures, as a multiple of the rival's", ",.2f")]
-    return Table("Against random testing and DeepTest", about, ("Subject", "Guide", "Rival"), measures, rows)
+    return Table(
+        "Against random testing and DeepTest", about, ("BoundModel", "Guide", "Rival"), measures, rows
+    )
 
 
 TABLES = {"detection": _detection, "grids": _grids, "fuzzing": _fuzzing, "margins": _margins}

@@ -23,8 +23,8 @@ from experiments.papers.deepxplore_domains import (
 )
 from experiments.papers.driver import Context, estimates
 from experiments.papers.tables import Measure, Published, Row, Span, Table
-from jaxcov.files import PathLike
-from jaxcov.runs.folder import Run
+from jaxcov.core.files import PathLike
+from jaxcov.store.folder import Run
 
 # The published figures, by model.
 _SEEDS = 2000

@@ -12,9 +12,9 @@ from experiments.papers.driver import Context, estimates
 from experiments.papers.recurrent_subjects import TESTRNN, subject
 from experiments.papers.rnntest_retraining import retraining
 from experiments.papers.tables import Measure, Published, Row, Table
-from jaxcov.runs.folder import Run
-from jaxcov.search.states import ORIENTATIONS
-from jaxcov.workflows.sweep.results import Result
+from jaxcov.jobs.sweep.results import Result
+from jaxcov.search.gradient.states import ORIENTATIONS
+from jaxcov.store.folder import Run
 
 Objective = tuple[str, str]  # an orientation and a guide
 
@@ -86,7 +86,7 @@ def _objectives(context: Context) -> Table:
         "the program."
     )
     rows = [row for name, objectives in chosen.items() for row in _rows(context, name, objectives)]
-    columns = ("Subject", "Orientation", "Guide")
+    columns = ("BoundModel", "Orientation", "Guide")
     return Table("Orientation and guidance", about, columns, [*_MEASURES.values()], rows)
 
 

@@ -8,8 +8,8 @@ from experiments.papers.driver import Context, beside_random, estimates
 from experiments.papers.recurrent_pairs import gain
 from experiments.papers.recurrent_subjects import TESTRNN, subject
 from experiments.papers.tables import Measure, Row, Span, Table
-from jaxcov.runs.folder import Run
-from jaxcov.workflows.sweep.results import Result
+from jaxcov.jobs.sweep.results import Result
+from jaxcov.store.folder import Run
 
 _TEXT = ("targeted", "random")
 # Each with its flag file and ways to make tests.
@@ -53,7 +53,7 @@ def _generation(context: Context) -> Table:
         "Boundary, step-wise and temporal coverage, and the share of tests that fail. The 2020 preprint "
         "makes 2,000 tests from 500 seeds; its tables' values are not known to us."
     )
-    columns, measures = ("Subject", "Tests", "Generation"), [*_MEASURES, Measure("failing seeds")]
+    columns, measures = ("BoundModel", "Tests", "Generation"), [*_MEASURES, Measure("failing seeds")]
     return Table("Coverage and adversary rate", about, columns, measures, rows, "Random")
 
 
@@ -71,7 +71,7 @@ def _gains(context: Context) -> Table:
         "Differences of the same runs, in percentage points. The preprint reports that targeted mutation "
         "beats random in coverage and in adversarial tests, so only the sign is compared, and a tie fails."
     )
-    return Table("Targeted less random", about, ("Subject", "Tests"), _MEASURES, rows)
+    return Table("Targeted less random", about, ("BoundModel", "Tests"), _MEASURES, rows)
 
 
 def _log(context: Context) -> Table:
@@ -91,7 +91,7 @@ def _log(context: Context) -> Table:
         "thresholds, the window, the distance and the radius are that program's."
     )
     measures = [Measure(name, ".1%") for name in ("CC", "GC", "SQ", "adversary rate")]
-    return Table("The 2019 criteria", about, ("Subject", "Generation"), measures, [row], "Random")
+    return Table("The 2019 criteria", about, ("BoundModel", "Generation"), measures, [row], "Random")
 
 
 TABLES = {"generation": _generation, "gains": _gains, "log": _log}

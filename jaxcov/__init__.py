@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
 
 if TYPE_CHECKING:
     from jaxcov.coverage.profile import Profile
@@ -11,28 +11,28 @@ if TYPE_CHECKING:
     from jaxcov.coverage.recurrent.similarity import similarity
     from jaxcov.data.dataset import Dataset
     from jaxcov.data.loading import load_data
-    from jaxcov.models.loading import load_model
-    from jaxcov.models.model import Model
-    from jaxcov.models.store import save_model
-    from jaxcov.models.training import train
-    from jaxcov.recipes.cache import train_recipe
-    from jaxcov.runs.export import export
-    from jaxcov.runs.folder import Run, load_run
-    from jaxcov.runs.generate import generate
-    from jaxcov.runs.measure import measure, profile
-    from jaxcov.runs.mutation.job import load_mutant, mutate
-    from jaxcov.runs.replay import replay
-    from jaxcov.runs.tracing import abstract, traces
-    from jaxcov.workflows.audit import audit
-    from jaxcov.workflows.detection.detector import Detector, load_detector
-    from jaxcov.workflows.detection.job import detect
-    from jaxcov.workflows.prioritize import prioritize
-    from jaxcov.workflows.repair.job import repair
-    from jaxcov.workflows.report.job import report
-    from jaxcov.workflows.sweep.job import sweep
-    from jaxcov.workflows.sweep.results import Sweep
+    from jaxcov.graph.model import Model
+    from jaxcov.graph.saving import save_model
+    from jaxcov.importers.loading import load_model
+    from jaxcov.jobs.audit import audit
+    from jaxcov.jobs.detection.detector import Detector, load_detector
+    from jaxcov.jobs.detection.job import detect
+    from jaxcov.jobs.export import export
+    from jaxcov.jobs.generate import generate
+    from jaxcov.jobs.measure import measure, profile
+    from jaxcov.jobs.mutate.job import load_mutant, mutate
+    from jaxcov.jobs.prioritize import prioritize
+    from jaxcov.jobs.recipes.cache import train_recipe
+    from jaxcov.jobs.repair.job import repair
+    from jaxcov.jobs.replay import replay
+    from jaxcov.jobs.report.job import report
+    from jaxcov.jobs.sweep.job import sweep
+    from jaxcov.jobs.sweep.results import Sweep
+    from jaxcov.jobs.tracing import abstract, traces
+    from jaxcov.store.folder import Run, load_run
+    from jaxcov.training.training import train
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Abstraction",
     "Dataset",
@@ -72,42 +72,42 @@ __all__ = [
 _HOMES = {
     "Abstraction": "coverage.recurrent.abstraction",
     "Dataset": "data.dataset",
-    "Detector": "workflows.detection.detector",
-    "Model": "models.model",
+    "Detector": "jobs.detection.detector",
+    "Model": "graph.model",
     "Profile": "coverage.profile",
-    "Run": "runs.folder",
-    "Sweep": "workflows.sweep.results",
-    "abstract": "runs.tracing",
-    "audit": "workflows.audit",
-    "detect": "workflows.detection.job",
-    "export": "runs.export",
-    "generate": "runs.generate",
+    "Run": "store.folder",
+    "Sweep": "jobs.sweep.results",
+    "abstract": "jobs.tracing",
+    "audit": "jobs.audit",
+    "detect": "jobs.detection.job",
+    "export": "jobs.export",
+    "generate": "jobs.generate",
     "load_abstraction": "coverage.recurrent.abstraction",
     "load_data": "data.loading",
-    "load_detector": "workflows.detection.detector",
-    "load_model": "models.loading",
-    "load_mutant": "runs.mutation.job",
-    "load_run": "runs.folder",
-    "measure": "runs.measure",
-    "mutate": "runs.mutation.job",
-    "prioritize": "workflows.prioritize",
-    "profile": "runs.measure",
-    "repair": "workflows.repair.job",
-    "replay": "runs.replay",
-    "report": "workflows.report.job",
-    "save_model": "models.store",
+    "load_detector": "jobs.detection.detector",
+    "load_model": "importers.loading",
+    "load_mutant": "jobs.mutate.job",
+    "load_run": "store.folder",
+    "measure": "jobs.measure",
+    "mutate": "jobs.mutate.job",
+    "prioritize": "jobs.prioritize",
+    "profile": "jobs.measure",
+    "repair": "jobs.repair.job",
+    "replay": "jobs.replay",
+    "report": "jobs.report.job",
+    "save_model": "graph.saving",
     "similarity": "coverage.recurrent.similarity",
-    "sweep": "workflows.sweep.job",
-    "traces": "runs.tracing",
-    "train": "models.training",
-    "train_recipe": "recipes.cache",
+    "sweep": "jobs.sweep.job",
+    "traces": "jobs.tracing",
+    "train": "training.training",
+    "train_recipe": "jobs.recipes.cache",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxcov' has no attribute {name!r}")
-    from jaxcov.devices.compiling import guard_memory_maps
+    from jaxcov.backends.compiling import guard_memory_maps
 
     guard_memory_maps()
     return getattr(importlib.import_module(f"jaxcov.{_HOMES[name]}"), name)

@@ -9,8 +9,8 @@ import pytest
 
 import jaxcov
 from experiments.assets import ASSETS
+from jaxcov.backends.compiling import make_room
 from jaxcov.cli.main import main
-from jaxcov.devices.compiling import make_room
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.data.tasks import CLASSES, REGRESSION
-from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
-from jaxcov.models.recurrent_zoo import RECURRENT, Design, SizeOptions
+from jaxcov.core.task_names import CLASSES, REGRESSION
+from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
+from jaxcov.graph.zoo.recurrent import RECURRENT, Design, SizeOptions
 
 _WORDS = "the a film plot cast is was not very good bad dull fine and but"
 WORDS = Vocabulary(("<pad>", "<unk>", "<eos>", *_WORDS.split()), padding=0, unknown=1, end=2)

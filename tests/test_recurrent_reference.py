@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.backends.compiling import on_device
 from jaxcov.coverage.recurrent.series import Series
 from jaxcov.coverage.registry import parse_criterion
-from jaxcov.devices.compiling import on_device
-from jaxcov.runs.inputs import load_inputs
-from jaxcov.runs.plan import make_plan
+from jaxcov.planning.inputs import load_inputs
+from jaxcov.planning.plan import make_plan
 from jaxcov.search.mutators.continuous import distance
 
 STELLAR, TESTRNN = "models/deepstellar/model.h5", "models/testrnn/mnist_lstm.h5"

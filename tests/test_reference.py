@@ -7,12 +7,12 @@ import pytest
 
 import jaxcov
 from experiments.assets import LENETS, PDF, PDF_MODELS
-from jaxcov.devices.compiling import kernel, on_device
-from jaxcov.devices.lanes import joined
-from jaxcov.runs.plan import make_plan
-from jaxcov.runs.survey import Survey
-from jaxcov.search.constraints import Light, normalise
-from jaxcov.search.objectives import JointGoal
+from jaxcov.backends.compiling import kernel, on_device
+from jaxcov.core.buffers import join_rows
+from jaxcov.jobs.coverage_job import CoverageJob
+from jaxcov.planning.plan import make_plan
+from jaxcov.search.gradient.constraints import Light, normalise
+from jaxcov.search.gradient.objectives import JointGoal
 
 
 @pytest.mark.parametrize("index", range(7))
@@ -76,7 +76,7 @@ def test_joint_objective_and_its_gradient(path, reference, mnist):
     search = make_plan("deepxplore", LENETS, mnist[0][:1], None, {"constraint": "occl"}).search
     subjects, domain, lanes = search.subjects, search.domain, 96
     if path != "plain":
-        subjects = [s.lowered("cpu", lanes).restricted(search.constraint.patch, domain) for s in subjects]
+        subjects = [s.lowered(lanes).restricted(search.constraint.patch, domain) for s in subjects]
     for case in reference("deepxplore_gradient")["cases"]:
         x = domain.view(mnist[0][case["row"]][None])
         if case["input"] == "dithered":
@@ -124,9 +124,9 @@ def test_deephunter_coverage(assets, reference, mnist, rows):
     others = {"snac": plain["upper_corners"], "nbc": plain["upper_corners"] + plain["lower_corners"]}
     others |= {f"tknp:k={k}": count for k, count in plain["tknp"].items()}
     others |= {n.replace("_graded", ""): case["neurons_touched"] for n, case in cases.items() if "knc_" in n}
-    survey = Survey(model, mnist[0][:rows], None, [*cases, *others], {"profile": profile})
+    survey = CoverageJob(model, mnist[0][:rows], None, [*cases, *others], {"profile": profile})
     meter = survey.start()
-    seen = joined(list(meter.observed(survey.readings())))
+    seen = join_rows(list(meter.observed(survey.readings())))
 
     def close(count):
         return pytest.approx(count, rel=0.001, abs=2)

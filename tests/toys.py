@@ -3,13 +3,13 @@
 import numpy as np
 
 import jaxcov
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
 
 
 def dense_model(*layers, shape=None, name="toy"):
     """From (kernel, bias, activation) triples; the layers are called d0, d1, ..."""
-    net, params = Builder(shape or (len(layers[0][0]),)), {}
+    net, params = GraphBuilder(shape or (len(layers[0][0]),)), {}
     if shape:
         net.add("flatten", ops.Reshape())
     for index, (kernel, bias, activation) in enumerate(layers):

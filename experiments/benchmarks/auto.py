@@ -17,7 +17,7 @@ import jaxcov
 from experiments import assets
 from experiments.assets import ASSETS, MNIST
 from experiments.benchmarks.harness import command, print_row, run_jobs
-from jaxcov.devices.compiling import make_room
+from jaxcov.backends.compiling import make_room
 
 Case = dict[str, Any]
 

@@ -18,10 +18,10 @@ from absl import app, flags
 import jaxcov
 from experiments.assets import MNIST
 from experiments.benchmarks.harness import begin, fastest, kernel_cache, print_row, spelt
-from jaxcov.devices.compiling import make_room
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.module import initial_params
+from jaxcov.backends.compiling import make_room
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.module import initial_params
 
 Settings = dict[str, Any]
 
@@ -30,7 +30,7 @@ _SIZES = 300, 3000
 
 def _inception() -> jaxcov.Model:
     """Branches of three kernel sizes, joined by channel. jaxcov was tuned on no such model."""
-    net = Builder((28, 28, 1))
+    net = GraphBuilder((28, 28, 1))
 
     def conv(name: str, size: int, features: int, source: str, stride: int = 1) -> str:
         op = ops.Conv((size, size), (stride, stride), ((size // 2,) * 2,) * 2, features, (1, 1))
@@ -78,7 +78,7 @@ JOBS = {
     "deephunter": _search("deephunter", 20),
     "dlfuzz": _search("dlfuzz", 4),
     "replay": Job("replay", jaxcov.replay, lambda _: {}, on_run="auto", suffix=None),
-    "report": Job("report", jaxcov.report, lambda _: {"baseline": "none"}, on_run="auto", suffix=".html"),
+    "report": Job("report", jaxcov.reporting, lambda _: {"baseline": "none"}, on_run="auto", suffix=".html"),
     "audit": Job("audit", jaxcov.audit, lambda n: {"evaluations": 10 * n, "profile_rows": f"0:{n}"}),
     "mutate": Job("mutate", jaxcov.mutate, lambda _: {"operators": "gf,ws,nai", "mutants": 20}),
     "repair": Job("repair", jaxcov.repair, _repair, suffix=".safetensors"),

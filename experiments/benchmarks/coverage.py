@@ -18,8 +18,8 @@ from absl import app, flags
 import jaxcov
 from experiments.assets import CIFAR, CIFAR_SCALING, IMAGENET, IMAGENET_SCALING, LENET5, MNIST, RESNET20
 from experiments.benchmarks.harness import apart, begin, command, fastest, print_row, yardstick
-from jaxcov.models.live import call_factory
-from jaxcov.runs.inputs import load_inputs
+from jaxcov.importers.live import call_factory
+from jaxcov.planning.inputs import load_inputs
 
 FIVE = ["nc_raw:t=0.5", "kmnc:k=1000", "nbc", "snac", "tknc:k=3"]
 

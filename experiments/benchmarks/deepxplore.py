@@ -15,7 +15,7 @@ import jaxcov
 from experiments.assets import LENETS, MNIST
 from experiments.benchmarks.harness import Command, apart, begin, command, print_row, yardstick
 from experiments.benchmarks.jobs import JOBS, Job
-from jaxcov.runs.plan import make_plan
+from jaxcov.planning.plan import make_plan
 
 _JOBS = flags.DEFINE_list("jobs", [*JOBS, "memory"], "The jobs to run.")
 _REPEATS = flags.DEFINE_integer("repeats", 3, "Timed runs of each side.", lower_bound=1)

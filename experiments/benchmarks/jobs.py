@@ -10,9 +10,9 @@ import numpy as np
 
 import jaxcov
 from experiments.assets import CIFAR, CIFAR_SCALING, DRIVING, LENETS, MNIST, PDF, PDF_MODELS, RESNET20
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.module import initial_params
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.module import initial_params
 
 
 class Job(NamedTuple):
@@ -38,7 +38,7 @@ def _convnets(folder: Path) -> list[str]:
     """Two networks with the 3×3 kernels and 32 to 64 channels that tutorials use."""
     models = []
     for pool, activation in ((ops.MaxPool, "relu"), (ops.AveragePool, "tanh")):
-        net, valid = Builder((28, 28, 1)), ((0, 0), (0, 0))
+        net, valid = GraphBuilder((28, 28, 1)), ((0, 0), (0, 0))
         for features in (32, 64):
             net.add(
                 f"conv{features}", ops.Conv((3, 3), (1, 1), valid, features, (1, 1)), activation=activation

@@ -10,8 +10,8 @@ from absl import app, flags
 import jaxcov
 from experiments.assets import MNIST, STELLAR_LSTM, TESTRNN_LSTM
 from experiments.benchmarks.harness import apart, command, fastest, print_row, run_jobs, yardstick
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
 
 _CHAIN = ["bscov:k=3,m=10", "btcov:k=3,m=10"]
 _FUZZERS: dict[str, dict[str, Any]] = {
@@ -89,7 +89,7 @@ def _fuzz(folder: Path) -> None:
 
 def _wide(folder: Path) -> None:
     """DeepSpeech 0.1.1's recurrent layer, with random weights, and 100 inputs of 200 frames."""
-    net, rng = Builder((200, 494)), np.random.default_rng(0)
+    net, rng = GraphBuilder((200, 494)), np.random.default_rng(0)
     dense = net.add("dense", ops.Dense(2048), activation="relu")
     sides = [
         net.add(side, ops.Recurrent("lstm", 2048, "sequence", reverse=side == "back"), dense)

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from jaxcov.models import ops
-from jaxcov.models.graph import INPUT
-from jaxcov.models.subject import Subject
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.graph import ops
+from jaxcov.graph.graph import INPUT
 
 # From a channels-last batch in the data's units to logits, output, and every neuron's value.
 Net = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
@@ -62,7 +62,7 @@ def _operate(op: ops.Op, w: dict[str, Tensor], x: Tensor, *more: Tensor) -> Tens
     raise ValueError(f"the yardstick has no counterpart of {op}")
 
 
-def torch_net(subject: Subject) -> Net:
+def torch_net(subject: BoundModel) -> Net:
     graph = subject.graph
     weights = {
         layer: {name: _tensor(w) for name, w in held.items()} for layer, held in subject.params.items()

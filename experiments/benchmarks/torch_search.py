@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from experiments.benchmarks.torch_nets import Net, torch_net
-from jaxcov.data.tasks import CLASSES
-from jaxcov.runs.plan import Plan
+from jaxcov.core.task_names import CLASSES
+from jaxcov.planning.plan import Plan
 
 
 class TorchSearch:

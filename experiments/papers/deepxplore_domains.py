@@ -13,12 +13,12 @@ import jaxcov
 from experiments.assets import DRIVING, IMAGENET, IMAGENET_SCALING, LENETS, MNIST, PDF, PDF_MODELS
 from experiments.benchmarks.jobs import JOBS
 from experiments.papers.driver import Context, estimate
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike
 from jaxcov.data.dataset import Dataset
-from jaxcov.errors import InputError
-from jaxcov.files import PathLike
-from jaxcov.recipes.cache import filling
-from jaxcov.runs.folder import Run
-from jaxcov.workflows.sweep.results import Estimate, Result
+from jaxcov.jobs.recipes.cache import filling
+from jaxcov.jobs.sweep.results import Estimate, Result
+from jaxcov.store.folder import Run
 
 Settings = Mapping[str, Any]
 

@@ -21,8 +21,8 @@ from experiments.papers.deepxplore_domains import (
 )
 from experiments.papers.driver import Context
 from experiments.papers.tables import Measure, Row, Span, Table
+from jaxcov.core.files import PathLike
 from jaxcov.data.dataset import Dataset
-from jaxcov.files import PathLike
 
 NO_MAJORITY = -1
 

@@ -12,10 +12,10 @@ from experiments.papers.tables import Row, Table
 from jaxcov.cli.common import Flags, cache_compilations
 from jaxcov.cli.main import BAD_INPUT, DONE
 from jaxcov.cli.sweep import keywords
-from jaxcov.errors import InputError, choose
-from jaxcov.files import as_path
-from jaxcov.runs.folder import write_text
-from jaxcov.workflows.sweep.results import Estimate, Result, Sweep
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.files import as_path
+from jaxcov.jobs.sweep.results import Estimate, Result, Sweep
+from jaxcov.store.folder import write_text
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from experiments.papers.driver import estimate
-from jaxcov.workflows.sweep.results import Estimate, Result
+from jaxcov.jobs.sweep.results import Estimate, Result
 
 
 def _pairs(ours: Result, theirs: Result, metric: str) -> Iterator[tuple[float, float]]:

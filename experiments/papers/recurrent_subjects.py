@@ -7,7 +7,7 @@ from typing import Any
 import jaxcov
 from experiments.assets import ASSETS, MNIST, STELLAR_LSTM, TESTRNN_LSTM
 from experiments.papers.driver import Context
-from jaxcov.runs.folder import write_text
+from jaxcov.store.folder import write_text
 
 STELLAR, TESTRNN = "DeepStellar's LSTM", "testRNN's LSTM"
 

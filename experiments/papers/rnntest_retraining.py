@@ -11,8 +11,8 @@ from experiments.papers.driver import Context, estimate
 from experiments.papers.recurrent_subjects import subject
 from experiments.papers.tables import Measure, Row, Table
 from jaxcov.data.dataset import Dataset
-from jaxcov.recipes.scoring import held_out
-from jaxcov.runs.folder import Run, write_text
+from jaxcov.jobs.recipes.scoring import held_out
+from jaxcov.store.folder import Run, write_text
 
 _WAYS = {"guided": {}, "unguided": {"guided": False}}
 _SCHEDULE = {"epochs": 1, "schedule": "cosine", "learning_rate": 6e-4}  # a tenth of the recipe's rate

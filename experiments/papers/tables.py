@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from tabulate import tabulate
 
-from jaxcov.files import write_table
-from jaxcov.runs.folder import write_text
-from jaxcov.workflows.sweep.results import Estimate
+from jaxcov.core.files import write_table
+from jaxcov.jobs.sweep.results import Estimate
+from jaxcov.store.folder import write_text
 
 REPRODUCED, DIFFERS, STAND_IN, UNPUBLISHED = "reproduced", "differs", "stand-in", "no published figure"
 

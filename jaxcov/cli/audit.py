@@ -2,10 +2,10 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.generate import status
-from jaxcov.errors import choose
+from jaxcov.core.errors import choose
+from jaxcov.jobs.audit import audit
 from jaxcov.methods import auto
-from jaxcov.runs.plan import GROUPS
-from jaxcov.workflows.audit import audit
+from jaxcov.planning.plan import GROUPS
 
 
 def define(flags: Flags) -> None:

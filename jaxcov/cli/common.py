@@ -9,13 +9,13 @@ from typing import Any
 
 from absl import flags
 
+from jaxcov.backends.kernel_cache import configure_cache, make_cache_settings
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import SWITCH, TEXTS, Options
+from jaxcov.core.terminal import printable
 from jaxcov.coverage.registry import help_text
-from jaxcov.data.arrays import read_vector
-from jaxcov.devices.kernel_cache import configure_cache, make_cache_settings
-from jaxcov.errors import InputError
-from jaxcov.models.loading import KINDS, Spec, open_model
-from jaxcov.options import SWITCH, TEXTS, Options
-from jaxcov.terminal import printable
+from jaxcov.data.readers.arrays import read_vector
+from jaxcov.importers.loading import KINDS, Spec, open_model
 
 MODEL_HELP = f"A{KINDS[1:]}."
 _EACH = "Give it once, or once for each --model."

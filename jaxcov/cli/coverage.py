@@ -6,10 +6,10 @@ from typing import Any
 from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED
-from jaxcov.options import Options
-from jaxcov.runs.gates import CoverageGate
-from jaxcov.runs.measure import measure
-from jaxcov.runs.survey import GROUPS
+from jaxcov.core.options import Options
+from jaxcov.jobs.coverage_job import GROUPS
+from jaxcov.jobs.measure import measure
+from jaxcov.planning.gates import CoverageGate
 
 
 def define(flags: Flags, default: str = "nc", own: type[Options] = CoverageGate) -> None:

@@ -2,8 +2,8 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.generate import status
-from jaxcov.runs.folder import free_name
-from jaxcov.workflows.demo import demo
+from jaxcov.jobs.demo import demo
+from jaxcov.store.folder import free_name
 
 
 def define(flags: Flags) -> None:

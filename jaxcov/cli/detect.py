@@ -4,14 +4,14 @@ from typing import Any
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
-from jaxcov.errors import InputError
-from jaxcov.files import as_path, check_new, write_table
-from jaxcov.runs import inputs
-from jaxcov.runs.folder import free_name
-from jaxcov.runs.tracing import traced_inputs
-from jaxcov.terminal import Terminal, counted
-from jaxcov.workflows.detection.detector import load_detector
-from jaxcov.workflows.detection.job import GROUPS, detect
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import as_path, check_new, write_table
+from jaxcov.core.terminal import Terminal, counted
+from jaxcov.jobs.detection.detector import load_detector
+from jaxcov.jobs.detection.job import GROUPS, detect
+from jaxcov.jobs.tracing import traced_inputs
+from jaxcov.planning import inputs
+from jaxcov.store.folder import free_name
 
 
 def define(flags: Flags) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 import jax
 
+from jaxcov.backends import hosts
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import BAD_INPUT, FAILED, INTERRUPTED
-from jaxcov.devices import hosts
-from jaxcov.errors import InputError
-from jaxcov.runs.signals import Stopped
-from jaxcov.terminal import printable
+from jaxcov.core.errors import InputError
+from jaxcov.core.signals import Stopped
+from jaxcov.core.terminal import printable
 
 
 def define(flags: Flags) -> None:

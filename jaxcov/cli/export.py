@@ -3,8 +3,8 @@
 from jaxcov.cli import replay
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
-from jaxcov.runs.export import export
-from jaxcov.terminal import Terminal
+from jaxcov.core.terminal import Terminal
+from jaxcov.jobs.export import export
 
 ARGUMENTS = ("RUN",)
 

@@ -3,11 +3,11 @@
 from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED, INTERRUPTED
-from jaxcov.errors import choose
+from jaxcov.core.errors import choose
+from jaxcov.jobs.generate import generate
 from jaxcov.methods.registry import METHODS
-from jaxcov.runs.folder import Run, free_name
-from jaxcov.runs.generate import generate
-from jaxcov.runs.plan import GROUPS
+from jaxcov.planning.plan import GROUPS
+from jaxcov.store.folder import Run, free_name
 
 
 def define(flags: Flags) -> None:

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxcov.binding.bound_model import LayerOptions
 from jaxcov.cli.common import MODEL_HELP, Flags
 from jaxcov.cli.main import DONE
-from jaxcov.models.blueprint import OpenShape
-from jaxcov.models.graph import Graph, Node
-from jaxcov.models.loading import load_model, zoo_architecture
-from jaxcov.models.ops import Activate
-from jaxcov.models.outputs import OutputOptions
-from jaxcov.models.subject import LayerOptions
-from jaxcov.options import SHAPE, Options, option
-from jaxcov.terminal import Terminal, counted
+from jaxcov.core.options import SHAPE, Options, option
+from jaxcov.core.terminal import Terminal, counted
+from jaxcov.graph.graph import Graph, Node
+from jaxcov.graph.model_builder import OpenShape
+from jaxcov.graph.ops import Activate
+from jaxcov.importers.loading import load_model, zoo_architecture
+from jaxcov.importers.outputs import OutputOptions
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jaxcov
 from jaxcov.cli.advice import fit_advice
-from jaxcov.errors import InputError, choose
+from jaxcov.core.errors import InputError, choose
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -69,7 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
     except (InputError, OSError) as error:
-        from jaxcov.terminal import printable
+        from jaxcov.core.terminal import printable
 
         print(f"jaxcov: {printable(error)}", file=sys.stderr)
         return BAD_INPUT

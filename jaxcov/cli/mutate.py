@@ -3,9 +3,9 @@
 from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
-from jaxcov.runs.folder import free_name
-from jaxcov.runs.mutation.job import mutate
-from jaxcov.runs.mutation.settings import GROUPS, METHOD
+from jaxcov.jobs.mutate.job import mutate
+from jaxcov.jobs.mutate.settings import GROUPS, METHOD
+from jaxcov.store.folder import free_name
 
 
 def define(flags: Flags) -> None:

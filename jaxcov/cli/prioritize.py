@@ -2,7 +2,7 @@
 
 from jaxcov.cli import coverage
 from jaxcov.cli.common import Flags
-from jaxcov.workflows.prioritize import CRITERION, RankingOptions, prioritize
+from jaxcov.jobs.prioritize import CRITERION, RankingOptions, prioritize
 
 
 def define(flags: Flags) -> None:

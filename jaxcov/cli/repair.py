@@ -2,8 +2,8 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
+from jaxcov.jobs.repair.job import GROUPS, repair
 from jaxcov.methods.registry import METHODS
-from jaxcov.workflows.repair.job import GROUPS, repair
 
 
 def define(flags: Flags) -> None:

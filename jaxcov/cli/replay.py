@@ -2,11 +2,11 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED
-from jaxcov.models.outputs import OutputOptions
-from jaxcov.runs.accuracy import SkillOptions
-from jaxcov.runs.gates import FailureGate, announce
-from jaxcov.runs.replay import Replay, replay
-from jaxcov.terminal import Terminal, counted, listed
+from jaxcov.core.terminal import Terminal, counted, listed
+from jaxcov.importers.outputs import OutputOptions
+from jaxcov.jobs.replay import Replay, replay
+from jaxcov.planning.accuracy import SkillOptions
+from jaxcov.planning.gates import FailureGate, announce
 
 ARGUMENTS = ("RUN",)
 

@@ -3,7 +3,7 @@
 from jaxcov.cli import replay
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
-from jaxcov.workflows.report.job import MAKE, NONE, REPORT, report
+from jaxcov.jobs.report.job import MAKE, NONE, REPORT, report
 
 ARGUMENTS = ("RUN",)
 

@@ -11,15 +11,15 @@ from typing import Any
 
 from jaxcov.cli.common import Flags, vector
 from jaxcov.cli.main import DONE, FAILED
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.files import as_path
+from jaxcov.core.terminal import counted, printable
 from jaxcov.data.settings import listed
-from jaxcov.errors import InputError, choose
-from jaxcov.files import as_path
-from jaxcov.models.preprocessing import split_preprocessing
-from jaxcov.runs.folder import FLAGS, free_name, write_text
-from jaxcov.terminal import counted, printable
-from jaxcov.workflows.sweep.commands import COMMANDS, GENERATE, PerModel
-from jaxcov.workflows.sweep.grid import Point, check_size
-from jaxcov.workflows.sweep.job import SweepOptions, sweep
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.jobs.sweep.commands import COMMANDS, GENERATE, PerModel
+from jaxcov.jobs.sweep.grid import Point, check_size
+from jaxcov.jobs.sweep.job import SweepOptions, sweep
+from jaxcov.store.folder import FLAGS, free_name, write_text
 
 _FLAGS = re.compile(r"\s*(?:(?P<label>(?!--)[^:]+):\s*)?(?P<flags>--.*)", re.DOTALL)
 

@@ -2,10 +2,10 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
-from jaxcov.errors import InputError
-from jaxcov.models.training import GROUPS, train
-from jaxcov.recipes.cache import train_recipe
-from jaxcov.recipes.catalogue import RECIPES
+from jaxcov.core.errors import InputError
+from jaxcov.jobs.recipes.cache import train_recipe
+from jaxcov.training.recipes.catalogue import RECIPES
+from jaxcov.training.training import GROUPS, train
 
 _WITH_RECIPE = ("recipe", "data", "out", "seed")
 

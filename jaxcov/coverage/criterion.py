@@ -5,16 +5,17 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import Kind
 from jaxcov.coverage.profile import Profile
-from jaxcov.coverage.reading import NEURONS, Need, Reading
+from jaxcov.coverage.reading import NEURONS, Activations, Need
 from jaxcov.coverage.statistics import Statistic
-from jaxcov.errors import InputError
-from jaxcov.models.subject import Subject
-from jaxcov.options import Kind
 
 State = Any  # a pytree
 Flags = Bool[Array, " b"]
@@ -60,14 +61,14 @@ def matching(pattern: str, names: Sequence[str], what: str) -> tuple[str, ...]:
 class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     """It is parsed, then `bound` to a model, then `fit` to a profile if it `needs_profile`.
 
-    `observe` and `update` are traceable, and so is `merge` unless the state `grows`. The other methods
-    run on the host.
+    `observe`, `update`, `has_room` and `guidance` are traceable, and so is `merge` unless the state `grows`.
+    The other methods run on the host.
     """
 
     about: ClassVar[str]  # one line, for the help and the manual
     needs: ClassVar[tuple[Need, ...]] = (NEURONS,)  # from a trace
     needs_profile: ClassVar[bool] = False
-    by_neuron: ClassVar[bool] = False  # it has `per_neuron`, and so can tell a search which neuron to wake
+    by_neuron: ClassVar[bool] = False  # its `guidance` can tell a search which neuron to wake
     targeted: ClassVar[bool] = False  # it has `losses`: how far a row is from meeting each condition
     ordered: ClassVar[bool] = False  # its value depends on the order of the inputs
     monotone: ClassVar[bool] = True  # no input lowers its value
@@ -108,7 +109,7 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     def grows(self) -> bool:
         return type(self).reserve is not Criterion.reserve
 
-    def bound(self, subject: Subject) -> Self:
+    def bound(self, subject: BoundModel) -> Self:
         return self.replace(widths=subject.widths)
 
     def fit(self, profile: Profile) -> Self:
@@ -125,12 +126,16 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     def init(self) -> State:
         """The state of an empty suite, as NumPy arrays."""
 
+    def has_room(self, state: State, rows: int) -> Bool[Array, ""]:
+        """Tells whether the state can take this many more rows. If not, the host must call `reserve`."""
+        return jnp.bool_(True)
+
     def reserve(self, state: State, rows: int) -> State:
         """With room for this many more rows, if the state grows."""
         return state
 
     @abc.abstractmethod
-    def observe(self, reading: Reading) -> Any:
+    def observe(self, reading: Activations) -> Any:
         """All the work that needs no state, so that batches can do it side by side."""
 
     @abc.abstractmethod
@@ -141,9 +146,9 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     def merge(self, state: State, other: State) -> State:
         """The state of both suites."""
 
-    def guidance(self, state: State) -> np.ndarray:
-        """What a gradient search's objective may know of the coverage so far."""
-        return np.zeros(0)
+    def guidance(self, state: State) -> Array:
+        """Returns what a gradient search's objective may know of the coverage so far."""
+        return jnp.zeros(0, jnp.int32)
 
     @abc.abstractmethod
     def value(self, state: State, name: str = "") -> Coverage: ...

@@ -51,6 +51,10 @@ def union(held: KeySet, other: KeySet) -> KeySet:
     return insert(reserve(held, int(np.asarray(other.size))), keys, keys[:, 1] != 0)[0]
 
 
+def has_room(held: KeySet, more: int) -> Bool[Array, ""]:
+    return 2 * (jnp.asarray(held.size) + more) <= np.shape(held.slots)[0]
+
+
 def reserve(held: KeySet, more: int) -> KeySet:
     """With room for `more` keys."""
     wanted = int(np.asarray(held.size)) + more

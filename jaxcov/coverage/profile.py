@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Reading
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path, check_new, reading, writing
+from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Activations
 from jaxcov.coverage.statistics import Arrays, Statistic
-from jaxcov.data.arrays import open_npz
-from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path, check_new, reading, writing
+from jaxcov.data.readers.arrays import open_npz
 
 FORMAT = 1
 ROUNDING = 1e-5  # of a neuron's magnitude: ten times what the batch moves a value by
@@ -139,7 +139,7 @@ def read_profile(path: Path) -> Profile:
 
 
 def gather_profile(
-    readings: Iterable[Reading],
+    readings: Iterable[Activations],
     rows: range,
     widths: Mapping[str, int],
     kept: Iterable[str],

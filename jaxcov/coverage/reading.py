@@ -11,15 +11,14 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
+from jaxcov.backends import mesh
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.buffers import join_rows, pad_rows, take_rows
+from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Dataset, Rows
-from jaxcov.data.domain import Batch, Domain
-from jaxcov.devices import mesh
-from jaxcov.devices.compiling import backend
-from jaxcov.devices.lanes import joined, padded, rows_of
-from jaxcov.models.subject import Subject
-from jaxcov.models.trace import Trace
+from jaxcov.graph.trace import Trace
 
-Reading = Mapping[str, Any]  # arrays, or pytrees of them, with one row for each input
+Activations = Mapping[str, Any]  # arrays, or pytrees of them, with one row for each input
 
 NEURONS, SCALED, LOGITS, FINITE = "neurons", "scaled", "logits", "finite"
 
@@ -68,24 +67,22 @@ class Probe(struct.PyTreeNode):
     def reductions(self) -> tuple[Any, ...]:
         return jnp.sum, *(jnp.min, jnp.max) * (SCALED in self.parts)
 
-    def __call__(self, trace: Trace) -> Reading:
+    def __call__(self, trace: Trace) -> Activations:
         return {name: (self.taps.get(name) or _PARTS[name])(trace) for name in self.names}
 
 
-def _read(subject: Subject, probe: Probe, x: Batch) -> Reading:
+def _read(subject: BoundModel, probe: Probe, x: Batch) -> Activations:
     return probe(subject(x.astype(jnp.float32), reductions=probe.reductions))
 
 
 class Reader:
     """Compiles one forward pass when it is made, and runs it on all cores or devices."""
 
-    def __init__(self, subject: Subject, domain: Domain, needs: Iterable[Need], lanes: int) -> None:
+    def __init__(self, subject: BoundModel, domain: Domain, needs: Iterable[Need], lanes: int) -> None:
         self.domain, self.lanes, self.needs = domain, lanes, list(needs)
-        self._read = mesh.Batched(
-            _read, subject.lowered(backend(), lanes, gradients=False), Probe.of(self.needs)
-        )
+        self._read = mesh.Batched(_read, subject.lowered(lanes, gradients=False), Probe.of(self.needs))
         blank = domain.blank(lanes)
-        self.blank: Reading = self._read.lower(blank)  # a reading's shapes and types
+        self.blank: Activations = self._read.lower(blank)  # a reading's shapes and types
         self._read.compile()
         size = sum(part.size * part.dtype.itemsize for part in jax.tree.leaves((blank, self.blank)))
         self._sorted = (
@@ -102,22 +99,22 @@ class Reader:
         )
         return lengths.argsort(kind="stable")
 
-    def _parts(self, parts: Sequence[Rows]) -> list[Reading]:
+    def _parts(self, parts: Sequence[Rows]) -> list[Activations]:
         orders = [self._order(x) if len(x) > self.lanes else None for x in parts]
         batches = (
-            (padded(self.domain.packed(rows), self.lanes),)
+            (pad_rows(self.domain.packed(rows), self.lanes),)
             for x, order in zip(parts, orders, strict=True)
             for rows in np.split(x if order is None else x[order], range(self.lanes, len(x), self.lanes))
         )
         results = iter(jax.tree.map(np.asarray, self._read(batches)))
         return [
-            rows_of(next(results), slice(len(x)))
+            take_rows(next(results), slice(len(x)))
             if order is None
-            else rows_of(joined(itertools.islice(results, -(-len(x) // self.lanes))), order.argsort())
+            else take_rows(join_rows(itertools.islice(results, -(-len(x) // self.lanes))), order.argsort())
             for x, order in zip(parts, orders, strict=True)
         ]
 
-    def __call__(self, data: Dataset) -> Iterator[Reading]:
+    def __call__(self, data: Dataset) -> Iterator[Activations]:
         """In the order of the rows."""
         # Parts shrink towards the end, so that no core is left waiting for a long one.
         batches = -(-len(data) // self.lanes)
@@ -128,15 +125,15 @@ class Reader:
         return mesh.spread(lambda some: self._parts(list(map(data.take, some))), parts)
 
 
-def regrouped(readings: Iterable[Reading], size: int) -> Iterator[Reading]:
+def regrouped(readings: Iterable[Activations], size: int) -> Iterator[Activations]:
     """The same rows in groups of `size`, and then those that are left."""
     waiting, count = [], 0
     for reading in readings:
         waiting.append(reading)
         count += len(reading[FINITE])
         if count >= size:
-            rows = joined(waiting)
-            yield from (rows_of(rows, slice(end - size, end)) for end in range(size, count + 1, size))
-            waiting, count = [rows_of(rows, slice(count - count % size, None))], count % size
+            rows = join_rows(waiting)
+            yield from (take_rows(rows, slice(end - size, end)) for end in range(size, count + 1, size))
+            waiting, count = [take_rows(rows, slice(count - count % size, None))], count % size
     if count:
-        yield joined(waiting)
+        yield join_rows(waiting)

@@ -5,10 +5,10 @@ import dataclasses
 import re
 from collections.abc import Iterator
 
-from jaxcov.coverage import clusters, covariance, neuron, ranges, ranks, surprise
+from jaxcov.core.errors import InputError, choose
+from jaxcov.coverage.criteria import clusters, covariance, neuron, ranges, ranks, surprise
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.recurrent import chain, thresholds, units, words
-from jaxcov.errors import InputError, choose
 
 RECURRENT: dict[str, type[Criterion]] = {
     "bscov": chain.BasicStates,

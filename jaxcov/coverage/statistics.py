@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxcov.coverage.reading import FINITE, LOGITS, Need, Reading, Tap
+from jaxcov.coverage.reading import FINITE, LOGITS, Activations, Need, Tap
 
 Arrays = dict[str, np.ndarray]
 Right = Bool[np.ndarray, " b"]  # the rows that are not known to be misclassified
@@ -35,20 +35,20 @@ class Passes:
 
     def __init__(
         self,
-        read: Callable[[list[Need]], Iterable[Reading]],
+        read: Callable[[list[Need]], Iterable[Activations]],
         labels: Int[np.ndarray, " rows"] | None,
         statistics: Sequence[Statistic],
     ) -> None:
         self._read, self._labels, self._statistics = read, labels, {each.name: each for each in statistics}
         self._tallies = {(tally := each.tally()).name: tally for each in statistics}
 
-    def _judged(self, needs: list[Need]) -> Iterator[tuple[Reading, Right]]:
+    def _judged(self, needs: list[Need]) -> Iterator[tuple[Activations, Right]]:
         done, labels = 0, self._labels
         for each in self._read([*needs, *[LOGITS] * (labels is not None)]):
             start, done = done, done + len(each[FINITE])
             yield each, each[FINITE] if labels is None else each[LOGITS].argmax(axis=1) == labels[start:done]
 
-    def first_pass(self, needs: Iterable[Need]) -> Iterator[Reading]:
+    def first_pass(self, needs: Iterable[Need]) -> Iterator[Activations]:
         for each, right in self._judged([*needs, *(tally.tap for tally in self._tallies.values())]):
             yield each
             for tally in self._tallies.values():

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import reading
+from jaxcov.core.task_names import REGRESSION
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.numerals import MISSING, Notation, is_number
+from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.readers.text import read_lines, read_text, some
 from jaxcov.data.settings import BY_NUMBER, BY_TEXT, LIST_FILES, listed
-from jaxcov.data.tasks import REGRESSION
-from jaxcov.data.text import read_lines, read_text, some
-from jaxcov.data.wanted import Wanted
-from jaxcov.errors import InputError
-from jaxcov.files import reading
+from jaxcov.data.tables.numerals import MISSING, Notation, is_number
 
 Spellings = list[list[str]]  # of each class; the last is the one to show
 
@@ -190,7 +190,7 @@ def _is_left_blank(data: Dataset, distinct: Sequence[str]) -> bool:
     return data.lines is not None and all(label.lower() in MISSING for label in distinct)
 
 
-def numbered(data: Dataset, class_names: str | None, wanted: Wanted) -> Dataset:
+def numbered(data: Dataset, class_names: str | None, wanted: InputSpec) -> Dataset:
     """Turns names into numbers: by --class_names, by the model's classes, by the reader's, or sorted."""
     if class_names is not None:
         _check_renaming(given := _spellings(class_names), wanted.classes or ())

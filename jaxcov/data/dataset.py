@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from jaxcov.core.errors import InputError
 from jaxcov.data.lazy import LazyRows
 from jaxcov.data.mapped import gathered, pieces, release, slices
 from jaxcov.data.settings import DataOptions
-from jaxcov.data.vocabulary import Vocabulary
-from jaxcov.errors import InputError
+from jaxcov.data.tokens.vocabulary import Vocabulary
 
 Rows = Shaped[np.ndarray, "rows ..."]
+FixedInputs = dict[str, Any]  # by name, rows of a model's further inputs, which no search changes
 
 _LARGEST = np.finfo(np.float32).max
 
@@ -59,6 +60,7 @@ class Dataset:
     folder_numbers: tuple[str, ...] | None = field(default=None, repr=False)  # taken for classes, unconfirmed
     guessed_column: str | None = field(default=None, repr=False)  # taken for the labels, though not so named
     source_labels: Rows | None = field(default=None, repr=False)  # a copy of the `y` that the source gives
+    fixed: FixedInputs = field(default_factory=dict, repr=False)
     recorded: Any = field(default=None, repr=False)  # the `x` of which the source and row numbers are true
 
     def __post_init__(self) -> None:
@@ -96,6 +98,10 @@ class Dataset:
         """Dense rows, counted from this set's first."""
         release(self.x)
         return self.x[rows].toarray() if self.sparse else np.asarray(self.x[rows])
+
+    def take_fixed(self, rows: slice | Int[np.ndarray, " rows"]) -> FixedInputs:
+        """Returns those rows of the fixed inputs as kernels take them. Most models have none."""
+        return {name: np.asarray(values[rows]) for name, values in self.fixed.items()}
 
     def chunks(self) -> Iterator[tuple[int, Rows]]:
         """Each piece with the number of its first row in the source."""

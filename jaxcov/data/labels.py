@@ -3,9 +3,9 @@
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.text import some
-from jaxcov.errors import InputError
+from jaxcov.data.readers.text import some
 
 _NO_LABELS = "give --y_key for another array than y, --label_file, or a subfolder of images for each class"
 

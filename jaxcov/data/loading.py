@@ -8,23 +8,23 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from jaxcov.data.arrays import is_snapshot
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path
+from jaxcov.core.options import refuse_unknown
+from jaxcov.core.task_names import REGRESSION, SEQUENCE_TASKS, task_named
 from jaxcov.data.classes import check_folder_numbers, in_folder_order, numbered
-from jaxcov.data.corpus import Texts
 from jaxcov.data.dataset import Dataset, Labels
-from jaxcov.data.encoding import SETTINGS as TEXT_SETTINGS
-from jaxcov.data.encoding import encoded
-from jaxcov.data.objects import as_labels, from_object, with_labels
+from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.readers.arrays import is_snapshot
+from jaxcov.data.readers.objects import as_labels, from_object, with_labels
+from jaxcov.data.readers.sources import read_labels, read_source
 from jaxcov.data.resizing import resized
-from jaxcov.data.sequences import as_sequences, sequence_task, with_sequence_labels
 from jaxcov.data.settings import ANSWERS, DataOptions, Hint
-from jaxcov.data.sources import read_labels, read_source
-from jaxcov.data.tasks import REGRESSION, SEQUENCE_TASKS, task_named
-from jaxcov.data.vocabulary import Vocabulary
-from jaxcov.data.wanted import Wanted
-from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path
-from jaxcov.options import refuse_unknown
+from jaxcov.data.tokens.corpus import Texts
+from jaxcov.data.tokens.encoding import SETTINGS as TEXT_SETTINGS
+from jaxcov.data.tokens.encoding import encoded
+from jaxcov.data.tokens.sequences import as_sequences, sequence_task, with_sequence_labels
+from jaxcov.data.tokens.vocabulary import Vocabulary
 
 Data = Dataset | PathLike | ArrayLike | tuple[Any, Any]
 
@@ -39,7 +39,9 @@ def _fitted(data: Dataset, options: DataOptions) -> Dataset:
     return _throughout(data, lambda rows: resized(rows, options))
 
 
-def _given_labels(data: Any, labels: ArrayLike | None, options: DataOptions, wanted: Wanted) -> Labels | None:
+def _given_labels(
+    data: Any, labels: ArrayLike | None, options: DataOptions, wanted: InputSpec
+) -> Labels | None:
     """Returns the labels that replace those of the data, if any do."""
     if options.ignore_labels:
         return None
@@ -49,7 +51,7 @@ def _given_labels(data: Any, labels: ArrayLike | None, options: DataOptions, wan
     return read_labels(Path(options.label_file)) if options.label_file and not is_read else None
 
 
-def _labelled(data: Dataset, labels: Labels | None, options: DataOptions, wanted: Wanted) -> Dataset:
+def _labelled(data: Dataset, labels: Labels | None, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Returns the data with its final labels: numbers of classes, quantities, or tokens."""
     if options.ignore_labels and not data.options.ignore_labels:
         data = dataclasses.replace(data, y=None, classes=None, classes_sorted=False)
@@ -66,7 +68,7 @@ def _labelled(data: Dataset, labels: Labels | None, options: DataOptions, wanted
     return numbered(data, data.options.class_names, wanted)
 
 
-def _settled(data: Dataset, wanted: Wanted, training: bool) -> Dataset:
+def _settled(data: Dataset, wanted: InputSpec, training: bool) -> Dataset:
     """Raises the questions about the labels that no model is there to settle."""
     if training and not wanted.has_model and (column := data.guessed_column):
         raise InputError(
@@ -97,7 +99,7 @@ def _check_applied(data: Dataset, options: DataOptions) -> None:
         raise InputError(f"{flag} does not apply to {data.source or 'an array'}{cause}")
 
 
-def _tokenised(texts: Texts, labels: Labels | None, options: DataOptions, wanted: Wanted) -> Dataset:
+def _tokenised(texts: Texts, labels: Labels | None, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Labels come first, since their words may go into the vocabulary."""
     if options.ignore_labels:
         texts = texts._replace(y=None, classes=None).noting(ignore_labels=True)
@@ -106,7 +108,7 @@ def _tokenised(texts: Texts, labels: Labels | None, options: DataOptions, wanted
     return encoded(texts, options, wanted)
 
 
-def _retokenised(data: Dataset, options: DataOptions, wanted: Wanted) -> Dataset:
+def _retokenised(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Texts that were loaded for another model, or for none, as this one reads them."""
     before, asked = data.texts.wanted, options.only(*TEXT_SETTINGS, "window", "label_vocabulary").given()
     told = wanted.has_model or wanted.vocabulary or wanted.domain or wanted.task
@@ -154,7 +156,7 @@ def _throughout(data: Dataset, change: Callable[[Dataset], Dataset]) -> Dataset:
     return dataclasses.replace(change(data), whole=data.whole and change(data.whole))
 
 
-def _opened(data: Data | Texts, options: DataOptions, wanted: Wanted, training: bool) -> Dataset | Texts:
+def _opened(data: Data | Texts, options: DataOptions, wanted: InputSpec, training: bool) -> Dataset | Texts:
     """Returns the rows and labels as the reader for this kind of data gives them."""
     if isinstance(data, Dataset):
         return _retokenised(data, options, wanted) if data.texts else data
@@ -178,7 +180,7 @@ def _is_relabelled(data: Data | Texts, labels: ArrayLike | None, given: Labels |
 def read_data(
     data: Data | Texts,
     labels: ArrayLike | PathLike | None,
-    wanted: Wanted,
+    wanted: InputSpec,
     settings: Mapping[str, Any],
     *,
     training: bool = False,
@@ -253,5 +255,5 @@ def load_data(
     known, file = (
         (vocabulary, None) if isinstance(vocabulary, Vocabulary | None) else (None, as_path(vocabulary))
     )
-    wanted = Wanted(input_shape, task_named(task), known, output_vocabulary, domain=file)
+    wanted = InputSpec(input_shape, task_named(task), known, output_vocabulary, domain=file)
     return read_data(data, labels, wanted, settings, training=training, lenient=lenient)

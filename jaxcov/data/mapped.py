@@ -8,7 +8,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
 
 SMALL_BYTES = 2**25  # an array up to this size is simply held in memory
 MAX_BYTES = 2**34  # of an array that must be unpacked; one that is mapped in place has no limit

@@ -4,10 +4,10 @@ import numpy as np
 from jaxtyping import Shaped
 from PIL import Image
 
+from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset, typed
 from jaxcov.data.lazy import lazy_rows
 from jaxcov.data.settings import DataOptions
-from jaxcov.errors import InputError
 
 Size = tuple[int, int]  # height, width
 Planes = Shaped[np.ndarray, "channels h w"]

@@ -6,8 +6,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from jaxcov.data.vocabulary import CHARACTERS, WORDS
-from jaxcov.options import FINITE, PATH, SWITCH, TEXT, Kind, Options, option, pair, whole
+from jaxcov.core.options import FINITE, PATH, SWITCH, TEXT, Kind, Options, option, pair, whole
+from jaxcov.data.tokens.vocabulary import CHARACTERS, WORDS
 
 NO_COLUMN = NO_PADDING = "none"
 LEFT, RIGHT, START, END = "left", "right", "start", "end"

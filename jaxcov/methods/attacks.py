@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.data.domain import AUDIO, BINARY, TEXT
-from jaxcov.data.tasks import CLASSES
-from jaxcov.data.vocabulary import WORDS
-from jaxcov.errors import InputError
+from jaxcov.core.domain import AUDIO, BINARY, TEXT
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import NOT_NEGATIVE, option, whole
+from jaxcov.core.options import TEXT as ANY_TEXT
+from jaxcov.core.task_names import CLASSES
+from jaxcov.data.tokens.vocabulary import WORDS
 from jaxcov.methods.common import Context, GradientSettings, changed_answer, one_model, usual_gap, usual_linf
-from jaxcov.options import NOT_NEGATIVE, option, whole
-from jaxcov.options import TEXT as ANY_TEXT
-from jaxcov.search import attacks
-from jaxcov.search.moves import Mover
-from jaxcov.search.objectives import Objective
-from jaxcov.search.step import Search
+from jaxcov.search.gradient import attacks
+from jaxcov.search.gradient.objectives import Objective
+from jaxcov.search.gradient.step import Search
+from jaxcov.search.gradient.update_rules import UpdateRule
 from jaxcov.search.transcripts import ReachedPhrase
 
 NAMES = ("fgsm", "bim", "deepfool", "cw")
@@ -81,7 +81,7 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Search, Set
     }
     s = given.within(defaults | _defaults(method, context, given))
     objective: Objective = attacks.Loss(subject.meaning)
-    mover: Mover = attacks.Sign(s.step or s.linf, s.linf)
+    mover: UpdateRule = attacks.Sign(s.step or s.linf, s.linf)
     oracle = changed_answer(context, s.max_gap or 0)
     if method == "deepfool":
         objective = attacks.Gaps(min(s.rivals, subject.classes - 1))

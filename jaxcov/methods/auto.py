@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.data.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT
+from jaxcov.core.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.options import POSITIVE, SWITCH, Kind, number, one_of, option, several, whole
+from jaxcov.core.task_names import NEXT_TOKEN
 from jaxcov.data.domains.base import Inferred
-from jaxcov.data.tasks import NEXT_TOKEN
-from jaxcov.data.vocabulary import CHARACTERS
-from jaxcov.errors import InputError, choose
+from jaxcov.data.tokens.vocabulary import CHARACTERS
 from jaxcov.methods.common import (
     DATA,
     SPREAD,
@@ -35,20 +36,19 @@ from jaxcov.methods.mutating import (
     sequence_defaults,
     sequence_mutator,
 )
-from jaxcov.options import POSITIVE, SWITCH, Kind, number, one_of, option, several, whole
 from jaxcov.search.auto import ascent, climbing, transforms
-from jaxcov.search.auto.campaign import DISCRETE, NATURAL, Campaign
+from jaxcov.search.auto.attack import Attack
 from jaxcov.search.auto.discrete import OneChoice
 from jaxcov.search.auto.margin import Margin
+from jaxcov.search.auto.portfolio import DISCRETE, NATURAL, Portfolio
 from jaxcov.search.auto.retyping import Retyping
-from jaxcov.search.auto.tactic import Tactic
+from jaxcov.search.gradient.step import Search
+from jaxcov.search.gradient.substitution import Substitution
 from jaxcov.search.mutators.audio import AUDIO_MUTATIONS
 from jaxcov.search.mutators.slips import CharacterSlips, Slips, WordSlips
 from jaxcov.search.mutators.synonyms import read_synonyms
 from jaxcov.search.mutators.text import SYNONYM
 from jaxcov.search.mutators.tokens import row_layout
-from jaxcov.search.step import Search
-from jaxcov.search.substitution import Substitution
 
 GUIDE = "nc:t=0.25"
 ALL, GRADIENT = "all", "gradient"
@@ -153,7 +153,7 @@ def _natural_defaults(context: Context, given: Settings) -> dict[str, Any] | Non
     return None
 
 
-def _gradient(context: Context, s: Any) -> Tactic:
+def _gradient(context: Context, s: Any) -> Attack:
     if context.domain.kind == BINARY:  # an addition is known to be harmless only where others are ruled out
         return ascent.Additions(s.additions, not np.all(context.domain.can_grow))
     if context.domain.kind != TEXT:
@@ -164,7 +164,7 @@ def _gradient(context: Context, s: Any) -> Tactic:
     )
 
 
-def _discrete(context: Context, s: Any) -> Tactic:
+def _discrete(context: Context, s: Any) -> Attack:
     choices: Any = context.choices
     origin = np.broadcast_to(context.domain.origin, context.domain.size)[choices.place]
     centred = choices._replace(target=np.where(choices.relative, choices.target, choices.target - origin))
@@ -182,11 +182,11 @@ def _slips(context: Context, s: Any) -> Slips:
     )
 
 
-def _transformed(own: transforms.Transforms, s: Any) -> Tactic:
+def _transformed(own: transforms.Transforms, s: Any) -> Attack:
     return climbing.Transformed(own, s.linf or math.inf, min(s.together, len(own.kinds)))
 
 
-def _natural(context: Context, s: Any) -> Tactic:
+def _natural(context: Context, s: Any) -> Attack:
     if context.domain.kind == IMAGE:
         for kind in s.mutations:
             choose("mutation for auto", kind, transforms.IMAGE_LIMITS)
@@ -220,7 +220,7 @@ def _check_bound(context: Context, given: Settings) -> None:
         check_movable(context.domain, given.linf)
 
 
-def compose(context: Context, given: Settings) -> tuple[Campaign, Settings]:
+def compose(context: Context, given: Settings) -> tuple[Portfolio, Settings]:
     """The campaign, and the settings in force."""
     subject, domain = one_model(context, "auto"), context.domain.replace(linf=given.linf or math.inf)
     _check_bound(context, given)
@@ -245,7 +245,7 @@ def compose(context: Context, given: Settings) -> tuple[Campaign, Settings]:
         "shrink": True,
     }
     s = given.within(defaults | (gradient or {}) | (natural or {}))
-    tactics: dict[str, Tactic] = {}
+    tactics: dict[str, Attack] = {}
     if gradient is not None:
         tactics[_GRADIENT_FAMILIES.get(domain.kind, "feature")] = _gradient(context, s)
     if natural is not None:
@@ -264,4 +264,4 @@ def compose(context: Context, given: Settings) -> tuple[Campaign, Settings]:
         )
         for family, tactic in tactics.items()
     }
-    return Campaign(searches, not s.linf, s.shrink, context.gated or (not s.linf and len(tactics) > 1)), s
+    return Portfolio(searches, not s.linf, s.shrink, context.gated or (not s.linf and len(tactics) > 1)), s

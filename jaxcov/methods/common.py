@@ -10,18 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxcov.data import robust
-from jaxcov.data.dataset import Dataset, evenly_spaced
-from jaxcov.data.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT, Batch, Domain
-from jaxcov.data.domains.base import Choices, Inferred
-from jaxcov.data.tasks import NEXT_TOKEN, REGRESSION, SEQUENCE
-from jaxcov.data.vocabulary import CHARACTERS
-from jaxcov.devices.compiling import backend, kernel, on_device
-from jaxcov.devices.lanes import padded
-from jaxcov.errors import InputError
-from jaxcov.models.model import Model
-from jaxcov.models.subject import Subject, lanes_for
-from jaxcov.options import (
+from jaxcov.backends.compiling import kernel, on_device
+from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.core.buffers import pad_rows
+from jaxcov.core.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT, Batch, Domain
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import (
     LIMIT,
     NOT_NEGATIVE,
     POSITIVE,
@@ -34,6 +28,12 @@ from jaxcov.options import (
     several,
     whole,
 )
+from jaxcov.core.task_names import NEXT_TOKEN, REGRESSION, SEQUENCE
+from jaxcov.data.dataset import Dataset, evenly_spaced
+from jaxcov.data.domains import robust
+from jaxcov.data.domains.base import Choices, Inferred
+from jaxcov.data.tokens.vocabulary import CHARACTERS
+from jaxcov.graph.model import Model
 from jaxcov.search import oracles, transcripts
 
 DATA, SPREAD = "data", "spread"
@@ -44,7 +44,7 @@ _MOLECULE = re.compile(r"(?=.*[Cc])(\[[^]]+]|Br|Cl|[-BCNOPSFIbcnops\d()=#$:/\\.%
 
 
 class Context(NamedTuple):
-    subjects: Sequence[Subject]
+    subjects: Sequence[BoundModel]
     domain: Domain
     seed: int
     profiled: bool  # a profile was given, or the data has a training split
@@ -135,13 +135,13 @@ def usual_linf(domain: Domain, given: float | None, default: float, flag: str = 
     return default
 
 
-def one_model(context: Context, method: str) -> Subject:
+def one_model(context: Context, method: str) -> BoundModel:
     if len(context.subjects) > 1:
         raise InputError(f"{method} takes one --model, got {len(context.subjects)}")
     return context.subjects[0]
 
 
-def _outputs(subject: Subject, x: Batch) -> Float[Array, "b outputs"]:
+def _outputs(subject: BoundModel, x: Batch) -> Float[Array, "b outputs"]:
     return subject(x).output
 
 
@@ -151,14 +151,14 @@ def seed_outputs(context: Context) -> Float[np.ndarray, "rows outputs"]:
         context.subjects[0],
         context.domain.view(context.data.take(evenly_spaced(len(context.data), _SAMPLE))),
     )
-    lanes = lanes_for([subject], backend(), len(x), gradients=False)
-    lowered = on_device(subject.lowered(backend(), lanes, gradients=False))
-    parts = [kernel(_outputs)(lowered, padded(x[at : at + lanes], lanes)) for at in range(0, len(x), lanes)]
+    lanes = default_batch_size([subject], len(x), gradients=False)
+    lowered = on_device(subject.lowered(lanes, gradients=False))
+    parts = [kernel(_outputs)(lowered, pad_rows(x[at : at + lanes], lanes)) for at in range(0, len(x), lanes)]
     outputs = np.concatenate(parts)[: len(x)].astype(float)
     return outputs[np.isfinite(outputs).all(axis=1)]
 
 
-def steers(subject: Subject) -> bool:
+def steers(subject: BoundModel) -> bool:
     """Whether the model gives a steering angle, as DeepXplore's driving models do."""
     return subject.graph.head is not None and subject.graph.head.activation == "angle"
 
@@ -204,7 +204,7 @@ def changed_answer(context: Context, max_gap: Any) -> oracles.Oracle:
     return transcripts.Perplexity(subject.decoder, labelled, max_gap)
 
 
-def embedding_table(subject: Subject) -> Float[np.ndarray, "tokens features"] | None:
+def embedding_table(subject: BoundModel) -> Float[np.ndarray, "tokens features"] | None:
     node, tokens = subject.graph.embedding, subject.graph.vocabulary
     if node is None or tokens is None or node.shape == subject.graph.shapes[node.inputs[0]]:
         return None

@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.data.domain import AUDIO, TEXT
-from jaxcov.errors import InputError, choose
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.domain import AUDIO, TEXT
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.options import NAME, POSITIVE, SHARE, SWITCH, number, option, several, whole
+from jaxcov.graph.quantisation import FORMATS, quantised
 from jaxcov.methods.common import Context, changed_answer, usual_gap
 from jaxcov.methods.mutating import (
     PAPERS,
@@ -22,9 +25,6 @@ from jaxcov.methods.mutating import (
     sequence_defaults,
     sequence_mutator,
 )
-from jaxcov.models.quantisation import FORMATS, quantised
-from jaxcov.models.subject import Subject
-from jaxcov.options import NAME, POSITIVE, SHARE, SWITCH, number, option, several, whole
 from jaxcov.search import oracles
 from jaxcov.search.fuzz import schedulers
 from jaxcov.search.fuzz.step import Fuzz
@@ -92,7 +92,7 @@ class Settings(FuzzSettings):
     variants: int = option(whole(1), 1, "Random variants for each format and each share below 1.")
 
 
-def _variants(subject: Subject, s: Any, seed: int) -> dict[str, Subject]:
+def _variants(subject: BoundModel, s: Any, seed: int) -> dict[str, BoundModel]:
     kinds = list(itertools.product(s.quantise or (), s.quantise_share))
     if sum(1 if share == 1 else s.variants for _, share in kinds) > MAX_VARIANTS:
         raise InputError(

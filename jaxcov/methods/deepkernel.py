@@ -17,12 +17,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy import special
 
-from jaxcov.errors import InputError
-from jaxcov.models.graph import Graph
-from jaxcov.models.ops import Conv
-from jaxcov.mutants.change import bare
-from jaxcov.mutants.selection import Features, Selection
-from jaxcov.options import TEXT, Options, option, whole
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import TEXT, Options, option, whole
+from jaxcov.graph.graph import Graph
+from jaxcov.graph.ops import Conv
+from jaxcov.mutation.operators.change import bare
+from jaxcov.mutation.selection import Features, Selection
 
 Channels = Float[np.ndarray, " channels"]
 Kernel = Float[np.ndarray, "... channels outputs"]

@@ -7,9 +7,9 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any
 
+from jaxcov.core.options import one_of, option
 from jaxcov.methods import deephunter
 from jaxcov.methods.common import Context
-from jaxcov.options import one_of, option
 from jaxcov.search.fuzz.step import Fuzz
 
 _USUAL: dict[str, Any] = {

@@ -12,24 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcov.data.domain import BINARY, IMAGE, SERIES, SERIES_SPAN, TABLE, Domain
-from jaxcov.data.tasks import REGRESSION
-from jaxcov.errors import InputError, choose
+from jaxcov.core.domain import BINARY, IMAGE, SERIES, SERIES_SPAN, TABLE, Domain
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.options import NAME, NOT_NEGATIVE, POSITIVE, SHARE, SWITCH, option, pair, whole
+from jaxcov.core.task_names import REGRESSION
 from jaxcov.methods.common import Context, GradientSettings, seed_outputs, steers, usual_gap, usual_linf
-from jaxcov.options import (
-    NAME,
-    NOT_NEGATIVE,
-    POSITIVE,
-    SHARE,
-    SWITCH,
-    option,
-    pair,
-    whole,
-)
 from jaxcov.search import oracles
-from jaxcov.search.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
-from jaxcov.search.objectives import JointObjective
-from jaxcov.search.step import Search
+from jaxcov.search.gradient.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
+from jaxcov.search.gradient.objectives import JointObjective
+from jaxcov.search.gradient.step import Search
 
 
 @dataclass(frozen=True)

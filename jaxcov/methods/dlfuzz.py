@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.domain import BINARY, TEXT
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.options import NAME, NOT_NEGATIVE, option, whole
+from jaxcov.core.task_names import CLASSES
 from jaxcov.coverage.registry import parse_criterion
-from jaxcov.data.domain import BINARY, TEXT
-from jaxcov.data.tasks import CLASSES
-from jaxcov.errors import InputError, choose
 from jaxcov.methods.common import Context, GradientSettings, usual_linf
-from jaxcov.models.subject import Subject
-from jaxcov.options import NAME, NOT_NEGATIVE, option, whole
-from jaxcov.search.constraints import AddOnly, Constraint
-from jaxcov.search.objectives import CHOICES, RivalsObjective
+from jaxcov.search.gradient.constraints import AddOnly, Constraint
+from jaxcov.search.gradient.objectives import CHOICES, RivalsObjective
+from jaxcov.search.gradient.step import Search
 from jaxcov.search.oracles import ChangedLabel
-from jaxcov.search.step import Search
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Settings(GradientSettings):
     )
 
 
-def _incoming_weights(subject: Subject) -> Float[np.ndarray, " n"]:
+def _incoming_weights(subject: BoundModel) -> Float[np.ndarray, " n"]:
     """Each neuron's mean absolute weight, or 0 if its layer has no kernel."""
     parts = []
     for name, width in subject.widths:

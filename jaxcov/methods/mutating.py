@@ -6,12 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.data.domain import AUDIO, IMAGE, SERIES, TABLE, TEXT, Domain
-from jaxcov.data.tasks import NEXT_TOKEN
-from jaxcov.data.vocabulary import CHARACTERS
-from jaxcov.errors import InputError, choose
-from jaxcov.methods.common import Context, SearchSettings, embedding_table, holds_molecules, rewrites_text
-from jaxcov.options import (
+from jaxcov.core.domain import AUDIO, IMAGE, SERIES, TABLE, TEXT, Domain
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.options import (
     FINITE,
     LIMIT,
     NAME,
@@ -25,6 +22,9 @@ from jaxcov.options import (
     several,
     whole,
 )
+from jaxcov.core.task_names import NEXT_TOKEN
+from jaxcov.data.tokens.vocabulary import CHARACTERS
+from jaxcov.methods.common import Context, SearchSettings, embedding_table, holds_molecules, rewrites_text
 from jaxcov.search.mutators.audio import audio_mutator
 from jaxcov.search.mutators.base import Mutator
 from jaxcov.search.mutators.continuous import NORMS

@@ -6,16 +6,12 @@ from typing import Any, NamedTuple
 
 from jaxcov.methods import attacks, auto, deephunter, deepstellar, deepxplore, dlfuzz, rnntest, testrnn
 from jaxcov.methods.common import Context, SearchSettings
-from jaxcov.search.auto.campaign import Campaign
-from jaxcov.search.fuzz.step import Fuzz
-from jaxcov.search.step import Search
-
-Parts = Search | Fuzz | Campaign
+from jaxcov.search.driver import Strategy
 
 
 class Method(NamedTuple):
     settings: type[SearchSettings]
-    compose: Callable[[Context, Any], tuple[Parts, Any]]  # also gives the settings in force
+    compose: Callable[[Context, Any], tuple[Strategy, Any]]  # also gives the settings in force
     plots: bool = True  # its coverage and failures over time
     unguided: Mapping[str, Any] = {"guided": False}  # the settings of its baseline; none if nothing guides it
 

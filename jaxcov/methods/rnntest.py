@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.core.domain import AUDIO, TEXT
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import NAME, NOT_NEGATIVE, POSITIVE, SWITCH, Kind, one_of, option, whole
 from jaxcov.coverage.recurrent.steps import directions
 from jaxcov.coverage.registry import CRITERIA, blaming, parse_criterion
-from jaxcov.data.domain import AUDIO, TEXT
-from jaxcov.errors import InputError
 from jaxcov.methods.common import (
     Context,
     GradientSettings,
@@ -26,13 +27,12 @@ from jaxcov.methods.common import (
     usual_gap,
     usual_linf,
 )
-from jaxcov.options import NAME, NOT_NEGATIVE, POSITIVE, SWITCH, Kind, one_of, option, whole
-from jaxcov.search.attacks import Noise, RawGradient
-from jaxcov.search.constraints import Constraint
-from jaxcov.search.moves import Mover
-from jaxcov.search.states import GUIDES, ORIENTATIONS, StateObjective
-from jaxcov.search.step import Search
-from jaxcov.search.substitution import Substitution
+from jaxcov.search.gradient.attacks import Noise, RawGradient
+from jaxcov.search.gradient.constraints import Constraint
+from jaxcov.search.gradient.states import GUIDES, ORIENTATIONS, StateObjective
+from jaxcov.search.gradient.step import Search
+from jaxcov.search.gradient.substitution import Substitution
+from jaxcov.search.gradient.update_rules import UpdateRule
 from jaxcov.search.transcripts import LostCorrection
 
 _CORRECTION = "lost_correction"
@@ -116,7 +116,7 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         corrector = LostCorrection(subject.decoder, context.data.y is not None)
 
     changeable = None
-    mover: Mover
+    mover: UpdateRule
     if domain.kind == TEXT:
         if (table := embedding_table(subject)) is None:
             raise InputError("rnntest changes tokens by their embeddings, and finds none in this model")

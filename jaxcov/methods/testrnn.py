@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.core.domain import AUDIO, BINARY, TEXT
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import POSITIVE, one_of, option, pair, whole
 from jaxcov.coverage.recurrent.steps import directions
 from jaxcov.coverage.registry import blaming, parse_criterion
-from jaxcov.data.domain import AUDIO, BINARY, TEXT
-from jaxcov.devices.compiling import backend
-from jaxcov.errors import InputError
 from jaxcov.methods.common import Context, changed_answer, one_model, usual_gap
 from jaxcov.methods.mutating import (
     FuzzSettings,
@@ -21,7 +21,6 @@ from jaxcov.methods.mutating import (
     sequence_defaults,
     sequence_mutator,
 )
-from jaxcov.options import POSITIVE, one_of, option, pair, whole
 from jaxcov.search.fuzz.genetic import MAX_CONDITIONS, Genetic
 from jaxcov.search.fuzz.schedulers import Seeds
 from jaxcov.search.fuzz.step import Fuzz
@@ -96,7 +95,7 @@ def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
     if discrete:
         mutator = sequence_mutator(context, s)
     elif generation == "gradient":
-        mutator = GradientMutator(*limits, subject.lowered(backend(), 1), np.array(s.epsilon), oracle)
+        mutator = GradientMutator(*limits, subject.lowered(1), np.array(s.epsilon), oracle)
     else:
         mutator = GaussianMutator(*limits, np.array(s.variance))
     if generation == "targeted":

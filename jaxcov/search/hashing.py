@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, Shaped, UInt32
 
-from jaxcov.models.layout import in_stages
-from jaxcov.models.ops import Shape
+from jaxcov.graph.layout import in_stages
+from jaxcov.graph.ops import Shape
 
 Key = UInt32[Array, ""]
 

@@ -7,13 +7,13 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Bool, Shaped
 
-from jaxcov.coverage.meter import Meter
-from jaxcov.coverage.reading import FINITE, Probe, Reading
+from jaxcov.backends import mesh
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.buffers import join_rows, pad_rows, take_rows
+from jaxcov.core.domain import Batch, Domain
+from jaxcov.coverage.reading import FINITE, Activations, Probe
+from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
-from jaxcov.devices import mesh
-from jaxcov.devices.lanes import joined, padded, rows_of
-from jaxcov.models.subject import Subject
 from jaxcov.search.oracles import Expected, Margin, Oracle, finite
 
 
@@ -24,8 +24,8 @@ class Verdicts(NamedTuple):
 
 
 def judge(
-    subjects: Sequence[Subject], oracle: Oracle, probe: Probe, x: Batch, margin: Margin, expected: Expected
-) -> tuple[Verdicts, list[Reading]]:
+    subjects: Sequence[BoundModel], oracle: Oracle, probe: Probe, x: Batch, margin: Margin, expected: Expected
+) -> tuple[Verdicts, list[Activations]]:
     traces = [subject(x, reductions=probe.reductions) for subject in subjects]
     verdicts = Verdicts(
         oracle.fails(traces, margin, expected), finite(traces), oracle.answers(traces, expected)
@@ -33,7 +33,7 @@ def judge(
     return verdicts, [probe(trace) for trace in traces]
 
 
-def _expectation(subjects: Sequence[Subject], oracle: Oracle, seeds: Batch, given: Expected) -> Expected:
+def _expectation(subjects: Sequence[BoundModel], oracle: Oracle, seeds: Batch, given: Expected) -> Expected:
     return oracle.expectation([subject(seeds) for subject in subjects], given)
 
 
@@ -41,7 +41,12 @@ class Judge:
     """Runs `judge` over any number of rows of data. It reads what `meters` need, one for each model."""
 
     def __init__(
-        self, subjects: Sequence[Subject], oracle: Oracle, meters: Sequence[Meter], domain: Domain, lanes: int
+        self,
+        subjects: Sequence[BoundModel],
+        oracle: Oracle,
+        meters: Sequence[CoverageTracker],
+        domain: Domain,
+        lanes: int,
     ) -> None:
         probe = Probe.of(need for meter in meters for need in meter.needs)
         self._parts = list(subjects), oracle
@@ -54,24 +59,24 @@ class Judge:
         blank = (
             np.zeros((0, self.domain.size), np.float32),
             np.zeros(0, np.float32),
-            rows_of(expected, slice(0)),
+            take_rows(expected, slice(0)),
         )
-        _, readings = self._judge.lower(*padded(blank, self.lanes))
+        _, readings = self._judge.lower(*pad_rows(blank, self.lanes))
         self._judge.compile()
         for meter, reading in zip(self.meters, readings, strict=False):
             meter.compile(reading)
 
     def _over(self, function: mesh.Batched, x: Rows, *rest: Any) -> Any:
         def batch(start: int) -> tuple[Any, ...]:
-            part, *others = rows_of((x, *rest), slice(start, start + self.lanes))
-            return padded((self.domain.view(part), *others), self.lanes)
+            part, *others = take_rows((x, *rest), slice(start, start + self.lanes))
+            return pad_rows((self.domain.view(part), *others), self.lanes)
 
         def some(starts: Sequence[int]) -> list[Any]:
             return jax.tree.map(np.asarray, function(map(batch, starts)))
 
-        return rows_of(joined(mesh.spread(some, range(0, max(len(x), 1), self.lanes))), slice(len(x)))
+        return take_rows(join_rows(mesh.spread(some, range(0, max(len(x), 1), self.lanes))), slice(len(x)))
 
-    def __call__(self, x: Rows, margin: ArrayLike, expected: Expected) -> tuple[Any, list[Reading]]:
+    def __call__(self, x: Rows, margin: ArrayLike, expected: Expected) -> tuple[Any, list[Activations]]:
         """`Verdicts` of NumPy arrays, and each model's reading."""
         return self._over(self._judge, x, np.broadcast_to(margin, len(x)).astype(np.float32), expected)
 

@@ -9,10 +9,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxcov.core.task_names import CLASSES, MULTILABEL
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels, label_sets
-from jaxcov.data.tasks import CLASSES, MULTILABEL
-from jaxcov.models.trace import Trace
+from jaxcov.graph.trace import Trace
 
 # A verdict must hold by this share of the outputs' magnitude, about a hundred times the rounding by which
 # two frameworks or two batch sizes differ. Closer calls are not findings.

@@ -10,13 +10,13 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxcov.core.errors import InputError
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.errors import InputError
-from jaxcov.models.decoding import Decoder, Tokens, fitted
-from jaxcov.models.trace import Trace
-from jaxcov.search.edits import edit_distance, word_places, words
+from jaxcov.graph.trace import Trace
+from jaxcov.search.gradient.edits import edit_distance, word_places, words
 from jaxcov.search.oracles import Margin, Oracle
+from jaxcov.tasks.decoding import Decoder, Tokens, fitted
 
 
 class Reference(NamedTuple):

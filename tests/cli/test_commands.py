@@ -9,7 +9,7 @@ import pytest
 
 import jaxcov
 from jaxcov.cli.main import COMMANDS
-from jaxcov.models.preprocessing import Preprocessing
+from jaxcov.graph.preprocessing import Preprocessing
 from tests.toys import threshold_model
 
 

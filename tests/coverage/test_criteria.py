@@ -122,11 +122,11 @@ def test_a_class_that_the_profile_lacks_is_most_surprising(name):
 
 
 def test_a_profile_s_own_data_has_no_corner_at_any_batch_size(digit_models, digits, monkeypatch):
-    from jaxcov.runs import survey
+    from jaxcov.jobs import coverage_job as survey
 
     profile, sections = jaxcov.profile(digit_models[1], digits), []
     for lanes in (1, 8, 100):
-        monkeypatch.setattr(survey, "lanes_for", lambda *_, lanes=lanes, **__: lanes)
+        monkeypatch.setattr(survey, "default_batch_size", lambda *_, lanes=lanes, **__: lanes)
         results = jaxcov.measure(digit_models[1], digits, ["nbc", "nbc_graded", "kmnc:k=10"], profile=profile)
         assert results[0].covered == results[1].covered == 0
         sections.append(results[2].covered)

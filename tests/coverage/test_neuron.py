@@ -4,8 +4,8 @@ import pytest
 import jaxcov
 from jaxcov import InputError
 from jaxcov.coverage.registry import parse_criterion
-from jaxcov.models.layout import Value
-from jaxcov.models.trace import Trace
+from jaxcov.graph.layout import Value
+from jaxcov.graph.trace import Trace
 from tests.toys import dense_model
 
 IDENTITY = dense_model((np.eye(4), np.zeros(4), "linear"))

@@ -10,20 +10,20 @@ import pytest
 from sklearn.decomposition import PCA
 
 import jaxcov
+from jaxcov.backends.compiling import on_device
+from jaxcov.core.buffers import join_rows
 from jaxcov.coverage.reading import Reader
 from jaxcov.coverage.recurrent.abstraction import START, grid_cells, numbered
 from jaxcov.coverage.recurrent.chain import find
 from jaxcov.coverage.recurrent.projection import Scatter, States, real_steps
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, directions
 from jaxcov.coverage.registry import RECURRENT, manual_table, parse_criterion, usage
-from jaxcov.devices.compiling import on_device
-from jaxcov.devices.lanes import joined
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.ops.sound import LogMel
-from jaxcov.models.trace import Trace
-from jaxcov.runs.inputs import load_inputs
-from jaxcov.runs.profiling import bound_criteria, fitted
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.ops.sound import LogMel
+from jaxcov.graph.trace import Trace
+from jaxcov.planning.inputs import load_inputs
+from jaxcov.planning.profiling import bound_criteria, fitted
 from tests import sequence_toys as toys
 from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, random_params
@@ -106,7 +106,7 @@ def test_padding_and_batching_change_nothing():
 
 def test_padding_does_not_count_in_a_model_without_a_mask():
     def model(length):
-        net = Builder((length,))
+        net = GraphBuilder((length,))
         net.add("words", ops.Embedding(len(toys.WORDS), 3))
         net.add("gru", ops.Recurrent("gru", 4))
         net.add("out", ops.Dense(2))
@@ -123,7 +123,7 @@ def test_padding_does_not_count_in_a_model_without_a_mask():
 
 def test_silence_after_a_sound_does_not_count_in_a_model_without_a_mask():
     def model(samples):
-        net = Builder((samples,))
+        net = GraphBuilder((samples,))
         net.add("mel", LogMel(toys.RATE))
         net.add("gru", ops.Recurrent("gru", 4))
         net.add("out", ops.Dense(2))
@@ -141,7 +141,7 @@ def test_a_batch_is_a_loop_over_its_rows_and_suites_merge():
     inputs = load_inputs([MODEL], TEST, None, {})
     criteria = on_device(list(fitted(bound_criteria(CRITERIA, inputs.subjects[0]), profile()).values()))
     needs = [need for criterion in criteria for need in criterion.needs]
-    reading = joined(Reader(inputs.subjects[0], inputs.inferred.domain, needs, 8)(inputs.data))
+    reading = join_rows(Reader(inputs.subjects[0], inputs.inferred.domain, needs, 8)(inputs.data))
     reading = on_device(reading)
 
     @jax.jit
@@ -176,7 +176,7 @@ def test_the_chain_against_plain_counting(tmp_path):
     assert chain.layers == ("lstm_2:forward", "lstm_2:backward")
     tap = States(directions(inputs.subjects[0], None))
     states = real_steps(
-        joined(Reader(inputs.subjects[0], inputs.inferred.domain, [tap], 8)(inputs.data))[tap.name]
+        join_rows(Reader(inputs.subjects[0], inputs.inferred.domain, [tap], 8)(inputs.data))[tap.name]
     )
     pca = PCA(3, svd_solver="full").fit(states.astype(float))
     np.testing.assert_allclose(abs(chain.components), abs(pca.components_), atol=1e-4)

@@ -8,14 +8,14 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.coverage.meter import Meter
+from jaxcov.backends.compiling import on_device
+from jaxcov.core.buffers import join_rows, take_rows
 from jaxcov.coverage.reading import Reader
 from jaxcov.coverage.registry import NEURAL as CRITERIA
 from jaxcov.coverage.registry import manual_table, parse_criterion, usage
-from jaxcov.devices.compiling import on_device
-from jaxcov.devices.lanes import joined, rows_of
-from jaxcov.runs.inputs import load_inputs
-from jaxcov.runs.profiling import bound_criteria, fitted
+from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.planning.inputs import load_inputs
+from jaxcov.planning.profiling import bound_criteria, fitted
 from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model
 
@@ -34,8 +34,8 @@ UNORDERED = [name for name, kind in CRITERIA.items() if not kind.ordered]
 def prepared():
     inputs = load_inputs([MODEL], TEST, None, {"task": "classes"})
     criteria = fitted(bound_criteria(CRITERIA, inputs.subjects[0]), jaxcov.profile(MODEL, TRAIN))
-    reader = Reader(inputs.subjects[0], inputs.inferred.domain, Meter(criteria).parts, 8)
-    return on_device(criteria), joined(reader(inputs.data))
+    reader = Reader(inputs.subjects[0], inputs.inferred.domain, CoverageTracker(criteria).parts, 8)
+    return on_device(criteria), join_rows(reader(inputs.data))
 
 
 @jax.jit
@@ -80,7 +80,7 @@ def test_a_batch_is_a_loop_over_its_rows(case):
 def test_order_and_merging_change_nothing(case):
     criterion, empty, reading = case
     whole, first = covered(criterion, feed(criterion, empty, reading, EVERY)[0]), np.arange(len(TEST)) < 13
-    shuffled = rows_of(reading, np.random.default_rng(1).permutation(len(TEST)))
+    shuffled = take_rows(reading, np.random.default_rng(1).permutation(len(TEST)))
     halves = (feed(criterion, empty, shuffled, counts)[0] for counts in (first, ~first))
     assert covered(criterion, criterion.merge(*halves)) == pytest.approx(whole, rel=1e-5)
 

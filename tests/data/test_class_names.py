@@ -7,7 +7,7 @@ from PIL import Image
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models.pairing import load_paired
+from jaxcov.binding.pairing import load_paired
 
 NAMES = ("zero", "one", "two")
 Y = np.arange(30) % 3

@@ -10,8 +10,9 @@ import torch
 from PIL import Image
 
 from jaxcov import InputError, load_data
-from jaxcov.data import images, lazy
+from jaxcov.data import lazy
 from jaxcov.data.labels import class_labels
+from jaxcov.data.readers import images
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 4, 3), np.uint8)
 GREY = RGB[..., 0]

@@ -6,7 +6,7 @@ import pytest
 import jaxcov
 from jaxcov import InputError
 from jaxcov.data import mapped
-from jaxcov.data.inference import DomainOptions, infer_domain
+from jaxcov.data.domains.inference import DomainOptions, infer_domain
 from jaxcov.data.labels import class_labels
 
 X = np.arange(24, dtype=np.uint8).reshape(6, 2, 2)

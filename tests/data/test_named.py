@@ -10,7 +10,7 @@ import platformdirs
 import pytest
 
 from jaxcov import InputError, load_data
-from jaxcov.data import named
+from jaxcov.data.readers import named
 
 X = np.random.default_rng(0).integers(0, 256, (12, 32, 32, 3), np.uint8)
 Y = np.arange(12) % 10

@@ -11,8 +11,8 @@ from PIL import Image
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models import ops
-from jaxcov.models.graph import INPUT, Builder
+from jaxcov.graph import ops
+from jaxcov.graph.graph import INPUT, GraphBuilder
 from tests.data.test_class_names import paired
 
 RNG = np.random.default_rng(0)
@@ -23,7 +23,7 @@ WORDS = np.array(["low", "high"])[Y]
 
 def linear(inputs, outputs, **fields):
     """Its last output is the first input, and its others are 0."""
-    net = Builder((inputs,))
+    net = GraphBuilder((inputs,))
     net.add("dense", ops.Dense(outputs), INPUT)
     kernel = np.zeros((inputs, outputs), np.float32)
     kernel[0, -1] = 1

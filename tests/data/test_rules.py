@@ -3,8 +3,8 @@ import pytest
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.data.inference import DomainOptions, infer_domain
-from jaxcov.data.rules import read_rules
+from jaxcov.data.domains.inference import DomainOptions, infer_domain
+from jaxcov.data.domains.rules import read_rules
 
 CLEAN = "feature,rule,integer,mean,scale\nsize,grow,yes,10.5,2\nratio,free,no,,\nkind,frozen,,0,1\n"
 

@@ -3,9 +3,9 @@ import pytest
 import soundfile
 
 from jaxcov import load_data
-from jaxcov.data.inference import DomainOptions, infer_domain
-from jaxcov.data.sound import write_wav
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
+from jaxcov.data.domains.inference import DomainOptions, infer_domain
+from jaxcov.data.readers.sound import write_wav
 
 SOUND = np.int16([256, -512, 0, 32512, -32768])
 

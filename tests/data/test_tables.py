@@ -7,9 +7,10 @@ import pytest
 
 import jaxcov
 from jaxcov import InputError, load_data
-from jaxcov.data import mapped, tables
-from jaxcov.data.inference import DomainOptions, infer_domain
+from jaxcov.data import mapped
+from jaxcov.data.domains.inference import DomainOptions, infer_domain
 from jaxcov.data.labels import class_labels, target_values
+from jaxcov.data.tables import delimited as tables
 
 CLEAN = "width,label,mass\n0.5,1,1200\n-2.25,0,7\n3,2,1e-3\n"
 X, Y = [[0.5, 1200], [-2.25, 7], [3, 0.001]], [1, 0, 2]

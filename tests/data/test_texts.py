@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from jaxcov import load_data
-from jaxcov.data.vocabularies import extended, read_vocabulary, vocabulary_of
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
+from jaxcov.data.tokens.vocabularies import extended, read_vocabulary, vocabulary_of
 
 TEXTS = ['a "great" film , really', '"so" dull , dull', "café society is fine", "no ; no and no"]
 LABELS = [1, 0, 1, 0]

@@ -6,9 +6,9 @@ import pytest
 from torch import nn
 
 import jaxcov
-from jaxcov.data import robust
+from jaxcov.data.domains import robust
+from jaxcov.data.domains.inference import DomainOptions, infer_domain
 from jaxcov.data.domains.onehot import one_hot_groups
-from jaxcov.data.inference import DomainOptions, infer_domain
 from tests.defaults.nets import fitted, mlp, outputs, search
 from tests.toys import dense_model, threshold_model
 

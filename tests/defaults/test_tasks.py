@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import jaxcov
-from jaxcov.data.tasks import BINARY_LOSS, CATEGORICAL_LOSS, REGRESSION_LOSS
-from jaxcov.models.tasks.inference import TaskOptions
+from jaxcov.core.task_names import BINARY_LOSS, CATEGORICAL_LOSS, REGRESSION_LOSS
+from jaxcov.tasks.inference import TaskOptions
 from tests.defaults.nets import Then, fitted, mlp, outputs, search
 from tests.toys import dense_model
 

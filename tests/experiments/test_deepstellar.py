@@ -4,7 +4,7 @@ import jaxcov
 from experiments import deepstellar
 from experiments.papers.recurrent_pairs import gain, ratio
 from experiments.papers.recurrent_subjects import STELLAR
-from jaxcov.workflows.sweep.results import Outcome, Result
+from jaxcov.jobs.sweep.results import Outcome, Result
 from tests.experiments.reading import means
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

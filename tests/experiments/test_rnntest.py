@@ -5,7 +5,7 @@ import jaxcov
 from experiments import rnntest
 from experiments.papers.driver import estimate
 from experiments.papers.rnntest_retraining import augmented
-from jaxcov.workflows.sweep.results import Result
+from jaxcov.jobs.sweep.results import Result
 from tests.experiments.reading import means
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

@@ -30,7 +30,7 @@ def test_the_three_formats(tmp_path):
         ),
         Row(("d",), [estimate([1]), None]),
     ]
-    Table("T", "About.", ("Subject",), [Measure("share", ".0%"), Measure("count")], rows).write(
+    Table("T", "About.", ("BoundModel",), [Measure("share", ".0%"), Measure("count")], rows).write(
         tmp_path / "t"
     )
     assert (tmp_path / "t.md").read_text().splitlines()[-2:] == [

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import jaxcov
-from jaxcov.models.decoding import Decoder
-from jaxcov.models.tasks.classes import Classes
-from jaxcov.models.trace import Trace
+from jaxcov.graph.trace import Trace
+from jaxcov.tasks.classes import Classes
+from jaxcov.tasks.decoding import Decoder
 from tests import sequence_toys as toys
 from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, threshold_model

@@ -5,12 +5,12 @@ import pytest
 from scipy import ndimage
 
 import jaxcov
-from jaxcov.data.domain import IMAGE, Domain
-from jaxcov.errors import InputError
-from jaxcov.runs.folder import write_arrays
+from jaxcov.core.domain import IMAGE, Domain
+from jaxcov.core.errors import InputError
 from jaxcov.search.auto import engine
-from jaxcov.search.auto.schedule import Ledger, Roster, next_family
+from jaxcov.search.auto.schedule import BanditStats, SeedQueue, next_family
 from jaxcov.search.auto.transforms import IMAGE_LIMITS, ImageTransforms
+from jaxcov.store.folder import write_arrays
 from tests.sequence_toys import quick_compiling, recogniser, sounds, text_classifier, texts  # noqa: F401
 from tests.toys import dense_model, threshold_model
 
@@ -186,15 +186,15 @@ def test_text_and_sound(model, x, fine, tmp_path):
 
 
 def test_the_budget_follows_the_finds_and_the_closest_seeds():
-    dry, rich = Ledger(1000, 0), Ledger(4000, 30)
+    dry, rich = BanditStats(1000, 0), BanditStats(4000, 30)
     assert next_family([dry, rich], apart=False) == 1
     for _ in range(40):
         rich.add(1000, 0)
     assert next_family([dry, rich], apart=False) == 0
-    assert next_family([Ledger(100, 0), Ledger(1000, 900)], apart=True) == 0
+    assert next_family([BanditStats(100, 0), BanditStats(1000, 900)], apart=True) == 0
 
     everyone = np.ones(3, bool)
-    roster, rows = Roster.of(np.arange(3)).taken(8, everyone, np.inf)
+    roster, rows = SeedQueue.of(np.arange(3)).taken(8, everyone, np.inf)
     assert rows.tolist() == [0, 1, 2]
     roster.note(rows, np.float32([-4, -4, -4]), np.float32([-3, -0.5, -2]))
     order = []

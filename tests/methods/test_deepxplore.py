@@ -8,8 +8,8 @@ import pytest
 
 import jaxcov
 from experiments.assets import DRIVING, LENETS, MNIST, PDF, PDF_MODELS
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
 from tests import independent
 from tests.toys import dense_model, threshold_model
 
@@ -197,7 +197,7 @@ def test_outputs_that_are_not_one_class_vector_are_refused():
     with pytest.raises(jaxcov.InputError, match="ends in 3 sigmoids"):
         jaxcov.generate("deepxplore", [labels, labels], x)
     assert jaxcov.generate("deepxplore", [labels, labels], x, task="classes").summary["seeds"] == 3
-    net = Builder((2, 2, 3))
+    net = GraphBuilder((2, 2, 3))
     net.add("per_pixel", ops.Activate(), activation="softmax")
     with pytest.raises(jaxcov.InputError, match=r"shape \(2, 2, 3\), not one vector"):
         jaxcov.generate("deepxplore", [jaxcov.Model(net.graph(), {})] * 2, np.zeros((1, 2, 2, 3)))

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.models.layout import Value
-from jaxcov.models.trace import Trace
-from jaxcov.search.objectives import CHOICES, RivalsObjective
+from jaxcov.graph.layout import Value
+from jaxcov.graph.trace import Trace
+from jaxcov.search.gradient.objectives import CHOICES, RivalsObjective
 from tests.toys import dense_model
 
 

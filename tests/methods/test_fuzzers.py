@@ -6,12 +6,11 @@ import pytest
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.devices import lanes
-from jaxcov.devices.compiling import kernel
-from jaxcov.models.quantisation import quantised
-from jaxcov.runs import engines
-from jaxcov.runs.plan import make_plan
-from jaxcov.runs.profiling import fitted
+from jaxcov.backends import batches as lanes
+from jaxcov.backends.compiling import kernel
+from jaxcov.graph.quantisation import quantised
+from jaxcov.planning.plan import make_plan
+from jaxcov.planning.profiling import fitted
 from jaxcov.search.fuzz import step
 from tests.toys import dense_model, threshold_model
 
@@ -152,8 +151,8 @@ def test_quantisation():
 
 def test_the_step_lowers_for_accelerators_where_parents_run_side_by_side():
     plan = make_plan("deephunter", [BRIGHT], GREY, None, {"alpha": 0.2})
-    meter = engines.meter_for(plan.search, fitted(plan.criteria[0], None))
-    engine = engines.make_engine(plan.search, [meter], plan.data, 0, 240)
+    meter = plan.search.make_tracker(fitted(plan.criteria[0], None))
+    engine = plan.search.make_driver([meter], plan.data, 0, plan.execution, 240)
     seeds = next(engine._over(np.arange(3)))
     _, picks = engine._advance(*seeds, 0, picking=True)
     wide = dataclasses.replace(engine.fuzz, side_by_side=True)

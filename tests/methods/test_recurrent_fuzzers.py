@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.devices.compiling import on_device
-from jaxcov.runs.plan import make_plan
+from jaxcov.backends.compiling import on_device
+from jaxcov.planning.plan import make_plan
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.fuzz.genetic import Genetic
 from jaxcov.search.fuzz.schedulers import Discouraged, Seeds

@@ -3,11 +3,11 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.devices.compiling import on_device
-from jaxcov.models.ops import Steps
-from jaxcov.runs.plan import make_plan
-from jaxcov.search.states import inconsistency, runners_up
-from jaxcov.search.substitution import Substitution
+from jaxcov.backends.compiling import on_device
+from jaxcov.graph.ops import Steps
+from jaxcov.planning.plan import make_plan
+from jaxcov.search.gradient.states import inconsistency, runners_up
+from jaxcov.search.gradient.substitution import Substitution
 from tests import sequence_toys as toys
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

@@ -8,8 +8,8 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 import jaxcov
-from jaxcov.models.lowering.rules import lower, pack
-from jaxcov.models.module import GraphModule
+from jaxcov.backends.cpu.rules import lower, pack
+from jaxcov.graph.module import GraphModule
 
 onnxruntime.set_default_logger_severity(4)
 

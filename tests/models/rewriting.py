@@ -4,7 +4,7 @@ import jax
 import numpy as np
 
 import jaxcov
-from jaxcov.models.writing.destination import Destination, held
+from jaxcov.importers.writing.destination import Destination, held
 
 
 def rewritten(spec, x, out, size=0.1):

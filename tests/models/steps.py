@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from jaxcov.models.ops import Recurrent
+from jaxcov.graph.ops import Recurrent
 from tests.models.onnx_graphs import trace_of
 
 TOKENS = np.array([[1, 2, 3, 4, 5], [3, 10, 5, 0, 0], [7, 0, 0, 0, 0]])

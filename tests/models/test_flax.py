@@ -13,11 +13,11 @@ from flax import nnx
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models.loading import open_model
-from jaxcov.models.lowering.rules import lower, pack
-from jaxcov.models.lowering.tiled import GatherPool, TiledConv
-from jaxcov.models.module import GraphModule
-from jaxcov.models.store import can_be_saved
+from jaxcov.backends.cpu.rules import lower, pack
+from jaxcov.backends.cpu.tiled import GatherPool, TiledConv
+from jaxcov.graph.module import GraphModule
+from jaxcov.graph.saving import can_be_saved
+from jaxcov.importers.loading import open_model
 from tests.sequence_toys import quick_compiling  # noqa: F401
 
 

@@ -8,8 +8,8 @@ import pytest
 from flax import nnx
 
 import jaxcov
-from jaxcov.models.ops import Embedding, OneHot
-from jaxcov.models.pairing import mask_padding
+from jaxcov.binding.pairing import mask_padding
+from jaxcov.graph.ops import Embedding, OneHot
 from tests.models.onnx_graphs import assert_survives_saving
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
 from tests.models.test_flax import Net, drawn, nnx_module, normal

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcov.devices.compiling import kernel
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.lowering import forward
-from jaxcov.models.lowering.rules import lower, pack
-from jaxcov.models.module import GraphModule
+from jaxcov.backends.compiling import kernel
+from jaxcov.backends.cpu import forward
+from jaxcov.backends.cpu.rules import lower, pack
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.module import GraphModule
 from tests.models.test_lowering import assert_close
 from tests.models.test_lowering import observe as with_gradients
 from tests.toys import random_params
@@ -57,7 +57,7 @@ def random_graph(seed):
         lambda x, channels: (conv(int(rng.choice([4, 16])), (1, 1)), add(ops.Concatenate(), net.last, x)),
         lambda x, channels: (add(ops.Dropout(0.5)), add(ops.Dense(16), activations=["softmax"])),
     ]
-    net = Builder((*(sizes(24, 32) if seed % 2 else sizes(23, 26, 28)), int(rng.choice([1, 3]))))
+    net = GraphBuilder((*(sizes(24, 32) if seed % 2 else sizes(23, 26, 28)), int(rng.choice([1, 3]))))
     conv(16)
     for block in (0, *rng.permutation(len(blocks))[:5]):
         blocks[block](net.last, net.shapes[net.last][-1])
@@ -101,7 +101,7 @@ def test_the_random_graphs_use_every_rewrite():
     "conv", [((3, 2), (2, 1), ((1, 0), (2, 3)), 6, (1, 3)), ((4,), (3,), ((0, 0),), 3, (2,))]
 )
 def test_depthwise_gradients(conv):
-    net, rng = Builder((11, 14, 3)[-len(conv[0]) - 1 :]), np.random.default_rng(0)
+    net, rng = GraphBuilder((11, 14, 3)[-len(conv[0]) - 1 :]), np.random.default_rng(0)
     net.add("conv", ops.Conv(*conv, groups=3), activation="tanh")
     graph, x = net.graph(), np.float32(rng.normal(size=(2, *net.shapes[""])))
     params, lowered = random_params(graph, rng), lower(graph, "cpu", 2)
@@ -118,7 +118,7 @@ def test_a_gradient_by_the_input_may_take_the_same_way(seed, monkeypatch):
 
 
 def test_whole_tiles_are_convolved_both_ways():
-    net, rng = Builder((8, 12, 16)), np.random.default_rng(0)
+    net, rng = GraphBuilder((8, 12, 16)), np.random.default_rng(0)
     for name, features in {"wider": 24, "narrower": 16}.items():
         net.add(name, ops.Conv((3, 3), (1, 1), VALID, features, (1, 1)), activation="tanh", same=True)
     graph, x = net.graph(), np.float32(rng.normal(size=(4, 8, 12, 16)))

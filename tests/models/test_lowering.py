@@ -7,15 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxcov.devices.compiling import kernel
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.lowering.patch import Patched, restrict
-from jaxcov.models.lowering.recurrent import BatchLast
-from jaxcov.models.lowering.rules import lower, pack
-from jaxcov.models.lowering.tiled import GatherPool, TiledConv
-from jaxcov.models.module import GraphModule
-from jaxcov.models.zoo import ZOO
+from jaxcov.backends.compiling import kernel
+from jaxcov.backends.cpu.patch import Patched, restrict
+from jaxcov.backends.cpu.recurrent import BatchLast
+from jaxcov.backends.cpu.rules import lower, pack
+from jaxcov.backends.cpu.tiled import GatherPool, TiledConv
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.module import GraphModule
+from jaxcov.graph.zoo.feedforward import ZOO
 from tests.toys import random_params
 
 
@@ -25,7 +25,7 @@ def random_graph(rng):
     def sizes(*choices):
         return tuple(int(n) for n in rng.choice(choices, rank))
 
-    net, valid = Builder((*sizes(17, 20, 23, 26), int(rng.choice([1, 3])))), ((0, 0),) * rank
+    net, valid = GraphBuilder((*sizes(17, 20, 23, 26), int(rng.choice([1, 3])))), ((0, 0),) * rank
     for block in range(2):
         features, stride = int(rng.choice([2, 5, 16])), sizes(1, 1, 1, 2)
         conv = ops.Conv(
@@ -100,7 +100,7 @@ def test_lowering_and_patching_change_nothing(seed):
 
 @pytest.mark.parametrize("tile", [(1, 1), (2, 2), (1, 3), (3, 2)])
 def test_any_tile_suits_strides_and_dilation(tile):
-    net, rng = Builder((11, 14, 2)), np.random.default_rng(0)
+    net, rng = GraphBuilder((11, 14, 2)), np.random.default_rng(0)
     conv = ops.Conv((3, 2), (2, 1), ((1, 0), (2, 3)), 3, (1, 3))
     net.add("conv", conv, activation="relu")
     graph, x = net.graph(), np.float32(rng.normal(size=(3, 11, 14, 2)))
@@ -113,7 +113,7 @@ def test_any_tile_suits_strides_and_dilation(tile):
 
 @pytest.mark.parametrize("batch", [1, 8])
 def test_a_tied_window_sends_its_gradient_to_the_first_maximum(batch):
-    net = Builder((2, 2, 1))
+    net = GraphBuilder((2, 2, 1))
     net.add("conv", ops.Conv((1, 1), (1, 1), ((0, 0),) * 2, 1, (1, 1), bias=False))
     net.add("pool", ops.MaxPool((2, 2), (2, 2), ((0, 0),) * 2))
     graph = lower(net.graph(), "cpu", batch)

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.models.graph import Builder
-from jaxcov.models.lowering.rules import lower
-from jaxcov.models.module import GraphModule
-from jaxcov.models.ops import BatchNorm, Conv, Dense, MaxPool, Reshape
+from jaxcov.backends.cpu.rules import lower
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.module import GraphModule
+from jaxcov.graph.ops import BatchNorm, Conv, Dense, MaxPool, Reshape
 from tests.models.onnx_graphs import assert_close, normal, one_by_one, runtime, trace_of, write
 from tests.sequence_toys import quick_compiling  # noqa: F401
 
@@ -42,7 +42,7 @@ _HEAD = "f = Reshape(maps, flat)  g = MatMul(f, w3)  h = Add(g, b3)  y = Softmax
 @pytest.mark.parametrize("channels", [1, 3])
 @pytest.mark.parametrize("channels_first", [True, False])
 def test_either_layout_gets_the_lowering_and_neurons_of_keras(tmp_path, channels_first, channels):
-    net = Builder((8, 10, channels))
+    net = GraphBuilder((8, 10, channels))
     net.add("c", Conv((3, 3), (1, 1), ((1, 1),) * 2, 4, (1, 1)), activation="relu")
     net.add("p", MaxPool((2, 2), (2, 2), ((0, 0),) * 2))
     net.add("e", Conv((3, 3), (1, 1), ((0, 0),) * 2, 5, (1, 1)))

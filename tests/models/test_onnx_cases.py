@@ -19,10 +19,10 @@ from onnx import helper, numpy_helper
 from onnx.backend.test.case import node as node_cases
 
 from jaxcov import InputError
-from jaxcov.models.module import GraphModule
-from jaxcov.models.onnx.file import as_program
-from jaxcov.models.onnx.interface import Interface
-from jaxcov.models.onnx.registry import CONVERTERS
+from jaxcov.graph.module import GraphModule
+from jaxcov.importers.onnx.file import as_program
+from jaxcov.importers.onnx.interface import Interface
+from jaxcov.importers.onnx.registry import CONVERTERS
 from tests.models.onnx_graphs import tensor_info
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

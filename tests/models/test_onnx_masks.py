@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.runs.inputs import load_inputs
+from jaxcov.planning.inputs import load_inputs
 from tests.models.onnx_graphs import assert_close, assert_survives_saving, runtime, trace_of, write
 
 TOKENS = np.array([[3, 4, 5, 6], [7, 8, 0, 0], [2, 0, 0, 0]])

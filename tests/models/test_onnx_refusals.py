@@ -8,9 +8,9 @@ import pytest
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models.graph import MisfitError
-from jaxcov.models.onnx.file import data_files
-from jaxcov.models.onnx.reading import onnx_blueprint
+from jaxcov.graph.graph import MisfitError
+from jaxcov.importers.onnx.file import data_files
+from jaxcov.importers.onnx.reading import onnx_blueprint
 from tests.models.onnx_graphs import assert_close, normal, runtime, write
 
 ints = np.int64
@@ -147,7 +147,7 @@ def test_a_missing_package_names_the_extra(tmp_path, monkeypatch):
 
 
 def test_without_the_extra_it_is_named(tmp_path, monkeypatch):
-    monkeypatch.delitem(sys.modules, "jaxcov.models.onnx.file", raising=False)
+    monkeypatch.delitem(sys.modules, "jaxcov.importers.onnx.file", raising=False)
     for name in ("onnx", "onnx.checker"):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(jaxcov.InputError, match=r"jaxcov\[onnx\]"):

@@ -12,8 +12,8 @@ from torch import nn
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models.outputs import OutputOptions
-from jaxcov.models.pairing import load_paired
+from jaxcov.binding.pairing import load_paired
+from jaxcov.importers.outputs import OutputOptions
 from tests.models.onnx_graphs import assert_close, normal, write
 from tests.models.torch_nets import Lambda
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.models.ops import LastStep, Recurrent
+from jaxcov.graph.ops import LastStep, Recurrent
 from tests.models.steps import assert_same, observed
 
 LN3 = np.log(3)  # whose sigmoid is 3/4

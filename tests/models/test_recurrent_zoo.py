@@ -7,10 +7,10 @@ import scipy.signal
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models import ops
-from jaxcov.models.module import GraphModule
-from jaxcov.models.pairing import wanted_shape
-from jaxcov.models.tasks.inference import decoder_of
+from jaxcov.binding.pairing import wanted_shape
+from jaxcov.graph import ops
+from jaxcov.graph.module import GraphModule
+from jaxcov.tasks.inference import decoder_of
 from tests import sequence_toys as toys
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

@@ -3,8 +3,8 @@ import pytest
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.models import batches, sizing
+from jaxcov.core.task_names import NO_TOKEN
+from jaxcov.training import batches, sizing
 from tests import sequence_toys as toys
 from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model

@@ -14,9 +14,9 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models.module import GraphModule
-from jaxcov.models.ops import Recurrent
-from jaxcov.models.torch.exporting import torch_blueprint
+from jaxcov.graph.module import GraphModule
+from jaxcov.graph.ops import Recurrent
+from jaxcov.importers.torch.exporting import torch_blueprint
 from tests.models.onnx_graphs import (
     as_graph_input,
     assert_close,

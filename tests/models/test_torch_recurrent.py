@@ -9,8 +9,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models.ops import OneHot
-from jaxcov.models.pairing import mask_padding
+from jaxcov.binding.pairing import mask_padding
+from jaxcov.graph.ops import OneHot
 from tests.models.onnx_graphs import assert_close, assert_survives_saving, normal
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
 from tests.models.torch_nets import Lambda

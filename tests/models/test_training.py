@@ -6,9 +6,9 @@ import safetensors.numpy
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.module import initial_params
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.module import initial_params
 from tests import independent
 from tests.toys import dense_model
 
@@ -40,7 +40,7 @@ def test_one_step_of_descent_worked_by_hand():
 
 
 def test_batch_statistics_are_learnt_and_dropout_ends_with_training():
-    net = Builder((2,))
+    net = GraphBuilder((2,))
     for name, op in {"norm": ops.BatchNorm(), "drop": ops.Dropout(0.1), "out": ops.Dense(2)}.items():
         net.add(name, op)
     x = np.float32(np.random.default_rng(0).normal([50, -3], [4, 0.5], (512, 2)))

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.lowering.cost import estimate_work
-from jaxcov.models.lowering.rules import lower
+from jaxcov.backends.cpu.rules import lower
+from jaxcov.graph import ops
+from jaxcov.graph.cost import estimate_work
+from jaxcov.graph.graph import GraphBuilder
 from tests.models.test_lowering import assert_close, observe
 from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import random_params
@@ -23,7 +23,7 @@ from tests.toys import random_params
     ],
 )
 def test_values_and_gradients_are_unchanged(kind, size, stride, padding, dilation, groups):
-    net, rng = Builder((6, 5, 7, 4)), np.random.default_rng(0)
+    net, rng = GraphBuilder((6, 5, 7, 4)), np.random.default_rng(0)
     net.add("volume", kind(size, stride, padding, 6, dilation, groups), activation="tanh")
     net.add("flat", ops.Reshape())
     net.add("scores", ops.Dense(3))
@@ -40,7 +40,7 @@ def test_values_and_gradients_are_unchanged(kind, size, stride, padding, dilatio
 
 
 def test_the_work_counts_each_multiplication():
-    net = Builder((4, 8, 8, 3))
+    net = GraphBuilder((4, 8, 8, 3))
     net.add("volume", ops.Conv((2, 3, 3), (1, 1, 1), ((0, 0),) * 3, 5, (1, 1, 1)))
     graph = net.graph()
     assert estimate_work(graph) - 32 * graph.activations == (3 * 6 * 6 * 5) * (2 * 3 * 3 * 3)

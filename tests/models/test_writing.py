@@ -17,11 +17,11 @@ from flax.traverse_util import unflatten_dict
 from keras import layers as L
 
 import jaxcov
-from jaxcov.errors import InputError
-from jaxcov.models.fitting import Trainer, TrainOptions
-from jaxcov.models.writing import origins
-from jaxcov.models.writing.destination import Destination, held
-from jaxcov.runs.inputs import load_inputs
+from jaxcov.core.errors import InputError
+from jaxcov.importers.writing import origins
+from jaxcov.importers.writing.destination import Destination, held
+from jaxcov.planning.inputs import load_inputs
+from jaxcov.training.fitting import Trainer, TrainOptions
 from tests.models.keras_.architectures import randomised
 from tests.models.onnx_graphs import normal, runtime, write
 from tests.models.rewriting import assert_close, rewritten

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxcov import InputError
-from jaxcov.models.zoo import ZOO
+from jaxcov.graph.zoo.feedforward import ZOO
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import itertools
 import numpy as np
 
 import jaxcov
+from jaxcov.binding.bound_model import bind, shared_domain
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.inference import DomainOptions
-from jaxcov.models.subject import bind, shared_domain
-from jaxcov.mutants.catalogue import Mutator
-from jaxcov.mutants.change import DamageOptions, Target
+from jaxcov.data.domains.inference import DomainOptions
+from jaxcov.mutation.operators.catalogue import Mutator
+from jaxcov.mutation.operators.change import DamageOptions, Target
 
 
 def target_of(model, x=None, labels=None, only=None, **settings):

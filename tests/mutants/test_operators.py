@@ -5,12 +5,12 @@ import pytest
 
 import jaxcov
 from jaxcov.data.dataset import Dataset
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.zoo import ZOO
-from jaxcov.mutants.catalogue import FAMILIES, Mutator, Recipe
-from jaxcov.mutants.change import NoSiteError, Random, drawn
-from jaxcov.mutants.wiring import outgoing
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.zoo.feedforward import ZOO
+from jaxcov.mutation.operators.catalogue import FAMILIES, Mutator, Recipe
+from jaxcov.mutation.operators.change import NoSiteError, Random, drawn
+from jaxcov.mutation.operators.wiring import outgoing
 from tests.mutants.making import answers, changes, mutated, target_of
 from tests.sequence_toys import quick_compiling, row_classifier, text_classifier, texts  # noqa: F401
 from tests.toys import dense_model, random_params
@@ -26,7 +26,7 @@ def conv(features, size=1, **more):
 
 
 def built(shape, *layers):
-    net = Builder(shape)
+    net = GraphBuilder(shape)
     for name, op, *inputs in layers:
         net.add(name, op, *inputs)
     return jaxcov.Model(net.graph(), random_params(net.graph(), np.random.default_rng(0)))
@@ -95,7 +95,7 @@ def test_layer_addition_inserts_before_every_reader_and_never_after_the_output()
 
 def graph_of(shape, *layers):
     """From (name, op, inputs, settings)."""
-    net = Builder(shape)
+    net = GraphBuilder(shape)
     for name, op, inputs, settings in layers:
         net.add(name, op, *inputs, **settings)
     net.add("out", ops.Dense(2))
@@ -233,7 +233,7 @@ def test_what_would_equal_the_original_is_no_mutant():
 @pytest.mark.parametrize("operator", [*FAMILIES["model"], *FAMILIES["recurrent"]])
 def test_mutants_differ_and_follow_from_their_recipes(operator):
     model = row_classifier(depth=3, units=8)
-    net, rng = Builder((8, 8)), np.random.default_rng(0)
+    net, rng = GraphBuilder((8, 8)), np.random.default_rng(0)
     net.add("in", ops.Dense(8), activation="tanh")
     for node in model.graph.nodes:
         net.add(node.name, node.op, activation=node.activation)

@@ -7,10 +7,10 @@ import pytest
 from scipy.special import expit
 
 import jaxcov
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.ops.faulty import SCALE
-from jaxcov.mutants.change import NoSiteError
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.ops.faulty import SCALE
+from jaxcov.mutation.operators.change import NoSiteError
 from tests.mutants.making import changes, mutated, target_of
 from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import random_params
@@ -20,7 +20,7 @@ X = np.random.default_rng(0).normal(size=(4, STEPS, 2)).astype(np.float32)
 
 
 def layer(cell, kind=ops.Recurrent, **settings):
-    net = Builder(X.shape[1:])
+    net = GraphBuilder(X.shape[1:])
     mask = [net.add("mask", ops.Mask(features=True), inner=True)] if settings.get("masked") else []
     net.add("cell", kind(cell, UNITS, **settings), "", *mask)
     return jaxcov.Model(net.graph(), random_params(net.graph(), np.random.default_rng(1)))

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
+from jaxcov.graph.zoo.feedforward import ZOO
 from jaxcov.methods import deepkernel
 from jaxcov.methods.deepkernel import KernelOptions
-from jaxcov.models.zoo import ZOO
-from jaxcov.mutants import probing
-from jaxcov.mutants.kills import Kills
-from jaxcov.mutants.selection import Appraiser, Selection, held_out_sets
-from jaxcov.mutants.significance import verdicts
+from jaxcov.mutation import probing
+from jaxcov.mutation.kills import Kills
+from jaxcov.mutation.selection import Appraiser, Selection, held_out_sets
+from jaxcov.mutation.significance import verdicts
 
 
 def rng():

@@ -6,16 +6,16 @@ import pytest
 
 import jaxcov
 from jaxcov.data.dataset import Dataset
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.zoo import ZOO
-from jaxcov.mutants import routes, running
-from jaxcov.mutants.catalogue import FAMILIES
-from jaxcov.mutants.change import Change, NoSiteError
-from jaxcov.mutants.kills import Kills
-from jaxcov.mutants.running import Runner
-from jaxcov.mutants.scoring import Scorer
-from jaxcov.mutants.shortcuts import FewChannels, FewRows, FewWeights
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.zoo.feedforward import ZOO
+from jaxcov.mutation import routes, running
+from jaxcov.mutation.kills import Kills
+from jaxcov.mutation.operators.catalogue import FAMILIES
+from jaxcov.mutation.operators.change import Change, NoSiteError
+from jaxcov.mutation.running import Runner
+from jaxcov.mutation.scoring import Scorer
+from jaxcov.mutation.shortcuts import FewChannels, FewRows, FewWeights
 from tests.models import test_lowering
 from tests.mutants.making import changes, mutated, target_of
 from tests.sequence_toys import quick_compiling, text_classifier, texts  # noqa: F401
@@ -60,7 +60,7 @@ def test_narrow_networks_of_random_shapes(seed):
 
 
 def test_a_deep_wide_network_in_several_stretches():
-    net = Builder((8, 8, 3))
+    net = GraphBuilder((8, 8, 3))
     for block in range(5):
         skip = net.last if block else None
         net.add(f"conv{block}", ops.Conv((3, 3), (1, 1), ((1, 1), (1, 1)), 16, (1, 1)))
@@ -84,7 +84,7 @@ def test_a_deep_wide_network_in_several_stretches():
 
 @pytest.mark.parametrize("between", [[], [ops.MaxPool((2, 2), (2, 2), ((0, 0), (0, 0)))], [ops.BatchNorm()]])
 def test_every_shortcut(between):
-    net, valid = Builder((15, 14, 2)), ((0, 0), (0, 0))
+    net, valid = GraphBuilder((15, 14, 2)), ((0, 0), (0, 0))
     net.add("first", ops.Conv((5, 5), (1, 1), valid, 6, (1, 1)), activation="relu", same=True)
     for op in between:
         net.add("between", op)
@@ -102,7 +102,7 @@ def test_every_shortcut(between):
 
 @pytest.mark.parametrize("bias", [False, True])
 def test_the_shortcut_of_a_dense_layer(bias):
-    net = Builder((200,))
+    net = GraphBuilder((200,))
     net.add("wide", ops.Dense(120, bias), activation="tanh")
     net.add("scores", ops.Dense(100, bias), activation="softmax")
     model, x = random_case(net.graph())
@@ -163,7 +163,7 @@ def wrong_rows(model, x, labels, change, gap=0.0):
 
 def test_a_tie_is_decided_as_the_plain_graph_decides_it():
     """The shortcut subtracts the channel that the original added, which leaves a little rounding."""
-    net, valid, rng = Builder((9, 9, 8)), ((0, 0), (0, 0)), np.random.default_rng(0)
+    net, valid, rng = GraphBuilder((9, 9, 8)), ((0, 0), (0, 0)), np.random.default_rng(0)
     net.add("conv", ops.Conv((3, 3), (1, 1), valid, 2, (1, 1), bias=False))
     net.add("mean", ops.GlobalPool("mean"))
     kernel = np.zeros((3, 3, 8, 2), np.float32)

@@ -9,10 +9,11 @@ from rapidfuzz.distance import OSA
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models import sizing
-from jaxcov.recipes import cache, derived
-from jaxcov.recipes.catalogue import RECIPES, Recipe
-from jaxcov.recipes.scoring import held_out
+from jaxcov.jobs.recipes import cache
+from jaxcov.jobs.recipes.scoring import held_out
+from jaxcov.training import sizing
+from jaxcov.training.recipes import derived
+from jaxcov.training.recipes.catalogue import RECIPES, Recipe
 from tests import sequence_toys as toys
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

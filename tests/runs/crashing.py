@@ -9,8 +9,8 @@ import time
 import numpy as np
 
 import jaxcov
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
 from tests.toys import random_params
 
 SEARCHES = {
@@ -27,7 +27,7 @@ SEARCHES = {
 
 
 def tiny_case(rows=1200):
-    net, rng = Builder((8, 8, 1)), np.random.default_rng(0)
+    net, rng = GraphBuilder((8, 8, 1)), np.random.default_rng(0)
     net.add("flat", ops.Reshape())
     net.add("hidden", ops.Dense(24), activation="relu")
     net.add("scores", ops.Dense(3, bias=False), activation="softmax")

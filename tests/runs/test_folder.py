@@ -10,7 +10,7 @@ from PIL import Image
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.runs.recorder import Recorder
+from jaxcov.jobs.recorder import Recorder
 from tests.toys import threshold_model
 
 

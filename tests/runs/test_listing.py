@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
-from jaxcov.runs.listing import Listed, marked, write_listing
-from jaxcov.runs.sheet import write_sheet
+from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
+from jaxcov.reporting.listing import Listed, marked, write_listing
+from jaxcov.reporting.sheet import write_sheet
 from tests.search.mutating import audio_domain
 
 WORDS = Vocabulary(("<pad>", "a", "good", "fine", "film", "100%", "\x1b[2J\n"), padding=0)

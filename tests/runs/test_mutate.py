@@ -14,12 +14,12 @@ import pytest
 
 import jaxcov
 from experiments.assets import LENET5
-from jaxcov.errors import InputError
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.mutants import retraining
-from jaxcov.runs.mutation.trial import Trial
-from jaxcov.runs.resuming import Site
+from jaxcov.core.errors import InputError
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.jobs.mutate.trial import Trial
+from jaxcov.mutation import retraining
+from jaxcov.store.resuming import RunDirectory
 from tests.sequence_toys import language_model, quick_compiling, text_classifier, texts  # noqa: F401
 from tests.toys import dense_model, random_params
 
@@ -208,7 +208,7 @@ def blobs(rows, seed):
 
 @pytest.fixture(scope="module")
 def small():
-    net = Builder((4,))
+    net = GraphBuilder((4,))
     net.add("fixed", ops.Standardise((4,)))
     net.add("=1+1", ops.Dense(4), activation="relu")
     net.add("out", ops.Dense(3), activation="softmax")
@@ -316,7 +316,7 @@ def test_an_interrupted_run_carries_on_and_repeats_no_finished_work(small, tmp_p
         settings = RETRAIN | {"operators": "gf,le,las", "ratio": 0.2, "repeats": 2, "mutants": 3}
         return jaxcov.mutate(small, *blobs(150, 1), out=tmp_path / out, **settings | more)
 
-    unbroken, keep, states = run("unbroken"), Site.keep, [(0, 0)]
+    unbroken, keep, states = run("unbroken"), RunDirectory.keep, [(0, 0)]
 
     def press_on_progress(site, state, *, now):
         ((marks, trained),) = state()[0]["scores"]
@@ -326,7 +326,7 @@ def test_an_interrupted_run_carries_on_and_repeats_no_finished_work(small, tmp_p
             os.kill(os.getpid(), signal.SIGINT)
         keep(site, state, now=now)
 
-    monkeypatch.setattr(Site, "keep", press_on_progress)
+    monkeypatch.setattr(RunDirectory, "keep", press_on_progress)
     for _ in range(30):
         with contextlib.suppress(KeyboardInterrupt):
             resumed = run("broken", resume=True)

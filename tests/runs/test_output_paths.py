@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.workflows import demo
+from jaxcov.jobs import demo
 from tests.toys import echo_model
 
 MODEL, DATA = "absent.safetensors", "absent.npz"  # which would be refused in other words

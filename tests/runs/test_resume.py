@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.errors import InputError
-from jaxcov.runs import signals
-from jaxcov.runs.recorder import Recorder
-from jaxcov.runs.resuming import Site
+from jaxcov.core import signals
+from jaxcov.core.errors import InputError
+from jaxcov.jobs.recorder import Recorder
+from jaxcov.store.resuming import RunDirectory
 from tests.runs.crashing import SEARCHES, assert_same, killed_and_resumed, tiny_case
 from tests.sequence_toys import (
     LETTERS,
@@ -92,7 +92,7 @@ def test_a_disk_that_fills_up_again_and_again(case, tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_disk_that_fills_up_within_a_checkpoint_or_a_picture(tmp_path, monkeypatch):
-    (settings, *inputs), out, keep = CASES["fuzz"], tmp_path / "broken", Site.keep
+    (settings, *inputs), out, keep = CASES["fuzz"], tmp_path / "broken", RunDirectory.keep
     search(tmp_path / "unbroken", settings, *inputs)
     for name in ("checkpoint.npz", "corpus.npz", "findings.png", "progress.png"):
         partial = out / f".{name}.{os.getpid()}.partial"
@@ -103,7 +103,7 @@ def test_a_disk_that_fills_up_within_a_checkpoint_or_a_picture(tmp_path, monkeyp
                 partial.symlink_to("/dev/full")
 
         with monkeypatch.context() as patch, pytest.raises(InputError, match=f"{name}: No space.*--resume"):
-            patch.setattr(Site, "keep", keep_and_fill)
+            patch.setattr(RunDirectory, "keep", keep_and_fill)
             search(out, settings, *inputs, resume=True, checkpoint_seconds=0)
         assert (out / "checkpoint.npz").exists() and jaxcov.load_run(out).summary["stopped"] == "running"
     search(out, settings, *inputs, resume=True)

@@ -5,9 +5,9 @@ import pytest
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.models.loading import listed_specs
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.importers.loading import listed_specs
 from tests.toys import echo_model, random_params
 
 CONV = ops.Conv((3, 3), (1, 1), ((1, 1), (1, 1)), 16, (1, 1), bias=False)
@@ -34,7 +34,7 @@ def drawn(net):
 
 @pytest.mark.parametrize("normalised", [False, True])
 def test_rounding_wakes_no_dead_neuron_on_sparse_inputs(normalised):
-    net, x = Builder((16, 16, 16)), np.zeros((8, 16, 16, 16), np.float32)
+    net, x = GraphBuilder((16, 16, 16)), np.zeros((8, 16, 16, 16), np.float32)
     net.add("conv", CONV)
     if normalised:
         net.add("norm", ops.BatchNorm(center=False))
@@ -47,7 +47,7 @@ def test_rounding_wakes_no_dead_neuron_on_sparse_inputs(normalised):
 
 
 def test_the_least_neuron_of_a_pooled_layer_scales_to_zero():
-    net = Builder((7, 6, 3))
+    net = GraphBuilder((7, 6, 3))
     net.add("conv", CONV), net.add("pool", ops.GlobalPool("mean"))
     model, x = drawn(net), np.random.default_rng(0).random((24, 7, 6, 3), np.float32)
     scores = jaxcov.prioritize(model, x, "nc", layers="pool").scores["nc"]
@@ -65,7 +65,7 @@ def test_a_profile_is_read_by_its_column_names(tmp_path):
 
 def test_a_profile_refuses_another_operation_under_the_same_name():
     def pooled(kind):
-        net = Builder((2, 2, 3))
+        net = GraphBuilder((2, 2, 3))
         net.add("pool", kind((2, 2), (2, 2), ((0, 0), (0, 0))))
         return drawn(net)
 
@@ -76,7 +76,7 @@ def test_a_profile_refuses_another_operation_under_the_same_name():
 
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_a_sequence_is_standardised_by_channel(channels_first):
-    net = Builder((3, 3))
+    net = GraphBuilder((3, 3))
     if channels_first:
         net.add("moved", ops.Transpose((1, 0)))
     net.add("pool", ops.GlobalPool("mean"))

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.data.sound import write_wav
-from jaxcov.data.vocabularies import vocabulary_of
-from jaxcov.errors import InputError
-from jaxcov.models import ops
-from jaxcov.models.graph import INPUT, Builder
-from jaxcov.models.store import save_model
-from jaxcov.runs.inputs import load_inputs
+from jaxcov.core.errors import InputError
+from jaxcov.data.readers.sound import write_wav
+from jaxcov.data.tokens.vocabularies import vocabulary_of
+from jaxcov.graph import ops
+from jaxcov.graph.graph import INPUT, GraphBuilder
+from jaxcov.graph.saving import save_model
+from jaxcov.planning.inputs import load_inputs
 from tests.toys import random_params
 
 WORDS = vocabulary_of(["<pad>", "<unk>", "<eos>", "good", "bad", "film"])
@@ -28,14 +28,14 @@ def finished(net, stepwise, outputs, *inputs, **fields):
 
 
 def reader(mask=None, *, stepwise=False, **fields):
-    net = Builder((4,))
+    net = GraphBuilder((4,))
     masks = [] if mask is None else [net.add("mask", ops.Mask(mask), inner=True)]
     words = net.add("words", ops.Embedding(6, 2), INPUT)
     return finished(net, stepwise, 6 if stepwise else 2, words, *masks, **fields)
 
 
 def listener(**fields):
-    net = Builder((8,))
+    net = GraphBuilder((8,))
     return finished(net, True, 4, net.add("frames", ops.Reshape((4, 2))), **fields)
 
 
@@ -113,7 +113,7 @@ def test_ragged_lists_are_padded():
     assert loaded(reader(), [[1], [3, 2]], padding_side="left")[0].x.tolist() == [[0, 0, 0, 1], [0, 0, 3, 2]]
     with pytest.raises(InputError, match="no token is known to stand for padding"):
         loaded(reader(), [[1], [0, 2]])
-    net = Builder((3, 2))
+    net = GraphBuilder((3, 2))
     model = finished(net, False, 2, INPUT, net.add("mask", ops.Mask(-9, features=True), inner=True))
     data, domain, _ = loaded(model, [[[0.5, 1]], [[0, 0], [1, 0.5]]])
     assert data.x.tolist() == [[[0.5, 1], [-9, -9], [-9, -9]], [[0, 0], [1, 0.5], [-9, -9]]]

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.backends.bursts import Burst
 from jaxcov.data.dataset import evenly_spaced
-from jaxcov.devices.bursts import Burst
-from jaxcov.runs import generate, sampling
-from jaxcov.search import gradient
+from jaxcov.jobs import generate
+from jaxcov.planning import sampling
 from jaxcov.search.auto import engine as auto
 from jaxcov.search.fuzz import assessing
 from jaxcov.search.fuzz.engine import FuzzEngine
+from jaxcov.search.gradient import engine as gradient
 from jaxcov.search.judge import Judge
 from tests.runs.crashing import SEARCHES, assert_same, tiny_case
 from tests.sequence_toys import quick_compiling  # noqa: F401

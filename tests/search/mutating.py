@@ -4,8 +4,8 @@ import jax
 import numpy as np
 from jax import lax
 
-from jaxcov.data.domain import AUDIO, TEXT, Domain
-from jaxcov.devices.compiling import kernel, on_device
+from jaxcov.backends.compiling import kernel, on_device
+from jaxcov.core.domain import AUDIO, TEXT, Domain
 from jaxcov.search import hashing
 
 MOST = 16

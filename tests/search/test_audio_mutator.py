@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
 from jaxcov.search.mutators.audio import audio_mutator
 from tests.search.mutating import MOST, audio_domain, check_lowering, descend, offspring, text_domain
 

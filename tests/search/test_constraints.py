@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 from jaxcov import Dataset
-from jaxcov.data.inference import DomainOptions, infer_domain
-from jaxcov.devices.compiling import on_device
-from jaxcov.search.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
+from jaxcov.backends.compiling import on_device
+from jaxcov.data.domains.inference import DomainOptions, infer_domain
+from jaxcov.search.gradient.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
 
 IMAGE_CONSTRAINTS = [
     Light(40, 30.5, gain=3),

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.coverage.counted import BUCKETS, Counted
-from jaxcov.coverage.neuron import RawNeuronCoverage
-from jaxcov.runs.engines import make_engine, meter_for
-from jaxcov.runs.plan import make_plan
-from jaxcov.runs.profiling import fitted
+from jaxcov.coverage.criteria.counted import BUCKETS, Counted
+from jaxcov.coverage.criteria.neuron import RawNeuronCoverage
+from jaxcov.planning.plan import make_plan
+from jaxcov.planning.profiling import fitted
 from jaxcov.search.fuzz import schedulers
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.mutators.images import Genomes, ImageMutator
@@ -26,8 +25,8 @@ def test_batches_keep_what_a_loop_keeps_and_obey_the_rule(digit_models, digits, 
     model, k = jaxcov.load_model(digit_models[0]), 30
     settings = settings | {"criterion": f"kmnc:k={k}", "alpha": 0.1, "rows": "0:30", "min_accuracy": 0}
     plan, profile = make_plan("deephunter", [model], digits, None, settings), jaxcov.profile(model, "digits")
-    meter = meter_for(plan.search, fitted(plan.criteria[0], profile))
-    engine, batches = make_engine(plan.search, [meter], plan.data, 0, 240), []
+    meter = plan.search.make_tracker(fitted(plan.criteria[0], profile))
+    engine, batches = plan.search.make_driver([meter], plan.data, 0, plan.execution, 240), []
     advance = engine._advance
 
     def watched(mutants, found, *rest, **more):

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.coverage.meter import Meter
-from jaxcov.devices import bursts, lanes
-from jaxcov.runs.plan import make_plan
-from jaxcov.search import gradient
-from jaxcov.search.step import STEPPER
+from jaxcov.backends import batches as lanes
+from jaxcov.backends import bursts
+from jaxcov.core.buffers import pad_rows
+from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.planning.plan import make_plan
+from jaxcov.search.gradient import engine as gradient
+from jaxcov.search.gradient.step import STEPPER
 from tests import sequence_toys as toys
 from tests.toys import dense_model, threshold_model
 
@@ -92,7 +94,10 @@ def test_coverage_counts_failing_inputs_alone():
 
 def test_a_round_is_guided_by_all_rounds_but_the_last(monkeypatch):
     plan = make_plan("deepxplore", PAIR, np.full((8, 1), 10), None, CLIMB | {"criterion": "nc_raw:t=0.6"})
-    engine, seen = gradient.GradientEngine(plan.search, list(map(Meter, plan.criteria)), plan.data, 0, 2), []
+    engine, seen = (
+        gradient.GradientEngine(plan.search, list(map(CoverageTracker, plan.criteria)), plan.data, 0, 2),
+        [],
+    )
     draw = type(plan.search.objective).draw
     monkeypatch.setattr(
         type(plan.search.objective), "draw", lambda o, u, t: seen.append(t[0].sum()) or draw(o, u, t)
@@ -119,7 +124,7 @@ def test_reusing_a_gradient_saves_evaluations_and_changes_no_finding(digit_model
         return jaxcov.generate("deepxplore", digit_models, "digits", constraint="blackout", steps=13)
 
     quick = run()
-    monkeypatch.setattr("jaxcov.search.constraints._RANDOM_STEPS", 1)
+    monkeypatch.setattr("jaxcov.search.gradient.constraints._RANDOM_STEPS", 1)
     plain = run()
     jax.clear_caches()
     for name in ("seed_row", "steps", "x"):
@@ -145,8 +150,8 @@ def accelerator_programs(monkeypatch, method, models, data, **settings):
     monkeypatch.setattr(gradient, "backend", lambda: "gpu")
     monkeypatch.setattr(gradient, "compile_all", lambda *jobs: None)
     plan = make_plan(method, models, data, None, settings)
-    engine = gradient.GradientEngine(plan.search, list(map(Meter, plan.criteria)), plan.data, 0, 8)
-    blank = lanes.padded(engine.pool.nothing, 8)
+    engine = gradient.GradientEngine(plan.search, list(map(CoverageTracker, plan.criteria)), plan.data, 0, 8)
+    blank = pad_rows(engine.pool.nothing, 8)
     burst = functools.partial(bursts.fused(STEPPER), engine.pool.burst.constants, blank.task, blank.progress)
     traced = jax.jit(burst).trace(4)
     return [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cuda", "tpu")]

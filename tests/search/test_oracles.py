@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from jaxcov.models.tasks.classes import Classes
-from jaxcov.models.tasks.regression import Regression
-from jaxcov.models.trace import Trace
-from jaxcov.search.objectives import JointGoal, JointObjective
+from jaxcov.graph.trace import Trace
+from jaxcov.search.gradient.objectives import JointGoal, JointObjective
 from jaxcov.search.oracles import TIE, ClassOracle, RegressionOracle
+from jaxcov.tasks.classes import Classes
+from jaxcov.tasks.regression import Regression
 
 
 def traces(*outputs):

@@ -10,11 +10,11 @@ import pytest
 from rapidfuzz.distance import Levenshtein
 
 from jaxcov.data.dataset import Dataset
-from jaxcov.models.decoding import Decoder
-from jaxcov.models.trace import Trace
-from jaxcov.runs.quality import bleu, error_rates, perplexity
-from jaxcov.search.edits import edit_distance
+from jaxcov.graph.trace import Trace
+from jaxcov.planning.quality import bleu, error_rates, perplexity
+from jaxcov.search.gradient.edits import edit_distance
 from jaxcov.search.transcripts import LostCorrection, Perplexity, ReachedPhrase, Reference, WordErrors
+from jaxcov.tasks.decoding import Decoder
 
 LETTERS = "_$ abc"  # padding, the end, and a space
 WRITER = Decoder("sequence", len(LETTERS), end=1, padding=0, space=2)

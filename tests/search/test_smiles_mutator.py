@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from rdkit import Chem
 
-from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
+from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.search.mutators.smiles import smiles_mutator
 from tests.search.mutating import descend, text_domain
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from sklearn.neighbors import NearestNeighbors
 
-from jaxcov.data.vocabulary import Vocabulary
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
+from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.search.mutators import synonyms
 from jaxcov.search.mutators.synonyms import editable_tokens, embedding_synonyms, read_synonyms
 from tests.search.mutating import text_domain

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from rapidfuzz.distance import Levenshtein
 
-from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
+from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.search.mutators.text import text_mutator
 from tests.search.mutating import MOST, audio_domain, check_lowering, descend, offspring, text_domain
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.workflows.sweep.cluster import local_cluster
+from jaxcov.jobs.sweep.cluster import local_cluster
 from tests.toys import echo_model
 
 pytestmark = pytest.mark.skipif(
@@ -19,14 +19,14 @@ pytestmark = pytest.mark.skipif(
 def test_a_run_that_kills_every_worker_takes_no_other_with_it(tmp_path):
     class Fatal(distributed.WorkerPlugin):
         def setup(self, worker):
-            from jaxcov.runs.survey import Survey
+            from jaxcov.jobs.coverage_job import CoverageJob
 
-            def start(survey, usual=Survey.start):
+            def start(survey, usual=CoverageJob.start):
                 if "nc_raw:t=0.5" in survey.criteria:
                     os.kill(os.getpid(), signal.SIGKILL)
                 return usual(survey)
 
-            Survey.start = start
+            CoverageJob.start = start
 
     base = {"model": echo_model(4), "data": np.float32([[0.1, 0.3, 0.6, 0.9]]), "layers": "d0"}
     grid = {"criterion": ["nc_raw:t=0.2", "nc_raw:t=0.5", "nc_raw:t=0.8"]}

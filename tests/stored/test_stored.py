@@ -70,6 +70,8 @@ def test_an_interrupted_search_is_resumed(stored, tmp_path, cli, engine):
     assert before["stopped"] == "interrupted" and after["stopped"] in ("finished", "evaluations")
     assert after["evaluations"] > before["evaluations"] and after["findings"] >= before["findings"]
     assert jaxcov.replay(folder).ok
+    kept = jaxcov.load_run(folder / "before_upgrade")
+    assert kept.summary == before and jaxcov.replay(kept).findings == before["findings"]
 
 
 def test_a_coverage_run_is_repeated_from_its_flags(stored, tmp_path, cli):

@@ -19,11 +19,11 @@ os.environ["KERAS_BACKEND"] = "jax"
 import keras
 import numpy as np
 import torch
+from jaxcov.runs.recorder import Recorder
 from torch import nn
 
 import jaxcov
 from jaxcov.cli.main import main
-from jaxcov.runs.recorder import Recorder
 
 ROOT = "@ROOT@"
 ROWS = 60

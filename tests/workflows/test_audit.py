@@ -17,9 +17,9 @@ import pytest
 from PIL import Image
 
 import jaxcov
-from jaxcov.models import ops
-from jaxcov.models.graph import Builder
-from jaxcov.runs import folder
+from jaxcov.graph import ops
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.store import folder
 from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, threshold_model
 
@@ -73,7 +73,7 @@ class Parsed(HTMLParser):
 def case(tmp_path_factory):
     """Every name that a user can choose is markup or a formula."""
     root, rng = tmp_path_factory.mktemp("audit"), np.random.default_rng(0)
-    net, kernel = Builder((8, 8, 1)), np.float32(rng.normal(size=(64, 3)))
+    net, kernel = GraphBuilder((8, 8, 1)), np.float32(rng.normal(size=(64, 3)))
     net.add("flat", ops.Reshape())
     net.add(HOSTILE, ops.Dense(3, bias=False), activation="softmax")
     model, x = root / "<i>$(a b).safetensors", rng.integers(256, size=(90, 8, 8), dtype=np.uint8)

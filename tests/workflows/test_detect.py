@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 
 import jaxcov
 from jaxcov.data.dataset import Dataset
-from jaxcov.workflows.detection.speakers import Speaker
+from jaxcov.jobs.detection.speakers import Speaker
 from tests import sequence_toys as toys
 
 

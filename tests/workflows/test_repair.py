@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.errors import InputError
-from jaxcov.workflows.repair import searching
+from jaxcov.core.errors import InputError
+from jaxcov.jobs.repair import searching
 from tests.models.onnx_graphs import runtime, write
 from tests.sequence_toys import language_model, quick_compiling, texts  # noqa: F401
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import jaxcov
-from jaxcov.errors import InputError
+from jaxcov.core.errors import InputError
 from tests.models.keras_.architectures import randomised
 from tests.models.keras_.conftest import _no_random_initial_weights  # noqa: F401
 from tests.models.rewriting import assert_close, rewritten

@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 import jaxcov
 from jaxcov.cli.sweep import keywords
-from jaxcov.runs.recorder import Recorder
-from jaxcov.workflows.sweep import job, tasks
-from jaxcov.workflows.sweep.results import Estimate
+from jaxcov.jobs.recorder import Recorder
+from jaxcov.jobs.sweep import job, tasks
+from jaxcov.jobs.sweep.results import Estimate
 from tests.sequence_toys import row_classifier
 from tests.toys import echo_model, threshold_model
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import jaxcov
-from jaxcov.devices.kernel_cache import get_cache_settings
-from jaxcov.workflows.sweep.cluster import _shares, local_cluster
+from jaxcov.backends.kernel_cache import get_cache_settings
+from jaxcov.jobs.sweep.cluster import _shares, local_cluster
 from tests.toys import threshold_model
 
 
@@ -21,7 +21,7 @@ def faults(log):
 
     class Faults(distributed.WorkerPlugin):
         def setup(self, worker):
-            from jaxcov.runs.recorder import Recorder
+            from jaxcov.jobs.recorder import Recorder
 
             usual = Recorder.add
 

@@ -12,12 +12,12 @@ import numpy as np
 from jaxtyping import Float, Int
 from scipy.sparse import csr_array
 
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path
 from jaxcov.coverage.profile import ROUNDING, Profile, read_profile
 from jaxcov.coverage.recurrent.projection import MAX_WIDTH, Scatter
 from jaxcov.coverage.recurrent.steps import Direction, listed
 from jaxcov.coverage.statistics import Arrays, Passes
-from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path
 
 START = -1  # the node that every trace leaves first
 MAX_BOUNDARY = 2**22  # cells

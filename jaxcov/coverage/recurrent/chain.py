@@ -6,16 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcov.coverage.bits import Hits
+from jaxcov.core.options import one_of, whole
+from jaxcov.coverage.criteria.bits import Hits
 from jaxcov.coverage.criterion import Coverage, derived, setting
 from jaxcov.coverage.profile import Profile
-from jaxcov.coverage.reading import Reading
+from jaxcov.coverage.reading import Activations
 from jaxcov.coverage.recurrent.abstraction import START, Abstraction, Cells, Grid, grid_cells
 from jaxcov.coverage.recurrent.positions import RecurrentCriterion
 from jaxcov.coverage.recurrent.projection import Projection
 from jaxcov.coverage.recurrent.steps import listed
-from jaxcov.models.layout import stored
-from jaxcov.options import one_of, whole
+from jaxcov.graph.layout import stored
 
 AXES, INTERVALS = whole(1, 16), whole(1, 2**16)
 
@@ -92,7 +92,7 @@ class BasicStates(RecurrentCriterion):
         """The item of each step, from its cell's place in `cells`."""
         return states
 
-    def observe(self, reading: Reading) -> Hits:
+    def observe(self, reading: Activations) -> Hits:
         (z, length), (low, high) = reading[self.tap.name], self.bounds
         columns = [stored(grid_cells(z[..., i].ravel(), low[i], high[i], self.m)) for i in range(self.k)]
         items = self.visited(find(self.cells, columns).reshape(z.shape[:2]))

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-from jaxcov.errors import InputError
-from jaxcov.files import check_new, writing
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import check_new, writing
 
 if TYPE_CHECKING:
     from jaxcov.coverage.recurrent.abstraction import Abstraction, Cells

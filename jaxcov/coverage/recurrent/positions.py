@@ -3,15 +3,16 @@
 import abc
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxcov.coverage.bits import Hits, SparseBits
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.options import TEXT, Kind, whole
+from jaxcov.coverage.criteria.bits import Hits, SparseBits
 from jaxcov.coverage.criterion import Coverage, Flags, derived, setting
 from jaxcov.coverage.reading import Probe, Tap
 from jaxcov.coverage.recurrent.steps import Direction, Window, directions
-from jaxcov.models.subject import Subject
-from jaxcov.options import TEXT, Kind, whole
 
 _STEP = Kind("a step, from 0 or back from -1", whole(-(2**16), 2**16).parse)
 
@@ -39,7 +40,7 @@ class RecurrentCriterion(SparseBits):
     def parts(self) -> dict[str, int]:
         """What is reported apart, each with its number of columns in the table."""
 
-    def bound(self, subject: Subject) -> Self:
+    def bound(self, subject: BoundModel) -> Self:
         criterion = self.replace(layers=directions(subject, self.layer, every=self.every_layer))
         criterion = criterion.replace(widths=tuple(criterion.parts().items()))
         Probe.of(criterion.needs)  # so that a vector that a layer lacks is refused now
@@ -96,11 +97,12 @@ class Positions(WindowCriterion):
     def merge(self, state: Marks, other: Marks) -> Marks:
         return Marks(state.table | other.table, state.reached | other.reached)
 
-    def guidance(self, state: Marks) -> Bool[np.ndarray, "depth positions"]:
-        return np.array(state.table).reshape(self.depth, self.neurons)
+    def guidance(self, state: Marks) -> Bool[Array, "depth positions"]:
+        return jnp.reshape(state.table, (self.depth, self.neurons))
 
     def value(self, state: Marks, name: str = "") -> Coverage:
-        table, ends = self.guidance(state), np.cumsum([self.window.size(each.steps) for each in self.layers])
+        table = np.reshape(np.asarray(state.table), (self.depth, self.neurons))
+        ends = np.cumsum([self.window.size(each.steps) for each in self.layers])
         scores: Any = {
             layer.name: (
                 int(np.count_nonzero(table[:, self.spans[layer.name]])),

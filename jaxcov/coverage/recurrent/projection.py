@@ -8,13 +8,13 @@ from flax import struct
 from jaxtyping import Array, Bool, Float
 from scipy import linalg
 
+from jaxcov.core.errors import InputError
 from jaxcov.coverage.profile import MAX_VALUES
 from jaxcov.coverage.reading import Tap
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, aligned, listed
 from jaxcov.coverage.statistics import Arrays, Passes, Right
-from jaxcov.errors import InputError
-from jaxcov.models.ops import PRECISION
-from jaxcov.models.trace import Trace
+from jaxcov.graph.ops import PRECISION
+from jaxcov.graph.trace import Trace
 
 MAX_WIDTH = 2**14  # of a state, whose covariance then takes 2 GB
 

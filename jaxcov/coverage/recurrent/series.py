@@ -8,12 +8,12 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float
 
+from jaxcov.core.errors import InputError
 from jaxcov.coverage.reading import Tap
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, Window, aligned, listed, vector_of
 from jaxcov.coverage.statistics import Arrays, Passes, Right
-from jaxcov.errors import InputError
-from jaxcov.models.layout import in_stages
-from jaxcov.models.trace import Trace
+from jaxcov.graph.layout import in_stages
+from jaxcov.graph.trace import Trace
 
 Numbers = Float[Array, "b steps"]
 

@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy.sparse import csr_array
 
+from jaxcov.core.errors import choose
 from jaxcov.coverage.recurrent.abstraction import Cells, listed_traces, numbered, steps_between
-from jaxcov.errors import choose
 
 MEASURES = {"sbtsim": False, "tbtsim": True}  # whether it compares transitions
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, Shaped
 
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.errors import InputError
 from jaxcov.coverage.criterion import matching
-from jaxcov.errors import InputError
-from jaxcov.models.decoding import compacted
-from jaxcov.models.ops import Steps
-from jaxcov.models.ops.recurrent import VECTORS
-from jaxcov.models.subject import Subject
+from jaxcov.graph.ops import Steps
+from jaxcov.graph.ops.recurrent import VECTORS
+from jaxcov.tasks.decoding import compacted
 
 
 class Aligned(NamedTuple):
@@ -64,7 +64,7 @@ class Window(NamedTuple):
         return values, (places >= 0) & (places <= last) & (places < length)
 
 
-def directions(subject: Subject, pattern: str | None, *, every: bool = False) -> tuple[Direction, ...]:
+def directions(subject: BoundModel, pattern: str | None, *, every: bool = False) -> tuple[Direction, ...]:
     """Those that `layer=` names. By default `every` one, or else those of the last recurrent layer."""
     nodes = subject.graph.recurrent
     if not nodes:

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxcov.core.options import FINITE, NAME, one_of
 from jaxcov.coverage.criterion import derived, setting
 from jaxcov.coverage.profile import ROUNDING, Profile
-from jaxcov.coverage.reading import Reading
+from jaxcov.coverage.reading import Activations
 from jaxcov.coverage.recurrent.positions import Positions, Seen
 from jaxcov.coverage.recurrent.series import SERIES, Series, Spread
 from jaxcov.coverage.recurrent.steps import vector_of
-from jaxcov.options import FINITE, NAME, one_of
 
 Limits = Float[Any, "layers depth"]
 
@@ -39,7 +39,7 @@ class _Thresholds(Positions):
     @abc.abstractmethod
     def limits(self) -> Limits: ...
 
-    def observe(self, reading: Reading) -> Seen:
+    def observe(self, reading: Activations) -> Seen:
         sign, short, reached = np.array([1, -1], np.float32)[: self.depth], [], []
         for index, rows in enumerate(reading[self.tap.name]):
             values, real = self.window(rows)

@@ -9,14 +9,14 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import NOT_NEGATIVE, SHARE, whole
 from jaxcov.coverage.criterion import setting
-from jaxcov.coverage.reading import Reading, Tap
+from jaxcov.coverage.reading import Activations, Tap
 from jaxcov.coverage.recurrent.positions import Positions, Seen, step_setting
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, aligned, listed, vector_of
-from jaxcov.errors import InputError
-from jaxcov.models.ops.recurrent import VECTORS
-from jaxcov.models.trace import Trace
-from jaxcov.options import NOT_NEGATIVE, SHARE, whole
+from jaxcov.graph.ops.recurrent import VECTORS
+from jaxcov.graph.trace import Trace
 
 CELL_CUTS = (-0.8, -0.2, 0.2, 0.8)
 GATE_CUTS = (0.1, 0.4, 0.6, 0.9)
@@ -75,7 +75,7 @@ class UnitCriterion(Positions):
     def marks(self, values: Array) -> Marked:
         """From one layer's window, each mark's row in the table (−1 for no mark) and its unit."""
 
-    def observe(self, reading: Reading) -> Seen:
+    def observe(self, reading: Activations) -> Seen:
         hits, reached = [], []
         for layer, rows in zip(self.layers, reading[self.tap.name], strict=True):
             values, real = self.window(rows)

@@ -8,15 +8,15 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from scipy.special import ndtri
 
-from jaxcov.coverage.bits import Hits
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import whole
+from jaxcov.coverage.criteria.bits import Hits
 from jaxcov.coverage.criterion import derived, setting
 from jaxcov.coverage.profile import Profile
-from jaxcov.coverage.reading import Reading
+from jaxcov.coverage.reading import Activations
 from jaxcov.coverage.recurrent.positions import WindowCriterion, step_setting
 from jaxcov.coverage.recurrent.series import Series, Spread
-from jaxcov.errors import InputError
-from jaxcov.models.ops import PRECISION
-from jaxcov.options import whole
+from jaxcov.graph.ops import PRECISION
 
 MAX_WORDS = 2**20
 
@@ -65,7 +65,7 @@ class _Words(WindowCriterion):
             raise InputError(f"it has more than {MAX_WORDS:,} words; use fewer symbols or shorter words")
         return {layer.name + _SIGNS[kind]: words for layer in self.layers for kind in self.kinds}
 
-    def observe(self, reading: Reading) -> Spelt:
+    def observe(self, reading: Activations) -> Spelt:
         spelt = (self.standard(i, *self.window(rows)) for i, rows in enumerate(reading[self.tap.name]))
         values = jnp.concatenate([jnp.where(has[:, None, None], v, jnp.inf) for v, has in spelt], axis=2)
         values = values.swapaxes(1, 2)

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxcov.core.domain import IMAGE, SERIES, TABLE, Domain
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import as_path
+from jaxcov.core.options import FINITE, TEXT, Options, one_of, option, pair, whole
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import IMAGE, SERIES, TABLE, Domain
-from jaxcov.data.drebin import read_vocabulary
-from jaxcov.errors import InputError
-from jaxcov.files import as_path
-from jaxcov.options import FINITE, TEXT, Options, one_of, option, pair, whole
+from jaxcov.data.readers.drebin import read_vocabulary
 
 ZERO, ONE, YES = np.zeros(()), np.ones(()), np.ones((), bool)
 NO_GROUP = -1

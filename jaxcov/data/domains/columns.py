@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxcov.data import robust
+from jaxcov.data.domains import robust
 from jaxcov.data.domains.base import NO_GROUP
 from jaxcov.data.domains.grids import find_grid, rounding_of
 from jaxcov.data.domains.onehot import one_hot_groups
-from jaxcov.data.robust import MOST_LEVELS, REPEATS
+from jaxcov.data.domains.robust import MOST_LEVELS, REPEATS
 
 ENOUGH_ROWS = 20  # with fewer, a value that is missing from a column tells nothing
 

@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxcov.core.domain import BINARY, SERIES, SERIES_SPAN, TABLE, Domain, PerValue
+from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import BINARY, SERIES, SERIES_SPAN, TABLE, Domain, PerValue
 from jaxcov.data.domains.base import NO_GROUP, ONE, ZERO, Choices, DomainOptions, Inferred, outer_bounds
 from jaxcov.data.domains.columns import ColumnStatistics, is_covered
-from jaxcov.data.drebin import may_be_added
-from jaxcov.data.rules import FeatureRules, holds_rules, read_rules
-from jaxcov.errors import InputError
+from jaxcov.data.domains.rules import FeatureRules, holds_rules, read_rules
+from jaxcov.data.readers.drebin import may_be_added
 
 
 class _Columns(NamedTuple):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxcov.data import robust
+from jaxcov.core.domain import IMAGE, PerValue
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import IMAGE, PerValue
+from jaxcov.data.domains import robust
 from jaxcov.data.domains.base import DomainOptions, Inferred, outer_bounds, uniform_domain
 from jaxcov.data.domains.grids import find_grid, is_on_grid, rounding_of
 

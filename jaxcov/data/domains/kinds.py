@@ -5,7 +5,7 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from jaxcov.data import robust
+from jaxcov.data.domains import robust
 from jaxcov.data.domains.images import TOP_LEVEL, ImageStatistics
 
 _LEAST_SIDE, _LEAST_VALUES = 8, 64

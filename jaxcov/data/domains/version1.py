@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
+from jaxcov.core.domain import PerValue
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.domain import PerValue
 from jaxcov.data.domains.columns import ColumnStatistics
 from jaxcov.data.domains.images import GREY_LEVELS, ImageStatistics
 

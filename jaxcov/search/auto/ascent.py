@@ -8,15 +8,16 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import IMAGE, SERIES, Domain
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import IMAGE, SERIES, Domain
-from jaxcov.models.layout import in_stages, stored
+from jaxcov.graph.layout import in_stages, stored
 from jaxcov.search import hashing
+from jaxcov.search.auto.attack import Attack, Flags, Vectors, running
 from jaxcov.search.auto.margin import NEAREST, Attempt
-from jaxcov.search.auto.tactic import Flags, Tactic, Vectors, running
-from jaxcov.search.constraints import AddOnly, Constraint
-from jaxcov.search.moves import STALLED, Lanes, Move, where
-from jaxcov.search.substitution import Substitution
+from jaxcov.search.gradient.constraints import AddOnly, Constraint
+from jaxcov.search.gradient.substitution import Substitution
+from jaxcov.search.gradient.update_rules import STALLED, Lanes, Move
 
 _MOST_RIVALS = 9
 _MOMENTUM = 0.5
@@ -34,7 +35,7 @@ def _slope(domain: Domain, lanes: Lanes) -> Float[Array, "b values"]:
     return stored(jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0))
 
 
-class Ascent(Tactic):
+class Ascent(Attack):
     """Sign steps with momentum. The first goes all the way to the bound, and they shrink along a cosine."""
 
     halvings = 5
@@ -65,7 +66,7 @@ class Ascent(Tactic):
     def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
         attempt, slope = lanes.goal, _slope(domain, lanes)
         length = in_stages(jnp.sum, jnp.abs(slope), 1)[:, None]
-        velocity = where(lanes.steps > attempt.wandering, _MOMENTUM * lanes.memory, 0 * slope)
+        velocity = select_rows(lanes.steps > attempt.wandering, _MOMENTUM * lanes.memory, 0 * slope)
         velocity += slope / jnp.where(length > 0, length, 1)
         # Chance leads where the gradient cannot: from a dead neuron, or on a model that hides its slopes.
         keys = hashing.folded(lanes.key[:, 0], lanes.steps)
@@ -88,7 +89,7 @@ class Ascent(Tactic):
         return Constraint(0, self.linf).holds(domain, seed, x)
 
 
-class Additions(Tactic):
+class Additions(Attack):
     """Turns on one binary feature a step: of those that may be added, the one with the steepest gradient."""
 
     drops = 32
@@ -124,7 +125,7 @@ class _Places(NamedTuple):
     open: Bool[Any, "b steps"]
 
 
-class Replacement(Tactic):
+class Replacement(Attack):
     """RNN-Test's substitution, at each token of a text in turn."""
 
     by_tokens = True

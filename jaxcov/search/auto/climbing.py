@@ -11,16 +11,17 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 from rapidfuzz.distance import Levenshtein
 
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
-from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.models.layout import stored
+from jaxcov.graph.layout import stored
 from jaxcov.search import hashing
+from jaxcov.search.auto.attack import Attack, Flags, Vectors, Walk, in_batches, running
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.auto.tactic import Flags, Tactic, Vectors, Walk, in_batches, running
 from jaxcov.search.auto.transforms import Amounts, Transforms
-from jaxcov.search.constraints import Constraint
-from jaxcov.search.moves import Lanes, Move, where
+from jaxcov.search.gradient.constraints import Constraint
+from jaxcov.search.gradient.update_rules import Lanes, Move
 from jaxcov.search.mutators.tokens import TokenMutator
 
 _STEPS = 32
@@ -42,7 +43,7 @@ class Slots(NamedTuple):
         return (own * self.amounts[..., None]).sum(axis=1).clip(-1, 1)
 
 
-class Transformed(Tactic):
+class Transformed(Attack):
     """It holds a transform in each of `together` slots, and changes one slot a step.
 
     A first attempt fills them in turn, trying every transform at both its limits. A later one draws them.
@@ -69,7 +70,7 @@ class Transformed(Tactic):
     def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
         count, later, steps = len(self.transforms.kinds), lanes.goal.number > 0, lanes.steps
         # A new start is kept even if the seed's margin was better.
-        kept = where(improved | (later & (steps == 1)), lanes.memory.tried, lanes.memory.kept)
+        kept = select_rows(improved | (later & (steps == 1)), lanes.memory.tried, lanes.memory.kept)
         keys = hashing.folded(lanes.key[:, 0], steps)
         luck = jax.vmap(lambda key: hashing.uniform(key, (2, self.together)))(keys)
         # Half the draws lie at a limit, where most failures are.
@@ -79,9 +80,9 @@ class Transformed(Tactic):
         swept = Slots(kind[:, None], (1 - 2 * (steps % 2)).astype(jnp.float32)[:, None])
         slot = jnp.where(later, steps, steps // (2 * count)) % self.together
         changed = (jnp.arange(self.together)[None] == slot[:, None]) | (later & lanes.fresh)[:, None]
-        tried = jax.tree.map(functools.partial(jnp.where, changed), where(later, drawn, swept), kept)
+        tried = jax.tree.map(functools.partial(jnp.where, changed), select_rows(later, drawn, swept), kept)
         # A lane that fails must remember the amounts that it failed with.
-        walk = Walk(kept, where(lanes.fails, lanes.memory.tried, tried))
+        walk = Walk(kept, select_rows(lanes.fails, lanes.memory.tried, tried))
         return running(lanes, _changes(self, domain, lanes.seed, stored(tried.spread(count))), walk)
 
     def vectors(self, progress: Any) -> Vectors:
@@ -113,7 +114,7 @@ class Transformed(Tactic):
         return same & within & self.holds(domain, seeds, x)
 
 
-class Edited(Tactic):
+class Edited(Attack):
     """Each step is one of the fuzzers' mutations of a text."""
 
     blind = True
@@ -138,7 +139,7 @@ class Edited(Tactic):
         return Walk(*[self.mutator.encode(domain, seeds)] * 2)
 
     def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        kept = where(improved, lanes.memory.tried, lanes.memory.kept)
+        kept = select_rows(improved, lanes.memory.tried, lanes.memory.kept)
         keys = hashing.folded(lanes.key[:, 0], lanes.steps)
         made = jax.vmap(lambda key, text: self.mutator(key, text, jnp.int32(1), 1).genomes)(keys, kept)
         tried = jax.tree.map(lambda part: part[:, 0], made)

@@ -9,18 +9,19 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
 from jaxcov.data.domains.base import NO_GROUP, Choices
+from jaxcov.search.auto.attack import Attack, Flags, running
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.auto.tactic import Flags, Tactic, running
-from jaxcov.search.moves import STALLED, Lanes, Move, where
+from jaxcov.search.gradient.update_rules import STALLED, Lanes, Move
 
 _NONE = -1  # fills up a list of choices
 _CLOSE = 1e-4  # of a value's size, within which two values are the same
 
 
-class OneChoice(Tactic):
+class OneChoice(Attack):
     """Tries every choice once, in the order of the gain that the seed's gradient predicts.
 
     An attempt takes the next `page` of them. The targets of `choices` are centred as `Domain.view` is.
@@ -75,7 +76,7 @@ class OneChoice(Tactic):
     def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
         ranked = lax.cond(
             lanes.fresh.any(),
-            lambda: where(lanes.fresh, self._ranked(domain, lanes), lanes.memory),
+            lambda: select_rows(lanes.fresh, self._ranked(domain, lanes), lanes.memory),
             lambda: lanes.memory,
         )
         choice = jnp.take_along_axis(ranked, lanes.steps[:, None], axis=1, mode="clip")

@@ -15,24 +15,25 @@ import jax
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from jaxcov.coverage.meter import Meter
+from jaxcov.backends import mesh
+from jaxcov.backends.compiling import compile_all, on_device
+from jaxcov.binding.bound_model import default_batch_size
+from jaxcov.core.buffers import join_rows, take_rows
+from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.data.dataset import Dataset
-from jaxcov.devices import lanes as host
-from jaxcov.devices import mesh
-from jaxcov.devices.compiling import backend, compile_all, on_device
-from jaxcov.models.subject import lanes_for
 from jaxcov.search import hashing
-from jaxcov.search.auto.campaign import Campaign
+from jaxcov.search.auto.attack import Attack, Trail
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.auto.schedule import Ledger, Roster, next_family
+from jaxcov.search.auto.portfolio import Portfolio
+from jaxcov.search.auto.schedule import BanditStats, SeedQueue, next_family
 from jaxcov.search.auto.shrinking import shrunk
-from jaxcov.search.auto.tactic import Tactic, Trail
+from jaxcov.search.confirmation import answered, realised
+from jaxcov.search.driver import Driver, Findings, Round, Snapshot, Take
+from jaxcov.search.gradient.objectives import chosen, uncovered
+from jaxcov.search.gradient.pool import Lanes, Pool
+from jaxcov.search.gradient.update_rules import FAILED, RUNNING
 from jaxcov.search.judge import Judge
-from jaxcov.search.moves import FAILED, RUNNING
-from jaxcov.search.objectives import chosen, uncovered
 from jaxcov.search.oracles import TIE
-from jaxcov.search.pool import Lanes, Pool
-from jaxcov.search.settlement import Findings, Round, Snapshot, Take, answered, realised
 
 COUNTS = (
     "seeds",
@@ -51,19 +52,19 @@ _HEAD_START = 4  # rounds of gradients, before a later family under the same bou
 _SURVEYED_VALUES = 2**24  # at once
 
 
-def default_round_size(campaign: Campaign, seeds: int) -> int:
+def default_round_size(campaign: Portfolio, seeds: int) -> int:
     """No device has a say in it."""
-    return _BATCHES * lanes_for(campaign.subjects, "cpu", seeds)
+    return _BATCHES * default_batch_size(campaign.subjects, seeds)
 
 
 @dataclasses.dataclass
 class _Family:
     name: str
-    tactic: Tactic
+    tactic: Attack
     open_seeds: np.ndarray  # shared by all, unless they are reported apart
     tried: np.ndarray
-    roster: Roster
-    ledger: Ledger
+    roster: SeedQueue
+    ledger: BanditStats
     pool: Pool = dataclasses.field(init=False)
     failed: list[Lanes] = dataclasses.field(default_factory=list)  # not yet shrunk and confirmed
     evaluations: int = 0
@@ -91,35 +92,37 @@ class _Family:
         )
 
 
-class AutoEngine:
+class AutoEngine(Driver):
     """Compiles a campaign when it is made. Coverage is that of the seeds and the findings."""
 
-    counts = COUNTS
+    counts, starts_from_seeds = COUNTS, True
 
-    def __init__(self, campaign: Campaign, meter: Meter, data: Dataset, seed: int, round_size: int) -> None:
+    def __init__(
+        self, campaign: Portfolio, meter: CoverageTracker, data: Dataset, seed: int, round_size: int
+    ) -> None:
         self.campaign, self.meter, self.data, self.seed = campaign, meter, data, seed
         (subject,), domain = campaign.subjects, campaign.domain
-        width = min(lanes_for([subject], backend(), len(data)), max(round_size // _BATCHES, 1))
+        width = min(default_batch_size([subject], len(data)), max(round_size // _BATCHES, 1))
         self._batches, self._round_size = max(round_size // width, 1), round_size
         self._rivals = subject.meaning.rivals(subject.graph.outputs)
         self._given = campaign.oracle.given(data, subject.graph.outputs)
         self._neurons, self._budget = np.zeros(1, int), math.inf
-        forward = on_device(subject.lowered(backend(), width, gradients=False))
+        forward = on_device(subject.lowered(width, gradients=False))
         self.judge = Judge([forward], campaign.oracle, [meter], domain, width)
         order = np.random.default_rng(seed).permutation(len(data))
         self._families, shared = list[_Family](), np.ones(len(data), bool)
         for index, (name, tactic) in enumerate(campaign.tactics.items()):
             waits = index > 0 and not campaign.apart
-            ledger = Ledger(1 + (_HEAD_START * _GRADIENT_COST * round_size if waits else 0))
+            ledger = BanditStats(1 + (_HEAD_START * _GRADIENT_COST * round_size if waits else 0))
             family = _Family(
                 name,
                 tactic,
                 shared.copy() if campaign.apart else shared,
                 ~shared,
-                Roster.of(order),
+                SeedQueue.of(order),
                 ledger,
             )
-            own = forward if tactic.blind else subject.lowered(backend(), width)
+            own = forward if tactic.blind else subject.lowered(width)
             search = campaign.searches[name].replace(subjects=[own])
             family.pool = Pool(search, self._lanes(family, np.arange(0)), width, 4 if tactic.blind else 1)
             self._families.append(family)
@@ -143,17 +146,17 @@ class AutoEngine:
 
     def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
         """Flags the rows whose neurons are finite, for each model whose coverage is measured."""
-        return self.judge.counted(self.data.take(rows), host.rows_of(self._given, rows))
+        return self.judge.counted(self.data.take(rows), take_rows(self._given, rows))
 
     def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
-        return self.judge(self.data.take(rows), 0, host.rows_of(self._given, rows))[0].answers
+        return self.judge(self.data.take(rows), 0, take_rows(self._given, rows))[0].answers
 
     def survey(self, seeds: Int[np.ndarray, " n"], show: Callable[[int, str], None]) -> None:
         """Adds these seeds to the coverage."""
         size = max(_SURVEYED_VALUES // max(self.campaign.domain.size, self.campaign.subjects[0].neurons), 1)
         for start in range(0, len(seeds), size):
             rows = seeds[start : start + size]
-            self.meter.add(self.judge(self.data.take(rows), 0, host.rows_of(self._given, rows))[1])
+            self.meter.add(self.judge(self.data.take(rows), 0, take_rows(self._given, rows))[1])
             show(start, "")
         self._aim()
 
@@ -175,7 +178,7 @@ class AutoEngine:
         goal = jax.tree.map(lambda values, like: values.astype(like.dtype), plan, blank)
         zeros = np.zeros(len(rows), np.float32)
         trail = Trail(zeros, zeros, zeros, zeros, family.tactic.start(search.domain, seeds))
-        expected = host.rows_of(self._given, rows)
+        expected = take_rows(self._given, rows)
         return Lanes.begun(rows, search.domain.view(seeds), goal, keys[:, :2], expected, (blank, trail))
 
     def _admitted(self, family: _Family, most_attempts: float, room: int) -> list[Lanes]:
@@ -208,7 +211,7 @@ class AutoEngine:
         found = np.flatnonzero(paid & failed & family.open_seeds[lanes.row])
         found = found[np.sort(np.unique(lanes.row[found], return_index=True)[1])]  # attempts may overlap
         family.open_seeds[lanes.row[found]] = False
-        family.failed += [host.rows_of(lanes, found)] * bool(len(found))
+        family.failed += [take_rows(lanes, found)] * bool(len(found))
         family.roster.note(lanes.row[ended], progress.memory.first[ended], progress.memory.best[ended])
         at_first = found[lanes.task.goal.number[found] == 0]
         family.roster = family.roster.having_needed(progress.memory.needed[at_first])
@@ -256,11 +259,11 @@ class AutoEngine:
         for family in self._families:
             if not family.failed:
                 continue
-            lanes, family.failed = host.joined(family.failed), []
+            lanes, family.failed = join_rows(family.failed), []
             columns, (verdicts, readings), evaluations = self._findings(family, lanes)
             real = verdicts.fails
             self._spend(family, evaluations)
-            self.meter.add(host.rows_of(readings, real))
+            self.meter.add(take_rows(readings, real))
             family.open_seeds[lanes.row[~real]] = True
             for each in self._families:  # which may have dropped a first attempt on such a seed
                 each.roster.note(lanes.row[~real], np.float32(-1), np.float32(-1))
@@ -270,10 +273,10 @@ class AutoEngine:
             blank = {
                 name: np.zeros((len(real), *like.shape[1:]), like.dtype) for name, like in self._blank.items()
             }
-            parts.append(host.rows_of(blank | columns, real))
+            parts.append(take_rows(blank | columns, real))
         self._aim()
         counts, self._counts = self._counts, Counter()
-        return Round(host.joined(parts), counts)
+        return Round(join_rows(parts), counts)
 
     def _due(self) -> bool:
         """Whether a round ends: often at first, for the sake of the plot, and then seldom, for the speed."""
@@ -289,6 +292,12 @@ class AutoEngine:
             or sum(pending) >= max(self._round_size // 2, 16)
             or bool(short)
         )
+
+    def watch(self, is_overdue: Callable[[], bool]) -> None:
+        self.judge.is_overdue = is_overdue
+
+    def describe(self, *, ended: bool) -> dict[str, Any]:
+        return {"families": self.families()}
 
     def families(self) -> dict[str, dict[str, Any]]:
         """For the summary."""
@@ -324,7 +333,7 @@ class AutoEngine:
                 family.name, family.tally
             )
             family.ledger, (family.evaluations, family.findings) = (
-                Ledger(*map(float, ledger)),
+                BanditStats(*map(float, ledger)),
                 map(int, counts),
             )
             family.pool.waiting, *family.pool.flying = take(f"{family.name}_lanes", family.pool.nothing)

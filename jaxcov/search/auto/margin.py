@@ -10,11 +10,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcov.data.domain import Batch
-from jaxcov.models.tasks.base import Task, pick
-from jaxcov.models.tasks.sequences import Sequences
-from jaxcov.models.trace import Trace
-from jaxcov.search.objectives import Objective
+from jaxcov.core.domain import Batch
+from jaxcov.graph.trace import Trace
+from jaxcov.search.gradient.objectives import Objective
+from jaxcov.tasks.base import Task, pick
+from jaxcov.tasks.sequences import Sequences
 
 NEAREST = -1
 

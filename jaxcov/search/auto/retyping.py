@@ -8,12 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
 from jaxcov.search import hashing
+from jaxcov.search.auto.attack import Attack, Flags, Vectors, Walk, in_batches, running
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.auto.tactic import Flags, Tactic, Vectors, Walk, in_batches, running
-from jaxcov.search.moves import STALLED, Lanes, Move, where
+from jaxcov.search.gradient.update_rules import STALLED, Lanes, Move
 from jaxcov.search.mutators.slips import Codes, Slips, Tokens
 from jaxcov.search.mutators.text import any_of
 
@@ -28,7 +29,7 @@ def _one_in_each(keys: Array, allowed: Bool[Array, "b n"]) -> Int[Array, " b"]:
     return jax.vmap(any_of)(keys, allowed)[0]
 
 
-class Retyping(Tactic):
+class Retyping(Attack):
     """A text has one slip in a word at most, and in `max_edits` of its words at most, or in two."""
 
     blind = True
@@ -68,11 +69,11 @@ class Retyping(Tactic):
         return jnp.where(places == place, code + 1, jnp.where(ousted, 0, others)), allowed.any(axis=(1, 2))
 
     def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        kept = where(improved, lanes.memory.tried, lanes.memory.kept)
+        kept = select_rows(improved, lanes.memory.tried, lanes.memory.kept)
         keys = hashing.folded(lanes.key[:, 0], lanes.steps)
         tried, possible = self._proposed(keys, lanes.seed.astype(jnp.int32), kept)
         # A lane that fails must remember the codes that it failed with.
-        walk = Walk(kept, where(lanes.fails, lanes.memory.tried, tried))
+        walk = Walk(kept, select_rows(lanes.fails, lanes.memory.tried, tried))
         move = running(lanes, _changes(self, domain, lanes.seed, tried), walk)
         return move._replace(status=jnp.where(possible, move.status, STALLED))
 

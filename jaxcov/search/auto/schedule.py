@@ -14,7 +14,7 @@ _FEW, _LATEST, _LEAST_PATIENCE = 16, 256, 0.25
 
 
 @dataclass
-class Ledger:
+class BanditStats:
     """What one family has cost and found."""
 
     cost: float  # in forward passes; a head start of the others counts too
@@ -25,7 +25,7 @@ class Ledger:
         self.cost += cost
 
 
-def next_family(ledgers: Sequence[Ledger], apart: bool) -> int:
+def next_family(ledgers: Sequence[BanditStats], apart: bool) -> int:
     """The one that has lately found most for its cost. One more find each keeps a dry one in the running."""
     costs = np.array([ledger.cost for ledger in ledgers])
     if apart and costs.min() < _LEAST_SHARE * costs.sum():
@@ -33,7 +33,7 @@ def next_family(ledgers: Sequence[Ledger], apart: bool) -> int:
     return int(np.argmax([(ledger.recent + 1) / ledger.cost for ledger in ledgers]))
 
 
-class Roster(struct.PyTreeNode):
+class SeedQueue(struct.PyTreeNode):
     """One family's record of each seed. Its arrays change in place."""
 
     attempts: Int[np.ndarray, " seeds"]
@@ -42,7 +42,7 @@ class Roster(struct.PyTreeNode):
     needed: Float[np.ndarray, " latest"]  # the patience of the first attempts that found a failure
 
     @classmethod
-    def of(cls, order: Int[np.ndarray, " seeds"]) -> "Roster":
+    def of(cls, order: Int[np.ndarray, " seeds"]) -> "SeedQueue":
         seeds = len(order)
         return cls(np.zeros(seeds, np.int32), np.full(seeds, np.inf, np.float32), order, np.ones(1))
 
@@ -53,7 +53,7 @@ class Roster(struct.PyTreeNode):
             return 1.0
         return max(2 * float(np.sort(self.needed)[len(self.needed) * 3 // 4]), _LEAST_PATIENCE)
 
-    def having_needed(self, patience: Float[np.ndarray, " b"]) -> "Roster":
+    def having_needed(self, patience: Float[np.ndarray, " b"]) -> "SeedQueue":
         """A failure at the first step needs none. Those come in first, and would drag it down."""
         return self.replace(needed=np.append(self.needed, patience[patience > 0])[-_LATEST:])
 
@@ -64,7 +64,7 @@ class Roster(struct.PyTreeNode):
 
     def taken(
         self, room: int, open_seeds: Bool[np.ndarray, " seeds"], most_attempts: float
-    ) -> tuple["Roster", Int[np.ndarray, " b"]]:
+    ) -> tuple["SeedQueue", Int[np.ndarray, " b"]]:
         """Each seed once, and then those that came closest for the attempts that they have had."""
         queue, rows = self.queue, self.queue[:0]
         while len(queue) and len(rows) < room:

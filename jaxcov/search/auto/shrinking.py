@@ -5,15 +5,15 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from jaxcov.core.buffers import take_rows
 from jaxcov.data.dataset import Rows
-from jaxcov.devices.lanes import rows_of
-from jaxcov.search.auto.tactic import Flags, Tactic, Vectors
+from jaxcov.search.auto.attack import Attack, Flags, Vectors
 from jaxcov.search.judge import Judge
 from jaxcov.search.oracles import TIE
 
 
 def shrunk(
-    tactic: Tactic, judge: Judge, seeds: Rows, vectors: Vectors, expected: Any, budget: float
+    tactic: Attack, judge: Judge, seeds: Rows, vectors: Vectors, expected: Any, budget: float
 ) -> tuple[Vectors, int]:
     """It leaves out each part in turn, and then bisects the scale of the rest. Also gives the evaluations."""
     domain, vectors, evaluations = judge.domain, vectors.copy(), 0
@@ -24,7 +24,7 @@ def shrunk(
         if paid and not judge.is_overdue():
             rows, evaluations = rows[:paid], evaluations + paid
             x = domain.realise(seeds[rows], tactic.changes(domain, seeds[rows], tried[:paid]))
-            fails[:paid] = judge(x, TIE, rows_of(expected, rows))[0].fails
+            fails[:paid] = judge(x, TIE, take_rows(expected, rows))[0].fails
         return fails
 
     rows, part = np.arange(len(seeds)), np.zeros(len(seeds), int)

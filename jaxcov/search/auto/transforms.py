@@ -10,8 +10,8 @@ from flax import struct
 from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float
 
-from jaxcov.data.domain import Batch, Domain
-from jaxcov.models.layout import stored
+from jaxcov.core.domain import Batch, Domain
+from jaxcov.graph.layout import stored
 from jaxcov.search.mutators import audio
 
 Amounts = Float[Any, "b kinds"]

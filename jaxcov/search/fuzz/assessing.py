@@ -2,16 +2,14 @@
 
 import threading
 from collections.abc import Sequence
-from typing import Any
 
 import jax
-import numpy as np
 
+from jaxcov.backends import mesh
+from jaxcov.backends.compiling import backend
+from jaxcov.core.buffers import join_rows, make_zeros, take_rows
 from jaxcov.coverage.criterion import Criterion
-from jaxcov.devices import mesh
-from jaxcov.devices.compiling import backend
-from jaxcov.devices.lanes import joined, rows_of
-from jaxcov.models.lowering.cost import estimate_work
+from jaxcov.graph.cost import estimate_work
 from jaxcov.search.fuzz import step
 from jaxcov.search.fuzz.step import Assessment, Fuzz, Mutants
 
@@ -26,18 +24,14 @@ def choose_piece_size(fuzz: Fuzz, lanes: int) -> int:
     return max(size for size in range(1, min(max(affordable, 1), lanes) + 1) if lanes % size == 0)
 
 
-def make_zeros(described: Any) -> Any:
-    return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), described)
-
-
 class Assessor:
     """Applies `step.assess` to batches that are shaped like `nothing`, in pieces of `size` mutants."""
 
     def __init__(self, fuzz: Fuzz, criteria: Sequence[Criterion], nothing: Mutants, size: int) -> None:
         self._kernel = mesh.Batched(step.assess, fuzz, criteria)
         self._pieces = [slice(start, start + size) for start in range(0, len(nothing.valid), size)]
-        self._blank_piece = make_zeros(self._kernel.lower(rows_of(nothing, self._pieces[0])))
-        self.blank: Assessment = joined([self._blank_piece] * len(self._pieces))
+        self._blank_piece = make_zeros(self._kernel.lower(take_rows(nothing, self._pieces[0])))
+        self.blank: Assessment = join_rows([self._blank_piece] * len(self._pieces))
         self.halt = threading.Event()  # once it is set, results are not wanted and pieces are left out
 
     def compile(self) -> None:
@@ -55,6 +49,6 @@ class Assessor:
             jax.block_until_ready(found[0].fails)
         else:
             on_host = jax.device_get(list(batches))
-            pieces = [self._assess_piece(rows_of(on_host, piece)) for piece in self._pieces]
-            found = [joined(own) for own in zip(*pieces, strict=True)]
+            pieces = [self._assess_piece(take_rows(on_host, piece)) for piece in self._pieces]
+            found = [join_rows(own) for own in zip(*pieces, strict=True)]
         return list(zip(batches, found, strict=True))

@@ -14,20 +14,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int, Shaped
 
+from jaxcov.backends import mesh
+from jaxcov.backends.compiling import backend, compile_all, kernel, on_device
+from jaxcov.binding.bound_model import default_batch_size
+from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
+from jaxcov.core.errors import InputError
 from jaxcov.coverage import keyset
-from jaxcov.coverage.meter import Meter
+from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.data.dataset import Dataset
-from jaxcov.devices import lanes as host
-from jaxcov.devices import mesh
-from jaxcov.devices.compiling import backend, compile_all, kernel, on_device
-from jaxcov.errors import InputError
-from jaxcov.models.subject import lanes_for
+from jaxcov.search.confirmation import answered
+from jaxcov.search.driver import Driver, Findings, Round, Snapshot, Take
 from jaxcov.search.fuzz import step
-from jaxcov.search.fuzz.assessing import Assessor, choose_piece_size, make_zeros
+from jaxcov.search.fuzz.assessing import Assessor, choose_piece_size
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.fuzz.lineage import Lineage
 from jaxcov.search.fuzz.step import Assessment, Fuzz, FuzzState, Mutants, Picks
-from jaxcov.search.settlement import Findings, Round, Snapshot, Take, answered
 
 COUNTS = ("seeds", "evaluations", "findings", "not_finite", "already_failing", "duplicates", "queued")
 
@@ -37,25 +38,25 @@ _BARREN = 64  # batches in a row without a valid mutant, after which nothing is 
 _HELD_BYTES = 2**25  # of findings, before they are reported
 
 
-def _lanes(fuzz: Fuzz, device: str) -> int:
+def _lanes(fuzz: Fuzz) -> int:
     """A batch costs three calls, so where inputs are cheap it pays to overfill the cache a little."""
-    lanes = lanes_for(fuzz.subjects[:1], device, gradients=False)
-    cheap = device == "cpu" and lanes >= 48 and not fuzz.subjects[0].graph.recurrent
+    lanes = default_batch_size(fuzz.subjects[:1], gradients=False)
+    cheap = backend() == "cpu" and lanes >= 48 and not fuzz.subjects[0].graph.recurrent
     return min(2 * lanes, 384) if cheap else lanes
 
 
 def default_round_size(fuzz: Fuzz) -> int:
     """Four batches. No device has a say in it."""
-    return 4 * fuzz.scheduler.layout(_lanes(fuzz, "cpu")).lanes
+    return 4 * fuzz.scheduler.layout(_lanes(fuzz)).lanes
 
 
-class FuzzEngine:
+class FuzzEngine(Driver):
     """Compiles a fuzzer when it is made. It keeps the coverage in `meter`."""
 
     counts = COUNTS
 
-    def __init__(self, fuzz: Fuzz, meter: Meter, data: Dataset, seed: int, round_size: int) -> None:
-        lanes = min(_lanes(fuzz, backend()), max(round_size // 4, 1))
+    def __init__(self, fuzz: Fuzz, meter: CoverageTracker, data: Dataset, seed: int, round_size: int) -> None:
+        lanes = min(_lanes(fuzz), max(round_size // 4, 1))
         layout = fuzz.scheduler.layout(lanes)
         self.parts, self.meter, self.data, self.lanes = fuzz, meter, data, layout.lanes
         self.batches = min(max(round_size // layout.lanes, 1), _MOST_BATCHES)
@@ -69,7 +70,7 @@ class FuzzEngine:
                 "give fewer --rows, or a smaller --corpus_size"
             )
         self._piece = choose_piece_size(fuzz, self.lanes)
-        subjects = [subject.lowered(backend(), self._piece, gradients=False) for subject in fuzz.subjects]
+        subjects = [subject.lowered(self._piece, gradients=False) for subject in fuzz.subjects]
         at_once = backend() != "cpu" or fuzz.mutator.side_by_side
         self.fuzz = on_device(fuzz.replace(subjects=subjects, layout=layout, side_by_side=at_once))
         self._light = self.fuzz.replace(subjects=())  # each argument adds to the cost of a call
@@ -78,7 +79,7 @@ class FuzzEngine:
         schedule = fuzz.scheduler.init(
             capacity, [getattr(c, "size", 0) for c in meter.criteria if c.targeted]
         )
-        self._suite = [host.rows_of(self._nothing.entries, slice(0))]
+        self._suite = [take_rows(self._nothing.entries, slice(0))]
         self.state = on_device(FuzzState(corpus, schedule, meter.states, keyset.empty(), key))
         self._assess = Assessor(self.fuzz, meter.criteria, self._nothing, self._piece)
         self._mutate = mesh.Batched(step.mutate, self._light)
@@ -97,12 +98,12 @@ class FuzzEngine:
         genomes = self.parts.mutator.encode(self.parts.domain, self.data.take(rows))
         zeros = np.zeros(len(rows), np.int32)
         seeds = Mutants(
-            Entries(genomes, host.rows_of(self._given, rows), rows.astype(np.int32)),
+            Entries(genomes, take_rows(self._given, rows), rows.astype(np.int32)),
             zeros - 1,
             zeros,
             zeros == 0,
         )
-        return host.padded(seeds, self.lanes)
+        return pad_rows(seeds, self.lanes)
 
     def _bred(self, picks: Sequence[Picks]) -> list[tuple[Mutants, Assessment]]:
         return self._assess(self._mutate((own,) for own in picks))
@@ -141,7 +142,7 @@ class FuzzEngine:
         return jax.tree.map(lambda part: np.asarray(part)[rows], (mutants, found.answers, found.finite))
 
     def _round(self) -> Round:
-        (mutants, answers, finite), counts, fuzz = host.joined(self._held), self._counts, self.parts
+        (mutants, answers, finite), counts, fuzz = join_rows(self._held), self._counts, self.parts
         self._held, self._counts = [self._none], Counter()
         genomes, expected, root = mutants.entries
         seeds = self.data.take(root)
@@ -169,7 +170,7 @@ class FuzzEngine:
             ],
             "flying": self._flying,
             "held": self._held,
-            "suite": [host.joined(self._suite)],
+            "suite": [join_rows(self._suite)],
         }
 
     def restore(self, take: Take) -> None:
@@ -237,17 +238,28 @@ class FuzzEngine:
         if self._counts["evaluations"]:
             yield self._round()
 
+    def describe(self, *, ended: bool) -> dict[str, Any]:
+        """Counts the seeds that have had mutants judged, and those that have not."""
+        if not ended:
+            return {}
+        corpus = self.state.corpus
+        picks = np.array(corpus.picks[: int(corpus.seeds)])
+        for unjudged in self._flying:
+            ids = np.asarray(unjudged.ids)[np.asarray(unjudged.quotas) > 0]
+            np.subtract.at(picks, ids[ids < len(picks)], 1)
+        return {"changed": int((picks > 0).sum()), "never_mutated": int((picks <= 0).sum())}
+
     def corpus(self) -> dict[str, np.ndarray]:
         """A suite, each input once: the queue or, if every test counts, those that met a new condition."""
         corpus, fuzz = self.state.corpus, self.parts
         if fuzz.every_test:
-            genomes, expected, root = host.joined(self._suite)
+            genomes, expected, root = join_rows(self._suite)
         else:
             genomes, expected, root = jax.device_get(corpus.get(corpus.at(jnp.arange(corpus.size))))
         rows = np.ascontiguousarray(fuzz.mutator.identity(genomes))
         first = np.sort(np.unique(rows.view(f"V{rows.itemsize * rows.shape[1]}"), return_index=True)[1])
         like, parts = self.data.take(slice(0)), np.array_split(first, 1 + rows.size // 2**22)
-        x = [fuzz.mutator.columns(fuzz.domain, host.rows_of(genomes, part), like)["x"] for part in parts]
+        x = [fuzz.mutator.columns(fuzz.domain, take_rows(genomes, part), like)["x"] for part in parts]
         return {
             "x": np.concatenate(x),
             "y": fuzz.oracle.columns(expected)["expected"][first],

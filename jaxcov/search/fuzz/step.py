@@ -10,19 +10,24 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
+from jaxcov.backends.execution import Execution, ExecutionOptions
+from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import Domain
+from jaxcov.core.errors import InputError
 from jaxcov.coverage import keyset
+from jaxcov.coverage.criteria.bits import BitCriterion
+from jaxcov.coverage.criteria.counted import BUCKETS
 from jaxcov.coverage.criterion import Criterion, State
 from jaxcov.coverage.keyset import Keys, KeySet
-from jaxcov.coverage.meter import update_all
 from jaxcov.coverage.reading import FINITE, Probe
-from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Domain
-from jaxcov.models.subject import Subject
+from jaxcov.coverage.tracker import CoverageTracker, update_all
+from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.search import hashing
+from jaxcov.search.driver import Driver
 from jaxcov.search.fuzz.corpus import Corpus, Entries, Ids
 from jaxcov.search.fuzz.schedulers import Layout, Scheduler
 from jaxcov.search.hashing import Key
-from jaxcov.search.moves import where
 from jaxcov.search.mutators.base import Mutator
 from jaxcov.search.oracles import TIE, Oracle, finite
 
@@ -32,7 +37,7 @@ Flags = Bool[Array, " b"]
 class Fuzz(struct.PyTreeNode):
     """The parts that a method chooses. Coverage is the first subject's."""
 
-    subjects: Sequence[Subject]
+    subjects: Sequence[BoundModel]
     domain: Domain
     mutator: Mutator
     scheduler: Scheduler
@@ -49,6 +54,45 @@ class Fuzz(struct.PyTreeNode):
     # Set by the engine:
     layout: Layout = struct.field(pytree_node=False, default=Layout(1, 1, 1))
     side_by_side: bool = struct.field(pytree_node=False, default=False)  # parents are mutated at once
+
+    @property
+    def covered_subjects(self) -> Sequence[BoundModel]:
+        return self.subjects[:1]
+
+    def check_guide(self, method: str, name: str, criterion: Criterion) -> None:
+        if self.hit_buckets and not isinstance(criterion, BitCriterion):
+            raise InputError(f"--hit_buckets counts the hits of bits, and --criterion={name} has none")
+
+    def choose_execution(self, seeds: int, options: ExecutionOptions, round_size: int | None) -> Execution:
+        return options.resolve(default_batch_size(self.subjects, seeds), round_size)
+
+    def default_settings(
+        self, seeds: int, execution: Execution, *, timed: bool, affordable: int
+    ) -> dict[str, Any]:
+        from jaxcov.search.fuzz.engine import default_round_size
+
+        round_size = default_round_size(self)
+        least = self.sufficient_budget(seeds, round_size) if self.seeds_first else None
+        # It never runs out of seeds, so it needs a budget: DeepHunter's 5,000 parents of 20 mutants.
+        return {"round_size": round_size, "evaluations": None if timed else max(100_000, least or 0)}
+
+    def sufficient_budget(self, seeds: int, round_size: int) -> int | None:
+        return (self.scheduler.mutants + 1) * seeds + round_size
+
+    def make_tracker(self, criteria: Mapping[str, Criterion]) -> CoverageTracker:
+        return CoverageTracker.counting(criteria, BUCKETS if self.hit_buckets else ())
+
+    def make_driver(
+        self,
+        trackers: Sequence[CoverageTracker],
+        data: Dataset,
+        seed: int,
+        execution: Execution,
+        round_size: int,
+    ) -> Driver:
+        from jaxcov.search.fuzz.engine import FuzzEngine
+
+        return FuzzEngine(self, trackers[0], data, seed, round_size)
 
     def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         return self.mutator.holds(self.domain, seeds, findings)
@@ -121,7 +165,7 @@ def assess(fuzz: Fuzz, criteria: list[Criterion], mutants: Mutants) -> Assessmen
     probe = Probe.of(need for criterion in criteria for need in criterion.needs)
     traces = [fuzz.subjects[0](x, reductions=probe.reductions), *(rival(x) for rival in fuzz.subjects[1:])]
     reading, zeros = probe(traces[0]), jnp.zeros(len(x), jnp.float32)
-    expected = where(mutants.parent < 0, oracle.expectation(traces, given), given)
+    expected = select_rows(mutants.parent < 0, oracle.expectation(traces, given), given)
     return Assessment(
         expected,
         oracle.answers(traces, expected),

@@ -13,9 +13,9 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
+from jaxcov.core.domain import AUDIO, Batch, Domain
+from jaxcov.core.errors import InputError, choose
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import AUDIO, Batch, Domain
-from jaxcov.errors import InputError, choose
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring

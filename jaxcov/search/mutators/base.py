@@ -8,8 +8,8 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
 from jaxcov.search.hashing import Key
 
 Genomes = Any  # a pytree of rows: an input, and what its validity rule must remember

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxcov.models.layout import stored
+from jaxcov.graph.layout import stored
 from jaxcov.search.mutators.geometry import Image, Images
 
 _TAPS = {

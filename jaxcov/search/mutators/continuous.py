@@ -12,10 +12,10 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
-from jaxcov.models.layout import in_stages, stored
-from jaxcov.models.subject import Subject
+from jaxcov.graph.layout import in_stages, stored
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring
@@ -121,7 +121,7 @@ class GradientMutator(ContinuousMutator):
 
     side_by_side = True
 
-    subject: Subject
+    subject: BoundModel
     epsilon: Float[Any, " 2"]  # its range, for values that span 1
     oracle: Oracle
 

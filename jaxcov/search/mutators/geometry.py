@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt8
 
-from jaxcov.models.layout import stored
-from jaxcov.models.ops import PRECISION
+from jaxcov.graph.layout import stored
+from jaxcov.graph.ops import PRECISION
 
 Image = UInt8[Array, "channels height width"]
 Images = Float[Array, "n channels height*width"]  # not yet rounded

@@ -15,9 +15,9 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
+from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Batch, Domain
-from jaxcov.models.layout import in_stages, stored
+from jaxcov.graph.layout import in_stages, stored
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring

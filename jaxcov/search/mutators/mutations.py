@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcov.models.layout import stored
+from jaxcov.graph.layout import stored
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators import blurs, geometry

@@ -12,9 +12,9 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int
 
-from jaxcov.data.domain import Domain
-from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.data.vocabulary import Vocabulary
+from jaxcov.core.domain import Domain
+from jaxcov.core.task_names import NO_TOKEN
+from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.search.mutators.synonyms import Synonyms, editable_tokens
 
 Tokens = Int[Array, "b length"]

@@ -10,12 +10,12 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.core.domain import Domain
+from jaxcov.core.errors import InputError
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Domain
-from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.data.tokenising import tokenised
-from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
-from jaxcov.errors import InputError
+from jaxcov.data.tokens.tokenising import tokenised
+from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Offspring
 from jaxcov.search.mutators.tokens import TokenMutator, Tokens, row_layout

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxcov.data.domain import Domain
-from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.data.text import SEPARATORS, read_text, records, some
-from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
-from jaxcov.errors import InputError
-from jaxcov.files import PathLike, as_path, reading
+from jaxcov.core.domain import Domain
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path, reading
+from jaxcov.core.task_names import NO_TOKEN
+from jaxcov.data.readers.text import SEPARATORS, read_text, records, some
+from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 
 Synonyms = Int[Any, "tokens k"]  # filled up with NO_TOKEN
 Flags = Bool[np.ndarray, " tokens"]

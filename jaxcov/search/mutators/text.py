@@ -15,11 +15,11 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.core.domain import Domain
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import Domain
-from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.data.vocabulary import CHARACTERS, Vocabulary
-from jaxcov.errors import InputError, choose
+from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Offspring

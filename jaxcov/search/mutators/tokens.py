@@ -7,10 +7,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Bool, Int
 
+from jaxcov.core.domain import TEXT, Batch, Domain
+from jaxcov.core.errors import InputError
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Rows
-from jaxcov.data.domain import TEXT, Batch, Domain
-from jaxcov.data.tasks import NO_TOKEN
-from jaxcov.errors import InputError
 from jaxcov.search.mutators.base import Genomes, Mutator
 
 Tokens = Int[Any, "*b length"]  # filled up with NO_TOKEN

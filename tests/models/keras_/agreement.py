@@ -4,9 +4,9 @@ import jax
 import numpy as np
 
 import jaxcov
-from jaxcov.devices.compiling import kernel
-from jaxcov.models.lowering.rules import lower, pack
-from jaxcov.models.module import GraphModule
+from jaxcov.backends.compiling import kernel
+from jaxcov.backends.cpu.rules import lower, pack
+from jaxcov.graph.module import GraphModule
 
 
 def assert_close(got, expected, name=""):

@@ -10,9 +10,9 @@ from keras import layers as L
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models.keras.container import read_keras
-from jaxcov.models.keras.weights import zoo_params
-from jaxcov.models.zoo import ZOO
+from jaxcov.graph.zoo.feedforward import ZOO
+from jaxcov.importers.keras.container import read_keras
+from jaxcov.importers.keras.weights import zoo_params
 from tests.models.keras_.editing import edited, saved
 
 

@@ -8,7 +8,7 @@ import pytest
 from keras import layers as L
 
 import jaxcov
-from jaxcov.data.tasks import BINARY_LOSS, CATEGORICAL_LOSS, REGRESSION_LOSS
+from jaxcov.core.task_names import BINARY_LOSS, CATEGORICAL_LOSS, REGRESSION_LOSS
 
 
 def mean_squared_error(truth, output):

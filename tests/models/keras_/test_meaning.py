@@ -9,7 +9,7 @@ from keras import layers as L
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.models.module import GraphModule
+from jaxcov.graph.module import GraphModule
 from tests.models.keras_.editing import edited, saved
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

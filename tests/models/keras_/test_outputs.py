@@ -6,7 +6,7 @@ import pytest
 from keras import layers as L
 
 import jaxcov
-from jaxcov.data.tasks import CATEGORICAL_LOSS, REGRESSION_LOSS
+from jaxcov.core.task_names import CATEGORICAL_LOSS, REGRESSION_LOSS
 from tests.models.keras_.editing import saved
 from tests.models.rewriting import assert_close
 from tests.sequence_toys import quick_compiling  # noqa: F401

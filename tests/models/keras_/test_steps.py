@@ -7,7 +7,7 @@ import pytest
 from keras import layers as L
 
 import jaxcov
-from jaxcov.models.ops import OneHot
+from jaxcov.graph.ops import OneHot
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
 from tests.sequence_toys import quick_compiling  # noqa: F401
 

@@ -1,0 +1,122 @@
+"""Images stored pixel by pixel, each pixel being one row of batch × channels.
+
+Any rearrangement of pixels is then a gather of long rows, and a convolution a matrix product with the
+channels last, which is the form that runs at the processor's peak.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxcov.graph.layout import Table, Value, in_stages, stored, tile_counts
+from jaxcov.graph.ops import BatchNorm, Concatenate, Dense, Merge, Op, Shape, Tensor, Weights, add_bias
+
+Reduction = Callable[..., Tensor]  # jnp.sum, jnp.min or jnp.max
+Channels = Float[Array, "b channels"]
+
+RASTER = (1, 1)
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels:
+    """A layer's output. Unlike a `Value`'s, its tiles never reach past the edge."""
+
+    array: Float[Array, "places tiles b channels"]
+    shape: Shape
+    tile: Shape
+    # Reduces over space. Where it follows from an earlier layer's result, no pass over the array is needed.
+    reduced: Callable[[Reduction], Channels]
+
+    @classmethod
+    def kept(cls, array: Tensor, shape: Shape, tile: Shape) -> "Pixels":
+        """Stored, so that it is computed once, in a loop whose innermost axis is the channels."""
+        array = stored(array.reshape(math.prod(tile), -1, *array.shape[-2:]))
+        rows = array.reshape(math.prod(array.shape[:2]), -1)
+        return cls(
+            array, shape, tile, functools.cache(lambda f: in_stages(f, rows, 0).reshape(array.shape[2:]))
+        )
+
+    @classmethod
+    def of(cls, x: "Value | Pixels") -> "Pixels":
+        if isinstance(x, Pixels):
+            return x
+        return cls.kept(x.tiled(None).array.reshape(x.batch, -1, x.shape[-1]).swapaxes(0, 1), x.shape, RASTER)
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Pixels":
+        """Through an affine function of each channel, which fuses into whatever reads the result."""
+
+        @functools.cache
+        def reduced(f: Reduction) -> Channels:
+            if f is jnp.sum:
+                return function(self.reduced(f) / self.count) * self.count
+            return f(function(jnp.stack([self.reduced(jnp.min), self.reduced(jnp.max)])), axis=0)
+
+        return Pixels(function(self.array), self.shape, self.tile, reduced)
+
+    def knowing(self, results: dict[Reduction, Channels]) -> "Pixels":
+        return dataclasses.replace(self, reduced=lambda f: results[f] if f in results else self.reduced(f))
+
+    def biased(self, w: Weights) -> "Pixels":
+        return self.mapped(functools.partial(add_bias, w))
+
+    def _as_value(self) -> Value:
+        """One channel, whose batch is a pixel's row."""
+        return Value(stored(self.array).reshape(len(self.array), 1, -1), (*self.shape[:-1], 1), self.tile)
+
+    def table(self, span: Shape, stride: Shape, start: Shape, counts: Shape) -> Table:
+        return self._as_value().table(span, stride, start, counts)
+
+    def windows(
+        self, span: Shape, stride: Shape, start: Shape, counts: Shape
+    ) -> Float[Array, "span windows b c"]:
+        windows = self._as_value().windows(span, stride, start, counts)
+        return windows.reshape(len(windows), -1, *self.array.shape[2:])
+
+    def retiled(self, tile: Shape) -> "Pixels":
+        if tile == self.tile:
+            return self
+        array = self.windows(tile, tile, (0, 0), tile_counts(self.shape, tile))
+        return dataclasses.replace(self, array=array, tile=tile)
+
+    def image(self) -> Float[Array, "height width b channels"]:
+        return self.retiled(RASTER).array.reshape(*self.shape[:-1], *self.array.shape[2:])
+
+    def tiled(self, tile: Shape | None) -> Value:
+        return Value.plain(stored(jnp.moveaxis(self.image(), 2, 0))).tiled(tile)
+
+    def per_channel(self, reduce: Reduction, identity: float) -> Channels:
+        return self.reduced(reduce)
+
+
+def keeps_pixels_apart(op: Op) -> bool:
+    return op.elementwise or isinstance(op, Dense) or (isinstance(op, Concatenate) and op.axis in (-1, 3))
+
+
+def per_pixel(op: Op, w: Weights, inputs: list[Value | Pixels]) -> Pixels | None:
+    """The result, if an input is in this layout and the operation can leave it so."""
+    first = next((x for x in inputs if isinstance(x, Pixels) and x.count > 1), None)
+    if first is None or not keeps_pixels_apart(op):
+        return None
+    if any(x.shape[:-1] not in (first.shape[:-1], (1, 1)) for x in inputs):
+        return None
+    if isinstance(op, BatchNorm):
+        return first.mapped(functools.partial(op, w))
+    parts = [Pixels.of(x).retiled(RASTER if x.shape[:-1] == (1, 1) else first.tile) for x in inputs]
+    if (y := op(w, *(x.array for x in parts))) is first.array:
+        return first
+    result = Pixels.kept(y, (*first.shape[:-1], y.shape[-1]), first.tile)
+    if op != Merge("add") or len({x.shape for x in parts}) > 1:
+        return result
+    sums = functools.cache(
+        lambda f: op(w, *(x.reduced(f) for x in parts)) if f is jnp.sum else result.reduced(f)
+    )
+    return dataclasses.replace(result, reduced=sums)

@@ -1,0 +1,269 @@
+"""A model made ready for one domain: preprocessing applied, graph lowered, neurons chosen."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Float
+
+from jaxcov.backends.batches import forward_lane_count, lane_count, recurrent_lane_count
+from jaxcov.backends.compiling import backend, is_cpu
+from jaxcov.backends.cpu.patch import restrict
+from jaxcov.backends.cpu.pixels import OnPixels
+from jaxcov.backends.cpu.rules import lower, pack
+from jaxcov.backends.cpu.tiled import Box
+from jaxcov.binding.pairing import mask_padding
+from jaxcov.core.domain import AUDIO, IMAGE, SERIES, Batch, Domain
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import TEXT, Options, option
+from jaxcov.core.task_names import CLASSES, MULTILABEL
+from jaxcov.data.dataset import Dataset, FixedInputs
+from jaxcov.data.domains.inference import DomainOptions, Inferred, infer_domain
+from jaxcov.graph.graph import Graph
+from jaxcov.graph.model import Model
+from jaxcov.graph.module import GraphModule, Params
+from jaxcov.graph.ops import Activate, Recurrent, Shape, Tensor, Transpose, Windowed
+from jaxcov.graph.ops.base import FULL_PRECISION
+from jaxcov.graph.preprocessing import Preprocessing
+from jaxcov.graph.trace import Trace
+from jaxcov.tasks.base import Task
+from jaxcov.tasks.classes import Classes
+from jaxcov.tasks.decoding import Decoder
+from jaxcov.tasks.inference import decoder_of
+from jaxcov.tasks.multilabel import MultiLabel
+from jaxcov.tasks.regression import Regression
+from jaxcov.tasks.sequences import Sequences
+from jaxcov.tasks.tail import Tail
+from jaxcov.tasks.unmasked import unmasked_frames, without_padding, without_silence
+
+
+@dataclass(frozen=True)
+class LayerOptions(Options):
+    layers: str | None = option(
+        TEXT, None, "Count only the layers whose name this regular expression is found in."
+    )
+    exclude_layers: str | None = option(
+        TEXT, None, "Leave out the layers whose name this expression is found in."
+    )
+
+    def keep(self, name: str) -> bool:
+        return bool(re.search(self.layers or "", name)) and not re.search(self.exclude_layers or "(?!)", name)
+
+
+class BoundModel(struct.PyTreeNode):
+    """A pure function of a batch as `Domain.view` gives it, and a pytree: weights are kernel arguments."""
+
+    params: Params
+    divide: float
+    mean: Float[np.ndarray, "..."]
+    std: Float[np.ndarray, "..."]
+    graph: Graph = struct.field(pytree_node=False)
+    layers: tuple[str, ...] = struct.field(pytree_node=False)  # those whose neurons count
+    bgr: bool = struct.field(pytree_node=False)
+    task: str = struct.field(pytree_node=False)
+    decoder: Decoder | None = struct.field(pytree_node=False, default=None)  # if it answers with a sequence
+    padding: float | None = struct.field(pytree_node=False, default=None)  # of the data's steps
+    frames: str | None = struct.field(pytree_node=False, default=None)  # of sound, if the model has no mask
+    cells: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the recurrent layers that count
+    probabilities: bool = struct.field(pytree_node=False, default=False)  # its head gives those, not logits
+    precision: str = struct.field(pytree_node=False, default=FULL_PRECISION)  # of its products
+
+    @property
+    def meaning(self) -> Task:
+        """The task, as the object that reads the output."""
+        if self.decoder:
+            return Sequences(self.decoder)
+        discrete = {CLASSES: Classes, MULTILABEL: MultiLabel}.get(self.task)
+        return discrete(self.probabilities) if discrete else Regression()
+
+    @property
+    def widths(self) -> tuple[tuple[str, int], ...]:
+        """The layers that count, each with its number of neurons."""
+        return tuple((name, math.prod(self.graph.shapes[name][-1:])) for name in self.layers)
+
+    @property
+    def neurons(self) -> int:
+        return sum(width for _, width in self.widths)
+
+    @property
+    def last_hidden(self) -> str:
+        """The last layer that counts before the one that computes the logits, if there is one."""
+        names = [node.name for node in self.graph.nodes]
+        ends = [
+            i
+            for i, node in enumerate(self.graph.nodes)
+            if node.op.has_neurons and not node.inner and not isinstance(node.op, Activate)
+        ]
+        hidden = set(names[: ends[-1] if ends else 0])
+        return next((name for name in reversed(self.layers) if name in hidden), self.layers[0])
+
+    @property
+    def classes(self) -> int:
+        return max(self.graph.outputs, 2)
+
+    def preprocess(self, x: Batch) -> Float[Array, "b ..."]:
+        x = x.reshape(len(x), -1, 3)[..., ::-1].reshape(x.shape) if self.bgr else x
+        return ((x / self.divide - self.mean[None]) / self.std[None]).reshape(len(x), *self.graph.input_shape)
+
+    def __call__(
+        self,
+        x: Batch,
+        memo: Mapping[str, Tensor] | None = None,
+        reductions: Sequence[Any] = (),
+        nudge: Tensor | None = None,
+        *,
+        fixed: FixedInputs | None = None,
+    ) -> Trace:
+        """Runs the model on `x`, and on the same rows of the inputs that no search changes, if it has any.
+
+        Naming the `reductions` over space that will be asked for lets each layer be dropped early.
+        """
+        module = GraphModule(self.graph, counted=self.layers * bool(reductions), reductions=reductions)
+        trace: Any = module.apply({"params": self.params}, self.preprocess(x), memo, nudge)
+        if self.frames:
+            silent: Any = GraphModule(self.graph).apply({"params": self.params}, self.preprocess(0 * x[:1]))
+            trace = without_silence(self.graph, self.frames, trace, silent)
+        elif self.padding is not None:
+            trace = without_padding(self.graph, trace, jnp.not_equal(x, self.padding), self.task)
+        return self.presented(trace)
+
+    def presented(self, trace: Trace) -> Trace:
+        """With the counted layers alone, and a lone logit spread over its two classes."""
+        logits = self.meaning.scores(trace.logits)
+        return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
+
+    def lowered(self, batch: int, *, gradients: bool = True, precision: str = FULL_PRECISION) -> "BoundModel":
+        """Returns the model as the device runs it fastest on batches of that size."""
+        params = jax.tree.map(np.asarray, self.params)
+        graph = lower(self.graph, backend(), batch, gradients=gradients, params=params)
+        return self.replace(graph=graph, params=pack(graph, params), precision=precision)
+
+    def restricted(self, patch: Box, domain: Domain) -> "BoundModel":
+        """Able to reuse a memo while only `patch` changes, if the model sees the image as one."""
+        on_pixels = any(isinstance(node.op, OnPixels) for node in self.graph.nodes)  # which gains as much
+        fits = self.graph.input_shape == domain.shape and not on_pixels
+        return self.replace(graph=restrict(self.graph, patch)) if fits else self
+
+
+def _per_value(flag: str, values: tuple[float, ...], shape: Shape) -> Float[np.ndarray, " values"]:
+    if len(values) not in (1, shape[-1], math.prod(shape)):
+        raise InputError(
+            f"--{flag} has {len(values)} numbers; give one, or {shape[-1]}, one for each channel or feature"
+        )
+    return np.array(values) if len(values) == 1 else np.tile(values, math.prod(shape) // len(values))
+
+
+def _by_channel(flag: str, values: tuple[float, ...], domain: Domain, graph: Graph) -> np.ndarray:
+    """A sequence, which the domain holds as a grey image, has its channels along one of its two axes."""
+    shape = graph.input_shape
+    if len(shape) != 2 or domain.shape[-1] != 1:
+        return _per_value(flag, values, domain.shape)
+    if isinstance(graph.nodes[0].op, Transpose) and len(values) == shape[0]:  # channels first
+        return np.repeat(values, shape[1])
+    return _per_value(flag, values, shape)
+
+
+def _fits(shape: Shape, wanted: Shape) -> bool:
+    """Only axes of size 1 differ, a grey image is flattened, or frames are stacked into one image."""
+    wanted = (math.prod(wanted[:-2]), *wanted[-2:]) if len(wanted) > 3 else wanted
+    same = [n for n in shape if n > 1] == [n for n in wanted if n > 1]
+    return same or (shape[-1] == 1 and wanted == (math.prod(shape),))
+
+
+def _usual_divide(model: Model, domain: Domain) -> float:
+    """Images come as grey levels or in [0, 1], in any type. A trained model gets them as it learnt them."""
+    if (learnt := model.span) and domain.kind in (IMAGE, SERIES):
+        span = 255 if domain.eight_bit and domain.kind == SERIES else domain.span
+        return min((1.0, 255.0, 1 / 255), key=lambda divide: abs(math.log(span / divide / learnt)))
+    if domain.kind == AUDIO:
+        return 32768.0 if domain.integer else 1.0
+    return 255.0 if domain.grey_levels else 1.0
+
+
+def _reading_logits(subject: BoundModel, *, deep: bool) -> BoundModel:
+    """Returns a classifier whose traces hold its logits, whatever follows those in its graph."""
+    found = Tail(subject.graph, subject.params).readout(independent=subject.task == MULTILABEL, deep=deep)
+    graph = dataclasses.replace(subject.graph, logits_at=found.node, floored=found.softmaxes)
+    return subject.replace(graph=graph if found.node else subject.graph, probabilities=found.probabilities)
+
+
+def bind(
+    model: Model,
+    domain: Domain,
+    task: str = CLASSES,
+    layers: LayerOptions | None = None,
+    *,
+    deep: bool = True,
+) -> BoundModel:
+    """Makes a model ready for a domain. Unless `deep`, no logits are sought before its usual head."""
+    scaling, layers = model.preprocessing, layers or LayerOptions()
+    if not _fits(domain.shape, model.graph.input_shape):
+        raise InputError(
+            f"{model.name} takes inputs of shape {model.graph.input_shape}, but the data's are {domain.shape}"
+        )
+    if scaling.bgr and (domain.kind != IMAGE or domain.shape[-1] != 3):
+        raise InputError(f"--bgr needs images with 3 channels, but the inputs have shape {domain.shape}")
+    divide = scaling.divide or _usual_divide(model, domain)
+    mean = _by_channel("mean", scaling.mean, domain, model.graph) - domain.origin / divide
+    std = _by_channel("std", scaling.std, domain, model.graph)
+    counted = tuple(model.graph.neurons(layers.layers, layers.exclude_layers))
+    cells = tuple(name for name in model.graph.recurrent if layers.keep(name))
+    subject = BoundModel(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
+    padding, frames = (None, unmasked_frames(model.graph)) if domain.kind == AUDIO else (domain.padding, None)
+    subject = subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
+    return _reading_logits(subject, deep=deep) if subject.meaning.discrete else subject
+
+
+def _channel_axis(graph: Graph) -> int | None:
+    """Returns the axis of its input that a model which reads steps takes for their channels."""
+    if len(graph.input_shape) != 2 or not any(isinstance(n.op, Recurrent | Windowed) for n in graph.nodes):
+        return None
+    if any(isinstance(node.op, Windowed) and len(node.op.size) > 1 for node in graph.nodes):
+        return None
+    return 0 if isinstance(graph.nodes[0].op, Transpose) else 1
+
+
+def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: DomainOptions) -> Inferred:
+    """Returns the domain. If `scaling` standardises a table, --linf counts in those standard deviations."""
+    if len(data.shape) == 1 and len(scaling.std) == data.shape[0] > 1:
+        mean, divide = _per_value("mean", scaling.mean, data.shape), scaling.divide or 1.0
+        return infer_domain(data, graph.input_shape, options, mean * divide, np.array(scaling.std) * divide)
+    reads: dict[str, Any] = {"tokens": graph.vocabulary, "masked": mask_padding(graph)}
+    # One measurement for each step is a series, not a table, however it is stored.
+    series = (
+        graph.recurrent and graph.input_shape == (*data.shape, 1) and not (graph.vocabulary or options.domain)
+    )
+    shape = (*graph.input_shape, 1) if series and len(data.shape) == 1 else graph.input_shape
+    # A model may add the channel axis of an image itself.
+    if len(shape) == 2 and any(isinstance(n.op, Windowed) and len(n.op.size) == 2 for n in graph.nodes):
+        shape = (*shape, 1)
+    reads |= {"channels_first": graph.channels_first, "channel_axis": _channel_axis(graph)}
+    return infer_domain(data, shape, options, **reads)
+
+
+def default_batch_size(
+    subjects: Sequence[BoundModel], rows: float = math.inf, *, gradients: bool = True
+) -> int:
+    """Returns how many inputs the device in use should take through these models at once."""
+    graphs = [subject.graph for subject in subjects]
+    weights = sum(graph.size for graph in graphs)
+    # A recurrent layer keeps some vectors for each step, and all its gates for a gradient.
+    unfolded = sum(
+        graph.shapes[node.inputs[0]][0] * getattr(node.op, "units", 0) * (8 if gradients else 2)
+        for graph in graphs
+        for node in graph.recurrent.values()
+    )
+    activations = sum(graph.activations for graph in graphs) + unfolded
+    if is_cpu() and unfolded:
+        return recurrent_lane_count(activations, weights, rows)
+    if is_cpu() and not gradients:
+        largest = max(math.prod(shape) for graph in graphs for shape in graph.shapes.values())
+        return forward_lane_count(largest, weights, rows)
+    return lane_count(activations, weights, backend(), rows)

@@ -1,0 +1,233 @@
+"""Models and data are loaded together, since either may take its shape from the other."""
+
+import contextlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.task_names import BINARY_LOSS, CLASSES, NO_TOKEN, REGRESSION, REGRESSION_LOSS, task_named
+from jaxcov.data.classes import check_folder_numbers
+from jaxcov.data.dataset import DataOptions, Dataset
+from jaxcov.data.domains.inference import DomainOptions
+from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.loading import Data, read_data, unsourced
+from jaxcov.data.tokens.sequences import check_tokens
+from jaxcov.graph.graph import INPUT, Graph, MisfitError
+from jaxcov.graph.model import Model
+from jaxcov.graph.model_builder import OpenShape
+from jaxcov.graph.ops import Mask, Recurrent, Reshape, Shape, Windowed
+from jaxcov.graph.ops.tokens import FirstSteps
+from jaxcov.importers.loading import Opened, Spec, ask_for_outputs, check_outputs, open_model
+from jaxcov.importers.outputs import OutputOptions
+from jaxcov.importers.padding import assumed_mask, mask_as_padded
+from jaxcov.tasks.inference import TaskOptions
+
+LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
+
+
+def wanted_shape(model: Model | Opened) -> OpenShape | None:
+    """With the channels last, and None for what the model leaves open."""
+    if isinstance(model, Model) and model.blueprint is None:
+        return model.graph.input_shape
+    stated = model.blueprint and model.blueprint.input_shape
+    return (*stated[1:], stated[0]) if stated and len(stated) == 3 and stated[2] is None else stated
+
+
+def in_model_columns(data: Dataset, models: Sequence[Model], options: DomainOptions) -> Dataset:
+    """Sparse data in the columns that the models were trained on, or that --domain lists."""
+    listed = options.vocabulary()
+    known = {model.features for model in models if model.features} | ({listed} if listed else set())
+    if len(known) > 1:
+        raise InputError("the models, and --domain if given, must agree on the list of features")
+    return data.with_features(*known) if known and (data.sparse or listed or len(data.shape) == 1) else data
+
+
+def mask_padding(graph: Graph) -> float | None:
+    """What marks a step of the input as padding, if the model looks for it."""
+    same = {INPUT}
+    for node in graph.nodes:
+        if node.inputs[0] in same and isinstance(node.op, Mask) and (node.op.features or graph.embedding):
+            return node.op.padding if node.op.features or node.op.padding != NO_TOKEN else None
+        if node.inputs[0] in same and isinstance(node.op, Reshape):
+            same.add(node.name)
+    return None
+
+
+def _graph(model: Model | Opened) -> Graph | None:
+    """At any length, if it may take sequences and can be built before there is data."""
+    if isinstance(model, Model):
+        return model.graph
+    if len(model.blueprint.input_shape or ()) in (1, 2):
+        with contextlib.suppress(InputError):
+            return model.sized(None).graph
+    return None
+
+
+def _shared(what: str, values: Iterable[Any]) -> Any:
+    if len(found := {value for value in values if value is not None}) > 1:
+        raise InputError(f"the models must agree on their {what.replace('_', ' ')}")
+    return next(iter(found), None)
+
+
+def _class_count(graphs: Sequence[Graph], models: Sequence[Model], task: str | None) -> int | None:
+    """Returns `InputSpec.class_count`, as far as it is known before there are labels."""
+    losses = {model.loss for model in models}
+    if task == REGRESSION or (task is None and REGRESSION_LOSS in losses):
+        return 0
+    count = max((graph.outputs for graph in graphs), default=None)
+    return 2 if count == 1 and (task == CLASSES or BINARY_LOSS in losses) else count
+
+
+def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> InputSpec:
+    shapes = [shape for shape in map(wanted_shape, opened) if shape]
+    shape = max(shapes, key=lambda shape: (len(shape), None not in shape), default=None)
+    models = [model for model in opened if isinstance(model, Model)]
+    graphs = [graph for graph in map(_graph, opened) if graph]
+    tasks = [TaskOptions.among(settings).task, *(model.task for model in models)]
+    ends = [graph.nodes[-1].shape for graph in graphs]
+    task = task_named(next(filter(None, tasks), None))
+    is_stated = DataOptions.among(settings).padding is not None
+    return InputSpec(
+        shape,
+        task,
+        **{name: _shared(name, (getattr(model, name) for model in models)) for name in LEARNT},
+        domain=DomainOptions.among(settings).path,
+        has_model=True,
+        tokens=min((graph.vocabulary or 0 for graph in graphs), default=0 if len(shape or ()) > 2 else None),
+        outputs=min((end[1] if len(end) == 2 and min(end) > 1 else 0 for end in ends), default=None),
+        padding=_shared("padding", (mask_padding(g) for g in graphs if not (is_stated and assumed_mask(g)))),
+        stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
+        classes=_shared("class_names", (model.classes for model in models)),
+        class_count=_class_count(graphs, models, task),
+        features=next((model.features for model in models if model.features), None),
+    )
+
+
+def _check_side(model: Model, rows: Dataset) -> None:
+    if (padding := mask_padding(model.graph)) is None or not any(
+        type(n.op) is FirstSteps for n in model.graph.nodes
+    ):
+        return
+    for _, x in rows.chunks():
+        if ((x[:, 0] == padding) & (x[:, -1] != padding)).any():
+            raise InputError(
+                f"{model.name} reads the first tokens of a row, but the data is padded on the left; "
+                "give --padding_side=right"
+            )
+
+
+def _told(model: Model, rows: Dataset, *, asks: bool) -> Model:
+    """With the data's vocabularies and rate, which are the model's own if it has any."""
+    if size := model.graph.vocabulary:
+        check_tokens(rows, size, model.name)
+        if model.preprocessing.divide not in (None, 1):
+            raise InputError(f"{model.name} takes token numbers, which --divide would spoil")
+        _check_side(model := mask_as_padded(model, rows, asks=asks), rows)
+    found = {
+        name: value for name in LEARNT if (value := getattr(rows, name)) and value != getattr(model, name)
+    }
+    return model.changed(**found) if found else model
+
+
+def _can_be_read_again(given: Dataset, rows: Dataset, wanted: InputSpec) -> bool:
+    """Whether the source would give these rows with nothing but the models and the settings to go by."""
+    reads = wanted.vocabulary or wanted.domain
+    writes = reads or wanted.output_vocabulary or rows.options.label_vocabulary
+    refitted = (given.sample_rate, given.shape) != (rows.sample_rate, rows.shape) and not rows.texts
+    is_sequence = given.sample_rate or given.vocabulary
+    return not (
+        (rows.vocabulary and not reads)
+        or (rows.output_vocabulary and not writes)
+        or (is_sequence and refitted)
+    )
+
+
+def _choosing(
+    opened: Sequence[Model | Opened], before: Sequence[Model | Opened] = (), **known: Any
+) -> list[Model | Opened]:
+    """Tells the networks what is known of their output, and builds those of a fixed size.
+
+    A model in `before` is kept if it has the output that is now chosen.
+    """
+    told = [each.choosing(**known) if isinstance(each, Opened) else each for each in opened]
+    for index, each in enumerate(told):
+        if isinstance(each, Opened) and not each.is_open:
+            old = before[index] if before else None
+            told[index] = old if isinstance(old, Model) and old.output == each.chosen else each.sized(None)
+    return told
+
+
+def _sized(opened: Model | Opened, shape: Shape) -> Model:
+    """Sizes a model, but refuses rows that fit only because each value is broadcast to a row of its own.
+
+    That happens to a module that standardises a table of another width.
+    """
+    model = opened.sized(shape)
+    graph = model.graph
+    if len(shape) > 1 or graph.input_shape != (*shape, 1) or graph.nodes[-1].shape[:1] != shape:
+        return model
+    if graph.embedding or any(isinstance(node.op, Recurrent | Windowed) for node in graph.nodes):
+        return model
+    widened = next((node for node in graph.nodes if node.shape[:1] == shape and node.shape[1:] > (1,)), None)
+    if widened and "kernel" not in graph.weights.get(widened.owner, {}):
+        raise MisfitError(
+            f"{model.name} takes rows of {widened.shape[1]} values, but the data's have {shape[0]}"
+        )
+    return model
+
+
+def _one_column_narrower(opened: Sequence[Model | Opened], rows: Dataset) -> list[Model] | None:
+    """Returns modules that state no width, if a table without labels has one column too many for them."""
+    is_table = len(rows.shape) == 1 and not rows.sparse and (rows.features or rows.lines is not None)
+    if not is_table or rows.y is not None or rows.texts or rows.shape == (1,):
+        return None
+    for width in (rows.shape[0], rows.shape[0] - 1):
+        with contextlib.suppress(MisfitError):
+            models = [_sized(model, (width,)) for model in opened]
+            return None if rows.shape == (width,) else models
+    return None
+
+
+def load_paired(
+    specs: Sequence[Spec],
+    data: Data,
+    labels: Any,
+    preprocessing: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    **reading: bool,
+) -> tuple[list[Model], Dataset]:
+    """`settings` may hold others than those of the data and the domain."""
+    outputs, task = OutputOptions.among(settings), task_named(TaskOptions.among(settings).task)
+    asked = ask_for_outputs([open_model(spec, **preprocessing) for spec in specs], outputs)
+    # The labels may have to choose an output, and until they are read any output shows what a model takes.
+    opened = _choosing(asked, task=task, provisional=True)
+    wanted, options = _wanted(opened, settings), DataOptions.among(settings)
+    # Whether a module takes sequences, and so whether these apply, shows only below.
+    later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}
+    rows = read_data(data, labels, wanted, options.given(), deferred=later, **reading)
+    may_read_again = wanted.shape is None and not isinstance(data, Dataset)
+    if may_read_again and (narrower := _one_column_narrower(opened, rows)):
+        told = _wanted(narrower, settings)._replace(shape=(rows.shape[0] - 1,))
+        rows = read_data(data, labels, told, options.given(), deferred=later, **reading)
+    unsized = opened = _choosing(asked, task=task, data=rows, before=opened)
+    if wanted.tokens is None and len(rows.shape) < 3 and not rows.sparse and not rows.features:
+        # A module shows what it takes only once it has a shape.
+        opened = [_sized(model, rows.shape) for model in opened]
+        again = options.only("tokens", "label_vocabulary").given()
+        if (wanted := _wanted(opened, settings)).stepwise or wanted.outputs:
+            rows = read_data(rows, None, wanted, again, lenient=True)
+    if later := {name: value for name, value in later.items() if getattr(rows.options, name) is None}:
+        shape, wanted = rows.shape, wanted._replace(shape=None)
+        rows = read_data(rows, None, wanted, later, lenient=reading.get("lenient", False))
+        opened = opened if rows.shape == shape else unsized
+    if isinstance(data, Dataset) and not _can_be_read_again(data, rows, wanted):
+        rows = unsourced(rows)
+    if not (wanted.tokens or rows.sample_rate or rows.output_vocabulary):
+        known = [model for model in opened if isinstance(model, Model)]
+        rows = in_model_columns(rows, known, DomainOptions.among(settings))
+    asks = DomainOptions.among(settings).domain_version != 1  # a run of jaxcov 0.1.0 took 0 for the padding
+    models = [_told(_sized(model, rows.shape), rows, asks=asks) for model in opened]
+    check_outputs(models, outputs)
+    if wanted.task != REGRESSION:
+        check_folder_numbers(rows, models[0].graph.outputs)
+    return models, rows

@@ -1,0 +1,1 @@
+"""What every other folder uses: errors, settings, files, the domain of an input, and the engine protocol."""

@@ -1,0 +1,77 @@
+"""Pytrees of rows: selecting, joining and padding them, and collecting them inside compiled code."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Int
+
+T = TypeVar("T")
+
+
+def take_rows(tree: T, rows: Any) -> T:
+    return jax.tree.map(lambda leaf: leaf[rows], tree)
+
+
+def join_rows(trees: Iterable[T]) -> T:
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
+
+
+def pad_rows(tree: T, size: int) -> T:
+    """Appends rows of zeros up to `size`, so that one compiled shape serves every batch."""
+
+    def pad(leaf: np.ndarray) -> np.ndarray:
+        missing = size - len(leaf)
+        return np.concatenate([leaf, np.zeros((missing, *leaf.shape[1:]), leaf.dtype)]) if missing else leaf
+
+    return jax.tree.map(pad, tree)
+
+
+def select_rows(flags: Bool[Array, " b"], chosen: T, otherwise: T) -> T:
+    """Returns the flagged rows of `chosen`, and the other rows of `otherwise`."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(flags.reshape(-1, *[1] * (a.ndim - 1)), a, b), chosen, otherwise
+    )
+
+
+def make_zeros(like: Any, rows: int | None = None) -> Any:
+    """Returns NumPy zeros with the shapes and types of `like`, or with another number of rows."""
+    return jax.tree.map(
+        lambda leaf: np.zeros(leaf.shape if rows is None else (rows, *leaf.shape[1:]), leaf.dtype), like
+    )
+
+
+class Buffer(NamedTuple):
+    """Rows that compiled code appends and the host drains. The first `size` are in use."""
+
+    rows: Any
+    size: Int[Any, ""]
+
+    @classmethod
+    def empty(cls, like: Any, capacity: int) -> "Buffer":
+        """Returns a buffer for rows with the shapes and types of those of `like`."""
+        return cls(make_zeros(like, capacity), np.int32(0))
+
+    @property
+    def capacity(self) -> int:
+        return len(jax.tree.leaves(self.rows)[0])
+
+    def has_room(self, rows: int | Int[ArrayLike, ""]) -> Bool[Array, ""]:
+        return self.size + rows <= self.capacity
+
+    def append(self, rows: Any, flags: Bool[Array, " b"]) -> "Buffer":
+        """Appends the flagged rows in order. The caller must have made sure of the room."""
+        places = jnp.where(flags, self.size + flags.cumsum(dtype=jnp.int32) - 1, self.capacity)
+        held = jax.tree.map(
+            lambda old, new: jnp.asarray(old).at[places].set(new.astype(old.dtype), mode="drop"),
+            self.rows,
+            rows,
+        )
+        return Buffer(held, self.size + flags.sum(dtype=jnp.int32))
+
+    def drain(self) -> tuple[Any, "Buffer"]:
+        """Returns a NumPy copy of the rows in use, and the emptied buffer. It runs on the host."""
+        rows, size = jax.device_get(self)
+        return jax.tree.map(lambda leaf: leaf[:size].copy(), rows), Buffer(self.rows, np.int32(0))

@@ -1,0 +1,229 @@
+"""Data that a Python caller holds: arrays, tensors, frames, lists and pairs."""
+
+import contextlib
+import dataclasses
+from collections import Counter
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.task_names import NO_TOKEN, SEQUENCE_TASKS
+from jaxcov.data.dataset import Dataset, Labels
+from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.settings import DataOptions
+from jaxcov.data.tables.cells import SAMPLE_ROWS, Cells, is_wordy
+from jaxcov.data.tables.columns import choose_columns, find_column
+from jaxcov.data.tables.footers import check_last_values, check_last_words
+from jaxcov.data.tables.numerals import is_number
+from jaxcov.data.tables.pixels import shaped
+from jaxcov.data.tokens.corpus import Texts, from_cells, is_text
+from jaxcov.data.tokens.padding import NO_FILL, padded, stated_padding
+
+Rows = TypeVar("Rows", Dataset, Texts)
+
+
+def _converted(value: Any) -> np.ndarray:
+    """By what the value offers, so that no framework is imported."""
+    if hasattr(value, "detach"):  # a torch tensor; NumPy lacks its narrow floats
+        value = value.detach().cpu()
+        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
+    elif hasattr(value, "toarray"):
+        value = value.toarray()
+    elif np.ma.is_masked(value):
+        value = value.astype(float).filled(np.nan)
+    elif isinstance(value, list | tuple) and any(hasattr(row, "detach") for row in value):
+        value = list(map(_converted, value))
+    array = np.asarray(value)
+    return array.astype(np.float32) if array.dtype.kind == "V" and "float" in array.dtype.name else array
+
+
+def _stacked(rows: Any, what: str, kinds: str) -> np.ndarray:
+    """Row by row, to name the one at fault."""
+    arrays = []
+    for number, row in enumerate(rows):
+        try:
+            arrays.append(_converted(row.tolist() if getattr(row, "dtype", None) == np.object_ else row))
+        except ValueError:
+            raise InputError(f"row {number} of the {what} is ragged: its parts differ in length") from None
+        if arrays[-1].dtype.kind not in kinds:
+            raise InputError(f"the {what} must be numbers, but row {number} is {row!r:.80}")
+    usual = Counter(array.shape for array in arrays).most_common(1)
+    for number, array in enumerate(arrays):
+        if array.shape != usual[0][0]:
+            raise InputError(f"row {number} of the {what} has shape {array.shape}, but others {usual[0][0]}")
+    return np.array(arrays)
+
+
+def _inputs(value: Any) -> np.ndarray:
+    with contextlib.suppress(ValueError):
+        x = _converted(value)
+        if x.dtype.kind in "buif":
+            return x
+        if x.ndim == 0:
+            raise TypeError
+    return _stacked(value, "inputs", "buif")
+
+
+def _ragged(value: Any) -> list[np.ndarray] | None:
+    """The rows, if they are sequences of numbers that differ in nothing but their length."""
+    if not isinstance(value, list | tuple) and getattr(value, "dtype", None) != np.object_:
+        return None
+    with contextlib.suppress(ValueError, TypeError):
+        rows = list(map(_converted, value))
+        numbers = all(row.ndim in (1, 2) and row.dtype.kind in "buif" for row in rows)
+        if numbers and len({row.shape[1:] for row in rows}) == 1 < len(set(map(len, rows))):
+            return rows
+    return None
+
+
+def _from_ragged(rows: list[np.ndarray], options: DataOptions, wanted: InputSpec) -> Dataset:
+    dtype = np.result_type(*{row.dtype for row in rows if len(row)})
+    if wanted.rate(options):
+        return Dataset(padded(rows, 0, dtype))
+    if (fill := stated_padding(options, wanted.padding, wanted.vocabulary)) is None:
+        if options.padding is not None or (rows[0].ndim == 1 and any(0 in row for row in rows)):
+            raise InputError(f"the rows differ in length, but {NO_FILL}")
+        fill = None if wanted.domain else 0
+    x = padded(rows, fill or 0, dtype, options=options.only("padding_side"))
+    return Dataset(x, options=DataOptions(padding=fill))
+
+
+def _texts(value: Any) -> list[str] | None:
+    """A list or an array of strings. A list of words is one text."""
+    kind = getattr(getattr(value, "dtype", None), "kind", "")
+    if not isinstance(value, list | tuple) and kind not in ("O", "U", "T"):
+        return None
+
+    def text(row: Any) -> str | None:
+        words = [row] if isinstance(row, str) else row if isinstance(row, list | tuple) else ()
+        return " ".join(words).strip() if words and all(isinstance(word, str) for word in words) else None
+
+    if getattr(value, "ndim", 1) != 1 or not len(value) or not is_wordy(text(next(iter(value))) or ""):
+        return None
+    texts = list(map(text, value))
+    if None in texts:
+        raise InputError(f"row {texts.index(None)} of the inputs is no text, as the first is")
+    return [text or "" for text in texts]
+
+
+def _categories(value: Any) -> tuple[str, ...] | None:
+    """Returns the categories of a pandas column in their own order, unless they are just rising numbers."""
+    if hasattr(value, "iloc") and value.shape[1:] == (1,):
+        value = value.iloc[:, 0]
+    if (categories := getattr(getattr(value, "dtype", None), "categories", None)) is None:
+        return None
+    names = tuple(str(category).strip() for category in categories)
+    if all(map(is_number, names)) and list(categories) == sorted(categories):
+        return None
+    return names
+
+
+def as_labels(value: Any, task: str | None = None) -> Labels:
+    """Reads the labels that a caller holds. A pandas category keeps the order of its classes."""
+    y = _label_array(value, task)
+    if (classes := _categories(value)) is None:
+        return Labels(y)
+    return Labels(np.array([str(label) for label in y.ravel()], object), classes)
+
+
+def with_labels(data: Rows, labels: Labels) -> Rows:
+    """Returns the data with these labels in place of its own."""
+    if isinstance(data, Texts):
+        return data._replace(y=labels.y, classes=labels.classes)
+    are_names = bool(labels.classes) and labels.y.dtype.kind in "OUST"
+    return dataclasses.replace(
+        data, y=labels.y, classes=labels.classes, classes_sorted=are_names, folder_numbers=None
+    )
+
+
+def _label_array(value: Any, task: str | None) -> np.ndarray:
+    if task in SEQUENCE_TASKS and (rows := _ragged(value)):
+        return padded(rows, NO_TOKEN, float)
+    try:
+        y = _converted(value)
+    except ValueError:
+        return _stacked(value, "labels", "buifU")
+    holds_rows = y.dtype == object and y.ndim == 1 and any(np.ndim(label) for label in y)
+    return _stacked(y, "labels", "buifU") if holds_rows else y
+
+
+def _is_pair(value: Any) -> bool:
+    """True for (x, y), as against two rows of inputs."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        return False
+    try:
+        x, y = (part.shape if hasattr(part, "shape") else _converted(part).shape for part in value)
+    except ValueError:
+        return isinstance(value, tuple)  # ragged, which is reported by row
+    if isinstance(value, tuple) and getattr(value[0], "dtype", None) == np.object_:
+        return len(y) > 0  # rows that are yet to be stacked
+    if isinstance(value, tuple) and len(x) > 1 and x == y:
+        raise InputError(
+            "a tuple of two like arrays may be (x, y) or two inputs; pass labels apart, or stack them"
+        )
+    return len(x) > 1 and (len(y) == 1 or (len(y) == 2 and isinstance(value, tuple)))
+
+
+def _cells(frame: Any, header: list[str]) -> Cells:
+    values = frame.astype(object).where(frame.notna(), "").to_numpy()
+    return Cells(header, [[str(cell).strip() for cell in row] for row in values], None)
+
+
+def _from_frame(frame: Any, options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
+    """A pandas frame is read as its CSV file would be."""
+    frame = frame.iloc[: -options.footer] if options.footer else frame
+    if frame.empty:
+        raise InputError(f"the inputs must be one or more rows of values, got shape {frame.shape}")
+    header = [str(name).strip() for name in frame.columns]
+    cells = [list(map(str, column)) for column in frame.head(SAMPLE_ROWS).to_numpy(object).T]
+    try:
+        if is_text(_cells(frame.head(SAMPLE_ROWS), header), options, wanted):
+            texts = from_cells(_cells(frame, header), options, wanted.task)
+            if texts.y is None:
+                return texts
+            label = find_column("label_column", texts.options.label_column or "", header)
+            return texts._replace(classes=_categories(frame.iloc[:, label]))
+        columns = choose_columns(header, cells, options, wanted)
+        inputs = frame.iloc[:, columns.inputs]
+        if times := [name for name, dtype in inputs.dtypes.items() if dtype.kind in "mM"]:
+            raise InputError(f"the inputs must be numbers, but the column {times[0]!r} holds times")
+        narrow = all(dtype == np.float32 for dtype in inputs.dtypes)
+        try:
+            x = inputs.to_numpy(np.float32 if narrow else float, na_value=np.nan)
+        except (TypeError, ValueError):
+            x = _stacked(inputs.to_numpy(object), "inputs", "buif")
+        data = Dataset(x, None, columns.features, options=columns.options, guessed_column=columns.guessed)
+        if columns.label is not None:
+            data = with_labels(data, as_labels(frame.iloc[:, columns.label]))
+        if options.footer is None:
+            for words in (frame.index, () if columns.label is None else frame.iloc[:, columns.label]):
+                if getattr(words, "dtype", np.dtype(int)).kind == "O":
+                    check_last_words(list(map(str, words)), "row {}".format, first=False)
+            check_last_values(x, "row {}".format)
+        return shaped(data, options, wanted.shape)
+    except InputError as error:
+        raise InputError(f"the frame: {error}") from None
+
+
+def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
+    if isinstance(value, tuple) and len(value) == 2 and (texts := _texts(value[0])):
+        return with_labels(Texts(texts), as_labels(value[1], wanted.task))
+    if texts := _texts(value):
+        return Texts(texts)
+    if _is_pair(value):
+        inputs: Any = from_object(value[0], options, wanted)
+        return with_labels(inputs, as_labels(value[1], wanted.task))
+    if hasattr(value, "iloc") and value.ndim == 2:
+        return _from_frame(value, options, wanted)
+    is_sequence = (
+        wanted.stepwise or wanted.vocabulary or wanted.task in SEQUENCE_TASKS or wanted.rate(options)
+    )
+    if (is_sequence or options.padding is not None) and (rows := _ragged(value)):
+        return _from_ragged(rows, options, wanted)
+    try:
+        return Dataset(_inputs(value))
+    except TypeError:
+        raise InputError(
+            f"cannot read data from a {type(value).__name__}; give a path, array, tensor, frame or list"
+        ) from None

@@ -1,0 +1,1 @@
+"""Delimited text files: finding the table, its columns and its numbers."""

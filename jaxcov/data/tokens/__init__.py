@@ -1,0 +1,1 @@
+"""Texts, vocabularies, and sequences of many lengths."""

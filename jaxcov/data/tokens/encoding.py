@@ -1,0 +1,128 @@
+"""From texts to rows of token numbers."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import numpy as np
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.task_names import NEXT_TOKEN, NO_TOKEN, SEQUENCE
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.settings import DataOptions
+from jaxcov.data.tokens.corpus import Texts, is_prose
+from jaxcov.data.tokens.padding import padded, stated_padding
+from jaxcov.data.tokens.tokenising import tokenised
+from jaxcov.data.tokens.vocabularies import built, extended, read_vocabulary
+from jaxcov.data.tokens.vocabulary import Vocabulary
+
+WINDOW = 10
+SETTINGS = ("tokens", "length", "truncate", "padding", "padding_side")
+
+
+def written(y: np.ndarray | None) -> list[str] | None:
+    """The labels, if each is a text."""
+    if y is None or y.ndim != 1 or not all(isinstance(label, str | bytes) for label in y):
+        return None
+    return [
+        (label.decode(errors="replace") if isinstance(label, bytes) else str(label)).strip() for label in y
+    ]
+
+
+def known_vocabulary(
+    options: DataOptions, wanted: InputSpec, own: Vocabulary | None = None
+) -> Vocabulary | None:
+    """That of --domain, or else the model's, or the data's `own`. It has the model's size and padding."""
+    listed = wanted.domain and read_vocabulary(wanted.domain, options.tokens, wanted.tokens)
+    if not (known := listed or wanted.vocabulary or own):
+        return None
+    known = extended(known, wanted.tokens)
+    if wanted.vocabulary and known.tokens[: len(wanted.vocabulary)] != wanted.vocabulary.tokens:
+        raise InputError(f"the model has a vocabulary of its own, which is not that of {wanted.domain}")
+    known = extended(wanted.vocabulary or known, wanted.tokens)
+    if options.tokens not in (None, known.unit):
+        raise InputError(f"--tokens={options.tokens} does not suit the vocabulary, which is of {known.unit}")
+    if (padding := stated_padding(options, wanted.padding, known)) is None:
+        return dataclasses.replace(known, padding=None)
+    if padding % 1 or not 0 <= padding < len(known):
+        raise InputError(f"the padding, {padding:g}, is not a token's number, from 0 to {len(known) - 1}")
+    token = known.tokens[int(padding)]
+    if listed and options.padding is None and padding not in known.special and token.isalnum():
+        raise InputError(
+            f"the model takes token {padding:g} for padding, but in {wanted.domain} that is {token!r}; "
+            "list <pad> in that place, so that the other tokens have their numbers"
+        )
+    return dataclasses.replace(known, padding=int(padding))
+
+
+def _windows(rows: list[list[int]], vocabulary: Vocabulary, window: int) -> tuple[Any, Any, str | None]:
+    """The lines as one stream, in consecutive windows, each with the tokens that follow its own."""
+    ends = (vocabulary.end, vocabulary.numbers.get("\n"), vocabulary.space)
+    end = [number for number in ends if number is not None][:1]
+    stream = np.fromiter(itertools.chain.from_iterable(row + end for row in rows), np.int32)
+    x, y, rest = stream[:-1], stream[1:], (len(stream) - 1) % window
+    if len(x) < (window if vocabulary.padding is None else 1):
+        raise InputError(f"the text has {len(stream)} tokens, too few for a window of {window} and the next")
+    if vocabulary.padding is None:
+        x, y = (part[: len(part) - rest].reshape(-1, window) for part in (x, y))
+        return x, y, f"the last {rest} tokens fill no window and are left out" if rest else None
+    x, y = (
+        np.pad(part, (0, -rest % window), constant_values=fill).reshape(-1, window)
+        for part, fill in ((x, vocabulary.padding), (y, NO_TOKEN))
+    )
+    return x, y, None
+
+
+def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
+    """Labels stay as they are written, but for those of `next_token`."""
+    if wanted.tokens == 0:
+        raise InputError(f"{texts.source or 'the data'} is text, but the model has no embedding of tokens")
+    if "" in texts.inputs:
+        raise InputError(f"{texts.describe_row(texts.inputs.index(''))} has no text")
+    labels, task, used = written(texts.y), wanted.task, options.only(*SETTINGS).given()
+    task = task or (SEQUENCE if labels and not wanted.has_model and is_prose(labels) else None)
+    if is_new := not (wanted.vocabulary or wanted.domain):
+        if wanted.has_model:
+            raise InputError(
+                f"{texts.source or 'the data'} is text, but the model has no vocabulary; "
+                "give the one that it was trained with as --domain=FILE"
+            )
+        shared = labels if labels and task == SEQUENCE and not options.label_vocabulary else []
+        own = built([*texts.inputs, *shared], options.tokens, options, task)
+        used |= options.only("vocabulary_size").given()
+    vocabulary = known_vocabulary(options, wanted, own if is_new else None)
+    assert vocabulary is not None
+    rows, remark = tokenised(texts.inputs, vocabulary, "texts", strict=not is_new)
+    remarks, y, lines = [remark], texts.y, None if texts.lines is None else np.asarray(texts.lines)
+    if task == NEXT_TOKEN:
+        x, y, left = _windows(rows, vocabulary, wanted.length(options.window, "window") or WINDOW)
+        used = {name: used[name] for name in used.keys() - {"length", "truncate", "padding_side"}}
+        remarks, lines, used = [remark, left], None, used | options.only("window").given()
+    else:
+        if not all(rows):
+            raise InputError(f"{texts.describe_row(rows.index([]))} has no token that is in the vocabulary")
+        length = wanted.length(options.length)
+        # Most such models answer in as many steps as they read.
+        if task == SEQUENCE and labels and not length:
+            answers = tokenised(labels, vocabulary, "labels", strict=False).rows
+            length = max(max(map(len, rows)), max(map(len, answers)) + (vocabulary.end is not None))
+        x = padded(rows, vocabulary.padding, np.int32, length, options, vocabulary.unit, texts.describe_row)
+        cut = sum(len(row) > x.shape[1] for row in rows)
+        remarks.append(f"{cut:,} cut at the {options.truncate}" if cut else None)
+    x.flags.writeable = False
+    texts = texts._replace(
+        options=dataclasses.replace(texts.options, **used), wanted=wanted._replace(task=task)
+    )
+    return Dataset(
+        x,
+        y,
+        source=texts.source,
+        options=texts.options,
+        classes=texts.classes,
+        classes_sorted=bool(texts.classes and labels),
+        lines=lines,
+        vocabulary=vocabulary,
+        texts=texts,
+        remarks=tuple(filter(None, remarks)),
+    )

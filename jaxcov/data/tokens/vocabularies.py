@@ -1,0 +1,143 @@
+"""Vocabularies from a user's file, from the data, and as a run saves them."""
+
+import dataclasses
+import json
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import reading
+from jaxcov.core.task_names import CTC, NEXT_TOKEN, SEQUENCE
+from jaxcov.data.readers.text import read_text
+from jaxcov.data.settings import DataOptions
+from jaxcov.data.tokens.tokenising import counted
+from jaxcov.data.tokens.vocabulary import CHARACTERS, WORDS, Vocabulary
+
+MAX_TOKENS = 2**24
+
+_ROLES = {
+    "padding": ("pad", "padding"),
+    "unknown": ("unk", "unknown", "oov"),
+    "start": ("s", "bos", "sos", "start", "go", "cls"),
+    "end": ("eos", "/s", "end", "stop", "sep"),
+    "blank": ("blank", "blk", "ctc"),
+    "unused": ("unused", "mask"),
+}
+_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+# In square brackets [S] is sulphur, and _go may be a word.
+_MARKED = re.compile(r"(?i:<(/?[a-z]+) ?\d*>|\[([a-z]{3,})\d*\]|__([a-z]+)__)|_([A-Z]+)|(PAD|UNK|OOV|EOS)")
+
+
+def _role(token: str) -> str | None:
+    match = _MARKED.fullmatch(token)
+    return _ROLE_OF.get(match[match.lastindex or 0].lower()) if match else None if token else "padding"
+
+
+def vocabulary_of(tokens: Sequence[str], unit: str | None = None) -> Vocabulary:
+    """Of tokens in the order of their numbers. The special ones are known by their usual spellings."""
+    tokens = [" " if token.lower() == "<space>" else token for token in tokens]
+    if twice := [token for token, count in Counter(tokens).items() if count > 1]:
+        raise InputError(f"the token {twice[0][:60]!r} stands twice")
+    roles, plain = list(map(_role, tokens)), [token for token in tokens if not _role(token)]
+    if not plain:
+        raise InputError("it lists no token of text")
+    unit = unit or (CHARACTERS if all(len(token) == 1 for token in plain) else WORDS)
+    marks = {role: roles.index(role) for role in _ROLES if role in roles and role != "unused"}
+    return Vocabulary(tuple(tokens), unit, **marks)
+
+
+def usable(vocabulary: Vocabulary) -> Bool[np.ndarray, " tokens"]:
+    special = vocabulary.special
+    return np.array([n not in special and not _role(token) for n, token in enumerate(vocabulary.tokens)])
+
+
+def extended(vocabulary: Vocabulary, size: int | None, task: str | None = None) -> Vocabulary:
+    """With a name for each of a model's numbers. CTC's blank is the last, unless another is marked."""
+    tokens = (*vocabulary.tokens, *(f"<unused {n}>" for n in range(len(vocabulary), size or 0)))
+    if task == CTC and vocabulary.unit == CHARACTERS and " " not in tokens:
+        tokens = tuple(" " if token == "|" else token for token in tokens)  # as wav2vec spells it
+    if task != CTC or vocabulary.blank is not None:
+        return dataclasses.replace(vocabulary, tokens=tokens)
+    if size == len(vocabulary):  # no number is left over, so a token stands for it
+        blank = size - 1 if vocabulary.padding is None else vocabulary.padding
+        blank = next((vocabulary.numbers[mark] for mark in "_-" if tokens[0] == mark), blank)
+        if tokens[blank].isalnum():
+            raise InputError("the list of tokens has no blank; write <blank> in its place")
+        return dataclasses.replace(vocabulary, tokens=tokens, blank=blank)
+    tokens = (*(tokens[:-1] if size else tokens), "<blank>")
+    return dataclasses.replace(vocabulary, tokens=tokens, blank=len(tokens) - 1)
+
+
+def _from_map(content: dict[str, Any], size: int | None) -> list[str]:
+    """Keras's word_index starts at 1, and goes on past the words that the model was given."""
+    pairs = content.items()
+    if all(isinstance(token, str) for token in content.values()) and all(map(str.isdecimal, content)):
+        pairs = {token: int(number) for number, token in pairs}.items()
+    tokens: dict[int, str] = {}
+    for token, number in pairs:
+        if not isinstance(number, int) or not 0 <= number < MAX_TOKENS:
+            raise InputError(f"{token[:60]!r} has no number from 0 to {MAX_TOKENS - 1:,}, but {number!r:.60}")
+        if tokens.setdefault(number, token) != token:
+            raise InputError(f"{tokens[number][:60]!r} and {token[:60]!r} both have the number {number}")
+    if not any(_role(token) == "padding" for token in tokens.values()):
+        tokens.setdefault(0, "<pad>")
+    return [tokens.get(n, f"<unused {n}>") for n in range(min(max(tokens) + 1, size or MAX_TOKENS))]
+
+
+def _from_lines(text: str) -> list[str]:
+    """A line of one space is the space between words. Keras saves its padding as an empty first line."""
+    lines = {n: line for n, line in enumerate(text.split("\n"), 1) if not re.match(r"# +\S", line)}
+    spelt = all(len(line.strip()) < 2 or _role(line.strip()) for line in lines.values())
+    tokens = {n: line if line == " " and spelt else line.strip() for n, line in lines.items()}
+    if odd := next((n for n, token in tokens.items() if len(token.split()) > 1), None):
+        raise InputError(f"line {odd}, {tokens[odd][:60]!r}, is not one token")
+    last = max((n for n, token in tokens.items() if token), default=0)
+    empty = [n for n, token in tokens.items() if not token and n < last]
+    padded = tokens.get(1) == "" and tokens.get(2) == "[UNK]"
+    if spelt and len(empty) == 1 + padded and not {" ", "<space>"} & set(tokens.values()):
+        raise InputError(f"line {empty[-1]} is empty; write <space> if it is the space, or else remove it")
+    return [""] * padded + list(filter(None, tokens.values()))
+
+
+def read_vocabulary(path: Path, unit: str | None = None, size: int | None = None) -> Vocabulary:
+    """One token on each line, or a JSON list or map. `size` is how many tokens the model has."""
+    with reading(path, "a vocabulary"):
+        text = read_text(path)
+        content = json.loads(text) if path.suffix.lower() == ".json" else _from_lines(text)
+        tokens = _from_map(content, size) if isinstance(content, dict) else content
+        if not isinstance(tokens, list) or not all(isinstance(token, str) for token in tokens):
+            raise InputError("it is neither a list of tokens nor a map between tokens and numbers")
+        if size and len(tokens) > size:
+            raise InputError(f"it lists {len(tokens):,} tokens, but the model has {size:,}")
+        return vocabulary_of(tokens, unit)
+
+
+def built(texts: Sequence[str], unit: str | None, options: DataOptions, task: str | None) -> Vocabulary:
+    """Padding, unknown, the task's own token, and then the most frequent first, with ties in sorted order."""
+    unit = unit or (WORDS if sum(" " in text for text in texts) * 2 >= len(texts) else CHARACTERS)
+    own = {NEXT_TOKEN: ["<eos>"], SEQUENCE: ["<eos>"], CTC: ["<blank>"]}.get(task or "", [])
+    special, counts = ["<pad>", "<unk>", *own], counted(texts, unit)
+    tokens = sorted(counts.keys() - special, key=lambda token: (-counts[token], token))
+    if (options.vocabulary_size or MAX_TOKENS) <= len(special):
+        raise InputError(
+            f"--vocabulary_size={options.vocabulary_size} leaves room for {', '.join(special)} alone"
+        )
+    return vocabulary_of([*special, *tokens][: options.vocabulary_size], unit)
+
+
+def as_array(vocabulary: Vocabulary) -> np.ndarray:
+    return np.array(json.dumps(dataclasses.asdict(vocabulary)))
+
+
+def from_array(array: np.ndarray) -> Vocabulary:
+    """From a list of tokens, or from what `as_array` gives."""
+    if array.ndim:
+        return vocabulary_of(array.tolist())
+    fields = json.loads(array.item())
+    return Vocabulary(**fields | {"tokens": tuple(fields["tokens"])})

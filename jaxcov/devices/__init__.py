@@ -1,1 +1,0 @@
-"""The one place that knows a CPU from an accelerator."""

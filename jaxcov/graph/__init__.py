@@ -1,0 +1,1 @@
+"""Operations, the graph, its Flax module, and models as users hold them."""

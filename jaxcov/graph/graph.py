@@ -1,0 +1,221 @@
+"""The one form that every architecture takes: named layers in the order in which they run."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from jaxcov.core.errors import InputError
+from jaxcov.graph.activations import HEADS
+from jaxcov.graph.activations import activation as parse_activation
+from jaxcov.graph.ops import Dropout, Op, Recurrent, Reshape, Shape, Slice, Transpose, Weight, Windowed
+
+INPUT = ""  # how a node names the graph's input; no layer can have this name
+MAX_LAYERS = 10_000
+MAX_WEIGHTS = 2**31
+MAX_ACTIVATIONS = 2**31  # for one input
+
+
+class MisfitError(InputError):
+    """The network cannot take an input of the shape tried. It may take another."""
+
+
+@dataclass(frozen=True)
+class Node:
+    """A layer: `activation(op(*inputs))`."""
+
+    name: str
+    op: Op
+    inputs: tuple[str, ...]
+    shape: Shape
+    activation: str = "linear"
+    inner: bool = False  # a step within or between the user's layers, which has no neurons
+    mask: str | None = None  # the node that flags the steps of this one that are not padding
+    tied: str | None = None  # the node whose weights it shares
+
+    @property
+    def owner(self) -> str:
+        """The name under which its weights are kept."""
+        return self.tied or self.name
+
+
+@dataclass(frozen=True)
+class Graph:
+    """A network with one input. Its output is that of the last node."""
+
+    input_shape: Shape
+    nodes: tuple[Node, ...]
+    channels_first: bool = False  # the source framework takes (channels, height, width)
+    logits_at: str | None = None  # the head, if it is not the closing activation
+    floored: frozenset[str] = frozenset()  # softmaxes whose logarithms are taken, so they must not reach 0
+
+    @property
+    def source_shape(self) -> Shape:
+        """The input's shape in the source framework."""
+        return (self.input_shape[-1], *self.input_shape[:-1]) if self.channels_first else self.input_shape
+
+    @cached_property
+    def embedding(self) -> Node | None:
+        """The layer that reads the input, if that holds tokens' numbers."""
+        tokens = {INPUT}
+        for node in self.nodes:
+            if node.inputs[0] in tokens and hasattr(node.op, "vocabulary"):
+                return node
+            if node.inputs[0] in tokens and isinstance(node.op, Reshape | Transpose):
+                tokens.add(node.name)
+        return None
+
+    @property
+    def vocabulary(self) -> int | None:
+        """How many tokens there are, if the input holds their numbers."""
+        return getattr(self.embedding and self.embedding.op, "vocabulary", None)
+
+    @cached_property
+    def recurrent(self) -> dict[str, Node]:
+        """Each direction of each recurrent layer once, though it may give its states as further nodes."""
+        runs: dict[Any, Node] = {}
+        for node in self.nodes:
+            if isinstance(node.op, Recurrent):
+                runs.setdefault((node.owner, node.inputs, node.op.reverse), node)
+        return {node.name: node for node in runs.values()}
+
+    @cached_property
+    def stepwise(self) -> frozenset[str]:
+        """The input or its embedding, and the layers after it whose steps are still the input's."""
+        first = self.embedding.name if self.embedding else INPUT
+        return self.in_step_with(first) if self.shapes[first][:1] == self.input_shape[:1] else frozenset()
+
+    def in_step_with(self, first: str) -> frozenset[str]:
+        """That layer, and those after it that keep its steps."""
+        found, steps = {first}, self.shapes[first][:1]
+        for node in self.nodes:
+            keeps = (
+                len(node.shape) > 1 and node.shape[:1] == steps and not isinstance(node.op, Slice | Transpose)
+            )
+            if keeps and found.intersection(node.inputs):
+                found.add(node.name)
+        return frozenset(found)
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        return {INPUT: self.input_shape} | {node.name: node.shape for node in self.nodes}
+
+    @cached_property
+    def weights(self) -> dict[str, dict[str, Weight]]:
+        """The weights that each layer needs, for the layers that have any."""
+        every = {
+            node.name: node.op.weights(*map(self.shapes.__getitem__, node.inputs))
+            for node in self.nodes
+            if not node.tied
+        }
+        return {name: weights for name, weights in every.items() if weights}
+
+    @cached_property
+    def head(self) -> Node | None:
+        """The closing softmax or the like, before which lie the logits."""
+        by_name = {node.name: node for node in self.nodes}
+        if self.logits_at:
+            return by_name[self.logits_at]
+        node = self.nodes[-1]
+        while isinstance(node.op, Reshape | Dropout) and node.inputs[0] != INPUT:
+            node = by_name[node.inputs[0]]
+        return node if node.activation in HEADS else None
+
+    @property
+    def outputs(self) -> int:
+        return math.prod(self.nodes[-1].shape)
+
+    @property
+    def activations(self) -> int:
+        """How many numbers one input produces on its way through."""
+        return sum(map(math.prod, self.shapes.values()))
+
+    @property
+    def size(self) -> int:
+        """How many weights it has."""
+        return sum(map(self.weight_count, self.weights))
+
+    def weight_count(self, layer: str) -> int:
+        return sum(math.prod(weight.shape) for weight in self.weights.get(layer, {}).values())
+
+    def neurons(self, layers: str | None = None, exclude_layers: str | None = None) -> dict[str, int]:
+        """The layers that count for coverage, each with its number of neurons (channels).
+
+        By default reshapes, padding and dropout are left out, as are layers that hold a single number,
+        which cannot be scaled. Both arguments are regular expressions searched in layer names.
+        """
+        try:
+            keep, drop = re.compile(layers or ""), re.compile(exclude_layers or "(?!)")
+        except re.error as error:
+            raise InputError(f"{error.pattern!r} is not a regular expression: {error}") from None
+        counted = {
+            node.name: node.shape[-1]
+            for node in self.nodes
+            if not node.inner
+            and (keep.search(node.name) if layers else node.op.has_neurons and math.prod(node.shape) > 1)
+            and not drop.search(node.name)
+        }
+        if not counted and (layers or exclude_layers):
+            names = ", ".join(node.name for node in self.nodes if not node.inner)
+            raise InputError(f"--layers and --exclude_layers leave no layer of: {names}")
+        return counted
+
+    def with_nodes(self, nodes: Iterable[Node]) -> "Graph":
+        return dataclasses.replace(self, nodes=tuple(nodes))
+
+    def with_ops(self, ops: dict[str, Op]) -> "Graph":
+        """The same graph with the operations of some nodes replaced by equivalent ones."""
+        return self.with_nodes(dataclasses.replace(n, op=ops.get(n.name, n.op)) for n in self.nodes)
+
+
+class GraphBuilder:
+    """Makes a graph layer by layer, and checks each layer as it comes."""
+
+    def __init__(self, input_shape: Shape) -> None:
+        if not input_shape or not all(isinstance(n, int) and n > 0 for n in input_shape):
+            raise InputError(f"the input needs a fixed size on every axis but the batch, got {input_shape}")
+        self.shapes: dict[str, Shape] = {INPUT: tuple(input_shape)}
+        self.nodes: list[Node] = []
+        self.last = INPUT
+
+    def add(
+        self, name: str, op: Op, *inputs: str, activation: str = "linear", same: bool = False, **marks: Any
+    ) -> str:
+        """Appends a layer fed by `inputs`, or by the layer before. `same` pads a window as Keras does.
+
+        `marks` are a node's `inner`, `mask` and `tied`.
+        """
+        inputs = inputs or (self.last,)
+        if len(self.nodes) >= MAX_LAYERS:
+            raise InputError(f"the model has more than {MAX_LAYERS:,} layers")
+        try:
+            if name in self.shapes:
+                raise InputError("the name is used twice")
+            parse_activation(activation)
+            if missing := [source for source in inputs if source not in self.shapes]:
+                raise InputError(f"it reads {missing[0]!r}, which no earlier layer gives")
+            shapes = [self.shapes[source] for source in inputs]
+            if same and isinstance(op, Windowed):
+                op = op.padded_same(shapes[0])
+            shape = op.shape(*shapes)
+            if min(shape, default=1) < 1:
+                raise InputError(f"an input of shape {shapes[0]} is too small for it")
+        except (ValueError, TypeError, IndexError, ZeroDivisionError) as error:
+            raise MisfitError(f"layer {name!r}: {error}") from None
+        self.shapes[name] = shape
+        self.nodes.append(Node(name, op, inputs, shape, activation, **marks))
+        self.last = name
+        return name
+
+    def graph(self, *, channels_first: bool = False) -> Graph:
+        if not self.nodes:
+            raise InputError("the model has no layers")
+        graph = Graph(self.shapes[INPUT], tuple(self.nodes), channels_first)
+        if graph.size > MAX_WEIGHTS:
+            raise InputError(f"the model has more than {MAX_WEIGHTS:,} weights")
+        if graph.activations > MAX_ACTIVATIONS:
+            raise InputError(f"the model makes more than {MAX_ACTIVATIONS:,} numbers from one input")
+        return graph

@@ -1,0 +1,130 @@
+"""A model as users hold it: a graph, its weights and its preprocessing."""
+
+import copy
+import functools
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from jaxcov.core.errors import InputError
+from jaxcov.data.tokens.vocabulary import Vocabulary
+from jaxcov.graph.graph import Graph
+from jaxcov.graph.model_builder import ModelBuilder
+from jaxcov.graph.module import GraphModule, Params
+from jaxcov.graph.ops import Shape
+from jaxcov.graph.parity import Original
+from jaxcov.graph.preprocessing import Preprocessing
+from jaxcov.graph.tying import LazyWeightTying, WeightTying
+
+
+class Source(NamedTuple):
+    spec: str  # as `--model` takes it, with absolute paths
+    sha256: str | None  # of the file of weights; None for an untrained architecture
+    architecture_sha256: str | None  # of a JSON file, if there is one
+    checksum: int  # of the weights as they were loaded
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward(graph: Graph, params: Params, x: Float[Array, "b ..."]) -> tuple[Array, Array]:
+    x = jnp.moveaxis(x, 1, -1) if graph.channels_first else x
+    trace: Any = GraphModule(graph).apply({"params": params}, x)
+    return trace.output.reshape(len(x), *graph.nodes[-1].shape), trace.logits
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Calling it gives what the source framework gives: `preprocessing` is applied to data by jobs alone."""
+
+    graph: Graph = field(repr=False)
+    params: Params = field(repr=False)
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    name: str = "model"
+    features: tuple[str, ...] | None = field(default=None, repr=False)  # names of the input's columns
+    task: str | None = None  # that it was trained for
+    span: float | None = None  # the range of the images that it was trained on, after division
+    vocabulary: Vocabulary | None = field(default=None, repr=False)  # of the text that it reads
+    output_vocabulary: Vocabulary | None = field(default=None, repr=False)  # and of what it writes
+    sample_rate: int | None = None  # of the sound that it takes
+    any_length: bool = False  # its layers and weights serve for any size of the input's first axis
+    classes: tuple[str, ...] | None = field(default=None, repr=False)  # names, by class number
+    loss: str | None = None  # the kind that its file says it was trained with, such as `BINARY_LOSS`
+    output: str | None = None  # the one that it gives, if its source has several
+    output_names: tuple[str, ...] = field(default=(), repr=False)  # of all that its source returns, in order
+    restraint: LazyWeightTying | None = field(default=None, repr=False)  # frozen weights, and constraints
+    # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
+    source: Source | None = field(default=None, init=False, repr=False)
+    blueprint: ModelBuilder | None = field(default=None, init=False, repr=False)  # if input sizes are open
+    # Not a field, since it is no part of what the model computes.
+    original = cast(Original | None, None)  # the PyTorch or Flax module, which jobs check it against
+
+    def __post_init__(self) -> None:
+        for layer, weights in self.graph.weights.items():
+            for name, weight in weights.items():
+                if name not in self.params.get(layer, {}):
+                    raise InputError(f"layer {layer!r} has no {name}")
+                if (shape := np.shape(self.params[layer][name])) != weight.shape:
+                    raise InputError(f"layer {layer!r} needs a {name} of shape {weight.shape}, got {shape}")
+        if self.any_length:
+            vars(self).update(blueprint=ModelBuilder.of_any_length(self.graph, self.params))
+
+    def __call__(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b ..."]:
+        return self._run(x)[0]
+
+    def logits(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b outputs"]:
+        """The values before a closing softmax, sigmoid, tanh or arctangent."""
+        return self._run(x)[1]
+
+    def checksum(self) -> int:
+        """Tells whether the weights have been edited since they were loaded."""
+        return functools.reduce(
+            lambda crc, weight: zlib.crc32(np.ascontiguousarray(weight).data, crc),
+            jax.tree.leaves(self.params),
+            0,
+        )
+
+    def fingerprint(self) -> int:
+        """Of the weights and the layers."""
+        layers = [(n.name, type(n.op).__name__, n.activation) for n in self.graph.nodes if not n.inner]
+        return zlib.crc32(repr(layers).encode(), self.checksum())
+
+    def find_restraint(self) -> WeightTying:
+        """Returns what the model's source allows training to do to its weights."""
+        return self.restraint.value.restrict_to(self.graph) if self.restraint else WeightTying()
+
+    def with_preprocessing(self, **settings: Any) -> "Model":
+        """A copy with `divide`, `mean`, `std` or `bgr` replaced."""
+        return self.changed(preprocessing=self.preprocessing.updated(**settings))
+
+    def sized(self, shape: Shape) -> "Model":
+        """For inputs that are stored in this shape, if the model leaves any size open."""
+        if self.blueprint is None or shape == self.graph.source_shape:
+            return self
+        if self.any_length:  # from the weights as they are now
+            return self.changed(graph=ModelBuilder.of_any_length(self.graph, self.params).for_data(shape)[0])
+        if self.source and self.source.checksum != self.checksum():
+            raise InputError(f"to edit the weights of {self.name}, load it with an example of shape {shape}")
+        graph, params = self.blueprint.for_data(shape)
+        model = self.changed(graph=graph, params=params)
+        return model.changed(source=self.source and self.source._replace(checksum=model.checksum()))
+
+    def changed(self, **fields: Any) -> "Model":
+        """Unlike `dataclasses.replace`, it keeps the source."""
+        model = copy.copy(self)
+        vars(model).update(fields)
+        return model
+
+    def _run(self, x: Float[ArrayLike, "b ..."]) -> tuple[Array, Array]:
+        x = jnp.asarray(x, jnp.float32)
+        model = self.sized(x.shape[1:]) if self.blueprint and self.blueprint.allows(x.shape[1:]) else self
+        graph, wanted = model.graph, model.graph.source_shape
+        if wanted not in (x.shape[1:], (1, *x.shape[1:]) if graph.channels_first else (*x.shape[1:], 1)):
+            stated = self.blueprint.input_shape if self.blueprint else wanted
+            raise InputError(
+                f"{self.name} takes a batch of inputs of shape {stated}, got an array of {x.shape}"
+            )
+        return _forward(graph, model.params, x.reshape(len(x), *wanted))

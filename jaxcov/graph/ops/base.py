@@ -1,0 +1,77 @@
+"""What every operation is. Tensors have the batch first and the channels last; shapes omit the batch."""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.nn import initializers
+from jaxtyping import Array, Float, PRNGKeyArray
+
+Shape = tuple[int, ...]
+Padding = tuple[tuple[int, int], ...]
+Tensor = Float[Array, "..."]
+Weights = Mapping[str, Tensor]
+
+# Accelerators round products by default, which can turn a near tie into a false finding.
+FULL_PRECISION = "float32"
+PRECISIONS = (FULL_PRECISION, "tf32", "bfloat16")
+PRECISION = lax.Precision.HIGHEST
+einsum = functools.partial(jnp.einsum, precision=PRECISION)
+
+
+class Weight(NamedTuple):
+    shape: Shape
+    init: Callable[..., Tensor]
+
+
+@dataclass(frozen=True)
+class Op:
+    """Passes its input on. Subclasses override what differs."""
+
+    has_neurons: ClassVar[bool] = True
+    # True if each output element depends on the same element of the inputs alone.
+    elementwise: ClassVar[bool] = False
+
+    def shape(self, *inputs: Shape) -> Shape:
+        (only,) = inputs
+        return only
+
+    def traced_shape(self, *inputs: Shape) -> Shape:
+        """The shape that a call gives, for operations that have no formula of their own."""
+        w = {
+            name: jax.ShapeDtypeStruct(each.shape, jnp.float32)
+            for name, each in self.weights(*inputs).items()
+        }
+        x = [jax.ShapeDtypeStruct((1, *shape), jnp.float32) for shape in inputs]
+        return jax.eval_shape(self, w, *x).shape[1:]
+
+    def weights(self, *inputs: Shape) -> dict[str, Weight]:
+        """In the order in which Keras stores them."""
+        return {}
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        return x[0]
+
+
+@dataclass(frozen=True)
+class Stochastic(Op):
+    """An operation that behaves otherwise in training."""
+
+    def train(self, w: Weights, key: PRNGKeyArray, x: Tensor) -> tuple[Tensor, Weights]:
+        """The output, and new values for the weights that no gradient sets."""
+        return self(w, x), {}
+
+
+def kernel_and_bias(shape: Shape, bias: bool, deviation: float | None = None) -> dict[str, Weight]:
+    init = initializers.glorot_uniform() if deviation is None else initializers.truncated_normal(deviation)
+    return {"kernel": Weight(shape, init)} | (
+        {"bias": Weight(shape[-1:], initializers.zeros)} if bias else {}
+    )
+
+
+def add_bias(w: Weights, y: Tensor) -> Tensor:
+    return y + w["bias"] if "bias" in w else y

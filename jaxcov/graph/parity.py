@@ -1,0 +1,131 @@
+"""Checks that an imported model gives what its module gives: on extreme values, and on a job's own rows."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxcov.core.errors import InputError
+from jaxcov.graph.graph import Graph
+from jaxcov.graph.module import GraphModule, Params
+
+Inputs = Float[np.ndarray, "rows ..."]  # as the source framework takes them
+Outputs = Float[np.ndarray, "rows outputs"]
+
+TOLERANCE = 1e-3  # of the largest output: a wrong translation is far off, and rounding in a deep net is not
+
+_MOST_ROWS, _MOST_NUMBERS = 256, 2**23  # that a check computes
+_LEAST_ROWS = 3
+_LEAST_LOGARITHM = np.log(np.finfo(np.float32).tiny)
+_SCALES = (1.0, 30.0, 1000.0)
+_NUDGE, _NUDGES, _AMPLIFIED = 2e-6, 4, 8
+
+# Optimising this code would take longer than running it.
+jit_quickly = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+
+
+@functools.partial(jit_quickly, static_argnums=0)
+def _forward(graph: Graph, params: Params, x: jax.Array) -> jax.Array:
+    x = jnp.moveaxis(x, 1, -1) if graph.channels_first else x
+    return GraphModule(graph).apply({"params": params}, x).output  # type: ignore[union-attr]
+
+
+def batch_size(graph: Graph) -> int:
+    """Returns the one size at which a graph is checked, so that it is compiled once."""
+    return int(np.clip(_MOST_NUMBERS // 32 // graph.activations, _LEAST_ROWS, 12))
+
+
+def count_rows(graph: Graph) -> int:
+    """Returns how many rows a check can afford."""
+    return int(np.clip(_MOST_NUMBERS // graph.activations, _LEAST_ROWS, _MOST_ROWS))
+
+
+def in_batches(function: Callable[[Inputs], np.ndarray], x: Inputs, size: int) -> Outputs:
+    """Applies the function to batches of one size, and fills the last up with its own rows."""
+    batches = (np.resize(x[start : start + size], (size, *x.shape[1:])) for start in range(0, len(x), size))
+    return np.concatenate([np.reshape(function(batch), (size, -1)) for batch in batches])[: len(x)]
+
+
+def run_graph(graph: Graph, params: Params, x: Inputs) -> Outputs:
+    """Returns the plain graph's flat outputs."""
+    forward = functools.partial(_forward, graph, params)
+    return in_batches(lambda batch: np.asarray(forward(batch)), np.asarray(x, np.float32), batch_size(graph))
+
+
+def _extreme_rows(graph: Graph) -> Inputs:
+    """Returns negative, large and whole numbers, or tokens from all over the vocabulary."""
+    rng, shape = np.random.default_rng(1), graph.source_shape
+    if graph.vocabulary:
+        x = rng.integers(graph.vocabulary, size=(_LEAST_ROWS, *shape))
+        x[0].flat[::2] = graph.vocabulary - 1
+        return x.astype(np.float32)
+    rows = [rng.normal(0, scale, shape) for scale in _SCALES * (batch_size(graph) // len(_SCALES))]
+    return np.array([*rows[:-1], rows[-2].round()], np.float32)
+
+
+def _nudged(x: Inputs) -> Iterator[Inputs]:
+    rng = np.random.default_rng(0)
+    for _ in range(_NUDGES // 2):
+        change = _NUDGE * rng.choice([-1, 1], x.shape) * x
+        yield from ((x + change).astype(np.float32), (x - change).astype(np.float32))
+
+
+@dataclasses.dataclass(frozen=True)
+class Reference:
+    """A module as the judge of its import. `run` gives NaNs for what the module rejects or leaves out."""
+
+    run: Callable[[Inputs], Outputs]
+    tolerance: float = TOLERANCE
+    whole: bool = False  # the module takes integers
+    is_current: Callable[[], bool] = lambda: True  # the module is still as it was imported
+
+    def find_gaps(self, graph: Graph, params: Params, x: Inputs) -> Float[np.ndarray, " rows"]:
+        """Returns each row's largest difference between graph and module, or 0 if rounding explains it."""
+        expected, got = self.run(x), run_graph(graph, params, x)
+        if expected.shape != got.shape:
+            return np.full(len(x), np.inf)
+        # XLA flushes tiny numbers to zero, and so gives −∞ for their logarithm.
+        known = np.isfinite(expected) & ~(np.isneginf(got) & (expected < _LEAST_LOGARITHM))
+        with np.errstate(all="ignore"):
+            gaps = np.where(known, np.where(np.isnan(got), np.inf, np.abs(got - expected)), 0).max(axis=1)
+            sizes = np.where(known, np.abs(expected), 0).max(axis=1)
+            # One row of huge outputs must not excuse the others.
+            margins = self.tolerance * np.maximum(sizes, max(np.median(sizes), 1e-2))
+            wrong: Bool[np.ndarray, " rows"] = gaps > margins
+            if wrong.any() and not (self.whole or graph.vocabulary):
+                # Where the module itself answers a last bit of its input so, no two programs would agree.
+                moves = [np.abs(self.run(near) - expected[wrong]) for near in _nudged(x[wrong])]
+                margins[wrong] += _AMPLIFIED * np.nan_to_num(moves, nan=0, posinf=0).max(axis=(0, 2))
+        return np.where(gaps > margins, gaps, 0)
+
+    def check_extremes(self, graph: Graph, params: Params) -> None:
+        x = _extreme_rows(graph)
+        if gap := self.find_gaps(graph, params, x.round() if self.whole else x).max():
+            what = "some tokens" if graph.vocabulary else "negative or large inputs"
+            raise InputError(f"on {what}, the outputs of its import differ from its own by up to {gap:.2g}")
+
+
+@dataclasses.dataclass(eq=False)
+class Original:
+    """The module behind a model, with the graph and weights that were imported from it."""
+
+    reference: Reference
+    graph: Graph
+    checksum: int
+    checked: set[int] = dataclasses.field(default_factory=set)
+
+    def __reduce__(self) -> tuple[type[None], tuple[()]]:
+        return type(None), ()  # a model that is pickled leaves its module behind
+
+    def find_gaps(self, params: Params, x: Inputs) -> Float[np.ndarray, " rows"]:
+        """Like `Reference.find_gaps`, but finds none if these rows have passed or the module has changed."""
+        if (key := zlib.crc32(x.tobytes())) in self.checked or not self.reference.is_current():
+            return np.zeros(len(x))
+        if not (gaps := self.reference.find_gaps(self.graph, params, x)).any():
+            self.checked.add(key)
+        return gaps

@@ -1,0 +1,40 @@
+"""Variants of a model in which a share of the weights have lost precision. The arithmetic stays float32."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxcov.graph.module import Params
+
+Kernel = Float[np.ndarray, "*inputs outputs"]
+
+
+def _int8(kernel: Kernel) -> Kernel:
+    """Symmetric, with a scale for each output channel."""
+    step = np.abs(kernel).max(axis=tuple(range(kernel.ndim - 1)), keepdims=True) / 127
+    return (kernel / np.where(step > 0, step, 1)).round() * step
+
+
+FORMATS: dict[str, Callable[[Kernel], Kernel]] = {
+    "float16": lambda kernel: kernel.astype(np.float16),
+    "bfloat16": lambda kernel: kernel.astype(jnp.bfloat16),
+    "int8": _int8,
+}
+
+
+def quantised(params: Params, name: str, share: float, rng: np.random.Generator) -> Params:
+    """With a random `share` of each kernel rounded. Biases and other vectors stay, as in deployment."""
+
+    def rounded(weight: np.ndarray) -> np.ndarray:
+        if weight.ndim < 2:
+            return weight
+        chosen = rng.permutation(weight.size).reshape(weight.shape) < round(share * weight.size)
+        with np.errstate(over="ignore"):  # an overflow is a fault for the search to find
+            return np.where(chosen, FORMATS[name](weight).astype(np.float32), weight)
+
+    result: dict = {
+        layer: {key: rounded(np.asarray(w[key])) for key in sorted(w)} for layer, w in sorted(params.items())
+    }
+    return result

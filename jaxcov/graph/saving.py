@@ -1,0 +1,138 @@
+"""A model as one safetensors file: the weights as tensors, the graph as JSON in the metadata."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path, check_new, reading, writing
+from jaxcov.data.tokens.vocabulary import Vocabulary
+from jaxcov.graph.graph import GraphBuilder
+from jaxcov.graph.model import Model
+from jaxcov.graph.ops.catalogue import OPS
+from jaxcov.graph.preprocessing import Preprocessing
+from jaxcov.graph.tying import LazyWeightTying, WeightTying
+
+FORMAT = 1
+SUFFIX = ".safetensors"
+_FEATURES = "features"  # a tensor of UTF-8 lines, since Drebin's names would swamp the header
+_MARKS = ("inner", "mask", "tied")
+_OPTIONAL = ("any_length", "sample_rate", "output", "classes", "loss")  # which older files lack
+_VOCABULARIES = ("vocabulary", "output_vocabulary")
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix.lower() != SUFFIX:
+        raise InputError(f"a model is saved as a {SUFFIX} file, got {str(path)!r}")
+    check_new(path)
+
+
+def can_be_saved(model: Model) -> bool:
+    return all(type(node.op) in OPS.values() for node in model.graph.nodes)
+
+
+def named_weights(model: Model) -> dict[str, np.ndarray]:
+    """Under their names in the file."""
+    return {
+        f"{layer}/{name}": np.asarray(model.params[layer][name])
+        for layer, weights in model.graph.weights.items()
+        for name in weights
+    }
+
+
+def save_model(model: Model, path: PathLike) -> None:
+    """Writes a new file that `load_model` reads back whole."""
+    path = as_path(path)
+    check_destination(path)
+    if not can_be_saved(model):
+        raise InputError(f"{model.name} is a Flax module, whose code a file cannot hold")
+    nodes = [
+        {
+            "name": node.name,
+            "op": type(node.op).__name__,
+            "settings": dataclasses.asdict(node.op),
+            "inputs": node.inputs,
+            "activation": node.activation,
+            **{mark: value for mark in _MARKS if (value := getattr(node, mark))},
+        }
+        for node in model.graph.nodes
+    ]
+    description = {
+        "format": FORMAT,
+        "input_shape": model.graph.input_shape,
+        "channels_first": model.graph.channels_first,
+        "nodes": nodes,
+        "task": model.task,
+        "span": model.span,
+        "preprocessing": dataclasses.asdict(model.preprocessing),
+        "any_length": model.any_length,
+        "sample_rate": model.sample_rate,
+        "output": model.output,
+        **{name: value for name in ("classes", "loss") if (value := getattr(model, name))},
+        **{name: dataclasses.asdict(known) for name in _VOCABULARIES if (known := getattr(model, name))},
+    }
+    tensors: dict[str, np.ndarray] = {
+        name: np.asarray(weight, np.float32, order="C") for name, weight in named_weights(model).items()
+    }
+    if model.features:
+        tensors[_FEATURES] = np.frombuffer("\n".join(model.features).encode(), np.uint8)
+    if model.restraint:
+        description["restraint"], groups = model.find_restraint().to_record()
+        tensors |= groups
+    with writing(path) as partial:
+        partial.write_bytes(safetensors.numpy.save(tensors, {"jaxcov": json.dumps(description)}))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _vocabulary(fields: dict[str, Any]) -> Vocabulary:
+    known = Vocabulary(**{name: _frozen(value) for name, value in fields.items()})
+    if not all(isinstance(token, str) for token in known.tokens) or known.special - set(range(len(known))):
+        raise ValueError("a vocabulary is malformed")
+    return known
+
+
+def read_model(path: Path) -> Model:
+    with (
+        reading(path, "a saved model", safetensors.SafetensorError),
+        safetensors.safe_open(path, "np") as file,
+    ):
+        if "jaxcov" not in (file.metadata() or {}):
+            raise InputError(
+                "it holds weights but no architecture; load them in a function of your own, "
+                "and give that as --model=package.module:function"
+            )
+        description = json.loads(file.metadata()["jaxcov"])
+        if description["format"] != FORMAT:
+            raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")
+        net = GraphBuilder(_frozen(description["input_shape"]))
+        for node in description["nodes"]:
+            op = OPS[node["op"]](**{key: _frozen(value) for key, value in node["settings"].items()})
+            marks = {mark: node[mark] for mark in _MARKS if mark in node}
+            net.add(node["name"], op, *node["inputs"], activation=node["activation"], **marks)
+        graph = net.graph(channels_first=description.get("channels_first", False))
+        params = {
+            layer: {name: file.get_tensor(f"{layer}/{name}") for name in weights}
+            for layer, weights in graph.weights.items()
+        }
+        names = file.keys()
+        features = (
+            tuple(file.get_tensor(_FEATURES).tobytes().decode().split("\n")) if _FEATURES in names else None
+        )
+        preprocessing = Preprocessing().updated(**description["preprocessing"])
+        known = {name: description[name] for name in ("task", "span")}
+        known |= {name: _frozen(description[name]) for name in _OPTIONAL if name in description}
+        if not all(isinstance(name, str) for name in known.get("classes", ())):
+            raise ValueError("the class names are malformed")
+        known |= {name: _vocabulary(description[name]) for name in _VOCABULARIES if name in description}
+        if "restraint" in description:
+            record = {name: _frozen(value) for name, value in description["restraint"].items()}
+            known["restraint"] = LazyWeightTying(WeightTying.from_record(record, file.get_tensor))
+        return Model(graph, params, preprocessing, path.stem, features, **known)

@@ -1,0 +1,133 @@
+"""The operation for whatever no pattern recognises: that part of the module's own trace."""
+
+import contextlib
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+from jax.nn import initializers
+
+from jaxcov.graph.ops import Op, Shape, Tensor, Weight, Weights
+from jaxcov.importers.flax.terms import Term, nested
+
+
+class _Results(tuple[Tensor, ...]):
+    """What a loop gives, passed between nodes in place of one array."""
+
+    shape = ()
+
+
+@dataclass(frozen=True)
+class Traced(Op):
+    """Equal to another if it computes the same, so that equal modules share their kernels."""
+
+    digest: str
+    result: Shape
+    needs: tuple[tuple[str, Shape], ...]
+    jaxpr: Any = field(compare=False, repr=False)  # for one input
+    tree: Any = field(compare=False, repr=False)  # of its results
+
+    def shape(self, *inputs: Shape) -> Shape:
+        return self.result
+
+    def weights(self, *inputs: Shape) -> dict[str, Weight]:
+        return {name: Weight(shape, initializers.zeros) for name, shape in self.needs}
+
+    def __call__(self, w: Weights, *x: Tensor) -> Any:
+        def one(*inputs: Any) -> Any:
+            flat = [*(w[name] for name, _ in self.needs), *jax.tree.leaves(inputs)]
+            pairs = zip(flat, self.jaxpr.in_avals, strict=True)
+            arguments = (_cast(array.reshape(aval.shape), aval) for array, aval in pairs)
+            return self.tree.unflatten(core.jaxpr_as_fun(self.jaxpr)(*arguments))
+
+        y = jax.vmap(one)(*(list(each) if isinstance(each, _Results) else each for each in x))
+        return _Results(y) if isinstance(y, list) else y.reshape(len(y), *self.result)
+
+
+@dataclass(frozen=True)
+class Tokens(Op):
+    """Passes the input on, and tells the graph that it holds the numbers of tokens."""
+
+    vocabulary: int
+
+
+def _cast(array: Tensor, aval: Any) -> Tensor:
+    return array if array.dtype == aval.dtype else array.astype(aval.dtype)
+
+
+def _apply(term: Term, args: list[Any]) -> Any:
+    if term.kind in ("constant", "weight"):
+        return term.params["value"]
+    if term.kind in ("mark", "pick"):
+        return args[0][term.params["index"]] if term.params else args[0]
+    old = term.equation
+    new = old.replace(invars=[core.Var(var.aval) for var in old.invars])
+    about = core.DebugInfo("jaxcov", term.kind, None, None)
+    jaxpr = core.Jaxpr([], new.invars, new.outvars, [new], new.effects, about)
+    results = core.jaxpr_as_fun(core.ClosedJaxpr(jaxpr, []))(*args)
+    return results if term.aval is None else results[0]
+
+
+def _last(steps: Sequence[Term], known: dict[Term, Any]) -> Any:
+    for step in steps:
+        known[step] = _apply(step, [known[arg] for arg in step.args])
+    return known[steps[-1]]
+
+
+def computed(steps: Sequence[Term]) -> np.ndarray:
+    """The last of these steps, none of which depends on the input."""
+    return np.asarray(_last(steps, {}), np.float32)
+
+
+def _digest(closed: Any) -> str:
+    """Of the text, and of the arrays that the text leaves out."""
+    constants = list(closed.consts)
+    for equation in nested({"": closed}):
+        constants += [var.val for var in equation.invars if isinstance(var, core.Literal)]
+        for value in jax.tree.leaves(equation.params):
+            constants += getattr(value, "consts", ())
+    digest = hashlib.sha256(str(closed).encode())
+    for value in constants:
+        is_key = isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+        digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
+    return digest.hexdigest()
+
+
+def _custom_gradient(closed: Any) -> str:
+    """A digest of it, since two modules may differ in nothing else."""
+
+    def backward(*args: Any) -> Any:
+        def total(*args: Any) -> Tensor:
+            results = core.jaxpr_as_fun(closed)(*args)
+            return sum((y.sum() for y in results if jnp.issubdtype(y.dtype, jnp.floating)), jnp.zeros(()))
+
+        return jax.grad(total, tuple(range(len(args))), allow_int=True)(*args)
+
+    if any(equation.primitive.name.startswith("custom_") for equation in nested({"": closed})):
+        with contextlib.suppress(ValueError, TypeError, NotImplementedError):  # coverage needs no gradient
+            return _digest(jax.make_jaxpr(backward)(*closed.in_avals))
+    return ""
+
+
+def _like(term: Term) -> Any:
+    if term.aval is None:
+        return [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in term.equation.outvars]
+    return jax.ShapeDtypeStruct(term.shape, term.aval.dtype)
+
+
+def traced(steps: Sequence[Term], weights: Mapping[str, Term], inputs: Sequence[Term]) -> Traced:
+    """The operation that takes these steps, and gives the last."""
+    given = [*weights.values(), *inputs]
+
+    def run(*values: Any) -> Any:
+        return _last(steps, dict(zip(given, values, strict=True)))
+
+    jaxpr, results = jax.make_jaxpr(run, return_shape=True)(*map(_like, given))
+    needs = tuple((name, weight.shape) for name, weight in weights.items())
+    digest = _digest(jaxpr) + _custom_gradient(jaxpr)
+    return Traced(digest, steps[-1].node_shape, needs, jaxpr, jax.tree.structure(results))

@@ -1,0 +1,1 @@
+"""Converters for Keras's layers."""

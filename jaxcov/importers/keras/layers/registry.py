@@ -1,0 +1,65 @@
+"""Which layers can be read, and how."""
+
+from jaxcov.core.errors import InputError
+from jaxcov.importers.keras.architecture import MODELS, Layer, Version
+from jaxcov.importers.keras.call import Apply
+from jaxcov.importers.keras.layers import core, merges, recurrent, sequences, spatial
+from jaxcov.importers.keras.layers.activations import OWN_CODE
+from jaxcov.importers.keras.layers.operations import convert_operation, is_operation
+from jaxcov.importers.keras.settings import Settings
+
+_CONVERTERS = (
+    core.CONVERTERS | merges.CONVERTERS | recurrent.CONVERTERS | sequences.CONVERTERS | spatial.CONVERTERS
+)
+_OPTIONS = {"mask", "initial_state", "inputs", "sequences"}
+_ATTENTION_OPTIONS = {"attention_mask", "use_causal_mask"} | {
+    role + suffix for role in ("query", "value", "key") for suffix in ("", "_mask")
+}
+
+
+def _refuse_options(layer: Layer, version: Version) -> None:
+    known = _ATTENTION_OPTIONS if layer.kind == "MultiHeadAttention" else _OPTIONS
+    if layer.kind in (*core.AUGMENTATIONS, "CenterCrop", "Resizing") and version >= (3,):
+        known = known | {"training"}  # their default, which Keras records and `predict` overrides
+    most = 3 if layer.kind == "MultiHeadAttention" else 2 if layer.kind in recurrent.CONVERTERS else 1
+    for args, options in layer.calls:
+        if any(args[most:]):
+            raise InputError("a call with options given by position is not supported")
+        if used := [key for key, value in options.items() if value and key not in known]:
+            raise InputError(f"a call with {used[0]}={options[used[0]]} is not supported")
+
+
+def _convert(layer: Layer, version: Version) -> Apply | None:
+    """None for inputs and for layers that only hold others."""
+    if layer.custom:
+        raise InputError(f"a class {OWN_CODE}")
+    if layer.kind == "InputLayer":
+        if layer.config.get("ragged") or layer.config.get("dtype") in ("string", "float16", "bfloat16"):
+            raise InputError("inputs that are text, ragged or of half precision are not supported")
+        return None
+    known = layer.kind in (*MODELS, "TimeDistributed", *_CONVERTERS)
+    if is_operation(layer, version, names_a_layer=known):
+        return convert_operation(layer)
+    if not known:
+        raise InputError("this kind of layer is not supported")
+    _refuse_options(layer, version)
+    if layer.kind not in _CONVERTERS:
+        return None
+    apply = _CONVERTERS[layer.kind](settings := Settings(layer.config, version))
+    settings.refuse_rest()
+    return apply
+
+
+def convert_layers(model: Layer, version: Version) -> dict[Layer, Apply]:
+    """Refuses, all at once, the layers of which any setting is in force and is not understood."""
+    converted, refused = {}, []
+    for path, layer in model.walk():
+        try:
+            if apply := _convert(layer, version):
+                converted[layer] = apply
+        except (ValueError, TypeError, LookupError) as error:
+            cause = f"its setting {error} is missing" if isinstance(error, KeyError) else error
+            refused.append(f"layer {path!r} ({layer.kind}): {cause}")
+    if refused:
+        raise InputError("; ".join(refused))
+    return converted

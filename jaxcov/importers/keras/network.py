@@ -1,0 +1,164 @@
+"""A tree of Keras layers, unrolled into one graph for an input of a given shape."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import jax
+
+from jaxcov.core.errors import InputError
+from jaxcov.graph import ops
+from jaxcov.graph.graph import INPUT, MAX_LAYERS, Graph, GraphBuilder, MisfitError, Node
+from jaxcov.importers.keras.architecture import Layer, Link, Version, leaves
+from jaxcov.importers.keras.call import Apply, Call, Draft, Flow
+from jaxcov.importers.keras.layers.recurrent import MASK_ENDS
+from jaxcov.importers.keras.layers.registry import convert_layers
+
+_Outputs = dict[tuple[str, int], list[Flow]]  # by layer and call
+_MASKS_SURVIVE = (3, 7)  # earlier versions of Keras 3 go by the masks that they recorded
+
+
+def _turns(model: Layer, outputs: _Outputs) -> Iterator[tuple[Layer, int]]:
+    """Each call of each layer, once what it reads is among `outputs`."""
+    waiting = [(layer, index) for layer in model.layers for index in range(len(layer.calls))]
+    while waiting:
+        later = []
+        for layer, index in waiting:
+            if all((link.layer, link.call) in outputs for link in leaves(layer.calls[index], Link)):
+                yield layer, index
+            else:
+                later.append((layer, index))
+        if len(later) == len(waiting):
+            raise InputError(f"layer {later[0][0].name!r} reads what no earlier layer gives")
+        waiting = later
+
+
+def _changes_nothing(node: Node, net: GraphBuilder) -> bool:
+    """Tells whether a node is a reshape, transposition, slice or join that leaves its input as it is."""
+    op = node.op
+    if isinstance(op, ops.Transpose):
+        return list(op.axes) == sorted(op.axes)
+    if isinstance(op, ops.Slice) and any(step not in (None, 1) for *_, step in op.ranges):
+        return False
+    return (
+        isinstance(op, ops.Reshape | ops.Slice | ops.Concatenate) and node.shape == net.shapes[node.inputs[0]]
+    )
+
+
+def drop_unread(nodes: Sequence[Node], *, layers_too: bool = False) -> list[Node]:
+    """Drops the inner nodes that nothing reads, such as states that were returned and not used."""
+    wanted, kept = {nodes[-1].name}, []
+    for node in reversed(nodes):
+        if node.name in wanted or not (node.inner or layers_too):
+            wanted.update(node.inputs, filter(None, (node.mask, node.tied)))
+            kept.append(node)
+    return kept[::-1]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """The model as one version of Keras understands it."""
+
+    model: Layer
+    version: Version
+    converted: dict[Layer, Apply]
+
+    def _inside(
+        self, outer: Call, layer: Layer, args: list[object], options: dict[str, object]
+    ) -> list[Flow]:
+        draft = outer.draft
+        if draft.uses.total() > 4 * MAX_LAYERS:  # models that only hold others add no nodes to count
+            raise InputError(f"the model has more than {MAX_LAYERS:,} layers")
+        name = draft.unique(f"{outer.name}/{layer.name}" if outer.name else layer.name)
+        return self._run(dataclasses.replace(outer, layer=layer, name=name, args=args, options=options))
+
+    def _functional(self, call: Call, inputs: list[Flow]) -> list[Flow]:
+        model = call.layer
+        outputs: _Outputs = {(link.layer, 0): [x] for link, x in zip(model.inputs, inputs, strict=True)}
+
+        def resolved(link: object) -> object:
+            return outputs[link.layer, link.call][link.output] if isinstance(link, Link) else link
+
+        for layer, index in _turns(model, outputs):
+            outputs[layer.name, index] = self._inside(
+                call, layer, *jax.tree.map(resolved, layer.calls[index])
+            )
+        return jax.tree.map(resolved, model.outputs)
+
+    def _time_distributed(self, call: Call) -> list[Flow]:
+        x, mask = call.input(), call.mask
+        within = mask if mask and len(call.shape(mask)) > 1 else None
+        inside = Call(call.draft, call.layer.layers[0], call.name, [Flow(x.node, within)], {}, call.steps + 1)
+        inside.padding = mask or call.padding
+        outputs = [inside.laid_out(y) for y in self._run(inside)]
+        if self.version >= MASK_ENDS:
+            return [Flow(y.node) for y in outputs]
+        return [Flow(y.node, (y.mask if self.version < (3,) else None) or mask) for y in outputs]
+
+    def _apply(self, call: Call) -> list[Flow]:
+        """Keras attaches a mask to the tensor itself, so it survives a step that returns that very tensor."""
+        net, masked = call.draft.net, [x for x in leaves([call.args, call.options], Flow) if x.mask]
+        start = len(net.nodes)
+        outputs = leaves(self.converted[call.layer](call), Flow)
+        if not masked or not all(_changes_nothing(node, net) for node in net.nodes[start:]):
+            return outputs
+        if (3,) <= self.version < _MASKS_SURVIVE:
+            return [dataclasses.replace(y, mask=None) for y in outputs]
+        if self.version >= _MASKS_SURVIVE and not any(y.mask for y in outputs):
+            raise InputError(
+                "it changes nothing, so Keras keeps its input's mask on JAX and drops it on TensorFlow; "
+                "remove it from the model"
+            )
+        return outputs
+
+    def _run(self, call: Call) -> list[Flow]:
+        layer = call.layer
+        if layer.kind == "TimeDistributed":
+            return self._time_distributed(call)
+        if layer in self.converted:
+            try:
+                return self._apply(call)
+            except MisfitError:
+                raise
+            except (ValueError, TypeError, IndexError) as error:
+                kind = InputError if isinstance(error, InputError) else MisfitError
+                raise kind(f"layer {call.name!r} ({layer.kind}): {error}") from None
+        flows = call.inputs
+        masks = jax.tree.leaves(call.options.get("mask"), is_leaf=lambda mask: mask is None)
+        for x, mask in zip(flows, masks, strict=False):
+            x.mask = mask or x.mask
+        if layer.kind != "Sequential":
+            return self._functional(call, flows)
+        for each in layer.layers:
+            if each.kind != "InputLayer":
+                flows = self._inside(call, each, [flows], {})
+        return flows
+
+    def build(self, shape: ops.Shape) -> tuple[Graph, Draft]:
+        """`shape` is in Keras's order."""
+        formats = (layer.config.get("data_format") for _, layer in self.model.walk() if "Conv" in layer.kind)
+        moved = len(shape) == 3 and next(formats, None) == "channels_first"
+        net = GraphBuilder((*shape[1:], shape[0]) if moved else shape)
+        call = Call(draft := Draft(net), self.model, "", [Flow(INPUT, moved=moved)], {})
+        if len(outputs := self._run(call)) != 1:
+            raise InputError(f"a model needs one output; this one has {len(outputs)}")
+        if (y := call.laid_out(outputs[0])).node != net.last:
+            call.add(ops.Reshape(call.shape(y)), y, inner="output")
+        return net.graph(channels_first=moved).with_nodes(drop_unread(net.nodes)), draft
+
+
+class Network:
+    """Making one refuses all that can be refused without shapes."""
+
+    def __init__(self, model: Layer, versions: list[Version]) -> None:
+        self.model = model
+        self._readings = [_Reading(model, version, convert_layers(model, version)) for version in versions]
+
+    def build(self, shape: ops.Shape) -> tuple[Graph, Draft]:
+        (graph, draft), *others = (reading.build(shape) for reading in self._readings)
+        if any(other != graph for other, _ in others):
+            raise InputError(
+                "what it does with padding depends on the version of Keras, which it does not state; "
+                'add "keras_version": "3.N" at the top level of the JSON'
+            )
+        return graph, draft

@@ -1,0 +1,181 @@
+"""A Keras file, with its own architecture or a named one, as a blueprint."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import reading
+from jaxcov.graph import ops
+from jaxcov.graph.graph import Graph
+from jaxcov.graph.model_builder import ModelBuilder, Output
+from jaxcov.graph.module import Params
+from jaxcov.graph.tying import WeightTying
+from jaxcov.graph.zoo.feedforward import ZOO, Architecture
+from jaxcov.importers.keras.architecture import parse_architecture
+from jaxcov.importers.keras.container import KerasFile, read_keras
+from jaxcov.importers.keras.losses import read_losses
+from jaxcov.importers.keras.network import Network, drop_unread
+from jaxcov.importers.keras.outputs import is_state, keep_output, name_outputs
+from jaxcov.importers.keras.restraints import Slot, read_restraint
+from jaxcov.importers.keras.weights import drop_other_layers, match_zoo, network_params, zoo_params
+from jaxcov.importers.outputs import blueprint_of
+
+
+@contextlib.contextmanager
+def _blaming(path: Path, preface: str = "") -> Iterator[None]:
+    """Like `reading`, but a misfit stays one, and the file need no longer be there."""
+    try:
+        yield
+    except InputError as error:
+        raise type(error)(f"{preface}{path}: {error}") from None
+    except (ValueError, TypeError, LookupError, AttributeError, ArithmeticError) as error:
+        raise InputError(f"{path} cannot be read as a Keras model; is it damaged? ({error!r})") from error
+
+
+def _sized_to(architecture: Architecture, file: KerasFile) -> Graph:
+    """The weights tell the number of outputs and, for a table, of features."""
+    kernels = [next(iter(arrays.values())).shape for arrays in file.layers.values()]
+    if not kernels or len(kernels[-1]) != 2:
+        return architecture.graph()
+    is_table = len(architecture.input_shape) == 1 and len(kernels[0]) == 2
+    return architecture.graph(kernels[0][:1] if is_table else None, kernels[-1][1])
+
+
+def _operations(graph: Graph) -> Counter[object]:
+    """What a graph computes, however its layers are named and split, and whatever its closing activation."""
+    found: Counter[object] = Counter(node.activation for node in graph.nodes if node is not graph.head)
+    del found["linear"]
+    for op in (node.op for node in graph.nodes):
+        if isinstance(op, ops.Dense):
+            found[ops.Dense(op.features, op.bias)] += 1
+        elif not isinstance(op, ops.Activate | ops.Dropout | ops.Reshape):
+            found[op] += 1
+    return found
+
+
+def _read_zoo_restraint(path: Path, file: KerasFile, graph: Graph) -> WeightTying:
+    """Reads it from the file's own architecture, if there is one that can be read."""
+    with _blaming(path), contextlib.suppress(InputError):
+        if file.architecture is not None:
+            model, versions = parse_architecture(file.architecture, file.version)
+            return read_restraint(model, versions[0], match_zoo(file, graph, model), graph)
+    return WeightTying()
+
+
+def _check_agrees(file: KerasFile, graph: Graph) -> None:
+    if file.architecture is None:
+        return
+    try:
+        model, versions = parse_architecture(file.architecture, file.version)
+        if len(model.outputs) > 1:  # `graph` has the layers of one of them
+            return
+        network = Network(model, versions)
+        stated = network.model.input_shape or graph.source_shape
+        shape = tuple(n or size for n, size in zip(stated, graph.source_shape, strict=False))
+        own, named = _operations(network.build(shape)[0]), _operations(graph)
+    except InputError:
+        return  # ARCH@ is also the way round a layer that cannot be read, such as a Lambda
+    if differing := own - named or named - own:
+        raise InputError(f"the file has its own architecture, which differs in {next(iter(differing))}")
+
+
+def _refuse_flipped(file: KerasFile, params: Params) -> None:
+    if file.backend == "theano" and any(w["kernel"].ndim > 2 for w in params.values() if "kernel" in w):
+        raise InputError("it was saved from Theano, whose kernels are flipped; convert it to TensorFlow")
+
+
+def _check_file(file: KerasFile, graph: Graph, params: Params, *, named: bool) -> None:
+    """Refuses flipped kernels, and an architecture that was `named` and is not the file's own."""
+    _refuse_flipped(file, params)
+    if named:
+        _check_agrees(file, graph)
+
+
+def _zoo_blueprint(path: Path, file: KerasFile, architecture: Architecture) -> ModelBuilder:
+    name = next((name for name, known in ZOO.items() if known is architecture), architecture)
+    with _blaming(path, f"{name} does not fit "):
+        params = zoo_params(file, graph := _sized_to(architecture, file))
+        _check_file(file, graph, params, named=True)
+    return ModelBuilder(
+        graph.input_shape,
+        lambda shape: (graph, params),
+        loss=read_losses(file.architecture, file.training, ["0"]).get("0"),
+        restraint=lambda graph, output: _read_zoo_restraint(path, file, graph),
+    )
+
+
+class _Importer:
+    """Builds each output of a Keras model whose architecture is the file's own, or is in a JSON file."""
+
+    def __init__(self, path: Path, file: KerasFile, json: Path | None) -> None:
+        self._path, self._file, self._json = path, file, json
+        self._network = functools.cache(self._make_network)
+        self._build = functools.lru_cache(maxsize=8)(self._make_graph)
+        with reading(json or path, "a Keras JSON architecture" if json else "a Keras model"):
+            if (text := json.read_text(encoding="utf-8-sig") if json else file.architecture) is None:
+                raise InputError(
+                    f"it holds weights only; name the architecture as ARCH@{path.name}, "
+                    f"where ARCH is a Keras JSON file or one of {', '.join(ZOO)}"
+                )
+            self.model, self._versions = parse_architecture(text, file.version)
+            self._names = name_outputs(self.model)
+            if len(self._names) == 1:  # so that its layers are refused before any data is read
+                self._network(0)
+        self._losses = read_losses(file.architecture or text, file.training, self._names)
+
+    def _make_network(self, index: int) -> Network:
+        return Network(keep_output(self.model, index), self._versions)
+
+    def _make_graph(self, index: int, shape: ops.Shape) -> tuple[Graph, Params, list[Slot]]:
+        with _blaming(self._json or self._path):
+            graph, draft = (network := self._network(index)).build(shape)
+            if len(self._names) > 1:  # a nested model may hold the layers of another output
+                graph = graph.with_nodes(drop_unread(graph.nodes, layers_too=True))
+        with _blaming(self._path, f"{self._json} does not fit " if self._json else ""):
+            own = drop_other_layers(self._file, self.model, network.model)
+            params, slots = network_params(own, network.model, graph, draft)
+            _check_file(self._file, graph, params, named=bool(self._json))
+        return graph, params, slots
+
+    def _describe_output(self, index: int, shape: ops.Shape) -> Output:
+        name = self._names[index]
+        return Output(
+            name,
+            lambda: self._build(index, shape)[:2],
+            aside=is_state(self.model, index),
+            first=index == (self._names.index("logits") if "logits" in self._names else 0),
+            usual=name in self._losses,  # the others were not trained to be an answer
+            loss=self._losses.get(name),
+        )
+
+    def list_outputs(self, shape: ops.Shape) -> list[Output]:
+        """Lists the outputs, unless none of them can be built for inputs of this shape."""
+        outputs, errors = [self._describe_output(index, shape) for index in range(len(self._names))], []
+        for output in outputs:
+            try:
+                output.built()
+                return outputs
+            except InputError as error:
+                errors.append(error)
+        raise errors[0]
+
+    def find_restraint(self, graph: Graph, output: str | None) -> WeightTying:
+        index = self._names.index(output) if output else 0
+        slots = self._build(index, graph.source_shape)[2]
+        with _blaming(self._json or self._path):
+            return read_restraint(self._network(index).model, self._versions[0], slots, graph)
+
+
+def keras_blueprint(
+    path: Path, architecture: Architecture | Path | None, file: KerasFile | None = None
+) -> ModelBuilder:
+    """`architecture` is one of the zoo or a Keras JSON file, if the file's own is not to be used."""
+    file = file or read_keras(path)
+    if isinstance(architecture, Architecture):
+        return _zoo_blueprint(path, file, architecture)
+    importer = _Importer(path, file, architecture)
+    blueprint = blueprint_of(importer.model.input_shape, importer.list_outputs)
+    return blueprint._replace(restraint=importer.find_restraint)

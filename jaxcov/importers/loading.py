@@ -1,0 +1,237 @@
+"""From what `--model` says, or a module in memory, to a model."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.files import as_path, sha256
+from jaxcov.graph import ops
+from jaxcov.graph import saving as store
+from jaxcov.graph.model import Model, Source
+from jaxcov.graph.model_builder import ModelBuilder, Output
+from jaxcov.graph.module import initial_params
+from jaxcov.graph.parity import Original
+from jaxcov.graph.preprocessing import Preprocessing
+from jaxcov.graph.tying import LazyWeightTying
+from jaxcov.graph.zoo.feedforward import PUBLISHED, ZOO, Architecture
+from jaxcov.graph.zoo.recurrent import RECURRENT
+from jaxcov.importers.live import call_factory, is_factory, live_blueprint
+from jaxcov.importers.outputs import FIRST, Choice, OutputOptions, resolve_name
+from jaxcov.importers.units import takes_raw_values
+
+# A `Model`, what `--model` takes, a PyTorch or Flax module, or a tuple as `live_blueprint` takes it.
+Spec = Any
+
+KINDS = (
+    "a Keras .h5 or .keras file, an .onnx file, a .safetensors file saved by jaxcov, ARCH@FILE for Keras "
+    "weights alone, package.module:function that returns a PyTorch or Flax module, or one of "
+) + ", ".join([*ZOO, *RECURRENT])
+
+_KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
+
+
+def listed_specs(specs: Sequence[Spec] | Spec) -> list[Spec]:
+    """One model or several. A tuple that holds an example or variables is one module with its parts."""
+    if isinstance(specs, tuple) and any(isinstance(p, Mapping) or hasattr(p, "shape") for p in specs[1:]):
+        return [specs]
+    return list(specs) if isinstance(specs, list | tuple) else [specs]
+
+
+def zoo_architecture(spec: object) -> Architecture | None:
+    """The architecture, if `spec` is a bare zoo name."""
+    name = spec.lower() if isinstance(spec, str) else ""
+    return RECURRENT[name].architecture() if name in RECURRENT else ZOO.get(name)
+
+
+def split_spec(spec: str) -> tuple[str | None, Path]:
+    """ARCH@FILE, unless the @ is part of a path."""
+    architecture, at, file = spec.partition("@")
+    is_architecture = architecture.lower().endswith(".json") or Path(architecture).name == architecture
+    if at and is_architecture and not Path(spec).exists():
+        return architecture, as_path(file)
+    return None, as_path(spec)
+
+
+def _are_several(outputs: Sequence[Output]) -> bool:
+    return sum(output.build is not None for output in outputs) > 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Opened:
+    """A network that has been read, and that may still need the shape of its input or a choice of output."""
+
+    blueprint: ModelBuilder
+    name: str
+    source: Source | None = None
+    preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
+    choice: Choice = dataclasses.field(default_factory=Choice)
+
+    def _built(self, shape: ops.Shape) -> Model:
+        if self.blueprint.outputs is None:
+            return Model(*self.blueprint.build(shape), loss=self.blueprint.loss)
+        outputs = self.blueprint.outputs(shape)
+        chosen = self.choice.pick(outputs, self.name)
+        model = Model(
+            *chosen.built(),
+            loss=chosen.loss or self.blueprint.loss,
+            output=chosen.name if _are_several(outputs) else None,
+            output_names=tuple(output.name for output in outputs),
+        )
+        original = chosen.reference and Original(chosen.reference(), model.graph, model.checksum())
+        return model.changed(original=original)
+
+    def sized(self, shape: ops.Shape | None) -> Model:
+        """For inputs that are stored in this shape, or else for a size that works."""
+        model = self.blueprint.first_fit(shape if shape and self.is_open else None, self._built)
+        raw = self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
+        source = self.source and self.source._replace(checksum=model.checksum())
+        find, graph, output = self.blueprint.restraint, model.graph, model.output
+        return model.changed(
+            name=self.name,
+            restraint=find and LazyWeightTying(lambda: find(graph, output)),
+            preprocessing=self.preprocessing.updated(divide=1) if raw else self.preprocessing,
+            source=source,
+            blueprint=self.blueprint.giving(model.output) if self.is_open and source else None,
+        )
+
+    def choosing(self, **known: Any) -> "Opened":
+        """Returns a copy whose `Choice` of an output has these fields replaced."""
+        return dataclasses.replace(self, choice=dataclasses.replace(self.choice, **known))
+
+    @property
+    def has_choice(self) -> bool:
+        """Whether a network of a fixed size has several outputs."""
+        outputs = self.blueprint.outputs
+        return outputs is not None and _are_several(self.blueprint.first_fit(None, outputs))
+
+    @property
+    def chosen(self) -> str | None:
+        """The name of the output that a network of a fixed size would be built with."""
+        outputs = self.blueprint.outputs
+        return outputs and self.choice.pick(self.blueprint.first_fit(None, outputs), self.name).name
+
+    @property
+    def is_open(self) -> bool:
+        return None in (self.blueprint.input_shape or [None])
+
+
+def _open_file(spec: str) -> Model | Opened:
+    architecture, path = split_spec(spec)
+    suffix, named = path.suffix.lower(), architecture and architecture.lower()
+    if architecture and suffix in (store.SUFFIX, ".onnx"):
+        raise InputError(f"{path} carries its own architecture; leave out {architecture}@")
+    if suffix == store.SUFFIX:
+        model = store.read_model(path)
+        return model.changed(source=Source(str(path.absolute()), sha256(path), None, model.checksum()))
+    if suffix == ".onnx":
+        from jaxcov.importers.onnx.reading import onnx_blueprint
+
+        blueprint = onnx_blueprint(path)  # first, since it tells of a missing extra
+        from jaxcov.importers.onnx.file import data_files
+
+        digests = map(sha256, [path, *data_files(path)])
+        return Opened(blueprint, path.stem, Source(str(path.absolute()), "+".join(digests), None, 0))
+    if suffix not in _KERAS_SUFFIXES:
+        raise InputError(f"cannot load a model from {spec!r}; give {KINDS}")
+    from jaxcov.importers.keras.reading import keras_blueprint
+
+    if architecture and named and not named.endswith(".json"):
+        known = choose("architecture", architecture, ZOO)
+        blueprint = keras_blueprint(path, known)
+        source = Source(f"{named}@{path.absolute()}", sha256(path), None, 0)
+        return Opened(blueprint, named, source, known.preprocessing)
+    json = as_path(architecture).absolute() if architecture else None
+    blueprint, whole = keras_blueprint(path, json), f"{json}@" * bool(json) + str(path.absolute())
+    return Opened(blueprint, path.stem, Source(whole, sha256(path), sha256(json) if json else None, 0))
+
+
+def _open(spec: Spec) -> Model | Opened:
+    if isinstance(spec, Model | Opened):
+        return spec
+    if known := zoo_architecture(spec):
+        model = Model(graph := known.graph(), initial_params(graph, 0), known.preprocessing, spec.lower())
+        if family := RECURRENT.get(model.name):
+            rate = family.design.sample_rate
+            model = dataclasses.replace(model, task=family.task, sample_rate=rate, any_length=True)
+        return model.changed(source=Source(model.name, None, None, model.checksum()))
+    if isinstance(spec, str) and is_factory(spec):
+        return Opened(
+            live_blueprint(call_factory(spec))[0], spec.rpartition(":")[2], Source(spec, None, None, 0)
+        )
+    if isinstance(spec, str | os.PathLike):
+        return _open_file(os.fspath(spec))
+    return Opened(*live_blueprint(spec))
+
+
+def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
+    """A `Model`, unless the data must decide the shape of its input, or it has several outputs."""
+    opened = _open(spec)
+    published = opened.preprocessing is PUBLISHED and opened is not spec
+    given = any(value is not None for value in preprocessing.values())
+    scaling = (Preprocessing() if published and given else opened.preprocessing).updated(**preprocessing)
+    if isinstance(opened, Model):
+        return opened.changed(preprocessing=scaling)
+    opened = dataclasses.replace(opened, preprocessing=scaling)
+    return opened if opened.is_open or opened.has_choice else opened.sized(None)
+
+
+def ask_for_outputs(
+    opened: Sequence[Model | Opened], options: OutputOptions, *, required: bool = True
+) -> list[Model | Opened]:
+    """Tells each network that still has the choice which output `options` name."""
+    return [
+        each.choosing(name=name, required=required) if name and isinstance(each, Opened) else each
+        for each, name in zip(opened, options.for_models(len(opened)), strict=True)
+    ]
+
+
+def check_outputs(models: Sequence[Model], options: OutputOptions) -> None:
+    """Refuses an `--output` that had no effect. A model with one output may stand beside one with several."""
+    for model, asked in zip(models, options.for_models(len(models)), strict=True):
+        if asked is None or asked == FIRST:
+            continue
+        name = resolve_name(asked, model.output_names or [model.output or "0"])
+        if model.output and name != model.output:
+            raise InputError(
+                f"--output={asked} comes too late for {model.name}, which was loaded with its output "
+                f"{model.output}; choose where it is loaded from its source"
+            )
+        if name is None and not any(each.output for each in models):
+            raise InputError(f"--output={asked} chooses among several outputs, but {model.name} has one")
+
+
+def load_model(
+    spec: Spec,
+    example: Any = None,
+    *,
+    params: Any = None,
+    output: str | int | None = None,
+    **preprocessing: Any,
+) -> Model:
+    """Loads a file, `ARCH@FILE`, a PyTorch or Flax module, or an untrained zoo architecture.
+
+    `example` is a batch of inputs, which a module needs and which fixes the sizes that a file leaves open.
+    `params` are a Flax linen module's variables. `output` is the name or position of one of several outputs.
+    Each of `divide`, `mean`, `std` and `bgr` replaces what a saved model carries. A zoo architecture takes
+    the preprocessing of its published weights unless any of them is given.
+    """
+    if isinstance(example, Mapping):
+        example, params = params, example
+    if not isinstance(spec, Model | Opened | str | os.PathLike):
+        given = (part for part in (params, example) if part is not None)
+        spec, example = (*(spec if isinstance(spec, tuple) else (spec,)), *given), None
+    elif params is not None:
+        raise InputError("params are for a Flax linen module; a file or a function brings its own")
+    options = OutputOptions.among({"output": output})
+    (opened,) = ask_for_outputs([open_model(spec, **preprocessing)], options)
+    if example is not None:
+        model = opened.sized(tuple(np.shape(example))[1:]).changed(blueprint=None)
+    else:
+        model = opened if isinstance(opened, Model) else opened.sized(None)
+    check_outputs([model], options)
+    return model

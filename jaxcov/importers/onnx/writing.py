@@ -1,0 +1,96 @@
+"""A copy of an ONNX file in which only the numbers of some tensors differ."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from jaxcov.graph.graph import Graph
+from jaxcov.graph.module import Params
+from jaxcov.graph.ops import Shape
+from jaxcov.importers.onnx.file import as_array, as_program, data_file, parsed
+from jaxcov.importers.onnx.interface import Interface
+from jaxcov.importers.writing.weight_store import Arrays, WeightStore
+
+_FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+_PAGE = 4096  # runtimes map a tensor that starts at one
+
+
+def _tensors(message: Any) -> Iterator[TensorProto]:
+    """Initializers and constants, in subgraphs and functions too."""
+    if isinstance(message, TensorProto):
+        yield message
+        return
+    for field, value in message.ListFields():
+        for part in () if not field.message_type else [value] if hasattr(value, "ListFields") else value:
+            yield from _tensors(part)
+
+
+def _named(model: ModelProto) -> dict[str, TensorProto]:
+    return {f"{index}:{tensor.name}": tensor for index, tensor in enumerate(_tensors(model))}
+
+
+def _outside(model: ModelProto) -> dict[str, TensorProto]:
+    return {name: each for name, each in _named(model).items() if each.data_location == TensorProto.EXTERNAL}
+
+
+def _fill(tensor: TensorProto, array: np.ndarray) -> None:
+    for field in ("float_data", "double_data", "int32_data", "external_data", "data_location"):
+        tensor.ClearField(field)
+    filled = numpy_helper.from_array(array)
+    tensor.data_type, tensor.raw_data = filled.data_type, filled.raw_data
+
+
+class OnnxHome(WeightStore):
+    kind, suffixes = "an ONNX file", (".onnx",)
+
+    def __init__(self, path: Path, shape: Shape, output: str | None) -> None:
+        self._path, self._shape, self._output, self._model = path, shape, output, parsed(path)
+        tensors = _named(self._model).items()
+        self.arrays = {name: as_array(each, path) for name, each in tensors if each.data_type in _FLOATS}
+
+    def _copy(self) -> ModelProto:
+        return ModelProto.FromString(self._model.SerializeToString())
+
+    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
+        tensors = _named(model := self._copy())
+        for name, array in arrays.items():  # a narrower type, which is cast before use, has no room for a tag
+            _fill(tensors[name], array.astype(np.promote_types(self.arrays[name].dtype, np.float32)))
+        return Interface(as_program(model, self._path), output=self._output).build(self._shape)
+
+    def companions(self, path: Path) -> list[Path]:
+        return [path.with_name(f"{path.name}.data")] if _outside(self._model) else []
+
+    def _write_outside(self, tensors: dict[str, TensorProto], arrays: Arrays, path: Path) -> None:
+        """The source's files of data, one after the other."""
+        starts = {}
+        with path.open("wb") as new:
+            for file in dict.fromkeys(data_file(each, self._path) for each in tensors.values()):
+                starts[file] = new.seek(-(-new.tell() // _PAGE) * _PAGE)
+                with file.open("rb") as old:
+                    shutil.copyfileobj(old, new)
+            for name, tensor in tensors.items():
+                entries = {entry.key: entry.value for entry in tensor.external_data}
+                offset = starts[data_file(tensor, self._path)] + int(entries.get("offset", 0))
+                length = entries.get("length") or as_array(tensor, self._path).nbytes
+                if name in arrays:
+                    new.seek(offset)
+                    new.write(arrays[name].tobytes())
+                tensor.ClearField("external_data")
+                for key, value in (("location", path.name), ("offset", offset), ("length", length)):
+                    tensor.external_data.add(key=key, value=str(value))
+
+    def write(self, arrays: Arrays, path: Path) -> None:
+        tensors, outside = _named(model := self._copy()), _outside(model)
+        stored = {name: array.astype(self.arrays[name].dtype) for name, array in arrays.items()}
+        for companion in self.companions(path):
+            self._write_outside(outside, stored, companion)
+        for name in stored.keys() - outside.keys():
+            _fill(tensors[name], stored[name])
+        path.write_bytes(model.SerializeToString())
+
+    def spec(self, path: Path) -> Path:
+        return path

@@ -1,0 +1,165 @@
+"""From a PyTorch module to a blueprint, whose outputs are checked against the module's own."""
+
+import contextlib
+import functools
+import importlib.util
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from jaxcov.core.errors import InputError
+from jaxcov.graph.graph import Graph, MisfitError
+from jaxcov.graph.model_builder import ModelBuilder, Output
+from jaxcov.graph.module import Params
+from jaxcov.graph.ops import Shape
+from jaxcov.graph.parity import Reference, run_graph
+from jaxcov.importers.outputs import blueprint_of
+from jaxcov.importers.padding import showing_padding
+from jaxcov.importers.torch.isolation import evaluating
+from jaxcov.importers.torch.probing import (
+    Probe,
+    agree,
+    has_steps_first,
+    list_outputs,
+    probe,
+    probe_output,
+    run_rows,
+)
+
+_MOST_CHANNELS = 4
+
+
+def translated(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Graph, Params]:
+    from jaxcov.importers.onnx.interface import Interface, Modules
+    from jaxcov.importers.torch.loops import chained_cells
+    from jaxcov.importers.torch.naming import Namer
+    from jaxcov.importers.torch.tracing import export
+
+    try:
+        exported = export(module, found.traced, found.output, dynamo=dynamo)
+    except Exception as error:  # an exporter fails in many ways
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise InputError(f"torch.onnx.export fails: {cause}") from error
+    namer, shape = (
+        Namer(exported, chained_cells(module, found.traced)),
+        None if found.y is None else found.y.shape[1:],
+    )
+    modules = Modules(exported.learnt, namer.tensors, namer, shape, namer.done) if exported.calls else None
+    graph, params = Interface(exported.program, found.batch_axis).build(tuple(found.x.shape[1:]), modules)
+    table = dict(module.named_modules()).get(graph.embedding.name) if graph.embedding else None
+    declared = getattr(table, "padding_idx", None)
+    return graph if declared is None else showing_padding(graph, params, declared), params
+
+
+def _checksum(module: torch.nn.Module) -> int:
+    tensors = (each.detach() for each in (*module.parameters(), *module.buffers()) if not each.is_sparse)
+    arrays = (each.cpu().flatten().contiguous().view(torch.uint8).numpy() for each in tensors)
+    return functools.reduce(lambda crc, array: zlib.crc32(array.data, crc), arrays, 0)
+
+
+class _Importer:
+    """Imports one output of a module, and runs the module to judge the result."""
+
+    def __init__(self, module: torch.nn.Module, first: Probe, output: str | None) -> None:
+        self._module, self._first, self._output = module, first, output
+        self._is_whole = not first.x.is_floating_point()
+
+    @functools.cached_property
+    def _found(self) -> Probe:
+        with evaluating(self._module) as ready:
+            return probe_output(ready, self._first, self._output)
+
+    def _run(self, rows: np.ndarray) -> np.ndarray:
+        found = self._found
+        with evaluating(self._module) as ready:
+            return run_rows(ready, found, rows)
+
+    def reference(self) -> Reference:
+        rows = self._found.x.numpy()[:1]
+        checksum, then = _checksum(self._module), self._run(rows)
+
+        def is_current() -> bool:
+            return _checksum(self._module) == checksum and np.allclose(self._run(rows), then, equal_nan=True)
+
+        return Reference(self._run, whole=self._is_whole, is_current=is_current)
+
+    def _imported(self, dynamo: bool) -> tuple[Graph, Params]:
+        found = self._found
+        with evaluating(self._module) as ready:
+            graph, params = translated(ready, found, dynamo)
+        if found.y is None:
+            raise InputError("its output for one input depends on the others in the batch, or on chance")
+        if not agree(y := run_graph(graph, params, found.x.numpy()), found.y):
+            same = y.size == found.y.size
+            gap = f"by up to {np.abs(y.reshape(found.y.shape) - found.y).max():.2g}" if same else "in shape"
+            raise InputError(f"the outputs of its export differ from its own {gap}")
+        Reference(self._run, whole=self._is_whole).check_extremes(graph, params)
+        return graph, params
+
+    def build(self) -> tuple[Graph, Params]:
+        """Tries the tracing exporter, and then dynamo's."""
+        errors = []
+        for dynamo in (False, True) if self._found.y is not None else (False,):
+            try:
+                return self._imported(dynamo)
+            except InputError as error:
+                errors.append(error)
+        # A failure of the exporter itself names no layer, so it tells the least.
+        clearest = min(errors, key=lambda error: error.__cause__ is not None)
+        raise InputError(f"{type(self._module).__name__}: {clearest}") from clearest
+
+
+def _in_either_layout(module: torch.nn.Module, shape: Shape, example: np.ndarray | None = None) -> Probe:
+    """With the batch first or, if the module keeps its inputs apart only so, with the steps first."""
+    results: list[Probe] = []
+    errors = []
+    for axis in (0, 1) if has_steps_first(module) else (0,):
+        try:
+            shape = shape if example is None else example.take(0, axis).shape
+            results.append(probe(module, shape, axis, example))
+        except MisfitError as error:
+            errors.append(error)
+        if results and results[-1].y is not None:
+            return results[-1]
+    if results:
+        return results[0]
+    raise errors[0]
+
+
+def guessed(module: torch.nn.Module, shape: Shape) -> Probe:
+    found = _in_either_layout(module, shape)
+    if len(shape) == 3 and 1 < shape[2] <= _MOST_CHANNELS < shape[0]:
+        # A module that flattens an image runs on either layout, and PyTorch's own is the one meant.
+        with contextlib.suppress(MisfitError):
+            found = probe(module, (shape[2], *shape[:2]), 0)
+    if tuple(found.x.shape[1:]) != shape:
+        raise MisfitError(f"{type(module).__name__} takes images with their channels first, got {shape}")
+    return found
+
+
+def shown(module: torch.nn.Module, example: Any) -> Probe:
+    if isinstance(example, torch.Tensor):
+        example = (example.float() if example.is_floating_point() else example).numpy(force=True)
+    x = np.asarray(example)
+    if x.ndim < 2 or not x.size or x.dtype.kind not in "biuf":
+        raise InputError(f"an example is a batch of inputs, got an array of {x.dtype} and shape {x.shape}")
+    with evaluating(module) as ready:
+        return _in_either_layout(ready, x.shape[1:], x)
+
+
+def torch_blueprint(module: torch.nn.Module, example: Any) -> ModelBuilder:
+    if missing := [name for name in ("onnx", "onnxscript") if not importlib.util.find_spec(name)]:
+        raise InputError(f"a PyTorch module needs the {missing[0]} package: pip install 'jaxcov[torch]'")
+    for name, layer in module.named_modules():
+        if isinstance(layer, torch.nn.LSTM) and layer.proj_size:
+            raise InputError(f"layer {name or 'LSTM'!r}: an LSTM with proj_size is not supported")
+    found = None if example is None else shown(module, example)
+
+    def outputs(shape: Shape) -> list[Output]:
+        with evaluating(module) as ready:
+            probed = found or guessed(ready, shape)
+            return list_outputs(ready, probed, functools.partial(_Importer, module, probed))
+
+    return blueprint_of(found and tuple(found.x.shape[1:]), outputs)

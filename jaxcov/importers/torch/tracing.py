@@ -1,0 +1,217 @@
+"""Exports a module with what each of its layers takes and gives as further outputs, which name the layers."""
+
+import ast
+import contextlib
+import functools
+import io
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnx
+import torch
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.overrides import TorchFunctionMode
+
+from jaxcov.importers.onnx.file import Program, as_program
+from jaxcov.importers.outputs import named_parts
+from jaxcov.importers.torch.probing import first_tensor, output_tensor
+from jaxcov.importers.torch.respelling import Respelling
+from jaxcov.importers.torch.spectra import RealSpectra
+
+_OPSET = 20  # the last that the tracing exporter writes
+_RECURRENT = (nn.RNN.forward, nn.GRU.forward, nn.LSTM.forward)
+_TO_PYTHON = frozenset(
+    {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
+    | {"__contains__", "is_nonzero", "equal", "allclose"}
+)
+
+
+class Call(NamedTuple):
+    """One call of a layer, with the names of two outputs of the export."""
+
+    layer: str
+    taken: str | None
+    given: str
+    runs: tuple[str, ...]  # of a recurrent module: what each direction at each depth adds to its name
+
+
+class Export(NamedTuple):
+    program: Program
+    calls: list[Call]
+    escapes: dict[str, str]  # tensors that Python code has read, which a trace freezes, and in which module
+    learnt: set[str]
+
+
+def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    for name, each in module.named_modules():
+        leaf = all(child == "parametrizations" for child, _ in each.named_children())
+        if (leaf or isinstance(each, nn.MultiheadAttention)) and not isinstance(each, torch.jit.ScriptModule):
+            yield name or type(each).__name__, each
+
+
+def _runs(layer: nn.Module) -> tuple[str, ...]:
+    if not isinstance(layer, nn.RNNBase):
+        return ()
+    depths = [f":l{depth}" for depth in range(layer.num_layers)] if layer.num_layers > 1 else [""]
+    sides = (":forward", ":backward") if layer.bidirectional else ("",)
+    return tuple(depth + side for depth in depths for side in sides)
+
+
+class _Escapes(TorchFunctionMode):
+    def __init__(self, note: Callable[[torch.Tensor], None]) -> None:
+        super().__init__()
+        self.note = note
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _TO_PYTHON:
+            for tensor in filter(torch.is_tensor, args):
+                self.note(tensor)
+        return func(*args, **(kwargs or {}))
+
+
+class _Log:
+    """Which output is which. The dynamo exporter would undo changes to a module's own lists."""
+
+    calls: list[tuple[str, int | None, int]]
+    escapes: dict[int, str]
+
+
+class _Tapped(nn.Module):
+    def __init__(self, module: nn.Module, output: str | None, watch: bool) -> None:
+        super().__init__()
+        self.m, self.output, self.watch, self.log = module, output, watch, _Log()
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        kept: list[Any] = [None]
+        stack: list[tuple[str, int | None]] = [(type(self.m).__name__, None)]
+        recurrent = [name for name, layer in layers(self.m) if type(layer).forward in _RECURRENT]
+        self.log.calls, self.log.escapes = [], {}
+
+        def keep(value: Any) -> int | None:
+            if (tensor := first_tensor(value)) is not None:
+                kept.append(tensor.clone())  # a later operation may work in place
+            return None if tensor is None else len(kept) - 1
+
+        def before(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
+            packed = any(isinstance(each, PackedSequence) for each in args)
+            stack.append((name, None if packed else keep((*args, *kwargs.values()))))
+
+        def after(_: nn.Module, args: Any, output: Any) -> None:
+            name, taken = stack.pop()
+            if isinstance(output, tuple) and isinstance(output[0], PackedSequence):
+                output = pad_packed_sequence(output[0])
+            if given := keep(output):
+                self.log.calls.append((name, taken, given))
+
+        def escaped(tensor: torch.Tensor) -> None:
+            if stack[-1][0] not in recurrent:  # these read the batch's size from a packed sequence
+                self.log.escapes[keep(tensor) or 0] = stack[-1][0]
+
+        with contextlib.ExitStack() as hooks:
+            for name, layer in layers(self.m):
+                hooks.enter_context(
+                    layer.register_forward_pre_hook(functools.partial(before, name), with_kwargs=True)
+                )
+                hooks.enter_context(layer.register_forward_hook(after))
+            hooks.enter_context(Respelling())  # first, so that what it reads is no escape
+            if self.watch:
+                hooks.enter_context(_Escapes(escaped))
+                hooks.enter_context(RealSpectra())
+            kept[0] = output_tensor(self.m(x), self.output)
+        return tuple(kept)
+
+
+@contextlib.contextmanager
+def _hushed() -> Iterator[None]:
+    """The exporter's C++ half warns of packed sequences, past `sys.stderr`."""
+    with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as original:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+
+
+@_hushed()
+def _traced(module: nn.Module, x: torch.Tensor) -> onnx.ModelProto:
+    """An operation that ONNX lacks is written under its own name, to be refused with all others."""
+    torch.onnx.export(
+        module,
+        (x,),
+        file := io.BytesIO(),
+        dynamo=False,
+        opset_version=_OPSET,
+        export_params=isinstance(module, torch.jit.ScriptModule),  # otherwise they are read in place
+        do_constant_folding=False,
+        keep_initializers_as_inputs=True,  # otherwise weights that happen to be equal become one
+        operator_export_type=torch.onnx.OperatorExportTypes.ONNX_FALLTHROUGH,
+    )
+    return onnx.load_from_string(file.getvalue())
+
+
+def _unpacked(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """In an export a packed sequence is the padded one and its lengths, so packing changes nothing."""
+    for node in nodes:
+        if node.op_type in ("PackPadded", "PadPacked"):
+            for taken, given in zip(node.input, node.output, strict=False):
+                yield onnx.helper.make_node("Identity", [taken], [given], node.name)
+        else:
+            yield node
+
+
+def _scope(node: onnx.NodeProto) -> str:
+    """The path of the module in which a node was made."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            return ["", *ast.literal_eval(entry.value)[:-1]][-1].partition(".")[2]
+    path: list[str] = []
+    for part in node.name.split("/")[2:-1]:  # an item of a container repeats the container's name
+        path = [*path[:-1], part] if path and part.startswith(f"{path[-1]}.") else [*path, part]
+    return re.sub(r"^m(\.|$)", "", ".".join(path))
+
+
+def _scripted(module: nn.Module, x: torch.Tensor, output: str | None) -> Program:
+    """The export has every tensor that the module returns, in order."""
+    program, result = as_program(_traced(module, x)), module(x.clone())
+    tensors = [part for _, part in named_parts(result) if isinstance(part, torch.Tensor)]
+    wanted = output_tensor(result, output)
+    index = next(i for i, tensor in enumerate(tensors) if tensor is wanted)
+    return program._replace(outputs=[program.outputs[index]])
+
+
+def export(module: nn.Module, x: torch.Tensor, output: str | None, *, dynamo: bool) -> Export:
+    """The tracing exporter is quick and keeps recurrent layers whole. Dynamo knows more operations."""
+    if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+        return Export(_scripted(module, x, output), [], {}, set())
+    tapped = _Tapped(module, output, watch=not dynamo).eval()
+    if dynamo:
+        model = torch.onnx.export(tapped, (x,), dynamo=True, optimize=False, verbose=False).model_proto
+    else:
+        model = _traced(tapped, x)
+    for node in model.graph.node:
+        node.name = f"{_scope(node)}/{node.op_type}".lstrip("/")
+    program = as_program(model)
+    state = dict(
+        (*tapped.named_parameters(remove_duplicate=False), *tapped.named_buffers(remove_duplicate=False))
+    )
+    state |= tapped.state_dict()
+    program = program._replace(
+        nodes=list(_unpacked(program.nodes)),
+        inputs=[each for each in program.inputs if each.name not in state],
+        outputs=program.outputs[:1],
+        constants=program.constants
+        | {each.name: state[each.name].detach().numpy() for each in program.inputs if each.name in state},
+    )
+    names, counts = [output.name for output in model.graph.output], Counter[str]()
+    calls, runs = [], {name: _runs(layer) for name, layer in layers(module)}
+    for layer, taken, given in tapped.log.calls:
+        counts[layer] += 1
+        suffix = f"#{counts[layer]}" * (counts[layer] > 1)
+        calls.append(Call(layer + suffix, names[taken] if taken else None, names[given], runs[layer]))
+    learnt = {name for name, _ in tapped.named_parameters(remove_duplicate=False)}
+    return Export(program, calls, {names[i]: where for i, where in tapped.log.escapes.items()}, learnt)

@@ -1,0 +1,131 @@
+"""A new file for a model's trained weights. All that can be refused is refused before the training."""
+
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path, check_new
+from jaxcov.graph import saving as store
+from jaxcov.graph.graph import Graph
+from jaxcov.graph.model import Model
+from jaxcov.graph.module import Params
+from jaxcov.graph.tying import describe_frozen
+from jaxcov.importers.live import Live, call_factory, is_factory, taken_apart
+from jaxcov.importers.loading import Opened, Spec, open_model, split_spec
+from jaxcov.importers.writing.modules import module_home
+from jaxcov.importers.writing.origins import find_origins
+from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending, fitted_to
+
+_TOLERANCE = 1e-3  # of the largest output, as when a module is imported
+
+
+class _OwnHome(WeightStore):
+    kind = "a jaxcov model"
+
+    def __init__(self, model: Model) -> None:
+        if not store.can_be_saved(model):
+            raise InputError(f"{model.name} has code that a file cannot hold; give the Flax module itself")
+        self._model, self.arrays = model, store.named_weights(model)
+
+    def imported(self, arrays: Arrays) -> tuple[Graph, Any]:
+        return self._model.graph, {
+            layer: {name: arrays.get(f"{layer}/{name}", old) for name, old in weights.items()}
+            for layer, weights in self._model.params.items()
+        }
+
+    def write(self, arrays: Arrays, path: Path) -> None:
+        store.save_model(self._model.changed(params=self.imported(arrays)[1]), path)
+
+    def spec(self, path: Path) -> Path:
+        return path
+
+
+def held(spec: Spec) -> Spec:
+    """The spec, with a module made once and for all, since its function may draw new weights each time."""
+    if isinstance(spec, str) and is_factory(spec):
+        return replace(taken_apart(call_factory(spec)), name=spec.rpartition(":")[2])
+    return spec if isinstance(spec, Model | Opened | str | os.PathLike) else taken_apart(spec)
+
+
+def _home(spec: Spec, model: Model) -> WeightStore:
+    shape, source = model.graph.source_shape, model.source
+    if isinstance(spec, Live):
+        return module_home(spec, model.graph, model.output)
+    if not (source and source.sha256) or source.checksum != model.checksum():
+        return _OwnHome(model)
+    architecture, path = split_spec(source.spec)
+    if path.suffix.lower() == store.SUFFIX:
+        return _OwnHome(model)
+    if (now := open_model(source.spec).source) and now[:3] != source[:3]:
+        raise InputError(f"{path} has changed since it was loaded; load it again")
+    if path.suffix.lower() == ".onnx":
+        from jaxcov.importers.onnx.writing import OnnxHome
+
+        return OnnxHome(path, shape, model.output)
+    from jaxcov.importers.keras.writing import KerasHome
+
+    return KerasHome(path, architecture, shape, model.output)
+
+
+class Destination:
+    """`model` was loaded from `spec`, which is `held`. Its training must keep to `restraint`."""
+
+    def __init__(self, spec: Spec, model: Model, path: PathLike) -> None:
+        self.path, self._model, self._home = as_path(path), model, _home(spec, model)
+        self.kind, suffixes = self._home.kind, self._home.suffixes
+        if ending(self.path) not in suffixes:
+            raise InputError(
+                f"{model.name} is written as {self.kind}, so --out must end in {suffixes[0]}, "
+                f"not {ending(self.path) or repr(self.path.name)}"
+            )
+        self._home.check_writable()
+        self._files = [*self._home.companions(self.path), self.path]
+        for file in self._files:
+            check_new(file)
+        self.origins = find_origins(self._home, model.graph, model.params)
+        if not self.origins.movable:
+            raise InputError(
+                f"no weight of {model.name} can be written back. {describe_frozen(self.origins.frozen())}"
+            )
+        self.restraint = self.origins.restraint()
+        if not isinstance(spec, Live):  # a module's own restraint is the one just found
+            self.restraint = self.restraint.combine(model.find_restraint())
+
+    def _verified(self, path: Path, params: Params, x: Float[np.ndarray, "b ..."], rounding: float) -> Params:
+        trained, written = self._model.changed(params=params), open_model(self._home.spec(path))
+        if isinstance(written, Opened):
+            written = written.choosing(name=trained.output)
+        written = written.sized(trained.graph.source_shape)
+        got, wanted = np.asarray(written.logits(x)), np.asarray(trained.logits(x))
+        margin = max(_TOLERANCE, 8 * rounding) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+        stored = fitted_to(trained.graph, written.graph, written.params)
+        if stored is None or not np.allclose(got, wanted, 0, margin, equal_nan=True):
+            raise InputError(
+                f"{self.path} was not written, since it would not give the trained model's outputs"
+            )
+        return stored
+
+    def write(self, params: Params, x: Float[np.ndarray, "b ..."]) -> Params:
+        """Gives the weights as the file holds them, once it has answered `x` as the trained model does."""
+        arrays = self.origins.arrays(params)
+        rounding = max((float(jnp.finfo(self._home.arrays[name].dtype).eps) for name in arrays), default=0)
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            # A folder, since the files are read back under the names by which they refer to each other.
+            with tempfile.TemporaryDirectory(".partial", ".", self.path.parent) as folder:
+                self._home.write(arrays, trial := Path(folder, self.path.name).absolute())
+                written = self._verified(trial, params, x, rounding)
+                for file in self._files:
+                    check_new(file)
+                for file in self._files:
+                    trial.with_name(file.name).replace(file)
+        except OSError as error:
+            raise InputError(f"cannot write {self.path}: {error.strerror or error}") from error
+        return written

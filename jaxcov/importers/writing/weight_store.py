@@ -1,0 +1,70 @@
+"""What each framework must provide so that weights can be written back to it."""
+
+import abc
+import types
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcov.graph.graph import Graph
+from jaxcov.graph.module import Params
+
+Arrays = Mapping[str, np.ndarray]
+
+
+def ending(path: Path) -> str:
+    """Keras tells its formats apart by these."""
+    return ".weights.h5" if path.name.lower().endswith(".weights.h5") else path.suffix.lower()
+
+
+class WeightStore(abc.ABC):
+    """A model's source. Methods take those of its `arrays` that are to have other values, as float32."""
+
+    arrays: Arrays  # all that might be weights, in the types and shapes in which they are stored
+    pinned: Arrays = types.MappingProxyType({})  # for some of them, True at each number that must stay
+    kind: str  # of the file that is written, for messages
+    suffixes: tuple[str, ...] = (".safetensors",)
+
+    @abc.abstractmethod
+    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
+        """What the importer makes of it. The values may be NaN, so no output is checked."""
+
+    @abc.abstractmethod
+    def write(self, arrays: Arrays, path: Path) -> None:
+        """Also writes the `companions`."""
+
+    @abc.abstractmethod
+    def spec(self, path: Path) -> object:
+        """What `load_model` takes to read the written file."""
+
+    def check_writable(self) -> None:  # noqa: B027
+        """Refuses a source that can be trained but not written."""
+
+    def companions(self, path: Path) -> list[Path]:
+        """Other files that belong to it."""
+        return []
+
+
+def fitted_to(like: Graph, graph: Graph, params: Params) -> Params | None:
+    """The weights under the names of `like`, unless the layers differ. An exporter's names may vary."""
+    if len(graph.nodes) != len(like.nodes):
+        return None
+    names: dict[Any, Any] = {
+        ours.name: theirs.name for ours, theirs in zip(graph.nodes, like.nodes, strict=True)
+    }
+    nodes = (
+        replace(
+            node,
+            inputs=tuple(names.get(name, name) for name in node.inputs),
+            name=names[node.name],
+            mask=names.get(node.mask),
+            tied=names.get(node.tied),
+        )
+        for node in graph.nodes
+    )
+    return (
+        {names[layer]: params[layer] for layer in graph.weights} if graph.with_nodes(nodes) == like else None
+    )

@@ -1,0 +1,91 @@
+"""`audit`: measures a model's tests, searches for its faults, and writes the report."""
+
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from jaxcov.core.files import PathLike, as_path
+from jaxcov.core.options import refuse_unknown
+from jaxcov.core.terminal import Terminal, counted
+from jaxcov.data.loading import Data
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.importers.loading import Spec
+from jaxcov.jobs.generate import generate
+from jaxcov.jobs.report.baseline import BASELINE, run_baseline, unguided
+from jaxcov.jobs.report.job import REPORT, finished_page
+from jaxcov.methods import auto
+from jaxcov.planning.inputs import Inputs, load_inputs
+from jaxcov.planning.plan import GROUPS, RunOptions
+from jaxcov.planning.profiling import (
+    ProfileOptions,
+    Training,
+    bound_criteria,
+    has_training,
+    make_profile,
+    open_profile,
+)
+from jaxcov.reporting.html.page import html
+from jaxcov.reporting.html.search import search_page
+from jaxcov.store.folder import Run, check_free, free_name, write_text
+
+SECONDS = 60.0
+_BASELINE_SHARE = 0.2  # of the search's seconds
+
+
+def criteria_for(inputs: Inputs, profiled: bool) -> tuple[str, ...]:
+    """The first guides the search. Those that compare with training need the training data."""
+    (subject,), names = inputs.subjects, [auto.GUIDE]
+    if subject.layers:
+        names += ["tknc:k=3", *["kmnc:k=100", "nbc"] * profiled]
+    if subject.cells:
+        names += ["hidden_state", *["bscov:k=3,m=10", "btcov:k=3,m=10"] * profiled]
+    return tuple(names)
+
+
+def audit(
+    model: Spec,
+    data: Data,
+    labels: ArrayLike | None = None,
+    *,
+    profile: Any = None,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Run:
+    """Runs `auto` under criteria that suit the model, and writes `report.html` into the run's folder.
+
+    That is `out`, or else the first free runs/audit-N. The keywords are those of `generate`.
+    """
+    refuse_unknown(split_preprocessing(settings)[1], *GROUPS, auto.Settings)
+    options, terminal = RunOptions.among(settings), Terminal(not verbose)
+    if not settings.get("resume"):
+        check_free(as_path(out := out or free_name("audit")))
+    inputs = load_inputs([model], data, labels, settings)
+    if not auto.Settings.among(settings).criterion:
+        settings["criterion"] = criteria_for(
+            inputs, profile is not None or has_training(inputs.data, settings)
+        )
+        if options.min_coverage and len(options.min_coverage) == 1:  # the user chose none of the others
+            settings["min_coverage"] = (*options.min_coverage, *[0] * (len(settings["criterion"]) - 1))
+    if not options.evaluations and not options.seconds:
+        options = RunOptions.among(settings := settings | {"seconds": SECONDS})
+        settings["survey_rows"] = options.survey_rows or 0  # the user asked for no hurry
+    criteria = bound_criteria(settings["criterion"], inputs.subjects[0])
+    source = open_profile(profile, inputs, criteria, settings)
+    if isinstance(source, Training):  # once, for the search and its baseline
+        terminal.say(f"Profiling {counted(len(source.data), 'training row')}; --profile_rows takes fewer ...")
+        source = make_profile(source, inputs, 0, list(criteria.values()))
+    settings = {name: value for name, value in settings.items() if name not in ProfileOptions.names()}
+    run = generate("auto", inputs.models, data, labels, profile=source, out=out, verbose=verbose, **settings)
+    assert run.path
+    baseline: Any = "The search has no unguided baseline."
+    try:
+        if run.summary["stopped"] != "interrupted" and unguided(run.summary):
+            terminal.say("\nRunning the unguided baseline ...")
+            seconds = _BASELINE_SHARE * options.seconds if options.seconds else None
+            baseline = run_baseline(run, inputs, run.path / BASELINE, seconds).summary
+    finally:  # Ctrl-C costs the baseline, and not the report
+        page = finished_page(run, search_page(run, inputs, baseline))
+        write_text(run.path / REPORT, html(page))
+        terminal.say("\n".join(["", f"{page.verdict}.", *page.reasons, f"Report: {run.path / REPORT}"]))
+    return run

@@ -1,0 +1,75 @@
+"""A fitted detector, which is saved as one file and scores new inputs."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Shaped
+from scipy.special import expit
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path, reading
+from jaxcov.coverage.profile import read_profile
+from jaxcov.coverage.recurrent.abstraction import Abstraction, abstraction_in
+from jaxcov.data.loading import Data
+from jaxcov.importers.loading import Spec
+from jaxcov.jobs.detection.evidence import Evidence, resemblance, spoken_references, witness
+from jaxcov.jobs.detection.speakers import Speaker
+from jaxcov.jobs.tracing import traced_inputs
+from jaxcov.planning.inputs import Inputs
+
+_DETECTOR, _REFERENCES, _SPEAKER = "detector", "references", "speaker"
+
+
+class Suspicion(NamedTuple):
+    answers: Shaped[np.ndarray, " rows"]  # the model's classes or transcripts
+    similarity: Float[np.ndarray, " rows"]
+    probability: Float[np.ndarray, " rows"]  # of being adversarial, were half of all inputs so
+
+
+@dataclass(frozen=True, eq=False)
+class Detector:
+    """P(adversarial) = σ(weight · similarity + bias)."""
+
+    abstraction: Abstraction
+    references: Evidence | Speaker = field(repr=False)
+    measure: str
+    multiset: bool
+    count: int  # references for one answer
+    weight: float
+    bias: float
+    classes: Sequence[str] = ()  # their names in the training data
+
+    def judge(self, inputs: Inputs) -> Suspicion:
+        seen, known = Evidence.joined(witness(inputs, self.abstraction)), self.references
+        if isinstance(known, Speaker):
+            known = spoken_references(inputs, self.abstraction, known, seen, self.count)
+        (alike,) = resemblance(seen, known, self.abstraction, [self.measure], self.multiset)
+        return Suspicion(seen.answers, alike, expit(self.weight * alike + self.bias))
+
+    def score(self, model: Spec, data: Data, **settings: Any) -> Suspicion:
+        """For each row of `data`. The model must be the one that it was fitted for."""
+        return self.judge(traced_inputs(model, data, self.abstraction, settings))
+
+    def save(self, path: PathLike) -> None:
+        """Writes a new file, which is also a saved abstraction."""
+        numbers = {each.name: np.array(getattr(self, each.name)) for each in dataclasses.fields(self)[2:]}
+        kind, profile = (
+            _SPEAKER if isinstance(self.references, Speaker) else _REFERENCES,
+            self.abstraction.profile,
+        )
+        own = {_DETECTOR: numbers, kind: self.references._asdict()}
+        dataclasses.replace(profile, statistics={**profile.statistics, **own}).save(path)
+
+
+def load_detector(path: PathLike) -> Detector:
+    profile = read_profile(file := as_path(path))
+    with reading(file, "a detector"):
+        held: Any = profile.statistics
+        if _DETECTOR not in held:
+            raise InputError("it is a profile or an abstraction, and holds no detector")
+        known = Speaker(**held[_SPEAKER]) if _SPEAKER in held else Evidence(**held[_REFERENCES])
+        numbers = {name: value.tolist() for name, value in held[_DETECTOR].items()}
+        return Detector(abstraction_in(profile, None, None), known, **numbers)

@@ -1,0 +1,155 @@
+"""`jaxcov detect` from start to finish: the attack, the fit, the report and the folder."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+from numpy.typing import ArrayLike
+
+from jaxcov.core.domain import TEXT as TOKENS
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path
+from jaxcov.core.options import Options, refuse_unknown
+from jaxcov.core.task_names import CLASSES, CTC
+from jaxcov.core.terminal import Terminal
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.loading import Data
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.importers.loading import Spec
+from jaxcov.jobs import coverage_job as survey
+from jaxcov.jobs.detection import evidence
+from jaxcov.jobs.detection.fitting import Detection, DetectOptions, fit, speaker_for
+from jaxcov.jobs.generate import generate
+from jaxcov.jobs.tracing import grid_criterion
+from jaxcov.methods import attacks
+from jaxcov.methods.registry import METHODS
+from jaxcov.planning.inputs import Inputs, load_inputs
+from jaxcov.planning.profiling import Training, bound_criteria, open_profile
+from jaxcov.reporting import messages
+from jaxcov.search.confirmation import NOT_FINITE
+from jaxcov.store import folder, provenance
+
+DETECTOR, ATTACK = "detector.npz", "attack"
+
+USELESS = 0.6  # an AUROC
+GROUPS: tuple[type[Options], ...] = (DetectOptions, attacks.Settings, *survey.GROUPS)
+
+
+def _adversarial(
+    inputs: Inputs, given: Any, options: DetectOptions, settings: dict[str, Any], path: Path | None
+) -> tuple[Any, Int[np.ndarray, " rows"] | None]:
+    """The inputs and, where it is known, the row of each one's seed."""
+    if isinstance(given, str | Path) and (as_path(given) / folder.SUMMARY).exists():
+        run = as_path(given)
+        given = folder.load_run(run / ATTACK if (run / ATTACK).is_dir() else run)
+    if given is None:
+        attack = str(options.attack)
+        own = {
+            name: settings[name] for name in (*attacks.Settings.names(), "min_accuracy") if name in settings
+        }
+        refuse_unknown(own, METHODS[attack].settings, *survey.GROUPS)
+        own |= {
+            name: value
+            for name, value in inputs.settings.items()
+            if name in ("task", "domain", "bounds", "padding")
+        }
+        given = generate(
+            attack, inputs.models, inputs.data, out=path and path / ATTACK, seed=options.seed, **own
+        )
+    if not isinstance(given, folder.Run):
+        return given, None
+    if [model["checksum"] for model in given.summary["models"]] != [inputs.models[0].checksum()]:
+        raise InputError(
+            f"the run {given.path or 'given'} did not attack this model alone; give one that did"
+        )
+    if not given.summary["findings"]:
+        raise InputError("the attack found nothing to learn from; give more --rows, or a larger --linf")
+    data, found = inputs.data, given.findings
+    x, seeds = (found[name][found["kind"] != NOT_FINITE] for name in ("x", "seed_row"))
+    return Dataset(x, vocabulary=data.vocabulary, sample_rate=data.sample_rate), seeds
+
+
+def _report(terminal: Terminal, result: Detection) -> None:
+    terminal.say(f"\n{result.benign:,} benign and {result.adversarial:,} adversarial inputs, in two halves\n")
+    rows = ([c.measure, c.k, c.m, f"{c.fitting:.4f}", f"{c.held_out:.4f}"] for c in result.candidates)
+    terminal.table(["measure", "k", "m", "AUROC, fitting half", "held-out half"], rows)
+    chosen = result.detector
+    terminal.say(
+        f"\nChosen on the fitting half: {chosen.measure}, k={chosen.abstraction.k}, m={chosen.abstraction.m}"
+    )
+    terminal.say(f"Held out: AUROC {result.auroc:.4f}, balanced accuracy {result.accuracy:.1%}")
+    if result.auroc < USELESS:
+        terminal.say("That is little or no better than chance, so do not rely on this detector")
+
+
+def _save(path: Path, result: Detection, record: dict[str, Any], started: float) -> None:
+    result.detector.save(path / DETECTOR)
+    folder.write_text(path / folder.FLAGS, provenance.flag_file(record, path))
+    counts = {"seeds": record["data"]["rows"], "evaluations": result.benign + result.adversarial}
+    figures = {name: getattr(result, name) for name in ("auroc", "accuracy", "benign", "adversarial")}
+    figures |= {
+        "findings": 0,
+        "failing_seeds": 0,
+        "candidates": [each._asdict() for each in result.candidates],
+    }
+    seconds = {"total": time.perf_counter() - started}
+    folder.write_summary(path, folder.summary("finished", counts | figures, seconds, [], record))
+
+
+def detect(
+    model: Spec,
+    data: Data,
+    labels: ArrayLike | None = None,
+    *,
+    profile: Data | None = None,
+    adversarial: Any = None,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Detection:
+    """Fits a detector to benign `data` and `adversarial` inputs: a run, data, or by default an attack's.
+
+    `profile` is the model's training data. Each flag of `jaxcov detect` is a keyword here.
+    """
+    started, terminal, path = (
+        time.perf_counter(),
+        Terminal(not verbose),
+        None if out is None else as_path(out),
+    )
+    refuse_unknown(split_preprocessing(settings)[1], *GROUPS)
+    given = DetectOptions.among(settings)
+    if path:
+        folder.check_free(path)
+    inputs = load_inputs([model], data, labels, settings)
+    if inputs.task not in (CLASSES, CTC):
+        raise InputError(
+            f"detect needs a model that gives classes or transcripts, but its task is {inputs.task}"
+        )
+    if adversarial is not None and (given.attack or attacks.Settings.among(settings).given()):
+        raise InputError("give --adversarial, or --attack and its settings, not both")
+    attack = "cw" if inputs.task == CTC else "rnntest" if inputs.inferred.domain.kind == TOKENS else "fgsm"
+    usual: Any = {
+        "references": 5 if inputs.task == CTC else 50,
+        "attack": attack if adversarial is None else None,
+    }
+    options = DetectOptions(**usual | given.given())
+    first = bound_criteria(grid_criterion(max(options.k), 1, options.layer), inputs.subjects[0])
+    source = open_profile(profile, inputs, first, settings)
+    if not isinstance(source, Training):
+        raise InputError("--profile must be the training data itself, since the references come from it")
+    if inputs.task == CTC:
+        # So that it is refused before the attack, if at all.
+        speaker_for(evidence.for_rows(inputs, source.data), options.speaker)
+    messages.surveying(terminal, inputs, source)
+
+    result = fit(inputs, source, options, *_adversarial(inputs, adversarial, options, settings, path))
+    _report(terminal, result)
+    if path:
+        own = options.given() | attacks.Settings.among(settings).given()
+        if isinstance(adversarial, str | Path):
+            own["adversarial"] = str(as_path(adversarial).absolute())
+        _save(path, result, provenance.record("detect", inputs, own, source, None, path), started)
+        terminal.say(f"Saved in {path}; score new inputs with --detector={path / DETECTOR}")
+    return result

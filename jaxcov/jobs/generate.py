@@ -1,0 +1,202 @@
+"""Runs a method from start to finish."""
+
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxcov.backends import hosts
+from jaxcov.binding.checks import check_neurons
+from jaxcov.core import signals
+from jaxcov.core.clock import Clock
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike
+from jaxcov.core.terminal import Terminal, counted
+from jaxcov.data.dataset import evenly_spaced
+from jaxcov.data.loading import Data
+from jaxcov.importers.loading import Spec
+from jaxcov.jobs.recorder import Recorder
+from jaxcov.planning.accuracy import CHECKED_ROWS, Scores, clean_scores, require_skill
+from jaxcov.planning.plan import Plan, make_plan
+from jaxcov.planning.profiling import Source, fitted, make_profile, open_profile
+from jaxcov.planning.quality import Quality
+from jaxcov.planning.sampling import count_affordable
+from jaxcov.reporting import messages
+from jaxcov.search.driver import Driver
+from jaxcov.store import folder, provenance
+from jaxcov.store.folder import Run
+from jaxcov.store.resuming import UNFINISHED, ResumeOptions, RunDirectory
+
+_COUNTED_ROWS = 256  # whose neurons are checked before a search
+_GRACE_SECONDS = 1.0  # for which a run that must stop goes on shrinking its findings
+
+
+def _checked(plan: Plan, engine: Driver, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
+    rows = evenly_spaced(len(plan.data), min(CHECKED_ROWS, count_affordable(plan, plan.options.seconds)))
+    some = rows[evenly_spaced(len(rows), _COUNTED_ROWS)]
+    for name, subject, counts in zip(plan.names, plan.subjects, engine.counted(some), strict=False):
+        check_neurons(name, subject, plan.inferred.domain, plan.data, some[~counts], len(some))
+    # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
+    every = engine.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
+    scores = None
+    if plan.data.y is not None:
+        scores = clean_scores(plan, rows, engine.answers(rows) if every is None else every[rows])
+    messages.models(terminal, plan, scores)
+    require_skill(plan, scores, plan.options.min_accuracy)
+    return scores, None if every is None else Quality(plan, every)
+
+
+class _Search:
+    """Drives an engine until a budget or a signal ends it, with checkpoints on the way."""
+
+    def __init__(
+        self,
+        engine: Driver,
+        recorder: Recorder,
+        clock: Clock,
+        site: RunDirectory,
+        before: float,
+        asked: Callable[[], bool],
+    ) -> None:
+        """`before` are the seconds that earlier attempts searched, and `asked` tells of a signal."""
+        self.engine, self.recorder, self.options = engine, recorder, recorder.plan.options
+        self._clock, self._site, self._before = clock, site, before
+        self._started, self._ended = time.perf_counter(), math.inf
+        self._asked, self._interrupted = asked, False
+        self._noticed = math.inf  # when it first knew that it must stop
+        self._hurried = False  # whether findings were left unshrunk for that
+
+    def _searched(self) -> float:
+        return min(time.perf_counter(), self._ended) - self._started + self._before
+
+    def seconds(self) -> dict[str, float]:
+        parts = self._clock.seconds()
+        return parts | {"total": parts["total"] + self._before, "search": self._searched()}
+
+    def _covered(self) -> bool:
+        wanted, first = self.options.until_coverage, self.recorder.coverage[0][0]
+        return wanted is not None and bool(first.total) and first.value >= wanted
+
+    def _state(self) -> tuple[Any, dict[str, Any]]:
+        trees, notes = self.recorder.state(self._searched())
+        return self.engine.snapshot() | trees, notes
+
+    def _must_stop(self) -> bool:
+        """Tells whether a signal has come or the time is up, on any host."""
+        if not hosts.anywhere(self._asked() or self._searched() > (self.options.seconds or math.inf)):
+            return False
+        self._interrupted = hosts.anywhere(self._asked())
+        self._noticed = min(self._noticed, time.perf_counter())
+        return True
+
+    def _is_overdue(self) -> bool:
+        if self._must_stop() and hosts.anywhere(time.perf_counter() > self._noticed + _GRACE_SECONDS):
+            self._hurried = True
+        return self._hurried
+
+    def run(self, show: Callable[[int, str], None]) -> str:
+        """Searches, and returns why it stopped."""
+        engine, recorder, budget = self.engine, self.recorder, self.options.evaluations or math.inf
+
+        def should_stop(done: int) -> bool:
+            show(done, counted(recorder.counts["findings"], "finding"))
+            stop = self._must_stop()
+            if not self._hurried:  # or a resumed run would differ from an unbroken one
+                self._site.keep(self._state, now=self._interrupted)
+            return stop or self._covered()
+
+        engine.watch(self._is_overdue)
+        for result in engine.run(budget, should_stop):
+            recorder.add(result, self._searched())
+            recorder.save("running", self.seconds())
+        self._ended = time.perf_counter()
+        if engine.exhausted and not (self._interrupted and self._hurried):
+            return "finished"
+        if self._interrupted:
+            return "interrupted"
+        if self._covered():
+            return "coverage"
+        return "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
+
+
+def _run(plan: Plan, source: Source, site: RunDirectory, clock: Clock, terminal: Terminal) -> Run:
+    def describe(scores: Scores | None, path: Path | None) -> dict[str, Any]:
+        whole = bool(path or site.earlier)
+        record = provenance.record(plan.method, plan, {}, source, scores, path, whole=whole)
+        return {"compared": plan.names, **record}
+
+    if ended := site.ended(functools.partial(describe, None)):
+        terminal.say("The run has ended already.")
+        return ended
+    with clock("load"):
+        profiles = (make_profile(source, plan, i, list(own.values())) for i, own in enumerate(plan.criteria))
+        meters = [
+            plan.search.make_tracker(fitted(*pair)) for pair in zip(plan.criteria, profiles, strict=True)
+        ]
+    if plan.options.min_coverage:
+        plan.options.on_coverage([meter.results() for meter in meters])
+    with clock("compile"):
+        engine = plan.search.make_driver(
+            meters, plan.data, plan.options.seed, plan.execution, plan.settings["round_size"]
+        )
+    saved = site.saved()
+    scores, quality = _checked(plan, engine, terminal)
+    if engine.starts_from_seeds:
+        surveyed = evenly_spaced(len(plan.data), plan.options.survey_rows or len(plan.data))
+        with clock("seeds"), terminal.progress("rows", len(surveyed)) as show:
+            engine.survey(surveyed, show)
+    with signals.deferred() as asked:
+        fixed = site.begin(functools.partial(describe, scores))
+        recorder = Recorder(plan, site.path, fixed, engine, meters, quality)
+        if saved:
+            engine.restore(saved.take)
+            recorder.restore(saved)
+            terminal.say(f"Resuming with {counted(recorder.counts['findings'], 'finding')}")
+        search = _Search(
+            engine, recorder, clock, site, saved.notes["seconds"] if saved else 0.0, asked.is_set
+        )
+        recorder.save("running", search.seconds())
+        site.drop_findings(recorder.counts["findings"])
+        with terminal.progress(*engine.progress(plan.options.evaluations)) as show:
+            stopped = search.run(show)
+        if site.path and plan.settings.get("save_corpus"):
+            folder.write_arrays(site.path / folder.CORPUS, engine.corpus())
+        run = recorder.finish(stopped, search.seconds)
+        if stopped not in UNFINISHED:
+            site.finish()
+        return run
+
+
+def generate(
+    method: str,
+    models: Sequence[Spec] | Spec,
+    data: Data,
+    labels: ArrayLike | None = None,
+    *,
+    profile: Any = None,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Run:
+    """Searches for inputs on which the models fail, starting from each row of `data`.
+
+    Each flag of `jaxcov generate` is a keyword here. With `out` the run is saved in that new folder.
+    Ctrl-C ends the search and returns what it found, with `summary["stopped"] == "interrupted"`.
+    """
+    clock, terminal = Clock(), hosts.terminal(verbose)
+    with RunDirectory(out, ResumeOptions.among(settings)) as site:
+        settings = site.carried_over(settings)
+        with clock("load"):
+            plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
+            source = open_profile(profile, plan, plan.criteria[0], settings)
+        if plan.settings.get("save_corpus") and out is None:
+            raise InputError("save_corpus needs an `out` folder")
+        messages.opening(terminal, plan, source)
+        run = _run(plan, source, site, clock, terminal)
+    messages.closing(terminal, plan, run.summary, site.path)
+    return run

@@ -1,0 +1,224 @@
+"""Ranks test inputs so that those most likely to expose a fault come first."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int
+from numpy.typing import ArrayLike
+from scipy import sparse
+
+from jaxcov.backends import hosts
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.files import PathLike, as_path, check_new, write_table
+from jaxcov.core.options import NAME, SEED, TEXT, Options, option
+from jaxcov.core.task_names import CLASSES
+from jaxcov.core.terminal import counted
+from jaxcov.coverage import ordering
+from jaxcov.coverage.criteria.bits import BitCriterion
+from jaxcov.coverage.criteria.ranks import TopKPatterns
+from jaxcov.coverage.criteria.surprise import Surprise
+from jaxcov.coverage.criterion import Coverage
+from jaxcov.coverage.ordering import Order, Scores
+from jaxcov.coverage.reading import FINITE, LOGITS, Activations
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.labels import class_labels
+from jaxcov.data.loading import Data
+from jaxcov.data.readers.arrays import as_arrays
+from jaxcov.importers.loading import Spec
+from jaxcov.jobs.coverage_job import CoverageJob
+from jaxcov.store import folder
+
+CRITERION = "nc:t=0.5"
+RANKING = "ranking.csv"
+MAX_BITS = 2**29  # that all rows set together; each is held twice, in five bytes
+
+_STRATEGIES = ("cam", "ctm", "surprise", "gini", "entropy", "random")
+
+
+@dataclass(frozen=True)
+class RankingOptions(Options):
+    strategy: str | None = option(
+        NAME,
+        None,
+        f"One of {', '.join(_STRATEGIES)}. By default surprise if it applies, or cam.",
+    )
+    subset: str | None = option(
+        TEXT, None, "A new .npz file for the fewest rows found that have the same coverage."
+    )
+    seed: int = option(SEED, 0, "Decides the random order.")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Rows are numbered as in the data file. An order is named by strategy and criterion: "cam nc"."""
+
+    strategy: str
+    orders: dict[str, Order] = field(repr=False)
+    scores: dict[str, Scores] = field(repr=False)  # in the data's order, by criterion or baseline
+    apfd: dict[str, float]  # by order, if the labels show a fault
+    faults: Int[np.ndarray, " faults"] | None = field(repr=False)  # the misclassified rows
+    subset: Int[np.ndarray, " kept"] = field(repr=False)  # has the data's coverage under every criterion
+    coverage: list[Coverage] = field(repr=False)
+
+    @property
+    def order(self) -> Order:
+        return self.orders[self.strategy]
+
+
+def strategy_for(survey: CoverageJob, given: str | None) -> tuple[str, str]:
+    """The order's name, and that of its scores."""
+    for name, criterion in survey.criteria.items():
+        if not isinstance(criterion, BitCriterion | TopKPatterns):
+            raise InputError(
+                f"--criterion={name} gives no single input a share of the coverage, so it cannot rank them"
+            )
+    first = next(iter(survey.criteria))
+    surprises = [name for name, criterion in survey.criteria.items() if isinstance(criterion, Surprise)]
+    given = given or ("surprise" if first in surprises else "cam")
+    choose("--strategy", given, dict.fromkeys(_STRATEGIES))
+    if given == "surprise" and not surprises:
+        raise InputError("--strategy=surprise needs --criterion=lsa, dsa or mdsa")
+    if given in ("gini", "entropy") and survey.inputs.task != CLASSES:
+        raise InputError(
+            f"--strategy={given} needs class scores; if the model gives them, say --task=classes"
+        )
+    if given not in ("cam", "ctm", "surprise"):
+        return given, given
+    name = surprises[0] if given == "surprise" else first
+    return f"{'surprise' if given == 'ctm' and name in surprises else given} {name}", name
+
+
+def _gather(survey: CoverageJob) -> tuple[dict[str, sparse.csr_array], dict[str, np.ndarray]]:
+    """Each criterion's bits; and by row the surprises, the baselines' scores and the predicted class."""
+    meter, columns = survey.start(logits=survey.inputs.task == CLASSES), defaultdict(list)
+
+    def readings() -> Iterator[Activations]:
+        for reading in survey.readings():
+            columns[FINITE].append(reading[FINITE])
+            if survey.inputs.task == CLASSES:
+                columns["predicted"].append(reading[LOGITS].argmax(axis=1))
+                for name, values in ordering.uncertainty(reading[LOGITS]).items():
+                    columns[name].append(values)
+            yield reading
+
+    parts, held = defaultdict(list), 0
+    for group in meter.observed(readings()):
+        for name, criterion, seen in zip(meter.names, meter.criteria, group, strict=True):
+            parts[name].append(criterion.matrix(seen) if isinstance(criterion, BitCriterion) else seen)
+            columns[name] += [seen.value] if isinstance(criterion, Surprise) else []
+            if (held := held + parts[name][-1].size) > MAX_BITS:
+                raise InputError(
+                    f"the rows set more than {MAX_BITS:,} bits; rank fewer --rows, or count fewer --layers"
+                )
+    by_row = {name: np.concatenate(values) for name, values in columns.items() if values}
+    bits = {name: _stacked(parts.pop(name)) for name in meter.names}
+    for matrix in bits.values() if survey.not_finite else ():
+        matrix.data &= by_row[FINITE].repeat(np.diff(matrix.indptr))
+        matrix.eliminate_zeros()
+    return bits, by_row
+
+
+def _stacked(parts: list[Any]) -> sparse.csr_array:
+    if sparse.issparse(parts[0]):
+        return sparse.vstack(parts, format="csr")
+    patterns = np.unique(np.concatenate(parts), axis=0, return_inverse=True)[1].ravel()
+    return sparse.csr_array((np.ones(len(patterns), bool), patterns, np.arange(len(patterns) + 1)))
+
+
+def _table(data: Dataset, order: Order, columns: dict[str, Any]) -> tuple[list[str], list[tuple[Any, ...]]]:
+    names = data.row_names()
+    cells = {"rank": range(1, len(order) + 1), "row": (order + data.first_row).tolist()}
+    cells |= {} if names is None else {"file": [names[row] for row in order]}
+    cells |= {name: values[order].tolist() for name, values in columns.items() if values is not None}
+    return list(cells), list(zip(*cells.values(), strict=True))
+
+
+def prioritize(
+    model: Spec,
+    data: Data,
+    criteria: str | Sequence[str] = CRITERION,
+    *,
+    labels: ArrayLike | None = None,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Ranking:
+    """Orders `data` by every strategy that applies. Each flag of `jaxcov prioritize` is a keyword here."""
+    options = RankingOptions.among(settings)
+    if options.subset and not options.subset.lower().endswith(".npz"):
+        raise InputError(f"--subset takes the name of a new .npz file, got {options.subset!r}")
+    if options.subset and hosts.leads():
+        check_new(as_path(options.subset))
+    others = {name: value for name, value in settings.items() if name not in options.names()}
+    survey = CoverageJob(model, data, labels, criteria, others, out, verbose)
+    rows, (strategy, scored_by) = survey.inputs.data, strategy_for(survey, options.strategy)
+    bits, by_row = _gather(survey)
+
+    orders, scores, covers = {}, {}, []
+    for name, matrix in bits.items():
+        scores[name] = by_row.get(name, np.diff(matrix.indptr))
+        covers.append(ordering.greedy_cover(matrix))
+        orders[f"cam {name}"] = ordering.by_additional(covers[-1], scores[name])
+        orders[f"{'surprise' if name in by_row else 'ctm'} {name}"] = ordering.by_score(scores[name])
+    by_row["random"] = np.random.default_rng(options.seed).random(len(rows))
+    for name in (name for name in _STRATEGIES if name in by_row):
+        scores[name], orders[name] = by_row[name], ordering.by_score(by_row[name])
+    every = sparse.hstack(list(bits.values()), format="csr") if len(bits) > 1 else matrix
+    subset = np.sort(
+        ordering.without_redundant(every, ordering.greedy_cover(every) if len(bits) > 1 else covers[0])
+    )
+
+    truth = class_labels(rows) if survey.labelled else None
+    wrong = None if truth is None else (truth != by_row["predicted"]) | ~by_row[FINITE]
+    apfd = (
+        {name: ordering.apfd(order, wrong) for name, order in orders.items()}
+        if wrong is not None and wrong.any()
+        else {}
+    )
+    ranking = Ranking(
+        strategy,
+        {name: order + rows.first_row for name, order in orders.items()},
+        scores,
+        apfd,
+        None if wrong is None else np.flatnonzero(wrong) + rows.first_row,
+        subset + rows.first_row,
+        survey.meter.results(),
+    )
+    shown = {"score": scores[scored_by], "predicted": by_row.get("predicted"), "label": truth}
+    _publish(survey, ranking, options, shown)
+    return ranking
+
+
+def _publish(survey: CoverageJob, ranking: Ranking, options: RankingOptions, columns: dict[str, Any]) -> None:
+    data, terminal = survey.inputs.data, survey.terminal
+    order, kept = ranking.order - data.first_row, ranking.subset - data.first_row
+
+    def write(path: Path) -> None:
+        write_table(path / RANKING, *_table(data, order, columns))
+
+    survey.report()
+    header, first = _table(data, order[:10], columns)
+    terminal.say(f"First by {ranking.strategy}:")
+    terminal.table(
+        header, [[f"{c:.6g}" if isinstance(c, float) else str(c) for c in row] for row in first], 0
+    )
+    terminal.say()
+    if ranking.apfd:
+        terminal.table(["order", "APFD"], [(name, f"{value:.4f}") for name, value in ranking.apfd.items()])
+    if ranking.faults is not None:
+        terminal.say(
+            f"{counted(len(ranking.faults), 'row')} misclassified"
+            + ", so there is no APFD" * (not ranking.apfd)
+        )
+    terminal.say(f"{len(kept):,} of the {counted(len(data), 'row')} have the same coverage as all")
+    entries = {"apfd": ranking.apfd, "subset": ranking.subset.tolist()}
+    in_force = dataclasses.replace(options, strategy=ranking.strategy.split()[0], subset=None).given()
+    survey.finish("prioritize", in_force, entries, write)
+    if options.subset and hosts.leads():
+        folder.write_arrays(as_path(options.subset), as_arrays(data, kept) | {"row": ranking.subset})
+        terminal.say(f"Subset saved in {options.subset}")

@@ -1,0 +1,1 @@
+"""Follows a training recipe, scores its model, and caches the result."""

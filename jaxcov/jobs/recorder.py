@@ -1,0 +1,160 @@
+"""Keeps a run's folder true after every round, so that however the run ends nothing reported is lost."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxcov.core.buffers import join_rows, take_rows
+from jaxcov.core.task_names import CLASSES
+from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.methods.registry import METHODS
+from jaxcov.planning.plan import Plan
+from jaxcov.planning.quality import Quality
+from jaxcov.reporting.progress import write_progress
+from jaxcov.reporting.showing import overview, show_findings
+from jaxcov.search.confirmation import NOT_FINITE
+from jaxcov.search.driver import Driver, Round, Snapshot
+from jaxcov.store import checkpoint, folder
+
+_MOST_POINTS = 256  # of the timeline
+
+
+class Recorder:
+    """With no `path`, it holds the findings in memory."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        path: Path | None,
+        fixed: dict[str, Any],
+        engine: Driver,
+        meters: Sequence[CoverageTracker],
+        quality: Quality | None,
+    ) -> None:
+        self.plan, self.path, self.meters, self.quality = plan, path, meters, quality
+        self._engine, self.coverage = engine, [meter.results() for meter in meters]
+        self.closing: dict[str, Any] = {}  # what is worked out once, at the end
+        self.counts = Counter(dict.fromkeys(engine.counts, 0))
+        self.faults: set[tuple[int, int]] = set()
+        self.failing = np.zeros(len(plan.data), bool)  # by seed
+        self.parts: list[folder.Part] = []
+        self.lineage: list[folder.Part] = []
+        self.shown: list[folder.Part] = []
+        self.timeline: list[dict[str, Any]] = []
+        self.fixed = fixed  # what the run is made from
+        # Its coverage starts with that of the seeds, which is what a user's gate is about.
+        self._seed_coverage = self.coverage if engine.starts_from_seeds else None
+
+    def _store(self, result: Round) -> None:
+        findings, before = result.findings, self.counts["findings"]
+        if not self.path:
+            self.parts.append(findings)
+            self.lineage += [result.lineage] if result.lineage else []
+        elif len(findings["x"]) or not before:  # an empty first part shows the columns until one is found
+            if result.lineage:  # first, so that no finding is ever without its ancestors
+                folder.write_arrays(self.path / folder.LINEAGE / f"{before:09d}.npz", result.lineage)
+            folder.write_arrays(self.path / folder.FINDINGS / f"{before:09d}.npz", findings)
+
+    def _note(self, findings: folder.Part) -> None:
+        seeds = findings["seed_row"] - self.plan.data.first_row
+        if self.path and (room := overview(self.plan)[1] - np.count_nonzero(self.failing)) > 0 and len(seeds):
+            first = np.sort(np.unique(seeds, return_index=True)[1])  # the picture shows each seed once
+            self.shown.append(take_rows(findings, first[~self.failing[seeds[first]]][:room]))
+        self.failing[seeds] = True
+        if self.plan.task == CLASSES:
+            expected, got = take_rows(
+                (findings["expected"][:, None], findings["got"]), findings["kind"] != NOT_FINITE
+            )
+            differs = got != expected
+            self.faults |= set(
+                zip(
+                    np.broadcast_to(expected, got.shape)[differs].tolist(), got[differs].tolist(), strict=True
+                )
+            )
+
+    def add(self, result: Round, seconds: float) -> None:
+        self._store(result)
+        self._note(result.findings)
+        self.counts.update(result.counts)
+        if self.quality:
+            self.quality.add(result)
+        self.coverage = [meter.results() for meter in self.meters]
+        covered = [result.covered for results in self.coverage for result in results]
+        counts = self._counts()
+        point = {name: counts[name] for name in ("evaluations", "findings", "failing_seeds")}
+        self.timeline = self.timeline[:: 1 + (len(self.timeline) >= _MOST_POINTS)]
+        self.timeline.append(point | {"seconds": round(seconds, 4), "covered": covered})
+
+    def state(self, seconds: float) -> tuple[Snapshot, dict[str, Any]]:
+        """For a checkpoint."""
+        trees: Snapshot = {"quality": [self.quality and (self.quality.after, self.quality.failing)]}
+        return trees, {"counts": self.counts, "timeline": self.timeline, "seconds": seconds}
+
+    def restore(self, saved: checkpoint.Checkpoint) -> None:
+        """The findings up to the checkpoint are read from the folder."""
+        self.counts, self.timeline = Counter(saved.notes["counts"]), saved.notes["timeline"]
+        self.coverage = [meter.results() for meter in self.meters]
+        if self.quality:
+            ((self.quality.after, self.quality.failing),) = saved.take("quality", (self.failing,) * 2)
+        left = self.counts["findings"]
+        for part in folder.Run({"findings": left, "stopped": "running"}, self.path).parts():
+            if left <= 0:
+                break
+            self._note(part)
+            left -= len(part["x"])
+
+    def _counts(self) -> dict[str, Any]:
+        counts, failing = self.counts, int(np.count_nonzero(self.failing))
+        # A fuzzer's tests are its mutants. Another search makes one for each seed that it can change.
+        failures, tests = failing, counts["changed"]
+        if "duplicates" in counts:
+            failures, tests = counts["findings"] + counts["duplicates"], counts["evaluations"]
+        return {
+            **counts,
+            "adversary_rate": failures / tests if tests else None,
+            "failing_seeds": failing,
+            "distinct_faults": len(self.faults) if self.plan.task == CLASSES else None,
+        }
+
+    def _remedy(self, stopped: str) -> str:
+        """Says what would take a search that was cut short to every row."""
+        plan = self.plan
+        if stopped == "interrupted":
+            return "--resume carries it on"
+        limits = [
+            f"--{name}" for name in ("seconds", "until_coverage") if plan.settings.get(name) is not None
+        ]
+        budget = plan.search.sufficient_budget(len(plan.data), plan.settings["round_size"])
+        if budget is None:
+            limits += ["--evaluations"] if plan.options.evaluations else []
+            return f"leave out {' and '.join(limits)}"
+        return f"--evaluations={budget} would do" + (f", without {' or '.join(limits)}" if limits else "")
+
+    def finish(self, stopped: str, seconds: Callable[[], dict[str, float]]) -> folder.Run:
+        self.closing = {"quality": self.quality.report()} if self.quality else {}
+        self.closing |= self._engine.describe(ended=True)
+        run = self.save("running", seconds())  # until the pictures are drawn
+        summary, options = run.summary, self.plan.options
+        tried = summary.get("changed", summary["seeds"] - summary["already_failing"])
+        remedy = self._remedy(stopped) if run.cut_short else None
+        gates = options.on_coverage(self._seed_coverage or self.coverage)
+        if gates := gates + options.on_failures(summary["failing_seeds"], tried, remedy):
+            self.closing["gates"] = gates
+        if self.path and self.shown:
+            show_findings(self.path, self.plan, join_rows(self.shown))
+        if self.path and METHODS[self.plan.method].plots:
+            write_progress(self.path / folder.PROGRESS, summary)
+        return self.save(stopped, seconds())
+
+    def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
+        rest = {**self.closing, **self.fixed, "timeline": self.timeline}
+        if self._seed_coverage:
+            rest = {"seed_coverage": folder.coverage_entries(self._seed_coverage), **rest}
+        rest = {**self._engine.describe(ended=False), **rest}
+        summary = folder.summary(stopped, self._counts(), seconds, self.coverage, rest)
+        if self.path:
+            folder.write_summary(self.path, summary)
+        return folder.Run(summary, self.path, self.parts, self.lineage)

@@ -1,0 +1,193 @@
+"""`jaxcov repair` from start to finish: the checks, the training, the new file and the comparison."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxcov.binding.bound_model import bind
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.files import PathLike, as_path, check_new
+from jaxcov.core.options import Options, refuse_unknown
+from jaxcov.core.terminal import Terminal, counted
+from jaxcov.data.dataset import Dataset, evenly_spaced
+from jaxcov.data.loading import Data
+from jaxcov.graph.model import Model
+from jaxcov.graph.module import Params
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.graph.tying import WeightTying, constants, describe_frozen
+from jaxcov.importers.loading import Spec
+from jaxcov.importers.writing.destination import Destination, held
+from jaxcov.jobs.repair.rows import sides, subset
+from jaxcov.jobs.repair.searching import Figures, Searcher, clean
+from jaxcov.jobs.repair.tuning import RepairOptions, Tuning
+from jaxcov.methods.registry import METHODS
+from jaxcov.planning import inputs as loading
+from jaxcov.planning.accuracy import require_skill
+from jaxcov.planning.inputs import Inputs, load_inputs
+from jaxcov.planning.profiling import ProfileOptions
+from jaxcov.reporting import messages
+from jaxcov.training.training import targets
+
+GROUPS: tuple[type[Options], ...] = (RepairOptions, *loading.GROUPS, ProfileOptions)
+
+_SHARED = (
+    "task",
+    "domain",
+    "bounds",
+    "data_kind",
+    "domain_version",
+    "padding",
+    "layers",
+    "exclude_layers",
+)  # with each search
+# Their defaults depend on the rows that are searched.
+_BOUNDS = ("linf", "gradient_linf", "step", "radius", "bound_unit", "max_gap")
+_PROFILED_ROWS, _CHECKED_ROWS = 5000, 16
+_NOTABLE_LOSS = 0.01
+
+
+@dataclass(frozen=True)
+class Repair:
+    """The `control` was trained as long, on clean rows alone. `after` is measured on the file as written."""
+
+    before: Figures
+    control: Figures
+    after: Figures
+    path: Path | None
+    findings: int  # that were learnt from
+    steps: int
+    frozen: tuple[str, ...]  # weights that stayed, since the source freezes, quantises or derives them
+    model: Model = field(repr=False)
+
+
+def _on_rows(inputs: Inputs, data: Dataset) -> Inputs:
+    """Texts and sounds may be padded to another length."""
+    (model,), domain = inputs.models, inputs.inferred.domain
+    if data.shape != inputs.data.shape:
+        sized = model.sized(data.shape)
+        if sized.graph == model.graph or sized.checksum() != model.checksum() or domain.padding is None:
+            raise InputError(
+                f"the training rows have shape {data.shape} and the held-out rows {inputs.data.shape}; "
+                "make them alike with --length or --resize"
+            )
+        model, domain = sized, domain.replace(shape=(data.shape[0], *domain.shape[1:]))
+    if (data.x.dtype == np.uint8) != (inputs.data.x.dtype == np.uint8):
+        raise InputError(
+            f"the training rows are {data.x.dtype} and the held-out rows {inputs.data.x.dtype}; "
+            "store both in the same type and units"
+        )
+    inferred, subject = inputs.inferred._replace(domain=domain), bind(model, domain, inputs.task)
+    return dataclasses.replace(inputs, models=[model], data=data, inferred=inferred, subjects=[subject])
+
+
+def _examples(inputs: Inputs) -> np.ndarray:
+    """Some rows as the source framework takes them."""
+    (subject,), rows = inputs.subjects, inputs.data.take(evenly_spaced(len(inputs.data), _CHECKED_ROWS))
+    x = np.asarray(subject.preprocess(jnp.asarray(inputs.inferred.domain.view(rows))))
+    return np.moveaxis(x, -1, 1) if subject.graph.channels_first else x
+
+
+def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
+    named = {"before": result.before, "control": result.control, "repaired": result.after}
+    families = list(result.before.families) * (len(result.before.families) > 1)
+    rows = (
+        [
+            name,
+            f"{each.rmse:.4g}" if each.accuracy is None else f"{each.accuracy:.2%}",
+            f"{each.failing_seeds:,} of {each.seeds - each.already_failing:,}",
+            f"{each.failure_rate:.1%}",
+            *(each.families.get(family, 0) for family in families),
+            each.evaluations,
+        ]
+        for name, each in named.items()
+    )
+    measure = "RMSE" if result.before.accuracy is None else "accuracy"
+    terminal.say()
+    terminal.table(["held out", measure, "failing seeds", "rate", *families, "evaluations"], rows)
+    terminal.say(f"\nThe control took the same {counted(result.steps, 'step')} on clean rows alone.")
+    if min(each.seeds for each in named.values()) < wanted:
+        terminal.say("A search ran out before its last seed, so compare the rates, or raise --evaluations")
+    if result.after.failure_rate >= min(result.before.failure_rate, result.control.failure_rate):
+        terminal.say("The findings gained nothing on this measure; try another bound, or more --rounds")
+    if (lost := (result.before.accuracy or 0) - (result.after.accuracy or 0)) > _NOTABLE_LOSS:
+        terminal.say(
+            f"The repair costs {100 * lost:.1f} points of accuracy; "
+            "to keep more, lower --learning_rate, --finding_share or the bound"
+        )
+
+
+def repair(
+    model: Spec,
+    data: Data,
+    labels: ArrayLike | None = None,
+    *,
+    profile: Data | None = None,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Repair:
+    """Fine-tunes a model on findings from its training data, `profile`, and judges the result on `data`.
+
+    `out` is a new file in the form in which the model came: Keras or ONNX, or safetensors with a PyTorch or
+    Flax module's weights under their own names. The model given is left as it is. Each flag of
+    `jaxcov repair` is a keyword here.
+    """
+    terminal, options = Terminal(not verbose), RepairOptions.among(settings)
+    method = choose("--method", options.method, METHODS).settings
+    refuse_unknown(split_preprocessing(settings)[1], *GROUPS, method)
+    searching = {name: settings[name] for name in method.among(settings).given() if name in settings}
+    if out is not None:
+        check_new(as_path(out))
+    inputs = load_inputs([model := held(model)], data, labels, settings)
+    if inputs.subjects[0].decoder:
+        raise InputError(f"repair takes a classifier or a regression model, but the task is {inputs.task}")
+    (start,) = inputs.models
+    targets(inputs.subjects[0], inputs.data)
+    split = sides(inputs, profile, options.seed, settings)
+    held_out, training = _on_rows(inputs, split.held_out), _on_rows(inputs, split.training)
+    destination = None if out is None else Destination(model, start, out)
+    restraint = destination.restraint if destination else start.find_restraint()
+    restraint = restraint.combine(WeightTying(frozen=frozenset(constants(start.graph))))
+    restraint.check_trainable(start.graph, start.name)
+    frozen = tuple(restraint.list_frozen(start.graph))
+    tuning = Tuning(training, split.usable, restraint, options)
+
+    messages.surveying(terminal, inputs, None)
+    for remark in split.remarks:
+        terminal.say(remark)
+    terminal.say(f"Training on {counted(len(split.usable), 'row')}, with {len(split.held_out):,} held out")
+    if frozen:
+        terminal.say(describe_frozen(frozen))
+    require_skill(inputs, scores := clean(held_out, start.params), options.min_accuracy)
+
+    searching |= {name: value for name, value in inputs.settings.items() if name in _SHARED}
+    profiled = subset(split.training, split.usable[evenly_spaced(len(split.usable), _PROFILED_ROWS)])
+    seeds = subset(split.held_out, evenly_spaced(len(split.held_out), options.test_seeds))
+    budget = options.evaluations or 100 * len(seeds)
+    # A finding at the very boundary teaches little, and shrinking it changes no count.
+    searching = ({"shrink": False} if "shrink" in method.names() else {}) | searching
+    search = Searcher(options.method, start, profiled, searching)
+    first = search(start.params, seeds, budget, options.seed)
+    bounds = {name: value for name, value in first.summary["settings"].items() if name in _BOUNDS}
+    search, before = search._replace(settings=searching | bounds), Figures.of(scores, first)
+    told = "".join(f" --{name}={messages.setting_text(value)}" for name, value in bounds.items())
+    terminal.say(f"--method={options.method}{told} makes {before.failure_rate:.1%} of the seeds fail")
+
+    tuned = tuning.run(search._replace(model=training.models[0]), terminal)
+    params = destination.write(tuned.repaired, _examples(held_out)) if destination else tuned.repaired
+    if destination:
+        terminal.say(f"Saved in {destination.path}, as {destination.kind}")
+
+    def judged(params: Params) -> Figures:
+        return Figures.of(clean(held_out, params), search(params, seeds, budget, options.seed))
+
+    figures, path = (before, judged(tuned.control), judged(params)), destination.path if destination else None
+    repaired = dataclasses.replace(start, params=params)
+    result = Repair(*figures, path, tuned.findings, tuned.steps, frozen, repaired)
+    _report(terminal, result, len(seeds))
+    return result

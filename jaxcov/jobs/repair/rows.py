@@ -1,0 +1,70 @@
+"""The rows to learn from and the rows to judge by, which never overlap."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.terminal import counted
+from jaxcov.data.dataset import Dataset
+from jaxcov.planning.inputs import Inputs
+from jaxcov.planning.profiling import Training, has_training, open_profile
+
+_HELD_OUT = 5  # one row in this many, of data without splits
+
+
+class Sides(NamedTuple):
+    training: Dataset
+    usable: Int[np.ndarray, " rows"]  # of `training`
+    held_out: Dataset
+    remarks: list[str]
+
+
+def subset(data: Dataset, rows: Int[np.ndarray, " rows"]) -> Dataset:
+    """These rows, which are in rising order and differ."""
+    if len(rows) == len(data):
+        return data
+    some = dataclasses.replace(data, x=data.x[rows], y=None if data.y is None else data.y[rows])
+    return dataclasses.replace(some, whole=data.whole or data)  # which tells the range of the values
+
+
+def _digests(data: Dataset) -> Iterator[bytes]:
+    """Blind to the type, and to a number of padding zeros at either end that depends on the longest row."""
+    for _, x in data.chunks():
+        for row in x.reshape(len(x), -1).astype(np.float32):
+            padded = data.vocabulary or data.sample_rate
+            yield hashlib.sha1((np.trim_zeros(row) if padded else row).tobytes()).digest()
+
+
+def sides(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]) -> Sides:
+    data, remarks = inputs.data, []
+    if profile is not None or has_training(data, settings):
+        source = open_profile(profile, inputs, {}, settings, wanted=True)
+        if not isinstance(source, Training):
+            raise InputError("--profile must be the training data itself, since the model learns from it")
+        training, held_out, rows = source.data, data, np.arange(len(source.data))
+    else:
+        if len(data) < _HELD_OUT:
+            raise InputError(
+                f"{counted(len(data), 'row')} cannot be split; give the training data as --profile"
+            )
+        order, cut = np.random.default_rng(seed).permutation(len(data)), len(data) // _HELD_OUT
+        training, held_out, rows = data, subset(data, np.sort(order[:cut])), np.sort(order[cut:])
+        remarks.append(
+            f"There is no separate training data, so {cut:,} of the {len(data):,} rows are held out at "
+            "random. If the model was trained on those, its figures flatter it; --profile gives training data"
+        )
+    known = set(_digests(held_out))
+    usable = rows[np.array([digest not in known for digest in _digests(training)])[rows]]
+    if not len(usable):
+        raise InputError(
+            "every training row is also among the held-out rows; give other rows as --data, "
+            "or leave out --profile to have some held out"
+        )
+    if repeated := len(rows) - len(usable):
+        remarks.append(f"Left out of the training, as copies of held-out rows: {counted(repeated, 'row')}")
+    return Sides(training, usable, held_out, remarks)

@@ -1,0 +1,69 @@
+"""Searches of one model under changing weights, and the figures by which those are compared."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcov.backends.compiling import make_room
+from jaxcov.binding.bound_model import default_batch_size
+from jaxcov.data.dataset import Dataset
+from jaxcov.graph.model import Model
+from jaxcov.graph.module import Params
+from jaxcov.jobs.generate import generate
+from jaxcov.planning.accuracy import Scores, clean_scores
+from jaxcov.planning.inputs import Inputs
+from jaxcov.search import oracles
+from jaxcov.search.judge import Judge
+from jaxcov.store.folder import Run
+
+
+class Figures(NamedTuple):
+    """Of one set of weights on the held-out rows. Seeds that fail unchanged are counted apart."""
+
+    accuracy: float | None
+    rmse: float | None
+    seeds: int  # that the search reached
+    failing_seeds: int
+    already_failing: int
+    evaluations: int
+    families: dict[str, int]  # failing seeds by kind of change, if the method tells them apart
+
+    @property
+    def failure_rate(self) -> float:
+        """Of the seeds that are right unchanged, so that lost accuracy does not pass for a gain."""
+        return self.failing_seeds / max(self.seeds - self.already_failing, 1)
+
+    @classmethod
+    def of(cls, scores: Scores, run: Run) -> "Figures":
+        clean = (scores.values[0] if scores.measure == name else None for name in ("accuracy", "rmse"))
+        families = {name: each["failing_seeds"] for name, each in run.summary.get("families", {}).items()}
+        counts = {name: run.summary[name] for name in cls._fields[2:-1]}
+        return cls(*clean, families=families, **counts)  # type: ignore[misc, arg-type]
+
+
+def clean(inputs: Inputs, params: Params) -> Scores:
+    subject, data = inputs.subjects[0].replace(params=params), inputs.data
+    oracle = oracles.disagreement(inputs.task)
+    lanes, given = default_batch_size([subject], len(data)), oracle.given(data, subject.graph.outputs)
+    judge = Judge([subject.lowered(lanes)], oracle, [], inputs.inferred.domain, lanes)
+    judge.compile(given)
+    answers = [judge(x, 0, given[: len(x)])[0].answers for _, x in data.chunks()]
+    return clean_scores(inputs, np.arange(len(data)), np.concatenate(answers))
+
+
+class Searcher(NamedTuple):
+    method: str
+    model: Model
+    profile: Dataset  # for a criterion that needs one
+    settings: dict[str, Any]
+
+    def __call__(self, params: Params, seeds: Dataset, evaluations: int, seed: int) -> Run:
+        make_room()
+        model = self.model.changed(params=params, source=None, blueprint=None)
+        if (old := self.model.blueprint) and seeds.shape != self.profile.shape:  # to be sized for both
+            model = model.changed(blueprint=old._replace(build=lambda shape: (old.build(shape)[0], params)))
+        own = {"evaluations": evaluations, "seed": seed, "min_accuracy": 0, **self.settings}
+        run = generate(self.method, model, seeds, profile=self.profile, **own)
+        if run.summary["stopped"] == "interrupted":  # which would pass for a model with few faults
+            raise KeyboardInterrupt
+        return run

@@ -1,0 +1,116 @@
+"""Checks a saved run, or a later model against it. The stored bytes go through the plain graph."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxcov.binding.bound_model import default_batch_size
+from jaxcov.core.buffers import take_rows
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike
+from jaxcov.data.dataset import evenly_spaced
+from jaxcov.importers.loading import Spec, listed_specs
+from jaxcov.importers.outputs import OutputOptions
+from jaxcov.planning.accuracy import CHECKED_ROWS, SkillOptions, clean_scores, require_skill
+from jaxcov.planning.gates import FailureGate
+from jaxcov.planning.plan import Plan
+from jaxcov.search import oracles
+from jaxcov.search.judge import Judge
+from jaxcov.store.folder import Part, Run
+from jaxcov.store.reopening import Scalings, has_other_model, reopened
+
+_WORSE = 3
+
+
+class Replay(NamedTuple):
+    """The lists hold the seed rows of findings."""
+
+    findings: int
+    not_failing: list[int]
+    breaking_constraint: list[int]
+    failing: list[int]
+    # If the findings were a regression suite, how many of their seeds may still fail.
+    max_failing_seeds: int | None = None
+
+    @property
+    def ok(self) -> bool:
+        if self.max_failing_seeds is None:
+            return not self.not_failing and not self.breaking_constraint
+        return len(set(self.failing)) <= self.max_failing_seeds and not self.breaking_constraint
+
+
+def _seeds(plan: Plan, part: Part) -> np.ndarray:
+    data, x, rows = plan.data, part["x"], part["seed_row"] - plan.data.first_row
+    if (x.dtype, x.shape[1:]) != (data.x.dtype, data.shape):
+        raise InputError(
+            f"the findings are {x.dtype} {x.shape[1:]}, but the data is {data.x.dtype} {data.shape}"
+        )
+    if rows.dtype.kind not in "iu" or ((rows < 0) | (rows >= len(data))).any():
+        raise InputError("a finding's seed_row is not one of the run's seeds")
+    return data.take(rows)
+
+
+def _check_successor(run: Run, plan: Plan, judge: Judge, given: Any, least: float | None) -> None:
+    """A model that is fed wrongly would fail for no fault of its own, or pass for ignoring its input."""
+    if plan.data.y is None:
+        return
+    rows = evenly_spaced(len(plan.data), CHECKED_ROWS)
+    scores = clean_scores(plan, rows, judge(plan.data.take(rows), 0, take_rows(given, rows))[0].answers)
+    require_skill(plan, scores, plan.options.min_accuracy if least is None else least)
+    for name, now, then in zip(plan.names, scores.values, run.summary["models"], strict=False):
+        if scores.measure in ("rmse", "perplexity") and not now <= _WORSE * (then.get(scores.measure) or now):
+            raise InputError(
+                f"{name} has a clean {scores.measure} of {now:.4g}, over {_WORSE} times that of the run's "
+                "model, so its findings would say little; check --divide, --mean and --std"
+            )
+
+
+def replay(
+    run: Run | PathLike,
+    *,
+    models: Sequence[Spec] | None = None,
+    data: PathLike | None = None,
+    domain: PathLike | None = None,
+    max_failing_seeds: int | None = None,
+    preprocessing: Mapping[str, Any] | Scalings = (),
+    output: str | int | None = None,
+    min_accuracy: float | None = None,
+) -> Replay:
+    """Checks that each finding still fails and obeys its constraint.
+
+    `models`, `data` and `domain` say where the run's files are now, if they have moved. With other `models`
+    than the run's, or with `max_failing_seeds`, the findings are a regression suite, and should fail no more.
+    `preprocessing` has `divide`, `mean`, `std` or `bgr` for those models, or is a list with one for each.
+    `min_accuracy` replaces the run's for them.
+    `output` names their output, if they have several and do not name them as the run's models did.
+    """
+    most = FailureGate(max_failing_seeds).max_failing_seeds
+    specs = listed_specs(models or [])
+    own = [preprocessing] * len(specs) if isinstance(preprocessing, Mapping) else preprocessing
+    if preprocessing and not len(own) == len(specs) > 0:
+        raise InputError("preprocessing is for the models that are given, once or once for each")
+    if output is not None and not specs:
+        raise InputError("--output is for the models that are given with --model")
+    asked = OutputOptions.among({"output": output}).output
+    run, plan = reopened(run, specs, data, domain, own if specs else None, asked)
+    search, other = plan.search, has_other_model(run, plan)
+    # New models that agree on a wrong class have not passed.
+    compares = type(search.oracle) in (oracles.ClassOracle, oracles.LabelSetOracle) and not search.variants
+    oracle = oracles.change(plan.task) if other and compares else search.oracle
+    lanes = default_batch_size(search.subjects, run.summary["findings"])
+    judge = Judge(search.subjects, oracle, [], search.domain, lanes)
+    judge.compile(given := search.oracle.given(plan.data, search.subjects[0].graph.outputs))
+    if other:
+        _check_successor(run, plan, judge, given, SkillOptions(min_accuracy).min_accuracy)
+    result = Replay(0, [], [], [], 0 if other and most is None else most)
+    for part in run.parts():
+        seeds, expected = _seeds(plan, part), search.oracle.stored(part)
+        if other and not plan.subjects[0].meaning.discrete:  # a change is measured from its own answer
+            expected = judge.expectation(seeds, take_rows(given, part["seed_row"] - plan.data.first_row))
+        fails = judge(part["x"], 0, expected)[0].fails
+        # A bound may count in the units of the run's own model, so it is checked under that alone.
+        breaks = np.zeros_like(fails) if other else ~search.holds(seeds, part)
+        for rows, flags in zip(result[1:4], (~fails, breaks, fails), strict=True):
+            rows += part["seed_row"][flags].tolist()
+    return result._replace(findings=len(result.failing) + len(result.not_failing))

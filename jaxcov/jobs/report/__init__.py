@@ -1,0 +1,1 @@
+"""`report`: writes the HTML page of a run or a sweep."""

@@ -1,0 +1,153 @@
+"""`report`: opens a run or a sweep, and writes its page."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path, check_new, check_writable, reading
+from jaxcov.core.terminal import Terminal, counted
+from jaxcov.importers.loading import Spec
+from jaxcov.jobs.report.baseline import BASELINE, check_comparable, run_baseline, unguided
+from jaxcov.methods.registry import METHODS
+from jaxcov.planning import gates
+from jaxcov.planning.inputs import Inputs, load_inputs
+from jaxcov.reporting.html import others
+from jaxcov.reporting.html.page import Command, Page, Section, Table, html
+from jaxcov.reporting.html.search import search_page
+from jaxcov.store.folder import FLAGS, SUMMARY, Run, load_run, write_text
+from jaxcov.store.provenance import flag_file
+from jaxcov.store.reopening import loaded_again
+from jaxcov.store.resuming import UNFINISHED
+
+REPORT = "report.html"
+MAKE, NONE = "make", "none"
+
+_QUICK = 30  # seconds of search, up to which a baseline is made unasked
+_MEASURES = ("accuracy", "rmse", "wer", "perplexity")
+
+
+def _command(name: str, flags: str) -> Command:
+    return Command(list(map(shlex.quote, ["jaxcov", name, *flags.splitlines()])))
+
+
+def _made_from(run: Run) -> Section:
+    assert run.path
+    summary, method, rows = run.summary, run.summary["method"], []
+    for model in summary["models"]:
+        scores = [f"{name} {model[name]:.4g}" for name in _MEASURES if model.get(name) is not None]
+        rows.append(["model", ", ".join([model["name"], *scores])])
+    seconds = ", ".join(f"{name} {value:.1f}" for name, value in summary["seconds"].items())
+    rows += [
+        ["data", f"{counted(summary['data']['rows'], 'row')} of {summary['data']['source']}"],
+        ["work", f"{counted(summary['evaluations'], 'evaluation')}; seconds: {seconds}"],
+        [
+            "versions",
+            ", ".join(map(" ".join, summary["versions"].items())) + f", on {summary['device']['kind']}",
+        ],
+    ]
+    command = _command("generate" if method in METHODS else method, flag_file(summary, run.path))
+    return Section("The run", [Table(["", ""], rows, 2), "This command repeats it:", command])
+
+
+def finished_page(run: Run, page: Page) -> Page:
+    """With what the pages of all runs have."""
+    names = ", ".join(model["name"] for model in run.summary["models"])
+    page.title = f"jaxcov {run.summary['method']}: {names}"
+    page.gates = [(gate["passed"], gates.told(gate)) for gate in run.summary.get("gates", ())]
+    page.sections.append(_made_from(run))
+    return page
+
+
+def _baseline(
+    run: Run, inputs: Inputs | None, given: Any, keep: bool, terminal: Terminal
+) -> dict[str, Any] | str:
+    """Its summary, or why there is none."""
+    assert run.path
+    if given == NONE:
+        return "No unguided baseline was asked for."
+    own = run.path / BASELINE
+    if (
+        given in (None, MAKE)
+        and (own / SUMMARY).exists()
+        and load_run(own).summary["stopped"] not in UNFINISHED
+    ):
+        given = own
+    if given not in (None, MAKE):
+        check_comparable(run, baseline := given if isinstance(given, Run) else load_run(given))
+        return baseline.summary
+    if not unguided(run.summary):
+        return "No coverage guides this run, so it has no unguided baseline."
+    if run.summary["stopped"] in UNFINISHED:
+        return "The run must end before it has an unguided baseline; --resume carries it on."
+    if not (inputs and (given or run.summary["seconds"]["search"] <= _QUICK)):
+        return f"There is no unguided baseline; jaxcov report --baseline={MAKE} runs one of equal length."
+    terminal.say("Running the unguided baseline ...")
+    try:
+        return run_baseline(run, inputs, own if keep else None).summary
+    except InputError as error:
+        if given:
+            raise
+        return f"The unguided baseline could not be run: {error}"
+
+
+def _search(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal: Terminal) -> Page:
+    inputs, missing = None, []
+    try:
+        inputs = loaded_again(run, **moved, load=load_inputs)
+    except InputError as error:
+        if baseline == MAKE or any(value is not None for value in moved.values()):
+            raise
+        if keep and run.path and (run.path / REPORT).exists():
+            advice = f"{REPORT} would lose its examples; give --model or --data, or another --out"
+            raise InputError(f"{error}. {advice}") from None
+        missing = [f"No examples are shown: {error}. If files have moved, give --model or --data."]
+        terminal.say(missing[0])
+    page = search_page(run, inputs, _baseline(run, inputs, baseline, keep, terminal))
+    page.reasons += missing
+    return page
+
+
+def report(
+    run: Run | PathLike,
+    out: PathLike | None = None,
+    *,
+    baseline: Run | PathLike | None = None,
+    models: Sequence[Spec] | None = None,
+    data: PathLike | None = None,
+    domain: PathLike | None = None,
+    verbose: bool = False,
+) -> Path:
+    """Writes the page of a run or a sweep into the new file `out`, or else as `report.html` in its folder.
+
+    `baseline` is an unguided run to show beside a search, "make" or "none". By default one is made if the
+    search was short. The other keywords say where the run's files are now, if they have moved.
+    """
+    folder, terminal = (
+        run.path if isinstance(run, Run) else as_path(getattr(run, "path", run)),
+        Terminal(not verbose),
+    )
+    if folder is None:
+        raise InputError("this run was not saved, so it has no report; give it an `out` folder")
+    path = folder / REPORT if out is None else as_path(out)
+    if out is not None:
+        check_new(path)
+    elif folder.is_dir():
+        check_writable(folder)
+    if (folder / "sweep.json").exists():
+        page = others.sweep_page(folder)
+        if (folder / FLAGS).exists():
+            flags = (folder / FLAGS).read_text(encoding="utf-8")
+            page.sections.append(Section("This command repeats the sweep", [_command("sweep", flags)]))
+    else:
+        opened = load_run(folder)
+        with reading(folder, "a run"):
+            if (method := opened.summary["method"]) in METHODS:
+                moved = {"models": models, "data": data, "domain": domain}
+                page = finished_page(opened, _search(opened, moved, baseline, out is None, terminal))
+            else:
+                page = finished_page(opened, others.PAGES[method](opened))
+    write_text(path, html(page))
+    terminal.say(f"{page.verdict}.\nSaved in {path}")
+    return path

@@ -1,0 +1,181 @@
+"""The commands that a sweep can run, behind one signature."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jaxcov.core.errors import InputError, choose
+from jaxcov.core.options import TEXTS, Options, refuse_unknown
+from jaxcov.core.terminal import Terminal
+from jaxcov.coverage.registry import parse_criterion
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.importers.loading import Spec, listed_specs, open_model
+from jaxcov.jobs import coverage_job as survey
+from jaxcov.jobs import prioritize as ranking
+from jaxcov.jobs.detection import job as detection
+from jaxcov.jobs.generate import generate
+from jaxcov.jobs.measure import measure
+from jaxcov.jobs.mutate import settings as mutation_settings
+from jaxcov.jobs.mutate.job import mutate
+from jaxcov.jobs.mutate.study import MutationJob
+from jaxcov.jobs.sweep.grid import Keywords
+from jaxcov.methods.registry import METHODS
+from jaxcov.planning import plan
+from jaxcov.planning.gates import CoverageGate
+from jaxcov.planning.inputs import Inputs, load_inputs
+from jaxcov.planning.profiling import Source, open_profile
+
+GENERATE = "generate"
+
+_RESERVED = ("out", "verbose", "resume", "save_profile", "subset", "detector")
+
+
+class PerModel(tuple[Any, ...]):
+    """Values of `divide`, `mean`, `std` or `bgr`, one for each model."""
+
+
+class Call(NamedTuple):
+    """A point's keywords, sorted for a command's function."""
+
+    specs: list[tuple[Spec, dict[str, Any]]]  # each with its preprocessing
+    data: Any
+    labels: Any
+    own: dict[str, Any]  # that are no field of any `Options`, but for the profile
+    settings: dict[str, Any]
+    parsed: dict[str, Any]  # the settings in one spelling, with the defaults that need no data
+
+    def models(self) -> list[Spec]:
+        return [open_model(spec, **preprocessing) for spec, preprocessing in self.specs]
+
+
+Loaded = tuple[Inputs, Source]
+
+
+class Command(NamedTuple):
+    groups: tuple[type[Options], ...]
+    own: dict[str, Any]  # with their defaults
+    load: Callable[[Call, list[Spec]], Loaded]  # with the checks that precede the work
+    run: Callable[[Call, Path], Any]
+    plotted: tuple[str, ...]
+    resumes: bool = False
+
+
+def _plan(call: Call, models: list[Spec]) -> Loaded:
+    settings = dict(call.settings)
+    profile = settings.pop("profile", None)
+    made = plan.make_plan(
+        call.own["method"], models, call.data, call.labels, settings, profiled=profile is not None
+    )
+    return made, open_profile(profile, made, made.criteria[0], settings)
+
+
+def _generate(call: Call, out: Path) -> None:
+    generate(call.own["method"], call.models(), call.data, call.labels, out=out, resume=True, **call.settings)
+
+
+def _survey(call: Call, models: list[Spec]) -> Loaded:
+    own = *ranking.RankingOptions.names(), *CoverageGate.names()
+    settings = {name: value for name, value in call.settings.items() if name not in own}
+    made = survey.CoverageJob(models[0], call.data, call.labels, call.own["criterion"], settings)
+    if "seed" in call.parsed:  # as a ranking alone has
+        ranking.strategy_for(made, call.parsed.get("strategy"))
+    return made.inputs, made.source
+
+
+def _surveying(job: Callable[..., Any]) -> Callable[[Call, Path], Any]:
+    return lambda call, out: job(
+        call.models()[0], call.data, call.own["criterion"], labels=call.labels, out=out, **call.settings
+    )
+
+
+def _study(call: Call, models: list[Spec]) -> Loaded:
+    study = MutationJob(models[0], call.data, call.labels, call.settings, Terminal(quiet=True))
+    return study.inputs, study.training
+
+
+def _detection(call: Call, models: list[Spec]) -> Loaded:
+    inputs = load_inputs(models, call.data, call.labels, call.settings)
+    needy = {"bscov": parse_criterion("bscov")}
+    return inputs, open_profile(call.settings.get("profile"), inputs, needy, call.settings)
+
+
+def _plain(job: Callable[..., Any]) -> Callable[[Call, Path], Any]:
+    return lambda call, out: job(
+        call.models()[0], call.data, call.labels, out=out, **call.own, **call.settings
+    )
+
+
+COMMANDS = {
+    GENERATE: Command(
+        plan.GROUPS,
+        {"method": "deepxplore"},
+        _plan,
+        _generate,
+        ("findings", "failing_seeds", "coverage"),
+        True,
+    ),
+    "coverage": Command(
+        (*survey.GROUPS, CoverageGate), {"criterion": "nc"}, _survey, _surveying(measure), ("coverage",)
+    ),
+    "prioritize": Command(
+        (*survey.GROUPS, ranking.RankingOptions),
+        {"criterion": ranking.CRITERION},
+        _survey,
+        _surveying(ranking.prioritize),
+        ("apfd", "subset"),
+    ),
+    "mutate": Command(
+        mutation_settings.GROUPS,
+        {},
+        _study,
+        _plain(functools.partial(mutate, resume=True)),
+        ("mutation_score", "kept"),
+        True,
+    ),
+    "detect": Command(
+        detection.GROUPS, {"adversarial": None}, _detection, _plain(detection.detect), ("auroc", "accuracy")
+    ),
+}
+
+
+def _specs(models: list[Spec], preprocessing: dict[str, Any]) -> list[tuple[Spec, dict[str, Any]]]:
+    for name, values in preprocessing.items():
+        if isinstance(values, PerModel) and len(values) != len(models):
+            raise InputError(f"--{name} is given {len(values)} times for {len(models)} models")
+    return [
+        (spec, {name: v[index] if isinstance(v, PerModel) else v for name, v in preprocessing.items()})
+        for index, spec in enumerate(models)
+    ]
+
+
+def make_call(name: str, keywords: Keywords) -> Call:
+    """Checks all that needs no file."""
+    command, (preprocessing, settings) = COMMANDS[name], split_preprocessing(dict(keywords))
+    if reserved := [key for key in _RESERVED if key in settings]:
+        raise InputError(f"--{reserved[0]} cannot be set for the runs of a sweep")
+    models, data, labels = (
+        listed_specs(settings.pop("model", [])),
+        *(settings.pop(k, None) for k in ("data", "labels")),
+    )
+    own = {key: settings.pop(key, default) for key, default in command.own.items()}
+    groups = command.groups
+    if name == GENERATE:
+        groups = (*groups, choose("--method", own["method"], METHODS).settings)
+        own["method"] = own["method"].lower()
+    refuse_unknown((key for key in settings if key != "profile"), *groups)
+    if not models or data is None:
+        raise InputError(f"--{'data' if models else 'model'} is required, in the base or in the grid")
+    if len(models) > 1 and name != GENERATE:
+        raise InputError(f"{name} takes one --model, got {len(models)}")
+    parsed = {key: value for group in groups for key, value in group.among(settings).given().items()}
+    if "reuse" in parsed:  # the mutants are given, so the seed is the earlier run's
+        del parsed["seed"]
+    if "criterion" in own:
+        try:
+            own["criterion"] = TEXTS.parse(own["criterion"])
+        except (TypeError, ValueError):
+            raise InputError(f"--criterion takes {TEXTS.wanted}, got {own['criterion']!r}") from None
+    for text in (parsed | own).get("criterion", ()):
+        parse_criterion(text)
+    return Call(_specs(models, preprocessing), data, labels, own, settings, parsed)

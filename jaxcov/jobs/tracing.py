@@ -1,0 +1,92 @@
+"""DeepStellar's abstraction of a model, and the traces that inputs leave on it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike
+from jaxcov.core.options import refuse_unknown
+from jaxcov.coverage.profile import Profile
+from jaxcov.coverage.reading import FINITE, Activations, Need, Reader
+from jaxcov.coverage.recurrent.abstraction import Abstraction, Cells, abstraction_in, load_abstraction
+from jaxcov.coverage.recurrent.projection import Projection, real_steps
+from jaxcov.coverage.recurrent.steps import directions
+from jaxcov.data.loading import Data
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.importers.loading import Spec
+from jaxcov.jobs.measure import profile
+from jaxcov.planning import inputs
+from jaxcov.planning.profiling import make_profile
+
+
+def grid_criterion(k: int, m: int, layer: str | None, correct: bool = True) -> str:
+    return f"bscov:k={k},m={m}" + ",inputs=all" * (not correct) + f",layer={layer}" * bool(layer)
+
+
+def abstract(
+    model: Spec,
+    data: Data | Profile,
+    labels: ArrayLike | None = None,
+    *,
+    k: int = 3,
+    m: int = 10,
+    layer: str | None = None,
+    correct: bool = True,
+    **settings: Any,
+) -> Abstraction:
+    """From the model's training `data`, or from a profile that was made with this grid.
+
+    It cuts `k` principal axes of the last recurrent layer, or of `layer`, into `m` intervals each. If the
+    data has class labels, only the `correct` inputs count.
+    """
+    if isinstance(data, Profile):
+        return abstraction_in(data, k, m)
+    made = profile(
+        model, data if labels is None else (data, labels), grid_criterion(k, m, layer, correct), **settings
+    )
+    return abstraction_in(made, k, m)
+
+
+def projection_of(abstraction: Abstraction, subject: BoundModel) -> Projection:
+    layers = tuple(layer for name in abstraction.layers for layer in directions(subject, name))
+    return Projection(layers, abstraction.mean, abstraction.components)
+
+
+def split_traces(abstraction: Abstraction, z: np.ndarray, lengths: np.ndarray) -> list[Cells]:
+    """`z` may have more axes than the abstraction uses."""
+    return np.split(abstraction.cells(z[:, : abstraction.k]), lengths.cumsum()[:-1])
+
+
+def read_rows(loaded: inputs.Inputs, needs: Sequence[Need]) -> Iterator[Activations]:
+    (subject,), data, done = loaded.subjects, loaded.data, 0
+    lanes = default_batch_size([subject], len(data), gradients=False)
+    for reading in Reader(subject, loaded.inferred.domain, needs, lanes)(data):
+        if not reading[FINITE].all():
+            row = data.describe_row(done + int(reading[FINITE].argmin()))
+            raise InputError(f"{row} makes a NaN or an infinity in the model, and so has no trace")
+        done += len(reading[FINITE])
+        yield reading
+
+
+def traced_inputs(
+    model: Spec, data: Data, abstraction: Abstraction, settings: dict[str, Any]
+) -> inputs.Inputs:
+    """Loaded, and checked to be the abstraction's model, seeing the data as it did."""
+    refuse_unknown(split_preprocessing(settings)[1], *inputs.GROUPS)
+    usual = {"ignore_labels": True, "sample_rate": abstraction.origin.get("sample_rate")}
+    loaded = inputs.load_inputs([model], data, None, usual | settings, judged=False)
+    make_profile(abstraction.profile, loaded, 0, [])
+    return loaded
+
+
+def traces(model: Spec, data: Data, abstraction: Abstraction | PathLike, **settings: Any) -> list[Cells]:
+    """For each input, the cell of each step that is no padding, as an array (steps, k)."""
+    abstraction = abstraction if isinstance(abstraction, Abstraction) else load_abstraction(abstraction)
+    loaded = traced_inputs(model, data, abstraction, settings)
+    tap = projection_of(abstraction, loaded.subjects[0])
+    batches = (reading[tap.name] for reading in read_rows(loaded, [tap]))
+    return [trace for rows in batches for trace in split_traces(abstraction, real_steps(rows), rows.length)]

@@ -1,1 +1,0 @@
-"""The graph, its Flax module, importers, the zoo and training."""

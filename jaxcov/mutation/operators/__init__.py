@@ -1,0 +1,1 @@
+"""Operators that turn a model and a key into a mutant."""

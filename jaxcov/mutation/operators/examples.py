@@ -1,0 +1,84 @@
+"""DeepMutation's operators on the training data. Each draws from all rows (global) or one class (local)."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jaxcov.core.domain import TEXT
+from jaxcov.core.terminal import counted
+from jaxcov.mutation.operators.change import Change, Maker, NoSiteError, Random, Target, drawn
+from jaxcov.training.batches import Examples, Numbers
+
+
+def unchanged(target: Target) -> Examples:
+    assert target.labels is not None
+    return Examples(np.arange(len(target.labels), dtype=np.int64), target.labels)
+
+
+def _maker(
+    target: Target, verb: str, alter: Callable[[Examples, Numbers, Random], Examples], least: int = 1
+) -> Maker:
+    whole, forms = unchanged(target), target.options.forms
+    turn = target.in_turn(np.unique(whole.y).tolist(), "no training rows")
+
+    def make(key: int, rng: Random) -> Change:
+        label = turn(key // len(forms)) if forms[key % len(forms)] == "local" else None
+        pool = whole.rows if label is None else np.flatnonzero(whole.y == label)
+        rows = pool[drawn(rng, len(pool), target.count(len(pool), least))]
+        what = f"{verb} {counted(len(rows), 'row')}" + f" of class {label}" * (label is not None)
+        new = alter(whole, rows, rng)
+        same = not new.noise and np.array_equal(new.rows, whole.rows) and np.array_equal(new.y, whole.y)
+        return Change(what, examples=None if same or not len(new.rows) else new)
+
+    return make
+
+
+def _picked(whole: Examples, rows: Numbers) -> Examples:
+    return Examples(rows, whole.y[rows])
+
+
+def repetition(target: Target) -> Maker:
+    """DR: appends a second copy of the drawn rows."""
+    return _maker(target, "repeats", lambda whole, rows, _: _picked(whole, np.append(whole.rows, rows)))
+
+
+def missing(target: Target) -> Maker:
+    """DM: drops the drawn rows."""
+    return _maker(target, "drops", lambda whole, rows, _: _picked(whole, np.delete(whole.rows, rows)))
+
+
+def shuffle(target: Target) -> Maker:
+    """DF: permutes the drawn rows among their own places, each with its label."""
+
+    def alter(whole: Examples, rows: Numbers, rng: Random) -> Examples:
+        order = whole.rows.copy()
+        order[rows] = rng.permutation(rows)
+        return _picked(whole, order)
+
+    return _maker(target, "shuffles", alter, least=2)
+
+
+def label_error(target: Target) -> Maker:
+    """LE: gives each drawn row one of the other labels, all equally likely."""
+
+    def alter(whole: Examples, rows: Numbers, rng: Random) -> Examples:
+        y, classes = whole.y.copy(), target.subject.classes
+        y[rows] = (y[rows] + rng.randint(1, classes, len(rows))) % classes
+        return whole._replace(y=y)
+
+    return _maker(target, "mislabels", alter)
+
+
+def noise(target: Target) -> Maker:
+    """NP: adds N(0, σ²) to the drawn inputs as the model sees them, without clipping. Padding stays."""
+    subject = target.subject
+    if target.domain.kind == TEXT:
+        raise NoSiteError("inputs that are tokens, to which no noise can be added")
+    spread = np.broadcast_to(subject.divide * subject.std, target.domain.size)
+    spread = spread.reshape(-1, 3)[:, ::-1].ravel() if subject.bgr else spread
+
+    def alter(whole: Examples, rows: Numbers, rng: Random) -> Examples:
+        added = {int(row): rng.normal(0, target.options.noise * spread).astype(np.float32) for row in rows}
+        return whole._replace(noise=added)
+
+    return _maker(target, "adds noise to", alter)

@@ -1,0 +1,200 @@
+"""The check of clean accuracy, since wrong preprocessing fails silently."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.binding.scalings import Errors, ScalingTrial, padded_on_other_side
+from jaxcov.core.domain import AUDIO, IMAGE, SERIES, TABLE
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import SHARE, Options, option
+from jaxcov.core.task_names import CLASSES, NEXT_TOKEN, SEQUENCE_TASKS
+from jaxcov.data.classes import check_guessed_labels
+from jaxcov.data.labels import target_values
+from jaxcov.data.settings import LEFT, RIGHT
+from jaxcov.planning.inputs import Inputs
+from jaxcov.planning.quality import error_rates, perplexity, spelt
+from jaxcov.tasks.unmasked import reads_padding
+
+CHECKED_ROWS = 1000
+
+_LEAST_ROWS = 20  # with fewer, a good model can look like chance
+_GOOD_ACCURACY, _GOOD_RMSE = 0.95, 0.25  # no other scaling could be clearly better; the latter in deviations
+_BAD_RMSE = 3  # deviations of the labels
+_FEW_ROWS = 4  # of a rare class, all of which a good model may miss
+_GO_ON = "To go on all the same, give --min_accuracy=0"
+
+
+@dataclass(frozen=True)
+class SkillOptions(Options):
+    min_accuracy: float | None = option(
+        SHARE,
+        None,
+        "Stop if a model's accuracy on the data is lower. By default it stops near chance, and where another "
+        "scaling of the input is clearly better.",
+    )
+
+
+class Scores(NamedTuple):
+    measure: str  # "accuracy", "rmse", "wer" or "perplexity"
+    values: list[float]  # by model
+    rows: int
+    commonest: float = 0.0  # the accuracy of the best answer that ignores the input
+    constant: Sequence[bool] = ()  # by model, whether it gives every row the same answer
+
+
+def clean_scores(
+    inputs: Inputs, rows: Int[np.ndarray, " rows"], answers: Shaped[np.ndarray, "rows models ..."]
+) -> Scores:
+    subject = inputs.subjects[0]
+    if subject.meaning.discrete:
+        targets = subject.meaning.targets(inputs.data, subject.graph.outputs)[rows]
+        answers, targets = answers.reshape(*answers.shape[:2], -1), targets.reshape(len(rows), -1)
+        accuracies = (answers == targets[:, None]).all(axis=2).mean(axis=0).tolist()
+        commonest = np.unique(targets, axis=0, return_counts=True)[1].max() / len(rows)
+        constant = (answers == answers[:1]).all(axis=(0, 2)).tolist()
+        return Scores("accuracy", accuracies, len(rows), float(commonest), constant)
+    if inputs.task in SEQUENCE_TASKS and inputs.data.y is not None:
+        labels = inputs.data.y[rows]
+        if inputs.task == NEXT_TOKEN:
+            return Scores("perplexity", [perplexity(answers[:, 0], labels)], len(rows))
+        texts = ([spelt(inputs, row) for row in each] for each in (labels, answers[:, 0]))
+        return Scores("wer", [error_rates(*texts)["wer"]], len(rows))
+    outputs = answers.reshape(len(rows), answers.shape[1], -1).astype(float)
+    errors = outputs - target_values(inputs.data)[rows, None]
+    return Scores("rmse", np.sqrt(np.square(errors).mean(axis=(0, 2))).tolist(), len(rows))
+
+
+def least_accuracy(classes: int, rows: int, given: float | None) -> float:
+    """By default a tenth of the way from chance to 1."""
+    return (0.1 + 0.9 / classes) * (rows >= _LEAST_ROWS) if given is None else given
+
+
+def _score(errors: Errors, discrete: bool) -> str:
+    return (
+        f"{1 - errors.mean():.1%} of the rows right"
+        if discrete
+        else f"an RMSE of {np.sqrt(errors.mean()):.4g}"
+    )
+
+
+def _check_threshold(name: str, subject: BoundModel, trial: ScalingTrial) -> None:
+    """Bare outputs that were fitted to 0 and 1 by least squares part at 0.5, where logits part at 0."""
+    head = subject.graph.head
+    if (
+        subject.probabilities
+        or (head and head.activation != "tanh")
+        or subject.graph.outputs != trial.targets[0].size
+    ):
+        return
+    read = trial.read(trial.in_use, len(trial.rows))
+    as_logits, halved = trial.errors_of(read.answers), trial.errors_of(read.output > 0.5)
+    if np.mean(np.abs(read.output - 0.5) < 1.5) > 0.9 and trial.beats(halved, as_logits):
+        raise InputError(
+            f"{name} gets {_score(as_logits, True)} if its outputs are logits, but {_score(halved, True)} "
+            f"if they part at 0.5. Subtract 0.5 from them, or give --task=regression --max_gap=0.5. {_GO_ON}"
+        )
+
+
+def _check_scaling(name: str, subject: BoundModel, trial: ScalingTrial) -> None:
+    if discrete := subject.meaning.discrete:
+        _check_threshold(name, subject, trial)
+    if found := trial.find_better():
+        better, errors, now = found
+        raise InputError(
+            f"{name} gets {_score(now, discrete)} as it is fed, but {_score(errors, discrete)} with "
+            f"{better.advice()}. The likely cause is preprocessing. {_GO_ON}"
+        )
+
+
+def _check_padding_side(name: str, subject: BoundModel, trial: ScalingTrial) -> None:
+    """A model without a mask reads its padding, and so must get that where it did in training."""
+    domain, discrete = trial.domain, subject.meaning.discrete
+    now = trial.errors(trial.in_use)
+    moved = trial.errors(lambda x: trial.in_use(padded_on_other_side(domain, x)))
+    if trial.beats(moved, now):
+        side = LEFT if domain.real(trial.values(slice(100)))[:, 0].all() else RIGHT
+        raise InputError(
+            f"{name} gets {_score(now, discrete)} as it is fed, but {_score(moved, discrete)} with "
+            f"--padding_side={side}. {_GO_ON}"
+        )
+
+
+def _is_good(inputs: Inputs, scores: Scores, model: int) -> bool:
+    """Whether a score leaves no room for a clearly better one. A rare class needs a higher accuracy."""
+    if scores.measure == "rmse":
+        return bool(scores.values[model] <= _GOOD_RMSE * target_values(inputs.data).std(axis=0).mean())
+    return scores.values[model] >= max(_GOOD_ACCURACY, (1 + scores.commonest) / 2)
+
+
+def _check_responds(inputs: Inputs, scores: Scores) -> None:
+    """Stops if a model ignores its input, or is far from its labels. No change would make such a one fail."""
+    for index, name in enumerate(inputs.names[: len(inputs.models)] if scores.rows >= _LEAST_ROWS else ()):
+        if any(scores.constant[index : index + 1]) and (1 - scores.commonest) * scores.rows > _FEW_ROWS:
+            raise InputError(
+                f"{name} gives every row the same answer. The likely cause is preprocessing, or an "
+                "output that is neither a logit nor a probability: check --divide, --mean, --std and --task. "
+                f"{_GO_ON}"
+            )
+        if scores.measure == "rmse":
+            deviation = np.sqrt(target_values(inputs.data).var(axis=0).mean())
+            if scores.values[index] > _BAD_RMSE * deviation > 0:
+                raise InputError(
+                    f"{name} has an RMSE of {scores.values[index]:.4g}, where the labels' deviation is only "
+                    f"{deviation:.4g}. Check --task and the preprocessing; if the labels are in other "
+                    f"units than the outputs, give --ignore_labels. {_GO_ON}"
+                )
+
+
+def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
+    """Stops if a usual scaling, or the other side for the padding, suits a model clearly better.
+
+    Known `scores` spare the trial where they leave no room for that.
+    """
+    domain, data = inputs.inferred.domain, inputs.data
+    if data.y is None or len(data) < _LEAST_ROWS or inputs.subjects[0].decoder:
+        return
+    for index, (name, subject) in enumerate(zip(inputs.names, inputs.subjects, strict=False)):
+        if scores and _is_good(inputs, scores, index):
+            continue
+        # Scaling would turn padding into values. Tokens, sound and binary features have only one scale.
+        if domain.padding is None and domain.kind in (IMAGE, SERIES, TABLE):
+            _check_scaling(name, subject, ScalingTrial(subject, domain, data))
+        elif domain.padding is not None and domain.kind != AUDIO and reads_padding(subject.graph):
+            _check_padding_side(name, subject, ScalingTrial(subject, domain, data))
+
+
+def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
+    """Stops if a model does so badly on the clean rows that it is probably fed wrongly."""
+    if (is_default := least is None) and scores:
+        check_feeding(inputs, scores)
+        if scores.measure == "rmse":
+            _check_responds(inputs, scores)
+    if scores and scores.measure == "wer":
+        least = 0.05 * (scores.rows >= _LEAST_ROWS) if least is None else least
+        if (right := max(1 - scores.values[0], 0)) < least:
+            raise InputError(
+                f"{inputs.names[0]} gets {right:.1%} of the words right, below {least:.1%}. Check the "
+                f"vocabulary, --task and --sample_rate. {_GO_ON}"
+            )
+    if scores is None or scores.measure != "accuracy":
+        return
+    if scores.rows >= _LEAST_ROWS:
+        check_guessed_labels(inputs.data, max(scores.values))
+    chance = 1 / inputs.subjects[0].classes
+    if inputs.task != CLASSES:  # few rows have all of many labels right, even for a good model
+        chance, least = 0.5 ** inputs.subjects[0].graph.outputs, least or 0
+    least = least_accuracy(inputs.subjects[0].classes, scores.rows, least)
+    for name, accuracy in zip(inputs.names, scores.values[: len(inputs.models)], strict=False):
+        if accuracy < least:
+            raise InputError(
+                f"{name} gets {accuracy:.1%} of the rows right, below {least:.1%} (chance is {chance:.1%}). "
+                "The likely cause is preprocessing: check --divide, --mean, --std and --bgr. "
+                f"If the classes are numbered otherwise, give --class_names. {_GO_ON}"
+            )
+    if is_default:
+        _check_responds(inputs, scores)

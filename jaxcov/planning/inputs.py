@@ -1,0 +1,122 @@
+"""The models and data of a job, loaded, fitted to each other and checked before any work starts."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxcov.binding.bound_model import BoundModel, LayerOptions, bind, shared_domain
+from jaxcov.binding.checks import check_parity
+from jaxcov.binding.pairing import load_paired
+from jaxcov.binding.scalings import with_pixel_scale
+from jaxcov.core.errors import InputError
+from jaxcov.core.task_names import CLASSES, MULTILABEL, REGRESSION, SEQUENCE_TASKS
+from jaxcov.data.dataset import DataOptions, Dataset
+from jaxcov.data.domains.inference import DomainOptions, Inferred
+from jaxcov.data.labels import class_labels, label_sets, target_values
+from jaxcov.data.loading import Data
+from jaxcov.graph.model import Model
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.importers.loading import Opened, Spec, listed_specs, open_model
+from jaxcov.importers.outputs import OutputOptions
+from jaxcov.tasks.inference import TaskOptions, UnclearTaskError
+
+GROUPS = (DataOptions, DomainOptions, TaskOptions, OutputOptions, LayerOptions)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    models: Sequence[Model]
+    data: Dataset
+    inferred: Inferred
+    subjects: Sequence[BoundModel]
+    settings: dict[str, Any]  # all that are in force, defaults included
+
+    @property
+    def task(self) -> str:
+        return self.subjects[0].task
+
+    @property
+    def names(self) -> list[str]:
+        """The models' names, numbered where they are alike."""
+        names = [model.name for model in self.models]
+        return [f"{name}#{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
+
+
+def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -> str:
+    tasks = [options.resolve(model, data) for model in models]
+    widths = [
+        max(m.graph.outputs, 2 if task == CLASSES else 1) for m, task in zip(models, tasks, strict=True)
+    ]
+    if len(set(zip(tasks, widths, strict=True))) > 1:
+        told = ", ".join(
+            f"{m.name} has {n} outputs ({task})" for m, n, task in zip(models, widths, tasks, strict=True)
+        )
+        raise InputError(f"the models must serve one task, but {told}")
+    if data.y is not None and tasks[0] not in SEQUENCE_TASKS:
+        {CLASSES: class_labels, MULTILABEL: label_sets}.get(tasks[0], target_values)(data, widths[0])
+    return tasks[0]
+
+
+def _any_task(model: Model, data: Dataset, options: TaskOptions) -> tuple[str, bool]:
+    """Returns the likeliest task, and whether it is known. Most criteria do not depend on it."""
+    try:
+        task = options.resolve(model, data)
+    except UnclearTaskError as error:
+        return error.likeliest if data.y is None else REGRESSION, False
+    except InputError:
+        if options.task or model.task in SEQUENCE_TASKS:
+            raise
+        return REGRESSION, False
+    return _shared_task([model], data, options) if task in (CLASSES, MULTILABEL) else task, True
+
+
+def load_inputs(
+    specs: Sequence[Spec] | Spec,
+    data: Data,
+    labels: Any,
+    settings: dict[str, Any],
+    *,
+    judged: bool = True,
+    training: bool = False,
+    deep: bool = True,
+) -> Inputs:
+    """A job that is `judged` compares outputs, and so must know what they mean. `deep` is as for `bind`."""
+    legal, layers, tasks = (
+        DomainOptions.among(settings),
+        LayerOptions.among(settings),
+        TaskOptions.among(settings),
+    )
+    if not (specs := listed_specs(specs)):
+        raise InputError("no model was given")
+    opened = [open_model(spec, **split_preprocessing(settings)[0]) for spec in specs]
+    models, rows = load_paired(opened, data, labels, {}, settings, training=training)
+    # A module cannot change during the job, so it too may be sized again, for a profile of another length.
+    models = [
+        model.changed(blueprint=each.blueprint.giving(model.output))
+        if isinstance(each, Opened) and each.is_open
+        else model
+        for model, each in zip(models, opened, strict=True)
+    ]
+    # Of a convolutional and a dense model, the first tells how to read the data.
+    graph = max((model.graph for model in models), key=lambda graph: len(graph.input_shape))
+    inferred = shared_domain(rows, graph, models[0].preprocessing, legal)
+    # A wrong shape explains more than the wrong labels that come with it, so it is checked first.
+    for model in models:
+        bind(model, inferred.domain, REGRESSION, layers)
+    task, known = (_shared_task(models, rows, tasks), True) if judged else _any_task(models[0], rows, tasks)
+    labelled = rows if known else dataclasses.replace(rows, y=None)
+    models = [with_pixel_scale(model, inferred.domain, labelled, task) for model in models]
+    subjects = [bind(model, inferred.domain, task, layers, deep=deep) for model in models]
+    for model, subject in zip(models, subjects, strict=True):
+        check_parity(model, subject, inferred.domain, rows)
+    path = legal.path or inferred.rules
+    groups = (
+        rows.options,
+        dataclasses.replace(legal, domain=str(path) if path else None),
+        TaskOptions(task if known else None),
+        OutputOptions.of(models),
+        layers,
+    )
+    in_force = {name: value for group in groups for name, value in group.given().items()}
+    return Inputs(models, rows, inferred, subjects, in_force)

@@ -1,0 +1,122 @@
+"""Everything that a search needs, loaded and checked before any work starts."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxcov.backends.execution import Execution, ExecutionOptions
+from jaxcov.core.errors import choose
+from jaxcov.core.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
+from jaxcov.coverage.criterion import Criterion
+from jaxcov.data.loading import Data
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.importers.loading import Spec
+from jaxcov.methods.common import Context, in_unit
+from jaxcov.methods.registry import METHODS
+from jaxcov.planning import inputs
+from jaxcov.planning.accuracy import SkillOptions
+from jaxcov.planning.gates import CoverageGate, FailureGate
+from jaxcov.planning.inputs import Inputs, load_inputs
+from jaxcov.planning.profiling import ProfileOptions, bound_criteria, has_training
+from jaxcov.planning.sampling import count_affordable
+from jaxcov.search.driver import Strategy
+from jaxcov.store.resuming import ResumeOptions
+
+
+@dataclass(frozen=True)
+class RunOptions(SkillOptions, CoverageGate, FailureGate):
+    seed: int = option(SEED, 0, "Decides every random choice.")
+    evaluations: int | None = option(
+        whole(1),
+        None,
+        "Stop after judging this many. Without --seconds, 100,000 for a fuzzer and 100 a seed for auto.",
+    )
+    seconds: float | None = option(
+        POSITIVE, None, "Stop after searching this long; loading and compiling are extra."
+    )
+    until_coverage: float | None = option(
+        SHARE, None, "Stop after the round in which the first model's first criterion reaches this share."
+    )
+    round_size: int | None = option(
+        whole(1), None, "Seeds, or a fuzzer's mutants, under way before their coverage is known."
+    )
+    survey_rows: int | None = option(
+        whole(0),
+        None,
+        "For auto, how many evenly spaced rows the coverage starts from, or 0 for all. By default all, "
+        "unless the model is too heavy for --seconds.",
+    )
+
+
+GROUPS: tuple[type[Options], ...] = (
+    *inputs.GROUPS,
+    ProfileOptions,
+    RunOptions,
+    ExecutionOptions,
+    ResumeOptions,
+)
+
+
+@dataclass(frozen=True)
+class Plan(Inputs):
+    method: str
+    search: Strategy
+    criteria: list[dict[str, Criterion]]  # by model, then by name as typed; not fitted yet
+    options: RunOptions
+    execution: Execution
+    unused: list[str]  # given, but without effect
+
+    @property
+    def names(self) -> list[str]:
+        return [*super().names, *self.search.variants]
+
+
+def make_plan(
+    method: str,
+    models: Sequence[Spec],
+    data: Data,
+    labels: Any,
+    settings: dict[str, Any],
+    *,
+    profiled: bool = False,
+) -> Plan:
+    recipe = choose("--method", method, METHODS)
+    refuse_unknown(split_preprocessing(settings)[1], *GROUPS, recipe.settings)
+    given, run = recipe.settings.among(settings), RunOptions.among(settings)
+    loaded = load_inputs(models, data, labels, settings)
+    profiled = profiled or has_training(loaded.data, settings)
+    inferred, unit = loaded.inferred, given.bound_unit or given.usual_unit(loaded.inferred)
+    relative = in_unit(inferred.domain, unit)
+    context = Context(
+        loaded.subjects,
+        relative or inferred.domain,
+        run.seed,
+        profiled,
+        loaded.models[0],
+        loaded.data,
+        inferred.choices,
+        run.max_failing_seeds is not None,
+    )
+    search, chosen = recipe.compose(context, given)
+    if given.bound_unit or (relative and given.records_bound):
+        chosen = dataclasses.replace(chosen, bound_unit=unit)
+    criteria = [bound_criteria(chosen.criterion, subject) for subject in search.covered_subjects]
+    search.check_guide(method, *next(iter(criteria[0].items())))
+    seeds = len(loaded.data)
+    execution = search.choose_execution(seeds, ExecutionOptions.among(settings), run.round_size)
+    affordable = seeds if run.min_coverage else count_affordable(loaded, run.seconds)
+    usual = search.default_settings(seeds, execution, timed=bool(run.seconds), affordable=affordable)
+    run = RunOptions(**usual | run.given())
+    in_force = loaded.settings | chosen.given() | run.given() | execution._asdict()
+    unused = [name for name in given.given() if name not in (*in_force, "threshold") and name in settings]
+    fields = vars(loaded) | {"settings": in_force}
+    return Plan(
+        **fields,
+        method=method.lower(),
+        search=search,
+        criteria=criteria,
+        options=run,
+        execution=execution,
+        unused=unused,
+    )

@@ -1,0 +1,249 @@
+"""From what `--profile` says to criteria that are ready to use."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from jaxcov.binding.bound_model import BoundModel, bind, default_batch_size, shared_domain
+from jaxcov.binding.pairing import load_paired
+from jaxcov.core.domain import IMAGE, SERIES, TABLE, Domain
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import as_path
+from jaxcov.core.options import TEXT, Options, option
+from jaxcov.core.task_names import CLASSES
+from jaxcov.coverage.criterion import Criterion
+from jaxcov.coverage.profile import Profile, gather_profile, is_profile, read_profile
+from jaxcov.coverage.reading import LOGITS, NEURONS, Reader
+from jaxcov.coverage.recurrent.abstraction import Abstraction
+from jaxcov.coverage.recurrent.positions import RecurrentCriterion
+from jaxcov.coverage.registry import blaming, parse_criterion
+from jaxcov.coverage.statistics import Passes
+from jaxcov.data.dataset import DataOptions, Dataset, column_order
+from jaxcov.data.domains.inference import DomainOptions
+from jaxcov.data.labels import class_labels
+from jaxcov.graph.model import Model
+from jaxcov.planning.inputs import Inputs
+
+_TRAINING = "train"
+_KINDS = {kind: kind for kind in (IMAGE, SERIES, TABLE)}
+_SPARE_VALUES = 2**26  # that a saved profile keeps unasked, for surprise adequacy
+_NAMED_FEATURES = 10_000  # whose names a profile keeps
+
+
+@dataclass(frozen=True)
+class ProfileOptions(Options):
+    profile_split: str | None = option(TEXT, None, "The split of --profile. By default train.")
+    profile_rows: str | None = option(
+        DataOptions.kind("rows"), None, "Rows of --profile to use, as START:STOP."
+    )
+
+
+def bound_criteria(names: str | Iterable[str], subject: BoundModel) -> dict[str, Criterion]:
+    """By name as typed."""
+    criteria = {name: parse_criterion(name) for name in ([names] if isinstance(names, str) else names)}
+    for name, criterion in criteria.items():
+        with blaming(name):
+            if (
+                not subject.layers
+                and not criterion.by_neuron
+                and not isinstance(criterion, RecurrentCriterion)
+            ):
+                raise InputError(
+                    "the model has no layer of several neurons; name those to count with --layers"
+                )
+            criteria[name] = criterion.bound(subject)
+    return criteria
+
+
+def fitted(criteria: Mapping[str, Criterion], profile: Profile | None) -> dict[str, Criterion]:
+    result = dict(criteria)
+    for name, criterion in criteria.items():
+        with blaming(name):
+            result[name] = criterion.fit(profile) if profile else criterion
+    return result
+
+
+def _origin(model: Model, subject: BoundModel, domain: Domain, data: Dataset) -> dict[str, Any]:
+    scaling = {
+        name: list(value) if isinstance(value, tuple) else value
+        for name, value in vars(model.preprocessing).items()
+    }
+    return {
+        "model": model.name,
+        "checksum": model.fingerprint(),
+        "shape": list(model.graph.source_shape),
+        "features": list(data.features) if data.features and len(data.features) <= _NAMED_FEATURES else None,
+        "preprocessing": scaling | {"divide": subject.divide},
+        "eight_bit": domain.eight_bit or domain.grey_levels,
+        "padding": domain.padding,
+        "sample_rate": data.sample_rate,
+        "span": domain.span / subject.divide if domain.kind == IMAGE else None,
+    }
+
+
+def _check_alike(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if then["checksum"] != now["checksum"]:
+        raise InputError(
+            f"the profile was made for another model, {then['model']}, or for other weights; "
+            "make a new one from this model's training data"
+        )
+    if then.get("sample_rate") != now["sample_rate"]:
+        raise InputError(
+            f"the profile was made with --sample_rate={then.get('sample_rate')}, not {now['sample_rate']}"
+        )
+    for name, value in then["preprocessing"].items():
+        # Grey levels and their copies in [0, 1] rightly differ in `divide`.
+        if value != now["preprocessing"][name] and (
+            name != "divide" or then["eight_bit"] == now["eight_bit"]
+        ):
+            raise InputError(f"the profile was made with {name}={value}, not {now['preprocessing'][name]}")
+    if then["span"] and now["span"] and not 1 / 64 < then["span"] / now["span"] < 64:
+        raise InputError(
+            f"after --divide, the profile's values span {then['span']:g} and the data's {now['span']:g}; "
+            "store both in the same units"
+        )
+
+
+def _check_feature_names(then: Sequence[str] | None, data: Dataset) -> None:
+    """A saved profile's columns cannot be moved, so the data must have the same ones in their order."""
+    if not then or not data.features or len(then) != len(data.features):
+        return
+    try:
+        order = column_order(then, data.features, data.options.renamed_columns)
+    except InputError as error:
+        raise InputError(f"the profile was made with other columns than the data has: {error}") from None
+    if order:
+        place = next(place for place, found in enumerate(order) if found != place)
+        raise InputError(
+            f"the profile was made with {then[place]!r} where the data has {data.features[place]!r}; "
+            "put the columns in one order"
+        )
+
+
+def _check_padding(then: float | None, inputs: Inputs) -> None:
+    """The two may differ if no step of the data is either."""
+    domain = inputs.inferred.domain
+    for padding in {then, domain.padding} if then != domain.padding else ():
+        if not all(
+            domain.replace(padding=padding).real(domain.arranged(x)).all() for _, x in inputs.data.chunks()
+        ):
+            was, now = ("none" if each is None else f"{each:g}" for each in (then, domain.padding))
+            raise InputError(f"the profile's padding is {was} and the data's is {now}; give --padding={was}")
+
+
+class Training(NamedTuple):
+    """The data to make a profile from."""
+
+    data: Dataset
+    asked: DataOptions | None = None  # the options that the caller set for it, as against inferred ones
+
+
+Source = Profile | Training | None
+
+
+def has_training(data: Dataset, settings: Mapping[str, Any]) -> bool:
+    """Whether the data's own source stands in for `--profile`."""
+    narrowed = ProfileOptions.among(settings).given()
+    return bool(data.source and (narrowed or data.options.split not in (None, _TRAINING)))
+
+
+def open_profile(
+    given: Any,
+    inputs: Inputs,
+    criteria: Mapping[str, Criterion],
+    settings: Mapping[str, Any],
+    *,
+    wanted: bool = False,
+) -> Source:
+    """What to fit the criteria on, if they need anything or a profile is `wanted`."""
+    options, needy = ProfileOptions.among(settings), [name for name, c in criteria.items() if c.needs_profile]
+    if isinstance(given, str | os.PathLike) and is_profile(path := as_path(given)):
+        given = read_profile(path)
+    given = given.profile if isinstance(given, Abstraction) else given
+    if isinstance(given, Profile):
+        if options.given():
+            raise InputError(f"--{next(iter(options.given()))} does not apply to a saved profile")
+        return given
+    if not needy and not wanted:
+        return None
+    data, split = inputs.data, options.profile_split
+    if given is None:
+        if not has_training(data, settings):
+            what = f"--criterion={needy[0]}" if needy else "--save_profile"
+            raise InputError(f"{what} needs --profile: the model's training data, or a saved profile")
+        given, split = data.source, split or (data.options.split and _TRAINING)
+    reading = DataOptions.among(settings).given() | {"split": split, "rows": options.profile_rows}
+    try:
+        _, rows = load_paired(
+            inputs.models, given, None, {}, {**settings, **reading}, training=True, lenient=True
+        )
+        if data.features and rows.features and (rows.sparse or rows.shape == (len(data.features),)):
+            rows = rows.with_features(data.features)
+    except InputError as error:
+        raise InputError(f"--profile: {error}") from None
+    if split and rows.options.split != split:
+        raise InputError(f"--profile_split={split} does not apply to {rows.source or 'an array'}")
+    applied = rows.options.given()
+    asked = (
+        applied
+        if isinstance(given, Dataset)
+        else {name: applied[name] for name in applied if reading.get(name) is not None}
+    )
+    return Training(rows, DataOptions(**asked))
+
+
+def profile_parts(subject: BoundModel) -> set[str]:
+    return {NEURONS, *[LOGITS] * (subject.task == CLASSES)}
+
+
+def make_profile(
+    source: Source,
+    inputs: Inputs,
+    index: int,
+    criteria: Sequence[Criterion],
+    reader: Reader | None = None,
+    *,
+    spare: bool = False,
+) -> Profile | None:
+    """For one of the models. It shares `reader`'s kernel, and if `spare` it also serves surprise adequacy."""
+    if source is None:
+        return None
+    model, subject = inputs.models[index], inputs.subjects[index]
+    origin = _origin(model, subject, inputs.inferred.domain, inputs.data)
+    if isinstance(source, Profile):
+        if source.origin["checksum"] != origin["checksum"] and (shape := source.origin.get("shape")):
+            # An importer may fold a size into the weights, as with an embedding of positions.
+            with contextlib.suppress(InputError):
+                origin["checksum"] = model.sized(tuple(shape)).fingerprint()
+        _check_alike(source.origin, origin)
+        _check_feature_names(source.origin.get("features"), inputs.data)
+        _check_padding(source.origin.get("padding"), inputs)
+        return source
+    data, sized = source.data, model.sized(source.data.shape)
+    try:
+        # The training rows are of the data's kind, but need not lie within its --bounds.
+        kind = inputs.inferred.domain.kind
+        legal = DomainOptions.among(inputs.settings | {"bounds": None, "data_kind": _KINDS.get(kind)})
+        domain = shared_domain(data, sized.graph, model.preprocessing, legal).domain
+        own = bind(sized, domain, subject.task).replace(layers=subject.layers, cells=subject.cells)
+    except InputError as error:
+        raise InputError(f"--profile: {error}") from None
+    _check_alike(made := _origin(model, own, domain, data), origin)
+    _check_padding(domain.padding, inputs)
+    kept, widths = [layer for c in criteria for layer in c.profiled_layers], dict(subject.widths)
+    if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:
+        kept.append(subject.last_hidden)
+    lanes = reader.lanes if reader else default_batch_size([own], len(data), gradients=False)
+    wanted = [each for criterion in criteria if (each := criterion.statistic)]
+    labelled = wanted and own.task == CLASSES and data.y is not None
+    passes = Passes(
+        lambda needs: Reader(own, domain, needs, lanes)(data),
+        class_labels(data, own.classes) if labelled else None,
+        wanted,
+    )
+    readings = passes.first_pass(reader.needs if reader and not wanted else profile_parts(own))
+    profile = gather_profile(readings, range(data.first_row, data.first_row + len(data)), widths, kept, made)
+    return dataclasses.replace(profile, statistics=passes.results())

@@ -1,0 +1,1 @@
+"""Terminal output, pictures, plots and the HTML page."""

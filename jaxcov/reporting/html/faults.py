@@ -1,0 +1,110 @@
+"""A run's findings in groups: by what was expected, what came out, and the kind of change."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxcov.core.buffers import join_rows, take_rows
+from jaxcov.core.task_names import MULTILABEL, NEXT_TOKEN
+from jaxcov.planning.inputs import Inputs
+from jaxcov.reporting.showing import answers
+from jaxcov.search.confirmation import NOT_FINITE
+from jaxcov.store.folder import Part, Run
+
+_LIGHT = (
+    "seed_row",
+    "expected",
+    "got",
+    "baseline",
+    "kind",
+    "distance",
+    "l2",
+    "family",
+    "change",
+    "mutation",
+    "amounts",
+    "detail",
+)
+
+
+class Group(NamedTuple):
+    expected: str
+    got: str
+    change: str
+    findings: int
+    seeds: Int[np.ndarray, " seeds"]  # the place of each one's smallest finding, smallest first
+
+
+def light_columns(run: Run) -> Part:
+    """All findings without their inputs, which may not fit in memory."""
+    parts = [{name: part[name] for name in _LIGHT if name in part} for part in run.parts()]
+    return join_rows(parts) if parts else {}
+
+
+def whole_findings(run: Run, places: Sequence[int]) -> dict[int, Part]:
+    """Each as a part of one row."""
+    found, wanted, start = {}, np.array(places, int), 0
+    for part in run.parts() if len(places) else ():
+        for place in wanted[(wanted >= start) & (wanted < start + len(part["x"]))].tolist():
+            found[place] = take_rows(part, [place - start])
+        start += len(part["x"])
+    return found
+
+
+def _changes(run: Run, findings: Part) -> np.ndarray:
+    if "change" in findings:
+        return findings["change"]
+    if "mutation" in findings:  # the last of a fuzzer's
+        return np.strings.partition(findings["mutation"], ":")[0]
+    return np.full(len(findings["kind"]), run.summary["settings"].get("constraint", "gradient steps"))
+
+
+def _faults(findings: Part, task: str) -> tuple[Int[np.ndarray, "n columns"], Any]:
+    """Rows that are equal for one fault. Also gives each finding's first model at fault, or its direction."""
+    count = len(findings["got"])
+    expected = findings["baseline" if task == NEXT_TOKEN else "expected"].reshape(count, 1, -1)
+    got = findings["got"].reshape(*findings["got"].shape[:2], -1)
+    if got.dtype.kind == "f":
+        moved = np.nan_to_num(got - expected).reshape(count, -1)
+        rose = moved[np.arange(count), np.abs(moved).argmax(axis=1)] > 0
+        return rose[:, None].astype(int), rose
+    model = (
+        (got != expected if task == MULTILABEL else got[..., :1] != expected[..., :1])
+        .any(axis=2)
+        .argmax(axis=1)
+    )
+    return np.hstack([expected[:, 0], got[np.arange(count), model]]), model
+
+
+def grouped(run: Run, findings: Part, inputs: Inputs | None) -> list[Group]:
+    """Those with most seeds first."""
+    if not len(findings.get("got", ())):
+        return []
+    changes, task = _changes(run, findings), run.summary["settings"]["task"]
+    (faults, which), broken = _faults(findings, task), findings["kind"] == NOT_FINITE
+    keys = np.c_[faults, broken, np.unique(changes, return_inverse=True)[1]].astype(np.int64)
+    group = np.unique(np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}")[:, 0], return_inverse=True)[1]
+    # A slight turn moves a sharp edge as far as a large one does, so it is measured by its own amounts.
+    amount = np.abs(findings.get("amounts", np.zeros((len(group), 0)))).sum(axis=1)
+    order = np.lexsort((findings.get("l2", amount), findings["distance"], amount, group))
+    pairs = group[order] * (findings["seed_row"].max() + 1) + findings["seed_row"][order]
+    order = order[np.sort(np.unique(pairs, return_index=True)[1])]
+
+    def named(place: int) -> tuple[str, str]:
+        if findings["got"].dtype.kind == "f":
+            what = "perplexity" if task == NEXT_TOKEN else "output"
+            return f"the seed's {what}", "higher" if which[place] else "lower"
+        stored = findings["expected"][place], *findings["got"][place]
+        told = answers(inputs, findings, place) if inputs else [str(each[each >= 0])[1:-1] for each in stored]
+        return told[0], told[1 + which[place]]
+
+    groups = []
+    members = np.split(order, np.flatnonzero(np.diff(group[order])) + 1)
+    for count, seeds in zip(np.bincount(group).tolist(), members, strict=True):
+        expected, got = named(first := seeds[0])
+        groups.append(
+            Group(expected, "not finite" if broken[first] else got, str(changes[first]), count, seeds)
+        )
+    return sorted(groups, key=lambda own: (-len(own.seeds), findings["distance"][own.seeds[0]]))

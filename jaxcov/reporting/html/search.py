@@ -1,0 +1,231 @@
+"""The page of a search: its verdict, its faults and its coverage."""
+
+import io
+from typing import Any
+
+import numpy as np
+
+from jaxcov.core.domain import IMAGE, TEXT
+from jaxcov.core.files import print_table
+from jaxcov.core.task_names import CLASSES, CTC, NEXT_TOKEN, REGRESSION, SEQUENCE
+from jaxcov.core.terminal import counted
+from jaxcov.data.labels import class_labels
+from jaxcov.planning.inputs import Inputs
+from jaxcov.planning.sampling import describe_sample
+from jaxcov.reporting.html import coverage, examples, faults
+from jaxcov.reporting.html.faults import Group
+from jaxcov.reporting.html.page import Download, Fold, Page, Picture, Section, Share, Table, plotted, uri
+from jaxcov.reporting.progress import progress_figure
+from jaxcov.search.auto.portfolio import DISCRETE, NATURAL
+from jaxcov.store.folder import Part, Run
+
+# So that a page stays small, however many findings there are.
+_SHOWN_GROUPS, _OPEN_GROUPS, _EXAMPLES, _MEDIA_BYTES = 20, 4, 3, 8 * 2**20
+_CLASSES = 20
+_BOUNDS = ("constraint", "linf", "patch_size", "alpha", "beta", "radius", "max_edits")
+_FAILURES = {
+    REGRESSION: "a gap between outputs of",
+    SEQUENCE: "a rise in the word error rate of",
+    CTC: "a rise in the word error rate of",
+    NEXT_TOKEN: "a rise in perplexity, as a share, of",
+}
+_ENDINGS = {
+    "running": "The run has not ended, so these are the figures so far.",
+    "interrupted": "The run was interrupted, so these are the figures so far.",
+}
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / (whole or 1):.1%}"
+
+
+def _keeps_answer(summary: dict[str, Any], inputs: Inputs | None) -> bool:
+    """Whether the changes that were found leave the right answer as it is."""
+    if "families" in summary:
+        return all(
+            own.get("keeps_answer", True) for own in summary["families"].values() if own["failing_seeds"]
+        )
+    is_text = inputs is not None and inputs.inferred.domain.kind == TEXT
+    return not is_text or summary["settings"].get("mutations") == ["smiles"]
+
+
+def _verdict(summary: dict[str, Any], cut_short: bool, keeps_answer: bool) -> str:
+    right = summary["seeds"] - summary["already_failing"]
+    searched = summary.get("changed", right)
+    if failing := summary["failing_seeds"]:
+        how = (
+            "fail after a change"
+            if keeps_answer
+            else "get another answer after a change that may deserve one"
+        )
+        if len(summary["compared"]) > 1:
+            how = "make the models disagree after a change"
+        told = f"{failing:,} of {counted(right, 'input')} ({_share(failing, right)}) {how}"
+        return f"At least {told}" if cut_short else told
+    if summary["seeds"] and not right:
+        return "Every input fails before any change"
+    if not searched:
+        return "No input was searched, since " + (
+            "the search was cut short" if cut_short else "none could be changed"
+        )
+    told = f"No failure was found from {counted(searched, 'input')}"
+    return f"{told}, but the search was cut short" if cut_short else told
+
+
+def _typical(findings: Part, rows: Any, inputs: Inputs | None) -> str:
+    """The least and the median, over the seeds, of each one's smallest change."""
+    seeds, distances = findings["seed_row"][rows], findings["distance"][rows]
+    order = np.argsort(distances)
+    least = np.sort(distances[order][np.unique(seeds[order], return_index=True)[1]])
+    smallest, median = (examples.size(inputs, least[at]) for at in (0, (len(least) - 1) // 2))
+    return f"the first at a change of {smallest}" + f" and half by {median}" * (len(least) > 2)
+
+
+def _reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
+    summary, settings = run.summary, run.summary["settings"]
+    reasons = [_ENDINGS[summary["stopped"]]] if summary["stopped"] in _ENDINGS else []
+    if run.cut_short and not reasons:
+        reasons.append(
+            "The budget ended before every row had been searched; a larger one may find many more."
+        )
+    if settings.get("max_gap") is not None and settings["task"] in _FAILURES:
+        gaps = ",".join(f"{gap:g}" for gap in np.ravel(settings["max_gap"]))
+        reasons.append(f"A failure is {_FAILURES[settings['task']]} more than --max_gap={gaps}.")
+    for name, own in summary.get("families", {}).items():
+        count = own["failing_seeds"]
+        outcome = "fail" if own.get("keeps_answer", True) else "get another answer"
+        told = f"{name.capitalize()} changes make {count:,} {outcome} of the {own['seeds']:,} tried"
+        told = told if own["seeds"] else f"{name.capitalize()} changes were not tried"
+        if count and name not in (NATURAL, DISCRETE):
+            told += f", {_typical(findings, findings['family'] == name, inputs)}"
+        reasons.append(f"{told}. Bound: {own['bound']}.")
+        if count and not own.get("keeps_answer", True):
+            reasons[-1] += " Such a change may alter the right answer, so these need not be faults."
+    if summary["findings"] and "families" not in summary:
+        found = counted(summary["findings"], "finding")
+        reasons.append(
+            f"The search made {found} from these inputs, {_typical(findings, slice(None), inputs)}."
+        )
+    if "families" not in summary and (bounds := [name for name in _BOUNDS if name in settings]):
+        reasons.append(f"Bound: {' '.join(f'--{name}={settings[name]}' for name in bounds)}.")
+    if broken := summary.get("not_finite"):
+        reasons.append(f"In {counted(broken, 'finding')} an output is NaN or infinite.")
+    if wrong := summary.get("already_failing"):
+        reasons.append(f"Apart from these, {counted(wrong, 'input')} failed before any change.")
+    if untried := summary["data"]["rows"] - summary["seeds"]:
+        reasons.append(f"The search ended with {counted(untried, 'row')} untried.")
+    if entries := summary.get("seed_coverage") or summary["coverage"]:
+        what = "The data's own rows" if "seed_coverage" in summary else "The search's inputs"
+        model = f" on {summary['compared'][0]}" * bool(entries[-1]["model"])
+        reasons.append(f"{coverage.covered(entries, what)}{model}.")
+        reasons += describe_sample(summary) + coverage.weakest_layers(entries)
+    return reasons
+
+
+def _folds(run: Run, groups: list[Group], inputs: Inputs) -> list[Fold]:
+    # Each kind of change has its largest group shown, or a common kind would hide a graver one.
+    leading = set({group.change: index for index, group in reversed(list(enumerate(groups)))}.values())
+    chosen = sorted(range(len(groups)), key=lambda index: index not in leading)[:_SHOWN_GROUPS]
+    groups = [groups[index] for index in chosen]
+    places = [group.seeds[:_EXAMPLES].tolist() for group in groups]
+    whole = faults.whole_findings(run, [place for own in places for place in own])
+    folds, room = list[Fold](), _MEDIA_BYTES
+    for group, own in zip(groups, places, strict=True):
+        shown = []
+        for place in own:
+            if room > 0:
+                shown.append(examples.example(inputs, run.summary["compared"], whole[place]))
+                room -= sum(len(p.uri) + len(p.sound) for p in shown[-1].shown if isinstance(p, Picture))
+        title, note = (
+            f"{group.expected} → {group.got}",
+            f"{group.change}; {counted(len(group.seeds), 'seed')}",
+        )
+        folds += [Fold(title, shown, len(folds) < _OPEN_GROUPS, note)] * bool(shown)
+    return folds
+
+
+def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
+    if not (groups := faults.grouped(run, findings, inputs)):
+        return []
+    details = findings.get("detail", [""] * len(findings["kind"]))
+    header = ["expected", "got", "change", "seeds", "findings", "smallest change", "its seed's row"]
+    rows = [
+        [
+            *own[:3],
+            len(own.seeds),
+            own.findings,
+            details[first] or examples.size(inputs, float(findings["distance"][first])),
+            str(findings["seed_row"][first]),
+        ]
+        for own in groups
+        for first in own.seeds[:1]
+    ]
+    print_table(text := io.StringIO(), [header, *rows])
+    every = [Table(header, rows, 3), Download(uri("text/csv", text.getvalue().encode()), "faults.csv")]
+    folds = _folds(run, groups, inputs) if inputs else []
+    legend = "By expected → got and kind of change, with the smallest examples first."
+    if inputs and inputs.inferred.domain.kind == IMAGE:
+        legend += " In a difference, red is brighter and blue is darker."
+    return [legend, *folds, Fold(f"Every group ({len(groups):,})", every, open=not folds)]
+
+
+def _classes(findings: Part, inputs: Inputs | None) -> list[Any]:
+    if not inputs or inputs.task != CLASSES or inputs.data.y is None:
+        return []
+    labels, count = class_labels(inputs.data), inputs.subjects[0].classes
+    seeds = np.unique(findings.get("seed_row", np.zeros(0, int))) - inputs.data.first_row
+    rows, failing = (np.bincount(own, minlength=count) for own in (labels, labels[seeds]))
+    names, shares = dict(enumerate(inputs.data.classes or ())), failing / np.maximum(rows, 1)
+    worst = [int(n) for n in np.argsort(-shares, kind="stable") if rows[n]][:_CLASSES]
+    table = [
+        [names.get(n, str(n)), int(rows[n]), int(failing[n]), Share(f"{shares[n]:.1%}", shares[n])]
+        for n in worst
+    ]
+    absent = [names.get(n, str(n)) for n in np.flatnonzero(rows == 0).tolist()]
+    missed = f"No row has these {len(absent):,} classes: {', '.join(absent[:_CLASSES])}"
+    return [
+        Table(["class", "rows", "failing seeds", "share"], table),
+        *[missed + ", ..." * (len(absent) > _CLASSES)] * bool(absent),
+    ]
+
+
+def _failing_after(summary: dict[str, Any], evaluations: int) -> int:
+    spent, failing = ([0, *(p[key] for p in summary["timeline"])] for key in ("evaluations", "failing_seeds"))
+    return round(np.interp(evaluations, spent, failing))
+
+
+def _coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) -> list[Any]:
+    columns = {"the data": summary["seed_coverage"]} if "seed_coverage" in summary else {}
+    columns["with the findings" if columns else "this run"] = summary["coverage"]
+    timeline, told = summary.get("timeline"), unguided
+    if isinstance(unguided, dict):
+        spent, title = unguided["evaluations"], "unguided"
+        if abs(spent - summary["evaluations"]) > summary["evaluations"] / 20:
+            title += f", {counted(spent, 'evaluation')}"
+        columns[title] = unguided["coverage"]
+        spent = min(spent, summary["evaluations"])
+        ours, theirs = (_failing_after(each, spent) for each in (summary, unguided))
+        told = f"Failing seeds by evaluation {spent:,}, read off the plot: {ours:,}, and {theirs:,} unguided."
+    blocks = coverage.tables(columns, summary["compared"][: 1 + max(e["model"] for e in summary["coverage"])])
+    if timeline:
+        figure = progress_figure(summary, unguided if isinstance(unguided, dict) else None)
+        blocks.append(plotted(figure, "Coverage and failures as the search went on"))
+    return [*blocks, told]
+
+
+def search_page(run: Run, inputs: Inputs | None, unguided: dict[str, Any] | str) -> Page:
+    """`unguided` is the baseline's summary, or why there is none."""
+    # A run that was killed as it began has no counts yet.
+    summary, findings = {"already_failing": 0, **run.summary}, faults.light_columns(run)
+    verdict = _verdict(summary, run.cut_short, _keeps_answer(summary, inputs))
+    page = Page("", verdict, _reasons(run, findings, inputs))
+    measures = [
+        [name, *(f"{v or 0:.4g}" for v in own.values())] for name, own in summary.get("quality", {}).items()
+    ]
+    page.sections = [
+        Section("Faults", _faults(run, findings, inputs)),
+        Section("Classes", _classes(findings, inputs)),
+        Section("Quality", [Table(["measure", "seeds", "tests"], measures)] * bool(measures)),
+        Section("Coverage", _coverage(summary, unguided) if summary["coverage"] else []),
+    ]
+    return page

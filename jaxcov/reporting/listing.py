@@ -1,0 +1,85 @@
+"""Findings in text, as text: each with its change marked, what was expected, and what came out."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Int
+from rapidfuzz.distance import Levenshtein
+
+from jaxcov.core.files import writing
+from jaxcov.core.task_names import NO_TOKEN
+from jaxcov.core.terminal import printable
+from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
+
+LISTING = "findings.txt"
+
+_LEGEND = "[-This-] is in the seed alone, and {+this+} in the finding alone.\n"
+
+
+class Listed(NamedTuple):
+    seed_row: int
+    text: str  # from `marked`
+    expected: str
+    got: Mapping[str, str]  # by the model's name
+    note: str = ""
+
+
+def _one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n")
+
+
+def stretches(
+    seed: Int[Any, " length"], x: Int[Any, " length"], vocabulary: Vocabulary | None, padding: float | None
+) -> Iterator[tuple[str, str, str]]:
+    """The text piece by piece: what both have, then what the seed alone has, then what `x` alone has.
+
+    Tokens that no vocabulary names are shown as numbers. The padding is the vocabulary's, unless it is given.
+    """
+    names, by_character = (vocabulary.tokens, vocabulary.unit == CHARACTERS) if vocabulary else ((), False)
+    padding = vocabulary.padding if vocabulary and padding is None else padding
+    old, new = ([int(n) for n in np.ravel(row).tolist() if n not in (padding, NO_TOKEN)] for row in (seed, x))
+    space, unnamed = "" if by_character else " ", "<{}>" if vocabulary else "{}"
+
+    def spelt(numbers: list[int]) -> str:
+        return space.join(names[n] if 0 <= n < len(names) else unnamed.format(n) for n in numbers)
+
+    blocks = Levenshtein.opcodes(old, new).as_list()
+    if by_character and Levenshtein.distance(old, new) > max(len(old) // 2, 2):
+        blocks = [("replace", 0, len(old), 0, len(new))]  # the few characters that match do so by chance
+    for index, (same, run) in enumerate(itertools.groupby(blocks, key=lambda block: block[0] == "equal")):
+        own, gap = list(run), space * bool(index)
+        before, after = spelt(old[own[0][1] : own[-1][2]]), spelt(new[own[0][3] : own[-1][4]])
+        yield (gap + after, "", "") if same else (gap, before, after)
+
+
+def marked(
+    seed: Int[Any, " length"],
+    x: Int[Any, " length"],
+    vocabulary: Vocabulary | None = None,
+    padding: float | None = None,
+) -> str:
+    """The text `x` on one line, with its changes from `seed` as in `a [-good-]{+fine+} film`."""
+    parts = (
+        both + f"[-{gone}-]" * bool(gone) + f"{{+{new}+}}" * bool(new)
+        for both, gone, new in stretches(seed, x, vocabulary, padding)
+    )
+    return _one_line("".join(parts))
+
+
+def write_listing(path: Path, rows: Iterable[Listed]) -> None:
+    with writing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        file.write(_LEGEND)
+        for row in rows:
+            fields = [
+                (_one_line(name), value) for name, value in (("expected", row.expected), *row.got.items())
+            ]
+            width = max(len(name) for name, _ in fields) + 1
+            lines = [
+                f"row {row.seed_row}" + f" ({row.note})" * bool(row.note),
+                f"  {row.text}",
+                *(f"  {name + ':':{width}} {value}" for name, value in fields),
+            ]
+            file.write("\n" + "".join(f"{_one_line(line)}\n" for line in lines))

@@ -1,0 +1,64 @@
+"""Findings as people take them in: pictures, marked text, and sound files."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from jaxcov.core.domain import AUDIO, TEXT
+from jaxcov.core.task_names import NEXT_TOKEN
+from jaxcov.data.readers.sound import write_wav
+from jaxcov.planning.inputs import Inputs
+from jaxcov.planning.plan import Plan
+from jaxcov.planning.quality import spelt
+from jaxcov.reporting.listing import LISTING, Listed, marked, write_listing
+from jaxcov.reporting.sheet import MOST_FINDINGS, write_sheet
+from jaxcov.search.confirmation import NOT_FINITE
+from jaxcov.store.folder import SHEET, Part
+
+_MOST_TEXTS = 200
+
+
+def overview(plan: Plan) -> tuple[str, int]:
+    """The file that shows a run's findings, and from how many seeds."""
+    return (LISTING, _MOST_TEXTS) if plan.search.domain.kind == TEXT else (SHEET, MOST_FINDINGS)
+
+
+def answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
+    """The expected one, and then each model's."""
+    expected, got = findings["expected"][index], findings["got"][index]
+    if inputs.task == NEXT_TOKEN:
+        return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]
+    if inputs.subjects[0].decoder:
+        return [spelt(inputs, tokens) for tokens in (expected, *got)]
+    task = inputs.subjects[0].meaning
+    return [task.describe(answer, inputs.data.classes or ()) for answer in (expected, *got)]
+
+
+def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> Iterator[Listed]:
+    """For sound, it writes each finding and its seed into the folder `sounds` as it goes."""
+    domain, rate, count = plan.search.domain, plan.data.sample_rate or 0, 0
+    for part in parts:
+        seeds = plan.data.take(part["seed_row"] - plan.data.first_row)
+        for index, (row, seed, x) in enumerate(zip(part["seed_row"].tolist(), seeds, part["x"], strict=True)):
+            if sounds and domain.kind == AUDIO:
+                names, count = (f"seed_{row}.wav", f"finding_{count}.wav"), count + 1
+                for name, samples in zip(names, (seed, x), strict=True):
+                    if not (sounds / name).exists():
+                        write_wav(sounds / name, samples, rate)
+                text = " becomes ".join(names)
+            else:
+                text = marked(seed, x, plan.models[0].vocabulary, domain.padding)
+            expected, *got = answers(plan, part, index)
+            note = str(part["detail"][index]) if "slips" in part else ""
+            note = "an output is not finite" if part["kind"][index] == NOT_FINITE else note
+            yield Listed(row, text, expected, dict(zip(plan.names, got, strict=True)), note)
+
+
+def show_findings(folder: Path, plan: Plan, findings: Part) -> None:
+    if plan.search.domain.kind == TEXT:
+        write_listing(folder / LISTING, _listed(plan, [findings]))
+    else:
+        write_sheet(folder / SHEET, plan, findings, lambda index: answers(plan, findings, index))
+
+
+def export_findings(folder: Path, plan: Plan, parts: Iterable[Part]) -> None:
+    write_listing(folder / LISTING, _listed(plan, parts, folder))

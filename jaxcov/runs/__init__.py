@@ -1,1 +1,0 @@
-"""Running a method, and the folder that a run leaves."""

@@ -1,0 +1,102 @@
+"""The parts that `auto` is given: one search for each family of changes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import numpy as np
+
+from jaxcov.backends.execution import Execution, ExecutionOptions
+from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.core.buffers import take_rows
+from jaxcov.core.domain import Domain
+from jaxcov.coverage.criterion import Criterion
+from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.search.auto.attack import Attack, Flags
+from jaxcov.search.driver import Driver
+from jaxcov.search.gradient.step import Search
+from jaxcov.search.oracles import Oracle
+
+NATURAL, DISCRETE = "natural", "discrete"
+
+
+class Portfolio(NamedTuple):
+    searches: Mapping[str, Search]  # by family; they differ in objective and mover alone
+    apart: bool  # a seed may fail once in each family, or else once in all
+    shrink: bool
+    thorough: bool  # every seed gets a first attempt in every family before any gets a second
+    variants: tuple[str, ...] = ()
+    every_test: bool = False
+
+    @property
+    def first(self) -> Search:
+        return next(iter(self.searches.values()))
+
+    @property
+    def subjects(self) -> Sequence[BoundModel]:
+        return self.first.subjects
+
+    @property
+    def domain(self) -> Domain:
+        return self.first.domain
+
+    @property
+    def oracle(self) -> Oracle:
+        return self.first.oracle
+
+    @property
+    def tactics(self) -> dict[str, Attack]:
+        return {family: cast(Attack, search.constraint) for family, search in self.searches.items()}
+
+    @property
+    def first_attempts(self) -> int:
+        """The most evaluations that a seed's first attempts take in all families, with their shrinking."""
+        total = 0
+        for family, tactic in self.tactics.items():
+            steps = tactic.plan(np.zeros(1, int), self.searches[family].steps, 1).steps
+            total += 1 + int(steps[0]) + (tactic.drops + tactic.halvings if self.shrink else 0)
+        return total
+
+    @property
+    def covered_subjects(self) -> Sequence[BoundModel]:
+        return self.subjects
+
+    def check_guide(self, method: str, name: str, criterion: Criterion) -> None:
+        self.first.check_guide(method, name, criterion)
+
+    def choose_execution(self, seeds: int, options: ExecutionOptions, round_size: int | None) -> Execution:
+        return options.resolve(default_batch_size(self.subjects, seeds), round_size)
+
+    def default_settings(
+        self, seeds: int, execution: Execution, *, timed: bool, affordable: int
+    ) -> dict[str, Any]:
+        from jaxcov.search.auto.engine import default_round_size
+
+        budget = None if timed else max(max(100, self.first_attempts) * seeds, 10_000)
+        sample = {"survey_rows": affordable} if affordable < seeds else {}
+        return {"round_size": default_round_size(self, seeds), "evaluations": budget, **sample}
+
+    def sufficient_budget(self, seeds: int, round_size: int) -> int | None:
+        return self.first_attempts * seeds
+
+    def make_tracker(self, criteria: Mapping[str, Criterion]) -> CoverageTracker:
+        return self.first.make_tracker(criteria)
+
+    def make_driver(
+        self,
+        trackers: Sequence[CoverageTracker],
+        data: Dataset,
+        seed: int,
+        execution: Execution,
+        round_size: int,
+    ) -> Driver:
+        from jaxcov.search.auto.engine import AutoEngine
+
+        return AutoEngine(self, trackers[0], data, seed, round_size)
+
+    def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Flags:
+        obeys = np.zeros(len(seeds), bool)
+        for family, tactic in self.tactics.items():
+            if (own := findings["family"] == family).any():
+                obeys[own] = tactic.follows(self.domain, seeds[own], take_rows(dict(findings), own))
+        return obeys

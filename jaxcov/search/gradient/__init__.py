@@ -1,0 +1,1 @@
+"""The gradient engine, with its objectives and update rules."""

@@ -1,0 +1,151 @@
+"""The steps and objectives of the usual attacks."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import Batch, Domain
+from jaxcov.graph.trace import Trace
+from jaxcov.search.gradient.constraints import Constraint
+from jaxcov.search.gradient.objectives import Objective
+from jaxcov.search.gradient.update_rules import FAILED, RUNNING, SPENT, Lanes, Move
+from jaxcov.search.oracles import TIE
+from jaxcov.tasks.base import Task, pick
+from jaxcov.tasks.decoding import Decoder
+
+_DECAYS = 0.9, 0.999  # Adam's
+
+
+class Loss(Objective):
+    task: Task = struct.field(pytree_node=False)
+
+    def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
+        return self.task.attack_loss(traces[0], expected)
+
+
+class TowardsPhrase(Objective):
+    decoder: Decoder = struct.field(pytree_node=False)
+
+    def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
+        return -self.decoder.loss(traces[0], expected.baseline)
+
+
+class Gaps(Objective):
+    """z_j − z_y for the best `rivals` other classes, less the margin that a finding needs."""
+
+    rivals: int = struct.field(pytree_node=False)
+
+    def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, "b rivals"]:
+        logits, fixed = traces[0].logits, lax.stop_gradient(traces[0].logits)
+        own = jnp.arange(logits.shape[1])[None] == expected[:, None]
+        rivals = lax.top_k(jnp.where(own, -jnp.inf, fixed), self.rivals)[1]
+        level = pick(logits, expected) + 2 * TIE * jnp.maximum(jnp.abs(fixed).max(axis=1), 1)
+        return jnp.stack([pick(logits, column) - level for column in rivals.T], axis=1)
+
+
+class Sign(Constraint):
+    """FGSM's and BIM's."""
+
+    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
+        return jnp.nan_to_num(jnp.sign(lanes.gradient))
+
+
+class RawGradient(Constraint):
+    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
+        return jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0)
+
+
+class Noise(Constraint):
+    """Ignores the gradient: the unguided baseline, whose steps are as long as a normalised gradient's."""
+
+    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
+        def draw(key: Array, step: Array) -> Array:
+            return jax.random.normal(jax.random.fold_in(key, step), (domain.size,), jnp.float32)
+
+        keys = jax.random.wrap_key_data(lanes.key, impl="threefry2x32")
+        return jax.vmap(draw)(keys, lanes.steps) * domain.real(lanes.seed)
+
+
+class NearestBoundary(Constraint):
+    """DeepFool's, for `Gaps` f_j with gradients w_j: |f_j|·w_j/‖w_j‖² for the j of least |f_j|/‖w_j‖.
+
+    `step` is 1 plus the overshoot.
+    """
+
+    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
+        w, gaps = lanes.gradient * jnp.broadcast_to(domain.unit, (1, 1, domain.size)), jnp.abs(lanes.value)
+        squares = jnp.square(w).sum(axis=2)
+        nearest = jnp.where(squares > 0, gaps * lax.rsqrt(squares), jnp.inf).argmin(axis=1)
+        ways = jnp.nan_to_num(w * (gaps / squares)[..., None], posinf=0, neginf=0)
+        return ways[jnp.arange(len(w)), nearest]
+
+
+class Moments(NamedTuple):
+    first: Batch
+    second: Batch
+    best: Batch  # the smallest change that has failed
+    successes: Int[Any, " b"]
+    last: Int[Any, " b"]  # the step of the latest
+
+
+class ShrinkingCap(Constraint):
+    """Carlini and Wagner's for audio: Adam at the rate `step`, under a cap that starts at `linf`.
+
+    Each success lowers the cap to 0.8 of that change. The finding is the last: that of `successes`, or the
+    one after which a tenth of the steps bring no other.
+    """
+
+    successes: int
+    l2_weight: float  # of the change's mean square
+
+    def memory(self, domain: Domain, rows: int) -> Moments:
+        zeros: Any = np.zeros((rows, domain.size), np.float32)
+        return Moments(zeros, zeros, zeros, *np.zeros((2, rows), np.int32))
+
+    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
+        raw, real, steps = domain.unit * domain.scale, domain.real(lanes.seed), lanes.steps + 1
+        best, count = (
+            select_rows(lanes.fails, lanes.change, lanes.memory.best),
+            lanes.memory.successes + lanes.fails,
+        )
+        cap = jnp.where(count > 0, 0.8 * jnp.abs(domain.snap(best) / raw).max(axis=1), self.linf)
+
+        pull = 2 * self.l2_weight * lanes.change / raw / jnp.maximum(real.sum(axis=1, keepdims=True), 1)
+        gradient = jnp.where(real, jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0) - pull, 0)
+        moments = [
+            decay * old + (1 - decay) * (gradient * domain.span) ** power
+            for power, (decay, old) in enumerate(zip(_DECAYS, lanes.memory, strict=False), 1)
+        ]
+        first, second = (
+            m / (1 - jnp.float32(decay) ** steps[:, None].astype(jnp.float32))
+            for m, decay in zip(moments, _DECAYS, strict=True)
+        )
+        heading = first / (jnp.sqrt(second) + 1e-8)
+        change = self.replace(linf=cap[:, None]).move(domain, lanes.seed, lanes.change, heading, lanes.key)
+
+        last = jnp.where(lanes.fails, lanes.steps, lanes.memory.last)
+        done = (steps > limit) | (count >= self.successes) | (lanes.fails & lanes.fresh)
+        done |= (count > 0) & (lanes.steps - last > limit // 10)
+        status = jnp.where(done, jnp.where(count > 0, FAILED, SPENT), RUNNING)
+        change = select_rows(done, select_rows(count > 0, best, lanes.change), change)
+        return Move(
+            change,
+            jnp.where(status == FAILED, last, steps - done),
+            Moments(moments[0], moments[1], best, count, last),
+            status,
+        )
+
+    def salvage(self, progress: Any) -> Any:
+        saved, memory = (progress.status == RUNNING) & (progress.memory.successes > 0), progress.memory
+        return progress._replace(
+            status=np.where(saved, FAILED, progress.status),
+            change=np.where(saved[:, None], memory.best, progress.change),
+            steps=np.where(saved, memory.last, progress.steps),
+        )

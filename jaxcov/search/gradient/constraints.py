@@ -1,0 +1,194 @@
+"""Constraints: how a normalised gradient may move an input, and whether a finding obeyed."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+
+from jaxcov.backends.cpu.tiled import Box
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import IMAGE, Batch, Domain
+from jaxcov.data.dataset import Rows
+from jaxcov.graph.layout import stored
+from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Lanes, Move, UpdateRule, ended
+
+Bits = UInt32[Array, "b 2"]  # random, and fresh at each step
+Difference = Float[np.ndarray, "b values"]
+
+_RANDOM_STEPS = 5  # the most that one evaluation serves
+_OFF_GRID = 0.02  # of a step, by which a seed may miss a grid that was fitted to the data
+
+
+def normalise(gradient: Batch, values: Float[Array, "b 1"] | None = None) -> Batch:
+    """g / (RMS(g) + 1e-5), input by input, over so many `values`. One that is not finite points nowhere."""
+    rms = jnp.sqrt(
+        jnp.square(gradient).sum(axis=1, keepdims=True) / (gradient.shape[1] if values is None else values)
+    )
+    return jnp.where(jnp.isfinite(rms), gradient / (rms + 1e-5), 0)
+
+
+class Constraint(UpdateRule):
+    """Follows the gradient as far as the domain's rules allow: DeepXplore's constraint for tables.
+
+    `step` and `linf` count in the domain's `unit`.
+    """
+
+    step: float
+    linf: float
+
+    # If False, a step that changes nothing will never change anything.
+    random: ClassVar[bool] = False
+
+    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
+        values = None if domain.padding is None else domain.real(lanes.seed).sum(axis=1, keepdims=True)
+        # The 1e-5 in the normaliser is meant for inputs of the order of 1.
+        return normalise(stored(lanes.gradient * domain.unit * domain.span), values)
+
+    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
+        """After a random step that changes nothing the gradient still holds, so the next is taken at once."""
+        change, steps, draws = lanes.change, lanes.steps, _RANDOM_STEPS if self.random else 1
+        if domain.padding is not None:
+            real = domain.real(lanes.seed)
+            lanes = lanes._replace(
+                gradient=lanes.gradient * real.reshape(len(real), *[1] * (lanes.value.ndim - 1), -1)
+            )
+        heading = self.heading(domain, lanes)
+
+        def lookahead(key: PRNGKeyArray, step: Array) -> UInt32[Array, "draws 2"]:
+            return jax.vmap(lambda n: jax.random.bits(jax.random.fold_in(key, n), (2,), jnp.uint32))(
+                step + jnp.arange(draws)
+            )
+
+        bits = jax.vmap(lookahead)(jax.random.wrap_key_data(lanes.key, impl="threefry2x32"), steps)
+        for draw in range(draws):
+            free = (change == lanes.change).all(axis=1) & (steps < limit)
+            moved = self.move(domain, lanes.seed, lanes.change, heading, bits[:, draw])
+            change, steps = select_rows(free, moved, change), steps + free
+        idle = jnp.where(steps >= limit, SPENT, RUNNING if self.random else STALLED)
+        status = jnp.where((change == lanes.change).all(axis=1), idle, RUNNING)
+        return ended(lanes, Move(change, steps, (), status))
+
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
+        return jnp.where(jnp.where(gradient > 0, domain.can_grow, domain.can_shrink), gradient, 0)
+
+    def confine(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
+        return domain.confine(seed, change)
+
+    def move(self, domain: Domain, seed: Batch, change: Batch, gradient: Batch, bits: Bits) -> Batch:
+        """The change after one more step. It is not rounded, so that small steps add up."""
+        raw = domain.unit * domain.scale
+        return self.within(domain, seed, change + self.step * raw * self.direction(domain, gradient, bits))
+
+    def within(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
+        reach = self.linf * (domain.unit * domain.scale)
+        # A bound such as 8/255 allows eight levels, however it was rounded.
+        reach = jnp.where(domain.integer, jnp.floor(reach / domain.grid + 1e-4) * domain.grid, reach)
+        return self.confine(domain, seed, jnp.clip(change, -reach, reach))
+
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
+        """Whether stored rows obey this constraint and the domain, up to the rounding of their type."""
+        before, after, moved = domain.arranged(seed), domain.arranged(x), domain.difference(seed, x)
+        slack = np.spacing(np.maximum(abs(before), abs(after))) if x.dtype.kind == "f" else 0.0
+        raw = moved * domain.scale / domain.grid
+        legal = (
+            (moved == 0)
+            | ((after >= domain.low - slack) & (moved < 0))
+            | ((after <= domain.high + slack) & (moved > 0))
+        )
+        legal &= np.abs(moved) <= self.linf * domain.unit * (1 + 1e-6) + slack
+        fitted = (domain.grid != 1) | (domain.kind == IMAGE and x.dtype.kind == "f")
+        off_grid = 2 * slack * domain.scale / domain.grid + np.where(fitted, _OFF_GRID, 0)
+        legal &= ~domain.integer | (np.abs(raw - raw.round()) <= off_grid)
+        legal &= (moved == 0) | domain.real(before)
+        legal &= self.allows(domain, before, moved, slack)
+        return legal.all(axis=1)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        """Value by value, whether steps in this constraint's directions can add up to `moved`."""
+        return (moved == 0) | np.where(moved > 0, domain.can_grow, domain.can_shrink)
+
+
+class AddOnly(Constraint):
+    """Turns on every binary feature that may be added and whose gradient is positive."""
+
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
+        return ((gradient > 0) & domain.can_grow).astype(gradient.dtype)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        return (moved == 0) | ((moved == 1) & domain.can_grow)
+
+
+class Light(Constraint):
+    """Adds gain × mean(gradient) to every value."""
+
+    gain: float = 1.0
+
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Float[Array, "b 1"]:
+        return self.gain * gradient.mean(axis=1, keepdims=True)
+
+    def confine(self, domain: Domain, seed: Batch, change: Batch) -> Batch:
+        # One offset for all pixels, even saturated ones, or a step back would leave the lighting uneven.
+        return jnp.clip(change, -domain.span, domain.span)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        extremes = (reduce(moved, axis=1, keepdims=True) for reduce in (np.max, np.min))
+        offset = sum(
+            extreme.clip(*side) for extreme, side in zip(extremes, [(0, None), (None, 0)], strict=True)
+        )
+        # Channels that have grids of their own each round the offset to theirs.
+        rounding = np.max(domain.grid) * (1 if np.ndim(domain.grid) else _OFF_GRID) * np.all(domain.integer)
+        apart = np.abs(np.clip(seed + offset, domain.low, domain.high) - seed - moved)
+        return apart <= 4 * np.max(slack, initial=0) + rounding
+
+
+def _rectangle(domain: Domain, top: Any, left: Any, size: tuple[int, int]) -> Any:
+    """A mask of rows of values, for corners given as numbers or as columns of NumPy or JAX arrays."""
+    rows, columns, _ = np.indices(domain.shape, np.int32).reshape(3, 1, -1)
+    return (top <= rows) & (top + size[0] > rows) & (left <= columns) & (left + size[1] > columns)
+
+
+class Occlusion(Constraint):
+    """Follows the gradient inside one fixed rectangle."""
+
+    corner: tuple[int, int] = struct.field(pytree_node=False)
+    size: tuple[int, int] = struct.field(pytree_node=False)
+
+    @property
+    def patch(self) -> Box:
+        return tuple((start, start + n) for start, n in zip(self.corner, self.size, strict=True))
+
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
+        return jnp.where(_rectangle(domain, *self.corner, self.size), gradient, 0)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        return (moved == 0) | _rectangle(domain, *self.corner, self.size)
+
+
+class Blackout(Constraint):
+    """Draws a rectangle at each step, and darkens it if the gradient's mean over it is negative."""
+
+    size: tuple[int, int] = struct.field(pytree_node=False)
+    random = True
+
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
+        places = np.array([domain.shape[:2]], np.uint32) - np.array([self.size], np.uint32) + 1
+        corner = stored(bits % places).astype(jnp.int32)
+        inside = _rectangle(domain, corner[:, :1], corner[:, 1:], self.size)
+        darken = jnp.where(inside, gradient, 0).sum(axis=1, keepdims=True) < 0
+        return -(inside & darken).astype(gradient.dtype)
+
+    def allows(
+        self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
+    ) -> Bool[np.ndarray, "b values"]:
+        return moved <= 0

@@ -1,0 +1,181 @@
+"""One step of gradient search for a batch of lanes, each working on its own seed."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxcov.backends.bursts import Stepper
+from jaxcov.backends.execution import Execution, ExecutionOptions
+from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import Domain
+from jaxcov.core.errors import InputError
+from jaxcov.coverage.criterion import Criterion
+from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.graph.layout import stored
+from jaxcov.graph.ops import Tensor
+from jaxcov.search.driver import Driver
+from jaxcov.search.gradient.objectives import Objective
+from jaxcov.search.gradient.update_rules import RUNNING, Lanes, UpdateRule
+from jaxcov.search.oracles import TIE, Oracle
+
+Memos = Sequence[Mapping[str, Tensor]]
+
+
+class Search(struct.PyTreeNode):
+    """The parts that a method chooses. Every number in it is a traced argument of the step."""
+
+    subjects: Sequence[BoundModel]
+    domain: Domain
+    objective: Objective
+    constraint: UpdateRule
+    oracle: Oracle
+    steps: int
+    # If set, a lane that ends with new coverage, within this share of its seed's L2 norm, gets a new goal.
+    queue_l2: float | None = None
+    # The last input of a seed that does not fail is a test too, for coverage and for the task's measure.
+    every_test: bool = struct.field(pytree_node=False, default=False)
+
+    @property
+    def variants(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def covered_subjects(self) -> Sequence[BoundModel]:
+        return self.subjects
+
+    def check_guide(self, method: str, name: str, criterion: Criterion) -> None:
+        if self.objective.by_neuron and not criterion.by_neuron:
+            raise InputError(
+                f"--criterion={name} names no neurons, so it cannot guide {method}; give another before it"
+            )
+
+    def choose_execution(self, seeds: int, options: ExecutionOptions, round_size: int | None) -> Execution:
+        return options.resolve(default_batch_size(self.subjects, seeds), round_size)
+
+    def default_settings(
+        self, seeds: int, execution: Execution, *, timed: bool, affordable: int
+    ) -> dict[str, Any]:
+        from jaxcov.search.gradient.engine import default_round_size
+
+        return {"round_size": default_round_size(self, seeds)}
+
+    def sufficient_budget(self, seeds: int, round_size: int) -> int | None:
+        return None
+
+    def make_tracker(self, criteria: Mapping[str, Criterion]) -> CoverageTracker:
+        return CoverageTracker.counting(criteria, () if self.queue_l2 is None else (1,))
+
+    def make_driver(
+        self,
+        trackers: Sequence[CoverageTracker],
+        data: Dataset,
+        seed: int,
+        execution: Execution,
+        round_size: int,
+    ) -> Driver:
+        from jaxcov.search.gradient.engine import GradientEngine
+
+        return GradientEngine(self, trackers, data, seed, round_size)
+
+    def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
+        return self.constraint.holds(self.domain, seeds, findings["x"])
+
+
+class LaneTask(NamedTuple):
+    """What a lane is given, and keeps until it is done."""
+
+    seed: Float[Array, "b values"]
+    goal: Any
+    key: UInt32[Array, "b 2"]
+
+
+class Progress(NamedTuple):
+    change: Float[Array, "b values"]  # in raw units
+    expected: Any  # the models' answer to the seed
+    steps: Int[Array, " b"]
+    evaluations: Int[Array, " b"]  # the seed's own is the first
+    status: Int[Array, " b"]
+    pinned: Any = ()  # the objective's
+    memory: Any = ()  # the mover's
+
+
+def remember(search: Search, task: LaneTask) -> Memos:
+    """What no step on these seeds can change, because it lies beyond the reach of the constraint's patch."""
+    return [subject(task.seed).memo for subject in search.subjects]
+
+
+def step(search: Search, task: LaneTask, progress: Progress, memos: Memos) -> tuple[Progress, Memos]:
+    """Judges each running lane's input and, unless that ends its search, moves it.
+
+    One forward pass serves the oracle and the gradient. The memos come back to be updated in place.
+    """
+    mover, oracle, objective = search.constraint, search.oracle, search.objective
+    x, fresh = stored(search.domain.apply(task.seed, progress.change)), progress.evaluations == 0
+
+    def evaluate(variable: Any, seeds: bool = True) -> tuple[Array, Any]:
+        inputs, nudge = (x, variable) if mover.by_tokens else (variable, None)
+        traces = [
+            subject(inputs, memo, nudge=nudge) for subject, memo in zip(search.subjects, memos, strict=True)
+        ]
+        expected, pinned = progress.expected, progress.pinned
+        if seeds:
+            expected = select_rows(fresh, oracle.expectation(traces, expected), expected)
+        if seeds and pinned:
+            pin = functools.partial(objective.pinned, traces, expected, task.goal, x)
+            pinned = lax.cond(
+                fresh.any(), lambda: select_rows(fresh, pin(), progress.pinned), lambda: progress.pinned
+            )
+        # A seed on which the models differ by a hair is no fair start either.
+        fails = oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)), expected)
+        value = objective(traces, expected, objective.at(pinned or task.goal, progress.steps))
+        return value, (expected, pinned, fails, [trace.memo for trace in traces])
+
+    def moved(value: Array, gradient: Any, rest: Any) -> tuple[Progress, Memos]:
+        expected, pinned, fails, kept = rest
+        own = task.seed, progress.change, progress.steps, progress.memory, task.key
+        move = mover(search.domain, Lanes(*own, fresh, fails, pinned, value, gradient), search.steps)
+        running = progress.status == RUNNING
+        change, steps = select_rows(running, move[:2], own[1:3])
+        status = jnp.where(running, move.status, progress.status).astype(jnp.int32)
+        # A lane that has ended stays in its batch until the burst does.
+        memory = select_rows(running, move.memory, progress.memory)
+        return Progress(change, expected, steps, progress.evaluations + running, status, pinned, memory), kept
+
+    def ascend(variable: Array) -> tuple[Progress, Memos]:
+        value, pull, rest = jax.vjp(evaluate, variable, has_aux=True)
+        if value.ndim == 1:
+            return moved(value, pull(jnp.ones_like(value))[0], rest)
+        each = jnp.broadcast_to(
+            jnp.eye(value.shape[1], dtype=value.dtype)[:, None], (value.shape[1], *value.shape)
+        )
+        return moved(value, lax.map(pull, each)[0].swapaxes(0, 1), rest)
+
+    if mover.blind:
+        value, rest = evaluate(x)
+        return moved(value, None, rest)
+    if not mover.by_tokens:
+        return ascend(x)
+
+    def only_judge() -> tuple[Progress, Memos]:
+        value, rest = evaluate(None, seeds=False)
+        return moved(value, None, rest)
+
+    embedded: Any = search.subjects[0].graph.embedding
+    nudge = jnp.zeros((len(x), *embedded.shape), jnp.float32)
+    return lax.cond((fresh & (progress.status == RUNNING)).any(), lambda: ascend(nudge), only_judge)
+
+
+def _running(progress: Progress) -> int:
+    return int(np.count_nonzero(np.asarray(progress.status) == RUNNING))
+
+
+STEPPER = Stepper(remember, step, _running)

@@ -1,0 +1,75 @@
+"""What the gradient engine asks of the part that turns a gradient into the next input."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxcov.backends.cpu.tiled import Box
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import Batch, Domain
+from jaxcov.data.dataset import Rows
+
+# What became of a lane. Padding is all zeros, and so idle.
+IDLE, RUNNING, FAILED, SPENT, STALLED = range(5)
+
+
+class Lanes(NamedTuple):
+    """Each lane just after its input was judged."""
+
+    seed: Batch
+    change: Batch  # in raw units
+    steps: Int[Array, " b"]
+    memory: Any
+    key: UInt32[Array, "b 2"]
+    fresh: Bool[Array, " b"]  # the input was the seed
+    fails: Bool[Array, " b"]
+    goal: Any
+    value: Float[Array, "b ..."]  # of the objective, which may give several
+    gradient: Float[Array, "b ..."]  # of each, by the input or by its tokens' embeddings
+
+
+class Move(NamedTuple):
+    """For a lane that ends, `change` is the one to report."""
+
+    change: Batch
+    steps: Int[Array, " b"]
+    memory: Any
+    status: Int[Array, " b"]
+
+
+def ended(lanes: Lanes, move: Move) -> Move:
+    """A failure ends the search, and a lane that ends keeps the input that was judged."""
+    status = jnp.where(lanes.fails, FAILED, move.status).astype(jnp.int32)
+    change, steps = select_rows(status == RUNNING, move[:2], (lanes.change, lanes.steps))
+    return Move(change, steps, move.memory, status)
+
+
+class UpdateRule(struct.PyTreeNode, metaclass=abc.ABCMeta):
+    # It needs the seed's gradient alone, and takes it by the embeddings.
+    by_tokens: ClassVar[bool] = False
+    blind: ClassVar[bool] = False  # it needs no gradient
+
+    @property
+    def patch(self) -> Box | None:
+        """The only part of an image that can ever change."""
+        return None
+
+    def memory(self, domain: Domain, rows: int) -> Any:
+        """What new lanes remember, as NumPy arrays."""
+        return ()
+
+    @abc.abstractmethod
+    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
+        """`limit` is the most steps for one seed."""
+
+    def salvage(self, progress: Any) -> Any:
+        """On the host, for lanes that may be stopped early: with any failure that they hold as their end."""
+        return progress
+
+    @abc.abstractmethod
+    def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
+        """Whether its moves can lead from the seeds to these stored rows."""

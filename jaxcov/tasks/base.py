@@ -1,0 +1,84 @@
+"""The interface through which searches, training and reports read a model's output."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Shaped
+
+from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.graph.trace import Trace
+
+_TINY = float(np.finfo(np.float32).tiny)
+
+
+def pick(values: Float[Array, "b n"], index: Int[Any, " b"]) -> Float[Array, " b"]:
+    """Returns each row's value at its index."""
+    # The gradient of a mask is a vectorised select; that of an index would be a scatter.
+    return jnp.where(jnp.arange(values.shape[1])[None] == jnp.asarray(index)[:, None], values, 0).sum(axis=1)
+
+
+def finite_log(p: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Returns the logarithm of probabilities, which stays finite at 0 and lets a NaN through."""
+    return jnp.log(jnp.where(p < _TINY, _TINY, p))
+
+
+@dataclass(frozen=True)
+class Task(abc.ABC):
+    """The methods that take a trace are traceable. `expected` is the answer that each row should get."""
+
+    discrete: ClassVar[bool] = False  # an answer is simply right or wrong, and is read from the logits
+
+    def scores(self, values: Float[Array, "b n"]) -> Float[Array, "b scores"]:
+        """Returns the logits that a trace presents, from the values before the graph's head."""
+        return values
+
+    @abc.abstractmethod
+    def targets(self, data: Dataset, outputs: int) -> Rows:
+        """Returns the labels in the form of `answers`, or raises an error if they do not suit the model."""
+
+    @abc.abstractmethod
+    def answers(self, trace: Trace) -> Shaped[Array, "b ..."]:
+        """Returns what the model says."""
+
+    @abc.abstractmethod
+    def training_loss(self, trace: Trace, targets: Shaped[Array, "b ..."]) -> Float[Array, ""]:
+        """Returns the mean loss of a batch."""
+
+    @abc.abstractmethod
+    def attack_loss(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
+        """Returns a value that rises as the answer leaves the expected one."""
+
+    def rivals(self, outputs: int) -> int:
+        """Returns the number of ways in which an answer can go wrong, which is that of the `margins`."""
+        return 1
+
+    def margins(self, trace: Trace, expected: Any, max_gap: Any) -> Float[Array, "b rivals"]:
+        """Returns a value for each way to fail. An input fails once any of them is above 0."""
+        return self.attack_loss(trace, expected)[:, None]
+
+    def support(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
+        """Returns how strongly the model holds the expected answer: F(x)[c] in DeepXplore's objective."""
+        return trace.logits.sum(axis=1)
+
+    def describe(self, answer: np.ndarray, names: Sequence[str]) -> str:
+        """Returns one answer in words."""
+        return " ".join(f"{value:.6g}" for value in np.ravel(answer))
+
+
+@dataclass(frozen=True)
+class DiscreteTask(Task):
+    discrete = True
+
+    probabilities: bool = False  # the graph gives those, and has no logits before them
+
+    def attack_loss(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
+        """For classes it is log Σ_{j≠y} e^{z_j} − z_y.
+
+        Its gradient points as the cross-entropy's does, but does not vanish when the model is sure.
+        """
+        return jax.nn.logsumexp(self.margins(trace, expected, 0), axis=1)

@@ -1,0 +1,48 @@
+"""One class among several. A single output tells two classes apart by its sign."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.labels import class_labels
+from jaxcov.graph.trace import Trace
+from jaxcov.tasks.base import DiscreteTask, finite_log, pick
+
+
+@dataclass(frozen=True)
+class Classes(DiscreteTask):
+    def scores(self, values: Float[Array, "b n"]) -> Float[Array, "b classes"]:
+        if self.probabilities:
+            return finite_log(
+                jnp.concatenate([1 - values, values], axis=1) if values.shape[1] == 1 else values
+            )
+        return jnp.concatenate([-values, values], axis=1) / 2 if values.shape[1] == 1 else values
+
+    def targets(self, data: Dataset, outputs: int) -> Int[np.ndarray, " rows"]:
+        return class_labels(data, max(outputs, 2))
+
+    def answers(self, trace: Trace) -> Int[Array, " b"]:
+        return trace.logits.argmax(axis=1).astype(jnp.int32)
+
+    def training_loss(self, trace: Trace, targets: Int[Array, " b"]) -> Float[Array, ""]:
+        return (jax.nn.logsumexp(trace.logits, axis=1) - pick(trace.logits, targets)).mean()
+
+    def rivals(self, outputs: int) -> int:
+        return max(outputs, 2) - 1
+
+    def margins(self, trace: Trace, expected: Any, max_gap: Any) -> Float[Array, "b classes"]:
+        """Returns z_j − z_y for each class j, and −∞ for y itself."""
+        own = jnp.arange(trace.logits.shape[1])[None] == expected[:, None]
+        return jnp.where(own, -jnp.inf, trace.logits - pick(trace.logits, expected)[:, None])
+
+    def support(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
+        return pick(trace.logits, expected)
+
+    def describe(self, answer: np.ndarray, names: Sequence[str]) -> str:
+        return names[int(answer)] if 0 <= answer < len(names) else str(answer)

@@ -1,0 +1,90 @@
+"""From a score for each token at each step to a sequence of tokens, and to the loss of a given one."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxcov.core.task_names import CTC, NO_TOKEN, SEQUENCE
+from jaxcov.graph.trace import Trace
+
+Tokens = Int[Array, "b length"]  # filled up with NO_TOKEN
+
+
+def compacted(rows: Array, kept: Bool[Array, "b length"], fill: Any) -> Array:
+    """The `kept` entries of each row first, in their order."""
+    places = jnp.where(kept, kept.cumsum(axis=1) - 1, kept.shape[1])
+    return jnp.full_like(rows, fill).at[jnp.arange(len(rows))[:, None], places].set(rows, mode="drop")
+
+
+def fitted(tokens: Tokens, length: int) -> Tokens:
+    """Cut or filled up to this length."""
+    missing = max(length - tokens.shape[1], 0)
+    return jnp.pad(tokens[:, :length], ((0, 0), (0, missing)), constant_values=NO_TOKEN)
+
+
+class Decoder(NamedTuple):
+    """For one of the `SEQUENCE_TASKS`. It is greedy: each step gives its best token."""
+
+    task: str
+    tokens: int  # how many there are
+    end: int | None = None
+    padding: int | None = None
+    blank: int | None = None
+    space: int | None = None  # between words; None if each token is a word
+
+    def scores(self, trace: Trace) -> Float[Array, "b steps tokens"]:
+        return trace.logits.reshape(len(trace.logits), -1, self.tokens)
+
+    def read(self, trace: Trace) -> Bool[Array, "b steps"]:
+        """The steps that decide the answer."""
+        best = self.scores(trace).argmax(axis=2)
+        real = jnp.ones(best.shape, bool) if trace.answered is None else trace.answered != 0
+        if self.task == SEQUENCE and self.end is not None:
+            ends = real & (best == self.end)
+            return real & (ends.cumsum(axis=1) - ends == 0)
+        return real
+
+    def _spoken(self, trace: Trace) -> tuple[Tokens, Bool[Array, "b steps"]]:
+        """Each step's best token, and whether it is part of the answer."""
+        best, kept = self.scores(trace).argmax(axis=2).astype(jnp.int32), self.read(trace)
+        if self.task not in (SEQUENCE, CTC):
+            return best, kept
+        for silent in (self.end, self.padding, self.blank):
+            kept &= True if silent is None else best != silent
+        if self.task == CTC:
+            kept &= best != jnp.pad(best[:, :-1], ((0, 0), (1, 0)), constant_values=NO_TOKEN)
+        return best, kept
+
+    def decode(self, trace: Trace) -> Tokens:
+        return compacted(*self._spoken(trace), NO_TOKEN)
+
+    def word_starts(self, trace: Trace) -> Bool[Array, "b steps"]:
+        best, kept = self._spoken(trace)
+        if self.space is None:
+            return kept
+        letters = kept & (best != self.space)
+        count = letters.cumsum(axis=1)
+        return letters & (count == 1 + lax.cummax(jnp.where(kept & ~letters, count, 0), axis=1))
+
+    def taught(self, targets: Tokens, steps: int) -> Tokens:
+        """The token that each step should give."""
+        targets = fitted(targets, steps)
+        if self.task != SEQUENCE or self.end is None:
+            return targets
+        after = jnp.arange(steps)[None] == (targets != NO_TOKEN).sum(axis=1, keepdims=True)
+        return jnp.where(after, self.end, targets)
+
+    def loss(self, trace: Trace, targets: Tokens) -> Float[Array, " b"]:
+        """Each row's summed cross-entropy, or its CTC loss."""
+        scores = self.scores(trace)
+        if self.task == CTC:
+            import optax  # slow to import
+
+            silent, absent = (1.0 - flags for flags in (self.read(trace), targets != NO_TOKEN))
+            return optax.ctc_loss(scores, silent, jnp.maximum(targets, 0), absent, blank_id=self.blank)
+        targets = self.taught(targets, scores.shape[1])
+        own = jnp.where(jnp.arange(self.tokens) == targets[..., None], scores, 0).sum(axis=2)
+        return jnp.where(targets != NO_TOKEN, jax.nn.logsumexp(scores, axis=2) - own, 0).sum(axis=1)

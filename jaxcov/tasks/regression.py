@@ -1,0 +1,42 @@
+"""Outputs that are quantities."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.labels import target_values
+from jaxcov.graph.trace import Trace
+from jaxcov.tasks.base import Task
+
+
+def _moved(trace: Trace, expected: Any) -> Float[Array, "b outputs"]:
+    return trace.output - lax.stop_gradient(expected).reshape(len(expected), -1)
+
+
+@dataclass(frozen=True)
+class Regression(Task):
+    def targets(self, data: Dataset, outputs: int) -> Float[np.ndarray, "rows outputs"]:
+        return target_values(data, outputs)
+
+    def answers(self, trace: Trace) -> Float[Array, "b outputs"]:
+        return trace.output
+
+    def training_loss(self, trace: Trace, targets: Float[Array, "b outputs"]) -> Float[Array, ""]:
+        return jnp.square(trace.output - targets).mean()
+
+    def attack_loss(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
+        moved = _moved(trace, expected)
+        return jnp.where(moved < 0, -moved, moved).sum(axis=1)  # unlike abs, it has a slope at the seed
+
+    def rivals(self, outputs: int) -> int:
+        return 2 * outputs
+
+    def margins(self, trace: Trace, expected: Any, max_gap: Any) -> Float[Array, "b rivals"]:
+        """Returns ±(output − expected) − `max_gap`, which is one number or one for each output."""
+        moved = _moved(trace, expected)
+        return (jnp.stack([moved, -moved], axis=2) - jnp.reshape(max_gap, (1, -1, 1))).reshape(len(moved), -1)

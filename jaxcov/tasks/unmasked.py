@@ -1,0 +1,50 @@
+"""A model without a mask runs through its padding. This finds those steps, so that they do not count."""
+
+from collections.abc import Collection
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jaxcov.core.task_names import NEXT_TOKEN
+from jaxcov.graph.graph import INPUT, Graph
+from jaxcov.graph.trace import Trace
+
+_ROUNDING = 1e-5
+
+
+def reads_padding(graph: Graph) -> bool:
+    return any(not getattr(node.op, "masked", False) for node in graph.recurrent.values())
+
+
+def _masked(graph: Graph, trace: Trace, layers: Collection[str], real: Bool[Array, "b steps"]) -> Trace:
+    steps = {
+        name: own._replace(real=real.T)
+        if own.real is None and graph.recurrent[name].inputs[0] in layers
+        else own
+        for name, own in trace.steps.items()
+    }
+    return trace._replace(masks={**dict.fromkeys(layers, real), **trace.masks}, steps=steps)
+
+
+def without_padding(graph: Graph, trace: Trace, differs: Bool[Array, "b values"], task: str) -> Trace:
+    """`differs` flags the input's values that are not the padding's."""
+    real = differs.reshape(len(differs), graph.input_shape[0], -1).any(axis=2)
+    if trace.answered is None and task == NEXT_TOKEN and graph.nodes[-1].name in graph.stepwise:
+        trace = trace._replace(answered=real)
+    return _masked(graph, trace, graph.stepwise, real)
+
+
+def unmasked_frames(graph: Graph) -> str | None:
+    """The layer that hands a sound to the first recurrent one."""
+    first = next(iter(graph.recurrent.values()), None)
+    return first.inputs[0] if first and reads_padding(graph) and first.inputs[0] != INPUT else None
+
+
+def without_silence(graph: Graph, frames: str, trace: Trace, silent: Trace) -> Trace:
+    """A sound ends with its last frame that is not what silence gives."""
+    ours, theirs = (each.layers[frames].tiled(None).array for each in (trace, silent))
+    heard = (jnp.abs(ours - theirs) > _ROUNDING * jnp.maximum(jnp.abs(theirs), 1)).any(axis=2)
+    return _masked(
+        graph, trace, graph.in_step_with(frames), lax.cummax(heard.astype(jnp.int8), 1, reverse=True) > 0
+    )

@@ -1,0 +1,1 @@
+"""The optax loop, and the recipes of the recurrent models."""

@@ -1,0 +1,85 @@
+"""The batches of an epoch. Short sequences go together, so that few steps are spent on padding."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxcov.core.domain import Domain
+from jaxcov.core.task_names import NO_TOKEN
+from jaxcov.data.dataset import Dataset, Rows
+
+Numbers = Int[np.ndarray, " rows"]
+
+_LEAST_BATCHES = 8  # of a bucket, whose length costs a compilation
+
+
+class Examples(NamedTuple):
+    """What one training sees of a data set. A place is a position among these rows."""
+
+    rows: Numbers
+    y: Rows
+    noise: Mapping[int, Float[np.ndarray, " values"]] = MappingProxyType({})  # by place
+
+    def inputs(self, data: Dataset, domain: Domain, places: Numbers) -> Float[np.ndarray, "b values"]:
+        x = domain.view(data.take(self.rows[places]))
+        for index, place in enumerate(places.tolist() if self.noise else ()):
+            if place in self.noise:
+                x[index] += self.noise[place] * domain.real(x[index, None])[0]
+        return x
+
+
+def extents(data: Dataset, domain: Domain) -> Numbers:
+    """For each row, the length up to its last step that is not padding."""
+    steps = domain.shape[0]
+    real = (domain.real(domain.view(x)).reshape(len(x), steps, -1).any(axis=2) for _, x in data.chunks())
+    return np.concatenate([np.where(r.any(axis=1), steps - r[:, ::-1].argmax(axis=1), 0) for r in real])
+
+
+def buckets(lengths: Numbers, size: int) -> dict[int, Numbers]:
+    """The rows for each length to which some are cut. Two such lengths differ by a factor of √2 or more."""
+    order, found = np.argsort(lengths, kind="stable"), dict[int, Numbers]()
+    while len(order):
+        longest = max(int(lengths[order[-1]]), 1)
+        shorter = int(np.searchsorted(lengths[order], longest / np.sqrt(2)))
+        shorter = min(shorter, len(order) - size)
+        shorter = 0 if shorter < _LEAST_BATCHES * size else shorter - (shorter - len(order)) % size
+        found[longest] = np.concatenate([found.get(longest, order[:0]), order[shorter:]])
+        order = order[:shorter]
+    return found
+
+
+def epoch(groups: dict[int, Numbers], size: int, rng: np.random.Generator) -> list[tuple[int, Numbers]]:
+    """Each batch's length and rows. A group's last batch is filled from its first, to keep one shape."""
+    batches = [
+        (length, batch)
+        for length, rows in groups.items()
+        for batch in np.resize(rng.permutation(rows), (-(-len(rows) // size), size))
+    ]
+    return [batches[index] for index in rng.permutation(len(batches))] if len(groups) > 1 else batches
+
+
+class Sample(NamedTuple):
+    """Some of a large vocabulary, which stand in for all in a softmax."""
+
+    tokens: Int[np.ndarray, " some"]
+    log_weights: Float[np.ndarray, " some"]  # of how many tokens each stands for
+
+
+def sampled(
+    targets: Int[np.ndarray, "b steps"], tokens: int, others: int, rng: np.random.Generator
+) -> tuple[Sample, Int[np.ndarray, "b steps"]]:
+    """Every target, and `others` or more of the rest; and the targets by their places in that sample.
+
+    The weights make its sum of exponentials an unbiased estimate of the whole vocabulary's.
+    """
+    own = np.unique(targets[targets != NO_TOKEN])
+    rest = np.setdiff1d(np.arange(tokens), own, assume_unique=True)
+    drawn = rng.choice(rest, min(targets.size + others, tokens) - len(own), replace=False)
+    weights = np.repeat([1, len(rest) / max(len(drawn), 1)], [len(own), len(drawn)])
+    places = np.where(targets == NO_TOKEN, NO_TOKEN, np.searchsorted(own, targets))
+    return Sample(
+        np.concatenate([own, drawn], dtype=np.int32), np.log(weights, dtype=np.float32)
+    ), places.astype(np.int32)

@@ -1,0 +1,153 @@
+"""Trains a zoo architecture from scratch, or a loaded model further, with optax."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+from numpy.typing import ArrayLike
+
+from jaxcov.binding.bound_model import BoundModel, bind, shared_domain
+from jaxcov.binding.checks import check_parity
+from jaxcov.binding.pairing import LEARNT, in_model_columns, load_paired, mask_padding
+from jaxcov.binding.scalings import with_pixel_scale
+from jaxcov.core.domain import AUDIO, IMAGE, Batch, Domain
+from jaxcov.core.errors import InputError
+from jaxcov.core.files import PathLike, as_path
+from jaxcov.core.options import refuse_unknown
+from jaxcov.core.task_names import CTC, NO_TOKEN
+from jaxcov.core.terminal import Terminal
+from jaxcov.data.dataset import DataOptions, Dataset, Rows
+from jaxcov.data.domains.inference import DomainOptions
+from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.loading import Data, read_data
+from jaxcov.graph.model import Model
+from jaxcov.graph.preprocessing import split_preprocessing
+from jaxcov.graph.saving import can_be_saved, check_destination, save_model
+from jaxcov.graph.tying import describe_frozen
+from jaxcov.graph.zoo.recurrent import RECURRENT, SizeOptions
+from jaxcov.importers.loading import check_outputs, zoo_architecture
+from jaxcov.importers.outputs import OutputOptions
+from jaxcov.tasks.inference import TaskOptions
+from jaxcov.training import sizing
+from jaxcov.training.fitting import TrainOptions, fit
+
+GROUPS = (DataOptions, DomainOptions, TaskOptions, OutputOptions, TrainOptions, SizeOptions)
+
+
+def _fresh(
+    name: str, data: Data, labels: ArrayLike | None, settings: dict[str, Any]
+) -> tuple[Model, Dataset]:
+    options, task = TrainOptions.among(settings), sizing.zoo_task(name, TaskOptions.among(settings).task)
+    reading, legal = DataOptions.among(settings).given(), DomainOptions.among(settings)
+    if name in RECURRENT:
+        wanted = InputSpec(task=task, domain=legal.path, stepwise=True)
+        rows = read_data(data, labels, wanted, reading, training=True)
+        return sizing.recurrent(name, rows, task, options, SizeOptions.among(settings)), rows
+    rows = in_model_columns(read_data(data, labels, InputSpec(tokens=0), reading, training=True), [], legal)
+    return sizing.feed_forward(name, rows, task, options), rows
+
+
+def targets(subject: BoundModel, data: Dataset) -> Rows:
+    """The labels as the loss takes them."""
+    return subject.meaning.targets(data, subject.graph.outputs)
+
+
+def _check_scaling(model: Model, subject: BoundModel) -> None:
+    """A mask and an embedding read the inputs after they are scaled."""
+    padding, tokens = mask_padding(model.graph), model.graph.vocabulary
+    if (kept := 1.0 if tokens else padding) is None:
+        return
+    if subject.mean.any() or (kept / subject.divide / subject.std != kept).any():
+        spoilt = "the numbers of the tokens" if tokens else "the padding; scale the data before it is padded"
+        raise InputError(f"--divide, --mean or --std would change {spoilt}")
+
+
+@jax.jit
+def _steps_heard(subject: BoundModel, x: Batch) -> Int[Array, " b"]:
+    assert subject.decoder
+    return subject.decoder.read(subject(x)).sum(axis=1)
+
+
+def _check_transcripts(subject: BoundModel, domain: Domain, data: Dataset, y: Rows) -> None:
+    """CTC writes a token a step, with a blank between two that are the same."""
+    written = y != NO_TOKEN
+    needed = written.sum(axis=1) + (written[:, 1:] & (y[:, 1:] == y[:, :-1])).sum(axis=1)
+    steps = np.concatenate([_steps_heard(subject, domain.view(x)) for _, x in data.chunks()])
+    if (short := steps < needed).any():
+        row = int(short.argmax())
+        raise InputError(
+            f"the label of {data.describe_row(row)} needs {needed[row]:,} steps, but its input gives "
+            f"{steps[row]:,}; correct the label, or make the tokens longer with --tokens=words"
+        )
+
+
+def train(
+    model: Model | PathLike,
+    data: Data,
+    labels: ArrayLike | None = None,
+    *,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **settings: Any,
+) -> Model:
+    """Returns the trained model and, with `out`, saves it as a new `.safetensors` file.
+
+    A zoo name is sized to the data and starts from fresh weights. Classes and tokens are fitted by
+    cross-entropy, transcripts by the CTC loss and regression by squared error. Each flag of `jaxcov train`
+    is a keyword here.
+    """
+    preprocessing, settings = split_preprocessing(settings)
+    refuse_unknown(settings, *GROUPS)
+    options, legal, terminal = (
+        TrainOptions.among(settings),
+        DomainOptions.among(settings),
+        Terminal(not verbose),
+    )
+    name = str(model).lower() if zoo_architecture(model) else None
+    sizes = [flag for flag in SizeOptions.names() if settings.get(flag) is not None]
+    if sizes and name not in RECURRENT:
+        raise InputError(f"--{sizes[0]} sizes a new recurrent model: one of {', '.join(RECURRENT)}")
+    if out is not None:
+        check_destination(as_path(out))
+    if name:
+        start, rows = _fresh(name, data, labels, settings)
+        check_outputs([start], OutputOptions.among(settings))
+        start = start.with_preprocessing(**preprocessing)
+    else:
+        (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
+        if rows.guessed_column is not None:  # which no accuracy can confirm before the model has learnt it
+            raise InputError(f"to train on the column {rows.guessed_column!r}, name it with --label_column")
+        if not can_be_saved(start):
+            raise InputError(f"{start.name} has code that jaxcov can run but not train; train it with Flax")
+    learnt = ("features", "classes", *LEARNT)
+    start = start.changed(**{field: getattr(rows, field) or getattr(start, field) for field in learnt})
+    inferred = shared_domain(rows, start.graph, start.preprocessing, legal)
+    domain, task = inferred.domain, TaskOptions.among(settings).resolve(start, rows)
+    terminal.say(f"Training {start.name} for {task} on {len(rows):,} rows: {inferred.description}")
+    if rows.options.y_key:
+        terminal.say(f"Labels: {rows.options.y_key}")
+    start = start if name else with_pixel_scale(start, domain, rows, task)
+    subject = bind(start, domain, task)
+    check_parity(start, subject, domain, rows)
+    y = targets(subject, rows)
+    _check_scaling(start, subject)
+    if task == CTC:
+        _check_transcripts(subject, domain, rows, y)
+    restraint = start.find_restraint()
+    restraint.check_trainable(start.graph, start.name)
+    if frozen := restraint.list_frozen(start.graph):
+        terminal.say(describe_frozen(frozen))
+    params = fit(
+        subject, domain, rows, y, options, terminal, any_length=start.any_length, restraint=restraint
+    )
+    trained = dataclasses.replace(start, params=params, task=task)
+    if domain.kind == IMAGE:
+        trained = dataclasses.replace(trained, span=domain.span / subject.divide)
+    elif domain.kind != AUDIO:  # whose scale follows from its type
+        trained = trained.with_preprocessing(divide=subject.divide)
+    if out is not None:
+        save_model(trained, out)
+        terminal.say(f"Saved in {out}")
+    return trained
