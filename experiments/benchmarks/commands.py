@@ -78,7 +78,7 @@ JOBS = {
     "deephunter": _search("deephunter", 20),
     "dlfuzz": _search("dlfuzz", 4),
     "replay": Job("replay", jaxcov.replay, lambda _: {}, on_run="auto", suffix=None),
-    "report": Job("report", jaxcov.reporting, lambda _: {"baseline": "none"}, on_run="auto", suffix=".html"),
+    "report": Job("report", jaxcov.report, lambda _: {"baseline": "none"}, on_run="auto", suffix=".html"),
     "audit": Job("audit", jaxcov.audit, lambda n: {"evaluations": 10 * n, "profile_rows": f"0:{n}"}),
     "mutate": Job("mutate", jaxcov.mutate, lambda _: {"operators": "gf,ws,nai", "mutants": 20}),
     "repair": Job("repair", jaxcov.repair, _repair, suffix=".safetensors"),

@@ -120,7 +120,7 @@ class RunDirectory(contextlib.ExitStack):
             self.earlier = folder.load_run(self._out)
 
     def carried_over(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Returns the settings, with those that an earlier attempt chose for its machine or took for granted."""
+        """Adds the settings that an earlier attempt chose for its machine, or took for granted."""
         if not self.earlier:
             return settings
         summary = self.earlier.summary

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 from jaxcov.backends import loops
-from jaxcov.backends.execution import ExecutionOptions
+from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.backends.loops import DeviceLoop, HostLoop
+from jaxcov.backends.streaming import Pass, Stream
 from tests.backends.toy_engine import Collatz, drive
 
 ENGINE = Collatz(200, slots=5, shards=3)
@@ -83,3 +84,24 @@ def test_four_devices_give_what_one_gives(ended):
 )
 def test_sizes_that_are_not_given_keep_to_the_limit(given, under_way, sizes):
     assert ExecutionOptions(**given).resolve(96, under_way)[1:3] == sizes
+
+
+class RunningSum(Pass):
+    def observe(self, batch):
+        return batch["x"].sum(axis=1)
+
+    def absorb(self, carry, observed, valid):
+        sums = carry + (observed * valid).cumsum()
+        return sums[-1], sums
+
+
+@pytest.mark.parametrize("loop", ["host", "device"])
+@pytest.mark.parametrize("rows", [0, 1, 24, 1001])
+def test_a_stream_takes_every_row_once_and_in_order(loop, rows):
+    x = np.random.default_rng(0).integers(100, size=(rows, 3), dtype=np.int32)
+    stream = Stream(RunningSum(), {"x": x}, Execution(loop, 6, 3), 20, np.int32(5))
+    next(stream.run(lambda rows: {"x": np.ones((100, 3), np.int32)[rows]}, 100))  # and left there
+    stream.carry = np.int32(5)
+    sums = stream.collect(lambda rows: {"x": x[rows]}, rows)
+    np.testing.assert_equal(sums, 5 + x.sum(axis=1).cumsum())
+    assert stream.window == 24 and stream.carry == 5 + x.sum()

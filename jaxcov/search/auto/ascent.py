@@ -17,7 +17,7 @@ from jaxcov.search.auto.attack import Attack, Flags, Vectors, running
 from jaxcov.search.auto.margin import NEAREST, Attempt
 from jaxcov.search.gradient.constraints import AddOnly, Constraint
 from jaxcov.search.gradient.substitution import Substitution
-from jaxcov.search.gradient.update_rules import STALLED, Lanes, Move
+from jaxcov.search.gradient.update_rules import STALLED, Move, Slots
 
 _MOST_RIVALS = 9
 _MOMENTUM = 0.5
@@ -31,8 +31,8 @@ def _by_rival(attempt: Attempt, rivals: int) -> tuple[Attempt, Int[np.ndarray, "
     return attempt._replace(rival=np.where(attempt.number == 0, NEAREST, turn + NEAREST)), lap
 
 
-def _slope(domain: Domain, lanes: Lanes) -> Float[Array, "b values"]:
-    return stored(jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0))
+def _slope(domain: Domain, slots: Slots) -> Float[Array, "b values"]:
+    return stored(jnp.nan_to_num(slots.gradient * domain.unit, posinf=0, neginf=0))
 
 
 class Ascent(Attack):
@@ -63,24 +63,24 @@ class Ascent(Attack):
     def start(self, domain: Domain, seeds: Rows) -> Float[np.ndarray, "b values"]:
         return np.zeros((len(seeds), domain.size), np.float32)
 
-    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        attempt, slope = lanes.goal, _slope(domain, lanes)
+    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+        attempt, slope = slots.goal, _slope(domain, slots)
         length = in_stages(jnp.sum, jnp.abs(slope), 1)[:, None]
-        velocity = select_rows(lanes.steps > attempt.wandering, _MOMENTUM * lanes.memory, 0 * slope)
+        velocity = select_rows(slots.steps > attempt.wandering, _MOMENTUM * slots.memory, 0 * slope)
         velocity += slope / jnp.where(length > 0, length, 1)
         # Chance leads where the gradient cannot: from a dead neuron, or on a model that hides its slopes.
-        keys = hashing.folded(lanes.key[:, 0], lanes.steps)
+        keys = hashing.folded(slots.key[:, 0], slots.steps)
         noise = jax.vmap(lambda key: hashing.uniform(key, (domain.size,)))(keys) - 0.5
-        lost = (length == 0) | (lanes.steps < attempt.wandering)[:, None]
-        heading = jnp.sign(jnp.where(lost & (slope == 0), noise, velocity)) * domain.real(lanes.seed)
-        done = jnp.maximum(lanes.steps - attempt.wandering, 0) / (attempt.steps - attempt.wandering)
+        lost = (length == 0) | (slots.steps < attempt.wandering)[:, None]
+        heading = jnp.sign(jnp.where(lost & (slope == 0), noise, velocity)) * domain.real(slots.seed)
+        done = jnp.maximum(slots.steps - attempt.wandering, 0) / (attempt.steps - attempt.wandering)
         step = self.linf * (1 + jnp.cos(np.pi * done.astype(jnp.float32)))[:, None] / 2
         change = jnp.clip(
-            lanes.change + step * domain.unit * domain.scale * heading,
+            slots.change + step * domain.unit * domain.scale * heading,
             jnp.where(domain.can_shrink, -jnp.inf, 0),
             jnp.where(domain.can_grow, jnp.inf, 0),
         )
-        return running(lanes, Constraint(0, self.linf).within(domain, lanes.seed, change), velocity)
+        return running(slots, Constraint(0, self.linf).within(domain, slots.seed, change), velocity)
 
     def resolution(self, domain: Domain, vectors: Vectors) -> Float[np.ndarray, " b"]:
         return np.all(domain.integer) / np.maximum(np.abs(vectors / domain.grid).max(axis=1), 1)
@@ -108,12 +108,12 @@ class Additions(Attack):
         attempt, lap = _by_rival(super().plan(number, min(self.most, most_steps), rivals), rivals)
         return attempt._replace(wandering=np.where(lap > 0, np.minimum(attempt.steps - 1, 1), 0))
 
-    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        free, slope = (lanes.seed + lanes.change == 0) & domain.can_grow, _slope(domain, lanes)
-        luck = jax.vmap(lambda key: hashing.uniform(key, (domain.size,)))(lanes.key[:, 0])
+    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+        free, slope = (slots.seed + slots.change == 0) & domain.can_grow, _slope(domain, slots)
+        luck = jax.vmap(lambda key: hashing.uniform(key, (domain.size,)))(slots.key[:, 0])
         merit = jnp.where((slope == 0).all(axis=1, keepdims=True), luck, slope)
         added = free & (jnp.arange(domain.size)[None] == jnp.where(free, merit, -jnp.inf).argmax(1)[:, None])
-        move = running(lanes, lanes.change + added)
+        move = running(slots, slots.change + added)
         return move._replace(status=jnp.where(free.any(axis=1), move.status, STALLED))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
@@ -153,9 +153,9 @@ class Replacement(Attack):
     def start(self, domain: Domain, seeds: Rows) -> Any:
         return self.substitution.memory(domain, len(seeds))
 
-    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        free = self.substitution.allowed[lanes.seed.astype(jnp.int32)]
-        return self.substitution(domain, lanes._replace(goal=_Places(free & False, free)), domain.size)
+    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+        free = self.substitution.allowed[slots.seed.astype(jnp.int32)]
+        return self.substitution(domain, slots._replace(goal=_Places(free & False, free)), domain.size)
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
         return self.substitution.holds(domain, seed, x)

@@ -1,4 +1,4 @@
-"""A tactic is a mover that also plans its attempts, and can make a failure of its own smaller."""
+"""A tactic is a rule that also plans its attempts, and can make a failure of its own smaller."""
 
 import abc
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from jaxcov.core.buffers import pad_rows
 from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.search.auto.margin import NEAREST, Attempt
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Lanes, Move, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Move, Slots, UpdateRule, ended
 
 # A failure as its tactic holds it. All zeros are the seed.
 Vectors = Float[np.ndarray, "b n"]
@@ -63,24 +63,24 @@ class Attack(UpdateRule):
         return Attempt(number, zeros + most_steps, zeros + np.inf, zeros, zeros, zeros + NEAREST)
 
     def start(self, domain: Domain, seeds: Rows) -> Any:
-        """What new lanes remember."""
+        """What new slots remember."""
         return ()
 
     @abc.abstractmethod
-    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        """`improved` are the lanes whose input has the best margin so far."""
+    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+        """`improved` are the slots whose input has the best margin so far."""
 
-    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
-        trail, attempt, value = lanes.memory, lanes.goal, lanes.value
-        improved = (value > trail.best) | (lanes.steps <= attempt.wandering)
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
+        trail, attempt, value = slots.memory, slots.goal, slots.value
+        improved = (value > trail.best) | (slots.steps <= attempt.wandering)
         best = jnp.where(improved, value, trail.best)
-        pace = jnp.where(lanes.steps <= attempt.wandering, 0, trail.pace / 2 + best - trail.best)
-        move = self.moved(domain, lanes._replace(memory=trail.own), improved)
-        behind = jnp.where((lanes.steps > attempt.wandering) & (best < 0), -best / pace, 0)
+        pace = jnp.where(slots.steps <= attempt.wandering, 0, trail.pace / 2 + best - trail.best)
+        move = self.moved(domain, slots._replace(memory=trail.own), improved)
+        behind = jnp.where((slots.steps > attempt.wandering) & (best < 0), -best / pace, 0)
         needed = jnp.maximum(trail.needed, behind)
-        status = jnp.where((needed > attempt.patience) | (lanes.steps >= attempt.steps), SPENT, move.status)
-        memory = Trail(jnp.where(lanes.fresh, value, trail.first), best, pace, needed, move.memory)
-        return ended(lanes, move._replace(memory=memory, status=status))
+        status = jnp.where((needed > attempt.patience) | (slots.steps >= attempt.steps), SPENT, move.status)
+        memory = Trail(jnp.where(slots.fresh, value, trail.first), best, pace, needed, move.memory)
+        return ended(slots, move._replace(memory=memory, status=status))
 
     def vectors(self, progress: Any) -> Vectors:
         return progress.change
@@ -120,5 +120,5 @@ def in_batches(
     return np.concatenate([kernel(change)(*constants, *batch) for batch in batches])[: len(seeds)]
 
 
-def running(lanes: Lanes, change: Float[Array, "b values"], memory: Any = ()) -> Move:
-    return Move(change, lanes.steps + 1, memory, jnp.full_like(lanes.steps, RUNNING))
+def running(slots: Slots, change: Float[Array, "b values"], memory: Any = ()) -> Move:
+    return Move(change, slots.steps + 1, memory, jnp.full_like(slots.steps, RUNNING))

@@ -21,7 +21,7 @@ from jaxcov.search.auto.attack import Attack, Flags, Vectors, Walk, in_batches, 
 from jaxcov.search.auto.margin import Attempt
 from jaxcov.search.auto.transforms import Amounts, Transforms
 from jaxcov.search.gradient.constraints import Constraint
-from jaxcov.search.gradient.update_rules import Lanes, Move
+from jaxcov.search.gradient.update_rules import Move, Slots
 from jaxcov.search.mutators.tokens import TokenMutator
 
 _STEPS = 32
@@ -67,23 +67,23 @@ class Transformed(Attack):
         zeros = np.zeros((len(seeds), self.together), np.int32)
         return Walk(*[Slots(zeros, zeros.astype(np.float32))] * 2)
 
-    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        count, later, steps = len(self.transforms.kinds), lanes.goal.number > 0, lanes.steps
+    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+        count, later, steps = len(self.transforms.kinds), slots.goal.number > 0, slots.steps
         # A new start is kept even if the seed's margin was better.
-        kept = select_rows(improved | (later & (steps == 1)), lanes.memory.tried, lanes.memory.kept)
-        keys = hashing.folded(lanes.key[:, 0], steps)
+        kept = select_rows(improved | (later & (steps == 1)), slots.memory.tried, slots.memory.kept)
+        keys = hashing.folded(slots.key[:, 0], steps)
         luck = jax.vmap(lambda key: hashing.uniform(key, (2, self.together)))(keys)
         # Half the draws lie at a limit, where most failures are.
         drawn = Slots((luck[:, 0] * count).astype(jnp.int32), jnp.clip(4 * luck[:, 1] - 2, -1, 1))
         # Each seed begins with another kind, or the first would take the blame for most.
-        kind = (steps // 2 + (lanes.key[:, 1] % count).astype(jnp.int32)) % count
+        kind = (steps // 2 + (slots.key[:, 1] % count).astype(jnp.int32)) % count
         swept = Slots(kind[:, None], (1 - 2 * (steps % 2)).astype(jnp.float32)[:, None])
         slot = jnp.where(later, steps, steps // (2 * count)) % self.together
-        changed = (jnp.arange(self.together)[None] == slot[:, None]) | (later & lanes.fresh)[:, None]
+        changed = (jnp.arange(self.together)[None] == slot[:, None]) | (later & slots.fresh)[:, None]
         tried = jax.tree.map(functools.partial(jnp.where, changed), select_rows(later, drawn, swept), kept)
-        # A lane that fails must remember the amounts that it failed with.
-        walk = Walk(kept, select_rows(lanes.fails, lanes.memory.tried, tried))
-        return running(lanes, _changes(self, domain, lanes.seed, stored(tried.spread(count))), walk)
+        # A slot that fails must remember the amounts that it failed with.
+        walk = Walk(kept, select_rows(slots.fails, slots.memory.tried, tried))
+        return running(slots, _changes(self, domain, slots.seed, stored(tried.spread(count))), walk)
 
     def vectors(self, progress: Any) -> Vectors:
         return progress.memory.own.tried.spread(len(self.transforms.kinds))
@@ -138,12 +138,12 @@ class Edited(Attack):
     def start(self, domain: Domain, seeds: Rows) -> Walk:
         return Walk(*[self.mutator.encode(domain, seeds)] * 2)
 
-    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        kept = select_rows(improved, lanes.memory.tried, lanes.memory.kept)
-        keys = hashing.folded(lanes.key[:, 0], lanes.steps)
+    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+        kept = select_rows(improved, slots.memory.tried, slots.memory.kept)
+        keys = hashing.folded(slots.key[:, 0], slots.steps)
         made = jax.vmap(lambda key, text: self.mutator(key, text, jnp.int32(1), 1).genomes)(keys, kept)
         tried = jax.tree.map(lambda part: part[:, 0], made)
-        return running(lanes, self.mutator.inputs(domain, tried) - lanes.seed, Walk(kept, tried))
+        return running(slots, self.mutator.inputs(domain, tried) - slots.seed, Walk(kept, tried))
 
     def _edits(self, domain: Domain, seeds: Rows, vectors: Vectors) -> list[tuple[Any, Any, list[Any]]]:
         """Each seed's tokens, its failure's, and the stretches in which they differ."""

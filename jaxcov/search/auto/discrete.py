@@ -15,7 +15,7 @@ from jaxcov.data.dataset import Rows
 from jaxcov.data.domains.base import NO_GROUP, Choices
 from jaxcov.search.auto.attack import Attack, Flags, running
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.gradient.update_rules import STALLED, Lanes, Move
+from jaxcov.search.gradient.update_rules import STALLED, Move, Slots
 
 _NONE = -1  # fills up a list of choices
 _CLOSE = 1e-4  # of a value's size, within which two values are the same
@@ -61,31 +61,31 @@ class OneChoice(Attack):
         new, close = jnp.where(relative, old + target, target), _CLOSE * jnp.abs(target)
         return new, (jnp.abs(new - old) > close) & (new >= low - close) & (new <= high + close)
 
-    def _ranked(self, domain: Domain, lanes: Lanes) -> Int[Array, "b page"]:
-        slope, place, group = jnp.nan_to_num(lanes.gradient), self.choices.place, self.choices.group
-        cleared, (new, legal) = self._cleared(domain, lanes.seed), self._targets(domain, lanes.seed)
+    def _ranked(self, domain: Domain, slots: Slots) -> Int[Array, "b page"]:
+        slope, place, group = jnp.nan_to_num(slots.gradient), self.choices.place, self.choices.group
+        cleared, (new, legal) = self._cleared(domain, slots.seed), self._targets(domain, slots.seed)
         by_group = jax.ops.segment_sum(
-            (slope * (cleared - lanes.seed)).T, group - NO_GROUP, domain.size + 1
+            (slope * (cleared - slots.seed)).T, group - NO_GROUP, domain.size + 1
         ).T
         gain = by_group[:, group[place] - NO_GROUP] + slope[:, place] * (new - cleared[:, place])
         order = jnp.argsort(jnp.where(legal, -gain, jnp.inf), axis=1).astype(jnp.int32)
-        ranks = lanes.goal.number[:, None] * self.page + jnp.arange(self.page, dtype=jnp.int32)[None]
+        ranks = slots.goal.number[:, None] * self.page + jnp.arange(self.page, dtype=jnp.int32)[None]
         chosen = jnp.take_along_axis(order, ranks, axis=1, mode="clip")
         return jnp.where(ranks < legal.sum(axis=1, keepdims=True), chosen, _NONE)
 
-    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
+    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
         ranked = lax.cond(
-            lanes.fresh.any(),
-            lambda: select_rows(lanes.fresh, self._ranked(domain, lanes), lanes.memory),
-            lambda: lanes.memory,
+            slots.fresh.any(),
+            lambda: select_rows(slots.fresh, self._ranked(domain, slots), slots.memory),
+            lambda: slots.memory,
         )
-        choice = jnp.take_along_axis(ranked, lanes.steps[:, None], axis=1, mode="clip")
+        choice = jnp.take_along_axis(ranked, slots.steps[:, None], axis=1, mode="clip")
         place, target, relative = (part[choice] for part in self.choices[:3])
         group = self.choices.group
-        x = jnp.where(group[None] == group[place], self._cleared(domain, lanes.seed), lanes.seed)
+        x = jnp.where(group[None] == group[place], self._cleared(domain, slots.seed), slots.seed)
         here = jnp.arange(domain.size)[None] == place
-        change = jnp.where(here, target - jnp.where(relative, 0, lanes.seed), x - lanes.seed)
-        move = running(lanes, change * domain.scale, ranked)
+        change = jnp.where(here, target - jnp.where(relative, 0, slots.seed), x - slots.seed)
+        move = running(slots, change * domain.scale, ranked)
         return move._replace(status=jnp.where(choice[:, 0] == _NONE, STALLED, move.status))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:

@@ -14,7 +14,7 @@ from jaxcov.data.dataset import Rows
 from jaxcov.search import hashing
 from jaxcov.search.auto.attack import Attack, Flags, Vectors, Walk, in_batches, running
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.gradient.update_rules import STALLED, Lanes, Move
+from jaxcov.search.gradient.update_rules import STALLED, Move, Slots
 from jaxcov.search.mutators.slips import Codes, Slips, Tokens
 from jaxcov.search.mutators.text import any_of
 
@@ -68,13 +68,13 @@ class Retyping(Attack):
         ousted = full[:, None] & (places == _one_in_each(hashing.mixed(keys), others > 0)[:, None])
         return jnp.where(places == place, code + 1, jnp.where(ousted, 0, others)), allowed.any(axis=(1, 2))
 
-    def moved(self, domain: Domain, lanes: Lanes, improved: Bool[Array, " b"]) -> Move:
-        kept = select_rows(improved, lanes.memory.tried, lanes.memory.kept)
-        keys = hashing.folded(lanes.key[:, 0], lanes.steps)
-        tried, possible = self._proposed(keys, lanes.seed.astype(jnp.int32), kept)
-        # A lane that fails must remember the codes that it failed with.
-        walk = Walk(kept, select_rows(lanes.fails, lanes.memory.tried, tried))
-        move = running(lanes, _changes(self, domain, lanes.seed, tried), walk)
+    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+        kept = select_rows(improved, slots.memory.tried, slots.memory.kept)
+        keys = hashing.folded(slots.key[:, 0], slots.steps)
+        tried, possible = self._proposed(keys, slots.seed.astype(jnp.int32), kept)
+        # A slot that fails must remember the codes that it failed with.
+        walk = Walk(kept, select_rows(slots.fails, slots.memory.tried, tried))
+        move = running(slots, _changes(self, domain, slots.seed, tried), walk)
         return move._replace(status=jnp.where(possible, move.status, STALLED))
 
     def vectors(self, progress: Any) -> Vectors:

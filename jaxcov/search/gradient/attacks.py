@@ -15,7 +15,7 @@ from jaxcov.core.domain import Batch, Domain
 from jaxcov.graph.trace import Trace
 from jaxcov.search.gradient.constraints import Constraint
 from jaxcov.search.gradient.objectives import Objective
-from jaxcov.search.gradient.update_rules import FAILED, RUNNING, SPENT, Lanes, Move
+from jaxcov.search.gradient.update_rules import FAILED, RUNNING, SPENT, Move, Slots
 from jaxcov.search.oracles import TIE
 from jaxcov.tasks.base import Task, pick
 from jaxcov.tasks.decoding import Decoder
@@ -53,24 +53,24 @@ class Gaps(Objective):
 class Sign(Constraint):
     """FGSM's and BIM's."""
 
-    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
-        return jnp.nan_to_num(jnp.sign(lanes.gradient))
+    def heading(self, domain: Domain, slots: Slots) -> Batch:
+        return jnp.nan_to_num(jnp.sign(slots.gradient))
 
 
 class RawGradient(Constraint):
-    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
-        return jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0)
+    def heading(self, domain: Domain, slots: Slots) -> Batch:
+        return jnp.nan_to_num(slots.gradient * domain.unit, posinf=0, neginf=0)
 
 
 class Noise(Constraint):
     """Ignores the gradient: the unguided baseline, whose steps are as long as a normalised gradient's."""
 
-    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
+    def heading(self, domain: Domain, slots: Slots) -> Batch:
         def draw(key: Array, step: Array) -> Array:
             return jax.random.normal(jax.random.fold_in(key, step), (domain.size,), jnp.float32)
 
-        keys = jax.random.wrap_key_data(lanes.key, impl="threefry2x32")
-        return jax.vmap(draw)(keys, lanes.steps) * domain.real(lanes.seed)
+        keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
+        return jax.vmap(draw)(keys, slots.steps) * domain.real(slots.seed)
 
 
 class NearestBoundary(Constraint):
@@ -79,8 +79,8 @@ class NearestBoundary(Constraint):
     `step` is 1 plus the overshoot.
     """
 
-    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
-        w, gaps = lanes.gradient * jnp.broadcast_to(domain.unit, (1, 1, domain.size)), jnp.abs(lanes.value)
+    def heading(self, domain: Domain, slots: Slots) -> Batch:
+        w, gaps = slots.gradient * jnp.broadcast_to(domain.unit, (1, 1, domain.size)), jnp.abs(slots.value)
         squares = jnp.square(w).sum(axis=2)
         nearest = jnp.where(squares > 0, gaps * lax.rsqrt(squares), jnp.inf).argmin(axis=1)
         ways = jnp.nan_to_num(w * (gaps / squares)[..., None], posinf=0, neginf=0)
@@ -109,32 +109,32 @@ class ShrinkingCap(Constraint):
         zeros: Any = np.zeros((rows, domain.size), np.float32)
         return Moments(zeros, zeros, zeros, *np.zeros((2, rows), np.int32))
 
-    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
-        raw, real, steps = domain.unit * domain.scale, domain.real(lanes.seed), lanes.steps + 1
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
+        raw, real, steps = domain.unit * domain.scale, domain.real(slots.seed), slots.steps + 1
         best, count = (
-            select_rows(lanes.fails, lanes.change, lanes.memory.best),
-            lanes.memory.successes + lanes.fails,
+            select_rows(slots.fails, slots.change, slots.memory.best),
+            slots.memory.successes + slots.fails,
         )
         cap = jnp.where(count > 0, 0.8 * jnp.abs(domain.snap(best) / raw).max(axis=1), self.linf)
 
-        pull = 2 * self.l2_weight * lanes.change / raw / jnp.maximum(real.sum(axis=1, keepdims=True), 1)
-        gradient = jnp.where(real, jnp.nan_to_num(lanes.gradient * domain.unit, posinf=0, neginf=0) - pull, 0)
+        pull = 2 * self.l2_weight * slots.change / raw / jnp.maximum(real.sum(axis=1, keepdims=True), 1)
+        gradient = jnp.where(real, jnp.nan_to_num(slots.gradient * domain.unit, posinf=0, neginf=0) - pull, 0)
         moments = [
             decay * old + (1 - decay) * (gradient * domain.span) ** power
-            for power, (decay, old) in enumerate(zip(_DECAYS, lanes.memory, strict=False), 1)
+            for power, (decay, old) in enumerate(zip(_DECAYS, slots.memory, strict=False), 1)
         ]
         first, second = (
             m / (1 - jnp.float32(decay) ** steps[:, None].astype(jnp.float32))
             for m, decay in zip(moments, _DECAYS, strict=True)
         )
         heading = first / (jnp.sqrt(second) + 1e-8)
-        change = self.replace(linf=cap[:, None]).move(domain, lanes.seed, lanes.change, heading, lanes.key)
+        change = self.replace(linf=cap[:, None]).move(domain, slots.seed, slots.change, heading, slots.key)
 
-        last = jnp.where(lanes.fails, lanes.steps, lanes.memory.last)
-        done = (steps > limit) | (count >= self.successes) | (lanes.fails & lanes.fresh)
-        done |= (count > 0) & (lanes.steps - last > limit // 10)
+        last = jnp.where(slots.fails, slots.steps, slots.memory.last)
+        done = (steps > limit) | (count >= self.successes) | (slots.fails & slots.fresh)
+        done |= (count > 0) & (slots.steps - last > limit // 10)
         status = jnp.where(done, jnp.where(count > 0, FAILED, SPENT), RUNNING)
-        change = select_rows(done, select_rows(count > 0, best, lanes.change), change)
+        change = select_rows(done, select_rows(count > 0, best, slots.change), change)
         return Move(
             change,
             jnp.where(status == FAILED, last, steps - done),

@@ -13,7 +13,7 @@ from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import IMAGE, Batch, Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.layout import stored
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Lanes, Move, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Move, Slots, UpdateRule, ended
 
 Bits = UInt32[Array, "b 2"]  # random, and fresh at each step
 Difference = Float[np.ndarray, "b values"]
@@ -42,34 +42,34 @@ class Constraint(UpdateRule):
     # If False, a step that changes nothing will never change anything.
     random: ClassVar[bool] = False
 
-    def heading(self, domain: Domain, lanes: Lanes) -> Batch:
-        values = None if domain.padding is None else domain.real(lanes.seed).sum(axis=1, keepdims=True)
+    def heading(self, domain: Domain, slots: Slots) -> Batch:
+        values = None if domain.padding is None else domain.real(slots.seed).sum(axis=1, keepdims=True)
         # The 1e-5 in the normaliser is meant for inputs of the order of 1.
-        return normalise(stored(lanes.gradient * domain.unit * domain.span), values)
+        return normalise(stored(slots.gradient * domain.unit * domain.span), values)
 
-    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
         """After a random step that changes nothing the gradient still holds, so the next is taken at once."""
-        change, steps, draws = lanes.change, lanes.steps, _RANDOM_STEPS if self.random else 1
+        change, steps, draws = slots.change, slots.steps, _RANDOM_STEPS if self.random else 1
         if domain.padding is not None:
-            real = domain.real(lanes.seed)
-            lanes = lanes._replace(
-                gradient=lanes.gradient * real.reshape(len(real), *[1] * (lanes.value.ndim - 1), -1)
+            real = domain.real(slots.seed)
+            slots = slots._replace(
+                gradient=slots.gradient * real.reshape(len(real), *[1] * (slots.value.ndim - 1), -1)
             )
-        heading = self.heading(domain, lanes)
+        heading = self.heading(domain, slots)
 
         def lookahead(key: PRNGKeyArray, step: Array) -> UInt32[Array, "draws 2"]:
             return jax.vmap(lambda n: jax.random.bits(jax.random.fold_in(key, n), (2,), jnp.uint32))(
                 step + jnp.arange(draws)
             )
 
-        bits = jax.vmap(lookahead)(jax.random.wrap_key_data(lanes.key, impl="threefry2x32"), steps)
+        bits = jax.vmap(lookahead)(jax.random.wrap_key_data(slots.key, impl="threefry2x32"), steps)
         for draw in range(draws):
-            free = (change == lanes.change).all(axis=1) & (steps < limit)
-            moved = self.move(domain, lanes.seed, lanes.change, heading, bits[:, draw])
+            free = (change == slots.change).all(axis=1) & (steps < limit)
+            moved = self.move(domain, slots.seed, slots.change, heading, bits[:, draw])
             change, steps = select_rows(free, moved, change), steps + free
         idle = jnp.where(steps >= limit, SPENT, RUNNING if self.random else STALLED)
-        status = jnp.where((change == lanes.change).all(axis=1), idle, RUNNING)
-        return ended(lanes, Move(change, steps, (), status))
+        status = jnp.where((change == slots.change).all(axis=1), idle, RUNNING)
+        return ended(slots, Move(change, steps, (), status))
 
     def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
         return jnp.where(jnp.where(gradient > 0, domain.can_grow, domain.can_shrink), gradient, 0)

@@ -42,7 +42,7 @@ class Objective(struct.PyTreeNode, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, "b ..."]:
-        """One value for each lane or, for a mover that weighs several gradients, several."""
+        """One value for each slot or, for a rule that weighs several gradients, several."""
 
 
 class JointGoal(NamedTuple):

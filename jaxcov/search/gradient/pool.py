@@ -10,7 +10,7 @@ from jaxcov.backends import mesh
 from jaxcov.backends.bursts import Burst
 from jaxcov.backends.compiling import on_device
 from jaxcov.core.buffers import join_rows, pad_rows, take_rows
-from jaxcov.search.gradient.step import STEPPER, LaneTask, Progress, Search
+from jaxcov.search.gradient.step import STEPPER, Assignment, Progress, Search
 from jaxcov.search.gradient.update_rules import RUNNING
 
 _LEAST_FLYING = 2
@@ -35,7 +35,7 @@ class Lanes(NamedTuple):
         zeros = np.zeros(len(row), np.int32)
         task: Any = seeds, goals, keys
         progress: Any = np.zeros_like(seeds), expected, zeros, zeros.copy(), zeros + RUNNING, *memories
-        return cls(row, LaneTask(*task), Progress(*progress))
+        return cls(row, Assignment(*task), Progress(*progress))
 
 
 class Pool:

@@ -1,4 +1,4 @@
-"""One step of gradient search for a batch of lanes, each working on its own seed."""
+"""One step of gradient search for a batch of slots, each working on its own seed."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,12 @@ from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.tracker import CoverageTracker
-from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.data.dataset import Dataset, FixedInputs, Rows
 from jaxcov.graph.layout import stored
 from jaxcov.graph.ops import Tensor
 from jaxcov.search.driver import Driver
 from jaxcov.search.gradient.objectives import Objective
-from jaxcov.search.gradient.update_rules import RUNNING, Lanes, UpdateRule
+from jaxcov.search.gradient.update_rules import RUNNING, Slots, UpdateRule
 from jaxcov.search.oracles import TIE, Oracle
 
 Memos = Sequence[Mapping[str, Tensor]]
@@ -39,7 +39,7 @@ class Search(struct.PyTreeNode):
     constraint: UpdateRule
     oracle: Oracle
     steps: int
-    # If set, a lane that ends with new coverage, within this share of its seed's L2 norm, gets a new goal.
+    # If set, a slot that ends with new coverage, within this share of its seed's L2 norm, gets a new goal.
     queue_l2: float | None = None
     # The last input of a seed that does not fail is a test too, for coverage and for the task's measure.
     every_test: bool = struct.field(pytree_node=False, default=False)
@@ -90,12 +90,13 @@ class Search(struct.PyTreeNode):
         return self.constraint.holds(self.domain, seeds, findings["x"])
 
 
-class LaneTask(NamedTuple):
-    """What a lane is given, and keeps until it is done."""
+class Assignment(NamedTuple):
+    """What a slot is given, and keeps until it is done."""
 
     seed: Float[Array, "b values"]
     goal: Any
     key: UInt32[Array, "b 2"]
+    fixed: FixedInputs | None = None
 
 
 class Progress(NamedTuple):
@@ -105,26 +106,27 @@ class Progress(NamedTuple):
     evaluations: Int[Array, " b"]  # the seed's own is the first
     status: Int[Array, " b"]
     pinned: Any = ()  # the objective's
-    memory: Any = ()  # the mover's
+    memory: Any = ()  # the rule's
 
 
-def remember(search: Search, task: LaneTask) -> Memos:
+def remember(search: Search, task: Assignment) -> Memos:
     """What no step on these seeds can change, because it lies beyond the reach of the constraint's patch."""
-    return [subject(task.seed).memo for subject in search.subjects]
+    return [subject(task.seed, fixed=task.fixed).memo for subject in search.subjects]
 
 
-def step(search: Search, task: LaneTask, progress: Progress, memos: Memos) -> tuple[Progress, Memos]:
-    """Judges each running lane's input and, unless that ends its search, moves it.
+def step(search: Search, task: Assignment, progress: Progress, memos: Memos) -> tuple[Progress, Memos]:
+    """Judges each running slot's input and, unless that ends its search, moves it.
 
     One forward pass serves the oracle and the gradient. The memos come back to be updated in place.
     """
-    mover, oracle, objective = search.constraint, search.oracle, search.objective
+    rule, oracle, objective = search.constraint, search.oracle, search.objective
     x, fresh = stored(search.domain.apply(task.seed, progress.change)), progress.evaluations == 0
 
     def evaluate(variable: Any, seeds: bool = True) -> tuple[Array, Any]:
-        inputs, nudge = (x, variable) if mover.by_tokens else (variable, None)
+        inputs, nudge = (x, variable) if rule.by_tokens else (variable, None)
         traces = [
-            subject(inputs, memo, nudge=nudge) for subject, memo in zip(search.subjects, memos, strict=True)
+            subject(inputs, memo, nudge=nudge, fixed=task.fixed)
+            for subject, memo in zip(search.subjects, memos, strict=True)
         ]
         expected, pinned = progress.expected, progress.pinned
         if seeds:
@@ -142,11 +144,11 @@ def step(search: Search, task: LaneTask, progress: Progress, memos: Memos) -> tu
     def moved(value: Array, gradient: Any, rest: Any) -> tuple[Progress, Memos]:
         expected, pinned, fails, kept = rest
         own = task.seed, progress.change, progress.steps, progress.memory, task.key
-        move = mover(search.domain, Lanes(*own, fresh, fails, pinned, value, gradient), search.steps)
+        move = rule(search.domain, Slots(*own, fresh, fails, pinned, value, gradient), search.steps)
         running = progress.status == RUNNING
         change, steps = select_rows(running, move[:2], own[1:3])
         status = jnp.where(running, move.status, progress.status).astype(jnp.int32)
-        # A lane that has ended stays in its batch until the burst does.
+        # A slot that has ended stays in its batch until the burst does.
         memory = select_rows(running, move.memory, progress.memory)
         return Progress(change, expected, steps, progress.evaluations + running, status, pinned, memory), kept
 
@@ -159,10 +161,10 @@ def step(search: Search, task: LaneTask, progress: Progress, memos: Memos) -> tu
         )
         return moved(value, lax.map(pull, each)[0].swapaxes(0, 1), rest)
 
-    if mover.blind:
+    if rule.blind:
         value, rest = evaluate(x)
         return moved(value, None, rest)
-    if not mover.by_tokens:
+    if not rule.by_tokens:
         return ascend(x)
 
     def only_judge() -> tuple[Progress, Memos]:

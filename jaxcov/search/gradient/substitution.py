@@ -13,7 +13,7 @@ from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.ops import PRECISION
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Lanes, Move, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Move, Slots, UpdateRule, ended
 
 Choice = tuple[Int[Array, " b"], Float[Array, " b"]]  # a token, and ‖w − e‖; infinite if there is none
 
@@ -71,19 +71,19 @@ class Substitution(UpdateRule):
         token = jnp.searchsorted(ranks, rank).astype(jnp.int32)
         return token, jnp.where(token < len(ranks), uniform[:, 1], jnp.inf)
 
-    def planned(self, lanes: Lanes) -> Tries:
-        x, rows, focus = jnp.asarray(lanes.seed, jnp.int32), jnp.arange(len(lanes.seed)), lanes.goal.focus
+    def planned(self, slots: Slots) -> Tries:
+        x, rows, focus = jnp.asarray(slots.seed, jnp.int32), jnp.arange(len(slots.seed)), slots.goal.focus
         gradient, chosen = (
-            lanes.gradient.reshape(len(x), -1, *x.shape[1:], self.table.shape[1]),
+            slots.gradient.reshape(len(x), -1, *x.shape[1:], self.table.shape[1]),
             focus.argmax(1),
         )
-        keys = jax.random.wrap_key_data(lanes.key, impl="threefry2x32")
+        keys = jax.random.wrap_key_data(slots.key, impl="threefry2x32")
 
         def choose(at: Int[Array, " b"], retry: bool) -> Choice:
             if self.guided:
                 return self.nearest(x[rows, at], gradient[rows, -int(retry), at], endless=retry)
             # By a token's rank in its text, so that padding changes no draw.
-            numbers = (lanes.goal.open.cumsum(axis=1)[rows, at] + 1) * retry
+            numbers = (slots.goal.open.cumsum(axis=1)[rows, at] + 1) * retry
             draw = jax.vmap(lambda key, n: jax.random.uniform(jax.random.fold_in(key, n), (2,), jnp.float32))
             return self._random(x[rows, at], draw(keys, numbers))
 
@@ -93,7 +93,7 @@ class Substitution(UpdateRule):
         if self.retry:
 
             def at_place(place: Int[Array, ""]) -> Choice:
-                wanted = lanes.goal.open[:, place] & lanes.fresh
+                wanted = slots.goal.open[:, place] & slots.fresh
                 blank = jnp.zeros_like(token), jnp.zeros_like(size)
                 own, cost = lax.cond(
                     wanted.any(), lambda: choose(jnp.full(len(x), place), True), lambda: blank
@@ -109,17 +109,17 @@ class Substitution(UpdateRule):
         sizes, places, tokens = lax.sort((sizes, places, tokens), dimension=1)
         return Tries(jnp.where(jnp.isfinite(sizes), places, -1), tokens)
 
-    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
-        tries = lanes.memory
-        if lanes.gradient is not None:
-            tries = select_rows(lanes.fresh, self.planned(lanes), tries)
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
+        tries = slots.memory
+        if slots.gradient is not None:
+            tries = select_rows(slots.fresh, self.planned(slots), tries)
         count = (tries.places >= 0).sum(axis=1)
-        place, token = (jnp.take_along_axis(part, lanes.steps[:, None], 1, mode="clip") for part in tries)
-        change = jnp.where(jnp.arange(domain.size)[None] == place, token - lanes.seed, 0)
+        place, token = (jnp.take_along_axis(part, slots.steps[:, None], 1, mode="clip") for part in tries)
+        change = jnp.where(jnp.arange(domain.size)[None] == place, token - slots.seed, 0)
         status = jnp.where(
-            lanes.steps < jnp.minimum(count, limit), RUNNING, jnp.where(count > 0, SPENT, STALLED)
+            slots.steps < jnp.minimum(count, limit), RUNNING, jnp.where(count > 0, SPENT, STALLED)
         )
-        return ended(lanes, Move(change, lanes.steps + 1, tries, status))
+        return ended(slots, Move(change, slots.steps + 1, tries, status))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
         before, after = (domain.arranged(rows).astype(int) for rows in (seed, x))

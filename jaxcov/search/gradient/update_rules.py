@@ -13,12 +13,12 @@ from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
 
-# What became of a lane. Padding is all zeros, and so idle.
+# What became of a slot. Padding is all zeros, and so idle.
 IDLE, RUNNING, FAILED, SPENT, STALLED = range(5)
 
 
-class Lanes(NamedTuple):
-    """Each lane just after its input was judged."""
+class Slots(NamedTuple):
+    """Each slot just after its input was judged."""
 
     seed: Batch
     change: Batch  # in raw units
@@ -33,7 +33,7 @@ class Lanes(NamedTuple):
 
 
 class Move(NamedTuple):
-    """For a lane that ends, `change` is the one to report."""
+    """For a slot that ends, `change` is the one to report."""
 
     change: Batch
     steps: Int[Array, " b"]
@@ -41,10 +41,10 @@ class Move(NamedTuple):
     status: Int[Array, " b"]
 
 
-def ended(lanes: Lanes, move: Move) -> Move:
-    """A failure ends the search, and a lane that ends keeps the input that was judged."""
-    status = jnp.where(lanes.fails, FAILED, move.status).astype(jnp.int32)
-    change, steps = select_rows(status == RUNNING, move[:2], (lanes.change, lanes.steps))
+def ended(slots: Slots, move: Move) -> Move:
+    """A failure ends the search, and a slot that ends keeps the input that was judged."""
+    status = jnp.where(slots.fails, FAILED, move.status).astype(jnp.int32)
+    change, steps = select_rows(status == RUNNING, move[:2], (slots.change, slots.steps))
     return Move(change, steps, move.memory, status)
 
 
@@ -59,15 +59,15 @@ class UpdateRule(struct.PyTreeNode, metaclass=abc.ABCMeta):
         return None
 
     def memory(self, domain: Domain, rows: int) -> Any:
-        """What new lanes remember, as NumPy arrays."""
+        """What new slots remember, as NumPy arrays."""
         return ()
 
     @abc.abstractmethod
-    def __call__(self, domain: Domain, lanes: Lanes, limit: Int[Array, ""] | int) -> Move:
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
         """`limit` is the most steps for one seed."""
 
     def salvage(self, progress: Any) -> Any:
-        """On the host, for lanes that may be stopped early: with any failure that they hold as their end."""
+        """On the host, for slots that may be stopped early: with any failure that they hold as their end."""
         return progress
 
     @abc.abstractmethod
