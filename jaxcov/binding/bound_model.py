@@ -30,7 +30,7 @@ from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Model
 from jaxcov.graph.module import GraphModule, Params
 from jaxcov.graph.ops import Activate, Recurrent, Shape, Tensor, Transpose, Windowed
-from jaxcov.graph.ops.base import FULL_PRECISION
+from jaxcov.graph.ops.base import FULL_PRECISION, HALF_PRECISION, using_precision
 from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.trace import Trace
 from jaxcov.tasks.base import Task
@@ -126,7 +126,8 @@ class BoundModel(struct.PyTreeNode):
         Naming the `reductions` over space that will be asked for lets each layer be dropped early.
         """
         module = GraphModule(self.graph, counted=self.layers * bool(reductions), reductions=reductions)
-        trace: Any = module.apply({"params": self.params}, self.preprocess(x), memo, nudge)
+        with using_precision(self.precision):
+            trace: Any = module.apply({"params": self.params}, self.preprocess(x), memo, nudge)
         if self.frames:
             silent: Any = GraphModule(self.graph).apply({"params": self.params}, self.preprocess(0 * x[:1]))
             trace = without_silence(self.graph, self.frames, trace, silent)
@@ -141,6 +142,8 @@ class BoundModel(struct.PyTreeNode):
 
     def lowered(self, batch: int, *, gradients: bool = True, precision: str = FULL_PRECISION) -> "BoundModel":
         """Returns the model as the device runs it fastest on batches of that size."""
+        if precision == HALF_PRECISION:  # a CPU's rewrites work in float32 alone
+            return self.replace(precision=precision)
         params = jax.tree.map(np.asarray, self.params)
         graph = lower(self.graph, backend(), batch, gradients=gradients, params=params)
         return self.replace(graph=graph, params=pack(graph, params), precision=precision)

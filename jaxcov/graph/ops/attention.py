@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.nn import initializers
 
-from jaxcov.graph.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights, einsum
+from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights, einsum, multiply
 
 _BARRED = -1e9  # finite, so that a query that may see nothing sees everything alike
 
@@ -74,5 +74,5 @@ class BatchDot(Op):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         first, second = self.axes
-        y = jax.lax.dot_general(x[0], x[1], (((first,), (second,)), ((0,), (0,))), PRECISION)
+        y = multiply(jax.lax.dot_general, x[0], x[1], dimension_numbers=(((first,), (second,)), ((0,), (0,))))
         return y[:, None] if y.ndim == 1 else y

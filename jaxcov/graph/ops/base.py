@@ -1,9 +1,11 @@
 """What every operation is. Tensors have the batch first and the channels last; shapes omit the batch."""
 
+import contextlib
+import contextvars
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +19,36 @@ Tensor = Float[Array, "..."]
 Weights = Mapping[str, Tensor]
 
 # Accelerators round products by default, which can turn a near tie into a false finding.
-FULL_PRECISION = "float32"
-PRECISIONS = (FULL_PRECISION, "tf32", "bfloat16")
 PRECISION = lax.Precision.HIGHEST
-einsum = functools.partial(jnp.einsum, precision=PRECISION)
+FULL_PRECISION, HALF_PRECISION = "float32", "bfloat16"
+PRECISIONS = (FULL_PRECISION, "tf32", HALF_PRECISION)
+
+_precision = contextvars.ContextVar("precision", default=FULL_PRECISION)
+
+
+@contextlib.contextmanager
+def using_precision(name: str) -> Iterator[None]:
+    """Gives the layers' products that precision, in whatever is traced within the block."""
+    token = _precision.set(name)
+    try:
+        yield
+    finally:
+        _precision.reset(token)
+
+
+def multiply(product: Callable[..., Tensor], *operands: Tensor, **settings: Any) -> Tensor:
+    """Calls a product of `jax.numpy` or `lax` at the precision in force. The result is float32 either way."""
+    if (name := _precision.get()) != HALF_PRECISION:
+        return product(*operands, precision=PRECISION if name == FULL_PRECISION else "high", **settings)
+    return product(*(jnp.asarray(x, jnp.bfloat16) for x in operands), **settings).astype(jnp.float32)
+
+
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return multiply(jnp.matmul, a, b)
+
+
+def einsum(equation: str, *operands: Tensor) -> Tensor:
+    return multiply(functools.partial(jnp.einsum, equation), *operands)
 
 
 class Weight(NamedTuple):

@@ -11,7 +11,6 @@ from jaxtyping import PRNGKeyArray
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph.ops.base import (
-    PRECISION,
     Op,
     Shape,
     Stochastic,
@@ -20,6 +19,7 @@ from jaxcov.graph.ops.base import (
     Weights,
     add_bias,
     kernel_and_bias,
+    matmul,
 )
 
 
@@ -63,7 +63,7 @@ class Dense(Op):
         return kernel_and_bias((inputs[0][-1], self.features), self.bias, self.init_deviation)
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        return add_bias(w, jnp.matmul(x[0], w["kernel"], precision=PRECISION))
+        return add_bias(w, matmul(x[0], w["kernel"]))
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from jax import lax
 from jax.nn import initializers
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcov.graph.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights, einsum
+from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights, einsum, matmul
 from jaxcov.graph.ops.recurrent import Recurrent
 
 Attention = Float[Array, "b places"]
@@ -18,7 +18,7 @@ _MOVES = (-1, 0, 1, 2, 3)  # of the attention, from one step to the next
 
 
 def _dense(w: Weights, name: str, x: Tensor) -> Tensor:
-    return jnp.matmul(x, w[f"{name}_kernel"], precision=PRECISION) + w[f"{name}_bias"]
+    return matmul(x, w[f"{name}_kernel"]) + w[f"{name}_bias"]
 
 
 def _moved(x: Array, by: int) -> Array:
@@ -87,7 +87,7 @@ class AttentionDecoder(Op):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         memory, shown, first = self._places(*x)
-        fed = jnp.matmul(w["embeddings"], w["kernel"], precision=PRECISION) + w["bias"]
+        fed = matmul(w["embeddings"], w["kernel"]) + w["bias"]
 
         def advance(carry: Any, _: None) -> tuple[Any, Tensor]:
             token, state, attention = carry

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph.activations import activation
-from jaxcov.graph.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights
+from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights, matmul
 
 Units = Float[Array, "b units"]
 State = tuple[Units, ...]  # h, and for an LSTM c
@@ -115,22 +115,18 @@ class Recurrent(Op):
     def step(self, w: Weights, fed: Float[Array, "b blocks*units"], state: State) -> tuple[State, Gates]:
         """`fed` is the step's input times the kernel, plus the bias."""
         h, kernel, cut = state[0], w["recurrent_kernel"], 2 * self.units if self.cell == "gru" else None
-        back = jnp.matmul(h, kernel if self.reset_after else kernel[:, :cut], precision=PRECISION)
+        back = matmul(h, kernel if self.reset_after else kernel[:, :cut])
         back = back + w["bias"][1] if cut and self.reset_after and self.bias else back
 
         def new(r: Units) -> Units:
-            kept = (
-                r * back[:, cut:]
-                if self.reset_after
-                else jnp.matmul(r * h, kernel[:, cut:], precision=PRECISION)
-            )
+            kept = r * back[:, cut:] if self.reset_after else matmul(r * h, kernel[:, cut:])
             return fed[:, cut:] + kept
 
         return self.next_state(w, fed[:, :cut] + back[:, :cut], new, state)
 
     def fed_step(self, w: Weights, features: Tensor, state: State) -> tuple[State, Gates]:
         bias = w["bias"].reshape(-1, w["kernel"].shape[1])[0] if self.bias else 0
-        return self.step(w, jnp.matmul(features, w["kernel"], precision=PRECISION) + bias, state)
+        return self.step(w, matmul(features, w["kernel"]) + bias, state)
 
     def advance(
         self, w: Weights, state: State, inputs: tuple[Tensor, Bool[Array, " b"] | None]

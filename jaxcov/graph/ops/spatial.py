@@ -13,7 +13,6 @@ from jax.nn import initializers
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph.ops.base import (
-    PRECISION,
     Op,
     Padding,
     Shape,
@@ -22,6 +21,7 @@ from jaxcov.graph.ops.base import (
     Weights,
     add_bias,
     kernel_and_bias,
+    multiply,
 )
 
 
@@ -88,15 +88,15 @@ class Conv(Windowed):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         space = "HWD"[: len(self.size)]
-        y = lax.conv_general_dilated(
+        y = multiply(
+            lax.conv_general_dilated,
             x[0],
             w["kernel"],
-            self.stride,
-            self.padding,
+            window_strides=self.stride,
+            padding=self.padding,
             rhs_dilation=self.dilation,
             dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
             feature_group_count=self.groups,
-            precision=PRECISION,
         )
         return add_bias(w, y)
 
@@ -165,16 +165,16 @@ class ConvTranspose(Op):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         space, reach = "HWD"[: len(self.size)], np.multiply(np.subtract(self.size, 1), self.dilation).tolist()
-        y = lax.conv_general_dilated(
+        y = multiply(
+            lax.conv_general_dilated,
             x[0],
             jnp.flip(w["kernel"], range(len(space))),
-            (1,) * len(space),
-            [(n - before, n - after) for n, (before, after) in zip(reach, self.padding, strict=True)],
+            window_strides=(1,) * len(space),
+            padding=[(n - before, n - after) for n, (before, after) in zip(reach, self.padding, strict=True)],
             lhs_dilation=self.stride,
             rhs_dilation=self.dilation,
             dimension_numbers=(f"N{space}C", f"{space}OI", f"N{space}C"),
             feature_group_count=self.groups,
-            precision=PRECISION,
         )
         return add_bias(w, y)
 

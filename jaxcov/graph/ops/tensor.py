@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import initializers
 
-from jaxcov.graph.ops.base import PRECISION, Op, Shape, Tensor, Weight, Weights, einsum
+from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights, einsum, matmul
 
 EXACT = 2**24  # float32 holds every whole number up to this
 HIDING = 1e4  # masks move a score by this much or more, so that a softmax ignores it
@@ -59,7 +59,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "wrap": lambda x, low, count: jnp.mod(jnp.trunc(x) - low, count) + low,
     "visible": lambda x: jnp.where(jnp.abs(x) >= HIDING, 0, x),
     "raise": lambda x, exponent: x**exponent,
-    "matmul": functools.partial(jnp.matmul, precision=PRECISION),
+    "matmul": matmul,
     "einsum": lambda *given: einsum(given[-1], *given[:-1]),
     "take": lambda x, at, axis: jnp.take(x, at.astype(jnp.int32), axis, mode="fill"),
     "take_along": lambda x, at, axis: jnp.take_along_axis(x, at.astype(jnp.int32), axis, mode="fill"),

@@ -33,7 +33,7 @@ def _changes(tactic: "Transformed", domain: Domain, seeds: Batch, amounts: Amoun
     return Constraint(0, tactic.linf).within(domain, seeds, change)
 
 
-class Slots(NamedTuple):
+class Edits(NamedTuple):
     kinds: Int[Any, "b together"]
     amounts: Float[Any, "b together"]
 
@@ -65,7 +65,7 @@ class Transformed(Attack):
 
     def start(self, domain: Domain, seeds: Rows) -> Walk:
         zeros = np.zeros((len(seeds), self.together), np.int32)
-        return Walk(*[Slots(zeros, zeros.astype(np.float32))] * 2)
+        return Walk(*[Edits(zeros, zeros.astype(np.float32))] * 2)
 
     def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
         count, later, steps = len(self.transforms.kinds), slots.goal.number > 0, slots.steps
@@ -74,10 +74,10 @@ class Transformed(Attack):
         keys = hashing.folded(slots.key[:, 0], steps)
         luck = jax.vmap(lambda key: hashing.uniform(key, (2, self.together)))(keys)
         # Half the draws lie at a limit, where most failures are.
-        drawn = Slots((luck[:, 0] * count).astype(jnp.int32), jnp.clip(4 * luck[:, 1] - 2, -1, 1))
+        drawn = Edits((luck[:, 0] * count).astype(jnp.int32), jnp.clip(4 * luck[:, 1] - 2, -1, 1))
         # Each seed begins with another kind, or the first would take the blame for most.
         kind = (steps // 2 + (slots.key[:, 1] % count).astype(jnp.int32)) % count
-        swept = Slots(kind[:, None], (1 - 2 * (steps % 2)).astype(jnp.float32)[:, None])
+        swept = Edits(kind[:, None], (1 - 2 * (steps % 2)).astype(jnp.float32)[:, None])
         slot = jnp.where(later, steps, steps // (2 * count)) % self.together
         changed = (jnp.arange(self.together)[None] == slot[:, None]) | (later & slots.fresh)[:, None]
         tried = jax.tree.map(functools.partial(jnp.where, changed), select_rows(later, drawn, swept), kept)
