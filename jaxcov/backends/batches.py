@@ -70,6 +70,24 @@ def recurrent_lane_count(activations: int, weights: int, rows: float) -> int:
     return max(lanes for lanes in _CPU_LANES if lanes <= max(wanted, 1))
 
 
+def burst_length(steps: int, overhead: float) -> int:
+    """Returns the cheapest number of steps in a burst, if each burst costs `overhead` steps more.
+
+    A slot that ends within a burst idles until its end. Half the slots are taken to run all `steps`, and
+    the others to end at any step alike.
+    """
+
+    def cost(length: int) -> float:
+        return (math.ceil(steps / length) * length + (steps + length) / 2) * (1 + overhead / length)
+
+    return min(range(1, min(steps, 16) + 1), key=cost)
+
+
+def limit_on_cpu(batch_size: int, most: int) -> int:
+    """Applies a limit to a batch size that costs a CPU little, and would leave an accelerator idle."""
+    return min(batch_size, most) if backend() == "cpu" else batch_size
+
+
 def trainings_together(activations: int, weights: int, device: str) -> int:
     """How many models train under one `vmap`, if a batch of each makes `activations` numbers."""
     if device != "cpu":

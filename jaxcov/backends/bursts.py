@@ -1,7 +1,6 @@
 """Several steps between two visits to the host's scheduler."""
 
 import functools
-import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from jaxcov.backends import mesh
+from jaxcov.backends.batches import burst_length
 from jaxcov.backends.compiling import backend, compile_all
 
 _LEAST_BUSY = 0.7  # a burst ends early once less than this share of its lanes is left
@@ -20,19 +20,6 @@ class Stepper(NamedTuple):
     remember: Callable[[Any, Any], Any]  # (constants, task) to a memo: what all steps on a batch share
     step: Callable[[Any, Any, Any, Any], tuple[Any, Any]]  # (constants, task, state, memo) to (state, memo)
     running: Callable[[Any], int]  # lanes of a state, counted on the host
-
-
-def burst_length(steps: int, overhead: float) -> int:
-    """The cheapest number of steps in a burst, if each burst costs `overhead` steps more.
-
-    A lane that ends within a burst idles until its end. Half the lanes are taken to run all `steps`, and
-    the others to end at any step alike.
-    """
-
-    def cost(length: int) -> float:
-        return (math.ceil(steps / length) * length + (steps + length) / 2) * (1 + overhead / length)
-
-    return min(range(1, min(steps, 16) + 1), key=cost)
 
 
 @functools.cache

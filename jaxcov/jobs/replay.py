@@ -5,8 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcov.binding.bound_model import default_batch_size
-from jaxcov.core.buffers import take_rows
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike
 from jaxcov.data.dataset import evenly_spaced
@@ -16,7 +14,7 @@ from jaxcov.planning.accuracy import CHECKED_ROWS, SkillOptions, clean_scores, r
 from jaxcov.planning.gates import FailureGate
 from jaxcov.planning.plan import Plan
 from jaxcov.search import oracles
-from jaxcov.search.judge import Judge
+from jaxcov.search.judging import Judge
 from jaxcov.store.folder import Part, Run
 from jaxcov.store.reopening import Scalings, has_other_model, reopened
 
@@ -51,12 +49,12 @@ def _seeds(plan: Plan, part: Part) -> np.ndarray:
     return data.take(rows)
 
 
-def _check_successor(run: Run, plan: Plan, judge: Judge, given: Any, least: float | None) -> None:
+def _check_successor(run: Run, plan: Plan, judge: Judge, least: float | None) -> None:
     """A model that is fed wrongly would fail for no fault of its own, or pass for ignoring its input."""
     if plan.data.y is None:
         return
     rows = evenly_spaced(len(plan.data), CHECKED_ROWS)
-    scores = clean_scores(plan, rows, judge(plan.data.take(rows), 0, take_rows(given, rows))[0].answers)
+    scores = clean_scores(plan, rows, judge.judge_seeds(rows).answers)
     require_skill(plan, scores, plan.options.min_accuracy if least is None else least)
     for name, now, then in zip(plan.names, scores.values, run.summary["models"], strict=False):
         if scores.measure in ("rmse", "perplexity") and not now <= _WORSE * (then.get(scores.measure) or now):
@@ -98,19 +96,18 @@ def replay(
     # New models that agree on a wrong class have not passed.
     compares = type(search.oracle) in (oracles.ClassOracle, oracles.LabelSetOracle) and not search.variants
     oracle = oracles.change(plan.task) if other and compares else search.oracle
-    lanes = default_batch_size(search.subjects, run.summary["findings"])
-    judge = Judge(search.subjects, oracle, [], search.domain, lanes)
-    judge.compile(given := search.oracle.given(plan.data, search.subjects[0].graph.outputs))
+    judge = Judge(search.subjects, oracle, plan.data, search.domain, run.summary["findings"])
     if other:
-        _check_successor(run, plan, judge, given, SkillOptions(min_accuracy).min_accuracy)
+        _check_successor(run, plan, judge, SkillOptions(min_accuracy).min_accuracy)
     result = Replay(0, [], [], [], 0 if other and most is None else most)
     for part in run.parts():
         seeds, expected = _seeds(plan, part), search.oracle.stored(part)
+        rows = part["seed_row"] - plan.data.first_row
         if other and not plan.subjects[0].meaning.discrete:  # a change is measured from its own answer
-            expected = judge.expectation(seeds, take_rows(given, part["seed_row"] - plan.data.first_row))
-        fails = judge(part["x"], 0, expected)[0].fails
+            expected = judge.judge_seeds(rows).expected
+        fails = judge.judge(rows, part["x"], expected).fails
         # A bound may count in the units of the run's own model, so it is checked under that alone.
         breaks = np.zeros_like(fails) if other else ~search.holds(seeds, part)
-        for rows, flags in zip(result[1:4], (~fails, breaks, fails), strict=True):
-            rows += part["seed_row"][flags].tolist()
+        for listed, flags in zip(result[1:4], (~fails, breaks, fails), strict=True):
+            listed += part["seed_row"][flags].tolist()
     return result._replace(findings=len(result.failing) + len(result.not_failing))

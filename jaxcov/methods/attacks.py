@@ -17,8 +17,8 @@ from jaxcov.core.task_names import CLASSES
 from jaxcov.data.tokens.vocabulary import WORDS
 from jaxcov.methods.common import Context, GradientSettings, changed_answer, one_model, usual_gap, usual_linf
 from jaxcov.search.gradient import attacks
+from jaxcov.search.gradient.driver import GradientSearch
 from jaxcov.search.gradient.objectives import Objective
-from jaxcov.search.gradient.step import Search
 from jaxcov.search.gradient.update_rules import UpdateRule
 from jaxcov.search.transcripts import ReachedPhrase
 
@@ -65,7 +65,7 @@ def _phrase(context: Context, text: str | None) -> np.ndarray | None:
     return np.array(tokens, np.int32)
 
 
-def compose(method: str, context: Context, given: Settings) -> tuple[Search, Settings]:
+def compose(method: str, context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
     """The search, and the settings in force."""
     subject, domain = one_model(context, method), context.domain
     if domain.kind in (TEXT, BINARY):
@@ -91,4 +91,4 @@ def compose(method: str, context: Context, given: Settings) -> tuple[Search, Set
     if writer:
         objective = attacks.TowardsPhrase(writer)
         oracle = ReachedPhrase(writer, context.data.y is not None, _phrase(context, s.phrase))
-    return Search([subject], domain.replace(linf=s.linf), objective, mover, oracle, s.steps or 1), s
+    return GradientSearch([subject], domain.replace(linf=s.linf), objective, mover, oracle, s.steps or 1), s

@@ -19,8 +19,8 @@ from jaxcov.core.task_names import REGRESSION
 from jaxcov.methods.common import Context, GradientSettings, seed_outputs, steers, usual_gap, usual_linf
 from jaxcov.search import oracles
 from jaxcov.search.gradient.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
+from jaxcov.search.gradient.driver import GradientSearch
 from jaxcov.search.gradient.objectives import JointObjective
-from jaxcov.search.gradient.step import Search
 
 
 @dataclass(frozen=True)
@@ -153,7 +153,7 @@ def _resolved(given: Settings, context: Context) -> Settings:
     return dataclasses.replace(settled, lambda2=0) if given.guided is False else settled
 
 
-def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
+def compose(context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
     """The search, and the settings in force."""
     subjects, domain = context.subjects, context.domain
     if len(subjects) < 2:
@@ -175,4 +175,4 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
     oracle = oracles.disagreement(subjects[0].task, s.max_gap, s.sign_change)
     objective = JointObjective(s.lambda1, s.lambda2, subjects[0].meaning, s.target)
     domain = domain.replace(linf=s.linf or math.inf)
-    return Search(subjects, domain, objective, _RECIPES[s.constraint].build(s), oracle, s.steps), s
+    return GradientSearch(subjects, domain, objective, _RECIPES[s.constraint].build(s), oracle, s.steps), s

@@ -18,8 +18,8 @@ from jaxcov.core.task_names import CLASSES
 from jaxcov.coverage.registry import parse_criterion
 from jaxcov.methods.common import Context, GradientSettings, usual_linf
 from jaxcov.search.gradient.constraints import AddOnly, Constraint
+from jaxcov.search.gradient.driver import GradientSearch
 from jaxcov.search.gradient.objectives import CHOICES, RivalsObjective
-from jaxcov.search.gradient.step import Search
 from jaxcov.search.oracles import ChangedLabel
 
 
@@ -45,7 +45,7 @@ def _incoming_weights(subject: BoundModel) -> Float[np.ndarray, " n"]:
     return np.concatenate(parts)
 
 
-def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
+def compose(context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
     """The search, and the settings in force."""
     subjects, domain = context.subjects, context.domain
     if len(subjects) > 1 or subjects[0].task != CLASSES or not subjects[0].layers:
@@ -77,6 +77,6 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         guide.needs[0],
     )
     constraint = AddOnly(1.0, 1.0) if domain.kind == BINARY else Constraint(s.step, s.linf)
-    return Search(
+    return GradientSearch(
         subjects, domain.replace(linf=s.linf), objective, constraint, ChangedLabel(), s.steps, s.queue_l2
     ), s

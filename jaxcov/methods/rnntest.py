@@ -29,8 +29,8 @@ from jaxcov.methods.common import (
 )
 from jaxcov.search.gradient.attacks import Noise, RawGradient
 from jaxcov.search.gradient.constraints import Constraint
+from jaxcov.search.gradient.driver import GradientSearch
 from jaxcov.search.gradient.states import GUIDES, ORIENTATIONS, StateObjective
-from jaxcov.search.gradient.step import Search
 from jaxcov.search.gradient.substitution import Substitution
 from jaxcov.search.gradient.update_rules import UpdateRule
 from jaxcov.search.transcripts import LostCorrection
@@ -105,7 +105,7 @@ def _guide(context: Context, s: Any) -> tuple[Any, str]:
         return criterion.bound(context.subjects[0]), named[0]
 
 
-def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
+def compose(context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
     """The search, and the settings in force."""
     subject, domain = one_model(context, "rnntest"), context.domain
     defaults = _defaults(context, given)
@@ -143,6 +143,6 @@ def compose(context: Context, given: Settings) -> tuple[Search, Settings]:
         bool(s.retry),
     )
     oracle = corrector or changed_answer(context, s.max_gap)
-    return Search(
+    return GradientSearch(
         [subject], domain.replace(linf=s.linf or math.inf), objective, mover, oracle, s.steps, every_test=True
     ), s

@@ -1,54 +1,38 @@
-"""Turns the lanes that a round ended into findings. Nothing that the search claims is taken on trust."""
+"""Turns the changes that a search claims into findings. Nothing that it claims is taken on trust."""
 
-from collections import Counter
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxcov.core.buffers import join_rows, take_rows
-from jaxcov.core.domain import TABLE, Domain
+from jaxcov.backends.execution import Execution
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.buffers import join_rows
+from jaxcov.core.domain import TABLE, TEXT, Batch, Domain
+from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.data.dataset import Dataset, Rows
-from jaxcov.search.driver import Findings, Round
-from jaxcov.search.gradient.step import Search
-from jaxcov.search.gradient.update_rules import FAILED, RUNNING, SPENT, STALLED
-from jaxcov.search.judge import Judge
-from jaxcov.search.oracles import TIE, Expected, Oracle
+from jaxcov.graph.ops.base import FULL_PRECISION
+from jaxcov.search.driver import Driver, Findings
+from jaxcov.search.judging import ALWAYS, IF_FAILING, NEVER, Judge, RowNumbers, Verdicts
+from jaxcov.search.oracles import Expected, Oracle
 
 NOT_FINITE = "not_finite"
-ENDINGS = ("findings", "already_failing", "unconfirmed", "out_of_steps", "stalled")
-COUNTS = ("seeds", "evaluations", *ENDINGS, "not_finite", "cut_short", "queued", "changed")
 
 _CHUNK_VALUES = 2**20  # realised at once, in float64
 
 
-class Outcome(NamedTuple):
-    row: Int[np.ndarray, " b"]  # of the seed in the data set
-    status: Int[np.ndarray, " b"]
-    evaluations: Int[np.ndarray, " b"]
-    steps: Int[np.ndarray, " b"]
-    expected: Expected
-    change: Float[np.ndarray, "kept ..."]  # of the lanes that failed or may be queued
-
-    @classmethod
-    def of(cls, row: Int[np.ndarray, " b"], progress: Any, search: Search) -> "Outcome":
-        change = progress.change[_keeps_change(progress, search)]
-        return cls(row, progress.status, progress.evaluations, progress.steps, progress.expected, change)
+def is_exact_on_device(domain: Domain) -> bool:
+    """Tells whether a kernel can make the very bytes of a finding. Other data needs float64, on the host."""
+    plain = domain.kind not in (TABLE, TEXT) and np.size(domain.unit) == 1
+    return domain.eight_bit and plain and bool(np.all(domain.integer))
 
 
-def _keeps_change(lanes: Any, search: Search) -> Bool[np.ndarray, " b"]:
-    status = lanes.status
-    tested = (status == SPENT) | ((status == STALLED) & (lanes.steps > 0) & search.every_test)
-    return (status == FAILED) | (tested & (search.queue_l2 is not None or search.every_test))
-
-
-class Queued(NamedTuple):
-    """Searches to take up again."""
-
-    row: Int[np.ndarray, " b"]
-    expected: Expected
-    change: Float[np.ndarray, "b values"]
+def realise_bytes(domain: Domain, seed: Batch, change: Batch) -> Shaped[Array, "b values"]:
+    """Does inside a kernel what `Domain.realise` does, for a domain that `is_exact_on_device`."""
+    reach = jnp.floor(domain.linf * domain.unit * domain.scale / domain.grid + 1e-4) * domain.grid
+    return domain.apply(seed, jnp.clip(domain.snap(change), -reach, reach)).round().astype(jnp.uint8)
 
 
 def _raw_change(
@@ -70,61 +54,67 @@ def answered(oracle: Oracle, expected: Expected, got: np.ndarray, finite: Bool[n
     return oracle.columns(expected) | {"got": got, "odd_model": oracle.odd_model(got), "kind": kind}
 
 
-def _close(search: Search, seeds: Rows, l2: Float[np.ndarray, " b"]) -> Bool[np.ndarray, " b"]:
-    return l2 < (search.queue_l2 or 0) * np.linalg.norm(
-        search.domain.view(seeds) / search.domain.unit, axis=1
-    )
+class Confirmer(Judge):
+    """A judge that makes findings, with the models lowered for the search's batch size."""
+
+    def __init__(
+        self,
+        subjects: Sequence[BoundModel],
+        oracle: Oracle,
+        trackers: Sequence[CoverageTracker],
+        data: Dataset,
+        domain: Domain,
+        execution: Execution,
+        rows: int | None = None,
+        *,
+        tells_novelty: bool = False,
+    ) -> None:
+        lowered = [subject.lowered(execution.batch_size, gradients=False) for subject in subjects]
+        rows = rows or 2 * execution.under_way
+        super().__init__(
+            lowered, oracle, data, domain, rows, execution, trackers, tells_novelty=tells_novelty
+        )
+
+    def _realise(self, rows: RowNumbers, changes: Shaped[np.ndarray, "b values"]) -> Findings:
+        if changes.dtype == np.uint8:
+            return {"x": self.domain.restored(changes, self.data.take(slice(0)))}
+        parts = max(1, changes.size // _CHUNK_VALUES)
+        pieces = zip(np.array_split(rows, parts), np.array_split(changes, parts), strict=True)
+        return join_rows(realised(self.domain, self.data.take(some), own) for some, own in pieces)
+
+    def confirm(
+        self,
+        rows: RowNumbers,
+        changes: Shaped[np.ndarray, "b values"],
+        margin: Any,
+        expected: Expected,
+        tests: Any = False,
+    ) -> tuple[Findings, Verdicts]:
+        """Judges the changed seeds from the bytes that would be stored. Returns their columns and verdicts.
+
+        Those that fail, and those flagged as `tests`, are added to the coverage. `changes` may instead be
+        the inputs that `realise_bytes` gives, which spares the host all work on their values.
+        """
+        columns, fair = self._realise(rows, changes), np.ones(len(rows), bool)
+        if self.execution.precision != FULL_PRECISION:  # so the search's answer to a seed may be wrong too
+            seeds = self.judge_seeds(rows)
+            expected, fair = seeds.expected, ~seeds.fails | (np.asarray(margin) == 0)
+        covers = np.where(tests, ALWAYS, np.where(fair, IF_FAILING, NEVER))
+        verdicts = self.judge(rows, columns["x"], expected, margin, covers)
+        if verdicts.distances and changes.dtype == np.uint8:
+            columns |= verdicts.distances.columns(float(np.asarray(self.domain.unit).item()))
+        columns |= {"seed_row": self.data.first_row + rows.astype(int)}
+        columns |= answered(self.oracle, expected, verdicts.answers, verdicts.finite)
+        return columns, verdicts._replace(fails=verdicts.fails & fair)
 
 
-def settle(
-    outcomes: Sequence[Outcome],
-    resumed: Int[np.ndarray, " _"],
-    data: Dataset,
-    search: Search,
-    judge: Judge,
-    budget: float,
-) -> tuple[Round, Queued]:
-    """Spends `budget` on the seeds in their order, as a loop over one seed at a time would."""
-    ended, domain = join_rows(outcomes), search.domain
-    order, change_row = np.argsort(ended.row), np.cumsum(_keeps_change(ended, search)) - 1
-    row, status, wanted, steps, expected, change_row = take_rows((*ended[:-1], change_row), order)
-    again = np.isin(row, resumed)
-    wanted = wanted - again  # such a lane starts at 1, to show that it is no seed
-    evaluations = np.clip(budget - (np.cumsum(wanted) - wanted), 0, wanted).astype(int)
-    # A search that goes on after a failure keeps it, if the budget reaches that far.
-    status = np.where((evaluations < wanted) & ~((status == FAILED) & (steps < evaluations)), RUNNING, status)
+class ConfirmingDriver(Driver):
+    """A driver whose `confirmer` also judges the seeds."""
 
-    kept = _keeps_change(ended._replace(status=status, steps=steps), search)
-    expected = take_rows(expected, kept)
-    failed, at_once = status[kept] == FAILED, ((status == FAILED) & (wanted == 1) & ~again)[kept]
-    parts = max(1, kept.sum() * domain.size // _CHUNK_VALUES)
-    pieces = zip(np.array_split(row[kept], parts), np.array_split(change_row[kept], parts), strict=True)
-    inputs = join_rows(realised(domain, data.take(seeds), ended.change[changes]) for seeds, changes in pieces)
-    # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
-    verdicts, readings = judge(inputs["x"], np.where(at_once, 0, TIE / 2), expected)
-    counted, queued = verdicts.fails | ~failed, np.zeros_like(failed)
-    for meter, reading in zip(judge.meters, readings, strict=True):
-        queued[counted] |= meter.add([take_rows(reading, counted)])
-    queued &= ~failed & (search.queue_l2 is not None)
-    if search.queue_l2 is not None:
-        queued[queued] = _close(search, data.take(row[kept][queued]), inputs["l2"][queued])
-    findings = inputs | {"seed_row": data.first_row + row[kept], "steps": steps[kept]}
-    findings |= answered(search.oracle, expected, verdicts.answers, verdicts.finite)
-    real = verdicts.fails & failed & ~at_once
-    counts = {
-        "seeds": (evaluations > 0) & ~again,
-        "evaluations": evaluations,
-        "findings": real,
-        "not_finite": real & ~verdicts.finite,
-        "already_failing": at_once,
-        "unconfirmed": failed & ~verdicts.fails & ~at_once,
-        "out_of_steps": status == SPENT,
-        "stalled": status == STALLED,
-        "cut_short": (status == RUNNING) & (evaluations > 0),
-        "queued": queued,
-        "changed": (evaluations > 1) & ~again,
-    }
-    totals = Counter({name: int(counts[name].sum()) for name in COUNTS})
-    resumable = Queued(row[kept][queued], take_rows(expected, queued), ended.change[change_row[kept][queued]])
-    tested = {name: findings[name][~failed] for name in ("seed_row", "got")} if search.every_test else None
-    return Round(take_rows(findings, real), totals, tested=tested), resumable
+    confirmer: Confirmer
+
+    def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
+        return self.confirmer.judge_seeds(rows).counted
+
+    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
+        return self.confirmer.judge_seeds(rows).answers

@@ -1,20 +1,17 @@
 """The engine, on searches whose course can be worked out by hand."""
 
-import functools
-
 import jax
 import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.backends import batches as lanes
-from jaxcov.backends import bursts
-from jaxcov.core.buffers import pad_rows
+from jaxcov.backends import loops
+from jaxcov.binding import bound_model
 from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.planning.plan import make_plan
-from jaxcov.search.gradient import engine as gradient
-from jaxcov.search.gradient.step import STEPPER
+from jaxcov.search.gradient import driver as gradient
 from tests import sequence_toys as toys
+from tests.runs.crashing import tiny_case
 from tests.toys import dense_model, threshold_model
 
 # Between 10.5 and 20.5 these two disagree. With λ1 = 3 every step adds 1 to a seed below them.
@@ -93,23 +90,22 @@ def test_coverage_counts_failing_inputs_alone():
 
 
 def test_a_round_is_guided_by_all_rounds_but_the_last(monkeypatch):
-    plan = make_plan("deepxplore", PAIR, np.full((8, 1), 10), None, CLIMB | {"criterion": "nc_raw:t=0.6"})
-    engine, seen = (
-        gradient.GradientEngine(plan.search, list(map(CoverageTracker, plan.criteria)), plan.data, 0, 2),
-        [],
+    plan = make_plan(
+        "deepxplore", PAIR, np.full((8, 1), 10), None, CLIMB | {"criterion": "nc_raw:t=0.6", "round_size": 2}
     )
+    trackers, seen = list(map(CoverageTracker, plan.criteria)), []
     draw = type(plan.search.objective).draw
     monkeypatch.setattr(
         type(plan.search.objective), "draw", lambda o, u, t: seen.append(t[0].sum()) or draw(o, u, t)
     )
-    assert len(list(engine.run())) == 4
-    assert seen == [0, 0, 1, 1]
+    assert len(list(plan.search.make_driver(trackers, plan.data, 0, plan.execution, 2).run())) == 4
+    assert seen[:4] == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("constraint", ["occl", "blackout"])
 def test_threads_decide_nothing_and_the_seed_does(constraint, digit_models, monkeypatch):
     def findings(workers, seed):
-        monkeypatch.setattr(lanes, "workers", lambda: workers)
+        monkeypatch.setattr(loops, "workers", lambda: workers)
         run = jaxcov.generate(
             "deepxplore", digit_models, "digits", constraint=constraint, seed=seed, round_size=150, steps=20
         )
@@ -136,25 +132,62 @@ def test_a_row_draws_the_same_numbers_wherever_the_run_starts():
     assert np.array_equal(gradient._row_randoms(3, 0, 9, 6)[5:], gradient._row_randoms(3, 5, 4, 6))
 
 
-def test_the_accelerator_loop_finds_the_same(monkeypatch):
-    seeds = np.random.default_rng(1).integers(0, 11, 300)
-    expected = climb(seeds, steps=8)
-    for module in (bursts, gradient):
-        monkeypatch.setattr(module, "backend", lambda: "gpu")
-    got = climb(seeds, steps=8)
-    assert got.findings["steps"].tolist() == expected.findings["steps"].tolist()
-    assert got.summary["evaluations"] == expected.summary["evaluations"]
+def make_driver(method, models, data, **settings):
+    plan = make_plan(method, models, data, None, settings)
+    trackers = list(map(plan.search.make_tracker, plan.criteria))
+    return plan.search.make_driver(trackers, plan.data, 0, plan.execution, plan.settings["round_size"])
+
+
+@pytest.mark.parametrize(
+    ("method", "settings"),
+    [
+        ("deepxplore", {"constraint": "occl", "evaluations": 3000, "steps": 20}),
+        ("dlfuzz", {"steps": 3, "rows": "0:150"}),
+    ],
+)
+def test_both_loops_find_the_same_and_the_device_loop_hides_no_transfer(method, settings, digit_models):
+    models = digit_models if method == "deepxplore" else digit_models[:1]
+    rounds = {}
+    for loop in ("host", "device"):
+        driver = make_driver(method, models, "digits", loop=loop, batch_size=24, round_size=100, **settings)
+        with jax.transfer_guard("disallow" if loop == "device" else "allow"):
+            rounds[loop] = list(driver.run(settings.get("evaluations", np.inf)))
+    np.testing.assert_equal(rounds["device"], rounds["host"])
+    assert len(rounds["host"]) > 1 and sum(each.counts["findings"] for each in rounds["host"]) > 10
+
+
+def test_bytes_made_on_the_device_are_those_that_the_host_would_make(monkeypatch):
+    model, x = tiny_case(200)
+    settings = {"linf": 3.5, "step": 1.3, "steps": 6}
+    assert make_driver("bim", [model], x, **settings).engine.makes_bytes
+    on_device = jaxcov.generate("bim", model, x, **settings).findings
+    monkeypatch.setattr(gradient, "is_exact_on_device", lambda _: False)
+    on_host = jaxcov.generate("bim", model, x, **settings).findings
+    np.testing.assert_allclose(on_device.pop("l2"), on_host.pop("l2"), rtol=1e-14)
+    np.testing.assert_equal(on_device, on_host)
+    assert on_host["distance"].max() == 3
+    assert {name: v.dtype for name, v in on_device.items()} == {name: v.dtype for name, v in on_host.items()}
+
+
+def test_a_search_in_bfloat16_reports_only_what_fails_in_float32(digit_models, tmp_path):
+    run = jaxcov.generate("bim", digit_models[0], "digits", precision="bfloat16", out=tmp_path / "half")
+    full = jaxcov.generate("bim", digit_models[0], "digits")
+    assert run.summary["settings"]["precision"] == "bfloat16" and jaxcov.replay(run).ok
+    assert run.summary["findings"] >= 0.9 * full.summary["findings"] > 0
+    assert not np.array_equal(run.findings["x"], full.findings["x"])
 
 
 def accelerator_programs(monkeypatch, method, models, data, **settings):
-    monkeypatch.setattr(gradient, "backend", lambda: "gpu")
+    monkeypatch.setattr(bound_model, "backend", lambda: "gpu")
     monkeypatch.setattr(gradient, "compile_all", lambda *jobs: None)
-    plan = make_plan(method, models, data, None, settings)
-    engine = gradient.GradientEngine(plan.search, list(map(CoverageTracker, plan.criteria)), plan.data, 0, 8)
-    blank = pad_rows(engine.pool.nothing, 8)
-    burst = functools.partial(bursts.fused(STEPPER), engine.pool.burst.constants, blank.task, blank.progress)
-    traced = jax.jit(burst).trace(4)
-    return [traced.lower(lowering_platforms=(platform,)).as_text() for platform in ("cuda", "tpu")]
+    driver = make_driver(method, models, data, batch_size=8, **settings)
+    step, state = jax.jit(type(driver.engine).step), driver.loop.snapshot()
+    return [
+        jax.export.export(
+            jax.jit(lambda: jax.tree.leaves(step(driver.engine, state))), platforms=[platform]
+        )().mlir_module()
+        for platform in ("cuda", "tpu")
+    ]
 
 
 def test_the_step_lowers_for_accelerators(digit_models, monkeypatch):

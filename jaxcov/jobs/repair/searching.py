@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcov.backends.compiling import make_room
+from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.binding.bound_model import default_batch_size
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.model import Model
@@ -13,7 +14,7 @@ from jaxcov.jobs.generate import generate
 from jaxcov.planning.accuracy import Scores, clean_scores
 from jaxcov.planning.inputs import Inputs
 from jaxcov.search import oracles
-from jaxcov.search.judge import Judge
+from jaxcov.search.confirmation import Confirmer
 from jaxcov.store.folder import Run
 
 
@@ -44,11 +45,9 @@ class Figures(NamedTuple):
 def clean(inputs: Inputs, params: Params) -> Scores:
     subject, data = inputs.subjects[0].replace(params=params), inputs.data
     oracle = oracles.disagreement(inputs.task)
-    lanes, given = default_batch_size([subject], len(data)), oracle.given(data, subject.graph.outputs)
-    judge = Judge([subject.lowered(lanes)], oracle, [], inputs.inferred.domain, lanes)
-    judge.compile(given)
-    answers = [judge(x, 0, given[: len(x)])[0].answers for _, x in data.chunks()]
-    return clean_scores(inputs, np.arange(len(data)), np.concatenate(answers))
+    execution = ExecutionOptions().resolve(default_batch_size([subject], len(data)))
+    judge = Confirmer([subject], oracle, [], data, inputs.inferred.domain, execution, len(data))
+    return clean_scores(inputs, rows := np.arange(len(data)), judge.judge_seeds(rows).answers)
 
 
 class Searcher(NamedTuple):

@@ -145,7 +145,7 @@ class ShrinkingCap(Constraint):
     def salvage(self, progress: Any) -> Any:
         saved, memory = (progress.status == RUNNING) & (progress.memory.successes > 0), progress.memory
         return progress._replace(
-            status=np.where(saved, FAILED, progress.status),
-            change=np.where(saved[:, None], memory.best, progress.change),
-            steps=np.where(saved, memory.last, progress.steps),
+            status=jnp.where(saved, FAILED, progress.status),
+            change=jnp.where(saved[:, None], memory.best, progress.change),
+            steps=jnp.where(saved, memory.last, progress.steps),
         )

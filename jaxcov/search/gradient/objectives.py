@@ -26,7 +26,10 @@ class Objective(struct.PyTreeNode, metaclass=abc.ABCMeta):
         return 0
 
     def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[np.ndarray]) -> Any:
-        """Returns each seed's goal, from its random numbers and each model's `Criterion.guidance`."""
+        """Returns each seed's goal, from its random numbers and each model's `Criterion.guidance`.
+
+        An array that is the same for all seeds may have one row.
+        """
         return ()
 
     def memory(self, rows: int) -> Any:

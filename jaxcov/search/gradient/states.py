@@ -101,7 +101,7 @@ class StateObjective(Objective):
             # Sections come in fives, of which the outer two are aimed at.
             table = hits[0].reshape(-1, min(len(hits[0]), 5), hits[0].shape[1])
             marks = np.stack([table[:, -1].T.ravel(), table[:, 0].T.ravel()]) & self.uncovered
-        return Draw(uniform[:, 0].astype(np.float32), np.broadcast_to(marks, (len(uniform), *marks.shape)))
+        return Draw(uniform[:, 0].astype(np.float32), marks[None])
 
     def memory(self, rows: int) -> Aim:
         flags: Any = np.zeros((rows, self.steps), bool)

@@ -12,20 +12,19 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxcov.backends.bursts import Stepper
-from jaxcov.backends.execution import Execution, ExecutionOptions
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.backends.execution import Execution
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.tracker import CoverageTracker
-from jaxcov.data.dataset import Dataset, FixedInputs, Rows
+from jaxcov.data.dataset import FixedInputs, Rows
 from jaxcov.graph.layout import stored
 from jaxcov.graph.ops import Tensor
-from jaxcov.search.driver import Driver
 from jaxcov.search.gradient.objectives import Objective
 from jaxcov.search.gradient.update_rules import RUNNING, Slots, UpdateRule
-from jaxcov.search.oracles import TIE, Oracle
+from jaxcov.search.oracles import SEARCH_MARGINS, Oracle
 
 Memos = Sequence[Mapping[str, Tensor]]
 
@@ -58,33 +57,16 @@ class Search(struct.PyTreeNode):
                 f"--criterion={name} names no neurons, so it cannot guide {method}; give another before it"
             )
 
-    def choose_execution(self, seeds: int, options: ExecutionOptions, round_size: int | None) -> Execution:
-        return options.resolve(default_batch_size(self.subjects, seeds), round_size)
-
-    def default_settings(
-        self, seeds: int, execution: Execution, *, timed: bool, affordable: int
-    ) -> dict[str, Any]:
-        from jaxcov.search.gradient.engine import default_round_size
-
-        return {"round_size": default_round_size(self, seeds)}
-
-    def sufficient_budget(self, seeds: int, round_size: int) -> int | None:
-        return None
+    def lowered(self, execution: Execution, *, gradients: bool = True) -> "Search":
+        """Returns the search as `step` takes it, with the models as the device runs them fastest."""
+        settings: dict[str, Any] = {"gradients": gradients, "precision": execution.precision}
+        subjects = [subject.lowered(execution.batch_size, **settings) for subject in self.subjects]
+        if patch := self.constraint.patch:
+            subjects = [subject.restricted(patch, self.domain) for subject in subjects]
+        return self.replace(subjects=subjects, domain=self.domain.centred())
 
     def make_tracker(self, criteria: Mapping[str, Criterion]) -> CoverageTracker:
         return CoverageTracker.counting(criteria, () if self.queue_l2 is None else (1,))
-
-    def make_driver(
-        self,
-        trackers: Sequence[CoverageTracker],
-        data: Dataset,
-        seed: int,
-        execution: Execution,
-        round_size: int,
-    ) -> Driver:
-        from jaxcov.search.gradient.engine import GradientEngine
-
-        return GradientEngine(self, trackers, data, seed, round_size)
 
     def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         return self.constraint.holds(self.domain, seeds, findings["x"])
@@ -93,9 +75,9 @@ class Search(struct.PyTreeNode):
 class Assignment(NamedTuple):
     """What a slot is given, and keeps until it is done."""
 
-    seed: Float[Array, "b values"]
+    seed: Float[Any, "b values"]
     goal: Any
-    key: UInt32[Array, "b 2"]
+    key: UInt32[Any, "b 2"]
     fixed: FixedInputs | None = None
 
 
@@ -137,7 +119,9 @@ def step(search: Search, task: Assignment, progress: Progress, memos: Memos) -> 
                 fresh.any(), lambda: select_rows(fresh, pin(), progress.pinned), lambda: progress.pinned
             )
         # A seed on which the models differ by a hair is no fair start either.
-        fails = oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(TIE)), expected)
+        fails = oracle.fails(
+            traces, jnp.where(fresh, 0, jnp.float32(SEARCH_MARGINS[search.subjects[0].precision])), expected
+        )
         value = objective(traces, expected, objective.at(pinned or task.goal, progress.steps))
         return value, (expected, pinned, fails, [trace.memo for trace in traces])
 

@@ -67,7 +67,7 @@ class UpdateRule(struct.PyTreeNode, metaclass=abc.ABCMeta):
         """`limit` is the most steps for one seed."""
 
     def salvage(self, progress: Any) -> Any:
-        """On the host, for slots that may be stopped early: with any failure that they hold as their end."""
+        """Returns slots that may be stopped early, with any failure that they hold as their end."""
         return progress
 
     @abc.abstractmethod
