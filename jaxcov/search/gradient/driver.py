@@ -199,18 +199,23 @@ class GradientDriver(ConfirmingDriver):
         )
 
         tested = (status == SPENT) | ((status == STALLED) & (steps > 0) & search.every_test)
-        kept = (status == FAILED) | (tested & (search.queue_l2 is not None or search.every_test))
+        tested &= search.queue_l2 is not None or search.every_test
+        # A search that rounds its products asks for a wide margin, so its last input may fail unnoticed.
+        is_rounded = self.confirmer.execution.precision != FULL_PRECISION
+        doubtful = ((status == SPENT) | (status == STALLED)) & (steps > 0) & is_rounded
+        kept = (status == FAILED) | tested | doubtful
         failed, at_once = status[kept] == FAILED, ((status == FAILED) & (wanted == 1) & ~again)[kept]
         rows, expected, changes = take_rows((rows, expected, changes), kept)
         # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
         margin = np.where(at_once, 0, TIE / 2)
-        findings, verdicts = self.confirmer.confirm(rows, changes, margin, expected, tests=~failed)
+        findings, verdicts = self.confirmer.confirm(rows, changes, margin, expected, tests=tested[kept])
         findings["steps"] = steps[kept]
-        queued = np.zeros_like(failed) if verdicts.novel is None else verdicts.novel & ~failed
+        real = verdicts.fails & (failed | doubtful[kept]) & ~at_once
+        status[np.flatnonzero(kept)[real]], passed = FAILED, tested[kept] & ~real
+        queued = np.zeros_like(failed) if verdicts.novel is None else verdicts.novel & passed
         if queued.any():
             queued[queued] = self._is_near(rows[queued], findings["l2"][queued])
-        real = verdicts.fails & failed & ~at_once
-        wrong = at_once & (verdicts.fails | (self.confirmer.execution.precision == FULL_PRECISION))
+        wrong = at_once & (verdicts.fails | (not is_rounded))
         flags = {
             "seeds": (evaluations > 0) & ~again,
             "evaluations": evaluations,
@@ -230,10 +235,8 @@ class GradientDriver(ConfirmingDriver):
             evaluations=tally.evaluations + counts["evaluations"],
             finished=tally.finished + sum(counts[name] for name in ENDINGS) - counts["queued"],
         )
-        passed = (
-            {name: findings[name][~failed] for name in ("seed_row", "got")} if search.every_test else None
-        )
-        result = Round(take_rows(findings, real), counts, tested=passed)
+        tests = {name: findings[name][passed] for name in ("seed_row", "got")} if search.every_test else None
+        result = Round(take_rows(findings, real), counts, tested=tests)
         return result, take_rows(Queued(rows, verdicts.expected, changes), queued)
 
     def _count_done(self) -> int:
