@@ -3,10 +3,7 @@
 python -m experiments.benchmarks.auto [--jobs=foolbox,methods,guidance]
 """
 
-import json
 import statistics
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +13,12 @@ from absl import app, flags
 import jaxcov
 from experiments import assets
 from experiments.assets import ASSETS, MNIST
-from experiments.benchmarks.harness import command, print_row, run_jobs
+from experiments.benchmarks.harness import command, print_row, run_jobs, run_peer
 from jaxcov.backends.compiling import make_room
 
 Case = dict[str, Any]
 
-# As baseline/attacks.py has them.
+# As foolbox_attacks.py has them.
 _FOOLBOX: dict[str, Case] = {
     "lenet5": {"model": assets.LENET5, "data": MNIST, "rows": "0:1000", "linf": 25},
     "lstm": {"model": assets.STELLAR_LSTM, "data": MNIST, "rows": "0:1000", "linf": 13},
@@ -54,10 +51,9 @@ def _told(summary: dict[str, Any]) -> str:
 
 
 def foolbox(folder: Path) -> None:
-    argv = [sys.executable, "-B", "attacks.py"]
-    said = subprocess.run(argv, cwd=ASSETS / "baseline", capture_output=True, check=True, text=True).stdout
+    rows = run_peer("foolbox_attacks")
     for name, case in _FOOLBOX.items():
-        attacks = [row for row in map(json.loads, said.splitlines()) if row["model"] == name]
+        attacks = [row for row in rows if row["model"] == name]
         best = max(attacks, key=lambda row: (row["failing_seeds"], -row["seconds"]))
         for row in attacks:
             print_row([f"{name}, {row['attack']}", f"{row['failing_seeds']} in {row['seconds']} s"])

@@ -18,10 +18,9 @@ from absl import app, flags
 import jaxcov
 from experiments.assets import CIFAR, CIFAR_SCALING, IMAGENET, IMAGENET_SCALING, LENET5, MNIST, RESNET20
 from experiments.benchmarks.harness import apart, begin, command, fastest, print_row, yardstick
+from experiments.benchmarks.workloads import FIVE
 from jaxcov.importers.live import call_factory
 from jaxcov.planning.inputs import load_inputs
-
-FIVE = ["nc_raw:t=0.5", "kmnc:k=1000", "nbc", "snac", "tknc:k=3"]
 
 
 class Job(NamedTuple):
@@ -86,10 +85,10 @@ def _pytorch(job: Job, repeats: int) -> tuple[float, int]:
         layers = hooked(call_factory(job.model)[0], subject.layers)
         test, train = (x.movedim(-1, 1) if model.graph.channels_first else x for x in (test, train))
     else:
-        net, widths = torch_net(subject.replace(divide=1.0)), [width for _, width in subject.widths]
+        net = torch_net(subject.replace(divide=1.0))
 
         def layers(x: torch.Tensor) -> list[torch.Tensor]:
-            return list(net(x)[2].split(widths, 1))
+            return net(x).neurons()
 
     cover, batches = TorchCoverage(layers, train), (1, 4, 16) if len(test) < 100 else (32, 128, 512)
     seconds = {batch: fastest(lambda batch=batch: cover(test, batch), 1) for batch in batches}  # type: ignore[misc]

@@ -39,10 +39,16 @@ def fastest(job: Callable[[], object], repeats: int) -> float:
     return min(times[1:])
 
 
+def run_peer(module: str, *arguments: str) -> list[dict[str, Any]]:
+    """Runs a module of this package in a process of its own, and returns the JSON lines that it prints."""
+    argv, root = [sys.executable, "-m", f"{__package__}.{module}", *arguments], Path(__file__).parents[2]
+    printed = subprocess.run(argv, cwd=root, stdout=subprocess.PIPE, check=True).stdout
+    return [loads(line) for line in printed.splitlines()]
+
+
 def yardstick(job: str) -> dict[str, Any]:
-    """The reference program, as it stands."""
-    argv = [sys.executable, "-B", "yardstick.py", job]
-    return loads(subprocess.run(argv, cwd=ASSETS / "baseline", capture_output=True, check=True).stdout)
+    """Returns the yardstick's best run of a job on the CPU."""
+    return run_peer("yardstick", f"--jobs={job}")[0]
 
 
 def spelt(settings: Mapping[str, Any]) -> list[str]:

@@ -10,10 +10,10 @@ from absl import app, flags
 import jaxcov
 from experiments.assets import MNIST, STELLAR_LSTM, TESTRNN_LSTM
 from experiments.benchmarks.harness import apart, command, fastest, print_row, run_jobs, yardstick
+from experiments.benchmarks.workloads import CHAIN
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 
-_CHAIN = ["bscov:k=3,m=10", "btcov:k=3,m=10"]
 _FUZZERS: dict[str, dict[str, Any]] = {
     "deepstellar": {"model": STELLAR_LSTM},
     "testrnn, random": {"model": TESTRNN_LSTM, "generation": "random"},
@@ -27,14 +27,14 @@ _REPEATS = flags.DEFINE_integer("repeats", 3, "Runs of each side.", lower_bound=
 def _measuring(chain: Path, split: str, rows: str, repeats: int) -> float:
     model, data = jaxcov.load_model(STELLAR_LSTM), jaxcov.load_data(MNIST, split=split, rows=rows)
     profile = jaxcov.load_abstraction(chain)
-    return len(data) / fastest(lambda: jaxcov.measure(model, data, _CHAIN, profile=profile), repeats)
+    return len(data) / fastest(lambda: jaxcov.measure(model, data, CHAIN, profile=profile), repeats)
 
 
 def _on_noise(chain: Path, repeats: int) -> float:
     """No two of these inputs begin alike, as MNIST's do with their blank rows."""
     model, profile = jaxcov.load_model(STELLAR_LSTM), jaxcov.load_abstraction(chain)
     x = np.random.default_rng(0).integers(256, size=(10_000, 28, 28), dtype=np.uint8)
-    return len(x) / fastest(lambda: jaxcov.measure(model, x, _CHAIN, profile=profile), repeats)
+    return len(x) / fastest(lambda: jaxcov.measure(model, x, CHAIN, profile=profile), repeats)
 
 
 def _coverage(folder: Path) -> None:
@@ -45,7 +45,7 @@ def _coverage(folder: Path) -> None:
     for split, rows in (("test", "0:10000"), ("test", "0:1000"), ("train", "0:60000")):
         peer, api = yardstick("deepstellar")["rate"], apart(_measuring, chain, split, rows, _REPEATS.value)
         settings = {"model": STELLAR_LSTM, "data": MNIST, "split": split, "rows": rows}
-        settings |= {"profile": chain, "criterion": _CHAIN}
+        settings |= {"profile": chain, "criterion": CHAIN}
         cold, *warm = (
             command("coverage", settings, folder / f"{rows}-{n}") for n in range(_REPEATS.value + 1)
         )
@@ -113,7 +113,7 @@ def _memory(folder: Path) -> None:
         "a 4,096-wide state, 20,000 steps": (folder / "wide.safetensors", folder / "wide.npz"),
     }
     for number, (name, (model, data)) in enumerate(jobs.items()):
-        run = command("coverage", {"model": model, "data": data, "criterion": _CHAIN}, folder / str(number))
+        run = command("coverage", {"model": model, "data": data, "criterion": CHAIN}, folder / str(number))
         print_row(
             [f"Abstraction of {name}", f"{run.summary['seconds']['profile']:.1f} s; peak {run.peak:.2f} GB"]
         )

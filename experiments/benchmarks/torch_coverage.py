@@ -7,6 +7,13 @@ import torch
 from torch import Tensor, nn
 
 Layers = Callable[[Tensor], list[Tensor]]  # from a batch to each layer's neuron values
+Fuse = Callable[[Callable[..., Any]], Callable[..., Any]]  # `torch.compile`, or `eager`
+
+_SECTIONS = 1000
+
+
+def eager(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
 
 
 def hooked(module: nn.Module, names: Iterable[str]) -> Layers:
@@ -28,32 +35,49 @@ def hooked(module: nn.Module, names: Iterable[str]) -> Layers:
     return run
 
 
-class TorchCoverage:
-    def __init__(self, layers: Layers, train: Tensor) -> None:
-        self.layers = layers
+class Sections:
+    """Each neuron's range on the training data, cut into KMNC's sections."""
+
+    def __init__(self, layers: Layers, train: Tensor, batch: int) -> None:
         with torch.inference_mode():
-            self.low, self.high = torch.cat([torch.cat(layers(x), 1) for x in train.split(8)]).aminmax(dim=0)
+            values = torch.cat([torch.cat(layers(x), 1) for x in train.split(batch)])
+        self.low, self.high = values.aminmax(dim=0)
+        self.count = _SECTIONS * len(self.low)
+        self._gain, self._varies = _SECTIONS / (self.high - self.low), self.high > self.low
+        self._first = _SECTIONS * torch.arange(len(self.low), device=train.device)
+
+    def locate(self, a: Tensor) -> Tensor:
+        """Returns each value's bit, or the spare bit `count` where it is out of range."""
+        section = ((a - self.low) * self._gain).long().clamp_(0, _SECTIONS - 1) + self._first
+        return section.where((a >= self.low) & (a <= self.high) & self._varies, self.count)
+
+
+class TorchCoverage:
+    """The five criteria. `fuse` may compile the work on one batch."""
+
+    def __init__(self, layers: Layers, train: Tensor, batch: int = 8, fuse: Fuse = eager) -> None:
+        self.layers, self.sections = layers, Sections(layers, train, batch)
+        self._observe = fuse(self._observe_batch)
+
+    def _observe_batch(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        layers, start, top = self.layers(x), 0, []
+        for layer in layers:
+            top.append(start + layer.topk(3, 1).indices)
+            start += layer.shape[1]
+        a = torch.cat(layers, 1)
+        return *a.aminmax(dim=0), self.sections.locate(a), torch.cat(top, 1)
 
     def __call__(self, test: Tensor, batch: int) -> int:
-        """The sections covered."""
-        low, high, n = self.low, self.high, len(self.low)
+        """Measures all five, and returns the number of sections covered."""
+        sections = self.sections
         with torch.inference_mode():
-            active, below, above, top = torch.zeros(4, n, dtype=torch.bool)
-            kmnc, gain, first = (
-                torch.zeros(1000 * n + 1, dtype=torch.bool),
-                1000 / (high - low),
-                1000 * torch.arange(n),
-            )
+            active, below, above, top = test.new_zeros(4, len(sections.low), dtype=torch.bool)
+            kmnc = test.new_zeros(sections.count + 1, dtype=torch.bool)
             for x in test.split(batch):
-                layers, start = self.layers(x), 0
-                a = torch.cat(layers, 1)
-                least, most = a.aminmax(dim=0)
+                least, most, bits, highest = self._observe(x)
                 active |= most > 0.5
-                below |= least < low
-                above |= most > high
-                section = ((a - low) * gain).long().clamp_(0, 999) + first
-                kmnc[section.where((a >= low) & (a <= high) & (high > low), 1000 * n)] = True
-                for layer in layers:
-                    top[start + layer.topk(3, 1).indices] = True
-                    start += layer.shape[1]
+                below |= least < sections.low
+                above |= most > sections.high
+                kmnc[bits] = True
+                top[highest] = True
             return int(kmnc[:-1].count_nonzero())

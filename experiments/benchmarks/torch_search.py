@@ -80,15 +80,16 @@ class TorchSearch:
                 else torch.where(self.integer, change.round(), change) / self.scale
             )
             x = (seed + snapped).clamp(self.low, self.high).requires_grad_()
-            logits, outputs, neurons = zip(*(net(x) for net in self.nets), strict=True)
-            agree = self._agree(torch.stack(outputs).detach())
+            passes = [net(x) for net in self.nets]
+            agree = self._agree(torch.stack([each.output for each in passes]).detach())
             if step == 0:
-                label = logits[0].argmax(1, keepdim=True)
+                label = passes[0].logits.argmax(1, keepdim=True)
             found, evaluations = found + (int((~agree).sum()) if step else 0), evaluations + len(x)
             if step == self.settings["steps"] or not agree.any():
                 break
             goal = torch.zeros(())
-            for i, (z, a) in enumerate(zip(logits, neurons, strict=True)):
+            for i, each in enumerate(passes):
+                z, a = each.logits, torch.cat(each.neurons(), 1)
                 goal = (
                     goal
                     + (
