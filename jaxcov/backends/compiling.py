@@ -95,7 +95,10 @@ def on_device(tree: T) -> T:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
         return leaf.astype(f"{leaf.dtype.kind}4") if leaf.dtype.itemsize > 4 else leaf
 
-    return jax.device_put(jax.tree.map(narrow, tree))
+    leaves, structure = jax.tree.flatten(jax.tree.map(narrow, tree))
+    # Even an array that is there already would cost 30 µs.
+    placed = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, jax.Array)]))
+    return jax.tree.unflatten(structure, [x if isinstance(x, jax.Array) else next(placed) for x in leaves])
 
 
 def compile_all(*jobs: Callable[[], T]) -> list[T]:

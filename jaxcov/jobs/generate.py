@@ -36,36 +36,36 @@ _COUNTED_ROWS = 256  # whose neurons are checked before a search
 _GRACE_SECONDS = 1.0  # for which a run that must stop goes on shrinking its findings
 
 
-def _checked(plan: Plan, engine: Driver, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
+def _checked(plan: Plan, driver: Driver, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
     rows = evenly_spaced(len(plan.data), min(CHECKED_ROWS, count_affordable(plan, plan.options.seconds)))
     some = rows[evenly_spaced(len(rows), _COUNTED_ROWS)]
-    for name, subject, counts in zip(plan.names, plan.subjects, engine.counted(some), strict=False):
+    for name, subject, counts in zip(plan.names, plan.subjects, driver.counted(some), strict=False):
         check_neurons(name, subject, plan.inferred.domain, plan.data, some[~counts], len(some))
     # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
-    every = engine.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
+    every = driver.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
     scores = None
     if plan.data.y is not None:
-        scores = clean_scores(plan, rows, engine.answers(rows) if every is None else every[rows])
+        scores = clean_scores(plan, rows, driver.answers(rows) if every is None else every[rows])
     messages.models(terminal, plan, scores)
     require_skill(plan, scores, plan.options.min_accuracy)
     return scores, None if every is None else Quality(plan, every)
 
 
 class _Search:
-    """Drives an engine until a budget or a signal ends it, with checkpoints on the way."""
+    """Runs a driver until a budget or a signal ends it, with checkpoints on the way."""
 
     def __init__(
         self,
-        engine: Driver,
+        driver: Driver,
         recorder: Recorder,
         clock: Clock,
-        site: RunDirectory,
+        directory: RunDirectory,
         before: float,
         asked: Callable[[], bool],
     ) -> None:
         """`before` are the seconds that earlier attempts searched, and `asked` tells of a signal."""
-        self.engine, self.recorder, self.options = engine, recorder, recorder.plan.options
-        self._clock, self._site, self._before = clock, site, before
+        self.driver, self.recorder, self.options = driver, recorder, recorder.plan.options
+        self._clock, self._directory, self._before = clock, directory, before
         self._started, self._ended = time.perf_counter(), math.inf
         self._asked, self._interrupted = asked, False
         self._noticed = math.inf  # when it first knew that it must stop
@@ -84,7 +84,7 @@ class _Search:
 
     def _state(self) -> tuple[Any, dict[str, Any]]:
         trees, notes = self.recorder.state(self._searched())
-        return self.engine.snapshot() | trees, notes
+        return self.driver.snapshot() | trees, notes
 
     def _must_stop(self) -> bool:
         """Tells whether a signal has come or the time is up, on any host."""
@@ -101,21 +101,20 @@ class _Search:
 
     def run(self, show: Callable[[int, str], None]) -> str:
         """Searches, and returns why it stopped."""
-        engine, recorder, budget = self.engine, self.recorder, self.options.evaluations or math.inf
+        driver, recorder, budget = self.driver, self.recorder, self.options.evaluations or math.inf
 
         def should_stop(done: int) -> bool:
             show(done, counted(recorder.counts["findings"], "finding"))
             stop = self._must_stop()
             if not self._hurried:  # or a resumed run would differ from an unbroken one
-                self._site.keep(self._state, now=self._interrupted)
+                self._directory.keep(self._state, now=self._interrupted)
             return stop or self._covered()
 
-        engine.watch(self._is_overdue)
-        for result in engine.run(budget, should_stop):
-            recorder.add(result, self._searched())
-            recorder.save("running", self.seconds())
+        driver.watch(self._is_overdue)
+        for result in driver.run(budget, should_stop):
+            recorder.add(result, self.seconds())
         self._ended = time.perf_counter()
-        if engine.exhausted and not (self._interrupted and self._hurried):
+        if driver.exhausted and not (self._interrupted and self._hurried):
             return "finished"
         if self._interrupted:
             return "interrupted"
@@ -124,51 +123,51 @@ class _Search:
         return "evaluations" if recorder.counts["evaluations"] >= budget else "seconds"
 
 
-def _run(plan: Plan, source: Source, site: RunDirectory, clock: Clock, terminal: Terminal) -> Run:
+def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, terminal: Terminal) -> Run:
     def describe(scores: Scores | None, path: Path | None) -> dict[str, Any]:
-        whole = bool(path or site.earlier)
+        whole = bool(path or directory.earlier)
         record = provenance.record(plan.method, plan, {}, source, scores, path, whole=whole)
         return {"compared": plan.names, **record}
 
-    if ended := site.ended(functools.partial(describe, None)):
+    if ended := directory.ended(functools.partial(describe, None)):
         terminal.say("The run has ended already.")
         return ended
     with clock("load"):
         profiles = (make_profile(source, plan, i, list(own.values())) for i, own in enumerate(plan.criteria))
-        meters = [
+        trackers = [
             plan.search.make_tracker(fitted(*pair)) for pair in zip(plan.criteria, profiles, strict=True)
         ]
     if plan.options.min_coverage:
-        plan.options.on_coverage([meter.results() for meter in meters])
+        plan.options.on_coverage([tracker.results() for tracker in trackers])
     with clock("compile"):
-        engine = plan.search.make_driver(
-            meters, plan.data, plan.options.seed, plan.execution, plan.settings["round_size"]
+        driver = plan.search.make_driver(
+            trackers, plan.data, plan.options.seed, plan.execution, plan.settings["round_size"]
         )
-    saved = site.saved()
-    scores, quality = _checked(plan, engine, terminal)
-    if engine.starts_from_seeds:
+    saved = directory.saved()
+    scores, quality = _checked(plan, driver, terminal)
+    if driver.starts_from_seeds:
         surveyed = evenly_spaced(len(plan.data), plan.options.survey_rows or len(plan.data))
         with clock("seeds"), terminal.progress("rows", len(surveyed)) as show:
-            engine.survey(surveyed, show)
+            driver.survey(surveyed, show)
     with signals.deferred() as asked:
-        fixed = site.begin(functools.partial(describe, scores))
-        recorder = Recorder(plan, site.path, fixed, engine, meters, quality)
+        fixed = directory.begin(functools.partial(describe, scores))
+        recorder = directory.enter_context(Recorder(plan, directory.path, fixed, driver, trackers, quality))
         if saved:
-            engine.restore(saved.take)
+            driver.restore(saved.take)
             recorder.restore(saved)
             terminal.say(f"Resuming with {counted(recorder.counts['findings'], 'finding')}")
         search = _Search(
-            engine, recorder, clock, site, saved.notes["seconds"] if saved else 0.0, asked.is_set
+            driver, recorder, clock, directory, saved.notes["seconds"] if saved else 0.0, asked.is_set
         )
         recorder.save("running", search.seconds())
-        site.drop_findings(recorder.counts["findings"])
-        with terminal.progress(*engine.progress(plan.options.evaluations)) as show:
+        directory.drop_findings(recorder.counts["findings"])
+        with terminal.progress(*driver.progress(plan.options.evaluations)) as show:
             stopped = search.run(show)
-        if site.path and plan.settings.get("save_corpus"):
-            folder.write_arrays(site.path / folder.CORPUS, engine.corpus())
+        if directory.path and plan.settings.get("save_corpus"):
+            folder.write_arrays(directory.path / folder.CORPUS, driver.corpus())
         run = recorder.finish(stopped, search.seconds)
         if stopped not in UNFINISHED:
-            site.finish()
+            directory.finish()
         return run
 
 
@@ -189,14 +188,14 @@ def generate(
     Ctrl-C ends the search and returns what it found, with `summary["stopped"] == "interrupted"`.
     """
     clock, terminal = Clock(), hosts.terminal(verbose)
-    with RunDirectory(out, ResumeOptions.among(settings)) as site:
-        settings = site.carried_over(settings)
+    with RunDirectory(out, ResumeOptions.among(settings)) as directory:
+        settings = directory.carried_over(settings)
         with clock("load"):
             plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
             source = open_profile(profile, plan, plan.criteria[0], settings)
         if plan.settings.get("save_corpus") and out is None:
             raise InputError("save_corpus needs an `out` folder")
         messages.opening(terminal, plan, source)
-        run = _run(plan, source, site, clock, terminal)
-    messages.closing(terminal, plan, run.summary, site.path)
+        run = _run(plan, source, directory, clock, terminal)
+    messages.closing(terminal, plan, run.summary, directory.path)
     return run

@@ -2,8 +2,9 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -23,22 +24,25 @@ _MOST_POINTS = 256  # of the timeline
 
 
 class Recorder:
-    """With no `path`, it holds the findings in memory."""
+    """Counts the rounds and writes them, from a thread, so that the device does not wait for the disk.
+
+    Use it as a context manager. With no `path`, it holds the findings in memory.
+    """
 
     def __init__(
         self,
         plan: Plan,
         path: Path | None,
         fixed: dict[str, Any],
-        engine: Driver,
-        meters: Sequence[CoverageTracker],
+        driver: Driver,
+        trackers: Sequence[CoverageTracker],
         quality: Quality | None,
     ) -> None:
-        self.plan, self.path, self.meters, self.quality = plan, path, meters, quality
-        self._engine, self.coverage = engine, [meter.results() for meter in meters]
+        self.plan, self.path, self.trackers, self.quality = plan, path, trackers, quality
+        self._driver, self.coverage = driver, [tracker.results() for tracker in trackers]
         self.closing: dict[str, Any] = {}  # what is worked out once, at the end
-        self.counts = Counter(dict.fromkeys(engine.counts, 0))
-        self.faults: set[tuple[int, int]] = set()
+        self.counts = Counter(dict.fromkeys(driver.counts, 0))
+        self.faults: set[int] = set()  # pairs of an expected and another class
         self.failing = np.zeros(len(plan.data), bool)  # by seed
         self.parts: list[folder.Part] = []
         self.lineage: list[folder.Part] = []
@@ -46,17 +50,24 @@ class Recorder:
         self.timeline: list[dict[str, Any]] = []
         self.fixed = fixed  # what the run is made from
         # Its coverage starts with that of the seeds, which is what a user's gate is about.
-        self._seed_coverage = self.coverage if engine.starts_from_seeds else None
+        self._seed_coverage = self.coverage if driver.starts_from_seeds else None
 
-    def _store(self, result: Round) -> None:
-        findings, before = result.findings, self.counts["findings"]
-        if not self.path:
-            self.parts.append(findings)
-            self.lineage += [result.lineage] if result.lineage else []
-        elif len(findings["x"]) or not before:  # an empty first part shows the columns until one is found
+    def __enter__(self) -> Self:
+        self._writer = ThreadPoolExecutor(1, thread_name_prefix="jaxcov-writer")
+        self._written: Future[None] = self._writer.submit(lambda: None)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._writer.shutdown()
+
+    def _store(self, path: Path, result: Round, before: int, summary: dict[str, Any]) -> None:
+        if (
+            len(result.findings["x"]) or not before
+        ):  # an empty first part shows the columns until one is found
             if result.lineage:  # first, so that no finding is ever without its ancestors
-                folder.write_arrays(self.path / folder.LINEAGE / f"{before:09d}.npz", result.lineage)
-            folder.write_arrays(self.path / folder.FINDINGS / f"{before:09d}.npz", findings)
+                folder.write_arrays(path / folder.LINEAGE / f"{before:09d}.npz", result.lineage)
+            folder.write_arrays(path / folder.FINDINGS / f"{before:09d}.npz", result.findings)
+        folder.write_summary(path, summary)
 
     def _note(self, findings: folder.Part) -> None:
         seeds = findings["seed_row"] - self.plan.data.first_row
@@ -68,35 +79,39 @@ class Recorder:
             expected, got = take_rows(
                 (findings["expected"][:, None], findings["got"]), findings["kind"] != NOT_FINITE
             )
-            differs = got != expected
-            self.faults |= set(
-                zip(
-                    np.broadcast_to(expected, got.shape)[differs].tolist(), got[differs].tolist(), strict=True
-                )
-            )
+            pairs = (np.broadcast_to(expected, got.shape).astype(np.int64) << 32) + got
+            self.faults.update(np.unique(pairs[got != expected]).tolist())
 
-    def add(self, result: Round, seconds: float) -> None:
-        self._store(result)
+    def add(self, result: Round, seconds: dict[str, float]) -> None:
+        before = self.counts["findings"]
         self._note(result.findings)
         self.counts.update(result.counts)
         if self.quality:
             self.quality.add(result)
-        self.coverage = [meter.results() for meter in self.meters]
+        self.coverage = [tracker.results() for tracker in self.trackers]
         covered = [result.covered for results in self.coverage for result in results]
         counts = self._counts()
         point = {name: counts[name] for name in ("evaluations", "findings", "failing_seeds")}
         self.timeline = self.timeline[:: 1 + (len(self.timeline) >= _MOST_POINTS)]
-        self.timeline.append(point | {"seconds": round(seconds, 4), "covered": covered})
+        self.timeline.append(point | {"seconds": round(seconds["search"], 4), "covered": covered})
+        if self.path:
+            self._written.result()
+            summary = self._summarise("running", seconds)
+            self._written = self._writer.submit(self._store, self.path, result, before, summary)
+        else:
+            self.parts.append(result.findings)
+            self.lineage += [result.lineage] if result.lineage else []
 
     def state(self, seconds: float) -> tuple[Snapshot, dict[str, Any]]:
-        """For a checkpoint."""
+        """Returns its part of a checkpoint, once the findings that this counts are in the folder."""
+        self._written.result()
         trees: Snapshot = {"quality": [self.quality and (self.quality.after, self.quality.failing)]}
         return trees, {"counts": self.counts, "timeline": self.timeline, "seconds": seconds}
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
         """The findings up to the checkpoint are read from the folder."""
         self.counts, self.timeline = Counter(saved.notes["counts"]), saved.notes["timeline"]
-        self.coverage = [meter.results() for meter in self.meters]
+        self.coverage = [tracker.results() for tracker in self.trackers]
         if self.quality:
             ((self.quality.after, self.quality.failing),) = saved.take("quality", (self.failing,) * 2)
         left = self.counts["findings"]
@@ -135,7 +150,7 @@ class Recorder:
 
     def finish(self, stopped: str, seconds: Callable[[], dict[str, float]]) -> folder.Run:
         self.closing = {"quality": self.quality.report()} if self.quality else {}
-        self.closing |= self._engine.describe(ended=True)
+        self.closing |= self._driver.describe(ended=True)
         run = self.save("running", seconds())  # until the pictures are drawn
         summary, options = run.summary, self.plan.options
         tried = summary.get("changed", summary["seeds"] - summary["already_failing"])
@@ -149,12 +164,16 @@ class Recorder:
             write_progress(self.path / folder.PROGRESS, summary)
         return self.save(stopped, seconds())
 
-    def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
+    def _summarise(self, stopped: str, seconds: dict[str, float]) -> dict[str, Any]:
         rest = {**self.closing, **self.fixed, "timeline": self.timeline}
         if self._seed_coverage:
             rest = {"seed_coverage": folder.coverage_entries(self._seed_coverage), **rest}
-        rest = {**self._engine.describe(ended=False), **rest}
-        summary = folder.summary(stopped, self._counts(), seconds, self.coverage, rest)
+        rest = {**self._driver.describe(ended=False), **rest}
+        return folder.summary(stopped, self._counts(), seconds, self.coverage, rest)
+
+    def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
+        self._written.result()
+        summary = self._summarise(stopped, seconds)
         if self.path:
             folder.write_summary(self.path, summary)
         return folder.Run(summary, self.path, self.parts, self.lineage)

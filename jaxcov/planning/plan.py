@@ -19,9 +19,9 @@ from jaxcov.planning.accuracy import SkillOptions
 from jaxcov.planning.gates import CoverageGate, FailureGate
 from jaxcov.planning.inputs import Inputs, load_inputs
 from jaxcov.planning.profiling import ProfileOptions, bound_criteria, has_training
+from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.planning.sampling import count_affordable
 from jaxcov.search.driver import Strategy
-from jaxcov.store.resuming import ResumeOptions
 
 
 @dataclass(frozen=True)

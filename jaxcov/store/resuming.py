@@ -6,7 +6,6 @@ import json
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,7 +15,7 @@ from jaxcov.backends import hosts
 from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_writable, sha256
-from jaxcov.core.options import NOT_NEGATIVE, SWITCH, Options, option
+from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.store import checkpoint, folder, provenance
 from jaxcov.store.checkpoint import Checkpoint
 from jaxcov.store.compatibility import is_first_release, migrated_settings
@@ -40,16 +39,6 @@ _HASHED = {
 
 class NotResumableError(InputError):
     """The folder holds a run, but this attempt cannot carry it on."""
-
-
-@dataclass(frozen=True)
-class ResumeOptions(Options):
-    """They change no result, so a run does not record them."""
-
-    resume: bool = option(
-        SWITCH, False, "Carry on the run in --out from its last checkpoint, or start it if it is new."
-    )
-    checkpoint_seconds: float = option(NOT_NEGATIVE, 30.0, "The least time between two checkpoints.")
 
 
 def _differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:

@@ -193,7 +193,7 @@ def test_other_inputs_and_a_second_writer_are_refused(tmp_path, monkeypatch):
     summary = jaxcov.load_run(tmp_path).summary
     summary["device"] |= {"backend": "gpu", "kind": "A100", "count": 4}
     (tmp_path / "summary.json").write_text(json.dumps(summary))
-    with pytest.raises(InputError, match="on 4 × A100; resume it there"):
+    with pytest.raises(InputError, match="on gpu; resume it there"):
         search(tmp_path, settings, resume=True)
 
 

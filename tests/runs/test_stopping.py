@@ -1,5 +1,6 @@
 """A run ends soon after a signal or its time, however long its model takes."""
 
+import functools
 import signal
 import time
 
@@ -7,15 +8,16 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.backends.bursts import Burst
+from jaxcov.backends.loops import HostLoop
 from jaxcov.data.dataset import evenly_spaced
 from jaxcov.jobs import generate
 from jaxcov.planning import sampling
 from jaxcov.search.auto import engine as auto
 from jaxcov.search.fuzz import assessing
 from jaxcov.search.fuzz.engine import FuzzEngine
-from jaxcov.search.gradient import engine as gradient
-from jaxcov.search.judge import Judge
+from jaxcov.search.gradient import driver as gradient
+from jaxcov.search.gradient.engine import GradientEngine
+from jaxcov.search.judging import Judge
 from tests.runs.crashing import SEARCHES, assert_same, tiny_case
 from tests.sequence_toys import quick_compiling  # noqa: F401
 
@@ -47,20 +49,19 @@ def check_resuming(folder, settings):
 
 
 def test_a_burst_ends_with_the_step_under_way(monkeypatch):
-    compile_burst = Burst.compile
+    compile_loop = HostLoop.compile
 
-    def compile_slow_burst(burst, *blank):
-        compile_burst(burst, *blank)
-        step = burst._step
-        assert burst.length > 4
+    def compile_slow_loop(loop):
+        compile_loop(loop)
+        if isinstance(loop.engine, GradientEngine) and not isinstance(loop._advance, functools.partial):
+            assert loop.engine.period > 4
+            loop._advance = functools.partial(advance_slowly, loop, loop._advance)
 
-        def slow_step(*arguments):
-            assert burst.halt.wait(60)  # so no step ends before the time is up
-            return step(*arguments)
+    def advance_slowly(loop, advance, *arguments):
+        assert loop._halt.wait(60)  # so no step ends before the time is up
+        return advance(*arguments)
 
-        burst._step = slow_step
-
-    monkeypatch.setattr(Burst, "compile", compile_slow_burst)
+    monkeypatch.setattr(HostLoop, "compile", compile_slow_loop)
     summary = search(method="bim", linf=1, steps=100, seconds=0.3).summary
     assert summary["stopped"] == "seconds" and summary["evaluations"] == summary["seeds"] > 0
 
@@ -110,7 +111,7 @@ def test_a_fuzzer_whose_time_ends_among_its_seeds_is_cut_short(monkeypatch):
 def test_a_timed_search_checks_a_heavy_model_on_fewer_rows(monkeypatch, seconds, checked):
     for module in (sampling, gradient):
         monkeypatch.setattr(module, "estimate_work", lambda *_: 2**40)
-    calls = record_calls(monkeypatch, Judge, "__call__")
+    calls = record_calls(monkeypatch, Judge, "judge_seeds")
     labels = np.zeros(len(X), int)
     run = search(method="fgsm", labels=labels, min_accuracy=0, seconds=seconds, evaluations=10)
     assert len(calls[0][1]) == checked and run.summary["settings"]["round_size"] < 256
