@@ -124,14 +124,14 @@ def test_deephunter_coverage(assets, reference, mnist, rows):
     others = {"snac": plain["upper_corners"], "nbc": plain["upper_corners"] + plain["lower_corners"]}
     others |= {f"tknp:k={k}": count for k, count in plain["tknp"].items()}
     others |= {n.replace("_graded", ""): case["neurons_touched"] for n, case in cases.items() if "knc_" in n}
-    survey = CoverageJob(model, mnist[0][:rows], None, [*cases, *others], {"profile": profile})
-    meter = survey.start()
-    seen = join_rows(list(meter.observed(survey.readings())))
+    job = CoverageJob(model, mnist[0][:rows], None, [*cases, *others], {"profile": profile})
+    job.start(detailed=True)
+    seen = join_rows(results.seen for _, results in job.rows)
 
     def close(count):
         return pytest.approx(count, rel=0.001, abs=2)
 
-    for criterion, own, result in zip(meter.criteria, seen, meter.results(), strict=True):
+    for criterion, own, result in zip(job.tracker.criteria, seen, job.conclude(), strict=True):
         case = cases.get(result.criterion)
         assert result.covered == close(case["covered"] if case else others[result.criterion]), (
             result.criterion

@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +13,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from jaxcov.backends.batches import prefetch
-from jaxcov.backends.execution import Execution
+from jaxcov.backends.execution import HOST, Execution
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
 from jaxcov.core.engine import Engine, EngineState
 
-_WINDOW_BYTES = 2**25  # of a window's rows and outputs, unless two batches for each shard take more
+# Of a window's rows and outputs, unless two batches for each shard take more. The device loop needs long
+# windows for few dispatches, while the host loop starts sooner on short ones.
+_DEVICE_WINDOW_BYTES, _HOST_WINDOW_BYTES = 2**25, 2**21
 
 
 class Pass(struct.PyTreeNode, metaclass=abc.ABCMeta):
@@ -44,12 +46,19 @@ class Pass(struct.PyTreeNode, metaclass=abc.ABCMeta):
 
 
 class _Window(NamedTuple):
+    """Shards may still hold rows of the window before, so that no core or device waits at its end."""
+
     inputs: Any
-    outputs: Any
+    outputs: Any  # of the rows that were absorbed since these inputs came
     carry: Any
-    size: Int[Any, ""]  # the rows that are not padding,
-    dealt: Int[Any, ""]  # those that have gone to a shard,
-    absorbed: Int[Any, ""]  # and those that have come back
+    counts: Int[Any, " 4"]
+
+
+# The places in `counts`, which is one array since the host sets it for each window.
+_SIZE = 0  # the window's rows that are not padding,
+_DEALT = 1  # those that have gone to a shard,
+_ABSORBED = 2  # the rows in `outputs`,
+_DUE = 3  # and how many those must be at the end: 0 in any window but the last
 
 
 class _Shard(NamedTuple):
@@ -68,11 +77,17 @@ class StreamEngine(Engine):
 
     def init(self, like: Any, carry: Any, window: int) -> EngineState:
         """Returns the state with an empty window, for rows with the shapes and types of `like`."""
-        batch, zero = make_zeros(like, self.batch_size), np.int32(0)
-        observed = jax.eval_shape(_observe, self.job, batch)
-        outputs = jax.eval_shape(_absorb, self.job, carry, observed, np.zeros(self.batch_size, bool))[1]
-        shared = _Window(make_zeros(like, window), make_zeros(outputs, window), carry, zero, zero, zero)
-        return EngineState.create(shared, _Shard(batch, make_zeros(observed), zero, np.False_), self.shards)
+        batch = make_zeros(like, self.batch_size)
+        observed, outputs = _try_batch.eval_shape(self.job, carry, batch)
+        shard = _Shard(batch, make_zeros(observed), np.int32(0), np.False_)
+        state = EngineState.create(_Window(like, outputs, carry, np.zeros(4, np.int32)), shard, self.shards)
+        return self.resize(state, window)
+
+    def resize(self, state: EngineState, window: int) -> EngineState:
+        """Returns the state with an empty window of so many rows."""
+        inputs = make_zeros(state.shared.inputs, window)
+        outputs = make_zeros(state.shared.outputs, window + self.batch_size * self.shards)
+        return state._replace(shared=state.shared._replace(inputs=inputs, outputs=outputs))
 
     def is_busy(self, shard: _Shard) -> Bool[Array, ""]:
         return shard.busy
@@ -81,27 +96,29 @@ class StreamEngine(Engine):
         return shard._replace(observed=_observe(self.job, shard.batch), busy=False), scratch
 
     def exchange(self, shared: _Window, shard: _Shard) -> tuple[_Window, _Shard]:
+        size, dealt, absorbed, due = shared.counts
+
         def absorb() -> tuple[Any, Any]:
             valid = jnp.arange(self.batch_size) < shard.rows
             carry, outputs = _absorb(self.job, shared.carry, shard.observed, valid)
             return carry, jax.tree.map(
-                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, shared.absorbed, 0),
+                lambda old, new: lax.dynamic_update_slice_in_dim(old, new, absorbed, 0),
                 shared.outputs,
                 outputs,
             )
 
         carry, outputs = lax.cond(shard.rows > 0, absorb, lambda: (shared.carry, shared.outputs))
-        rows = jnp.minimum(shared.size - shared.dealt, self.batch_size)
-        batch = jax.tree.map(
-            lambda inputs: lax.dynamic_slice_in_dim(inputs, shared.dealt, self.batch_size), shared.inputs
-        )
-        counts = shared.size, shared.dealt + rows, shared.absorbed + shard.rows
-        return _Window(shared.inputs, outputs, carry, *counts), _Shard(batch, shard.observed, rows, rows > 0)
+        rows = jnp.minimum(size - dealt, self.batch_size)
+        batch = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, dealt, self.batch_size), shared.inputs)
+        counts = jnp.stack([size, dealt + rows, absorbed + shard.rows, due])
+        return _Window(shared.inputs, outputs, carry, counts), _Shard(batch, shard.observed, rows, rows > 0)
 
     def can_continue(self, shared: _Window) -> Bool[Array, ""]:
-        return (shared.absorbed < shared.size) & self.job.has_room(
-            shared.carry, self.batch_size * self.shards
-        )
+        return _has_work(shared.counts) & self.job.has_room(shared.carry, self.batch_size * self.shards)
+
+
+def _has_work(counts: Int[Any, " 4"]) -> Any:
+    return (counts[_DEALT] < counts[_SIZE]) | (counts[_ABSORBED] < counts[_DUE])
 
 
 # Compiled functions, so that finding the shapes and compiling the engine trace the models once.
@@ -115,6 +132,20 @@ def _absorb(job: Pass, carry: Any, observed: Any, valid: Bool[Array, " b"]) -> t
     return job.absorb(carry, observed, valid)
 
 
+@jax.jit
+def _try_batch(job: Pass, carry: Any, batch: Any) -> tuple[Any, Any]:
+    observed, valid = _observe(job, batch), jnp.zeros(len(jax.tree.leaves(batch)[0]), bool)
+    return observed, _absorb(job, carry, observed, valid)[1]
+
+
+def _count_window_batches(execution: Execution, rows: int, row_bytes: int) -> int:
+    # A power of 4, so that jobs of about one size share a kernel.
+    batches = 4 ** math.ceil(math.log(max(rows / execution.batch_size, 1), 4))
+    room = _HOST_WINDOW_BYTES if execution.loop == HOST else _DEVICE_WINDOW_BYTES
+    batches = min(batches, max(room // (row_bytes * execution.batch_size), 2 * execution.shards))
+    return -(-batches // execution.shards) * execution.shards  # whole steps, which leave no shard idle
+
+
 class Stream:
     """Runs a pass over rows with the shapes and types of `like`. `rows` is about how many a call brings.
 
@@ -124,14 +155,12 @@ class Stream:
     def __init__(self, job: Pass, like: Any, execution: Execution, rows: int, carry: Any = ()) -> None:
         self.job, self.execution = job, execution
         engine = StreamEngine(job, execution.batch_size, execution.shards)
-        one_batch = engine.init(like, carry, execution.batch_size).shared
-        batch_bytes = sum(leaf.nbytes for leaf in jax.tree.leaves((one_batch.inputs, one_batch.outputs)))
-        # A power of 4, so that jobs of about one size share a kernel.
-        batches = 4 ** math.ceil(math.log(max(rows / execution.batch_size, 1), 4))
-        batches = min(batches, max(_WINDOW_BYTES // max(batch_bytes, 1), 2 * execution.shards))
-        self.window, self._no_outputs = batches * execution.batch_size, take_rows(one_batch.outputs, slice(0))
-        state = engine.init(like, carry, self.window)
-        self._idle_shards, self.loop = state.shards, execution.make_loop(engine, state)
+        state = engine.init(like, carry, 1)
+        row_bytes = sum(leaf[:1].nbytes for leaf in jax.tree.leaves(state.shared[:2]))
+        self.window = _count_window_batches(execution, rows, max(row_bytes, 1)) * execution.batch_size
+        self._no_outputs = take_rows(state.shared.outputs, slice(0))
+        self._idle_shards, self._is_idle = state.shards, True
+        self.loop = execution.make_loop(engine, engine.resize(state, self.window))
 
     @property
     def carry(self) -> Any:
@@ -145,7 +174,9 @@ class Stream:
     def compile(self) -> None:
         self.loop.compile()
 
-    def run(self, take: Callable[[slice], Any], stop: int, start: int = 0) -> Iterator[tuple[int, Any]]:
+    def run(
+        self, take: Callable[[slice], Any], stop: int, start: int = 0
+    ) -> Generator[tuple[int, Any], None, None]:
         """Streams the rows `start` to `stop`, which `take` reads while the device works on earlier ones.
 
         Several times a second it yields the next row to be absorbed, and NumPy outputs of the rows since its
@@ -154,21 +185,26 @@ class Stream:
 
         def upload(first: int) -> tuple[int, int, Any]:
             last = min(first + self.window, stop)
-            return first, last - first, self.loop.place(pad_rows(take(slice(first, last)), self.window))
+            return first, last, self.loop.place(pad_rows(take(slice(first, last)), self.window))
 
-        zero = np.int32(0)
+        if not self._is_idle:
+            self.loop.restore(EngineState(self.loop.shared, self._idle_shards))
+        self._is_idle, done = False, start
         with self.loop as loop:
-            for first, size, inputs in prefetch(map(upload, range(start, stop, self.window))):
-                window = loop.shared._replace(inputs=inputs, size=np.int32(size), dealt=zero, absorbed=zero)
-                loop.restore(EngineState(window, self._idle_shards))
-                done = 0
-                while done < size:
-                    needs_host, before = loop.run(), done
-                    done, outputs = jax.device_get((loop.shared.absorbed, loop.shared.outputs))
-                    outputs = jax.tree.map(np.copy, take_rows(outputs, slice(before, done)))
-                    if needs_host and done < size:
+            for first, last, inputs in prefetch(map(upload, range(start, stop, self.window))):
+                counts = np.array([last - first, 0, 0, stop - done if last == stop else 0], np.int32)
+                loop.shared = loop.shared._replace(inputs=inputs, counts=counts)
+                while _has_work(counts):
+                    needs_host, before = loop.run(), counts[_ABSORBED]
+                    counts, outputs = jax.device_get((loop.shared.counts, loop.shared.outputs))
+                    # Copies, since the loop cannot reuse an array of which the host holds a view.
+                    new = slice(before, counts[_ABSORBED])
+                    counts, outputs = jax.tree.map(np.copy, (counts, take_rows(outputs, new)))
+                    if needs_host and _has_work(counts):
                         self.carry = self.job.reserve(self.carry, self.execution.under_way)
-                    yield first + int(done), outputs
+                    done += int(new.stop - new.start)
+                    yield done, outputs
+        self._is_idle = True
 
     def collect(self, take: Callable[[slice], Any], rows: int) -> Any:
         """Streams so many rows, and returns all their outputs."""

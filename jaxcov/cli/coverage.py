@@ -1,6 +1,6 @@
 """jaxcov coverage"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxcov.cli import distributed
@@ -10,15 +10,18 @@ from jaxcov.core.options import Options
 from jaxcov.jobs.coverage_job import GROUPS
 from jaxcov.jobs.measure import measure
 from jaxcov.planning.gates import CoverageGate
+from jaxcov.store.resuming import ResumeOptions
 
 
-def define(flags: Flags, default: str = "nc", own: type[Options] = CoverageGate) -> None:
+def define(
+    flags: Flags, default: str = "nc", own: Sequence[type[Options]] = (CoverageGate, ResumeOptions)
+) -> None:
     flags.inputs()
     flags.texts("criterion", f"Repeatable; see below. By default {default}.")
     flags.profile()
     flags.text("save_profile", "A new file for the profile, which --profile then reads.")
     flags.text("out", "A new folder for the results.")
-    flags.options(*GROUPS, own)
+    flags.options(*GROUPS, *own)
     distributed.define(flags)
 
 

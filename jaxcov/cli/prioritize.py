@@ -6,7 +6,7 @@ from jaxcov.jobs.prioritize import CRITERION, RankingOptions, prioritize
 
 
 def define(flags: Flags) -> None:
-    coverage.define(flags, CRITERION, RankingOptions)
+    coverage.define(flags, CRITERION, [RankingOptions])
 
 
 def run(flags: Flags) -> int:

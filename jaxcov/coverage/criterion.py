@@ -72,6 +72,7 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     targeted: ClassVar[bool] = False  # it has `losses`: how far a row is from meeting each condition
     ordered: ClassVar[bool] = False  # its value depends on the order of the inputs
     monotone: ClassVar[bool] = True  # no input lowers its value
+    efficient_rows: ClassVar[int] = 1  # it works much faster on this many rows at once than on a few
 
     widths: tuple[tuple[str, int], ...] = derived((), static=True)  # of the layers that count
 
@@ -94,11 +95,6 @@ class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
     def statistic(self) -> Statistic | None:
         """What else the profile must hold."""
         return None
-
-    @property
-    def load(self) -> int:
-        """About how many values it takes in and gives out for each row."""
-        return self.neurons
 
     @property
     def group(self) -> int:

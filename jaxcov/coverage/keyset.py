@@ -48,7 +48,7 @@ def insert(held: KeySet, keys: Keys, counts: Bool[Array, " b"]) -> tuple[KeySet,
 
 def union(held: KeySet, other: KeySet) -> KeySet:
     keys = np.asarray(other.slots)
-    return insert(reserve(held, int(np.asarray(other.size))), keys, keys[:, 1] != 0)[0]
+    return insert(*jax.device_put((reserve(held, int(np.asarray(other.size))), keys, keys[:, 1] != 0)))[0]
 
 
 def has_room(held: KeySet, more: int) -> Bool[Array, ""]:

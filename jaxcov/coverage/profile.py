@@ -1,5 +1,6 @@
 """What a model does on its training set: each neuron's range and, for some layers, every row's values."""
 
+import itertools
 import json
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +13,9 @@ from jaxtyping import Float, Int
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_new, reading, writing
-from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Activations
-from jaxcov.coverage.statistics import Arrays, Statistic
+from jaxcov.core.task_names import CLASSES
+from jaxcov.coverage.reading import LOGITS
+from jaxcov.coverage.statistics import Arrays, NeuronSampler, Statistic, TrainingSet
 from jaxcov.data.readers.arrays import open_npz
 
 FORMAT = 1
@@ -139,37 +141,28 @@ def read_profile(path: Path) -> Profile:
 
 
 def gather_profile(
-    readings: Iterable[Activations],
-    rows: range,
-    widths: Mapping[str, int],
-    kept: Iterable[str],
-    origin: Mapping[str, Any],
+    training: TrainingSet, kept: Iterable[str], statistics: Sequence[Statistic], origin: Mapping[str, Any]
 ) -> Profile:
-    """From the readings of the data's `rows`. It keeps every row's values for the layers in `kept`."""
-    if len(rows) * sum(widths[name] for name in set(kept)) > MAX_VALUES:
+    """Runs the model over its training data. The profile holds every row's values of the `kept` layers."""
+    subject, rows, widths = training.subject, len(training.data), dict(training.subject.widths)
+    kept = list(dict.fromkeys(kept))
+    if rows * sum(widths[name] for name in kept) > MAX_VALUES:
         raise InputError(
             f"the profile would keep more than {MAX_VALUES:,} values; "
             "choose a narrower layer=, or fewer --profile_rows"
         )
-    starts = dict(zip(widths, np.cumsum([0, *widths.values()]), strict=False))
-    vectors = {name: np.empty((len(rows), widths[name]), np.float32) for name in kept}
-    low, high, total, squares = np.outer([np.inf, -np.inf, 0, 0], np.ones(sum(widths.values())))
-    predicted, done, shift = [], 0, np.zeros(())
-    for each in readings:
-        if not each[FINITE].all():
-            raise InputError(
-                f"row {rows[done + each[FINITE].argmin()]} of the profile makes a NaN or an infinity"
-            )
-        a = each[NEURONS]
-        shift = shift if done else a[0]  # so that a large mean does not cancel the variance
-        centred = (a - shift).astype(float)
-        low, high = np.minimum(low, a.min(axis=0)), np.maximum(high, a.max(axis=0))
-        total, squares = total + centred.sum(axis=0), squares + np.einsum("bn,bn->n", centred, centred)
-        for name, values in vectors.items():
-            values[done : done + len(a)] = a[:, starts[name] : starts[name] + widths[name]]
-        if vectors and LOGITS in each:
-            predicted.append(each[LOGITS].argmax(axis=1).astype(np.int32))
-        done += len(a)
-    std = np.sqrt(np.maximum(squares / done - (total / done) ** 2, 0))
-    ranges = _by_layer((low, high, shift + total / done, std), widths)
-    return Profile(done, ranges, vectors, np.concatenate(predicted) if predicted else None, origin)
+    spans = dict(zip(widths, itertools.pairwise(itertools.accumulate([0, *widths.values()])), strict=True))
+    vectors = {name: np.empty((rows, widths[name]), np.float32) for name in kept}
+    classifies, neurons = subject.task == CLASSES, NeuronSampler(subject.neurons)
+    predicted = np.empty(rows, np.int32) if kept and classifies else None
+    samplers = [neurons, *(statistic.sampler for statistic in statistics)]
+    for stretch, own in training.pool(
+        samplers, [spans[name] for name in kept], [LOGITS] if classifies else []
+    ):
+        for values, part in zip(vectors.values(), own.vectors, strict=True):
+            values[stretch] = part
+        if predicted is not None:
+            predicted[stretch] = own.predicted
+    ranges = _by_layer(Ranges(**training.moments[neurons][0].summarize()), widths)
+    learnt = {name: each.result(training) for name, each in {each.name: each for each in statistics}.items()}
+    return Profile(rows, ranges, vectors, predicted, origin, statistics=learnt)

@@ -1,22 +1,27 @@
 """One pass of a model over a data set, which feeds any number of criteria."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from jaxtyping import Int
 
 from jaxcov.backends import hosts
-from jaxcov.binding.bound_model import default_batch_size
+from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.binding.checks import check_neurons
 from jaxcov.core.clock import Clock
 from jaxcov.core.errors import InputError
-from jaxcov.core.files import PathLike, as_path, check_new
+from jaxcov.core.files import as_path, check_new
 from jaxcov.core.options import Options, refuse_unknown
 from jaxcov.core.task_names import CLASSES
 from jaxcov.core.terminal import counted, listed
-from jaxcov.coverage.criterion import Criterion
-from jaxcov.coverage.reading import FINITE, LOGITS, Activations, Reader
+from jaxcov.coverage.criterion import Coverage
+from jaxcov.coverage.measuring import CoveragePass, RowResults
+from jaxcov.coverage.passes import DataStream, choose_execution, read_activations
+from jaxcov.coverage.profile import is_profile, read_profile
+from jaxcov.coverage.reading import LOGITS
 from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.loading import Data
@@ -31,15 +36,16 @@ from jaxcov.planning.profiling import (
     fitted,
     make_profile,
     open_profile,
-    profile_parts,
 )
+from jaxcov.planning.sampling import count_affordable
 from jaxcov.reporting import messages
 from jaxcov.store import folder, provenance
 
-GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, SkillOptions)
+INPUT_GROUPS: tuple[type[Options], ...] = (*inputs.GROUPS, ProfileOptions, SkillOptions)
+GROUPS = (*INPUT_GROUPS, ExecutionOptions)
 
-# A job of this many rows first checks its accuracy on a sample.
-_LONG, _SAMPLE = 20_000, 200
+# A job with this many rows and about this much work first checks its accuracy on a sample.
+_LONG_ROWS, _LONG_SECONDS, _SAMPLE = 20_000, 5.0, 200
 
 
 def _can_be_scored(loaded: inputs.Inputs) -> bool:
@@ -54,7 +60,10 @@ def _can_be_scored(loaded: inputs.Inputs) -> bool:
 
 
 class CoverageJob:
-    """Loads and checks when it is made; `start` profiles and compiles; `readings` then runs the model."""
+    """Loads and checks when it is made. Then `start` profiles and compiles, and `rows` runs the model.
+
+    The caller gives each row's results to `note`, and ends with `conclude`.
+    """
 
     def __init__(
         self,
@@ -63,123 +72,93 @@ class CoverageJob:
         labels: Any,
         criteria: str | Sequence[str],
         settings: dict[str, Any],
-        out: PathLike | None = None,
+        out: Path | None = None,
         verbose: bool = False,
+        *,
+        resuming: bool = False,
     ) -> None:
-        self._clock = Clock()
-        self.terminal = hosts.terminal(verbose)
-        self.settings = dict(settings)
-        self._given = self.settings.pop("profile", None)
-        self._save_as = self.settings.pop("save_profile", None)
-        refuse_unknown(split_preprocessing(self.settings)[1], *GROUPS)
-        self.path = folder.destination(out)
-        self.least = SkillOptions.among(settings).min_accuracy
+        self.clock, self.terminal = Clock(), hosts.terminal(verbose)
+        settings, self._resuming = dict(settings), resuming
+        given, self._save_as = settings.pop("profile", None), settings.pop("save_profile", None)
+        refuse_unknown(split_preprocessing(settings)[1], *GROUPS)
+        self._least, options = SkillOptions.among(settings).min_accuracy, ExecutionOptions.among(settings)
         if self._save_as is not None and hosts.leads():
-            check_new(file := as_path(self._save_as))
-            if self.path and self.path.resolve().is_relative_to(file.resolve()):
+            file = as_path(self._save_as)
+            if not (resuming and is_profile(file)):
+                check_new(file)
+            if out and out.resolve().is_relative_to(file.resolve()):
                 raise InputError(f"--save_profile={file} names a file where --out needs a folder")
-        with self._clock("load"):
-            self.inputs = inputs.load_inputs([model], data, labels, self.settings, judged=False)
-        self.criteria = bound_criteria(criteria, self.inputs.subjects[0])
+        with self.clock("load"):
+            self.inputs = inputs.load_inputs([model], data, labels, settings, judged=False)
+        (subject,), rows = self.inputs.subjects, len(self.inputs.data)
+        self.criteria = bound_criteria(criteria, subject)
         if not self.criteria:
             raise InputError("no criterion was given")
         self.labelled = self.inputs.task == CLASSES and self.inputs.data.y is not None
-        with self._clock("load"):
+        with self.clock("load"):
             self.source = open_profile(
-                self._given, self.inputs, self.criteria, self.settings, wanted=bool(self._save_as)
+                given, self.inputs, self.criteria, settings, wanted=bool(self._save_as)
             )
-        self.reader: Any = None
+        self._all_rows = rows + (len(self.source.data) if isinstance(self.source, Training) else 0)
+        self.execution = choose_execution(subject, self._all_rows, options)
+        self.results = RowResults(np.ones(rows, bool), np.zeros(rows, np.int32) if self.labelled else None)
         self.scores: Scores | None = None
-        self.not_finite: list[int] = []
-        own = {"criterion": list(self.criteria)}
-        provenance.require_alike(
-            lambda: provenance.record("coverage", self.inputs, own, self.source, None, None)
-        )
 
-    def start(self, *, logits: bool = False) -> CoverageTracker:
-        (subject,), data, source = self.inputs.subjects, self.inputs.data, self.source
-        messages.surveying(self.terminal, self.inputs, source)
-        if not self.labelled and self.least is None and _can_be_scored(self.inputs):
+    def describe(self, method: str, own: dict[str, Any], path: Path | None, *, whole: bool = False) -> Any:
+        """Returns the summary's fixed part, as `provenance.record` does. `own` are the job's settings."""
+        usual = {"criterion": list(self.criteria), **SkillOptions(self._least).given()}
+        settings = usual | self.execution._asdict() | own
+        return provenance.record(method, self.inputs, settings, self.source, None, path, whole=whole)
+
+    def start(self, *, detailed: bool = False) -> None:
+        """Makes the profile, the `tracker` and the stream of `rows`, whose results may be `detailed`."""
+        (subject,), data, domain = self.inputs.subjects, self.inputs.data, self.inputs.inferred.domain
+        messages.surveying(self.terminal, self.inputs, self.source)
+        if not self.labelled and self._least is None and _can_be_scored(self.inputs):
             check_feeding(self.inputs)
-        rows = len(data) + (len(source.data) if isinstance(source, Training) else 0)
-        lanes = default_batch_size([subject], rows, gradients=False)
-
-        def read(criteria: Iterable[Criterion]) -> None:
-            needs = [need for criterion in criteria for need in criterion.needs]
-            needs += [LOGITS] if self.labelled or logits else []
-            needs += profile_parts(subject) if isinstance(source, Training) else ()
-            with self._clock("compile"):
-                self.reader = Reader(subject, self.inputs.inferred.domain, needs, lanes)
-
-        # Some criteria know what to read only once they are fitted. Otherwise the profile shares the kernel.
-        late = not all(criterion.needs for criterion in self.criteria.values())
-        if not late or (self.labelled and rows >= _LONG):
-            read(() if late else self.criteria.values())
-        if self.labelled and rows >= _LONG:
-            sample = evenly_spaced(len(data), _SAMPLE)
-            self._check(
-                sample, [each[LOGITS].argmax(axis=1) for each in self.reader(Dataset(data.take(sample)))]
-            )
-
-        with self._clock("profile"):
+        if self.labelled and self._all_rows >= max(_LONG_ROWS, count_affordable(self.inputs, _LONG_SECONDS)):
+            self._check_sample()
+        with self.clock("profile"):
             criteria, spare = list(self.criteria.values()), self._save_as is not None
-            self.profile = make_profile(source, self.inputs, 0, criteria, self.reader, spare=spare)
-            self.meter = CoverageTracker(fitted(self.criteria, self.profile))
-        if late:
-            read(self.meter.criteria)
-        with self._clock("compile"):
-            self.meter.compile(self.reader.blank)
-        return self.meter
+            self.profile = make_profile(self.source, self.inputs, 0, criteria, self.execution, spare=spare)
+            self.tracker = tracker = CoverageTracker(fitted(self.criteria, self.profile))
+        with self.clock("compile"):
+            reads_classes = self.inputs.task == CLASSES and (self.labelled or detailed)
+            needs = [*tracker.needs, LOGITS] if reads_classes else tracker.needs
+            job = CoveragePass.create(subject, needs, self.execution.batch_size, tracker.criteria, detailed)
+            self.rows = DataStream(job, data, domain, self.execution, tracker.states)
+            self.rows.stream.compile()
 
-    def _check(self, rows: np.ndarray, predicted: list[np.ndarray]) -> None:
-        self.scores = clean_scores(self.inputs, rows, np.concatenate(predicted)[:, None])
-        require_skill(self.inputs, self.scores, self.least)
+    def _check_sample(self) -> None:
+        (subject,), data, domain = self.inputs.subjects, self.inputs.data, self.inputs.inferred.domain
+        rows = evenly_spaced(len(data), _SAMPLE)
+        sample = Dataset(data.take(rows), fixed=data.take_fixed(rows))
+        stretches = read_activations(subject, domain, sample, [LOGITS], self.execution)
+        self._check(rows, np.concatenate([parts[LOGITS].argmax(axis=1) for _, parts in stretches]))
 
-    def readings(self) -> Iterator[Activations]:
-        data, predicted, done = self.inputs.data, [], 0
-        with self.terminal.progress("rows", len(data)) as show:
-            for reading in self.reader(data):
-                if self.labelled:
-                    predicted.append(reading[LOGITS].argmax(axis=1))
-                if not reading[FINITE].all():
-                    self.not_finite += (data.first_row + done + np.flatnonzero(~reading[FINITE])).tolist()
-                done += len(reading[FINITE])
-                show(done, "")
-                yield reading
-        (subject,), uncounted = self.inputs.subjects, np.array(self.not_finite, int) - data.first_row
-        check_neurons(self.inputs.names[0], subject, self.inputs.inferred.domain, data, uncounted, len(data))
-        if self.labelled:
-            self._check(np.arange(len(data)), predicted)
+    def _check(self, rows: Int[np.ndarray, " n"], predicted: Int[np.ndarray, " n"]) -> None:
+        self.scores = clean_scores(self.inputs, rows, predicted[:, None])
+        require_skill(self.inputs, self.scores, self._least)
 
-    def finish(
-        self,
-        method: str,
-        own: dict[str, Any],
-        entries: dict[str, Any],
-        write: Callable[[Path], None] | None = None,
-    ) -> None:
-        """Saves the profile and the run, where asked. `own` are the job's settings, `entries` its results."""
-        if self.path:  # first, since the profile may go into it
-            folder.claim(self.path)
-        if self.profile and self._save_as is not None and hosts.leads():
-            self.profile.save(self._save_as)
-            self.terminal.say(f"Profile saved in {self._save_as}")
-        if not self.path:
-            return
-        settings = {"criterion": list(self.criteria), **SkillOptions(self.least).given(), **own}
-        record = provenance.record(method, self.inputs, settings, self.source, self.scores, self.path)
-        folder.write_text(self.path / folder.FLAGS, provenance.flag_file(record, self.path))
-        if write:
-            write(self.path)
-        rows, seconds = len(self.inputs.data), self._clock.seconds()
-        counts = {"seeds": rows, "evaluations": rows, "findings": 0, "failing_seeds": 0}
-        results = {"not_finite": len(self.not_finite), **entries}
-        folder.write_summary(
-            self.path, folder.summary("finished", counts | results, seconds, [self.meter.results()], record)
+    def note(self, rows: slice | Int[np.ndarray, " n"], results: RowResults) -> None:
+        """Keeps whether these rows counted, and their classes if there are labels to compare them with."""
+        self.results.finite[rows] = results.finite
+        if self.results.predicted is not None:
+            self.results.predicted[rows] = results.predicted
+
+    @property
+    def not_finite(self) -> list[int]:
+        """The rows that are left out, numbered as in the data file."""
+        return (self.inputs.data.first_row + np.flatnonzero(~self.results.finite)).tolist()
+
+    def conclude(self) -> list[Coverage]:
+        """Checks and reports how the model did on all rows, and returns their coverage."""
+        (subject,), data, domain = self.inputs.subjects, self.inputs.data, self.inputs.inferred.domain
+        check_neurons(
+            self.inputs.names[0], subject, domain, data, np.flatnonzero(~self.results.finite), len(data)
         )
-        self.terminal.say(f"Saved in {self.path}")
-
-    def report(self) -> None:
+        if self.results.predicted is not None:
+            self._check(np.arange(len(data)), self.results.predicted)
         if self.scores:
             self.terminal.say(f"Accuracy: {self.scores.values[0]:.2%}")
         if rows := self.not_finite:
@@ -187,3 +166,32 @@ class CoverageJob:
                 f"Left out for a NaN or an infinity in the model: {counted(len(rows), 'row')}: {listed(rows)}"
             )
         self.terminal.say()
+        self.tracker.states = self.rows.stream.carry
+        return self.tracker.results()
+
+    def save_profile(self) -> None:
+        """Saves the profile, if that was asked for and no earlier attempt has saved the same."""
+        if not self.profile or self._save_as is None or not hosts.leads():
+            return
+        file, hashes = as_path(self._save_as), functools.partial(provenance.contents, self.inputs)
+        if not (self._resuming and is_profile(file) and hashes(read_profile(file)) == hashes(self.profile)):
+            self.profile.save(file)
+        self.terminal.say(f"Profile saved in {self._save_as}")
+
+    def save_summary(
+        self, path: Path, record: dict[str, Any], coverage: list[Coverage], entries: dict[str, Any]
+    ) -> None:
+        """Ends the run in that folder. `record` is from `describe`, and `entries` are further results."""
+        if self.scores:
+            record["models"][0][self.scores.measure] = self.scores.values[0]
+        left_out = {"not_finite": len(self.not_finite), "not_finite_rows": self.not_finite}
+        counts = count_rows(len(self.inputs.data)) | left_out | entries
+        folder.write_summary(
+            path, folder.summary("finished", counts, self.clock.seconds(), [coverage], record)
+        )
+        self.terminal.say(f"Saved in {path}")
+
+
+def count_rows(rows: int) -> dict[str, int]:
+    """Returns the counts that every summary has, for a pass over so many rows."""
+    return {"seeds": rows, "evaluations": rows, "findings": 0, "failing_seeds": 0}

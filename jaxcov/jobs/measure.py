@@ -1,22 +1,34 @@
 """The coverage of a data set, and the profiles that it needs."""
 
+import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 from numpy.typing import ArrayLike
 
+from jaxcov.backends import hosts
+from jaxcov.backends.execution import ExecutionOptions
+from jaxcov.core import signals
+from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike
 from jaxcov.core.options import refuse_unknown
+from jaxcov.core.terminal import counted
 from jaxcov.coverage.criterion import Coverage
+from jaxcov.coverage.passes import choose_execution
 from jaxcov.coverage.profile import Profile
 from jaxcov.data.loading import Data
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
-from jaxcov.jobs.coverage_job import CoverageJob
+from jaxcov.jobs.coverage_job import CoverageJob, count_rows
 from jaxcov.planning import inputs
 from jaxcov.planning.gates import CoverageGate, announce
 from jaxcov.planning.profiling import Training, bound_criteria, make_profile
 from jaxcov.reporting import messages
+from jaxcov.store import folder
+from jaxcov.store.checkpoint import Checkpoint
+from jaxcov.store.resuming import ResumeOptions, RunDirectory
 
 
 class Measurement(list[Coverage]):
@@ -32,6 +44,64 @@ class Measurement(list[Coverage]):
         )
 
 
+def _carry_through(job: CoverageJob, directory: RunDirectory, record: Any, saved: Checkpoint | None) -> None:
+    """Streams the rows that are left, with checkpoints on the way. A signal raises `signals.Stopped`."""
+    stream, done, total = job.rows.stream, 0, len(job.inputs.data)
+
+    def snapshot() -> tuple[Any, dict[str, Any]]:
+        return {"pass": [(jax.device_get(stream.carry), job.results)]}, {"done": done}
+
+    if saved:
+        stream.carry, job.results = saved.take("pass", (stream.carry, job.results))[0]
+        job.terminal.say(f"Resuming after {counted(done := saved.notes['done'], 'row')}")
+    with (
+        signals.deferred() as asked,
+        job.terminal.progress("rows", total) as show,
+        contextlib.closing(job.rows.run(done)) as stretches,
+    ):
+        for done, (rows, results) in stretches:
+            job.note(rows, results)
+            show(done, "")
+            stop = hosts.anywhere(asked.is_set())
+            directory.keep(snapshot, now=stop)
+            if stop and directory.path:
+                summary = folder.summary("interrupted", count_rows(done), job.clock.seconds(), [], record)
+                folder.write_summary(directory.path, summary)
+                job.terminal.say(f"What is done is kept in {directory.path}; --resume carries on.")
+            if stop:
+                raise signals.Stopped
+
+
+def _run(job: CoverageJob, gate: CoverageGate, directory: RunDirectory) -> list[Coverage]:
+    job.start()
+    if gate.min_coverage:
+        gate.on_coverage([job.tracker.results()])
+    saved, path = directory.saved(), directory.path
+    describe = functools.partial(job.describe, "coverage", gate.given(), whole=True)
+    record = directory.begin(describe) if path else {}
+    _carry_through(job, directory, record, saved)
+    try:
+        coverage = job.conclude()
+    except InputError:  # which a resumed run would meet again
+        directory.finish()
+        directory.withdraw()
+        raise
+    messages.coverage(job.terminal, job.inputs.subjects[0].layers, coverage)
+    job.save_profile()
+    if path:
+        gates = gate.on_coverage([coverage])
+        job.save_summary(path, record, coverage, {"gates": gates} if gates else {})
+    directory.finish()
+    return coverage
+
+
+def _read_coverage(entry: dict[str, Any]) -> Coverage:
+    """Returns a result as it was before it went into a summary."""
+    result = Coverage(*(entry[name] for name in Coverage._fields))
+    layers = {name: (covered, total) for name, (covered, total) in result.layers.items()}
+    return result._replace(layers=layers, sections=tuple(result.sections))
+
+
 def measure(
     model: Spec,
     data: Data,
@@ -42,39 +112,44 @@ def measure(
     verbose: bool = False,
     **settings: Any,
 ) -> Measurement:
-    """The coverage of `data` under each criterion, from one forward pass.
+    """Returns the coverage of `data` under each criterion, from one forward pass.
 
     Each flag of `jaxcov coverage` is a keyword here. `profile` is training data, a `Profile` or its file.
+    With `out` the run is saved in that new folder, and `resume=True` carries on one that was cut short.
     """
     criteria = [criteria] if isinstance(criteria, str) else list(criteria)
     gate = CoverageGate(settings.pop("min_coverage", None))
-    survey = CoverageJob(model, data, labels, criteria, settings, out, verbose)
-    meter = survey.start()
-    if gate.min_coverage:
-        gate.on_coverage([meter.results()])
-    meter.add(survey.readings())
-    results = {result.criterion: result for result in meter.results()}
-    measurement = Measurement(results[name] for name in criteria)
-    measurement.accuracy, measurement.not_finite = (
-        survey.scores and survey.scores.values[0],
-        survey.not_finite,
-    )
-    survey.report()
-    messages.coverage(survey.terminal, survey.inputs.subjects[0].layers, list(results.values()))
-    gates = gate.on_coverage([list(results.values())])
+    resuming = ResumeOptions(**{name: settings.pop(name, None) for name in ResumeOptions.names()})
+    with RunDirectory(out, resuming) as directory:
+        settings, earlier = directory.carried_over(settings), bool(directory.earlier)
+        job = CoverageJob(model, data, labels, criteria, settings, directory.path, verbose, resuming=earlier)
+        if ended := directory.ended(lambda path: job.describe("coverage", gate.given(), path, whole=True)):
+            job.terminal.say("The run has ended already.")
+            coverage = list(map(_read_coverage, ended.summary["coverage"]))
+            messages.coverage(job.terminal, job.inputs.subjects[0].layers, coverage)
+            accuracy, not_finite = (
+                ended.summary["models"][0].get("accuracy"),
+                ended.summary.get("not_finite_rows", []),
+            )
+        else:
+            coverage = _run(job, gate, directory)
+            accuracy, not_finite = job.scores.values[0] if job.scores else None, job.not_finite
+    by_name, gates = {result.criterion: result for result in coverage}, gate.on_coverage([coverage])
+    measurement = Measurement(by_name[name] for name in criteria)
+    measurement.accuracy, measurement.not_finite = accuracy, not_finite
     measurement.passed = all(each["passed"] for each in gates)
-    survey.finish("coverage", gate.given(), {"gates": gates} if gates else {})
-    announce(survey.terminal, gates)
+    announce(job.terminal, gates)
     return measurement
 
 
 def profile(model: Spec, data: Data, criteria: str | Sequence[str] = (), **settings: Any) -> Profile:
-    """What `model` does on its training `data`, for reuse as `measure(..., profile=)`.
+    """Returns what `model` does on its training `data`, for reuse as `measure(..., profile=)`.
 
     It serves every criterion at its default layer, and also the layers that `criteria` name.
     """
-    refuse_unknown(split_preprocessing(settings)[1], *inputs.GROUPS)
+    refuse_unknown(split_preprocessing(settings)[1], *inputs.GROUPS, ExecutionOptions)
     loaded = inputs.load_inputs([model], data, None, settings, judged=False, training=True)
     bound = list(bound_criteria(criteria or "kmnc", loaded.subjects[0]).values())
-    made: Any = make_profile(Training(loaded.data), loaded, 0, bound, spare=True)
+    execution = choose_execution(loaded.subjects[0], len(loaded.data), ExecutionOptions.among(settings))
+    made: Any = make_profile(Training(loaded.data), loaded, 0, bound, execution, spare=True)
     return made

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,13 @@ from jaxcov.coverage.criteria.ranks import TopKPatterns
 from jaxcov.coverage.criteria.surprise import Surprise
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.coverage.ordering import Order, Scores
-from jaxcov.coverage.reading import FINITE, LOGITS, Activations
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels
 from jaxcov.data.loading import Data
 from jaxcov.data.readers.arrays import as_arrays
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.coverage_job import CoverageJob
-from jaxcov.store import folder
+from jaxcov.store import folder, provenance
 
 CRITERION = "nc:t=0.5"
 RANKING = "ranking.csv"
@@ -70,20 +69,20 @@ class Ranking:
         return self.orders[self.strategy]
 
 
-def strategy_for(survey: CoverageJob, given: str | None) -> tuple[str, str]:
-    """The order's name, and that of its scores."""
-    for name, criterion in survey.criteria.items():
+def strategy_for(job: CoverageJob, given: str | None) -> tuple[str, str]:
+    """Returns the order's name, and that of its scores."""
+    for name, criterion in job.criteria.items():
         if not isinstance(criterion, BitCriterion | TopKPatterns):
             raise InputError(
                 f"--criterion={name} gives no single input a share of the coverage, so it cannot rank them"
             )
-    first = next(iter(survey.criteria))
-    surprises = [name for name, criterion in survey.criteria.items() if isinstance(criterion, Surprise)]
+    first = next(iter(job.criteria))
+    surprises = [name for name, criterion in job.criteria.items() if isinstance(criterion, Surprise)]
     given = given or ("surprise" if first in surprises else "cam")
     choose("--strategy", given, dict.fromkeys(_STRATEGIES))
     if given == "surprise" and not surprises:
         raise InputError("--strategy=surprise needs --criterion=lsa, dsa or mdsa")
-    if given in ("gini", "entropy") and survey.inputs.task != CLASSES:
+    if given in ("gini", "entropy") and job.inputs.task != CLASSES:
         raise InputError(
             f"--strategy={given} needs class scores; if the model gives them, say --task=classes"
         )
@@ -93,34 +92,33 @@ def strategy_for(survey: CoverageJob, given: str | None) -> tuple[str, str]:
     return f"{'surprise' if given == 'ctm' and name in surprises else given} {name}", name
 
 
-def _gather(survey: CoverageJob) -> tuple[dict[str, sparse.csr_array], dict[str, np.ndarray]]:
-    """Each criterion's bits; and by row the surprises, the baselines' scores and the predicted class."""
-    meter, columns = survey.start(logits=survey.inputs.task == CLASSES), defaultdict(list)
-
-    def readings() -> Iterator[Activations]:
-        for reading in survey.readings():
-            columns[FINITE].append(reading[FINITE])
-            if survey.inputs.task == CLASSES:
-                columns["predicted"].append(reading[LOGITS].argmax(axis=1))
-                for name, values in ordering.uncertainty(reading[LOGITS]).items():
+def _gather(job: CoverageJob) -> tuple[dict[str, sparse.csr_array], dict[str, np.ndarray]]:
+    """Returns each criterion's bits and, by row, the surprises, the baselines' scores and the class."""
+    job.start(detailed=True)
+    tracker, columns, parts, held = job.tracker, defaultdict(list), defaultdict(list), 0
+    with job.terminal.progress("rows", len(job.inputs.data)) as show:
+        for rows, results in job.rows:
+            job.note(rows, results)
+            show(rows.stop, "")
+            if job.inputs.task == CLASSES:
+                for name, values in (
+                    ordering.uncertainty(results.logits) | {"predicted": results.predicted}
+                ).items():
                     columns[name].append(values)
-            yield reading
-
-    parts, held = defaultdict(list), 0
-    for group in meter.observed(readings()):
-        for name, criterion, seen in zip(meter.names, meter.criteria, group, strict=True):
-            parts[name].append(criterion.matrix(seen) if isinstance(criterion, BitCriterion) else seen)
-            columns[name] += [seen.value] if isinstance(criterion, Surprise) else []
-            if (held := held + parts[name][-1].size) > MAX_BITS:
-                raise InputError(
-                    f"the rows set more than {MAX_BITS:,} bits; rank fewer --rows, or count fewer --layers"
-                )
-    by_row = {name: np.concatenate(values) for name, values in columns.items() if values}
-    bits = {name: _stacked(parts.pop(name)) for name in meter.names}
-    for matrix in bits.values() if survey.not_finite else ():
-        matrix.data &= by_row[FINITE].repeat(np.diff(matrix.indptr))
+            for name, criterion, seen in zip(tracker.names, tracker.criteria, results.seen, strict=True):
+                parts[name].append(criterion.matrix(seen) if isinstance(criterion, BitCriterion) else seen)
+                if isinstance(criterion, Surprise):
+                    columns[name].append(seen.value)
+                if (held := held + parts[name][-1].size) > MAX_BITS:
+                    raise InputError(
+                        f"the rows set more than {MAX_BITS:,} bits; "
+                        "rank fewer --rows, or count fewer --layers"
+                    )
+    bits = {name: _stacked(parts.pop(name)) for name in tracker.names}
+    for matrix in bits.values() if job.not_finite else ():
+        matrix.data &= job.results.finite.repeat(np.diff(matrix.indptr))
         matrix.eliminate_zeros()
-    return bits, by_row
+    return bits, {name: np.concatenate(values) for name, values in columns.items()}
 
 
 def _stacked(parts: list[Any]) -> sparse.csr_array:
@@ -155,9 +153,12 @@ def prioritize(
     if options.subset and hosts.leads():
         check_new(as_path(options.subset))
     others = {name: value for name, value in settings.items() if name not in options.names()}
-    survey = CoverageJob(model, data, labels, criteria, others, out, verbose)
-    rows, (strategy, scored_by) = survey.inputs.data, strategy_for(survey, options.strategy)
-    bits, by_row = _gather(survey)
+    path = folder.destination(out)
+    job = CoverageJob(model, data, labels, criteria, others, path, verbose)
+    rows, (strategy, scored_by) = job.inputs.data, strategy_for(job, options.strategy)
+    provenance.require_alike(lambda: job.describe("prioritize", {}, None))
+    bits, by_row = _gather(job)
+    coverage = job.conclude()
 
     orders, scores, covers = {}, {}, []
     for name, matrix in bits.items():
@@ -173,8 +174,8 @@ def prioritize(
         ordering.without_redundant(every, ordering.greedy_cover(every) if len(bits) > 1 else covers[0])
     )
 
-    truth = class_labels(rows) if survey.labelled else None
-    wrong = None if truth is None else (truth != by_row["predicted"]) | ~by_row[FINITE]
+    truth = class_labels(rows) if job.labelled else None
+    wrong = None if truth is None else (truth != by_row["predicted"]) | ~job.results.finite
     apfd = (
         {name: ordering.apfd(order, wrong) for name, order in orders.items()}
         if wrong is not None and wrong.any()
@@ -187,21 +188,18 @@ def prioritize(
         apfd,
         None if wrong is None else np.flatnonzero(wrong) + rows.first_row,
         subset + rows.first_row,
-        survey.meter.results(),
+        coverage,
     )
     shown = {"score": scores[scored_by], "predicted": by_row.get("predicted"), "label": truth}
-    _publish(survey, ranking, options, shown)
+    _publish(job, ranking, options, shown, path)
     return ranking
 
 
-def _publish(survey: CoverageJob, ranking: Ranking, options: RankingOptions, columns: dict[str, Any]) -> None:
-    data, terminal = survey.inputs.data, survey.terminal
+def _publish(
+    job: CoverageJob, ranking: Ranking, options: RankingOptions, columns: dict[str, Any], path: Path | None
+) -> None:
+    data, terminal = job.inputs.data, job.terminal
     order, kept = ranking.order - data.first_row, ranking.subset - data.first_row
-
-    def write(path: Path) -> None:
-        write_table(path / RANKING, *_table(data, order, columns))
-
-    survey.report()
     header, first = _table(data, order[:10], columns)
     terminal.say(f"First by {ranking.strategy}:")
     terminal.table(
@@ -216,9 +214,16 @@ def _publish(survey: CoverageJob, ranking: Ranking, options: RankingOptions, col
             + ", so there is no APFD" * (not ranking.apfd)
         )
     terminal.say(f"{len(kept):,} of the {counted(len(data), 'row')} have the same coverage as all")
-    entries = {"apfd": ranking.apfd, "subset": ranking.subset.tolist()}
-    in_force = dataclasses.replace(options, strategy=ranking.strategy.split()[0], subset=None).given()
-    survey.finish("prioritize", in_force, entries, write)
+    if path:  # first, since the profile may go into it
+        folder.claim(path)
+    job.save_profile()
+    if path:
+        in_force = dataclasses.replace(options, strategy=ranking.strategy.split()[0], subset=None).given()
+        record = job.describe("prioritize", in_force, path)
+        folder.write_text(path / folder.FLAGS, provenance.flag_file(record, path))
+        write_table(path / RANKING, *_table(data, order, columns))
+        entries = {"apfd": ranking.apfd, "subset": ranking.subset.tolist()}
+        job.save_summary(path, record, ranking.coverage, entries)
     if options.subset and hosts.leads():
         folder.write_arrays(as_path(options.subset), as_arrays(data, kept) | {"row": ranking.subset})
         terminal.say(f"Subset saved in {options.subset}")

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike
 from jaxcov.core.options import refuse_unknown
+from jaxcov.coverage.passes import read_activations
 from jaxcov.coverage.profile import Profile
-from jaxcov.coverage.reading import FINITE, Activations, Need, Reader
+from jaxcov.coverage.reading import FINITE, Activations, Need
 from jaxcov.coverage.recurrent.abstraction import Abstraction, Cells, abstraction_in, load_abstraction
 from jaxcov.coverage.recurrent.projection import Projection, real_steps
 from jaxcov.coverage.recurrent.steps import directions
@@ -62,14 +63,13 @@ def split_traces(abstraction: Abstraction, z: np.ndarray, lengths: np.ndarray) -
 
 
 def read_rows(loaded: inputs.Inputs, needs: Sequence[Need]) -> Iterator[Activations]:
-    (subject,), data, done = loaded.subjects, loaded.data, 0
-    lanes = default_batch_size([subject], len(data), gradients=False)
-    for reading in Reader(subject, loaded.inferred.domain, needs, lanes)(data):
-        if not reading[FINITE].all():
-            row = data.describe_row(done + int(reading[FINITE].argmin()))
+    """Yields the activations of stretches of rows in order, and refuses a row that is not finite."""
+    (subject,), data = loaded.subjects, loaded.data
+    for rows, activations in read_activations(subject, loaded.inferred.domain, data, needs):
+        if not activations[FINITE].all():
+            row = data.describe_row(rows.start + int(activations[FINITE].argmin()))
             raise InputError(f"{row} makes a NaN or an infinity in the model, and so has no trace")
-        done += len(reading[FINITE])
-        yield reading
+        yield activations
 
 
 def traced_inputs(

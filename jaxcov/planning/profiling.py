@@ -1,13 +1,13 @@
 """From what `--profile` says to criteria that are ready to use."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jaxcov.binding.bound_model import BoundModel, bind, default_batch_size, shared_domain
+from jaxcov.backends.execution import Execution
+from jaxcov.binding.bound_model import BoundModel, bind, shared_domain
 from jaxcov.binding.pairing import load_paired
 from jaxcov.core.domain import IMAGE, SERIES, TABLE, Domain
 from jaxcov.core.errors import InputError
@@ -15,12 +15,12 @@ from jaxcov.core.files import as_path
 from jaxcov.core.options import TEXT, Options, option
 from jaxcov.core.task_names import CLASSES
 from jaxcov.coverage.criterion import Criterion
+from jaxcov.coverage.passes import choose_execution
 from jaxcov.coverage.profile import Profile, gather_profile, is_profile, read_profile
-from jaxcov.coverage.reading import LOGITS, NEURONS, Reader
 from jaxcov.coverage.recurrent.abstraction import Abstraction
 from jaxcov.coverage.recurrent.positions import RecurrentCriterion
 from jaxcov.coverage.registry import blaming, parse_criterion
-from jaxcov.coverage.statistics import Passes
+from jaxcov.coverage.statistics import TrainingSet
 from jaxcov.data.dataset import DataOptions, Dataset, column_order
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.labels import class_labels
@@ -195,20 +195,16 @@ def open_profile(
     return Training(rows, DataOptions(**asked))
 
 
-def profile_parts(subject: BoundModel) -> set[str]:
-    return {NEURONS, *[LOGITS] * (subject.task == CLASSES)}
-
-
 def make_profile(
     source: Source,
     inputs: Inputs,
     index: int,
     criteria: Sequence[Criterion],
-    reader: Reader | None = None,
+    execution: Execution | None = None,
     *,
     spare: bool = False,
 ) -> Profile | None:
-    """For one of the models. It shares `reader`'s kernel, and if `spare` it also serves surprise adequacy."""
+    """Returns the profile of one of the models. If `spare`, it also serves surprise adequacy."""
     if source is None:
         return None
     model, subject = inputs.models[index], inputs.subjects[index]
@@ -236,14 +232,9 @@ def make_profile(
     kept, widths = [layer for c in criteria for layer in c.profiled_layers], dict(subject.widths)
     if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:
         kept.append(subject.last_hidden)
-    lanes = reader.lanes if reader else default_batch_size([own], len(data), gradients=False)
     wanted = [each for criterion in criteria if (each := criterion.statistic)]
-    labelled = wanted and own.task == CLASSES and data.y is not None
-    passes = Passes(
-        lambda needs: Reader(own, domain, needs, lanes)(data),
-        class_labels(data, own.classes) if labelled else None,
-        wanted,
+    labels = (
+        class_labels(data, own.classes) if wanted and own.task == CLASSES and data.y is not None else None
     )
-    readings = passes.first_pass(reader.needs if reader and not wanted else profile_parts(own))
-    profile = gather_profile(readings, range(data.first_row, data.first_row + len(data)), widths, kept, made)
-    return dataclasses.replace(profile, statistics=passes.results())
+    training = TrainingSet(own, domain, data, labels, execution or choose_execution(own, len(data)))
+    return gather_profile(training, kept, wanted, made)

@@ -104,4 +104,4 @@ def test_a_stream_takes_every_row_once_and_in_order(loop, rows):
     stream.carry = np.int32(5)
     sums = stream.collect(lambda rows: {"x": x[rows]}, rows)
     np.testing.assert_equal(sums, 5 + x.sum(axis=1).cumsum())
-    assert stream.window == 24 and stream.carry == 5 + x.sum()
+    assert stream.window == 36 and stream.carry == 5 + x.sum()

@@ -121,13 +121,11 @@ def test_a_class_that_the_profile_lacks_is_most_surprising(name):
     assert np.isfinite(values).all() and values[0] > 1e6 > values[1:].max()
 
 
-def test_a_profile_s_own_data_has_no_corner_at_any_batch_size(digit_models, digits, monkeypatch):
-    from jaxcov.jobs import coverage_job as survey
-
+def test_a_profile_s_own_data_has_no_corner_at_any_batch_size(digit_models, digits):
     profile, sections = jaxcov.profile(digit_models[1], digits), []
-    for lanes in (1, 8, 100):
-        monkeypatch.setattr(survey, "default_batch_size", lambda *_, lanes=lanes, **__: lanes)
-        results = jaxcov.measure(digit_models[1], digits, ["nbc", "nbc_graded", "kmnc:k=10"], profile=profile)
+    for size in (1, 8, 100):
+        criteria = ["nbc", "nbc_graded", "kmnc:k=10"]
+        results = jaxcov.measure(digit_models[1], digits, criteria, profile=profile, batch_size=size)
         assert results[0].covered == results[1].covered == 0
         sections.append(results[2].covered)
     assert max(sections) - min(sections) <= 1

@@ -12,16 +12,17 @@ from sklearn.decomposition import PCA
 import jaxcov
 from jaxcov.backends.compiling import on_device
 from jaxcov.core.buffers import join_rows
-from jaxcov.coverage.reading import Reader
+from jaxcov.coverage.moments import Moments
 from jaxcov.coverage.recurrent.abstraction import START, grid_cells, numbered
 from jaxcov.coverage.recurrent.chain import find
-from jaxcov.coverage.recurrent.projection import Scatter, States, real_steps
-from jaxcov.coverage.recurrent.steps import Aligned, Direction, directions
+from jaxcov.coverage.recurrent.projection import States, find_axes, real_steps
+from jaxcov.coverage.recurrent.steps import Direction, directions
 from jaxcov.coverage.registry import RECURRENT, manual_table, parse_criterion, usage
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.ops.sound import LogMel
 from jaxcov.graph.trace import Trace
+from jaxcov.jobs.tracing import read_rows
 from jaxcov.planning.inputs import load_inputs
 from jaxcov.planning.profiling import bound_criteria, fitted
 from tests import sequence_toys as toys
@@ -141,7 +142,7 @@ def test_a_batch_is_a_loop_over_its_rows_and_suites_merge():
     inputs = load_inputs([MODEL], TEST, None, {})
     criteria = on_device(list(fitted(bound_criteria(CRITERIA, inputs.subjects[0]), profile()).values()))
     needs = [need for criterion in criteria for need in criterion.needs]
-    reading = join_rows(Reader(inputs.subjects[0], inputs.inferred.domain, needs, 8)(inputs.data))
+    reading = join_rows(read_rows(inputs, needs))
     reading = on_device(reading)
 
     @jax.jit
@@ -175,9 +176,7 @@ def test_the_chain_against_plain_counting(tmp_path):
     chain, inputs = jaxcov.load_abstraction(tmp_path / "chain.npz"), load_inputs([MODEL], TRAIN, None, {})
     assert chain.layers == ("lstm_2:forward", "lstm_2:backward")
     tap = States(directions(inputs.subjects[0], None))
-    states = real_steps(
-        join_rows(Reader(inputs.subjects[0], inputs.inferred.domain, [tap], 8)(inputs.data))[tap.name]
-    )
+    states = real_steps(join_rows(read_rows(inputs, [tap]))[tap.name])
     pca = PCA(3, svd_solver="full").fit(states.astype(float))
     np.testing.assert_allclose(abs(chain.components), abs(pca.components_), atol=1e-4)
 
@@ -220,11 +219,11 @@ def test_the_grid_goes_on_beyond_its_bounds():
 
 def test_streaming_pca_survives_a_large_mean():
     h = np.random.default_rng(0).normal(size=(900, 5)) * [3, 2, 1, 0.5, 0.1] + 1000
-    scatter = Scatter((), True)
-    for rows in np.split(h.astype(np.float32).reshape(90, 10, 5), 9):
-        scatter.add(Aligned(rows, np.full(10, 10)), np.ones(10, bool))
+    moments, add = Moments.empty(5, True), jax.jit(lambda old, *new: old.join(Moments.of(*new, True)))
+    for rows in np.split(h.astype(np.float32), 9):
+        moments = add(moments, rows, np.ones(100, bool))
     np.testing.assert_allclose(
-        scatter.axes(2)["explained"], PCA(2).fit(h).explained_variance_ratio_, atol=1e-4
+        find_axes(moments, 2)["explained"], PCA(2).fit(h).explained_variance_ratio_, atol=1e-4
     )
 
 

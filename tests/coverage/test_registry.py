@@ -10,7 +10,7 @@ import pytest
 import jaxcov
 from jaxcov.backends.compiling import on_device
 from jaxcov.core.buffers import join_rows, take_rows
-from jaxcov.coverage.reading import Reader
+from jaxcov.coverage.passes import read_activations
 from jaxcov.coverage.registry import NEURAL as CRITERIA
 from jaxcov.coverage.registry import manual_table, parse_criterion, usage
 from jaxcov.coverage.tracker import CoverageTracker
@@ -34,8 +34,9 @@ UNORDERED = [name for name, kind in CRITERIA.items() if not kind.ordered]
 def prepared():
     inputs = load_inputs([MODEL], TEST, None, {"task": "classes"})
     criteria = fitted(bound_criteria(CRITERIA, inputs.subjects[0]), jaxcov.profile(MODEL, TRAIN))
-    reader = Reader(inputs.subjects[0], inputs.inferred.domain, CoverageTracker(criteria).parts, 8)
-    return on_device(criteria), join_rows(reader(inputs.data))
+    needs = CoverageTracker(criteria).needs
+    stretches = read_activations(inputs.subjects[0], inputs.inferred.domain, inputs.data, needs)
+    return on_device(criteria), join_rows(activations for _, activations in stretches)
 
 
 @jax.jit

@@ -29,10 +29,6 @@ class Counted(Criterion):
     def needs(self) -> tuple[Need, ...]:  # type: ignore[override]
         return self.inner.needs
 
-    @property
-    def load(self) -> int:
-        return self.inner.load
-
     def init(self) -> Counts:
         return Counts(self.inner.init(), np.zeros(self.inner.size, np.int32))
 

@@ -20,31 +20,31 @@ MAX_ENTRIES = 2**28
 Values = Float[Array, "b n"]
 
 
-class Moments(NamedTuple):
-    """Of one layer's neurons. The covariance has divisor `size`."""
+class Covariance(NamedTuple):
+    """The mean and covariance of one layer's neurons, with divisor `size`."""
 
     size: Any
     mean: Any
     covariance: Any
 
     @classmethod
-    def of(cls, a: Values, counts: Flags) -> "Moments":
+    def of(cls, a: Values, counts: Flags) -> "Covariance":
         size = counts.sum(dtype=jnp.int32)
         mean = jnp.where(counts[:, None], a, 0).sum(axis=0) / jnp.maximum(size, 1)
         centred = jnp.where(counts[:, None], a - mean[None], 0)
         return cls(size, mean, jnp.matmul(centred.T, centred, precision=PRECISION) / jnp.maximum(size, 1))
 
-    def joined(self, other: "Moments") -> "Moments":
+    def joined(self, other: "Covariance") -> "Covariance":
         size, gap = self.size + other.size, other.mean - self.mean
         w = other.size / jnp.maximum(size, 1)
         covariance = (1 - w) * self.covariance + w * other.covariance + w * (1 - w) * jnp.outer(gap, gap)
-        return Moments(size, self.mean + w * gap, covariance)
+        return Covariance(size, self.mean + w * gap, covariance)
 
     def term(self) -> Any:
         return abs(self.covariance).mean()
 
 
-Layers = list[Moments]
+Layers = list[Covariance]
 
 
 class NeuralCoverage(Criterion):
@@ -55,6 +55,7 @@ class NeuralCoverage(Criterion):
 
     about = "Sum over layers of the mean absolute covariance of their neurons; unbounded"
     monotone = False
+    efficient_rows = 64
 
     def bound(self, subject: BoundModel) -> Self:
         if sum(width**2 for _, width in subject.widths) > MAX_ENTRIES:
@@ -63,7 +64,7 @@ class NeuralCoverage(Criterion):
 
     def init(self) -> Layers:
         return [
-            Moments(np.zeros((), np.int32), np.zeros(m, np.float32), np.zeros((m, m), np.float32))
+            Covariance(np.zeros((), np.int32), np.zeros(m, np.float32), np.zeros((m, m), np.float32))
             for _, m in self.widths
         ]
 
@@ -71,11 +72,11 @@ class NeuralCoverage(Criterion):
         return reading[NEURONS]
 
     def _moments(self, seen: Values, counts: Flags) -> Layers:
-        return [Moments.of(seen[:, span], counts) for span in self.spans.values()]
+        return [Covariance.of(seen[:, span], counts) for span in self.spans.values()]
 
     def update(self, state: Layers, seen: Values, counts: Flags) -> tuple[Layers, Flags]:
         after = self.merge(state, self._moments(seen, counts))
-        return after, counts & (sum(map(Moments.term, after)) > sum(map(Moments.term, state)))
+        return after, counts & (sum(map(Covariance.term, after)) > sum(map(Covariance.term, state)))
 
     def merge(self, state: Layers, other: Layers) -> Layers:
         return [ours.joined(theirs) for ours, theirs in zip(state, other, strict=True)]
@@ -107,7 +108,7 @@ class RisingNeuralCoverage(NeuralCoverage):
             offered = self.merge(before, self._moments(*batch))
             rises = [new.term() > old.term() for new, old in zip(offered, before, strict=True)]
             kept = [
-                Moments(*(jnp.where(rise, *pair) for pair in zip(new, old, strict=True)))
+                Covariance(*(jnp.where(rise, *pair) for pair in zip(new, old, strict=True)))
                 for rise, new, old in zip(rises, offered, before, strict=True)
             ]
             return kept, jnp.array(rises).any()

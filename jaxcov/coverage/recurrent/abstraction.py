@@ -15,9 +15,9 @@ from scipy.sparse import csr_array
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.coverage.profile import ROUNDING, Profile, read_profile
-from jaxcov.coverage.recurrent.projection import MAX_WIDTH, Scatter
+from jaxcov.coverage.recurrent.projection import MAX_WIDTH, StateSampler
 from jaxcov.coverage.recurrent.steps import Direction, listed
-from jaxcov.coverage.statistics import Arrays, Passes
+from jaxcov.coverage.statistics import Arrays, TrainingSet
 
 START = -1  # the node that every trace leaves first
 MAX_BOUNDARY = 2**22  # cells
@@ -158,11 +158,12 @@ class Grid(NamedTuple):
             raise InputError(f"the state must be from k={self.k} to {MAX_WIDTH:,} wide, but is {width:,}")
         return self
 
-    def tally(self) -> Scatter:
-        return Scatter(self.layers, self.correct)
+    @property
+    def sampler(self) -> StateSampler:
+        return StateSampler(self.layers, self.correct)
 
-    def result(self, tally: Scatter, passes: Passes) -> Arrays:
-        made = tally.projected(self.k, passes)
+    def result(self, training: TrainingSet) -> Arrays:
+        made = self.sampler.project(self.k, training)
         projected = {
             "mean": made["mean"],
             **{name: made[name][: self.k] for name in ("components", "explained")},

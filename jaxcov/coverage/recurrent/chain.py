@@ -72,10 +72,6 @@ class BasicStates(RecurrentCriterion):
     def depth(self) -> int:
         return _COUNT_BITS if self.novelty == "counts" else 1
 
-    @property
-    def load(self) -> int:
-        return self.layers[0].steps * self.k * self.depth
-
     def parts(self) -> dict[str, int]:
         return {listed(self.statistic.layers): 0 if self.weights is None else len(self.weights)}
 

@@ -9,10 +9,11 @@ from jaxtyping import Array, Bool, Float
 from scipy import linalg
 
 from jaxcov.core.errors import InputError
+from jaxcov.coverage.moments import Moments
 from jaxcov.coverage.profile import MAX_VALUES
-from jaxcov.coverage.reading import Tap
+from jaxcov.coverage.reading import Activations, Tap
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, aligned, listed
-from jaxcov.coverage.statistics import Arrays, Passes, Right
+from jaxcov.coverage.statistics import Arrays, Sampler, TrainingSet
 from jaxcov.graph.ops import PRECISION
 from jaxcov.graph.trace import Trace
 
@@ -60,54 +61,59 @@ def real_steps(rows: Aligned, kept: Bool[np.ndarray, " b"] | bool = True) -> Flo
     return rows.values[np.arange(rows.values.shape[1]) < (rows.length * kept)[:, None]]
 
 
-class Scatter:
-    """An exact PCA, centred and not scaled, from the states' products, which it sums batch by batch."""
+def find_axes(moments: Moments, k: int) -> Arrays:
+    """Returns an exact PCA, centred and not scaled. Each axis points where its largest entry is positive."""
+    if moments.size < 2:
+        raise InputError("the profile has fewer than two states from inputs that the model gets right")
+    scatter = moments.scatter.total()
+    whole, width = np.trace(scatter), len(scatter)
+    # The transpose of a symmetric matrix has the layout that LAPACK takes without a copy.
+    variances, axes = linalg.eigh(scatter.T, subset_by_index=(width - k, width - 1), overwrite_a=True)
+    axes = axes.T[::-1]
+    signs = np.sign(np.take_along_axis(axes, np.abs(axes).argmax(axis=1)[:, None], axis=1))
+    return {
+        "mean": moments.mean.total().astype(np.float32),
+        "components": (axes * signs).astype(np.float32),
+        "explained": variances[::-1] / (whole or 1),
+    }
 
-    def __init__(self, layers: tuple[Direction, ...], correct: bool) -> None:
-        self.tap, self.correct = States(layers), correct
-        self.name, self.count = f"{self.tap.name}, {correct}", 0
-        self._shift = self._total = self._products = np.zeros(())
-        self._projected: Arrays = {}
 
-    def _kept(self, rows: Aligned, right: Right) -> Right:
+class StateSampler(Sampler):
+    """Takes the state after each real step, of all training inputs or of the `correct` ones alone."""
+
+    covariance = True
+
+    layers: tuple[Direction, ...] = struct.field(pytree_node=False)
+    correct: bool = struct.field(pytree_node=False)
+
+    @property
+    def need(self) -> States:
+        return States(self.layers)
+
+    @property
+    def widths(self) -> list[int]:
+        return [sum(layer.units for layer in self.layers)]
+
+    def _find_kept(self, rows: Aligned, right: Bool[Any, " b"]) -> Bool[Any, " b"]:
         return (right | (not self.correct)) & (rows.length > 0)
 
-    def add(self, rows: Aligned, right: Right) -> None:
-        if not len(h := real_steps(rows, self._kept(rows, right))):
-            return
-        if not self.count:
-            # So that a large mean does not cancel the variance in a batch's float32 product.
-            self._shift, self._products = h.mean(axis=0), np.zeros((h.shape[1],) * 2)
-        h -= self._shift
-        self._products += h.T @ h
-        self.count, self._total = self.count + len(h), self._total + h.sum(axis=0, dtype=float)
+    def sample(self, activations: Activations, right: Bool[Array, " b"]) -> list[tuple[Array, Array]]:
+        rows = activations[self.need.name]
+        real = jnp.arange(rows.values.shape[1])[None] < rows.length[:, None]
+        return [(rows.values, real & self._find_kept(rows, right)[:, None])]
 
-    def axes(self, k: int) -> Arrays:
-        """Each points where its largest entry is positive."""
-        if self.count < 2:
-            raise InputError("the profile has fewer than two states from inputs that the model gets right")
-        scatter = self._products - np.outer(self._total, self._total / self.count)
-        whole, width = np.trace(scatter), len(scatter)
-        variances, axes = linalg.eigh(scatter, subset_by_index=(width - k, width - 1), overwrite_a=True)
-        axes = axes.T[::-1]
-        signs = np.sign(np.take_along_axis(axes, np.abs(axes).argmax(axis=1)[:, None], axis=1))
-        return {
-            "mean": (self._shift + self._total / self.count).astype(np.float32),
-            "components": (axes * signs).astype(np.float32),
-            "explained": variances[::-1] / (whole or 1),
-        }
-
-    def projected(self, k: int, passes: Passes) -> Arrays:
-        """At least k axes, and as `z` and `lengths` every state on them. The usual grids share three."""
-        if k <= len(self._projected.get("components", ())):
-            return self._projected
-        if self.count * (k := min(max(k, 3), sum(layer.units for layer in self.tap.layers))) > MAX_VALUES:
+    def project(self, k: int, training: TrainingSet) -> Arrays:
+        """Returns k axes or more, and as `z` and `lengths` all states on them. Most grids share three."""
+        if k <= len(training.derived.get(self, {}).get("components", ())):
+            return training.derived[self]
+        (moments,), k = training.moments[self], min(max(k, 3), *self.widths)
+        if int(moments.size) * k > MAX_VALUES:
             raise InputError(
                 f"the profile has more than {MAX_VALUES // k:,} states; give fewer --profile_rows"
             )
-        axes, z, lengths = self.axes(k), [], []
-        for rows, right in passes.again(Projection(self.tap.layers, axes["mean"], axes["components"])):
-            z.append(real_steps(rows, kept := self._kept(rows, right)))
+        axes, z, lengths = find_axes(moments, k), [], []
+        for rows, right in training.read(Projection(self.layers, axes["mean"], axes["components"])):
+            z.append(real_steps(rows, kept := self._find_kept(rows, right)))
             lengths.append(rows.length[kept])
-        self._projected = {**axes, "z": np.concatenate(z), "lengths": np.concatenate(lengths)}
-        return self._projected
+        training.derived[self] = {**axes, "z": np.concatenate(z), "lengths": np.concatenate(lengths)}
+        return training.derived[self]

@@ -1,17 +1,16 @@
 """One number for each step, from a vector of a recurrent layer, and what training makes of those numbers."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxcov.core.errors import InputError
-from jaxcov.coverage.reading import Tap
+from jaxcov.coverage.reading import Activations, Tap
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, Window, aligned, listed, vector_of
-from jaxcov.coverage.statistics import Arrays, Passes, Right
+from jaxcov.coverage.statistics import Arrays, Sampler, TrainingSet
 from jaxcov.graph.layout import in_stages
 from jaxcov.graph.trace import Trace
 
@@ -56,7 +55,9 @@ class Series(Tap):
         return [self._of(layer, trace) for layer in self.layers]
 
 
-class _InWindow(Tap):
+class Spread(Sampler):
+    """The statistic `low`, `high`, `mean` and `std`, each (layers, kinds), pooled over a window of steps."""
+
     series: Series
     window: Window = struct.field(pytree_node=False)
 
@@ -64,41 +65,25 @@ class _InWindow(Tap):
     def name(self) -> str:
         return f"{self.series.name}, steps {self.window.first} to {self.window.last}"
 
-    def __call__(self, trace: Trace) -> list[tuple[Array, Array]]:
-        return [self.window(rows) for rows in self.series(trace)]
-
-
-class _Moments:
-    def __init__(self, tap: _InWindow) -> None:
-        self.tap, self.name, shape = tap, tap.name, (len(tap.series.layers), len(tap.series.kinds))
-        self.sums = np.multiply.outer([np.inf, -np.inf, 0, 0, 0], np.ones(shape))
-
-    def add(self, rows: list[tuple[np.ndarray, np.ndarray]], right: Right) -> None:
-        for sums, (values, real) in zip(self.sums.swapaxes(0, 1), rows, strict=True):
-            v = values[real].astype(float)
-            sums[0] = np.minimum(sums[0], v.min(axis=0, initial=np.inf))
-            sums[1] = np.maximum(sums[1], v.max(axis=0, initial=-np.inf))
-            sums[2:] += [(v**power).sum(axis=0) for power in range(3)]
-
-
-class Spread(NamedTuple):
-    """`low`, `high`, `mean` and `std`, each (layers, kinds), pooled over training inputs and a window."""
-
-    series: Series
-    window: Window
+    @property
+    def sampler(self) -> Sampler:
+        return self
 
     @property
-    def name(self) -> str:
-        return _InWindow(*self).name
+    def need(self) -> Series:
+        return self.series
 
-    def tally(self) -> _Moments:
-        return _Moments(_InWindow(*self))
+    @property
+    def widths(self) -> list[int]:
+        return [len(self.series.kinds)] * len(self.series.layers)
 
-    def result(self, tally: _Moments, passes: Passes) -> Arrays:
-        low, high, count, total, squares = tally.sums
-        if not count.all():
+    def sample(self, activations: Activations, right: Bool[Array, " b"]) -> list[tuple[Array, Array]]:
+        return [self.window(rows) for rows in activations[self.series.name]]
+
+    def result(self, training: TrainingSet) -> Arrays:
+        if not all(moments.size for moments in training.moments[self]):
             raise InputError(
                 f"no input of the profile reaches steps {self.window.first} to {self.window.last}"
             )
-        std = np.sqrt(np.maximum(squares / count - (total / count) ** 2, 0))
-        return {"low": low, "high": high, "mean": total / count, "std": std}
+        layers = [moments.summarize() for moments in training.moments[self]]
+        return {name: np.stack([layer[name] for layer in layers]) for name in layers[0]}

@@ -67,10 +67,6 @@ class UnitCriterion(Positions):
             vector_of(layer, name)
         return Vectors(self.layers, self.vectors)
 
-    @property
-    def load(self) -> int:
-        return sum(layer.steps * layer.units for layer in self.layers)
-
     @abc.abstractmethod
     def marks(self, values: Array) -> Marked:
         """From one layer's window, each mark's row in the table (−1 for no mark) and its unit."""

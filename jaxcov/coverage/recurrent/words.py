@@ -42,10 +42,6 @@ class _Words(WindowCriterion):
         return Series(self.layers, "h", self.kinds)
 
     @property
-    def load(self) -> int:
-        return sum(layer.steps for layer in self.layers) * self.letters
-
-    @property
     def cuts(self) -> Float[np.ndarray, " symbols-1"]:
         return ndtri(np.arange(1, self.symbols) / self.symbols).astype(np.float32)
 

@@ -60,7 +60,7 @@ def for_rows(inputs: Inputs, data: Any) -> Inputs:
 
 
 def witness(inputs: Inputs, abstraction: Abstraction) -> Iterator[Evidence]:
-    """Batch by batch."""
+    """Yields the evidence of stretches of rows in order."""
     (subject,) = inputs.subjects
     states, answer = projection_of(abstraction, subject), _Answer(subject.decoder)
     for reading in read_rows(inputs, [states, answer]):

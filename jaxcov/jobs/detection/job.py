@@ -18,7 +18,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.loading import Data
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
-from jaxcov.jobs import coverage_job as survey
+from jaxcov.jobs.coverage_job import INPUT_GROUPS
 from jaxcov.jobs.detection import evidence
 from jaxcov.jobs.detection.fitting import Detection, DetectOptions, fit, speaker_for
 from jaxcov.jobs.generate import generate
@@ -34,7 +34,7 @@ from jaxcov.store import folder, provenance
 DETECTOR, ATTACK = "detector.npz", "attack"
 
 USELESS = 0.6  # an AUROC
-GROUPS: tuple[type[Options], ...] = (DetectOptions, attacks.Settings, *survey.GROUPS)
+GROUPS: tuple[type[Options], ...] = (DetectOptions, attacks.Settings, *INPUT_GROUPS)
 
 
 def _adversarial(
@@ -49,7 +49,7 @@ def _adversarial(
         own = {
             name: settings[name] for name in (*attacks.Settings.names(), "min_accuracy") if name in settings
         }
-        refuse_unknown(own, METHODS[attack].settings, *survey.GROUPS)
+        refuse_unknown(own, METHODS[attack].settings, *INPUT_GROUPS)
         own |= {
             name: value
             for name, value in inputs.settings.items()
