@@ -27,7 +27,7 @@ from jaxcov.methods.mutating import (
 )
 from jaxcov.search import oracles
 from jaxcov.search.fuzz import schedulers
-from jaxcov.search.fuzz.step import Fuzz
+from jaxcov.search.fuzz.strategy import Fuzz
 from jaxcov.search.mutators.base import Mutator
 from jaxcov.search.mutators.continuous import GaussianMutator
 

@@ -10,7 +10,7 @@ from typing import Any
 from jaxcov.core.options import one_of, option
 from jaxcov.methods import deephunter
 from jaxcov.methods.common import Context
-from jaxcov.search.fuzz.step import Fuzz
+from jaxcov.search.fuzz.strategy import Fuzz
 
 _USUAL: dict[str, Any] = {
     "criterion": ("btcov:k=3,m=10", "bscov:k=3,m=10"),

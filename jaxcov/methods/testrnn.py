@@ -23,7 +23,7 @@ from jaxcov.methods.mutating import (
 )
 from jaxcov.search.fuzz.genetic import MAX_CONDITIONS, Genetic
 from jaxcov.search.fuzz.schedulers import Seeds
-from jaxcov.search.fuzz.step import Fuzz
+from jaxcov.search.fuzz.strategy import Fuzz
 from jaxcov.search.mutators.continuous import GaussianMutator, GradientMutator
 
 _QUIET = 100  # speech fills about this many times less than its range

@@ -52,5 +52,5 @@ def test_all_kinds_of_job(exported):
     assert generate("deephunter", model, x, evaluations=100, round_size=80).summary["findings"]
     assert len(set(generate("auto", model, x, evaluations=1500).findings["family"])) == 2
     mutate(model, x, y, operators="gf,le", mutants=2, profile=(x, y), epochs=1, repeats=1, fine_tune=True)
-    steps = {"_read", "_observe", "_unguided", "burst", "judge", "mutate", "assess", "advance", "_changes"}
+    steps = {"_read", "_observe", "_unguided", "burst", "judge", "take_steps", "_changes"}
     assert exported >= steps | {"_fed", "Stretch", "InTurn", "side_by_side"}

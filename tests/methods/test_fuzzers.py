@@ -1,17 +1,10 @@
-import dataclasses
-
-import jax
 import numpy as np
 import pytest
 
 import jaxcov
 from jaxcov import InputError
-from jaxcov.backends import batches as lanes
-from jaxcov.backends.compiling import kernel
+from jaxcov.backends import loops
 from jaxcov.graph.quantisation import quantised
-from jaxcov.planning.plan import make_plan
-from jaxcov.planning.profiling import fitted
-from jaxcov.search.fuzz import step
 from tests.toys import dense_model, threshold_model
 
 QUICK = {"mutations": "translation,brightness,pixels", "evaluations": 2000}
@@ -56,7 +49,7 @@ def test_a_run_from_the_command_line(cli, digit_models, tmp_path, monkeypatch):
     assert suite.accuracy == 1 and suite[0].covered == pytest.approx(covered[-1], abs=1)
     assert jaxcov.replay(run).ok
 
-    monkeypatch.setattr(lanes, "workers", lambda: 5)
+    monkeypatch.setattr(loops, "workers", lambda: 5)
     assert cli("generate", f"--flagfile={tmp_path / 'a/flags.txt'}", f"--out={tmp_path / 'b'}")[0] == 0
     assert (jaxcov.load_run(tmp_path / "b").findings["x"] == found["x"]).all()
 
@@ -118,7 +111,7 @@ def test_colour_images_of_floats_with_the_channels_first(tmp_path):
 def test_the_other_oracles():
     settings = {"mutations": "brightness", "evaluations": 2000, "criterion": "nc_raw", "layers": "d0"}
     pair = [BRIGHT, threshold_model(np.ones(16) / 16, 0.55, shape=(4, 4, 1))]
-    levels = jaxcov.generate("random", pair, GREY, **settings).findings["x"][:, 0, 0]
+    levels = jaxcov.generate("random", pair, GREY, round_size=80, **settings).findings["x"][:, 0, 0]
     assert set(levels) == set(range(128, 141))
     mean = dense_model((np.ones((16, 1)) / 16, [0], "linear"), shape=(4, 4, 1))
     gaps = jaxcov.generate("random", mean, GREY, task="regression", max_gap=0.1, **settings).findings[
@@ -147,26 +140,6 @@ def test_quantisation():
     assert not (quantised(params, "bfloat16", 1, rng)["d"]["kernel"].view(np.uint32) & 0xFFFF).any()
     by_hand = quantised({"d": {"kernel": np.float32([[1.27, 0], [-0.504, 0]])}}, "int8", 1, rng)
     np.testing.assert_allclose(by_hand["d"]["kernel"], [[1.27, 0], [-0.5, 0]], rtol=1e-6)
-
-
-def test_the_step_lowers_for_accelerators_where_parents_run_side_by_side():
-    plan = make_plan("deephunter", [BRIGHT], GREY, None, {"alpha": 0.2})
-    meter = plan.search.make_tracker(fitted(plan.criteria[0], None))
-    engine = plan.search.make_driver([meter], plan.data, 0, plan.execution, 240)
-    seeds = next(engine._over(np.arange(3)))
-    _, picks = engine._advance(*seeds, 0, picking=True)
-    wide = dataclasses.replace(engine.fuzz, side_by_side=True)
-    together, in_turn = kernel(step.mutate)(wide, picks), engine._mutate([(picks,)])[0]
-    assert (together.mutation == in_turn.mutation).all() and in_turn.valid.all()
-
-    def whole(fuzz, criteria, state, picks):
-        mutants = step.mutate(fuzz, picks)
-        return step.advance(fuzz, criteria, state, mutants, step.assess(fuzz, criteria, mutants), 9, True)[1]
-
-    exported = jax.export.export(jax.jit(whole), platforms=["cuda", "tpu"])(
-        wide, meter.criteria, engine.state, picks
-    )
-    assert exported.out_avals[0].shape == (60,)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ IMAGES = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8)
 
 
 def corpus_of(seeds):
-    corpus = on_device(Corpus.empty(Entries(*np.zeros((3, 1), np.int32)), 20))
+    corpus = on_device(Corpus.create(Entries(*np.zeros((3, 20), np.int32))))
     return corpus._replace(queued=np.int32(seeds), seeds=np.int32(seeds))
 
 
@@ -26,7 +26,7 @@ def test_deepstellars_chances_fall_after_barren_picks_alone():
     scheduler, corpus = Discouraged(2), corpus_of(4)
     corpus = corpus._replace(picks=corpus.picks.at[:4].set(np.array([2, 2, 4, 3])))
     parents, kept = np.array([0, 0, 1, 1, 2, 3, -1]), np.arange(7) == 3
-    _, barren = scheduler.told(on_device(scheduler.init(20)), corpus, parents, kept)
+    _, barren = scheduler.record(on_device(scheduler.init(20)), corpus, parents, kept)
     np.testing.assert_allclose(scheduler.chances(barren[:5]), [0.4, 0.8, 0.8, 0.2, 0.8], rtol=1e-6)
 
 
@@ -40,7 +40,7 @@ def test_the_population_is_the_closest_tests_that_pass():
     losses = jax.numpy.float32(
         [[5, 2], [1, 0], [3, 1], [4, 3]]
     )  # the second row fails, but meets a condition
-    state, kept = scheduler.admitted(
+    state, kept = scheduler.admit(
         on_device(scheduler.init(20, [2])), corpus, losses, every, every.at[1].set(False), ~every
     )
     assert (kept.tolist(), state.met.tolist(), state.closest[0].tolist()) == (

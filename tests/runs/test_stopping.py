@@ -8,13 +8,12 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.backends.loops import HostLoop
+from jaxcov.backends import fuzzing, loops
 from jaxcov.data.dataset import evenly_spaced
 from jaxcov.jobs import generate
 from jaxcov.planning import sampling
 from jaxcov.search.auto import engine as auto
-from jaxcov.search.fuzz import assessing
-from jaxcov.search.fuzz.engine import FuzzEngine
+from jaxcov.search.fuzz import driver as fuzz_driver
 from jaxcov.search.gradient import driver as gradient
 from jaxcov.search.gradient.engine import GradientEngine
 from jaxcov.search.judging import Judge
@@ -49,7 +48,7 @@ def check_resuming(folder, settings):
 
 
 def test_a_burst_ends_with_the_step_under_way(monkeypatch):
-    compile_loop = HostLoop.compile
+    compile_loop = loops.HostLoop.compile
 
     def compile_slow_loop(loop):
         compile_loop(loop)
@@ -61,32 +60,49 @@ def test_a_burst_ends_with_the_step_under_way(monkeypatch):
         assert loop._halt.wait(60)  # so no step ends before the time is up
         return advance(*arguments)
 
-    monkeypatch.setattr(HostLoop, "compile", compile_slow_loop)
+    monkeypatch.setattr(loops.HostLoop, "compile", compile_slow_loop)
     summary = search(method="bim", linf=1, steps=100, seconds=0.3).summary
     assert summary["stopped"] == "seconds" and summary["evaluations"] == summary["seeds"] > 0
 
 
+def slow_down_fuzzer(monkeypatch, interrupt_at=None):
+    """Makes each exchange of a fuzzer's run last as long as a call of the loop may, and records them."""
+    run, take_turn, calls = fuzz_driver.FuzzDriver.run, loops.HostLoop._take_turn, []
+
+    def slow_turn(loop, shard):
+        calls.append(time.sleep(loops._HOST_CALL_SECONDS))
+        if len(calls) == interrupt_at:
+            signal.raise_signal(signal.SIGINT)
+        return take_turn(loop, shard)
+
+    def slow_run(*arguments):
+        monkeypatch.setattr(loops.HostLoop, "_take_turn", slow_turn)
+        return run(*arguments)
+
+    monkeypatch.setattr(fuzz_driver.FuzzDriver, "run", slow_run)
+    return calls
+
+
 def test_a_fuzzer_stops_among_its_seeds_and_resumes_there(monkeypatch, tmp_path):
     settings = SEARCHES["fuzz"] | {"evaluations": 200}
-    calls = record_calls(monkeypatch, FuzzEngine, "_advance", interrupt_at=2)
-    run = search(tmp_path / "broken", **settings)
-    assert (run.summary["stopped"], len(calls)) == ("interrupted", 2)
-    assert run.summary["seeds"] < len(X) and run.cut_short
+    with monkeypatch.context() as patch:
+        calls = slow_down_fuzzer(patch, interrupt_at=6)
+        run = search(tmp_path / "broken", **settings)
+    assert (run.summary["stopped"], len(calls)) == ("interrupted", 6)
+    assert 0 < run.summary["seeds"] < len(X) and run.cut_short
     check_resuming(tmp_path, settings)
 
 
 def test_a_fuzzer_finds_the_same_if_a_heavy_model_takes_its_batches_in_pieces(monkeypatch):
     settings = SEARCHES["fuzz"] | {"evaluations": 200, "labels": np.zeros(len(X), int), "min_accuracy": 0}
-    # Each batch of seeds advances the random key, so mutants are the same only where the seeds are one piece.
-    whole, whole_of_many = (search(rows=rows, **settings) for rows in ("0:5", "0:98"))
-    monkeypatch.setattr(assessing, "estimate_work", lambda *_: assessing._PIECE_WORK // 6)
-    pieces = record_calls(monkeypatch, assessing.Assessor, "_assess_piece")
-    parted, parted_of_many = (search(rows=rows, **settings) for rows in ("0:5", "0:98"))
-    assert {len(batches[0].valid) for _, batches in pieces} == {5} and whole.summary["findings"]
+    whole = search(rows="0:98", **settings)
+    monkeypatch.setattr(fuzz_driver, "estimate_work", lambda *_: fuzzing._PIECE_WORK // 6)
+    runs = record_calls(monkeypatch, fuzz_driver.FuzzDriver, "run")
+    parted = search(rows="0:98", **settings)
+    assert runs[0][0].engine.piece_size == 5 and whole.summary["findings"]
     np.testing.assert_equal(parted.findings, whole.findings)
-    assert parted.summary["coverage"] == whole.summary["coverage"]
-    for name in ("seeds", "already_failing", "models"):
-        assert parted_of_many.summary[name] == whole_of_many.summary[name]
+    for name in ("coverage", "seeds", "already_failing", "models"):
+        assert parted.summary[name] == whole.summary[name]
 
 
 def test_shrinking_gives_way_to_a_signal_and_is_made_up_for_on_resuming(monkeypatch, tmp_path):
@@ -101,8 +117,7 @@ def test_shrinking_gives_way_to_a_signal_and_is_made_up_for_on_resuming(monkeypa
 
 
 def test_a_fuzzer_whose_time_ends_among_its_seeds_is_cut_short(monkeypatch):
-    advance = FuzzEngine._advance
-    monkeypatch.setattr(FuzzEngine, "_advance", lambda *a, **k: time.sleep(0.02) or advance(*a, **k))
+    slow_down_fuzzer(monkeypatch)
     run = search(**SEARCHES["fuzz"], seconds=0.01)
     assert (run.summary["stopped"], run.summary["evaluations"], run.cut_short) == ("seconds", 0, True)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.core.buffers import make_zeros
 from jaxcov.coverage.criteria.counted import BUCKETS, Counted
 from jaxcov.coverage.criteria.neuron import RawNeuronCoverage
 from jaxcov.planning.plan import make_plan
@@ -24,22 +25,26 @@ AFFINE = ("translation", "scale", "shear", "rotation")
 def test_batches_keep_what_a_loop_keeps_and_obey_the_rule(digit_models, digits, settings):
     model, k = jaxcov.load_model(digit_models[0]), 30
     settings = settings | {"criterion": f"kmnc:k={k}", "alpha": 0.1, "rows": "0:30", "min_accuracy": 0}
+    settings |= {"round_size": 240, "loop": "host"}
     plan, profile = make_plan("deephunter", [model], digits, None, settings), jaxcov.profile(model, "digits")
     meter = plan.search.make_tracker(fitted(plan.criteria[0], profile))
-    engine, batches = plan.search.make_driver([meter], plan.data, 0, plan.execution, 240), []
-    advance = engine._advance
+    driver, batches = plan.search.make_driver([meter], plan.data, 0, plan.execution, 240), []
+    take_turn = driver.loop._take_turn
 
-    def watched(mutants, found, *rest, **more):
-        report, picks = advance(mutants, found, *rest, **more)
-        batches.append(jax.device_get((mutants, found.seen[0], report)))
-        return report, picks
+    def watched(shard):
+        before, flags = int(driver.state.corpus.queued), take_turn(shard)
+        corpus = driver.state.corpus
+        slots = corpus.slots(before + np.arange(plan.execution.batch_size))
+        added = np.asarray(corpus.entries.genomes.image)[np.asarray(slots)[: int(corpus.queued) - before]]
+        batches.append((*jax.device_get((shard.mutants, shard.assessment.observed[0])), added))
+        return flags
 
-    engine._advance = watched
-    findings = np.concatenate([result.findings["x"] for result in engine.run(3000)])
+    driver.loop._take_turn = watched
+    findings = np.concatenate([result.findings["x"] for result in driver.run(3000)])
     # Each entry: image, reference, whether its affine step is spent, the carried distances, and its label.
     queue, covered, failures, judged, names = [], {meter.criteria[0].size}, {}, 0, plan.search.mutator.names
-    for mutants, hits, report in batches:
-        images = mutants.entries.genomes.image.astype(int)
+    for mutants, hits, added in batches:
+        images, before_batch = mutants.entries.genomes.image.astype(int), len(queue)
         logits = np.asarray(model.logits(images.reshape(-1, 8, 8) / 255))
         predicted, tied = (
             logits.argmax(axis=1),
@@ -60,10 +65,10 @@ def test_batches_keep_what_a_loop_keeps_and_obey_the_rule(digit_models, digits, 
                 rest = (image, True, *distances, label) if is_affine else (reference, spent, l0, linf, label)
             passes = predicted[row] == rest[-1]
             keep = passes and (is_seed or not covered >= set(hits[row]))
-            assert keep == report.kept[row]
             covered |= set(hits[row]) if passes else set()
             queue += [(image, *rest)] * bool(keep)
             failures |= {} if passes or is_seed or tied[row] else {image.tobytes(): image}
+        assert added.tolist() == [entry[0].tolist() for entry in queue[before_batch:]]
     assert findings.reshape(-1, 64).tolist() == [image.tolist() for image in failures.values()]
     assert meter.results()[0].covered == len(covered) - 1
     assert len(failures) > 20 and len(queue) > 160
@@ -89,9 +94,9 @@ def test_each_mutation_is_drawn_equally_often_among_those_that_are_valid():
 
 def corpus_of(size, capacity=50, seeds=2):
     entries = Entries((), *np.int32([range(size)] * 2))
-    corpus = jax.device_put(Corpus.empty(entries, capacity)._replace(seeds=np.int32(seeds)))
+    corpus = jax.device_put(Corpus.create(make_zeros(entries, capacity))._replace(seeds=np.int32(seeds)))
     for row in range(size):
-        corpus = corpus.added(Entries((), entries.expected[[row]], entries.root[[row]]), np.ones(1, bool))
+        corpus = corpus.add(Entries((), entries.expected[[row]], entries.root[[row]]), np.ones(1, bool))
     return corpus
 
 
@@ -104,6 +109,7 @@ def test_a_full_corpus_drops_its_oldest_mutant_and_keeps_its_seeds():
     corpus = corpus_of(9, capacity=5)
     ids = corpus.at(np.arange(corpus.size))
     assert ids.tolist() == corpus.get(ids).root.tolist() == [0, 1, 6, 7, 8]
+    assert jax.device_get(corpus).list_entries().root.tolist() == ids.tolist()
     assert np.flatnonzero(corpus.holds(np.arange(9))).tolist() == ids.tolist()
 
 
@@ -134,9 +140,9 @@ def test_the_power_schedule():
 def test_depth_first_drops_a_parent_without_children():
     scheduler, corpus = schedulers.DepthFirst(2), corpus_of(6)
     state = jax.device_put(scheduler.init(50))
-    state = scheduler.told(state, corpus._replace(queued=0), np.full(3, -1), np.ones(3, bool))
+    state = scheduler.record(state, corpus._replace(queued=0), np.full(3, -1), np.ones(3, bool))
     state, first = pick(scheduler, state, corpus, 2)
-    state = scheduler.told(
+    state = scheduler.record(
         state, corpus._replace(queued=3), np.array([1, 1, 2, 2]), np.array([True, True, False, False])
     )
     assert (first, pick(scheduler, state, corpus, 9)[1]) == ([1, 2], [0, 1, 3, 4])

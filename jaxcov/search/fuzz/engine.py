@@ -1,267 +1,291 @@
-"""The fuzz engine: keeps a fixed number of batches under way, and takes their results in the order sent.
+"""The fuzz engine. Each shard mutates and runs one batch, and the corpus takes the batches in order.
 
-So a batch's parents come from the corpus as it stood `round_size` mutants earlier, however many threads
-there are. With a round of one parent's mutants it is the papers' loop.
+So a batch's parents come from the corpus as it stood one step earlier. With one shard of one parent's
+mutants that is the papers' loop.
 """
 
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, Shaped
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxcov.backends import mesh
-from jaxcov.backends.compiling import backend, compile_all, kernel, on_device
-from jaxcov.binding.bound_model import default_batch_size
-from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
-from jaxcov.core.errors import InputError
+from jaxcov.core.buffers import Buffer, make_zeros, take_rows
+from jaxcov.core.engine import Engine, EngineState, cast_like
 from jaxcov.coverage import keyset
-from jaxcov.coverage.tracker import CoverageTracker
-from jaxcov.data.dataset import Dataset
-from jaxcov.search.confirmation import answered
-from jaxcov.search.driver import Driver, Findings, Round, Snapshot, Take
-from jaxcov.search.fuzz import step
-from jaxcov.search.fuzz.assessing import Assessor, choose_piece_size
+from jaxcov.coverage.criterion import Criterion, State
+from jaxcov.coverage.keyset import KeySet
+from jaxcov.coverage.tracker import update_all
+from jaxcov.data.dataset import FixedInputs
+from jaxcov.search import hashing
+from jaxcov.search.fuzz.batch import Assessment, Flags, FuzzParts, Mutants, Parents, assess, mutate
 from jaxcov.search.fuzz.corpus import Corpus, Entries
-from jaxcov.search.fuzz.lineage import Lineage
-from jaxcov.search.fuzz.step import Assessment, Fuzz, FuzzState, Mutants, Picks
+from jaxcov.search.fuzz.schedulers import Layout
+from jaxcov.search.hashing import Key
 
-COUNTS = ("seeds", "evaluations", "findings", "not_finite", "already_failing", "duplicates", "queued")
+# The phases: running seeds for their answers alone, queuing those that pass, and mutating.
+CHECKING, SEEDING, FUZZING = np.arange(3, dtype=np.int32)
 
-MAX_BYTES = 2**32  # of the corpus
-_MOST_BATCHES = 64  # under way
-_BARREN = 64  # batches in a row without a valid mutant, after which nothing is left to try
-_HELD_BYTES = 2**25  # of findings, before they are reported
-
-
-def _lanes(fuzz: Fuzz) -> int:
-    """A batch costs three calls, so where inputs are cheap it pays to overfill the cache a little."""
-    lanes = default_batch_size(fuzz.subjects[:1], gradients=False)
-    cheap = backend() == "cpu" and lanes >= 48 and not fuzz.subjects[0].graph.recurrent
-    return min(2 * lanes, 384) if cheap else lanes
+ROUND_BATCHES = 512  # the most in one round
+_BARREN_BATCHES = 64  # in a row without a valid mutant, after which nothing is left to try
+_HELD_BYTES, _HELD_BATCHES = 2**25, 64  # the most findings that wait for the host
+_HELD_FAILURES = 512  # at first, for each row of a batch: many, since a larger set is compiled anew
 
 
-def default_round_size(fuzz: Fuzz) -> int:
-    """Four batches. No device has a say in it."""
-    return 4 * fuzz.scheduler.layout(_lanes(fuzz)).lanes
+class Counts(NamedTuple):
+    seeds: Any = 0
+    evaluations: Any = 0
+    findings: Any = 0
+    not_finite: Any = 0
+    already_failing: Any = 0
+    duplicates: Any = 0
+    queued: Any = 0
 
 
-class FuzzEngine(Driver):
-    """Compiles a fuzzer when it is made. It keeps the coverage in `meter`."""
+class Shard(NamedTuple):
+    parents: Parents
+    mutants: Mutants  # theirs or, if no parent has a quota, seeds
+    assessment: Assessment
+    assessed: Int[Any, ""]  # rows so far
+    busy: Bool[Any, ""]
 
-    counts = COUNTS
 
-    def __init__(self, fuzz: Fuzz, meter: CoverageTracker, data: Dataset, seed: int, round_size: int) -> None:
-        lanes = min(_lanes(fuzz), max(round_size // 4, 1))
-        layout = fuzz.scheduler.layout(lanes)
-        self.parts, self.meter, self.data, self.lanes = fuzz, meter, data, layout.lanes
-        self.batches = min(max(round_size // layout.lanes, 1), _MOST_BATCHES)
-        self.lineage = Lineage(fuzz.mutator.names)
-        self._given = fuzz.oracle.given(data, fuzz.subjects[0].graph.outputs)
-        self._nothing, capacity = self._seeds(np.arange(0)), len(data) + max(fuzz.capacity, 2 * layout.lanes)
-        self._row_bytes = sum(part[0].nbytes for part in jax.tree.leaves(self._nothing))
-        if capacity * sum(part[0].nbytes for part in jax.tree.leaves(self._nothing.entries)) > MAX_BYTES:
-            raise InputError(
-                f"the corpus would take more than {MAX_BYTES >> 30} GiB; "
-                "give fewer --rows, or a smaller --corpus_size"
-            )
-        self._piece = choose_piece_size(fuzz, self.lanes)
-        subjects = [subject.lowered(self._piece, gradients=False) for subject in fuzz.subjects]
-        at_once = backend() != "cpu" or fuzz.mutator.side_by_side
-        self.fuzz = on_device(fuzz.replace(subjects=subjects, layout=layout, side_by_side=at_once))
-        self._light = self.fuzz.replace(subjects=())  # each argument adds to the cost of a call
-        corpus = Corpus.empty(self._nothing.entries, capacity)
-        key = np.random.SeedSequence(seed).generate_state(1)[0]
-        schedule = fuzz.scheduler.init(
-            capacity, [getattr(c, "size", 0) for c in meter.criteria if c.targeted]
+class SeedFeed(NamedTuple):
+    """The seeds that are to go through the models, and what those said. Each waits in its row's slot."""
+
+    rows: Int[Any, " seeds"]
+    size: Int[Any, ""]  # the `rows` that are in use,
+    dealt: Int[Any, ""]  # those that have gone to a shard,
+    absorbed: Int[Any, ""]  # and those that have come back
+    answers: Shaped[Any, "seeds models ..."]
+    finite_neurons: Bool[Any, " seeds"]
+
+
+class Log(NamedTuple):
+    """What has happened in the round so far."""
+
+    counts: Int[Any, " 7"]  # in the order of `Counts`
+    findings: Buffer  # of mutants, their answers, and whether their outputs are finite
+    lineage: Buffer  # of the parent and the mutation of each queued mutant
+    suite: Buffer | None  # of the entries that met a new condition, if every test counts
+
+
+class FuzzState(NamedTuple):
+    phase: Int[Any, ""]
+    feed: SeedFeed
+    corpus: Corpus
+    schedule: Any
+    coverage: list[State]
+    failures: KeySet  # the fingerprints of all findings
+    key: Key
+    mutated: Bool[Any, " seeds"]  # by entry
+    barren: Int[Any, ""]  # batches in a row without a valid mutant
+    budget: Int[Any, ""]  # the evaluations that this round may count,
+    due: Int[Any, ""]  # and those after which it ends
+    log: Log
+
+
+class FuzzEngine(Engine):
+    parts: FuzzParts
+    criteria: list[Criterion]
+    fixed: FixedInputs  # of every seed
+    layout: Layout = struct.field(pytree_node=False)
+    shards: int = struct.field(pytree_node=False)
+    piece_size: int = struct.field(pytree_node=False)  # the rows of a batch that one `advance` runs
+    at_once: bool = struct.field(pytree_node=False)  # a batch's parents are mutated together, not in turn
+
+    @property
+    def period(self) -> int:
+        return self.layout.batch_size // self.piece_size
+
+    @property
+    def under_way(self) -> int:
+        return self.layout.batch_size * self.shards
+
+    def init(self, key: Key, slots: Entries, seeds: int, coverage: list[State]) -> EngineState:
+        """Returns the idle state for a corpus with these `slots`, of which the first hold the `seeds`."""
+        (count, _, batch_size), zero = self.layout, np.int32(0)
+        ids, numbers = np.zeros(count, np.int32), np.zeros(batch_size, np.int32)
+        mutants = Mutants(make_zeros(slots, batch_size), numbers, numbers, numbers > 0)
+        piece = take_rows(mutants, slice(self.piece_size))
+        assessment = make_zeros(
+            jax.eval_shape(assess, self.parts, self.criteria, piece, self.fixed), batch_size
         )
-        self._suite = [take_rows(self._nothing.entries, slice(0))]
-        self.state = on_device(FuzzState(corpus, schedule, meter.states, keyset.empty(), key))
-        self._assess = Assessor(self.fuzz, meter.criteria, self._nothing, self._piece)
-        self._mutate = mesh.Batched(step.mutate, self._light)
-        self._blank = self._assess.blank
-        blank = self._nothing, self._blank, np.int32(0), np.False_
-        advance = kernel(step.advance, donate=(2,)).lower(self._light, meter.criteria, self.state, *blank)
-        self._no_picks: Picks = make_zeros(advance.out_info[2])
-        self._mutate.lower(self._no_picks)
-        compile_all(self._mutate.compile, self._assess.compile, advance.compile)
-        self.exhausted, self._done, self._barren = False, 0, 0
-        self._flying: list[Picks] = []
-        self._none = self._failures(self._nothing, self._blank, slice(0))
-        self._held, self._counts = [self._none], Counter[str]()  # since the last round
+        shard = Shard(Parents(ids, make_zeros(slots, count), ids, key), mutants, assessment, zero, np.False_)
 
-    def _seeds(self, rows: Int[np.ndarray, " b"]) -> Mutants:
-        genomes = self.parts.mutator.encode(self.parts.domain, self.data.take(rows))
-        zeros = np.zeros(len(rows), np.int32)
-        seeds = Mutants(
-            Entries(genomes, take_rows(self._given, rows), rows.astype(np.int32)),
-            zeros - 1,
-            zeros,
-            zeros == 0,
+        finding = mutants, assessment.answers, assessment.finite_outputs
+        affordable = _HELD_BYTES // sum(leaf[0].nbytes for leaf in jax.tree.leaves(finding))
+        held = min(affordable, _HELD_BATCHES * batch_size) + self.under_way
+        log = Log(
+            np.array(Counts(), np.int32),
+            Buffer.empty(finding, held),
+            Buffer.empty((numbers, numbers), ROUND_BATCHES * batch_size + self.under_way),
+            Buffer.empty(slots, held) if self.parts.every_test else None,
         )
-        return pad_rows(seeds, self.lanes)
-
-    def _bred(self, picks: Sequence[Picks]) -> list[tuple[Mutants, Assessment]]:
-        return self._assess(self._mutate((own,) for own in picks))
-
-    def _over(self, rows: Int[np.ndarray, " n"]) -> Iterator[tuple[Mutants, Assessment]]:
-        parts = np.split(rows, range(self._piece, len(rows), self._piece))
-        return mesh.spread(lambda some: self._assess(list(map(self._seeds, some))), parts)
-
-    def progress(self, evaluations: int | None) -> tuple[str, int | None]:
-        """What `run` counts as done, and how many there will be."""
-        return "mutants", evaluations
-
-    def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
-        """Flags the rows whose neurons are finite, for each model whose coverage is measured."""
-        return [np.concatenate([np.asarray(found.counts)[seeds.valid] for seeds, found in self._over(rows)])]
-
-    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
-        return np.concatenate([np.asarray(found.answers)[seeds.valid] for seeds, found in self._over(rows)])
-
-    def _advance(
-        self, mutants: Mutants, found: Assessment, budget: float, picking: bool
-    ) -> tuple[Any, Picks]:
-        criteria, state = self.meter.criteria, self.state
-        coverage = [c.reserve(own, self.lanes) for c, own in zip(criteria, state.coverage, strict=True)]
-        state = state._replace(coverage=coverage, failures=keyset.reserve(state.failures, self.lanes))
-        self.state, report, picks = kernel(step.advance, donate=(2,))(
-            self._light, criteria, state, mutants, found, np.int32(min(budget, self.lanes)), np.bool_(picking)
+        rows, answers, flags = make_zeros((numbers, assessment.answers, mutants.valid), seeds)
+        conditions = [getattr(criterion, "size", 0) for criterion in self.criteria if criterion.targeted]
+        shared = FuzzState(
+            phase=CHECKING,
+            feed=SeedFeed(rows, zero, zero, zero, answers, flags),
+            corpus=Corpus.create(slots),
+            schedule=self.parts.scheduler.init(len(slots.root), conditions),
+            coverage=coverage,
+            failures=keyset.empty(_HELD_FAILURES * batch_size),
+            key=key,
+            mutated=flags.copy(),
+            barren=zero,
+            budget=zero,
+            due=zero,
+            log=log,
         )
-        self.meter.states, report = self.state.coverage, jax.tree.map(np.asarray, report)
-        self.lineage.add(np.asarray(mutants.parent)[report.kept], np.asarray(mutants.mutation)[report.kept])
-        if self.parts.every_test and report.novel.any():
-            self._suite.append(jax.tree.map(lambda part: np.asarray(part)[report.novel], mutants.entries))
-        return report, picks
+        return EngineState.create(self.reserve(shared), shard, self.shards)
 
-    def _failures(self, mutants: Mutants, found: Assessment, rows: Any) -> Any:
-        return jax.tree.map(lambda part: np.asarray(part)[rows], (mutants, found.answers, found.finite))
-
-    def _round(self) -> Round:
-        (mutants, answers, finite), counts, fuzz = join_rows(self._held), self._counts, self.parts
-        self._held, self._counts = [self._none], Counter()
-        genomes, expected, root = mutants.entries
-        seeds = self.data.take(root)
-        columns: Findings = fuzz.mutator.columns(fuzz.domain, genomes, seeds)
-        columns |= fuzz.domain.distances(seeds, columns["x"]) | {
-            "seed_row": self.data.first_row + root.astype(int),
-            **answered(fuzz.oracle, expected, answers, finite),
-            "parent": mutants.parent,
-            "mutation": self.lineage.names[mutants.mutation],
-        }
-        counts.update(not_finite=int((~finite).sum()))
-        return Round(columns, counts, self.lineage.report(mutants.parent))
-
-    def snapshot(self) -> Snapshot:
-        """Valid while `run` asks whether to stop. A batch under way is kept as its parents."""
-        return {
-            "state": [
-                (
-                    self.state,
-                    self.lineage.rows,
-                    self._done,
-                    self._barren,
-                    [self._counts[name] for name in COUNTS],
-                )
-            ],
-            "flying": self._flying,
-            "held": self._held,
-            "suite": [join_rows(self._suite)],
-        }
-
-    def restore(self, take: Take) -> None:
-        ((state, rows, done, barren, counts),) = take("state", self.snapshot()["state"][0])
-        self.state, self._done, self._barren = on_device(state), int(done), int(barren)
-        self.meter.states = self.state.coverage
-        self._counts = Counter(dict(zip(COUNTS, map(int, counts), strict=True)))
-        self.lineage.rows = rows
-        self._flying, self._held = take("flying", self._no_picks), take("held", self._none)
-        self._suite = take("suite", self._suite[0])
-
-    def _add_seeds(self, stop: Callable[[], bool]) -> bool:
-        """Adds the seeds that the corpus still lacks, and tells whether it got through all of them."""
-        counts, rows, stopped = self._counts, len(self.data), False
-        for seeds, found in self._over(np.arange(counts["seeds"], rows)):
-            self._advance(seeds, found, 0, picking=False)
-            counts["seeds"] += int(np.count_nonzero(seeds.valid))
-            if stopped := counts["seeds"] < rows and stop():
-                break
-        corpus, queued = self.state.corpus, int(self.state.corpus.queued)
-        self.state = self.state._replace(corpus=corpus._replace(seeds=jax.device_put(np.int32(queued))))
-        counts["already_failing"] = counts["seeds"] - queued
-        return not stopped
-
-    def _due(self) -> bool:
-        """Whether a round ends: often at first, for the sake of the plot, and then seldom, for the speed."""
-        enough = min(max(self._done // 4, 4 * self.lanes), 512 * self.lanes)
-        return (
-            self._counts["evaluations"] >= enough or self._counts["findings"] * self._row_bytes > _HELD_BYTES
+    def reserve(self, state: FuzzState) -> FuzzState:
+        """Returns the state with room for one more step in all that grows. It runs on the host."""
+        each = zip(self.criteria, state.coverage, strict=True)
+        return state._replace(
+            coverage=[criterion.reserve(own, self.under_way) for criterion, own in each],
+            failures=keyset.reserve(state.failures, self.under_way),
         )
 
-    def run(
-        self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
-    ) -> Iterator[Round]:
-        """Fuzzes until no evaluation or no parent is left, or `stop(evaluations done)` says so.
+    def is_busy(self, shard: Shard) -> Bool[Array, ""]:
+        return shard.busy
 
-        The first round is that of the seeds alone.
+    def advance(self, shard: Shard, scratch: Any) -> tuple[Shard, Any]:
+        parents, start = shard.parents, shard.assessed
+        mutants = lax.cond(
+            (start == 0) & parents.quotas.any(),
+            lambda: cast_like(
+                mutate(self.parts.mutator, self.layout, parents, self.fixed, self.at_once), shard.mutants
+            ),
+            lambda: shard.mutants,
+        )
+        piece = jax.tree.map(lambda rows: lax.dynamic_slice_in_dim(rows, start, self.piece_size), mutants)
+        assessment = jax.tree.map(
+            lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0),
+            shard.assessment,
+            assess(self.parts, self.criteria, piece, self.fixed),
+        )
+        end = start + self.piece_size
+        busy = (mutants.valid & (jnp.arange(len(mutants.valid)) >= end)).any()
+        return Shard(parents, mutants, assessment, end, busy), scratch
+
+    def exchange(self, shared: FuzzState, shard: Shard) -> tuple[FuzzState, Shard]:
+        state, parents = self._pick_parents(self._absorb(shared, shard))
+        feed, seeds = self._deal_seeds(state.feed, state.corpus)
+        blank = jax.tree.map(jnp.zeros_like, shard.assessment)
+        busy = parents.quotas.any() | seeds.valid.any()
+        return state._replace(feed=feed), Shard(parents, seeds, blank, 0, busy)
+
+    def can_continue(self, shared: FuzzState) -> Bool[Array, ""]:
+        log, rows = shared.log, self.under_way
+        has_room = [
+            *(c.has_room(own, rows) for c, own in zip(self.criteria, shared.coverage, strict=True)),
+            *(buffer.has_room(rows) for buffer in log[1:] if buffer is not None),
+            keyset.has_room(shared.failures, rows),
+        ]
+        has_work = jnp.where(
+            shared.phase == FUZZING,
+            (Counts(*log.counts).evaluations < shared.due) & ~self.is_exhausted(shared.barren),
+            shared.feed.absorbed < shared.feed.size,
+        )
+        return jnp.stack([has_work, *has_room]).all()
+
+    def is_exhausted(self, barren: Any) -> Any:
+        """Tells whether so many batches without a valid mutant show that nothing is left to try."""
+        return barren >= _BARREN_BATCHES + self.shards
+
+    def _absorb(self, state: FuzzState, shard: Shard) -> FuzzState:
+        """Takes a batch's rows in order, as a loop over one at a time would.
+
+        A failure is not queued. Unless `every_test`, it adds no coverage, and only one criterion guides.
         """
-        if not self._flying:
-            complete = self._add_seeds(lambda: stop(0))
-            yield self._round()
-            if not complete:
-                return
-            self._flying = [
-                self._advance(self._nothing, self._blank, 0, picking=True)[1] for _ in range(self.batches)
-            ]
-        with mesh.queue(self._bred, self._assess.halt) as flying:
-            for picks in self._flying:
-                flying.send(picks)
-            self._flying = flying.items
-            while self._done < evaluations and self._barren < _BARREN + self.batches and not stop(self._done):
-                if flying.wait(lambda: stop(self._done)):
-                    break
-                mutants, found = cast(Any, flying.take())
-                report, picks = self._advance(mutants, found, evaluations - self._done, picking=True)
-                flying.send(picks)
-                counted, kept, failed, new = (int(np.count_nonzero(flags)) for flags in report[:4])
-                self._done, self._barren = self._done + counted, (self._barren + 1) * (counted == 0)
-                self._counts.update(evaluations=counted, queued=kept, findings=new, duplicates=failed - new)
-                if new:
-                    self._held.append(self._failures(mutants, found, np.flatnonzero(report.new_failure)))
-                if self._due():
-                    yield self._round()
-        self.exhausted = self._barren >= _BARREN
-        if self._counts["evaluations"]:
-            yield self._round()
+        parts, found, scheduler = self.parts, shard.assessment, self.parts.scheduler
+        mutants = shard.mutants._replace(entries=shard.mutants.entries._replace(expected=found.expected))
+        valid, left = mutants.valid & ~shard.busy, state.budget - Counts(*state.log.counts).evaluations
+        is_seed, is_mutant = valid & (mutants.parent < 0), valid & (mutants.parent >= 0)
+        seeded, judged = is_seed & (state.phase == SEEDING), is_mutant & (is_mutant.cumsum() <= left)
+        failed, passed = judged & found.fails, (seeded | judged) & found.passes
 
-    def describe(self, *, ended: bool) -> dict[str, Any]:
-        """Counts the seeds that have had mutants judged, and those that have not."""
-        if not ended:
-            return {}
-        corpus = self.state.corpus
-        picks = np.array(corpus.picks[: int(corpus.seeds)])
-        for unjudged in self._flying:
-            ids = np.asarray(unjudged.ids)[np.asarray(unjudged.quotas) > 0]
-            np.subtract.at(picks, ids[ids < len(picks)], 1)
-        return {"changed": int((picks > 0).sum()), "never_mutated": int((picks <= 0).sum())}
+        tests, guides = (
+            (judged & found.finite_outputs, len(self.criteria)) if parts.every_test else (passed, 1)
+        )
+        coverage, novel = update_all(self.criteria, state.coverage, found.observed, tests, guides)
+        kept = passed & (seeded if parts.every_test else seeded | novel | jnp.logical_not(parts.guided))
+        schedule = state.schedule
+        if scheduler.targeted:
+            each: Any = zip(self.criteria, found.observed, strict=True)
+            losses = jnp.hstack([criterion.losses(own) for criterion, own in each if criterion.targeted])
+            schedule, kept = scheduler.admit(schedule, state.corpus, losses, tests, passed, kept)
+        failures, new = keyset.insert(state.failures, found.fingerprint, failed)
 
-    def corpus(self) -> dict[str, np.ndarray]:
-        """A suite, each input once: the queue or, if every test counts, those that met a new condition."""
-        corpus, fuzz = self.state.corpus, self.parts
-        if fuzz.every_test:
-            genomes, expected, root = join_rows(self._suite)
+        counts = Counts(
+            seeds=seeded,
+            evaluations=judged,
+            findings=new,
+            not_finite=new & ~found.finite_outputs,
+            already_failing=seeded & ~kept,
+            duplicates=failed & ~new,
+            queued=judged & kept,
+        )
+        log = Log(
+            state.log.counts + jnp.stack(counts).sum(axis=1, dtype=jnp.int32),
+            state.log.findings.append((mutants, found.answers, found.finite_outputs), new),
+            state.log.lineage.append((mutants.parent, mutants.mutation), counts.queued),
+            state.log.suite and state.log.suite.append(mutants.entries, novel),
+        )
+        # A parent without a valid mutant has had its turn too, unless the budget ended first.
+        had_turn = (shard.parents.quotas > 0) & ~shard.busy & (is_mutant.sum() < left)
+        ids = jnp.where(
+            jnp.r_[had_turn, judged], jnp.r_[shard.parents.ids, mutants.parent], len(state.mutated)
+        )
+        return state._replace(
+            feed=_record_seeds(state.feed, mutants.entries.root, found, is_seed),
+            corpus=state.corpus.add(mutants.entries, kept),
+            schedule=scheduler.record(schedule, state.corpus, jnp.where(valid, mutants.parent, -1), kept),
+            coverage=coverage,
+            failures=failures,
+            mutated=state.mutated.at[ids].set(True, mode="drop"),
+            barren=jnp.where(is_mutant.any(), 0, state.barren + (left > 0)),
+            log=log,
+        )
+
+    def _pick_parents(self, state: FuzzState) -> tuple[FuzzState, Parents]:
+        corpus, scheduler = state.corpus, self.parts.scheduler
+        key, for_picks, for_mutants = hashing.bits(hashing.folded(state.key, corpus.queued), (3,))
+        picking = (state.budget > Counts(*state.log.counts).evaluations) & (corpus.queued > 0)
+        wanted = jnp.full(self.layout.parents, picking)
+        if self.parts.seeds_first:
+            seeds = len(state.mutated)
+            done = ((corpus.picks[:seeds] > 0) & (jnp.arange(seeds) < corpus.seeds)).sum(dtype=jnp.int32)
+            in_turn, opening = done + jnp.arange(len(wanted), dtype=jnp.int32), done < corpus.seeds
+            schedule, ids, picked = scheduler.pick(state.schedule, corpus, for_picks, wanted & ~opening)
+            ids = jnp.where(opening, in_turn, ids)
+            picked = jnp.where(opening, wanted & (in_turn < corpus.seeds), picked)
         else:
-            genomes, expected, root = jax.device_get(corpus.get(corpus.at(jnp.arange(corpus.size))))
-        rows = np.ascontiguousarray(fuzz.mutator.identity(genomes))
-        first = np.sort(np.unique(rows.view(f"V{rows.itemsize * rows.shape[1]}"), return_index=True)[1])
-        like, parts = self.data.take(slice(0)), np.array_split(first, 1 + rows.size // 2**22)
-        x = [fuzz.mutator.columns(fuzz.domain, take_rows(genomes, part), like)["x"] for part in parts]
-        return {
-            "x": np.concatenate(x),
-            "y": fuzz.oracle.columns(expected)["expected"][first],
-            "seed_row": self.data.first_row + root[first].astype(int),
-        }
+            schedule, ids, picked = scheduler.pick(state.schedule, corpus, for_picks, wanted)
+        entries = corpus.get(ids)
+        corpus = corpus._replace(picks=corpus.picks.at[corpus.slots(ids)].add(picked.astype(jnp.int32)))
+        quotas = scheduler.quotas(picked, lambda: self.parts.mutator.potential(entries.genomes))
+        # The key waits for the first pick, so that no mutant depends on how many seeds were checked.
+        state = state._replace(corpus=corpus, schedule=schedule, key=jnp.where(picking, key, state.key))
+        return state, Parents(jnp.maximum(ids, 0), entries, quotas, for_mutants)
+
+    def _deal_seeds(self, feed: SeedFeed, corpus: Corpus) -> tuple[SeedFeed, Mutants]:
+        """Queuing a seed overwrites only the slot of one that was dealt before it, or its own."""
+        places = feed.dealt + jnp.arange(self.layout.batch_size, dtype=jnp.int32)
+        valid, zeros = places < feed.size, jnp.zeros_like(places)
+        entries = take_rows(corpus.entries, jnp.where(valid, feed.rows[places], 0))
+        return feed._replace(dealt=feed.dealt + valid.sum()), Mutants(entries, zeros - 1, zeros, valid)
+
+
+def _record_seeds(feed: SeedFeed, root: Int[Array, " b"], found: Assessment, is_seed: Flags) -> SeedFeed:
+    rows = jnp.where(is_seed, root, len(feed.rows))
+    return feed._replace(
+        absorbed=feed.absorbed + is_seed.sum(),
+        answers=feed.answers.at[rows].set(found.answers, mode="drop"),
+        finite_neurons=feed.finite_neurons.at[rows].set(found.finite_neurons, mode="drop"),
+    )

@@ -40,8 +40,8 @@ class Genetic(Seeds):
     patience: int  # mutants for one target
     population: int = struct.field(pytree_node=False)
 
-    def layout(self, lanes: int) -> Layout:
-        return super().layout(max(lanes, 2 * self.mutants))
+    def layout(self, batch_size: int) -> Layout:
+        return super().layout(max(batch_size, 2 * self.mutants))
 
     def init(self, capacity: int, conditions: Sequence[int] = ()) -> Evolution:
         criterion, zero = np.arange(len(conditions), dtype=np.int32).repeat(conditions), np.int32(0)
@@ -49,7 +49,7 @@ class Genetic(Seeds):
         losses, last = np.full(closest.shape, np.inf, np.float32), np.int32(len(criterion) - 1)
         return Evolution(zero, closest, losses, tries > 0, criterion, tries, last, zero)
 
-    def admitted(
+    def admit(
         self,
         state: Evolution,
         corpus: Corpus,
@@ -68,7 +68,7 @@ class Genetic(Seeds):
         )
         kept = kept.at[jnp.where(enters, rows, len(kept))].set(True, mode="drop")
         ids = jnp.where(
-            enters, corpus.numbers(kept)[rows], jnp.take_along_axis(state.closest, places, 1, mode="clip")
+            enters, corpus.next_ids(kept)[rows], jnp.take_along_axis(state.closest, places, 1, mode="clip")
         )
         return state._replace(closest=ids, losses=-best, met=met), kept
 

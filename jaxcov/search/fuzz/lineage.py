@@ -21,15 +21,18 @@ class Lineage:
     def rows(self, rows: Int[np.ndarray, "entries 3"]) -> None:
         self._tree, self._size = np.pad(rows, ((0, 1024), (0, 0))), len(rows)
 
+    def add_seeds(self, count: int) -> None:
+        self.add(np.full(count, -1), np.zeros(count, int))
+
     def add(self, parents: Numbers, mutations: Numbers) -> None:
-        """For the entries that were queued next."""
+        """Records the entries that were queued next."""
         start, self._size = self._size, self._size + len(parents)
         if self._size > len(self._tree):
             self._tree = np.pad(self._tree, ((0, self._size), (0, 0)))
         self._tree[start : self._size, 0], self._tree[start : self._size, 1] = parents, mutations
 
     def report(self, ids: Numbers) -> dict[str, np.ndarray]:
-        """These entries and their ancestors, but for seeds and for those reported before."""
+        """Returns these entries and their ancestors, but for seeds and for those reported before."""
         found = [ids[:0]]
         while len(ids := np.unique(ids[(self._tree[ids, 0] >= 0) & (self._tree[ids, 2] == 0)])):
             found.append(ids)

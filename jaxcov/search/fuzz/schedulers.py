@@ -19,36 +19,48 @@ _LOOKS = 16  # at entries, for each one that a walk must accept
 class Layout(NamedTuple):
     parents: int  # of a batch
     most: int  # mutants of one parent
-    lanes: int  # mutants of a batch
+    batch_size: int  # mutants of a batch
 
 
 class Scheduler(struct.PyTreeNode, metaclass=abc.ABCMeta):
-    targeted: ClassVar[bool] = False  # it has `admitted`, and is told each mutant's losses by condition
+    targeted: ClassVar[bool] = False  # `admit` is told each mutant's losses by condition
 
     mutants: int = struct.field(pytree_node=False)  # of each parent
 
-    def layout(self, lanes: int) -> Layout:
-        """For batches of about this many mutants."""
-        parents = max(1, round(lanes / self.mutants))
+    def layout(self, batch_size: int) -> Layout:
+        """Returns the layout of a batch of about this many mutants."""
+        parents = max(1, round(batch_size / self.mutants))
         return Layout(parents, self.mutants, parents * self.mutants)
 
     def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
-        """`conditions` says how many each criterion has that can be aimed at."""
+        """Returns the first state. `conditions` says how many each criterion has that can be aimed at."""
         return ()
 
     @abc.abstractmethod
     def pick(
         self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
     ) -> tuple[Any, Ids, Bool[Array, " n"]]:
-        """Parents, and which of them there are. Either all are `wanted` or none."""
+        """Returns the new state, parents, and which of them there are. Either all are `wanted` or none."""
 
     def quotas(
         self, picked: Bool[Array, " n"], potential: Callable[[], Float[Array, " n"]]
     ) -> Int[Array, " n"]:
         return self.mutants * picked.astype(jnp.int32)
 
-    def told(self, state: Any, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Any:
-        """Before a batch joins the corpus: each valid mutant's parent, or else −1, and whether it is kept."""
+    def admit(
+        self,
+        state: Any,
+        corpus: Corpus,
+        losses: Float[Array, "b conditions"],
+        counted: Bool[Array, " b"],
+        passed: Bool[Array, " b"],
+        kept: Bool[Array, " b"],
+    ) -> tuple[Any, Bool[Array, " b"]]:
+        """Returns the new state of a `targeted` scheduler, and the rows to keep with those that it adds."""
+        return state, kept
+
+    def record(self, state: Any, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Any:
+        """Notes a batch before it joins the corpus. A seed or an invalid mutant has the parent −1."""
         return state
 
 
@@ -98,7 +110,7 @@ class Probabilistic(Scheduler):
     def walk(
         self, cursor: Array, corpus: Corpus, key: Key, count: int, stride: int = 1
     ) -> tuple[Array, Array, Array]:
-        """The place after the walk, and up to `count` positions that it took, in steps of `stride`."""
+        """Walks in steps of `stride`. Returns where it ends, and up to `count` positions that it took."""
         stops = -(-jnp.maximum(corpus.size, 1) // stride)
         positions = (cursor + jnp.arange(_LOOKS * count, dtype=jnp.int32)) % stops
         picks = corpus.picks[corpus.slots(corpus.at(positions * stride))]
@@ -128,12 +140,12 @@ class Discouraged(Probabilistic):
         cursor, ids, found = super().pick(state[0], corpus._replace(picks=state[1]), key, wanted)
         return (cursor, state[1]), ids, found
 
-    def told(self, state: Any, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Any:
+    def record(self, state: Any, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Any:
         (cursor, barren), slots, none = state, corpus.slots(parents), len(corpus.picks)
         picks, fertile = corpus.picks[slots], ((parents[:, None] == parents[None]) & kept[None]).any(axis=1)
         lowered = (parents >= 0) & corpus.holds(parents) & ~fertile & (picks <= 3)
         barren = barren.at[jnp.where(lowered, slots, none)].set(picks, mode="drop")
-        return cursor, barren.at[jnp.where(kept, corpus.slots(corpus.numbers(kept)), none)].set(
+        return cursor, barren.at[jnp.where(kept, corpus.slots(corpus.next_ids(kept)), none)].set(
             0, mode="drop"
         )
 
@@ -147,7 +159,7 @@ class Pool(Probabilistic):
 
     size: int = struct.field(pytree_node=False, default=10)
 
-    def layout(self, lanes: int) -> Layout:
+    def layout(self, batch_size: int) -> Layout:
         return Layout(self.size, self.size * self.mutants, self.size * (self.mutants + 1))
 
     def pick(
@@ -186,9 +198,8 @@ class DepthFirst(Scheduler):
     def pick(
         self, state: Stack, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
     ) -> tuple[Any, Ids, Bool[Array, " n"]]:
-        below = jnp.arange(len(wanted), dtype=jnp.int32)[
-            ::-1
-        ]  # the newest last, so that its children end on top
+        # The newest comes last, so that its children end on top.
+        below = jnp.arange(len(wanted), dtype=jnp.int32)[::-1]
         ids, popped = state.ids[(state.top - 1 - below) % len(state.ids)], wanted & (below < state.depth)
         count = popped.sum(dtype=jnp.int32)
         return (
@@ -197,12 +208,12 @@ class DepthFirst(Scheduler):
             popped & corpus.holds(ids),
         )
 
-    def told(self, state: Stack, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Stack:
+    def record(self, state: Stack, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Stack:
         rows = jnp.arange(len(kept))
         later = (kept[None] & (parents[None] == parents[:, None]) & (rows[None] < rows[:, None])).any(axis=1)
         # A parent goes back just below its first child.
         ids, pushed = (
-            jnp.stack([parents, corpus.numbers(kept)], 1).ravel(),
+            jnp.stack([parents, corpus.next_ids(kept)], 1).ravel(),
             jnp.stack([kept & ~later & (parents >= 0), kept], 1).ravel(),
         )
         count, capacity = pushed.sum(dtype=jnp.int32), len(state.ids)

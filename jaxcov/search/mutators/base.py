@@ -2,14 +2,14 @@
 
 import abc
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxcov.core.domain import Batch, Domain
-from jaxcov.data.dataset import Rows
+from jaxcov.data.dataset import FixedInputs, Rows
 from jaxcov.search.hashing import Key
 
 Genomes = Any  # a pytree of rows: an input, and what its validity rule must remember
@@ -22,42 +22,50 @@ class Offspring(NamedTuple):
 
 
 class Mutator(struct.PyTreeNode, metaclass=abc.ABCMeta):
-    """`encode`, `columns` and `holds` run on the host. The others are traceable."""
+    """Makes mutants of one kind of input. `encode`, `columns`, `distances` and `holds` run on the host."""
 
     side_by_side: ClassVar[bool] = False  # it runs a model, so even a CPU mutates all parents at once
 
     @property
     @abc.abstractmethod
     def names(self) -> Sequence[str]:
-        """Of each mutation with each of its parameters."""
+        """The name of each mutation with each of its parameters."""
 
     @abc.abstractmethod
     def encode(self, domain: Domain, seeds: Rows) -> Genomes: ...
 
+    def with_fixed(self, fixed: FixedInputs) -> Self:
+        """Returns the mutator for a parent with these fixed inputs, which matter if it runs a model."""
+        return self
+
     @abc.abstractmethod
     def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
-        """`most` rows from one parent, of which up to `quota` are valid, each one mutation away."""
+        """Returns `most` rows from one parent, of which up to `quota` are valid, each one mutation away."""
 
     @abc.abstractmethod
     def identity(self, genomes: Genomes) -> Shaped[Array, "b values"]:
-        """Rows that are equal if the inputs are."""
+        """Returns rows that are equal if the inputs are."""
 
     @abc.abstractmethod
     def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
-        """What `domain.view` would give for the stored input."""
+        """Returns what `domain.view` would give for the stored input."""
 
     def fair(self, genomes: Genomes) -> Bool[Array, " b"] | bool:
-        """Which are close enough to their seeds to be findings, if not every valid mutant is."""
+        """Tells which are close enough to their seeds to be findings, if not every valid mutant is."""
         return True
 
     @abc.abstractmethod
     def potential(self, genomes: Genomes) -> Float[Array, " b"]:
-        """How much room the validity rule leaves each."""
+        """Returns how much room the validity rule leaves each."""
 
     @abc.abstractmethod
     def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
-        """`x`, of the type and shape of the rows `like`, and whatever `holds` needs."""
+        """Returns `x`, of the type and shape of the rows `like`, and whatever `holds` needs."""
+
+    def distances(self, domain: Domain, seeds: Rows, x: Rows) -> dict[str, np.ndarray]:
+        """Returns what `domain.distances` does."""
+        return domain.distances(seeds, x)
 
     @abc.abstractmethod
     def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
-        """Whether stored rows obey the validity rule."""
+        """Tells whether stored rows obey the validity rule."""

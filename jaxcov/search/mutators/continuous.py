@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.buffers import take_rows
 from jaxcov.core.domain import Batch, Domain
-from jaxcov.data.dataset import Rows
+from jaxcov.data.dataset import FixedInputs, Rows
 from jaxcov.graph.layout import in_stages, stored
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
@@ -124,6 +125,10 @@ class GradientMutator(ContinuousMutator):
     subject: BoundModel
     epsilon: Float[Any, " 2"]  # its range, for values that span 1
     oracle: Oracle
+    fixed: FixedInputs = struct.field(default_factory=dict)  # one row, the parent's
+
+    def with_fixed(self, fixed: FixedInputs) -> Self:
+        return self.replace(fixed=take_rows(fixed, None))
 
     @property
     def names(self) -> Sequence[str]:
@@ -133,12 +138,14 @@ class GradientMutator(ContinuousMutator):
         (low, high), start = self.epsilon, jnp.tile(parent.x, (most, 1))
         size = (low + (high - low) * hashing.uniform(key, (most, 1))) * self.domain.span * self.domain.unit
         last, real = hashing.below(hashing.folded(key, 0), (most,), _MOST_STEPS), self.domain.real(start)
-        answer = jax.tree.map(
-            lambda row: row.repeat(most, axis=0), self.oracle.own([self.subject(parent.x[None])])
-        )
+        own = self.oracle.own([self.subject(parent.x[None], fixed=self.fixed)])
+        answer, fixed = jax.tree.map(lambda row: row.repeat(most, axis=0), (own, self.fixed))
+
+        def loss(x: Batch) -> Float[Array, ""]:
+            return self.subject.meaning.attack_loss(self.subject(x, fixed=fixed), answer).sum()
 
         def climb(step: Array, x: Batch) -> Batch:
-            slope = jax.grad(lambda x: self.subject.meaning.attack_loss(self.subject(x), answer).sum())(x)
+            slope = jax.grad(loss)(x)
             moved = jnp.clip(x + size * jnp.nan_to_num(jnp.sign(slope)), self.domain.low, self.domain.high)
             return jnp.where((step <= last[:, None]) & real, moved, x)
 

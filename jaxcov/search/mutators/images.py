@@ -81,7 +81,7 @@ class ImageMutator(Mutator):
         pixels = levels.reshape(len(levels), self.shape[2], domain.size // self.shape[2]).swapaxes(1, 2)
         values = pixels.reshape(len(levels), domain.size)
         if domain.eight_bit:  # the levels are the values
-            return values.astype(np.float32)
+            return values
         return domain.rounded(
             (values.astype(dtype) * (domain.spread / 255) + domain.low).clip(max=domain.high)
         )
@@ -94,7 +94,7 @@ class ImageMutator(Mutator):
         return genomes.image
 
     def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
-        return stored(self._values(domain, genomes.image, jnp.float32))
+        return stored(self._values(domain, genomes.image, jnp.float32).astype(jnp.float32))
 
     def potential(self, genomes: Genomes) -> Float[Array, " b"]:
         """β·255·size − Σ|image − reference|, or 0 if that is less."""
@@ -183,6 +183,18 @@ class ImageMutator(Mutator):
         )
         carried = {"carried_l0": genomes.carried_l0, "carried_linf": genomes.carried_linf}
         return {"x": x, "reference": reference, "affine": genomes.spent, **carried}
+
+    def distances(self, domain: Domain, seeds: Rows, x: Rows) -> dict[str, np.ndarray]:
+        """Bytes are compared as such, which gives the same numbers many times faster."""
+        if x.dtype != np.uint8 or np.any(domain.unit != 1):
+            return domain.distances(seeds, x)
+        apart = _apart(x, seeds).reshape(len(x), domain.size)
+        whole = np.min_scalar_type(255**2 * domain.size)
+        return {
+            "distance": apart.max(axis=1).astype(float),
+            "l2": np.sqrt(np.square(apart, dtype=np.uint16).sum(axis=1, dtype=whole), dtype=float),
+            "l0": (apart > 0).view(np.uint8).sum(axis=1, dtype=whole).astype(int),
+        }
 
     def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         seed, x, reference = (

@@ -1,0 +1,35 @@
+"""The choices of a fuzzer that depend on the device."""
+
+import jax
+
+from jaxcov.backends.compiling import is_cpu
+
+_PIECE_WORK = 2**37  # multiplications, about a second of a core
+_HOST_CORPUS_BYTES = 2**32
+
+
+def widen_batch(batch_size: int) -> int:
+    """Returns a fuzzer's batch size from that of a forward pass.
+
+    Each batch costs an exchange, so where inputs are cheap it pays to overfill a CPU's cache a little.
+    """
+    return min(2 * batch_size, 384) if is_cpu() and batch_size >= 48 else batch_size
+
+
+def choose_piece_size(batch_size: int, work: int) -> int:
+    """Returns how many rows of a batch, of `work` multiplications each, one call takes. It divides the batch.
+
+    A CPU takes a heavy model's batch in pieces, since a search can stop only between two calls.
+    """
+    most = min(max(_PIECE_WORK // work, 1), batch_size) if is_cpu() else batch_size
+    return max(size for size in range(1, most + 1) if batch_size % size == 0)
+
+
+def mutates_at_once() -> bool:
+    """Tells whether to mutate parents together. A CPU takes them in turn, so that none waits for another."""
+    return not is_cpu()
+
+
+def limit_corpus_bytes() -> int:
+    """Returns how large a corpus may be: half of an accelerator's memory, or 4 GiB of the host's."""
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 2 * _HOST_CORPUS_BYTES) // 2
