@@ -88,7 +88,7 @@ def _searching(method: str, specs: Sequence[str], data: Any, work: str = "evalua
     models = [jaxcov.load_model(spec) for spec in specs]
 
     def call(**settings: Any) -> Outcome:
-        summary = jaxcov.generate(method, models, *data, **own, **settings).summary
+        summary = jaxcov.generate(method, models, data, **own, **settings).summary
         return _summarize(summary, work, {name: summary[name] for name in ("findings", "failing_seeds")})
 
     return call
@@ -98,7 +98,7 @@ def _mutating(files: Files, rows: int, mutants: int) -> Call:
     model, data = jaxcov.load_model(files.lenet5), load_test(files.mnist, rows)
 
     def call(**settings: Any) -> Outcome:
-        run = jaxcov.mutate(model, *data, operators="gf", mutants=mutants, **settings)
+        run = jaxcov.mutate(model, data, operators="gf", mutants=mutants, **settings)
         return _summarize(run.summary, "evaluations", {"errors": int(run.mutants["errors"].sum())})
 
     return call

@@ -239,7 +239,7 @@ class Yardstick:
         self, name: str, files: Files, amount: int, device: str = "cpu", compiled: bool = False
     ) -> None:
         self._on_cpu, self._unit = device == "cpu", WORKLOADS[name].unit
-        self._batches = _CPU_BATCHES if self._on_cpu else _GPU_BATCHES
+        self._batches: Sequence[int] = _CPU_BATCHES if self._on_cpu else _GPU_BATCHES
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
         # DeepXplore's batches shrink at each step, so that no choice of a kernel would be used again.
         shrinks = name == "deepxplore"

@@ -120,7 +120,7 @@ def _save(report: Result, started: float) -> None:
 def _prepare_forks(scratch: Path) -> None:
     """Sets up and imports what every task's process inherits."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or the first would take most of a GPU
-    if not jax.config.jax_compilation_cache_dir:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         jax.config.update("jax_compilation_cache_dir", str(scratch / "kernels"))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
     for name in ("generate", "measure", "mutate", "replay"):

@@ -18,15 +18,16 @@ from jaxcov.graph.ops.base import PRECISIONS
 FLOOR_SETTINGS = {"loop": "device", "batch_size": 1024}
 LEAST_EVALUATIONS, MOST_MICROSECONDS = 8000, 0.5  # the floor: for each dispatch, and for each evaluation
 
-# The amounts of a shorter and a longer run. They differ by about 100,000 evaluations or more.
+# The amounts of a shorter and a longer run, which are at least 70,000 evaluations apart. Neighbours take
+# about as long, since they warm up side by side.
 _FLOOR_AMOUNTS = {
-    "coverage_lenet5": (50_000, 250_000),
-    "deepxplore": (2048, 8192),
+    "deepxplore": (1024, 6144),
+    "rnntest": (1024, 6144),
+    "auto": (20_480, 102_400),
+    "fuzz_lstm": (16_384, 98_304),
     "fuzz_lenet5": (32_768, 163_840),
-    "deepstellar": (50_000, 150_000),
-    "fuzz_lstm": (16_384, 114_688),
-    "rnntest": (2048, 8192),
-    "auto": (40_960, 143_360),
+    "deepstellar": (20_000, 110_000),
+    "coverage_lenet5": (50_000, 250_000),
     "mutation_lenet5": (1024, 4096),
     "many_mutants": (250, 1000),
 }
