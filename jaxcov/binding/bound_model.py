@@ -22,24 +22,22 @@ from jaxcov.backends.cpu.tiled import Box
 from jaxcov.binding.pairing import mask_padding
 from jaxcov.core.domain import AUDIO, IMAGE, SERIES, Batch, Domain
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import Input, split_row
 from jaxcov.core.options import TEXT, Options, option
-from jaxcov.core.task_names import CLASSES, MULTILABEL
+from jaxcov.core.task import find_task
+from jaxcov.core.task_names import CLASSES
 from jaxcov.data.dataset import Dataset, FixedInputs
 from jaxcov.data.domains.inference import DomainOptions, Inferred, infer_domain
-from jaxcov.graph.graph import Graph
+from jaxcov.graph.graph import INPUT, Graph
 from jaxcov.graph.model import Model
-from jaxcov.graph.module import GraphModule, Params
+from jaxcov.graph.module import GraphModule, Params, feed_further
 from jaxcov.graph.ops import Activate, Recurrent, Shape, Tensor, Transpose, Windowed
 from jaxcov.graph.ops.base import FULL_PRECISION, HALF_PRECISION, using_precision
 from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.trace import Trace
 from jaxcov.tasks.base import Task
-from jaxcov.tasks.classes import Classes
 from jaxcov.tasks.decoding import Decoder
 from jaxcov.tasks.inference import decoder_of
-from jaxcov.tasks.multilabel import MultiLabel
-from jaxcov.tasks.regression import Regression
-from jaxcov.tasks.sequences import Sequences
 from jaxcov.tasks.tail import Tail
 from jaxcov.tasks.unmasked import unmasked_frames, without_padding, without_silence
 
@@ -74,14 +72,14 @@ class BoundModel(struct.PyTreeNode):
     cells: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the recurrent layers that count
     probabilities: bool = struct.field(pytree_node=False, default=False)  # its head gives those, not logits
     precision: str = struct.field(pytree_node=False, default=FULL_PRECISION)  # of its products
+    # The inputs that `x` holds one after the other, if it holds several, with their shapes there.
+    layout: tuple[Input, ...] = struct.field(pytree_node=False, default=())
+    divisors: tuple[tuple[str, float], ...] = struct.field(pytree_node=False, default=())  # as `Model`'s
 
     @property
     def meaning(self) -> Task:
         """The task, as the object that reads the output."""
-        if self.decoder:
-            return Sequences(self.decoder)
-        discrete = {CLASSES: Classes, MULTILABEL: MultiLabel}.get(self.task)
-        return discrete(self.probabilities) if discrete else Regression()
+        return find_task(self.task).bound(self.decoder, self.probabilities)
 
     @property
     def widths(self) -> tuple[tuple[str, int], ...]:
@@ -109,8 +107,18 @@ class BoundModel(struct.PyTreeNode):
         return max(self.graph.outputs, 2)
 
     def preprocess(self, x: Batch) -> Float[Array, "b ..."]:
+        """Returns the graph's `INPUT` for a batch."""
+        if self.layout:
+            own = next(each for each in self.graph.inputs if each.name == self.graph.varied)
+            x = own.arrange(split_row(x, self.layout)[own.name]).reshape(len(x), -1)
         x = x.reshape(len(x), -1, 3)[..., ::-1].reshape(x.shape) if self.bgr else x
         return ((x / self.divide - self.mean[None]) / self.std[None]).reshape(len(x), *self.graph.input_shape)
+
+    def feed(self, x: Batch, fixed: FixedInputs | None = None) -> dict[str, Tensor]:
+        """Returns a batch of each of the graph's `sources`."""
+        others = {**(fixed or {}), **split_row(x, self.layout)}
+        others |= {name: others[name] / divisor for name, divisor in self.divisors if name in others}
+        return {INPUT: self.preprocess(x)} | feed_further(self.graph, others)
 
     def __call__(
         self,
@@ -127,12 +135,13 @@ class BoundModel(struct.PyTreeNode):
         """
         module = GraphModule(self.graph, counted=self.layers * bool(reductions), reductions=reductions)
         with using_precision(self.precision):
-            trace: Any = module.apply({"params": self.params}, self.preprocess(x), memo, nudge)
+            trace: Any = module.apply({"params": self.params}, self.feed(x, fixed), memo, nudge)
         if self.frames:
-            silent: Any = GraphModule(self.graph).apply({"params": self.params}, self.preprocess(0 * x[:1]))
+            silence = self.feed(0 * x, fixed) if fixed else self.feed(0 * x[:1])
+            silent: Any = GraphModule(self.graph).apply({"params": self.params}, silence)
             trace = without_silence(self.graph, self.frames, trace, silent)
         elif self.padding is not None:
-            trace = without_padding(self.graph, trace, jnp.not_equal(x, self.padding), self.task)
+            trace = without_padding(self.graph, trace, jnp.not_equal(x, self.padding), self.meaning)
         return self.presented(trace)
 
     def presented(self, trace: Trace) -> Trace:
@@ -163,12 +172,16 @@ def _per_value(flag: str, values: tuple[float, ...], shape: Shape) -> Float[np.n
     return np.array(values) if len(values) == 1 else np.tile(values, math.prod(shape) // len(values))
 
 
+def _starts_by_transposing(graph: Graph) -> bool:
+    return any(isinstance(node.op, Transpose) for node in graph.reached[:1])
+
+
 def _by_channel(flag: str, values: tuple[float, ...], domain: Domain, graph: Graph) -> np.ndarray:
     """A sequence, which the domain holds as a grey image, has its channels along one of its two axes."""
     shape = graph.input_shape
     if len(shape) != 2 or domain.shape[-1] != 1:
         return _per_value(flag, values, domain.shape)
-    if isinstance(graph.nodes[0].op, Transpose) and len(values) == shape[0]:  # channels first
+    if _starts_by_transposing(graph) and len(values) == shape[0]:  # channels first
         return np.repeat(values, shape[1])
     return _per_value(flag, values, shape)
 
@@ -192,7 +205,9 @@ def _usual_divide(model: Model, domain: Domain) -> float:
 
 def _reading_logits(subject: BoundModel, *, deep: bool) -> BoundModel:
     """Returns a classifier whose traces hold its logits, whatever follows those in its graph."""
-    found = Tail(subject.graph, subject.params).readout(independent=subject.task == MULTILABEL, deep=deep)
+    found = Tail(subject.graph, subject.params).readout(
+        independent=not subject.meaning.single_class, deep=deep
+    )
     graph = dataclasses.replace(subject.graph, logits_at=found.node, floored=found.softmaxes)
     return subject.replace(graph=graph if found.node else subject.graph, probabilities=found.probabilities)
 
@@ -207,6 +222,7 @@ def bind(
 ) -> BoundModel:
     """Makes a model ready for a domain. Unless `deep`, no logits are sought before its usual head."""
     scaling, layers = model.preprocessing, layers or LayerOptions()
+    layout, domain = domain.layout, next(iter(domain.parts), domain)  # the preprocessing is for the first
     if not _fits(domain.shape, model.graph.input_shape):
         raise InputError(
             f"{model.name} takes inputs of shape {model.graph.input_shape}, but the data's are {domain.shape}"
@@ -221,16 +237,17 @@ def bind(
     subject = BoundModel(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
     padding, frames = (None, unmasked_frames(model.graph)) if domain.kind == AUDIO else (domain.padding, None)
     subject = subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
+    subject = subject.replace(layout=layout, divisors=model.divisors)
     return _reading_logits(subject, deep=deep) if subject.meaning.discrete else subject
 
 
 def _channel_axis(graph: Graph) -> int | None:
     """Returns the axis of its input that a model which reads steps takes for their channels."""
-    if len(graph.input_shape) != 2 or not any(isinstance(n.op, Recurrent | Windowed) for n in graph.nodes):
+    if len(graph.input_shape) != 2 or not any(isinstance(n.op, Recurrent | Windowed) for n in graph.reached):
         return None
-    if any(isinstance(node.op, Windowed) and len(node.op.size) > 1 for node in graph.nodes):
+    if any(isinstance(node.op, Windowed) and len(node.op.size) > 1 for node in graph.reached):
         return None
-    return 0 if isinstance(graph.nodes[0].op, Transpose) else 1
+    return 0 if _starts_by_transposing(graph) else 1
 
 
 def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: DomainOptions) -> Inferred:
@@ -245,7 +262,7 @@ def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: 
     )
     shape = (*graph.input_shape, 1) if series and len(data.shape) == 1 else graph.input_shape
     # A model may add the channel axis of an image itself.
-    if len(shape) == 2 and any(isinstance(n.op, Windowed) and len(n.op.size) == 2 for n in graph.nodes):
+    if len(shape) == 2 and any(isinstance(n.op, Windowed) and len(n.op.size) == 2 for n in graph.reached):
         shape = (*shape, 1)
     reads |= {"channels_first": graph.channels_first, "channel_axis": _channel_axis(graph)}
     return infer_domain(data, shape, options, **reads)

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import BINARY_LOSS, CLASSES, NO_TOKEN, REGRESSION, REGRESSION_LOSS, task_named
+from jaxcov.core.task import find_task, task_named
+from jaxcov.core.task_names import BINARY_LOSS, NO_TOKEN, REGRESSION_LOSS
 from jaxcov.data.classes import check_folder_numbers
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domains.inference import DomainOptions
@@ -72,10 +73,10 @@ def _shared(what: str, values: Iterable[Any]) -> Any:
 def _class_count(graphs: Sequence[Graph], models: Sequence[Model], task: str | None) -> int | None:
     """Returns `InputSpec.class_count`, as far as it is known before there are labels."""
     losses = {model.loss for model in models}
-    if task == REGRESSION or (task is None and REGRESSION_LOSS in losses):
+    if find_task(task).continuous or (task is None and REGRESSION_LOSS in losses):
         return 0
     count = max((graph.outputs for graph in graphs), default=None)
-    return 2 if count == 1 and (task == CLASSES or BINARY_LOSS in losses) else count
+    return 2 if count == 1 and (find_task(task).single_class or BINARY_LOSS in losses) else count
 
 
 def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> InputSpec:
@@ -228,6 +229,6 @@ def load_paired(
     asks = DomainOptions.among(settings).domain_version != 1  # a run of jaxcov 0.1.0 took 0 for the padding
     models = [_told(_sized(model, rows.shape), rows, asks=asks) for model in opened]
     check_outputs(models, outputs)
-    if wanted.task != REGRESSION:
+    if not wanted.meaning.continuous:
         check_folder_numbers(rows, models[0].graph.outputs)
     return models, rows

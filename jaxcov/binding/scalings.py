@@ -13,7 +13,7 @@ from jaxcov.binding.bound_model import BoundModel, bind, default_batch_size
 from jaxcov.core.buffers import join_rows, pad_rows, take_rows
 from jaxcov.core.domain import IMAGE, SERIES, TABLE, Batch, Domain
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import SEQUENCE_TASKS
+from jaxcov.core.task import find_task
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domains import robust
 from jaxcov.graph.model import Model
@@ -214,7 +214,7 @@ def with_pixel_scale(model: Model, domain: Domain, data: Dataset, task: str) -> 
         return model.with_preprocessing(divide=1)
     if scaling.mean != (0,) or scaling.std != (1,):
         return model.with_preprocessing(divide=255)
-    if task not in SEQUENCE_TASKS:
+    if not find_task(task).sequential:
         trial, both = ScalingTrial(bind(model, domain, task), domain, data), (Scaling(255), Scaling(1))
         if data.y is not None:
             errors = [trial.errors(each) for each in both]

@@ -14,14 +14,20 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Shaped
 from rapidfuzz.distance import Levenshtein
 
-from jaxcov.data.dataset import Rows, typed
+from jaxcov.core.inputs import Input
 
 IMAGE, SERIES, TABLE, BINARY, TEXT, AUDIO = "image", "series", "table", "binary", "text", "audio"
 
 SERIES_SPAN = 6.0  # the standard deviations that the range of a series' channel is taken to cover
 
+Rows = Shaped[np.ndarray, "rows ..."]
 Batch = Float[Array, "b values"]
 PerValue = Float[np.ndarray, "..."]  # one number, or one for each feature
+
+
+def typed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Converts an array, and rounds where `astype` would cut a fraction off."""
+    return (values.round() if values.dtype.kind == "f" != dtype.kind else values).astype(dtype, copy=False)
 
 
 def _static(default: Any) -> Any:
@@ -58,6 +64,9 @@ class Domain(struct.PyTreeNode):
     grey_levels: bool = _static(False)  # the values are pixels that count from 0 to 255
     half_precision: bool = _static(False)  # the data is stored as float16
     linf: float = math.inf  # the bound that rounding to the data's type must not carry a change past
+    # If a search varies several inputs, a row holds them one after the other, each as it is stored.
+    parts: tuple["Domain", ...] = ()  # the domain that each would have alone
+    layout: tuple[Input, ...] = _static(())  # the name and the stored shape of each
 
     @property
     def size(self) -> int:

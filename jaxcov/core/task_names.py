@@ -1,7 +1,5 @@
 """What a model's output means, under the names that `--task` takes."""
 
-from jaxcov.core.errors import choose
-
 CLASSES, MULTILABEL, REGRESSION = "classes", "multilabel", "regression"
 # These give a score for each token at each step.
 NEXT_TOKEN = "next_token"  # a language model: step t predicts token t + 1
@@ -9,7 +7,6 @@ SEQUENCE = "sequence"  # the best token of each step, up to the end token
 CTC = "ctc"  # the same, with repeats merged and blanks dropped
 
 SEQUENCE_TASKS = (NEXT_TOKEN, SEQUENCE, CTC)
-TASKS = (CLASSES, MULTILABEL, REGRESSION, *SEQUENCE_TASKS)
 
 # The kinds of loss that a model's file may record. Each tells what the outputs mean.
 CATEGORICAL_LOSS = "categorical"  # the outputs compete, and the largest is the answer
@@ -17,7 +14,3 @@ BINARY_LOSS = "binary"  # each output answers a yes-or-no question of its own
 REGRESSION_LOSS = "regression"  # the outputs are quantities
 
 NO_TOKEN = -1  # fills up a sequence that is a label or an answer
-
-
-def task_named(name: str | None) -> str | None:
-    return name and choose("--task", name, {task: task for task in TASKS})

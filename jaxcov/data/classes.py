@@ -14,7 +14,6 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
-from jaxcov.core.task_names import REGRESSION
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.readers.text import read_lines, read_text, some
@@ -195,7 +194,7 @@ def numbered(data: Dataset, class_names: str | None, wanted: InputSpec) -> Datas
     if class_names is not None:
         _check_renaming(given := _spellings(class_names), wanted.classes or ())
         return _by_known_classes(data, given, listed_by_user=True)
-    if wanted.classes and wanted.task != REGRESSION:
+    if wanted.classes and not wanted.meaning.continuous:
         return _by_known_classes(data, [[name] for name in wanted.classes], listed_by_user=False)
     if data.y is None or data.y.size != len(data) or data.y.dtype.kind not in "OUST":
         return data

@@ -10,23 +10,18 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Int
 
+from jaxcov.core.domain import Rows
 from jaxcov.core.errors import InputError
 from jaxcov.data.lazy import LazyRows
 from jaxcov.data.mapped import gathered, pieces, release, slices
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
-Rows = Shaped[np.ndarray, "rows ..."]
 FixedInputs = dict[str, Any]  # by name, rows of a model's further inputs, which no search changes
 
 _LARGEST = np.finfo(np.float32).max
-
-
-def typed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Rounded, where `astype` would cut a fraction off."""
-    return (values.round() if values.dtype.kind == "f" != dtype.kind else values).astype(dtype, copy=False)
 
 
 class Labels(NamedTuple):

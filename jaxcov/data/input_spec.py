@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.task import TaskTraits, find_task
 from jaxcov.data.settings import DataOptions, Hint
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
@@ -24,6 +25,11 @@ class InputSpec(NamedTuple):
     class_count: int | None = None  # 0 for a regression, and 1 for one output that may or may not be a logit
     features: tuple[str, ...] | None = None  # the names of its input's columns
     seeks_labels: bool = True  # false if the labels come from elsewhere, or the job can do without them
+
+    @property
+    def meaning(self) -> TaskTraits:
+        """The task, of which nothing holds if it is not known yet."""
+        return find_task(self.task)
 
     def length(self, asked: int | None, flag: str = "length") -> int | None:
         """Of a text or a sound, if the model or the user fixes it."""

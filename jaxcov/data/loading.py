@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.options import refuse_unknown
-from jaxcov.core.task_names import REGRESSION, SEQUENCE_TASKS, task_named
+from jaxcov.core.task import task_named
 from jaxcov.data.classes import check_folder_numbers, in_folder_order, numbered
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
@@ -56,7 +56,7 @@ def _labelled(data: Dataset, labels: Labels | None, options: DataOptions, wanted
     if options.ignore_labels and not data.options.ignore_labels:
         data = dataclasses.replace(data, y=None, classes=None, classes_sorted=False)
     elif labels:
-        texts = None if data.output_vocabulary or wanted.task in SEQUENCE_TASKS else data.texts
+        texts = None if data.output_vocabulary or wanted.meaning.sequential else data.texts
         data = dataclasses.replace(with_labels(data, labels), texts=texts).noting(ignore_labels=None)
     data = data.noting(
         **options.only("label_file", "class_names", "ignore_labels", "renamed_columns").given()
@@ -77,7 +77,7 @@ def _settled(data: Dataset, wanted: InputSpec, training: bool) -> Dataset:
             "no input with --ignore_columns"
         )
     names = data.folder_numbers or ()
-    if wanted.has_model or wanted.task == REGRESSION or len(names) <= 10:
+    if wanted.has_model or wanted.meaning.continuous or len(names) <= 10:
         return data
     if not training:
         check_folder_numbers(data, len(names))

@@ -4,8 +4,9 @@ import numpy as np
 from jaxtyping import Shaped
 from PIL import Image
 
+from jaxcov.core.domain import typed
 from jaxcov.core.errors import InputError
-from jaxcov.data.dataset import Dataset, typed
+from jaxcov.data.dataset import Dataset
 from jaxcov.data.lazy import lazy_rows
 from jaxcov.data.settings import DataOptions
 

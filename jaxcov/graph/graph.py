@@ -3,20 +3,40 @@
 import dataclasses
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import Input
 from jaxcov.graph.activations import HEADS
 from jaxcov.graph.activations import activation as parse_activation
-from jaxcov.graph.ops import Dropout, Op, Recurrent, Reshape, Shape, Slice, Transpose, Weight, Windowed
+from jaxcov.graph.ops import (
+    Constant,
+    Dropout,
+    Embedding,
+    Mask,
+    OneHot,
+    Op,
+    Recurrent,
+    Reshape,
+    Shape,
+    Slice,
+    Transpose,
+    Weight,
+    Windowed,
+)
 
-INPUT = ""  # how a node names the graph's input; no layer can have this name
+INPUT = ""  # how a node names the input that a search varies; no layer can have this name
 MAX_LAYERS = 10_000
 MAX_WEIGHTS = 2**31
 MAX_ACTIVATIONS = 2**31  # for one input
+
+
+def source_name(name: str) -> str:
+    """Returns how a node names any other input of the model."""
+    return f"<{name}>"
 
 
 class MisfitError(InputError):
@@ -44,13 +64,69 @@ class Node:
 
 @dataclass(frozen=True)
 class Graph:
-    """A network with one input. Its output is that of the last node."""
+    """A network, whose output is that of the last node.
+
+    Its nodes read `INPUT` and, if the model has several `inputs`, the others under their `source_name`.
+    """
 
     input_shape: Shape
     nodes: tuple[Node, ...]
     channels_first: bool = False  # the source framework takes (channels, height, width)
     logits_at: str | None = None  # the head, if it is not the closing activation
     floored: frozenset[str] = frozenset()  # softmaxes whose logarithms are taken, so they must not reach 0
+    inputs: tuple[Input, ...] = ()  # all of the model's, in its order, if it has several
+    varied: str = ""  # the name of the one among them that is `INPUT`
+
+    @cached_property
+    def further(self) -> dict[str, Input]:
+        """The inputs other than `INPUT`, by name."""
+        return {each.name: each for each in self.inputs if each.name != self.varied}
+
+    @cached_property
+    def sources(self) -> dict[str, Shape]:
+        """The shapes of all inputs, under the names by which nodes read them."""
+        others = {source_name(name): each.graph_shape for name, each in self.further.items()}
+        return {INPUT: self.input_shape} | others
+
+    def varying(self, name: str) -> "Graph":
+        """Returns the same network with the input of that name as `INPUT`."""
+        if name not in self.further:
+            return self
+        chosen, names = self.further[name], {INPUT: source_name(self.varied), source_name(name): INPUT}
+
+        def renamed(node: Node) -> Node:
+            if isinstance(node.op, Constant) and node.inputs[0] in self.sources:  # which only gives its size
+                return dataclasses.replace(node, inputs=(INPUT,))
+            return dataclasses.replace(node, inputs=tuple(names.get(each, each) for each in node.inputs))
+
+        return dataclasses.replace(
+            self.with_nodes(map(renamed, self.nodes)),
+            input_shape=chosen.graph_shape,
+            channels_first=chosen.channels_first,
+            varied=name,
+        )
+
+    @cached_property
+    def reached(self) -> tuple[Node, ...]:
+        """The nodes that depend on `INPUT`."""
+        if not self.inputs:
+            return self.nodes
+        names = {INPUT}
+        for node in self.nodes:
+            if names.intersection(node.inputs) and not isinstance(node.op, Constant):
+                names.add(node.name)
+        return tuple(node for node in self.nodes if node.name in names)
+
+    def looks_up(self, source: str) -> bool:
+        """Tells whether a source is only rearranged and looked up, so that it can stay in integers."""
+        names = {source}
+        for node in self.nodes:
+            if names.isdisjoint(node.inputs) or isinstance(node.op, Embedding | OneHot | Mask | Constant):
+                continue
+            if not isinstance(node.op, Reshape | Transpose | Slice) or node.activation != "linear":
+                return False
+            names.add(node.name)
+        return self.nodes[-1].name not in names
 
     @property
     def source_shape(self) -> Shape:
@@ -101,7 +177,7 @@ class Graph:
 
     @cached_property
     def shapes(self) -> dict[str, Shape]:
-        return {INPUT: self.input_shape} | {node.name: node.shape for node in self.nodes}
+        return self.sources | {node.name: node.shape for node in self.nodes}
 
     @cached_property
     def weights(self) -> dict[str, dict[str, Weight]]:
@@ -120,7 +196,7 @@ class Graph:
         if self.logits_at:
             return by_name[self.logits_at]
         node = self.nodes[-1]
-        while isinstance(node.op, Reshape | Dropout) and node.inputs[0] != INPUT:
+        while isinstance(node.op, Reshape | Dropout) and node.inputs[0] in by_name:
             node = by_name[node.inputs[0]]
         return node if node.activation in HEADS else None
 
@@ -174,12 +250,23 @@ class Graph:
 class GraphBuilder:
     """Makes a graph layer by layer, and checks each layer as it comes."""
 
-    def __init__(self, input_shape: Shape) -> None:
+    def __init__(self, input_shape: Shape, inputs: Sequence[Input] = (), varied: str = "") -> None:
+        """`varied` names the one among the model's `inputs` that has `input_shape`, by default the first."""
+        self.inputs = tuple(inputs) if len(inputs) > 1 else ()
+        self.varied = varied or self.inputs[0].name if self.inputs else ""
         if not input_shape or not all(isinstance(n, int) and n > 0 for n in input_shape):
             raise InputError(f"the input needs a fixed size on every axis but the batch, got {input_shape}")
         self.shapes: dict[str, Shape] = {INPUT: tuple(input_shape)}
+        for each in self.inputs:
+            if not all(isinstance(n, int) and n > 0 for n in each.graph_shape):
+                raise InputError(f"the input {each.name!r} needs a fixed size, got {each.shape}")
+            self.shapes[self.source(each.name)] = each.graph_shape
         self.nodes: list[Node] = []
         self.last = INPUT
+
+    def source(self, name: str) -> str:
+        """Returns the name by which nodes read that input of the model."""
+        return source_name(name) if self.inputs and name != self.varied else INPUT
 
     def add(
         self, name: str, op: Op, *inputs: str, activation: str = "linear", same: bool = False, **marks: Any
@@ -213,7 +300,9 @@ class GraphBuilder:
     def graph(self, *, channels_first: bool = False) -> Graph:
         if not self.nodes:
             raise InputError("the model has no layers")
-        graph = Graph(self.shapes[INPUT], tuple(self.nodes), channels_first)
+        graph = Graph(
+            self.shapes[INPUT], tuple(self.nodes), channels_first, inputs=self.inputs, varied=self.varied
+        )
         if graph.size > MAX_WEIGHTS:
             raise InputError(f"the model has more than {MAX_WEIGHTS:,} weights")
         if graph.activations > MAX_ACTIVATIONS:

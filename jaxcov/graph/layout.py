@@ -4,10 +4,12 @@ With the batch last, every loop that XLA emits for a CPU runs over contiguous in
 however few the channels are, and any rearrangement is a gather of whole rows by a table known in advance.
 """
 
+import abc
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +17,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxcov.graph.ops import Shape, Tensor
+from jaxcov.graph.activations import ACROSS_CHANNELS, activation
+from jaxcov.graph.ops import Op, Shape, Tensor, Weights
 
+Reduction = Callable[..., Tensor]  # jnp.sum, jnp.min or jnp.max
 Table = Int[np.ndarray, "..."]  # row numbers, with -1 for padding
 
 # Unless a gather's operand and result are stored, XLA fuses their producers and consumers into its loop,
@@ -81,6 +85,8 @@ class Value(NamedTuple):
 
     Without a `tile` the array is (batch, *shape). With one it is (place in a tile, channel, tiles × batch),
     and the last tiles may reach past the edge, where they hold numbers that mean nothing.
+
+    A backend may pass values of its own between its `LayoutOp`s. Those have the same methods.
     """
 
     array: Tensor
@@ -98,6 +104,21 @@ class Value(NamedTuple):
             if self.tile is None
             else self.array.shape[2] // math.prod(tile_counts(self.shape, self.tile))
         )
+
+    def as_value(self) -> "Value":
+        return self
+
+    def activated(self, name: str) -> "Value":
+        y = self.tiled(None) if name in ACROSS_CHANNELS else self
+        return y._replace(array=activation(name)(y.array))
+
+    def apply_in_layout(self, op: Op, w: Weights, inputs: list[Any]) -> Any:
+        """Returns an operation's result, if this one of its inputs has a layout that needs its own code."""
+        return None
+
+    def reduce_early(self, reductions: Any) -> list[Tensor] | None:
+        """Returns these reductions over space, if computing them now lets the array be dropped."""
+        return None
 
     def _take(self, table: Table, fill: float = 0.0) -> Float[Array, "places b"]:
         x = self.array.reshape(self.batch, -1).T if self.tile is None else self.array
@@ -157,3 +178,24 @@ class Value(NamedTuple):
         # In two stages, so that the gradient of the first is a flat loop, which XLA vectorises.
         x = stored(reduce(x, axis=0)).reshape(channels, -1, self.batch)
         return stored(in_stages(reduce, x, 1)).T
+
+
+@dataclass(frozen=True)
+class LayoutOp(Op, abc.ABC):
+    """An operation that takes a value in any layout, and chooses the layout of its result."""
+
+    @abc.abstractmethod
+    def evaluate(self, w: Weights, x: Any) -> Any: ...
+
+    def settle(self, x: Any, pending: Any) -> tuple[Any, Any] | None:
+        """Returns its input and the `pending` arrays, if those are best computed before it runs."""
+        return None
+
+
+@dataclass(frozen=True)
+class MemoOp(Op, abc.ABC):
+    """An operation that reuses what it computed for an input which differs in one place."""
+
+    @abc.abstractmethod
+    def recall(self, w: Weights, x: Any, memo: Tensor | None) -> tuple[Value, Tensor]:
+        """Returns its result, and the memo for a later pass."""

@@ -3,6 +3,7 @@
 import copy
 import functools
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -12,14 +13,16 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import FLOAT, INTEGER, Input, as_numpy, check_names, narrow, quote_names
 from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.graph.graph import Graph
-from jaxcov.graph.model_builder import ModelBuilder
-from jaxcov.graph.module import GraphModule, Params
-from jaxcov.graph.ops import Shape
+from jaxcov.graph.model_builder import ModelBuilder, Stored
+from jaxcov.graph.module import Params, run_plainly
 from jaxcov.graph.parity import Original
 from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.tying import LazyWeightTying, WeightTying
+
+Batches = ArrayLike | Mapping[str, ArrayLike]  # one batch, or a batch of each input by its name
 
 
 class Source(NamedTuple):
@@ -30,10 +33,9 @@ class Source(NamedTuple):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _forward(graph: Graph, params: Params, x: Float[Array, "b ..."]) -> tuple[Array, Array]:
-    x = jnp.moveaxis(x, 1, -1) if graph.channels_first else x
-    trace: Any = GraphModule(graph).apply({"params": params}, x)
-    return trace.output.reshape(len(x), *graph.nodes[-1].shape), trace.logits
+def _forward(graph: Graph, params: Params, x: Any) -> tuple[Array, Array]:
+    trace = run_plainly(graph, params, x)
+    return trace.output.reshape(len(trace.output), *graph.nodes[-1].shape), trace.logits
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,11 +57,13 @@ class Model:
     loss: str | None = None  # the kind that its file says it was trained with, such as `BINARY_LOSS`
     output: str | None = None  # the one that it gives, if its source has several
     output_names: tuple[str, ...] = field(default=(), repr=False)  # of all that its source returns, in order
+    input_name: str | None = field(default=None, repr=False)  # if it has one input, and its source names that
     restraint: LazyWeightTying | None = field(default=None, repr=False)  # frozen weights, and constraints
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
     blueprint: ModelBuilder | None = field(default=None, init=False, repr=False)  # if input sizes are open
-    # Not a field, since it is no part of what the model computes.
+    # Not fields, since they are no part of what the model computes.
+    divisors = cast(tuple[tuple[str, float], ...], ())  # a job's, for inputs that `preprocessing` is not for
     original = cast(Original | None, None)  # the PyTorch or Flax module, which jobs check it against
 
     def __post_init__(self) -> None:
@@ -72,10 +76,19 @@ class Model:
         if self.any_length:
             vars(self).update(blueprint=ModelBuilder.of_any_length(self.graph, self.params))
 
-    def __call__(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b ..."]:
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """Its inputs, each with its name, shape and type."""
+        graph = self.graph
+        dtype = INTEGER if graph.vocabulary else FLOAT
+        return graph.inputs or (
+            Input(self.input_name or "x", graph.source_shape, dtype, graph.channels_first),
+        )
+
+    def __call__(self, x: Batches) -> Float[Array, "b ..."]:
         return self._run(x)[0]
 
-    def logits(self, x: Float[ArrayLike, "b ..."]) -> Float[Array, "b outputs"]:
+    def logits(self, x: Batches) -> Float[Array, "b outputs"]:
         """The values before a closing softmax, sigmoid, tanh or arctangent."""
         return self._run(x)[1]
 
@@ -94,15 +107,23 @@ class Model:
 
     def find_restraint(self) -> WeightTying:
         """Returns what the model's source allows training to do to its weights."""
+        self.require_one_input("training")
         return self.restraint.value.restrict_to(self.graph) if self.restraint else WeightTying()
+
+    def require_one_input(self, what: str) -> None:
+        if self.graph.inputs:
+            names = quote_names(each.name for each in self.inputs)
+            raise InputError(f"{what} needs a model with one input, but {self.name} takes {names}")
 
     def with_preprocessing(self, **settings: Any) -> "Model":
         """A copy with `divide`, `mean`, `std` or `bgr` replaced."""
         return self.changed(preprocessing=self.preprocessing.updated(**settings))
 
-    def sized(self, shape: Shape) -> "Model":
-        """For inputs that are stored in this shape, if the model leaves any size open."""
+    def sized(self, shape: Stored) -> "Model":
+        """Returns the model for inputs that are stored in this shape, if it leaves any size open."""
         if self.blueprint is None or shape == self.graph.source_shape:
+            return self
+        if isinstance(shape, Mapping) and all(each.fits(shape[each.name].shape) for each in self.inputs):
             return self
         if self.any_length:  # from the weights as they are now
             return self.changed(graph=ModelBuilder.of_any_length(self.graph, self.params).for_data(shape)[0])
@@ -118,7 +139,26 @@ class Model:
         vars(model).update(fields)
         return model
 
-    def _run(self, x: Float[ArrayLike, "b ..."]) -> tuple[Array, Array]:
+    def _run_named(self, batches: Batches) -> tuple[Array, Array]:
+        names = [each.name for each in self.inputs]
+        if not isinstance(batches, Mapping):
+            raise InputError(f"{self.name} takes a dictionary with a batch of each of {quote_names(names)}")
+        check_names(names, batches, "the dictionary")
+        x = {name: batches[name] for name in names}
+        x = {name: a if isinstance(a, jax.Array) else narrow(as_numpy(a)) for name, a in x.items()}
+        if len(sizes := {np.shape(array)[:1] for array in x.values()}) > 1 or () in sizes:
+            told = ", ".join(f"{name!r} has shape {np.shape(array)}" for name, array in x.items())
+            raise InputError(f"the inputs must be batches of one size, but {told}")
+        model = self.sized({name: Input.like(name, array) for name, array in x.items()})
+        return _forward(model.graph, model.params, x)
+
+    def _run(self, x: Batches) -> tuple[Array, Array]:
+        if self.graph.inputs:
+            return self._run_named(x)
+        if isinstance(x, Mapping):
+            name = next(iter(x)) if len(x) == 1 else self.inputs[0].name
+            check_names([name], x, "the dictionary")
+            x = x[name]
         x = jnp.asarray(x, jnp.float32)
         model = self.sized(x.shape[1:]) if self.blueprint and self.blueprint.allows(x.shape[1:]) else self
         graph, wanted = model.graph, model.graph.source_shape

@@ -1,9 +1,11 @@
 """What an importer gives: a network that becomes a graph once the size of its input is known."""
 
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import Input, check_names, quote_names
 from jaxcov.graph.graph import Graph, GraphBuilder, MisfitError
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
@@ -11,6 +13,8 @@ from jaxcov.graph.parity import Reference
 from jaxcov.graph.tying import WeightTying
 
 OpenShape = tuple[int | None, ...]
+Sizes = Any  # what a network is built for: the `Shape` of its one input, or a tuple of several `Input`s
+Stored = Shape | Mapping[str, Input]  # how the data holds the one input, or each of several
 T = TypeVar("T")
 
 _TRIAL_SIZES = (32, 224, 8)
@@ -28,9 +32,27 @@ def _readings(shape: Shape) -> Iterator[Shape]:
         yield from ((*shape, 1), (1, *shape))
 
 
+def _fills(stated: OpenShape | None, shape: Shape) -> bool:
+    stated = (None,) * len(shape) if stated is None else stated
+    return len(stated) == len(shape) and all(a in (None, b) for a, b in zip(stated, shape, strict=True))
+
+
+def _fit_input(stated: Input, stored: Input) -> list[Input]:
+    """Returns the forms in which a network might take one of its several inputs."""
+    lone = [(), (1,)] if stored.shape in ((), (1,)) else []
+    shapes = [
+        shape for shape in dict.fromkeys([*_readings(stored.shape), *lone]) if _fills(stated.shape, shape)
+    ]
+    if not shapes:
+        raise InputError(
+            f"the model's input {stated.name!r} has shape {stated.shape}, but the data's is {stored.shape}"
+        )
+    return [Input(stated.name, shape, stated.dtype or stored.dtype) for shape in shapes]
+
+
 def with_input(graph: Graph, shape: Shape) -> Graph:
     """The same layers for another input, which suits a graph whose operations state no size of it."""
-    net = GraphBuilder(shape)
+    net = GraphBuilder(shape, graph.inputs, graph.varied)
     for node in graph.nodes:
         marks: dict[str, Any] = {"inner": node.inner, "mask": node.mask, "tied": node.tied}
         net.add(node.name, node.op, *node.inputs, activation=node.activation, **marks)
@@ -59,20 +81,31 @@ class ModelBuilder(NamedTuple):
     """Shapes here are the source framework's, without the batch."""
 
     input_shape: OpenShape | None  # None for each size that is left open, or for all if nothing is stated
-    build: Callable[[Shape], tuple[Graph, Params]]
+    build: Callable[[Sizes], tuple[Graph, Params]]
     loss: str | None = None  # as `Model.loss`
-    outputs: Callable[[Shape], Sequence[Output]] | None = None  # if the source can have several
+    outputs: Callable[[Sizes], Sequence[Output]] | None = None  # if the source can have several
     restraint: Callable[[Graph, str | None], WeightTying] | None = (
         None  # on training a graph, given its output
     )
+    # As its source states them, with an empty type where the data decides. Several replace `input_shape`.
+    inputs: tuple[Input, ...] = ()
+    for_output: Callable[[str], "ModelBuilder"] | None = None  # if its outputs differ in their inputs
+
+    @property
+    def has_several_inputs(self) -> bool:
+        return len(self.inputs) > 1
+
+    @property
+    def is_open(self) -> bool:
+        shapes = [each.shape for each in self.inputs] if self.has_several_inputs else [self.input_shape]
+        return any(shape is None or None in shape for shape in shapes)
 
     @classmethod
     def of_any_length(cls, graph: Graph, params: Params) -> "ModelBuilder":
         return cls((None, *graph.input_shape[1:]), lambda shape: (with_input(graph, shape), params))
 
     def allows(self, shape: Shape) -> bool:
-        stated = (None,) * len(shape) if self.input_shape is None else self.input_shape
-        return len(stated) == len(shape) and all(a in (None, b) for a, b in zip(stated, shape, strict=True))
+        return _fills(self.input_shape, shape)
 
     def giving(self, name: str | None) -> "ModelBuilder":
         """Returns the blueprint of the one output of that name. None leaves the blueprint as it is."""
@@ -84,7 +117,23 @@ class ModelBuilder(NamedTuple):
 
         return self._replace(build=build, outputs=None)
 
-    def _shapes(self, stored: Shape | None) -> list[Shape]:
+    def _several(self, stored: Stored | None) -> list[tuple[Input, ...]]:
+        names = [each.name for each in self.inputs]
+        if isinstance(stored, Mapping):
+            check_names(names, stored, "the example")
+            return list(itertools.product(*(_fit_input(each, stored[each.name]) for each in self.inputs)))
+        if stored is not None or any(each.shape is None for each in self.inputs):
+            raise InputError(f"the model takes {quote_names(names)}; give an example of each in a dictionary")
+        trials = (
+            tuple(each._replace(shape=tuple(n or size for n in each.shape)) for each in self.inputs)
+            for size in _TRIAL_SIZES
+        )
+        return list(dict.fromkeys(trials))
+
+    def _shapes(self, stored: Stored | None) -> list[Sizes]:
+        if self.has_several_inputs:
+            return self._several(stored)
+        assert not isinstance(stored, Mapping)
         if stored is None:
             if self.input_shape is None:
                 raise InputError(
@@ -97,7 +146,7 @@ class ModelBuilder(NamedTuple):
             )
         return shapes
 
-    def first_fit(self, stored: Shape | None, make: Callable[[Shape], T]) -> T:
+    def first_fit(self, stored: Stored | None, make: Callable[[Sizes], T]) -> T:
         """Returns `make` of the first input shape that fits: a reading of `stored`, or else a trial size."""
         errors = []
         for shape in self._shapes(stored):
@@ -107,7 +156,7 @@ class ModelBuilder(NamedTuple):
                 errors.append(error)
         raise errors[0]
 
-    def for_data(self, shape: Shape) -> tuple[Graph, Params]:
+    def for_data(self, shape: Stored) -> tuple[Graph, Params]:
         """For inputs stored in this shape, with their channels moved, added or dropped if need be."""
         return self.first_fit(shape, self.build)
 

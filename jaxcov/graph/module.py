@@ -1,6 +1,5 @@
 """The one Flax module, which runs any graph, plain or lowered."""
 
-import dataclasses
 import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -10,13 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from jaxcov.backends.cpu.patch import Patched, memo_of
-from jaxcov.backends.cpu.pixel_layout import Pixels, Reduction, per_pixel
-from jaxcov.backends.cpu.pixels import OnPixels
-from jaxcov.backends.cpu.tiled import Lowered
-from jaxcov.graph.activations import ACROSS_CHANNELS, activation
-from jaxcov.graph.graph import INPUT, Graph
-from jaxcov.graph.layout import Value, stored
+from jaxcov.core.inputs import check_names
+from jaxcov.graph.graph import INPUT, Graph, source_name
+from jaxcov.graph.layout import LayoutOp, MemoOp, Reduction, Value
 from jaxcov.graph.ops import AttentionDecoder, Op, Recurrent, Stochastic, Tensor, Weight, Weights
 from jaxcov.graph.trace import Trace
 
@@ -32,15 +27,14 @@ def _initial(key: PRNGKeyArray, weights: dict[str, Weight]) -> Weights:
     }
 
 
-def operate(op: Op, w: Weights, given: list[Value | Pixels]) -> Any:
-    """In the layout of the inputs where the operation allows it."""
-    if isinstance(op, OnPixels):
-        return op.run(w, Pixels.of(given[0]))
-    if result := per_pixel(op, w, given):
-        return result
-    inputs = [x.tiled(None) if isinstance(x, Pixels) else x for x in given]
-    if isinstance(op, Lowered):
-        return op.run(w, inputs[0])
+def operate(op: Op, w: Weights, given: list[Any]) -> Any:
+    """Applies an operation, in the layout of its inputs where it allows that."""
+    if isinstance(op, LayoutOp):
+        return op.evaluate(w, given[0])
+    for x in given:
+        if result := x.apply_in_layout(op, w, given):
+            return result
+    inputs = [x.as_value() for x in given]
     tile = next((value.tile for value in inputs if value.tile), None)
     if tile and op.elementwise and len({value.shape for value in inputs}) == 1:
         per_channel = {name: weight[None, :, None] for name, weight in w.items()}
@@ -48,16 +42,22 @@ def operate(op: Op, w: Weights, given: list[Value | Pixels]) -> Any:
     return Value.plain(op(w, *(value.tiled(None).array for value in inputs)))
 
 
-def activate(name: str, y: Value | Pixels) -> Value | Pixels:
-    if name == "linear":
-        return y
-    if isinstance(y, Pixels):
-        return Pixels.kept(activation(name)(y.array), y.shape, y.tile)
-    y = y.tiled(None) if name in ACROSS_CHANNELS else y
-    return y._replace(array=activation(name)(y.array))
+def activate(name: str, y: Any) -> Any:
+    return y if name == "linear" else y.activated(name)
 
 
-def _floored_softmax(y: Value | Pixels) -> Value:
+def feed_further(graph: Graph, batches: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Returns batches of the inputs other than `INPUT` as the nodes read them, under their `source_name`."""
+    check_names(graph.further, batches, "the batch")
+    fed = {}
+    for name, each in graph.further.items():
+        x, source = each.arrange(jnp.asarray(batches[name])), source_name(name)
+        stays_whole = jnp.issubdtype(x.dtype, jnp.integer) and graph.looks_up(source)
+        fed[source] = x.astype(jnp.int32 if stays_whole else jnp.float32)
+    return fed
+
+
+def _floored_softmax(y: Any) -> Value:
     """A softmax whose probabilities below e⁻⁵⁰ fall ever more slowly, so that each keeps a gradient."""
     plain = y.tiled(None)
     logs = jax.nn.log_softmax(plain.array)
@@ -82,15 +82,21 @@ class GraphModule(nn.Module):
             self.put_variable("params", name, _initial(self.make_rng("params"), weights))
 
     def __call__(
-        self, x: Float[Array, "b ..."], memo: Mapping[str, Tensor] | None = None, nudge: Tensor | None = None
+        self,
+        x: Float[Array, "b ..."] | Mapping[str, Tensor],
+        memo: Mapping[str, Tensor] | None = None,
+        nudge: Tensor | None = None,
     ) -> Trace:
-        """`memo` is that of a pass over inputs that differ from `x` inside the graph's patch alone.
+        """Runs the graph on a batch of `INPUT`, or on a batch of each of its `sources`.
+
+        `memo` is that of a pass over inputs that differ from `x` inside the graph's patch alone.
 
         `nudge` is added to the tokens' embeddings, so that there is something to take a gradient by.
         """
         if self.is_initializing():
             self.initialise()
-        values: dict[str, Any] = {INPUT: Value.plain(x)}
+        sources = x if isinstance(x, Mapping) else {INPUT: x}
+        values: dict[str, Any] = {name: Value.plain(array) for name, array in sources.items()}
         waiting: dict[str, list[Tensor]] = {}
         kept, masks, steps, logits = {}, {}, {}, None
         for node in self.graph.nodes:
@@ -98,9 +104,8 @@ class GraphModule(nn.Module):
                 "params", node.tied or "", {}
             )
             inputs = [values[name] for name in node.inputs]
-            if waiting and isinstance(node.op, OnPixels) and isinstance(inputs[0], Pixels):
-                array, waiting = stored((inputs[0].array, waiting))
-                inputs[0] = dataclasses.replace(inputs[0], array=array)
+            if waiting and isinstance(node.op, LayoutOp) and (settled := node.op.settle(inputs[0], waiting)):
+                inputs[0], waiting = settled
                 for name in list(waiting):
                     values[name] = values[name].knowing(
                         dict(zip(self.reductions, waiting.pop(name), strict=True))
@@ -111,10 +116,8 @@ class GraphModule(nn.Module):
                 y = Value.plain(array)
             elif self.taught is not None and isinstance(node.op, AttentionDecoder):
                 y = Value.plain(node.op.taught(w, self.taught, *(each.tiled(None).array for each in inputs)))
-            elif isinstance(node.op, Patched):
-                y = operate(node.op.conv, w, inputs)
-                y = y if memo is None else node.op.refresh(w, inputs[0], y, memo[node.name])
-                kept[node.name] = memo_of(y)
+            elif isinstance(node.op, MemoOp):
+                y, kept[node.name] = node.op.recall(w, inputs[0], None if memo is None else memo[node.name])
             elif isinstance(node.op, Recurrent):
                 array, steps[node.name] = node.op.unfolded(w, *(each.tiled(None).array for each in inputs))
                 y = Value.plain(array)
@@ -127,19 +130,31 @@ class GraphModule(nn.Module):
             done = values[node.name] = (
                 _floored_softmax(y) if node.name in self.graph.floored else activate(node.activation, y)
             )
-            if isinstance(done, Pixels) and node.name in self.counted and not node.mask:
-                waiting[node.name] = [done.reduced(reduce) for reduce in self.reductions]
+            is_counted = node.name in self.counted and not node.mask
+            if is_counted and (reduced := done.reduce_early(self.reductions)) is not None:
+                waiting[node.name] = reduced
             if node.mask:
                 masks[node.name] = values[node.mask].tiled(None).array
-        del values[INPUT]
+        values = {name: value for name, value in values.items() if name not in sources}
         output = values[self.graph.nodes[-1].name]
         flat = [
-            value.tiled(None).array.reshape(len(x), math.prod(value.shape))
+            value.tiled(None).array.reshape(len(sources[INPUT]), math.prod(value.shape))
             for value in (logits or output, output)
         ]
         directions = {name: steps[node.name] for name, node in self.graph.recurrent.items()}
         answered = masks.get(self.graph.nodes[-1].name)
         return Trace(flat[0], flat[1], values, kept, masks, directions, answered)
+
+
+def run_plainly(graph: Graph, params: Params, x: Any) -> Trace:
+    """Runs a graph on a batch as its source framework takes it: an array, or a dictionary for several."""
+    if graph.inputs:
+        own = next(each for each in graph.inputs if each.name == graph.varied)
+        x = {INPUT: own.arrange(x[own.name]).astype(jnp.float32)} | feed_further(graph, x)
+    elif graph.channels_first:
+        x = jnp.moveaxis(x, 1, -1)
+    trace: Any = GraphModule(graph).apply({"params": params}, x)
+    return trace
 
 
 def initial_params(graph: Graph, seed: int) -> Params:

@@ -4,17 +4,18 @@ import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import FLOAT, MAX_EXACT, narrow
 from jaxcov.graph.graph import Graph
-from jaxcov.graph.module import GraphModule, Params
+from jaxcov.graph.module import Params, run_plainly
 
-Inputs = Float[np.ndarray, "rows ..."]  # as the source framework takes them
+Inputs = Any  # rows as the source framework takes them: an array, or a dictionary of several
 Outputs = Float[np.ndarray, "rows outputs"]
 
 TOLERANCE = 1e-3  # of the largest output: a wrong translation is far off, and rounding in a deep net is not
@@ -30,9 +31,12 @@ jit_quickly = functools.partial(jax.jit, compiler_options={"xla_backend_optimiza
 
 
 @functools.partial(jit_quickly, static_argnums=0)
-def _forward(graph: Graph, params: Params, x: jax.Array) -> jax.Array:
-    x = jnp.moveaxis(x, 1, -1) if graph.channels_first else x
-    return GraphModule(graph).apply({"params": params}, x).output  # type: ignore[union-attr]
+def _forward(graph: Graph, params: Params, x: Inputs) -> jax.Array:
+    return run_plainly(graph, params, x).output
+
+
+def _count(x: Inputs) -> int:
+    return len(jax.tree.leaves(x)[0])
 
 
 def batch_size(graph: Graph) -> int:
@@ -47,18 +51,39 @@ def count_rows(graph: Graph) -> int:
 
 def in_batches(function: Callable[[Inputs], np.ndarray], x: Inputs, size: int) -> Outputs:
     """Applies the function to batches of one size, and fills the last up with its own rows."""
-    batches = (np.resize(x[start : start + size], (size, *x.shape[1:])) for start in range(0, len(x), size))
-    return np.concatenate([np.reshape(function(batch), (size, -1)) for batch in batches])[: len(x)]
+
+    def batch(start: int) -> Inputs:
+        return jax.tree.map(lambda rows: np.resize(rows[start : start + size], (size, *rows.shape[1:])), x)
+
+    results = [np.reshape(function(batch(start)), (size, -1)) for start in range(0, _count(x), size)]
+    return np.concatenate(results)[: _count(x)]
 
 
 def run_graph(graph: Graph, params: Params, x: Inputs) -> Outputs:
     """Returns the plain graph's flat outputs."""
     forward = functools.partial(_forward, graph, params)
-    return in_batches(lambda batch: np.asarray(forward(batch)), np.asarray(x, np.float32), batch_size(graph))
+    x = jax.tree.map(narrow, x) if graph.inputs else np.asarray(x, np.float32)
+    return in_batches(lambda batch: np.asarray(forward(batch)), x, batch_size(graph))
+
+
+def draw_inputs(graph: Graph, count: int, scales: Any = 1.0) -> dict[str, np.ndarray]:
+    """Returns random rows for each of several inputs: ids from its vocabulary, flags, or normal numbers."""
+    rng, drawn = np.random.default_rng(1), {}
+    for each in graph.inputs:
+        size, ids = (count, *each.shape), graph.varying(each.name).vocabulary
+        if ids or each.dtype != FLOAT:
+            x = rng.integers(ids if ids and ids < MAX_EXACT else 2, size=size)
+            x.reshape(count, -1)[:, 0] |= not ids  # a mask or a length must leave one step
+        else:
+            x = (rng.normal(size=size).T * np.resize(scales, count)).T
+        drawn[each.name] = x.astype(each.dtype)
+    return drawn
 
 
 def _extreme_rows(graph: Graph) -> Inputs:
     """Returns negative, large and whole numbers, or tokens from all over the vocabulary."""
+    if graph.inputs:
+        return draw_inputs(graph, batch_size(graph), _SCALES)
     rng, shape = np.random.default_rng(1), graph.source_shape
     if graph.vocabulary:
         x = rng.integers(graph.vocabulary, size=(_LEAST_ROWS, *shape))
@@ -70,9 +95,15 @@ def _extreme_rows(graph: Graph) -> Inputs:
 
 def _nudged(x: Inputs) -> Iterator[Inputs]:
     rng = np.random.default_rng(0)
+
+    def draw_change(rows: np.ndarray) -> np.ndarray:
+        whole = (rows % 1 == 0).all() and isinstance(x, dict)  # ids or flags beside other inputs
+        return np.zeros(rows.shape) if whole else _NUDGE * rng.choice([-1, 1], rows.shape) * rows
+
     for _ in range(_NUDGES // 2):
-        change = _NUDGE * rng.choice([-1, 1], x.shape) * x
-        yield from ((x + change).astype(np.float32), (x - change).astype(np.float32))
+        change = jax.tree.map(draw_change, x)
+        for move in (np.add, np.subtract):
+            yield jax.tree.map(lambda rows, by, move=move: move(rows, by).astype(rows.dtype), x, change)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,7 +119,7 @@ class Reference:
         """Returns each row's largest difference between graph and module, or 0 if rounding explains it."""
         expected, got = self.run(x), run_graph(graph, params, x)
         if expected.shape != got.shape:
-            return np.full(len(x), np.inf)
+            return np.full(_count(x), np.inf)
         # XLA flushes tiny numbers to zero, and so gives −∞ for their logarithm.
         known = np.isfinite(expected) & ~(np.isneginf(got) & (expected < _LEAST_LOGARITHM))
         with np.errstate(all="ignore"):
@@ -97,9 +128,10 @@ class Reference:
             # One row of huge outputs must not excuse the others.
             margins = self.tolerance * np.maximum(sizes, max(np.median(sizes), 1e-2))
             wrong: Bool[np.ndarray, " rows"] = gaps > margins
-            if wrong.any() and not (self.whole or graph.vocabulary):
+            if wrong.any() and (graph.inputs or not (self.whole or graph.vocabulary)):
                 # Where the module itself answers a last bit of its input so, no two programs would agree.
-                moves = [np.abs(self.run(near) - expected[wrong]) for near in _nudged(x[wrong])]
+                doubtful = jax.tree.map(lambda rows: rows[wrong], x)
+                moves = [np.abs(self.run(near) - expected[wrong]) for near in _nudged(doubtful)]
                 margins[wrong] += _AMPLIFIED * np.nan_to_num(moves, nan=0, posinf=0).max(axis=(0, 2))
         return np.where(gaps > margins, gaps, 0)
 
@@ -124,8 +156,9 @@ class Original:
 
     def find_gaps(self, params: Params, x: Inputs) -> Float[np.ndarray, " rows"]:
         """Like `Reference.find_gaps`, but finds none if these rows have passed or the module has changed."""
-        if (key := zlib.crc32(x.tobytes())) in self.checked or not self.reference.is_current():
-            return np.zeros(len(x))
+        key = zlib.crc32(b"".join(rows.tobytes() for rows in jax.tree.leaves(x)))
+        if key in self.checked or not self.reference.is_current():
+            return np.zeros(_count(x))
         if not (gaps := self.reference.find_gaps(self.graph, params, x)).any():
             self.checked.add(key)
         return gaps

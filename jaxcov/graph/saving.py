@@ -11,6 +11,7 @@ import safetensors.numpy
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_new, reading, writing
+from jaxcov.core.inputs import Input
 from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.model import Model
@@ -18,11 +19,11 @@ from jaxcov.graph.ops.catalogue import OPS
 from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.tying import LazyWeightTying, WeightTying
 
-FORMAT = 1
+FORMAT, SEVERAL_INPUTS = 1, 2  # a version that knows only the first would misread the second
 SUFFIX = ".safetensors"
 _FEATURES = "features"  # a tensor of UTF-8 lines, since Drebin's names would swamp the header
 _MARKS = ("inner", "mask", "tied")
-_OPTIONAL = ("any_length", "sample_rate", "output", "classes", "loss")  # which older files lack
+_OPTIONAL = ("any_length", "sample_rate", "output", "classes", "loss", "input_name")  # which older files lack
 _VOCABULARIES = ("vocabulary", "output_vocabulary")
 
 
@@ -73,9 +74,12 @@ def save_model(model: Model, path: PathLike) -> None:
         "any_length": model.any_length,
         "sample_rate": model.sample_rate,
         "output": model.output,
-        **{name: value for name in ("classes", "loss") if (value := getattr(model, name))},
+        **{name: value for name in ("classes", "loss", "input_name") if (value := getattr(model, name))},
         **{name: dataclasses.asdict(known) for name in _VOCABULARIES if (known := getattr(model, name))},
     }
+    if model.graph.inputs:
+        inputs = [each._asdict() for each in model.graph.inputs]
+        description |= {"format": SEVERAL_INPUTS, "inputs": inputs, "varied": model.graph.varied}
     tensors: dict[str, np.ndarray] = {
         name: np.asarray(weight, np.float32, order="C") for name, weight in named_weights(model).items()
     }
@@ -110,9 +114,10 @@ def read_model(path: Path) -> Model:
                 "and give that as --model=package.module:function"
             )
         description = json.loads(file.metadata()["jaxcov"])
-        if description["format"] != FORMAT:
+        if description["format"] not in (FORMAT, SEVERAL_INPUTS):
             raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")
-        net = GraphBuilder(_frozen(description["input_shape"]))
+        inputs = [Input(**each | {"shape": tuple(each["shape"])}) for each in description.get("inputs", ())]
+        net = GraphBuilder(_frozen(description["input_shape"]), inputs, description.get("varied", ""))
         for node in description["nodes"]:
             op = OPS[node["op"]](**{key: _frozen(value) for key, value in node["settings"].items()})
             marks = {mark: node[mark] for mark in _MARKS if mark in node}

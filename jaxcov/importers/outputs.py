@@ -12,13 +12,15 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import TEXT, Options, option
-from jaxcov.core.task_names import CATEGORICAL_LOSS, CLASSES, REGRESSION, REGRESSION_LOSS, SEQUENCE_TASKS
+from jaxcov.core.task import TaskTraits, find_task
+from jaxcov.core.task_names import REGRESSION_LOSS
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Model
 from jaxcov.graph.model_builder import ModelBuilder, OpenShape, Output
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
+from jaxcov.graph.parity import draw_inputs
 
 FIRST = "first"  # takes the output named logits, or else the first, without asking
 
@@ -105,35 +107,37 @@ def _class_fit(width: int, data: Dataset, y: np.ndarray) -> int:
     return _EXACT if width == classes else _POSSIBLE if width > classes else _NO_FIT
 
 
-def _fit(shape: Shape | None, data: Dataset | None, task: str | None) -> int:
+def _fit(shape: Shape | None, data: Dataset | None, task: TaskTraits) -> int:
     """Tells how well an output of this shape suits the task and the labels."""
     if shape is None:
         return _POSSIBLE
     size, stepwise = math.prod(shape), len(shape) == 2 and min(shape) > 1
-    if task in SEQUENCE_TASKS:
+    if task.sequential:
         return _POSSIBLE if stepwise else _NO_FIT
     is_vector = size == max(shape, default=1)
-    if task == CLASSES and not is_vector:
+    if task.single_class and not is_vector:
         return _NO_FIT
     if data is None or data.y is None or data.y.dtype.kind not in "buif":
         return _POSSIBLE
     every = data.whole.y if data.whole and data.whole.y is not None else data.y
     y = every.reshape(len(every), -1).astype(float)
-    if y.shape[1] > 1 or task == REGRESSION:
-        return _EXACT if size == y.shape[1] else _POSSIBLE if stepwise and not task else _NO_FIT
+    if y.shape[1] > 1 or task.continuous:
+        return _EXACT if size == y.shape[1] else _POSSIBLE if stepwise and not task.name else _NO_FIT
     as_classes = _class_fit(size, data, y[np.isfinite(y)]) if is_vector and np.isfinite(y).any() else _NO_FIT
-    as_quantity = size == 1 and task != CLASSES and not data.classes
+    as_quantity = size == 1 and not task.single_class and not data.classes
     return max(as_classes, _POSSIBLE if as_quantity else _NO_FIT)
 
 
-def _fit_with_loss(output: Output, data: Dataset | None, task: str | None) -> int:
+def _fit_with_loss(output: Output, data: Dataset | None, task: TaskTraits) -> int:
     """Like `_fit`, but heeds the loss that the output was trained with."""
-    if (output.loss, task) in ((REGRESSION_LOSS, CLASSES), (CATEGORICAL_LOSS, REGRESSION)):
+    if output.loss and output.loss == task.foreign_loss:
         return _NO_FIT
     fit = _fit(output.shape, data, task)
     # Labels of 0 and 1 would suit one logit exactly, but this output is a quantity.
     return (
-        min(fit, _POSSIBLE) if output.loss == REGRESSION_LOSS and output.shape == (1,) and not task else fit
+        min(fit, _POSSIBLE)
+        if output.loss == REGRESSION_LOSS and output.shape == (1,) and not task.name
+        else fit
     )
 
 
@@ -147,7 +151,8 @@ def _one_answer(outputs: Sequence[Output]) -> Output | None:
         return None
     graph, rng = models[0].graph, np.random.default_rng(0)
     size = (4, *graph.source_shape)
-    x = rng.integers(graph.vocabulary, size=size) if graph.vocabulary else rng.random(size)
+    x: Any = rng.integers(graph.vocabulary, size=size) if graph.vocabulary else rng.random(size)
+    x = draw_inputs(graph, 4) if graph.inputs else x
     first, *others = (np.asarray(model.logits(x)) for model in models)
     heads = {model.graph.head.activation: i for i, model in enumerate(models) if model.graph.head}
     if len(heads) > 1 or not first.any() or not all(np.allclose(first, y, 1e-5, 0) for y in others):
@@ -193,7 +198,7 @@ class Choice:
         if len(found := answers(outputs)) == 1:
             return found[0]
         found = [output._replace(shape=_shape(output)) for output in found]
-        fits = [_fit_with_loss(output, self.data, self.task) for output in found]
+        fits = [_fit_with_loss(output, self.data, find_task(self.task)) for output in found]
         best = [output for output, fit in zip(found, fits, strict=True) if fit == max(fits)]
         if self.provisional:  # the widest vector assumes the least of the labels that are read for it
             best.sort(

@@ -12,7 +12,6 @@ from jaxcov.binding.scalings import Errors, ScalingTrial, padded_on_other_side
 from jaxcov.core.domain import AUDIO, IMAGE, SERIES, TABLE
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import SHARE, Options, option
-from jaxcov.core.task_names import CLASSES, NEXT_TOKEN, SEQUENCE_TASKS
 from jaxcov.data.classes import check_guessed_labels
 from jaxcov.data.labels import target_values
 from jaxcov.data.settings import LEFT, RIGHT
@@ -58,9 +57,9 @@ def clean_scores(
         commonest = np.unique(targets, axis=0, return_counts=True)[1].max() / len(rows)
         constant = (answers == answers[:1]).all(axis=(0, 2)).tolist()
         return Scores("accuracy", accuracies, len(rows), float(commonest), constant)
-    if inputs.task in SEQUENCE_TASKS and inputs.data.y is not None:
+    if inputs.meaning.sequential and inputs.data.y is not None:
         labels = inputs.data.y[rows]
-        if inputs.task == NEXT_TOKEN:
+        if inputs.meaning.predicts_next:
             return Scores("perplexity", [perplexity(answers[:, 0], labels)], len(rows))
         texts = ([spelt(inputs, row) for row in each] for each in (labels, answers[:, 0]))
         return Scores("wer", [error_rates(*texts)["wer"]], len(rows))
@@ -185,9 +184,9 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
         return
     if scores.rows >= _LEAST_ROWS:
         check_guessed_labels(inputs.data, max(scores.values))
-    chance = 1 / inputs.subjects[0].classes
-    if inputs.task != CLASSES:  # few rows have all of many labels right, even for a good model
-        chance, least = 0.5 ** inputs.subjects[0].graph.outputs, least or 0
+    chance = inputs.meaning.chance(inputs.subjects[0].graph.outputs)
+    if not inputs.meaning.single_class:  # few rows have all of many labels right, even for a good model
+        least = least or 0
     least = least_accuracy(inputs.subjects[0].classes, scores.rows, least)
     for name, accuracy in zip(inputs.names, scores.values[: len(inputs.models)], strict=False):
         if accuracy < least:

@@ -10,15 +10,16 @@ from jaxcov.binding.checks import check_parity
 from jaxcov.binding.pairing import load_paired
 from jaxcov.binding.scalings import with_pixel_scale
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import CLASSES, MULTILABEL, REGRESSION, SEQUENCE_TASKS
+from jaxcov.core.task import find_task
+from jaxcov.core.task_names import REGRESSION
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domains.inference import DomainOptions, Inferred
-from jaxcov.data.labels import class_labels, label_sets, target_values
 from jaxcov.data.loading import Data
 from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Opened, Spec, listed_specs, open_model
 from jaxcov.importers.outputs import OutputOptions
+from jaxcov.tasks.base import Task
 from jaxcov.tasks.inference import TaskOptions, UnclearTaskError
 
 GROUPS = (DataOptions, DomainOptions, TaskOptions, OutputOptions, LayerOptions)
@@ -37,6 +38,10 @@ class Inputs:
         return self.subjects[0].task
 
     @property
+    def meaning(self) -> Task:
+        return self.subjects[0].meaning
+
+    @property
     def names(self) -> list[str]:
         """The models' names, numbered where they are alike."""
         names = [model.name for model in self.models]
@@ -45,16 +50,14 @@ class Inputs:
 
 def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -> str:
     tasks = [options.resolve(model, data) for model in models]
-    widths = [
-        max(m.graph.outputs, 2 if task == CLASSES else 1) for m, task in zip(models, tasks, strict=True)
-    ]
+    widths = [find_task(task).width(m.graph.outputs) for m, task in zip(models, tasks, strict=True)]
     if len(set(zip(tasks, widths, strict=True))) > 1:
         told = ", ".join(
             f"{m.name} has {n} outputs ({task})" for m, n, task in zip(models, widths, tasks, strict=True)
         )
         raise InputError(f"the models must serve one task, but {told}")
-    if data.y is not None and tasks[0] not in SEQUENCE_TASKS:
-        {CLASSES: class_labels, MULTILABEL: label_sets}.get(tasks[0], target_values)(data, widths[0])
+    if data.y is not None:
+        find_task(tasks[0]).targets(data, widths[0])  # which refuses labels that do not suit it
     return tasks[0]
 
 
@@ -65,10 +68,10 @@ def _any_task(model: Model, data: Dataset, options: TaskOptions) -> tuple[str, b
     except UnclearTaskError as error:
         return error.likeliest if data.y is None else REGRESSION, False
     except InputError:
-        if options.task or model.task in SEQUENCE_TASKS:
+        if options.task or find_task(model.task).sequential:
             raise
         return REGRESSION, False
-    return _shared_task([model], data, options) if task in (CLASSES, MULTILABEL) else task, True
+    return _shared_task([model], data, options) if find_task(task).discrete else task, True
 
 
 def load_inputs(

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int, Shaped
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import NEXT_TOKEN, NO_TOKEN
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.planning.inputs import Inputs
 from jaxcov.search.driver import Round
 
@@ -66,7 +66,7 @@ class Quality:
 
     def _measures(self, answers: np.ndarray) -> dict[str, float]:
         labels: Any = self.before if self.inputs.data.y is None else self.inputs.data.y
-        if self.inputs.task == NEXT_TOKEN:
+        if self.inputs.meaning.predicts_next:
             return {"perplexity": perplexity(answers, labels)}
         texts = [[spelt(self.inputs, row) for row in rows] for rows in (labels, answers)]
         return error_rates(*texts) | bleu(*texts)

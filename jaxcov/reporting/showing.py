@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxcov.core.domain import AUDIO, TEXT
-from jaxcov.core.task_names import NEXT_TOKEN
 from jaxcov.data.readers.sound import write_wav
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.plan import Plan
@@ -25,7 +24,7 @@ def overview(plan: Plan) -> tuple[str, int]:
 def answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
     """The expected one, and then each model's."""
     expected, got = findings["expected"][index], findings["got"][index]
-    if inputs.task == NEXT_TOKEN:
+    if inputs.meaning.predicts_next:
         return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]
     if inputs.subjects[0].decoder:
         return [spelt(inputs, tokens) for tokens in (expected, *got)]

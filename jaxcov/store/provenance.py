@@ -18,7 +18,6 @@ from jaxcov.backends.compiling import backend
 from jaxcov.core.domain import TEXT
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import sha256
-from jaxcov.core.task_names import SEQUENCE
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domains.inference import statistics_arrays, statistics_file
 from jaxcov.data.loading import unsourced
@@ -94,7 +93,7 @@ def _stored_labels(data: Dataset, folder: Path | None) -> str | None:
 def _repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
     """Drops the source of a set that the flags would not read again as it is, so that it is saved."""
     data, settings, domain = inputs.data, inputs.settings, inputs.inferred.domain
-    if data.source and data.relabelled and inputs.task == SEQUENCE:  # whose labels may set the rows' length
+    if data.source and data.relabelled and inputs.meaning.has_end:  # whose labels may set the rows' length
         data = unsourced(data)
         settings = {name: value for name, value in settings.items() if name not in DataOptions.names()}
         settings |= data.options.given()

@@ -3,13 +3,14 @@
 import abc
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
+from jaxcov.core.task import TaskTraits
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.graph.trace import Trace
 
@@ -28,17 +29,35 @@ def finite_log(p: Float[Array, "..."]) -> Float[Array, "..."]:
 
 
 @dataclass(frozen=True)
-class Task(abc.ABC):
+class Task(TaskTraits, abc.ABC):
     """The methods that take a trace are traceable. `expected` is the answer that each row should get."""
 
-    discrete: ClassVar[bool] = False  # an answer is simply right or wrong, and is read from the logits
+    def bound(self, decoder: Any, probabilities: bool) -> "Task":
+        """Returns the task for one model, which has that decoder or whose head gives probabilities."""
+        return self
+
+    def width(self, outputs: int) -> int:
+        """Returns the number of scores that a trace presents for a graph with so many outputs."""
+        return outputs
+
+    def count_outputs(self, data: Dataset) -> int:
+        """Returns the number of outputs that a new model needs for these labels."""
+        return self.targets(data, None).shape[1]
+
+    def chance(self, outputs: int) -> float:
+        """Returns the share of rows that guessing gets right."""
+        return 0.0
+
+    def differs(self, got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        """Tells, over the last axis, whether stored whole-numbered answers are others than expected."""
+        return (got[..., :1] != expected[..., :1]).any(axis=-1)
 
     def scores(self, values: Float[Array, "b n"]) -> Float[Array, "b scores"]:
         """Returns the logits that a trace presents, from the values before the graph's head."""
         return values
 
     @abc.abstractmethod
-    def targets(self, data: Dataset, outputs: int) -> Rows:
+    def targets(self, data: Dataset, outputs: int | None) -> Rows:
         """Returns the labels in the form of `answers`, or raises an error if they do not suit the model."""
 
     @abc.abstractmethod
@@ -75,6 +94,9 @@ class DiscreteTask(Task):
     discrete = True
 
     probabilities: bool = False  # the graph gives those, and has no logits before them
+
+    def bound(self, decoder: Any, probabilities: bool) -> Task:
+        return type(self)(probabilities)
 
     def attack_loss(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
         """For classes it is log Σ_{j≠y} e^{z_j} − z_y.

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxcov.core.task_names import CLASSES, REGRESSION_LOSS
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels
 from jaxcov.graph.trace import Trace
@@ -17,6 +18,20 @@ from jaxcov.tasks.base import DiscreteTask, finite_log, pick
 
 @dataclass(frozen=True)
 class Classes(DiscreteTask):
+    name = CLASSES
+    single_class = True
+    foreign_loss = REGRESSION_LOSS
+
+    def width(self, outputs: int) -> int:
+        return max(outputs, 2)
+
+    def count_outputs(self, data: Dataset) -> int:
+        labels, columns = class_labels(data), np.size(data.y) // len(data)
+        return max(len(data.classes or ()) or (columns if columns > 1 else int(labels.max()) + 1), 2)
+
+    def chance(self, outputs: int) -> float:
+        return 1 / self.width(outputs)
+
     def scores(self, values: Float[Array, "b n"]) -> Float[Array, "b classes"]:
         if self.probabilities:
             return finite_log(
@@ -24,8 +39,8 @@ class Classes(DiscreteTask):
             )
         return jnp.concatenate([-values, values], axis=1) / 2 if values.shape[1] == 1 else values
 
-    def targets(self, data: Dataset, outputs: int) -> Int[np.ndarray, " rows"]:
-        return class_labels(data, max(outputs, 2))
+    def targets(self, data: Dataset, outputs: int | None) -> Int[np.ndarray, " rows"]:
+        return class_labels(data, outputs and self.width(outputs))
 
     def answers(self, trace: Trace) -> Int[Array, " b"]:
         return trace.logits.argmax(axis=1).astype(jnp.int32)

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcov.core.task_names import CTC, NO_TOKEN, SEQUENCE
+from jaxcov.core.task import TaskTraits, find_task
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.graph.trace import Trace
 
 Tokens = Int[Array, "b length"]  # filled up with NO_TOKEN
@@ -26,7 +27,7 @@ def fitted(tokens: Tokens, length: int) -> Tokens:
 
 
 class Decoder(NamedTuple):
-    """For one of the `SEQUENCE_TASKS`. It is greedy: each step gives its best token."""
+    """Decodes the output of a sequential task. It is greedy: each step gives its best token."""
 
     task: str
     tokens: int  # how many there are
@@ -35,6 +36,10 @@ class Decoder(NamedTuple):
     blank: int | None = None
     space: int | None = None  # between words; None if each token is a word
 
+    @property
+    def traits(self) -> TaskTraits:
+        return find_task(self.task)
+
     def scores(self, trace: Trace) -> Float[Array, "b steps tokens"]:
         return trace.logits.reshape(len(trace.logits), -1, self.tokens)
 
@@ -42,7 +47,7 @@ class Decoder(NamedTuple):
         """The steps that decide the answer."""
         best = self.scores(trace).argmax(axis=2)
         real = jnp.ones(best.shape, bool) if trace.answered is None else trace.answered != 0
-        if self.task == SEQUENCE and self.end is not None:
+        if self.traits.has_end and self.end is not None:
             ends = real & (best == self.end)
             return real & (ends.cumsum(axis=1) - ends == 0)
         return real
@@ -50,11 +55,11 @@ class Decoder(NamedTuple):
     def _spoken(self, trace: Trace) -> tuple[Tokens, Bool[Array, "b steps"]]:
         """Each step's best token, and whether it is part of the answer."""
         best, kept = self.scores(trace).argmax(axis=2).astype(jnp.int32), self.read(trace)
-        if self.task not in (SEQUENCE, CTC):
+        if self.traits.predicts_next:
             return best, kept
         for silent in (self.end, self.padding, self.blank):
             kept &= True if silent is None else best != silent
-        if self.task == CTC:
+        if self.traits.has_blank:
             kept &= best != jnp.pad(best[:, :-1], ((0, 0), (1, 0)), constant_values=NO_TOKEN)
         return best, kept
 
@@ -72,7 +77,7 @@ class Decoder(NamedTuple):
     def taught(self, targets: Tokens, steps: int) -> Tokens:
         """The token that each step should give."""
         targets = fitted(targets, steps)
-        if self.task != SEQUENCE or self.end is None:
+        if not self.traits.has_end or self.end is None:
             return targets
         after = jnp.arange(steps)[None] == (targets != NO_TOKEN).sum(axis=1, keepdims=True)
         return jnp.where(after, self.end, targets)
@@ -80,7 +85,7 @@ class Decoder(NamedTuple):
     def loss(self, trace: Trace, targets: Tokens) -> Float[Array, " b"]:
         """Each row's summed cross-entropy, or its CTC loss."""
         scores = self.scores(trace)
-        if self.task == CTC:
+        if self.traits.has_blank:
             import optax  # slow to import
 
             silent, absent = (1.0 - flags for flags in (self.read(trace), targets != NO_TOKEN))

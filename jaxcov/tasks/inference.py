@@ -7,19 +7,15 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import NAME, Options, option
+from jaxcov.core.task import find_task, list_tasks, task_named
 from jaxcov.core.task_names import (
     BINARY_LOSS,
     CATEGORICAL_LOSS,
     CLASSES,
-    CTC,
     MULTILABEL,
-    NEXT_TOKEN,
     NO_TOKEN,
     REGRESSION,
     REGRESSION_LOSS,
-    SEQUENCE_TASKS,
-    TASKS,
-    task_named,
 )
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import every_label, is_distribution
@@ -152,7 +148,7 @@ def _infer(model: Model, data: Dataset) -> str:
 
 def _check_sequences(model: Model, data: Dataset, task: str) -> None:
     steps, tokens = model.graph.nodes[-1].shape
-    if task == NEXT_TOKEN and (steps,) != data.shape:
+    if find_task(task).predicts_next and (steps,) != data.shape:
         raise InputError(
             f"--task={task} needs a prediction after each token, but {model.name} gives {steps:,} "
             f"for inputs of shape {data.shape}"
@@ -171,13 +167,13 @@ def _check_sequences(model: Model, data: Dataset, task: str) -> None:
 @dataclass(frozen=True)
 class TaskOptions(Options):
     task: str | None = option(
-        NAME, None, f"One of {', '.join(TASKS)}. By default what the model and the labels leave."
+        NAME, None, f"One of {', '.join(list_tasks())}. By default what the model and the labels leave."
     )
 
     def resolve(self, model: Model, data: Dataset) -> str:
         """Returns the task that the user, the model or the labels name, and asks if they leave two."""
         task, shape = task_named(self.task or model.task) or _infer(model, data), model.graph.nodes[-1].shape
-        if task in (CLASSES, MULTILABEL) and model.graph.outputs != (1, *shape)[-1]:
+        if find_task(task).discrete and model.graph.outputs != (1, *shape)[-1]:
             raise InputError(
                 f"{model.name} gives outputs of shape {shape}, not one vector of class scores. "
                 + (_STEPWISE if len(shape) == 2 else _ONE_BY_ONE)
@@ -188,7 +184,7 @@ class TaskOptions(Options):
 
 
 def decoder_of(model: Model, task: str) -> Decoder | None:
-    if task not in SEQUENCE_TASKS:
+    if not find_task(task).sequential:
         return None
     shape, known = model.graph.nodes[-1].shape, model.output_vocabulary
     if len(shape) != 2:
@@ -196,6 +192,6 @@ def decoder_of(model: Model, task: str) -> Decoder | None:
             f"--task={task} needs a score for each token at each step, but {model.name} gives shape {shape}"
         )
     marks = {name: getattr(known, name, None) for name in ("end", "padding", "blank", "space")}
-    if task == CTC and marks["blank"] is None:
+    if find_task(task).has_blank and marks["blank"] is None:
         marks["blank"] = shape[1] - 1
     return Decoder(task, shape[1], **marks)

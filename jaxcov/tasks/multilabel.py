@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxcov.core.task_names import MULTILABEL
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import label_sets
 from jaxcov.graph.trace import Trace
@@ -19,10 +20,18 @@ from jaxcov.tasks.base import DiscreteTask, finite_log
 class MultiLabel(DiscreteTask):
     """An answer is a row of zeros and ones. It is right if all of them are."""
 
+    name = MULTILABEL
+
+    def chance(self, outputs: int) -> float:
+        return 0.5**outputs
+
+    def differs(self, got: np.ndarray, expected: np.ndarray) -> np.ndarray:
+        return (got != expected).any(axis=-1)
+
     def scores(self, values: Float[Array, "b labels"]) -> Float[Array, "b labels"]:
         return finite_log(values) - finite_log(1 - values) if self.probabilities else values
 
-    def targets(self, data: Dataset, outputs: int) -> Int[np.ndarray, "rows labels"]:
+    def targets(self, data: Dataset, outputs: int | None) -> Int[np.ndarray, "rows labels"]:
         return label_sets(data, outputs)
 
     def answers(self, trace: Trace) -> Int[Array, "b labels"]:

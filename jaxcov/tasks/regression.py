@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxcov.core.task_names import CATEGORICAL_LOSS, REGRESSION
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import target_values
 from jaxcov.graph.trace import Trace
@@ -20,7 +21,12 @@ def _moved(trace: Trace, expected: Any) -> Float[Array, "b outputs"]:
 
 @dataclass(frozen=True)
 class Regression(Task):
-    def targets(self, data: Dataset, outputs: int) -> Float[np.ndarray, "rows outputs"]:
+    name = REGRESSION
+    continuous = True
+    foreign_loss = CATEGORICAL_LOSS
+    gap = "a gap between outputs"
+
+    def targets(self, data: Dataset, outputs: int | None) -> Float[np.ndarray, "rows outputs"]:
         return target_values(data, outputs)
 
     def answers(self, trace: Trace) -> Float[Array, "b outputs"]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from jaxtyping import Array, Float
 
+from jaxcov.core.task_names import CTC, NEXT_TOKEN, SEQUENCE
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.data.labels import sequence_targets
 from jaxcov.graph.trace import Trace
@@ -16,10 +17,16 @@ from jaxcov.tasks.decoding import Decoder, Tokens
 class Sequences(Task):
     """Its only margin is the loss, which does not tell how far a failure is."""
 
-    decoder: Decoder
+    sequential = True
+    gap = "a rise in the word error rate"
 
-    def targets(self, data: Dataset, outputs: int) -> Rows:
-        return sequence_targets(data, self.decoder.task)
+    decoder: Any = None  # a `Decoder`, once the task is bound to a model
+
+    def bound(self, decoder: Decoder, probabilities: bool) -> Task:
+        return type(self)(decoder)
+
+    def targets(self, data: Dataset, outputs: int | None) -> Rows:
+        return sequence_targets(data, self.name)
 
     def answers(self, trace: Trace) -> Tokens:
         return self.decoder.decode(trace)
@@ -29,3 +36,28 @@ class Sequences(Task):
 
     def attack_loss(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
         return self.decoder.loss(trace, expected.tokens)
+
+
+class NextToken(Sequences):
+    """A language model."""
+
+    name = NEXT_TOKEN
+    predicts_next = True
+    own_tokens = ("<eos>",)
+    gap = "a rise in perplexity, as a share,"
+
+
+class Writing(Sequences):
+    """The answer is the best token of each step, up to the end token."""
+
+    name = SEQUENCE
+    has_end = True
+    own_tokens = ("<eos>",)
+
+
+class Transcription(Sequences):
+    """The answer is the best token of each step, with repeats merged and blanks dropped."""
+
+    name = CTC
+    has_blank = True
+    own_tokens = ("<blank>",)

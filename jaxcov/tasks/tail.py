@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcov.graph.activations import ACROSS_CHANNELS, activation
-from jaxcov.graph.graph import INPUT, Graph, Node
+from jaxcov.graph.graph import Graph, Node
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Activate, Dropout, Recurrent, Reshape
 
@@ -66,7 +66,7 @@ class Tail:
         by_name, node, activations = {node.name: node for node in self.graph.nodes}, self.graph.nodes[-1], 0
         while True:
             activations += node.activation != "linear"
-            if type(node.op) not in (Activate, Dropout, Reshape) or node.inputs[0] == INPUT:
+            if type(node.op) not in (Activate, Dropout, Reshape) or node.inputs[0] not in by_name:
                 is_head = node.activation == "linear" or self.graph.head is not None
                 return (
                     _has_kernel(self.graph, node) and activations <= (self.graph.head is not None) and is_head
@@ -95,7 +95,8 @@ class Tail:
     def _probed(self) -> tuple[dict[str, Values], Values]:
         """Returns each node's value before its activation, and the output, where that is finite."""
         (drawn, run), rng, shapes = self._layers, np.random.default_rng(0), self.graph.shapes
-        names = [node.name for node in drawn] + [INPUT for node in run if INPUT in node.inputs]
+        sources = [name for node in run for name in self.graph.sources if name in node.inputs]
+        names = [node.name for node in drawn] + sources
         size = sum(math.prod(shapes[name]) for name in (*names, *(node.name for node in run)))
         scales = np.repeat(_SCALES, min(max(_PROBED_VALUES // size // len(_SCALES), 8), 128))
 
@@ -105,7 +106,7 @@ class Tail:
             return (scales[:, None] * values).reshape(-1, *shape).astype(np.float32)
 
         def forward(before: dict[str, Any], params: Params) -> tuple[dict[str, Any], Any]:
-            after = {INPUT: before.pop(INPUT, None)}
+            after = {name: before.pop(name, None) for name in self.graph.sources}
             for node in (*drawn, *run):
                 if node.name not in before:
                     before[node.name] = node.op(

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
-from jaxcov.core.task_names import NEXT_TOKEN
+from jaxcov.core.task import TaskTraits
 from jaxcov.graph.graph import INPUT, Graph
 from jaxcov.graph.trace import Trace
 
@@ -27,17 +27,17 @@ def _masked(graph: Graph, trace: Trace, layers: Collection[str], real: Bool[Arra
     return trace._replace(masks={**dict.fromkeys(layers, real), **trace.masks}, steps=steps)
 
 
-def without_padding(graph: Graph, trace: Trace, differs: Bool[Array, "b values"], task: str) -> Trace:
+def without_padding(graph: Graph, trace: Trace, differs: Bool[Array, "b values"], task: TaskTraits) -> Trace:
     """`differs` flags the input's values that are not the padding's."""
     real = differs.reshape(len(differs), graph.input_shape[0], -1).any(axis=2)
-    if trace.answered is None and task == NEXT_TOKEN and graph.nodes[-1].name in graph.stepwise:
+    if trace.answered is None and task.predicts_next and graph.nodes[-1].name in graph.stepwise:
         trace = trace._replace(answered=real)
     return _masked(graph, trace, graph.stepwise, real)
 
 
 def unmasked_frames(graph: Graph) -> str | None:
     """The layer that hands a sound to the first recurrent one."""
-    first = next(iter(graph.recurrent.values()), None)
+    first = next((node for node in graph.reached if node.name in graph.recurrent), None)
     return first.inputs[0] if first and reads_padding(graph) and first.inputs[0] != INPUT else None
 
 

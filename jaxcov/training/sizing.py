@@ -7,22 +7,17 @@ import jax
 import numpy as np
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.task import find_task
 from jaxcov.core.task_names import (
     CLASSES,
-    CTC,
     MULTILABEL,
-    NEXT_TOKEN,
     NO_TOKEN,
     REGRESSION,
-    SEQUENCE,
-    SEQUENCE_TASKS,
 )
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import (
-    class_labels,
     every_label,
     is_distribution,
-    label_sets,
     sequence_targets,
     target_values,
 )
@@ -44,11 +39,11 @@ _SPARE_TOKENS = 4  # that a decoder may write beyond the most that its training 
 def zoo_task(name: str, given: str | None) -> str | None:
     """The task, as far as it is known without the labels."""
     own = RECURRENT[name].task if name in RECURRENT else None
-    if given and given != own and (own or given in SEQUENCE_TASKS):
+    if given and given != own and (own or find_task(given).sequential):
         fitting = [other for other, family in RECURRENT.items() if family.task == given]
         advice = f"use --model={fitting[0]}" if fitting else "leave that flag out"
         raise InputError(f"{name} cannot be trained with --task={given}; {advice}")
-    if given in (REGRESSION, MULTILABEL) and name in ZOO and ZOO[name].outputs > 1:
+    if given and not find_task(given).single_class and name in ZOO and ZOO[name].outputs > 1:
         raise InputError(f"{name} ends in softmax, so it cannot be trained with --task={given}")
     return own or given
 
@@ -87,12 +82,9 @@ def _task_of_labels(name: str, data: Dataset, options: TrainOptions) -> str:
 
 
 def _outputs(data: Dataset, options: TrainOptions, task: str) -> int:
-    if task != CLASSES:
-        return (target_values if task == REGRESSION else label_sets)(data).shape[1]
-    labels = class_labels(data)
-    one_hot = data.y is not None and data.y.size > len(data)
-    count = len(data.classes or ()) or (data.y.size // len(data) if one_hot else int(labels.max()) + 1)  # type: ignore[union-attr]
-    return options.classes or max(count, 2)
+    meaning = find_task(task)
+    count = meaning.count_outputs(data)
+    return options.classes or count if meaning.single_class else count
 
 
 def feed_forward(name: str, data: Dataset, task: str | None, options: TrainOptions) -> Model:
@@ -147,9 +139,9 @@ def _started(graph: Graph, seed: int, task: str, data: Dataset) -> Params:
         if isinstance(node.op, Recurrent) and node.op.cell == "lstm":
             params[node.name]["bias"][node.op.units : 2 * node.op.units] = 1
     last = params.get(graph.nodes[-1].name)
-    if task == REGRESSION:
+    if find_task(task).continuous:
         last["bias"][:] = target_values(data).mean(axis=0)
-    elif task == NEXT_TOKEN:
+    elif find_task(task).predicts_next:
         y = sequence_targets(data, task)
         last["bias"][:] = np.log1p(np.bincount(y[y != NO_TOKEN], minlength=len(last["bias"])))
     return params
@@ -158,24 +150,25 @@ def _started(graph: Graph, seed: int, task: str, data: Dataset) -> Params:
 def recurrent(name: str, data: Dataset, task: str | None, options: TrainOptions, size: SizeOptions) -> Model:
     design, shape = _design(name, data, size)
     task = task or _task_of_labels(name, data, options)
-    if task == NEXT_TOKEN and size.bidirectional:
+    meaning = find_task(task)
+    if meaning.predicts_next and size.bidirectional:
         raise InputError(
             "a language model cannot be --bidirectional: it would read the token that it predicts"
         )
-    if task in SEQUENCE_TASKS:
+    if meaning.sequential:
         y, written = sequence_targets(data, task), data.output_vocabulary
-        if task == SEQUENCE and (not written or written.end is None):
+        if meaning.has_end and (not written or written.end is None):
             raise InputError(
                 f"{name} needs a token that ends its answers; give texts, or a vocabulary that lists <eos>"
             )
-        outputs = len(written) if written else max(int(y.max()) + 1 + (task == CTC), design.tokens or 0)
-        if task == SEQUENCE:
+        outputs = len(written) if written else max(int(y.max()) + 1 + meaning.has_blank, design.tokens or 0)
+        if meaning.has_end:
             read = np.concatenate([(x != design.padding).sum(axis=1) for _, x in data.chunks()])
             design = design._replace(
                 extra=max(int(((y != NO_TOKEN).sum(axis=1) - read).max()), 0) + _SPARE_TOKENS
             )
     else:
-        design = design._replace(regression=task != CLASSES)
+        design = design._replace(regression=not meaning.single_class)
         outputs = _outputs(data, options, task)
     graph = RECURRENT[name].architecture(design).graph(shape, outputs)
     # Pictures keep their height, to which image files are then scaled.

@@ -16,7 +16,7 @@ from jaxcov.core.domain import AUDIO, IMAGE, Batch, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.options import refuse_unknown
-from jaxcov.core.task_names import CTC, NO_TOKEN
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.core.terminal import Terminal
 from jaxcov.data.dataset import DataOptions, Dataset, Rows
 from jaxcov.data.domains.inference import DomainOptions
@@ -117,6 +117,7 @@ def train(
         start = start.with_preprocessing(**preprocessing)
     else:
         (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
+        start.require_one_input("training")
         if rows.guessed_column is not None:  # which no accuracy can confirm before the model has learnt it
             raise InputError(f"to train on the column {rows.guessed_column!r}, name it with --label_column")
         if not can_be_saved(start):
@@ -133,7 +134,7 @@ def train(
     check_parity(start, subject, domain, rows)
     y = targets(subject, rows)
     _check_scaling(start, subject)
-    if task == CTC:
+    if subject.meaning.has_blank:
         _check_transcripts(subject, domain, rows, y)
     restraint = start.find_restraint()
     restraint.check_trainable(start.graph, start.name)

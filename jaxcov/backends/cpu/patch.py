@@ -13,7 +13,8 @@ from jax import lax
 from jaxcov.backends.cpu.tiled import Box, TiledConv
 from jaxcov.graph.activations import ACROSS_CHANNELS
 from jaxcov.graph.graph import INPUT, Graph
-from jaxcov.graph.layout import Value, stored, tile_counts
+from jaxcov.graph.layout import MemoOp, Value, stored, tile_counts
+from jaxcov.graph.module import operate
 from jaxcov.graph.ops import Conv, Op, Pad, Shape, Tensor, Weights, Windowed
 
 # Above this share of a layer, stitching the new part into the old costs what it saves.
@@ -30,11 +31,16 @@ _with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 @dataclass(frozen=True)
-class Patched(Op):
+class Patched(MemoOp):
     """A convolution, plain or tiled, whose output can change inside `box` alone."""
 
     conv: Conv
     box: Box
+
+    def recall(self, w: Weights, x: Value, memo: Tensor | None) -> tuple[Value, Tensor]:
+        y = operate(self.conv, w, [x])
+        y = y if memo is None else self.refresh(w, x, y, memo)
+        return y, memo_of(y)
 
     def refresh(self, w: Weights, x: Value, full: Value, earlier: Tensor) -> Value:
         """`full`, from the output for an input that differs from `x` inside the patch alone."""

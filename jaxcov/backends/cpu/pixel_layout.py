@@ -7,16 +7,16 @@ channels last, which is the form that runs at the processor's peak.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcov.graph.layout import Table, Value, in_stages, stored, tile_counts
+from jaxcov.graph.activations import activation
+from jaxcov.graph.layout import Reduction, Table, Value, in_stages, stored, tile_counts
 from jaxcov.graph.ops import BatchNorm, Concatenate, Dense, Merge, Op, Shape, Tensor, Weights, add_bias
 
-Reduction = Callable[..., Tensor]  # jnp.sum, jnp.min or jnp.max
 Channels = Float[Array, "b channels"]
 
 RASTER = (1, 1)
@@ -68,17 +68,29 @@ class Pixels:
     def biased(self, w: Weights) -> "Pixels":
         return self.mapped(functools.partial(add_bias, w))
 
-    def _as_value(self) -> Value:
+    def as_value(self) -> Value:
+        return self.tiled(None)
+
+    def activated(self, name: str) -> "Pixels":
+        return Pixels.kept(activation(name)(self.array), self.shape, self.tile)
+
+    def apply_in_layout(self, op: Op, w: Weights, inputs: "list[Value | Pixels]") -> "Pixels | None":
+        return per_pixel(op, w, inputs)
+
+    def reduce_early(self, reductions: Sequence[Reduction]) -> list[Channels]:
+        return list(map(self.reduced, reductions))
+
+    def _as_one_channel(self) -> Value:
         """One channel, whose batch is a pixel's row."""
         return Value(stored(self.array).reshape(len(self.array), 1, -1), (*self.shape[:-1], 1), self.tile)
 
     def table(self, span: Shape, stride: Shape, start: Shape, counts: Shape) -> Table:
-        return self._as_value().table(span, stride, start, counts)
+        return self._as_one_channel().table(span, stride, start, counts)
 
     def windows(
         self, span: Shape, stride: Shape, start: Shape, counts: Shape
     ) -> Float[Array, "span windows b c"]:
-        windows = self._as_value().windows(span, stride, start, counts)
+        windows = self._as_one_channel().windows(span, stride, start, counts)
         return windows.reshape(len(windows), -1, *self.array.shape[2:])
 
     def retiled(self, tile: Shape) -> "Pixels":

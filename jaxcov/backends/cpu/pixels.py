@@ -3,7 +3,8 @@
 import abc
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,12 +13,21 @@ from jaxtyping import Array, Float
 from jaxcov.backends.cpu.pixel_layout import RASTER, Pixels
 from jaxcov.backends.cpu.shifts import Depthwise, shifted
 from jaxcov.backends.cpu.tiled import Packed
-from jaxcov.graph.layout import Value, gather, row_numbers, stored
+from jaxcov.graph.layout import LayoutOp, Value, gather, row_numbers, stored
 from jaxcov.graph.ops import PRECISION, Conv, GlobalPool, Pad, Shape, Weights, Windowed
 
 
 @dataclass(frozen=True)
-class OnPixels(Packed, abc.ABC):
+class OnPixels(Packed, LayoutOp):
+    def evaluate(self, w: Weights, x: Value | Pixels) -> Value | Pixels:
+        return self.run(w, Pixels.of(x))
+
+    def settle(self, x: Value | Pixels, pending: Any) -> tuple[Pixels, Any] | None:
+        if not isinstance(x, Pixels):
+            return None
+        array, pending = stored((x.array, pending))
+        return replace(x, array=array), pending
+
     @abc.abstractmethod
     def run(self, w: Weights, x: Pixels) -> Value | Pixels: ...
 

@@ -4,13 +4,14 @@ import abc
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxcov.graph.layout import Value, stored, tile_counts
+from jaxcov.graph.layout import LayoutOp, Value, stored, tile_counts
 from jaxcov.graph.ops import PRECISION, Conv, Op, Shape, Tensor, Weights, Windowed
 
 Box = tuple[tuple[int, int], ...]  # start and stop on each spatial axis
@@ -24,8 +25,11 @@ class Packed(Op):
 
 
 @dataclass(frozen=True)
-class Lowered(Packed, abc.ABC):
-    """An operation that takes a value in any layout, and chooses the layout of its result."""
+class Lowered(Packed, LayoutOp):
+    """An operation on a `Value`, plain or tiled."""
+
+    def evaluate(self, w: Weights, x: Any) -> Value:
+        return self.run(w, x.as_value())
 
     @abc.abstractmethod
     def run(self, w: Weights, x: Value) -> Value: ...

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import REGRESSION
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.readers.text import some
 from jaxcov.data.tables.columns import LABEL
@@ -68,7 +67,7 @@ def unnamed_labels(
     likely = [key for key, values in arrays.items() if not _is_bookkeeping(stems[key], values)]
     classes = [key for key in likely if _may_be_classes(arrays[key])]
     quantities = [key for key in likely if key not in classes and arrays[key].size == len(arrays[key])]
-    if not training and wanted.task != REGRESSION:
+    if not training and not wanted.meaning.continuous:
         quantities = []
     if len(quantities) == 1 and not classes:
         return quantities[0]

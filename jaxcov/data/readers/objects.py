@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import NO_TOKEN, SEQUENCE_TASKS
+from jaxcov.core.task import find_task
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.settings import DataOptions
@@ -138,7 +139,7 @@ def with_labels(data: Rows, labels: Labels) -> Rows:
 
 
 def _label_array(value: Any, task: str | None) -> np.ndarray:
-    if task in SEQUENCE_TASKS and (rows := _ragged(value)):
+    if find_task(task).sequential and (rows := _ragged(value)):
         return padded(rows, NO_TOKEN, float)
     try:
         y = _converted(value)
@@ -216,9 +217,7 @@ def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         return with_labels(inputs, as_labels(value[1], wanted.task))
     if hasattr(value, "iloc") and value.ndim == 2:
         return _from_frame(value, options, wanted)
-    is_sequence = (
-        wanted.stepwise or wanted.vocabulary or wanted.task in SEQUENCE_TASKS or wanted.rate(options)
-    )
+    is_sequence = wanted.stepwise or wanted.vocabulary or wanted.meaning.sequential or wanted.rate(options)
     if (is_sequence or options.padding is not None) and (rows := _ragged(value)):
         return _from_ragged(rows, options, wanted)
     try:

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
-from jaxcov.core.task_names import NEXT_TOKEN, SEQUENCE
+from jaxcov.core.task import find_task
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.readers.text import PROSE
 from jaxcov.data.settings import NO_COLUMN, DataOptions, listed
@@ -67,7 +67,7 @@ def is_text(table: Cells, options: DataOptions, wanted: InputSpec) -> bool:
     columns = _sample(table)
     wordy = [(name, cells) for name, cells in zip(table.names, columns, strict=True) if _wordy(cells)]
     named = any(_TEXT.fullmatch(name) and _varied(cells) for name, cells in wordy)
-    asked = options.tokens or options.vocabulary_size or wanted.task in (NEXT_TOKEN, SEQUENCE)
+    asked = options.tokens or options.vocabulary_size or wanted.meaning.reads_text
     if asked or wanted.tokens or wanted.vocabulary:
         return named or any(is_prose(cells) or len(columns) - len(wordy) < 3 for _, cells in wordy)
     prose = any(is_prose(cells) and not PROSE.fullmatch(name) for name, cells in wordy)
@@ -90,16 +90,21 @@ def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, 
         paired = (
             len(free) == len(wordy) == 2
             and label is None
-            and (task == SEQUENCE or (task is None and prose == wordy))
+            and (find_task(task).has_end or (task is None and prose == wordy))
         )
         named = [c for c in free if _TEXT.fullmatch(names[c])]
         text = one_column("text_column", "text", names, named, wordy[:paired], prose, varied, wordy)
     if text is None:
         raise InputError("it has no column of text; name one with --text_column")
-    if given is None and task != NEXT_TOKEN and not options.ignore_labels and not options.label_file:
+    if (
+        given is None
+        and not find_task(task).predicts_next
+        and not options.ignore_labels
+        and not options.label_file
+    ):
         others = [c for c in free if c != text and not PROSE.fullmatch(names[c])]
         codes = [c for c in others if _wordy(columns[c]) and len(set(columns[c])) == len(columns[c])]
-        likely = codes if task == SEQUENCE else [c for c in others if c not in codes]
+        likely = codes if find_task(task).has_end else [c for c in others if c not in codes]
         named = [c for c in others if _TARGET.fullmatch(names[c])]
         label = one_column("label_column", "labels", names, named, likely, others)
     return text, label

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import NEXT_TOKEN, NO_TOKEN, SEQUENCE
+from jaxcov.core.task import find_task
+from jaxcov.core.task_names import NO_TOKEN, SEQUENCE
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.settings import DataOptions
@@ -88,14 +89,14 @@ def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
                 f"{texts.source or 'the data'} is text, but the model has no vocabulary; "
                 "give the one that it was trained with as --domain=FILE"
             )
-        shared = labels if labels and task == SEQUENCE and not options.label_vocabulary else []
+        shared = labels if labels and find_task(task).has_end and not options.label_vocabulary else []
         own = built([*texts.inputs, *shared], options.tokens, options, task)
         used |= options.only("vocabulary_size").given()
     vocabulary = known_vocabulary(options, wanted, own if is_new else None)
     assert vocabulary is not None
     rows, remark = tokenised(texts.inputs, vocabulary, "texts", strict=not is_new)
     remarks, y, lines = [remark], texts.y, None if texts.lines is None else np.asarray(texts.lines)
-    if task == NEXT_TOKEN:
+    if find_task(task).predicts_next:
         x, y, left = _windows(rows, vocabulary, wanted.length(options.window, "window") or WINDOW)
         used = {name: used[name] for name in used.keys() - {"length", "truncate", "padding_side"}}
         remarks, lines, used = [remark, left], None, used | options.only("window").given()
@@ -104,7 +105,7 @@ def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
             raise InputError(f"{texts.describe_row(rows.index([]))} has no token that is in the vocabulary")
         length = wanted.length(options.length)
         # Most such models answer in as many steps as they read.
-        if task == SEQUENCE and labels and not length:
+        if find_task(task).has_end and labels and not length:
             answers = tokenised(labels, vocabulary, "labels", strict=False).rows
             length = max(max(map(len, rows)), max(map(len, answers)) + (vocabulary.end is not None))
         x = padded(rows, vocabulary.padding, np.int32, length, options, vocabulary.unit, texts.describe_row)

@@ -8,7 +8,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import CLASSES, CTC, NEXT_TOKEN, NO_TOKEN, SEQUENCE, SEQUENCE_TASKS
+from jaxcov.core.task import find_task
+from jaxcov.core.task_names import CTC, NEXT_TOKEN, NO_TOKEN, SEQUENCE
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.readers.sound import as_sound
@@ -66,7 +67,7 @@ def as_sequences(data: Dataset, options: DataOptions, wanted: InputSpec) -> Data
     one_axis = max(data.shape) == math.prod(data.shape)
     if one_axis and (data.sample_rate or wanted.rate(options)):
         return as_sound(data, options, wanted)
-    if one_axis and (wanted.tokens or wanted.vocabulary or data.vocabulary or wanted.task == NEXT_TOKEN):
+    if one_axis and (wanted.tokens or wanted.vocabulary or data.vocabulary or wanted.meaning.predicts_next):
         return _as_tokens(data, options, wanted)
     data = dataclasses.replace(data, sample_rate=None)  # features of sound are no sound
     if len(data.shape) != 2 and (len(data.shape) > 2 or wanted.tokens == 0):
@@ -83,9 +84,13 @@ def as_sequences(data: Dataset, options: DataOptions, wanted: InputSpec) -> Data
 def sequence_task(data: Dataset, wanted: InputSpec) -> str | None:
     """Whatever the task, labels that are sentences or that a model spells out are no classes."""
     task = wanted.task or (data.texts and data.texts.wanted.task)
-    if task in SEQUENCE_TASKS:
+    if find_task(task).sequential:
         return task
-    labels = written(data.y) if task != CLASSES and (data.sample_rate or data.vocabulary) else None
+    labels = (
+        written(data.y)
+        if not find_task(task).single_class and (data.sample_rate or data.vocabulary)
+        else None
+    )
     if labels and (wanted.outputs or (not wanted.has_model and is_prose(labels))):
         return CTC if data.sample_rate else SEQUENCE
     return None
@@ -109,7 +114,7 @@ def _output_vocabulary(
     if (
         not known
         and data.vocabulary
-        and (wanted.outputs or len(data.vocabulary)) - len(data.vocabulary) in (0, task == CTC)
+        and (wanted.outputs or len(data.vocabulary)) - len(data.vocabulary) in (0, find_task(task).has_blank)
     ):
         known = data.vocabulary
     if not known and not wanted.has_model and any(labels := _as_texts(data) or []):
@@ -126,7 +131,7 @@ def _filled(y: Tokens, task: str, known: Vocabulary | None, outputs: int | None)
         absent |= np.isin(y, [n for n in (known.padding, known.blank, known.start) if n is not None])
         absent |= np.logical_or.accumulate(y == known.end, axis=1)
     elif not absent.any():
-        absent = after_the_end(y == outputs - 1) if task == CTC and outputs else absent
+        absent = after_the_end(y == outputs - 1) if find_task(task).has_blank and outputs else absent
         if not absent.any() and y.shape[1] > 1 and ((y == 0) == after_the_end(y == 0)).all():
             absent = y == 0
     return np.take_along_axis(
@@ -167,7 +172,7 @@ def with_sequence_labels(data: Dataset, options: DataOptions, wanted: InputSpec,
     labels, before = _as_texts(data) if known else written(y), data.output_vocabulary
     if y is not None and known and before and known.tokens[: len(before)] != before.tokens and not labels:
         labels = list(map(before.decode, y))
-    if task == NEXT_TOKEN:
+    if find_task(task).predicts_next:
         y = _following(data, wanted)
     elif labels and not any(labels):
         y = None  # a column left to be filled in

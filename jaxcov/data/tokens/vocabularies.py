@@ -13,7 +13,7 @@ from jaxtyping import Bool
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
-from jaxcov.core.task_names import CTC, NEXT_TOKEN, SEQUENCE
+from jaxcov.core.task import find_task
 from jaxcov.data.readers.text import read_text
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.tokens.tokenising import counted
@@ -60,9 +60,9 @@ def usable(vocabulary: Vocabulary) -> Bool[np.ndarray, " tokens"]:
 def extended(vocabulary: Vocabulary, size: int | None, task: str | None = None) -> Vocabulary:
     """With a name for each of a model's numbers. CTC's blank is the last, unless another is marked."""
     tokens = (*vocabulary.tokens, *(f"<unused {n}>" for n in range(len(vocabulary), size or 0)))
-    if task == CTC and vocabulary.unit == CHARACTERS and " " not in tokens:
+    if find_task(task).has_blank and vocabulary.unit == CHARACTERS and " " not in tokens:
         tokens = tuple(" " if token == "|" else token for token in tokens)  # as wav2vec spells it
-    if task != CTC or vocabulary.blank is not None:
+    if not find_task(task).has_blank or vocabulary.blank is not None:
         return dataclasses.replace(vocabulary, tokens=tokens)
     if size == len(vocabulary):  # no number is left over, so a token stands for it
         blank = size - 1 if vocabulary.padding is None else vocabulary.padding
@@ -121,8 +121,7 @@ def read_vocabulary(path: Path, unit: str | None = None, size: int | None = None
 def built(texts: Sequence[str], unit: str | None, options: DataOptions, task: str | None) -> Vocabulary:
     """Padding, unknown, the task's own token, and then the most frequent first, with ties in sorted order."""
     unit = unit or (WORDS if sum(" " in text for text in texts) * 2 >= len(texts) else CHARACTERS)
-    own = {NEXT_TOKEN: ["<eos>"], SEQUENCE: ["<eos>"], CTC: ["<blank>"]}.get(task or "", [])
-    special, counts = ["<pad>", "<unk>", *own], counted(texts, unit)
+    special, counts = ["<pad>", "<unk>", *find_task(task).own_tokens], counted(texts, unit)
     tokens = sorted(counts.keys() - special, key=lambda token: (-counts[token], token))
     if (options.vocabulary_size or MAX_TOKENS) <= len(special):
         raise InputError(

@@ -9,7 +9,6 @@ from jaxtyping import Array
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import Batch
 from jaxcov.core.files import PathLike
-from jaxcov.core.task_names import CLASSES, NEXT_TOKEN
 from jaxcov.graph.model import Model
 from jaxcov.planning.accuracy import clean_scores
 from jaxcov.planning.inputs import load_inputs
@@ -33,11 +32,11 @@ class Score(NamedTuple):
 @jax.jit
 def _answers(subject: BoundModel, x: Batch, y: Array) -> Array:
     trace = subject(x)
-    if not (decoder := subject.decoder):
-        return trace.logits.argmax(axis=1) if subject.task == CLASSES else trace.output
-    if subject.task == NEXT_TOKEN:
-        return Perplexity(decoder=decoder, labelled=True, max_gap=0).baseline(trace, Reference(y, None))
-    return decoder.decode(trace)
+    if subject.decoder and subject.meaning.predicts_next:
+        return Perplexity(decoder=subject.decoder, labelled=True, max_gap=0).baseline(
+            trace, Reference(y, None)
+        )
+    return subject.meaning.answers(trace)
 
 
 def held_out(trained: Model, source: PathLike) -> Score:

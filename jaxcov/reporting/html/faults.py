@@ -7,11 +7,12 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxcov.core.buffers import join_rows, take_rows
-from jaxcov.core.task_names import MULTILABEL, NEXT_TOKEN
+from jaxcov.core.task import find_task
 from jaxcov.planning.inputs import Inputs
 from jaxcov.reporting.showing import answers
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.store.folder import Part, Run
+from jaxcov.tasks.base import Task
 
 _LIGHT = (
     "seed_row",
@@ -61,20 +62,16 @@ def _changes(run: Run, findings: Part) -> np.ndarray:
     return np.full(len(findings["kind"]), run.summary["settings"].get("constraint", "gradient steps"))
 
 
-def _faults(findings: Part, task: str) -> tuple[Int[np.ndarray, "n columns"], Any]:
+def _faults(findings: Part, task: Task) -> tuple[Int[np.ndarray, "n columns"], Any]:
     """Rows that are equal for one fault. Also gives each finding's first model at fault, or its direction."""
     count = len(findings["got"])
-    expected = findings["baseline" if task == NEXT_TOKEN else "expected"].reshape(count, 1, -1)
+    expected = findings["baseline" if task.predicts_next else "expected"].reshape(count, 1, -1)
     got = findings["got"].reshape(*findings["got"].shape[:2], -1)
     if got.dtype.kind == "f":
         moved = np.nan_to_num(got - expected).reshape(count, -1)
         rose = moved[np.arange(count), np.abs(moved).argmax(axis=1)] > 0
         return rose[:, None].astype(int), rose
-    model = (
-        (got != expected if task == MULTILABEL else got[..., :1] != expected[..., :1])
-        .any(axis=2)
-        .argmax(axis=1)
-    )
+    model = task.differs(got, expected).argmax(axis=1)
     return np.hstack([expected[:, 0], got[np.arange(count), model]]), model
 
 
@@ -82,7 +79,7 @@ def grouped(run: Run, findings: Part, inputs: Inputs | None) -> list[Group]:
     """Those with most seeds first."""
     if not len(findings.get("got", ())):
         return []
-    changes, task = _changes(run, findings), run.summary["settings"]["task"]
+    changes, task = _changes(run, findings), find_task(run.summary["settings"]["task"])
     (faults, which), broken = _faults(findings, task), findings["kind"] == NOT_FINITE
     keys = np.c_[faults, broken, np.unique(changes, return_inverse=True)[1]].astype(np.int64)
     group = np.unique(np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}")[:, 0], return_inverse=True)[1]
@@ -94,7 +91,7 @@ def grouped(run: Run, findings: Part, inputs: Inputs | None) -> list[Group]:
 
     def named(place: int) -> tuple[str, str]:
         if findings["got"].dtype.kind == "f":
-            what = "perplexity" if task == NEXT_TOKEN else "output"
+            what = "perplexity" if task.predicts_next else "output"
             return f"the seed's {what}", "higher" if which[place] else "lower"
         stored = findings["expected"][place], *findings["got"][place]
         told = answers(inputs, findings, place) if inputs else [str(each[each >= 0])[1:-1] for each in stored]

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcov.core.domain import IMAGE, TEXT
 from jaxcov.core.files import print_table
-from jaxcov.core.task_names import CLASSES, CTC, NEXT_TOKEN, REGRESSION, SEQUENCE
+from jaxcov.core.task import find_task
 from jaxcov.core.terminal import counted
 from jaxcov.data.labels import class_labels
 from jaxcov.planning.inputs import Inputs
@@ -23,12 +23,6 @@ from jaxcov.store.folder import Part, Run
 _SHOWN_GROUPS, _OPEN_GROUPS, _EXAMPLES, _MEDIA_BYTES = 20, 4, 3, 8 * 2**20
 _CLASSES = 20
 _BOUNDS = ("constraint", "linf", "patch_size", "alpha", "beta", "radius", "max_edits")
-_FAILURES = {
-    REGRESSION: "a gap between outputs of",
-    SEQUENCE: "a rise in the word error rate of",
-    CTC: "a rise in the word error rate of",
-    NEXT_TOKEN: "a rise in perplexity, as a share, of",
-}
 _ENDINGS = {
     "running": "The run has not ended, so these are the figures so far.",
     "interrupted": "The run was interrupted, so these are the figures so far.",
@@ -88,9 +82,9 @@ def _reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         reasons.append(
             "The budget ended before every row had been searched; a larger one may find many more."
         )
-    if settings.get("max_gap") is not None and settings["task"] in _FAILURES:
-        gaps = ",".join(f"{gap:g}" for gap in np.ravel(settings["max_gap"]))
-        reasons.append(f"A failure is {_FAILURES[settings['task']]} more than --max_gap={gaps}.")
+    if settings.get("max_gap") is not None and (gap := find_task(settings["task"]).gap):
+        gaps = ",".join(f"{each:g}" for each in np.ravel(settings["max_gap"]))
+        reasons.append(f"A failure is {gap} of more than --max_gap={gaps}.")
     for name, own in summary.get("families", {}).items():
         count = own["failing_seeds"]
         outcome = "fail" if own.get("keeps_answer", True) else "get another answer"
@@ -170,7 +164,7 @@ def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
 
 
 def _classes(findings: Part, inputs: Inputs | None) -> list[Any]:
-    if not inputs or inputs.task != CLASSES or inputs.data.y is None:
+    if not inputs or not inputs.meaning.single_class or inputs.data.y is None:
         return []
     labels, count = class_labels(inputs.data), inputs.subjects[0].classes
     seeds = np.unique(findings.get("seed_row", np.zeros(0, int))) - inputs.data.first_row

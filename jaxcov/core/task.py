@@ -1,0 +1,65 @@
+"""What any layer may ask of a task, and the registry in which tasks are found by name.
+
+`tasks/` holds the tasks themselves, which also read a model's output. Defining a subclass with a `name`
+there registers it.
+"""
+
+import functools
+import importlib
+import pkgutil
+from typing import Any, ClassVar
+
+from jaxcov.core.errors import choose
+
+_REGISTRY: dict[str, Any] = {}
+
+
+class TaskTraits:
+    """The facts about a task that need no model. An instance of this class itself is an unknown task."""
+
+    name: ClassVar[str] = ""  # as `--task` takes it
+    discrete: ClassVar[bool] = False  # an answer is simply right or wrong, and is read from the logits
+    single_class: ClassVar[bool] = False  # an answer is one class among several
+    continuous: ClassVar[bool] = False  # an answer is one or more quantities
+    sequential: ClassVar[bool] = False  # the output scores each token at each step
+    predicts_next: ClassVar[bool] = False  # step t predicts token t + 1 of the input, so no token may move
+    has_end: ClassVar[bool] = False  # an answer is a text of its own, which ends with an end token
+    has_blank: ClassVar[bool] = False  # repeated tokens are merged and blanks dropped, as in CTC
+    own_tokens: ClassVar[tuple[str, ...]] = ()  # that a new vocabulary needs
+    foreign_loss: ClassVar[str | None] = None  # an output that was trained with it cannot serve this task
+    gap: ClassVar[str | None] = None  # what --max_gap bounds, in words
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            _REGISTRY[cls.name] = cls
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether its inputs can only be tokens."""
+        return self.predicts_next or self.has_end
+
+
+@functools.cache
+def _import_tasks() -> None:
+    package = importlib.import_module("jaxcov.tasks")
+    for module in pkgutil.iter_modules(package.__path__):
+        importlib.import_module(f"{package.__name__}.{module.name}")
+
+
+def list_tasks() -> list[str]:
+    _import_tasks()
+    return sorted(_REGISTRY)
+
+
+def find_task(name: str | None) -> Any:
+    """Returns the `Task` of that name, or for None the `TaskTraits` of an unknown task."""
+    if not name:
+        return TaskTraits()
+    if name not in _REGISTRY:
+        return choose("--task", name, {known: _REGISTRY[known] for known in list_tasks()})()
+    return _REGISTRY[name]()
+
+
+def task_named(name: str | None) -> str | None:
+    """Returns the name as its task spells it, or raises an error that lists the tasks."""
+    return find_task(name).name or None
