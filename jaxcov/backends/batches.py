@@ -46,7 +46,13 @@ def _room(weights: int) -> int:
 def lane_count(activations: int, weights: int, device: str, rows: float = math.inf) -> int:
     """For models that make `activations` numbers per input out of `weights`, and a job of `rows` inputs."""
     if device != "cpu":
-        return 1 << int(max(min(4096, _room(weights) // activations, 2 * rows - 1), 1)).bit_length() - 1
+        return (
+            1
+            << int(
+                max(min(4096, _room(weights) // activations, 2 * rows / jax.device_count() - 1), 1)
+            ).bit_length()
+            - 1
+        )
     # Few enough to stay in cache, unless it is the weights that do not fit and must be shared.
     wanted: float = max(_IN_CACHE // activations, min(weights // activations, 48), 8)
     # A job ends on batches that are partly empty, so a small job gets small batches.

@@ -39,7 +39,9 @@ class RunOptions(SkillOptions, CoverageGate, FailureGate):
         SHARE, None, "Stop after the round in which the first model's first criterion reaches this share."
     )
     round_size: int | None = option(
-        whole(1), None, "Seeds, or a fuzzer's mutants, under way before their coverage is known."
+        whole(1),
+        None,
+        "Seeds, or a fuzzer's mutants, under way before their coverage is known.",
     )
     survey_rows: int | None = option(
         whole(0),
