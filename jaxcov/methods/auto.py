@@ -203,7 +203,7 @@ def _natural(context: Context, s: Any) -> Attack:
     if context.domain.kind == AUDIO:
         return _transformed(transforms.SoundTransforms(s.mutations or AUDIO_MUTATIONS, mutator), s)
     if s.mutations == (SMILES,):
-        return climbing.Edited(mutator, "the same molecule, spelt another way", True)
+        return climbing.Mutated(mutator, "the same molecule, spelt another way", True)
     edits = f"{', '.join(mutator.names)}; at most {s.max_edits:.0%} of a text is edited, or 2 tokens"
     return climbing.Edited(mutator, edits, bool(s.synonyms) and tuple(mutator.names) == (SYNONYM,))
 
@@ -221,7 +221,7 @@ def _check_bound(context: Context, given: Settings) -> None:
 
 
 def compose(context: Context, given: Settings) -> tuple[Portfolio, Settings]:
-    """The campaign, and the settings in force."""
+    """Returns the portfolio, and the settings in force."""
     subject, domain = one_model(context, "auto"), context.domain.replace(linf=given.linf or math.inf)
     _check_bound(context, given)
     gradient = _gradient_defaults(context, given) if given.admits(GRADIENT) else None
@@ -245,23 +245,23 @@ def compose(context: Context, given: Settings) -> tuple[Portfolio, Settings]:
         "shrink": True,
     }
     s = given.within(defaults | (gradient or {}) | (natural or {}))
-    tactics: dict[str, Attack] = {}
+    attacks: dict[str, Attack] = {}
     if gradient is not None:
-        tactics[_GRADIENT_FAMILIES.get(domain.kind, "feature")] = _gradient(context, s)
+        attacks[_GRADIENT_FAMILIES.get(domain.kind, "feature")] = _gradient(context, s)
     if natural is not None:
-        tactics[NATURAL] = _natural(context, s)
+        attacks[NATURAL] = _natural(context, s)
     if discrete:
-        tactics[DISCRETE] = _discrete(context, s)
+        attacks[DISCRETE] = _discrete(context, s)
     oracle, guided = changed_answer(context, s.max_gap or 0.0), s.guided and bool(subject.layers)
     searches = {
         family: Search(
             [subject],
             domain,
-            Margin(np.array(s.max_gap or 0.0), subject.meaning, guided and not tactic.blind),
-            tactic,
+            Margin(np.array(s.max_gap or 0.0), subject.meaning, guided and not attack.blind),
+            attack,
             oracle,
             s.steps,
         )
-        for family, tactic in tactics.items()
+        for family, attack in attacks.items()
     }
-    return Portfolio(searches, not s.linf, s.shrink, context.gated or (not s.linf and len(tactics) > 1)), s
+    return Portfolio(searches, not s.linf, s.shrink, context.gated or (not s.linf and len(attacks) > 1)), s

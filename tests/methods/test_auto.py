@@ -1,14 +1,15 @@
 """`auto` against what can be worked out exactly: on a linear model, the least change that fails a seed."""
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy import ndimage
 
 import jaxcov
+from jaxcov.backends import loops
 from jaxcov.core.domain import IMAGE, Domain
 from jaxcov.core.errors import InputError
-from jaxcov.search.auto import engine
-from jaxcov.search.auto.schedule import BanditStats, SeedQueue, next_family
+from jaxcov.search.auto.schedule import BanditStats, SeedQueue, measure_distance
 from jaxcov.search.auto.transforms import IMAGE_LIMITS, ImageTransforms
 from jaxcov.store.folder import write_arrays
 from tests.sequence_toys import quick_compiling, recogniser, sounds, text_classifier, texts  # noqa: F401
@@ -95,7 +96,7 @@ def test_the_bound_cuts_natural_changes_too():
 
 
 def test_the_number_of_threads_changes_nothing(both, monkeypatch):
-    monkeypatch.setattr(engine.host, "workers", lambda: 1)
+    monkeypatch.setattr(loops, "workers", lambda: 1)
     np.testing.assert_equal(jaxcov.generate("auto", LINEAR, X, evaluations=4000).findings, both.findings)
 
 
@@ -186,20 +187,24 @@ def test_text_and_sound(model, x, fine, tmp_path):
 
 
 def test_the_budget_follows_the_finds_and_the_closest_seeds():
-    dry, rich = BanditStats(1000, 0), BanditStats(4000, 30)
-    assert next_family([dry, rich], apart=False) == 1
+    stats, both = BanditStats(np.float32([1000, 4000]), np.float32([0, 30])), np.ones(2, bool)
+    assert stats.choose_family(both, apart=False) == 1
+    assert stats.choose_family(np.array([True, False]), apart=False) == 0
     for _ in range(40):
-        rich.add(1000, 0)
-    assert next_family([dry, rich], apart=False) == 0
-    assert next_family([BanditStats(100, 0), BanditStats(1000, 900)], apart=True) == 0
+        stats = stats.add(np.float32([0, 1000]), 0)
+    assert stats.choose_family(both, apart=False) == 0
+    assert BanditStats(np.float32([100, 1000]), np.float32([0, 900])).choose_family(both, apart=True) == 0
 
-    everyone = np.ones(3, bool)
-    roster, rows = SeedQueue.of(np.arange(3)).taken(8, everyone, np.inf)
-    assert rows.tolist() == [0, 1, 2]
-    roster.note(rows, np.float32([-4, -4, -4]), np.float32([-3, -0.5, -2]))
+    queue, most = SeedQueue._make(map(jnp.asarray, SeedQueue.create(1, 3))), jnp.array([100])
+    assert queue.count_ready(most) == 3 and queue.choose_attempts(0, most, 3)[0].tolist() == [0, 1, 2]
+    queue = queue._replace(attempts=queue.attempts + 1)
+    assert queue.count_ready(most) == 0
+    queue = queue._replace(distance=measure_distance(jnp.full(3, -4.0), jnp.array([-3, -0.5, -2]))[None])
+    assert np.array(queue.choose_attempts(0, most, 3)).tolist() == [[1, 1, 1], [1, 2, 3]]
     order = []
     for _ in range(7):
-        roster, rows = roster.taken(1, everyone, np.inf)
+        rows, _ = queue.choose_attempts(0, most, 1)
+        queue = queue._replace(attempts=queue.attempts.at[0, rows].add(1))
         order += rows.tolist()
     assert order == [1] * 6 + [2]
 

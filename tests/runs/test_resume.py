@@ -49,7 +49,7 @@ def disk_full_after(monkeypatch, writes):
 CASES = {
     "gradient": (SEARCHES["gradient"] | {"evaluations": 900}, MODEL, X),
     "fuzz": (SEARCHES["fuzz"] | {"evaluations": 700, "save_corpus": True}, MODEL, X[:30]),
-    "auto": (SEARCHES["auto"] | {"evaluations": 1500}, MODEL, X[:100]),
+    "auto": (SEARCHES["auto"] | {"evaluations": 3000, "round_size": 16}, MODEL, X[:100]),
     "genetic": (
         {
             "method": "testrnn",

@@ -12,7 +12,7 @@ from jaxcov.backends import fuzzing, loops
 from jaxcov.data.dataset import evenly_spaced
 from jaxcov.jobs import generate
 from jaxcov.planning import sampling
-from jaxcov.search.auto import engine as auto
+from jaxcov.search.auto.engine import AutoEngine
 from jaxcov.search.fuzz import driver as fuzz_driver
 from jaxcov.search.gradient import driver as gradient
 from jaxcov.search.gradient.engine import GradientEngine
@@ -108,8 +108,19 @@ def test_a_fuzzer_finds_the_same_if_a_heavy_model_takes_its_batches_in_pieces(mo
 def test_shrinking_gives_way_to_a_signal_and_is_made_up_for_on_resuming(monkeypatch, tmp_path):
     settings = SEARCHES["auto"] | {"evaluations": 1500, "changes": "gradient", "gradient_linf": 20}
     monkeypatch.setattr(generate, "_GRACE_SECONDS", -1)
-    record_calls(monkeypatch, auto, "shrunk", interrupt_at=1)
-    run = search(tmp_path / "broken", checkpoint_seconds=0, **settings)
+    take_turn = loops.HostLoop._take_turn
+
+    def interrupt_once_a_failure_waits(loop, shard):
+        flags = take_turn(loop, shard)
+        if isinstance(loop.engine, AutoEngine) and 1 in np.array(loop.shared.table.stage):
+            signal.raise_signal(signal.SIGINT)
+            patch.setattr(loops.HostLoop, "_take_turn", take_turn)
+        return flags
+
+    with monkeypatch.context() as patch:
+        patch.setattr(loops.HostLoop, "_take_turn", interrupt_once_a_failure_waits)
+        patch.setattr(loops, "_HOST_CALL_SECONDS", 0)
+        run = search(tmp_path / "broken", **settings)
     assert run.summary["stopped"] == "interrupted" and jaxcov.replay(run).ok
     assert set(run.findings["distance"]) == {20}
     check_resuming(tmp_path, settings)

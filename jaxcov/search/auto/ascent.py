@@ -1,4 +1,4 @@
-"""Tactics that follow the margin's gradient: for values that vary smoothly, binary features, and tokens."""
+"""Attacks that follow the margin's gradient: for values that vary smoothly, binary features, and tokens."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.core.buffers import select_rows
-from jaxcov.core.domain import IMAGE, SERIES, Domain
+from jaxcov.core.domain import IMAGE, SERIES, Batch, Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.layout import in_stages, stored
 from jaxcov.search import hashing
@@ -25,10 +25,11 @@ _FIRST_STEPS, _LATER_STEPS = 10, 20
 _WANDERING = 2
 
 
-def _by_rival(attempt: Attempt, rivals: int) -> tuple[Attempt, Int[np.ndarray, " b"]]:
-    """Later attempts go through the nearest and then each rival. Also gives the laps that they have done."""
-    lap, turn = np.divmod(attempt.number - 1, 1 + min(rivals, _MOST_RIVALS) * (rivals > 1))
-    return attempt._replace(rival=np.where(attempt.number == 0, NEAREST, turn + NEAREST)), lap
+def _by_rival(attempt: Attempt, rivals: int) -> tuple[Attempt, Int[Any, " b"]]:
+    """Aims later attempts at the nearest and then at each rival. Also returns their laps so far."""
+    xp = attempt.number.__array_namespace__()
+    lap, turn = divmod(attempt.number - 1, 1 + min(rivals, _MOST_RIVALS) * (rivals > 1))
+    return attempt._replace(rival=xp.where(attempt.number == 0, NEAREST, turn + NEAREST)), lap
 
 
 def _slope(domain: Domain, slots: Slots) -> Float[Array, "b values"]:
@@ -52,18 +53,19 @@ class Ascent(Attack):
             told += f", and {fixed:,} of the {domain.size:,} values stay as they are"
         return told
 
-    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
+    def plan(self, number: Int[Any, " b"], most_steps: Any, rivals: int) -> Attempt:
         attempt, lap = _by_rival(super().plan(number, most_steps, rivals), rivals)
+        xp = number.__array_namespace__()
         return attempt._replace(
-            steps=np.minimum(np.where(number == 0, _FIRST_STEPS, _LATER_STEPS * (lap + 1)), most_steps),
-            patience=4.0 ** np.minimum(lap + 1, 8),
-            wandering=np.where(number > 1, min(_WANDERING, most_steps - 1), 0),
+            steps=xp.minimum(xp.where(number == 0, _FIRST_STEPS, _LATER_STEPS * (lap + 1)), most_steps),
+            patience=4.0 ** xp.minimum(lap + 1, 8),
+            wandering=xp.where(number > 1, xp.minimum(_WANDERING, most_steps - 1), 0),
         )
 
-    def start(self, domain: Domain, seeds: Rows) -> Float[np.ndarray, "b values"]:
-        return np.zeros((len(seeds), domain.size), np.float32)
+    def start(self, domain: Domain, seeds: Batch, encoded: Any) -> Batch:
+        return jnp.zeros_like(seeds)
 
-    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
         attempt, slope = slots.goal, _slope(domain, slots)
         length = in_stages(jnp.sum, jnp.abs(slope), 1)[:, None]
         velocity = select_rows(slots.steps > attempt.wandering, _MOMENTUM * slots.memory, 0 * slope)
@@ -82,8 +84,9 @@ class Ascent(Attack):
         )
         return running(slots, Constraint(0, self.linf).within(domain, slots.seed, change), velocity)
 
-    def resolution(self, domain: Domain, vectors: Vectors) -> Float[np.ndarray, " b"]:
-        return np.all(domain.integer) / np.maximum(np.abs(vectors / domain.grid).max(axis=1), 1)
+    def resolution(self, domain: Domain, vectors: Vectors) -> Float[Array, " b"]:
+        levels = in_stages(jnp.max, jnp.abs(vectors / domain.grid), 1)
+        return jnp.all(domain.integer) / jnp.maximum(levels, 1)
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
         return Constraint(0, self.linf).holds(domain, seed, x)
@@ -104,11 +107,12 @@ class Additions(Attack):
     def bound(self, domain: Domain) -> str:
         return f"at most {self.most} features are added"
 
-    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
-        attempt, lap = _by_rival(super().plan(number, min(self.most, most_steps), rivals), rivals)
-        return attempt._replace(wandering=np.where(lap > 0, np.minimum(attempt.steps - 1, 1), 0))
+    def plan(self, number: Int[Any, " b"], most_steps: Any, rivals: int) -> Attempt:
+        xp = number.__array_namespace__()
+        attempt, lap = _by_rival(super().plan(number, xp.minimum(self.most, most_steps), rivals), rivals)
+        return attempt._replace(wandering=xp.where(lap > 0, xp.minimum(attempt.steps - 1, 1), 0))
 
-    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
         free, slope = (slots.seed + slots.change == 0) & domain.can_grow, _slope(domain, slots)
         luck = jax.vmap(lambda key: hashing.uniform(key, (domain.size,)))(slots.key[:, 0])
         merit = jnp.where((slope == 0).all(axis=1, keepdims=True), luck, slope)
@@ -133,7 +137,7 @@ class Replacement(Attack):
     substitution: Substitution
 
     @property
-    def most_attempts(self) -> float:
+    def most_attempts(self) -> int:
         return 1 + _MOST_RIVALS
 
     @property
@@ -143,17 +147,17 @@ class Replacement(Attack):
     def bound(self, domain: Domain) -> str:
         return "one token is replaced by any other"
 
-    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
-        attempt = super().plan(number, most_steps, rivals)
+    def plan(self, number: Int[Any, " b"], most_steps: Any, rivals: int) -> Attempt:
+        attempt, xp = super().plan(number, most_steps, rivals), number.__array_namespace__()
         # It takes one gradient, so once the rivals are used up that is a neuron's.
         return attempt._replace(
-            rival=np.where(number < rivals, number, NEAREST), wandering=(number >= rivals).astype(np.int32)
+            rival=xp.where(number < rivals, number, NEAREST), wandering=(number >= rivals).astype(np.int32)
         )
 
-    def start(self, domain: Domain, seeds: Rows) -> Any:
+    def start(self, domain: Domain, seeds: Batch, encoded: Any) -> Any:
         return self.substitution.memory(domain, len(seeds))
 
-    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
         free = self.substitution.allowed[slots.seed.astype(jnp.int32)]
         return self.substitution(domain, slots._replace(goal=_Places(free & False, free)), domain.size)
 

@@ -1,6 +1,7 @@
-"""The tactic for flags, categories and whole numbers: it makes the smallest change to one of them."""
+"""The attack for flags, categories and whole numbers: it makes the smallest change to one of them."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +32,7 @@ class OneChoice(Attack):
     page: int = struct.field(pytree_node=False)
 
     @property
-    def most_attempts(self) -> float:
+    def most_attempts(self) -> int:
         return math.ceil(len(self.choices.place) / self.page)
 
     @property
@@ -41,11 +42,11 @@ class OneChoice(Attack):
     def bound(self, domain: Domain) -> str:
         return "one flag or category is switched, or one whole number moves by one step"
 
-    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
+    def plan(self, number: Int[Any, " b"], most_steps: Any, rivals: int) -> Attempt:
         return super().plan(number, self.page, rivals)
 
-    def start(self, domain: Domain, seeds: Rows) -> Int[np.ndarray, "b page"]:
-        return np.zeros((len(seeds), self.page), np.int32)
+    def start(self, domain: Domain, seeds: Batch, encoded: Any) -> Int[Array, "b page"]:
+        return jnp.zeros((len(seeds), self.page), np.int32)
 
     def _cleared(self, domain: Domain, seeds: Batch) -> Batch:
         """Returns the seeds with every one-hot group emptied."""
@@ -73,7 +74,7 @@ class OneChoice(Attack):
         chosen = jnp.take_along_axis(order, ranks, axis=1, mode="clip")
         return jnp.where(ranks < legal.sum(axis=1, keepdims=True), chosen, _NONE)
 
-    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
         ranked = lax.cond(
             slots.fresh.any(),
             lambda: select_rows(slots.fresh, self._ranked(domain, slots), slots.memory),

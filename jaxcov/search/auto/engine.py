@@ -1,369 +1,284 @@
-"""Runs a campaign. Each family has a pool of lanes, and each turn takes one batch back from one of them.
+"""The engine of `auto`: a table of slots, from which each shard takes a batch that is at one stage.
 
-As in the other engines, batches are taken in the order sent, so no result depends on threads or clocks.
+A slot is one attempt on a seed. With F families, the stages 0 to F − 1 are their attacks, the next F shrink
+their failures, and the next F hold those for the host. So batches are full, and no failure is ever lost.
 """
 
-import contextlib
-import dataclasses
-import functools
-import math
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Int, Shaped
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxcov.backends import mesh
-from jaxcov.backends.compiling import compile_all, on_device
-from jaxcov.binding.bound_model import default_batch_size
-from jaxcov.core.buffers import join_rows, take_rows
-from jaxcov.coverage.tracker import CoverageTracker
-from jaxcov.data.dataset import Dataset
-from jaxcov.search import hashing
-from jaxcov.search.auto.attack import Attack, Trail
-from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.auto.portfolio import Portfolio
-from jaxcov.search.auto.schedule import BanditStats, SeedQueue, next_family
-from jaxcov.search.auto.shrinking import shrunk
-from jaxcov.search.confirmation import answered, realised
-from jaxcov.search.driver import Driver, Findings, Round, Snapshot, Take
-from jaxcov.search.gradient.objectives import chosen, uncovered
-from jaxcov.search.gradient.pool import Lanes, Pool
-from jaxcov.search.gradient.update_rules import FAILED, RUNNING
-from jaxcov.search.judge import Judge
-from jaxcov.search.oracles import TIE
+from jaxcov.core.buffers import make_zeros, take_rows
+from jaxcov.core.engine import Engine, EngineState
+from jaxcov.graph.layout import in_stages
+from jaxcov.search.auto.packing import Words, count_words, unpack_rows
+from jaxcov.search.auto.schedule import ALREADY_FAILING, CHANGED, BanditStats, PatienceStats, SeedQueue
+from jaxcov.search.auto.slots import Families, Orders, Outcome, Seeds
+from jaxcov.search.confirmation import realise_bytes
+from jaxcov.search.gradient.update_rules import FAILED, IDLE, RUNNING
+from jaxcov.search.oracles import Expected
 
-COUNTS = (
-    "seeds",
-    "evaluations",
-    "findings",
-    "not_finite",
-    "already_failing",
-    "unconfirmed",
-    "changed",
-    "attempts",
-)
+FREE, DEALT = -1, -2  # the stages of a slot that is empty, and of one that a shard has
 
-_BATCHES = 4  # under way in one family
 _GRADIENT_COST = 3  # forward passes
-_HEAD_START = 4  # rounds of gradients, before a later family under the same bound has its first turn
-_SURVEYED_VALUES = 2**24  # at once
+_HEAD_START = 4  # gradients for each slot, before a later family under the same bound has its first turn
+_LEAST_BATCHES = 2  # of a stage under way, beyond which only full ones are dealt
+_FORWARD_STEPS = 4  # between two exchanges, each of which would be a large part of one such step
+_LEAST_RUNNING = 0.75  # a batch is exchanged early once less than this share of its slots is running
+_FAILURE_WORDS = 2**24  # in the failures of one round, unless half the slots take more
 
 
-def default_round_size(campaign: Portfolio, seeds: int) -> int:
-    """No device has a say in it."""
-    return _BATCHES * default_batch_size(campaign.subjects, seeds)
+class SlotTable(NamedTuple):
+    stage: Int[Any, " slots"]
+    seed: Int[Any, " slots"]  # in the window
+    number: Int[Any, " slots"]  # of the attempt
+    contents: Words
 
 
-@dataclasses.dataclass
-class _Family:
-    name: str
-    tactic: Attack
-    open_seeds: np.ndarray  # shared by all, unless they are reported apart
-    tried: np.ndarray
-    roster: SeedQueue
-    ledger: BanditStats
-    pool: Pool = dataclasses.field(init=False)
-    failed: list[Lanes] = dataclasses.field(default_factory=list)  # not yet shrunk and confirmed
-    evaluations: int = 0
-    findings: int = 0
+class RoundState(NamedTuple):
+    """The limits that the host sets for a round, and the round's counts."""
 
-    @property
-    def has_work(self) -> bool:
-        busy = self.pool.flying or len(self.pool.waiting.row)
-        return bool(busy or (self.open_seeds & (self.roster.attempts < self.tactic.most_attempts)).any())
-
-    @property
-    def has_first_attempts(self) -> bool:
-        under_way = (lanes.task.goal.number for lanes in (self.pool.waiting, *self.pool.flying))
-        return bool(len(self.roster.queue)) or any((number == 0).any() for number in under_way)
-
-    @property
-    def tally(self) -> tuple[Any, ...]:
-        return (
-            self.open_seeds,
-            self.tried,
-            self.roster,
-            dataclasses.astuple(self.ledger),
-            self.evaluations,
-            self.findings,
-        )
+    budget: Int[Any, ""]  # evaluations, which are never exceeded
+    quota: Int[Any, ""]  # evaluations, after which it only shrinks its failures
+    most_attempts: Int[Any, ""]  # on a seed; with 1, none begins once the required first attempts have ended
+    neurons: Int[Any, " neurons"]  # the first `uncovered` are those that a restart may wake
+    uncovered: Int[Any, ""]
+    evaluations: Int[Any, " families"]
+    attempts: Int[Any, ""] = np.int32(0)
+    has_work: Bool[Any, ""] = np.True_  # some attempt is under way or could begin
+    is_running: Bool[Any, ""] = np.True_
 
 
-class AutoEngine(Driver):
-    """Compiles a campaign when it is made. Coverage is that of the seeds and the findings."""
+class AutoState(NamedTuple):
+    seeds: Seeds  # a window of the data, with one batch at least
+    queue: SeedQueue
+    round: RoundState
+    table: SlotTable
+    bandit: BanditStats
+    patience: PatienceStats
+    dealt_batches: Int[Any, " stages"]
+    dealt_slots: Int[Any, " stages"]
+    reserved: Int[Any, ""] = np.int32(0)  # the most evaluations that those may take
 
-    counts, starts_from_seeds = COUNTS, True
 
-    def __init__(
-        self, campaign: Portfolio, meter: CoverageTracker, data: Dataset, seed: int, round_size: int
-    ) -> None:
-        self.campaign, self.meter, self.data, self.seed = campaign, meter, data, seed
-        (subject,), domain = campaign.subjects, campaign.domain
-        width = min(default_batch_size([subject], len(data)), max(round_size // _BATCHES, 1))
-        self._batches, self._round_size = max(round_size // width, 1), round_size
-        self._rivals = subject.meaning.rivals(subject.graph.outputs)
-        self._given = campaign.oracle.given(data, subject.graph.outputs)
-        self._neurons, self._budget = np.zeros(1, int), math.inf
-        forward = on_device(subject.lowered(width, gradients=False))
-        self.judge = Judge([forward], campaign.oracle, [meter], domain, width)
-        order = np.random.default_rng(seed).permutation(len(data))
-        self._families, shared = list[_Family](), np.ones(len(data), bool)
-        for index, (name, tactic) in enumerate(campaign.tactics.items()):
-            waits = index > 0 and not campaign.apart
-            ledger = BanditStats(1 + (_HEAD_START * _GRADIENT_COST * round_size if waits else 0))
-            family = _Family(
-                name,
-                tactic,
-                shared.copy() if campaign.apart else shared,
-                ~shared,
-                SeedQueue.of(order),
-                ledger,
-            )
-            own = forward if tactic.blind else subject.lowered(width)
-            search = campaign.searches[name].replace(subjects=[own])
-            family.pool = Pool(search, self._lanes(family, np.arange(0)), width, 4 if tactic.blind else 1)
-            self._families.append(family)
-        compile_all(*(family.pool.compile for family in self._families), self._compile_settling)
-        self.exhausted, self._counts = False, Counter[str]()
-        self._begun, self._resumed = np.zeros(len(data), bool), False
+class SlotBatch(NamedTuple):
+    stage: Int[Any, ""]
+    places: Int[Any, " b"]  # in the table
+    seed: Int[Any, " b"]
+    orders: Orders
+    contents: Words
+    outcome: Outcome
+    steps: Int[Any, ""]  # the most that it may take,
+    taken: Int[Any, ""]  # and how many it has
+
+
+class Failures(NamedTuple):
+    change: Shaped[Any, "b values"]  # or the changed input, if the domain `is_exact_on_device`
+    expected: Expected
+    steps: Int[Any, " b"]
+    records: list[dict[str, Any]]  # by family, and valid for its own failures
+
+
+class AutoEngine(Engine):
+    """Runs until a round ends, when every shard is idle and, budget permitting, every failure is shrunk."""
+
+    families: Families
+    batch_size: int = struct.field(pytree_node=False)
+    shards: int = struct.field(pytree_node=False)
+    apart: bool = struct.field(pytree_node=False)  # a seed may fail once in each family, or else once in all
+    thorough: bool = struct.field(pytree_node=False)  # all first attempts come before any second one
+    makes_bytes: bool = struct.field(pytree_node=False)
 
     @property
-    def _done(self) -> int:
-        return sum(family.evaluations for family in self._families)
+    def most_attempts(self) -> Int[np.ndarray, " families"]:
+        return np.array([attack.most_attempts for attack in self.families.attacks], np.int32)
 
-    def _compile_settling(self) -> None:
-        self.judge.compile(self._given)
-        self._blank: Findings = {}
-        for family in self._families:
-            self._blank |= self._findings(family, family.pool.nothing)[0]
+    @property
+    def required(self) -> Bool[np.ndarray, " families"]:
+        """Flags the families whose first attempts on a window's seeds come before the next window."""
+        return (np.arange(len(self.families)) == 0) | self.thorough
 
-    def progress(self, evaluations: int | None) -> tuple[str, int | None]:
-        """What `run` counts as done, and how many there will be."""
-        return "evaluations", evaluations
+    @property
+    def _step_costs(self) -> Int[np.ndarray, " families"]:
+        return np.array([1 if attack.blind else _GRADIENT_COST for attack in self.families.attacks], np.int32)
 
-    def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
-        """Flags the rows whose neurons are finite, for each model whose coverage is measured."""
-        return self.judge.counted(self.data.take(rows), take_rows(self._given, rows))
+    @property
+    def _shrinking_costs(self) -> Int[np.ndarray, " families"]:
+        costs = [attack.drops + attack.halvings for attack in self.families.attacks]
+        return np.array(costs, np.int32) * (self.families.forward is not None)
 
-    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
-        return self.judge(self.data.take(rows), 0, take_rows(self._given, rows))[0].answers
+    def _count_failure_slots(self, words: int) -> int:
+        """Returns how many shrunk failures end a round."""
+        slots = self.batch_size * self.shards
+        return max(min(_FAILURE_WORDS // words, 4 * slots), -(-slots // 2))
 
-    def survey(self, seeds: Int[np.ndarray, " n"], show: Callable[[int, str], None]) -> None:
-        """Adds these seeds to the coverage."""
-        size = max(_SURVEYED_VALUES // max(self.campaign.domain.size, self.campaign.subjects[0].neurons), 1)
-        for start in range(0, len(seeds), size):
-            rows = seeds[start : start + size]
-            self.meter.add(self.judge(self.data.take(rows), 0, take_rows(self._given, rows))[1])
-            show(start, "")
-        self._aim()
+    def init(self, seeds: Seeds, queue: SeedQueue, first_round: RoundState) -> EngineState:
+        """Returns the state in which every slot is free."""
+        count, size, slots = len(self.families), self.batch_size, self.batch_size * self.shards
+        width = count_words(self.families.describe_contents(seeds))
+        capacity = count * (slots + size) + self._count_failure_slots(width)
+        labels = (np.full(capacity, fill, np.int32) for fill in (FREE, 0, 0))
+        table = SlotTable._make((*labels, np.zeros((capacity, width), np.int32)))
+        head_start = (np.arange(count) > 0) * (0 if self.apart else _HEAD_START * _GRADIENT_COST * slots)
+        bandit = BanditStats(np.float32(1 + head_start), np.zeros(count, np.float32))
+        dealt = (np.zeros(2 * count, np.int32) for _ in range(2))
+        shared = AutoState(seeds, queue, first_round, table, bandit, PatienceStats.empty(count), *dealt)
+        flags, ints, floats = (np.zeros(size, kind) for kind in (bool, np.int32, np.float32))
+        orders = Orders(flags, make_zeros(seeds, size), ints, ints, np.float32(0))
+        outcome = Outcome(ints, ints, ints, floats, floats)
+        zero = np.int32(0)
+        idle = SlotBatch(zero, ints, ints, orders, table.contents[:size], outcome, zero, zero)
+        return EngineState.create(shared, idle, self.shards)
 
-    def _aim(self) -> None:
-        if self.campaign.first.objective.by_neuron:
-            self._neurons = uncovered(self.meter.guidance())
+    def is_busy(self, shard: SlotBatch) -> Bool[Array, ""]:
+        running = (shard.outcome.status == RUNNING).sum()
+        return (shard.taken < shard.steps) & (running > _LEAST_RUNNING * shard.orders.valid.sum())
 
-    def _lanes(self, family: _Family, rows: Int[np.ndarray, " b"]) -> Lanes:
-        search, seeds = self.campaign.searches[family.name], self.data.take(rows)
-        number = family.roster.attempts[rows] - 1
-        key: Any = np.full(len(rows), self.seed, np.uint32)
-        for part in (self.data.first_row + rows, number):
-            key = hashing.mixed(hashing.mixed(key) + part.astype(np.uint32))
-        keys: Any = hashing.mixed(key[:, None] + np.arange(3, dtype=np.uint32))
-        plan = family.tactic.plan(number, search.steps, self._rivals)
-        usual = math.inf if search.subjects[0].decoder else family.roster.patience
-        plan = plan._replace(neuron=chosen(self._neurons, keys[:, 2] / 2**32), patience=plan.patience * usual)
-        blank: Attempt = search.objective.memory(len(rows))
-        goal = jax.tree.map(lambda values, like: values.astype(like.dtype), plan, blank)
-        zeros = np.zeros(len(rows), np.float32)
-        trail = Trail(zeros, zeros, zeros, zeros, family.tactic.start(search.domain, seeds))
-        expected = take_rows(self._given, rows)
-        return Lanes.begun(rows, search.domain.view(seeds), goal, keys[:, :2], expected, (blank, trail))
+    def advance(self, shard: SlotBatch, scratch: Any) -> tuple[SlotBatch, Any]:
+        contents, outcome = self.families.advance(shard.stage, shard.orders, shard.contents, shard.outcome)
+        return shard._replace(contents=contents, outcome=outcome, taken=shard.taken + 1), scratch
 
-    def _admitted(self, family: _Family, most_attempts: float, room: int) -> list[Lanes]:
-        new = []
-        while room > 0:
-            family.roster, rows = family.roster.taken(room, family.open_seeds, most_attempts)
-            if not len(rows):
-                break
-            new.append(self._lanes(family, rows))
-            room -= len(rows)
-        return new
+    def _update_queue(self, queue: SeedQueue, shard: SlotBatch) -> tuple[SeedQueue, Bool[Array, " b"]]:
+        """Notes what a step of an attack has shown. Also flags the first slot to fail each seed."""
+        count, outcome, seed = len(self.families), shard.outcome, shard.seed
+        family, attacked = shard.stage % count, (outcome.spent > 0) & (shard.stage < count)
+        failed = attacked & (outcome.status == FAILED) & queue.open[family, seed]
+        wrong, nowhere = failed & (outcome.evaluations == 1), queue.open.shape[1]
+        # Attempts on one seed may overlap, and fail in the same step.
+        order = jnp.arange(self.batch_size, dtype=jnp.int32)
+        earliest = jnp.full(nowhere, self.batch_size, jnp.int32).at[jnp.where(failed, seed, nowhere)]
+        found = failed & ~wrong & (earliest.min(order, mode="drop")[seed] == order)
+        affected = (jnp.arange(count) == family) | (not self.apart)
+        reached = jnp.where(wrong, ALREADY_FAILING, jnp.minimum(outcome.evaluations, CHANGED)) * attacked
+        distance = jnp.where(attacked & (outcome.status != RUNNING), outcome.distance, jnp.inf)
+        return queue._replace(
+            open=queue.open.at[:, seed].min(~(wrong[None] | (found[None] & affected[:, None]))),
+            reached=queue.reached.at[family, seed].max(reached.astype(jnp.int8)),
+            distance=queue.distance.at[family, seed].min(distance),
+        ), found
 
-    def _receive(self, family: _Family, stopping: bool) -> None:
-        """Takes a batch's lanes in order, as far as the budget reaches."""
-        before, lanes = family.pool.flying[0].progress.evaluations, family.pool.receive(stopping)
-        progress, left = lanes.progress, self._budget - self._done
-        failed, spent = progress.status == FAILED, progress.evaluations - before
-        paid = (np.cumsum(spent) <= left) & (spent > 0)
-        self._spend(family, cost := int(min(spent.sum(), left)))
-
-        at_once = failed & (progress.evaluations == 1)
-        ended = paid & (progress.status != RUNNING) & ~at_once
-        new = np.unique(lanes.row[paid & ~self._begun[lanes.row]])
-        wrong = np.unique(lanes.row[paid & at_once & family.open_seeds[lanes.row]])
-        moved = np.unique(lanes.row[paid & (progress.evaluations > 1)])
-        changed = int((~np.any([each.tried[moved] for each in self._families], axis=0)).sum())
-        self._begun[new] = family.tried[moved] = True
-        for each in self._families:
-            each.open_seeds[wrong] = False
-        found = np.flatnonzero(paid & failed & family.open_seeds[lanes.row])
-        found = found[np.sort(np.unique(lanes.row[found], return_index=True)[1])]  # attempts may overlap
-        family.open_seeds[lanes.row[found]] = False
-        family.failed += [take_rows(lanes, found)] * bool(len(found))
-        family.roster.note(lanes.row[ended], progress.memory.first[ended], progress.memory.best[ended])
-        at_first = found[lanes.task.goal.number[found] == 0]
-        family.roster = family.roster.having_needed(progress.memory.needed[at_first])
-        family.ledger.add(cost * (1 if family.tactic.blind else _GRADIENT_COST), len(found))
-        family.pool.keep(lanes, (progress.status == RUNNING) & family.open_seeds[lanes.row])
-        self._counts.update(
-            seeds=len(new),
-            already_failing=len(wrong),
-            changed=changed,
-            attempts=int((paid & (before == 0) & ~at_once).sum()),
+    def _retire(self, state: AutoState, shard: SlotBatch) -> AutoState:
+        """Takes a shard's slots back into the table, each at its next stage."""
+        count, outcome, valid = len(self.families), shard.outcome, shard.orders.valid
+        family, attacks = shard.stage % count, shard.stage < count
+        queue, found = self._update_queue(state.queue, shard)
+        goes_on = (outcome.status == RUNNING) & (queue.open[family, shard.seed] | ~attacks)
+        shrinks = attacks & (jnp.asarray(self._shrinking_costs)[family] > 0)
+        ended = jnp.where(found | ~attacks, family + jnp.where(shrinks, count, 2 * count), FREE)
+        labels = jnp.where(goes_on, shard.stage, ended).astype(jnp.int32), shard.seed, shard.orders.number
+        places = jnp.where(valid, shard.places, len(state.table.stage))
+        table = jax.tree.map(
+            lambda old, new: old.at[places].set(new, mode="drop"),
+            state.table,
+            SlotTable(*labels, shard.contents),
+        )
+        own, own_stage = jnp.arange(count) == family, jnp.arange(2 * count) == shard.stage
+        spent, slots = outcome.spent.sum(), valid.sum()
+        at_once = (outcome.status == FAILED) & (outcome.evaluations == 1)
+        begun = attacks & (outcome.spent > 0) & (outcome.spent == outcome.evaluations) & ~at_once
+        # The first step was charged as it was dealt, so that the other shards' choices knew of it.
+        later = own_stage[:count] * jnp.maximum(spent - slots, 0) * self._step_costs
+        return state._replace(
+            queue=queue,
+            table=table,
+            round=state.round._replace(
+                evaluations=state.round.evaluations + own * spent,
+                attempts=state.round.attempts + begun.sum(),
+            ),
+            bandit=state.bandit.add(later, own * found.sum()),
+            patience=state.patience.add(family, outcome.needed, found & (shard.orders.number == 0)),
+            dealt_batches=state.dealt_batches - own_stage * (slots > 0),
+            dealt_slots=state.dealt_slots - own_stage * slots,
+            reserved=state.reserved - slots * shard.steps,
         )
 
-    def _take_turn(self, busy: list[_Family]) -> None:
-        """Gives one of the families new lanes, and takes a batch back from it."""
-        first = [family for family in busy if self.campaign.thorough and family.has_first_attempts]
-        due = first or busy
-        family = due[next_family([each.ledger for each in due], self.campaign.apart)]
-        most_attempts = 1 if first else family.tactic.most_attempts
-        family.pool.send(self._batches, functools.partial(self._admitted, family, most_attempts))
-        if family.pool.flying:
-            self._receive(family, stopping=False)
+    def _limit_attempts(self, state: AutoState) -> Int[Array, " families"]:
+        """Returns the most attempts that each family may make on a seed for now."""
+        lacking = in_stages(jnp.any, state.queue.lacks_first_attempt, 1)
+        most = state.round.most_attempts
+        while_lacking = jnp.minimum(most, 1) if self.thorough else most
+        most = jnp.where((lacking & self.required).any(), while_lacking, jnp.where(most == 1, 0, most))
+        return jnp.minimum(self.most_attempts, most)
 
-    def _spend(self, family: _Family, evaluations: int) -> None:
-        family.evaluations += evaluations
-        self._counts["evaluations"] += evaluations
+    def _choose_stage(self, state: AutoState, ready: Int[Array, " families"]) -> tuple[Array, ...]:
+        """Returns the next batch's stage, slots and steps, and whether any attack has work left."""
+        count, size, table = len(self.families), self.batch_size, state.table
+        stages = jnp.arange(FREE, 3 * count, dtype=jnp.int32)[:, None]
+        free, waiting, shrunk = jnp.split((table.stage[None] == stages).sum(axis=1), [1, 1 + 2 * count])
+        live, spent = waiting + state.dealt_slots, state.round.evaluations.sum()
+        has_work, left = live[:count] + ready > 0, state.round.budget - spent - state.reserved
+        # Failures are shrunk while there are evaluations left to do that with.
+        owed = (live[count:] * self._shrinking_costs).sum()
+        is_full = shrunk.sum() >= self._count_failure_slots(table.contents.shape[1])
+        is_short = (owed > 0) & (left < owed + size * self.shards)
+        pauses = (spent >= state.round.quota) | is_full | is_short | ~has_work.any()
+        # A batch with empty slots costs as much as a full one, so it waits while others may fill it.
+        available = waiting + jnp.pad(jnp.minimum(ready, free), (0, count))
+        is_ready = (available >= size) | ((available > 0) & (state.dealt_batches < _LEAST_BATCHES))
+        shrinks = is_ready[count:] & (pauses | (waiting[count:] >= size))
+        family = state.bandit.choose_family(has_work, apart=self.apart)
+        stage = jnp.where(shrinks.any(), count + shrinks.argmax(), family).astype(jnp.int32)
+        deals = shrinks.any() | (is_ready[family] & ~pauses)
+        is_forward = (stage >= count) | (jnp.asarray(self._step_costs)[family] == 1)
+        steps = jnp.where(is_forward, (left - owed) // (size * self.shards), 1).clip(1, _FORWARD_STEPS)
+        return stage, deals * jnp.minimum(available[stage], left).clip(0, size), steps, has_work.any()
 
-    def _findings(self, family: _Family, lanes: Lanes) -> tuple[Findings, Any, int]:
-        """Shrunk, and judged from their stored bytes. Also gives verdicts and readings, and the cost."""
-        domain, tactic, seeds = self.campaign.domain, family.tactic, self.data.take(lanes.row)
-        vectors, expected, evaluations = tactic.vectors(lanes.progress), lanes.progress.expected, 0
-        if self.campaign.shrink and len(seeds):
-            vectors, evaluations = shrunk(
-                tactic, self.judge, seeds, vectors, expected, self._budget - self._done
-            )
-        columns = realised(domain, seeds, tactic.changes(domain, seeds, vectors))
-        # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
-        verdicts, readings = self.judge(columns["x"], TIE / 2, expected)
-        columns |= answered(self.campaign.oracle, expected, verdicts.answers, verdicts.finite)
-        columns |= dict.fromkeys(("family", "change"), np.full(len(seeds), family.name))
-        columns |= {"seed_row": self.data.first_row + lanes.row, "steps": lanes.progress.steps}
-        return columns | tactic.described(domain, seeds, vectors), (verdicts, readings), evaluations
-
-    def _round(self) -> Round:
-        parts = [self._blank]
-        for family in self._families:
-            if not family.failed:
-                continue
-            lanes, family.failed = join_rows(family.failed), []
-            columns, (verdicts, readings), evaluations = self._findings(family, lanes)
-            real = verdicts.fails
-            self._spend(family, evaluations)
-            self.meter.add(take_rows(readings, real))
-            family.open_seeds[lanes.row[~real]] = True
-            for each in self._families:  # which may have dropped a first attempt on such a seed
-                each.roster.note(lanes.row[~real], np.float32(-1), np.float32(-1))
-            family.findings += int(real.sum())
-            counts = {"findings": real, "unconfirmed": ~real, "not_finite": real & ~verdicts.finite}
-            self._counts.update({name: int(flags.sum()) for name, flags in counts.items()})
-            blank = {
-                name: np.zeros((len(real), *like.shape[1:]), like.dtype) for name, like in self._blank.items()
-            }
-            parts.append(take_rows(blank | columns, real))
-        self._aim()
-        counts, self._counts = self._counts, Counter()
-        return Round(join_rows(parts), counts)
-
-    def _due(self) -> bool:
-        """Whether a round ends: often at first, for the sake of the plot, and then seldom, for the speed."""
-        enough = min(max(self._done // 4, 8 * self._round_size), 128 * self._round_size)
-        pending = [sum(len(lanes.row) for lanes in family.failed) for family in self._families]
-        # While there are evaluations left to shrink them with.
-        most = sum(
-            n * (f.tactic.drops + f.tactic.halvings) for n, f in zip(pending, self._families, strict=True)
+    def _deal(self, state: AutoState, shard: SlotBatch) -> tuple[AutoState, SlotBatch]:
+        """Gives a shard the slots that wait at one stage, and new attempts in the room that they leave."""
+        count, size, table, queue = len(self.families), self.batch_size, state.table, state.queue
+        most_attempts = self._limit_attempts(state)
+        stage, slots, steps, has_work = self._choose_stage(state, queue.count_ready(most_attempts))
+        family, order = stage % count, jnp.arange(size, dtype=jnp.int32)
+        merit, places = lax.top_k(
+            (2 * (table.stage == stage) + (table.stage == FREE)).astype("float32"), size
         )
-        short = most and self.campaign.shrink and self._budget - self._done < most + self._round_size
-        return (
-            self._counts["evaluations"] >= enough
-            or sum(pending) >= max(self._round_size // 2, 16)
-            or bool(short)
+        valid, waited = order < slots, merit == 2
+        new = take_rows(queue.choose_attempts(family, most_attempts, size), order - waited.sum())
+        seed, number = jnp.where(
+            waited[None], jnp.stack([table.seed, table.number])[:, places], jnp.stack(new)
         )
+        seeds = take_rows(state.seeds, seed)
+        draw = seeds.make_keys(number)[:, 2] % state.round.uncovered.astype(jnp.uint32)
+        orders = Orders(valid, seeds, number, state.round.neurons[draw], state.patience.estimate(family))
+        contents = table.contents.at[jnp.where(waited, places, len(table.stage))].get(
+            mode="fill", fill_value=0
+        )
+        outcome = shard.outcome._replace(status=jnp.where(valid, RUNNING, IDLE), spent=0 * order)
 
-    def watch(self, is_overdue: Callable[[], bool]) -> None:
-        self.judge.is_overdue = is_overdue
+        own_stage = jnp.arange(2 * count) == stage
+        dealt_slots = state.dealt_slots + own_stage * slots
+        return state._replace(
+            queue=queue._replace(attempts=queue.attempts.at[family, seed].add(valid & ~waited)),
+            table=table._replace(
+                stage=table.stage.at[jnp.where(valid, places, len(table.stage))].set(DEALT, mode="drop")
+            ),
+            round=state.round._replace(has_work=has_work, is_running=dealt_slots.any()),
+            bandit=state.bandit.add(own_stage[:count] * slots * self._step_costs, 0),
+            dealt_batches=state.dealt_batches + own_stage * (slots > 0),
+            dealt_slots=dealt_slots,
+            reserved=state.reserved + slots * steps,
+        ), SlotBatch(stage, places, seed, orders, contents, outcome, steps, 0)
 
-    def describe(self, *, ended: bool) -> dict[str, Any]:
-        return {"families": self.families()}
+    def exchange(self, shared: AutoState, shard: SlotBatch) -> tuple[AutoState, SlotBatch]:
+        return self._deal(self._retire(shared, shard), shard)
 
-    def families(self) -> dict[str, dict[str, Any]]:
-        """For the summary."""
-        return {
-            family.name: {
-                "bound": family.tactic.bound(self.campaign.domain),
-                "keeps_answer": family.tactic.keeps_answer,
-                "seeds": int(family.tried.sum()),
-                "failing_seeds": family.findings,
-                "evaluations": family.evaluations,
-                "complete": bool((np.isfinite(family.roster.distance) | ~family.open_seeds).all()),
-            }
-            for family in self._families
-        }
+    def can_continue(self, shared: AutoState) -> Bool[Array, ""]:
+        return shared.round.is_running
 
-    def snapshot(self) -> Snapshot:
-        """Valid while `run` asks whether to stop."""
-        counts = [self._counts[name] for name in COUNTS]
-        trees: Snapshot = {"state": [(self._begun, counts, self.meter.states)]}
-        for family in self._families:
-            trees[family.name] = [family.tally]
-            trees[f"{family.name}_lanes"] = [family.pool.waiting, *family.pool.flying]
-            trees[f"{family.name}_failed"] = family.failed
-        return trees
-
-    def restore(self, take: Take) -> None:
-        ((self._begun, counts, states),) = take("state", self.snapshot()["state"][0])
-        self._counts = Counter(dict(zip(COUNTS, map(int, counts), strict=True)))
-        self.meter.states, self._resumed = on_device(states), True
-        self._aim()
-        for family in self._families:
-            ((family.open_seeds[:], family.tried, family.roster, ledger, *counts),) = take(
-                family.name, family.tally
-            )
-            family.ledger, (family.evaluations, family.findings) = (
-                BanditStats(*map(float, ledger)),
-                map(int, counts),
-            )
-            family.pool.waiting, *family.pool.flying = take(f"{family.name}_lanes", family.pool.nothing)
-            family.failed = take(f"{family.name}_failed", family.pool.nothing)
-
-    def run(
-        self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
-    ) -> Iterator[Round]:
-        """Searches until no seed or no evaluation is left, or until `stop(evaluations done)` says so.
-
-        The first round is that of the seeds alone.
-        """
-        self._budget = evaluations
-        if not self._resumed:
-            yield self._round()
-        with contextlib.ExitStack() as stack:
-            for family in self._families:
-                family.pool.launch(stack.enter_context(mesh.queue(family.pool.advance)))
-            while self._done < evaluations:
-                if stop(self._done):
-                    for family in self._families:
-                        while family.pool.flying:
-                            self._receive(family, stopping=True)
-                    break
-                if busy := [family for family in self._families if family.has_work]:
-                    self._take_turn(busy)
-                elif not any(family.failed for family in self._families):
-                    self.exhausted = True
-                    break
-                if not busy or self._due():
-                    yield self._round()
-        if self._counts or any(family.failed for family in self._families):
-            yield self._round()
+    def read_failures(self, seeds: Seeds, table: SlotTable, places: Int[Array, " b"]) -> Failures:
+        """Returns the failures that these slots hold."""
+        families, seeds = self.families, take_rows(seeds, table.seed[places])
+        progress = unpack_rows(table.contents[places], families.describe_contents(seeds)).progress
+        change = progress.change
+        if self.makes_bytes:
+            change = realise_bytes(families.searches[0].domain, seeds.x.astype(jnp.float32), change)
+        records = [
+            attack.record(families.read_memory(family, seeds, progress))
+            for family, attack in enumerate(families.attacks)
+        ]
+        return Failures(change, progress.expected, progress.steps, records)

@@ -13,6 +13,7 @@ from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.search.auto.attack import Attack, Flags
+from jaxcov.search.auto.driver import AutoDriver
 from jaxcov.search.driver import Driver
 from jaxcov.search.gradient.step import Search
 from jaxcov.search.oracles import Oracle
@@ -21,7 +22,9 @@ NATURAL, DISCRETE = "natural", "discrete"
 
 
 class Portfolio(NamedTuple):
-    searches: Mapping[str, Search]  # by family; they differ in objective and mover alone
+    """The `Strategy` of `auto`."""
+
+    searches: Mapping[str, Search]  # by family; they differ in objective and attack alone
     apart: bool  # a seed may fail once in each family, or else once in all
     shrink: bool
     thorough: bool  # every seed gets a first attempt in every family before any gets a second
@@ -45,16 +48,16 @@ class Portfolio(NamedTuple):
         return self.first.oracle
 
     @property
-    def tactics(self) -> dict[str, Attack]:
+    def attacks(self) -> dict[str, Attack]:
         return {family: cast(Attack, search.constraint) for family, search in self.searches.items()}
 
     @property
     def first_attempts(self) -> int:
         """The most evaluations that a seed's first attempts take in all families, with their shrinking."""
         total = 0
-        for family, tactic in self.tactics.items():
-            steps = tactic.plan(np.zeros(1, int), self.searches[family].steps, 1).steps
-            total += 1 + int(steps[0]) + (tactic.drops + tactic.halvings if self.shrink else 0)
+        for family, attack in self.attacks.items():
+            steps = attack.plan(np.zeros(1, int), self.searches[family].steps, 1).steps
+            total += 1 + int(steps[0]) + (attack.drops + attack.halvings if self.shrink else 0)
         return total
 
     @property
@@ -70,11 +73,9 @@ class Portfolio(NamedTuple):
     def default_settings(
         self, seeds: int, execution: Execution, *, timed: bool, affordable: int
     ) -> dict[str, Any]:
-        from jaxcov.search.auto.engine import default_round_size
-
         budget = None if timed else max(max(100, self.first_attempts) * seeds, 10_000)
         sample = {"survey_rows": affordable} if affordable < seeds else {}
-        return {"round_size": default_round_size(self, seeds), "evaluations": budget, **sample}
+        return {"round_size": execution.under_way, "evaluations": budget, **sample}
 
     def sufficient_budget(self, seeds: int, round_size: int) -> int | None:
         return self.first_attempts * seeds
@@ -90,13 +91,12 @@ class Portfolio(NamedTuple):
         execution: Execution,
         round_size: int,
     ) -> Driver:
-        from jaxcov.search.auto.engine import AutoEngine
-
-        return AutoEngine(self, trackers[0], data, seed, round_size)
+        policy = {"apart": self.apart, "shrink": self.shrink, "thorough": self.thorough}
+        return AutoDriver(self.searches, trackers[0], data, seed, execution, round_size, **policy)
 
     def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Flags:
         obeys = np.zeros(len(seeds), bool)
-        for family, tactic in self.tactics.items():
+        for family, attack in self.attacks.items():
             if (own := findings["family"] == family).any():
-                obeys[own] = tactic.follows(self.domain, seeds[own], take_rows(dict(findings), own))
+                obeys[own] = attack.follows(self.domain, seeds[own], take_rows(dict(findings), own))
         return obeys

@@ -1,4 +1,4 @@
-"""The tactic for text that keeps its meaning: it tries one slip a step, and keeps it if the margin rises."""
+"""The attack for text that keeps its meaning: it tries one slip a step, and keeps it if the margin rises."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,17 +12,13 @@ from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.search import hashing
-from jaxcov.search.auto.attack import Attack, Flags, Vectors, Walk, in_batches, running
+from jaxcov.search.auto.attack import Attack, Flags, Vectors, Walk, remake_changes, running
 from jaxcov.search.auto.margin import Attempt
 from jaxcov.search.gradient.update_rules import STALLED, Move, Slots
 from jaxcov.search.mutators.slips import Codes, Slips, Tokens
 from jaxcov.search.mutators.text import any_of
 
 _STEPS, _ATTEMPTS = 32, 10
-
-
-def _changes(tactic: "Retyping", domain: Domain, seeds: Batch, codes: Array) -> Batch:
-    return tactic.slips(seeds.astype(jnp.int32), codes.astype(jnp.int32)).astype(jnp.float32) - seeds
 
 
 def _one_in_each(keys: Array, allowed: Bool[Array, "b n"]) -> Int[Array, " b"]:
@@ -39,18 +35,18 @@ class Retyping(Attack):
     max_edits: float
 
     @property
-    def most_attempts(self) -> float:
+    def most_attempts(self) -> int:
         return _ATTEMPTS
 
     def bound(self, domain: Domain) -> str:
         return f"{', '.join(self.slips.kinds)}; in at most {self.max_edits:.0%} of a text's words, or in 2"
 
-    def plan(self, number: Int[np.ndarray, " b"], most_steps: int, rivals: int) -> Attempt:
-        steps = np.minimum(_STEPS * (number + 1), most_steps)
+    def plan(self, number: Int[Any, " b"], most_steps: Any, rivals: int) -> Attempt:
+        steps = number.__array_namespace__().minimum(_STEPS * (number + 1), most_steps)
         return super().plan(number, most_steps, rivals)._replace(steps=steps)
 
-    def start(self, domain: Domain, seeds: Rows) -> Walk:
-        return Walk(*[np.zeros((len(seeds), domain.size), np.int32)] * 2)
+    def start(self, domain: Domain, seeds: Batch, encoded: Any) -> Walk:
+        return Walk(*[jnp.zeros(seeds.shape, jnp.int32)] * 2)
 
     def _limit(self, words: Int[Array, " b"]) -> Float[Array, " b"]:
         return jnp.maximum(jnp.floor(self.max_edits * words.astype(jnp.float32) + 1e-4), 2)
@@ -68,29 +64,35 @@ class Retyping(Attack):
         ousted = full[:, None] & (places == _one_in_each(hashing.mixed(keys), others > 0)[:, None])
         return jnp.where(places == place, code + 1, jnp.where(ousted, 0, others)), allowed.any(axis=(1, 2))
 
-    def moved(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
         kept = select_rows(improved, slots.memory.tried, slots.memory.kept)
         keys = hashing.folded(slots.key[:, 0], slots.steps)
         tried, possible = self._proposed(keys, slots.seed.astype(jnp.int32), kept)
         # A slot that fails must remember the codes that it failed with.
         walk = Walk(kept, select_rows(slots.fails, slots.memory.tried, tried))
-        move = running(slots, _changes(self, domain, slots.seed, tried), walk)
+        move = running(slots, self.changes(domain, slots.seed, tried), walk)
         return move._replace(status=jnp.where(possible, move.status, STALLED))
 
-    def vectors(self, progress: Any) -> Vectors:
-        return progress.memory.own.tried.astype(np.float32)
+    def changes(self, domain: Domain, seeds: Batch, codes: Array) -> Batch:
+        return self.slips(seeds.astype(jnp.int32), codes.astype(jnp.int32)).astype(jnp.float32) - seeds
 
-    def changes(self, domain: Domain, seeds: Rows, vectors: Vectors) -> Float[np.ndarray, "b values"]:
-        return in_batches(_changes, self, domain, seeds, vectors)
+    def vectors(self, change: Batch, memory: Walk) -> Codes:
+        return memory.tried
 
-    def described(self, domain: Domain, seeds: Rows, vectors: Vectors) -> dict[str, np.ndarray]:
-        codes, changes, details = vectors.astype(np.int32), [], []
+    def hold(self, domain: Domain, seeds: Batch, vectors: Vectors, memory: Walk) -> tuple[Batch, Walk]:
+        return self.changes(domain, seeds, vectors), memory._replace(tried=vectors)
+
+    def record(self, memory: Walk) -> dict[str, Array]:
+        return {"slips": memory.tried}
+
+    def describe(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        codes, changes, details = columns["slips"], [], []
         for tokens, own in zip(domain.arranged(seeds).astype(int), codes, strict=True):
             told = list(map(self.slips.describe, tokens[own > 0].tolist(), own[own > 0].tolist()))
             kinds = {kind for kind, _ in told}
             changes.append(kinds.pop() if len(kinds) == 1 else "several edits")
             details.append(", ".join(typed for _, typed in told if typed))
-        return {"change": np.array(changes, str), "detail": np.array(details, str), "slips": codes}
+        return {"change": np.array(changes, str), "detail": np.array(details, str)}
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
         """Which slips were made shows only in a finding's column `slips`, which `follows` checks."""
@@ -103,5 +105,7 @@ class Retyping(Attack):
         slipped = [own[row > 0] for own, row in zip(np.asarray(word), codes, strict=True)]
         within = np.array([len(set(own)) == len(own) for own in slipped], bool)
         within &= (codes > 0).sum(axis=1) <= np.asarray(self._limit(words))
-        same = domain.arranged(columns["x"]) == domain.view(seeds) + self.changes(domain, seeds, codes)
+        same = domain.arranged(columns["x"]) == domain.view(seeds) + remake_changes(
+            self, domain, seeds, codes
+        )
         return within & (same & (known | (codes == 0))).all(axis=1)

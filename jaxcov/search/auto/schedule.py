@@ -1,79 +1,113 @@
 """Who gets the next attempt: which family of changes, and which seeds. It reads no clock."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
-from flax import struct
-from jaxtyping import Bool, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.graph.layout import in_stages
+
+UNSEEN, JUDGED, CHANGED, ALREADY_FAILING = range(4)  # how far a family has come with a seed
+FAR = 4.0  # the greatest distance from failing
+
+_NEAR = 0.02  # is added to each distance, so that no seed takes all attempts
 _LEAST_SHARE = 0.2  # of the work, for a family that is reported apart
-_NEAR, _FAR = 0.02, 4.0  # the ends of a seed's distance from failing
+_AT_ONCE = 4  # attempts that one batch may begin on a seed
 _FEW, _LATEST, _LEAST_PATIENCE = 16, 256, 0.25
 
 
-@dataclass
-class BanditStats:
-    """What one family has cost and found."""
+class BanditStats(NamedTuple):
+    """What each family has cost and found."""
 
-    cost: float  # in forward passes; a head start of the others counts too
-    recent: float = 0.0  # failing seeds, weighted by the square of how far into its work each came
+    cost: Float[Any, " families"]  # in forward passes; a head start of the others counts too
+    recent: Float[
+        Any, " families"
+    ]  # failing seeds, weighted by the square of how far into its work each came
 
-    def add(self, cost: float, found: int) -> None:
-        self.recent = self.recent * (self.cost / (self.cost + cost)) ** 2 + found
-        self.cost += cost
+    def add(self, cost: Any, found: Any) -> "BanditStats":
+        return BanditStats(self.cost + cost, self.recent * (self.cost / (self.cost + cost)) ** 2 + found)
+
+    def choose_family(self, has_work: Bool[Array, " families"], *, apart: bool) -> Int[Array, ""]:
+        """Returns the one that has lately found most for its cost. One more find keeps a dry one in play."""
+        best = jnp.where(has_work, (self.recent + 1) / self.cost, -1).argmax()
+        costs = jnp.where(has_work, self.cost, jnp.inf)
+        is_starved = apart & (costs.min() < _LEAST_SHARE * jnp.where(has_work, self.cost, 0).sum())
+        return jnp.where(is_starved, costs.argmin(), best).astype(jnp.int32)
 
 
-def next_family(ledgers: Sequence[BanditStats], apart: bool) -> int:
-    """The one that has lately found most for its cost. One more find each keeps a dry one in the running."""
-    costs = np.array([ledger.cost for ledger in ledgers])
-    if apart and costs.min() < _LEAST_SHARE * costs.sum():
-        return int(costs.argmin())
-    return int(np.argmax([(ledger.recent + 1) / ledger.cost for ledger in ledgers]))
+class PatienceStats(NamedTuple):
+    """The patience that each family's latest first attempts needed to find their failure."""
 
-
-class SeedQueue(struct.PyTreeNode):
-    """One family's record of each seed. Its arrays change in place."""
-
-    attempts: Int[np.ndarray, " seeds"]
-    distance: Float[np.ndarray, " seeds"]  # the least margin left, over the margin gained; inf if unknown
-    queue: Int[np.ndarray, " some"]
-    needed: Float[np.ndarray, " latest"]  # the patience of the first attempts that found a failure
+    needed: Float[Any, "families latest"]  # a ring, filled up with zeros
+    added: Int[Any, " families"]
 
     @classmethod
-    def of(cls, order: Int[np.ndarray, " seeds"]) -> "SeedQueue":
-        seeds = len(order)
-        return cls(np.zeros(seeds, np.int32), np.full(seeds, np.inf, np.float32), order, np.ones(1))
+    def empty(cls, families: int) -> "PatienceStats":
+        return cls(np.zeros((families, _LATEST), np.float32), np.zeros(families, np.int32))
+
+    def add(self, family: Any, needed: Float[Array, " b"], found: Bool[Array, " b"]) -> "PatienceStats":
+        """Leaves out the failures at the first step, which need none and would drag the estimate down."""
+        counts = found & (needed > 0)
+        ranks = counts.cumsum(dtype=jnp.int32)
+        places = jnp.where(counts & (ranks <= _LATEST), (self.added[family] + ranks) % _LATEST, _LATEST)
+        return PatienceStats(
+            jnp.asarray(self.needed).at[family, places].set(needed, mode="drop"),
+            jnp.asarray(self.added).at[family].add(jnp.minimum(ranks[-1], _LATEST)),
+        )
+
+    def estimate(self, family: Any) -> Float[Array, ""]:
+        """Returns twice what three in four needed. Where that cuts many off, those that pass raise it."""
+        count = jnp.minimum(self.added[family], _LATEST)
+        usual = lax.top_k(self.needed[family], _LATEST // 4)[0][(count - 1) // 4]
+        return jnp.where(count < _FEW, 1.0, jnp.maximum(2 * usual, _LEAST_PATIENCE))
+
+
+def measure_distance(first: Float[Array, " b"], best: Float[Array, " b"]) -> Float[Array, " b"]:
+    """Returns how far attempts are from failing: the margin left, over the margin gained."""
+    return jnp.clip(jnp.nan_to_num(-best / jnp.maximum(best - first, 0), nan=FAR), 0, FAR)
+
+
+class SeedQueue(NamedTuple):
+    """Each family's record of each seed."""
+
+    open: Bool[Any, "families seeds"]  # no failure is known
+    reached: Int[Any, "families seeds"]
+    attempts: Int[Any, "families seeds"]  # begun
+    distance: Float[Any, "families seeds"]  # the least of its attempts, and inf until one has ended
+
+    @classmethod
+    def create(cls, families: int, seeds: int) -> "SeedQueue":
+        fills = np.True_, np.int8(UNSEEN), np.int32(0), np.float32(np.inf)
+        return cls._make(np.full((families, seeds), fill) for fill in fills)
 
     @property
-    def patience(self) -> float:
-        """Twice what three in four needed. Where it cuts many off, those that it lets through raise it."""
-        if len(self.needed) < _FEW:
-            return 1.0
-        return max(2 * float(np.sort(self.needed)[len(self.needed) * 3 // 4]), _LEAST_PATIENCE)
+    def lacks_first_attempt(self) -> Bool[Any, "families seeds"]:
+        return self.open & (self.distance == np.inf)
 
-    def having_needed(self, patience: Float[np.ndarray, " b"]) -> "SeedQueue":
-        """A failure at the first step needs none. Those come in first, and would drag it down."""
-        return self.replace(needed=np.append(self.needed, patience[patience > 0])[-_LATEST:])
+    def rank(self, most_attempts: Int[Any, " families"]) -> Float[Any, "families seeds"]:
+        """Returns priorities, least first, for NumPy and JAX arrays alike. A seed that must wait has inf.
 
-    def note(self, rows: Int[np.ndarray, " b"], first: Float[Any, "*b"], best: Float[Any, "*b"]) -> None:
-        with np.errstate(all="ignore"):
-            distance = np.nan_to_num(-best / np.maximum(best - first, 0), nan=_FAR)
-        np.minimum.at(self.distance, rows, np.clip(distance, 0, _FAR))
+        Each seed comes once, and then those that came closest for the attempts that they have had.
+        """
+        xp = self.distance.__array_namespace__()
+        priority = (xp.where(self.attempts > 0, self.distance, 0) + _NEAR) * self.attempts.astype(np.float32)
+        return xp.where(self.open & (self.attempts < most_attempts[:, None]), priority, np.inf)
 
-    def taken(
-        self, room: int, open_seeds: Bool[np.ndarray, " seeds"], most_attempts: float
-    ) -> tuple["SeedQueue", Int[np.ndarray, " b"]]:
-        """Each seed once, and then those that came closest for the attempts that they have had."""
-        queue, rows = self.queue, self.queue[:0]
-        while len(queue) and len(rows) < room:
-            more, queue = np.split(queue, [room - len(rows)])
-            rows = np.append(rows, more[open_seeds[more]])
-        if not len(rows):
-            ready = np.flatnonzero(open_seeds & np.isfinite(self.distance) & (self.attempts < most_attempts))
-            order = np.argsort((self.distance[ready] + _NEAR) * self.attempts[ready], kind="stable")
-            # A sixteenth at a time, so that sorting costs little for each.
-            rows, queue = np.split(ready[order[: max(room // 4, len(ready) // 16, 1)]], [room])
-        self.attempts[rows] += 1
-        return self.replace(queue=queue), rows
+    def count_ready(self, most_attempts: Int[Array, " families"]) -> Int[Array, " families"]:
+        """Returns how many attempts each family could begin now."""
+        each = jnp.where(self.attempts > 0, jnp.minimum(most_attempts[:, None] - self.attempts, _AT_ONCE), 1)
+        return in_stages(jnp.sum, jnp.where(self.rank(most_attempts) < jnp.inf, each, 0), 1)
+
+    def choose_attempts(
+        self, family: Any, most_attempts: Int[Array, " families"], count: int
+    ) -> tuple[Int[Array, " count"], Int[Array, " count"]]:
+        """Returns the seeds and numbers of a family's next attempts. Only those that are ready are valid."""
+        least, seeds = lax.top_k(-self.rank(most_attempts)[family], count)
+        begun, distance = self.attempts[family, seeds][:, None], self.distance[family, seeds][:, None]
+        numbers = begun + jnp.arange(_AT_ONCE, dtype=jnp.int32)[None]
+        may_follow = (least[:, None] > -jnp.inf) & (begun > 0) & (numbers < most_attempts[family])
+        later = jnp.where(may_follow, (distance + _NEAR) * numbers.astype(jnp.float32), jnp.inf)
+        order = lax.top_k(jnp.where(numbers == begun, least[:, None], -later).ravel(), count)[1]
+        return seeds[order // _AT_ONCE], numbers.ravel()[order]

@@ -1,47 +1,58 @@
-"""Moves failures towards their seeds for as long as they still fail."""
+"""Moves failures towards their seeds: each part is left out in turn, and then the scale is bisected."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from jaxtyping import Int
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxcov.core.buffers import take_rows
-from jaxcov.data.dataset import Rows
-from jaxcov.search.auto.attack import Attack, Flags, Vectors
-from jaxcov.search.judge import Judge
-from jaxcov.search.oracles import TIE
+from jaxcov.core.buffers import select_rows
+from jaxcov.core.domain import Domain
+from jaxcov.search.auto.attack import Attack, Vectors
 
 
-def shrunk(
-    tactic: Attack, judge: Judge, seeds: Rows, vectors: Vectors, expected: Any, budget: float
-) -> tuple[Vectors, int]:
-    """It leaves out each part in turn, and then bisects the scale of the rest. Also gives the evaluations."""
-    domain, vectors, evaluations = judge.domain, vectors.copy(), 0
+class Room(NamedTuple):
+    """What there is to shrink in each failure."""
 
-    def fail(rows: Int[np.ndarray, " b"], tried: Vectors) -> Flags:
-        nonlocal evaluations
-        fails, paid = np.zeros(len(rows), bool), int(min(len(rows), budget - evaluations))
-        if paid and not judge.is_overdue():
-            rows, evaluations = rows[:paid], evaluations + paid
-            x = domain.realise(seeds[rows], tactic.changes(domain, seeds[rows], tried[:paid]))
-            fails[:paid] = judge(x, TIE, take_rows(expected, rows))[0].fails
-        return fails
+    parts: Int[Array, " b"]
+    most_drops: Int[Array, " b"]
+    resolution: Float[Array, " b"]  # of its scale
 
-    rows, part = np.arange(len(seeds)), np.zeros(len(seeds), int)
-    for _ in range(tactic.drops):
-        tried, has = tactic.without(domain, seeds[rows], vectors[rows], part[rows])
-        if not len(rows := rows[has]):
-            break
-        fails = fail(rows, tried[has])
-        vectors[rows[fails]] = tried[has][fails]
-        part[rows[~fails]] += 1
 
-    low, high = np.zeros(len(seeds), np.float32), np.ones(len(seeds), np.float32)
-    resolution = tactic.resolution(domain, vectors)
-    for _ in range(tactic.halvings):
-        if not len(rows := np.flatnonzero(high - low > resolution)):
-            break
-        middle = (low + high)[rows] / 2
-        fails = fail(rows, vectors[rows] * middle[:, None])
-        high[rows[fails]], low[rows[~fails]] = middle[fails], middle[~fails]
-    return vectors * high[:, None], evaluations
+class Shrinking(NamedTuple):
+    """How far the shrinking of each failure has come. It starts from zeros."""
+
+    drops: Int[Any, " b"]  # tries at leaving out a part
+    needed_parts: Int[Any, " b"]  # the first so many cannot be left out
+    low: Float[Any, " b"]  # the greatest scale that passed
+    cut: Float[Any, " b"]  # by which the scale of the failure has fallen from 1
+
+    @property
+    def middle(self) -> Float[Array, " b"]:
+        return (self.low + 1 - self.cut) / 2
+
+    def can_drop(self, room: Room) -> Bool[Array, " b"]:
+        return (room.parts > jnp.maximum(self.needed_parts, 1)) & (self.drops < room.most_drops)
+
+    def can_continue(self, room: Room) -> Bool[Array, " b"]:
+        return self.can_drop(room) | (1 - self.cut - self.low > room.resolution)
+
+    def propose(self, attack: Attack, domain: Domain, vectors: Vectors) -> tuple[Vectors, Room]:
+        """Returns the smaller changes to try next. They are valid where it `can_continue`."""
+        high, zeros = 1 - self.cut, jnp.zeros_like(self.drops)
+        dropped, parts = attack.without(vectors, self.needed_parts) if attack.drops else (vectors, zeros)
+        resolution = jnp.maximum(attack.resolution(domain, vectors) * high, 2.0**-attack.halvings)
+        room = Room(parts, zeros + attack.drops, resolution.astype(jnp.float32))
+        if not attack.halvings:
+            return dropped, room
+        return select_rows(self.can_drop(room), dropped, vectors * (self.middle / high)[:, None]), room
+
+    def update(self, room: Room, fails: Bool[Array, " b"]) -> tuple["Shrinking", Bool[Array, " b"]]:
+        """Returns the state after the proposals were judged, and whether each has more to try."""
+        drops = self.can_drop(room)
+        state = Shrinking(
+            self.drops + drops,
+            self.needed_parts + (drops & ~fails),
+            jnp.where(drops | fails, self.low, self.middle),
+            jnp.where(drops | ~fails, self.cut, 1 - self.middle),
+        )
+        return state, state.can_continue(room._replace(parts=room.parts - (drops & fails)))

@@ -1,0 +1,163 @@
+"""One step of a batch of slots, each of which holds an attempt on a seed or shrinks its failure."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
+
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.core.buffers import make_zeros, select_rows
+from jaxcov.core.domain import Batch
+from jaxcov.core.engine import cast_like
+from jaxcov.data.dataset import FixedInputs
+from jaxcov.graph.layout import stored
+from jaxcov.search import hashing
+from jaxcov.search.auto.attack import Attack, Trail
+from jaxcov.search.auto.packing import Words, count_words, pack_rows, unpack_rows
+from jaxcov.search.auto.schedule import measure_distance
+from jaxcov.search.auto.shrinking import Room, Shrinking
+from jaxcov.search.gradient.step import Assignment, Progress, Search, step
+from jaxcov.search.gradient.update_rules import FAILED, RUNNING
+from jaxcov.search.oracles import SEARCH_MARGINS, Expected
+
+
+class Seeds(NamedTuple):
+    """Rows of the data, with all that an attempt needs to know of them."""
+
+    x: Shaped[Any, "seeds values"]  # as `Domain.packed` gives them
+    fixed: FixedInputs
+    given: Expected
+    key: UInt32[Any, " seeds"]
+    encoded: list[Any]  # by each attack
+
+    def make_keys(self, number: Int[Array, " seeds"]) -> UInt32[Array, "seeds 3"]:
+        """Returns the keys of the attempts of these numbers: two for its steps, and one for its neuron."""
+        key = hashing.mixed(self.key + number.astype(jnp.uint32))
+        return hashing.mixed(key[:, None] + np.arange(3, dtype=np.uint32)[None])
+
+
+class Orders(NamedTuple):
+    """What the slots of a batch are to do."""
+
+    valid: Bool[Any, " b"]
+    seeds: Seeds
+    number: Int[Any, " b"]  # of the attempt
+    neuron: Int[Any, " b"]  # for attempts that begin,
+    patience: Float[Any, ""]  # and likewise
+
+
+class Contents(NamedTuple):
+    """What a slot holds. All zeros are a new attempt. The attack's own memory is in words."""
+
+    progress: Progress
+    shrinking: Shrinking
+
+
+class Outcome(NamedTuple):
+    """What a batch's steps tell the schedule. A failure that has been shrunk has the status `FAILED`."""
+
+    status: Int[Any, " b"]
+    spent: Int[Any, " b"]  # evaluations in this batch,
+    evaluations: Int[Any, " b"]  # and in the whole attempt
+    distance: Float[Any, " b"]
+    needed: Float[Any, " b"]
+
+    def update(self, evaluated: Bool[Array, " b"], progress: Progress) -> "Outcome":
+        trail = progress.memory
+        distance = measure_distance(trail.first, trail.best)
+        return Outcome(progress.status, self.spent + evaluated, progress.evaluations, distance, trail.needed)
+
+
+def _with_own(progress: Progress, own: Any) -> Progress:
+    return progress._replace(memory=progress.memory._replace(own=own))
+
+
+class Families(struct.PyTreeNode):
+    """The search of each family of changes, with lowered models and a centred domain."""
+
+    searches: Sequence[Search]
+    forward: BoundModel | None  # for shrinking, if any failure is shrunk
+
+    def __len__(self) -> int:
+        return len(self.searches)
+
+    @property
+    def attacks(self) -> list[Attack]:
+        return [cast(Attack, search.constraint) for search in self.searches]
+
+    def _start(self, family: int, seeds: Seeds) -> Any:
+        x = seeds.x.astype(jnp.float32)
+        return self.attacks[family].start(self.searches[family].domain, x, seeds.encoded[family])
+
+    def describe_contents(self, seeds: Seeds) -> Contents:
+        """Returns no rows of contents, which have the shapes and types of those for such seeds."""
+        starts = jax.eval_shape(lambda seeds: [self._start(i, seeds) for i in range(len(self))], seeds)
+        search, ints, floats = self.searches[0], np.zeros(0, np.int32), np.zeros(0, np.float32)
+        own = np.zeros((0, max(map(count_words, starts))), np.int32)
+        change = np.zeros((0, search.domain.size), np.float32)
+        memories = search.objective.memory(0), Trail(floats, floats, floats, floats, own)
+        progress = Progress._make((change, make_zeros(seeds.given, 0), ints, ints, ints, *memories))
+        return Contents(progress, Shrinking(ints, ints, floats, floats))
+
+    def read_memory(self, family: int, seeds: Seeds, progress: Progress) -> Any:
+        """Returns the memory of slots that belong to this family's attack."""
+        return unpack_rows(progress.memory.own, self._start(family, seeds))
+
+    def _attack(self, family: int, orders: Orders, contents: Contents) -> tuple[Contents, Bool[Array, " b"]]:
+        search, seeds, before = self.searches[family], orders.seeds, contents.progress
+        subject, fresh = search.subjects[0], orders.valid & (before.evaluations == 0)
+        rivals = subject.meaning.rivals(subject.graph.outputs)
+        goal = self.attacks[family].plan(orders.number, search.steps, rivals)
+        patience = goal.patience * (jnp.inf if subject.decoder else orders.patience)
+        goal = cast_like(goal._replace(neuron=orders.neuron, patience=patience), before.pinned)
+        own = select_rows(fresh, self._start(family, seeds), self.read_memory(family, seeds, before))
+        progress = _with_own(before, own)._replace(
+            expected=select_rows(fresh, seeds.given, before.expected),
+            evaluations=jnp.where(orders.valid, before.evaluations, 1),  # so that no empty slot is fresh
+        )
+        task = Assignment(seeds.x, goal, seeds.make_keys(orders.number)[:, :2], seeds.fixed)
+        progress = step(search, task, progress, [{}])[0]
+        progress = _with_own(progress, pack_rows(progress.memory.own, *before.memory.own.shape))
+        return cast_like(contents._replace(progress=progress), contents), before.status == RUNNING
+
+    def _propose(self, family: int, seeds: Seeds, contents: Contents) -> tuple[Batch, Words, Room]:
+        attack, domain, (progress, shrinking) = self.attacks[family], self.searches[family].domain, contents
+        memory = self.read_memory(family, seeds, progress)
+        vectors, room = shrinking.propose(attack, domain, attack.vectors(progress.change, memory))
+        change, memory = attack.hold(domain, seeds.x, vectors, memory)
+        return change.astype(jnp.float32), pack_rows(memory, *progress.memory.own.shape), room
+
+    def _shrink(self, family: Any, orders: Orders, contents: Contents) -> tuple[Contents, Bool[Array, " b"]]:
+        """Takes one forward pass, which is compiled once for all families."""
+        assert self.forward
+        search, seeds, (progress, shrinking) = self.searches[0], orders.seeds, contents
+        proposers = [functools.partial(self._propose, index) for index in range(len(self))]
+        change, own, room = lax.switch(family, proposers, seeds, contents)
+        trace = self.forward(stored(search.domain.apply(seeds.x, change)), fixed=seeds.fixed)
+        margin = jnp.full(len(change), SEARCH_MARGINS[self.forward.precision], jnp.float32)
+        evaluated = (progress.status == RUNNING) & shrinking.can_continue(room)
+        fails = evaluated & search.oracle.fails([trace], margin, progress.expected)
+        change, own = select_rows(fails, (change, own), (progress.change, progress.memory.own))
+        shrinking, goes_on = shrinking.update(room, fails)
+        status = jnp.where(evaluated & goes_on, RUNNING, FAILED)
+        progress = _with_own(progress, own)._replace(change=change, status=status)
+        return cast_like(Contents(progress, shrinking), contents), evaluated
+
+    def advance(
+        self, stage: Int[Array, ""], orders: Orders, words: Words, outcome: Outcome
+    ) -> tuple[Words, Outcome]:
+        """Takes one step. The first stages are the families' attacks, and the next their shrinking."""
+        contents = unpack_rows(words, self.describe_contents(orders.seeds))
+        contents = contents._replace(progress=contents.progress._replace(status=outcome.status))
+        orders = orders._replace(seeds=orders.seeds._replace(x=stored(orders.seeds.x.astype(jnp.float32))))
+        branches = [functools.partial(self._attack, family) for family in range(len(self))]
+        if self.forward:
+            branches.append(functools.partial(self._shrink, stage - len(self)))
+        contents, evaluated = lax.switch(stage, branches, orders, contents)
+        return pack_rows(contents, *words.shape), outcome.update(evaluated, contents.progress)
