@@ -45,7 +45,7 @@ class Bench(NamedTuple):
     device: str = "cpu"
     fuse: Fuse = eager
 
-    def load_net(self, spec: str, excluded: str = "before_softmax") -> Net:
+    def load_net(self, spec: str, excluded: str | None = None) -> Net:
         model = jaxcov.load_model(spec)
         return make_net(model.graph, model.params, model.graph.neurons(None, excluded), self.device)
 
@@ -91,7 +91,8 @@ def coverage_resnet20(bench: Bench, rows: int) -> Job:
 
 def deepxplore(bench: Bench, rows: int) -> Job:
     """A 10×10 occlusion, weights of 1 and 0.1, and at most 20 steps of 255 grey levels."""
-    trio, seeds = [bench.load_net(spec) for spec in bench.files.trio], bench.load_test_digits(rows)[0]
+    trio = [bench.load_net(spec, "before_softmax") for spec in bench.files.trio]
+    seeds = bench.load_test_digits(rows)[0]
     mask = torch.zeros_like(seeds[0])
     mask[:10, :10] = 1
 

@@ -22,7 +22,7 @@ LEAST_EVALUATIONS, MOST_MICROSECONDS = 8000, 0.5  # the floor: for each dispatch
 # about as long, since they warm up side by side.
 _FLOOR_AMOUNTS = {
     "deepxplore": (1024, 6144),
-    "rnntest": (1024, 6144),
+    "rnntest": (1024, 8192),
     "auto": (20_480, 102_400),
     "fuzz_lstm": (16_384, 98_304),
     "fuzz_lenet5": (32_768, 163_840),
