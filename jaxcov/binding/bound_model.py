@@ -28,6 +28,7 @@ from jaxcov.core.task import find_task
 from jaxcov.core.task_names import CLASSES
 from jaxcov.data.dataset import Dataset, FixedInputs
 from jaxcov.data.domains.inference import DomainOptions, Inferred, infer_domain
+from jaxcov.data.domains.joined import join_domains
 from jaxcov.graph.graph import INPUT, Graph
 from jaxcov.graph.model import Model
 from jaxcov.graph.module import GraphModule, Params, feed_further
@@ -252,6 +253,12 @@ def _channel_axis(graph: Graph) -> int | None:
 
 def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: DomainOptions) -> Inferred:
     """Returns the domain. If `scaling` standardises a table, --linf counts in those standard deviations."""
+    if len(data.layout) > 1:
+        first, *others = (each.name for each in data.layout)
+        own = shared_domain(data.part(first), graph, scaling, options)
+        return join_domains(
+            data.layout, [own, *(infer_alone(data.part(name), graph, name) for name in others)]
+        )
     if len(data.shape) == 1 and len(scaling.std) == data.shape[0] > 1:
         mean, divide = _per_value("mean", scaling.mean, data.shape), scaling.divide or 1.0
         return infer_domain(data, graph.input_shape, options, mean * divide, np.array(scaling.std) * divide)
@@ -266,6 +273,11 @@ def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: 
         shape = (*shape, 1)
     reads |= {"channels_first": graph.channels_first, "channel_axis": _channel_axis(graph)}
     return infer_domain(data, shape, options, **reads)
+
+
+def infer_alone(data: Dataset, graph: Graph, name: str) -> Inferred:
+    """Returns the domain that one of several inputs has if no flag describes it."""
+    return shared_domain(data, graph.varying(name), Preprocessing(), DomainOptions())
 
 
 def default_batch_size(

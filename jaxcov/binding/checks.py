@@ -7,9 +7,9 @@ from jaxtyping import Int
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError
-from jaxcov.data.dataset import Dataset, evenly_spaced
+from jaxcov.data.dataset import Dataset, FixedInputs, evenly_spaced
 from jaxcov.graph.model import Model
-from jaxcov.graph.parity import count_rows, jit_quickly
+from jaxcov.graph.parity import as_source_takes, count_rows, jit_quickly
 
 _SCANNED_VALUES = 2**22
 _DIAGNOSED_ROWS, _NAMED_LAYERS = 8, 5
@@ -28,11 +28,14 @@ def _telling_rows(data: Dataset, count: int) -> Int[np.ndarray, " rows"]:
 def check_parity(model: Model, subject: BoundModel, domain: Domain, data: Dataset) -> None:
     """Refuses a model that does not give what its PyTorch or Flax module gives on the preprocessed data."""
     original, graph = model.original, model.graph
-    if original is None or (original.graph, original.checksum) != (graph, model.checksum()):
+    if original is None or (original.graph.varying(graph.varied), original.checksum) != (
+        graph,
+        model.checksum(),
+    ):
         return
     rows = _telling_rows(data, count_rows(graph))
-    x = np.asarray(subject.preprocess(jnp.asarray(domain.view(data.take(rows)), jnp.float32)))
-    gaps = original.find_gaps(model.params, np.moveaxis(x, -1, 1) if graph.channels_first else x)
+    fed = subject.feed(jnp.asarray(domain.view(data.take(rows)), jnp.float32), data.take_fixed(rows))
+    gaps = original.find_gaps(model.params, as_source_takes(graph, fed))
     if gaps.any():
         raise InputError(
             f"{model.name} cannot be tested: on {data.describe_row(int(rows[gaps.argmax()]))} the outputs of "
@@ -42,8 +45,10 @@ def check_parity(model: Model, subject: BoundModel, domain: Domain, data: Datase
 
 
 @jit_quickly
-def _find_finite(subject: BoundModel, x: jnp.ndarray) -> tuple[jnp.ndarray, dict[str, jnp.ndarray]]:
-    trace = subject(x)
+def _find_finite(
+    subject: BoundModel, x: jnp.ndarray, fixed: FixedInputs
+) -> tuple[jnp.ndarray, dict[str, jnp.ndarray]]:
+    trace = subject(x, fixed=fixed)
     alone = {name: trace._replace(layers={name: value}).neurons() for name, value in trace.layers.items()}
     layers = {name: jnp.isfinite(neurons).all(axis=1) for name, neurons in alone.items()}
     return jnp.isfinite(trace.logits).all(axis=1), layers
@@ -64,7 +69,9 @@ def check_neurons(
     if not len(uncounted):
         return
     rows = uncounted[evenly_spaced(len(uncounted), _DIAGNOSED_ROWS)]
-    answered, finite = _find_finite(subject, jnp.asarray(domain.view(data.take(rows)), jnp.float32))
+    answered, finite = _find_finite(
+        subject, jnp.asarray(domain.view(data.take(rows)), jnp.float32), data.take_fixed(rows)
+    )
     if broken := [layer for layer in subject.layers if (answered & ~finite[layer]).any()]:
         row = int(rows[np.argmax(answered & ~finite[broken[0]])])
         more = f" and {len(broken) - _NAMED_LAYERS:,} more" if len(broken) > _NAMED_LAYERS else ""

@@ -2,9 +2,12 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from jaxcov.binding.varying import InputOptions, check_inputs, check_stored_alike, choose_varied, share_names
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import Input
 from jaxcov.core.task import find_task, task_named
 from jaxcov.core.task_names import BINARY_LOSS, NO_TOKEN, REGRESSION_LOSS
 from jaxcov.data.classes import check_folder_numbers
@@ -23,6 +26,7 @@ from jaxcov.importers.outputs import OutputOptions
 from jaxcov.importers.padding import assumed_mask, mask_as_padded
 from jaxcov.tasks.inference import TaskOptions
 
+_RESHAPING = ("resize", "short_side", "channels", "length", "truncate", "padding_side", "sample_rate")
 LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
 
 
@@ -79,7 +83,9 @@ def _class_count(graphs: Sequence[Graph], models: Sequence[Model], task: str | N
     return 2 if count == 1 and (find_task(task).single_class or BINARY_LOSS in losses) else count
 
 
-def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> InputSpec:
+def _wanted(
+    opened: Sequence[Model | Opened], settings: Mapping[str, Any], varied: tuple[str, ...] = ()
+) -> InputSpec:
     shapes = [shape for shape in map(wanted_shape, opened) if shape]
     shape = max(shapes, key=lambda shape: (len(shape), None not in shape), default=None)
     models = [model for model in opened if isinstance(model, Model)]
@@ -88,7 +94,7 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> In
     ends = [graph.nodes[-1].shape for graph in graphs]
     task = task_named(next(filter(None, tasks), None))
     is_stated = DataOptions.among(settings).padding is not None
-    return InputSpec(
+    wanted = InputSpec(
         shape,
         task,
         **{name: _shared(name, (getattr(model, name) for model in models)) for name in LEARNT},
@@ -101,7 +107,10 @@ def _wanted(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> In
         classes=_shared("class_names", (model.classes for model in models)),
         class_count=_class_count(graphs, models, task),
         features=next((model.features for model in models if model.features), None),
+        inputs=share_names([model.inputs for model in opened]),
+        varied=varied,
     )
+    return wanted._replace(shape=None, tokens=0, padding=None) if len(varied) > 1 else wanted
 
 
 def _check_side(model: Model, rows: Dataset) -> None:
@@ -119,7 +128,9 @@ def _check_side(model: Model, rows: Dataset) -> None:
 
 def _told(model: Model, rows: Dataset, *, asks: bool) -> Model:
     """With the data's vocabularies and rate, which are the model's own if it has any."""
-    if size := model.graph.vocabulary:
+    if rows.layout:
+        check_inputs(model, rows)
+    if (size := model.graph.vocabulary) and len(rows.layout) < 2:
         check_tokens(rows, size, model.name)
         if model.preprocessing.divide not in (None, 1):
             raise InputError(f"{model.name} takes token numbers, which --divide would spoil")
@@ -163,6 +174,8 @@ def _sized(opened: Model | Opened, shape: Shape) -> Model:
 
     That happens to a module that standardises a table of another width.
     """
+    if isinstance(opened, Model) and opened.graph.inputs:
+        return opened
     model = opened.sized(shape)
     graph = model.graph
     if len(shape) > 1 or graph.input_shape != (*shape, 1) or graph.nodes[-1].shape[:1] != shape:
@@ -189,6 +202,38 @@ def _one_column_narrower(opened: Sequence[Model | Opened], rows: Dataset) -> lis
     return None
 
 
+def _fitting_several(
+    asked: Sequence[Model | Opened], data: Data, options: DataOptions, reading: Mapping[str, bool]
+) -> list[Model | Opened]:
+    """Tells models with several inputs how the data holds each, which fixes their open sizes."""
+    if len(names := share_names([each.inputs for each in asked])) < 2:
+        return list(asked)
+    if flag := next(iter(options.only(*_RESHAPING).given()), None):
+        raise InputError(f"--{flag} would change one of several inputs alone; prepare the arrays beforehand")
+    wanted, shown = InputSpec(has_model=True, tokens=0, inputs=names), options.only("split", "x_key").given()
+    rows = read_data(data, None, wanted, shown | {"ignore_labels": True}, **reading)
+    stored = {name: Input.like(name, array) for name, array in rows.named_arrays(slice(1)).items()}
+    return [
+        each.sized(stored).changed(blueprint=None)
+        if isinstance(each, Model)
+        else replace(each, stored=stored)
+        for each in asked
+    ]
+
+
+def _find_varied(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) -> tuple[str, ...]:
+    first = opened[0]
+    return choose_varied(first, InputOptions.among(settings)) if isinstance(first, Model) else ()
+
+
+def _varying(opened: Sequence[Model | Opened], varied: Sequence[str]) -> list[Model | Opened]:
+    """Returns the models with the first of the `varied` inputs as the `INPUT` of their graphs."""
+    return [
+        each.changed(graph=each.graph.varying(varied[0])) if varied and isinstance(each, Model) else each
+        for each in opened
+    ]
+
+
 def load_paired(
     specs: Sequence[Spec],
     data: Data,
@@ -200,17 +245,22 @@ def load_paired(
     """`settings` may hold others than those of the data and the domain."""
     outputs, task = OutputOptions.among(settings), task_named(TaskOptions.among(settings).task)
     asked = ask_for_outputs([open_model(spec, **preprocessing) for spec in specs], outputs)
+    options = DataOptions.among(settings)
+    asked = _fitting_several(asked, data, options, reading)
     # The labels may have to choose an output, and until they are read any output shows what a model takes.
     opened = _choosing(asked, task=task, provisional=True)
-    wanted, options = _wanted(opened, settings), DataOptions.among(settings)
+    opened = _varying(opened, varied := _find_varied(opened, settings))
+    wanted = _wanted(opened, settings, varied)
     # Whether a module takes sequences, and so whether these apply, shows only below.
     later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}
     rows = read_data(data, labels, wanted, options.given(), deferred=later, **reading)
-    may_read_again = wanted.shape is None and not isinstance(data, Dataset)
+    may_read_again = wanted.shape is None and not varied and not isinstance(data, Dataset)
     if may_read_again and (narrower := _one_column_narrower(opened, rows)):
         told = _wanted(narrower, settings)._replace(shape=(rows.shape[0] - 1,))
         rows = read_data(data, labels, told, options.given(), deferred=later, **reading)
-    unsized = opened = _choosing(asked, task=task, data=rows, before=opened)
+    unsized = opened = _varying(_choosing(asked, task=task, data=rows, before=opened), varied)
+    if _find_varied(opened, settings) != varied:  # the labels have chosen an output that reads other inputs
+        return load_paired(opened, data, labels, {}, settings, **reading)
     if wanted.tokens is None and len(rows.shape) < 3 and not rows.sparse and not rows.features:
         # A module shows what it takes only once it has a shape.
         opened = [_sized(model, rows.shape) for model in opened]
@@ -229,6 +279,9 @@ def load_paired(
     asks = DomainOptions.among(settings).domain_version != 1  # a run of jaxcov 0.1.0 took 0 for the padding
     models = [_told(_sized(model, rows.shape), rows, asks=asks) for model in opened]
     check_outputs(models, outputs)
+    choose_varied(models[0], InputOptions.among(settings))  # which refuses a name that is no input
+    if reading.get("lenient") and varied:
+        check_stored_alike(models[0], rows)
     if not wanted.meaning.continuous:
         check_folder_numbers(rows, models[0].graph.outputs)
     return models, rows

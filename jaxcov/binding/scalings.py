@@ -9,14 +9,16 @@ import numpy as np
 from jaxtyping import Array, Float, Int, Shaped
 
 from jaxcov.backends.compiling import kernel, on_device
-from jaxcov.binding.bound_model import BoundModel, bind, default_batch_size
+from jaxcov.binding.bound_model import BoundModel, bind, default_batch_size, infer_alone
+from jaxcov.binding.varying import find_bytes
 from jaxcov.core.buffers import join_rows, pad_rows, take_rows
 from jaxcov.core.domain import IMAGE, SERIES, TABLE, Batch, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.task import find_task
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, FixedInputs
 from jaxcov.data.domains import robust
 from jaxcov.graph.model import Model
+from jaxcov.importers.units import takes_raw_values
 
 Errors = Float[np.ndarray, " rows"]  # 0 or 1 for a discrete task, and else the squared error
 Feeding = Callable[
@@ -63,8 +65,8 @@ class _Read(NamedTuple):
     output: Float[Array, "b outputs"]
 
 
-def _read(subject: BoundModel, x: Batch) -> _Read:
-    trace = subject(x)
+def _read(subject: BoundModel, x: Batch, fixed: FixedInputs) -> _Read:
+    trace = subject(x, fixed=fixed)
     return _Read(subject.meaning.answers(trace), trace.logits, trace.output)
 
 
@@ -102,7 +104,8 @@ class ScalingTrial:
         count, parts = min(count, len(self.rows)), []
         for start in range(0, count, self._lanes):
             x = scaling(self.values(slice(start, start + self._lanes)))
-            parts.append(kernel(_read)(self._subject, pad_rows(x, self._lanes)))
+            fixed = self.data.take_fixed(self.rows[start : start + self._lanes])
+            parts.append(kernel(_read)(self._subject, *pad_rows((x, fixed), self._lanes)))
         return take_rows(join_rows(parts), slice(count))
 
     def errors(self, scaling: Feeding, count: int = _MOST_ROWS) -> Errors:
@@ -205,16 +208,31 @@ def padded_on_other_side(domain: Domain, x: Float[np.ndarray, "b values"]) -> Fl
     return np.take_along_axis(x, (np.arange(domain.size)[None] + shifts[:, None]) % domain.size, axis=1)
 
 
+def with_divisors(model: Model, data: Dataset) -> Model:
+    """Settles how several inputs take bytes: grey levels are divided by 255, unless the model scales them."""
+    if not (graph := model.graph).inputs:
+        return model
+
+    def find_divisor(name: str) -> float:
+        is_image = infer_alone(data.part(name), graph, name).domain.grey_levels
+        return 255.0 if is_image and not takes_raw_values(graph.varying(name), model.params) else 1.0
+
+    if model.preprocessing.divide is None and takes_raw_values(graph, model.params):
+        model = model.with_preprocessing(divide=1)
+    return model.changed(divisors=tuple((name, find_divisor(name)) for name in find_bytes(graph, data)))
+
+
 def with_pixel_scale(model: Model, domain: Domain, data: Dataset, task: str) -> Model:
     """Settles --divide for floats from 0 to 255, which a model may take as they are or divided."""
-    scaling = model.preprocessing
-    if scaling.divide or model.span or not domain.grey_levels or data.x.dtype.kind != "f":
+    scaling, own = model.preprocessing, next(iter(domain.parts), domain)
+    dtype = np.dtype(data.layout[0].dtype if domain.parts else data.x.dtype)
+    if scaling.divide or model.span or not own.grey_levels or dtype.kind != "f":
         return model
     if max(map(abs, (*scaling.mean, *scaling.std))) > 2:  # they count in grey levels
         return model.with_preprocessing(divide=1)
     if scaling.mean != (0,) or scaling.std != (1,):
         return model.with_preprocessing(divide=255)
-    if not find_task(task).sequential:
+    if not find_task(task).sequential and not domain.parts:
         trial, both = ScalingTrial(bind(model, domain, task), domain, data), (Scaling(255), Scaling(1))
         if data.y is not None:
             errors = [trial.errors(each) for each in both]

@@ -45,6 +45,14 @@ def _graph(spec: str, shape: tuple[int, ...] | None, output: str | None) -> tupl
     model = load_model(spec, shape and np.broadcast_to(0, (1, *shape)), output=output)
     stated, size = model.blueprint and model.blueprint.input_shape, _size(model.graph.source_shape)
     size = f"{_size(stated)}, shown for {size}" if stated else size
+    if model.graph.inputs:
+        inputs = model.blueprint.inputs if model.blueprint else model.inputs
+        size = " and ".join(each.describe() for each in inputs)
+        size += (
+            f", shown for {' and '.join(_size(each.shape or (1,)) for each in model.inputs)}"
+            if model.blueprint
+            else ""
+        )
     if model.output and model.output_names:
         size += f", output {model.output} (of {', '.join(model.output_names)})"
     return model.graph, size

@@ -22,8 +22,8 @@ class Input(NamedTuple):
 
     @classmethod
     def like(cls, name: str, batch: Any) -> "Input":
-        """Returns the input of which this array is a batch."""
-        return cls(name, tuple(batch.shape[1:]), type_name(batch.dtype))
+        """Returns the input of which this array is a batch. Bytes stand for floats, as in an image."""
+        return cls(name, tuple(batch.shape[1:]), FLOAT if batch.dtype == np.uint8 else type_name(batch.dtype))
 
     @property
     def graph_shape(self) -> tuple[int, ...]:
@@ -53,6 +53,10 @@ class Input(NamedTuple):
     def describe(self) -> str:
         size = "any shape" if self.shape is None else "×".join(str(n or "any") for n in self.shape or (1,))
         return f"{self.name} ({size}, {self.dtype})"
+
+
+def is_mask(spec: Input) -> bool:
+    return spec.dtype == BOOLEAN or "mask" in spec.name.lower()
 
 
 def type_name(dtype: Any) -> str:

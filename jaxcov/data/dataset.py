@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxcov.core.domain import Rows
+from jaxcov.core.domain import Rows, typed
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import Input, narrow, split_row
 from jaxcov.data.lazy import LazyRows
 from jaxcov.data.mapped import gathered, pieces, release, slices
 from jaxcov.data.settings import DataOptions
@@ -34,7 +35,10 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`x` is a NumPy array, rows decoded on demand, or a SciPy sparse matrix. Read it through `take`."""
+    """`x` is a NumPy array, rows decoded on demand, or a SciPy sparse matrix. Read it through `take`.
+
+    For a model with several inputs, `x` holds those that a search varies, and `fixed` the others by name.
+    """
 
     x: Any = field(repr=False)
     y: Rows | None = field(default=None, repr=False)
@@ -56,6 +60,7 @@ class Dataset:
     guessed_column: str | None = field(default=None, repr=False)  # taken for the labels, though not so named
     source_labels: Rows | None = field(default=None, repr=False)  # a copy of the `y` that the source gives
     fixed: FixedInputs = field(default_factory=dict, repr=False)
+    layout: tuple[Input, ...] = field(default=(), repr=False)  # what `x` holds, if there are several inputs
     recorded: Any = field(default=None, repr=False)  # the `x` of which the source and row numbers are true
 
     def __post_init__(self) -> None:
@@ -96,7 +101,25 @@ class Dataset:
 
     def take_fixed(self, rows: slice | Int[np.ndarray, " rows"]) -> FixedInputs:
         """Returns those rows of the fixed inputs as kernels take them. Most models have none."""
-        return {name: np.asarray(values[rows]) for name, values in self.fixed.items()}
+        return {name: narrow(np.asarray(values[rows])) for name, values in self.fixed.items()}
+
+    def split(self, x: Rows) -> dict[str, Rows]:
+        """Returns, by name and in their own shapes and types, the inputs that rows like those of `x` hold."""
+        if len(self.layout) == 1:
+            return {self.layout[0].name: x.reshape(len(x), *self.layout[0].shape)}
+        parts = split_row(x, self.layout)
+        return {each.name: typed(parts[each.name], np.dtype(each.dtype)) for each in self.layout}
+
+    def named_arrays(self, rows: Any = slice(None)) -> dict[str, Rows]:
+        """Returns those rows of each of several inputs, as they were given."""
+        return self.split(self.take(rows)) | {name: values[rows] for name, values in self.fixed.items()}
+
+    def part(self, name: str) -> "Dataset":
+        """Returns one of several inputs alone, without labels."""
+        x = self.fixed[name] if name in self.fixed else self.split(self.x)[name]
+        # A run saves only the rows that it used of a set in memory, and its replay must infer the same.
+        whole = self.whole.part(name) if self.whole and self.source else None
+        return Dataset(x[:, None] if x.ndim == 1 else x, first_row=self.first_row, whole=whole)
 
     def chunks(self) -> Iterator[tuple[int, Rows]]:
         """Each piece with the number of its first row in the source."""
@@ -133,8 +156,14 @@ class Dataset:
             raise InputError(f"--rows={rows} must name at least one row, within 0:{len(self)}")
         first_row = self.first_row + start
         y, read = (None if labels is None else labels[start:stop] for labels in (self.y, self.source_labels))
+        fixed = {name: values[start:stop] for name, values in self.fixed.items()}
         cut = self.derived(
-            self.x[start:stop], y=y, source_labels=read, first_row=first_row, whole=self.whole or self
+            self.x[start:stop],
+            fixed=fixed,
+            y=y,
+            source_labels=read,
+            first_row=first_row,
+            whole=self.whole or self,
         )
         return cut.noting(rows=f"{first_row}:{first_row + stop - start}")
 
@@ -168,7 +197,10 @@ class Dataset:
 
     def check_finite(self) -> None:
         """Models compute in float32, so a value beyond its range is as bad as an infinity."""
-        for first_row, x in self.chunks() if self.x.dtype.kind == "f" else ():
+        for name, values in self.named_arrays().items() if self.layout else ():
+            source = f"the input {name!r} of {self.source or 'the data'}"
+            Dataset(values.reshape(len(values), -1), first_row=self.first_row, source=source).check_finite()
+        for first_row, x in self.chunks() if self.x.dtype.kind == "f" and not self.layout else ():
             if not (fits := (np.abs(x) <= _LARGEST).reshape(len(x), -1)).all():
                 row, column = divmod(int(fits.argmin()), fits.shape[1])
                 value = x[row].flat[column]
@@ -189,6 +221,10 @@ class Dataset:
             digest.update(np.array(self.x.sorted_indices().nonzero(), np.int64).tobytes())
         for _, x in () if self.sparse else self.chunks():
             digest.update(x.tobytes())
+        for name, values in sorted(self.fixed.items()):
+            digest.update(f"{name} {values.dtype} {values.shape}".encode())
+            for piece in pieces(values):
+                digest.update(piece.tobytes())
         return digest.hexdigest()
 
 

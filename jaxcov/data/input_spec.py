@@ -25,6 +25,8 @@ class InputSpec(NamedTuple):
     class_count: int | None = None  # 0 for a regression, and 1 for one output that may or may not be a logit
     features: tuple[str, ...] | None = None  # the names of its input's columns
     seeks_labels: bool = True  # false if the labels come from elsewhere, or the job can do without them
+    inputs: tuple[str, ...] = ()  # the names of its inputs, if it names them
+    varied: tuple[str, ...] = ()  # those among several that `x` is to hold; by default the first
 
     @property
     def meaning(self) -> TaskTraits:

@@ -20,13 +20,14 @@ from jaxcov.data.readers.objects import as_labels, from_object, with_labels
 from jaxcov.data.readers.sources import read_labels, read_source
 from jaxcov.data.resizing import resized
 from jaxcov.data.settings import ANSWERS, DataOptions, Hint
+from jaxcov.data.several import select_inputs
 from jaxcov.data.tokens.corpus import Texts
 from jaxcov.data.tokens.encoding import SETTINGS as TEXT_SETTINGS
 from jaxcov.data.tokens.encoding import encoded
 from jaxcov.data.tokens.sequences import as_sequences, sequence_task, with_sequence_labels
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
-Data = Dataset | PathLike | ArrayLike | tuple[Any, Any]
+Data = Dataset | PathLike | ArrayLike | Mapping[str, Any] | tuple[Any, Any]
 
 _GEOMETRY = ("resize", "short_side", "channels")
 
@@ -204,7 +205,9 @@ def read_data(
         data = encoded(data._replace(y=None, classes=None), options, wanted)
     elif isinstance(data, Texts):
         data, given = _tokenised(data, given, options, wanted), None
-    data = _throughout(_fitted(data, options), lambda rows: as_sequences(rows, options, wanted))
+    data = _throughout(
+        _fitted(select_inputs(data, wanted), options), lambda rows: as_sequences(rows, options, wanted)
+    )
     rows = _rows_of_file(data, options.rows) if is_file else options.rows
     if given and is_saved:
         (data, given), rows = _with_saved_labels(data, given, rows), None
@@ -240,6 +243,8 @@ def load_data(
     **settings: Any,
 ) -> Dataset:
     """Reads a file, a folder or a named set, or wraps an array, a tensor, a frame, a list or a pair (x, y).
+
+    A dictionary holds the arrays of a model's inputs by name, and may hold labels as `y` or `labels`.
 
     The settings are the fields of `DataOptions`, such as `split`, `rows`, `resize` and `label_column`.
     For `training` the default split is train. `input_shape` is the model's, channels last: image files are

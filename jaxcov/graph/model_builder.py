@@ -32,6 +32,11 @@ def _readings(shape: Shape) -> Iterator[Shape]:
         yield from ((*shape, 1), (1, *shape))
 
 
+def as_inputs(sizes: Sizes) -> tuple[Input, ...]:
+    """Returns the inputs that a network is built for. A lone one has no name."""
+    return sizes if sizes and isinstance(sizes[0], Input) else (Input("", sizes),)
+
+
 def _fills(stated: OpenShape | None, shape: Shape) -> bool:
     stated = (None,) * len(shape) if stated is None else stated
     return len(stated) == len(shape) and all(a in (None, b) for a, b in zip(stated, shape, strict=True))

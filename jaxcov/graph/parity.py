@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -11,8 +11,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.inputs import FLOAT, MAX_EXACT, narrow
-from jaxcov.graph.graph import Graph
+from jaxcov.core.inputs import FLOAT, MAX_EXACT, Input, narrow
+from jaxcov.graph.graph import INPUT, Graph, source_name
 from jaxcov.graph.module import Params, run_plainly
 
 Inputs = Any  # rows as the source framework takes them: an array, or a dictionary of several
@@ -64,6 +64,21 @@ def run_graph(graph: Graph, params: Params, x: Inputs) -> Outputs:
     forward = functools.partial(_forward, graph, params)
     x = jax.tree.map(narrow, x) if graph.inputs else np.asarray(x, np.float32)
     return in_batches(lambda batch: np.asarray(forward(batch)), x, batch_size(graph))
+
+
+def as_source_takes(graph: Graph, sources: Mapping[str, jax.Array]) -> Inputs:
+    """Returns batches of a graph's `sources` in the layout of its source framework."""
+
+    def restore(source: str, spec: Input) -> np.ndarray:
+        x = np.asarray(sources[source])
+        return (np.moveaxis(x, -1, 1) if spec.channels_first else x).reshape(len(x), *spec.shape)
+
+    if not graph.inputs:
+        return restore(INPUT, Input("", graph.source_shape, channels_first=graph.channels_first))
+    return {
+        each.name: restore(INPUT if each.name == graph.varied else source_name(each.name), each)
+        for each in graph.inputs
+    }
 
 
 def draw_inputs(graph: Graph, count: int, scales: Any = 1.0) -> dict[str, np.ndarray]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph.model_builder import ModelBuilder
+from jaxcov.importers.signatures import Signature
 
 _FRAMEWORKS = ("flax.linen", "flax.nnx", "torch.nn")
 
@@ -52,13 +53,27 @@ class Live:
         return _is(self.module, "torch.nn", "Module")
 
 
+def _is_nested(part: Mapping[str, Any]) -> bool:
+    return any(isinstance(value, Mapping) for value in part.values())
+
+
+def _are_variables(part: Any, module: Any) -> bool:
+    """Tells variables from an example, which is a flat dictionary under the names of parameters."""
+    if not isinstance(part, Mapping):
+        return False
+    is_linen = _is(module, "flax.linen", "Module") and callable(module)
+    return _is_nested(part) or (is_linen and set(part).isdisjoint(Signature.of(module.__call__).names))
+
+
 def taken_apart(spec: Any) -> Live:
     """From a module, or a tuple of it with its variables, an example or both."""
     module, *rest = spec if isinstance(spec, tuple) and spec else (spec,)
     if isinstance(module, Live):
         return module
-    variables = [part for part in rest if isinstance(part, Mapping)]
-    examples = [part for part in rest if not isinstance(part, Mapping | None)]
+    variables = [part for part in rest if _are_variables(part, module)]
+    if len(variables) > 1 or (variables and getattr(module, "scope", None) is not None):
+        variables = [part for part in variables if _is_nested(part)] or variables[: len(variables) - 1]
+    examples = [part for part in rest if part is not None and not any(part is each for each in variables)]
     if max(len(variables), len(examples)) > 1:
         raise InputError("a module may come with one example batch and, for Flax linen, one set of variables")
     example, name = examples[0] if examples else None, type(module).__name__

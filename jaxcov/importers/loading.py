@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import as_path, sha256
-from jaxcov.graph import ops
+from jaxcov.core.inputs import Input, as_numpy, check_names, quote_names
 from jaxcov.graph import saving as store
 from jaxcov.graph.model import Model, Source
-from jaxcov.graph.model_builder import ModelBuilder, Output
+from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes, Stored
 from jaxcov.graph.module import initial_params
 from jaxcov.graph.parity import Original
 from jaxcov.graph.preprocessing import Preprocessing
@@ -70,8 +70,13 @@ class Opened:
     source: Source | None = None
     preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
     choice: Choice = dataclasses.field(default_factory=Choice)
+    stored: Mapping[str, Input] | None = None  # how a job's data holds each of several inputs
 
-    def _built(self, shape: ops.Shape) -> Model:
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return self.blueprint.inputs
+
+    def _built(self, shape: Sizes) -> Model:
         if self.blueprint.outputs is None:
             return Model(*self.blueprint.build(shape), loss=self.blueprint.loss)
         outputs = self.blueprint.outputs(shape)
@@ -85,15 +90,17 @@ class Opened:
         original = chosen.reference and Original(chosen.reference(), model.graph, model.checksum())
         return model.changed(original=original)
 
-    def sized(self, shape: ops.Shape | None) -> Model:
+    def sized(self, shape: Stored | None) -> Model:
         """For inputs that are stored in this shape, or else for a size that works."""
-        model = self.blueprint.first_fit(shape if shape and self.is_open else None, self._built)
-        raw = self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
+        model = self.blueprint.first_fit(shape if shape and self.is_open else self.stored, self._built)
+        has_one = not model.graph.inputs  # otherwise the preprocessing waits for the choice of an input
+        raw = has_one and self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
         source = self.source and self.source._replace(checksum=model.checksum())
         find, graph, output = self.blueprint.restraint, model.graph, model.output
         return model.changed(
             name=self.name,
-            restraint=find and LazyWeightTying(lambda: find(graph, output)),
+            input_name=self.inputs[0].name if has_one and self.inputs else None,
+            restraint=LazyWeightTying(lambda: find(graph, output)) if find and has_one else None,
             preprocessing=self.preprocessing.updated(divide=1) if raw else self.preprocessing,
             source=source,
             blueprint=self.blueprint.giving(model.output) if self.is_open and source else None,
@@ -101,23 +108,27 @@ class Opened:
 
     def choosing(self, **known: Any) -> "Opened":
         """Returns a copy whose `Choice` of an output has these fields replaced."""
-        return dataclasses.replace(self, choice=dataclasses.replace(self.choice, **known))
+        name, narrowed = known.get("name"), self.blueprint.for_output
+        blueprint = narrowed(name) if name and narrowed else self.blueprint
+        return dataclasses.replace(
+            self, blueprint=blueprint, choice=dataclasses.replace(self.choice, **known)
+        )
 
     @property
     def has_choice(self) -> bool:
         """Whether a network of a fixed size has several outputs."""
         outputs = self.blueprint.outputs
-        return outputs is not None and _are_several(self.blueprint.first_fit(None, outputs))
+        return outputs is not None and _are_several(self.blueprint.first_fit(self.stored, outputs))
 
     @property
     def chosen(self) -> str | None:
         """The name of the output that a network of a fixed size would be built with."""
         outputs = self.blueprint.outputs
-        return outputs and self.choice.pick(self.blueprint.first_fit(None, outputs), self.name).name
+        return outputs and self.choice.pick(self.blueprint.first_fit(self.stored, outputs), self.name).name
 
     @property
     def is_open(self) -> bool:
-        return None in (self.blueprint.input_shape or [None])
+        return self.stored is None and self.blueprint.is_open
 
 
 def _open_file(spec: str) -> Model | Opened:
@@ -205,6 +216,22 @@ def check_outputs(models: Sequence[Model], options: OutputOptions) -> None:
             raise InputError(f"--output={asked} chooses among several outputs, but {model.name} has one")
 
 
+def _describe_example(example: Any, inputs: Sequence[Input]) -> Stored:
+    names = [each.name for each in inputs]
+    if not isinstance(example, Mapping):
+        if len(names) > 1:
+            raise InputError(
+                f"the model takes {quote_names(names)}; give the example as a dictionary of those"
+            )
+        return tuple(np.shape(example))[1:]
+    if any(isinstance(part, Mapping) for part in example.values()):
+        raise InputError("params are for a Flax linen module; a file or a function brings its own")
+    names = list(example) if len(example) == 1 and len(names) < 2 else names or ["x"]
+    check_names(names, example, "the example")
+    stored = {name: Input.like(name, as_numpy(example[name])) for name in names}
+    return stored if len(names) > 1 else stored[names[0]].shape
+
+
 def load_model(
     spec: Spec,
     example: Any = None,
@@ -216,12 +243,11 @@ def load_model(
     """Loads a file, `ARCH@FILE`, a PyTorch or Flax module, or an untrained zoo architecture.
 
     `example` is a batch of inputs, which a module needs and which fixes the sizes that a file leaves open.
+    For a model with several inputs it is a dictionary with a batch of each.
     `params` are a Flax linen module's variables. `output` is the name or position of one of several outputs.
     Each of `divide`, `mean`, `std` and `bgr` replaces what a saved model carries. A zoo architecture takes
     the preprocessing of its published weights unless any of them is given.
     """
-    if isinstance(example, Mapping):
-        example, params = params, example
     if not isinstance(spec, Model | Opened | str | os.PathLike):
         given = (part for part in (params, example) if part is not None)
         spec, example = (*(spec if isinstance(spec, tuple) else (spec,)), *given), None
@@ -230,7 +256,7 @@ def load_model(
     options = OutputOptions.among({"output": output})
     (opened,) = ask_for_outputs([open_model(spec, **preprocessing)], options)
     if example is not None:
-        model = opened.sized(tuple(np.shape(example))[1:]).changed(blueprint=None)
+        model = opened.sized(_describe_example(example, opened.inputs)).changed(blueprint=None)
     else:
         model = opened if isinstance(opened, Model) else opened.sized(None)
     check_outputs([model], options)

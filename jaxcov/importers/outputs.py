@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import Input
 from jaxcov.core.options import TEXT, Options, option
 from jaxcov.core.task import TaskTraits, find_task
 from jaxcov.core.task_names import REGRESSION_LOSS
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Model
-from jaxcov.graph.model_builder import ModelBuilder, OpenShape, Output
+from jaxcov.graph.model_builder import ModelBuilder, OpenShape, Output, Sizes
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
 from jaxcov.graph.parity import draw_inputs
@@ -218,14 +219,16 @@ class Choice:
         )
 
 
-def blueprint_of(input_shape: OpenShape | None, outputs: Callable[[Shape], Sequence[Output]]) -> ModelBuilder:
+def blueprint_of(
+    input_shape: OpenShape | None, outputs: Callable[[Sizes], Sequence[Output]], inputs: Sequence[Input] = ()
+) -> ModelBuilder:
     """Returns the blueprint of a network from a function that lists its outputs for an input's shape.
 
     That function raises `MisfitError` for a shape that the network cannot take.
     """
     listed = functools.cache(outputs)
 
-    def build(shape: Shape) -> tuple[Graph, Params]:
+    def build(shape: Sizes) -> tuple[Graph, Params]:
         return Choice().pick(listed(shape), "the model").built()
 
-    return ModelBuilder(input_shape, build, outputs=listed)
+    return ModelBuilder(input_shape, build, outputs=listed, inputs=tuple(inputs))

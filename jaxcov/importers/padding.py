@@ -38,7 +38,7 @@ def _uncounted(graph: Graph, params: Params, vocabulary: int) -> int | None:
 
 def showing_padding(graph: Graph, params: Params, declared: int | None = None) -> Graph:
     """With a mask of the input that nothing reads, from which jobs learn the token."""
-    if not graph.vocabulary or any(isinstance(node.op, Mask) for node in graph.nodes):
+    if graph.inputs or not graph.vocabulary or any(isinstance(node.op, Mask) for node in graph.nodes):
         return graph
     if (token := _uncounted(graph, params, graph.vocabulary) if declared is None else declared) is None:
         return graph

@@ -4,9 +4,10 @@ import itertools
 
 import numpy as np
 
-from jaxcov.graph.graph import Graph, Node
+from jaxcov.graph.graph import INPUT, Graph, Node
 from jaxcov.graph.model import Model
 from jaxcov.graph.module import Params
+from jaxcov.graph.ops import Constant
 
 _LEVELS = np.array([0, 64, 128], np.float32)
 
@@ -15,11 +16,14 @@ def takes_raw_values(graph: Graph, params: Params) -> bool:
     """Token numbers; or grey levels, if the layers before the first kernel shrink or centre them."""
 
     def prepares(node: Node) -> bool:
-        return node.activation == "linear" and "kernel" not in graph.weights.get(node.name, {})
+        is_alone = not graph.inputs or own.issuperset(node.inputs)
+        return is_alone and node.activation == "linear" and "kernel" not in graph.weights.get(node.name, {})
 
     if graph.vocabulary:
         return True
-    leading = tuple(itertools.takewhile(prepares, graph.nodes))
+    constants = [node for node in graph.nodes if isinstance(node.op, Constant) and node.inputs == (INPUT,)]
+    own = {INPUT, *(node.name for node in (*graph.reached, *constants))}
+    leading = tuple(itertools.takewhile(prepares, (node for node in graph.nodes if node.name in own)))
     if not any(node.op.has_neurons or node.name in graph.weights for node in leading):
         return False
     flat = np.multiply.outer(_LEVELS, np.ones(graph.input_shape, np.float32))

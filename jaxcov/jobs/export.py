@@ -3,14 +3,25 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from jaxcov.core.domain import AUDIO, TEXT
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.readers.arrays import as_arrays
 from jaxcov.graph.saving import check_destination, save_model
 from jaxcov.importers.loading import Spec, listed_specs
 from jaxcov.reporting.showing import export_findings
-from jaxcov.store.folder import FINDINGS, Run, check_free
+from jaxcov.store.folder import FINDINGS, Run, check_free, write_arrays
 from jaxcov.store.reopening import reopened
+
+
+def _name_findings(run: Run, data: Dataset) -> dict[str, np.ndarray]:
+    """Returns the seeds' rows of every input, with the findings in place of the varied ones."""
+    seeds = run.findings.get("seed_row", np.zeros(0, int))
+    found = data.split(run.findings["x"]) if len(seeds) else {}
+    return as_arrays(data, seeds - data.first_row) | found | {"seed_row": seeds}
 
 
 def export(
@@ -24,6 +35,9 @@ def export(
     profile: PathLike | None = None,
 ) -> Path:
     """Writes `findings.txt` into the new folder `out` and, for sound, a WAV file of each finding and seed.
+
+    For a model with several inputs it writes `findings.npz`, with each input under its name and the seeds'
+    labels, which `--data` takes.
 
     Of a run of `mutate` it saves that `mutant` as the new file `out`. The rest are as for `replay`.
     """
@@ -39,7 +53,11 @@ def export(
         return file
     check_free(folder := as_path(out))
     run, plan = reopened(run, models, data, domain)
-    if plan.search.domain.kind not in (TEXT, AUDIO):
+    is_listed = plan.search.domain.kind in (TEXT, AUDIO)
+    if not (is_listed or plan.data.layout):
         raise InputError(f"only text and sound are exported; other findings are the arrays x in {FINDINGS}/")
-    export_findings(folder, plan, run.parts())
+    if plan.data.layout:
+        write_arrays(folder / f"{FINDINGS}.npz", _name_findings(run, plan.data))
+    if is_listed:
+        export_findings(folder, plan, run.parts())
     return folder

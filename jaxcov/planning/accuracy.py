@@ -155,7 +155,7 @@ def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
     Known `scores` spare the trial where they leave no room for that.
     """
     domain, data = inputs.inferred.domain, inputs.data
-    if data.y is None or len(data) < _LEAST_ROWS or inputs.subjects[0].decoder:
+    if data.y is None or len(data) < _LEAST_ROWS or inputs.subjects[0].decoder or domain.parts:
         return
     for index, (name, subject) in enumerate(zip(inputs.names, inputs.subjects, strict=False)):
         if scores and _is_good(inputs, scores, index):

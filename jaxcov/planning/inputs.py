@@ -8,7 +8,8 @@ from typing import Any
 from jaxcov.binding.bound_model import BoundModel, LayerOptions, bind, shared_domain
 from jaxcov.binding.checks import check_parity
 from jaxcov.binding.pairing import load_paired
-from jaxcov.binding.scalings import with_pixel_scale
+from jaxcov.binding.scalings import with_divisors, with_pixel_scale
+from jaxcov.binding.varying import InputOptions, find_candidates, require_choice
 from jaxcov.core.errors import InputError
 from jaxcov.core.task import find_task
 from jaxcov.core.task_names import REGRESSION
@@ -22,7 +23,7 @@ from jaxcov.importers.outputs import OutputOptions
 from jaxcov.tasks.base import Task
 from jaxcov.tasks.inference import TaskOptions, UnclearTaskError
 
-GROUPS = (DataOptions, DomainOptions, TaskOptions, OutputOptions, LayerOptions)
+GROUPS = (DataOptions, DomainOptions, TaskOptions, InputOptions, OutputOptions, LayerOptions)
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,10 @@ class Inputs:
     @property
     def meaning(self) -> Task:
         return self.subjects[0].meaning
+
+    def require_varied(self) -> None:
+        """Stops a search unless it is known which of the model's inputs it may change."""
+        require_choice(self.models[0], InputOptions.among(self.settings))
 
     @property
     def names(self) -> list[str]:
@@ -97,8 +102,8 @@ def load_inputs(
     # A module cannot change during the job, so it too may be sized again, for a profile of another length.
     models = [
         model.changed(blueprint=each.blueprint.giving(model.output))
-        if isinstance(each, Opened) and each.is_open
-        else model
+        if isinstance(each, Opened) and each.is_open and not model.graph.inputs
+        else with_divisors(model, rows)
         for model, each in zip(models, opened, strict=True)
     ]
     # Of a convolutional and a dense model, the first tells how to read the data.
@@ -114,10 +119,14 @@ def load_inputs(
     for model, subject in zip(models, subjects, strict=True):
         check_parity(model, subject, inferred.domain, rows)
     path = legal.path or inferred.rules
+    is_chosen = rows.layout and (
+        InputOptions.among(settings).vary or len(find_candidates(models[0].graph)) == 1
+    )
     groups = (
         rows.options,
         dataclasses.replace(legal, domain=str(path) if path else None),
         TaskOptions(task if known else None),
+        InputOptions(tuple(each.name for each in rows.layout) if is_chosen else None),
         OutputOptions.of(models),
         layers,
     )

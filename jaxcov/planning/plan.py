@@ -87,6 +87,7 @@ def make_plan(
     refuse_unknown(split_preprocessing(settings)[1], *GROUPS, recipe.settings)
     given, run = recipe.settings.among(settings), RunOptions.among(settings)
     loaded = load_inputs(models, data, labels, settings)
+    loaded.require_varied()
     profiled = profiled or has_training(loaded.data, settings)
     inferred, unit = loaded.inferred, given.bound_unit or given.usual_unit(loaded.inferred)
     relative = in_unit(inferred.domain, unit)

@@ -85,7 +85,17 @@ def _rows(data: Dataset) -> str:
     return f"rows {data.first_row}:{data.first_row + len(data)} of {data.source or 'an array'}{''.join(how)}"
 
 
+def _several_inputs(terminal: Terminal, inputs: Inputs) -> None:
+    first, *joined = (each.name for each in inputs.data.layout)
+    divided = {name: f" / {divisor:g}" for name, divisor in inputs.models[0].divisors if divisor != 1}
+    told = [f"{first} is x", *(f"{name}{divided.get(name, '')} is varied too" for name in joined)]
+    told += [f"{name}{divided.get(name, '')} is fixed" for name in inputs.data.fixed]
+    terminal.say(f"Inputs: {'; '.join(told)}")
+
+
 def _cautions(terminal: Terminal, inputs: Inputs) -> None:
+    if inputs.data.layout:
+        _several_inputs(terminal, inputs)
     for model in inputs.models:
         if model.source and zoo_architecture(model.source.spec):
             terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")

@@ -110,6 +110,19 @@ def _repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
     return dataclasses.replace(inputs, data=data, settings=settings), profile
 
 
+def _describe_inputs(data: Dataset) -> list[dict[str, Any]]:
+    """Lists several inputs: first those that `x` holds, in its order, and then the fixed ones."""
+    return [
+        {
+            "name": name,
+            "shape": list(rows.shape[1:]),
+            "dtype": rows.dtype.name,
+            "varied": name not in data.fixed,
+        }
+        for name, rows in data.named_arrays(slice(1)).items()
+    ]
+
+
 def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
     data, rules = inputs.data, inputs.settings.get("domain")
     if folder and data.whole and not data.source and inputs.inferred.statistics:
@@ -122,6 +135,7 @@ def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
         "sha256": data.sha256(),
         "rows": len(data),
         "domain_sha256": rules and sha256(Path(rules)),
+        **({"inputs": _describe_inputs(data)} if data.layout else {}),
     }
 
 

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import zipfile
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,11 +12,13 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import as_path, reading
+from jaxcov.core.inputs import quote_names
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.mapped import SMALL_BYTES, check_unpacked_size, unpacked
 from jaxcov.data.readers.keys import named_labels, split_of, unnamed_labels
 from jaxcov.data.settings import DataOptions, usual_split
+from jaxcov.data.several import arrange_inputs
 from jaxcov.data.tokens.corpus import Texts
 from jaxcov.data.tokens.vocabularies import as_array, from_array
 
@@ -25,6 +27,7 @@ _SOUND_KEYS = ("waveforms", "waveform", "audio")
 _CLASS_KEYS = ("class_names", "target_names", "label_names")
 _FIRST_ROW = "jaxcov_first_row"  # marks the rows that a run saved, and holds the caller's number of the first
 _FEATURES = "jaxcov_features"
+_LABELS = "jaxcov_labels"  # in place of y, where that is the name of an input
 _VOCABULARIES = ("vocabulary", "output_vocabulary")
 
 
@@ -106,11 +109,20 @@ def _with_own_keys(keys: Collection[str], options: DataOptions) -> DataOptions:
     return dataclasses.replace(options, **dict.fromkeys(foreign))
 
 
-def _with_sound_key(keys: Collection[str], options: DataOptions) -> DataOptions:
+def _is_of(key: str, name: str) -> bool:
+    """Tells whether a key is that name, alone or before a split."""
+    return name.lower() in (key, key.rpartition("_")[0])
+
+
+def _with_usual_key(keys: Collection[str], options: DataOptions, names: Sequence[str]) -> DataOptions:
+    """Names the inputs of an archive without x: by the model's name for them, or by a usual one for sound."""
     stems = {key.partition("_")[0] for key in keys}
     if options.x_key or "x" in stems:
         return options
-    return dataclasses.replace(options, x_key=next((key for key in _SOUND_KEYS if key in stems), None))
+    named = [name for name in names if any(_is_of(key, name) for key in keys)]
+    return dataclasses.replace(
+        options, x_key=next(iter(named + [k for k in _SOUND_KEYS if k in stems]), None)
+    )
 
 
 def _stated(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict[str, Any]:
@@ -129,9 +141,10 @@ def _stated(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict
 
 def as_arrays(data: Dataset, rows: Any = slice(None)) -> dict[str, np.ndarray]:
     """Returns the arrays that `read_npz` reads as these rows of the data."""
-    arrays = {
-        "x": data.take(rows),
-        "y": None if data.y is None else data.y[rows],
+    inputs = data.named_arrays(rows) if data.layout else {"x": data.take(rows)}
+    arrays: dict[str, Any] = {
+        **inputs,
+        _LABELS if "y" in map(str.lower, inputs) else "y": None if data.y is None else data.y[rows],
         "class_names": data.classes,
         _FEATURES: data.features,
         "sample_rate": data.sample_rate,
@@ -175,11 +188,11 @@ def _given_key(spelt: Mapping[str, str], y_key: str, split: str | None) -> str:
 
 
 def _find_labels(
-    archive: Any, x_key: str, rows: int, split: str | None, wanted: InputSpec, training: bool
+    archive: Any, taken: Sequence[str], rows: int, split: str | None, wanted: InputSpec, training: bool
 ) -> str | None:
-    """Returns the key of the labels that go with the inputs `x_key`, for an archive that has no `y`."""
-    chosen, split = split, split or split_of(x_key.lower())[1]
-    parts = {key: split_of(key.lower(), split) for key in archive if key != x_key}
+    """Returns the key of the labels that go with the inputs `taken`, for an archive that has no `y`."""
+    chosen, split = split, split or split_of(taken[0].lower())[1]
+    parts = {key: split_of(key.lower(), split) for key in archive if key not in taken}
     own = {key: stem for key, (stem, part) in parts.items() if part == (split and split.lower())}
     shared = {key: stem for key, (stem, part) in parts.items() if part is None}
     stems = {key: stem for key, stem in (own | shared).items() if _has_rows(archive, key, rows)}
@@ -197,20 +210,49 @@ def _find_labels(
     return unnamed_labels(stems, arrays, chosen, wanted, training)
 
 
+def _find_inputs(
+    spelt: Mapping[str, str], options: DataOptions, training: bool, names: Sequence[str]
+) -> tuple[str | None, dict[str, str]]:
+    """Returns the split, and by name the array of each of a model's several inputs."""
+    if options.x_key:
+        raise InputError(f"--x_key names one array, but the model takes {quote_names(names)} by their names")
+    held = [name for name in names if any(_is_of(key, name) for key in spelt)]
+    split = (
+        _choose_split(list(spelt), DataOptions(options.split, x_key=held[0]), usual_split(training))
+        if held
+        else None
+    )
+    keys = {name: f"{name}_{split}" if split else name for name in names}
+    if missing := [key for key in keys.values() if key.lower() not in spelt]:
+        raise InputError(
+            f"it has no array {', '.join(missing)}, though the model takes {quote_names(names)}; "
+            f"it holds {', '.join(spelt.values())}"
+        )
+    return split, {name: spelt[key.lower()] for name, key in keys.items()}
+
+
 def read_npz(path: Path, options: DataOptions, training: bool, wanted: InputSpec) -> Dataset | Texts:
     with reading(path, "an .npz archive"), open_npz(path) as archive:
         spelt = {key.lower(): key for key in archive}  # X_train is as common as x_train
         if len(spelt) < len(archive):
             raise InputError(f"its arrays' names differ in letter case alone: {', '.join(archive)}")
-        options = _with_sound_key(spelt, options if wanted.seeks_labels else _with_own_keys(spelt, options))
-        split = _choose_split(list(spelt), options, usual_split(training))
-        suffix = f"_{split}" if split else ""
-        x_key, y_key = f"{options.x_key or 'x'}{suffix}".lower(), f"{options.y_key or 'y'}{suffix}".lower()
-        x = _member(path, archive, spelt[x_key])
+        options = options if wanted.seeks_labels else _with_own_keys(spelt, options)
+        if is_named := len(wanted.inputs) > 1:
+            split, keys = _find_inputs(spelt, options, training, wanted.inputs)
+        else:
+            options = _with_usual_key(spelt, options, wanted.inputs)
+            split = _choose_split(list(spelt), options, usual_split(training))
+            keys = {"x": spelt[f"{options.x_key or 'x'}{f'_{split}' if split else ''}".lower()]}
+        arrays = {name: _member(path, archive, key) for name, key in keys.items()}
+        x, y_key = (
+            next(iter(arrays.values())),
+            f"{options.y_key or 'y'}{f'_{split}' if split else ''}".lower(),
+        )
+        y_key = _LABELS if is_named and spelt.get(y_key) in keys.values() else y_key
         if options.y_key and y_key not in spelt:
             y_key = _given_key(spelt, options.y_key, split)
         is_open = y_key not in spelt and x.ndim and not (options.ignore_labels or options.label_file)
-        if is_open and (found := _find_labels(archive, spelt[x_key], len(x), split, wanted, training)):
+        if is_open and (found := _find_labels(archive, [*keys.values()], len(x), split, wanted, training)):
             y_key = found.lower()
             stem, part = split_of(y_key, split)
             if part or not split:  # what is recorded must serve the other splits too, as that of a profile
@@ -218,11 +260,16 @@ def read_npz(path: Path, options: DataOptions, training: bool, wanted: InputSpec
         y = _member(path, archive, spelt[y_key]) if y_key in spelt and not options.ignore_labels else None
         used = DataOptions(split=split, x_key=options.x_key, y_key=options.y_key)
         classes = _names(archive, *_CLASS_KEYS, *({"classes"} - {y_key}))
-        if x.dtype.kind == "U" and x.ndim == 1 and len(x):
+        if x.dtype.kind == "U" and x.ndim == 1 and len(x) and not is_named:
             return Texts([text.strip() for text in x.tolist()], y, used, classes=classes)
         first_row = int(archive.get(_FIRST_ROW, 0))
-        stated = _stated(archive, spelt)
-        return Dataset(x, y, _names(archive, _FEATURES), first_row, options=used, classes=classes, **stated)
+        fields = {"x": x} | _stated(archive, spelt)
+        if is_named:  # a vocabulary or a rate may be that of another input than the varied one
+            fields["vocabulary"] = fields.get("vocabulary") if wanted.tokens else None
+            fields["sample_rate"] = fields.get("sample_rate") if _FIRST_ROW in archive else None
+            fields |= arrange_inputs(arrays, wanted.varied)
+        features = _names(archive, _FEATURES)
+        return Dataset(y=y, features=features, first_row=first_row, options=used, classes=classes, **fields)
 
 
 def map_npy(path: Path) -> np.ndarray:

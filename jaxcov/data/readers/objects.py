@@ -1,18 +1,22 @@
-"""Data that a Python caller holds: arrays, tensors, frames, lists and pairs."""
+"""Data that a Python caller holds: arrays, tensors, frames, lists, dictionaries and pairs."""
 
 import contextlib
 import dataclasses
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import numpy as np
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import as_numpy, check_names
 from jaxcov.core.task import find_task
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.readers.keys import named_labels
 from jaxcov.data.settings import DataOptions
+from jaxcov.data.several import arrange_inputs
 from jaxcov.data.tables.cells import SAMPLE_ROWS, Cells, is_wordy
 from jaxcov.data.tables.columns import choose_columns, find_column
 from jaxcov.data.tables.footers import check_last_values, check_last_words
@@ -26,16 +30,13 @@ Rows = TypeVar("Rows", Dataset, Texts)
 
 def _converted(value: Any) -> np.ndarray:
     """By what the value offers, so that no framework is imported."""
-    if hasattr(value, "detach"):  # a torch tensor; NumPy lacks its narrow floats
-        value = value.detach().cpu()
-        value = value.float() if value.is_floating_point() and value.element_size() < 4 else value
-    elif hasattr(value, "toarray"):
+    if hasattr(value, "toarray"):
         value = value.toarray()
     elif np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
     elif isinstance(value, list | tuple) and any(hasattr(row, "detach") for row in value):
         value = list(map(_converted, value))
-    array = np.asarray(value)
+    array = as_numpy(value)
     return array.astype(np.float32) if array.dtype.kind == "V" and "float" in array.dtype.name else array
 
 
@@ -153,6 +154,8 @@ def _is_pair(value: Any) -> bool:
     """True for (x, y), as against two rows of inputs."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         return False
+    if isinstance(value[0], Mapping):
+        return not isinstance(value[1], Mapping)
     try:
         x, y = (part.shape if hasattr(part, "shape") else _converted(part).shape for part in value)
     except ValueError:
@@ -207,7 +210,37 @@ def _from_frame(frame: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         raise InputError(f"the frame: {error}") from None
 
 
+def _named_input(name: str, value: Any) -> np.ndarray:
+    try:
+        return _inputs(value)
+    except (InputError, TypeError) as error:
+        raise InputError(f"the input {name!r}: {str(error) or 'it must be rows of numbers'}") from None
+
+
+def _from_dictionary(value: Mapping[str, Any], options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
+    """Reads the model's inputs by their names, and labels from another key such as y or labels."""
+    others = {key: str(key).lower() for key in value if key not in wanted.inputs}
+    label = options.y_key if options.y_key in others else named_labels(others)
+    names = [key for key in value if key != label]
+    if len(wanted.inputs) > 1 or not names:
+        check_names(names := list(wanted.inputs) or ["x"], value, "the dictionary")
+    elif wanted.has_model:
+        names = [name for name in (*wanted.inputs, "x") if name in value][:1] or names
+    if len(names) == 1:
+        data = from_object(value[names[0]], options, wanted)
+    else:
+        data = Dataset(
+            **arrange_inputs({name: _named_input(name, value[name]) for name in names}, wanted.varied)
+        )
+    if label is None or options.ignore_labels:
+        return data
+    labelled: Any = data.noting(y_key=label) if label == options.y_key else data
+    return with_labels(labelled, as_labels(value[label], wanted.task))
+
+
 def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
+    if isinstance(value, Mapping):
+        return _from_dictionary(value, options, wanted)
     if isinstance(value, tuple) and len(value) == 2 and (texts := _texts(value[0])):
         return with_labels(Texts(texts), as_labels(value[1], wanted.task))
     if texts := _texts(value):

@@ -107,8 +107,9 @@ def read_source(spec: str, options: DataOptions, training: bool, wanted: InputSp
         source, data = str(path), read(path, options, training, wanted)
     if isinstance(data, Texts):
         return data._replace(source=source)
-    if isinstance(data.x, np.ndarray):
-        data.x.flags.writeable = False  # a run records the source, so the inputs must stay what it holds
+    for array in (data.x, *data.fixed.values()):
+        if isinstance(array, np.ndarray):
+            array.flags.writeable = False  # a run records the source, so the inputs must stay what it holds
     return dataclasses.replace(data, source=source)
 
 

@@ -4,6 +4,7 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping
 
+from jaxcov.core.inputs import Input
 from jaxcov.graph import ops
 from jaxcov.graph.graph import INPUT, Graph, GraphBuilder
 from jaxcov.graph.module import Params
@@ -77,8 +78,9 @@ def _upstream(root: Term, nodes: Container[Term]) -> list[Term]:
 
 
 class _Cutter:
-    def __init__(self, x: Term) -> None:
-        self.builder, self.names = GraphBuilder(x.node_shape), {x: INPUT}
+    def __init__(self, inputs: Mapping[Term, Input]) -> None:
+        self.builder = GraphBuilder(next(iter(inputs)).node_shape, list(inputs.values()))
+        self.names = {x: self.builder.source(spec.name) for x, spec in inputs.items()}
         self.held: dict[str, Mapping[str, Term]] = {}  # the weights of the nodes that are not tied
         self.holders: dict[Term, str] = {}
         self.packed: dict[tuple[object, ...], Term] = {}
@@ -145,17 +147,19 @@ class _Cutter:
         self.names[term] = name
 
 
-def cut(terms: list[Term], x: Term, output: Term, vocabulary: int | None) -> tuple[Graph, Params]:
-    cutter, cuts = _Cutter(x), _cuts(terms, output)
+def cut(
+    terms: list[Term], inputs: Mapping[Term, Input], output: Term, vocabularies: Mapping[Term, int | None]
+) -> tuple[Graph, Params]:
+    cutter, cuts = _Cutter(inputs), _cuts(terms, output)
     builder = cutter.builder
-    embedded = any(
-        m and isinstance(m.op, ops.Embedding | ops.OneHot) and m.inputs == (x,) for m in cuts.values()
-    )
-    if vocabulary and not embedded:
-        cutter.names[x] = builder.add("(tokens)", Tokens(vocabulary), inner=True)
+    embedded = [m.inputs for m in cuts.values() if m and isinstance(m.op, ops.Embedding | ops.OneHot)]
+    for x, vocabulary in vocabularies.items():
+        if vocabulary and (x,) not in embedded:
+            name = _unique("(tokens)", builder.shapes)
+            cutter.names[x] = builder.add(name, Tokens(vocabulary), cutter.names[x], inner=True)
     for term, match in cuts.items():
         cutter.add(term, match)
-    if builder.last != cutter.names[output] or output is x:
+    if builder.last != cutter.names[output] or output in inputs:
         builder.add("(output)", ops.Reshape(output.node_shape), cutter.names[output], inner=True)
     params = {name: {key: w.params["value"] for key, w in held.items()} for name, held in cutter.held.items()}
     return builder.graph(), params

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,16 +11,17 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph.graph import Graph, MisfitError
-from jaxcov.graph.model_builder import ModelBuilder, Output
+from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes, as_inputs
 from jaxcov.graph.module import Params
-from jaxcov.graph.ops import Shape, Tensor
-from jaxcov.graph.parity import TOLERANCE, Reference, batch_size, in_batches, jit_quickly
+from jaxcov.graph.ops import Tensor
+from jaxcov.graph.parity import TOLERANCE, Reference, batch_size, draw_inputs, in_batches, jit_quickly
 from jaxcov.importers.flax.cutting import cut
 from jaxcov.importers.flax.recurrent import restated
 from jaxcov.importers.flax.taps import is_float, noting_carries, restating
 from jaxcov.importers.flax.terms import Term, keep_layers, nested, unfold, vocabulary
 from jaxcov.importers.outputs import blueprint_of, named_parts
 from jaxcov.importers.padding import showing_padding
+from jaxcov.importers.signatures import Signature
 
 # Arguments and attributes that choose the mode, with their values for inference.
 INFERENCE = dict.fromkeys(("train", "training", "is_training", "is_train"), False) | dict.fromkeys(
@@ -45,7 +46,8 @@ class Pure(NamedTuple):
     name: str
     variables: list[Variable]
     # From the variables' values and a batch, to the module's result and their values afterwards.
-    apply: Callable[[list[Any], Tensor], tuple[Any, list[Any]]]
+    apply: Callable[[list[Any], Any], tuple[Any, list[Any]]]
+    signature: Signature
     has_rngs: bool = False
 
 
@@ -54,6 +56,23 @@ def inference_arguments(module: Any) -> dict[str, Any]:
         raise InputError(f"{type(module).__name__} has no __call__; wrap it in a module that has one")
     taken = list(inspect.signature(module.__call__).parameters)[1:]
     return {name: value for name, value in INFERENCE.items() if name in taken}
+
+
+def read_signature(module: Any) -> Signature:
+    return Signature.of(module.__call__, (*INFERENCE, "rngs"))
+
+
+def _stand_ins(sizes: Sizes, batch: int) -> list[jax.ShapeDtypeStruct]:
+    """Returns the shape of a batch of each input, as a graph holds it."""
+    return [jax.ShapeDtypeStruct((batch, *each.graph_shape), jnp.float32) for each in as_inputs(sizes)]
+
+
+def _as_taken(sizes: Sizes, batches: Sequence[Tensor], integers: bool) -> Any:
+    """Returns the batches as the module takes them: one array, or a dictionary of several."""
+    if len(batches) == 1:
+        return batches[0].astype(jnp.int32) if integers else batches[0]
+    pairs = zip(sizes, batches, strict=True)
+    return {each.name: x.astype(each.dtype).reshape(len(x), *each.shape) for each, x in pairs}
 
 
 def not_in_inference(name: str, symptom: str) -> InputError:
@@ -86,8 +105,8 @@ class _Traced(NamedTuple):
 class Importer:
     def __init__(self, module: Pure, guessing: bool) -> None:
         self.module, self.guessing = module, guessing
-        self._traces: dict[Shape, _Traced] = {}
-        self._references: dict[tuple[Shape, str], Reference] = {}
+        self._traces: dict[Sizes, _Traced] = {}
+        self._references: dict[tuple[Sizes, str], Reference] = {}
         for path, value, *_ in module.variables:
             is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
             if not is_array or jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key):
@@ -99,32 +118,36 @@ class Importer:
             for array, dtype in zip(arrays, self.dtypes, strict=True)
         ]
 
-    def run(self, values: list[Any], x: Tensor, integers: bool) -> tuple[dict[str, Any], list[Any]]:
+    def run(self, values: list[Any], x: Any) -> tuple[dict[str, Any], list[Any]]:
         """Returns the parts of the module's result by name, and whether each variable has changed."""
         values = [value.astype(dtype) for value, dtype in zip(values, self.dtypes, strict=True)]
         try:
             with jax.default_matmul_precision("highest"):
-                result, after = self.module.apply(values, x.astype(jnp.int32) if integers else x)
+                result, after = self.module.apply(values, x)
         except InputError:
             raise
         except Exception as error:  # the user's code may raise anything
             cause = f"{type(error).__name__}: {str(error).partition(' (https://')[0]}"
-            raise MisfitError(f"{self.module.name} fails on a batch of shape {x.shape}: {cause}") from error
+            shape = jax.tree.map(jnp.shape, x)
+            raise MisfitError(f"{self.module.name} fails on a batch of shape {shape}: {cause}") from error
         changes = [a is not b and jnp.any((a != b) & (a == a)) for a, b in zip(values, after, strict=True)]
         return dict(named_parts(result)), changes
 
-    def _trace(self, shape: Shape, integers: bool) -> _Traced:
+    def _trace(self, shape: Sizes, integers: bool) -> _Traced:
         outputs: list[Output] = []
 
         def is_summary(name: str, part: Tensor) -> bool:
             """Whether a larger batch leaves its shape as it is, as it does that of a loss."""
-            pair = jax.ShapeDtypeStruct((2, *shape), jnp.float32)
-            again = jax.eval_shape(lambda w, x: self.run(w, x, integers)[0][name], self.values, pair)
+            again = jax.eval_shape(
+                lambda w, x: self.run(w, _as_taken(shape, x, integers))[0][name],
+                self.values,
+                _stand_ins(shape, 2),
+            )
             return bool(again.shape == part.shape)
 
-        def floats(values: list[Any], x: Tensor) -> list[Tensor]:
+        def floats(values: list[Any], x: list[Tensor]) -> list[Tensor]:
             with noting_carries() as carries:
-                parts = self.run(values, x, integers)[0]
+                parts = self.run(values, _as_taken(shape, x, integers))[0]
             first = _first_output(self.module.name, parts)
             for name, part in parts.items():
                 if not is_float(part):
@@ -140,24 +163,25 @@ class Importer:
             return [part.astype(jnp.float32) for part in parts.values() if is_float(part)]
 
         with restating(restated):  # but not in the check, which runs Flax's own code
-            jaxpr = jax.make_jaxpr(floats)(self.values, jax.ShapeDtypeStruct((1, *shape), jnp.float32))
+            jaxpr = jax.make_jaxpr(floats)(self.values, _stand_ins(shape, 1))
         return _Traced(jaxpr, integers, outputs)
 
-    def trace(self, shape: Shape) -> _Traced:
+    def trace(self, shape: Sizes) -> _Traced:
         errors = []
-        for integers in (False, True):
+        for integers in (False, True) if len(as_inputs(shape)) == 1 else (False,):
             try:
                 self._traces[shape] = self._traces.get(shape) or self._trace(shape, integers)
                 return self._traces[shape]
             except MisfitError as error:
                 errors.append(error)
-        raise errors["integer" in str(errors[0])]
+        raise errors[-1 if "integer" in str(errors[0]) else 0]
 
     def build(
-        self, shape: Shape, values: list[Any] | None = None, output: str | None = None
+        self, shape: Sizes, values: list[Any] | None = None, output: str | None = None
     ) -> tuple[Graph, Params]:
         """With other `values` than the module's own, the outputs are not checked."""
-        name, x = self.module.name, Term("input", aval=jax.ShapeDtypeStruct((1, *shape), jnp.float32))
+        name, specs = self.module.name, as_inputs(shape)
+        inputs = {Term("input", aval=x): spec for x, spec in zip(_stand_ins(shape, 1), specs, strict=True)}
         jaxpr, integers, outputs = self.trace(shape)
         output = output or next(each.name for each in outputs if each.first)
         if self.module.has_rngs and any(each.primitive.name == "random_bits" for each in nested({"": jaxpr})):
@@ -168,31 +192,37 @@ class Importer:
         ]
         terms: list[Term] = []
         names = [each.name for each in outputs if each.build]
-        y = keep_layers(terms, unfold(jaxpr, [*weights, x], terms)[names.index(output)])
+        y = keep_layers(terms, unfold(jaxpr, [*weights, *inputs], terms)[names.index(output)])
         if not y.varies:
             raise InputError(f"the output of {name} does not depend on its input")
-        if self.guessing and len(shape) <= 3 and any(map(_has_spare_axis, terms)):
+        if self.guessing and max(len(each.shape) for each in specs) <= 3 and any(map(_has_spare_axis, terms)):
             raise MisfitError(f"{name} convolves parts of an input of shape {shape} apart; give an example")
-        graph, params = cut(terms, x, y, vocabulary(terms, x) or _ANY_TOKEN * integers)
+        graph, params = cut(
+            terms, inputs, y, {x: vocabulary(terms, x) or _ANY_TOKEN * integers for x in inputs}
+        )
         halves = any(term.is_a(jnp.bfloat16) or term.is_a(jnp.float16) for term in terms)
         if values is None:
             tolerance = 5e-2 if halves else TOLERANCE
             self._references[shape, output] = self.check(graph, params, output, integers, tolerance)
         return showing_padding(graph, params), params
 
-    def _answer(self, output: str, integers: bool, values: list[Any], x: Tensor) -> tuple[Tensor, list[Any]]:
-        parts, changes = self.run(values, x, integers)
+    def _answer(
+        self, output: str, graph: Graph, integers: bool, values: list[Any], x: Any
+    ) -> tuple[Tensor, list[Any]]:
+        batches = [x[each.name] for each in graph.inputs] or [x]
+        parts, changes = self.run(values, _as_taken(graph.inputs, batches, integers))
         return parts[output].astype(jnp.float32), changes
 
     def check(self, graph: Graph, params: Params, output: str, integers: bool, tolerance: float) -> Reference:
         """The graph was traced for one input, and must give for several what the module gives."""
         name, shape, tokens, size = self.module.name, graph.input_shape, graph.vocabulary, batch_size(graph)
         answer = functools.partial(
-            jit_quickly(functools.partial(self._answer, output, integers)), self.values
+            jit_quickly(functools.partial(self._answer, output, graph, integers)), self.values
         )
-        x = np.random.default_rng(0).random((size, *shape), np.float32)
+        x: Any = np.random.default_rng(0).random((size, *shape), np.float32)
         x = np.floor(x * (2 if tokens == _ANY_TOKEN else tokens)) if tokens else x
         x[1, 1 + shape[0] // 2 :] = 0  # padding, which a module may treat in a way of its own
+        x = draw_inputs(graph, size) if graph.inputs else x
         expected, changes = jax.device_get(answer(x))
         if any(changes):
             raise not_in_inference(
@@ -203,8 +233,9 @@ class Importer:
         )
         if expected.shape != (size, *graph.nodes[-1].shape) or reference.find_gaps(graph, params, x).any():
             raise MisfitError(
-                f"{name} does not give one output for each input of a batch of shape {x.shape}, whatever the "
-                "other inputs are. The batch must be the first axis, of an example too"
+                f"{name} does not give one output for each input of a batch of shape "
+                f"{jax.tree.map(np.shape, x)}, whatever the other inputs are. "
+                "The batch must be the first axis, of an example too"
             )
         if tokens != _ANY_TOKEN:
             try:
@@ -215,11 +246,13 @@ class Importer:
 
 
 def blueprint(module: Pure, example: Any) -> ModelBuilder:
-    if example is not None and len(np.shape(example)) < 2:
+    inputs, example = module.signature.read_example(example, module.name)
+    is_one = example is not None and len(inputs) < 2
+    if is_one and len(np.shape(example)) < 2:
         raise InputError(
             "the example must be one array, a batch of inputs with the batch first; "
             f"got a {type(example).__name__} of shape {np.shape(example)}"
         )
-    shape = None if example is None else tuple(np.shape(example))[1:]
+    shape = tuple(np.shape(example))[1:] if is_one else None
     importer = Importer(module, guessing=example is None)
-    return blueprint_of(shape, lambda shape: importer.trace(shape).outputs)
+    return blueprint_of(shape, lambda shape: importer.trace(shape).outputs, inputs)

@@ -8,8 +8,14 @@ import flax.linen as nn
 import jax
 
 from jaxcov.core.errors import InputError
-from jaxcov.graph.ops import Tensor
-from jaxcov.importers.flax.importing import INFERENCE, Pure, Variable, inference_arguments, not_in_inference
+from jaxcov.importers.flax.importing import (
+    INFERENCE,
+    Pure,
+    Variable,
+    inference_arguments,
+    not_in_inference,
+    read_signature,
+)
 from jaxcov.importers.flax.taps import tap
 
 _MISSING = (
@@ -44,10 +50,13 @@ def pure_linen(module: nn.Module, variables: Mapping[str, Any] | None) -> Pure:
     fields: dict[str, Any] = {key: value for key, value in modes.items() if key in vars(module)}
     module = module.clone(**fields)
 
-    def apply(values: list[Any], x: Tensor) -> tuple[Any, list[Any]]:
+    signature = read_signature(module)
+
+    def apply(values: list[Any], x: Any) -> tuple[Any, list[Any]]:
+        args, kwargs = signature.arguments(x)
         try:
             with nn.intercept_methods(_intercept):
-                return module.apply(jax.tree.unflatten(tree, values), x, **arguments), values
+                return module.apply(jax.tree.unflatten(tree, values), *args, **kwargs, **arguments), values
         except flax.errors.InvalidRngError as error:
             raise not_in_inference(name, "draws random numbers") from error
         except flax.errors.ModifyScopeVariableError as error:
@@ -60,5 +69,8 @@ def pure_linen(module: nn.Module, variables: Mapping[str, Any] | None) -> Pure:
 
     named = [(tuple(jax.tree_util.keystr((k,), simple=True) for k in path), v) for path, v in leaves]
     return Pure(
-        name, [Variable(path[1:], v, "/".join(path), path[0] == "params") for path, v in named], apply
+        name,
+        [Variable(path[1:], v, "/".join(path), path[0] == "params") for path, v in named],
+        apply,
+        signature,
     )

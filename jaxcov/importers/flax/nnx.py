@@ -9,8 +9,7 @@ from typing import Any
 import jax
 from flax import nnx
 
-from jaxcov.graph.ops import Tensor
-from jaxcov.importers.flax.importing import INFERENCE, Pure, Variable, inference_arguments
+from jaxcov.importers.flax.importing import INFERENCE, Pure, Variable, inference_arguments, read_signature
 from jaxcov.importers.flax.taps import tap
 
 _NOT_WEIGHTS = nnx.Any(nnx.RngState, nnx.Intermediate)
@@ -40,6 +39,7 @@ def _tapped(kind: type, path: tuple[Any, ...], pytree: bool) -> type:
 def pure_nnx(module: nnx.Module) -> Pure:
     name, arguments, module = type(module).__name__, inference_arguments(module), nnx.clone(module)
     rngs = inspect.signature(module.__call__).parameters.get("rngs")
+    signature = read_signature(module)
     module.eval()
     for path, part in list(nnx.iter_modules(module)):
         if isinstance(part, nnx.List | nnx.Dict):
@@ -59,11 +59,12 @@ def pure_nnx(module: nnx.Module) -> Pure:
             stored = "/".join(keys) + f"/{index}" * (len(leaves) > 1)
             variables.append(Variable(keys, leaf, stored, isinstance(each, nnx.Param)))
 
-    def apply(values: list[Any], x: Tensor) -> tuple[Any, list[Any]]:
+    def apply(values: list[Any], x: Any) -> tuple[Any, list[Any]]:
+        args, kwargs = signature.arguments(x)
         fresh: Any = nnx.merge(structure, others, jax.tree.unflatten(tree, values), copy=True)
         keys = {"rngs": nnx.Rngs(0)} if rngs and rngs.default is rngs.empty else {}
-        result = fresh(x, **arguments, **keys)
+        result = fresh(*args, **kwargs, **arguments, **keys)
         after = dict(nnx.to_flat_state(nnx.state(fresh)))
         return result, jax.tree.leaves([after[path] for path, _ in nnx.to_flat_state(state)])
 
-    return Pure(name, variables, apply, has_rngs=True)
+    return Pure(name, variables, apply, signature, has_rngs=True)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import Input, type_name
 from jaxcov.graph.model_builder import OpenShape
 
 Version = tuple[int, ...]  # major and minor
@@ -181,7 +182,19 @@ def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, list
             f"a model of class {entry['class_name']!r} is code, which a file does not hold; "
             "only Sequential and functional models are supported"
         )
-    model = _layer(entry, versions[0], 0)
-    if len(model.inputs) > 1:
-        raise InputError(f"a model needs one input; this one has {[link.layer for link in model.inputs]}")
-    return model, versions
+    return _layer(entry, versions[0], 0), versions
+
+
+def list_inputs(model: Layer) -> tuple[Input, ...]:
+    """Names the inputs by their keys if they are a dictionary, or else by their layers."""
+    by_name = {layer.name: layer for layer in model.layers}
+    layers = [by_name[link.layer] for link in model.inputs] or [
+        layer for layer in model.layers[:1] if layer.kind == "InputLayer"
+    ]
+    keyed = model.config.get("input_layers")
+    is_keyed = isinstance(keyed, dict) and len(keyed) == len(layers)
+    names = sorted(keyed or ()) if is_keyed else [layer.name for layer in layers]
+    return tuple(
+        Input(name, layer.input_shape, type_name(layer.config.get("dtype")))
+        for name, layer in zip(names, layers, strict=True)
+    )

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 import jax
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import BOOLEAN, Input
 from jaxcov.graph import ops
-from jaxcov.graph.graph import INPUT, MAX_LAYERS, Graph, GraphBuilder, MisfitError, Node
+from jaxcov.graph.graph import MAX_LAYERS, Graph, GraphBuilder, MisfitError, Node
+from jaxcov.graph.model_builder import Sizes, as_inputs
 from jaxcov.importers.keras.architecture import Layer, Link, Version, leaves
 from jaxcov.importers.keras.call import Apply, Call, Draft, Flow
 from jaxcov.importers.keras.layers.recurrent import MASK_ENDS
@@ -53,6 +55,14 @@ def drop_unread(nodes: Sequence[Node], *, layers_too: bool = False) -> list[Node
             wanted.update(node.inputs, filter(None, (node.mask, node.tied)))
             kept.append(node)
     return kept[::-1]
+
+
+def _enter(net: GraphBuilder, spec: Input) -> Flow:
+    """Returns the Keras tensor of an input. A lone number has an axis in the graph, but none in Keras."""
+    node, is_bool = net.source(spec.name), spec.dtype == BOOLEAN
+    if not spec.shape:
+        node = net.add(f"{spec.name}:number", ops.Reshape(()), node, inner=True)
+    return Flow(node, moved=spec.channels_first, flags=is_bool, is_bool=is_bool)
 
 
 @dataclass(frozen=True)
@@ -134,12 +144,14 @@ class _Reading:
                 flows = self._inside(call, each, [flows], {})
         return flows
 
-    def build(self, shape: ops.Shape) -> tuple[Graph, Draft]:
-        """`shape` is in Keras's order."""
+    def build(self, sizes: Sizes) -> tuple[Graph, Draft]:
+        """The shapes in `sizes` are in Keras's order."""
         formats = (layer.config.get("data_format") for _, layer in self.model.walk() if "Conv" in layer.kind)
-        moved = len(shape) == 3 and next(formats, None) == "channels_first"
-        net = GraphBuilder((*shape[1:], shape[0]) if moved else shape)
-        call = Call(draft := Draft(net), self.model, "", [Flow(INPUT, moved=moved)], {})
+        first = next(formats, None) == "channels_first"
+        inputs = [each._replace(channels_first=first and len(each.shape) == 3) for each in as_inputs(sizes)]
+        moved = inputs[0].channels_first
+        net = GraphBuilder(inputs[0].graph_shape if len(inputs) > 1 or moved else inputs[0].shape, inputs)
+        call = Call(draft := Draft(net), self.model, "", [_enter(net, each) for each in inputs], {})
         if len(outputs := self._run(call)) != 1:
             raise InputError(f"a model needs one output; this one has {len(outputs)}")
         if (y := call.laid_out(outputs[0])).node != net.last:
@@ -154,7 +166,7 @@ class Network:
         self.model = model
         self._readings = [_Reading(model, version, convert_layers(model, version)) for version in versions]
 
-    def build(self, shape: ops.Shape) -> tuple[Graph, Draft]:
+    def build(self, shape: Sizes) -> tuple[Graph, Draft]:
         (graph, draft), *others = (reading.build(shape) for reading in self._readings)
         if any(other != graph for other, _ in others):
             raise InputError(

@@ -10,11 +10,11 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
 from jaxcov.graph import ops
 from jaxcov.graph.graph import Graph
-from jaxcov.graph.model_builder import ModelBuilder, Output
+from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes
 from jaxcov.graph.module import Params
 from jaxcov.graph.tying import WeightTying
 from jaxcov.graph.zoo.feedforward import ZOO, Architecture
-from jaxcov.importers.keras.architecture import parse_architecture
+from jaxcov.importers.keras.architecture import list_inputs, parse_architecture
 from jaxcov.importers.keras.container import KerasFile, read_keras
 from jaxcov.importers.keras.losses import read_losses
 from jaxcov.importers.keras.network import Network, drop_unread
@@ -70,7 +70,7 @@ def _check_agrees(file: KerasFile, graph: Graph) -> None:
         return
     try:
         model, versions = parse_architecture(file.architecture, file.version)
-        if len(model.outputs) > 1:  # `graph` has the layers of one of them
+        if len(model.outputs) > 1 or len(model.inputs) > 1:  # `graph` has the layers of one of them
             return
         network = Network(model, versions)
         stated = network.model.input_shape or graph.source_shape
@@ -121,7 +121,7 @@ class _Importer:
                     f"where ARCH is a Keras JSON file or one of {', '.join(ZOO)}"
                 )
             self.model, self._versions = parse_architecture(text, file.version)
-            self._names = name_outputs(self.model)
+            self._names, self.inputs = name_outputs(self.model), list_inputs(self.model)
             if len(self._names) == 1:  # so that its layers are refused before any data is read
                 self._network(0)
         self._losses = read_losses(file.architecture or text, file.training, self._names)
@@ -129,7 +129,7 @@ class _Importer:
     def _make_network(self, index: int) -> Network:
         return Network(keep_output(self.model, index), self._versions)
 
-    def _make_graph(self, index: int, shape: ops.Shape) -> tuple[Graph, Params, list[Slot]]:
+    def _make_graph(self, index: int, shape: Sizes) -> tuple[Graph, Params, list[Slot]]:
         with _blaming(self._json or self._path):
             graph, draft = (network := self._network(index)).build(shape)
             if len(self._names) > 1:  # a nested model may hold the layers of another output
@@ -140,7 +140,7 @@ class _Importer:
             _check_file(self._file, graph, params, named=bool(self._json))
         return graph, params, slots
 
-    def _describe_output(self, index: int, shape: ops.Shape) -> Output:
+    def _describe_output(self, index: int, shape: Sizes) -> Output:
         name = self._names[index]
         return Output(
             name,
@@ -151,7 +151,7 @@ class _Importer:
             loss=self._losses.get(name),
         )
 
-    def list_outputs(self, shape: ops.Shape) -> list[Output]:
+    def list_outputs(self, shape: Sizes) -> list[Output]:
         """Lists the outputs, unless none of them can be built for inputs of this shape."""
         outputs, errors = [self._describe_output(index, shape) for index in range(len(self._names))], []
         for output in outputs:
@@ -177,5 +177,5 @@ def keras_blueprint(
     if isinstance(architecture, Architecture):
         return _zoo_blueprint(path, file, architecture)
     importer = _Importer(path, file, architecture)
-    blueprint = blueprint_of(importer.model.input_shape, importer.list_outputs)
+    blueprint = blueprint_of(importer.model.input_shape, importer.list_outputs, importer.inputs)
     return blueprint._replace(restraint=importer.find_restraint)

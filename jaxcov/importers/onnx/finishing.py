@@ -2,14 +2,15 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from jaxcov.core.errors import InputError
-from jaxcov.graph.graph import INPUT, Graph, GraphBuilder
+from jaxcov.core.inputs import is_mask
+from jaxcov.graph.graph import Graph, GraphBuilder
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import (
     Activate,
@@ -69,9 +70,9 @@ def _fused(drafts: list[Draft], output: Draft, bare: bool) -> tuple[list[Draft],
     return [draft for draft in drafts if draft not in hosts], hosts.get(output, output)
 
 
-def _drop_idle_layers(drafts: Sequence[Draft], start: Draft) -> None:
+def _drop_idle_layers(drafts: Sequence[Draft], inputs: Iterable[Draft]) -> None:
     """Arithmetic on constants and on the flags of padding has no neurons."""
-    fed = {start}
+    fed = set(inputs)
     for draft in drafts:
         if fed.isdisjoint(draft.inputs) or isinstance(draft.op, Constant | Mask):
             draft.layer = None
@@ -117,8 +118,9 @@ def _masked(net: Network, drafts: list[Draft], mask: Draft, first: Draft) -> lis
 def _masked_by_lengths(net: Network, drafts: list[Draft]) -> list[Draft]:
     """A recurrent layer's lengths hold for what follows it, and the first one's for the input too."""
     runs = [draft for draft in drafts if isinstance(draft.op, Recurrent) and draft.op.masked]
-    if runs and runs[0].inputs[1].shape == net.input.shape[:1]:
-        drafts = _masked(net, drafts, runs[0].inputs[1], net.input)
+    for source in _live([*net.sources, *drafts], runs[0].inputs[:1]) if runs else ():
+        if source in net.sources and runs[0].inputs[1].shape == source.shape[:1]:
+            drafts = _masked(net, drafts, runs[0].inputs[1], source)
     for run in (run for run in runs if len(run.shape) > 1):
         drafts = _masked(net, drafts, run.inputs[1], run)
     return drafts
@@ -132,9 +134,9 @@ def _output_last(net: Network, drafts: list[Draft], output: Draft) -> list[Draft
     return [*drafts, last]
 
 
-def _names(drafts: Sequence[Draft]) -> dict[Draft, str]:
-    names: dict[Draft, str] = {}
-    taken, counts = {INPUT}, Counter[str]()
+def _names(drafts: Sequence[Draft], sources: dict[Draft, str]) -> dict[Draft, str]:
+    names = dict(sources)
+    taken, counts = set(sources.values()), Counter[str]()
     for draft in sorted(drafts, key=lambda draft: not draft.layer):
         name = stem = draft.layer or draft.name or f"{draft.label}/{type(draft.op).__name__.lower()}"
         while name in taken:
@@ -153,21 +155,24 @@ def _same_weights(a: Draft, b: Draft) -> bool:
 
 
 def finish(
-    net: Network, output: Draft, *, bare: bool, channels_first: bool, mask: Draft | None, stored: int
+    net: Network, output: Draft, *, bare: bool, mask: tuple[Draft, Draft] | None, stored: int
 ) -> tuple[Graph, Params]:
     """In a `bare` graph the layers are ONNX nodes. Otherwise they were named by the user, and all stay.
 
-    `stored` is how many numbers the file holds.
+    `mask` is the node that flags what is not padding, with the input of tokens. `stored` is how many numbers
+    the file holds.
     """
     roots = [output, *(draft for draft in net.drafts if draft.layer and not bare)]
     drafts, output = _fused(_live(net.drafts, roots), output, bare)
-    _drop_idle_layers(drafts, net.input)
-    if output is net.input or any(output in draft.inputs for draft in drafts):
+    flags = [source for source, spec in net.sources.items() if len(net.sources) > 1 and is_mask(spec)]
+    _drop_idle_layers(drafts, net.sources.keys() - flags or net.sources)
+    if output in net.sources or any(output in draft.inputs for draft in drafts):
         output = net.add(Reshape(output.shape), output)
     drafts = [*(draft for draft in drafts if draft is not output), output]
-    drafts = _masked(net, drafts, mask, net.input) if mask else _masked_by_lengths(net, drafts)
-    drafts = _output_last(net, with_visible_twins(drafts), drafts[-1])
-    names, builder = {net.input: INPUT} | _names(drafts), GraphBuilder(net.input.shape)
+    drafts = _masked(net, drafts, *mask) if mask else _masked_by_lengths(net, drafts)
+    drafts = _output_last(net, with_visible_twins(drafts, flags), drafts[-1])
+    builder = GraphBuilder(net.input.shape, list(net.sources.values()))
+    names = _names(drafts, {source: builder.source(spec.name) for source, spec in net.sources.items()})
     params: dict[str, Any] = {}
     owners: dict[frozenset[str], list[Draft]] = {}
     for draft in drafts:
@@ -181,7 +186,7 @@ def finish(
         if draft.params and not owner:
             peers.append(draft)
             params[names[draft]] = draft.params
-    graph = builder.graph(channels_first=channels_first)
+    graph = builder.graph(channels_first=net.sources[net.input].channels_first)
     if graph.size > folding_allowance(stored):
         raise InputError(f"its layers copy its constants into {graph.size:,} weights, which is too many")
     for layer, weights in params.items():

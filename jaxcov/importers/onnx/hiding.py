@@ -5,7 +5,7 @@ that computes the same with 0 in its place, and that nothing reads.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -58,9 +58,9 @@ def _is_huge(draft: Draft) -> bool:
     return _function(draft) == "log"  # of a flag
 
 
-def _masks(drafts: Sequence[Draft]) -> set[Draft]:
+def _masks(drafts: Sequence[Draft], given: Collection[Draft]) -> set[Draft]:
     """Returns the drafts that are made of flags and constants alone, and that hold a huge number."""
-    flags, masks = set[Draft](), set[Draft]()
+    flags, masks = set(given), set[Draft]()
     for draft in drafts:
         source = isinstance(draft.op, Constant | Mask) or _function(draft) in _TESTS
         plain = _carries(draft) or _function(draft) == "log" or isinstance(draft.op, PerChannel)
@@ -71,13 +71,16 @@ def _masks(drafts: Sequence[Draft]) -> set[Draft]:
     return masks
 
 
-def with_visible_twins(drafts: Sequence[Draft]) -> list[Draft]:
-    """Returns the drafts, in which each layer that holds hidden scores has handed its name to a twin."""
+def with_visible_twins(drafts: Sequence[Draft], flags: Collection[Draft] = ()) -> list[Draft]:
+    """Returns the drafts, in which each layer that holds hidden scores has handed its name to a twin.
+
+    `flags` are the model's inputs that are masks.
+    """
     discarded = set[Draft]()
     for draft in reversed(drafts):
         if _discards(draft) or (draft in discarded and _carries(draft)):
             discarded.update(draft.inputs)
-    masks, hidden = _masks(drafts), set[Draft]()
+    masks, hidden = _masks(drafts, flags), set[Draft]()
     added: list[Draft] = []
 
     @functools.cache

@@ -36,10 +36,13 @@ def plain_tokens(net: Network, node: Draft, vocabulary: int) -> Draft:
     """
     tokens = np.r_[-vocabulary:0, 0 : 2 * vocabulary : 0.5].astype(np.float32)[:, None]
 
+    sources: list[Draft] = []
+
     @functools.cache
     def value(draft: Draft) -> np.ndarray:
         op = draft.op
-        if draft is net.input:
+        if draft in net.sources:
+            sources.append(draft)
             return tokens
         if isinstance(op, Constant) and draft.params["value"].size == 1:
             return np.full_like(tokens, draft.params["value"].item())
@@ -53,7 +56,8 @@ def plain_tokens(net: Network, node: Draft, vocabulary: int) -> Draft:
         return np.where((whole < -vocabulary) | (whole >= vocabulary), -1, whole % vocabulary)
 
     try:
-        same = node.shape == net.input.shape and (rows(value(node)) == rows(tokens)).all()
+        fits = any(node.shape == source.shape for source in net.sources)
+        same = fits and (rows(value(node)) == rows(tokens)).all()
     except (LookupError, RecursionError):
         return node
-    return net.input if same else node
+    return sources[0] if same and len(sources) == 1 else node

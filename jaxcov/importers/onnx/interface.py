@@ -1,18 +1,20 @@
-"""A graph's inputs and outputs, as the one input and one output of a model with its batch first."""
+"""A graph's inputs and outputs, as the inputs and the one output of a model with its batch first."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import ValueInfoProto, helper
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import INTEGER, Input, type_name
 from jaxcov.graph.graph import MAX_ACTIVATIONS, Graph, MisfitError
-from jaxcov.graph.model_builder import OpenShape
+from jaxcov.graph.model_builder import OpenShape, Sizes, as_inputs
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Mask, Shape
+from jaxcov.graph.ops.tensor import Apply
 from jaxcov.importers.onnx import folding, roles
 from jaxcov.importers.onnx.file import Program
 from jaxcov.importers.onnx.finishing import finish
@@ -54,67 +56,125 @@ def first_output(program: Program) -> str:
     return next(logits, next(filter(has_floats, program.outputs), program.outputs[0])).name
 
 
-class Interface:
-    def __init__(self, program: Program, batch_axis: int | None = None, output: str | None = None) -> None:
-        self.program, self.output = program, output or first_output(program)
-        self.nodes, read = roles.needed(program.nodes, [self.output])
-        inputs = [each for each in program.inputs if each.name in read]
-        self.derived = [each for each in inputs if _role(each) in _DERIVED and len(inputs) > 1]
-        free = [each for each in inputs if each not in self.derived]
-        if len(free) != 1 or (self.derived and _dtype(free[0]).kind not in "iu"):
-            names = ", ".join(repr(each.name) for each in inputs) or "none"
-            raise InputError(f"a model must have one input, but its output depends on {names}")
-        self.input, sizes = free[0], folding.declared(free[0].type)
-        try:
-            check_type(_dtype(self.input))
-        except Unsupported as error:
-            raise InputError(f"input {self.input.name!r}: {error}") from None
-        self.sizes = sizes and tuple(n if n and n > 0 else None for n in sizes)
-        if self.sizes is not None and len(self.sizes) < 2:
-            raise InputError(f"input {self.input.name!r} has shape {self.sizes}, without a batch axis")
-        if self.sizes and self.sizes[1] is None:  # Hugging Face leaves even the channels open
-            channels = roles.input_channels(self.nodes, self.input.name, program.constants)
-            self.sizes = (self.sizes[0], channels, *self.sizes[2:])
-        labels = [dim.dim_param.lower() for dim in self.input.type.tensor_type.shape.dim]
-        named = ["batch" in label for label in labels[:2]] == [False, True]
-        second = named or roles.steps_come_first(self.nodes, self.input.name)
-        self.batch_axis = int(second) if batch_axis is None else batch_axis
+def _find_given_mask(net: Network) -> tuple[Draft, Draft] | None:
+    """Returns the flags of an attention mask that comes from the data, with the input of its tokens."""
+    masks = [source for source, spec in net.sources.items() if spec.name.partition(":")[0] in MASK_INPUTS]
+    for source, spec in net.sources.items() if len(masks) == 1 and len(masks[0].shape) == 1 else ():
+        if (
+            source.shape == masks[0].shape
+            and spec.dtype == INTEGER
+            and spec.name not in _DERIVED
+            and source not in masks
+        ):
+            net.label = net.sources[masks[0]].name
+            return net.add(Apply("nonzero"), masks[0]), source
+    return None
+
+
+class _Port(NamedTuple):
+    """An input as the file declares it."""
+
+    info: ValueInfoProto
+    sizes: OpenShape | None  # with the batch
+    batch_axis: int
 
     @property
-    def input_shape(self) -> OpenShape | None:
-        return self.sizes and (*self.sizes[: self.batch_axis], *self.sizes[self.batch_axis + 1 :])
+    def spec(self) -> Input:
+        shape = self.sizes and (*self.sizes[: self.batch_axis], *self.sizes[self.batch_axis + 1 :])
+        return Input(self.info.name, shape, type_name(_dtype(self.info)))
 
-    def build(self, shape: Shape, modules: Modules | None = None) -> tuple[Graph, Params]:
-        if fixed := self.sizes and self.sizes[self.batch_axis]:
-            return self._build(shape, fixed, modules)
+
+class Interface:
+    def __init__(
+        self,
+        program: Program,
+        batch_axis: int | None = None,
+        output: str | None = None,
+        *,
+        derives: bool = True,
+    ) -> None:
+        """Unless it `derives` them from the tokens, a text encoder's further inputs come from the data."""
+        self.program, self.output = program, output or first_output(program)
+        self.nodes, read = roles.needed(program.nodes, [self.output])
+        if not (inputs := [each for each in program.inputs if each.name in read]):
+            raise InputError(f"output {self.output!r} does not depend on any input")
+        free = [each for each in inputs if _role(each) not in _DERIVED]
+        free = free if derives and len(free) == 1 and _dtype(free[0]).kind in "iu" else inputs
+        self.derived, self.input = [each for each in inputs if each not in free], free[0]
+        self.ports = {each.name: self._port(each, batch_axis, len(free) == 1 and derives) for each in free}
+        self.batch_axis = self.ports[self.input.name].batch_axis
+
+    def _port(self, info: ValueInfoProto, batch_axis: int | None, is_alone: bool) -> _Port:
         try:
-            return self._build(shape, 3, modules)  # several inputs, to see whether any layer mixes them
-        except MisfitError:  # exporters often declare the batch open, and then reshape it to 1
-            return self._build(shape, 1, modules)
+            check_type(_dtype(info))
+        except Unsupported as error:
+            raise InputError(f"input {info.name!r}: {error}") from None
+        sizes: Any = folding.declared(info.type)
+        sizes = sizes and tuple(n if n and n > 0 else None for n in sizes)
+        if sizes is not None and len(sizes) < 1 + is_alone:
+            raise InputError(f"input {info.name!r} has shape {sizes}, without a batch axis")
+        if sizes and sizes[1:2] == (None,):  # Hugging Face leaves even the channels open
+            sizes = (
+                sizes[0],
+                roles.input_channels(self.nodes, info.name, self.program.constants),
+                *sizes[2:],
+            )
+        labels = [dim.dim_param.lower() for dim in info.type.tensor_type.shape.dim]
+        named = ["batch" in label for label in labels[:2]] == [False, True]
+        second = named or roles.steps_come_first(self.nodes, info.name)
+        return _Port(info, sizes, int(second) if batch_axis is None else batch_axis)
 
-    def _build(self, shape: Shape, batch: int, modules: Modules | None) -> tuple[Graph, Params]:
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        return tuple(port.spec for port in self.ports.values())
+
+    def build(self, sizes: Sizes, modules: Modules | None = None) -> tuple[Graph, Params]:
+        if len(inputs := as_inputs(sizes)) == 1:
+            inputs = (inputs[0]._replace(name=self.input.name),)
+        batches = (port.sizes[port.batch_axis] for port in self.ports.values() if port.sizes)
+        if fixed := next(filter(None, batches), None):
+            return self._build(inputs, fixed, modules)
+        try:
+            return self._build(inputs, 3, modules)  # several inputs, to see whether any layer mixes them
+        except MisfitError:  # exporters often declare the batch open, and then reshape it to 1
+            return self._build(inputs, 1, modules)
+
+    def _with_layout(self, spec: Input, maps: Collection[str]) -> Input:
+        """Marks an image whose channels the file has first."""
+        name, shape = spec.name, spec.shape
         if math.prod(shape) > MAX_ACTIVATIONS:
             raise MisfitError(f"an input of shape {shape} has more than {MAX_ACTIVATIONS:,} numbers")
-        name, axis = self.input.name, self.batch_axis
-        maps = roles.feature_maps(self.nodes, name)
-        image = len(shape) == 3 and axis == 0
+        image = len(shape) == 3 and not (name in self.ports and self.ports[name].batch_axis)
         transposed = any(node.op_type == "Transpose" and name in node.input for node in self.nodes)
         first = image and (name in maps or (shape[0] <= _MOST_CHANNELS < shape[2] and not transposed))
-        axes = [2, 3, 1] if first else [i for i in range(len(shape) + 1) if i != axis]
-        net = Network((*shape[1:], shape[0]) if first else shape, self.program.opset)
-        x = View.of(net.input, axes, len(shape) + 1, Batch(axis, 1, batch) if batch > 1 else None)
+        return spec._replace(channels_first=first)
+
+    def _enter(self, translation: Translation, source: Draft, spec: Input, batch: int) -> View:
+        """Defines the tensor of one input."""
+        port, rank = self.ports[spec.name], len(spec.shape) + 1
+        axes = [2, 3, 1] if spec.channels_first else [i for i in range(rank) if i != port.batch_axis] or [0]
+        x = View.of(source, axes, rank, Batch(port.batch_axis, 1, batch) if batch > 1 else None)
+        translation.net.label = spec.name
+        translation.define(spec.name, replace(x, dtype=_dtype(port.info)))
+        return x
+
+    def _build(self, inputs: Sequence[Input], batch: int, modules: Modules | None) -> tuple[Graph, Params]:
+        maps = set[str]().union(*(roles.feature_maps(self.nodes, name) for name in self.ports))
+        net = Network([self._with_layout(each, maps) for each in inputs], self.program.opset)
         seen = modules and (lambda tensor, view: modules.seen(net, tensor, view))
         translation = Translation(self.program, net, maps, modules.learnt if modules else (), seen)
-        net.label = name
-        translation.define(name, replace(x, dtype=_dtype(self.input)))
-        mask = self._derive(translation, x)
+        views = [
+            self._enter(translation, *pair, batch)
+            for pair in net.sources.items()
+            if pair[1].name in self.ports
+        ]
+        derived = self._derive(translation, views[0])
+        mask = (derived, net.input) if derived else _find_given_mask(net)
         y = translation.run([self.output, *(modules.tensors if modules else ())])[0]
         output = self._batch_first(net, y, modules and modules.output_shape)
         if modules:
             modules.done(net)
-        graph, params = finish(
-            net, output, bare=not modules, channels_first=first, mask=mask, stored=translation.stored
-        )
+        graph, params = finish(net, output, bare=not modules, mask=mask, stored=translation.stored)
         return showing_padding(graph, params), params
 
     def _padding(self, translation: Translation) -> float:
@@ -150,10 +210,10 @@ class Interface:
         return net.shaped(net.lay(y, wide) if wide != [i for i in y.order if i in wide] else y.node, shape)
 
 
-def any_interface(program: Program) -> Interface:
-    """Returns that of the first output which has one, since another output may need a second input."""
+def any_interface(program: Program, preferred: Sequence[str]) -> Interface:
+    """Returns that of the first output which has one, trying the `preferred` ones first."""
     errors = []
-    for name in dict.fromkeys([first_output(program), *(each.name for each in program.outputs)]):
+    for name in dict.fromkeys([*preferred, *(each.name for each in program.outputs)]):
         try:
             return Interface(program, output=name)
         except InputError as error:

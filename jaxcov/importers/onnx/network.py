@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.core.inputs import Input
 from jaxcov.graph.graph import MisfitError
 from jaxcov.graph.ops import Op, Reshape, Shape, Transpose
 from jaxcov.graph.ops.tensor import Constant
@@ -15,8 +16,9 @@ from jaxcov.importers.onnx.views import Axes, Draft, Unsupported, Value, View
 
 
 class Network:
-    def __init__(self, input_shape: Shape, opset: int) -> None:
-        self.input = Draft(Op(), [], input_shape)
+    def __init__(self, inputs: Sequence[Input], opset: int) -> None:
+        self.sources = {Draft(Op(), [], each.graph_shape): each for each in inputs}
+        self.input = next(iter(self.sources))
         self.drafts: list[Draft] = []
         self.opset = opset
         self._reserved = 0

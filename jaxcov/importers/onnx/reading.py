@@ -2,14 +2,15 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
+from jaxcov.core.inputs import quote_names
 from jaxcov.graph.graph import Graph
-from jaxcov.graph.model_builder import ModelBuilder, Output
+from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes
 from jaxcov.graph.module import Params
-from jaxcov.graph.ops import Shape
-from jaxcov.importers.outputs import blueprint_of
+from jaxcov.importers.outputs import FIRST, blueprint_of, resolve_name
 
 
 def onnx_blueprint(path: Path) -> ModelBuilder:
@@ -18,22 +19,39 @@ def onnx_blueprint(path: Path) -> ModelBuilder:
         from onnx.checker import ValidationError
     except ImportError:
         raise InputError("reading ONNX needs the onnx package: pip install 'jaxcov[onnx]'") from None
-    from jaxcov.importers.onnx import folding, roles
     from jaxcov.importers.onnx.file import read_program
-    from jaxcov.importers.onnx.interface import Interface, any_interface, first_output, has_floats
 
     with reading(path, "an ONNX model", DecodeError, ValidationError):
-        interface = any_interface(program := read_program(path))
-    inputs, names = ([each.name for each in infos] for infos in (program.inputs, program.outputs))
-    aside = roles.side_outputs(program.nodes, inputs, names)
+        program = read_program(path)
+    return _blueprint(path, program, None)
 
-    def build(name: str, shape: Shape) -> tuple[Graph, Params]:
+
+def _blueprint(path: Path, program: Any, asked: str | None) -> ModelBuilder:
+    """Returns the blueprint whose inputs are those of the output that is `asked` for, or of the likeliest."""
+    from jaxcov.importers.onnx import folding, roles
+    from jaxcov.importers.onnx.interface import Interface, any_interface, first_output, has_floats
+
+    inputs, names = ([each.name for each in infos] for infos in (program.inputs, program.outputs))
+    with reading(path, "an ONNX model"):
+        aside = roles.side_outputs(program.nodes, inputs, names)
+        likely = [name for name in (first_output(program), *names) if name not in aside or asked == FIRST]
+        interface = any_interface(
+            program, [resolve_name(asked or "", names) or (likely or names)[0], *likely]
+        )
+
+    def build(name: str, sizes: Sizes) -> tuple[Graph, Params]:
         try:
-            return (interface if name == interface.output else Interface(program, output=name)).build(shape)
+            own = interface if name == interface.output else Interface(program, output=name)
+            if own.ports.keys() != interface.ports.keys() and len(own.ports) + len(interface.ports) > 2:
+                raise InputError(
+                    f"output {name!r} reads other inputs than {interface.output!r}, namely "
+                    f"{quote_names(own.ports)}; to test it, give --output={name}"
+                )
+            return own.build(sizes)
         except InputError as error:
             raise type(error)(f"{path}: {error}") from None
 
-    def outputs(shape: Shape) -> list[Output]:
+    def outputs(shape: Sizes) -> list[Output]:
         found = []
         for info in program.outputs:
             sizes = (folding.declared(info.type) or (None, None))[1:]
@@ -49,4 +67,9 @@ def onnx_blueprint(path: Path) -> ModelBuilder:
             )
         return found
 
-    return blueprint_of(interface.input_shape, outputs)
+    blueprint = blueprint_of(interface.inputs[0].shape, outputs, interface.inputs)
+    return (
+        blueprint._replace(for_output=functools.partial(_blueprint, path, program))
+        if inputs[1:]
+        else blueprint
+    )

@@ -10,21 +10,25 @@ import numpy as np
 import torch
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import Input
 from jaxcov.graph.graph import Graph, MisfitError
-from jaxcov.graph.model_builder import ModelBuilder, Output
+from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
 from jaxcov.graph.parity import Reference, run_graph
 from jaxcov.importers.outputs import blueprint_of
 from jaxcov.importers.padding import showing_padding
+from jaxcov.importers.signatures import Signature
 from jaxcov.importers.torch.isolation import evaluating
 from jaxcov.importers.torch.probing import (
     Probe,
     agree,
+    for_each,
     has_steps_first,
     list_outputs,
     probe,
     probe_output,
+    probe_several,
     run_rows,
 )
 
@@ -47,6 +51,9 @@ def translated(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Gra
         None if found.y is None else found.y.shape[1:],
     )
     modules = Modules(exported.learnt, namer.tensors, namer, shape, namer.done) if exported.calls else None
+    if isinstance(found.x, dict):
+        inputs = tuple(Input.like(name, rows) for name, rows in found.rows.items())
+        return Interface(exported.program, 0, derives=False).build(inputs, modules)
     graph, params = Interface(exported.program, found.batch_axis).build(tuple(found.x.shape[1:]), modules)
     table = dict(module.named_modules()).get(graph.embedding.name) if graph.embedding else None
     declared = getattr(table, "padding_idx", None)
@@ -64,20 +71,20 @@ class _Importer:
 
     def __init__(self, module: torch.nn.Module, first: Probe, output: str | None) -> None:
         self._module, self._first, self._output = module, first, output
-        self._is_whole = not first.x.is_floating_point()
+        self._is_whole = not isinstance(first.x, dict) and not first.x.is_floating_point()
 
     @functools.cached_property
     def _found(self) -> Probe:
         with evaluating(self._module) as ready:
             return probe_output(ready, self._first, self._output)
 
-    def _run(self, rows: np.ndarray) -> np.ndarray:
+    def _run(self, rows: Any) -> np.ndarray:
         found = self._found
         with evaluating(self._module) as ready:
             return run_rows(ready, found, rows)
 
     def reference(self) -> Reference:
-        rows = self._found.x.numpy()[:1]
+        rows = for_each(lambda x: x[:1], self._found.rows)
         checksum, then = _checksum(self._module), self._run(rows)
 
         def is_current() -> bool:
@@ -91,7 +98,7 @@ class _Importer:
             graph, params = translated(ready, found, dynamo)
         if found.y is None:
             raise InputError("its output for one input depends on the others in the batch, or on chance")
-        if not agree(y := run_graph(graph, params, found.x.numpy()), found.y):
+        if not agree(y := run_graph(graph, params, found.rows), found.y):
             same = y.size == found.y.size
             gap = f"by up to {np.abs(y.reshape(found.y.shape) - found.y).max():.2g}" if same else "in shape"
             raise InputError(f"the outputs of its export differ from its own {gap}")
@@ -140,6 +147,7 @@ def guessed(module: torch.nn.Module, shape: Shape) -> Probe:
 
 
 def shown(module: torch.nn.Module, example: Any) -> Probe:
+    example = Signature.of(module.forward).read_example(example, type(module).__name__)[1]
     if isinstance(example, torch.Tensor):
         example = (example.float() if example.is_floating_point() else example).numpy(force=True)
     x = np.asarray(example)
@@ -155,11 +163,13 @@ def torch_blueprint(module: torch.nn.Module, example: Any) -> ModelBuilder:
     for name, layer in module.named_modules():
         if isinstance(layer, torch.nn.LSTM) and layer.proj_size:
             raise InputError(f"layer {name or 'LSTM'!r}: an LSTM with proj_size is not supported")
-    found = None if example is None else shown(module, example)
+    inputs, example = Signature.of(module.forward).read_example(example, type(module).__name__)
+    found = None if example is None or len(inputs) > 1 else shown(module, example)
 
-    def outputs(shape: Shape) -> list[Output]:
+    def outputs(sizes: Sizes) -> list[Output]:
         with evaluating(module) as ready:
-            probed = found or guessed(ready, shape)
+            several = len(inputs) > 1 and probe_several(ready, sizes, example or {})
+            probed = several or found or guessed(ready, sizes)
             return list_outputs(ready, probed, functools.partial(_Importer, module, probed))
 
-    return blueprint_of(found and tuple(found.x.shape[1:]), outputs)
+    return blueprint_of(found and tuple(found.x.shape[1:]), outputs, inputs)

@@ -13,6 +13,7 @@ from torch import nn
 from jaxcov.graph.ops import Activate, Dropout, Recurrent, Reshape, Slice
 from jaxcov.importers.onnx.network import Network
 from jaxcov.importers.onnx.views import Draft
+from jaxcov.importers.torch.probing import call_module
 
 # Our name for each cell, and the place in PyTorch of each of our blocks.
 _CELLS = {nn.RNNCell: ("simple", [0]), nn.GRUCell: ("gru", [1, 0, 2]), nn.LSTMCell: ("lstm", [0, 1, 2, 3])}
@@ -22,7 +23,7 @@ def _parts(state: Any) -> Sequence[torch.Tensor]:
     return () if state is None else (state,) if torch.is_tensor(state) else state
 
 
-def chained_cells(module: nn.Module, x: torch.Tensor) -> dict[str, nn.Module]:
+def chained_cells(module: nn.Module, x: Any) -> dict[str, nn.Module]:
     """The cells that start from zeros, and in each further call get the very state that they gave."""
     cells = {name: each for name, each in module.named_modules() if type(each) in _CELLS}
     last: dict[str, Any] = {}
@@ -42,7 +43,7 @@ def chained_cells(module: nn.Module, x: torch.Tensor) -> dict[str, nn.Module]:
                 hooks.enter_context(
                     cell.register_forward_hook(functools.partial(note, name), with_kwargs=True)
                 )
-            module(x)
+            call_module(module, x)
     return {name: cells[name] for name, calls in chained.items() if all(calls)}
 
 

@@ -64,7 +64,7 @@ class Namer:
     def _named(self, net: Network, name: str, view: View, taken: View | None) -> View:
         view = net.laid(view, view.axes())
         node, source = view.node, view.node.source
-        computes = not (source.layer or source is net.input or (taken and source is taken.node.source))
+        computes = not (source.layer or source in net.sources or (taken and source is taken.node.source))
         if computes and node is not source and source.op.has_neurons:
             node = net.add(Activate(), node)
         elif not computes and (node is source or (taken and view.shape == taken.shape)):

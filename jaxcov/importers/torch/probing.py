@@ -1,33 +1,51 @@
 """What a few eager calls tell about a module: the type and layout that it takes, and what it gives."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from jaxcov.core.inputs import FLOAT, INTEGER, Input, is_mask
 from jaxcov.graph.graph import MisfitError
 from jaxcov.graph.model_builder import Output
 from jaxcov.graph.ops import Shape
 from jaxcov.graph.parity import TOLERANCE, in_batches
 from jaxcov.importers.outputs import named_parts
+from jaxcov.importers.signatures import Signature
 
 _ROWS = 3
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 class Probe(NamedTuple):
-    x: torch.Tensor  # with the batch first
+    x: Any  # a tensor with the batch first, or a dictionary of several
     y: np.ndarray | None  # likewise; None if the module mixes the inputs of a batch
     batch_axis: int  # of the module's input
     batch: int = 1  # how many inputs to export it with
     output: str | None = None  # the name of `y` among the module's results; None for `first_tensor`
 
     @property
-    def traced(self) -> torch.Tensor:
-        return self.x[: self.batch].movedim(0, self.batch_axis).contiguous().clone()
+    def traced(self) -> Any:
+        return for_each(lambda x: x[: self.batch].movedim(0, self.batch_axis).contiguous().clone(), self.x)
+
+    @property
+    def rows(self) -> Any:
+        """`x` in NumPy."""
+        return for_each(torch.Tensor.numpy, self.x)
+
+
+def for_each(function: Callable[[Any], Any], x: Any) -> Any:
+    """Applies a function to a batch, or to each batch of a dictionary."""
+    return {name: function(part) for name, part in x.items()} if isinstance(x, dict) else function(x)
+
+
+def call_module(module: nn.Module, x: Any) -> Any:
+    args, kwargs = Signature.of(module.forward).arguments(x) if isinstance(x, dict) else ((x,), {})
+    return module(*args, **kwargs)
 
 
 def first_tensor(value: Any) -> torch.Tensor | None:
@@ -67,14 +85,14 @@ def _needs_a_batch(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
         raise ValueError(f"its {type(layer).__name__} takes {rank} axes, got {tuple(inputs[0].shape)}")
 
 
-def _call(
-    module: nn.Module, x: torch.Tensor, axis: int, guessing: bool, output: str | None = None
-) -> np.ndarray:
+def _call(module: nn.Module, x: Any, axis: int, guessing: bool, output: str | None = None) -> np.ndarray:
     with contextlib.ExitStack() as hooks:
         for layer in module.modules() if guessing else ():
             if isinstance(layer, (*_CONVOLUTIONS, nn.RNNBase, nn.MultiheadAttention)):
                 hooks.enter_context(layer.register_forward_pre_hook(_needs_a_batch))
-        y = output_tensor(module(x.movedim(0, axis).contiguous().clone()), output)
+        y = output_tensor(
+            call_module(module, for_each(lambda t: t.movedim(0, axis).contiguous().clone(), x)), output
+        )
     if y is None:
         raise TypeError("it gives no tensor")
     return y.float().numpy()
@@ -108,18 +126,20 @@ def _stacked(outputs: list[np.ndarray]) -> np.ndarray:
     return stack
 
 
-def _probe(module: nn.Module, x: torch.Tensor, axis: int, guessing: bool, output: str | None = None) -> Probe:
-    alone = _stacked([_call(module, row[None], axis, guessing, output) for row in x])
+def _probe(module: nn.Module, x: Any, axis: int, guessing: bool, output: str | None = None) -> Probe:
+    count = len(next(iter(x.values())) if isinstance(x, dict) else x)
+    rows = (for_each(operator.itemgetter(slice(row, row + 1)), x) for row in range(count))
+    alone = _stacked([_call(module, row, axis, guessing, output) for row in rows])
     try:
         together = _call(module, x, axis, guessing, output)
     except Exception:  # its code has a batch of one written into it
         return Probe(x, alone[:, 0] if alone.shape[1:2] == (1,) else alone, axis)
     for i in sorted(range(together.ndim), key=lambda i: i != axis):
-        if together.shape[i] == len(x) and agree(y := np.moveaxis(together, i, 0), alone):
+        if together.shape[i] == count and agree(y := np.moveaxis(together, i, 0), alone):
             return Probe(x, y, axis)
     # The batch may be flattened together with the steps, before or behind them.
     apart = agree(together, alone) or (alone.ndim > 2 and agree(together, alone.swapaxes(0, 1)))
-    return Probe(x, alone, axis) if apart else Probe(x, None, axis, len(x))
+    return Probe(x, alone, axis) if apart else Probe(x, None, axis, count)
 
 
 def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None = None) -> Probe:
@@ -137,6 +157,32 @@ def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None
     raise MisfitError(f"{type(module).__name__} fails on an input of shape {shape} with {errors[0]}")
 
 
+def _draw(spec: Input, example: np.ndarray | None, rng: np.random.Generator) -> torch.Tensor:
+    """Returns a few rows of one of several inputs. Only an example shows which ids are legal."""
+    size = (_ROWS, *spec.shape)
+    if spec.dtype == FLOAT and not is_mask(spec):
+        x = rng.random(size, np.float32)
+        x[-1] = x[-1] if example is None else example[0]
+    elif example is not None:
+        x = np.resize(example, size)
+    else:
+        x = np.ones(size) if is_mask(spec) or not spec.shape else rng.integers(2, size=size)
+    return torch.from_numpy(x.astype(np.int64 if spec.dtype == INTEGER else spec.dtype))
+
+
+def probe_several(module: nn.Module, inputs: Sequence[Input], example: Mapping[str, np.ndarray]) -> Probe:
+    """Probes a module with several inputs, all of which have the batch first."""
+    rng = np.random.default_rng(0)
+    x = {each.name: _draw(each, example.get(each.name), rng) for each in inputs}
+    try:
+        return _probe(module, x, 0, not example and not isinstance(module, torch.jit.ScriptModule))
+    except Exception as error:  # the user's code may raise anything
+        told, cause = ", ".join(each.describe() for each in inputs), str(error).strip().partition("\n")[0]
+        raise MisfitError(
+            f"{type(module).__name__} fails on {told} with {type(error).__name__}: {cause}"
+        ) from error
+
+
 def probe_output(module: nn.Module, found: Probe, output: str | None) -> Probe:
     """Repeats a probe for the output of that name."""
     if output is None:
@@ -146,23 +192,31 @@ def probe_output(module: nn.Module, found: Probe, output: str | None) -> Probe:
     return _probe(module, found.x, found.batch_axis, False, output)._replace(output=output)
 
 
-def run_rows(module: nn.Module, found: Probe, rows: np.ndarray) -> np.ndarray:
+def run_rows(module: nn.Module, found: Probe, rows: Any) -> np.ndarray:
     """Returns the module's flat output for each row, with NaNs for what it rejects or leaves out."""
     assert found.y is not None
     size = found.y[0].size
 
-    def call(x: np.ndarray) -> np.ndarray:
-        return _call(module, torch.tensor(x).to(found.x.dtype), found.batch_axis, False, found.output)
+    def call(x: Any) -> np.ndarray:
+        if isinstance(x, dict):
+            x = {
+                name: torch.tensor(x[name]).to(like.dtype).reshape(-1, *like.shape[1:])
+                for name, like in found.x.items()
+            }
+        else:
+            x = torch.tensor(x).to(found.x.dtype)
+        return _call(module, x, found.batch_axis, False, found.output)
 
-    def run(batch: np.ndarray) -> np.ndarray:
+    def run(batch: Any) -> np.ndarray:
+        unknown = np.full((found.batch, size), np.nan)
         try:
             y = call(batch)
         except Exception:  # the user's code may raise anything
-            return np.full((len(batch), size), np.nan)
-        if y.size == len(batch) * size:
+            return unknown
+        if y.size == unknown.size:
             return y
-        whole = _stacked([y, call(found.x[: found.batch].numpy())])[0].filled(np.nan)
-        return whole if whole.size == len(batch) * size else np.full((len(batch), size), np.nan)
+        whole = _stacked([y, call(for_each(lambda x: x[: found.batch], found.rows))])[0].filled(np.nan)
+        return whole if whole.size == unknown.size else unknown
 
     return in_batches(run, rows, found.batch)
 
@@ -186,7 +240,7 @@ def list_outputs(module: nn.Module, found: Probe, importer: Callable[[str | None
         for layer in module.modules():
             if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
                 hooks.enter_context(layer.register_forward_hook(note))
-        result = module(found.traced)
+        result = call_module(module, found.traced)
     outputs, first, memory = [], output_tensor(result, None), set(map(_memory, states))
     for name, part in named_parts(result):
         if not isinstance(part, torch.Tensor):

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from jaxcov.importers.onnx.file import Program, as_program
 from jaxcov.importers.outputs import named_parts
-from jaxcov.importers.torch.probing import first_tensor, output_tensor
+from jaxcov.importers.torch.probing import call_module, first_tensor, for_each, output_tensor
 from jaxcov.importers.torch.respelling import Respelling
 from jaxcov.importers.torch.spectra import RealSpectra
 
@@ -82,11 +82,13 @@ class _Log:
 
 
 class _Tapped(nn.Module):
-    def __init__(self, module: nn.Module, output: str | None, watch: bool) -> None:
+    def __init__(self, module: nn.Module, output: str | None, watch: bool, names: tuple[str, ...]) -> None:
         super().__init__()
+        self.input_names = names  # if there are several
         self.m, self.output, self.watch, self.log = module, output, watch, _Log()
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        x = dict(zip(self.input_names, inputs, strict=True)) if self.input_names else inputs[0]
         kept: list[Any] = [None]
         stack: list[tuple[str, int | None]] = [(type(self.m).__name__, None)]
         recurrent = [name for name, layer in layers(self.m) if type(layer).forward in _RECURRENT]
@@ -122,7 +124,7 @@ class _Tapped(nn.Module):
             if self.watch:
                 hooks.enter_context(_Escapes(escaped))
                 hooks.enter_context(RealSpectra())
-            kept[0] = output_tensor(self.m(x), self.output)
+            kept[0] = output_tensor(call_module(self.m, x), self.output)
         return tuple(kept)
 
 
@@ -137,13 +139,18 @@ def _hushed() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
+def _arguments(x: Any) -> dict[str, Any]:
+    """Returns the arguments by which an exporter learns of the inputs."""
+    return {"args": tuple(x.values()), "input_names": list(x)} if isinstance(x, dict) else {"args": (x,)}
+
+
 @_hushed()
-def _traced(module: nn.Module, x: torch.Tensor) -> onnx.ModelProto:
+def _traced(module: nn.Module, x: Any) -> onnx.ModelProto:
     """An operation that ONNX lacks is written under its own name, to be refused with all others."""
     torch.onnx.export(
         module,
-        (x,),
-        file := io.BytesIO(),
+        **_arguments(x),
+        f=(file := io.BytesIO()),
         dynamo=False,
         opset_version=_OPSET,
         export_params=isinstance(module, torch.jit.ScriptModule),  # otherwise they are read in place
@@ -175,22 +182,24 @@ def _scope(node: onnx.NodeProto) -> str:
     return re.sub(r"^m(\.|$)", "", ".".join(path))
 
 
-def _scripted(module: nn.Module, x: torch.Tensor, output: str | None) -> Program:
+def _scripted(module: nn.Module, x: Any, output: str | None) -> Program:
     """The export has every tensor that the module returns, in order."""
-    program, result = as_program(_traced(module, x)), module(x.clone())
+    program, result = as_program(_traced(module, x)), call_module(module, for_each(torch.clone, x))
     tensors = [part for _, part in named_parts(result) if isinstance(part, torch.Tensor)]
     wanted = output_tensor(result, output)
     index = next(i for i, tensor in enumerate(tensors) if tensor is wanted)
     return program._replace(outputs=[program.outputs[index]])
 
 
-def export(module: nn.Module, x: torch.Tensor, output: str | None, *, dynamo: bool) -> Export:
+def export(module: nn.Module, x: Any, output: str | None, *, dynamo: bool) -> Export:
     """The tracing exporter is quick and keeps recurrent layers whole. Dynamo knows more operations."""
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
         return Export(_scripted(module, x, output), [], {}, set())
-    tapped = _Tapped(module, output, watch=not dynamo).eval()
+    tapped = _Tapped(module, output, not dynamo, tuple(x) if isinstance(x, dict) else ()).eval()
     if dynamo:
-        model = torch.onnx.export(tapped, (x,), dynamo=True, optimize=False, verbose=False).model_proto
+        model = torch.onnx.export(
+            tapped, **_arguments(x), dynamo=True, optimize=False, verbose=False
+        ).model_proto
     else:
         model = _traced(tapped, x)
     for node in model.graph.node:

@@ -78,6 +78,7 @@ class Destination:
     """`model` was loaded from `spec`, which is `held`. Its training must keep to `restraint`."""
 
     def __init__(self, spec: Spec, model: Model, path: PathLike) -> None:
+        model.require_one_input("training")
         self.path, self._model, self._home = as_path(path), model, _home(spec, model)
         self.kind, suffixes = self._home.kind, self._home.suffixes
         if ending(self.path) not in suffixes:

@@ -9,11 +9,11 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_new, check_writable, reading
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.importers.loading import Spec
+from jaxcov.jobs.report import pages
 from jaxcov.jobs.report.baseline import BASELINE, check_comparable, run_baseline, unguided
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning import gates
 from jaxcov.planning.inputs import Inputs, load_inputs
-from jaxcov.reporting.html import others
 from jaxcov.reporting.html.page import Command, Page, Section, Table, html
 from jaxcov.reporting.html.search import search_page
 from jaxcov.store.folder import FLAGS, SUMMARY, Run, load_run, write_text
@@ -136,7 +136,7 @@ def report(
     elif folder.is_dir():
         check_writable(folder)
     if (folder / "sweep.json").exists():
-        page = others.sweep_page(folder)
+        page = pages.sweep_page(folder)
         if (folder / FLAGS).exists():
             flags = (folder / FLAGS).read_text(encoding="utf-8")
             page.sections.append(Section("This command repeats the sweep", [_command("sweep", flags)]))
@@ -147,7 +147,7 @@ def report(
                 moved = {"models": models, "data": data, "domain": domain}
                 page = finished_page(opened, _search(opened, moved, baseline, out is None, terminal))
             else:
-                page = finished_page(opened, others.PAGES[method](opened))
+                page = finished_page(opened, pages.PAGES[method](opened))
     write_text(path, html(page))
     terminal.say(f"{page.verdict}.\nSaved in {path}")
     return path

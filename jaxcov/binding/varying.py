@@ -1,0 +1,115 @@
+"""Chooses which of a model's several inputs a search may change."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import BOOLEAN, FLOAT, MAX_EXACT, Input, is_mask, quote_names
+from jaxcov.core.options import TEXTS, Options, option
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.mapped import pieces
+from jaxcov.graph.graph import Graph, source_name
+from jaxcov.graph.model import Model
+
+
+@dataclass(frozen=True)
+class InputOptions(Options):
+    vary: tuple[str, ...] | None = option(
+        TEXTS,
+        None,
+        "Which of a model's several inputs a search may change: repeatable, or as A,B. The others stay as "
+        "they are. By default the only one that is neither ids nor a mask.",
+    )
+
+    @property
+    def varied(self) -> tuple[str, ...]:
+        names = (name.strip() for text in self.vary or () for name in text.split(","))
+        return tuple(dict.fromkeys(names))
+
+
+def _holds_ids(graph: Graph, spec: Input) -> bool:
+    return spec.dtype != FLOAT or bool(graph.varying(spec.name).vocabulary)
+
+
+def find_candidates(graph: Graph) -> list[str]:
+    """Returns the inputs that a search might be meant to change, the largest first."""
+    read = [each for each in graph.inputs if graph.varying(each.name).reached] or list(graph.inputs)
+    unmasked = [each for each in read if not is_mask(each)] or read
+    found = [each for each in unmasked if not _holds_ids(graph, each)] or unmasked
+    return [each.name for each in sorted(found, key=lambda each: -np.prod(each.shape))]
+
+
+def choose_varied(model: Model, options: InputOptions) -> tuple[str, ...]:
+    """Returns the inputs that `x` holds, or none for a model with one input."""
+    graph, names = model.graph, [each.name for each in model.inputs]
+    if unknown := [name for name in options.varied if name not in names]:
+        known = ", ".join(each.describe() for each in model.inputs)
+        raise InputError(f"--vary={unknown[0]} is no input of {model.name}, which takes {known}")
+    return options.varied or tuple(find_candidates(graph)[:1]) if graph.inputs else ()
+
+
+def require_choice(model: Model, options: InputOptions) -> None:
+    """Stops a search that has not been told which of several inputs it may change, or cannot change one."""
+    if not options.varied and len(candidates := find_candidates(model.graph)) > 1:
+        raise InputError(
+            f"a search may change any of {quote_names(candidates)} of {model.name}; "
+            f"say which with --vary={candidates[0]}, or name several as --vary={','.join(candidates[:2])}"
+        )
+    for name in options.varied if model.graph.inputs else ():
+        if not model.graph.varying(name).reached:
+            raise InputError(f"--vary={name} changes nothing, since the output of {model.name} ignores it")
+
+
+def _check_values(graph: Graph, spec: Input, array: np.ndarray, data: Dataset, taker: str) -> None:
+    ids = 2 if spec.dtype == BOOLEAN else graph.varying(spec.name).vocabulary
+    is_exact = array.dtype.kind != "f" and spec.name in data.fixed and graph.looks_up(source_name(spec.name))
+    low, high, start = 0 if ids else -MAX_EXACT, ids - 1 if ids else MAX_EXACT, 0
+    high = high if is_exact else min(high, MAX_EXACT)
+    for piece in pieces(array):
+        x = piece.reshape(len(piece), -1).astype(float)
+        if (wrong := (x < low) | (x > high) | (x % 1 != 0)).any():
+            raise InputError(
+                f"the input {spec.name!r} holds {x[wrong][0]:.10g} in "
+                f"{data.describe_row(start + int(wrong.any(axis=1).argmax()))}, "
+                f"but {taker} takes whole numbers from {low:,} to {high:,} there"
+            )
+        start += len(piece)
+
+
+def check_inputs(model: Model, data: Dataset) -> None:
+    """Refuses an array of another shape than its input's, and ids that the model does not know."""
+    arrays = data.named_arrays()
+    for spec in model.graph.inputs:
+        if not spec.fits(stored := arrays[spec.name].shape[1:]):
+            raise InputError(
+                f"the input {spec.name!r} of {model.name} has shape {spec.shape}, but the data's is {stored}"
+            )
+        if _holds_ids(model.graph, spec):
+            _check_values(model.graph, spec, arrays[spec.name], data, model.name)
+
+
+def find_bytes(graph: Graph, data: Dataset) -> list[str]:
+    """Names the inputs other than `INPUT` that a model takes as floats, but that are stored as bytes."""
+    types = {name: array.dtype for name, array in data.named_arrays(slice(1)).items()}
+    return [
+        name
+        for name, spec in graph.further.items()
+        if types[name] == np.uint8 and not _holds_ids(graph, spec)
+    ]
+
+
+def check_stored_alike(model: Model, data: Dataset) -> None:
+    """Refuses a second set for a job's model, such as a profile, that its `divisors` would not suit."""
+    if odd := set(find_bytes(model.graph, data)) ^ dict(model.divisors).keys():
+        raise InputError(f"the input {min(odd)!r} must be stored as bytes in both sets, or in neither")
+
+
+def share_names(inputs: Sequence[Sequence[Input]]) -> tuple[str, ...]:
+    """Returns the names of the inputs that some models take, which must be the same if they are several."""
+    names = [tuple(each.name for each in own) for own in inputs]
+    if any(len(own) > 1 for own in names) and len(set(map(frozenset, names))) > 1:
+        told = " and ".join(f"({quote_names(own)})" if len(own) > 1 else "one input" for own in names)
+        raise InputError(f"the models must take the same inputs, but they take {told}")
+    return names[0]
