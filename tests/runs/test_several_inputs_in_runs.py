@@ -102,7 +102,7 @@ def test_inspect_lists_the_inputs(cli, files):
 
 def test_coverage_and_ranking_need_no_choice(files, tmp_path):
     criteria = ["nc:t=0.3", "kmnc:k=5"]
-    unasked, asked = (jaxcov.measure(*files, criterion=criteria, vary=vary) for vary in (None, "meta"))
+    unasked, asked = (jaxcov.measure(*files, criteria=criteria, vary=vary) for vary in (None, "meta"))
     assert unasked == asked
     jaxcov.prioritize(*files, subset=tmp_path / "subset.npz")
     assert {*DATA, "y"} <= set(np.load(tmp_path / "subset.npz"))
