@@ -83,6 +83,12 @@ class BoundModel(struct.PyTreeNode):
         return find_task(self.task).bound(self.decoder, self.probabilities)
 
     @property
+    def keeps_steps(self) -> bool:
+        """Whether no token may move, since each step has its own target or its own value of a fixed input."""
+        steps = self.graph.input_shape[0]
+        return self.meaning.predicts_next or any(each.shape[:1] == (steps,) for each in self.graph.further.values())
+
+    @property
     def widths(self) -> tuple[tuple[str, int], ...]:
         """The layers that count, each with its number of neurons."""
         return tuple((name, math.prod(self.graph.shapes[name][-1:])) for name in self.layers)

@@ -40,7 +40,7 @@ def test_the_hash_is_of_the_values(npz, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("arrays", "settings", "message"),
+    ("readers.arrays", "settings", "message"),
     [
         ({"images": X}, {}, "no array x .* it holds images.*--x_key"),
         ({"x_a": X, "x_b": X}, {}, "choose one with --split"),
@@ -142,7 +142,7 @@ def test_a_set_with_other_inputs_is_not_its_file(npz):
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize("order", "CF")
 def test_large_archives_are_mapped(tmp_path, monkeypatch, save, order):
-    for module in ("arrays", "mapped"):
+    for module in ("readers.arrays", "mapped"):
         monkeypatch.setattr(f"jaxcov.data.{module}.SMALL_BYTES", 1000)
     x = np.asarray(np.random.default_rng(0).normal(size=(50, 7, 3)), order=order)
     save(tmp_path / "a.npz", y=np.arange(50), x=x)

@@ -121,7 +121,7 @@ def _with_usual_key(keys: Collection[str], options: DataOptions, names: Sequence
         return options
     named = [name for name in names if any(_is_of(key, name) for key in keys)]
     return dataclasses.replace(
-        options, x_key=next(iter(named + [k for k in _SOUND_KEYS if k in stems]), None)
+        options, x_key=next(iter([key for key in _SOUND_KEYS if key in stems] + named), None)
     )
 
 

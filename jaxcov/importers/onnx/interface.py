@@ -97,7 +97,7 @@ class Interface:
         self.program, self.output = program, output or first_output(program)
         self.nodes, read = roles.needed(program.nodes, [self.output])
         if not (inputs := [each for each in program.inputs if each.name in read]):
-            raise InputError(f"output {self.output!r} does not depend on any input")
+            raise InputError(f"a model needs an input, but its output {self.output!r} depends on none")
         free = [each for each in inputs if _role(each) not in _DERIVED]
         free = free if derives and len(free) == 1 and _dtype(free[0]).kind in "iu" else inputs
         self.derived, self.input = [each for each in inputs if each not in free], free[0]
