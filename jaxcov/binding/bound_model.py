@@ -86,7 +86,9 @@ class BoundModel(struct.PyTreeNode):
     def keeps_steps(self) -> bool:
         """Whether no token may move, since each step has its own target or its own value of a fixed input."""
         steps = self.graph.input_shape[0]
-        return self.meaning.predicts_next or any(each.shape[:1] == (steps,) for each in self.graph.further.values())
+        return self.meaning.predicts_next or any(
+            each.shape[:1] == (steps,) for each in self.graph.further.values()
+        )
 
     @property
     def widths(self) -> tuple[tuple[str, int], ...]:

@@ -9,7 +9,6 @@ import numpy as np
 from jaxcov.core.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.options import POSITIVE, SWITCH, Kind, number, one_of, option, several, whole
-from jaxcov.core.task_names import NEXT_TOKEN
 from jaxcov.data.domains.base import Inferred
 from jaxcov.data.tokens.vocabulary import CHARACTERS
 from jaxcov.methods.common import (
@@ -175,7 +174,7 @@ def _slips(context: Context, s: Any) -> Slips:
     domain, vocabulary = context.domain, context.model.vocabulary
     if vocabulary and vocabulary.unit == CHARACTERS:
         padding, left = row_layout(domain, context.data.take(slice(None)))
-        in_place = context.subjects[0].task == NEXT_TOKEN  # each step has its own target
+        in_place = context.subjects[0].keeps_steps
         return CharacterSlips.over(domain, vocabulary, None if in_place else padding, left)
     return WordSlips.over(
         domain, vocabulary, read_synonyms(s.synonyms, domain, vocabulary) if s.synonyms else None

@@ -22,7 +22,6 @@ from jaxcov.core.options import (
     several,
     whole,
 )
-from jaxcov.core.task_names import NEXT_TOKEN
 from jaxcov.data.tokens.vocabulary import CHARACTERS
 from jaxcov.methods.common import Context, SearchSettings, embedding_table, holds_molecules, rewrites_text
 from jaxcov.search.mutators.audio import audio_mutator
@@ -175,5 +174,5 @@ def sequence_mutator(context: Context, s: Any) -> Mutator:
     by_words = not vocabulary or vocabulary.unit != CHARACTERS
     if synonyms is None and by_words and (table := embedding_table(subject)) is not None:
         synonyms = embedding_synonyms(table, domain, vocabulary, s.neighbours, needed=seeds)
-    text: dict[str, Any] = {"vocabulary": vocabulary, "seeds": seeds, "in_place": subject.task == NEXT_TOKEN}
+    text: dict[str, Any] = {"vocabulary": vocabulary, "seeds": seeds, "in_place": subject.keeps_steps}
     return text_mutator(domain, s.mutations, synonyms, s.edit_share, s.max_edits, **text)

@@ -52,7 +52,7 @@ def test_a_frame_is_read_as_a_table():
         ([[1, 2], [3, None], [5, 6]], "must be numbers, but row 1"),
         ([[1, 2], [3, 4], [5, "six"]], "must be numbers, but row 2"),
         ([], "one or more rows"),
-        ({"x": X}, "cannot read data from a dict"),
+        ({1, 2}, "cannot read data from a set"),
         ((np.eye(2), np.eye(2)), r"may be \(x, y\) or two inputs"),
         ((X, [0, 1]), "3 inputs but labels of shape"),
         ([[1, 2], [3, -1e39]], r"row 1 .* -1e\+39, which is beyond float32's range, in position 1"),

@@ -63,7 +63,7 @@ def test_mixing_the_inputs_of_a_batch_is_refused(tmp_path, nodes, batch):
     ("text", "opset", "cause"),
     [
         ("(float[2,3] x) => (y) { t = Transpose(x)  a = Mul(t, w)  y = Transpose(a) }", 17, "unalike"),
-        ("(float[N,3] x, float[N,3] z) => (y) { y = Add(x, z) }", 17, "depends on 'x', 'z'"),
+        ("(float[N,3] x, float z) => (y) { y = Add(x, z) }", 17, "'z' has shape (), without a batch axis"),
         ("(float[N,3] x) => (y) { y = Relu(w) }", 17, "depends on none"),
         ("(float[3] x) => (y) { y = Relu(x) }", 17, "without a batch axis"),
         ("(float[N,3] x) => (y) { y = Relu(a)  a = Relu(x) }", 17, "depends on none"),

@@ -123,6 +123,7 @@ def detect(
     if path:
         folder.check_free(path)
     inputs = load_inputs([model], data, labels, settings)
+    inputs.models[0].require_one_input("detect")
     if inputs.task not in (CLASSES, CTC):
         raise InputError(
             f"detect needs a model that gives classes or transcripts, but its task is {inputs.task}"
