@@ -94,14 +94,6 @@ def limit_on_cpu(batch_size: int, most: int) -> int:
     return min(batch_size, most) if backend() == "cpu" else batch_size
 
 
-def trainings_together(activations: int, weights: int, device: str) -> int:
-    """How many models train under one `vmap`, if a batch of each makes `activations` numbers."""
-    if device != "cpu":
-        return int(np.clip(_IN_MEMORY // (activations + weights), 1, 16))
-    # It saves calls, which matters to a small model alone. A larger one gets a core to itself.
-    return 8 if activations + weights <= 2**17 else 1
-
-
 def reuse_scratch() -> None:
     """Each kernel call allocates its scratch space anew. Once glibc has seen a block of this size freed, it
     keeps such blocks for reuse, rather than mapping them and faulting them in on every call."""

@@ -1,4 +1,4 @@
-"""The kill matrix, and DeepMutation's scores.
+"""The rows that kill each mutant, and DeepMutation's scores.
 
 T′ holds the rows that the original gets right. A row of T′ with label c kills class c of a mutant that gets
 it wrong. The mutation score is the share of (mutant, class) pairs that are killed, and the average error
@@ -15,9 +15,9 @@ from jaxcov.mutation.scoring import Bits
 _CHUNK = 2**24  # bits unpacked at once
 
 
-class Matrix(NamedTuple):
+class ErrorCounts(NamedTuple):
     errors: Int[np.ndarray, "mutants classes"]
-    trials: Int[np.ndarray, "mutants classes"]  # rows of T′
+    rows_right: Int[np.ndarray, "mutants classes"]  # rows of T′
 
     @property
     def killed(self) -> Bool[np.ndarray, "mutants classes"]:
@@ -29,15 +29,15 @@ class Matrix(NamedTuple):
 
     @property
     def error_rates(self) -> Float[np.ndarray, " mutants"]:
-        return self.errors.sum(axis=1) / np.maximum(self.trials.sum(axis=1), 1)
+        return self.errors.sum(axis=1) / np.maximum(self.rows_right.sum(axis=1), 1)
 
     @property
     def class_error_rates(self) -> Float[np.ndarray, "mutants classes"]:
-        return self.errors / np.maximum(self.trials, 1)
+        return self.errors / np.maximum(self.rows_right, 1)
 
 
 class Kills(NamedTuple):
-    """A retrained mutant's original is the unmutated model, retrained in the same way."""
+    """The rows that kill each mutant. A retrained mutant's original is the control."""
 
     bits: Bits  # flags the rows that kill
     right: Bool[np.ndarray, "originals rows"]
@@ -45,11 +45,11 @@ class Kills(NamedTuple):
     labels: Int[np.ndarray, " rows"]
     classes: int
 
-    def of(self, mutants: Any) -> "Kills":
+    def take(self, mutants: Any) -> "Kills":
         return self._replace(bits=self.bits[mutants], original=self.original[mutants])
 
-    def matrix(self, rows: Int[np.ndarray, " some"] | None = None) -> Matrix:
-        """For the test set of these rows, or of all."""
+    def count_errors(self, rows: Int[np.ndarray, " some"] | None = None) -> ErrorCounts:
+        """Counts the errors on the test set of these rows, or of all."""
         rows = np.arange(len(self.labels)) if rows is None else rows
         rows = rows[self.labels[rows].argsort(kind="stable")]
         present, starts = np.unique(self.labels[rows], return_index=True)
@@ -62,4 +62,4 @@ class Kills(NamedTuple):
         step = max(_CHUNK // len(self.labels), 1)
         chunks = np.split(self.bits, range(step, len(self.bits), step))
         errors = np.concatenate([by_class(np.unpackbits(chunk, axis=1)) for chunk in chunks])
-        return Matrix(errors, by_class(self.right)[self.original])
+        return ErrorCounts(errors, by_class(self.right)[self.original])

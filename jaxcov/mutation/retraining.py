@@ -1,17 +1,17 @@
 """Trains source-level mutants. Run r of each starts from the same weights, and has the same seed."""
 
+import contextlib
 import functools
 import itertools
 import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from jaxcov.backends.batches import pool, trainings_together
-from jaxcov.backends.compiling import backend
-from jaxcov.core.buffers import take_rows
+from jaxcov.backends import hosts
+from jaxcov.backends.training import count_trainings_together, map_trainings
 from jaxcov.core.options import SWITCH, one_of, option, whole
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.graph import Graph
@@ -55,7 +55,6 @@ class Retrainer:
                 data,
                 descent,
                 any_length=any_length,
-                threaded=True,
             )
         )
         self._trainer(target.graph)  # refuses bad settings before any work
@@ -65,7 +64,7 @@ class Retrainer:
         return (self.target.options.seed + run) % 2**32
 
     def _initial_weights(self, run: int) -> Params:
-        """Fixed statistics stay, and so do constants, even learnt ones: no file says how to draw those."""
+        """Draws fresh weights. Fixed statistics and constants stay, since no file says how to draw those."""
         graph, given = self.target.graph, self.target.subject.params
         if self.options.fine_tune:
             return given
@@ -87,43 +86,34 @@ class Retrainer:
         }
         return Start(params, training.change().examples or unchanged(self.target), self._seed(training.run))
 
-    def width(self, graph: Graph) -> int:
-        """How many train together. No count of mutants enters, so that one can be trained again alone."""
-        trainer = self._trainer(graph)
-        if trainer.extents is not None:
+    def _count_together(self, graph: Graph) -> int:
+        """Returns how many train on one device. No count of mutants enters, so that each can be repeated."""
+        if self._trainer(graph).extents is not None:
             return 1  # batches differ in length
-        return trainings_together(graph.activations * self.options.batch_size, graph.size, backend())
+        return count_trainings_together(graph.activations * self.options.batch_size, graph.size)
 
-    def _trained(self, chunk: Sequence[Training], stop: Callable[[], bool]) -> list[Change]:
-        graph = chunk[0].graph or self.target.graph
-        starts = [self._start(graph, each) for each in chunk]
-        trainer = self._trainer(graph)
-        width = self.width(graph)
-        every = [*starts, *starts[:1] * (width - len(starts))]
-        steps: Any = trainer.together(every) if width > 1 else (own for _, own, _ in trainer.steps(starts[0]))
-        for params in steps:  # noqa: B007 (the last is the result)
-            if stop():
-                break
-        params = jax.device_get(params)
-        return [
-            Change("", take_rows(params, i) if width > 1 else params, chunk[0].graph)
-            for i in range(len(chunk))
-        ]
+    def _train_round(self, trainings: Sequence[Training], stop: Callable[[], bool]) -> list[Change]:
+        graph = trainings[0].graph or self.target.graph
+        starts = [self._start(graph, training) for training in trainings]
+        trained = self._trainer(graph).train_side_by_side(starts, self._count_together(graph), stop)
+        return [Change("", params, trainings[0].graph) for params in trained]
 
     def __call__(
         self, trainings: Sequence[Training], asked: Callable[[], bool]
     ) -> Generator[Change, None, None]:
-        """In order. Neighbours of one architecture train together. Once it is `asked`, they are cut short."""
-        chunks, stop = [], threading.Event()
+        """Yields the trained models in order. Once any host is `asked` to stop, they are cut short.
+
+        Neighbours of one architecture train in one round, which is sharded over all devices.
+        """
+        rounds, closed = [], threading.Event()
         for graph, alike in itertools.groupby(trainings, lambda training: training.graph):
-            members, width = list(alike), self.width(graph or self.target.graph)
-            chunks += [members[first : first + width] for first in range(0, len(members), width)]
+            members, size = list(alike), self._count_together(graph or self.target.graph) * jax.device_count()
+            rounds += [members[first : first + size] for first in range(0, len(members), size)]
         for run in {training.run for training in trainings}:
             self._initial(run)
-        with pool() as threads:
+        train = functools.partial(self._train_round, stop=lambda: closed.is_set() or hosts.anywhere(asked()))
+        with contextlib.closing(map_trainings(train, rounds)) as results:
             try:
-                yield from itertools.chain.from_iterable(
-                    threads.map(lambda chunk: self._trained(chunk, lambda: stop.is_set() or asked()), chunks)
-                )
+                yield from itertools.chain.from_iterable(results)
             finally:
-                stop.set()  # or Ctrl-C would wait for the trainings under way
+                closed.set()  # or Ctrl-C would wait for the trainings under way

@@ -1,170 +1,155 @@
-"""Runs many mutants on the same inputs, which the original takes through its layers once for all of them."""
+"""Streams groups of mutants and windows of rows through the engine, so that neither need fit the device."""
 
-import functools
-import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
-from jaxcov.backends import mesh
-from jaxcov.backends.batches import spread, workers
-from jaxcov.backends.compiling import backend
+from jaxcov.backends.batches import prefetch
+from jaxcov.backends.execution import Execution
+from jaxcov.backends.loops import Loop
 from jaxcov.binding.bound_model import BoundModel, default_batch_size
-from jaxcov.core.buffers import pad_rows
-from jaxcov.core.domain import Batch, Domain
-from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.core.buffers import pad_rows, take_rows
+from jaxcov.core.domain import Domain
+from jaxcov.data.dataset import Dataset
 from jaxcov.graph.cost import estimate_work
-from jaxcov.graph.graph import INPUT
+from jaxcov.mutation.engine import MutantEngine, Reduce, RowWindow
 from jaxcov.mutation.operators.change import Change
-from jaxcov.mutation.routes import Route, Router, Step
-from jaxcov.mutation.stages import Held
+from jaxcov.mutation.program import ProgramBuilder
+from jaxcov.mutation.structures import Placement, StagedModel
 
-Answers = Float[np.ndarray, "mutants outputs b"]  # logits, or a regression's outputs
-Call = Callable[..., Any]  # of a kernel with its arguments
+Changes = Callable[[int], Change]  # makes the mutant of that number
 
-_LEAST_LANES, _LARGEST = 4, 2**22  # but no layer of a batch is larger than this
-_TASKS = 8  # for each core, so that none waits long for the last
-_MOST_MUTANTS = 256  # of a group, which shares one pass of the original
-_TASK_WORK = 2**39  # multiplications of a group on one batch, since a signal waits for that
-_MOST_BYTES = 2**29  # of the weights of all groups under way
-
-
-class Bundle(NamedTuple):
-    """Mutants that go through their kernels together."""
-
-    numbers: list[int]
-    route: Route
-    steps: list[Step]
+_LEAST_ROWS, _LARGEST = 4, 2**22  # of a batch, unless one of its layers would be larger than this
+_GROUP_SIZES = 8, 256  # of the mutants in one table
+_GROUP_WORK = 2**37  # multiplications of a group on one row, since a signal and a checkpoint wait for those
+_GROUP_WORDS = 2**25  # of a table's weights, unless one mutant has more
+_WINDOW_BYTES, _WINDOW_ROWS = 2**25, 2**16
+_TASKS = 4  # for each shard, so that none waits long for the last
+_SHARING = 32  # mutants for each pass of the original, unless shards would be idle
 
 
-def _fed(subject: BoundModel, x: Batch) -> Held:
-    return Held(subject.preprocess(x.astype(jnp.float32)), subject.graph.input_shape)
-
-
-def _run(steps: Sequence[Step], values: dict[str, Held], call: Call) -> Any:
-    """The answers, or what later layers read."""
-    for leg, function, weights, more in steps:
-        result = call(function, weights, [values[name] for name in leg.takes], *more)
-        if leg.stretch.task:
-            return result
-        values = {name: values[name] for name in leg.passes} | dict(zip(leg.gives, result, strict=True))
-    return values
-
-
-def _lanes(subject: BoundModel, rows: int) -> int:
-    """Every mutant runs every batch, so those are of one size, and full."""
+def choose_batch_size(subject: BoundModel, rows: int) -> int:
+    """Returns the default for scoring. Every mutant runs every batch, so the last is nearly full too."""
     most = default_batch_size([subject], gradients=False)
     # Most of the work is in late layers, which need a few rows to pay for reading their weights.
-    most = max(most, min(_LEAST_LANES, _LARGEST // max(map(math.prod, subject.graph.shapes.values()))))
+    most = max(most, min(_LEAST_ROWS, _LARGEST // max(map(math.prod, subject.graph.shapes.values()))))
     return min(most, 8 * math.ceil(rows / math.ceil(rows / most) / 8))
 
 
-class Runner:
-    def __init__(self, subject: BoundModel, domain: Domain, rows: int) -> None:
-        self.domain, self.lanes = domain, _lanes(subject, rows)
-        self.router = Router(subject, self.lanes)
-        affordable = _TASK_WORK // (self.lanes * estimate_work(subject.graph))
-        self._group_size = min(max(affordable, 8), _MOST_MUTANTS) if backend() == "cpu" else _MOST_MUTANTS
-        self._compiled: set[Route] = set()
-        self.compiling = 0.0  # seconds so far
+def _round_up(count: int) -> int:
+    """Returns a power of 4, so that jobs of about one size share a kernel."""
+    return 4 ** (((max(count, 1) - 1).bit_length() + 1) // 2)
 
-    @functools.cached_property
-    def _scaling(self) -> BoundModel:
-        """Not before it is needed: a job that is only being checked must take no accelerator's memory."""
-        return mesh.shared(self.router.subject.replace(params={}))
 
-    def _walk(self, group: Iterable[Bundle], x: Any, call: Call) -> list[Any]:
-        values, reached, answers = {INPUT: call(mesh.across(_fed, (0,)), self._scaling, x)}, 0, []
-        for route, bundles in itertools.groupby(group, lambda bundle: bundle.route):
-            values, reached = _run(self.router.onwards(reached, route.start), values, call), route.start
-            known = _run(self.router.way(route).before, values, call)
-            answers += [_run(bundle.steps, known, call) for bundle in bundles]
-        return answers
+class MutantRunner:
+    def __init__(self, subject: BoundModel, domain: Domain, execution: Execution) -> None:
+        self.domain, self.execution = domain, execution
+        self.model = StagedModel(subject, execution.batch_size)
+        self.compile_seconds = 0.0
 
-    def _compile(self, routes: Iterable[Route]) -> None:
-        """Traces in order, since a layout follows from the one before, and then compiles on all cores."""
-        new = sorted(set(routes) - self._compiled, key=lambda route: route.start)
-        started = time.perf_counter()
-        traced: dict[Any, Any] = {}
+    def _split(self, placements: Sequence[Placement], sizes: list[int], most: int) -> Iterator[list[int]]:
+        """Yields the groups. Mutants of one structure go together, since they read the same values."""
+        order: dict[Any, list[int]] = {}
+        for number, placement in enumerate(placements):
+            order.setdefault(placement.structure, []).append(number)
+        group, words = list[int](), 0
+        for number in (n for key in sorted(order, key=lambda key: key.start) for n in order[key]):
+            if group and (len(group) == most or words + sizes[number] > _GROUP_WORDS):
+                yield group
+                group, words = [], 0
+            group.append(number)
+            words += sizes[number]
+        yield group
 
-        def trace(function: Any, *arguments: Any) -> Any:
-            leaves, tree = jax.tree.flatten(arguments)
-            if (key := (function, tree, tuple(map(np.shape, leaves)))) not in traced:
-                traced[key] = function.lower(*arguments)
-            return mesh.described(traced[key].out_info)
+    def _count_window_rows(self, data: Dataset, expected: Any) -> int:
+        one = self.domain.blank(1), data.take_fixed(slice(1)), take_rows(expected, slice(1))
+        room = min(_WINDOW_BYTES // sum(leaf.nbytes for leaf in jax.tree.leaves(one)), _WINDOW_ROWS)
+        size, shards = self.execution.batch_size, self.execution.shards
+        full = 8 * -(-max(room // size, 2 * shards) // 8)  # batches whose flags fill whole bytes
+        return size * min(_round_up(-(-len(data) // size)), full)
 
-        if new:
-            x = mesh.dealt([self.domain.blank(self.lanes)])
-            self._walk(
-                (Bundle([], route, self.router.steps(route, [Change("")])[0]) for route in new), x, trace
-            )
-            list(spread(lambda lowered: lowered.compile(), traced.values()))
-            self._compiled.update(new)
-        self.compiling += time.perf_counter() - started
+    def _read_window(self, data: Dataset, expected: Any, first: int, capacity: int) -> RowWindow:
+        rows, size = slice(first, first + capacity), self.execution.batch_size
+        x = self.domain.packed(data.take(rows))
+        padded = pad_rows((x, data.take_fixed(rows), take_rows(expected, rows)), capacity)
+        batches = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), padded)
+        return RowWindow(*batches, count=np.int32(-(-len(x) // size)))  # type: ignore[misc]
 
-    def _answers(self, group: Sequence[Bundle], batches: Sequence[Rows]) -> Iterator[Answers]:
-        x = mesh.dealt([pad_rows(self.domain.packed(rows), self.lanes) for rows in batches])
-        every = mesh.collected(self._walk(group, x, lambda function, *given: function(*given)), len(batches))
-        for rows, answers in zip(batches, every, strict=True):
-            parts = (np.asarray(each).reshape(-1, *each.shape[-2:]) for each in answers)
-            yield np.concatenate(
-                [part[: len(b.numbers), :, : len(rows)] for part, b in zip(parts, group, strict=True)]
-            )
+    def _count_parts(self, mutants: int, batches: int) -> int:
+        """Returns into how many parts a group is cut, since few batches alone would leave shards idle."""
+        least, wanted = (-(-tasks * self.execution.shards // batches) for tasks in (1, _TASKS))
+        return min(max(min(wanted, mutants // _SHARING), least), mutants)
 
-    def _groups(
-        self, routes: Sequence[Route], change: Callable[[int], Change], batches: int
-    ) -> Iterator[list[Bundle]]:
-        # Few rows would leave cores idle, unless the mutants are parted too.
-        most = min(self._group_size, math.ceil(len(routes) / math.ceil(_TASKS * workers() / batches)))
-        room = _MOST_BYTES / (2 + math.ceil(2 * workers() / batches))
-        members: dict[Route, list[int]] = {}
-        for number, route in enumerate(routes):
-            members.setdefault(route, []).append(number)
-        group, count, size = list[Bundle](), 0, 0
-        for route in sorted(members, key=lambda route: route.start):
-            step = min(self.router.way(route).most, most)
-            for first in range(0, len(members[route]), step):
-                numbers = members[route][first : first + step]
-                steps, own = self.router.steps(route, list(map(change, numbers)))
-                group, count, size = [*group, Bundle(numbers, route, steps)], count + len(numbers), size + own
-                if count >= most or size > room:
-                    yield group
-                    group, count, size = [], 0, 0
-        yield from filter(None, [group])
+    def make_loops(
+        self, placements: Sequence[Placement], changes: Changes, data: Dataset, reduce: Reduce, expected: Any
+    ) -> Iterator[tuple[list[int], int, Loop]]:
+        """Yields the numbers of a group, the first row of a window, and a loop that holds both."""
+        builder, subject = ProgramBuilder(self.model, placements), self.model.subject
+        affordable = max(_GROUP_WORK // estimate_work(subject.graph), _GROUP_SIZES[0])
+        most = 1 if len(placements) == 1 else min(affordable, _GROUP_SIZES[1])
+        sizes = list(map(builder.count_words, placements))
+        groups = list(self._split(placements, sizes, most))
+        words = max(sum(sizes[number] for number in group) for group in groups)
+        words, capacity = (
+            max(min(_round_up(words), _GROUP_WORDS), words),
+            self._count_window_rows(data, expected),
+        )
+        constant: Any = subject.replace(params={}), builder.weights
+        rows = state = None
+        for group in groups:
+            table = builder.make_table(((placements[n], changes(n)) for n in group), most, words)
+            for first in range(0, len(data), capacity):
+                if rows is None or len(data) > capacity:
+                    rows = self._read_window(data, expected, first, capacity)
+                parts = self._count_parts(
+                    len(group), -(-min(len(data) - first, capacity) // self.execution.batch_size)
+                )
+                engine = MutantEngine(*constant, table, rows, np.int32(parts), builder.program, reduce)  # type: ignore[call-arg]
+                state = state or engine.init(self.execution.shards)
+                loop = self.execution.make_loop(engine, jax.tree.map(np.copy, state))
+                placed: Any = loop.engine  # what is on the device already stays there
+                constant, table, rows = (placed.subject, placed.weights), placed.mutants, placed.rows
+                yield group, first, loop
 
-    def __call__(
+    def run(
         self,
-        routes: Sequence[Route],
-        change: Callable[[int], Change],
+        placements: Sequence[Placement],
+        changes: Changes,
         data: Dataset,
-        reduce: Callable[[Answers, slice], np.ndarray],
+        reduce: Reduce,
+        expected: Any = (),
         pause: Callable[[], None] = lambda: None,
     ) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Some mutants' numbers at a time, and their answers to all rows after `reduce`, which keeps the
-        mutants first and the rows last. A mutant is made when its turn comes, and then dropped.
-        It calls `pause` between the batches of one group."""
-        self._compile(routes)
-        calls = list(mesh.chunked(slice(row, row + self.lanes) for row in range(0, len(data), self.lanes)))
+        """Yields some mutants' numbers at a time, with their results as (mutants, figures, rows).
 
-        def job(task: tuple[list[Bundle], list[slice]]) -> tuple[list[int], list[np.ndarray]]:
-            group, batches = task
-            answers = self._answers(group, list(map(data.take, batches)))
-            return [n for bundle in group for n in bundle.numbers], list(map(reduce, answers, batches))
-
-        results = mesh.each(
-            job, ((g, some) for g in self._groups(routes, change, len(calls)) for some in calls)
-        )
-        parts = []
-        for numbers, some in results:
-            parts.append(some)
-            if len(parts) < len(calls):
+        Flags come as `np.packbits` has them. A thread makes the next group while the device works on this
+        one, and `pause` is called several times a second in between.
+        """
+        if not placements:
+            return
+        parts, size = list[np.ndarray](), self.execution.batch_size
+        loops = prefetch(self.make_loops(placements, changes, data, reduce, expected))
+        for index, (group, first, loop) in enumerate(loops):
+            with loop:
+                if index == 0:
+                    started = time.perf_counter()
+                    loop.compile()
+                    self.compile_seconds += time.perf_counter() - started
+                while not loop.run():
+                    pause()
+                results = jax.device_get(loop.shared.results)
+            rows = min(len(results) * size, len(data) - first)
+            results = results[: -(-rows // size), : len(group)].transpose(1, 2, 0, 3)
+            if are_flags := results.dtype == np.uint8:
+                results = np.unpackbits(results, axis=3, count=size)
+            results = results.reshape(*results.shape[:2], -1)[..., :rows]
+            parts.append(np.packbits(results, axis=2) if are_flags else results)
+            if first + rows < len(data):
                 pause()
             else:
-                yield numbers, np.concatenate([part for each in parts for part in each], axis=-1)
+                yield group, np.concatenate(parts, axis=2)
                 parts = []

@@ -57,7 +57,7 @@ class Appraiser:
     def __init__(self, kills: Kills, rows: Numbers, selection: Selection, rng: np.random.Generator) -> None:
         self.selection, self.rng = selection, rng
         figures = [
-            (m.scores, m.error_rates) for m in map(kills.matrix, held_out_sets(kills.labels, rows, rng))
+            (m.scores, m.error_rates) for m in map(kills.count_errors, held_out_sets(kills.labels, rows, rng))
         ]
         self.scores, self.rates = np.array(figures).transpose(1, 2, 0)  # by mutant and test set
 

@@ -23,23 +23,23 @@ class Examples(NamedTuple):
     y: Rows
     noise: Mapping[int, Float[np.ndarray, " values"]] = MappingProxyType({})  # by place
 
-    def inputs(self, data: Dataset, domain: Domain, places: Numbers) -> Float[np.ndarray, "b values"]:
+    def read(self, data: Dataset, domain: Domain, places: Numbers) -> Float[np.ndarray, "b values"]:
+        """Returns the inputs at those places, with their noise."""
         x = domain.view(data.take(self.rows[places]))
-        for index, place in enumerate(places.tolist() if self.noise else ()):
-            if place in self.noise:
-                x[index] += self.noise[place] * domain.real(x[index, None])[0]
+        for index in np.flatnonzero(np.isin(places, list(self.noise))) if self.noise else ():
+            x[index] += self.noise[places[index]] * domain.real(x[index, None])[0]
         return x
 
 
 def extents(data: Dataset, domain: Domain) -> Numbers:
-    """For each row, the length up to its last step that is not padding."""
+    """Returns for each row the length up to its last step that is not padding."""
     steps = domain.shape[0]
     real = (domain.real(domain.view(x)).reshape(len(x), steps, -1).any(axis=2) for _, x in data.chunks())
     return np.concatenate([np.where(r.any(axis=1), steps - r[:, ::-1].argmax(axis=1), 0) for r in real])
 
 
 def buckets(lengths: Numbers, size: int) -> dict[int, Numbers]:
-    """The rows for each length to which some are cut. Two such lengths differ by a factor of √2 or more."""
+    """Returns the rows for each length to which some are cut. Those differ by a factor of √2 or more."""
     order, found = np.argsort(lengths, kind="stable"), dict[int, Numbers]()
     while len(order):
         longest = max(int(lengths[order[-1]]), 1)
@@ -51,14 +51,18 @@ def buckets(lengths: Numbers, size: int) -> dict[int, Numbers]:
     return found
 
 
-def epoch(groups: dict[int, Numbers], size: int, rng: np.random.Generator) -> list[tuple[int, Numbers]]:
-    """Each batch's length and rows. A group's last batch is filled from its first, to keep one shape."""
-    batches = [
-        (length, batch)
-        for length, rows in groups.items()
-        for batch in np.resize(rng.permutation(rows), (-(-len(rows) // size), size))
-    ]
-    return [batches[index] for index in rng.permutation(len(batches))] if len(groups) > 1 else batches
+def epoch(
+    groups: dict[int, Numbers], size: int, rng: np.random.Generator, steps: int = 1
+) -> list[tuple[int, Int[np.ndarray, "steps size"]]]:
+    """Returns each call's length and rows: up to so many `steps`, of batches of one length.
+
+    A group's last batch is filled from its first, to keep one shape.
+    """
+    calls = []
+    for length, rows in groups.items():
+        batches = np.resize(rng.permutation(rows), (-(-len(rows) // size), size))
+        calls += [(length, batches[first : first + steps]) for first in range(0, len(batches), steps)]
+    return [calls[index] for index in rng.permutation(len(calls))] if len(groups) > 1 else calls
 
 
 class Sample(NamedTuple):
@@ -71,7 +75,7 @@ class Sample(NamedTuple):
 def sampled(
     targets: Int[np.ndarray, "b steps"], tokens: int, others: int, rng: np.random.Generator
 ) -> tuple[Sample, Int[np.ndarray, "b steps"]]:
-    """Every target, and `others` or more of the rest; and the targets by their places in that sample.
+    """Returns every target and `others` or more of the rest, and the targets by their places among those.
 
     The weights make its sum of exponentials an unbiased estimate of the whole vocabulary's.
     """

@@ -1,5 +1,6 @@
 """The loop of gradient descent."""
 
+import collections
 import functools
 import itertools
 import math
@@ -12,26 +13,36 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
 from jaxcov.backends.batches import reuse_scratch
-from jaxcov.backends.compiling import backend, kernel, on_device
-from jaxcov.backends.cpu.rules import lower, pack
+from jaxcov.backends.compiling import kernel, on_device
+from jaxcov.backends.cpu.rules import pack
+from jaxcov.backends.loops import replicate
+from jaxcov.backends.training import (
+    count_steps_per_call,
+    gather_runs,
+    lower_for_training,
+    map_over_devices,
+    shard_runs,
+)
 from jaxcov.binding.bound_model import BoundModel
-from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.buffers import pad_rows, take_rows
+from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError, choose
-from jaxcov.core.options import LIMIT, NAME, POSITIVE, SEED, Options, option, whole
+from jaxcov.core.options import LIMIT, NAME, POSITIVE, SEED, Options, one_of, option, whole
 from jaxcov.core.task_names import NEXT_TOKEN, NO_TOKEN
 from jaxcov.core.terminal import Terminal
-from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.data.dataset import Dataset, FixedInputs, Rows
 from jaxcov.graph.model_builder import with_input
 from jaxcov.graph.module import GraphModule, Params
 from jaxcov.graph.ops import Dense
+from jaxcov.graph.ops.base import FULL_PRECISION, PRECISIONS, using_precision
 from jaxcov.graph.trace import Trace
 from jaxcov.graph.tying import WeightTying
 from jaxcov.tasks.unmasked import reads_padding
 from jaxcov.training import batches
-from jaxcov.training.batches import Examples, Sample
+from jaxcov.training.batches import Examples, Numbers, Sample
 
 # Each with its default learning rate. DeepXplore's models were trained with Keras's Adadelta.
 _OPTIMIZERS: dict[str, tuple[Callable[[Any], optax.GradientTransformation], float]] = {
@@ -60,6 +71,9 @@ class DescentOptions(Options):
     clip_norm: float | None = option(
         LIMIT, None, "Scales down a gradient longer than this. By default 1 for a recurrent model, else inf."
     )
+    precision: str = option(
+        one_of(*PRECISIONS), FULL_PRECISION, f"Of the products in training: one of {', '.join(PRECISIONS)}."
+    )
 
 
 @dataclass(frozen=True)
@@ -76,7 +90,7 @@ class TrainOptions(DescentOptions):
 
 
 def _loss(subject: BoundModel, trace: Trace, y: Shaped[Array, "b ..."]) -> tuple[Array, Array]:
-    """The mean over the rows, and the share of them that is classified correctly."""
+    """Returns the mean over the rows, and the share of them that is classified correctly."""
     task = subject.meaning
     right = (
         (task.answers(trace) == y).reshape(len(y), -1).all(axis=1).mean() if task.discrete else jnp.zeros(())
@@ -84,8 +98,8 @@ def _loss(subject: BoundModel, trace: Trace, y: Shaped[Array, "b ..."]) -> tuple
     return task.training_loss(trace, y), right
 
 
-def _narrowed(subject: BoundModel, sample: Sample) -> BoundModel:
-    """With a last layer that scores the sample's tokens alone."""
+def _narrow(subject: BoundModel, sample: Sample) -> BoundModel:
+    """Returns the model with a last layer that scores the sample's tokens alone."""
     assert subject.decoder
     name, count = subject.graph.nodes[-1].name, len(sample.tokens)
     w = {key: weight[..., sample.tokens] for key, weight in subject.params[name].items()}
@@ -96,66 +110,125 @@ def _narrowed(subject: BoundModel, sample: Sample) -> BoundModel:
     )
 
 
-@functools.cache
-def _step(optimizer: str, clip: float, per_row: float, inference: bool) -> Callable[..., Any]:
-    """`per_row` is the mean number of targets in a row."""
+class TrainState(NamedTuple):
+    params: Params
+    optimizer: Any
+    key: PRNGKeyArray
+    totals: Float[Any, " 2"]  # the sums of the batches' losses and accuracies
 
-    def step(
-        subject: BoundModel,
-        state: Any,
-        rate: float,
-        key: PRNGKeyArray,
-        x: Batch,
-        y: Array,
-        sample: Sample | None,
-        restraint: WeightTying | None = None,
-    ) -> tuple[Params, Any, PRNGKeyArray, Float[Array, " 2"]]:
-        key, dropout = jax.random.split(key)
+
+def take_totals(state: TrainState) -> tuple[Float[np.ndarray, " 2"], TrainState]:
+    """Returns the state's totals, and the state with those set to 0."""
+    return jax.device_get(state.totals), state._replace(totals=on_device(np.zeros(2)))
+
+
+class Batch(NamedTuple):
+    rate: Float[Any, ""]
+    x: Float[Any, "b values"]
+    fixed: FixedInputs
+    y: Shaped[Any, "b ..."]
+    sample: Sample | None = None
+
+
+class Steps(NamedTuple):
+    """What one call learns from: stacked batches of one length, of which the first `count` are in use."""
+
+    batches: Batch
+    count: Int[Any, ""]
+
+
+_Model = tuple[BoundModel, WeightTying | None]  # without weights
+
+
+@dataclass(frozen=True)
+class _Descent:
+    """The pure functions of one way to train."""
+
+    optimizer: str
+    clip: float
+    per_row: float  # the mean number of targets in a row
+    inference: bool
+
+    def init(self, params: Params, seed: Int[Array, ""]) -> TrainState:
+        state = _OPTIMIZERS[self.optimizer][0](1.0).init(params)
+        # Copies, since each call uses its state up.
+        return TrainState(
+            jax.tree.map(jnp.copy, params), state, jax.random.key(seed), jnp.zeros(2, np.float32)
+        )
+
+    def init_side_by_side(self, _: None, params: Params, seeds: Int[Array, " runs"]) -> TrainState:
+        return jax.vmap(self.init)(params, seeds)
+
+    def step(self, model: _Model, state: TrainState, batch: Batch) -> TrainState:
+        (subject, restraint), (key, dropout) = model, jax.random.split(state.key)
 
         def loss(params: Params) -> tuple[Array, tuple[Array, Params]]:
             own = subject.replace(params=params)
-            own = _narrowed(own, sample) if sample else own
-            taught = own.decoder and own.decoder.taught(y, own.graph.nodes[-1].shape[0])
+            own = _narrow(own, batch.sample) if batch.sample else own
+            taught = own.decoder and own.decoder.taught(batch.y, own.graph.nodes[-1].shape[0])
             frozen = () if restraint is None else restraint.find_frozen_layers(own.graph)
-            module = GraphModule(
-                lower(own.graph, backend(), len(x)), training=not inference, frozen=frozen, taught=taught
+            graph = lower_for_training(own.graph, len(batch.x), own.precision)
+            trace, changed = GraphModule(graph, not self.inference, frozen=frozen, taught=taught).apply(
+                {"params": pack(graph, own.params)},
+                own.preprocess(batch.x),
+                rngs={"dropout": dropout},
+                mutable="statistics",
             )
-            variables = {"params": pack(module.graph, own.params)}
-            trace, changed = module.apply(
-                variables, own.preprocess(x), rngs={"dropout": dropout}, mutable="statistics"
-            )
-            value, accuracy = _loss(own, own.presented(trace), y)
-            return value / per_row, (accuracy, changed.get("statistics", {}))
+            value, accuracy = _loss(own, own.presented(trace), batch.y)
+            return value / self.per_row, (accuracy, changed.get("statistics", {}))
 
-        (value, (accuracy, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(subject.params)
+        with using_precision(subject.precision):
+            (value, (accuracy, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(state.params)
         gradient = gradient if restraint is None else restraint(gradient)
-        if clip < math.inf:
-            gradient = optax.clip_by_global_norm(clip).update(gradient, optax.EmptyState())[0]
-        updates, state = _OPTIMIZERS[optimizer][0](rate).update(gradient, state, subject.params)
+        if self.clip < math.inf:
+            gradient = optax.clip_by_global_norm(self.clip).update(gradient, optax.EmptyState())[0]
+        optimizer = _OPTIMIZERS[self.optimizer][0](batch.rate)
+        updates, moments = optimizer.update(gradient, state.optimizer, state.params)
         params: Params = {
             name: {**w, **statistics.get(name, {})}
-            for name, w in optax.apply_updates(subject.params, updates).items()
+            for name, w in optax.apply_updates(state.params, updates).items()
         }
         params = params if restraint is None else restraint.projected(params)
-        return params, state, key, jnp.stack([value, accuracy])
+        return TrainState(params, moments, key, state.totals + jnp.stack([value, accuracy], dtype=np.float32))
 
-    return step
+    def take_steps(self, model: _Model, state: TrainState, steps: Steps) -> TrainState:
+        def step(index: Any, state: TrainState) -> TrainState:
+            return self.step(model, state, take_rows(steps.batches, index))
+
+        return (
+            step(0, state)
+            if len(steps.batches.rate) == 1
+            else lax.fori_loop(np.int32(0), steps.count, step, state)
+        )
+
+    def side_by_side(self, model: _Model, states: TrainState, steps: Steps) -> TrainState:
+        """Takes the steps of several trainings, which are stacked. One whose `count` is 0 stays as it is."""
+
+        def one(state: TrainState, steps: Steps) -> TrainState:
+            new = self.take_steps(model, state, steps)
+            return jax.tree.map(functools.partial(lax.select, steps.count > 0), new, state)
+
+        if len(steps.count) > 1:
+            return jax.vmap(one)(states, steps)
+        return take_rows(one(*take_rows((states, steps), 0)), None)
+
+
+class _Kernels(NamedTuple):
+    init: Callable[..., TrainState]
+    take_steps: Callable[..., TrainState]
 
 
 @functools.cache
-def _kernel(step: Callable[..., Any], recurrent: bool, threaded: bool, together: bool) -> Callable[..., Any]:
-    def side_by_side(subject: BoundModel, state: Any, active: Bool[Array, " runs"], *rest: Any) -> Any:
-        def one(
-            params: Params, state: Any, active: Array, rate: float, key: PRNGKeyArray, *batch: Any
-        ) -> Any:
-            new = step(subject.replace(params=params), state, rate, key, *batch)[:3]
-            return jax.tree.map(functools.partial(lax.select, active), new, (params, state, key))
+def _kernel(descent: _Descent, recurrent: bool, side_by_side: bool) -> _Kernels:
+    init: Callable[..., Any] = map_over_devices(descent.init_side_by_side) if side_by_side else descent.init
+    steps = map_over_devices(descent.side_by_side) if side_by_side else descent.take_steps
+    if recurrent:  # whose gradient the options that suit lowered convolutions slow by up to a third
+        return _Kernels(jax.jit(init), jax.jit(steps, donate_argnums=1))
+    return _Kernels(jax.jit(init), kernel(steps, threaded=side_by_side, donate=(1,)))
 
-        return jax.vmap(one)(subject.params, state, active, *rest)
 
-    chosen = side_by_side if together else step
-    # The options that suit lowered convolutions slow a recurrent layer's gradient by up to a third.
-    return jax.jit(chosen, donate_argnums=1) if recurrent else kernel(chosen, threaded=threaded, donate=(1,))
+def _stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
 def _check_sampling(subject: BoundModel) -> None:
@@ -170,18 +243,8 @@ class Start(NamedTuple):
     seed: int  # decides the order of rows, and dropout
 
 
-class _Batch(NamedTuple):
-    epoch: int
-    of: int  # batches in its epoch
-    length: int
-    rate: float
-    x: Float[np.ndarray, "b values"]
-    y: Rows
-    sample: Sample | None
-
-
 class Trainer:
-    """Trains one graph on one data set. If it is `threaded`, each core runs a training of its own.
+    """Trains one graph on one data set.
 
     With `inference` the graph runs as in inference: with its stored statistics, and without dropout.
     """
@@ -195,21 +258,21 @@ class Trainer:
         *,
         any_length: bool = False,
         per_row: float = 1.0,
-        threaded: bool = False,
         restraint: WeightTying | None = None,
         inference: bool = False,
     ) -> None:
-        make, usual_rate = choose("--optimizer", options.optimizer, _OPTIMIZERS)
+        _, usual_rate = choose("--optimizer", options.optimizer, _OPTIMIZERS)
         self._schedule = choose("--schedule", options.schedule, _SCHEDULES)
         if options.sampled_tokens:
             _check_sampling(subject)
         self.domain, self.data, self.options = domain, data, options
         self._rate, recurrent = options.learning_rate or usual_rate, bool(subject.graph.recurrent)
-        self._init = jax.jit(make(self._rate).init)
         clip = options.clip_norm or (1.0 if recurrent else math.inf)
-        step = _step(options.optimizer, clip, per_row, inference)
-        self._kernel = functools.partial(_kernel, step, recurrent, threaded)
-        self._subject, self._restraint = on_device((subject.replace(params={}), restraint))
+        descent = _Descent(options.optimizer, clip, per_row, inference)
+        self._get_kernels = functools.partial(_kernel, descent, recurrent)
+        self._subject, self._restraint = subject.replace(params={}, precision=options.precision), restraint
+        self._size = min(options.batch_size, len(data))
+        self.steps_per_call = min(count_steps_per_call(self._size * domain.size), -(-len(data) // self._size))
         self._sized = functools.cache(
             lambda n: with_input(subject.graph, (n, *subject.graph.input_shape[1:]))
         )
@@ -223,62 +286,97 @@ class Trainer:
         self.extents = batches.extents(data, domain) if cut else None
         reuse_scratch()
 
-    def rate(self, done: float) -> float:
-        """When this share of the training is done."""
+    def get_rate(self, done: float) -> float:
+        """Returns the learning rate when this share of the training is done."""
         return self._rate * self._schedule(done)
 
-    def _batches(self, start: Start) -> Iterator[_Batch]:
-        examples, options, rng = start.examples, self.options, np.random.default_rng(start.seed)
-        (full, *rest), size = self._subject.graph.input_shape, min(options.batch_size, len(self.data))
-        groups = {full: np.arange(len(examples.rows))}
+    def make_steps(
+        self, rates: Sequence[float], x: Rows, rows: Numbers, y: Rows, sample: Sample | None = None
+    ) -> Steps:
+        """Returns a batch for each rate, from equal shares of `x`, its `rows` in the data, and `y`."""
+        inputs = jax.tree.map(
+            lambda leaf: leaf.reshape(len(rates), -1, *leaf.shape[1:]), (x, self.data.take_fixed(rows), y)
+        )
+        stacked = Batch(np.array(rates, np.float32), *inputs, sample=sample)  # type: ignore[misc]
+        return Steps(pad_rows(stacked, self.steps_per_call), np.int32(len(rates)))
+
+    def _read_epoch(
+        self, examples: Examples, calls: list[tuple[int, np.ndarray]], number: int, rng: np.random.Generator
+    ) -> Iterator[Steps]:
+        options, graph = self.options, self._subject.graph
+        done, total = 0, sum(len(places) for _, places in calls)
+        for length, places in calls:
+            x = examples.read(self.data, self.domain, flat := places.ravel())
+            x = x if self.extents is None else x[:, : length * math.prod(graph.input_shape[1:])]
+            y, sample = examples.y[flat], None
+            if others := options.sampled_tokens:
+                tokens = graph.nodes[-1].shape[1]
+                each = [batches.sampled(examples.y[own, :length], tokens, others, rng) for own in places]
+                sample, y = _stack([own for own, _ in each]), np.concatenate([own for _, own in each])
+            shares = ((number + (done + step + 0.5) / total) / options.epochs for step in range(len(places)))
+            yield self.make_steps(list(map(self.get_rate, shares)), x, examples.rows[flat], y, sample)
+            done += len(places)
+
+    def make_epochs(self, examples: Examples, seed: int) -> Iterator[tuple[int, Iterator[Steps]]]:
+        """Yields for each epoch the number of its batches, and those. They must be read in order."""
+        rng = np.random.default_rng(seed)
+        groups = {self._subject.graph.input_shape[0]: np.arange(len(examples.rows))}
         if self.extents is not None:
-            groups = batches.buckets(self.extents[examples.rows], size)
-        for number in range(options.epochs):
-            work = batches.epoch(groups, size, rng)
-            for done, (length, places) in enumerate(work):
-                x = examples.inputs(self.data, self.domain, places)[:, : length * math.prod(rest)]
-                y, sample = examples.y[places], None
-                if options.sampled_tokens:
-                    tokens = self._subject.graph.nodes[-1].shape[1]
-                    sample, y = batches.sampled(y[:, :length], tokens, options.sampled_tokens, rng)
-                rate = self.rate((number + (done + 0.5) / len(work)) / options.epochs)
-                yield _Batch(number + 1, len(work), length, rate, x, y, sample)
+            groups = batches.buckets(self.extents[examples.rows], self._size)
+        for number in range(self.options.epochs):
+            calls = batches.epoch(groups, self._size, rng, self.steps_per_call)
+            yield sum(len(places) for _, places in calls), self._read_epoch(examples, calls, number, rng)
 
-    def descent(self, params: Params, seed: int) -> Callable[..., tuple[Params, Float[np.ndarray, " 2"]]]:
-        """A function that learns from one more batch, and gives the weights, and its loss and accuracy."""
-        params, key, step = on_device(params), jax.random.key(seed), self._kernel(False)
-        state = self._init(params)
+    @functools.cached_property
+    def _model(self) -> _Model:
+        return on_device((self._subject, self._restraint))
 
-        def learn(
-            rate: float, x: np.ndarray, y: Rows, sample: Sample | None = None, length: int | None = None
-        ) -> tuple[Params, Float[np.ndarray, " 2"]]:
-            nonlocal params, state, key
-            graph = self._subject.graph if self.extents is None else self._sized(length)
-            subject = self._subject.replace(params=params, graph=graph)
-            params, state, key, scores = step(subject, state, rate, key, x, y, sample, self._restraint)
-            return params, np.asarray(scores)
+    def _fit_length(self, model: _Model, steps: Steps) -> _Model:
+        if self.extents is None:
+            return model
+        length = steps.batches.x.shape[-1] // math.prod(self._subject.graph.input_shape[1:])
+        return model[0].replace(graph=self._sized(length)), model[1]
 
-        return learn
+    def init(self, params: Params, seed: int) -> TrainState:
+        return self._get_kernels(False).init(*on_device((params, np.uint32(seed))))
 
-    def steps(self, start: Start) -> Iterator[tuple[_Batch, Params, Float[np.ndarray, " 2"]]]:
-        """After each batch the weights, and its loss and accuracy."""
-        learn = self.descent(start.params, start.seed)
-        for batch in self._batches(start):
-            yield batch, *learn(batch.rate, batch.x, batch.y, batch.sample, batch.length)
+    def learn(self, state: TrainState, steps: Steps) -> TrainState:
+        """Starts a call, which uses the state up. The caller reads the next batches while it runs."""
+        jax.block_until_ready(state.totals)
+        return self._get_kernels(False).take_steps(
+            self._fit_length(self._model, steps), state, on_device(steps)
+        )
 
-    def together(self, starts: Sequence[Start]) -> Iterator[Params]:
-        """After each step the weights of all, stacked. One with fewer rows idles once it is done."""
-        params = on_device(jax.tree.map(lambda *each: np.stack(each), *(start.params for start in starts)))
-        state, step = jax.vmap(self._init)(params), self._kernel(True)
-        key = jax.vmap(jax.random.key)(np.array([start.seed for start in starts], np.uint32))
-        for now in itertools.zip_longest(*map(self._batches, starts)):
-            spare, active = next(filter(None, now)), np.array([batch is not None for batch in now])
-            rate, x, y = (
-                np.stack([getattr(batch or spare, part) for batch in now]) for part in ("rate", "x", "y")
-            )
-            subject = self._subject.replace(params=params)
-            params, state, key = step(subject, state, active, rate.astype(np.float32), key, x, y, None)
-            yield jax.block_until_ready(params)
+    def train_side_by_side(
+        self, starts: Sequence[Start], width: int, stop: Callable[[], bool]
+    ) -> list[Params]:
+        """Returns the weights of up to `width` trainings for each device, unless it must `stop` early.
+
+        Every device runs the kernel that a single one would, so the weights do not depend on their number.
+        """
+        kernels, model = self._get_kernels(True), replicate((self._subject, self._restraint))
+        idle = width * jax.device_count() - len(starts)
+        firsts = [(start.params, np.uint32(start.seed)) for start in (*starts, *[starts[0]] * idle)]
+        state = kernels.init(None, *shard_runs(_stack(firsts)))
+        feeds = [
+            itertools.chain.from_iterable(own for _, own in self.make_epochs(each.examples, each.seed))
+            for each in starts
+        ]
+        waiting: list[Any] = [next(feed) for feed in feeds]
+        while any(waiting) and not stop():
+            # A kernel takes one length, so the trainings whose next batches have another wait for their turn.
+            shapes = [steps and steps.batches.x.shape for steps in waiting]
+            shape = collections.Counter(filter(None, shapes)).most_common(1)[0][0]
+            spare = waiting[shapes.index(shape)]._replace(count=np.int32(0))
+            now = [steps if own == shape else spare for steps, own in zip(waiting, shapes, strict=True)]
+            placed = shard_runs(_stack([*now, *[spare] * idle]))
+            jax.block_until_ready(state.totals)
+            state = kernels.take_steps(self._fit_length(model, spare), state, placed)
+            waiting = [
+                next(f, None) if own == shape else s for f, s, own in zip(feeds, waiting, shapes, strict=True)
+            ]
+        params = gather_runs(state.params)
+        return [take_rows(params, index) for index in range(len(starts))]
 
 
 def fit(
@@ -292,27 +390,26 @@ def fit(
     any_length: bool = False,
     restraint: WeightTying | None = None,
 ) -> Params:
+    """Returns the weights after training on all rows, and tells each epoch's loss."""
     per_row = max(float((y != NO_TOKEN).sum()) / len(y), 1.0) if subject.decoder else 1.0
     trainer = Trainer(
         subject, domain, data, options, any_length=any_length, per_row=per_row, restraint=restraint
     )
-    steps = trainer.steps(Start(subject.params, Examples(np.arange(len(data)), y), options.seed))
-    for first, params, scores in steps:
-        totals = scores.astype(float)
-        with terminal.progress("batches", first.of) as show:
-            for done in range(1, first.of):
-                _, params, scores = next(steps)
-                totals += scores
-                show(done, f"epoch {first.epoch}")
-        loss, accuracy = totals / first.of
+    state, examples = trainer.init(subject.params, options.seed), Examples(np.arange(len(data)), y)
+    for epoch, (total, calls) in enumerate(trainer.make_epochs(examples, options.seed), 1):
+        done = 0
+        with terminal.progress("batches", total) as show:
+            for steps in calls:
+                state, done = trainer.learn(state, steps), done + int(steps.count)
+                show(done, f"epoch {epoch}")
+        totals, state = take_totals(state)
+        loss, accuracy = totals / total
         if not math.isfinite(loss):
             raise InputError(
-                f"the loss is not finite in epoch {first.epoch}; "
+                f"the loss is not finite in epoch {epoch}; "
                 "lower --learning_rate, or scale the inputs with --divide or --std"
             )
-        terminal.say(
-            f"epoch {first.epoch}: loss {loss:.4g}"
-            + " per token" * bool(subject.decoder)
-            + f", training accuracy {accuracy:.1%}" * subject.meaning.discrete
-        )
-    return jax.device_get(params)
+        unit = " per token" if subject.decoder else ""
+        right = f", training accuracy {accuracy:.1%}" if subject.meaning.discrete else ""
+        terminal.say(f"epoch {epoch}: loss {loss:.4g}{unit}{right}")
+    return jax.device_get(state.params)

@@ -39,6 +39,12 @@ def commands(folder):
         "fuzz": search("fuzz", evaluations=1500),
         "auto": search("auto", evaluations=4000),
         "mutants": ["mutate", *inputs, "--operators=gf,afrm", "--mutants=20"],
+        "retrained": [
+            "mutate",
+            f"--model={folder}/model.safetensors",
+            f"--data={folder}/labelled.npz",
+            *("--operators=dm", "--mutants=4", "--repeats=2", "--ratio=0.3", "--epochs=2", "--fine_tune"),
+        ],
     }
 
 

@@ -53,4 +53,4 @@ def test_all_kinds_of_job(exported):
     assert len(set(generate("auto", model, x, evaluations=1500).findings["family"])) == 2
     mutate(model, x, y, operators="gf,le", mutants=2, profile=(x, y), epochs=1, repeats=1, fine_tune=True)
     steps = {"_read", "_observe", "_unguided", "burst", "judge", "take_steps", "_changes"}
-    assert exported >= steps | {"_fed", "Stretch", "InTurn", "side_by_side"}
+    assert exported >= steps | {"side_by_side"}

@@ -16,7 +16,7 @@ from jaxcov.backends import batches as lanes
 from jaxcov.backends import compiling
 from jaxcov.cli.main import main
 from tests.backends.jobs import RESUMED, commands
-from tests.runs.crashing import outcome, saved_case
+from tests.runs.crashing import outcome, saved_case, tiny_case
 from tests.sequence_toys import row_classifier
 
 
@@ -33,6 +33,9 @@ def alone(tmp_path_factory):
     jax.clear_caches()  # other tests leave kernels of this model that are not optimised, and round otherwise
     folder = tmp_path_factory.mktemp("mesh")
     saved_case(folder)
+    model, x = tiny_case(400)
+    y = np.asarray(model((x / 255 - 0.5) / 0.1).argmax(axis=1))
+    np.savez(folder / "labelled.npz", x_train=x[:200], y_train=y[:200], x_test=x[200:], y_test=y[200:])
     jaxcov.save_model(row_classifier(classes=3), folder / "lstm.safetensors")
     for name, argv in commands(folder).items():
         assert main([*argv, f"--out={folder}/alone/{name}"]) == 0

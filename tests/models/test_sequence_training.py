@@ -36,7 +36,8 @@ def test_clipping_and_the_schedule_worked_by_hand():
 def test_an_epoch_holds_every_row_in_a_batch_that_is_long_enough(seed):
     rng = np.random.default_rng(seed)
     lengths = rng.geometric(rng.uniform(0.01, 0.9), rng.integers(4, 400)) - 1
-    work = batches.epoch(batches.buckets(lengths, 4), 4, rng)
+    calls = batches.epoch(batches.buckets(lengths, 4), 4, rng, steps=1 + seed % 3)
+    work = [(length, rows) for length, steps in calls for rows in steps]
     assert set(np.concatenate([rows for _, rows in work])) == set(range(len(lengths)))
     assert len(work) == -(-len(lengths) // 4)
     assert all(len(rows) == 4 and max(lengths[rows].max(), 1) <= length for length, rows in work)

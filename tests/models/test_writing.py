@@ -213,10 +213,9 @@ def test_a_step_on_tied_weights_is_the_step_that_torch_takes(tmp_path):
     inputs = load_inputs([model], TOKENS, y, {})
     (subject,), domain = inputs.subjects, inputs.inferred.domain
     options, restraint = TrainOptions(optimizer="sgd", clip_norm=np.inf), destination.restraint
-    learn = Trainer(subject, domain, inputs.data, options, restraint=restraint, inference=True).descent(
-        model.params, 0
-    )
-    destination.write(learn(0.5, domain.view(TOKENS), y)[0], TOKENS)
+    trainer = Trainer(subject, domain, inputs.data, options, restraint=restraint, inference=True)
+    steps = trainer.make_steps([0.5], domain.view(TOKENS), np.arange(len(y)), y)
+    destination.write(trainer.learn(trainer.init(model.params, 0), steps).params, TOKENS)
     torch.nn.functional.cross_entropy(module(torch.from_numpy(TOKENS)), torch.from_numpy(y)).backward()
     written = safetensors.torch.load_file(destination.path)
     for name, weight in module.named_parameters(remove_duplicate=False):

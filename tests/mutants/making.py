@@ -5,11 +5,13 @@ import itertools
 import numpy as np
 
 import jaxcov
+from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.binding.bound_model import bind, shared_domain
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domains.inference import DomainOptions
-from jaxcov.mutation.operators.catalogue import Mutator
+from jaxcov.mutation.operators.catalogue import MutantFactory
 from jaxcov.mutation.operators.change import DamageOptions, Target
+from jaxcov.mutation.running import MutantRunner, choose_batch_size
 
 
 def target_of(model, x=None, labels=None, only=None, **settings):
@@ -22,7 +24,12 @@ def target_of(model, x=None, labels=None, only=None, **settings):
 
 def changes(target, operator, count=1000):
     """All of them, where there are no more than `count`."""
-    return [change for _, change, _ in itertools.islice(Mutator(target).distinct(operator), count)]
+    return [change for _, change, _ in itertools.islice(MutantFactory(target).distinct(operator), count)]
+
+
+def runner_of(target, rows, **settings):
+    execution = ExecutionOptions(**settings).resolve(choose_batch_size(target.subject, rows))
+    return MutantRunner(target.subject, target.domain, execution)
 
 
 def mutated(model, change):

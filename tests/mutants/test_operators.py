@@ -8,7 +8,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.zoo.feedforward import ZOO
-from jaxcov.mutation.operators.catalogue import FAMILIES, Mutator, Recipe
+from jaxcov.mutation.operators.catalogue import FAMILIES, MutantFactory, Recipe
 from jaxcov.mutation.operators.change import NoSiteError, Random, drawn
 from jaxcov.mutation.operators.wiring import outgoing
 from tests.mutants.making import answers, changes, mutated, target_of
@@ -239,10 +239,10 @@ def test_mutants_differ_and_follow_from_their_recipes(operator):
         net.add(node.name, node.op, activation=node.activation)
     model = jaxcov.Model(net.graph(), random_params(net.graph(), rng))
     before, x, target = model.checksum(), rng.random((2, 8, 8), np.float32), target_of(model)
-    made = [each for each, _ in zip(Mutator(target).distinct(operator), range(3), strict=False)]
+    made = [each for each, _ in zip(MutantFactory(target).distinct(operator), range(3), strict=False)]
     assert made and len({checksum for *_, checksum in made}) == len(made)
     for recipe, _, checksum in made:
-        assert Mutator(target_of(model))(recipe).checksum() == checksum
+        assert MutantFactory(target_of(model))(recipe).checksum() == checksum
     assert not np.array_equal(mutated(model, made[0][1]).logits(x), model.logits(x))
     assert model.checksum() == before
 
@@ -253,7 +253,7 @@ def test_saved_recipes_keep_their_meaning():
         (np.arange(600).reshape(20, 30), np.ones(30), "relu"),
         (np.arange(90).reshape(30, 3), np.ones(3), "softmax"),
     )
-    mutator = Mutator(target_of(model, labels=np.arange(90, dtype=np.int32) % 3, ratio=0.1, seed=7))
+    mutator = MutantFactory(target_of(model, labels=np.arange(90, dtype=np.int32) % 3, ratio=0.1, seed=7))
     saved = {
         "gf": 2561262250,
         "ws": 1046356893,

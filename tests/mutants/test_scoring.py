@@ -1,23 +1,22 @@
 """The fast way against each mutant run plainly, and the scores on cases worked by hand."""
 
-import jax
 import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.backends.cpu.shortcuts import FewChannels, FewRows, FewWeights
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.zoo.feedforward import ZOO
-from jaxcov.mutation import routes, running
+from jaxcov.mutation import running
 from jaxcov.mutation.kills import Kills
 from jaxcov.mutation.operators.catalogue import FAMILIES
 from jaxcov.mutation.operators.change import Change, NoSiteError
-from jaxcov.mutation.running import Runner
-from jaxcov.mutation.scoring import Scorer
-from jaxcov.mutation.shortcuts import FewChannels, FewRows, FewWeights
+from jaxcov.mutation.program import ProgramBuilder
+from jaxcov.mutation.scoring import Scorer, keep_scores
 from tests.models import test_lowering
-from tests.mutants.making import changes, mutated, target_of
+from tests.mutants.making import changes, mutated, runner_of, target_of
 from tests.sequence_toys import quick_compiling, text_classifier, texts  # noqa: F401
 from tests.toys import dense_model, random_params
 
@@ -30,11 +29,11 @@ def legal(target, operators, count):
             continue
 
 
-def assert_fast_is_plain(model, x, target, made):
-    """Returns the routes taken."""
-    runner = Runner(target.subject, target.domain, len(x))
-    taken, seen = [runner.router.route(change) for change in made], []
-    for numbers, answers in runner(taken, made.__getitem__, Dataset(x), lambda answers, _: answers):
+def assert_fast_is_plain(model, x, target, made, **settings):
+    """Returns the mutants' structures."""
+    runner = runner_of(target, len(x), **settings)
+    placements, seen = [runner.model.place(change) for change in made], []
+    for numbers, answers in runner.run(placements, made.__getitem__, Dataset(x), keep_scores):
         seen += numbers
         for number, got in zip(numbers, answers, strict=True):
             expected = mutated(model, made[number]).logits(x)
@@ -42,7 +41,7 @@ def assert_fast_is_plain(model, x, target, made):
                 got.T, expected, atol=2e-5 * np.abs(expected).max(), err_msg=made[number].what
             )
     assert sorted(seen) == list(range(len(made)))
-    return taken
+    return [placement.structure for placement in placements]
 
 
 def random_case(graph, rows=20):
@@ -59,7 +58,7 @@ def test_narrow_networks_of_random_shapes(seed):
     )
 
 
-def test_a_deep_wide_network_in_several_stretches():
+def test_a_deep_wide_network_in_several_stages():
     net = GraphBuilder((8, 8, 3))
     for block in range(5):
         skip = net.last if block else None
@@ -71,15 +70,8 @@ def test_a_deep_wide_network_in_several_stretches():
     net.add("scores", ops.Dense(3), activation="softmax")
     model, x = random_case(net.graph(), 10)
     target = target_of(model, x, only=["conv0", "conv1", "norm1", "relu1", "scores"])
-    taken = assert_fast_is_plain(model, x, target, list(legal(target, ["gf", "nai", "ld", "lam", "afrm"], 3)))
-    assert (
-        len(
-            Runner(target.subject, target.domain, 10)
-            .router.way(taken[0]._replace(start=0, shortcut=None))
-            .legs
-        )
-        > 1
-    )
+    assert_fast_is_plain(model, x, target, list(legal(target, ["gf", "nai", "ld", "lam", "afrm"], 3)))
+    assert len(runner_of(target, 10).model.ends) > 1
 
 
 @pytest.mark.parametrize("between", [[], [ops.MaxPool((2, 2), (2, 2), ((0, 0), (0, 0)))], [ops.BatchNorm()]])
@@ -94,7 +86,7 @@ def test_every_shortcut(between):
     model, x = random_case(net.graph())
     made = [*changes(target_of(model, x, ratio=0.02), "gf", 6), *changes(target_of(model, x), "nai")]
     made += changes(target_of(model, x, ratio=0.001), "gf", 3) + changes(target_of(model, x), "neb", 4)
-    taken = {route.shortcut for route in assert_fast_is_plain(model, x, target_of(model, x), made)}
+    taken = {each.shortcut for each in assert_fast_is_plain(model, x, target_of(model, x), made)}
     onward = {each.onward for each in taken if isinstance(each, FewChannels)}
     assert onward == ({False} if ops.BatchNorm() in between else {False, True})
     assert {each.size > 4 for each in taken if isinstance(each, FewRows)} == {False, True}
@@ -108,7 +100,7 @@ def test_the_shortcut_of_a_dense_layer(bias):
     model, x = random_case(net.graph())
     target = target_of(model, x)
     taken = assert_fast_is_plain(model, x, target, list(legal(target, FAMILIES["model"], 3)))
-    assert len({route.shortcut for route in taken if isinstance(route.shortcut, FewWeights)}) > 2
+    assert len({each.shortcut for each in taken if isinstance(each.shortcut, FewWeights)}) > 2
 
 
 def test_stacked_masked_recurrent_layers_in_both_directions():
@@ -119,46 +111,34 @@ def test_stacked_masked_recurrent_layers_in_both_directions():
     )
 
 
-def test_groups_and_bundles_change_nothing(monkeypatch):
+def test_groups_and_windows_change_nothing(monkeypatch):
     model, x = random_case(
         dense_model((np.ones((4, 5)), np.ones(5), "relu"), (np.ones((5, 3)), np.ones(3), "softmax")).graph, 70
     )
     target = target_of(model, x)
     monkeypatch.setattr(running, "_TASKS", 1)
     assert_fast_is_plain(model, x, target, changes(target, "gf", 75))
-    monkeypatch.setattr(running, "_MOST_BYTES", 100)
-    monkeypatch.setattr(routes, "_LIGHT", 0)
-    assert_fast_is_plain(model, x, target, changes(target, "gf", 9))
+    monkeypatch.setattr(running, "_GROUP_WORDS", 60)
+    monkeypatch.setattr(running, "_WINDOW_BYTES", 1)
+    assert_fast_is_plain(model, x, target, changes(target, "gf", 9), batch_size=3, shards=2)
 
 
 def test_more_mutants_need_no_more_kernels():
     target = target_of(*random_case(ZOO["lenet4"].graph((8, 8, 1))))
-    router = Runner(target.subject, target.domain, 100).router
-    few, many = ({router.route(c) for c in legal(target, ["gf", "ws", "neb", "ns"], n)} for n in (100, 400))
-    assert few == many
-
-
-def test_the_kernels_lower_for_accelerators(monkeypatch):
-    monkeypatch.setattr(routes, "backend", lambda: "cuda")
-    model, x = text_classifier(), texts(8)
-    target = target_of(model, x)
-    runner, made = Runner(target.subject, target.domain, 8), list(legal(target, ["gf", "state_reset"], 3))
-    group = [running.Bundle([0], r := runner.router.route(c), runner.router.steps(r, [c])[0]) for c in made]
-
-    def whole(x):
-        return runner._walk(
-            sorted(group, key=lambda b: b.route.start), x, lambda f, *given: f.__wrapped__(*given)
-        )
-
-    assert len(jax.export.export(jax.jit(whole), platforms=["cuda", "tpu"])(np.float32(x)).out_avals) == len(
-        made
+    model = runner_of(target, 100).model
+    few, many = (
+        ProgramBuilder(model, map(model.place, legal(target, ["gf", "ws", "neb", "ns"], n))).program
+        for n in (100, 400)
     )
+    assert len(few.prefix) == len(many.prefix)
+    for ours, theirs in zip(few.stages, many.stages, strict=True):
+        assert set(ours.variants) == set(theirs.variants)
 
 
 def wrong_rows(model, x, labels, change, gap=0.0):
     target = target_of(model, x)
-    scorer = Scorer(Runner(target.subject, target.domain, len(x)), Dataset(x), labels, gap)
-    return np.flatnonzero(~scorer.right(change)).tolist()
+    scorer = Scorer(runner_of(target, len(x)), Dataset(x), labels, gap)
+    return np.flatnonzero(~scorer.flag_right(change)).tolist()
 
 
 def test_a_tie_is_decided_as_the_plain_graph_decides_it():
@@ -171,7 +151,7 @@ def test_a_tie_is_decided_as_the_plain_graph_decides_it():
     model, x = jaxcov.Model(net.graph(), {"conv": {"kernel": kernel}}), rng.random((20, 9, 9, 8), np.float32)
     silenced = Change("", {"conv": {"kernel": 0 * kernel}})
     target = target_of(model, x)
-    assert Runner(target.subject, target.domain, 20).router.route(silenced).shortcut
+    assert runner_of(target, 20).model.place(silenced).structure.shortcut
     assert wrong_rows(model, x, np.arange(20) % 2, silenced) == list(range(1, 20, 2))
 
 
@@ -197,9 +177,14 @@ def test_scores_by_hand():
     labels, right = np.array([0, 0, 1, 1, 1, 2]), np.array([[1, 1, 1, 1, 0, 1], [1, 0, 1, 1, 1, 0]], bool)
     killing = [[1, 1, 0, 0, 0, 0], [0, 1, 1, 0, 0, 1], [0] * 6, [0, 0, 0, 0, 1, 0]]
     kills = Kills(np.packbits(killing, axis=1), right, np.array([0, 0, 0, 1]), labels, 4)
-    matrix = kills.matrix()
+    matrix = kills.count_errors()
     assert matrix.errors.tolist() == [[2, 0, 0, 0], [1, 1, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]]
     assert matrix.scores.tolist() == [1 / 4, 3 / 4, 0, 1 / 4]
     assert matrix.error_rates.tolist() == [2 / 5, 3 / 5, 0, 1 / 4]
     assert matrix.class_error_rates[[1, 3]].tolist() == [[1 / 2, 1 / 2, 1, 0], [0, 1 / 3, 0, 0]]
-    assert kills.matrix(np.array([5, 0])).errors.tolist() == [[1, 0, 0, 0], [0, 0, 1, 0], [0] * 4, [0] * 4]
+    assert kills.count_errors(np.array([5, 0])).errors.tolist() == [
+        [1, 0, 0, 0],
+        [0, 0, 1, 0],
+        [0] * 4,
+        [0] * 4,
+    ]

@@ -17,8 +17,8 @@ from experiments.assets import LENET5
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
-from jaxcov.jobs.mutate.trial import Trial
-from jaxcov.mutation import retraining
+from jaxcov.jobs.mutate.evaluation import Evaluation
+from jaxcov.mutation import retraining, running
 from jaxcov.store.resuming import RunDirectory
 from tests.sequence_toys import language_model, quick_compiling, text_classifier, texts  # noqa: F401
 from tests.toys import dense_model, random_params
@@ -253,7 +253,7 @@ def test_training_together_equals_training_alone_from_the_same_weights(small, mo
     run = jaxcov.mutate(small, *blobs(150, 1), **settings)
     names = run.mutants["name"][::2]
     together = [jaxcov.load_mutant(run, name).params for name in names]
-    monkeypatch.setattr(retraining, "trainings_together", lambda *_: 1)
+    monkeypatch.setattr(retraining, "count_trainings_together", lambda *_: 1)
     for name, params in zip(names, together, strict=True):
         jax.tree.map(
             lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4),
@@ -299,14 +299,14 @@ def test_a_regression_s_gap_follows_its_outputs_and_stays_when_reused(capsys):
 
 
 def test_the_folder_is_taken_before_the_work(tmp_path, monkeypatch):
-    score = Trial.score
+    score = Evaluation.score
 
     def meanwhile(*given):
         with pytest.raises(InputError, match="never overwritten"):
             jaxcov.mutate(ECHO, X, out=tmp_path)
         return score(*given)
 
-    monkeypatch.setattr(Trial, "score", meanwhile)
+    monkeypatch.setattr(Evaluation, "score", meanwhile)
     jaxcov.mutate(ECHO, X, operators="neb", out=tmp_path)
     assert jaxcov.load_mutant(tmp_path, "neb-0", data=X).graph == ECHO.graph
 
@@ -319,14 +319,15 @@ def test_an_interrupted_run_carries_on_and_repeats_no_finished_work(small, tmp_p
     unbroken, keep, states = run("unbroken"), RunDirectory.keep, [(0, 0)]
 
     def press_on_progress(site, state, *, now):
-        ((marks, trained),) = state()[0]["scores"]
-        if (done := (len(trained), int(marks.done.sum()))) != states[-1] and not now:
+        ((matrix, trained),) = state()[0]["scores"]
+        if (done := (len(trained), int(matrix.done.sum()))) != states[-1] and not now:
             assert done > states[-1]
             states.append(done)
             os.kill(os.getpid(), signal.SIGINT)
         keep(site, state, now=now)
 
     monkeypatch.setattr(RunDirectory, "keep", press_on_progress)
+    monkeypatch.setattr(running, "_GROUP_SIZES", (1, 4))
     for _ in range(30):
         with contextlib.suppress(KeyboardInterrupt):
             resumed = run("broken", resume=True)

@@ -20,9 +20,9 @@ from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.mutate import report, results
-from jaxcov.jobs.mutate.mutant_set import CONTROL, MutantSet, retrains, training_data
-from jaxcov.jobs.mutate.settings import GROUPS, METHOD, inherited
-from jaxcov.jobs.mutate.study import MutationJob, check_training, of_mutants
+from jaxcov.jobs.mutate.mutant_set import CONTROL, MutantSet, list_retraining, open_training_data
+from jaxcov.jobs.mutate.mutation_job import MutationJob, check_training, load_mutation_run
+from jaxcov.jobs.mutate.settings import GROUPS, METHOD, inherit_settings
 from jaxcov.mutation.kills import Kills
 from jaxcov.planning.accuracy import Scores
 from jaxcov.planning.inputs import load_inputs
@@ -34,72 +34,74 @@ from jaxcov.store.resuming import ResumeOptions, RunDirectory
 
 
 def _record(
-    study: MutationJob, scores: Scores | None, site: RunDirectory, path: Path | None
+    job: MutationJob, scores: Scores | None, directory: RunDirectory, path: Path | None
 ) -> dict[str, Any]:
-    brood, whole = study.brood, bool(path or site.earlier)
+    mutant_set, whole = job.mutant_set, bool(path or directory.earlier)
     record = provenance.record(
-        METHOD, study.inputs, study.in_force(), study.training, scores, path, whole=whole
+        METHOD, job.inputs, job.get_settings(), job.training, scores, path, whole=whole
     )
-    if study.earlier:
-        table = study.earlier.mutants
+    if job.earlier:
+        table = job.earlier.mutants
         record["data"]["reuse_sha256"] = provenance.digest([table["checksum"], table["weight"]])
-    return record | {"training_sha256": brood.training and brood.training.data.sha256()}
+    return record | {"training_sha256": mutant_set.training and mutant_set.training.data.sha256()}
 
 
-def _tried(study: MutationJob, site: RunDirectory, timed: Callable[[str], Any]) -> tuple[Kills, np.ndarray]:
+def _evaluate(
+    job: MutationJob, directory: RunDirectory, timed: Callable[[str], Any]
+) -> tuple[Kills, np.ndarray]:
     """Trains and scores the mutants, with checkpoints on the way."""
-    trial = study.trial
+    evaluation = job.evaluation
     with signals.deferred() as asked:
 
         def pause() -> None:
             stop = hosts.anywhere(asked.is_set())
-            site.keep(trial.state, now=stop)
+            directory.keep(evaluation.snapshot, now=stop)
             if stop:
-                if site.path:
-                    trial.terminal.say(f"What is done is kept in {site.path}; --resume carries on.")
+                if directory.path:
+                    evaluation.terminal.say(f"What is done is kept in {directory.path}; --resume carries on.")
                 raise signals.Stopped
 
         with timed("train"):
-            trial.train(study.least, pause, asked.is_set)
+            evaluation.train(job.least, pause, asked.is_set)
         with timed("score"):
-            scored = trial.score(pause)
+            scored = evaluation.score(pause)
         pause()
     return scored
 
 
-def _run(study: MutationJob, site: RunDirectory, clock: Clock, terminal: Terminal) -> Run:
-    trial, inputs, saved = study.trial, study.inputs, site.saved()
-    timed = functools.partial(clock, compiling=lambda: trial.runner.compiling)
-    messages.surveying(terminal, inputs, study.training)
+def _run(job: MutationJob, directory: RunDirectory, clock: Clock, terminal: Terminal) -> Run:
+    evaluation, inputs, saved = job.evaluation, job.inputs, directory.saved()
+    timed = functools.partial(clock, compiling=lambda: evaluation.runner.compile_seconds)
+    messages.surveying(terminal, inputs, job.training)
     with timed("score"):
-        scores = trial.run_original(study.least)
-        messages.mutating(terminal, inputs, scores, trial.scorer.max_gap, study.unused())
-        if ended := site.ended(describe := functools.partial(_record, study, scores, site)):
+        scores = evaluation.run_original(job.least)
+        messages.mutating(terminal, inputs, scores, evaluation.scorer.max_gap, job.list_unused())
+        if ended := directory.ended(describe := functools.partial(_record, job, scores, directory)):
             return ended
-        trial.add(study.mutants())
+        evaluation.add(job.make_mutants())
         if saved:
-            trial.restore(saved)
-    record, rows, count = site.begin(describe), len(inputs.data), len(trial.mutants)
+            evaluation.restore(saved)
+    record, rows, count = directory.begin(describe), len(inputs.data), len(evaluation.mutants)
     counts = {"seeds": rows, "evaluations": rows * count, "findings": 0, "failing_seeds": 0}
     try:
-        kills, accuracy = _tried(study, site, timed)
+        kills, accuracy = _evaluate(job, directory, timed)
     except InputError:
-        site.withdraw()
+        directory.withdraw()
         raise
     with timed("score"):
-        matrix = kills.matrix()
-        table = results.tabulated(trial, kills, matrix, accuracy)
+        errors = kills.count_errors()
+        table = results.tabulate(evaluation, kills, errors, accuracy)
     with timed("reduce"):
-        reduction = study.chosen(table, kills, matrix)
-    counts |= results.entries(
-        table, kills, matrix, study.operators, study.notes, study.class_names(), reused=bool(study.earlier)
+        reduction = job.choose(table, kills, errors)
+    counts |= results.summarise(
+        table, kills, errors, job.operators, job.notes, job.get_class_names(), reused=bool(job.earlier)
     )
     summary = folder.summary("finished", counts | reduction, clock.seconds(), [], record)
-    if site.path:
-        results.write(site.path, table, [own["name"] for own in summary["classes"]])
-        folder.write_summary(site.path, summary)
-    site.finish()
-    return MutationRun(summary, site.path, table, study.brood)
+    if directory.path:
+        results.write(directory.path, table, [own["name"] for own in summary["classes"]])
+        folder.write_summary(directory.path, summary)
+    directory.finish()
+    return MutationRun(summary, directory.path, table, job.mutant_set)
 
 
 def mutate(
@@ -118,26 +120,26 @@ def mutate(
     clock, terminal = Clock(), hosts.terminal(verbose)
     settings = {name: value for name, value in settings.items() if value is not None}
     refuse_unknown(split_preprocessing(settings)[1].keys() - {"profile"}, *GROUPS)
-    with RunDirectory(out, ResumeOptions.among(settings)) as site:
+    with RunDirectory(out, ResumeOptions.among(settings)) as directory:
         with clock("load"):
-            study = MutationJob(model, data, labels, site.carried_over(settings), terminal)
-        if out is not None and study.earlier and not study.earlier.path:
+            job = MutationJob(model, data, labels, directory.carried_over(settings), terminal)
+        if out is not None and job.earlier and not job.earlier.path:
             raise InputError(
                 "a saved run can reuse only the mutants of a saved one; give that an `out` folder too"
             )
-        run = _run(study, site, clock, terminal)
-    report.closing(terminal, run.summary, run.mutants, bool(site.path))
-    if site.path:
-        terminal.say(f"Saved in {site.path}")
+        run = _run(job, directory, clock, terminal)
+    report.closing(terminal, run.summary, run.mutants, bool(directory.path))
+    if directory.path:
+        terminal.say(f"Saved in {directory.path}")
     return run
 
 
 class MutationRun(Run):
     """A run that still holds its model, so that its mutants need no file."""
 
-    def __init__(self, summary: dict[str, Any], path: Any, table: Part, brood: MutantSet) -> None:
+    def __init__(self, summary: dict[str, Any], path: Any, table: Part, mutant_set: MutantSet) -> None:
         super().__init__(summary, path)
-        self.mutants, self.brood = table, brood
+        self.mutants, self.mutant_set = table, mutant_set
 
 
 def load_mutant(
@@ -153,18 +155,21 @@ def load_mutant(
 
     The keywords say where the run's files are now, if they have moved.
     """
-    run, name = of_mutants(run), str(name).strip().lower()
+    run, name = load_mutation_run(run), str(name).strip().lower()
     if isinstance(run, MutationRun):
-        return run.brood.as_model(run.mutants, name)
+        return run.mutant_set.as_model(run.mutants, name)
     load = functools.partial(load_inputs, deep=False)
     inputs = loaded_again(run, None if model is None else [model], data, domain, load)
-    settings = inputs.settings | inherited(run, {}) | ({} if profile is None else {"profile": profile})
+    settings = inputs.settings | inherit_settings(run, {}) | ({} if profile is None else {"profile": profile})
     # Only the operator in question, so that the training data is read only if it is needed.
     operators = [
         own for own in run.summary["operators"] if name in (CONTROL, f"{own}-{name.rpartition('-')[2]}")
     ]
-    brood = MutantSet(
-        inputs, settings, operators, training_data(inputs, settings) if retrains(operators) else None
+    mutant_set = MutantSet(
+        inputs,
+        settings,
+        operators,
+        open_training_data(inputs, settings) if list_retraining(operators) else None,
     )
-    check_training(brood, run)
-    return brood.as_model(run.mutants, name)
+    check_training(mutant_set, run)
+    return mutant_set.as_model(run.mutants, name)

@@ -11,19 +11,19 @@ import numpy as np
 
 from jaxcov.binding.bound_model import LayerOptions
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import CLASSES, SEQUENCE_TASKS
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Model
 from jaxcov.graph.saving import can_be_saved
-from jaxcov.mutation.operators.catalogue import OPERATORS, SOURCE, Mutator, Recipe
+from jaxcov.mutation.operators.catalogue import OPERATORS, SOURCE, MutantFactory, Recipe
 from jaxcov.mutation.operators.change import Change, DamageOptions, NoSiteError, Target
 from jaxcov.mutation.retraining import Retrainer, RetrainOptions, Training
 from jaxcov.mutation.scoring import ORIGINAL
 from jaxcov.planning import profiling
 from jaxcov.planning.inputs import Inputs
 from jaxcov.store.folder import Part
+from jaxcov.tasks.classes import Classes
 
 CONTROL = "control"  # names the unmutated model, retrained as its mutants are
 
@@ -35,12 +35,12 @@ class Mutant(NamedTuple):
     graph: Graph | None
 
 
-def retrains(operators: Sequence[str]) -> list[str]:
+def list_retraining(operators: Sequence[str]) -> list[str]:
     return [name for name in operators if OPERATORS[name].level == SOURCE]
 
 
-def training_data(inputs: Inputs, settings: dict[str, Any]) -> profiling.Training | None:
-    """What `--profile` names, or else the train split of the data."""
+def open_training_data(inputs: Inputs, settings: dict[str, Any]) -> profiling.Training | None:
+    """Returns what `--profile` names, or else the train split of the data."""
     if settings.get("profile") is None and not profiling.has_training(inputs.data, settings):
         return None
     source = profiling.open_profile(settings.get("profile"), inputs, {}, settings, wanted=True)
@@ -50,7 +50,7 @@ def training_data(inputs: Inputs, settings: dict[str, Any]) -> profiling.Trainin
 
 
 def check_stored_alike(training: Dataset, data: Dataset) -> None:
-    """One set of kernels reads both."""
+    """Refuses training data that the kernels for the test data could not read."""
     ours, theirs = (f"{each.x.dtype} {each.shape}" for each in (data, training))
     if ours != theirs:
         raise InputError(f"--profile must be stored as --data is: {ours}, not {theirs}")
@@ -65,25 +65,27 @@ class MutantSet:
         training: profiling.Training | None,
     ) -> None:
         (self.model,), (subject,) = inputs.models, inputs.subjects
-        if inputs.task in SEQUENCE_TASKS:
+        if subject.decoder:
             raise InputError(f"mutate scores classifiers and regressions, but the task is {inputs.task}")
         subject = subject.replace(params=jax.tree.map(lambda w: np.asarray(w, np.float32), subject.params))
         self.inputs, self.retraining, labels = inputs, RetrainOptions.among(settings), None
         self.training = (
-            self._checked(training, name) if (name := next(iter(retrains(operators)), None)) else None
+            self._check_training(training, name)
+            if (name := next(iter(list_retraining(operators)), None))
+            else None
         )
         if self.training:
             labels = class_labels(self.training.data, subject.classes)
         layers, domain = LayerOptions.among(settings), inputs.inferred.domain
         self.target = Target(subject, domain, DamageOptions.among(settings), layers.keep, labels)
-        self.mutator = Mutator(self.target)
+        self.make_change = MutantFactory(self.target)
         self.retrainer = self.training and Retrainer(
             self.target, self.training.data, self.retraining, any_length=self.model.any_length
         )
 
-    def _checked(self, source: profiling.Training | None, operator: str) -> profiling.Training:
+    def _check_training(self, source: profiling.Training | None, operator: str) -> profiling.Training:
         told = f"the operator {operator} retrains"
-        if self.inputs.task != CLASSES:
+        if not isinstance(self.inputs.subjects[0].meaning, Classes):
             raise InputError(
                 f"{told}, which is for classifiers, not {self.inputs.task}; choose other --operators"
             )
@@ -98,11 +100,11 @@ class MutantSet:
         check_stored_alike(source.data, self.inputs.data)
         return source
 
-    def new(self, operator: str, count: int, notes: dict[str, str]) -> Iterator[tuple[Mutant, Change]]:
-        """If it makes fewer than `count`, `notes` gets the reason."""
+    def draw(self, operator: str, count: int, notes: dict[str, str]) -> Iterator[tuple[Mutant, Change]]:
+        """Yields new mutants of the operator. If there are fewer than `count`, `notes` gets the reason."""
         made = 0
         try:
-            for recipe, change, checksum in itertools.islice(self.mutator.distinct(operator), count):
+            for recipe, change, checksum in itertools.islice(self.make_change.distinct(operator), count):
                 made += 1
                 yield Mutant(recipe, change.what, checksum, change.graph), change
         except NoSiteError as missing:
@@ -115,11 +117,11 @@ class MutantSet:
                 else "every draw left the model as it is",
             )
 
-    def again(self, table: Part, row: int) -> tuple[Mutant, Change]:
-        """A mutant of an earlier run."""
+    def remake(self, table: Part, row: int) -> tuple[Mutant, Change]:
+        """Makes a mutant of an earlier run again."""
         recipe = Recipe(str(table["operator"][row]), int(table["key"][row]))
         try:
-            change = self.mutator(recipe)
+            change = self.make_change(recipe)
         except NoSiteError:
             change = ORIGINAL
         if (checksum := change.checksum()) != table["checksum"][row]:
@@ -129,15 +131,15 @@ class MutantSet:
             )
         return Mutant(recipe, change.what, checksum, change.graph), change
 
-    def trained(
+    def train(
         self, mutants: Sequence[Mutant | None], repeats: int, asked: Callable[[], bool] = bool
     ) -> Generator[Change, None, None]:
-        """Each one's runs in turn. None stands for the control."""
+        """Yields each mutant's trained runs in turn. None stands for the control."""
         assert self.retrainer
 
         def recipe(mutant: Mutant | None) -> tuple[Graph | None, Callable[[], Change]]:
             return (
-                (mutant.graph, functools.partial(self.mutator, mutant.recipe))
+                (mutant.graph, functools.partial(self.make_change, mutant.recipe))
                 if mutant
                 else (None, lambda: ORIGINAL)
             )
@@ -149,10 +151,10 @@ class MutantSet:
     def as_model(self, table: Part, name: str) -> Model:
         names = table["name"].tolist()
         if name == CONTROL and self.retrainer:
-            (change,) = self.trained([None], 1)
+            (change,) = self.train([None], 1)
         elif name in names:
-            mutant, change = self.again(table, names.index(name))
-            (change,) = self.trained([mutant], 1) if mutant.recipe.retrained else [change]
+            mutant, change = self.remake(table, names.index(name))
+            (change,) = self.train([mutant], 1) if mutant.recipe.retrained else [change]
         else:
             raise InputError(
                 f"the run has no mutant {name!r}; its names, such as {names[0]}, are in mutants.csv"

@@ -7,12 +7,12 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset, evenly_spaced
+from jaxcov.jobs.mutate.evaluation import Evaluation
 from jaxcov.jobs.mutate.mutant_set import MutantSet, check_stored_alike
 from jaxcov.jobs.mutate.settings import DEEPKERNEL, PROBE, ChoiceOptions
-from jaxcov.jobs.mutate.trial import Trial
 from jaxcov.methods import deepkernel
 from jaxcov.mutation import probing
-from jaxcov.mutation.kills import Kills, Matrix
+from jaxcov.mutation.kills import ErrorCounts, Kills
 from jaxcov.mutation.selection import RANDOM_SUBSETS, TEST_SETS, Appraiser, Numbers, Selection
 from jaxcov.planning.profiling import Training
 
@@ -20,21 +20,21 @@ _POOL = 20  # rows that the original is run on, for each of the probe
 
 
 class Reduction(abc.ABC):
-    """It checks its settings when it is made, before any work."""
+    """A way to keep a few mutants. It checks its settings when it is made, before any work."""
 
     weighted: bool  # whether its score uses the weights
 
-    def __init__(self, brood: MutantSet, settings: dict[str, Any]) -> None:
-        self.brood, self.options = brood, ChoiceOptions.among(settings)
-        self.rng = np.random.default_rng(brood.target.options.seed)
-        self.unseen = np.arange(len(brood.inputs.data))  # the test rows that play no part in the choice
+    def __init__(self, mutant_set: MutantSet, settings: dict[str, Any]) -> None:
+        self.mutant_set, self.options = mutant_set, ChoiceOptions.among(settings)
+        self.rng = np.random.default_rng(mutant_set.target.options.seed)
+        self.unseen = np.arange(len(mutant_set.inputs.data))  # the test rows that play no part in the choice
         self.settings: dict[str, Any] = {}
 
     @abc.abstractmethod
-    def select(self, trial: Trial, numbers: Numbers) -> Selection: ...
+    def select(self, evaluation: Evaluation, numbers: Numbers) -> Selection: ...
 
-    def appraised(self, selection: Selection, kills: Kills, matrix: Matrix) -> dict[str, Any]:
-        """`kills` and their `matrix` are those of all the mutants that were to be reduced."""
+    def appraise(self, selection: Selection, kills: Kills, errors: ErrorCounts) -> dict[str, Any]:
+        """Returns the summary's entry, given the kills of all mutants that were to be reduced."""
         appraiser = Appraiser(kills, self.unseen, selection, self.rng)
         sizes, weights = np.bincount(selection.groups), selection.weights if self.weighted else None
         return {
@@ -43,8 +43,8 @@ class Reduction(abc.ABC):
             "groups": len(sizes),
             "minority": int((sizes == 1).sum()),
             "duplicates": len(selection.groups) - len(np.unique(selection.features, axis=0)),
-            "mutation_score": float(np.average(matrix.scores[selection.kept], weights=weights)),
-            "aer": float(np.average(matrix.error_rates[selection.kept], weights=weights)),
+            "mutation_score": float(np.average(errors.scores[selection.kept], weights=weights)),
+            "aer": float(np.average(errors.error_rates[selection.kept], weights=weights)),
             "test_sets": TEST_SETS,
             "test_rows": len(self.unseen),
             "weighted": appraiser.subset(selection.kept, selection.weights),
@@ -55,20 +55,22 @@ class Reduction(abc.ABC):
         }
 
 
-class ByKernels(Reduction):
+class KernelReduction(Reduction):
     weighted = False
 
-    def __init__(self, brood: MutantSet, settings: dict[str, Any], training: Training | None) -> None:
-        super().__init__(brood, settings)
+    def __init__(self, mutant_set: MutantSet, settings: dict[str, Any], training: Training | None) -> None:
+        super().__init__(mutant_set, settings)
         self.own = deepkernel.KernelOptions.among(settings)
-        self.layer = deepkernel.layer_of(brood.target.graph, self.own)
+        self.layer = deepkernel.layer_of(mutant_set.target.graph, self.own)
         self.settings = self.own.given() | {"kernel_layer": self.layer}
 
-    def select(self, trial: Trial, numbers: Numbers) -> Selection:
-        original = deepkernel.features(self.brood.target.weight(self.layer, "kernel"), self.own.neighbours)
+    def select(self, evaluation: Evaluation, numbers: Numbers) -> Selection:
+        original = deepkernel.features(
+            self.mutant_set.target.weight(self.layer, "kernel"), self.own.neighbours
+        )
 
         def vector(number: int) -> np.ndarray:
-            change = trial.change(number)
+            change = evaluation.make_change(number)
             if change.graph and self.layer not in change.graph.weights:
                 return np.zeros_like(original)  # the layer is gone
             kernel = change.weights.get(self.layer, {}).get("kernel")
@@ -87,14 +89,14 @@ def _overlap(a: Dataset, b: Dataset) -> bool:
     return len(a) == len(b) and a.sha256() == b.sha256()
 
 
-class ByProbe(Reduction):
+class ProbeReduction(Reduction):
     """The probe is of training rows or, without any, of test rows that the appraisal then leaves out."""
 
     weighted = True
 
-    def __init__(self, brood: MutantSet, settings: dict[str, Any], training: Training | None) -> None:
-        super().__init__(brood, settings)
-        data, most = brood.inputs.data, _POOL * self.options.probe_rows
+    def __init__(self, mutant_set: MutantSet, settings: dict[str, Any], training: Training | None) -> None:
+        super().__init__(mutant_set, settings)
+        data, most = mutant_set.inputs.data, _POOL * self.options.probe_rows
         if training and not _overlap(training.data, data):
             check_stored_alike(training.data, data)
             self.pool = training.data.take(evenly_spaced(len(training.data), most))
@@ -105,13 +107,16 @@ class ByProbe(Reduction):
             self.pool, self.unseen = data.take(rows), np.setdiff1d(self.unseen, rows)
         self.settings = {"probe_rows": self.options.probe_rows}
 
-    def select(self, trial: Trial, numbers: Numbers) -> Selection:
-        margins = trial.scorer_for(Dataset(self.pool)).own_margins
+    def select(self, evaluation: Evaluation, numbers: Numbers) -> Selection:
+        margins = evaluation.make_scorer(Dataset(self.pool)).own_margins
         usual = np.median(margins[usable]) if (usable := np.isfinite(margins) & (margins > 0)).any() else 1.0
         narrowest = np.where(usable, margins, np.inf).argsort(kind="stable")[: self.options.probe_rows]
-        probe = trial.scorer_for(Dataset(self.pool[narrowest]))
-        drops = trial.drops(probe, numbers.tolist()) / np.float32(usual)
+        probe = evaluation.make_scorer(Dataset(self.pool[narrowest]))
+        drops = evaluation.measure_drops(probe, numbers.tolist()) / np.float32(usual)
         return probing.select(drops, probe.labels, probe.classes, self.options.keep, self.rng)
 
 
-REDUCTIONS: dict[str, type[ByKernels | ByProbe]] = {DEEPKERNEL: ByKernels, PROBE: ByProbe}
+REDUCTIONS: dict[str, type[KernelReduction | ProbeReduction]] = {
+    DEEPKERNEL: KernelReduction,
+    PROBE: ProbeReduction,
+}

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from jaxcov.core.files import write_table
-from jaxcov.jobs.mutate.trial import Trial
+from jaxcov.jobs.mutate.evaluation import Evaluation
 from jaxcov.mutation import significance
-from jaxcov.mutation.kills import Kills, Matrix
+from jaxcov.mutation.kills import ErrorCounts, Kills
 from jaxcov.store.folder import MUTANTS, Part, write_arrays
 
 LISTING = "mutants.csv"
 _WEAKEST = 3
 
 
-def tabulated(trial: Trial, kills: Kills, matrix: Matrix, accuracy: np.ndarray) -> Part:
-    """All but `passed`, `kept` and `weight`."""
-    mutants = trial.mutants
+def tabulate(evaluation: Evaluation, kills: Kills, counts: ErrorCounts, accuracy: np.ndarray) -> Part:
+    """Returns all columns but `passed`, `kept` and `weight`."""
+    mutants = evaluation.mutants
     table: dict[str, Any] = {
         "name": np.array([mutant.recipe.name for mutant in mutants]),
         "operator": np.array([mutant.recipe.operator for mutant in mutants]),
@@ -27,23 +27,23 @@ def tabulated(trial: Trial, kills: Kills, matrix: Matrix, accuracy: np.ndarray) 
         "change": np.array([mutant.what for mutant in mutants]),
         "retrained": kills.original > 0,
         "accuracy": accuracy,
-        "error_rate": matrix.error_rates,
-        "errors": matrix.errors,
-        "killed": matrix.killed.any(axis=1),
+        "error_rate": counts.error_rates,
+        "errors": counts.errors,
+        "killed": counts.killed.any(axis=1),
         "killed_by": kills.bits,
         "right": kills.right,
         "labels": kills.labels,
     }
-    if trial.runs_right[:, 1:].size:
+    if evaluation.runs_right[:, 1:].size:
         verdicts = significance.verdicts(
-            trial.runs_right[0], trial.runs_right[1:], trial.brood.retraining.kill_test
+            evaluation.runs_right[0], evaluation.runs_right[1:], evaluation.mutant_set.retraining.kill_test
         )
-        table["killed"][trial.retrained] = verdicts.killed
+        table["killed"][evaluation.retrained] = verdicts.killed
         for name, values in verdicts._asdict().items():
             table[name] = np.full(len(mutants), np.nan)
-            table[name][trial.retrained] = values
-    if trial.runs_right.size:
-        table["run_accuracies"] = trial.runs_right / len(kills.labels)
+            table[name][evaluation.retrained] = values
+    if evaluation.runs_right.size:
+        table["run_accuracies"] = evaluation.runs_right / len(kills.labels)
     return table
 
 
@@ -51,35 +51,36 @@ def _mean(values: np.ndarray, weights: np.ndarray) -> Any:
     return np.average(values, axis=0, weights=weights).tolist() if weights.any() else None
 
 
-def _figures(table: Part, matrix: Matrix, weights: np.ndarray, among: np.ndarray) -> dict[str, Any]:
+def _figures(table: Part, counts: ErrorCounts, weights: np.ndarray, among: np.ndarray) -> dict[str, Any]:
     weights = weights * among
     return {
         "mutants": int(among.sum()),
         "passed": int((table["passed"] & among).sum()),
         "kept": int((table["kept"] & among).sum()),
         "survived": int((table["passed"] & among & ~table["killed"]).sum()),
-        "mutation_score": _mean(matrix.scores, weights),
-        "aer": _mean(matrix.error_rates, weights),
+        "mutation_score": _mean(counts.scores, weights),
+        "aer": _mean(counts.error_rates, weights),
     }
 
 
-def entries(
+def summarise(
     table: Part,
     kills: Kills,
-    matrix: Matrix,
+    counts: ErrorCounts,
     operators: list[str],
     notes: dict[str, str],
     names: Sequence[str],
     *,
     reused: bool,
 ) -> dict[str, Any]:
-    """Scores are of all that passed the filter, for which `reused` mutants stand by their weights.
+    """Returns the summary's entries on the mutants.
 
+    Scores are of all that passed the filter, for which `reused` mutants stand by their weights.
     `names` are the classes', if they have any.
     """
     weights = table["weight" if reused else "passed"].astype(float)
     blank = [None] * kills.classes
-    scores, rates = (_mean(each, weights) or blank for each in (matrix.killed, matrix.class_error_rates))
+    scores, rates = (_mean(each, weights) or blank for each in (counts.killed, counts.class_error_rates))
     rows = np.bincount(kills.labels[kills.right[0]], minlength=kills.classes).tolist()
     classes = [
         {
@@ -94,9 +95,9 @@ def entries(
     ranked = (
         np.lexsort(np.array([rates, scores])).tolist() if table["kept"].any() and kills.classes > 1 else []
     )
-    result = _figures(table, matrix, weights, np.ones(len(kills.bits), bool)) | {
+    result = _figures(table, counts, weights, np.ones(len(kills.bits), bool)) | {
         "operators": {
-            name: _figures(table, matrix, weights, table["operator"] == name) | {"note": notes.get(name)}
+            name: _figures(table, counts, weights, table["operator"] == name) | {"note": notes.get(name)}
             for name in operators
         },
         "classes": classes,

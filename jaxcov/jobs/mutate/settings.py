@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.binding.bound_model import LayerOptions
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import (
@@ -82,9 +83,20 @@ class JobOptions(Options):
     )
 
 
+@dataclass(frozen=True)
+class ScoringOptions(ExecutionOptions):
+    batch_size: int | None = option(
+        ExecutionOptions.kind("batch_size"),
+        None,
+        "Rows that go through a mutant at once, by default as suits the device. "
+        "With operators that retrain it is the rows in one step of training instead, by default 64.",
+    )
+
+
 GROUPS = (
     ChoiceOptions,
     JobOptions,
+    ScoringOptions,
     DamageOptions,
     RetrainOptions,
     KernelOptions,
@@ -95,13 +107,20 @@ GROUPS = (
 )
 
 
-def inherited(earlier: Run, settings: dict[str, Any]) -> dict[str, Any]:
-    """`settings`, with those that decide what the earlier run's mutants are."""
+def inherit_settings(earlier: Run, settings: dict[str, Any]) -> dict[str, Any]:
+    """Returns `settings`, with those that decide what the earlier run's mutants are."""
     then, groups = earlier.summary["settings"], (DamageOptions, RetrainOptions, LayerOptions, ProfileOptions)
+    # Without retraining, --batch_size and --precision have no say in what a mutant is.
+    free = () if earlier.summary["training_sha256"] else ExecutionOptions.names()
+    then = {name: value for name, value in then.items() if name not in free}
     given = [name for group in (ChoiceOptions, KernelOptions) for name in group.names() if name in settings]
     for group in groups:
         ours, theirs = group.among(settings), group.among(then)
-        given += [n for n in group.names() if n in settings and getattr(ours, n) != getattr(theirs, n)]
+        given += [
+            n
+            for n in group.names()
+            if n in settings and n not in free and getattr(ours, n) != getattr(theirs, n)
+        ]
     if given:
         raise InputError(
             f"--reuse takes the mutants of {earlier.path or 'that run'} as they are; leave out --{given[0]}"

@@ -10,17 +10,18 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.options import NAME, POSITIVE, SEED, number, option, whole
+from jaxcov.core.options import NAME, POSITIVE, SEED, number, one_of, option, whole
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.data.dataset import Dataset, Rows, evenly_spaced
 from jaxcov.graph.module import Params
+from jaxcov.graph.ops.base import FULL_PRECISION, PRECISIONS
 from jaxcov.graph.tying import WeightTying
 from jaxcov.jobs.repair.rows import subset
 from jaxcov.jobs.repair.searching import Searcher
 from jaxcov.planning.accuracy import SkillOptions
 from jaxcov.planning.inputs import Inputs
 from jaxcov.search.confirmation import NOT_FINITE
-from jaxcov.training.fitting import Trainer, TrainOptions
+from jaxcov.training.fitting import Trainer, TrainOptions, take_totals
 from jaxcov.training.training import targets
 
 _KEPT_ROUNDS = 3  # whose findings are learnt from
@@ -52,6 +53,9 @@ class RepairOptions(SkillOptions):
         "Adam's, at the start. It falls to 0 along a cosine. "
         "By default 0.0005, or less if that ruins the model.",
     )
+    precision: str = option(
+        one_of(*PRECISIONS), FULL_PRECISION, f"Of the products in training: one of {', '.join(PRECISIONS)}."
+    )
     test_seeds: int = option(whole(1), 2000, "The most held-out rows to search from. All count for accuracy.")
     evaluations: int | None = option(
         whole(1), None, "The budget of each of the three held-out searches. By default 100 for each seed."
@@ -72,14 +76,16 @@ class Tuned(NamedTuple):
 
 
 class Tuning:
-    """`inputs` hold the training data, of which only the `usable` rows are read."""
+    """Fine-tunes a model and its control. Of the training data in `inputs` it reads the `usable` rows."""
 
     def __init__(
         self, inputs: Inputs, usable: Int[np.ndarray, " rows"], restraint: WeightTying, options: RepairOptions
     ) -> None:
         (self.subject,), self.data, self.domain = inputs.subjects, inputs.data, inputs.inferred.domain
         self.usable, self.options, self.y = usable, options, targets(self.subject, self.data)
-        descent = TrainOptions(learning_rate=1, schedule="cosine")
+        descent = TrainOptions(
+            learning_rate=1, schedule="cosine", batch_size=options.batch_size, precision=options.precision
+        )
         self.trainer = Trainer(
             self.subject, self.domain, self.data, descent, restraint=restraint, inference=True
         )
@@ -97,16 +103,19 @@ class Tuning:
         """
         rows = self.usable[evenly_spaced(len(self.usable), self.options.batch_size)]
         rows = np.resize(rows, self.options.batch_size)
-        x, y = self.domain.view(self.data.take(rows)), self.y[rows]
+        x, y, trainer = self.domain.view(self.data.take(rows)), self.y[rows], self.trainer
         slack = 0.5 if self.subject.meaning.discrete else 0.25 * float(y.var())
         for rate in _RATES[:-1]:
-            learn = self.trainer.descent(self.subject.params, self.options.seed)
-            first, *later = (float(learn(rate, x, y)[1][0]) for _ in range(_TRIAL_STEPS))
+            state, losses = trainer.init(self.subject.params, self.options.seed), []
+            for _ in range(_TRIAL_STEPS):
+                (loss, _), state = take_totals(trainer.learn(state, trainer.make_steps([rate], x, rows, y)))
+                losses.append(loss)
+            first, *later = losses
             if np.median(later) <= 2 * first + slack:
                 return rate
         return _RATES[-1]
 
-    def _found(self, search: Searcher, params: Params, rows: Int[np.ndarray, " seeds"]) -> Found:
+    def _search(self, search: Searcher, params: Params, rows: Int[np.ndarray, " seeds"]) -> Found:
         seeds: Dataset = subset(self.data, rows)
         budget = self.options.round_evaluations or 15 * len(rows)
         run = search(params, seeds, budget, int(self.rng.integers(2**32)))
@@ -116,44 +125,47 @@ class Tuning:
         kept = self.rng.permutation(np.flatnonzero(found["kind"] != NOT_FINITE))[: 2 * len(rows)]
         return Found(found["x"][kept], rows[found["seed_row"][kept] - seeds.first_row])
 
-    def _drawn(self, count: int, width: int) -> Int[np.ndarray, "steps width"]:
-        """Each number below `count` equally often, or nearly so."""
+    def _draw(self, count: int, width: int) -> Int[np.ndarray, "steps width"]:
+        """Draws each number below `count` equally often, or nearly so."""
         passes = [self.rng.permutation(count) for _ in range(-(-self.steps * width // count))]
         return np.concatenate(passes)[: self.steps * width].reshape(self.steps, width)
 
     def run(self, search: Searcher, terminal: Terminal) -> Tuned:
-        options, view, take = self.options, self.domain.view, self.data.take
-        learners = [self.trainer.descent(self.subject.params, options.seed) for _ in range(2)]
+        options, trainer, view = self.options, self.trainer, self.domain.view
+        state, control = (trainer.init(self.subject.params, options.seed) for _ in range(2))
         order, kept, total = self.rng.permutation(self.usable), deque[Found](maxlen=_KEPT_ROUNDS), 0
-        repaired = control = self.subject.params
+        repaired = self.subject.params
         for index in range(options.rounds):
             seeds = np.sort(order.take(index * self.seeds + np.arange(self.seeds), mode="wrap"))
-            if count := len((new := self._found(search, repaired, seeds)).row):
+            if count := len((new := self._search(search, repaired, seeds)).row):
                 kept.append(new)
             if not kept:
                 raise InputError(
                     f"the search of {counted(self.seeds, 'training seed')} found nothing to learn from; "
                     "give a larger --linf or --round_evaluations"
                 )
-            found, total, loss = Found(*map(np.concatenate, zip(*kept, strict=True))), total + count, 0.0
-            clean = self.usable[self._drawn(len(self.usable), options.batch_size - self.per_batch)]
+            found, total = Found(*map(np.concatenate, zip(*kept, strict=True))), total + count
+            clean = self.usable[self._draw(len(self.usable), options.batch_size - self.per_batch)]
+            picked = self._draw(len(found.row), self.per_batch)
+            shares = (index + (np.arange(self.steps) + 0.5) / self.steps) / options.rounds
+            rates = [self.learning_rate * trainer.get_rate(share) for share in shares]
             with terminal.progress("steps", self.steps) as show:
-                for step, picked in enumerate(self._drawn(len(found.row), self.per_batch)):
-                    rate = self.learning_rate * self.trainer.rate(
-                        (index + (step + 0.5) / self.steps) / options.rounds
-                    )
+                for step in range(0, self.steps, trainer.steps_per_call):
+                    now = slice(step, step + trainer.steps_per_call)
                     # The control's batch holds the findings' seeds in their place.
-                    rows = np.concatenate([found.row[picked], clean[step]])
-                    x, y = view(take(rows)), self.y[rows]
-                    mixed = np.concatenate([view(found.x[picked]), x[len(picked) :]])
-                    (repaired, scores), (control, _) = learners[0](rate, mixed, y), learners[1](rate, x, y)
-                    loss += float(scores[0]) / self.steps
+                    rows = np.hstack([found.row[picked[now]], clean[now]]).ravel()
+                    x, y = view(self.data.take(rows)), self.y[rows]
+                    mixed, is_finding = x.copy(), np.arange(len(x)) % options.batch_size < self.per_batch
+                    mixed[is_finding] = view(found.x[picked[now].ravel()])
+                    state = trainer.learn(state, trainer.make_steps(rates[now], mixed, rows, y))
+                    control = trainer.learn(control, trainer.make_steps(rates[now], x, rows, y))
                     show(step, f"round {index + 1}")
-            repaired, control = jax.device_get((repaired, control))
+            totals, state = take_totals(state)
+            repaired, loss = jax.tree.map(np.array, state.params), totals[0] / self.steps
             if not math.isfinite(loss):
                 raise InputError(f"the loss is not finite in round {index + 1}; lower --learning_rate")
             terminal.say(
                 f"round {index + 1}: {counted(count, 'finding')} from {counted(self.seeds, 'seed')}, "
                 f"loss {loss:.4g}"
             )
-        return Tuned(repaired, control, total, options.rounds * self.steps)
+        return Tuned(repaired, jax.device_get(control.params), total, options.rounds * self.steps)

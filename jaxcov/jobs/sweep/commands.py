@@ -18,7 +18,7 @@ from jaxcov.jobs.generate import generate
 from jaxcov.jobs.measure import measure
 from jaxcov.jobs.mutate import settings as mutation_settings
 from jaxcov.jobs.mutate.job import mutate
-from jaxcov.jobs.mutate.study import MutationJob
+from jaxcov.jobs.mutate.mutation_job import MutationJob
 from jaxcov.jobs.sweep.grid import Keywords
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning import plan

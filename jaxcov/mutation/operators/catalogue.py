@@ -65,7 +65,7 @@ FAMILIES = {
 _PATIENCE, _PATIENCE_EACH = 300, 6  # draws that bring nothing new: at least, and for each mutant so far
 
 
-def operators_named(names: Iterable[str]) -> list[str]:
+def expand_operators(names: Iterable[str]) -> list[str]:
     known = {name: [name] for name in OPERATORS} | FAMILIES
     return list(dict.fromkeys(each for name in names for each in choose("operator", name, known)))
 
@@ -83,7 +83,7 @@ class Recipe(NamedTuple):
         return OPERATORS[self.operator].level == SOURCE
 
 
-class Mutator:
+class MutantFactory:
     """Makes the mutants of one model. The same recipe always gives the same change."""
 
     def __init__(self, target: Target) -> None:

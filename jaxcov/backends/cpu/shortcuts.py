@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from jaxcov.backends.compiling import is_cpu
 from jaxcov.backends.cpu.corrected import NewChannels, NewInputs, NewRows, NewWeights, Turned
 from jaxcov.backends.cpu.tiled import GatherPool, TiledConv
 from jaxcov.graph.activations import ACROSS_CHANNELS
@@ -42,7 +43,7 @@ def _rows(old: Any, new: Any) -> np.ndarray:
 
 
 def _channels(old: Any, new: Any) -> Any:
-    """Flags those that differ."""
+    """Flags the channels that differ."""
     return np.concatenate([(old[name] != new[name]).reshape(-1, old[name].shape[-1]) for name in old]).any(
         axis=0
     )
@@ -52,16 +53,16 @@ def _channels(old: Any, new: Any) -> Any:
 class FewRows:
     size: int
 
-    def rewritten(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
-        """What the original must work out first, and the mutant's layers in place of `nodes`."""
+    def rewrite(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        """Returns what the original must work out first, and the mutant's layers in place of `nodes`."""
         first, op = nodes[0], NewRows(**dataclasses.asdict(nodes[0].op))
         return _as_before([first], linear=True), [
             replace(first, op=op, inputs=(*first.inputs, _before(first.name))),
             *nodes[1:],
         ]
 
-    def weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
-        """For the layers of `rewritten` that it has changed. Rows to spare change nothing."""
+    def make_weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
+        """Returns the weights of the layers that `rewrite` has changed. Rows to spare change nothing."""
         was, now = old[nodes[0].owner], new[nodes[0].owner]
         own, features = _rows(was, now), nodes[0].shape[-1]
         rows, delta = np.zeros(self.size, np.int32), np.zeros((features, self.size), np.float32)
@@ -76,7 +77,7 @@ class FewChannels:
     length: int  # of the run of layers that keep the channels apart
     onward: bool  # the convolution after them takes the difference too
 
-    def rewritten(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    def rewrite(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         run, last = nodes[: self.length], nodes[self.length - 1]
         narrow = [replace(node, shape=(*node.shape[:-1], self.size)) for node in run]
         narrow[0] = replace(narrow[0], op=replace(run[0].op, features=self.size))  # type: ignore[call-arg]
@@ -89,7 +90,7 @@ class FewChannels:
         joined = replace(reader, op=op, inputs=(last.name, _before(last.name), _before(reader.name)))
         return _as_before([*run, reader], linear=True), [*narrow, joined, *later]
 
-    def weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
+    def make_weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
         first: Any = nodes[0]
         joined: Any = nodes[self.length]
         channels = np.argsort(~_channels(old[first.owner], new[first.owner]), kind="stable")[: self.size]
@@ -106,7 +107,7 @@ class FewChannels:
 class FewWeights:
     size: int
 
-    def rewritten(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    def rewrite(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         first, (before,) = nodes[0], _as_before(nodes[:1], linear=True)
         turned = [
             Node(_before(f"{first.name}/{part}"), Turned(), (name,), ())
@@ -117,7 +118,7 @@ class FewWeights:
             *nodes[1:],
         ]
 
-    def weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
+    def make_weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
         was, now = (cast(Any, params[nodes[0].owner]) for params in (old, new))
         own, features = np.flatnonzero(was["kernel"] != now["kernel"]), nodes[0].shape[-1]
         places, delta = np.zeros(self.size, np.int32), np.zeros(self.size, np.float32)
@@ -136,14 +137,14 @@ class FewWeights:
 Shortcut = FewRows | FewChannels | FewWeights
 
 
-def _rounded(count: int) -> int:
-    """Up to one of a few sizes, since each needs a kernel."""
+def _round_up(count: int) -> int:
+    """Rounds up to one of a few sizes, since each needs a kernel."""
     step = 1 << max(count.bit_length() - 2, 1)
     return -(-count // step) * step
 
 
 def _straight_run(nodes: Sequence[Node]) -> tuple[int, Node | None]:
-    """How many layers keep the first's channels apart, and the one layer that reads the last of them."""
+    """Returns how many layers keep the first's channels apart, and the one that reads the last of them."""
     for length, node in enumerate(nodes, 1):
         readers = [later for later in nodes[length:] if node.name in later.inputs]
         if len(readers) != 1 or readers[0] is not nodes[length]:
@@ -162,17 +163,17 @@ def _of_dense(was: Any, now: Any) -> Shortcut | None:
     return next((FewWeights(n) for n in sizes if count <= n <= kernel.size / _TERM - kernel.shape[1]), None)
 
 
-def shortcut(nodes: Sequence[Node], old: Params, changed: Params) -> Shortcut | None:
-    """For a mutant whose first changed layer is the first of `nodes`."""
+def find_shortcut(nodes: Sequence[Node], old: Params, changed: Params) -> Shortcut | None:
+    """Returns the shortcut, if any pays, for a mutant whose first changed layer is the first of `nodes`."""
     first = nodes[0]
-    if first.owner not in changed or first.activation in ACROSS_CHANNELS:
+    if not is_cpu() or first.owner not in changed or first.activation in ACROSS_CHANNELS:
         return None
     was, now = old[first.owner], {**old[first.owner], **changed[first.owner]}
     if isinstance(first.op, Dense) and len(first.shape) == 1:
         return _of_dense(was, now)
     if not isinstance(first.op, TiledConv):
         return None
-    rows, channels = _rounded(len(_rows(was, now))), _rounded(int(_channels(was, now).sum()))
+    rows, channels = _round_up(len(_rows(was, now))), _round_up(int(_channels(was, now).sum()))
     few_rows = "bias" not in changed[first.owner] and rows <= _FEW * math.prod(was["kernel"].shape[:-1])
     if channels <= _FEW * first.op.features:
         length, reader = _straight_run(nodes)
