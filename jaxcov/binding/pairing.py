@@ -203,7 +203,7 @@ def _one_column_narrower(opened: Sequence[Model | Opened], rows: Dataset) -> lis
 
 
 def _fitting_several(
-    asked: Sequence[Model | Opened], data: Data, options: DataOptions, reading: Mapping[str, bool]
+    asked: Sequence[Model | Opened], data: Data, options: DataOptions, reading: Mapping[str, Any]
 ) -> list[Model | Opened]:
     """Tells models with several inputs how the data holds each, which fixes their open sizes."""
     if len(names := share_names([each.inputs for each in asked])) < 2:

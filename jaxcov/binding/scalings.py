@@ -224,9 +224,9 @@ def with_divisors(model: Model, data: Dataset) -> Model:
 
 def with_pixel_scale(model: Model, domain: Domain, data: Dataset, task: str) -> Model:
     """Settles --divide for floats from 0 to 255, which a model may take as they are or divided."""
-    scaling, own = model.preprocessing, next(iter(domain.parts), domain)
+    scaling, first = model.preprocessing, next(iter(domain.parts), domain)
     dtype = np.dtype(data.layout[0].dtype if domain.parts else data.x.dtype)
-    if scaling.divide or model.span or not own.grey_levels or dtype.kind != "f":
+    if scaling.divide or model.span or not first.grey_levels or dtype.kind != "f":
         return model
     if max(map(abs, (*scaling.mean, *scaling.std))) > 2:  # they count in grey levels
         return model.with_preprocessing(divide=1)

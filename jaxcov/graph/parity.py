@@ -87,7 +87,7 @@ def draw_inputs(graph: Graph, count: int, scales: Any = 1.0) -> dict[str, np.nda
     for each in graph.inputs:
         size, ids = (count, *each.shape), graph.varying(each.name).vocabulary
         if ids or each.dtype != FLOAT:
-            x = rng.integers(ids if ids and ids < MAX_EXACT else 2, size=size)
+            x: Any = rng.integers(ids if ids and ids < MAX_EXACT else 2, size=size)
             x.reshape(count, -1)[:, 0] |= not ids  # a mask or a length must leave one step
         else:
             x = (rng.normal(size=size).T * np.resize(scales, count)).T

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcov.backends.compiling import kernel, on_device
 from jaxcov.binding.bound_model import BoundModel, default_batch_size
-from jaxcov.core.buffers import pad_rows
+from jaxcov.core.buffers import pad_rows, take_rows
 from jaxcov.core.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT, Batch, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import (
@@ -29,7 +29,7 @@ from jaxcov.core.options import (
     whole,
 )
 from jaxcov.core.task_names import NEXT_TOKEN, REGRESSION, SEQUENCE
-from jaxcov.data.dataset import Dataset, evenly_spaced
+from jaxcov.data.dataset import Dataset, FixedInputs, evenly_spaced
 from jaxcov.data.domains import robust
 from jaxcov.data.domains.base import Choices, Inferred
 from jaxcov.data.tokens.vocabulary import CHARACTERS
@@ -141,19 +141,18 @@ def one_model(context: Context, method: str) -> BoundModel:
     return context.subjects[0]
 
 
-def _outputs(subject: BoundModel, x: Batch) -> Float[Array, "b outputs"]:
-    return subject(x).output
+def _outputs(subject: BoundModel, x: Batch, fixed: FixedInputs) -> Float[Array, "b outputs"]:
+    return subject(x, fixed=fixed).output
 
 
 def seed_outputs(context: Context) -> Float[np.ndarray, "rows outputs"]:
     """Returns the first model's finite outputs for a sample of the seeds."""
-    subject, x = (
-        context.subjects[0],
-        context.domain.view(context.data.take(evenly_spaced(len(context.data), _SAMPLE))),
-    )
-    lanes = default_batch_size([subject], len(x), gradients=False)
-    lowered = on_device(subject.lowered(lanes, gradients=False))
-    parts = [kernel(_outputs)(lowered, pad_rows(x[at : at + lanes], lanes)) for at in range(0, len(x), lanes)]
+    subject, rows = context.subjects[0], evenly_spaced(len(context.data), _SAMPLE)
+    x, fixed = context.domain.view(context.data.take(rows)), context.data.take_fixed(rows)
+    size = default_batch_size([subject], len(x), gradients=False)
+    lowered = on_device(subject.lowered(size, gradients=False))
+    batches = (take_rows((x, fixed), slice(at, at + size)) for at in range(0, len(x), size))
+    parts = [kernel(_outputs)(lowered, *pad_rows(batch, size)) for batch in batches]
     outputs = np.concatenate(parts)[: len(x)].astype(float)
     return outputs[np.isfinite(outputs).all(axis=1)]
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxcov.core.task_names import CLASSES, REGRESSION_LOSS
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.labels import class_labels
+from jaxcov.data.labels import class_labels, every_label
 from jaxcov.graph.trace import Trace
 from jaxcov.tasks.base import DiscreteTask, finite_log, pick
 
@@ -26,7 +26,7 @@ class Classes(DiscreteTask):
         return max(outputs, 2)
 
     def count_outputs(self, data: Dataset) -> int:
-        labels, columns = class_labels(data), np.size(data.y) // len(data)
+        labels, columns = class_labels(data), every_label(data).shape[1]
         return max(len(data.classes or ()) or (columns if columns > 1 else int(labels.max()) + 1), 2)
 
     def chance(self, outputs: int) -> float:

@@ -161,7 +161,7 @@ def _draw(spec: Input, example: np.ndarray | None, rng: np.random.Generator) -> 
     """Returns a few rows of one of several inputs. Only an example shows which ids are legal."""
     size = (_ROWS, *spec.shape)
     if spec.dtype == FLOAT and not is_mask(spec):
-        x = rng.random(size, np.float32)
+        x: Any = rng.random(size, np.float32)
         x[-1] = x[-1] if example is None else example[0]
     elif example is not None:
         x = np.resize(example, size)
