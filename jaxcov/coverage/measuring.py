@@ -12,8 +12,6 @@ from jaxcov.coverage.criterion import Criterion, Flags, State
 from jaxcov.coverage.passes import ModelPass, RowBatch
 from jaxcov.coverage.reading import FINITE, LOGITS
 
-_LEAST_TURNS = 2  # that each shard gets, so that none is left with much work at the end
-
 
 class RowResults(NamedTuple):
     finite: Bool[Any, " b"]  # the other rows do not count
@@ -50,10 +48,11 @@ class CoveragePass(ModelPass):
     def ordered(self) -> bool:
         return any(criterion.ordered for criterion in self.criteria)
 
-    def count_rows(self, share: int) -> int:
+    def count_rows(self, share: int, wanted: int = 1) -> int:
+        """Returns whole groups of every criterion, so that no batch size changes what those hold."""
+        rows = super().count_rows(share, max(wanted, *(c.efficient_rows for c in self.criteria)))
         group = math.lcm(*(criterion.group for criterion in self.criteria))
-        wanted = min(max(criterion.efficient_rows for criterion in self.criteria), share // _LEAST_TURNS)
-        rows = -(-max(wanted, group) // self.batch_size) * self.batch_size
+        rows = max(rows, -(-group // self.batch_size) * self.batch_size)
         return rows - rows % group
 
     def observe(self, batch: RowBatch) -> tuple[list[_Observation], RowResults]:

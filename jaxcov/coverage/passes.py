@@ -22,6 +22,11 @@ from jaxcov.core.domain import Domain
 from jaxcov.coverage.reading import Activations, Need, Probe
 from jaxcov.data.dataset import Dataset, FixedInputs, Rows
 from jaxcov.data.lazy import LazyRows
+from jaxcov.graph.cost import estimate_work
+
+# A shard takes batches of a light model several at a time, since each turn costs the host about 0.3 ms.
+_TURN_WORK, _MOST_BATCHES = 2**30, 16  # the former in multiplications
+_LEAST_TURNS = 3  # of each shard, so that none is left with much work at the end
 
 
 class RowBatch(NamedTuple):
@@ -49,20 +54,25 @@ class ModelPass(Pass):
     subject: BoundModel
     probe: Probe
     batch_size: int = struct.field(pytree_node=False)  # of the model
+    work: int = struct.field(pytree_node=False)  # the multiplications for one row
 
     @classmethod
     def create(cls, subject: BoundModel, needs: Iterable[Need], batch_size: int, *more: Any) -> Self:
         """Returns the pass that reads these parts in float32. `more` are the fields of a subclass."""
-        return cls(subject.lowered(batch_size, gradients=False), Probe.of(needs), batch_size, *more)
+        lowered, work = subject.lowered(batch_size, gradients=False), estimate_work(subject.graph)
+        return cls(lowered, Probe.of(needs), batch_size, work, *more)
 
     @property
     def ordered(self) -> bool:
         """Whether the rows must come in the data's order."""
         return False
 
-    def count_rows(self, share: int) -> int:
+    def count_rows(self, share: int, wanted: int = 1) -> int:
         """Returns how many rows a shard takes at a time, if it has `share` of them to do in all."""
-        return self.batch_size
+        worthwhile = min(_TURN_WORK // max(self.work, 1), _MOST_BATCHES * self.batch_size)
+        batches = min(max(wanted, worthwhile), share // _LEAST_TURNS) // self.batch_size
+        # A power of 2, so that jobs of about one size share a kernel.
+        return self.batch_size * 2 ** (max(batches, 1).bit_length() - 1)
 
     def read(self, batch: RowBatch) -> Activations:
         """Runs the model on a shard's rows, a batch at a time."""

@@ -29,7 +29,7 @@ class Clusters(Criterion):
 
     about = "Inputs further than t from all those kept before them; a count"
     ordered = True
-    efficient_rows = 128
+    efficient_rows = BLOCK
     t: float = setting(NOT_NEGATIVE, 1.0)
     layer: str | None = setting(TEXT, None, static=True)
     chosen: tuple[str, ...] = derived((), static=True)

@@ -84,7 +84,7 @@ class Surprise(SparseBits):
     needs = (NEURONS, LOGITS)
     needs_profile = True
     by_neuron = False
-    efficient_rows = 3 * _TILE
+    efficient_rows = 8 * _TILE
     low: float = setting(FINITE, 0.0)
     u: float = setting(FINITE, 2.0)
     buckets: int = setting(whole(1, 10**7), 1000, static=True)

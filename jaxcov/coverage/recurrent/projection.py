@@ -53,7 +53,13 @@ class Projection(States):
         axes = jnp.split(
             self.components, np.cumsum([layer.units for layer in self.layers[:-1]], dtype=int), 1
         )
-        z = sum(jnp.matmul(h, v.T, precision=PRECISION) for h, v in zip(parts, axes, strict=True))
+        # A product for each step, which reads states with the batch last as they lie in memory.
+        z = sum(
+            jnp.matmul(
+                jnp.broadcast_to(v, (len(h), *v.shape)), h.swapaxes(1, 2), precision=PRECISION
+            ).swapaxes(1, 2)
+            for h, v in zip(parts, axes, strict=True)
+        )
         return z - jnp.matmul(self.components, self.mean, precision=PRECISION)[None, None]
 
 
