@@ -1,6 +1,7 @@
 """Chooses which of a model's several inputs a search may change."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -60,6 +61,20 @@ def require_choice(model: Model, options: InputOptions) -> None:
     for name in options.varied if model.graph.inputs else ():
         if not model.graph.varying(name).reached:
             raise InputError(f"--vary={name} changes nothing, since the output of {model.name} ignores it")
+
+
+@contextlib.contextmanager
+def blaming_joined(method: str, data: Dataset) -> Iterator[None]:
+    """Explains a method's refusal of a table, if that table is several varied inputs."""
+    try:
+        yield
+    except InputError as error:
+        if len(data.layout) < 2:
+            raise
+        names = ",".join(each.name for each in data.layout)
+        raise InputError(
+            f"{method} sees --vary={names} as one row of a table, and refuses: {error}"
+        ) from None
 
 
 def _check_values(graph: Graph, spec: Input, array: np.ndarray, data: Dataset, taker: str) -> None:

@@ -46,13 +46,11 @@ def _graph(spec: str, shape: tuple[int, ...] | None, output: str | None) -> tupl
     stated, size = model.blueprint and model.blueprint.input_shape, _size(model.graph.source_shape)
     size = f"{_size(stated)}, shown for {size}" if stated else size
     if model.graph.inputs:
-        inputs = model.blueprint.inputs if model.blueprint else model.inputs
-        size = " and ".join(each.describe() for each in inputs)
-        size += (
-            f", shown for {' and '.join(_size(each.shape or (1,)) for each in model.inputs)}"
-            if model.blueprint
-            else ""
-        )
+        shapes = [each.shape for each in (model.blueprint or model).inputs]
+        pairs = zip(model.inputs, shapes, strict=True)
+        size = " and ".join(each._replace(shape=shape).describe() for each, shape in pairs)
+        if model.blueprint:
+            size += f", shown for {' and '.join(_size(each.shape or (1,)) for each in model.inputs)}"
     if model.output and model.output_names:
         size += f", output {model.output} (of {', '.join(model.output_names)})"
     return model.graph, size

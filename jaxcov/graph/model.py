@@ -78,11 +78,12 @@ class Model:
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        """Its inputs, each with its name, shape and type."""
+        """Its inputs, each with its name, shape and type. Ids are integers, whatever the source declares."""
         graph = self.graph
-        dtype = INTEGER if graph.vocabulary else FLOAT
-        return graph.inputs or (
-            Input(self.input_name or "x", graph.source_shape, dtype, graph.channels_first),
+        lone = Input(self.input_name or "x", graph.source_shape, FLOAT, graph.channels_first)
+        return tuple(
+            each._replace(dtype=INTEGER) if graph.varying(each.name).vocabulary else each
+            for each in graph.inputs or (lone,)
         )
 
     def __call__(self, x: Batches) -> Float[Array, "b ..."]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxcov.backends.execution import Execution, ExecutionOptions
+from jaxcov.binding.varying import blaming_joined
 from jaxcov.core.errors import choose
 from jaxcov.core.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
 from jaxcov.coverage.criterion import Criterion
@@ -101,7 +102,8 @@ def make_plan(
         inferred.choices,
         run.max_failing_seeds is not None,
     )
-    search, chosen = recipe.compose(context, given)
+    with blaming_joined(method, loaded.data):
+        search, chosen = recipe.compose(context, given)
     if given.bound_unit or (relative and given.records_bound):
         chosen = dataclasses.replace(chosen, bound_unit=unit)
     criteria = [bound_criteria(chosen.criterion, subject) for subject in search.covered_subjects]

@@ -71,6 +71,11 @@ def test_refusals(data, settings, message):
         jaxcov.generate("bim", MODEL, data, LABELS, **settings)
 
 
+def test_a_method_that_cannot_vary_several_inputs_says_so():
+    with pytest.raises(InputError, match="deephunter sees --vary=image,meta as one row of a table"):
+        jaxcov.generate("deephunter", MODEL, DATA, LABELS, vary="image,meta", criterion="nc")
+
+
 def test_an_archive_that_lacks_an_input_is_refused(tmp_path):
     np.savez(tmp_path / "d.npz", image_test=DATA["image"], shop_test=DATA["shop"])
     with pytest.raises(
