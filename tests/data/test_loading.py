@@ -40,7 +40,7 @@ def test_the_hash_is_of_the_values(npz, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("readers.arrays", "settings", "message"),
+    ("arrays", "settings", "message"),
     [
         ({"images": X}, {}, "no array x .* it holds images.*--x_key"),
         ({"x_a": X, "x_b": X}, {}, "choose one with --split"),
