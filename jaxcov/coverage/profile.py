@@ -13,7 +13,6 @@ from jaxtyping import Float, Int
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_new, reading, writing
-from jaxcov.core.task_names import CLASSES
 from jaxcov.coverage.reading import LOGITS
 from jaxcov.coverage.statistics import Arrays, NeuronSampler, Statistic, TrainingSet
 from jaxcov.data.readers.arrays import open_npz
@@ -153,7 +152,7 @@ def gather_profile(
         )
     spans = dict(zip(widths, itertools.pairwise(itertools.accumulate([0, *widths.values()])), strict=True))
     vectors = {name: np.empty((rows, widths[name]), np.float32) for name in kept}
-    classifies, neurons = subject.task == CLASSES, NeuronSampler(subject.neurons)
+    classifies, neurons = subject.meaning.single_class, NeuronSampler(subject.neurons)
     predicted = np.empty(rows, np.int32) if kept and classifies else None
     samplers = [neurons, *(statistic.sampler for statistic in statistics)]
     for stretch, own in training.pool(

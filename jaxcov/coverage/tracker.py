@@ -1,22 +1,16 @@
 """The criteria of one model, and the coverage that they have reached."""
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool
 
-from jaxcov.backends.compiling import kernel, on_device
-from jaxcov.core.buffers import make_zeros, pad_rows, take_rows
+from jaxcov.backends.compiling import on_device
 from jaxcov.coverage.criteria.bits import BitCriterion
 from jaxcov.coverage.criteria.counted import Counted
 from jaxcov.coverage.criterion import Coverage, Criterion, Flags, State
-from jaxcov.coverage.reading import FINITE, Activations, Probe
-
-_GROUP = 64  # rows
 
 
 def update_all(
@@ -25,12 +19,6 @@ def update_all(
     """Returns the new states, and which rows were new to one of the first `guides` criteria."""
     updates = [c.update(state, own, counts) for c, state, own in zip(criteria, states, seen, strict=True)]
     return [state for state, _ in updates], jnp.stack([new for _, new in updates[:guides]]).any(axis=0)
-
-
-def _add(criteria: list[Criterion], states: list[State], reading: Activations) -> tuple[list[State], Flags]:
-    return update_all(
-        criteria, states, [criterion.observe(reading) for criterion in criteria], reading[FINITE]
-    )
 
 
 class CoverageTracker:
@@ -48,27 +36,6 @@ class CoverageTracker:
         if edges and isinstance(guide, BitCriterion):
             criteria = {**criteria, name: Counted(guide.widths, guide, edges)}
         return cls(criteria)
-
-    def compile(self, reading: Activations) -> None:
-        """Compiles `add` for activations with the types and shapes of these."""
-        blank = make_zeros({name: reading[name] for name in Probe.of(self.needs).names}, self._group)
-        kernel(_add, donate=(1,)).lower(self.criteria, self.states, blank).compile()
-
-    @property
-    def _group(self) -> int:
-        multiple = math.lcm(*(criterion.group for criterion in self.criteria))
-        return -(-_GROUP // multiple) * multiple
-
-    def add(self, readings: Iterable[Activations]) -> Bool[np.ndarray, " rows"]:
-        """Adds activations that are on the host, and tells which rows were new to the first criterion."""
-        flags, size, names = [np.zeros(0, bool)], self._group, Probe.of(self.needs).names
-        for reading in readings:
-            for start in range(0, len(reading[FINITE]), size):
-                group = take_rows({name: reading[name] for name in names}, slice(start, start + size))
-                states = [c.reserve(state, size) for c, state in zip(self.criteria, self.states, strict=True)]
-                self.states, new = kernel(_add, donate=(1,))(self.criteria, states, pad_rows(group, size))
-                flags.append(np.asarray(new)[: len(group[FINITE])])
-        return np.concatenate(flags)
 
     def guidance(self) -> np.ndarray:
         """Returns the first criterion's guidance: for most, each neuron's hits, or 0 if it is not covered."""

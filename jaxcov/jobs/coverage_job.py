@@ -15,7 +15,6 @@ from jaxcov.core.clock import Clock
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import as_path, check_new
 from jaxcov.core.options import Options, refuse_unknown
-from jaxcov.core.task_names import CLASSES
 from jaxcov.core.terminal import counted, listed
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.coverage.measuring import CoveragePass, RowResults
@@ -94,7 +93,7 @@ class CoverageJob:
         self.criteria = bound_criteria(criteria, subject)
         if not self.criteria:
             raise InputError("no criterion was given")
-        self.labelled = self.inputs.task == CLASSES and self.inputs.data.y is not None
+        self.labelled = self.inputs.meaning.single_class and self.inputs.data.y is not None
         with self.clock("load"):
             self.source = open_profile(
                 given, self.inputs, self.criteria, settings, wanted=bool(self._save_as)
@@ -123,7 +122,7 @@ class CoverageJob:
             self.profile = make_profile(self.source, self.inputs, 0, criteria, self.execution, spare=spare)
             self.tracker = tracker = CoverageTracker(fitted(self.criteria, self.profile))
         with self.clock("compile"):
-            reads_classes = self.inputs.task == CLASSES and (self.labelled or detailed)
+            reads_classes = self.inputs.meaning.single_class and (self.labelled or detailed)
             needs = [*tracker.needs, LOGITS] if reads_classes else tracker.needs
             job = CoveragePass.create(subject, needs, self.execution.batch_size, tracker.criteria, detailed)
             self.rows = DataStream(job, data, domain, self.execution, tracker.states)

@@ -16,7 +16,6 @@ from jaxcov.backends import hosts
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import PathLike, as_path, check_new, write_table
 from jaxcov.core.options import NAME, SEED, TEXT, Options, option
-from jaxcov.core.task_names import CLASSES
 from jaxcov.core.terminal import counted
 from jaxcov.coverage import ordering
 from jaxcov.coverage.criteria.bits import BitCriterion
@@ -82,7 +81,7 @@ def strategy_for(job: CoverageJob, given: str | None) -> tuple[str, str]:
     choose("--strategy", given, dict.fromkeys(_STRATEGIES))
     if given == "surprise" and not surprises:
         raise InputError("--strategy=surprise needs --criterion=lsa, dsa or mdsa")
-    if given in ("gini", "entropy") and job.inputs.task != CLASSES:
+    if given in ("gini", "entropy") and not job.inputs.meaning.single_class:
         raise InputError(
             f"--strategy={given} needs class scores; if the model gives them, say --task=classes"
         )
@@ -100,7 +99,7 @@ def _gather(job: CoverageJob) -> tuple[dict[str, sparse.csr_array], dict[str, np
         for rows, results in job.rows:
             job.note(rows, results)
             show(rows.stop, "")
-            if job.inputs.task == CLASSES:
+            if job.inputs.meaning.single_class:
                 for name, values in (
                     ordering.uncertainty(results.logits) | {"predicted": results.predicted}
                 ).items():

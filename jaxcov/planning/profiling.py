@@ -13,7 +13,6 @@ from jaxcov.core.domain import IMAGE, SERIES, TABLE, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import as_path
 from jaxcov.core.options import TEXT, Options, option
-from jaxcov.core.task_names import CLASSES
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.passes import choose_execution
 from jaxcov.coverage.profile import Profile, gather_profile, is_profile, read_profile
@@ -234,7 +233,9 @@ def make_profile(
         kept.append(subject.last_hidden)
     wanted = [each for criterion in criteria if (each := criterion.statistic)]
     labels = (
-        class_labels(data, own.classes) if wanted and own.task == CLASSES and data.y is not None else None
+        class_labels(data, own.classes)
+        if wanted and own.meaning.single_class and data.y is not None
+        else None
     )
     training = TrainingSet(own, domain, data, labels, execution or choose_execution(own, len(data)))
     return gather_profile(training, kept, wanted, made)

@@ -17,7 +17,6 @@ from jaxtyping import Array, Float, Int
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import FINITE, NOT_NEGATIVE, TEXT, whole
-from jaxcov.core.task_names import CLASSES
 from jaxcov.coverage.criteria.bits import SparseBits
 from jaxcov.coverage.criteria.neighbours import Candidates, block_of, in_blocks
 from jaxcov.coverage.criteria.whitening import Whitening, whiten
@@ -104,7 +103,7 @@ class Surprise(SparseBits):
     def bound(self, subject: BoundModel) -> Self:
         if self.low >= self.u:
             raise InputError(f"u must be above low, {self.low:g}")
-        criterion, classes = super().bound(subject), subject.classes if subject.task == CLASSES else 1
+        criterion, classes = super().bound(subject), subject.classes if subject.meaning.single_class else 1
         return criterion.replace(chosen=criterion.named(self.layer or subject.last_hidden), classes=classes)
 
     def fit(self, profile: Profile) -> Self:
@@ -198,7 +197,7 @@ class Distance(Surprise):
     means: Float[Array, "classes d"] = derived()
 
     def bound(self, subject: BoundModel) -> Self:
-        if subject.task != CLASSES:
+        if not subject.meaning.single_class:
             raise InputError(
                 "it compares classes, and this model has none; use lsc or mdsc, or --task=classes"
             )

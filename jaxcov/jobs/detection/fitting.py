@@ -9,7 +9,6 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import SEED, SWITCH, TEXT, Options, one_of, option, several, whole
-from jaxcov.core.task_names import CLASSES, CTC
 from jaxcov.coverage.recurrent.abstraction import abstraction_in
 from jaxcov.coverage.recurrent.chain import AXES, INTERVALS
 from jaxcov.coverage.recurrent.similarity import MEASURES
@@ -127,10 +126,10 @@ def fit(
     benign, hostile_ones = (Evidence.joined(evidence.witness(each, widest)) for each in (inputs, attacked))
     right = (
         np.ones(len(data), bool)
-        if inputs.task == CTC or data.y is None
+        if inputs.meaning.has_blank or data.y is None
         else benign.answers == class_labels(data)
     )
-    if inputs.task == CLASSES and attacked.data.y is not None:
+    if inputs.meaning.single_class and attacked.data.y is not None:
         hostile_ones = hostile_ones.only(hostile_ones.answers != class_labels(attacked.data))
     seen = Evidence.joined([benign.only(right), hostile_ones])
     hostile = np.arange(len(seen.answers)) >= right.sum()
@@ -138,7 +137,7 @@ def fit(
     fits = _halves(np.concatenate([data.first_row + np.flatnonzero(right), seeds]), hostile, options.seed)
 
     count, speaker = options.references or 1, None
-    if inputs.task == CTC:
+    if inputs.meaning.has_blank:
         speaker = speaker_for(training, options.speaker)
         known = evidence.spoken_references(inputs, widest, speaker, seen, count)
         _check_spoken(seen.answers[~hostile], known.answers)

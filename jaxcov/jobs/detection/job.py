@@ -12,7 +12,6 @@ from jaxcov.core.domain import TEXT as TOKENS
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.options import Options, refuse_unknown
-from jaxcov.core.task_names import CLASSES, CTC
 from jaxcov.core.terminal import Terminal
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.loading import Data
@@ -124,15 +123,17 @@ def detect(
         folder.check_free(path)
     inputs = load_inputs([model], data, labels, settings)
     inputs.models[0].require_one_input("detect")
-    if inputs.task not in (CLASSES, CTC):
+    if not (inputs.meaning.single_class or inputs.meaning.has_blank):
         raise InputError(
             f"detect needs a model that gives classes or transcripts, but its task is {inputs.task}"
         )
     if adversarial is not None and (given.attack or attacks.Settings.among(settings).given()):
         raise InputError("give --adversarial, or --attack and its settings, not both")
-    attack = "cw" if inputs.task == CTC else "rnntest" if inputs.inferred.domain.kind == TOKENS else "fgsm"
+    attack = (
+        "cw" if inputs.meaning.has_blank else "rnntest" if inputs.inferred.domain.kind == TOKENS else "fgsm"
+    )
     usual: Any = {
-        "references": 5 if inputs.task == CTC else 50,
+        "references": 5 if inputs.meaning.has_blank else 50,
         "attack": attack if adversarial is None else None,
     }
     options = DetectOptions(**usual | given.given())
@@ -140,7 +141,7 @@ def detect(
     source = open_profile(profile, inputs, first, settings)
     if not isinstance(source, Training):
         raise InputError("--profile must be the training data itself, since the references come from it")
-    if inputs.task == CTC:
+    if inputs.meaning.has_blank:
         # So that it is refused before the attack, if at all.
         speaker_for(evidence.for_rows(inputs, source.data), options.speaker)
     messages.surveying(terminal, inputs, source)
