@@ -28,6 +28,18 @@ def _sum(terms: Iterable[Any]) -> Any:
     return functools.reduce(jnp.add, terms)
 
 
+def _least(a: Array, b: Array, c: Array) -> Array:
+    return jnp.minimum(jnp.minimum(a, b), c)
+
+
+def _most(a: Array, b: Array, c: Array) -> Array:
+    return jnp.maximum(jnp.maximum(a, b), c)
+
+
+def _middle(a: Array, b: Array, c: Array) -> Array:
+    return jnp.maximum(jnp.minimum(a, b), jnp.minimum(jnp.maximum(a, b), c))
+
+
 class _Framed:
     """With a border and flattened, so that each neighbour is a shifted slice and every loop is long."""
 
@@ -59,17 +71,33 @@ class _Framed:
             median = stored(jnp.where(reaching > len(window) // 2, median + bit, median))
         return median.astype(jnp.float32)
 
+    def median_of_nine(self) -> Array:
+        """Each column of three is sorted once, and serves three windows."""
+        span = self.flat.shape[1] - 2 * self.stride
+        a, b, c = (self.flat[:, row * self.stride :][:, :span] for row in range(3))
+        columns = stored((_least(a, b, c), _middle(a, b, c), _most(a, b, c)))
+        lows, middles, highs = ([self.at(-1, right, own) for right in (-1, 0, 1)] for own in columns)
+        return _middle(_most(*lows), _middle(*middles), _least(*highs)).astype(jnp.float32)
+
     def bilateral(self) -> Array:
-        disc = [
-            (y, x)
-            for y, x in itertools.product(range(-_REACH, _REACH + 1), repeat=2)
-            if y * y + x * x <= _REACH**2
+        """Two pixels give each other the same weight, so half of the disc is worked out."""
+        flat, places = stored(self.flat.astype(jnp.float32)), range(-_REACH, _REACH + 1)
+        half = [(y, x) for y in places for x in places if (y, x) > (0, 0) and y * y + x * x <= _REACH**2]
+        span = flat.shape[1] - _REACH * self.stride
+        unlike = [jnp.abs(flat[:, y * self.stride + x :][:, :span] - flat[:, :span]) for y, x in half]
+        apart = np.square(half).sum(axis=1, dtype=np.float32)[:, None, None]
+        exponents = apart + stored(jnp.stack(unlike)).sum(axis=1, keepdims=True) ** 2
+        weights = stored(jnp.exp(exponents / (-2 * _SIGMA**2)))
+        terms = [
+            term
+            for (y, x), own in zip(half, weights, strict=True)
+            for term in (
+                (self.at(0, 0, own), self.at(y, x, flat)),
+                (self.at(-y, -x, own), self.at(-y, -x, flat)),
+            )
         ]
-        window = stored(jnp.stack([self.at(*place) for place in disc]).astype(jnp.float32))
-        apart = np.square(disc).sum(axis=1, dtype=np.float32)[:, None, None]
-        unlike = jnp.abs(window - window[disc.index((0, 0))][None]).sum(axis=1, keepdims=True)
-        weights = stored(jnp.exp((apart + unlike**2) / (-2 * _SIGMA**2)))
-        return (weights * window).sum(axis=0) / weights.sum(axis=0)
+        total = self.at(0, 0, flat) + _sum(weight * value for weight, value in terms)
+        return total / (1 + _sum(weight for weight, _ in terms))
 
 
 def blurred(image: Image) -> Images:
@@ -77,9 +105,9 @@ def blurred(image: Image) -> Images:
     mirrored, extended = _Framed(image, "reflect"), _Framed(image, "edge")
     blurs = [
         *map(mirrored.separable, _TAPS.values()),
-        extended.median(3),
+        extended.median_of_nine(),
         extended.median(5),
         mirrored.bilateral(),
     ]
     framed = stored(jnp.stack(blurs)).reshape(len(blurs), len(image), mirrored.height, -1)
-    return framed[..., : mirrored.width].reshape(len(blurs), len(image), -1)
+    return stored(framed[..., : mirrored.width]).reshape(len(blurs), len(image), -1)
