@@ -5,15 +5,18 @@ import jax
 from jaxcov.backends.compiling import is_cpu
 
 _PIECE_WORK = 2**37  # multiplications, about a second of a core
+_LIGHT_WORK = 2**21  # of one input, beside which an exchange still counts
 _HOST_CORPUS_BYTES = 2**32
 
 
-def widen_batch(batch_size: int) -> int:
-    """Returns a fuzzer's batch size from that of a forward pass.
+def widen_batch(batch_size: int, work: int) -> int:
+    """Returns a fuzzer's batch size from that of a forward pass, whose rows take `work` multiplications.
 
     Each batch costs an exchange, so where inputs are cheap it pays to overfill a CPU's cache a little.
     """
-    return min(2 * batch_size, 384) if is_cpu() and batch_size >= 48 else batch_size
+    if not is_cpu() or batch_size < 48:
+        return batch_size
+    return min((4 if work <= _LIGHT_WORK else 2) * batch_size, 384)
 
 
 def choose_piece_size(batch_size: int, work: int) -> int:

@@ -34,7 +34,7 @@ from jaxcov.search.fuzz.engine import (
 )
 from jaxcov.search.fuzz.lineage import Lineage
 
-_LEAST_ROUND_BATCHES = 4
+_LARGE_BATCH, _LARGE_ROUND = 512, 2**15
 _MOST_EVALUATIONS = 2**30  # that one round is allowed, so that 32 bits count them
 
 
@@ -58,6 +58,15 @@ def _fill_slots(parts: FuzzParts, data: Dataset, capacity: int) -> Entries:
         for leaf, rows in zip(*map(jax.tree.leaves, (slots, encode(start, x))), strict=True):
             leaf[start : start + len(x)] = rows
     return slots
+
+
+def _choose_round_length(done: int, batch_size: int) -> int:
+    """Returns the evaluations of the next round: few at first, for the plot's sake, and then many, for speed.
+
+    Large batches are meant for a fast device, beside which the host's few milliseconds for a round count.
+    """
+    least = max(4, _LARGE_ROUND // batch_size if batch_size >= _LARGE_BATCH else 0)
+    return min(max(done // 4, least * batch_size), ROUND_BATCHES * batch_size)
 
 
 class FuzzDriver(Driver):
@@ -139,9 +148,8 @@ class FuzzDriver(Driver):
         self._lineage.add(*queued)
         self._done += counts.evaluations
 
-        # Rounds are short at first, for the sake of the plot, and then long, for the speed.
-        batch_size, budget = self.engine.layout.batch_size, min(evaluations - self._done, _MOST_EVALUATIONS)
-        due = min(max(self._done // 4, _LEAST_ROUND_BATCHES * batch_size), ROUND_BATCHES * batch_size, budget)
+        budget = min(evaluations - self._done, _MOST_EVALUATIONS)
+        due = min(_choose_round_length(self._done, self.engine.layout.batch_size), budget)
         log = Log(np.array(Counts(), np.int32), findings, lineage, suite)
         state = state._replace(log=log, budget=np.int32(budget), due=np.int32(due))
         self.loop.shared = self.engine.reserve(state)

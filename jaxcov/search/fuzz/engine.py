@@ -31,7 +31,7 @@ CHECKING, SEEDING, FUZZING = np.arange(3, dtype=np.int32)
 
 ROUND_BATCHES = 512  # the most in one round
 _BARREN_BATCHES = 64  # in a row without a valid mutant, after which nothing is left to try
-_HELD_BYTES, _HELD_BATCHES = 2**25, 64  # the most findings that wait for the host
+_HELD_BYTES, _HELD_BATCHES = 2**24, 64  # the most findings that wait for the host
 _HELD_FAILURES = 512  # at first, for each row of a batch: many, since a larger set is compiled anew
 
 

@@ -15,6 +15,7 @@ from jaxcov.coverage.criteria.counted import BUCKETS
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.data.dataset import Dataset, Rows
+from jaxcov.graph.cost import estimate_work
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search.fuzz.batch import FuzzParts
 from jaxcov.search.fuzz.driver import FuzzDriver
@@ -38,7 +39,7 @@ class Fuzz(FuzzParts):
         """A batch holds the mutants of whole parents, and `round_size` limits the batches and their size."""
         usual = default_batch_size(self.covered_subjects, gradients=False)
         if not self.subjects[0].graph.recurrent:
-            usual = fuzzing.widen_batch(usual)
+            usual = fuzzing.widen_batch(usual, estimate_work(self.subjects[0].graph))
         loop, batch_size, shards, _ = options.resolve(usual, round_size)
         batch_size = self.scheduler.layout(min(batch_size, round_size or batch_size)).batch_size
         if round_size:
