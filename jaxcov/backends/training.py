@@ -1,19 +1,20 @@
 """How trainings use the devices: the steps in one call, and several trainings side by side."""
 
-import functools
-from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+import collections
+import itertools
+import threading
+from collections.abc import Callable, Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.experimental.multihost_utils import broadcast_one_to_all
 
+from jaxcov.backends import hosts
 from jaxcov.backends.batches import workers
-from jaxcov.backends.compiling import backend, is_cpu, on_device
+from jaxcov.backends.compiling import backend, is_cpu
 from jaxcov.backends.cpu.rules import lower
-from jaxcov.backends.loops import DEVICE_AXIS, device_mesh
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.ops.base import HALF_PRECISION
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 _MOST_STEPS, _MOST_VALUES = 64, 2**23  # in one call on an accelerator, and in the inputs of that call
+_POLL_SECONDS = 0.1
 
 
 def lower_for_training(graph: Graph, batch_size: int, precision: str) -> Graph:
@@ -41,54 +43,44 @@ def count_trainings_together(activations: int, weights: int) -> int:
     return 8 if activations + weights <= 2**17 else 1
 
 
-def map_trainings(function: Callable[[T], U], items: Iterable[T]) -> Generator[U, None, None]:
-    """Maps in order, on every core of one CPU. With threads, hosts could reorder their collectives."""
-    if workers() == 1:
-        yield from map(function, items)
-        return
-    threads = ThreadPoolExecutor(workers(), thread_name_prefix="jaxcov")
+def _broadcast(tree: T, *, is_source: bool) -> T:
+    """Returns one host's float32 arrays on all. They go as integers, whose sum with zeros keeps each bit."""
+    bits = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32).view(np.int32), tree)
+    return jax.tree.map(lambda leaf: leaf.view(np.float32), broadcast_one_to_all(bits, is_source))
+
+
+def shard_trainings(
+    train: Callable[[T, Callable[[], bool]], U],
+    items: Sequence[T],
+    make_blank: Callable[[T], U],
+    asked: Callable[[], bool],
+) -> Generator[U, None, None]:
+    """Deals the items to all devices of all hosts, or to the cores of one CPU. Yields the results in order.
+
+    `train` also gets a function that tells it to stop, once any host is `asked` to. `make_blank` gives
+    arrays with the shapes of its result. Each device runs the kernels that a single one would: under
+    `shard_map` XLA rounds otherwise, and a training amplifies that.
+    """
+    devices, stopped = jax.devices(), threading.Event()
+    pools = {each: ThreadPoolExecutor(workers(), thread_name_prefix="jaxcov") for each in jax.local_devices()}
+
+    def run(item: T, device: Any) -> U:
+        with jax.default_device(device):
+            return train(item, stopped.is_set)
+
     try:
-        yield from threads.map(function, items)
-    finally:
-        threads.shutdown(cancel_futures=True)
-
-
-def shard_runs(tree: T) -> T:
-    """Gives each device its share of the first axis. Each host must hold the same NumPy values."""
-    if jax.device_count() == 1:
-        return on_device(tree)
-    sharding = NamedSharding(device_mesh(), PartitionSpec(DEVICE_AXIS))
-
-    def place(leaf: Any) -> jax.Array:
-        leaf = np.asarray(leaf, f"{leaf.dtype.kind}4" if leaf.dtype.itemsize > 4 else leaf.dtype)
-        return jax.make_array_from_callback(leaf.shape, sharding, leaf.__getitem__)
-
-    return jax.tree.map(place, tree)
-
-
-@functools.cache
-def map_over_devices(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Returns a function that each device applies to its share of all arguments but the first."""
-    if jax.device_count() == 1:
-        return function
-
-    def mapped(common: Any, *shares: Any) -> Any:
-        share = PartitionSpec(DEVICE_AXIS)
-        specs = PartitionSpec(), *[share] * len(shares)
-        return jax.shard_map(function, mesh=device_mesh(), in_specs=specs, out_specs=share, check_vma=False)(
-            common, *shares
+        futures = collections.deque(
+            pools[device].submit(run, item, device) if device in pools else None
+            for item, device in zip(items, itertools.cycle(devices))
         )
-
-    return mapped
-
-
-@jax.jit
-def _gather(tree: T) -> T:
-    gather = functools.partial(lax.all_gather, axis_name=DEVICE_AXIS, tiled=True)
-    share, whole = PartitionSpec(DEVICE_AXIS), PartitionSpec()
-    return jax.shard_map(gather, mesh=device_mesh(), in_specs=share, out_specs=whole, check_vma=False)(tree)
-
-
-def gather_runs(tree: T) -> T:
-    """Returns all devices' shares as NumPy arrays, on every host."""
-    return jax.device_get(tree if jax.device_count() == 1 else _gather(tree))
+        for item in items:
+            future = futures.popleft()
+            while hosts.anywhere(bool(future and wait([future], _POLL_SECONDS).not_done)):
+                if hosts.anywhere(asked()):
+                    stopped.set()
+            result = future.result() if future else make_blank(item)
+            yield _broadcast(result, is_source=bool(future)) if hosts.several() else result
+    finally:
+        stopped.set()  # or Ctrl-C would wait for the trainings under way
+        for pool in pools.values():
+            pool.shutdown(cancel_futures=True)

@@ -15,7 +15,6 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import select_rows, take_rows
 from jaxcov.core.engine import Engine, EngineState
 from jaxcov.data.dataset import FixedInputs
-from jaxcov.graph.graph import INPUT
 from jaxcov.graph.ops import Weights
 from jaxcov.mutation.program import MutantTable, Program
 from jaxcov.tasks.base import Task
@@ -79,11 +78,10 @@ class MutantEngine(Engine):
         return shard.busy
 
     def advance(self, shard: _Shard, scratch: Any) -> tuple[_Shard, Any]:
-        x, _, expected = take_rows(self.rows[:3], shard.task // self.parts)
+        x, fixed, expected = take_rows(self.rows[:3], shard.task // self.parts)
         members = self._flag_members(shard.task)
-        inputs = {
-            INPUT: LayerOutput(self.subject.preprocess(x.astype(np.float32)), self.subject.graph.input_shape)
-        }
+        fed = self.subject.feed(x.astype(np.float32), fixed)
+        inputs = {name: LayerOutput(array, array.shape[1:]) for name, array in fed.items()}
         needed = (self.mutants.needs & members[:, None]).any(axis=0)
         prefix = self.program.run_original(self.weights, inputs, needed)
 

@@ -3,15 +3,13 @@
 import contextlib
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 
-from jaxcov.backends import hosts
-from jaxcov.backends.training import count_trainings_together, map_trainings
+from jaxcov.backends.training import count_trainings_together, shard_trainings
 from jaxcov.core.options import SWITCH, one_of, option, whole
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.graph import Graph
@@ -55,6 +53,7 @@ class Retrainer:
                 data,
                 descent,
                 any_length=any_length,
+                threaded=True,
             )
         )
         self._trainer(target.graph)  # refuses bad settings before any work
@@ -92,28 +91,30 @@ class Retrainer:
             return 1  # batches differ in length
         return count_trainings_together(graph.activations * self.options.batch_size, graph.size)
 
-    def _train_round(self, trainings: Sequence[Training], stop: Callable[[], bool]) -> list[Change]:
-        graph = trainings[0].graph or self.target.graph
-        starts = [self._start(graph, training) for training in trainings]
-        trained = self._trainer(graph).train_side_by_side(starts, self._count_together(graph), stop)
-        return [Change("", params, trainings[0].graph) for params in trained]
+    def _make_starts(self, chunk: Sequence[Training]) -> list[Start]:
+        return [self._start(training.graph or self.target.graph, training) for training in chunk]
+
+    def _train(self, chunk: Sequence[Training], stop: Callable[[], bool]) -> list[Params]:
+        graph = chunk[0].graph or self.target.graph
+        return self._trainer(graph).train(self._make_starts(chunk), self._count_together(graph), stop)
 
     def __call__(
         self, trainings: Sequence[Training], asked: Callable[[], bool]
     ) -> Generator[Change, None, None]:
         """Yields the trained models in order. Once any host is `asked` to stop, they are cut short.
 
-        Neighbours of one architecture train in one round, which is sharded over all devices.
+        Neighbours of one architecture train together, and such chunks are shared among the devices.
         """
-        rounds, closed = [], threading.Event()
+        chunks = []
         for graph, alike in itertools.groupby(trainings, lambda training: training.graph):
-            members, size = list(alike), self._count_together(graph or self.target.graph) * jax.device_count()
-            rounds += [members[first : first + size] for first in range(0, len(members), size)]
+            members, width = list(alike), self._count_together(graph or self.target.graph)
+            chunks += [members[first : first + width] for first in range(0, len(members), width)]
         for run in {training.run for training in trainings}:
             self._initial(run)
-        train = functools.partial(self._train_round, stop=lambda: closed.is_set() or hosts.anywhere(asked()))
-        with contextlib.closing(map_trainings(train, rounds)) as results:
-            try:
-                yield from itertools.chain.from_iterable(results)
-            finally:
-                closed.set()  # or Ctrl-C would wait for the trainings under way
+
+        def make_blank(chunk: Sequence[Training]) -> list[Params]:
+            return [start.params for start in self._make_starts(chunk)]
+
+        with contextlib.closing(shard_trainings(self._train, chunks, make_blank, asked)) as results:
+            for training, params in zip(trainings, itertools.chain.from_iterable(results), strict=True):
+                yield Change("", params, training.graph)

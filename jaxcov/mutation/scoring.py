@@ -129,8 +129,8 @@ class Scorer:
         if labels is None and self.task.discrete and len(close := np.flatnonzero(self.own_margins == 0)):
             answers[close] = self._decode(self._score_plainly(ORIGINAL, close))
         # An answer that is no single class counts as the only one.
-        self.classes = self.model.subject.classes if answers.ndim == 1 else 1
-        self.labels = answers if answers.ndim == 1 else np.zeros(len(data), int)
+        self.classes = self.model.subject.classes if self.task.single_class else 1
+        self.labels = answers if self.task.single_class else np.zeros(len(data), int)
 
     def _decode(self, scores: Scores) -> Shaped[np.ndarray, "b ..."]:
         return np.asarray(self.task.answers(_as_trace(scores)))

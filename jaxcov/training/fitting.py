@@ -1,6 +1,5 @@
 """The loop of gradient descent."""
 
-import collections
 import functools
 import itertools
 import math
@@ -18,20 +17,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 from jaxcov.backends.batches import reuse_scratch
 from jaxcov.backends.compiling import kernel, on_device
 from jaxcov.backends.cpu.rules import pack
-from jaxcov.backends.loops import replicate
 from jaxcov.backends.training import (
     count_steps_per_call,
-    gather_runs,
     lower_for_training,
-    map_over_devices,
-    shard_runs,
 )
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import pad_rows, take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.options import LIMIT, NAME, POSITIVE, SEED, Options, one_of, option, whole
-from jaxcov.core.task_names import NEXT_TOKEN, NO_TOKEN
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.core.terminal import Terminal
 from jaxcov.data.dataset import Dataset, FixedInputs, Rows
 from jaxcov.graph.model_builder import with_input
@@ -156,9 +151,6 @@ class _Descent:
             jax.tree.map(jnp.copy, params), state, jax.random.key(seed), jnp.zeros(2, np.float32)
         )
 
-    def init_side_by_side(self, _: None, params: Params, seeds: Int[Array, " runs"]) -> TrainState:
-        return jax.vmap(self.init)(params, seeds)
-
     def step(self, model: _Model, state: TrainState, batch: Batch) -> TrainState:
         (subject, restraint), (key, dropout) = model, jax.random.split(state.key)
 
@@ -170,7 +162,7 @@ class _Descent:
             graph = lower_for_training(own.graph, len(batch.x), own.precision)
             trace, changed = GraphModule(graph, not self.inference, frozen=frozen, taught=taught).apply(
                 {"params": pack(graph, own.params)},
-                own.preprocess(batch.x),
+                own.feed(batch.x, batch.fixed),
                 rngs={"dropout": dropout},
                 mutable="statistics",
             )
@@ -208,9 +200,7 @@ class _Descent:
             new = self.take_steps(model, state, steps)
             return jax.tree.map(functools.partial(lax.select, steps.count > 0), new, state)
 
-        if len(steps.count) > 1:
-            return jax.vmap(one)(states, steps)
-        return take_rows(one(*take_rows((states, steps), 0)), None)
+        return jax.vmap(one)(states, steps)
 
 
 class _Kernels(NamedTuple):
@@ -219,12 +209,12 @@ class _Kernels(NamedTuple):
 
 
 @functools.cache
-def _kernel(descent: _Descent, recurrent: bool, side_by_side: bool) -> _Kernels:
-    init: Callable[..., Any] = map_over_devices(descent.init_side_by_side) if side_by_side else descent.init
-    steps = map_over_devices(descent.side_by_side) if side_by_side else descent.take_steps
+def _kernel(descent: _Descent, recurrent: bool, threaded: bool, side_by_side: bool) -> _Kernels:
+    init = jax.jit(jax.vmap(descent.init) if side_by_side else descent.init)
+    steps = descent.side_by_side if side_by_side else descent.take_steps
     if recurrent:  # whose gradient the options that suit lowered convolutions slow by up to a third
-        return _Kernels(jax.jit(init), jax.jit(steps, donate_argnums=1))
-    return _Kernels(jax.jit(init), kernel(steps, threaded=side_by_side, donate=(1,)))
+        return _Kernels(init, jax.jit(steps, donate_argnums=1))
+    return _Kernels(init, kernel(steps, threaded=threaded, donate=(1,)))
 
 
 def _stack(trees: Sequence[Any]) -> Any:
@@ -233,7 +223,7 @@ def _stack(trees: Sequence[Any]) -> Any:
 
 def _check_sampling(subject: BoundModel) -> None:
     last = subject.graph.nodes[-1]
-    if subject.task != NEXT_TOKEN or not isinstance(last.op, Dense) or last.tied:
+    if not subject.meaning.predicts_next or not isinstance(last.op, Dense) or last.tied:
         raise InputError("--sampled_tokens is for a language model that ends in a dense layer")
 
 
@@ -244,7 +234,7 @@ class Start(NamedTuple):
 
 
 class Trainer:
-    """Trains one graph on one data set.
+    """Trains one graph on one data set. If it is `threaded`, each core runs a training of its own.
 
     With `inference` the graph runs as in inference: with its stored statistics, and without dropout.
     """
@@ -258,6 +248,7 @@ class Trainer:
         *,
         any_length: bool = False,
         per_row: float = 1.0,
+        threaded: bool = False,
         restraint: WeightTying | None = None,
         inference: bool = False,
     ) -> None:
@@ -269,8 +260,11 @@ class Trainer:
         self._rate, recurrent = options.learning_rate or usual_rate, bool(subject.graph.recurrent)
         clip = options.clip_norm or (1.0 if recurrent else math.inf)
         descent = _Descent(options.optimizer, clip, per_row, inference)
-        self._get_kernels = functools.partial(_kernel, descent, recurrent)
-        self._subject, self._restraint = subject.replace(params={}, precision=options.precision), restraint
+        self._get_kernels = functools.partial(_kernel, descent, recurrent, threaded)
+        self._subject = subject.replace(params={}, precision=options.precision)
+        self._get_model = functools.cache(
+            lambda _: on_device((self._subject, restraint))
+        )  # once for each device
         self._size = min(options.batch_size, len(data))
         self.steps_per_call = min(count_steps_per_call(self._size * domain.size), -(-len(data) // self._size))
         self._sized = functools.cache(
@@ -327,55 +321,38 @@ class Trainer:
             calls = batches.epoch(groups, self._size, rng, self.steps_per_call)
             yield sum(len(places) for _, places in calls), self._read_epoch(examples, calls, number, rng)
 
-    @functools.cached_property
-    def _model(self) -> _Model:
-        return on_device((self._subject, self._restraint))
-
-    def _fit_length(self, model: _Model, steps: Steps) -> _Model:
-        if self.extents is None:
-            return model
-        length = steps.batches.x.shape[-1] // math.prod(self._subject.graph.input_shape[1:])
-        return model[0].replace(graph=self._sized(length)), model[1]
-
     def init(self, params: Params, seed: int) -> TrainState:
         return self._get_kernels(False).init(*on_device((params, np.uint32(seed))))
 
     def learn(self, state: TrainState, steps: Steps) -> TrainState:
         """Starts a call, which uses the state up. The caller reads the next batches while it runs."""
+        subject, restraint = self._get_model(state.totals.device)
+        if self.extents is not None:
+            length = steps.batches.x.shape[-1] // math.prod(subject.graph.input_shape[1:])
+            subject = subject.replace(graph=self._sized(length))
+        take_steps, steps = self._get_kernels(steps.count.ndim > 0).take_steps, on_device(steps)
         jax.block_until_ready(state.totals)
-        return self._get_kernels(False).take_steps(
-            self._fit_length(self._model, steps), state, on_device(steps)
-        )
+        return take_steps((subject, restraint), state, steps)
 
-    def train_side_by_side(
-        self, starts: Sequence[Start], width: int, stop: Callable[[], bool]
-    ) -> list[Params]:
-        """Returns the weights of up to `width` trainings for each device, unless it must `stop` early.
+    def train(self, starts: Sequence[Start], width: int, stop: Callable[[], bool]) -> list[Params]:
+        """Returns the weights of up to `width` trainings under one `vmap`, unless it must `stop` early.
 
-        Every device runs the kernel that a single one would, so the weights do not depend on their number.
+        One with fewer rows idles once it is done.
         """
-        kernels, model = self._get_kernels(True), replicate((self._subject, self._restraint))
-        idle = width * jax.device_count() - len(starts)
+        epochs = [self.make_epochs(start.examples, start.seed) for start in starts]
+        feeds = [itertools.chain.from_iterable(calls for _, calls in each) for each in epochs]
+        if width == 1:
+            state = self.init(starts[0].params, starts[0].seed)
+            for steps in itertools.takewhile(lambda _: not stop(), feeds[0]):
+                state = self.learn(state, steps)
+            return [jax.device_get(state.params)]
+        idle = width - len(starts)
         firsts = [(start.params, np.uint32(start.seed)) for start in (*starts, *[starts[0]] * idle)]
-        state = kernels.init(None, *shard_runs(_stack(firsts)))
-        feeds = [
-            itertools.chain.from_iterable(own for _, own in self.make_epochs(each.examples, each.seed))
-            for each in starts
-        ]
-        waiting: list[Any] = [next(feed) for feed in feeds]
-        while any(waiting) and not stop():
-            # A kernel takes one length, so the trainings whose next batches have another wait for their turn.
-            shapes = [steps and steps.batches.x.shape for steps in waiting]
-            shape = collections.Counter(filter(None, shapes)).most_common(1)[0][0]
-            spare = waiting[shapes.index(shape)]._replace(count=np.int32(0))
-            now = [steps if own == shape else spare for steps, own in zip(waiting, shapes, strict=True)]
-            placed = shard_runs(_stack([*now, *[spare] * idle]))
-            jax.block_until_ready(state.totals)
-            state = kernels.take_steps(self._fit_length(model, spare), state, placed)
-            waiting = [
-                next(f, None) if own == shape else s for f, s, own in zip(feeds, waiting, shapes, strict=True)
-            ]
-        params = gather_runs(state.params)
+        state = self._get_kernels(True).init(*on_device(_stack(firsts)))
+        for now in itertools.takewhile(lambda _: not stop(), itertools.zip_longest(*feeds)):
+            spare = next(filter(None, now))._replace(count=np.int32(0))
+            state = self.learn(state, _stack([*(steps or spare for steps in now), *[spare] * idle]))
+        params = jax.device_get(state.params)
         return [take_rows(params, index) for index in range(len(starts))]
 
 

@@ -15,6 +15,7 @@ from jaxcov.training import fitting
 from tests.mutants.making import changes, runner_of, target_of
 from tests.runs.crashing import tiny_case
 from tests.sequence_toys import quick_compiling, text_classifier, texts  # noqa: F401
+from tests.several_inputs import make_data, make_model, predict
 from tests.toys import dense_model
 
 MODEL = dense_model(([[1, -1, 0.5], [0.5, 1, -1]], [0, 0, 0], "tanh"), (np.eye(3), [0, 0, 0], "softmax"))
@@ -68,6 +69,23 @@ def test_the_batch_size_belongs_to_the_mutants_only_if_they_are_retrained():
         jaxcov.mutate(MODEL, X, Y, reuse=retrained, precision="bfloat16")
 
 
+def test_the_probe_and_retraining_feed_a_model_s_fixed_inputs():
+    model, data = make_model(), make_data()
+    y, training = predict(model, data), {"epochs": 1, "repeats": 1, "fine_tune": True}
+    run = jaxcov.mutate(
+        model,
+        data,
+        y,
+        profile=(data, y),
+        operators="gf,dm",
+        mutants=2,
+        reduce="probe",
+        max_error=1,
+        **training,
+    )
+    assert run.mutants["accuracy"][-1] == (predict(jaxcov.load_mutant(run, "dm-1"), data) == y).mean()
+
+
 def test_many_steps_in_one_call_learn_what_single_steps_do(monkeypatch):
     def train():
         settings = {"epochs": 2, "batch_size": 8, "schedule": "cosine", "learning_rate": 0.05}
@@ -81,7 +99,7 @@ def test_many_steps_in_one_call_learn_what_single_steps_do(monkeypatch):
         fitting.Trainer, "learn", lambda *given: counts.append(given[2].count) or learn(*given)
     )
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), single, train())
-    assert counts == [4, 4, 1] * 2
+    assert [count for count in counts if count.ndim == 0] == [4, 4, 1] * 2
 
 
 def test_training_in_bfloat16_rounds_its_products_and_keeps_float32_weights():

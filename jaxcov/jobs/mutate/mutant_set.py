@@ -23,7 +23,6 @@ from jaxcov.mutation.scoring import ORIGINAL
 from jaxcov.planning import profiling
 from jaxcov.planning.inputs import Inputs
 from jaxcov.store.folder import Part
-from jaxcov.tasks.classes import Classes
 
 CONTROL = "control"  # names the unmutated model, retrained as its mutants are
 
@@ -85,7 +84,7 @@ class MutantSet:
 
     def _check_training(self, source: profiling.Training | None, operator: str) -> profiling.Training:
         told = f"the operator {operator} retrains"
-        if not isinstance(self.inputs.subjects[0].meaning, Classes):
+        if not self.inputs.subjects[0].meaning.single_class:
             raise InputError(
                 f"{told}, which is for classifiers, not {self.inputs.task}; choose other --operators"
             )

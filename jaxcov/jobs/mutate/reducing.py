@@ -89,6 +89,10 @@ def _overlap(a: Dataset, b: Dataset) -> bool:
     return len(a) == len(b) and a.sha256() == b.sha256()
 
 
+def _take(data: Dataset, rows: Numbers) -> Dataset:
+    return Dataset(data.take(rows), fixed=data.take_fixed(rows))
+
+
 class ProbeReduction(Reduction):
     """The probe is of training rows or, without any, of test rows that the appraisal then leaves out."""
 
@@ -99,19 +103,19 @@ class ProbeReduction(Reduction):
         data, most = mutant_set.inputs.data, _POOL * self.options.probe_rows
         if training and not _overlap(training.data, data):
             check_stored_alike(training.data, data)
-            self.pool = training.data.take(evenly_spaced(len(training.data), most))
+            self.pool = _take(training.data, evenly_spaced(len(training.data), most))
         elif len(data) < 4:
             raise InputError("--reduce=probe needs --profile, or 4 rows of --data at least")
         else:
             rows = np.sort(self.rng.choice(len(data), min(len(data) // 4, most), replace=False))
-            self.pool, self.unseen = data.take(rows), np.setdiff1d(self.unseen, rows)
+            self.pool, self.unseen = _take(data, rows), np.setdiff1d(self.unseen, rows)
         self.settings = {"probe_rows": self.options.probe_rows}
 
     def select(self, evaluation: Evaluation, numbers: Numbers) -> Selection:
-        margins = evaluation.make_scorer(Dataset(self.pool)).own_margins
+        margins = evaluation.make_scorer(self.pool).own_margins
         usual = np.median(margins[usable]) if (usable := np.isfinite(margins) & (margins > 0)).any() else 1.0
         narrowest = np.where(usable, margins, np.inf).argsort(kind="stable")[: self.options.probe_rows]
-        probe = evaluation.make_scorer(Dataset(self.pool[narrowest]))
+        probe = evaluation.make_scorer(_take(self.pool, narrowest))
         drops = evaluation.measure_drops(probe, numbers.tolist()) / np.float32(usual)
         return probing.select(drops, probe.labels, probe.classes, self.options.keep, self.rng)
 

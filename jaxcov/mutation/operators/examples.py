@@ -74,6 +74,8 @@ def noise(target: Target) -> Maker:
     subject = target.subject
     if target.domain.kind == TEXT:
         raise NoSiteError("inputs that are tokens, to which no noise can be added")
+    if len(subject.layout) > 1:
+        raise NoSiteError("several inputs that vary; name the one for the noise with --vary")
     spread = np.broadcast_to(subject.divide * subject.std, target.domain.size)
     spread = spread.reshape(-1, 3)[:, ::-1].ravel() if subject.bgr else spread
 

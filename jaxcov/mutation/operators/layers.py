@@ -191,7 +191,7 @@ class _Activations:
         return partial(_replaced, self.graph, [node], [replace(node, activation="linear")])
 
     def layer_before(self, node: Node) -> str:
-        while node.inner and node.inputs[0] != INPUT:
+        while node.inner and node.inputs[0] in self.by_name:
             node = self.by_name[node.inputs[0]]
         return node.name
 
