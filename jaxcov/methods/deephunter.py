@@ -122,7 +122,7 @@ def _oracle(s: Any, context: Context, models: int) -> oracles.Oracle:
 def fuzzer(
     usual: dict[str, Any], context: Context, given: Any, ranges: str = "deephunter"
 ) -> tuple[Fuzz, Any]:
-    """The fuzzer, and the settings in force. `usual` are a method's own defaults."""
+    """Returns the fuzzer, and the settings in force. `usual` are a method's own defaults."""
     subjects, domain = context.subjects, context.domain
     if given.quantise and len(subjects) > 1:
         raise InputError("--quantise compares one model with its variants; give --model once")

@@ -37,7 +37,7 @@ class Settings(deephunter.Settings):
 
 
 def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
-    """The fuzzer, and the settings in force."""
+    """Returns the fuzzer, and the settings in force."""
     criteria = given.criterion or _USUAL["criterion"]
     if given.baseline == "deeptest" and not criteria[0].lower().startswith("unrolled"):
         given = dataclasses.replace(given, criterion=(_UNROLLED, *criteria))

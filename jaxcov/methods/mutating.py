@@ -92,13 +92,13 @@ class FuzzSettings(MutationSettings):
 
 
 def corpus_size(context: Context, given: FuzzSettings) -> int:
-    """An entry holds its input and a reference: as bytes for an image, and else as 32-bit numbers."""
+    """Returns the default. An entry holds its input and a reference, as bytes if they are images."""
     value_bytes = 2 if context.domain.kind == IMAGE and not is_series(context, given) else 8
     return max(min(_CORPUS_BYTES // (value_bytes * context.domain.size), 2**20), 1)
 
 
 def is_series(context: Context, given: MutationSettings) -> bool:
-    """Whether the inputs are steps of measurements, to which a fuzzer adds noise."""
+    """Tells whether the inputs are steps of measurements, to which a fuzzer adds noise."""
     domain = context.domain
     if domain.kind == SERIES:
         return True
@@ -110,14 +110,14 @@ def is_series(context: Context, given: MutationSettings) -> bool:
 
 
 def has_levels(context: Context) -> bool:
-    """Whether the values lie on 256 levels, as those of pictures do in any type."""
+    """Tells whether the values lie on 256 levels, as those of pictures do in any type."""
     domain = context.domain
     levels = (domain.view(context.data.take(slice(100))) - domain.low) * (255 / domain.spread)
     return bool(np.all(domain.integer) or np.abs(levels - levels.round()).max() <= 0.01)
 
 
 def is_picture(domain: Domain) -> bool:
-    """Whether the images are large enough to be turned and shifted."""
+    """Tells whether the images are large enough to be turned and shifted."""
     return min(domain.shape[:2]) >= 8
 
 
@@ -152,7 +152,7 @@ def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
 
 
 def sequence_defaults(context: Context, given: MutationSettings) -> dict[str, Any]:
-    """For text and sound. A typo would make another molecule, so molecules are respelt."""
+    """Returns defaults for text and sound. A typo would make another molecule, so molecules are respelt."""
     if not given.mutations and holds_molecules(context):
         return {"mutations": SMILES}
     if not given.mutations and rewrites_text(context):

@@ -64,7 +64,7 @@ def _check_targets(context: Context, names: tuple[str, ...]) -> None:
 
 
 def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
-    """The fuzzer, and the settings in force."""
+    """Returns the fuzzer, and the settings in force."""
     subject, domain = one_model(context, "testrnn"), context.domain
     generation = given.generation or ("random" if given.guided is False else "targeted")
     defaults: dict[str, Any] = {

@@ -17,14 +17,14 @@ Key = UInt32[Array, ""]
 
 
 def mixed(x: UInt32[Array, "..."]) -> UInt32[Array, "..."]:
-    """The finaliser of MurmurHash3, in which each bit of the input turns over half of the output's."""
+    """Applies MurmurHash3's finaliser, in which each bit of the input turns over half of the output's."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
 
 
 def bits(key: Key, shape: Shape) -> UInt32[Array, "..."]:
-    """Each is also a key."""
+    """Returns random words, each of which is also a key."""
     return mixed(key + lax.iota(np.uint32, math.prod(shape)) * np.uint32(0x9E3779B9)).reshape(shape)
 
 
@@ -37,7 +37,7 @@ def below(key: Key, shape: Shape, limit: Int[Array, "..."] | int) -> Int[Array, 
 
 
 def uniform(key: Key, shape: Shape) -> Float[Array, "..."]:
-    """Strictly between 0 and 1."""
+    """Returns random numbers strictly between 0 and 1."""
     return ((bits(key, shape) >> 9).astype(jnp.int32).astype(jnp.float32) + 0.5) / 2**23
 
 
@@ -46,7 +46,7 @@ def normal(key: Key, shape: Shape) -> Float[Array, "..."]:
 
 
 def fingerprints(x: Shaped[Array, "b values"]) -> UInt32[Array, "b 2"]:
-    """Equal for equal rows, and for others with a chance of about 2⁻⁶⁴."""
+    """Returns hashes that are equal for equal rows, and for others with a chance of about 2⁻⁶⁴."""
     raw = lax.bitcast_convert_type(x, np.uint8).reshape(len(x), -1)
     words = lax.bitcast_convert_type(
         jnp.pad(raw, ((0, 0), (0, -raw.shape[1] % 4))).reshape(len(x), -1, 4), np.uint32

@@ -275,7 +275,7 @@ class FuzzEngine(Engine):
         return state, Parents(jnp.maximum(ids, 0), entries, quotas, for_mutants)
 
     def _deal_seeds(self, feed: SeedFeed, corpus: Corpus) -> tuple[SeedFeed, Mutants]:
-        """Queuing a seed overwrites only the slot of one that was dealt before it, or its own."""
+        """Takes the next seeds from their slots. Queuing one overwrites no slot that has yet to be dealt."""
         places = feed.dealt + jnp.arange(self.layout.batch_size, dtype=jnp.int32)
         valid, zeros = places < feed.size, jnp.zeros_like(places)
         entries = take_rows(corpus.entries, jnp.where(valid, feed.rows[places], 0))

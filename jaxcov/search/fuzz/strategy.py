@@ -36,7 +36,7 @@ class Fuzz(FuzzParts):
             raise InputError(f"--hit_buckets counts the hits of bits, and --criterion={name} has none")
 
     def choose_execution(self, seeds: int, options: ExecutionOptions, round_size: int | None) -> Execution:
-        """A batch holds the mutants of whole parents, and `round_size` limits the batches and their size."""
+        """Rounds a batch to whole parents, and lets `round_size` limit the batches and their size."""
         usual = default_batch_size(self.covered_subjects, gradients=False)
         if not self.subjects[0].graph.recurrent:
             usual = fuzzing.widen_batch(usual, estimate_work(self.subjects[0].graph))

@@ -99,7 +99,7 @@ class AudioMutator(Mutator):
         return ((genomes.choices == 0) & (self._counts[None] > 0)).sum(axis=1).astype(jnp.float32)
 
     def made(self, of: Genomes) -> tuple[Shaped[Array, " samples"], Bool[Array, ""]]:
-        """The sound that these choices make of the seed, and whether it fits the row."""
+        """Returns the sound that these choices make of the seed, and whether it fits the row."""
         gains, ratios, speeds = map(np.array, self.levels)
         gain = jnp.asarray(10 ** (gains / 20), jnp.float32)[of.choices[0]]
         deviation = jnp.asarray(10 ** (-ratios / 20), jnp.float32)[of.choices[1]] * of.loudness
@@ -121,8 +121,8 @@ class AudioMutator(Mutator):
     def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
         counts, left = jnp.asarray(self._counts), (parent.choices == 0) & (self._counts > 0)
 
-        def mutant(lane: tuple[Key, Bool[Array, ""]]) -> tuple[Array, ...]:
-            keys, wanted = hashing.bits(lane[0], (3,)), lane[1] & left.any()
+        def mutant(slot: tuple[Key, Bool[Array, ""]]) -> tuple[Array, ...]:
+            keys, wanted = hashing.bits(slot[0], (3,)), slot[1] & left.any()
             kind = jnp.where(left, hashing.bits(keys[0], (3,)) | 1, 0).argmax()
             choice = hashing.below(keys[1], (), jnp.maximum(counts[kind], 1))
             child = parent._replace(
@@ -133,8 +133,8 @@ class AudioMutator(Mutator):
             name = (counts.cumsum() - counts)[kind] + choice
             return sound, child.choices, child.noise, name * wanted, fits & (sound != parent.sound).any()
 
-        lanes = hashing.bits(key, (most,)), jnp.arange(most) < quota
-        sounds, choices, noise, names, valid = lax.map(mutant, lanes)
+        slots = hashing.bits(key, (most,)), jnp.arange(most) < quota
+        sounds, choices, noise, names, valid = lax.map(mutant, slots)
         seed, length, loudness = (
             jnp.repeat(part[None], most, axis=0) for part in (parent.seed, parent.length, parent.loudness)
         )
@@ -148,7 +148,7 @@ class AudioMutator(Mutator):
         return {"x": domain.restored(np.asarray(genomes.sound), like), **parameters}
 
     def _follows(self, seed: np.ndarray, x: np.ndarray, gain_db: float, snr_db: float, speed: float) -> bool:
-        """Whether what is left of `x`, once the seed is taken out, is no louder than the noise may be."""
+        """Tells whether `x`, once the seed is taken out, is no louder than the noise may be."""
         seed, percent, gain = np.trim_zeros(seed, "b"), round(100 * speed), 10 ** (gain_db / 20)
         length = _length(len(seed), percent)
         if not 0 < length <= len(x) or x[length:].any():

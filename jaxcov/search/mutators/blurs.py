@@ -63,7 +63,7 @@ class _Framed:
         return _sum(tap * self.at(down, -_REACH, across) for down, tap in offsets) / sum(taps) ** 2
 
     def median(self, size: int) -> Array:
-        """Bit by bit from the top: the largest value that more than half of the window reaches."""
+        """Finds, bit by bit from the top, the largest value that more than half of the window reaches."""
         window = [self.at(y, x) for y, x in itertools.product(range(-(size // 2), size // 2 + 1), repeat=2)]
         median = jnp.zeros_like(window[0])
         for bit in (128, 64, 32, 16, 8, 4, 2, 1):
@@ -72,7 +72,7 @@ class _Framed:
         return median.astype(jnp.float32)
 
     def median_of_nine(self) -> Array:
-        """Each column of three is sorted once, and serves three windows."""
+        """Returns the median of 3×3. Each column of three is sorted once, and serves three windows."""
         span = self.flat.shape[1] - 2 * self.stride
         a, b, c = (self.flat[:, row * self.stride :][:, :span] for row in range(3))
         columns = stored((_least(a, b, c), _middle(a, b, c), _most(a, b, c)))
@@ -80,7 +80,7 @@ class _Framed:
         return _middle(_most(*lows), _middle(*middles), _least(*highs)).astype(jnp.float32)
 
     def bilateral(self) -> Array:
-        """Two pixels give each other the same weight, so half of the disc is worked out."""
+        """Applies the bilateral filter. Two pixels give each other one weight, so half the disc serves."""
         flat, places = stored(self.flat.astype(jnp.float32)), range(-_REACH, _REACH + 1)
         half = [(y, x) for y in places for x in places if (y, x) > (0, 0) and y * y + x * x <= _REACH**2]
         span = flat.shape[1] - _REACH * self.stride
@@ -101,7 +101,7 @@ class _Framed:
 
 
 def blurred(image: Image) -> Images:
-    """In the order of `NAMES`."""
+    """Returns all blurs, in the order of `NAMES`."""
     mirrored, extended = _Framed(image, "reflect"), _Framed(image, "edge")
     blurs = [
         *map(mirrored.separable, _TAPS.values()),

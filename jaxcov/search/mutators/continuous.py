@@ -34,7 +34,7 @@ class Genomes(NamedTuple):
 
 
 def distance(norm: str, domain: Domain, seed: Any, x: Any) -> Any:
-    """For NumPy and JAX rows alike. `code` is the largest singular value over the count of changes."""
+    """Measures NumPy and JAX rows alike. `code` is the largest singular value over the count of changes."""
     xp, change = x.__array_namespace__(), (x - seed) / domain.unit
     if norm == "linf":
         return xp.abs(change).max(axis=1)
@@ -57,7 +57,7 @@ class ContinuousMutator(Mutator):
 
     @abc.abstractmethod
     def changes(self, key: Key, parent: Genomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
-        """From the parent, in the data's units, and the number of each mutation's name."""
+        """Returns changes of the parent in the data's units, and the number of each mutation's name."""
 
     def encode(self, domain: Domain, seeds: Rows) -> Genomes:
         return Genomes(domain.view(seeds), domain.view(seeds))

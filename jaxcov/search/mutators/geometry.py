@@ -17,19 +17,19 @@ def translations(offsets: list[tuple[int, int]]) -> Maps:
 
 
 def shears(factors: list[float]) -> Maps:
-    """(x, y) moves to (x − f·y, y)."""
+    """Moves (x, y) to (x − f·y, y)."""
     return np.array([[[1, factor, 0], [0, 1, 0]] for factor in factors])
 
 
 def rotations(degrees: list[int], height: int, width: int) -> Maps:
-    """Anticlockwise about (width/2, height/2)."""
+    """Turns anticlockwise about (width/2, height/2)."""
     cos, sin, centre = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), np.array([width, height]) / 2
     turns = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
     return np.concatenate([turns, (centre - turns @ centre)[..., None]], axis=2)
 
 
 def warped(image: Image, maps: Float[Array, "n 2 3"]) -> Images:
-    """Bilinear. A pixel and three neighbours are packed into a word, so that one gather reads all four."""
+    """Warps bilinearly. Four neighbouring pixels are packed into a word, so that one gather reads them."""
     (channels, height, width), maps = image.shape, stored(maps)
     framed = jnp.pad(image, ((0, 0), (2, 2), (2, 2))).astype(np.uint32)
     pairs = framed[:, :, :-1] | framed[:, :, 1:] << 8
@@ -51,7 +51,7 @@ def warped(image: Image, maps: Float[Array, "n 2 3"]) -> Images:
 
 
 def _scaling(size: int, factor: float) -> Float[np.ndarray, "size size"]:
-    """The bicubic resize of one axis, padded or cropped about its centre to the size that it had."""
+    """Returns the bicubic resize of one axis, padded or cropped about its centre to its former size."""
     length = max(round(factor * size), 1)
     places = (np.arange(length) + 0.5) * size / length - 0.5
     taps = np.floor(places).astype(int)[:, None] + np.arange(-1, 3)

@@ -97,7 +97,7 @@ class ImageMutator(Mutator):
         return stored(self._values(domain, genomes.image, jnp.float32).astype(jnp.float32))
 
     def potential(self, genomes: Genomes) -> Float[Array, " b"]:
-        """β·255·size − Σ|image − reference|, or 0 if that is less."""
+        """Returns β·255·size − Σ|image − reference|, or 0 if that is less."""
         apart = _apart(genomes.image, genomes.reference).astype(jnp.float32)
         return jnp.maximum(self.linf_limit - apart.mean(axis=1), 0) * apart.shape[1]
 

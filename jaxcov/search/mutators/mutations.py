@@ -52,7 +52,7 @@ def _warp(maps: Callable[[int, int], geometry.Maps]) -> Callable[[Key, Image, Ch
 
 
 def _overwritten(key: Key, image: Image, values: Int[Array, "n changes"], used: Any = True) -> Images:
-    """`n` copies, in each of which random elements take a row of the values."""
+    """Returns `n` copies, in each of which random elements take a row of the values."""
     places = hashing.below(key, values.shape, image.size) + image.size * np.arange(len(values))[:, None]
     copies = jnp.tile(image.ravel(), len(values))
     changed = copies.at[jnp.where(used, places, copies.size)].set(values.astype(np.uint8), mode="drop")

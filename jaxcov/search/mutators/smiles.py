@@ -30,7 +30,7 @@ class Genomes(NamedTuple):
 
 
 def _molecule(smiles: str) -> Any:
-    """Or None. RDKit would take the text after a space for a name, and pass over some other characters."""
+    """Parses it, or returns None. RDKit would skip some characters, and take a last word for a name."""
     from rdkit import Chem, rdBase
 
     if not (smiles and smiles.isascii() and smiles.isprintable()) or " " in smiles:
@@ -47,7 +47,7 @@ def _canonical(smiles: str) -> str | None:
 
 
 def _parts(vocabulary: Vocabulary, tokens: Tokens) -> tuple[list[int], str, list[int]]:
-    """The start token, the text and the end token. A text with any other special token is empty."""
+    """Returns the start token, the text and the end token. Any other special token empties the text."""
     row = tokens[tokens != NO_TOKEN].tolist()
     start, end = [n for n in row[:1] if n == vocabulary.start], [n for n in row[-1:] if n == vocabulary.end]
     row, special = row[len(start) : len(row) - len(end)], vocabulary.special
@@ -120,7 +120,7 @@ class SmilesMutator(TokenMutator):
 
 
 def smiles_mutator(domain: Domain, vocabulary: Vocabulary | None, seeds: Rows | None = None) -> SmilesMutator:
-    """With `seeds`, it checks that one of them at least is a molecule."""
+    """Returns the mutator, having checked that at least one of any `seeds` is a molecule."""
     layout = row_layout(domain, seeds)
     try:
         import rdkit  # noqa: F401

@@ -49,7 +49,7 @@ def _where(vocabulary: Vocabulary, test: Callable[[str], bool], size: int) -> Fl
 
 
 def editable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
-    """All but special tokens and negations; of characters, the letters and digits."""
+    """Flags all but special tokens and negations; of characters, the letters and digits."""
     usable = np.asarray(domain.usable)
     if vocabulary is None:
         return usable
@@ -59,7 +59,7 @@ def editable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
 
 
 def replaceable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
-    """Those that may have or be a synonym: the editable ones, but for stop words and punctuation."""
+    """Flags the tokens that may have or be a synonym: editable ones, but for stop words and punctuation."""
     editable = editable_tokens(domain, vocabulary)
     if vocabulary is None or vocabulary.unit == CHARACTERS:
         return editable
@@ -82,7 +82,7 @@ def _table(lists: Mapping[int, Iterable[int]], size: int) -> Synonyms:
 
 
 def like_characters(domain: Domain, vocabulary: Vocabulary) -> Synonyms:
-    """For each character, others of its kind: small letters, capitals or digits."""
+    """Returns, for each character, others of its kind: small letters, capitals or digits."""
     editable, kinds = editable_tokens(domain, vocabulary), defaultdict(list)
     for token in np.flatnonzero(editable).tolist():
         kinds[unicodedata.category(vocabulary.tokens[token][0])].append(token)
@@ -101,7 +101,7 @@ def embedding_synonyms(
     k: int = 5,
     needed: Int[np.ndarray, "..."] | None = None,
 ) -> Synonyms:
-    """The `k` nearest by cosine, nearest first. With `needed`, such as the seeds, for those tokens alone."""
+    """Returns each token's `k` nearest by cosine, nearest first, or only those of the tokens in `needed`."""
     if not 1 <= k <= MOST_SYNONYMS:
         raise InputError(f"a token can have 1 to {MOST_SYNONYMS} neighbours, got {k}")
     allowed, vectors = replaceable_tokens(domain, vocabulary), np.asarray(embedding, np.float32)
@@ -215,7 +215,7 @@ def _nothing_left(entries: Sequence[Entry], vocabulary: Vocabulary | None) -> In
 
 
 def read_synonyms(path: PathLike, domain: Domain, vocabulary: Vocabulary | None = None) -> Synonyms:
-    """From lines of a word and then its synonyms, or from JSON. Without a vocabulary, words are numbers."""
+    """Reads lines of a word and then its synonyms, or JSON. Without a vocabulary, words are numbers."""
     path, allowed = as_path(path), replaceable_tokens(domain, vocabulary)
     known, lists = _spellings(vocabulary, allowed), defaultdict(list)
     with reading(path, "a table of synonyms"):

@@ -43,7 +43,7 @@ def _room(text: Genomes) -> Int[Array, "*b"]:
 
 
 def any_of(key: Key, allowed: Bool[Array, " length"]) -> tuple[Int[Array, ""], Bool[Array, ""]]:
-    """An allowed place, and whether there is one. A place's lot does not depend on the row's length."""
+    """Draws an allowed place, and tells whether there is one. The row's length changes no place's lot."""
     place = jnp.where(allowed, hashing.bits(key, allowed.shape) | 1, 0).argmax().astype(jnp.int32)
     return place, allowed[place]
 
@@ -87,7 +87,7 @@ class TextMutator(TokenMutator):
         return counts.at[tokens].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
 
     def _edit(self, key: Key, kind: Array, text: Genomes, parent: Genomes) -> Genomes:
-        """One application of an operator. All four take one path, since a batch holds some of each."""
+        """Applies an operator once. All four take one path, since a batch holds some of each."""
         replaces, inserts, swaps, deletes = (
             kind == (self.kinds.index(name) if name in self.kinds else -1) for name in TEXT_MUTATIONS
         )
@@ -157,7 +157,7 @@ class TextMutator(TokenMutator):
         stays, resized = counts < 0, bool({INSERTION, DELETION} & set(self.kinds))
 
         def framed(seed: Tokens, row: Tokens) -> bool:
-            """Whether the tokens that stay did so: in order, and in place as far as the operators allow."""
+            """Tells whether the fixed tokens kept their order and, if the operators allow, places."""
             if resized:
                 seed, row = seed[seed != self.padding], row[row != self.padding]
             before, after = (np.where(stays.take(v, mode="clip"), v, NO_TOKEN) for v in (seed, row))
@@ -183,7 +183,7 @@ def text_mutator(
     in_place: bool = False,
     tries: int = 8,
 ) -> TextMutator:
-    """By default with all the mutations that can apply. `in_place` allows those that shift no token.
+    """Returns a mutator, by default with all mutations that apply. Under `in_place` none shifts a token.
 
     Characters need no `synonyms`: each may become any other of its kind.
     """

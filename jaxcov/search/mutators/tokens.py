@@ -17,7 +17,7 @@ Tokens = Int[Any, "*b length"]  # filled up with NO_TOKEN
 
 
 def row_layout(domain: Domain, seeds: Rows | None) -> tuple[int | None, bool]:
-    """The fields of a `TokenMutator`. A full row gets its padding where most of the `seeds` have theirs."""
+    """Returns the fields of a `TokenMutator`. A full row is padded where most of the `seeds` are."""
     if domain.kind != TEXT:
         raise InputError(f"these mutations change text, but the data is {domain.kind}")
     padding = None if domain.padding is None else int(domain.padding)
@@ -58,7 +58,7 @@ class TokenMutator(Mutator):
         return {"x": domain.restored(np.asarray(self.identity(genomes)), like)}
 
     def padded_alike(self, domain: Domain, seeds: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
-        """Whether each row has its padding at the same end as its seed, if that has it at one end alone."""
+        """Tells whether each row is padded at the same end as its seed, if that is padded at one end."""
         (seed, left), (tokens, _) = self.unpadded(domain, seeds), self.unpadded(domain, x)
         ends = np.where(left, domain.arranged(x)[:, -1], domain.arranged(x)[:, 0])
         whole = (tokens != self.padding).all(axis=1) & (ends != self.padding)
