@@ -103,9 +103,10 @@ class Transformed(Attack):
         return {"amounts": memory.tried.spread(len(self.transforms.kinds))}
 
     def describe(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        kinds, told, amounts = self.transforms.kinds, self.transforms.told, columns["amounts"]
+        kinds, told = self.transforms.kinds, functools.cache(functools.partial(self.transforms.told, domain))
+        amounts = columns["amounts"]
         details = [
-            ", ".join(f"{kind} {told(domain, kind, a)}" for kind, a in zip(kinds, row, strict=True) if a)
+            ", ".join(f"{kind} {told(kind, a)}" for kind, a in zip(kinds, row, strict=True) if a)
             for row in amounts.tolist()
         ]
         main = np.array([kind.partition("_")[0] for kind in kinds])[np.abs(amounts).argmax(axis=1)]
@@ -187,7 +188,7 @@ class Alignment(NamedTuple):
 
 
 class Edited(Mutated):
-    """Mutates with a `TextMutator`, whose genomes tell what was edited. A part is one stretch of edits."""
+    """Mutates with a `TextMutator`, whose genomes tell what was edited. A part is a run of like edits."""
 
     drops = 16
 
@@ -216,7 +217,8 @@ class Edited(Mutated):
 
     def without(self, vectors: Vectors, part: Int[Array, " b"]) -> tuple[Alignment, Int[Array, " b"]]:
         old, new = vectors
-        starts = (old != new) & ~jnp.pad(old != new, ((0, 0), (1, 0)))[:, :-1]
+        kinds = (old != new) * (1 + (old == NO_TOKEN) + 2 * (new == NO_TOKEN))
+        starts = (kinds > 0) & (kinds != jnp.pad(kinds, ((0, 0), (1, 0)))[:, :-1])
         ranks = starts.cumsum(axis=1, dtype=jnp.int32)
         new = jnp.where(ranks == part[:, None] + 1, old, new)
         # A text that would outgrow its row becomes its seed, which passes, so that the edit stays.
