@@ -104,7 +104,7 @@ def test_a_seed_whose_failure_is_not_confirmed_is_tried_again(monkeypatch):
     assert (run.summary["unconfirmed"], run.summary["stopped"]) == (len(X), "finished")
 
 
-def test_an_edited_text_loses_one_stretch_of_edits_at_a_time():
+def test_an_edited_text_loses_one_run_of_edits_at_a_time():
     plan = make_plan("auto", [toys.text_classifier()], toys.texts(4), None, {"mutations": "swap,deletion"})
     attack, domain, no = plan.search.attacks["natural"], plan.search.domain, NO_TOKEN
     seed = np.int32([[4, 5, 6, 7, 8, 9, 5, no]] * 4)
@@ -114,7 +114,7 @@ def test_an_edited_text_loses_one_stretch_of_edits_at_a_time():
     memory, zeros = TextWalk(text, text, seed), np.zeros((4, 8), np.float32)
     fewer, parts = attack.without(attack.vectors(zeros, memory), np.arange(4))
     assert parts.tolist() == [3] * 4
-    assert attack.hold(domain, zeros, fewer, memory)[1].tried.tokens.tolist() == [
+    assert attack.hold(fewer, zeros, memory)[1].tried.tokens.tolist() == [
         [4, 5, 9, 6, 9, 5, no, no],
         [7, 5, 6, 9, 5, no, no, no],
         [7, 5, 9, 6, 7, 8, 9, 5],

@@ -97,9 +97,13 @@ class Attack(UpdateRule):
         """Returns the failures of slots that ended with this change and memory."""
         return change
 
-    def hold(self, domain: Domain, seeds: Batch, vectors: Vectors, memory: Any) -> tuple[Batch, Any]:
-        """Undoes `vectors`: returns the change and the memory of slots that hold these failures."""
+    def hold(self, vectors: Vectors, change: Batch, memory: Any) -> tuple[Batch, Any]:
+        """Undoes `vectors`: returns the change and the memory, one of which now holds these failures."""
         return vectors, memory
+
+    def render(self, domain: Domain, seeds: Batch, change: Batch, memory: Any) -> Batch:
+        """Returns the change to judge. A blind attack moves in its memory, and makes the change from that."""
+        return change
 
     def resolution(self, domain: Domain, vectors: Vectors) -> Float[Array, " b"] | float:
         """Returns the share of each failure below which two scales need not be told apart."""

@@ -85,7 +85,7 @@ class Transformed(Attack):
         tried = jax.tree.map(functools.partial(jnp.where, changed), select_rows(later, drawn, swept), kept)
         # A slot that fails must remember the amounts that it failed with.
         walk = Walk(kept, select_rows(slots.fails, slots.memory.tried, tried))
-        return running(slots, self.changes(domain, slots.seed, stored(tried.spread(count))), walk)
+        return running(slots, slots.change, walk)
 
     def changes(self, domain: Domain, seeds: Batch, amounts: Amounts) -> Batch:
         change = stored(self.transforms(domain, seeds, amounts)) - seeds
@@ -94,10 +94,12 @@ class Transformed(Attack):
     def vectors(self, change: Batch, memory: Walk) -> Amounts:
         return memory.tried.spread(len(self.transforms.kinds))
 
-    def hold(self, domain: Domain, seeds: Batch, vectors: Vectors, memory: Walk) -> tuple[Batch, Walk]:
+    def hold(self, vectors: Vectors, change: Batch, memory: Walk) -> tuple[Batch, Walk]:
         kinds = lax.top_k(jnp.abs(vectors), self.together)[1]
-        tried = Combination(kinds, jnp.take_along_axis(vectors, kinds, axis=1))
-        return self.changes(domain, seeds, stored(vectors)), memory._replace(tried=tried)
+        return change, memory._replace(tried=Combination(kinds, jnp.take_along_axis(vectors, kinds, axis=1)))
+
+    def render(self, domain: Domain, seeds: Batch, change: Batch, memory: Walk) -> Batch:
+        return self.changes(domain, seeds, stored(self.vectors(change, memory)))
 
     def record(self, memory: Walk) -> dict[str, Array]:
         return {"amounts": memory.tried.spread(len(self.transforms.kinds))}
@@ -166,7 +168,10 @@ class Mutated(Attack):
         tried = jax.tree.map(lambda part: part[:, 0], made)
         # A slot that fails must remember the text that it failed with.
         walk = TextWalk(kept, select_rows(slots.fails, slots.memory.tried, tried), slots.memory.seed)
-        return running(slots, self.mutator.inputs(domain, tried) - slots.seed, walk)
+        return running(slots, slots.change, walk)
+
+    def render(self, domain: Domain, seeds: Batch, change: Batch, memory: TextWalk) -> Batch:
+        return self.mutator.inputs(domain, memory.tried) - seeds
 
     def describe(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
         before, after = (
@@ -208,12 +213,10 @@ class Edited(Mutated):
         zeros = jnp.zeros(len(change), jnp.int32)
         return jax.tree.map(jnp.transpose, lax.scan(pair, (zeros, zeros), length=2 * change.shape[1])[1])
 
-    def hold(
-        self, domain: Domain, seeds: Batch, vectors: Vectors, memory: TextWalk
-    ) -> tuple[Batch, TextWalk]:
-        was, tokens = (compacted(row, vectors.new != NO_TOKEN, NO_TOKEN)[:, : domain.size] for row in vectors)
-        tried = memory.tried._replace(tokens=tokens, was=was)
-        return self.mutator.inputs(domain, tried) - seeds, memory._replace(tried=tried)
+    def hold(self, vectors: Vectors, change: Batch, memory: TextWalk) -> tuple[Batch, TextWalk]:
+        real, length = vectors.new != NO_TOKEN, change.shape[1]
+        was, tokens = (compacted(row, real, NO_TOKEN)[:, :length] for row in vectors)
+        return change, memory._replace(tried=memory.tried._replace(tokens=tokens, was=was))
 
     def without(self, vectors: Vectors, part: Int[Array, " b"]) -> tuple[Alignment, Int[Array, " b"]]:
         old, new = vectors

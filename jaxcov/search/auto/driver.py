@@ -80,12 +80,8 @@ class AutoDriver(ConfirmingDriver):
         self.tracker, self.data, self.execution, self.round_size = tracker, data, execution, round_size
         self.confirmer = Confirmer(search.subjects, search.oracle, [tracker], data, search.domain, execution)
         attacks, size = list(self.attacks.values()), execution.batch_size
-        lowered = [each.lowered(execution, gradients=not each.constraint.blind) for each in searches.values()]
-        forward = None
-        if shrink and any(attack.drops + attack.halvings for attack in attacks):
-            blind = (each for each in lowered if each.constraint.blind)
-            forward = (next(blind, None) or search.lowered(execution, gradients=False)).subjects[0]
-        families, makes_bytes = Families(lowered, forward), is_exact_on_device(search.domain)
+        families = Families.lower(list(searches.values()), execution, shrink=shrink)
+        makes_bytes = is_exact_on_device(search.domain)
         self.engine = AutoEngine(families, size, execution.shards, apart, thorough, makes_bytes)
         self.windows = Windows(data, search.domain, attacks, self.confirmer.given, seed, execution.under_way)
         zeros = np.zeros(len(attacks), int)

@@ -107,11 +107,6 @@ class AutoEngine(Engine):
     def _step_costs(self) -> Int[np.ndarray, " families"]:
         return np.array([1 if attack.blind else _GRADIENT_COST for attack in self.families.attacks], np.int32)
 
-    @property
-    def _shrinking_costs(self) -> Int[np.ndarray, " families"]:
-        costs = [attack.drops + attack.halvings for attack in self.families.attacks]
-        return np.array(costs, np.int32) * (self.families.forward is not None)
-
     def _count_failure_slots(self, words: int) -> int:
         """Returns how many shrunk failures end a round."""
         slots = self.batch_size * self.shards
@@ -168,7 +163,7 @@ class AutoEngine(Engine):
         family, attacks = shard.stage % count, shard.stage < count
         queue, found = self._update_queue(state.queue, shard)
         goes_on = (outcome.status == RUNNING) & (queue.open[family, shard.seed] | ~attacks)
-        shrinks = attacks & (jnp.asarray(self._shrinking_costs)[family] > 0)
+        shrinks = attacks & (jnp.asarray(self.families.shrinking_costs)[family] > 0)
         ended = jnp.where(found | ~attacks, family + jnp.where(shrinks, count, 2 * count), FREE)
         labels = jnp.where(goes_on, shard.stage, ended).astype(jnp.int32), shard.seed, shard.orders.number
         places = jnp.where(valid, shard.places, len(state.table.stage))
@@ -213,7 +208,7 @@ class AutoEngine(Engine):
         live, spent = waiting + state.dealt_slots, state.round.evaluations.sum()
         has_work, left = live[:count] + ready > 0, state.round.budget - spent - state.reserved
         # Failures are shrunk while there are evaluations left to do that with.
-        owed = (live[count:] * self._shrinking_costs).sum()
+        owed = (live[count:] * self.families.shrinking_costs).sum()
         is_full = shrunk.sum() >= self._count_failure_slots(table.contents.shape[1])
         is_short = (owed > 0) & (left < owed + size * self.shards)
         pauses = (spent >= state.round.quota) | is_full | is_short | ~has_work.any()

@@ -70,7 +70,7 @@ class Retyping(Attack):
         tried, possible = self._proposed(keys, slots.seed.astype(jnp.int32), kept)
         # A slot that fails must remember the codes that it failed with.
         walk = Walk(kept, select_rows(slots.fails, slots.memory.tried, tried))
-        move = running(slots, self.changes(domain, slots.seed, tried), walk)
+        move = running(slots, slots.change, walk)
         return move._replace(status=jnp.where(possible, move.status, STALLED))
 
     def changes(self, domain: Domain, seeds: Batch, codes: Array) -> Batch:
@@ -79,8 +79,11 @@ class Retyping(Attack):
     def vectors(self, change: Batch, memory: Walk) -> Codes:
         return memory.tried
 
-    def hold(self, domain: Domain, seeds: Batch, vectors: Vectors, memory: Walk) -> tuple[Batch, Walk]:
-        return self.changes(domain, seeds, vectors), memory._replace(tried=vectors)
+    def hold(self, vectors: Vectors, change: Batch, memory: Walk) -> tuple[Batch, Walk]:
+        return change, memory._replace(tried=vectors)
+
+    def render(self, domain: Domain, seeds: Batch, change: Batch, memory: Walk) -> Batch:
+        return self.changes(domain, seeds, memory.tried)
 
     def record(self, memory: Walk) -> dict[str, Array]:
         return {"slips": memory.tried}

@@ -11,6 +11,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped, UInt32
 
+from jaxcov.backends.execution import Execution
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import make_zeros, select_rows
 from jaxcov.core.domain import Batch
@@ -82,7 +83,17 @@ class Families(struct.PyTreeNode):
     """The search of each family of changes, with lowered models and a centred domain."""
 
     searches: Sequence[Search]
-    forward: BoundModel | None  # for shrinking, if any failure is shrunk
+    shrink: bool = struct.field(pytree_node=False)
+    forward: BoundModel | None  # for shrinking, unless there is a blind attack, whose model then serves
+
+    @classmethod
+    def lower(cls, searches: Sequence[Search], execution: Execution, *, shrink: bool) -> "Families":
+        """Returns these searches, of which one at most is blind, ready for the execution's batches."""
+        lowered = [search.lowered(execution, gradients=not search.constraint.blind) for search in searches]
+        families = cls(lowered, shrink, None)
+        if families._blind is None and families.shrinking_costs.any():
+            return families.replace(forward=searches[0].lowered(execution, gradients=False).subjects[0])
+        return families
 
     def __len__(self) -> int:
         return len(self.searches)
@@ -90,6 +101,15 @@ class Families(struct.PyTreeNode):
     @property
     def attacks(self) -> list[Attack]:
         return [cast(Attack, search.constraint) for search in self.searches]
+
+    @property
+    def _blind(self) -> int | None:
+        return next((family for family, attack in enumerate(self.attacks) if attack.blind), None)
+
+    @property
+    def shrinking_costs(self) -> Int[np.ndarray, " families"]:
+        """The most evaluations that shrinking one failure takes."""
+        return np.array([attack.drops + attack.halvings for attack in self.attacks], np.int32) * self.shrink
 
     def _start(self, family: int, seeds: Seeds) -> Any:
         x = seeds.x.astype(jnp.float32)
@@ -126,28 +146,55 @@ class Families(struct.PyTreeNode):
         progress = _with_own(progress, pack_rows(progress.memory.own, *before.memory.own.shape))
         return cast_like(contents._replace(progress=progress), contents), before.status == RUNNING
 
-    def _propose(self, family: int, seeds: Seeds, contents: Contents) -> tuple[Batch, Words, Room]:
+    def _propose(
+        self, family: int, shrinks: Any, seeds: Seeds, contents: Contents
+    ) -> tuple[Batch, Words, Room]:
+        """Returns the changes for a forward pass, their memory, and what there is to shrink in them."""
         attack, domain, (progress, shrinking) = self.attacks[family], self.searches[family].domain, contents
-        memory = self.read_memory(family, seeds, progress)
-        vectors, room = shrinking.propose(attack, domain, attack.vectors(progress.change, memory))
-        change, memory = attack.hold(domain, seeds.x, vectors, memory)
-        return change.astype(jnp.float32), pack_rows(memory, *progress.memory.own.shape), room
 
-    def _shrink(self, family: Any, orders: Orders, contents: Contents) -> tuple[Contents, Bool[Array, " b"]]:
-        """Takes one forward pass, which is compiled once for all families."""
-        assert self.forward
+        def keep(*held: Any) -> tuple[Any, Room]:
+            return held, Room(*jax.tree.map(jnp.zeros_like, shrinking[:3]))
+
+        def reduce(*held: Any) -> tuple[Any, Room]:
+            vectors, room = shrinking.propose(attack, domain, attack.vectors(*held))
+            return cast_like(attack.hold(vectors, *held), held), room
+
+        held = progress.change, self.read_memory(family, seeds, progress)
+        if not self.shrinking_costs[family]:
+            held, room = keep(*held)
+        else:
+            held, room = lax.cond(shrinks, reduce, keep, *held) if attack.blind else reduce(*held)
+        change = select_rows(progress.evaluations > 0, attack.render(domain, seeds.x, *held), progress.change)
+        return change.astype(jnp.float32), pack_rows(held[1], *progress.memory.own.shape), room
+
+    def _pass_forward(
+        self, stage: Any, orders: Orders, contents: Contents
+    ) -> tuple[Contents, Bool[Array, " b"]]:
+        """Takes a step of the blind attack or of any shrinking, which so share one compiled model."""
         search, seeds, (progress, shrinking) = self.searches[0], orders.seeds, contents
-        proposers = [functools.partial(self._propose, index) for index in range(len(self))]
-        change, own, room = lax.switch(family, proposers, seeds, contents)
-        trace = self.forward(stored(search.domain.apply(seeds.x, change)), fixed=seeds.fixed)
-        margin = jnp.full(len(change), SEARCH_MARGINS[self.forward.precision], jnp.float32)
+        shrinks, proposers = (
+            stage >= len(self),
+            [functools.partial(self._propose, i) for i in range(len(self))],
+        )
+        change, own, room = lax.switch(stage % len(self), proposers, shrinks, seeds, contents)
+        if self._blind is None:
+            assert self.forward
+            trace = self.forward(stored(search.domain.apply(seeds.x, change)), fixed=seeds.fixed)
+            margin = jnp.full(len(change), SEARCH_MARGINS[self.forward.precision], jnp.float32)
+            attacked, fails = None, search.oracle.fails([trace], margin, progress.expected)
+        else:
+            attacked = self._attack(
+                self._blind, orders, Contents(progress._replace(change=change), shrinking)
+            )
+            fails = attacked[0].progress.status == FAILED
+
         evaluated = (progress.status == RUNNING) & shrinking.can_continue(room)
-        fails = evaluated & search.oracle.fails([trace], margin, progress.expected)
-        change, own = select_rows(fails, (change, own), (progress.change, progress.memory.own))
+        change, own = select_rows(fails & evaluated, (change, own), (progress.change, progress.memory.own))
         shrinking, goes_on = shrinking.update(room, fails)
         status = jnp.where(evaluated & goes_on, RUNNING, FAILED)
         progress = _with_own(progress, own)._replace(change=change, status=status)
-        return cast_like(Contents(progress, shrinking), contents), evaluated
+        shrunk = cast_like(Contents(progress, shrinking), contents), evaluated
+        return jax.tree.map(functools.partial(jnp.where, shrinks), shrunk, attacked) if attacked else shrunk
 
     def advance(
         self, stage: Int[Array, ""], orders: Orders, words: Words, outcome: Outcome
@@ -156,8 +203,10 @@ class Families(struct.PyTreeNode):
         contents = unpack_rows(words, self.describe_contents(orders.seeds))
         contents = contents._replace(progress=contents.progress._replace(status=outcome.status))
         orders = orders._replace(seeds=orders.seeds._replace(x=stored(orders.seeds.x.astype(jnp.float32))))
-        branches = [functools.partial(self._attack, family) for family in range(len(self))]
-        if self.forward:
-            branches.append(functools.partial(self._shrink, stage - len(self)))
-        contents, evaluated = lax.switch(stage, branches, orders, contents)
+        guided = [family for family in range(len(self)) if family != self._blind]
+        branches = [functools.partial(self._attack, family) for family in guided]
+        if self.forward or self._blind is not None:
+            branches.append(functools.partial(self._pass_forward, stage))
+        branch = jnp.append(stage == np.array(guided, np.int32), True).argmax()
+        contents, evaluated = lax.switch(branch, branches, orders, contents)
         return pack_rows(contents, *words.shape), outcome.update(evaluated, contents.progress)
