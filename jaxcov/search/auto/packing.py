@@ -1,5 +1,6 @@
 """Pytrees of rows as one matrix of words. Rows of any structure then fit one table, and move in one copy."""
 
+import itertools
 import math
 from typing import Any
 
@@ -27,7 +28,12 @@ def pack_rows(tree: Any, rows: int, width: int) -> Words:
         return leaf.astype(jnp.int32).reshape(rows, math.prod(leaf.shape[1:]))
 
     parts = [*map(pack, jax.tree.leaves(tree)), jnp.zeros((rows, width - count_words(tree)), jnp.int32)]
-    return jnp.concatenate(stored(parts), axis=1)
+    # Single columns are made in one loop, since each loop takes time to compile. Wide parts are only copied.
+    groups = itertools.groupby(parts, key=lambda part: part.shape[1] == 1)
+    joined = [
+        [jnp.concatenate(list(group), axis=1)] if is_single else list(group) for is_single, group in groups
+    ]
+    return jnp.concatenate(stored(list(itertools.chain(*joined))), axis=1)
 
 
 def unpack_rows(words: Words, like: Any) -> Any:

@@ -1,7 +1,7 @@
 """One step of a batch of slots, each of which holds an attempt on a seed or shrinks its failure."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -200,13 +200,18 @@ class Families(struct.PyTreeNode):
         self, stage: Int[Array, ""], orders: Orders, words: Words, outcome: Outcome
     ) -> tuple[Words, Outcome]:
         """Takes one step. The first stages are the families' attacks, and the next their shrinking."""
-        contents = unpack_rows(words, self.describe_contents(orders.seeds))
-        contents = contents._replace(progress=contents.progress._replace(status=outcome.status))
+        like = self.describe_contents(orders.seeds)
         orders = orders._replace(seeds=orders.seeds._replace(x=stored(orders.seeds.x.astype(jnp.float32))))
+
+        def take_step(move: Callable[..., tuple[Contents, Array]], family: Any) -> tuple[Words, Outcome]:
+            progress, shrinking = unpack_rows(words, like)
+            before = Contents(progress._replace(status=outcome.status), shrinking)
+            after, evaluated = move(family, orders, before)
+            return pack_rows(after, *words.shape), outcome.update(evaluated, after.progress)
+
         guided = [family for family in range(len(self)) if family != self._blind]
-        branches = [functools.partial(self._attack, family) for family in guided]
+        branches = [functools.partial(take_step, self._attack, family) for family in guided]
         if self.forward or self._blind is not None:
-            branches.append(functools.partial(self._pass_forward, stage))
+            branches.append(functools.partial(take_step, self._pass_forward, stage))
         branch = jnp.append(stage == np.array(guided, np.int32), True).argmax()
-        contents, evaluated = lax.switch(branch, branches, orders, contents)
-        return pack_rows(contents, *words.shape), outcome.update(evaluated, contents.progress)
+        return lax.switch(branch, branches)
