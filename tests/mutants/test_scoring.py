@@ -89,7 +89,18 @@ def test_every_shortcut(between):
     taken = {each.shortcut for each in assert_fast_is_plain(model, x, target_of(model, x), made)}
     onward = {each.onward for each in taken if isinstance(each, FewChannels)}
     assert onward == ({False} if ops.BatchNorm() in between else {False, True})
+    assert any(each.rows for each in taken if isinstance(each, FewChannels)) != (ops.BatchNorm() in between)
     assert {each.size > 4 for each in taken if isinstance(each, FewRows)} == {False, True}
+
+
+def test_a_shortcut_through_a_narrow_layer_after_a_wide_one():
+    net, valid = GraphBuilder((8, 8, 16)), ((0, 0), (0, 0))
+    net.add("wide", ops.Conv((3, 3), (1, 1), valid, 16, (1, 1)), activation="relu")
+    net.add("narrow", ops.Conv((3, 3), (1, 1), valid, 4, (1, 1)), activation="relu")
+    net.add("mean", ops.GlobalPool("mean"))
+    model, x = random_case(net.graph())
+    target = target_of(model, x, only=["narrow"])
+    assert all(each.shortcut for each in assert_fast_is_plain(model, x, target, changes(target, "gf", 2)))
 
 
 @pytest.mark.parametrize("bias", [False, True])

@@ -10,25 +10,46 @@ import numpy as np
 
 from jaxcov.backends.cpu.tiled import TiledConv
 from jaxcov.graph.layout import Value, stored, tile_counts
-from jaxcov.graph.ops import PRECISION, Op, Weights
+from jaxcov.graph.ops import PRECISION, Op, Tensor, Weights
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
-_FUSED = 4  # rows whose terms are summed within the loop that reads the result
+FUSED_ROWS = 4  # rows whose terms are summed within the loop that reads the result
+
+
+def _take_channels(x: Value, channels: Tensor) -> Tensor:
+    """Gathers whole rows of a tiled value, since XLA would transpose a gather along its second axis."""
+    places, count, size = x.array.shape
+    rows = stored((np.arange(places, dtype=np.int32)[:, None] * count + channels[None]).ravel())
+    return stored(x.array.reshape(-1, size).at[rows].get(**_IN_BOUNDS)).reshape(places, -1, size)
 
 
 class Corrected(abc.ABC):
     @abc.abstractmethod
     def corrected(self, w: Weights, *values: Value) -> Value:
-        """From its input, and then the earlier pass's values."""
+        """Returns the output, given its input and then the earlier pass's values."""
+
+
+@dataclass(frozen=True)
+class Tiled(Op, Corrected):
+    """An image with the batch last, for `NewRows` to read."""
+
+    def corrected(self, w: Weights, *values: Value) -> Value:
+        (x,) = values
+        return x if isinstance(x, Value) and x.tile else x.tiled((1,) * (len(x.shape) - 1))
 
 
 @dataclass(frozen=True)
 class NewRows(TiledConv, Corrected):
-    """y′ = y + ΔW[rows]ᵀ · windows[rows]. A row is one input channel at one place of the window."""
+    """y′ = y + ΔW[rows]ᵀ · windows[rows]. A row is one input channel at one place of the window.
+
+    Its input comes from `Tiled`. If the weights name `channels`, it gives those alone.
+    """
 
     def corrected(self, w: Weights, *values: Value) -> Value:
         (x, y), rank, rows = values, len(self.size), len(w["rows"])
-        x, counts = x if x.tile else x.tiled((1,) * rank), tile_counts(y.shape, self.tile)
+        if "channels" in w:
+            y = Value(_take_channels(y, w["channels"]), (*y.shape[:-1], self.features), y.tile)
+        counts = tile_counts(y.shape, self.tile)
         table = x.table(self.span, self.stride, self.corner, tuple(np.multiply(counts, self.tile).tolist()))
         table = table[*(np.s_[::step] for step in self.dilation)]
         table = table.reshape(-1, *(n for pair in zip(counts, self.tile, strict=True) for n in pair))
@@ -39,7 +60,7 @@ class NewRows(TiledConv, Corrected):
         places = stored(jnp.asarray(table)[:, w["rows"]].ravel())
         windows = stored(flat.at[places].get(**_IN_BOUNDS))
         windows = windows.reshape(len(table), rows, -1)
-        if rows <= _FUSED:
+        if rows <= FUSED_ROWS:
             delta = sum(w["delta"][None, :, row, None] * windows[:, row, None] for row in range(rows))
         else:
             each = jnp.broadcast_to(w["delta"], (len(table), self.features, rows))
@@ -54,7 +75,8 @@ class NewInputs(TiledConv, Corrected):
     def corrected(self, w: Weights, *values: Value) -> Value:
         new, old, y = values
         return y._replace(
-            array=y.array + self.run(w, new._replace(array=new.array - old.array[:, w["channels"]])).array
+            array=y.array
+            + self.run(w, new._replace(array=new.array - _take_channels(old, w["channels"]))).array
         )
 
 

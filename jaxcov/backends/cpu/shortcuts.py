@@ -12,7 +12,15 @@ from typing import Any, cast
 import numpy as np
 
 from jaxcov.backends.compiling import is_cpu
-from jaxcov.backends.cpu.corrected import NewChannels, NewInputs, NewRows, NewWeights, Turned
+from jaxcov.backends.cpu.corrected import (
+    FUSED_ROWS,
+    NewChannels,
+    NewInputs,
+    NewRows,
+    NewWeights,
+    Tiled,
+    Turned,
+)
 from jaxcov.backends.cpu.tiled import GatherPool, TiledConv
 from jaxcov.graph.activations import ACROSS_CHANNELS
 from jaxcov.graph.graph import Node
@@ -30,7 +38,7 @@ def _before(name: str) -> str:
 
 
 def _as_before(nodes: Sequence[Node], *, linear: bool) -> list[Node]:
-    """A straight run of the original's layers. If `linear`, it stops before the last activation."""
+    """Returns a straight run of the original's layers. If `linear`, it stops before the last activation."""
     inputs = [nodes[0].inputs, *((_before(node.name),) for node in nodes[:-1])]
     run = [
         replace(n, name=_before(n.name), inputs=i, tied=n.owner) for n, i in zip(nodes, inputs, strict=True)
@@ -55,11 +63,11 @@ class FewRows:
 
     def rewrite(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
         """Returns what the original must work out first, and the mutant's layers in place of `nodes`."""
-        first, op = nodes[0], NewRows(**dataclasses.asdict(nodes[0].op))
-        return _as_before([first], linear=True), [
-            replace(first, op=op, inputs=(*first.inputs, _before(first.name))),
-            *nodes[1:],
-        ]
+        first, (linear,) = nodes[0], _as_before(nodes[:1], linear=True)
+        x = Node(_before(f"{first.name}/x"), Tiled(), first.inputs, ())
+        y = replace(linear, name=_before(f"{first.name}/y"))
+        op = NewRows(**dataclasses.asdict(first.op))
+        return [x, y], [replace(first, op=op, inputs=(x.name, y.name)), *nodes[1:]]
 
     def make_weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
         """Returns the weights of the layers that `rewrite` has changed. Rows to spare change nothing."""
@@ -76,31 +84,38 @@ class FewChannels:
     size: int
     length: int  # of the run of layers that keep the channels apart
     onward: bool  # the convolution after them takes the difference too
+    rows: FewRows | None = None  # the shortcut to those channels, if few of their weights differ
 
     def rewrite(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        setup = _as_before(nodes[: self.length + self.onward], linear=self.onward)
+        if self.rows:
+            (x, y), nodes = self.rows.rewrite(nodes)
+            setup[:1] = x, y, replace(setup[0], op=Activate(), inputs=(y.name,), tied=None)
         run, last = nodes[: self.length], nodes[self.length - 1]
         narrow = [replace(node, shape=(*node.shape[:-1], self.size)) for node in run]
         narrow[0] = replace(narrow[0], op=replace(run[0].op, features=self.size))  # type: ignore[call-arg]
         if not self.onward:
             narrow[-1] = replace(narrow[-1], name=_before(f"{last.name}/narrow"), tied=last.owner)
             joined = Node(last.name, NewChannels(), (narrow[-1].name, _before(last.name)), last.shape)
-            return _as_before(run, linear=False), [*narrow, joined, *nodes[self.length :]]
+            return setup, [*narrow, joined, *nodes[self.length :]]
         reader, *later = nodes[self.length :]
         op = replace(NewInputs(**dataclasses.asdict(reader.op)), bias=False)
         joined = replace(reader, op=op, inputs=(last.name, _before(last.name), _before(reader.name)))
-        return _as_before([*run, reader], linear=True), [*narrow, joined, *later]
+        return setup, [*narrow, joined, *later]
 
     def make_weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
         first: Any = nodes[0]
         joined: Any = nodes[self.length]
         channels = np.argsort(~_channels(old[first.owner], new[first.owner]), kind="stable")[: self.size]
         own = {"channels": channels.astype(np.int32)}
+        was, now = ({name: w[..., channels] for name, w in each[first.owner].items()} for each in (old, new))
+        if self.rows:
+            narrow = self.rows.make_weights(nodes, {first.owner: was}, {first.owner: now})[first.name] | own
+        else:
+            narrow = first.op.pack(now)
         if self.onward:
             own |= joined.op.pack({"kernel": old[joined.owner]["kernel"][..., channels, :]})
-        return {
-            first.name: first.op.pack({name: w[..., channels] for name, w in new[first.owner].items()}),
-            joined.name: own,
-        }
+        return {first.name: narrow, joined.name: own}
 
 
 @dataclass(frozen=True)
@@ -179,5 +194,7 @@ def find_shortcut(nodes: Sequence[Node], old: Params, changed: Params) -> Shortc
         length, reader = _straight_run(nodes)
         onward = reader is not None and isinstance(reader.op, TiledConv) and reader.owner not in changed
         if onward or not few_rows:
-            return FewChannels(channels, length, onward)
+            return FewChannels(
+                channels, length, onward, FewRows(rows) if few_rows and rows <= FUSED_ROWS else None
+            )
     return FewRows(rows) if few_rows else None
