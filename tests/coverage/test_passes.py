@@ -31,7 +31,7 @@ CASES = {
     "dense": (
         DENSE,
         IMAGES,
-        ["nc:t=0.9", "kmnc:k=200", "tknp:k=2", "cluster:t=9,layer=hidden", "nlc_rising"],
+        ["nc:t=0.9", "nlc", "kmnc:k=200", "tknp:k=2", "cluster:t=9,layer=hidden", "nlc_rising"],
     ),
     "recurrent": (LSTM, TEXTS, ["bscov", "btcov", "stepwise:t=0.7", "hidden_state"]),
 }

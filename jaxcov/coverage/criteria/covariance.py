@@ -30,9 +30,10 @@ class Covariance(NamedTuple):
     @classmethod
     def of(cls, a: Values, counts: Flags) -> "Covariance":
         size = counts.sum(dtype=jnp.int32)
-        mean = jnp.where(counts[:, None], a, 0).sum(axis=0) / jnp.maximum(size, 1)
+        share = 1 / jnp.maximum(size, 1)  # XLA would turn a division into this product in some loops alone
+        mean = jnp.where(counts[:, None], a, 0).sum(axis=0) * share
         centred = jnp.where(counts[:, None], a - mean[None], 0)
-        return cls(size, mean, jnp.matmul(centred.T, centred, precision=PRECISION) / jnp.maximum(size, 1))
+        return cls(size, mean, jnp.matmul(centred.T, centred, precision=PRECISION) * share)
 
     def joined(self, other: "Covariance") -> "Covariance":
         size, gap = self.size + other.size, other.mean - self.mean

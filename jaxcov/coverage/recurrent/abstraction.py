@@ -34,9 +34,8 @@ def grid_cells(z: Any, low: Any, high: Any, m: int) -> Any:
     The bounds themselves, and what passes them by rounding alone, lie inside.
     """
     xp = z.__array_namespace__()
-    share = (z - xp.broadcast_to(low, z.shape)) / xp.broadcast_to(
-        xp.where(high > low, high - low, 1), z.shape
-    )
+    scale = 1 / xp.where(high > low, high - low, 1)  # a product rounds alike in NumPy and in every kernel
+    share = (z - xp.broadcast_to(low, z.shape)) * xp.broadcast_to(scale, z.shape)
     cells = xp.clip(xp.floor(m * share), -_FAR, _FAR).astype(np.int32)
     return xp.where((share > -ROUNDING) & (share < 1 + ROUNDING), xp.clip(cells, 0, m - 1), cells)
 
