@@ -6,7 +6,6 @@ NEXT_TOKEN = "next_token"  # a language model: step t predicts token t + 1
 SEQUENCE = "sequence"  # the best token of each step, up to the end token
 CTC = "ctc"  # the same, with repeats merged and blanks dropped
 
-SEQUENCE_TASKS = (NEXT_TOKEN, SEQUENCE, CTC)
 
 # The kinds of loss that a model's file may record. Each tells what the outputs mean.
 CATEGORICAL_LOSS = "categorical"  # the outputs compete, and the largest is the answer

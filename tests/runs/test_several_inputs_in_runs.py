@@ -1,10 +1,13 @@
 """Jobs on a model with several inputs."""
 
+import signal
+
 import numpy as np
 import pytest
 
 import jaxcov
 from jaxcov.core.errors import InputError
+from jaxcov.jobs.recorder import Recorder
 from jaxcov.planning.inputs import load_inputs
 from tests.several_inputs import INPUTS, make_data, make_model, predict
 
@@ -143,3 +146,21 @@ def test_auto_keeps_each_joined_input_to_its_own_grid_and_bound(cli, files, tmp_
         "generate", f"--flagfile={tmp_path / 'run/flags.txt'}", f"--out={tmp_path / 'run'}", "--resume"
     )
     assert again[0] == 0 and "ended already" in again[1]
+
+
+def test_an_interrupted_search_resumes_only_with_the_same_fixed_inputs(tmp_path, monkeypatch):
+    settings = {"vary": "image,meta", "linf": 2, "round_size": 8, "batch_size": 8, "shards": 1}
+    whole, add = jaxcov.generate("bim", MODEL, DATA, LABELS, loop="device", **settings), Recorder.add
+    settings |= {"out": tmp_path / "run", "resume": True}
+
+    def interrupt(*given):
+        monkeypatch.undo()
+        add(*given)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Recorder, "add", interrupt)
+    assert jaxcov.generate("bim", MODEL, DATA, LABELS, **settings).summary["stopped"] == "interrupted"
+    with pytest.raises(InputError, match="cannot be resumed"):
+        jaxcov.generate("bim", MODEL, DATA | {"shop": DATA["shop"][::-1]}, LABELS, **settings)
+    resumed = jaxcov.generate("bim", MODEL, DATA, LABELS, **settings)
+    np.testing.assert_array_equal(resumed.findings["x"], whole.findings["x"])
