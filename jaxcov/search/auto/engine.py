@@ -206,7 +206,10 @@ class AutoEngine(Engine):
         stages = jnp.arange(FREE, 3 * count, dtype=jnp.int32)[:, None]
         free, waiting, shrunk = jnp.split((table.stage[None] == stages).sum(axis=1), [1, 1 + 2 * count])
         live, spent = waiting + state.dealt_slots, state.round.evaluations.sum()
-        has_work, left = live[:count] + ready > 0, state.round.budget - spent - state.reserved
+        left, under_way = state.round.budget - spent - state.reserved, live[:count].sum()
+        # The end of the budget goes to attempts under way, since a new one only judges its seed at first.
+        ready = jnp.where(under_way > 0, jnp.clip((left - under_way) // 2, 0, ready), ready)
+        has_work = live[:count] + ready > 0
         # Failures are shrunk while there are evaluations left to do that with.
         owed = (live[count:] * self.families.shrinking_costs).sum()
         is_full = shrunk.sum() >= self._count_failure_slots(table.contents.shape[1])
