@@ -9,7 +9,6 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcov.core.buffers import join_rows, take_rows
-from jaxcov.core.task_names import CLASSES
 from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning.plan import Plan
@@ -75,7 +74,7 @@ class Recorder:
             first = np.sort(np.unique(seeds, return_index=True)[1])  # the picture shows each seed once
             self.shown.append(take_rows(findings, first[~self.failing[seeds[first]]][:room]))
         self.failing[seeds] = True
-        if self.plan.task == CLASSES:
+        if self.plan.subjects[0].meaning.single_class:
             expected, got = take_rows(
                 (findings["expected"][:, None], findings["got"]), findings["kind"] != NOT_FINITE
             )
@@ -131,7 +130,7 @@ class Recorder:
             **counts,
             "adversary_rate": failures / tests if tests else None,
             "failing_seeds": failing,
-            "distinct_faults": len(self.faults) if self.plan.task == CLASSES else None,
+            "distinct_faults": len(self.faults) if self.plan.subjects[0].meaning.single_class else None,
         }
 
     def _remedy(self, stopped: str) -> str:

@@ -13,7 +13,6 @@ from jaxcov.core.domain import AUDIO, BINARY, TEXT
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import NOT_NEGATIVE, option, whole
 from jaxcov.core.options import TEXT as ANY_TEXT
-from jaxcov.core.task_names import CLASSES
 from jaxcov.data.tokens.vocabulary import WORDS
 from jaxcov.methods.common import Context, GradientSettings, changed_answer, one_model, usual_gap, usual_linf
 from jaxcov.search.gradient import attacks
@@ -72,7 +71,7 @@ def compose(method: str, context: Context, given: Settings) -> tuple[GradientSea
         raise InputError(
             f"{method} needs values that vary smoothly; try {'rnntest' if domain.kind == TEXT else 'dlfuzz'}"
         )
-    if method == "deepfool" and subject.task != CLASSES:
+    if method == "deepfool" and not subject.meaning.single_class:
         raise InputError("deepfool needs a classifier; try bim")
     writer = subject.decoder if method == "cw" else None  # which is made to write a phrase
     defaults = {

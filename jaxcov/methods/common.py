@@ -28,7 +28,6 @@ from jaxcov.core.options import (
     several,
     whole,
 )
-from jaxcov.core.task_names import NEXT_TOKEN, REGRESSION, SEQUENCE
 from jaxcov.data.dataset import Dataset, FixedInputs, evenly_spaced
 from jaxcov.data.domains import robust
 from jaxcov.data.domains.base import Choices, Inferred
@@ -52,6 +51,7 @@ class Context(NamedTuple):
     data: Dataset
     choices: Choices | None = None  # the changes that its discrete values allow
     gated: bool = False  # the run must reach every seed to pass, so that comes first
+    evaluations: int | None = None  # the run's budget, if the user gave one
 
 
 def _parse_gaps(value: Any) -> float | tuple[float, ...]:
@@ -170,12 +170,12 @@ def usual_gap(context: Context, given: SearchSettings, published: float | None =
     """
     subject = context.subjects[0]
     if isinstance(given.max_gap, tuple) and (
-        subject.task != REGRESSION or len(given.max_gap) != subject.graph.outputs
+        not subject.meaning.continuous or len(given.max_gap) != subject.graph.outputs
     ):
         raise InputError(f"--max_gap has {len(given.max_gap)} values; give one, or one for each quantity")
     if subject.decoder:
-        return 0.5 if subject.task == NEXT_TOKEN else 0.0
-    if subject.task != REGRESSION:
+        return 0.5 if subject.meaning.predicts_next else 0.0
+    if not subject.meaning.continuous:
         return None
     if given.max_gap is not None or (published and steers(subject)):
         return published if given.max_gap is None else given.max_gap
@@ -196,7 +196,7 @@ def changed_answer(context: Context, max_gap: Any) -> oracles.Oracle:
     subject, labelled = context.subjects[0], context.data.y is not None
     if subject.decoder is None:
         return oracles.change(subject.task, max_gap)
-    if subject.task != NEXT_TOKEN:
+    if not subject.meaning.predicts_next:
         return transcripts.WordErrors(subject.decoder, labelled, max_gap)
     if not labelled:
         raise InputError("a language model is judged by the tokens that follow; leave out --ignore_labels")
@@ -220,7 +220,7 @@ def corrects_spelling(context: Context) -> bool:
     """Whether the model rewrites characters, so that a typo leaves the right answer as it is."""
     reads, writes = context.model.vocabulary, context.model.output_vocabulary
     return (
-        context.subjects[0].task == SEQUENCE
+        context.subjects[0].meaning.has_end
         and reads is not None
         and reads == writes
         and reads.space is not None
@@ -230,9 +230,7 @@ def corrects_spelling(context: Context) -> bool:
 def rewrites_text(context: Context) -> bool:
     """Whether the model turns a text into another, whose right answer most changes to the text change too."""
     return (
-        context.domain.kind == TEXT
-        and context.subjects[0].task == SEQUENCE
-        and not corrects_spelling(context)
+        context.domain.kind == TEXT and context.subjects[0].meaning.has_end and not corrects_spelling(context)
     )
 
 

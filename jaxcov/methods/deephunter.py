@@ -152,4 +152,4 @@ def fuzzer(
         mutator = sequence_mutator(context, s) if sequences else image_mutator(context, s, ranges)
     parts = mutator, scheduler, _oracle(s, context, len(subjects))
     fuzz = Fuzz(subjects, domain, *parts, s.guided, s.corpus_size, s.hit_buckets, tuple(variants))
-    return fuzz.replace(seeds_first=context.gated), s
+    return fuzz.replace(seeds_first=context.gated, evaluations=context.evaluations), s

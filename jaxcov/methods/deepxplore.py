@@ -15,7 +15,6 @@ import numpy as np
 from jaxcov.core.domain import BINARY, IMAGE, SERIES, SERIES_SPAN, TABLE, Domain
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.options import NAME, NOT_NEGATIVE, POSITIVE, SHARE, SWITCH, option, pair, whole
-from jaxcov.core.task_names import REGRESSION
 from jaxcov.methods.common import Context, GradientSettings, seed_outputs, steers, usual_gap, usual_linf
 from jaxcov.search import oracles
 from jaxcov.search.gradient.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
@@ -144,7 +143,7 @@ def _resolved(given: Settings, context: Context) -> Settings:
         "lambda1": 1.0,
         "lambda2": 0.1,
     } | recipe.defaults(domain, given)
-    if context.subjects[0].task == REGRESSION:
+    if context.subjects[0].meaning.continuous:
         sign_change = _changes_sign(context) if given.sign_change is None else given.sign_change
         defaults |= {"max_gap": usual_gap(context, given), "sign_change": sign_change}
     if "linf" in defaults:

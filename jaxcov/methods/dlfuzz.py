@@ -14,7 +14,6 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import BINARY, TEXT
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.options import NAME, NOT_NEGATIVE, option, whole
-from jaxcov.core.task_names import CLASSES
 from jaxcov.coverage.registry import parse_criterion
 from jaxcov.methods.common import Context, GradientSettings, usual_linf
 from jaxcov.search.gradient.constraints import AddOnly, Constraint
@@ -48,7 +47,7 @@ def _incoming_weights(subject: BoundModel) -> Float[np.ndarray, " n"]:
 def compose(context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
     """The search, and the settings in force."""
     subjects, domain = context.subjects, context.domain
-    if len(subjects) > 1 or subjects[0].task != CLASSES or not subjects[0].layers:
+    if len(subjects) > 1 or not subjects[0].meaning.single_class or not subjects[0].layers:
         raise InputError(
             "dlfuzz takes one --model, a classifier with neurons that count; for other tasks try auto"
         )

@@ -102,4 +102,4 @@ def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
         _check_targets(context, s.criterion)
     scheduler = Genetic(s.mutants, s.patience, s.population) if generation == "targeted" else Seeds(s.mutants)
     fuzz = Fuzz([subject], domain, mutator, scheduler, oracle, True, s.corpus_size, every_test=True)
-    return fuzz.replace(seeds_first=context.gated), s
+    return fuzz.replace(seeds_first=context.gated, evaluations=context.evaluations), s

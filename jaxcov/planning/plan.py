@@ -101,6 +101,7 @@ def make_plan(
         loaded.data,
         inferred.choices,
         run.max_failing_seeds is not None,
+        run.evaluations,
     )
     with blaming_joined(method, loaded.data):
         search, chosen = recipe.compose(context, given)

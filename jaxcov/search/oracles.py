@@ -9,7 +9,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-from jaxcov.core.task_names import CLASSES, MULTILABEL
+from jaxcov.core.task import find_task
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels, label_sets
 from jaxcov.graph.trace import Trace
@@ -207,19 +207,22 @@ class ChangedOutput(RegressionOracle):
         return (gaps > self.max_gap).any(axis=(1, 2))
 
 
+def _choose(task: str, for_class: type[Oracle], for_labels: type[Oracle]) -> Oracle | None:
+    """Returns the oracle of a task whose answer is one class or a set of labels."""
+    traits = find_task(task)
+    return (for_class() if traits.single_class else for_labels()) if traits.discrete else None
+
+
 def disagreement(task: str, max_gap: Any = 0.0, sign_change: bool = False) -> Oracle:
     """Returns the oracle that compares several models with each other."""
-    discrete = {CLASSES: ClassOracle, MULTILABEL: LabelSetOracle}.get(task)
-    return discrete() if discrete else RegressionOracle(np.array(max_gap), sign_change)
+    return _choose(task, ClassOracle, LabelSetOracle) or RegressionOracle(np.array(max_gap), sign_change)
 
 
 def change(task: str, max_gap: Any = 0.0) -> Oracle:
     """Returns the oracle that holds a changed input to its seed's answer."""
-    discrete = {CLASSES: ChangedLabel, MULTILABEL: ChangedLabelSet}.get(task)
-    return discrete() if discrete else ChangedOutput(np.array(max_gap), False)
+    return _choose(task, ChangedLabel, ChangedLabelSet) or ChangedOutput(np.array(max_gap), False)
 
 
 def not_finite(task: str) -> Oracle:
     """Returns the oracle for which only a NaN or an infinity is a failure."""
-    discrete = {CLASSES: AnyClass, MULTILABEL: AnyLabelSet}.get(task)
-    return discrete() if discrete else RegressionOracle(np.array(np.inf), False)
+    return _choose(task, AnyClass, AnyLabelSet) or RegressionOracle(np.array(np.inf), False)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxcov.backends import fuzzing
-from jaxcov.backends.execution import Execution, ExecutionOptions
+from jaxcov.backends.execution import HOST, Execution, ExecutionOptions
 from jaxcov.binding.bound_model import BoundModel, default_batch_size
 from jaxcov.core.errors import InputError
 from jaxcov.coverage.criteria.bits import BitCriterion
@@ -26,6 +26,8 @@ _MOST_SHARDS = 64  # that a large `round_size` brings
 
 class Fuzz(FuzzParts):
     """The `Strategy` of every fuzzer."""
+
+    evaluations: int | None = None  # the run's budget, if the user gave one
 
     @property
     def covered_subjects(self) -> Sequence[BoundModel]:
@@ -69,7 +71,14 @@ class Fuzz(FuzzParts):
         execution: Execution,
         round_size: int,
     ) -> FuzzDriver:
-        return FuzzDriver(self, trackers[0], data, seed, execution)
+        # The host's memory takes long to clear, so a short run gets a smaller corpus that it cannot fill.
+        # That changes no result. There are only a few sizes, since each is compiled anew.
+        capacity = self.capacity
+        while execution.loop == HOST and self.evaluations and capacity // 4 >= max(self.evaluations, 2**13):
+            capacity //= 4
+        return FuzzDriver(
+            self.replace(capacity=capacity, evaluations=None), trackers[0], data, seed, execution
+        )
 
     def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         return self.mutator.holds(self.domain, seeds, findings)

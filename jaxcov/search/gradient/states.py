@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.core.domain import Batch
-from jaxcov.core.task_names import CTC, NO_TOKEN, SEQUENCE
+from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.coverage.recurrent.steps import aligned
 from jaxcov.coverage.recurrent.units import CELL_CUTS, GATE_CUTS, UnitCriterion
 from jaxcov.graph.ops import Steps
@@ -156,7 +156,7 @@ class StateObjective(Objective):
         own = trace.steps[self.layers[0]].real
         real = jnp.ones((len(x), self.steps), bool) if own is None else own.T
         evenly = _nth(real, jnp.array([(np.arange(_FOCUS) + 1.0) / (_FOCUS + 1)], jnp.float32))
-        if not self.decoder or self.decoder.task != CTC:
+        if not self.decoder or not self.decoder.traits.has_blank:
             return evenly, real
         # Where the transcript's first words begin, filled up with the evenly spaced steps.
         spoken = _stretched(self.decoder.word_starts(trace), self.steps) > 0
@@ -179,7 +179,7 @@ class StateObjective(Objective):
         if self.decoder is None:
             return runners_up(trace.logits)
         gaps = runners_up(self.decoder.scores(trace))
-        if self.decoder.task == SEQUENCE and self.changeable is not None:
+        if self.decoder.traits.has_end and self.changeable is not None:
             # Its answer starts at once, wherever the input's padding is.
             first = trace.steps[self.layers[0]]
             own, length = aligned(first._replace(reverse=False), _stretched(focus, len(first.vectors["h"])).T)
