@@ -10,17 +10,10 @@ import numpy as np
 
 from jaxcov.backends.cpu.tiled import TiledConv
 from jaxcov.graph.layout import Value, stored, tile_counts
-from jaxcov.graph.ops import PRECISION, Op, Tensor, Weights
+from jaxcov.graph.ops import PRECISION, Op, Weights
 
 _IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 FUSED_ROWS = 4  # rows whose terms are summed within the loop that reads the result
-
-
-def _take_channels(x: Value, channels: Tensor) -> Tensor:
-    """Gathers whole rows of a tiled value, since XLA would transpose a gather along its second axis."""
-    places, count, size = x.array.shape
-    rows = stored((np.arange(places, dtype=np.int32)[:, None] * count + channels[None]).ravel())
-    return stored(x.array.reshape(-1, size).at[rows].get(**_IN_BOUNDS)).reshape(places, -1, size)
 
 
 class Corrected(abc.ABC):
@@ -48,7 +41,8 @@ class NewRows(TiledConv, Corrected):
     def corrected(self, w: Weights, *values: Value) -> Value:
         (x, y), rank, rows = values, len(self.size), len(w["rows"])
         if "channels" in w:
-            y = Value(_take_channels(y, w["channels"]), (*y.shape[:-1], self.features), y.tile)
+            narrow = stored(y.array.at[:, w["channels"]].get(**_IN_BOUNDS))
+            y = Value(narrow, (*y.shape[:-1], self.features), y.tile)
         counts = tile_counts(y.shape, self.tile)
         table = x.table(self.span, self.stride, self.corner, tuple(np.multiply(counts, self.tile).tolist()))
         table = table[*(np.s_[::step] for step in self.dilation)]
@@ -75,8 +69,7 @@ class NewInputs(TiledConv, Corrected):
     def corrected(self, w: Weights, *values: Value) -> Value:
         new, old, y = values
         return y._replace(
-            array=y.array
-            + self.run(w, new._replace(array=new.array - _take_channels(old, w["channels"]))).array
+            array=y.array + self.run(w, new._replace(array=new.array - old.array[:, w["channels"]])).array
         )
 
 
