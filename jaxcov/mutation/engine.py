@@ -16,7 +16,7 @@ from jaxcov.core.buffers import select_rows, take_rows
 from jaxcov.core.engine import Engine, EngineState
 from jaxcov.data.dataset import FixedInputs
 from jaxcov.graph.ops import Weights
-from jaxcov.mutation.program import MutantTable, Program
+from jaxcov.mutation.program import MutantProgram, MutantTable
 from jaxcov.tasks.base import Task
 
 # From one mutant's logits or outputs, and the rows' `expected`, to a few figures or flags for each row.
@@ -52,7 +52,7 @@ class MutantEngine(Engine):
     mutants: MutantTable
     rows: RowWindow
     parts: Int[Any, ""]
-    program: Program = struct.field(pytree_node=False)
+    program: MutantProgram = struct.field(pytree_node=False)
     reduce: Reduce = struct.field(pytree_node=False)
 
     def _reduce(self, outputs: Float[Array, "b outputs"], expected: Any) -> Shaped[Array, "figures b"]:

@@ -84,7 +84,7 @@ def _make_blank(like: Any) -> Any:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), like)
 
 
-class Program(NamedTuple):
+class MutantProgram(NamedTuple):
     prefix: tuple[Block, ...]  # the original's pass, and what shortcuts need beside it
     stages: tuple[Stage, ...]
 
@@ -149,7 +149,7 @@ class ProgramBuilder:
             Stage(tuple(self._blocks[v] for v in variants), self._find_outputs(stage), stage < latest)
             for stage, variants in enumerate(self._by_stage)
         )
-        self.program = Program(tuple(self._prefix), tuple(stages))
+        self.program = MutantProgram(tuple(self._prefix), tuple(stages))
         self._describe = functools.cache(self._describe_placement)
 
     def _get_nodes(self, stage: int, structure: Structure | None) -> Sequence[Node]:

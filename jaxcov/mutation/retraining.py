@@ -16,7 +16,7 @@ from jaxcov.graph.graph import Graph
 from jaxcov.graph.module import Params, initial_params
 from jaxcov.graph.ops import Constant, Standardise
 from jaxcov.graph.ops.tensor import PerChannel
-from jaxcov.mutation.operators.change import Change, Target, bare
+from jaxcov.mutation.operators.change import Change, MutationTarget, bare
 from jaxcov.mutation.operators.examples import unchanged
 from jaxcov.training.fitting import DescentOptions, Start, Trainer, TrainOptions
 
@@ -34,7 +34,7 @@ class RetrainOptions(DescentOptions):
     fine_tune: bool = option(SWITCH, False, "Retrain from the model's own weights, and not from fresh ones.")
 
 
-class Training(NamedTuple):
+class TrainingRun(NamedTuple):
     graph: Graph | None
     change: Callable[[], Change]  # made when its turn comes
     run: int
@@ -42,7 +42,7 @@ class Training(NamedTuple):
 
 class Retrainer:
     def __init__(
-        self, target: Target, data: Dataset, options: RetrainOptions, *, any_length: bool = False
+        self, target: MutationTarget, data: Dataset, options: RetrainOptions, *, any_length: bool = False
     ) -> None:
         self.target, self.options = target, options
         descent = TrainOptions(**DescentOptions.among(options.given()).given())
@@ -75,7 +75,7 @@ class Retrainer:
         fresh = jax.device_get(initial_params(graph, self._seed(run)))
         return {layer: given[layer] if layer in fixed else w for layer, w in fresh.items()}
 
-    def _start(self, graph: Graph, training: Training) -> Start:
+    def _start(self, graph: Graph, training: TrainingRun) -> Start:
         first = self._initial(training.run)
         # An added layer must not shift the others' random numbers.
         params = {
@@ -91,15 +91,15 @@ class Retrainer:
             return 1  # batches differ in length
         return count_trainings_together(graph.activations * self.options.batch_size, graph.size)
 
-    def _make_starts(self, chunk: Sequence[Training]) -> list[Start]:
+    def _make_starts(self, chunk: Sequence[TrainingRun]) -> list[Start]:
         return [self._start(training.graph or self.target.graph, training) for training in chunk]
 
-    def _train(self, chunk: Sequence[Training], stop: Callable[[], bool]) -> list[Params]:
+    def _train(self, chunk: Sequence[TrainingRun], stop: Callable[[], bool]) -> list[Params]:
         graph = chunk[0].graph or self.target.graph
         return self._trainer(graph).train(self._make_starts(chunk), self._count_together(graph), stop)
 
     def __call__(
-        self, trainings: Sequence[Training], asked: Callable[[], bool]
+        self, trainings: Sequence[TrainingRun], asked: Callable[[], bool]
     ) -> Generator[Change, None, None]:
         """Yields the trained models in order. Once any host is `asked` to stop, they are cut short.
 
@@ -112,7 +112,7 @@ class Retrainer:
         for run in {training.run for training in trainings}:
             self._initial(run)
 
-        def make_blank(chunk: Sequence[Training]) -> list[Params]:
+        def make_blank(chunk: Sequence[TrainingRun]) -> list[Params]:
             return [start.params for start in self._make_starts(chunk)]
 
         with contextlib.closing(shard_trainings(self._train, chunks, make_blank, asked)) as results:

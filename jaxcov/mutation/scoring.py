@@ -27,7 +27,7 @@ from jaxcov.mutation.structures import Placement
 from jaxcov.tasks.base import Task
 
 Bits = UInt8[np.ndarray, "mutants bytes"]  # one for each row, as `np.packbits` has them
-Scores = Float[Any, "b outputs"]  # logits, or a regression's outputs
+Logits = Float[Any, "b outputs"]  # logits, or a regression's outputs
 
 ORIGINAL = Change("")
 
@@ -48,7 +48,7 @@ class KillMatrix(NamedTuple):
         return cls(wrong, close, np.zeros(mutants, bool))
 
 
-class Expected(NamedTuple):
+class Reference(NamedTuple):
     """What a mutant is held to on each row."""
 
     answers: Shaped[Any, "b ..."]
@@ -56,15 +56,15 @@ class Expected(NamedTuple):
     max_gap: Float[Any, " b"]
 
 
-def _as_trace(scores: Scores) -> Trace:
+def _as_trace(scores: Logits) -> Trace:
     return Trace(scores, scores, {}, {}, {})
 
 
-def keep_scores(task: Task, scores: Scores, expected: Any) -> Float[Array, "outputs b"]:
+def keep_scores(task: Task, scores: Logits, expected: Any) -> Float[Array, "outputs b"]:
     return scores.T
 
 
-def measure_margins(task: Task, scores: Scores, expected: Expected) -> Float[Array, "1 b"]:
+def measure_margins(task: Task, scores: Logits, expected: Reference) -> Float[Array, "1 b"]:
     """Returns how far each answer is from going wrong: 0 where rounding could decide, and −∞ for a NaN."""
     margin = -task.margins(_as_trace(scores), expected.answers, expected.max_gap[0]).max(axis=1)
     size = jnp.maximum(jnp.abs(scores).max(axis=1), jnp.maximum(expected.size, expected.max_gap))
@@ -72,16 +72,16 @@ def measure_margins(task: Task, scores: Scores, expected: Expected) -> Float[Arr
     return jnp.where(jnp.isnan(margin) | jnp.isnan(scores).any(axis=1), -jnp.inf, margin)[None]
 
 
-def flag_kills(task: Task, scores: Scores, expected: Expected) -> Bool[Array, "2 b"]:
+def flag_kills(task: Task, scores: Logits, expected: Reference) -> Bool[Array, "2 b"]:
     """Flags the rows that are surely wrong, and those that are close."""
     margins = measure_margins(task, scores, expected)
     return jnp.concatenate([margins < 0, margins == 0])
 
 
-def _run_plainly(subject: BoundModel, x: Batch, fixed: FixedInputs, count: Int[Array, ""]) -> Scores:
+def _run_plainly(subject: BoundModel, x: Batch, fixed: FixedInputs, count: Int[Array, ""]) -> Logits:
     """Runs each of the first rows alone, since a row's place in a batch can change its last bit."""
 
-    def run(row: Any, scores: Scores) -> Scores:
+    def run(row: Any, scores: Logits) -> Logits:
         one, own = jax.tree.map(lambda leaf: leaf[row][None], (x, fixed))
         trace = subject(one, fixed=own)
         return scores.at[row].set((trace.logits if subject.meaning.discrete else trace.output)[0])
@@ -94,7 +94,7 @@ def _run_plainly(subject: BoundModel, x: Batch, fixed: FixedInputs, count: Int[A
     )
 
 
-def _find_usual_gap(outputs: Scores) -> float:
+def _find_usual_gap(outputs: Logits) -> float:
     finite = outputs[np.isfinite(outputs).all(axis=1)].astype(float)
     if not (deviation := np.sqrt(np.square(robust.moments(finite)[1]).mean()) if finite.size else 0):
         raise InputError("the model's outputs do not vary over these rows, so give --max_gap")
@@ -118,11 +118,11 @@ class Scorer:
         self.task = self.model.subject.meaning
         self._get_plain = functools.lru_cache(2)(self._compile_plain)
         ((_, (scores,)),) = runner.run([self.model.place(ORIGINAL)], lambda _: ORIGINAL, data, keep_scores)
-        self.scores: Scores = scores.T
+        self.scores: Logits = scores.T
         self.max_gap = 0.0 if self.task.discrete else max_gap or _find_usual_gap(self.scores)
         answers = np.array(self._decode(self.scores) if labels is None else labels)
         gaps = np.full(len(data), self.max_gap, np.float32)
-        self.expected = Expected(answers, np.abs(self.scores).max(axis=1), gaps)
+        self.expected = Reference(answers, np.abs(self.scores).max(axis=1), gaps)
         self.own_margins: Float[np.ndarray, " rows"] = jax.device_get(
             _measure_margins(self.task, *on_device((self.scores, self.expected)))
         )[0]
@@ -132,7 +132,7 @@ class Scorer:
         self.classes = self.model.subject.classes if self.task.single_class else 1
         self.labels = answers if self.task.single_class else np.zeros(len(data), int)
 
-    def _decode(self, scores: Scores) -> Shaped[np.ndarray, "b ..."]:
+    def _decode(self, scores: Logits) -> Shaped[np.ndarray, "b ..."]:
         return np.asarray(self.task.answers(_as_trace(scores)))
 
     def measure_margins(
@@ -157,7 +157,7 @@ class Scorer:
         batch = self.runner.domain.view(self.data.take(rows)), self.data.take_fixed(rows)
         return on_device((*pad_rows(batch, _PLAIN_ROWS), np.int32(len(rows))))
 
-    def _score_plainly(self, change: Change, rows: Int[np.ndarray, " rows"]) -> Scores:
+    def _score_plainly(self, change: Change, rows: Int[np.ndarray, " rows"]) -> Logits:
         run, own = self._get_plain(change.graph)
         own = own.replace(
             params=dataclasses.replace(change, weights=on_device(change.weights)).onto(own.params)

@@ -12,7 +12,7 @@ LEAST_WILCOXON_RUNS = 6  # with fewer, its p is never below the level
 Each = Float[np.ndarray, " mutants"]
 
 
-class Verdicts(NamedTuple):
+class StatisticalKills(NamedTuple):
     p: Each
     effect: Each  # Cohen's d, above 0 where the mutant is worse
     power: Each
@@ -30,7 +30,7 @@ def _signed_rank(differences: Float[np.ndarray, " runs"]) -> float:
 
 def verdicts(
     original: Float[np.ndarray, " runs"], mutants: Float[np.ndarray, "mutants runs"], test: str = "glm"
-) -> Verdicts:
+) -> StatisticalKills:
     """From the rows that each run gets right.
 
     A Gaussian GLM on a group indicator has the difference of the means as its coefficient and the pooled
@@ -46,4 +46,4 @@ def verdicts(
         if test == "glm"
         else np.array([_signed_rank(original - each) for each in mutants])
     )
-    return Verdicts(p, effect, special.ndtr(z - critical) + special.ndtr(-z - critical))
+    return StatisticalKills(p, effect, special.ndtr(z - critical) + special.ndtr(-z - critical))

@@ -117,7 +117,7 @@ def take_totals(state: TrainState) -> tuple[Float[np.ndarray, " 2"], TrainState]
     return jax.device_get(state.totals), state._replace(totals=on_device(np.zeros(2)))
 
 
-class Batch(NamedTuple):
+class TrainBatch(NamedTuple):
     rate: Float[Any, ""]
     x: Float[Any, "b values"]
     fixed: FixedInputs
@@ -125,10 +125,10 @@ class Batch(NamedTuple):
     sample: Sample | None = None
 
 
-class Steps(NamedTuple):
+class TrainBatches(NamedTuple):
     """What one call learns from: stacked batches of one length, of which the first `count` are in use."""
 
-    batches: Batch
+    batches: TrainBatch
     count: Int[Any, ""]
 
 
@@ -151,7 +151,7 @@ class _Descent:
             jax.tree.map(jnp.copy, params), state, jax.random.key(seed), jnp.zeros(2, np.float32)
         )
 
-    def step(self, model: _Model, state: TrainState, batch: Batch) -> TrainState:
+    def step(self, model: _Model, state: TrainState, batch: TrainBatch) -> TrainState:
         (subject, restraint), (key, dropout) = model, jax.random.split(state.key)
 
         def loss(params: Params) -> tuple[Array, tuple[Array, Params]]:
@@ -183,7 +183,7 @@ class _Descent:
         params = params if restraint is None else restraint.projected(params)
         return TrainState(params, moments, key, state.totals + jnp.stack([value, accuracy], dtype=np.float32))
 
-    def take_steps(self, model: _Model, state: TrainState, steps: Steps) -> TrainState:
+    def take_steps(self, model: _Model, state: TrainState, steps: TrainBatches) -> TrainState:
         def step(index: Any, state: TrainState) -> TrainState:
             return self.step(model, state, take_rows(steps.batches, index))
 
@@ -193,10 +193,10 @@ class _Descent:
             else lax.fori_loop(np.int32(0), steps.count, step, state)
         )
 
-    def side_by_side(self, model: _Model, states: TrainState, steps: Steps) -> TrainState:
+    def side_by_side(self, model: _Model, states: TrainState, steps: TrainBatches) -> TrainState:
         """Takes the steps of several trainings, which are stacked. One whose `count` is 0 stays as it is."""
 
-        def one(state: TrainState, steps: Steps) -> TrainState:
+        def one(state: TrainState, steps: TrainBatches) -> TrainState:
             new = self.take_steps(model, state, steps)
             return jax.tree.map(functools.partial(lax.select, steps.count > 0), new, state)
 
@@ -286,17 +286,17 @@ class Trainer:
 
     def make_steps(
         self, rates: Sequence[float], x: Rows, rows: Numbers, y: Rows, sample: Sample | None = None
-    ) -> Steps:
+    ) -> TrainBatches:
         """Returns a batch for each rate, from equal shares of `x`, its `rows` in the data, and `y`."""
         inputs = jax.tree.map(
             lambda leaf: leaf.reshape(len(rates), -1, *leaf.shape[1:]), (x, self.data.take_fixed(rows), y)
         )
-        stacked = Batch(np.array(rates, np.float32), *inputs, sample=sample)  # type: ignore[misc]
-        return Steps(pad_rows(stacked, self.steps_per_call), np.int32(len(rates)))
+        stacked = TrainBatch(np.array(rates, np.float32), *inputs, sample=sample)  # type: ignore[misc]
+        return TrainBatches(pad_rows(stacked, self.steps_per_call), np.int32(len(rates)))
 
     def _read_epoch(
         self, examples: Examples, calls: list[tuple[int, np.ndarray]], number: int, rng: np.random.Generator
-    ) -> Iterator[Steps]:
+    ) -> Iterator[TrainBatches]:
         options, graph = self.options, self._subject.graph
         done, total = 0, sum(len(places) for _, places in calls)
         for length, places in calls:
@@ -311,7 +311,7 @@ class Trainer:
             yield self.make_steps(list(map(self.get_rate, shares)), x, examples.rows[flat], y, sample)
             done += len(places)
 
-    def make_epochs(self, examples: Examples, seed: int) -> Iterator[tuple[int, Iterator[Steps]]]:
+    def make_epochs(self, examples: Examples, seed: int) -> Iterator[tuple[int, Iterator[TrainBatches]]]:
         """Yields for each epoch the number of its batches, and those. They must be read in order."""
         rng = np.random.default_rng(seed)
         groups = {self._subject.graph.input_shape[0]: np.arange(len(examples.rows))}
@@ -324,7 +324,7 @@ class Trainer:
     def init(self, params: Params, seed: int) -> TrainState:
         return self._get_kernels(False).init(*on_device((params, np.uint32(seed))))
 
-    def learn(self, state: TrainState, steps: Steps) -> TrainState:
+    def learn(self, state: TrainState, steps: TrainBatches) -> TrainState:
         """Starts a call, which uses the state up. The caller reads the next batches while it runs."""
         subject, restraint = self._get_model(state.totals.device)
         if self.extents is not None:

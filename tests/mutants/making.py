@@ -10,7 +10,7 @@ from jaxcov.binding.bound_model import bind, shared_domain
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.mutation.operators.catalogue import MutantFactory
-from jaxcov.mutation.operators.change import DamageOptions, Target
+from jaxcov.mutation.operators.change import MutationTarget, OperatorOptions
 from jaxcov.mutation.running import MutantRunner, choose_batch_size
 
 
@@ -19,7 +19,9 @@ def target_of(model, x=None, labels=None, only=None, **settings):
     x = np.random.default_rng(0).random((4, *model.graph.input_shape), np.float32) if x is None else x
     domain = shared_domain(Dataset(x), model.graph, model.preprocessing, DomainOptions()).domain
     subject = bind(model, domain, model.task or "classes")
-    return Target(subject, domain, DamageOptions(**settings), lambda name: name in (only or [name]), labels)
+    return MutationTarget(
+        subject, domain, OperatorOptions(**settings), lambda name: name in (only or [name]), labels
+    )
 
 
 def changes(target, operator, count=1000):

@@ -8,7 +8,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.zoo.feedforward import ZOO
-from jaxcov.mutation.operators.catalogue import FAMILIES, MutantFactory, Recipe
+from jaxcov.mutation.operators.catalogue import FAMILIES, MutantFactory, MutantId
 from jaxcov.mutation.operators.change import NoSiteError, Random, drawn
 from jaxcov.mutation.operators.wiring import outgoing
 from tests.mutants.making import answers, changes, mutated, target_of
@@ -263,7 +263,7 @@ def test_saved_recipes_keep_their_meaning():
         "le": 4226434942,
         "df": 2117853026,
     }
-    assert {name: mutator(Recipe(name, 3)).checksum() for name in saved} == saved
+    assert {name: mutator(MutantId(name, 3)).checksum() for name in saved} == saved
 
 
 @pytest.mark.parametrize(("total", "count"), [(1, 1), (10, 9), (40, 10), (10**12, 3)])
@@ -317,7 +317,7 @@ def test_noise_has_its_deviation_as_the_model_sees_it():
     x = np.arange(9000).astype(np.uint8).reshape(10, 30, 30)
     target = target_of(model, x, LABELS, ratio=0.3, noise=0.25)
     examples = changes(target, "np", 1)[0].examples
-    seen = target.subject.preprocess(examples.inputs(Dataset(x), target.domain, np.arange(10)))
+    seen = target.subject.preprocess(examples.read(Dataset(x), target.domain, np.arange(10)))
     added = np.reshape(seen - target.subject.preprocess(target.domain.view(x)), (10, -1))
     assert np.sort(added.std(axis=1)) == pytest.approx([0] * 7 + [0.25] * 3, abs=0.02)
     with pytest.raises(NoSiteError, match="tokens"):
@@ -329,6 +329,6 @@ def test_noise_leaves_the_data_and_its_padding_alone():
     x[:, 5:] = 0
     target = target_of(row_classifier(padding=0), x, LABELS, ratio=1)
     noisy = (
-        changes(target, "np", 1)[0].examples.inputs(Dataset(x), target.domain, np.arange(10)).reshape(x.shape)
+        changes(target, "np", 1)[0].examples.read(Dataset(x), target.domain, np.arange(10)).reshape(x.shape)
     )
     assert (noisy[:, :5] != 1).all() and not noisy[:, 5:].any() and (x[:, :5] == 1).all()

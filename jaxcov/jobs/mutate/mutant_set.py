@@ -16,9 +16,9 @@ from jaxcov.data.labels import class_labels
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Model
 from jaxcov.graph.saving import can_be_saved
-from jaxcov.mutation.operators.catalogue import OPERATORS, SOURCE, MutantFactory, Recipe
-from jaxcov.mutation.operators.change import Change, DamageOptions, NoSiteError, Target
-from jaxcov.mutation.retraining import Retrainer, RetrainOptions, Training
+from jaxcov.mutation.operators.catalogue import OPERATORS, SOURCE, MutantFactory, MutantId
+from jaxcov.mutation.operators.change import Change, MutationTarget, NoSiteError, OperatorOptions
+from jaxcov.mutation.retraining import Retrainer, RetrainOptions, TrainingRun
 from jaxcov.mutation.scoring import ORIGINAL
 from jaxcov.planning import profiling
 from jaxcov.planning.inputs import Inputs
@@ -28,7 +28,7 @@ CONTROL = "control"  # names the unmutated model, retrained as its mutants are
 
 
 class Mutant(NamedTuple):
-    recipe: Recipe
+    recipe: MutantId
     what: str
     checksum: int
     graph: Graph | None
@@ -76,7 +76,7 @@ class MutantSet:
         if self.training:
             labels = class_labels(self.training.data, subject.classes)
         layers, domain = LayerOptions.among(settings), inputs.inferred.domain
-        self.target = Target(subject, domain, DamageOptions.among(settings), layers.keep, labels)
+        self.target = MutationTarget(subject, domain, OperatorOptions.among(settings), layers.keep, labels)
         self.make_change = MutantFactory(self.target)
         self.retrainer = self.training and Retrainer(
             self.target, self.training.data, self.retraining, any_length=self.model.any_length
@@ -118,7 +118,7 @@ class MutantSet:
 
     def remake(self, table: Part, row: int) -> tuple[Mutant, Change]:
         """Makes a mutant of an earlier run again."""
-        recipe = Recipe(str(table["operator"][row]), int(table["key"][row]))
+        recipe = MutantId(str(table["operator"][row]), int(table["key"][row]))
         try:
             change = self.make_change(recipe)
         except NoSiteError:
@@ -144,7 +144,7 @@ class MutantSet:
             )
 
         return self.retrainer(
-            [Training(*recipe(mutant), run) for mutant in mutants for run in range(repeats)], asked
+            [TrainingRun(*recipe(mutant), run) for mutant in mutants for run in range(repeats)], asked
         )
 
     def as_model(self, table: Part, name: str) -> Model:

@@ -19,7 +19,7 @@ from jaxcov.planning.profiling import Training
 _POOL = 20  # rows that the original is run on, for each of the probe
 
 
-class Reduction(abc.ABC):
+class MutantReduction(abc.ABC):
     """A way to keep a few mutants. It checks its settings when it is made, before any work."""
 
     weighted: bool  # whether its score uses the weights
@@ -55,7 +55,7 @@ class Reduction(abc.ABC):
         }
 
 
-class KernelReduction(Reduction):
+class KernelReduction(MutantReduction):
     weighted = False
 
     def __init__(self, mutant_set: MutantSet, settings: dict[str, Any], training: Training | None) -> None:
@@ -93,7 +93,7 @@ def _take(data: Dataset, rows: Numbers) -> Dataset:
     return Dataset(data.take(rows), fixed=data.take_fixed(rows))
 
 
-class ProbeReduction(Reduction):
+class ProbeReduction(MutantReduction):
     """The probe is of training rows or, without any, of test rows that the appraisal then leaves out."""
 
     weighted = True

@@ -64,7 +64,7 @@ def _filter(terminal: Terminal, summary: dict[str, Any]) -> None:
             "Give --max_error=1, or --reuse the mutants of a larger test set."
         )
     elif 2 * summary["passed"] < summary["mutants"]:
-        gap = " or --max_gap" * ("max_gap" in summary["settings"])
+        gap = " or --max_gap" if "max_gap" in summary["settings"] else ""
         terminal.say(
             f"\nThe filter dropped most mutants. Lower --ratio or --sigma, or raise --max_error{gap}."
         )
@@ -143,7 +143,7 @@ def closing(terminal: Terminal, summary: dict[str, Any], table: Part, saved: boo
     if summary["weakest_classes"]:
         _classes(terminal, summary)
     if survivors := summary["survivors"]:
-        where = f"; {LISTING} lists them all" * (saved and len(survivors) > _SURVIVORS)
+        where = f"; {LISTING} lists them all" if saved and len(survivors) > _SURVIVORS else ""
         terminal.say(f"\n{counted(len(survivors), 'mutant')} survived{where}:")
         changes = dict(zip(table["name"].tolist(), table["change"].tolist(), strict=True))
         shown = survivors[:: -(-len(survivors) // _SURVIVORS)]

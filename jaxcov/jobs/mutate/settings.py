@@ -22,7 +22,7 @@ from jaxcov.core.options import (
 )
 from jaxcov.methods.deepkernel import KernelOptions
 from jaxcov.mutation.operators.catalogue import FAMILIES
-from jaxcov.mutation.operators.change import DamageOptions
+from jaxcov.mutation.operators.change import OperatorOptions
 from jaxcov.mutation.retraining import RetrainOptions
 from jaxcov.planning import inputs
 from jaxcov.planning.accuracy import SkillOptions
@@ -97,7 +97,7 @@ GROUPS = (
     ChoiceOptions,
     JobOptions,
     ScoringOptions,
-    DamageOptions,
+    OperatorOptions,
     RetrainOptions,
     KernelOptions,
     *inputs.GROUPS,
@@ -109,7 +109,10 @@ GROUPS = (
 
 def inherit_settings(earlier: Run, settings: dict[str, Any]) -> dict[str, Any]:
     """Returns `settings`, with those that decide what the earlier run's mutants are."""
-    then, groups = earlier.summary["settings"], (DamageOptions, RetrainOptions, LayerOptions, ProfileOptions)
+    then, groups = (
+        earlier.summary["settings"],
+        (OperatorOptions, RetrainOptions, LayerOptions, ProfileOptions),
+    )
     # Without retraining, --batch_size and --precision have no say in what a mutant is.
     free = () if earlier.summary["training_sha256"] else ExecutionOptions.names()
     then = {name: value for name, value in then.items() if name not in free}

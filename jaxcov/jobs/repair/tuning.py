@@ -63,7 +63,7 @@ class RepairOptions(SkillOptions):
     seed: int = option(SEED, 0, "Decides every random choice.")
 
 
-class Found(NamedTuple):
+class RoundFindings(NamedTuple):
     x: Rows
     row: Int[np.ndarray, " findings"]  # of the seed in the training data
 
@@ -115,15 +115,15 @@ class Tuning:
                 return rate
         return _RATES[-1]
 
-    def _search(self, search: Searcher, params: Params, rows: Int[np.ndarray, " seeds"]) -> Found:
+    def _search(self, search: Searcher, params: Params, rows: Int[np.ndarray, " seeds"]) -> RoundFindings:
         seeds: Dataset = subset(self.data, rows)
         budget = self.options.round_evaluations or 15 * len(rows)
         run = search(params, seeds, budget, int(self.rng.integers(2**32)))
         if not run.summary["findings"]:
-            return Found(seeds.take(slice(0)), rows[:0])
+            return RoundFindings(seeds.take(slice(0)), rows[:0])
         found = run.findings
         kept = self.rng.permutation(np.flatnonzero(found["kind"] != NOT_FINITE))[: 2 * len(rows)]
-        return Found(found["x"][kept], rows[found["seed_row"][kept] - seeds.first_row])
+        return RoundFindings(found["x"][kept], rows[found["seed_row"][kept] - seeds.first_row])
 
     def _draw(self, count: int, width: int) -> Int[np.ndarray, "steps width"]:
         """Draws each number below `count` equally often, or nearly so."""
@@ -133,7 +133,7 @@ class Tuning:
     def run(self, search: Searcher, terminal: Terminal) -> Tuned:
         options, trainer, view = self.options, self.trainer, self.domain.view
         state, control = (trainer.init(self.subject.params, options.seed) for _ in range(2))
-        order, kept, total = self.rng.permutation(self.usable), deque[Found](maxlen=_KEPT_ROUNDS), 0
+        order, kept, total = self.rng.permutation(self.usable), deque[RoundFindings](maxlen=_KEPT_ROUNDS), 0
         repaired = self.subject.params
         for index in range(options.rounds):
             seeds = np.sort(order.take(index * self.seeds + np.arange(self.seeds), mode="wrap"))
@@ -144,7 +144,7 @@ class Tuning:
                     f"the search of {counted(self.seeds, 'training seed')} found nothing to learn from; "
                     "give a larger --linf or --round_evaluations"
                 )
-            found, total = Found(*map(np.concatenate, zip(*kept, strict=True))), total + count
+            found, total = RoundFindings(*map(np.concatenate, zip(*kept, strict=True))), total + count
             clean = self.usable[self._draw(len(self.usable), options.batch_size - self.per_batch)]
             picked = self._draw(len(found.row), self.per_batch)
             shares = (index + (np.arange(self.steps) + 0.5) / self.steps) / options.rounds

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxcov.core.errors import choose
 from jaxcov.mutation.operators import examples, layers, recurrent, weights
-from jaxcov.mutation.operators.change import Change, Maker, Random, Target
+from jaxcov.mutation.operators.change import Change, Maker, MutationTarget, Random
 
 MODEL, RECURRENT, SOURCE = "model", "recurrent", "source"  # the last are retrained
 
@@ -19,7 +19,7 @@ MODEL, RECURRENT, SOURCE = "model", "recurrent", "source"  # the last are retrai
 class Operator(NamedTuple):
     level: str
     title: str
-    maker: Callable[[Target], Maker]
+    maker: Callable[[MutationTarget], Maker]
 
 
 def _stepwise(title: str, gates: bool, how: str, *, always: bool = False) -> Operator:
@@ -70,7 +70,7 @@ def expand_operators(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(each for name in names for each in choose("operator", name, known)))
 
 
-class Recipe(NamedTuple):
+class MutantId(NamedTuple):
     operator: str
     key: int
 
@@ -86,21 +86,21 @@ class Recipe(NamedTuple):
 class MutantFactory:
     """Makes the mutants of one model. The same recipe always gives the same change."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: MutationTarget) -> None:
         self.target = target
         self._maker = functools.cache(lambda operator: OPERATORS[operator].maker(target))
 
-    def __call__(self, recipe: Recipe) -> Change:
+    def __call__(self, recipe: MutantId) -> Change:
         bits = np.random.PCG64([self.target.options.seed, zlib.crc32(recipe.operator.encode()), recipe.key])
         return self._maker(recipe.operator)(recipe.key, Random(bits))
 
-    def distinct(self, operator: str) -> Iterator[tuple[Recipe, Change, int]]:
+    def distinct(self, operator: str) -> Iterator[tuple[MutantId, Change, int]]:
         """With their checksums. They differ from the original and each other, and end if no more turn up."""
         seen, last = set[int](), 0
         for key in itertools.count():
             if key - last > max(_PATIENCE, _PATIENCE_EACH * len(seen)):
                 return
-            change = self(recipe := Recipe(operator, key))
+            change = self(recipe := MutantId(operator, key))
             if (change.weights or change.graph or change.examples) and (
                 mark := change.checksum()
             ) not in seen:

@@ -29,7 +29,7 @@ class NoSiteError(Exception):
 
 
 @dataclass(frozen=True)
-class DamageOptions(Options):
+class OperatorOptions(Options):
     """With its operator and key, these decide a mutant."""
 
     ratio: float = option(
@@ -83,10 +83,10 @@ Maker = Callable[[int, Random], Change]  # from a mutant's key and its own rando
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class MutationTarget:
     subject: BoundModel  # with NumPy weights
     domain: Domain
-    options: DamageOptions
+    options: OperatorOptions
     open_to_change: Callable[[str], bool]  # says so of a layer's name
     labels: Rows | None = None  # of the training data
 

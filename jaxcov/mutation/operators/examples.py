@@ -6,17 +6,17 @@ import numpy as np
 
 from jaxcov.core.domain import TEXT
 from jaxcov.core.terminal import counted
-from jaxcov.mutation.operators.change import Change, Maker, NoSiteError, Random, Target, drawn
+from jaxcov.mutation.operators.change import Change, Maker, MutationTarget, NoSiteError, Random, drawn
 from jaxcov.training.batches import Examples, Numbers
 
 
-def unchanged(target: Target) -> Examples:
+def unchanged(target: MutationTarget) -> Examples:
     assert target.labels is not None
     return Examples(np.arange(len(target.labels), dtype=np.int64), target.labels)
 
 
 def _maker(
-    target: Target, verb: str, alter: Callable[[Examples, Numbers, Random], Examples], least: int = 1
+    target: MutationTarget, verb: str, alter: Callable[[Examples, Numbers, Random], Examples], least: int = 1
 ) -> Maker:
     whole, forms = unchanged(target), target.options.forms
     turn = target.in_turn(np.unique(whole.y).tolist(), "no training rows")
@@ -25,7 +25,7 @@ def _maker(
         label = turn(key // len(forms)) if forms[key % len(forms)] == "local" else None
         pool = whole.rows if label is None else np.flatnonzero(whole.y == label)
         rows = pool[drawn(rng, len(pool), target.count(len(pool), least))]
-        what = f"{verb} {counted(len(rows), 'row')}" + f" of class {label}" * (label is not None)
+        what = f"{verb} {counted(len(rows), 'row')}" + ("" if label is None else f" of class {label}")
         new = alter(whole, rows, rng)
         same = not new.noise and np.array_equal(new.rows, whole.rows) and np.array_equal(new.y, whole.y)
         return Change(what, examples=None if same or not len(new.rows) else new)
@@ -37,17 +37,17 @@ def _picked(whole: Examples, rows: Numbers) -> Examples:
     return Examples(rows, whole.y[rows])
 
 
-def repetition(target: Target) -> Maker:
+def repetition(target: MutationTarget) -> Maker:
     """DR: appends a second copy of the drawn rows."""
     return _maker(target, "repeats", lambda whole, rows, _: _picked(whole, np.append(whole.rows, rows)))
 
 
-def missing(target: Target) -> Maker:
+def missing(target: MutationTarget) -> Maker:
     """DM: drops the drawn rows."""
     return _maker(target, "drops", lambda whole, rows, _: _picked(whole, np.delete(whole.rows, rows)))
 
 
-def shuffle(target: Target) -> Maker:
+def shuffle(target: MutationTarget) -> Maker:
     """DF: permutes the drawn rows among their own places, each with its label."""
 
     def alter(whole: Examples, rows: Numbers, rng: Random) -> Examples:
@@ -58,7 +58,7 @@ def shuffle(target: Target) -> Maker:
     return _maker(target, "shuffles", alter, least=2)
 
 
-def label_error(target: Target) -> Maker:
+def label_error(target: MutationTarget) -> Maker:
     """LE: gives each drawn row one of the other labels, all equally likely."""
 
     def alter(whole: Examples, rows: Numbers, rng: Random) -> Examples:
@@ -69,7 +69,7 @@ def label_error(target: Target) -> Maker:
     return _maker(target, "mislabels", alter)
 
 
-def noise(target: Target) -> Maker:
+def noise(target: MutationTarget) -> Maker:
     """NP: adds N(0, σ²) to the drawn inputs as the model sees them, without clipping. Padding stays."""
     subject = target.subject
     if target.domain.kind == TEXT:

@@ -7,7 +7,7 @@ from functools import partial
 from jaxcov.graph import ops
 from jaxcov.graph.activations import ACROSS_CHANNELS
 from jaxcov.graph.graph import INPUT, Graph, Node
-from jaxcov.mutation.operators.change import Change, Maker, Target, bare
+from jaxcov.mutation.operators.change import Change, Maker, MutationTarget, bare
 
 Layer = list[Node]  # its inner steps, and then the node that has its name
 
@@ -21,7 +21,7 @@ def _before_output(graph: Graph) -> tuple[Node, ...]:
     return graph.nodes[: weighted[-1] if weighted else 0]
 
 
-def _inner_layers(target: Target) -> list[Layer]:
+def _inner_layers(target: MutationTarget) -> list[Layer]:
     """The user's layers before the one that computes the output."""
     nodes = _before_output(target.graph)
     return [
@@ -42,7 +42,7 @@ def _source(layer: Layer) -> str:
     return layer[0].inputs[0]
 
 
-def _shape_keeping(target: Target) -> list[Layer]:
+def _shape_keeping(target: MutationTarget) -> list[Layer]:
     """Those that stand alone. Activation layers are left to AFR: to repeat a ReLU changes nothing."""
     graph = target.graph
 
@@ -58,7 +58,7 @@ def _shape_keeping(target: Target) -> list[Layer]:
     return list(filter(suits, _inner_layers(target)))
 
 
-def _removable(target: Target) -> list[Layer]:
+def _removable(target: MutationTarget) -> list[Layer]:
     nodes = target.graph.nodes
     return [
         layer
@@ -81,14 +81,18 @@ def _unused(graph: Graph, name: str) -> str:
     return _unused(graph, f"{name}_") if name in graph.shapes else name
 
 
-def _each_site(target: Target, sites: Mapping[str, Callable[[], Graph]], missing: str) -> Maker:
+def _each_site(target: MutationTarget, sites: Mapping[str, Callable[[], Graph]], missing: str) -> Maker:
     """`sites` are by what they change."""
     turn = target.in_turn(list(sites), missing)
     return lambda key, _: Change(turn(key), graph=sites[turn(key)]())
 
 
 def _each_layer(
-    target: Target, verb: str, alter: Callable[[Graph, Layer], Graph], layers: list[Layer], kind: str = ""
+    target: MutationTarget,
+    verb: str,
+    alter: Callable[[Graph, Layer], Graph],
+    layers: list[Layer],
+    kind: str = "",
 ) -> Maker:
     sites = {f"{verb} {layer[-1].name}": partial(alter, target.graph, layer) for layer in layers}
     return _each_site(target, sites, f"no inner {kind}layer whose input and output have the same shape")
@@ -99,12 +103,12 @@ def _bypassed(graph: Graph, layer: Layer, source: str | None = None) -> Graph:
     return _replaced(graph, layer, [Node(last.name, ops.Activate(), inputs, last.shape, inner=True)])
 
 
-def deactivation(target: Target) -> Maker:
+def deactivation(target: MutationTarget) -> Maker:
     """LD: bypasses a layer."""
     return _each_layer(target, "bypasses", _bypassed, _removable(target))
 
 
-def removal(target: Target) -> Maker:
+def removal(target: MutationTarget) -> Maker:
     """LR: deletes a dense or batch normalisation layer."""
 
     def suits(layer: Layer) -> bool:
@@ -131,7 +135,7 @@ def _repeated(graph: Graph, layer: Layer) -> Graph:
     )
 
 
-def repetition(target: Target) -> Maker:
+def repetition(target: MutationTarget) -> Maker:
     """LAm: runs a layer twice, with the same weights."""
     return _each_layer(target, "repeats", _repeated, _shape_keeping(target))
 
@@ -196,7 +200,7 @@ class _Activations:
         return node.name
 
 
-def activation_removal(target: Target) -> Maker:
+def activation_removal(target: MutationTarget) -> Maker:
     """AFRm and AFRs: makes one activation the identity."""
     activations, sites = _Activations(target.graph), {}
     for node in _before_output(target.graph):
@@ -214,7 +218,7 @@ def _followed(graph: Graph, node: Node, op: ops.Op, activation: str) -> Graph:
     return _replaced(rewired, [node], [node, added])
 
 
-def addition(target: Target) -> Maker:
+def addition(target: MutationTarget) -> Maker:
     """LAs: inserts a batch normalisation or a tanh after a layer. A ReLU after a ReLU changes nothing."""
     graph = target.graph
     kinds = {"a batch normalisation": (ops.BatchNorm(), "linear"), "a tanh": (ops.Activate(), "tanh")}

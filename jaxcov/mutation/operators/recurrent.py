@@ -11,7 +11,7 @@ from jaxcov.graph.graph import Graph
 from jaxcov.graph.ops import Recurrent, ThroughPadding
 from jaxcov.graph.ops.faulty import ROUNDING, SCALE, STATE, WHEN, Faulty, FaultyThroughPadding
 from jaxcov.graph.ops.recurrent import BLOCKS
-from jaxcov.mutation.operators.change import Change, Maker, Random, Target
+from jaxcov.mutation.operators.change import Change, Maker, MutationTarget, Random
 from jaxcov.mutation.operators.weights import Edit, Values
 
 _FAULTY: dict[type, type[Faulty]] = {Recurrent: Faulty, ThroughPadding: FaultyThroughPadding}
@@ -20,7 +20,7 @@ _NO_LAYER = "no recurrent layer"
 _PLACES, _SOURCES = 10, 4  # along an input of any length: for a fault, and for the state that is put back
 
 
-def _layers(target: Target) -> dict[str, tuple[Recurrent, int]]:
+def _layers(target: MutationTarget) -> dict[str, tuple[Recurrent, int]]:
     """Each direction of each layer, with its steps."""
     return {
         node.owner: (node.op, target.graph.shapes[node.inputs[0]][0])
@@ -29,7 +29,7 @@ def _layers(target: Target) -> dict[str, tuple[Recurrent, int]]:
     }
 
 
-def on_weights(how: str, target: Target) -> Maker:
+def on_weights(how: str, target: MutationTarget) -> Maker:
     """Drawn weights w of one gate, or of all, become w·(1 + ε), w rounded, or sign(w)."""
     layers, options = _layers(target), target.options
     sites = [
@@ -81,7 +81,7 @@ def _moment(op: Recurrent, steps: int, earliest: int, resets: bool, rng: Random)
     return [earliest, place, source], " to that at ".join(told[: 1 + resets])
 
 
-def on_steps(gates: bool, how: str, target: Target, *, always: bool = False) -> Maker:
+def on_steps(gates: bool, how: str, target: MutationTarget, *, always: bool = False) -> Maker:
     """Clears, fuzzes or rounds the state or one gate at one step, or `always`; or puts an earlier state back.
 
     A state is multiplied by one 1 + ε, and a gate by one for each unit.

@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from jaxcov.core.terminal import counted
 from jaxcov.graph.graph import Graph
-from jaxcov.mutation.operators.change import Change, Maker, NoSiteError, Random, Target, bare, drawn
+from jaxcov.mutation.operators.change import Change, Maker, MutationTarget, NoSiteError, Random, bare, drawn
 from jaxcov.mutation.operators.wiring import has_own_neurons, outgoing
 
 Neuron = tuple[str, int]
@@ -25,7 +25,7 @@ _NO_READER = "no neuron that is read by dense, recurrent or ordinary convolution
 class Edit:
     """Copies a weight when it is first asked for."""
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: MutationTarget) -> None:
         self._target = target
         self._weights: dict[str, dict[str, np.ndarray]] = {}
 
@@ -55,7 +55,7 @@ class Edit:
 
 def _some(names: Iterable[str]) -> str:
     names = list(names)
-    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    return ", ".join(names[:_NAMED]) + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
 
 
 def _told(verb: str, neurons: Iterable[Neuron]) -> str:
@@ -71,7 +71,7 @@ def kernels(graph: Graph) -> dict[str, list[str]]:
     return {layer: names for layer, names in found.items() if names}
 
 
-def gaussian_fuzzing(target: Target) -> Maker:
+def gaussian_fuzzing(target: MutationTarget) -> Maker:
     """GF: each drawn weight w becomes w + N(0, σ²)."""
     sites = {layer: names for layer, names in kernels(target.graph).items() if target.open_to_change(layer)}
     turn = target.in_turn(list(sites), "no layer with a kernel")
@@ -85,7 +85,7 @@ def gaussian_fuzzing(target: Target) -> Maker:
     return make
 
 
-def _widths(target: Target) -> dict[str, int]:
+def _widths(target: MutationTarget) -> dict[str, int]:
     return {
         node.name: node.shape[-1]
         for node in target.graph.nodes
@@ -94,7 +94,7 @@ def _widths(target: Target) -> dict[str, int]:
 
 
 def _drawing(
-    target: Target, legal: Mapping[str, int], missing: str, least: int = 1
+    target: MutationTarget, legal: Mapping[str, int], missing: str, least: int = 1
 ) -> Callable[[int, Random], list[Neuron]]:
     """A share of the network's neurons, or of a layer's, from among the `legal` layers."""
     turn, total = target.in_turn(list(legal), missing), sum(_widths(target).values())
@@ -109,7 +109,7 @@ def _drawing(
     return draw
 
 
-def weight_shuffling(target: Target) -> Maker:
+def weight_shuffling(target: MutationTarget) -> Maker:
     """WS: permutes W[..., j], the incoming weights of each drawn neuron j."""
     shapes = {layer: target.graph.weights[layer]["kernel"].shape for layer in _widths(target)}
     legal = {layer: shape[-1] for layer, shape in shapes.items() if math.prod(shape[:-1]) > 1}
@@ -125,7 +125,7 @@ def weight_shuffling(target: Target) -> Maker:
     return make
 
 
-def activation_inverse(target: Target) -> Maker:
+def activation_inverse(target: MutationTarget) -> Maker:
     """NAI: negates W[..., j] and b[j], and so the sum that neuron j's activation is given."""
     draw = _drawing(target, _widths(target), _NO_LAYER)
 
@@ -139,7 +139,7 @@ def activation_inverse(target: Target) -> Maker:
     return make
 
 
-def effect_blocking(target: Target) -> Maker:
+def effect_blocking(target: MutationTarget) -> Maker:
     """NEB: zeroes W[..., j, :] of the next layer, the outgoing weights of each drawn neuron j."""
     wires = {layer: outgoing(target.graph, layer) for layer in _widths(target)}
     draw = _drawing(target, {layer: n for layer, n in _widths(target).items() if wires[layer]}, _NO_READER)
@@ -154,7 +154,7 @@ def effect_blocking(target: Target) -> Maker:
     return make
 
 
-def neuron_switch(target: Target) -> Maker:
+def neuron_switch(target: MutationTarget) -> Maker:
     """NS: pairs of neurons of one layer trade their outgoing weights."""
     wires = {layer: outgoing(target.graph, layer) for layer in _widths(target)}
     legal = {layer: width for layer, width in _widths(target).items() if wires[layer] and width > 1}
