@@ -12,7 +12,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxcov.backends.batches import prefetch
+from jaxcov.backends.batches import prefetch, workers
 from jaxcov.backends.execution import HOST, Execution
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
 from jaxcov.core.engine import Engine, EngineState
@@ -20,6 +20,7 @@ from jaxcov.core.engine import Engine, EngineState
 # Of a window's rows and outputs, unless two batches for each shard take more. The device loop needs long
 # windows for few dispatches, while the host loop starts sooner on short ones.
 _DEVICE_WINDOW_BYTES, _HOST_WINDOW_BYTES = 2**25, 2**21
+_SHARD_BYTES = 2**27  # of all shards, unless one for each core or device takes more
 
 
 class Pass(struct.PyTreeNode, metaclass=abc.ABCMeta):
@@ -79,8 +80,10 @@ class StreamEngine(Engine):
         """Returns the state with an empty window, for rows with the shapes and types of `like`."""
         batch = make_zeros(like, self.batch_size)
         observed, outputs = _try_batch.eval_shape(self.job, carry, batch)
-        shard = _Shard(batch, make_zeros(observed), np.int32(0), np.False_)
-        state = EngineState.create(_Window(like, outputs, carry, np.zeros(4, np.int32)), shard, self.shards)
+        shard = _Shard(batch, observed, np.int32(0), np.False_)
+        # Zeros that were never written take no memory, unlike stacked ones.
+        shards = jax.tree.map(lambda leaf: np.zeros((self.shards, *leaf.shape), leaf.dtype), shard)
+        state = EngineState(_Window(like, outputs, carry, np.zeros(4, np.int32)), shards)
         return self.resize(state, window)
 
     def resize(self, state: EngineState, window: int) -> EngineState:
@@ -153,9 +156,13 @@ class Stream:
     """
 
     def __init__(self, job: Pass, like: Any, execution: Execution, rows: int, carry: Any = ()) -> None:
-        self.job, self.execution = job, execution
         engine = StreamEngine(job, execution.batch_size, execution.shards)
         state = engine.init(like, carry, 1)
+        fitting = _SHARD_BYTES // sum(leaf[:1].nbytes for leaf in jax.tree.leaves(state.shards))
+        if (shards := max(fitting, workers(), jax.device_count())) < execution.shards:
+            execution, engine = execution._replace(shards=shards), engine.replace(shards=shards)
+            state = state._replace(shards=take_rows(state.shards, slice(shards)))
+        self.job, self.execution = job, execution
         row_bytes = sum(leaf[:1].nbytes for leaf in jax.tree.leaves(state.shared[:2]))
         self.window = _count_window_batches(execution, rows, max(row_bytes, 1)) * execution.batch_size
         self._no_outputs = take_rows(state.shared.outputs, slice(0))

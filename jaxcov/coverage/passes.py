@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxcov.backends.batches import count_cores
+from jaxcov.backends.compiling import on_device
 from jaxcov.backends.cpu.grouping import count_sorted_batches, order_by_length
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.backends.streaming import Pass, Stream
@@ -62,7 +63,8 @@ class ModelPass(Pass):
         lowered, work = subject.lowered(batch_size, gradients=False), estimate_work(subject.graph)
         # XLA rounds a division by a bare scalar one way in the host loop, and another in the device loop.
         lowered = lowered.replace(divide=np.full((1, 1), subject.divide))
-        return cls(lowered, Probe.of(needs), batch_size, work, *more)
+        # Placed at once, so that the host keeps no second copy of the packed weights.
+        return cls(on_device(lowered), Probe.of(needs), batch_size, work, *more)
 
     @property
     def ordered(self) -> bool:
