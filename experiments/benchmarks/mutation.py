@@ -22,7 +22,11 @@ _REPEATS = flags.DEFINE_integer("repeats", 3, "Runs of each side.", lower_bound=
 def _api(rows: int, mutants: int, repeats: int) -> float:
     model, data = jaxcov.load_model(LENET5), jaxcov.load_data(MNIST, rows=f"0:{rows}")
     return (
-        rows * mutants / fastest(lambda: jaxcov.mutate(model, data, operators="gf", mutants=mutants), repeats)
+        rows
+        * mutants
+        / fastest(
+            lambda: jaxcov.mutate(model, data, operators="gf", mutants=mutants, task="classes"), repeats
+        )
     )
 
 

@@ -26,14 +26,25 @@ def is_cpu() -> bool:
 
 
 @functools.cache
-def kernel(function: Callable[..., Any], *, threaded: bool = True, donate: tuple[int, ...] = ()) -> Any:
-    """`jax.jit(function)`, tuned for the back end. A `threaded` kernel is called by one thread per core."""
+def kernel(
+    function: Callable[..., Any],
+    *,
+    threaded: bool = True,
+    looping: bool = False,
+    donate: tuple[int, ...] = (),
+) -> Any:
+    """Returns `jax.jit(function)`, tuned for the back end.
+
+    A `threaded` kernel is called by one thread per core. A `looping` one runs whole models inside loops.
+    """
     if backend() != "cpu":
         return jax.jit(function, donate_argnums=donate)
     guard_memory_maps()
     # The first pass drops optimisation barriers, without which XLA recomputes whole layers inside the
     # loops of later ones. The second splits loops over the cores, which the host threads fill already.
     skipped = ["cse_barrier_expander", "cpu-parallel-task-assigner"] if threaded else ["cse_barrier_expander"]
+    if looping:  # XLA would fuse the loop over a tiny model into one function, which can hold no barrier
+        skipped.append("small-while-loop-hoisting")
     options = {
         "xla_disable_hlo_passes": ",".join(skipped),
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # keeps scratch in cache

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 
-from jaxcov.backends import mesh
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import SWITCH, TEXT, Options, option, whole
 from jaxcov.core.terminal import Terminal
@@ -73,8 +73,8 @@ def several() -> bool:
 
 
 def _gathered(value: Any) -> np.ndarray:
-    """Each device's host's. All must ask at the same point of their loops."""
-    return np.array(mesh.collected(mesh.dealt([value]), mesh.width()))
+    """Returns each host's value. All must ask at the same point of their loops."""
+    return multihost_utils.process_allgather(value) if several() else np.array([value])
 
 
 def terminal(verbose: bool) -> Terminal:

@@ -278,7 +278,9 @@ class DeviceLoop(Loop):
 
     def __init__(self, engine: Engine, state: EngineState) -> None:
         super().__init__(engine, state)
-        self._kernel = kernel(take_steps if jax.device_count() == 1 else _take_sharded_steps, donate=(1,))
+        self._kernel = kernel(
+            take_steps if jax.device_count() == 1 else _take_sharded_steps, looping=True, donate=(1,)
+        )
         batches = len(jax.tree.leaves(state.shards)[0]) * engine.period
         self._most_steps = math.ceil(_LEAST_BATCHES / batches)
 

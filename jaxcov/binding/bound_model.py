@@ -13,7 +13,12 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Float
 
-from jaxcov.backends.batches import forward_lane_count, lane_count, recurrent_lane_count
+from jaxcov.backends.batches import (
+    accelerator_batch_size,
+    forward_batch_size,
+    gradient_batch_size,
+    recurrent_batch_size,
+)
 from jaxcov.backends.compiling import backend, is_cpu
 from jaxcov.backends.cpu.patch import restrict
 from jaxcov.backends.cpu.pixels import OnPixels
@@ -160,11 +165,13 @@ class BoundModel(struct.PyTreeNode):
 
     def lowered(self, batch: int, *, gradients: bool = True, precision: str = FULL_PRECISION) -> "BoundModel":
         """Returns the model as the device runs it fastest on batches of that size."""
+        # XLA would round a division by a bare scalar one way in the host loop and another in the device's.
+        model = self.replace(precision=precision, divide=np.full((1, 1), self.divide))
         if precision == HALF_PRECISION:  # a CPU's rewrites work in float32 alone
-            return self.replace(precision=precision)
+            return model
         params = jax.tree.map(np.asarray, self.params)
         graph = lower(self.graph, backend(), batch, gradients=gradients, params=params)
-        return self.replace(graph=graph, params=pack(graph, params), precision=precision)
+        return model.replace(graph=graph, params=pack(graph, params))
 
     def restricted(self, patch: Box, domain: Domain) -> "BoundModel":
         """Able to reuse a memo while only `patch` changes, if the model sees the image as one."""
@@ -301,9 +308,11 @@ def default_batch_size(
         for node in graph.recurrent.values()
     )
     activations = sum(graph.activations for graph in graphs) + unfolded
-    if is_cpu() and unfolded:
-        return recurrent_lane_count(activations, weights, rows)
-    if is_cpu() and not gradients:
+    if not is_cpu():
+        return accelerator_batch_size(activations, weights, rows)
+    if unfolded:
+        return recurrent_batch_size(activations, weights, rows)
+    if not gradients:
         largest = max(math.prod(shape) for graph in graphs for shape in graph.shapes.values())
-        return forward_lane_count(largest, weights, rows)
-    return lane_count(activations, weights, backend(), rows)
+        return forward_batch_size(largest, weights, rows)
+    return gradient_batch_size(activations, weights, rows)

@@ -61,8 +61,6 @@ class ModelPass(Pass):
     def create(cls, subject: BoundModel, needs: Iterable[Need], batch_size: int, *more: Any) -> Self:
         """Returns the pass that reads these parts in float32. `more` are the fields of a subclass."""
         lowered, work = subject.lowered(batch_size, gradients=False), estimate_work(subject.graph)
-        # XLA rounds a division by a bare scalar one way in the host loop, and another in the device loop.
-        lowered = lowered.replace(divide=np.full((1, 1), subject.divide))
         # Placed at once, so that the host keeps no second copy of the packed weights.
         return cls(on_device(lowered), Probe.of(needs), batch_size, work, *more)
 

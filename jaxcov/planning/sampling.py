@@ -4,11 +4,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from jaxcov.backends.compiling import backend
+from jaxcov.backends.batches import estimate_rate
 from jaxcov.graph.cost import estimate_work
 from jaxcov.planning.inputs import Inputs
 
-_CPU_RATE, _ACCELERATOR_RATE = 2**37, 2**42  # multiplications in a second, of a small machine of each kind
 _LEAST_SECONDS = 5.0
 _LEAST_ROWS = 20  # the check of accuracy refuses no model on fewer
 
@@ -18,8 +17,7 @@ def count_affordable(inputs: Inputs, seconds: float | None) -> int:
     if not seconds:
         return sys.maxsize
     work = estimate_work(*(subject.graph for subject in inputs.subjects))
-    rate = _CPU_RATE if backend() == "cpu" else _ACCELERATOR_RATE
-    return int(max(min(max(seconds, _LEAST_SECONDS) * rate / work, sys.maxsize), _LEAST_ROWS))
+    return int(max(min(max(seconds, _LEAST_SECONDS) * estimate_rate() / work, sys.maxsize), _LEAST_ROWS))
 
 
 def describe_sample(summary: Mapping[str, Any]) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.backends import compiling, mesh
+from jaxcov.backends import compiling
 from jaxcov.training import fitting
 from tests.runs.crashing import tiny_case
 from tests.sequence_toys import quick_compiling  # noqa: F401
@@ -20,7 +20,10 @@ def exported(monkeypatch):
 
     def checked(function, **_):
         def traced(*arguments):
-            if (name := getattr(function, "__name__", type(function).__name__)) not in names - {"burst"}:
+            name = getattr(function, "__name__", type(function).__name__)
+            if name == "take_steps":  # named by its engine, or by the pass that this streams
+                name = type(getattr(arguments[0], "job", arguments[0])).__name__
+            if name not in names:
                 names.add(name)
                 structure = jax.tree.structure(arguments)
                 flat = jax.jit(lambda *leaves: jax.tree.leaves(function(*structure.unflatten(leaves))))
@@ -31,7 +34,7 @@ def exported(monkeypatch):
         return kernels.setdefault(function, jax.jit(traced))
 
     kernels, stand_ins = {}, {compiling.backend: lambda: "gpu", compiling.kernel: checked}
-    stand_ins |= {cached: cached.__wrapped__ for cached in (mesh.across, fitting._kernel)}
+    stand_ins |= {fitting._kernel: fitting._kernel.__wrapped__}
     for module in [module for name, module in sys.modules.items() if name.startswith("jaxcov.")]:
         for name, value in list(vars(module).items()):
             for original, stand_in in stand_ins.items():
@@ -52,5 +55,5 @@ def test_all_kinds_of_job(exported):
     assert generate("deephunter", model, x, evaluations=100, round_size=80).summary["findings"]
     assert len(set(generate("auto", model, x, evaluations=1500).findings["family"])) == 2
     mutate(model, x, y, operators="gf,le", mutants=2, profile=(x, y), epochs=1, repeats=1, fine_tune=True)
-    steps = {"_read", "_observe", "_unguided", "burst", "judge", "take_steps", "_changes"}
-    assert exported >= steps | {"side_by_side"}
+    engines = {"_Numbered", "GradientEngine", "JudgingPass", "FuzzEngine", "AutoEngine", "ScoringEngine"}
+    assert exported >= engines | {"side_by_side"}

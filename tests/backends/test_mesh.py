@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 
 import jaxcov
-from jaxcov.backends import batches as lanes
-from jaxcov.backends import compiling
+from jaxcov.backends import batches, compiling
 from jaxcov.cli.main import main
 from tests.backends.jobs import RESUMED, commands
 from tests.runs.crashing import outcome, saved_case, tiny_case
@@ -111,10 +110,10 @@ def test_kernels_are_dropped_before_their_memory_maps_run_out(monkeypatch):
     assert cleared == ["1000"]
 
 
-def test_lanes_fit_an_accelerator_s_memory(monkeypatch):
+def test_batches_fit_an_accelerator_s_memory(monkeypatch):
     def count(gigabytes):
         device = type("Device", (), {"memory_stats": lambda _: {"bytes_limit": gigabytes * 2**30}})()
         monkeypatch.setattr(jax, "local_devices", lambda: [device])
-        return lanes.lane_count(2**22, 2**25, "gpu")  # 256 MiB for an input, and 384 for the weights
+        return batches.accelerator_batch_size(2**22, 2**25)  # 256 MiB for an input, and 384 for the weights
 
     assert [count(gigabytes) for gigabytes in (0.25, 2, 8, 64)] == [1, 4, 16, 128]

@@ -156,6 +156,10 @@ def test_both_loops_find_the_same_and_the_device_loop_hides_no_transfer(method, 
     assert len(rounds["host"]) > 1 and sum(each.counts["findings"] for each in rounds["host"]) > 10
 
 
+def test_the_device_loop_compiles_for_the_smallest_model_and_batch():
+    assert climb([10, 8], steps=5, loop="device", batch_size=1, shards=1).findings["steps"].tolist() == [1, 3]
+
+
 def test_bytes_made_on_the_device_are_those_that_the_host_would_make(monkeypatch):
     model, x = tiny_case(200)
     settings = {"linf": 3.5, "step": 1.3, "steps": 6}

@@ -1,1 +1,1 @@
-"""jaxcov's own search: short attempts on lanes, given to the seeds that may yet fail."""
+"""jaxcov's own search: short attempts on slots, given to the seeds that may yet fail."""

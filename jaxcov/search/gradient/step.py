@@ -11,7 +11,6 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxcov.backends.bursts import Stepper
 from jaxcov.backends.execution import Execution
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import select_rows
@@ -158,10 +157,3 @@ def step(search: Search, task: Assignment, progress: Progress, memos: Memos) -> 
     embedded: Any = search.subjects[0].graph.embedding
     nudge = jnp.zeros((len(x), *embedded.shape), jnp.float32)
     return lax.cond((fresh & (progress.status == RUNNING)).any(), lambda: ascend(nudge), only_judge)
-
-
-def _running(progress: Progress) -> int:
-    return int(np.count_nonzero(np.asarray(progress.status) == RUNNING))
-
-
-STEPPER = Stepper(remember, step, _running)
