@@ -1,1 +1,1 @@
-"""The gradient engine and its parts."""
+"""The engines that generate tests, with their mutators, oracles and confirmation."""

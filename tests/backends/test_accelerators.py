@@ -55,5 +55,5 @@ def test_all_kinds_of_job(exported):
     assert generate("deephunter", model, x, evaluations=100, round_size=80).summary["findings"]
     assert len(set(generate("auto", model, x, evaluations=1500).findings["family"])) == 2
     mutate(model, x, y, operators="gf,le", mutants=2, profile=(x, y), epochs=1, repeats=1, fine_tune=True)
-    engines = {"_Numbered", "GradientEngine", "JudgingPass", "FuzzEngine", "AutoEngine", "ScoringEngine"}
+    engines = {"_Numbered", "GradientEngine", "JudgingPass", "FuzzEngine", "AutoEngine", "MutantEngine"}
     assert exported >= engines | {"side_by_side"}
