@@ -27,7 +27,7 @@ def count_cores() -> int:
 
 def workers() -> int:
     """Returns the host loop's threads: one for each core, since XLA hardly spreads a small kernel."""
-    return count_cores() if is_cpu() else 1
+    return count_cores() + 1 if is_cpu() else 1  # and one more, so that a call waits whenever a core ends one
 
 
 def estimate_rate() -> int:

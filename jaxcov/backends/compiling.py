@@ -44,7 +44,7 @@ def kernel(
     # loops of later ones. The second splits loops over the cores, which the host threads fill already.
     skipped = ["cse_barrier_expander", "cpu-parallel-task-assigner"] if threaded else ["cse_barrier_expander"]
     if looping:  # XLA would fuse the loop over a tiny model into one function, which can hold no barrier
-        skipped.append("small-while-loop-hoisting")
+        skipped += ["small-while-loop-hoisting", "while-loop-invariant-code-motion"]
     options = {
         "xla_disable_hlo_passes": ",".join(skipped),
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # keeps scratch in cache

@@ -54,7 +54,7 @@ class ExecutionOptions(Options):
         whole(1, 2**20), None, "Inputs that go through the models at once. By default as suits the device."
     )
     shards: int | None = option(
-        whole(1, 2**12),
+        whole(1, 2**10),
         None,
         "Batches under way. By default one for each core or device, rounded up to a multiple of 4.",
     )

@@ -88,8 +88,8 @@ class _Flattened(struct.PyTreeNode):
         return self.structure.unflatten(self.leaves)
 
 
-def _status(flat: _Flattened, shared: Any, shards: list[Any]) -> tuple[Array, list[Array]]:
-    return flat.engine.can_continue(shared), [flat.engine.is_busy(shard) for shard in shards]
+def _status(flat: _Flattened, shared: Any, shard: Any) -> Bool[Array, " 2"]:
+    return jax.numpy.stack([flat.engine.can_continue(shared), flat.engine.is_busy(shard)])
 
 
 def _prepare(flat: _Flattened, shard: Any) -> Any:
@@ -105,7 +105,7 @@ def _advance(flat: _Flattened, shard: Any, scratch: Any) -> tuple[Any, Any, Arra
 def _exchange(flat: _Flattened, shared: Any, shard: Any) -> tuple[Any, Any, Array]:
     engine = flat.engine
     shared, shard = cast_like(engine.exchange(shared, shard), (shared, shard))
-    return shared, shard, jax.numpy.stack([engine.can_continue(shared), engine.is_busy(shard)])
+    return shared, shard, _status(flat, shared, shard)
 
 
 def _shapes(tree: Any) -> list[tuple[int, ...]]:
@@ -131,6 +131,7 @@ class HostLoop(Loop):
         self.shared, self._turn = state.shared, int(np.asarray(state.turn))
         self._shards = self.place([take_rows(state.shards, index) for index in range(count)])
         self._under_way: dict[int, Future[Any]] = {}
+        self._busy: list[bool] = []  # by shard, once `run` has asked
         self._cut_by_clock = False
 
     def snapshot(self) -> EngineState:
@@ -148,7 +149,7 @@ class HostLoop(Loop):
         kernels: list[Any] = compile_all(
             lambda: kernel(_advance, donate=(2,)).lower(flat, shard, prepare.out_info).compile(),
             lambda: kernel(_exchange, donate=(1,)).lower(flat, shared, shard).compile(),
-            lambda: kernel(_status).lower(flat, shared, self._shards).compile(),
+            lambda: kernel(_status).lower(flat, shared, shard).compile(),
             prepare.compile if self._needs_scratch else lambda: None,
         )
         self._advance, self._exchange, self._status, self._prepare = kernels
@@ -168,15 +169,23 @@ class HostLoop(Loop):
             self._threads = ThreadPoolExecutor(workers(), thread_name_prefix="jaxcov")
         self._under_way[index] = self._threads.submit(self._evaluate, self._shards[index])
 
-    def _take_turn(self, shard: Any) -> Bool[np.ndarray, " 2"]:
-        """Exchanges with the next shard. Returns whether the engine can continue, and the shard is busy."""
+    def _take_turn(self, shard: Any) -> bool:
+        """Exchanges with the next shard, and tells whether the engine can continue."""
         self._shared, self._shards[self._turn], flags = self._exchange(self._flat, self._shared, shard)
+        can_continue, self._busy[self._turn] = np.asarray(flags).tolist()
         self._turn = (self._turn + 1) % len(self._shards)
-        return np.asarray(flags)
+        return can_continue
+
+    def _start(self) -> bool:
+        """Makes the loop ready for the state as it is now, and tells whether the engine can continue."""
+        self.compile()
+        asked = self._shards[:1] if self._busy else self._shards
+        flags = [np.asarray(self._status(self._flat, self._shared, shard)).tolist() for shard in asked]
+        self._busy = self._busy or [is_busy for _, is_busy in flags]
+        return flags[0][0]
 
     def run(self) -> bool:
-        self.compile()
-        can_continue, busy = jax.device_get(self._status(self._flat, self._shared, self._shards))
+        can_continue, busy = self._start(), self._busy
         for index in np.roll(np.arange(len(busy)), -self._turn).tolist():
             if busy[index] and index not in self._under_way and (can_continue or self._turn):
                 self._send(index)
@@ -187,8 +196,8 @@ class HostLoop(Loop):
                 if wait([future], _HOST_CALL_SECONDS).not_done:
                     return False
                 shard = self._under_way.pop(index).result()
-            can_continue, is_busy = self._take_turn(shard)
-            if is_busy:
+            can_continue = self._take_turn(shard)
+            if busy[index]:
                 self._send(index)
             if (can_continue or self._turn) and time.perf_counter() > deadline:
                 return False
@@ -205,7 +214,7 @@ class HostLoop(Loop):
         return {index: future.result() for index, future in under_way.items()}
 
     def flush(self) -> None:
-        self.compile()
+        self._start()
         # How far the threads have come depends on the clock, so that counts only if the clock ended the run.
         advanced = self._recall()
         for _ in self._shards:

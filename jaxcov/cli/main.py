@@ -61,6 +61,12 @@ def _dispatch(argv: Sequence[str]) -> int:
         raise (
             error if argv[0].lower() == "sweep" else InputError(fit_advice(str(error), set(flags.values)))
         ) from None
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        smaller = [f"--{name}" for name in ("batch_size", "shards", "rows") if name in flags.values]
+        advice = f"; give a smaller {' or '.join(smaller)}" if smaller else ""
+        raise InputError(f"the job does not fit in memory{advice}") from None
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -38,17 +38,18 @@ _GRACE_SECONDS = 1.0  # for which a run that must stop goes on shrinking its fin
 
 def _checked(plan: Plan, driver: Driver, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
     rows = evenly_spaced(len(plan.data), min(CHECKED_ROWS, count_affordable(plan, plan.options.seconds)))
-    some = rows[evenly_spaced(len(rows), _COUNTED_ROWS)]
-    for name, subject, counts in zip(plan.names, plan.subjects, driver.counted(some), strict=False):
-        check_neurons(name, subject, plan.inferred.domain, plan.data, some[~counts], len(some))
+    some, has_labels = rows[evenly_spaced(len(rows), _COUNTED_ROWS)], plan.data.y is not None
     # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
-    every = driver.answers(np.arange(len(plan.data))) if plan.subjects[0].decoder else None
-    scores = None
-    if plan.data.y is not None:
-        scores = clean_scores(plan, rows, driver.answers(rows) if every is None else every[rows])
+    has_sequences = plan.subjects[0].meaning.sequential
+    checked = np.arange(len(plan.data)) if has_sequences else rows if has_labels else some
+    answers, finite = driver.check_seeds(checked)
+    for name, subject, flags in zip(plan.names, plan.subjects, finite, strict=False):
+        broken = some[~flags[checked.searchsorted(some)]]
+        check_neurons(name, subject, plan.inferred.domain, plan.data, broken, len(some))
+    scores = clean_scores(plan, rows, answers[checked.searchsorted(rows)]) if has_labels else None
     messages.models(terminal, plan, scores)
     require_skill(plan, scores, plan.options.min_accuracy)
-    return scores, None if every is None else Quality(plan, every)
+    return scores, Quality(plan, answers) if has_sequences else None
 
 
 class _Search:

@@ -7,10 +7,11 @@ from typing import Any
 
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.binding.varying import blaming_joined
-from jaxcov.core.errors import choose
+from jaxcov.core.errors import InputError, choose
 from jaxcov.core.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.data.loading import Data
+from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
 from jaxcov.methods.common import Context, in_unit
@@ -111,6 +112,11 @@ def make_plan(
     search.check_guide(method, *next(iter(criteria[0].items())))
     seeds = len(loaded.data)
     execution = search.choose_execution(seeds, ExecutionOptions.among(settings), run.round_size)
+    if context.gated and execution.precision != FULL_PRECISION:
+        raise InputError(
+            f"--precision={execution.precision} can miss failures, so it cannot earn a pass of "
+            "--max_failing_seeds; leave one of them out"
+        )
     affordable = seeds if run.min_coverage else count_affordable(loaded, run.seconds)
     usual = search.default_settings(seeds, execution, timed=bool(run.seconds), affordable=affordable)
     run = RunOptions(**usual | run.given())

@@ -113,8 +113,8 @@ class ConfirmingDriver(Driver):
 
     confirmer: Confirmer
 
-    def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
-        return self.confirmer.judge_seeds(rows).counted
-
-    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
-        return self.confirmer.judge_seeds(rows).answers
+    def check_seeds(
+        self, rows: Int[np.ndarray, " n"]
+    ) -> tuple[Shaped[np.ndarray, "n models ..."], list[np.ndarray]]:
+        verdicts = self.confirmer.judge_seeds(rows)
+        return verdicts.answers, verdicts.counted

@@ -43,12 +43,10 @@ class Driver(abc.ABC):
         """Returns what `run` counts as done, and how many there will be."""
 
     @abc.abstractmethod
-    def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
-        """Flags the seeds whose neurons are finite, for each model whose coverage is measured."""
-
-    @abc.abstractmethod
-    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
-        """Returns each model's answers to these seeds."""
+    def check_seeds(
+        self, rows: Int[np.ndarray, " n"]
+    ) -> tuple[Shaped[np.ndarray, "n models ..."], list[np.ndarray]]:
+        """Returns the answers to these seeds and, for each covered model, whether their neurons are finite."""
 
     def survey(self, seeds: Int[np.ndarray, " n"], show: Callable[[int, str], None]) -> None:
         """Adds these seeds to the coverage, if it `starts_from_seeds`."""

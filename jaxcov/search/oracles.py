@@ -17,8 +17,6 @@ from jaxcov.graph.trace import Trace
 # A verdict must hold by this share of the outputs' magnitude, about a hundred times the rounding by which
 # two frameworks or two batch sizes differ. Closer calls are not findings.
 TIE = 1e-4
-# By --precision. A search that rounds its products must pass the boundary by more, or float32 may disagree.
-SEARCH_MARGINS = {"float32": TIE, "tf32": 4e-3, "bfloat16": 3e-2}
 
 Expected = Any  # a pytree of rows
 Margin = Float[Array, " b"]

@@ -132,11 +132,11 @@ class RunDirectory(contextlib.ExitStack):
 
     def ended(self, describe: Describe) -> folder.Run | None:
         """The earlier attempt, if nothing is left to do. It refuses one that was made from other inputs."""
-        provenance.require_alike(lambda: describe(None))
         if hosts.several():
             saved = self._checkpoint()
             left = self.earlier and self.earlier.summary["stopped"], saved and sha256(saved)
             hosts.require_alike({"folder as --out to resume from": left})
+        provenance.require_alike(lambda: describe(None))
         if not self.earlier:
             return None
         then, record = self.earlier.summary, json.loads(json.dumps(describe(None)))

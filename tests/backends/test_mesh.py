@@ -49,7 +49,9 @@ def assert_as_alone(folder, out, devices, processes, names=None):
         assert all(result["covered"] for result in ours.summary["coverage"])
         if "timeline" in ours.summary:
             assert ours.summary["findings"] > 20
-            np.testing.assert_equal(outcome(ours.path), outcome(theirs.path))
+            found, alone = outcome(ours.path), outcome(theirs.path)
+            assert (found[0]["settings"].pop("loop"), alone[0]["settings"].pop("loop")) == ("device", "host")
+            np.testing.assert_equal(found, alone)
         if "mutants" in ours.summary:
             np.testing.assert_equal(ours.mutants, theirs.mutants)
 

@@ -168,3 +168,13 @@ def test_a_terminal_gets_a_progress_bar_and_names_stay_text(tmp_path):
     assert "[bold]a" in shown
     assert r"b\x1b[31m" in shown
     assert (tmp_path / "runs/deepxplore/summary.json").exists()
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("RESOURCE_EXHAUSTED: Out of memory")])
+def test_running_out_of_memory_names_the_flags_that_help(cli, monkeypatch, error):
+    def run_out(*_):
+        raise error
+
+    monkeypatch.setattr("jaxcov.cli.coverage.run", run_out)
+    status, _, message = cli("coverage", "--model=lenet1", "--data=digits")
+    assert status == 2 and "does not fit in memory; give a smaller --batch_size" in message

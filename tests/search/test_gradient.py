@@ -228,3 +228,30 @@ def test_new_numbers_need_no_new_kernel():
     jax.monitoring.unregister_event_duration_listener(listen)
     assert run.summary["findings"] == 2
     assert not compiled
+
+
+def test_searches_that_move_between_shards_are_neither_lost_nor_doubled():
+    # Every fifth goes on long after its neighbours have failed, which leaves all shards nearly empty.
+    seeds = np.where(np.arange(64) % 5, 10, 0)
+    summary = climb(seeds, steps=40, batch_size=16).summary
+    assert (summary["seeds"], summary["findings"], summary["evaluations"]) == (64, 64, 51 * 2 + 13 * 12)
+
+
+def test_a_stop_ends_the_searches_that_are_parked():
+    seeds = np.where(np.arange(64) % 5, 15, 0.5)
+    summary = climb(seeds, steps=10**6, step=1e-6, batch_size=16, seconds=0.3).summary
+    ended = sum(summary[name] for name in ("findings", "already_failing", "unconfirmed", "cut_short"))
+    assert (summary["stopped"], summary["seeds"], ended) == ("seconds", 64, 64)
+
+
+def test_a_search_that_rounds_cannot_pass_a_gate():
+    with pytest.raises(jaxcov.InputError, match="--precision=tf32 can miss failures"):
+        climb([3], precision="tf32", max_failing_seeds=0)
+
+
+def test_auto_finds_a_small_gap_on_large_outputs_whatever_the_precision():
+    model, x = dense_model(([[1, 2]], [0, 0], "relu"), ([[1], [0]], [1000], "linear")), np.linspace(1, 2, 20)
+    settings = {"task": "regression", "max_gap": 0.2, "linf": 0.5, "bounds": (0, 9), "evaluations": 500}
+    for precision in ("float32", "tf32", "bfloat16"):
+        run = jaxcov.generate("auto", model, np.float32(x[:, None]), precision=precision, **settings)
+        assert run.summary["failing_seeds"] == 20

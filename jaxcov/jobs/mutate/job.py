@@ -58,6 +58,8 @@ def _evaluate(
             directory.keep(evaluation.snapshot, now=stop)
             if stop:
                 if directory.path:
+                    summary = folder.load_run(directory.path).summary
+                    folder.write_summary(directory.path, summary | {"stopped": "interrupted"})
                     evaluation.terminal.say(f"What is done is kept in {directory.path}; --resume carries on.")
                 raise signals.Stopped
 

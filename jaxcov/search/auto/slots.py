@@ -18,6 +18,7 @@ from jaxcov.core.domain import Batch
 from jaxcov.core.engine import cast_like
 from jaxcov.data.dataset import FixedInputs
 from jaxcov.graph.layout import stored
+from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search import hashing
 from jaxcov.search.auto.attack import Attack, Trail
 from jaxcov.search.auto.packing import Words, count_words, pack_rows, unpack_rows
@@ -25,7 +26,7 @@ from jaxcov.search.auto.schedule import measure_distance
 from jaxcov.search.auto.shrinking import Room, Shrinking
 from jaxcov.search.gradient.step import Assignment, Progress, Search, step
 from jaxcov.search.gradient.update_rules import FAILED, RUNNING
-from jaxcov.search.oracles import SEARCH_MARGINS, Expected
+from jaxcov.search.oracles import TIE, Expected
 
 
 class Seeds(NamedTuple):
@@ -89,10 +90,15 @@ class Families(struct.PyTreeNode):
     @classmethod
     def lower(cls, searches: Sequence[Search], execution: Execution, *, shrink: bool) -> "Families":
         """Returns these searches, of which one at most is blind, ready for the execution's batches."""
-        lowered = [search.lowered(execution, gradients=not search.constraint.blind) for search in searches]
+        # Only gradients are rounded. Shrinking ends at the boundary, where float32 would often disagree.
+        exact = execution._replace(precision=FULL_PRECISION)
+        lowered = [
+            search.lowered(exact, gradients=False) if search.constraint.blind else search.lowered(execution)
+            for search in searches
+        ]
         families = cls(lowered, shrink, None)
         if families._blind is None and families.shrinking_costs.any():
-            return families.replace(forward=searches[0].lowered(execution, gradients=False).subjects[0])
+            return families.replace(forward=searches[0].lowered(exact, gradients=False).subjects[0])
         return families
 
     def __len__(self) -> int:
@@ -180,7 +186,7 @@ class Families(struct.PyTreeNode):
         if self._blind is None:
             assert self.forward
             trace = self.forward(stored(search.domain.apply(seeds.x, change)), fixed=seeds.fixed)
-            margin = jnp.full(len(change), SEARCH_MARGINS[self.forward.precision], jnp.float32)
+            margin = jnp.full(len(change), TIE, jnp.float32)
             attacked, fails = None, search.oracle.fails([trace], margin, progress.expected)
         else:
             attacked = self._attack(

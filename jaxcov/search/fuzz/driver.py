@@ -30,7 +30,6 @@ from jaxcov.search.fuzz.engine import (
     FuzzEngine,
     FuzzState,
     Log,
-    SeedFeed,
 )
 from jaxcov.search.fuzz.lineage import Lineage
 
@@ -70,7 +69,7 @@ def _choose_round_length(done: int, batch_size: int) -> int:
 
 
 class FuzzDriver(Driver):
-    """Keeps the coverage in `tracker`. `counted` and `answers` serve until `run` queues the seeds."""
+    """Keeps the coverage in `tracker`. `check_seeds` serves until `run` queues the seeds."""
 
     counts = Counts._fields
 
@@ -122,17 +121,14 @@ class FuzzDriver(Driver):
             if stop():
                 return False
 
-    def _check(self, rows: Int[np.ndarray, " n"]) -> SeedFeed:
+    def check_seeds(
+        self, rows: Int[np.ndarray, " n"]
+    ) -> tuple[Shaped[np.ndarray, "n models ..."], list[np.ndarray]]:
         with self.loop:
             self._start_feed(CHECKING, rows)
             self._finish_feed()
-        return jax.device_get(self.state.feed)
-
-    def counted(self, rows: Int[np.ndarray, " n"]) -> list[np.ndarray]:
-        return [self._check(rows).finite_neurons[rows]]
-
-    def answers(self, rows: Int[np.ndarray, " n"]) -> Shaped[np.ndarray, "n models ..."]:
-        return self._check(rows).answers[rows]
+        feed = jax.device_get(self.state.feed)
+        return feed.answers[rows], [feed.finite_neurons[rows]]
 
     def _take_round(self, evaluations: float) -> Round:
         """Empties the log, and lets the engine start the next round of a run with that many `evaluations`."""

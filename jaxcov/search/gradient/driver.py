@@ -24,7 +24,7 @@ from jaxcov.graph.cost import estimate_work
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search.confirmation import Confirmer, ConfirmingDriver, is_exact_on_device
 from jaxcov.search.driver import Driver, Round, Snapshot, Take
-from jaxcov.search.gradient.engine import NO_BUDGET, GradientEngine, Outcomes, SeedQueue, SeedRound
+from jaxcov.search.gradient.engine import NO_BUDGET, GradientEngine, Outcomes, SeedRound
 from jaxcov.search.gradient.step import Assignment, Search
 from jaxcov.search.gradient.update_rules import FAILED, RUNNING, SPENT, STALLED
 from jaxcov.search.oracles import TIE, Expected
@@ -32,6 +32,8 @@ from jaxcov.search.oracles import TIE, Expected
 ENDINGS = ("findings", "already_failing", "unconfirmed", "out_of_steps", "stalled")
 COUNTS = ("seeds", "evaluations", *ENDINGS, "not_finite", "cut_short", "queued", "changed")
 
+# By precision. A slot ends at its first failure, which must be wide enough for float32 to agree.
+_MARGINS = {"float32": TIE, "tf32": 4e-3, "bfloat16": 3e-2}
 _SMALL_BATCH = 24
 _ROUND_WORK = 2**40  # multiplications, about ten seconds of a core
 _ROUND_VALUES = 2**26
@@ -130,7 +132,7 @@ class GradientDriver(ConfirmingDriver):
             self._capacity,
             tells_novelty=requeues,
         )
-        lowered = search.lowered(execution)
+        lowered = search.lowered(execution).replace(margin=_MARGINS[execution.precision])
         self.engine = GradientEngine(
             lowered,
             burst_length(search.steps + 1, overhead=0.5 if search.constraint.patch else 0.2),
@@ -141,8 +143,7 @@ class GradientDriver(ConfirmingDriver):
         self._nothing = Queued(np.zeros(0, int), take_rows(self.confirmer.given, slice(0)), changes)
         self._tally, self._rows = _Tally(), list[np.ndarray]()  # of the data, in each open round
         rounds = self._open_round(self._nothing), self._open_round(self._nothing)
-        queue = SeedQueue(rounds, np.int32(NO_BUDGET))
-        self.loop = execution.make_loop(self.engine, self.engine.init(queue, execution.shards))
+        self.loop = execution.make_loop(self.engine, self.engine.init(rounds, execution.shards))
         compile_all(self.loop.compile, self.confirmer.compile)
 
     def progress(self, evaluations: int | None) -> tuple[str, int | None]:
@@ -254,6 +255,7 @@ class GradientDriver(ConfirmingDriver):
                 if stop(self._count_done()):
                     loop.shared = loop.shared._replace(closing=np.True_)
                     loop.flush()
+                    loop.flush()  # for the parked searches, which the first has moved into a shard
                     for each in loop.shared.rounds:
                         if jax.device_get(each.admitted) and left() > 0:
                             yield self._settle(each, left())[0]
@@ -263,7 +265,7 @@ class GradientDriver(ConfirmingDriver):
                     was_empty = not len(self._rows[0])
                     result, queued = self._settle(older, left())
                     rounds = newer, self._open_round(queued, older.outcomes.change)
-                    loop.shared = SeedQueue(rounds, np.int32(min(left(), NO_BUDGET)))
+                    loop.shared = loop.shared._replace(rounds=rounds, budget=np.int32(min(left(), NO_BUDGET)))
                     if not was_empty:
                         yield result
         self.exhausted = self._tally.finished == len(self.data)

@@ -23,7 +23,7 @@ from jaxcov.graph.layout import stored
 from jaxcov.graph.ops import Tensor
 from jaxcov.search.gradient.objectives import Objective
 from jaxcov.search.gradient.update_rules import RUNNING, Slots, UpdateRule
-from jaxcov.search.oracles import SEARCH_MARGINS, Oracle
+from jaxcov.search.oracles import TIE, Oracle
 
 Memos = Sequence[Mapping[str, Tensor]]
 
@@ -41,6 +41,7 @@ class Search(struct.PyTreeNode):
     queue_l2: float | None = None
     # The last input of a seed that does not fail is a test too, for coverage and for the task's measure.
     every_test: bool = struct.field(pytree_node=False, default=False)
+    margin: float = TIE  # the share of the outputs' size by which an input must fail
 
     @property
     def variants(self) -> tuple[str, ...]:
@@ -118,9 +119,7 @@ def step(search: Search, task: Assignment, progress: Progress, memos: Memos) -> 
                 fresh.any(), lambda: select_rows(fresh, pin(), progress.pinned), lambda: progress.pinned
             )
         # A seed on which the models differ by a hair is no fair start either.
-        fails = oracle.fails(
-            traces, jnp.where(fresh, 0, jnp.float32(SEARCH_MARGINS[search.subjects[0].precision])), expected
-        )
+        fails = oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(search.margin)), expected)
         value = objective(traces, expected, objective.at(pinned or task.goal, progress.steps))
         return value, (expected, pinned, fails, [trace.memo for trace in traces])
 
