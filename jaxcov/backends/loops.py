@@ -20,6 +20,7 @@ from jaxcov.backends.batches import reuse_scratch, workers
 from jaxcov.backends.compiling import compile_all, kernel, on_device
 from jaxcov.core.buffers import take_rows
 from jaxcov.core.engine import Engine, EngineState, cast_like
+from jaxcov.core.pytree import PyTreeNode
 
 DEVICE_AXIS = "devices"
 
@@ -77,7 +78,7 @@ class Loop(abc.ABC):
         pass
 
 
-class _Flattened(struct.PyTreeNode):
+class _Flattened(PyTreeNode):
     """An engine as a list of arrays, since flattening its many dataclasses would cost more than a call."""
 
     leaves: list[Array]

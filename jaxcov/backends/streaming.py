@@ -16,6 +16,7 @@ from jaxcov.backends.batches import prefetch, workers
 from jaxcov.backends.execution import HOST, Execution
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
 from jaxcov.core.engine import Engine, EngineState
+from jaxcov.core.pytree import PyTreeNode
 
 # Of a window's rows and outputs, unless two batches for each shard take more. The device loop needs long
 # windows for few dispatches, while the host loop starts sooner on short ones.
@@ -23,7 +24,7 @@ _DEVICE_WINDOW_BYTES, _HOST_WINDOW_BYTES = 2**25, 2**21
 _SHARD_BYTES = 2**27  # of all shards, unless one for each core or device takes more
 
 
-class Pass(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Pass(PyTreeNode, metaclass=abc.ABCMeta):
     """What is done with each batch of a stream. A pytree of its parameters."""
 
     @abc.abstractmethod

@@ -29,6 +29,7 @@ from jaxcov.core.domain import AUDIO, IMAGE, SERIES, Batch, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input, split_row
 from jaxcov.core.options import TEXT, Options, option
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.core.task import find_task
 from jaxcov.core.task_names import CLASSES
 from jaxcov.data.dataset import Dataset, FixedInputs
@@ -61,7 +62,7 @@ class LayerOptions(Options):
         return bool(re.search(self.layers or "", name)) and not re.search(self.exclude_layers or "(?!)", name)
 
 
-class BoundModel(struct.PyTreeNode):
+class BoundModel(PyTreeNode):
     """A pure function of a batch as `Domain.view` gives it, and a pytree: weights are kernel arguments."""
 
     params: Params

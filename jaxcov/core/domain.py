@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Shaped
 from rapidfuzz.distance import Levenshtein
 
 from jaxcov.core.inputs import Input
+from jaxcov.core.pytree import PyTreeNode
 
 IMAGE, SERIES, TABLE, BINARY, TEXT, AUDIO = "image", "series", "table", "binary", "text", "audio"
 
@@ -34,7 +35,7 @@ def _static(default: Any) -> Any:
     return struct.field(pytree_node=False, default=default)
 
 
-class Domain(struct.PyTreeNode):
+class Domain(PyTreeNode):
     """Kernels see an input as one flat row of float32, in the order of `shape`, less `origin`.
 
     Flat, because loops whose innermost axis is an image's few channels are not vectorised.

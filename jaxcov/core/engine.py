@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
+
+from jaxcov.core.pytree import PyTreeNode
 
 
 class EngineState(NamedTuple):
@@ -31,7 +32,7 @@ def cast_like(new: Any, old: Any) -> Any:
     return jax.tree.map(lambda leaf, like: lax.convert_element_type(leaf, like.dtype), new, old)
 
 
-class Engine(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Engine(PyTreeNode, metaclass=abc.ABCMeta):
     """A job as pure functions. The engine itself is the pytree of their parameters, weights included.
 
     One step has two phases. First every shard runs its batch through the models. A shard reads nothing but

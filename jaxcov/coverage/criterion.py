@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import Kind
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.profile import Profile
 from jaxcov.coverage.reading import NEURONS, Activations, Need
 from jaxcov.coverage.statistics import Statistic
@@ -58,7 +59,7 @@ def matching(pattern: str, names: Sequence[str], what: str) -> tuple[str, ...]:
     return tuple(found)
 
 
-class Criterion(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Criterion(PyTreeNode, metaclass=abc.ABCMeta):
     """It is parsed, then `bound` to a model, then `fit` to a profile if it `needs_profile`.
 
     `observe`, `update`, `has_room` and `guidance` are traceable, and so is `merge` unless the state `grows`.

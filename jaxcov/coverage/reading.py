@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array
 
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.graph.trace import Trace
 
 Activations = Mapping[str, Any]  # arrays, or pytrees of them, with one row for each input
@@ -22,7 +23,7 @@ _PARTS: dict[str, Callable[[Trace], Array]] = {
 }
 
 
-class Tap(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Tap(PyTreeNode, metaclass=abc.ABCMeta):
     """A part of a reading that has settings of its own. Two with one name must give the same."""
 
     @property
@@ -37,7 +38,7 @@ class Tap(struct.PyTreeNode, metaclass=abc.ABCMeta):
 Need = str | Tap
 
 
-class Probe(struct.PyTreeNode):
+class Probe(PyTreeNode):
     """Reduces a trace to the parts named, inside the step that made it."""
 
     parts: frozenset[str] = struct.field(pytree_node=False)

@@ -15,6 +15,7 @@ from jaxcov.backends.execution import Execution
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.moments import Moments
 from jaxcov.coverage.passes import DataStream, ModelPass, RowBatch, read_activations
 from jaxcov.coverage.reading import FINITE, LOGITS, NEURONS, Activations, Need, Tap
@@ -23,7 +24,7 @@ from jaxcov.data.dataset import Dataset
 Arrays = dict[str, np.ndarray]
 
 
-class Sampler(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Sampler(PyTreeNode, metaclass=abc.ABCMeta):
     """Picks sets of vectors from a batch, whose moments are pooled over the training data."""
 
     covariance: ClassVar[bool] = False  # the moments include it

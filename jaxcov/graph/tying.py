@@ -10,6 +10,7 @@ from flax import struct
 from jaxtyping import Int
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.graph.constraints import UNKNOWN, WeightConstraint
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.module import Params
@@ -47,7 +48,7 @@ def describe_frozen(names: Sequence[str]) -> str:
     )
 
 
-class WeightTying(struct.PyTreeNode):
+class WeightTying(PyTreeNode):
     """What a model's source allows training to do. Calling it adjusts a gradient.
 
     Copies all get the sum of their gradients, so an optimiser keeps them equal.

@@ -46,7 +46,7 @@ class Driver(abc.ABC):
     def check_seeds(
         self, rows: Int[np.ndarray, " n"]
     ) -> tuple[Shaped[np.ndarray, "n models ..."], list[np.ndarray]]:
-        """Returns the answers to these seeds and, for each covered model, whether their neurons are finite."""
+        """Returns the answers to these seeds, and by covered model whether their neurons are finite."""
 
     def survey(self, seeds: Int[np.ndarray, " n"], show: Callable[[int, str], None]) -> None:
         """Adds these seeds to the coverage, if it `starts_from_seeds`."""

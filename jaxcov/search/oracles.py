@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.core.task import find_task
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels, label_sets
@@ -37,7 +37,7 @@ def _lone_model(agree: Bool[np.ndarray, "b models models"]) -> Int[np.ndarray, "
     return np.where((allies.max(axis=1) == models - 1) & (models > 2), allies.argmin(axis=1), -1)
 
 
-class Oracle(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Oracle(PyTreeNode, metaclass=abc.ABCMeta):
     kind: ClassVar[str] = "disagreement"  # of its findings
 
     @abc.abstractmethod

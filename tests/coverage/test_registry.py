@@ -115,3 +115,11 @@ def test_the_help_and_the_manual_list_every_criterion(cli):
         text = cli(command, "--help")[1]
         assert all(usage(name) in text for name in CRITERIA)
     assert all(type(parse_criterion(usage(name))) is kind for name, kind in CRITERIA.items())
+
+
+def test_no_two_kinds_of_criterion_share_a_kernel():
+    structures = [jax.tree.structure(criterion) for criterion in prepared()[0].values()]
+    assert all(structures.count(structure) == 1 for structure in structures)
+    top, bottom = (jaxcov.measure(MODEL, TEST, name)[0].covered for name in ("tknc_graded", "bknc_graded"))
+    together = jaxcov.measure(MODEL, TEST, ["tknc_graded", "bknc_graded"])
+    assert [result.covered for result in together] == [top, bottom] and top != bottom

@@ -232,9 +232,9 @@ def test_new_numbers_need_no_new_kernel():
 
 def test_searches_that_move_between_shards_are_neither_lost_nor_doubled():
     # Every fifth goes on long after its neighbours have failed, which leaves all shards nearly empty.
-    seeds = np.where(np.arange(64) % 5, 10, 0)
+    seeds = np.where(np.arange(64) % 5, 10, np.arange(64) % 9)
     summary = climb(seeds, steps=40, batch_size=16).summary
-    assert (summary["seeds"], summary["findings"], summary["evaluations"]) == (64, 64, 51 * 2 + 13 * 12)
+    assert (summary["seeds"], summary["findings"], summary["evaluations"]) == (64, 64, (12 - seeds).sum())
 
 
 def test_a_stop_ends_the_searches_that_are_parked():

@@ -16,6 +16,7 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import make_zeros, select_rows
 from jaxcov.core.domain import Batch
 from jaxcov.core.engine import cast_like
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.data.dataset import FixedInputs
 from jaxcov.graph.layout import stored
 from jaxcov.graph.ops.base import FULL_PRECISION
@@ -80,7 +81,7 @@ def _with_own(progress: Progress, own: Any) -> Progress:
     return progress._replace(memory=progress.memory._replace(own=own))
 
 
-class Families(struct.PyTreeNode):
+class Families(PyTreeNode):
     """The search of each family of changes, with lowered models and a centred domain."""
 
     searches: Sequence[Search]

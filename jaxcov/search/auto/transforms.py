@@ -11,6 +11,7 @@ from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float
 
 from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.graph.layout import stored
 from jaxcov.search.mutators import audio
 
@@ -32,7 +33,7 @@ _SMALL_SIDE = 28  # below it the blur shrinks with the image
 _TAPS = np.arange(-2, 3)
 
 
-class Transforms(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Transforms(PyTreeNode, metaclass=abc.ABCMeta):
     kinds: tuple[str, ...] = struct.field(pytree_node=False)
 
     @abc.abstractmethod

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import select_rows, take_rows
 from jaxcov.core.domain import Domain
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.keyset import Keys
 from jaxcov.coverage.reading import FINITE, Probe
@@ -26,7 +27,7 @@ from jaxcov.search.oracles import TIE, Oracle, finite
 Flags = Bool[Array, " b"]
 
 
-class FuzzParts(struct.PyTreeNode):
+class FuzzParts(PyTreeNode):
     """The parts that a fuzzing method chooses. Coverage is that of the first subject."""
 
     subjects: Sequence[BoundModel]

@@ -9,6 +9,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.search import hashing
 from jaxcov.search.fuzz.corpus import Corpus, Ids
 from jaxcov.search.hashing import Key
@@ -22,7 +23,7 @@ class Layout(NamedTuple):
     batch_size: int  # mutants of a batch
 
 
-class Scheduler(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Scheduler(PyTreeNode, metaclass=abc.ABCMeta):
     targeted: ClassVar[bool] = False  # `admit` is told each mutant's losses by condition
 
     mutants: int = struct.field(pytree_node=False)  # of each parent

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, Shaped
 
 from jaxcov.core.domain import Batch
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.reading import SCALED
 from jaxcov.graph.trace import Trace
 from jaxcov.tasks.base import Task, pick
@@ -18,7 +19,7 @@ from jaxcov.tasks.base import Task, pick
 CHOICES = ("often", "seldom", "weights", "threshold")
 
 
-class Objective(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Objective(PyTreeNode, metaclass=abc.ABCMeta):
     by_neuron: ClassVar[bool] = False  # its goals are neurons that the first criterion has not covered
 
     def draws(self, models: int) -> int:

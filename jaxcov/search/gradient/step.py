@@ -16,6 +16,7 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.tracker import CoverageTracker
 from jaxcov.data.dataset import FixedInputs, Rows
@@ -28,7 +29,7 @@ from jaxcov.search.oracles import TIE, Oracle
 Memos = Sequence[Mapping[str, Tensor]]
 
 
-class Search(struct.PyTreeNode):
+class Search(PyTreeNode):
     """The parts that a method chooses. Every number in it is a traced argument of the step."""
 
     subjects: Sequence[BoundModel]

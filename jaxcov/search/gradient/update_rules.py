@@ -5,12 +5,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxcov.backends.cpu.tiled import Box
 from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.data.dataset import Rows
 
 # What became of a slot. Padding is all zeros, and so idle.
@@ -48,7 +48,7 @@ def ended(slots: Slots, move: Move) -> Move:
     return Move(change, steps, move.memory, status)
 
 
-class UpdateRule(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class UpdateRule(PyTreeNode, metaclass=abc.ABCMeta):
     # It needs the seed's gradient alone, and takes it by the embeddings.
     by_tokens: ClassVar[bool] = False
     blind: ClassVar[bool] = False  # it needs no gradient

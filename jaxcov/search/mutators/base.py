@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
-from flax import struct
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.data.dataset import FixedInputs, Rows
 from jaxcov.search.hashing import Key
 
@@ -21,7 +21,7 @@ class Offspring(NamedTuple):
     valid: Bool[Array, " b"]
 
 
-class Mutator(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Mutator(PyTreeNode, metaclass=abc.ABCMeta):
     """Makes mutants of one kind of input. `encode`, `columns`, `distances` and `holds` run on the host."""
 
     side_by_side: ClassVar[bool] = False  # it runs a model, so even a CPU mutates all parents at once

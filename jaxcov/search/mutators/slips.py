@@ -13,6 +13,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Int
 
 from jaxcov.core.domain import Domain
+from jaxcov.core.pytree import PyTreeNode
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.search.mutators.synonyms import Synonyms, editable_tokens
@@ -26,7 +27,7 @@ _SHORTEST = 4  # letters of a word that a reader still knows after a typo
 _SWAPPED, _DOUBLED, _DROPPED, _RECASED = range(1, 5)
 
 
-class Slips(struct.PyTreeNode, metaclass=abc.ABCMeta):
+class Slips(PyTreeNode, metaclass=abc.ABCMeta):
     vocabulary: Vocabulary | None = struct.field(pytree_node=False)
     kinds: tuple[str, ...] = struct.field(pytree_node=False)  # those that this vocabulary allows
 
