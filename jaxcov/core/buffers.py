@@ -23,8 +23,11 @@ def pad_rows(tree: T, size: int) -> T:
     """Appends rows of zeros up to `size`, so that one compiled shape serves every batch."""
 
     def pad(leaf: np.ndarray) -> np.ndarray:
-        missing = size - len(leaf)
-        return np.concatenate([leaf, np.zeros((missing, *leaf.shape[1:]), leaf.dtype)]) if missing else leaf
+        if len(leaf) == size:
+            return leaf
+        padded = np.zeros((size, *leaf.shape[1:]), leaf.dtype)
+        padded[: len(leaf)] = leaf
+        return padded
 
     return jax.tree.map(pad, tree)
 
