@@ -1,1 +1,1 @@
-"""Batch sizes, precision, sharding and the two loops. No other folder asks what the device is."""
+"""The two loops, streaming, sharding, and every choice that depends on the kind of device."""
