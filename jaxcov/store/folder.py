@@ -170,7 +170,7 @@ class Run:
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
 
     def check_ended(self) -> None:
-        if self.summary["stopped"] == "running":
+        if self.summary["stopped"] in ("running", "interrupted"):
             raise InputError(f"{self.path} has not ended; --resume carries it on")
 
     @cached_property

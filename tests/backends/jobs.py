@@ -18,7 +18,7 @@ from jaxcov.cli.main import main
 from jaxcov.store.resuming import RunDirectory
 from tests.runs.crashing import SEARCHES, tiny_case
 
-RESUMED = {"gradient": 8, "fuzz": 5, "mutants": 0}  # after how many chances of a checkpoint each is stopped
+RESUMED = {"gradient": 1, "fuzz": 5, "mutants": 0}  # after how many chances of a checkpoint each is stopped
 
 
 def commands(folder):

@@ -142,7 +142,7 @@ def report(
             page.sections.append(Section("This command repeats the sweep", [_command("sweep", flags)]))
     else:
         opened = load_run(folder)
-        if opened.summary.get("method") == "coverage" and opened.summary["stopped"] in UNFINISHED:
+        if opened.summary.get("method") in ("coverage", "mutate") and opened.summary["stopped"] in UNFINISHED:
             raise InputError(f"{folder} has not ended; --resume carries it on")
         with reading(folder, "a run"):
             if (method := opened.summary["method"]) in METHODS:
