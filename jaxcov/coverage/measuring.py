@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcov.coverage.criterion import Criterion, Flags, State
 from jaxcov.coverage.passes import ModelPass, RowBatch
 from jaxcov.coverage.reading import FINITE, LOGITS
+from jaxcov.coverage.tracker import all_have_room, reserve_all
 
 
 class RowResults(NamedTuple):
@@ -77,12 +78,7 @@ class CoveragePass(ModelPass):
         return states, results
 
     def has_room(self, carry: list[State], rows: int) -> Bool[Array, ""]:
-        return jnp.stack(
-            [c.has_room(state, rows) for c, state in zip(self.criteria, carry, strict=True)]
-        ).all()
+        return all_have_room(self.criteria, carry, rows)
 
     def reserve(self, carry: list[State], rows: int) -> list[State]:
-        return [
-            criterion.reserve(jax.device_get(state), rows) if criterion.grows else state
-            for criterion, state in zip(self.criteria, carry, strict=True)
-        ]
+        return reserve_all(self.criteria, carry, rows)

@@ -1,13 +1,14 @@
 """The criteria of one model, and the coverage that they have reached."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool
 
-from jaxcov.backends.compiling import on_device
+from jaxcov.backends.compiling import kernel, on_device
 from jaxcov.coverage.criteria.bits import BitCriterion
 from jaxcov.coverage.criteria.counted import Counted
 from jaxcov.coverage.criterion import Coverage, Criterion, Flags, State
@@ -19,6 +20,17 @@ def update_all(
     """Returns the new states, and which rows were new to one of the first `guides` criteria."""
     updates = [c.update(state, own, counts) for c, state, own in zip(criteria, states, seen, strict=True)]
     return [state for state, _ in updates], jnp.stack([new for _, new in updates[:guides]]).any(axis=0)
+
+
+def all_have_room(criteria: list[Criterion], states: list[State], rows: int) -> Bool[Array, ""]:
+    """Tells whether every state can take this many more rows."""
+    return jnp.array([True, *(c.has_room(own, rows) for c, own in zip(criteria, states, strict=True))]).all()
+
+
+def reserve_all(criteria: list[Criterion], states: list[State], rows: int) -> list[State]:
+    """Returns the states with room for this many more rows. It runs on the host."""
+    each = zip(criteria, states, strict=True)
+    return [c.reserve(jax.device_get(own), rows) if c.grows else own for c, own in each]
 
 
 class CoverageTracker:
@@ -37,10 +49,15 @@ class CoverageTracker:
             criteria = {**criteria, name: Counted(guide.widths, guide, edges)}
         return cls(criteria)
 
-    def guidance(self) -> np.ndarray:
-        """Returns the first criterion's guidance: for most, each neuron's hits, or 0 if it is not covered."""
-        return np.array(self.criteria[0].guidance(self.states[0]))
-
     def results(self) -> list[Coverage]:
         each = zip(self.criteria, jax.device_get(self.states), self.names, strict=True)
         return [criterion.value(state, name) for criterion, state, name in each]
+
+
+def _guidance(guides: list[tuple[Criterion, State]]) -> list[Array]:
+    return [criterion.guidance(state) for criterion, state in guides]
+
+
+def read_guidance(trackers: Sequence[CoverageTracker]) -> list[np.ndarray]:
+    """Returns the guidance of each tracker's first criterion: for most, how often each neuron was hit."""
+    return jax.device_get(kernel(_guidance)([(own.criteria[0], own.states[0]) for own in trackers]))

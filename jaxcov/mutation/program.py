@@ -25,7 +25,7 @@ from jaxcov.graph.ops import Shape, Weights
 from jaxcov.mutation.operators.change import Change
 from jaxcov.mutation.structures import Placement, StagedModel, Structure
 
-Layout = tuple[tuple[str, Shape, np.dtype], ...]  # of one layer's weights within `MutantTable.words`
+WeightSpecs = tuple[tuple[str, Shape, np.dtype], ...]  # of one layer's weights within `MutantTable.words`
 
 _LEAST_STORED = 256  # words; XLA fuses a loop over less than 1 KB, and then refuses a barrier in it
 
@@ -44,7 +44,9 @@ class Block(NamedTuple):
     """A segment, and where its weights and inputs come from."""
 
     segment: Segment
-    weights: tuple[int | Layout, ...]  # for each layer a place in the original's list, or the mutant's own
+    weights: tuple[
+        int | WeightSpecs, ...
+    ]  # for each layer a place in the original's list, or the mutant's own
     reads: tuple[int, ...] | None = None  # the parts of the original's pass; by default the previous stage
 
     @property
@@ -200,7 +202,7 @@ class ProgramBuilder:
                     self._prefix.append(setup)
                 reads = (*reads, self._prefix.index(setup))
 
-        def find_source(node: Node) -> int | Layout:
+        def find_source(node: Node) -> int | WeightSpecs:
             if node.name not in self._own[variant]:
                 return self._share(node, graph)
             like = neutral.get(node.name) or self.model.pack_original(node, graph)

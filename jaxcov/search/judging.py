@@ -15,7 +15,7 @@ from jaxcov.core.buffers import select_rows, take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.coverage.criterion import Criterion, State
 from jaxcov.coverage.reading import FINITE, Probe
-from jaxcov.coverage.tracker import CoverageTracker, update_all
+from jaxcov.coverage.tracker import CoverageTracker, all_have_room, reserve_all, update_all
 from jaxcov.data.dataset import Dataset, FixedInputs, Rows
 from jaxcov.search.oracles import Expected, Oracle, finite
 
@@ -102,14 +102,11 @@ class JudgingPass(Pass):
         return [states for states, _ in updates], verdicts._replace(novel=novel)
 
     def has_room(self, carry: list[list[State]], rows: int) -> Bool[Array, ""]:
-        pairs = (pair for own in zip(self.criteria, carry, strict=True) for pair in zip(*own, strict=True))
-        return jnp.array([True, *(criterion.has_room(state, rows) for criterion, state in pairs)]).all()
+        each = zip(self.criteria, carry, strict=True)
+        return jnp.array([True, *(all_have_room(own, states, rows) for own, states in each)]).all()
 
     def reserve(self, carry: list[list[State]], rows: int) -> list[list[State]]:
-        return [
-            [criterion.reserve(state, rows) for criterion, state in zip(*own, strict=True)]
-            for own in zip(self.criteria, carry, strict=True)
-        ]
+        return [reserve_all(own, states, rows) for own, states in zip(self.criteria, carry, strict=True)]
 
 
 class Judge:

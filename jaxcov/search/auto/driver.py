@@ -12,8 +12,7 @@ from jaxtyping import Bool, Int
 from jaxcov.backends.compiling import compile_all, kernel
 from jaxcov.backends.execution import Execution
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
-from jaxcov.coverage.criterion import Criterion, State
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import CoverageTracker, read_guidance
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search.auto.attack import UNLIMITED, Attack
@@ -51,10 +50,6 @@ class _Tally(NamedTuple):
     findings: Int[np.ndarray, " families"]
     most_attempts: int  # on a seed of this window,
     window_start: int = 0  # and the evaluations before it
-
-
-def _guide(criterion: Criterion, state: State) -> Any:
-    return criterion.guidance(state)
 
 
 class AutoDriver(ConfirmingDriver):
@@ -117,7 +112,7 @@ class AutoDriver(ConfirmingDriver):
         budget, quota, most_attempts = np.minimum(limits, UNLIMITED).astype(np.int32)
         hits = np.zeros(1)
         if self.search.objective.by_neuron:
-            hits = jax.device_get(kernel(_guide)(self.tracker.criteria[0], self.tracker.states[0]))
+            (hits,) = read_guidance([self.tracker])
         some = uncovered(hits).astype(np.int32)
         neurons, evaluations = pad_rows(some, max(len(hits), 1)), np.zeros(len(self.attacks), np.int32)
         return RoundState(budget, quota, most_attempts, neurons, np.int32(len(some)), evaluations)

@@ -18,7 +18,7 @@ from jaxcov.core.engine import Engine, EngineState
 from jaxcov.graph.layout import in_stages
 from jaxcov.search.auto.packing import Words, count_words, unpack_rows
 from jaxcov.search.auto.schedule import ALREADY_FAILING, CHANGED, BanditStats, PatienceStats, SeedQueue
-from jaxcov.search.auto.slots import Families, Orders, Outcome, Seeds
+from jaxcov.search.auto.slots import Families, Orders, SeedRows, StepResult
 from jaxcov.search.confirmation import realise_bytes
 from jaxcov.search.gradient.update_rules import FAILED, IDLE, RUNNING
 from jaxcov.search.oracles import Expected
@@ -55,7 +55,7 @@ class RoundState(NamedTuple):
 
 
 class AutoState(NamedTuple):
-    seeds: Seeds  # a window of the data, with one batch at least
+    seeds: SeedRows  # a window of the data, with one batch at least
     queue: SeedQueue
     round: RoundState
     table: SlotTable
@@ -66,13 +66,13 @@ class AutoState(NamedTuple):
     reserved: Int[Any, ""] = np.int32(0)  # the most evaluations that those may take
 
 
-class SlotBatch(NamedTuple):
+class StageBatch(NamedTuple):
     stage: Int[Any, ""]
     places: Int[Any, " b"]  # in the table
     seed: Int[Any, " b"]
     orders: Orders
     contents: Words
-    outcome: Outcome
+    outcome: StepResult
     steps: Int[Any, ""]  # the most that it may take,
     taken: Int[Any, ""]  # and how many it has
 
@@ -112,7 +112,7 @@ class AutoEngine(Engine):
         slots = self.batch_size * self.shards
         return max(min(_FAILURE_WORDS // words, 4 * slots), -(-slots // 2))
 
-    def init(self, seeds: Seeds, queue: SeedQueue, first_round: RoundState) -> EngineState:
+    def init(self, seeds: SeedRows, queue: SeedQueue, first_round: RoundState) -> EngineState:
         """Returns the state in which every slot is free."""
         count, size, slots = len(self.families), self.batch_size, self.batch_size * self.shards
         width = count_words(self.families.describe_contents(seeds))
@@ -125,20 +125,20 @@ class AutoEngine(Engine):
         shared = AutoState(seeds, queue, first_round, table, bandit, PatienceStats.empty(count), *dealt)
         flags, ints, floats = (np.zeros(size, kind) for kind in (bool, np.int32, np.float32))
         orders = Orders(flags, make_zeros(seeds, size), ints, ints, np.float32(0))
-        outcome = Outcome(ints, ints, ints, floats, floats)
+        outcome = StepResult(ints, ints, ints, floats, floats)
         zero = np.int32(0)
-        idle = SlotBatch(zero, ints, ints, orders, table.contents[:size], outcome, zero, zero)
+        idle = StageBatch(zero, ints, ints, orders, table.contents[:size], outcome, zero, zero)
         return EngineState.create(shared, idle, self.shards)
 
-    def is_busy(self, shard: SlotBatch) -> Bool[Array, ""]:
+    def is_busy(self, shard: StageBatch) -> Bool[Array, ""]:
         running = (shard.outcome.status == RUNNING).sum()
         return (shard.taken < shard.steps) & (running > _LEAST_RUNNING * shard.orders.valid.sum())
 
-    def advance(self, shard: SlotBatch, scratch: Any) -> tuple[SlotBatch, Any]:
+    def advance(self, shard: StageBatch, scratch: Any) -> tuple[StageBatch, Any]:
         contents, outcome = self.families.advance(shard.stage, shard.orders, shard.contents, shard.outcome)
         return shard._replace(contents=contents, outcome=outcome, taken=shard.taken + 1), scratch
 
-    def _update_queue(self, queue: SeedQueue, shard: SlotBatch) -> tuple[SeedQueue, Bool[Array, " b"]]:
+    def _update_queue(self, queue: SeedQueue, shard: StageBatch) -> tuple[SeedQueue, Bool[Array, " b"]]:
         """Notes what a step of an attack has shown. Also flags the first slot to fail each seed."""
         count, outcome, seed = len(self.families), shard.outcome, shard.seed
         family, attacked = shard.stage % count, (outcome.spent > 0) & (shard.stage < count)
@@ -157,7 +157,7 @@ class AutoEngine(Engine):
             distance=queue.distance.at[family, seed].min(distance),
         ), found
 
-    def _retire(self, state: AutoState, shard: SlotBatch) -> AutoState:
+    def _retire(self, state: AutoState, shard: StageBatch) -> AutoState:
         """Takes a shard's slots back into the table, each at its next stage."""
         count, outcome, valid = len(self.families), shard.outcome, shard.orders.valid
         family, attacks = shard.stage % count, shard.stage < count
@@ -226,7 +226,7 @@ class AutoEngine(Engine):
         steps = jnp.where(is_forward, (left - owed) // (size * self.shards), 1).clip(1, _FORWARD_STEPS)
         return stage, deals * jnp.minimum(available[stage], left).clip(0, size), steps, has_work.any()
 
-    def _deal(self, state: AutoState, shard: SlotBatch) -> tuple[AutoState, SlotBatch]:
+    def _deal(self, state: AutoState, shard: StageBatch) -> tuple[AutoState, StageBatch]:
         """Gives a shard the slots that wait at one stage, and new attempts in the room that they leave."""
         count, size, table, queue = len(self.families), self.batch_size, state.table, state.queue
         most_attempts = self._limit_attempts(state)
@@ -260,15 +260,15 @@ class AutoEngine(Engine):
             dealt_batches=state.dealt_batches + own_stage * (slots > 0),
             dealt_slots=dealt_slots,
             reserved=state.reserved + slots * steps,
-        ), SlotBatch(stage, places, seed, orders, contents, outcome, steps, 0)
+        ), StageBatch(stage, places, seed, orders, contents, outcome, steps, 0)
 
-    def exchange(self, shared: AutoState, shard: SlotBatch) -> tuple[AutoState, SlotBatch]:
+    def exchange(self, shared: AutoState, shard: StageBatch) -> tuple[AutoState, StageBatch]:
         return self._deal(self._retire(shared, shard), shard)
 
     def can_continue(self, shared: AutoState) -> Bool[Array, ""]:
         return shared.round.is_running
 
-    def read_failures(self, seeds: Seeds, table: SlotTable, places: Int[Array, " b"]) -> Failures:
+    def read_failures(self, seeds: SeedRows, table: SlotTable, places: Int[Array, " b"]) -> Failures:
         """Returns the failures that these slots hold."""
         families, seeds = self.families, take_rows(seeds, table.seed[places])
         progress = unpack_rows(table.contents[places], families.describe_contents(seeds)).progress

@@ -30,7 +30,7 @@ from jaxcov.search.gradient.update_rules import FAILED, RUNNING
 from jaxcov.search.oracles import TIE, Expected
 
 
-class Seeds(NamedTuple):
+class SeedRows(NamedTuple):
     """Rows of the data, with all that an attempt needs to know of them."""
 
     x: Shaped[Any, "seeds values"]  # as `Domain.packed` gives them
@@ -49,7 +49,7 @@ class Orders(NamedTuple):
     """What the slots of a batch are to do."""
 
     valid: Bool[Any, " b"]
-    seeds: Seeds
+    seeds: SeedRows
     number: Int[Any, " b"]  # of the attempt
     neuron: Int[Any, " b"]  # for attempts that begin,
     patience: Float[Any, ""]  # and likewise
@@ -62,7 +62,7 @@ class Contents(NamedTuple):
     shrinking: Shrinking
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """What a batch's steps tell the schedule. A failure that has been shrunk has the status `FAILED`."""
 
     status: Int[Any, " b"]
@@ -71,10 +71,12 @@ class Outcome(NamedTuple):
     distance: Float[Any, " b"]
     needed: Float[Any, " b"]
 
-    def update(self, evaluated: Bool[Array, " b"], progress: Progress) -> "Outcome":
+    def update(self, evaluated: Bool[Array, " b"], progress: Progress) -> "StepResult":
         trail = progress.memory
         distance = measure_distance(trail.first, trail.best)
-        return Outcome(progress.status, self.spent + evaluated, progress.evaluations, distance, trail.needed)
+        return StepResult(
+            progress.status, self.spent + evaluated, progress.evaluations, distance, trail.needed
+        )
 
 
 def _with_own(progress: Progress, own: Any) -> Progress:
@@ -118,11 +120,11 @@ class Families(PyTreeNode):
         """The most evaluations that shrinking one failure takes."""
         return np.array([attack.drops + attack.halvings for attack in self.attacks], np.int32) * self.shrink
 
-    def _start(self, family: int, seeds: Seeds) -> Any:
+    def _start(self, family: int, seeds: SeedRows) -> Any:
         x = seeds.x.astype(jnp.float32)
         return self.attacks[family].start(self.searches[family].domain, x, seeds.encoded[family])
 
-    def describe_contents(self, seeds: Seeds) -> Contents:
+    def describe_contents(self, seeds: SeedRows) -> Contents:
         """Returns no rows of contents, which have the shapes and types of those for such seeds."""
         starts = jax.eval_shape(lambda seeds: [self._start(i, seeds) for i in range(len(self))], seeds)
         search, ints, floats = self.searches[0], np.zeros(0, np.int32), np.zeros(0, np.float32)
@@ -132,7 +134,7 @@ class Families(PyTreeNode):
         progress = Progress._make((change, make_zeros(seeds.given, 0), ints, ints, ints, *memories))
         return Contents(progress, Shrinking(ints, ints, floats, floats))
 
-    def read_memory(self, family: int, seeds: Seeds, progress: Progress) -> Any:
+    def read_memory(self, family: int, seeds: SeedRows, progress: Progress) -> Any:
         """Returns the memory of slots that belong to this family's attack."""
         return unpack_rows(progress.memory.own, self._start(family, seeds))
 
@@ -154,7 +156,7 @@ class Families(PyTreeNode):
         return cast_like(contents._replace(progress=progress), contents), before.status == RUNNING
 
     def _propose(
-        self, family: int, shrinks: Any, seeds: Seeds, contents: Contents
+        self, family: int, shrinks: Any, seeds: SeedRows, contents: Contents
     ) -> tuple[Batch, Words, Room]:
         """Returns the changes for a forward pass, their memory, and what there is to shrink in them."""
         attack, domain, (progress, shrinking) = self.attacks[family], self.searches[family].domain, contents
@@ -204,13 +206,13 @@ class Families(PyTreeNode):
         return jax.tree.map(functools.partial(jnp.where, shrinks), shrunk, attacked) if attacked else shrunk
 
     def advance(
-        self, stage: Int[Array, ""], orders: Orders, words: Words, outcome: Outcome
-    ) -> tuple[Words, Outcome]:
+        self, stage: Int[Array, ""], orders: Orders, words: Words, outcome: StepResult
+    ) -> tuple[Words, StepResult]:
         """Takes one step. The first stages are the families' attacks, and the next their shrinking."""
         like = self.describe_contents(orders.seeds)
         orders = orders._replace(seeds=orders.seeds._replace(x=stored(orders.seeds.x.astype(jnp.float32))))
 
-        def take_step(move: Callable[..., tuple[Contents, Array]], family: Any) -> tuple[Words, Outcome]:
+        def take_step(move: Callable[..., tuple[Contents, Array]], family: Any) -> tuple[Words, StepResult]:
             progress, shrinking = unpack_rows(words, like)
             before = Contents(progress._replace(status=outcome.status), shrinking)
             after, evaluated = move(family, orders, before)

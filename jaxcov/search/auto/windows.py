@@ -13,7 +13,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.search import hashing
 from jaxcov.search.auto.attack import UNLIMITED, Attack
 from jaxcov.search.auto.schedule import SeedQueue
-from jaxcov.search.auto.slots import Seeds
+from jaxcov.search.auto.slots import SeedRows
 from jaxcov.search.oracles import Expected
 
 WINDOW_BYTES = 2**28
@@ -47,7 +47,7 @@ class Windows:
     def streams(self) -> bool:
         return len(self.data) > self.size
 
-    def _read(self, rows: Int[np.ndarray, " b"]) -> Seeds:
+    def _read(self, rows: Int[np.ndarray, " b"]) -> SeedRows:
         x = self.data.take(rows)
         key: Any = np.full(len(rows), self._seed, np.uint32)
         key = hashing.mixed(
@@ -55,9 +55,9 @@ class Windows:
         )
         encoded = [attack.encode(self._domain, x) for attack in self._attacks]
         given = take_rows(self._given, rows)
-        return Seeds(self._domain.packed(x), self.data.take_fixed(rows), given, key, encoded)
+        return SeedRows(self._domain.packed(x), self.data.take_fixed(rows), given, key, encoded)
 
-    def read_seeds(self) -> Seeds:
+    def read_seeds(self) -> SeedRows:
         """Returns the window's seeds, filled up with zeros."""
         seeds, step = make_zeros(self._like, self.size), max(_READ_VALUES // self._domain.size, 1)
         for start in range(0, len(self.rows), step):

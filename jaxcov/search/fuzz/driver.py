@@ -26,10 +26,10 @@ from jaxcov.search.fuzz.engine import (
     FUZZING,
     ROUND_BATCHES,
     SEEDING,
-    Counts,
     FuzzEngine,
     FuzzState,
     Log,
+    RoundCounts,
 )
 from jaxcov.search.fuzz.lineage import Lineage
 
@@ -71,7 +71,7 @@ def _choose_round_length(done: int, batch_size: int) -> int:
 class FuzzDriver(Driver):
     """Keeps the coverage in `tracker`. `check_seeds` serves until `run` queues the seeds."""
 
-    counts = Counts._fields
+    counts = RoundCounts._fields
 
     def __init__(
         self, parts: FuzzParts, tracker: CoverageTracker, data: Dataset, seed: int, execution: Execution
@@ -133,7 +133,7 @@ class FuzzDriver(Driver):
     def _take_round(self, evaluations: float) -> Round:
         """Empties the log, and lets the engine start the next round of a run with that many `evaluations`."""
         state, parts = self.state, self.parts
-        counts = Counts(*jax.device_get(state.log.counts).tolist())
+        counts = RoundCounts(*jax.device_get(state.log.counts).tolist())
         (mutants, answers, finite), findings = state.log.findings.drain()
         queued, lineage = state.log.lineage.drain()
         suite = state.log.suite
@@ -146,7 +146,7 @@ class FuzzDriver(Driver):
 
         budget = min(evaluations - self._done, _MOST_EVALUATIONS)
         due = min(_choose_round_length(self._done, self.engine.layout.batch_size), budget)
-        log = Log(np.array(Counts(), np.int32), findings, lineage, suite)
+        log = Log(np.array(RoundCounts(), np.int32), findings, lineage, suite)
         state = state._replace(log=log, budget=np.int32(budget), due=np.int32(due))
         self.loop.shared = self.engine.reserve(state)
         self.tracker.states = self.state.coverage
@@ -190,7 +190,7 @@ class FuzzDriver(Driver):
                         yield self._take_round(evaluations)
 
     def _count_unreported(self) -> int:
-        return int(Counts(*jax.device_get(self.state.log.counts)).evaluations)
+        return int(RoundCounts(*jax.device_get(self.state.log.counts)).evaluations)
 
     def snapshot(self) -> Snapshot:
         return {"fuzzer": [(self.loop.snapshot(), self._done, self._lineage.rows, join_rows(self._suite))]}

@@ -18,7 +18,7 @@ from jaxcov.core.engine import Engine, EngineState, cast_like
 from jaxcov.coverage import keyset
 from jaxcov.coverage.criterion import Criterion, State
 from jaxcov.coverage.keyset import KeySet
-from jaxcov.coverage.tracker import update_all
+from jaxcov.coverage.tracker import all_have_room, reserve_all, update_all
 from jaxcov.data.dataset import FixedInputs
 from jaxcov.search import hashing
 from jaxcov.search.fuzz.batch import Assessment, Flags, FuzzParts, Mutants, Parents, assess, mutate
@@ -35,7 +35,7 @@ _HELD_BYTES, _HELD_BATCHES = 2**24, 64  # the most findings that wait for the ho
 _HELD_FAILURES = 512  # at first, for each row of a batch: many, since a larger set is compiled anew
 
 
-class Counts(NamedTuple):
+class RoundCounts(NamedTuple):
     seeds: Any = 0
     evaluations: Any = 0
     findings: Any = 0
@@ -67,7 +67,7 @@ class SeedFeed(NamedTuple):
 class Log(NamedTuple):
     """What has happened in the round so far."""
 
-    counts: Int[Any, " 7"]  # in the order of `Counts`
+    counts: Int[Any, " 7"]  # in the order of `RoundCounts`
     findings: Buffer  # of mutants, their answers, and whether their outputs are finite
     lineage: Buffer  # of the parent and the mutation of each queued mutant
     suite: Buffer | None  # of the entries that met a new condition, if every test counts
@@ -120,7 +120,7 @@ class FuzzEngine(Engine):
         affordable = _HELD_BYTES // sum(leaf[0].nbytes for leaf in jax.tree.leaves(finding))
         held = min(affordable, _HELD_BATCHES * batch_size) + self.under_way
         log = Log(
-            np.array(Counts(), np.int32),
+            np.array(RoundCounts(), np.int32),
             Buffer.empty(finding, held),
             Buffer.empty((numbers, numbers), ROUND_BATCHES * batch_size + self.under_way),
             Buffer.empty(slots, held) if self.parts.every_test else None,
@@ -145,9 +145,8 @@ class FuzzEngine(Engine):
 
     def reserve(self, state: FuzzState) -> FuzzState:
         """Returns the state with room for one more step in all that grows. It runs on the host."""
-        each = zip(self.criteria, state.coverage, strict=True)
         return state._replace(
-            coverage=[criterion.reserve(own, self.under_way) for criterion, own in each],
+            coverage=reserve_all(self.criteria, state.coverage, self.under_way),
             failures=keyset.reserve(state.failures, self.under_way),
         )
 
@@ -183,13 +182,13 @@ class FuzzEngine(Engine):
     def can_continue(self, shared: FuzzState) -> Bool[Array, ""]:
         log, rows = shared.log, self.under_way
         has_room = [
-            *(c.has_room(own, rows) for c, own in zip(self.criteria, shared.coverage, strict=True)),
+            all_have_room(self.criteria, shared.coverage, rows),
             *(buffer.has_room(rows) for buffer in log[1:] if buffer is not None),
             keyset.has_room(shared.failures, rows),
         ]
         has_work = jnp.where(
             shared.phase == FUZZING,
-            (Counts(*log.counts).evaluations < shared.due) & ~self.is_exhausted(shared.barren),
+            (RoundCounts(*log.counts).evaluations < shared.due) & ~self.is_exhausted(shared.barren),
             shared.feed.absorbed < shared.feed.size,
         )
         return jnp.stack([has_work, *has_room]).all()
@@ -205,7 +204,7 @@ class FuzzEngine(Engine):
         """
         parts, found, scheduler = self.parts, shard.assessment, self.parts.scheduler
         mutants = shard.mutants._replace(entries=shard.mutants.entries._replace(expected=found.expected))
-        valid, left = mutants.valid & ~shard.busy, state.budget - Counts(*state.log.counts).evaluations
+        valid, left = mutants.valid & ~shard.busy, state.budget - RoundCounts(*state.log.counts).evaluations
         is_seed, is_mutant = valid & (mutants.parent < 0), valid & (mutants.parent >= 0)
         seeded, judged = is_seed & (state.phase == SEEDING), is_mutant & (is_mutant.cumsum() <= left)
         failed, passed = judged & found.fails, (seeded | judged) & found.passes
@@ -222,7 +221,7 @@ class FuzzEngine(Engine):
             schedule, kept = scheduler.admit(schedule, state.corpus, losses, tests, passed, kept)
         failures, new = keyset.insert(state.failures, found.fingerprint, failed)
 
-        counts = Counts(
+        counts = RoundCounts(
             seeds=seeded,
             evaluations=judged,
             findings=new,
@@ -256,7 +255,7 @@ class FuzzEngine(Engine):
     def _pick_parents(self, state: FuzzState) -> tuple[FuzzState, Parents]:
         corpus, scheduler = state.corpus, self.parts.scheduler
         key, for_picks, for_mutants = hashing.bits(hashing.folded(state.key, corpus.queued), (3,))
-        picking = (state.budget > Counts(*state.log.counts).evaluations) & (corpus.queued > 0)
+        picking = (state.budget > RoundCounts(*state.log.counts).evaluations) & (corpus.queued > 0)
         wanted = jnp.full(self.layout.parents, picking)
         if self.parts.seeds_first:
             seeds = len(state.mutated)

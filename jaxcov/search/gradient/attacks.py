@@ -87,7 +87,7 @@ class NearestBoundary(Constraint):
         return ways[jnp.arange(len(w)), nearest]
 
 
-class Moments(NamedTuple):
+class AdamState(NamedTuple):
     first: Batch
     second: Batch
     best: Batch  # the smallest change that has failed
@@ -105,9 +105,9 @@ class ShrinkingCap(Constraint):
     successes: int
     l2_weight: float  # of the change's mean square
 
-    def memory(self, domain: Domain, rows: int) -> Moments:
+    def memory(self, domain: Domain, rows: int) -> AdamState:
         zeros: Any = np.zeros((rows, domain.size), np.float32)
-        return Moments(zeros, zeros, zeros, *np.zeros((2, rows), np.int32))
+        return AdamState(zeros, zeros, zeros, *np.zeros((2, rows), np.int32))
 
     def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
         raw, real, steps = domain.unit * domain.scale, domain.real(slots.seed), slots.steps + 1
@@ -138,7 +138,7 @@ class ShrinkingCap(Constraint):
         return Move(
             change,
             jnp.where(status == FAILED, last, steps - done),
-            Moments(moments[0], moments[1], best, count, last),
+            AdamState(moments[0], moments[1], best, count, last),
             status,
         )
 

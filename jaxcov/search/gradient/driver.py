@@ -13,12 +13,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxcov.backends.batches import burst_length, limit_on_cpu
-from jaxcov.backends.compiling import compile_all, kernel
+from jaxcov.backends.compiling import compile_all
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.binding.bound_model import default_batch_size
 from jaxcov.core.buffers import join_rows, pad_rows, take_rows
-from jaxcov.coverage.criterion import Criterion, State
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import CoverageTracker, read_guidance
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.cost import estimate_work
 from jaxcov.graph.ops.base import FULL_PRECISION
@@ -99,10 +98,6 @@ def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray
     )
 
 
-def _guidance(guides: list[Criterion], states: list[State]) -> list[Any]:
-    return [guide.guidance(state) for guide, state in zip(guides, states, strict=True)]
-
-
 class GradientDriver(ConfirmingDriver):
     """The first criterion of each model's tracker is the one that guides."""
 
@@ -151,8 +146,7 @@ class GradientDriver(ConfirmingDriver):
 
     def _draw_goals(self, start: int, seeds: int, resumed: int) -> tuple[Any, np.ndarray]:
         """Returns the goals and keys of a round, filled up to its capacity."""
-        guides, states = ([getattr(own, part)[0] for own in self.trackers] for part in ("criteria", "states"))
-        hits = jax.device_get(kernel(_guidance)(guides, states))
+        hits = read_guidance(self.trackers)
         count = 2 + self.search.objective.draws(len(hits))
         own = _row_randoms(self.seed, self.data.first_row + start, seeds, count)
         later = np.random.default_rng([self.seed, self._tally.opened]).random((resumed, own.shape[1]))
