@@ -57,10 +57,13 @@ def gradient_batch_size(activations: int, weights: int, rows: float) -> int:
     return max(size for size in _CPU_SIZES if size == 1 or size <= min(wanted, max(rows, 8)))
 
 
-def forward_batch_size(largest: int, weights: int, rows: float) -> int:
-    """On a CPU, for a pass that drops each layer once it is used. `largest` is the widest layer's size."""
+def forward_batch_size(largest: int, weights: int, rows: float, *, by_pixels: bool = False) -> int:
+    """On a CPU, for a pass that drops each layer once it is used. `largest` is the widest layer's size.
+
+    Layers that run `by_pixels` fill vectors with channels and need more scratch space, so they take fewer rows.
+    """
     # In cache unless the weights must be shared, and with scratch space that glibc reuses.
-    wanted = min(max(2**19, weights // 4), 7 * 2**18) // largest
+    wanted = min(max(2**17 if by_pixels else 2**19, weights // 4), 7 * 2**18) // largest
     return max(size for size in (*_CPU_SIZES, 384, 768) if size <= max(min(wanted, max(rows / 4, 8)), 1))
 
 

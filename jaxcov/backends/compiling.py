@@ -50,6 +50,7 @@ def kernel(
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",  # keeps scratch in cache
         # Beside the host threads YNNPACK is slower than Eigen, and its sums break pooling ties.
         "xla_cpu_experimental_ynn_fusion_type": "",
+        "xla_cpu_prefer_vector_width": 512,  # where the processor has such vectors; XLA stops at 256
     }
     return jax.jit(function, donate_argnums=donate, compiler_options=options)
 

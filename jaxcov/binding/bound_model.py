@@ -20,6 +20,7 @@ from jaxcov.backends.batches import (
     recurrent_batch_size,
 )
 from jaxcov.backends.compiling import backend, is_cpu
+from jaxcov.backends.cpu.forward import is_mostly_wide
 from jaxcov.backends.cpu.patch import restrict
 from jaxcov.backends.cpu.pixels import OnPixels
 from jaxcov.backends.cpu.rules import lower, pack
@@ -315,5 +316,5 @@ def default_batch_size(
         return recurrent_batch_size(activations, weights, rows)
     if not gradients:
         largest = max(math.prod(shape) for graph in graphs for shape in graph.shapes.values())
-        return forward_batch_size(largest, weights, rows)
+        return forward_batch_size(largest, weights, rows, by_pixels=all(map(is_mostly_wide, graphs)))
     return gradient_batch_size(activations, weights, rows)

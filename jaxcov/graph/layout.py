@@ -175,8 +175,8 @@ class Value(NamedTuple):
                 places, channels, -1
             )[:, :1]
             x = jnp.where(stored(jnp.repeat(inside, self.batch, axis=2)), x, identity)
-        # In two stages, so that the gradient of the first is a flat loop, which XLA vectorises.
-        x = stored(reduce(x, axis=0)).reshape(channels, -1, self.batch)
+        # In two stages, and stored in both shapes, so that the gradient of each is a loop that XLA vectorises.
+        x = stored(stored(reduce(x, axis=0)).reshape(channels, -1, self.batch))
         return stored(in_stages(reduce, x, 1)).T
 
 

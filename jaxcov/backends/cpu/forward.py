@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -86,6 +87,28 @@ def forward_only(graph: Graph, lowered: Graph, batch: int, params: Params | None
     return lowered.with_ops(ops)
 
 
+def _do_most_work(graph: Graph, layers: Iterable[str]) -> bool:
+    """Tells whether these convolutions make most of the multiplications of all."""
+    work = {
+        node.name: math.prod((*node.shape, *node.op.size, graph.shapes[node.inputs[0]][-1])) / node.op.groups
+        for node in graph.nodes
+        if isinstance(node.op, Conv)
+    }
+    return sum(map(work.__getitem__, layers)) > _MOSTLY * sum(work.values())
+
+
+def is_mostly_wide(graph: Graph) -> bool:
+    """Tells whether most multiplications are in 3×3 convolutions whose channels fill a vector."""
+    wide = (
+        node.name
+        for node in graph.nodes
+        if isinstance(node.op, Conv)
+        and node.op.size == (3, 3)
+        and min(node.op.features, graph.shapes[node.inputs[0]][-1] // node.op.groups) >= _WIDE
+    )
+    return _do_most_work(graph, wide)
+
+
 def for_input_gradients(graph: Graph, lowered: Graph, batch: int, params: Params | None) -> Graph:
     """`forward_only`, if most multiplications are in layers whose gradient is as fast. Else `lowered`."""
     forward = forward_only(graph, lowered, batch, params)
@@ -94,11 +117,4 @@ def for_input_gradients(graph: Graph, lowered: Graph, batch: int, params: Params
         for node in forward.nodes
         if isinstance(node.op, Winograd) and node.op.aligned(graph.shapes[node.inputs[0]])
     }
-    work = {
-        node.name: math.prod((*node.shape, *node.op.size, graph.shapes[node.inputs[0]][-1])) / node.op.groups
-        for node in graph.nodes
-        if isinstance(node.op, Conv)
-    }
-    return (
-        forward.with_ops(fast) if sum(map(work.__getitem__, fast)) > _MOSTLY * sum(work.values()) else lowered
-    )
+    return forward.with_ops(fast) if _do_most_work(graph, fast) else lowered

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxcov.graph.activations import activation
+from jaxcov.graph.activations import ACROSS_CHANNELS, activation
 from jaxcov.graph.layout import Reduction, Table, Value, in_stages, stored, tile_counts
 from jaxcov.graph.ops import BatchNorm, Concatenate, Dense, Merge, Op, Shape, Tensor, Weights, add_bias
 
@@ -51,28 +51,41 @@ class Pixels:
     def count(self) -> int:
         return math.prod(self.shape[:-1])
 
-    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Pixels":
+    @property
+    def rows(self) -> Float[Array, "pixels b*channels"]:
+        """The array with one long innermost axis. XLA does not vectorise a loop over 16 channels."""
+        return self.array.reshape(-1, math.prod(self.array.shape[2:]))
+
+    def with_rows(self, rows: Float[Array, "pixels b*channels"]) -> "Pixels":
+        return Pixels.kept(stored(rows).reshape(self.array.shape), self.shape, self.tile)
+
+    def mapped(self, function: Callable[[Weights, Tensor], Tensor], w: Weights) -> "Pixels":
         """Through an affine function of each channel, which fuses into whatever reads the result."""
 
         @functools.cache
         def reduced(f: Reduction) -> Channels:
             if f is jnp.sum:
-                return function(self.reduced(f) / self.count) * self.count
-            return f(function(jnp.stack([self.reduced(jnp.min), self.reduced(jnp.max)])), axis=0)
+                return function(w, self.reduced(f) / self.count) * self.count
+            return f(function(w, jnp.stack([self.reduced(jnp.min), self.reduced(jnp.max)])), axis=0)
 
-        return Pixels(function(self.array), self.shape, self.tile, reduced)
+        along_rows = {name: stored(jnp.tile(weight, self.array.shape[2])) for name, weight in w.items()}
+        return Pixels(
+            function(along_rows, self.rows).reshape(self.array.shape), self.shape, self.tile, reduced
+        )
 
     def knowing(self, results: dict[Reduction, Channels]) -> "Pixels":
         return dataclasses.replace(self, reduced=lambda f: results[f] if f in results else self.reduced(f))
 
     def biased(self, w: Weights) -> "Pixels":
-        return self.mapped(functools.partial(add_bias, w))
+        return self.mapped(add_bias, {"bias": w["bias"]} if "bias" in w else {})
 
     def as_value(self) -> Value:
         return self.tiled(None)
 
     def activated(self, name: str) -> "Pixels":
-        return Pixels.kept(activation(name)(self.array), self.shape, self.tile)
+        if name in ACROSS_CHANNELS:
+            return Pixels.kept(activation(name)(self.array), self.shape, self.tile)
+        return self.with_rows(activation(name)(self.rows))
 
     def apply_in_layout(self, op: Op, w: Weights, inputs: "list[Value | Pixels]") -> "Pixels | None":
         return per_pixel(op, w, inputs)
@@ -121,13 +134,12 @@ def per_pixel(op: Op, w: Weights, inputs: list[Value | Pixels]) -> Pixels | None
     if any(x.shape[:-1] not in (first.shape[:-1], (1, 1)) for x in inputs):
         return None
     if isinstance(op, BatchNorm):
-        return first.mapped(functools.partial(op, w))
+        return first.mapped(op, w)
     parts = [Pixels.of(x).retiled(RASTER if x.shape[:-1] == (1, 1) else first.tile) for x in inputs]
-    if (y := op(w, *(x.array for x in parts))) is first.array:
-        return first
-    result = Pixels.kept(y, (*first.shape[:-1], y.shape[-1]), first.tile)
     if op != Merge("add") or len({x.shape for x in parts}) > 1:
-        return result
+        y = op(w, *(x.array for x in parts))
+        return first if y is first.array else Pixels.kept(y, (*first.shape[:-1], y.shape[-1]), first.tile)
+    result = first.with_rows(op(w, *(x.rows for x in parts)))
     sums = functools.cache(
         lambda f: op(w, *(x.reduced(f) for x in parts)) if f is jnp.sum else result.reduced(f)
     )

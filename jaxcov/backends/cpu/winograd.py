@@ -59,7 +59,9 @@ def _with_neighbours(x: Tensor, axis: int) -> Tensor:
 
 
 def _spread_kernel(kernel: Any) -> Any:
-    return (np.kron(_G, _G).astype(np.float32) @ kernel.reshape(9, -1)).reshape(36, *kernel.shape[2:])
+    # Without BLAS, whose threads would go on spinning beside the kernels for a tenth of a second.
+    spread = np.einsum if isinstance(kernel, np.ndarray) else jnp.einsum
+    return spread("pt,tio->pio", np.kron(_G, _G).astype(np.float32), kernel.reshape(9, *kernel.shape[2:]))
 
 
 def _products(spread: Float[Array, "6 6 ..."], kernel: Tensor) -> Float[Array, "4 4 rest"]:

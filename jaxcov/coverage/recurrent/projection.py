@@ -14,6 +14,7 @@ from jaxcov.coverage.profile import MAX_VALUES
 from jaxcov.coverage.reading import Activations, Tap
 from jaxcov.coverage.recurrent.steps import Aligned, Direction, aligned, listed
 from jaxcov.coverage.statistics import Arrays, Sampler, TrainingSet
+from jaxcov.graph.layout import stored
 from jaxcov.graph.ops import PRECISION
 from jaxcov.graph.trace import Trace
 
@@ -53,13 +54,16 @@ class Projection(States):
         axes = jnp.split(
             self.components, np.cumsum([layer.units for layer in self.layers[:-1]], dtype=int), 1
         )
-        # A product for each step, which reads states with the batch last as they lie in memory.
-        z = sum(
-            jnp.matmul(
-                jnp.broadcast_to(v, (len(h), *v.shape)), h.swapaxes(1, 2), precision=PRECISION
-            ).swapaxes(1, 2)
-            for h, v in zip(parts, axes, strict=True)
-        )
+
+        def project(
+            v: Float[Array, "k units"], h: Float[Array, "steps b units"]
+        ) -> Float[Array, "steps b k"]:
+            # A product for each step, which reads states with the batch last as they lie in memory. Without
+            # the barriers XLA swaps its factors, which is five times slower.
+            each_step = stored(jnp.broadcast_to(v, (len(h), *v.shape)))
+            return stored(jnp.matmul(each_step, h.swapaxes(1, 2), precision=PRECISION)).swapaxes(1, 2)
+
+        z = sum(map(project, axes, parts))
         return z - jnp.matmul(self.components, self.mean, precision=PRECISION)[None, None]
 
 
