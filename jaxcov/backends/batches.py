@@ -51,16 +51,17 @@ def accelerator_batch_size(activations: int, weights: int, rows: float = math.in
 def gradient_batch_size(activations: int, weights: int, rows: float) -> int:
     """On a CPU, for a pass that keeps every layer."""
     # Few enough to stay in cache, unless it is the weights that do not fit and must be shared.
-    wanted: float = max(_IN_CACHE // activations, min(weights // activations, 48), 8)
+    cached = max(_IN_CACHE // 4 // activations, min(_IN_CACHE // activations, 32))
+    wanted: float = max(cached, min(weights // activations, 48), 8)
     # A job ends on batches that are partly empty, so a small job gets small batches.
     wanted = min(wanted, _IN_MEMORY // activations, max(rows / 10, 24))
-    return max(size for size in _CPU_SIZES if size == 1 or size <= min(wanted, max(rows, 8)))
+    return max(size for size in (*_CPU_SIZES, 32) if size == 1 or size <= min(wanted, max(rows, 8)))
 
 
 def forward_batch_size(largest: int, weights: int, rows: float, *, by_pixels: bool = False) -> int:
     """On a CPU, for a pass that drops each layer once it is used. `largest` is the widest layer's size.
 
-    Layers that run `by_pixels` fill vectors with channels and need more scratch space, so they take fewer rows.
+    Layers that run `by_pixels` fill vectors with channels and need more scratch, so they take fewer rows.
     """
     # In cache unless the weights must be shared, and with scratch space that glibc reuses.
     wanted = min(max(2**17 if by_pixels else 2**19, weights // 4), 7 * 2**18) // largest

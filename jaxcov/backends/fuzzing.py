@@ -12,7 +12,7 @@ _HOST_CORPUS_BYTES = 2**32
 def widen_batch(batch_size: int, work: int) -> int:
     """Returns a fuzzer's batch size from that of a forward pass, whose rows take `work` multiplications.
 
-    Each batch costs an exchange, so where inputs are cheap it pays to overfill a CPU's cache a little.
+    Each batch costs an exchange, so where inputs are cheap it pays to make it larger.
     """
     if not is_cpu() or batch_size < 48:
         return batch_size
@@ -26,6 +26,11 @@ def choose_piece_size(batch_size: int, work: int) -> int:
     """
     most = min(max(_PIECE_WORK // work, 1), batch_size) if is_cpu() else batch_size
     return max(size for size in range(1, most + 1) if batch_size % size == 0)
+
+
+def choose_model_rows(piece_size: int, fastest: int) -> int:
+    """Returns how many rows of a piece the models take at once. A CPU's cache holds the `fastest` number."""
+    return fastest if is_cpu() and piece_size >= 3 * fastest else piece_size
 
 
 def mutates_at_once() -> bool:

@@ -1,11 +1,12 @@
 """Pytrees of rows: selecting, joining and padding them, and collecting them inside compiled code."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Int
 
 T = TypeVar("T")
@@ -44,6 +45,31 @@ def make_zeros(like: Any, rows: int | None = None) -> Any:
     return jax.tree.map(
         lambda leaf: np.zeros(leaf.shape if rows is None else (rows, *leaf.shape[1:]), leaf.dtype), like
     )
+
+
+def map_batches(function: Callable[[Any], Any], tree: Any, size: int, needed: Any = None) -> Any:
+    """Applies a function to `size` rows of a tree at a time, in a compiled loop, and joins the results.
+
+    If only the first rows are `needed`, the results of whole batches after them are zeros.
+    """
+    rows = len(jax.tree.leaves(tree)[0])
+    if rows == size:
+        return function(tree)
+
+    def split(x: Array) -> Array:
+        return jnp.pad(x, [(0, -rows % size), *[(0, 0)] * (x.ndim - 1)]).reshape(count, size, *x.shape[1:])
+
+    def visit(index: Array, results: Any) -> Any:
+        new = function(take_rows(batches, index))
+        return jax.tree.map(lambda *both: lax.dynamic_update_index_in_dim(*both, index, 0), results, new)
+
+    count = -(-rows // size)
+    batches = jax.tree.map(split, tree)
+    like = jax.eval_shape(function, take_rows(batches, 0))
+    blank = jax.tree.map(lambda part: jnp.zeros((count, *part.shape), part.dtype), like)
+    stop = jnp.int32(count) if needed is None else -(-needed // size)
+    results = lax.fori_loop(jnp.int32(0), stop, visit, blank)
+    return jax.tree.map(lambda part: lax.collapse(part, 0, 2)[:rows], results)
 
 
 class Buffer(NamedTuple):

@@ -1,6 +1,5 @@
 """A model's pass over a data set. Each batch is reduced on the device, in the kernel that runs the model."""
 
-import functools
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
@@ -9,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxcov.backends.batches import count_cores
@@ -18,7 +16,7 @@ from jaxcov.backends.cpu.grouping import count_sorted_batches, order_by_length
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.backends.streaming import Pass, Stream
 from jaxcov.binding.bound_model import BoundModel, default_batch_size
-from jaxcov.core.buffers import join_rows, take_rows
+from jaxcov.core.buffers import join_rows, map_batches, take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.coverage.reading import Activations, Need, Probe
 from jaxcov.data.dataset import Dataset, FixedInputs, Rows
@@ -78,22 +76,12 @@ class ModelPass(Pass):
 
     def read(self, batch: RowBatch) -> Activations:
         """Runs the model on a shard's rows, a batch at a time."""
-        size, rows, read = self.batch_size, len(batch.x), functools.partial(_read, self.subject, self.probe)
-        if rows == size:
-            return read(batch.x, batch.fixed)
-
-        def split(x: Array) -> Array:
-            return jnp.pad(x, [(0, -rows % size), *[(0, 0)] * (x.ndim - 1)]).reshape(-1, size, *x.shape[1:])
-
-        def visit(index: Array, parts: Activations) -> Activations:
-            new = read(*take_rows(inputs, index))
-            return jax.tree.map(lambda *both: lax.dynamic_update_index_in_dim(*both, index, 0), parts, new)
-
-        inputs = jax.tree.map(split, (batch.x, batch.fixed))
-        like = jax.eval_shape(read, *take_rows(inputs, 0))
-        blank = jax.tree.map(lambda part: jnp.zeros((len(inputs[0]), *part.shape), part.dtype), like)
-        parts = lax.fori_loop(jnp.int32(0), -(-batch.valid.sum(dtype=jnp.int32) // size), visit, blank)
-        return jax.tree.map(lambda part: lax.collapse(part, 0, 2)[:rows], parts)
+        return map_batches(
+            lambda some: _read(self.subject, self.probe, *some),
+            (batch.x, batch.fixed),
+            self.batch_size,
+            batch.valid.sum(dtype=jnp.int32),
+        )
 
     def observe(self, batch: RowBatch) -> Any:
         return self.read(batch)

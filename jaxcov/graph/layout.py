@@ -175,7 +175,7 @@ class Value(NamedTuple):
                 places, channels, -1
             )[:, :1]
             x = jnp.where(stored(jnp.repeat(inside, self.batch, axis=2)), x, identity)
-        # In two stages, and stored in both shapes, so that the gradient of each is a loop that XLA vectorises.
+        # In two stages, and stored in both shapes, so that XLA vectorises the gradient of each.
         x = stored(stored(reduce(x, axis=0)).reshape(channels, -1, self.batch))
         return stored(in_stages(reduce, x, 1)).T
 

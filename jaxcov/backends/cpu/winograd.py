@@ -6,7 +6,7 @@ which breaks a pool's ties: a gradient then goes to any of the tied places, and 
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -64,16 +64,30 @@ def _spread_kernel(kernel: Any) -> Any:
     return spread("pt,tio->pio", np.kron(_G, _G).astype(np.float32), kernel.reshape(9, *kernel.shape[2:]))
 
 
-def _products(spread: Float[Array, "6 6 ..."], kernel: Tensor) -> Float[Array, "4 4 rest"]:
+def _weighted(matrix: np.ndarray, x: Tensor) -> Tensor:
+    """Applies the matrix along the first axis, and puts the new axis last but one.
+
+    All the outputs of a few values are then made together, while those are in the nearest cache.
+    """
+    columns = matrix.T.astype(np.float32).reshape(len(x), *[1] * (x.ndim - 2), -1, 1)
+    return stored(
+        functools.reduce(jnp.add, (c * part[..., None, :] for c, part in zip(columns, x, strict=True)))
+    )
+
+
+def _products(spread: Float[Array, "6 6 ..."], kernel: Tensor, batch: int) -> Float[Array, "tiles 16 b out"]:
     products = stored(jnp.matmul(spread.reshape(36, -1, kernel.shape[1]), kernel, precision=PRECISION))
-    return _along(_A, _along(_A, products.reshape(6, 6, -1), 1), 0)
+    tiles = _weighted(_A, _weighted(_A, products.reshape(6, 6, -1, batch * kernel.shape[2])))
+    return tiles.reshape(-1, 16, batch, kernel.shape[2])
 
 
-def _in_place(counts: Shape, tiles: Float[Array, "16 tiles b channels"], kernel: Tensor) -> Tensor:
+def _in_place(
+    counts: Shape, tiles: Float[Array, "16 tiles b in"], kernel: Tensor
+) -> Float[Array, "tiles 16 b out"]:
     """From whole tiles to the same tiles."""
     rows = _with_neighbours(stored(tiles).reshape(4, 4, counts[0], -1), 0)
     spread = _with_neighbours(rows.reshape(6, 4, *counts, -1), 1)
-    return _products(spread, kernel).reshape(*tiles.shape[:3], -1)
+    return _products(spread, kernel, tiles.shape[2])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -84,7 +98,11 @@ def _both_ways(counts: Shape, tiles: Tensor, kernel: Tensor, backwards: Tensor) 
 
 _both_ways.defvjp(
     lambda counts, tiles, kernel, backwards: (_in_place(counts, tiles, kernel), backwards),
-    lambda counts, backwards, slope: (_in_place(counts, slope, backwards), None, None),
+    lambda counts, backwards, slope: (
+        _in_place(counts, slope.swapaxes(0, 1), backwards).swapaxes(0, 1),
+        None,
+        None,
+    ),
 )
 
 
@@ -111,8 +129,11 @@ class Winograd(Conv, OnPixels):
             tiles = _in_place(counts, x.retiled(TILE).array, w["kernel"])
         else:
             windows = x.windows((6, 6), TILE, self.corner, counts)
-            tiles = _products(_along(_B, _along(_B, windows.reshape(6, 6, -1), 1), 0), w["kernel"])
-        y = Pixels.kept(tiles.reshape(-1, x.array.shape[2], self.features), shape, TILE)
+            tiles = _products(
+                _along(_B, _along(_B, windows.reshape(6, 6, -1), 1), 0), w["kernel"], x.array.shape[2]
+            )
+        # Its reductions ignore the order of the pixels, and the next layer's loop puts those in place.
+        y = replace(Pixels.kept(tiles, shape, TILE), array=tiles.swapaxes(0, 1))
         if shape[0] % 4 or shape[1] % 4:
             y = Pixels.kept(y.retiled(RASTER).array, shape, RASTER)  # without what lies past the edge
         return y.biased(w)

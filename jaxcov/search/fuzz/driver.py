@@ -12,6 +12,7 @@ from jaxtyping import Int, Shaped
 from jaxcov.backends import fuzzing
 from jaxcov.backends.compiling import on_device
 from jaxcov.backends.execution import Execution
+from jaxcov.binding.bound_model import default_batch_size
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
 from jaxcov.core.errors import InputError
 from jaxcov.coverage.tracker import CoverageTracker
@@ -81,7 +82,10 @@ class FuzzDriver(Driver):
         slots = _fill_slots(parts, data, len(data) + max(parts.capacity, 2 * layout.batch_size))
         work = estimate_work(*(subject.graph for subject in parts.subjects))
         piece_size = fuzzing.choose_piece_size(layout.batch_size, work)
-        lowered = [subject.lowered(piece_size, gradients=False) for subject in parts.subjects]
+        model_rows = fuzzing.choose_model_rows(
+            piece_size, default_batch_size(parts.subjects, gradients=False)
+        )
+        lowered = [subject.lowered(model_rows, gradients=False) for subject in parts.subjects]
         engine = FuzzEngine(
             parts.replace(subjects=lowered),
             tracker.criteria,
@@ -89,6 +93,7 @@ class FuzzDriver(Driver):
             layout,
             execution.shards,
             piece_size,
+            model_rows,
             at_once=fuzzing.mutates_at_once() or parts.mutator.side_by_side,
         )
         self.engine = on_device(engine)

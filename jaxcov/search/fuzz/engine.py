@@ -13,7 +13,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxcov.core.buffers import Buffer, make_zeros, take_rows
+from jaxcov.core.buffers import Buffer, make_zeros, map_batches, take_rows
 from jaxcov.core.engine import Engine, EngineState, cast_like
 from jaxcov.coverage import keyset
 from jaxcov.coverage.criterion import Criterion, State
@@ -95,6 +95,7 @@ class FuzzEngine(Engine):
     layout: Layout = struct.field(pytree_node=False)
     shards: int = struct.field(pytree_node=False)
     piece_size: int = struct.field(pytree_node=False)  # the rows of a batch that one `advance` runs
+    model_rows: int = struct.field(pytree_node=False)  # those of them that the models take at once
     at_once: bool = struct.field(pytree_node=False)  # a batch's parents are mutated together, not in turn
 
     @property
@@ -110,7 +111,7 @@ class FuzzEngine(Engine):
         (count, _, batch_size), zero = self.layout, np.int32(0)
         ids, numbers = np.zeros(count, np.int32), np.zeros(batch_size, np.int32)
         mutants = Mutants(make_zeros(slots, batch_size), numbers, numbers, numbers > 0)
-        piece = take_rows(mutants, slice(self.piece_size))
+        piece = take_rows(mutants, slice(self.model_rows))
         assessment = make_zeros(
             jax.eval_shape(assess, self.parts, self.criteria, piece, self.fixed), batch_size
         )
@@ -166,7 +167,9 @@ class FuzzEngine(Engine):
         assessment = jax.tree.map(
             lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0),
             shard.assessment,
-            assess(self.parts, self.criteria, piece, self.fixed),
+            map_batches(
+                lambda some: assess(self.parts, self.criteria, some, self.fixed), piece, self.model_rows
+            ),
         )
         end = start + self.piece_size
         busy = (mutants.valid & (jnp.arange(len(mutants.valid)) >= end)).any()
