@@ -33,7 +33,7 @@ def reserve_all(criteria: list[Criterion], states: list[State], rows: int) -> li
     return [c.reserve(jax.device_get(own), rows) if c.grows else own for c, own in each]
 
 
-class CoverageTracker:
+class SuiteCoverage:
     """Holds fitted criteria and their states, on the device. An engine updates those and hands them back."""
 
     def __init__(self, criteria: Mapping[str, Criterion]) -> None:
@@ -42,7 +42,7 @@ class CoverageTracker:
         self.needs = [need for criterion in self.criteria for need in criterion.needs]
 
     @classmethod
-    def counting(cls, criteria: Mapping[str, Criterion], edges: tuple[int, ...]) -> "CoverageTracker":
+    def counting(cls, criteria: Mapping[str, Criterion], edges: tuple[int, ...]) -> "SuiteCoverage":
         """Returns a tracker whose first criterion takes a hit count that reaches one of `edges` as new."""
         name, guide = next(iter(criteria.items()))
         if edges and isinstance(guide, BitCriterion):
@@ -58,6 +58,6 @@ def _guidance(guides: list[tuple[Criterion, State]]) -> list[Array]:
     return [criterion.guidance(state) for criterion, state in guides]
 
 
-def read_guidance(trackers: Sequence[CoverageTracker]) -> list[np.ndarray]:
+def read_guidance(trackers: Sequence[SuiteCoverage]) -> list[np.ndarray]:
     """Returns the guidance of each tracker's first criterion: for most, how often each neuron was hit."""
     return jax.device_get(kernel(_guidance)([(own.criteria[0], own.states[0]) for own in trackers]))

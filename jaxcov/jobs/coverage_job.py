@@ -21,7 +21,7 @@ from jaxcov.coverage.measuring import CoveragePass, RowResults
 from jaxcov.coverage.passes import DataStream, choose_execution, read_activations
 from jaxcov.coverage.profile import is_profile, read_profile
 from jaxcov.coverage.reading import LOGITS
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.loading import Data
 from jaxcov.graph.preprocessing import split_preprocessing
@@ -120,7 +120,7 @@ class CoverageJob:
         with self.clock("profile"):
             criteria, spare = list(self.criteria.values()), self._save_as is not None
             self.profile = make_profile(self.source, self.inputs, 0, criteria, self.execution, spare=spare)
-            self.tracker = tracker = CoverageTracker(fitted(self.criteria, self.profile))
+            self.tracker = tracker = SuiteCoverage(fitted(self.criteria, self.profile))
         with self.clock("compile"):
             reads_classes = self.inputs.meaning.single_class and (self.labelled or detailed)
             needs = [*tracker.needs, LOGITS] if reads_classes else tracker.needs

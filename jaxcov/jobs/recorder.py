@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from jaxcov.core.buffers import join_rows, take_rows
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning.plan import Plan
 from jaxcov.planning.quality import Quality
@@ -34,7 +34,7 @@ class Recorder:
         path: Path | None,
         fixed: dict[str, Any],
         driver: Driver,
-        trackers: Sequence[CoverageTracker],
+        trackers: Sequence[SuiteCoverage],
         quality: Quality | None,
     ) -> None:
         self.plan, self.path, self.trackers, self.quality = plan, path, trackers, quality

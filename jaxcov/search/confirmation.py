@@ -11,7 +11,7 @@ from jaxcov.backends.execution import Execution
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import join_rows
 from jaxcov.core.domain import TABLE, TEXT, Batch, Domain
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search.driver import Driver, Findings
@@ -61,7 +61,7 @@ class Confirmer(Judge):
         self,
         subjects: Sequence[BoundModel],
         oracle: Oracle,
-        trackers: Sequence[CoverageTracker],
+        trackers: Sequence[SuiteCoverage],
         data: Dataset,
         domain: Domain,
         execution: Execution,

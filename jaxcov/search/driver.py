@@ -13,7 +13,7 @@ from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import Domain
 from jaxcov.coverage.criterion import Criterion
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.search.oracles import Oracle
 
@@ -118,12 +118,12 @@ class Strategy(Protocol):
     def sufficient_budget(self, seeds: int, round_size: int) -> int | None:
         """Returns evaluations that take a gated run to every seed, or None if the search ends by itself."""
 
-    def make_tracker(self, criteria: Mapping[str, Criterion]) -> CoverageTracker:
+    def make_tracker(self, criteria: Mapping[str, Criterion]) -> SuiteCoverage:
         """Returns the tracker of one model's fitted criteria, of which the first guides."""
 
     def make_driver(
         self,
-        trackers: Sequence[CoverageTracker],
+        trackers: Sequence[SuiteCoverage],
         data: Dataset,
         seed: int,
         execution: Execution,

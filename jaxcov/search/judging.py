@@ -15,7 +15,7 @@ from jaxcov.core.buffers import select_rows, take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.coverage.criterion import Criterion, State
 from jaxcov.coverage.reading import FINITE, Probe
-from jaxcov.coverage.tracker import CoverageTracker, all_have_room, reserve_all, update_all
+from jaxcov.coverage.tracker import SuiteCoverage, all_have_room, reserve_all, update_all
 from jaxcov.data.dataset import Dataset, FixedInputs, Rows
 from jaxcov.search.oracles import Expected, Oracle, finite
 
@@ -123,7 +123,7 @@ class Judge:
         domain: Domain,
         rows: int,
         execution: Execution | None = None,
-        trackers: Sequence[CoverageTracker] = (),
+        trackers: Sequence[SuiteCoverage] = (),
         *,
         tells_novelty: bool = False,
     ) -> None:

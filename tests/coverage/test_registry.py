@@ -13,7 +13,7 @@ from jaxcov.core.buffers import join_rows, take_rows
 from jaxcov.coverage.passes import read_activations
 from jaxcov.coverage.registry import NEURAL as CRITERIA
 from jaxcov.coverage.registry import manual_table, parse_criterion, usage
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.planning.inputs import load_inputs
 from jaxcov.planning.profiling import bound_criteria, fitted
 from tests.sequence_toys import quick_compiling  # noqa: F401
@@ -34,7 +34,7 @@ UNORDERED = [name for name, kind in CRITERIA.items() if not kind.ordered]
 def prepared():
     inputs = load_inputs([MODEL], TEST, None, {"task": "classes"})
     criteria = fitted(bound_criteria(CRITERIA, inputs.subjects[0]), jaxcov.profile(MODEL, TRAIN))
-    needs = CoverageTracker(criteria).needs
+    needs = SuiteCoverage(criteria).needs
     stretches = read_activations(inputs.subjects[0], inputs.inferred.domain, inputs.data, needs)
     return on_device(criteria), join_rows(activations for _, activations in stretches)
 

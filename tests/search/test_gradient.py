@@ -7,7 +7,7 @@ import pytest
 import jaxcov
 from jaxcov.backends import loops
 from jaxcov.binding import bound_model
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.planning.plan import make_plan
 from jaxcov.search.gradient import driver as gradient
 from tests import sequence_toys as toys
@@ -93,7 +93,7 @@ def test_a_round_is_guided_by_all_rounds_but_the_last(monkeypatch):
     plan = make_plan(
         "deepxplore", PAIR, np.full((8, 1), 10), None, CLIMB | {"criterion": "nc_raw:t=0.6", "round_size": 2}
     )
-    trackers, seen = list(map(CoverageTracker, plan.criteria)), []
+    trackers, seen = list(map(SuiteCoverage, plan.criteria)), []
     draw = type(plan.search.objective).draw
     monkeypatch.setattr(
         type(plan.search.objective), "draw", lambda o, u, t: seen.append(t[0].sum()) or draw(o, u, t)

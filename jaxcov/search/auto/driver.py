@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 from jaxcov.backends.compiling import compile_all, kernel
 from jaxcov.backends.execution import Execution
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
-from jaxcov.coverage.tracker import CoverageTracker, read_guidance
+from jaxcov.coverage.tracker import SuiteCoverage, read_guidance
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search.auto.attack import UNLIMITED, Attack
@@ -60,7 +60,7 @@ class AutoDriver(ConfirmingDriver):
     def __init__(
         self,
         searches: Mapping[str, Search],
-        tracker: CoverageTracker,
+        tracker: SuiteCoverage,
         data: Dataset,
         seed: int,
         execution: Execution,

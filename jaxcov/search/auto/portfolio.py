@@ -10,7 +10,7 @@ from jaxcov.binding.bound_model import BoundModel, default_batch_size
 from jaxcov.core.buffers import take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.coverage.criterion import Criterion
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.search.auto.attack import Attack, Flags
 from jaxcov.search.auto.driver import AutoDriver
@@ -80,12 +80,12 @@ class Portfolio(NamedTuple):
     def sufficient_budget(self, seeds: int, round_size: int) -> int | None:
         return self.first_attempts * seeds
 
-    def make_tracker(self, criteria: Mapping[str, Criterion]) -> CoverageTracker:
+    def make_tracker(self, criteria: Mapping[str, Criterion]) -> SuiteCoverage:
         return self.first.make_tracker(criteria)
 
     def make_driver(
         self,
-        trackers: Sequence[CoverageTracker],
+        trackers: Sequence[SuiteCoverage],
         data: Dataset,
         seed: int,
         execution: Execution,

@@ -15,7 +15,7 @@ from jaxcov.backends.execution import Execution
 from jaxcov.binding.bound_model import default_batch_size
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
 from jaxcov.core.errors import InputError
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.cost import estimate_work
 from jaxcov.search.confirmation import answered
@@ -75,7 +75,7 @@ class FuzzDriver(Driver):
     counts = RoundCounts._fields
 
     def __init__(
-        self, parts: FuzzParts, tracker: CoverageTracker, data: Dataset, seed: int, execution: Execution
+        self, parts: FuzzParts, tracker: SuiteCoverage, data: Dataset, seed: int, execution: Execution
     ) -> None:
         self.parts, self.tracker, self.data = parts, tracker, data
         layout = parts.scheduler.layout(execution.batch_size)

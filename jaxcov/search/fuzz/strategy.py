@@ -13,7 +13,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.coverage.criteria.bits import BitCriterion
 from jaxcov.coverage.criteria.counted import BUCKETS
 from jaxcov.coverage.criterion import Criterion
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.graph.cost import estimate_work
 from jaxcov.graph.ops.base import FULL_PRECISION
@@ -60,12 +60,12 @@ class Fuzz(FuzzParts):
     def sufficient_budget(self, seeds: int, round_size: int) -> int:
         return (self.scheduler.mutants + 1) * seeds + round_size
 
-    def make_tracker(self, criteria: Mapping[str, Criterion]) -> CoverageTracker:
-        return CoverageTracker.counting(criteria, BUCKETS if self.hit_buckets else ())
+    def make_tracker(self, criteria: Mapping[str, Criterion]) -> SuiteCoverage:
+        return SuiteCoverage.counting(criteria, BUCKETS if self.hit_buckets else ())
 
     def make_driver(
         self,
-        trackers: Sequence[CoverageTracker],
+        trackers: Sequence[SuiteCoverage],
         data: Dataset,
         seed: int,
         execution: Execution,

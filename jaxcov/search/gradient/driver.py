@@ -17,7 +17,7 @@ from jaxcov.backends.compiling import compile_all
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.binding.bound_model import default_batch_size
 from jaxcov.core.buffers import join_rows, pad_rows, take_rows
-from jaxcov.coverage.tracker import CoverageTracker, read_guidance
+from jaxcov.coverage.tracker import SuiteCoverage, read_guidance
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.cost import estimate_work
 from jaxcov.graph.ops.base import FULL_PRECISION
@@ -65,7 +65,7 @@ class GradientSearch(Search):
 
     def make_driver(
         self,
-        trackers: Sequence[CoverageTracker],
+        trackers: Sequence[SuiteCoverage],
         data: Dataset,
         seed: int,
         execution: Execution,
@@ -106,7 +106,7 @@ class GradientDriver(ConfirmingDriver):
     def __init__(
         self,
         search: Search,
-        trackers: Sequence[CoverageTracker],
+        trackers: Sequence[SuiteCoverage],
         data: Dataset,
         seed: int,
         execution: Execution,

@@ -18,7 +18,7 @@ from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.criterion import Criterion
-from jaxcov.coverage.tracker import CoverageTracker
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import FixedInputs, Rows
 from jaxcov.graph.layout import stored
 from jaxcov.graph.ops import Tensor
@@ -66,8 +66,8 @@ class Search(PyTreeNode):
             subjects = [subject.restricted(patch, self.domain) for subject in subjects]
         return self.replace(subjects=subjects, domain=self.domain.centred())
 
-    def make_tracker(self, criteria: Mapping[str, Criterion]) -> CoverageTracker:
-        return CoverageTracker.counting(criteria, () if self.queue_l2 is None else (1,))
+    def make_tracker(self, criteria: Mapping[str, Criterion]) -> SuiteCoverage:
+        return SuiteCoverage.counting(criteria, () if self.queue_l2 is None else (1,))
 
     def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         return self.constraint.holds(self.domain, seeds, findings["x"])
