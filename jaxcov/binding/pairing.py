@@ -32,9 +32,9 @@ LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
 
 def wanted_shape(model: Model | Opened) -> OpenShape | None:
     """With the channels last, and None for what the model leaves open."""
-    if isinstance(model, Model) and model.blueprint is None:
+    if isinstance(model, Model) and model.builder is None:
         return model.graph.input_shape
-    stated = model.blueprint and model.blueprint.input_shape
+    stated = model.builder and model.builder.input_shape
     return (*stated[1:], stated[0]) if stated and len(stated) == 3 and stated[2] is None else stated
 
 
@@ -62,7 +62,7 @@ def _graph(model: Model | Opened) -> Graph | None:
     """At any length, if it may take sequences and can be built before there is data."""
     if isinstance(model, Model):
         return model.graph
-    if len(model.blueprint.input_shape or ()) in (1, 2):
+    if len(model.builder.input_shape or ()) in (1, 2):
         with contextlib.suppress(InputError):
             return model.sized(None).graph
     return None
@@ -214,9 +214,7 @@ def _fitting_several(
     rows = read_data(data, None, wanted, shown | {"ignore_labels": True}, **reading)
     stored = {name: Input.like(name, array) for name, array in rows.named_arrays(slice(1)).items()}
     return [
-        each.sized(stored).changed(blueprint=None)
-        if isinstance(each, Model)
-        else replace(each, stored=stored)
+        each.sized(stored).changed(builder=None) if isinstance(each, Model) else replace(each, stored=stored)
         for each in asked
     ]
 

@@ -12,7 +12,7 @@ def define(flags: Flags) -> None:
     flags.text("out", "A new folder for the run and its report. By default the first free runs/audit-N.")
     flags.inputs()
     flags.profile()
-    flags.options(*GROUPS, auto.Settings)
+    flags.options(*GROUPS, auto.AutoSettings)
     flags.text("method", "Always auto; a run's flags.txt names it.", "auto")
 
 

@@ -43,13 +43,13 @@ def _graph(spec: str, shape: tuple[int, ...] | None, output: str | None) -> tupl
     if (known := zoo_architecture(spec)) and not output:  # which spares drawing its weights
         return known.graph(shape), _size(shape or known.input_shape)
     model = load_model(spec, shape and np.broadcast_to(0, (1, *shape)), output=output)
-    stated, size = model.blueprint and model.blueprint.input_shape, _size(model.graph.source_shape)
+    stated, size = model.builder and model.builder.input_shape, _size(model.graph.source_shape)
     size = f"{_size(stated)}, shown for {size}" if stated else size
     if model.graph.inputs:
-        shapes = [each.shape for each in (model.blueprint or model).inputs]
+        shapes = [each.shape for each in (model.builder or model).inputs]
         pairs = zip(model.inputs, shapes, strict=True)
         size = " and ".join(each._replace(shape=shape).describe() for each, shape in pairs)
-        if model.blueprint:
+        if model.builder:
             size += f", shown for {' and '.join(_size(each.shape or (1,)) for each in model.inputs)}"
     if model.output and model.output_names:
         size += f", output {model.output} (of {', '.join(model.output_names)})"

@@ -36,7 +36,7 @@ NEURAL: dict[str, type[Criterion]] = {
     "nc": neuron.NeuronCoverage,
     "nc_raw": neuron.RawNeuronCoverage,
     "kmnc": ranges.Multisection,
-    "nbc": ranges.Boundary,
+    "nbc": ranges.NeuronBoundary,
     "snac": ranges.StrongActivation,
     "tknc": ranks.TopK,
     "bknc": ranks.BottomK,

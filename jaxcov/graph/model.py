@@ -58,10 +58,10 @@ class Model:
     output: str | None = None  # the one that it gives, if its source has several
     output_names: tuple[str, ...] = field(default=(), repr=False)  # of all that its source returns, in order
     input_name: str | None = field(default=None, repr=False)  # if it has one input, and its source names that
-    restraint: LazyWeightTying | None = field(default=None, repr=False)  # frozen weights, and constraints
+    tying: LazyWeightTying | None = field(default=None, repr=False)  # frozen weights, and constraints
     # Not an argument, so that a model rebuilt with another graph cannot claim to be the file.
     source: Source | None = field(default=None, init=False, repr=False)
-    blueprint: ModelBuilder | None = field(default=None, init=False, repr=False)  # if input sizes are open
+    builder: ModelBuilder | None = field(default=None, init=False, repr=False)  # if input sizes are open
     # Not fields, since they are no part of what the model computes.
     divisors = cast(tuple[tuple[str, float], ...], ())  # a job's, for inputs that `preprocessing` is not for
     original = cast(Original | None, None)  # the PyTorch or Flax module, which jobs check it against
@@ -74,7 +74,7 @@ class Model:
                 if (shape := np.shape(self.params[layer][name])) != weight.shape:
                     raise InputError(f"layer {layer!r} needs a {name} of shape {weight.shape}, got {shape}")
         if self.any_length:
-            vars(self).update(blueprint=ModelBuilder.of_any_length(self.graph, self.params))
+            vars(self).update(builder=ModelBuilder.of_any_length(self.graph, self.params))
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -106,10 +106,10 @@ class Model:
         layers = [(n.name, type(n.op).__name__, n.activation) for n in self.graph.nodes if not n.inner]
         return zlib.crc32(repr(layers).encode(), self.checksum())
 
-    def find_restraint(self) -> WeightTying:
+    def find_tying(self) -> WeightTying:
         """Returns what the model's source allows training to do to its weights."""
         self.require_one_input("training")
-        return self.restraint.value.restrict_to(self.graph) if self.restraint else WeightTying()
+        return self.tying.value.restrict_to(self.graph) if self.tying else WeightTying()
 
     def require_one_input(self, what: str) -> None:
         if self.graph.inputs:
@@ -122,7 +122,7 @@ class Model:
 
     def sized(self, shape: Stored) -> "Model":
         """Returns the model for inputs that are stored in this shape, if it leaves any size open."""
-        if self.blueprint is None or shape == self.graph.source_shape:
+        if self.builder is None or shape == self.graph.source_shape:
             return self
         if isinstance(shape, Mapping) and all(each.fits(shape[each.name].shape) for each in self.inputs):
             return self
@@ -130,7 +130,7 @@ class Model:
             return self.changed(graph=ModelBuilder.of_any_length(self.graph, self.params).for_data(shape)[0])
         if self.source and self.source.checksum != self.checksum():
             raise InputError(f"to edit the weights of {self.name}, load it with an example of shape {shape}")
-        graph, params = self.blueprint.for_data(shape)
+        graph, params = self.builder.for_data(shape)
         model = self.changed(graph=graph, params=params)
         return model.changed(source=self.source and self.source._replace(checksum=model.checksum()))
 
@@ -161,10 +161,10 @@ class Model:
             check_names([name], x, "the dictionary")
             x = x[name]
         x = jnp.asarray(x, jnp.float32)
-        model = self.sized(x.shape[1:]) if self.blueprint and self.blueprint.allows(x.shape[1:]) else self
+        model = self.sized(x.shape[1:]) if self.builder and self.builder.allows(x.shape[1:]) else self
         graph, wanted = model.graph, model.graph.source_shape
         if wanted not in (x.shape[1:], (1, *x.shape[1:]) if graph.channels_first else (*x.shape[1:], 1)):
-            stated = self.blueprint.input_shape if self.blueprint else wanted
+            stated = self.builder.input_shape if self.builder else wanted
             raise InputError(
                 f"{self.name} takes a batch of inputs of shape {stated}, got an array of {x.shape}"
             )

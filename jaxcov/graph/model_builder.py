@@ -9,7 +9,7 @@ from jaxcov.core.inputs import Input, check_names, quote_names
 from jaxcov.graph.graph import Graph, GraphBuilder, MisfitError
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
-from jaxcov.graph.parity import Reference
+from jaxcov.graph.parity import ReferenceModule
 from jaxcov.graph.tying import WeightTying
 
 OpenShape = tuple[int | None, ...]
@@ -74,7 +74,7 @@ class Output(NamedTuple):
     first: bool = False  # `--output=first` takes it
     usual: bool = False  # its name marks the answer, unless the labels fit another better
     loss: str | None = None  # as `Model.loss`
-    reference: Callable[[], Reference] | None = None  # if its source can be run, and once it is built
+    reference: Callable[[], ReferenceModule] | None = None  # if its source can be run, and once it is built
 
     def built(self) -> tuple[Graph, Params]:
         if self.build is None:
@@ -89,9 +89,7 @@ class ModelBuilder(NamedTuple):
     build: Callable[[Sizes], tuple[Graph, Params]]
     loss: str | None = None  # as `Model.loss`
     outputs: Callable[[Sizes], Sequence[Output]] | None = None  # if the source can have several
-    restraint: Callable[[Graph, str | None], WeightTying] | None = (
-        None  # on training a graph, given its output
-    )
+    tying: Callable[[Graph, str | None], WeightTying] | None = None  # on training a graph, given its output
     # As its source states them, with an empty type where the data decides. Several replace `input_shape`.
     inputs: tuple[Input, ...] = ()
     for_output: Callable[[str], "ModelBuilder"] | None = None  # if its outputs differ in their inputs
@@ -113,7 +111,7 @@ class ModelBuilder(NamedTuple):
         return _fills(self.input_shape, shape)
 
     def giving(self, name: str | None) -> "ModelBuilder":
-        """Returns the blueprint of the one output of that name. None leaves the blueprint as it is."""
+        """Returns the builder of the one output of that name. None leaves the builder as it is."""
         if name is None or (outputs := self.outputs) is None:
             return self
 

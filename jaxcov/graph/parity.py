@@ -122,7 +122,7 @@ def _nudged(x: Inputs) -> Iterator[Inputs]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Reference:
+class ReferenceModule:
     """A module as the judge of its import. `run` gives NaNs for what the module rejects or leaves out."""
 
     run: Callable[[Inputs], Outputs]
@@ -161,7 +161,7 @@ class Reference:
 class Original:
     """The module behind a model, with the graph and weights that were imported from it."""
 
-    reference: Reference
+    reference: ReferenceModule
     graph: Graph
     checksum: int
     checked: set[int] = dataclasses.field(default_factory=set)
@@ -170,7 +170,7 @@ class Original:
         return type(None), ()  # a model that is pickled leaves its module behind
 
     def find_gaps(self, params: Params, x: Inputs) -> Float[np.ndarray, " rows"]:
-        """Like `Reference.find_gaps`, but finds none if these rows have passed or the module has changed."""
+        """Returns the gaps to the module, or none if these rows have passed or the module has changed."""
         key = zlib.crc32(b"".join(rows.tobytes() for rows in jax.tree.leaves(x)))
         if key in self.checked or not self.reference.is_current():
             return np.zeros(_count(x))

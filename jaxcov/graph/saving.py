@@ -85,8 +85,8 @@ def save_model(model: Model, path: PathLike) -> None:
     }
     if model.features:
         tensors[_FEATURES] = np.frombuffer("\n".join(model.features).encode(), np.uint8)
-    if model.restraint:
-        description["restraint"], groups = model.find_restraint().to_record()
+    if model.tying:
+        description["restraint"], groups = model.find_tying().to_record()
         tensors |= groups
     with writing(path) as partial:
         partial.write_bytes(safetensors.numpy.save(tensors, {"jaxcov": json.dumps(description)}))
@@ -139,5 +139,5 @@ def read_model(path: Path) -> Model:
         known |= {name: _vocabulary(description[name]) for name in _VOCABULARIES if name in description}
         if "restraint" in description:
             record = {name: _frozen(value) for name, value in description["restraint"].items()}
-            known["restraint"] = LazyWeightTying(WeightTying.from_record(record, file.get_tensor))
+            known["tying"] = LazyWeightTying(WeightTying.from_record(record, file.get_tensor))
         return Model(graph, params, preprocessing, path.stem, features, **known)

@@ -86,7 +86,7 @@ class WeightTying(PyTreeNode):
         return result
 
     def combine(self, other: "WeightTying") -> "WeightTying":
-        """Returns a restraint that keeps to both. At most one of them may tie any one weight."""
+        """Returns a weight tying that keeps to both. At most one of them may tie any one weight."""
         groups = dict(self.groups)
         for key, theirs in other.groups.items():
             ours = groups.get(key, OWN)
@@ -149,7 +149,7 @@ class WeightTying(PyTreeNode):
 
 
 class LazyWeightTying:
-    """A restraint that is worked out when first needed, since for a module that takes several imports."""
+    """A weight tying that is worked out when first needed, since for a module that takes several imports."""
 
     def __init__(self, source: WeightTying | Callable[[], WeightTying]) -> None:
         self._source = source

@@ -95,19 +95,19 @@ def taken_apart(spec: Any) -> Live:
     )
 
 
-def live_blueprint(spec: Any) -> tuple[ModelBuilder, str]:
+def open_live(spec: Any) -> tuple[ModelBuilder, str]:
     """From what `taken_apart` takes. Also gives the module's name."""
-    from jaxcov.importers.writing.modules import defer_restraint
+    from jaxcov.importers.writing.modules import defer_tying
 
     live = taken_apart(spec)
-    return _import_module(live)._replace(restraint=defer_restraint(live)), live.name
+    return _import_module(live)._replace(tying=defer_tying(live)), live.name
 
 
 def _import_module(live: Live) -> ModelBuilder:
     if live.is_torch:
-        from jaxcov.importers.torch.exporting import torch_blueprint
+        from jaxcov.importers.torch.exporting import open_torch
 
-        return torch_blueprint(live.module, live.example)
-    from jaxcov.importers.flax.importing import blueprint
+        return open_torch(live.module, live.example)
+    from jaxcov.importers.flax.importing import open_flax
 
-    return blueprint(live.module, live.example)
+    return open_flax(live.module, live.example)

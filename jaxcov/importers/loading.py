@@ -20,11 +20,11 @@ from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.tying import LazyWeightTying
 from jaxcov.graph.zoo.feedforward import PUBLISHED, ZOO, Architecture
 from jaxcov.graph.zoo.recurrent import RECURRENT
-from jaxcov.importers.live import call_factory, is_factory, live_blueprint
+from jaxcov.importers.live import call_factory, is_factory, open_live
 from jaxcov.importers.outputs import FIRST, Choice, OutputOptions, resolve_name
 from jaxcov.importers.units import takes_raw_values
 
-# A `Model`, what `--model` takes, a PyTorch or Flax module, or a tuple as `live_blueprint` takes it.
+# A `Model`, what `--model` takes, a PyTorch or Flax module, or a tuple as `open_live` takes it.
 Spec = Any
 
 KINDS = (
@@ -65,7 +65,7 @@ def _are_several(outputs: Sequence[Output]) -> bool:
 class Opened:
     """A network that has been read, and that may still need the shape of its input or a choice of output."""
 
-    blueprint: ModelBuilder
+    builder: ModelBuilder
     name: str
     source: Source | None = None
     preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
@@ -74,16 +74,16 @@ class Opened:
 
     @property
     def inputs(self) -> tuple[Input, ...]:
-        return self.blueprint.inputs
+        return self.builder.inputs
 
     def _built(self, shape: Sizes) -> Model:
-        if self.blueprint.outputs is None:
-            return Model(*self.blueprint.build(shape), loss=self.blueprint.loss)
-        outputs = self.blueprint.outputs(shape)
+        if self.builder.outputs is None:
+            return Model(*self.builder.build(shape), loss=self.builder.loss)
+        outputs = self.builder.outputs(shape)
         chosen = self.choice.pick(outputs, self.name)
         model = Model(
             *chosen.built(),
-            loss=chosen.loss or self.blueprint.loss,
+            loss=chosen.loss or self.builder.loss,
             output=chosen.name if _are_several(outputs) else None,
             output_names=tuple(output.name for output in outputs),
         )
@@ -92,43 +92,41 @@ class Opened:
 
     def sized(self, shape: Stored | None) -> Model:
         """For inputs that are stored in this shape, or else for a size that works."""
-        model = self.blueprint.first_fit(shape if shape and self.is_open else self.stored, self._built)
+        model = self.builder.first_fit(shape if shape and self.is_open else self.stored, self._built)
         has_one = not model.graph.inputs  # otherwise the preprocessing waits for the choice of an input
         raw = has_one and self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
         source = self.source and self.source._replace(checksum=model.checksum())
-        find, graph, output = self.blueprint.restraint, model.graph, model.output
+        find, graph, output = self.builder.tying, model.graph, model.output
         return model.changed(
             name=self.name,
             input_name=self.inputs[0].name if has_one and self.inputs else None,
-            restraint=LazyWeightTying(lambda: find(graph, output)) if find and has_one else None,
+            tying=LazyWeightTying(lambda: find(graph, output)) if find and has_one else None,
             preprocessing=self.preprocessing.updated(divide=1) if raw else self.preprocessing,
             source=source,
-            blueprint=self.blueprint.giving(model.output) if self.is_open and source else None,
+            builder=self.builder.giving(model.output) if self.is_open and source else None,
         )
 
     def choosing(self, **known: Any) -> "Opened":
         """Returns a copy whose `Choice` of an output has these fields replaced."""
-        name, narrowed = known.get("name"), self.blueprint.for_output
-        blueprint = narrowed(name) if name and narrowed else self.blueprint
-        return dataclasses.replace(
-            self, blueprint=blueprint, choice=dataclasses.replace(self.choice, **known)
-        )
+        name, narrowed = known.get("name"), self.builder.for_output
+        builder = narrowed(name) if name and narrowed else self.builder
+        return dataclasses.replace(self, builder=builder, choice=dataclasses.replace(self.choice, **known))
 
     @property
     def has_choice(self) -> bool:
         """Whether a network of a fixed size has several outputs."""
-        outputs = self.blueprint.outputs
-        return outputs is not None and _are_several(self.blueprint.first_fit(self.stored, outputs))
+        outputs = self.builder.outputs
+        return outputs is not None and _are_several(self.builder.first_fit(self.stored, outputs))
 
     @property
     def chosen(self) -> str | None:
         """The name of the output that a network of a fixed size would be built with."""
-        outputs = self.blueprint.outputs
-        return outputs and self.choice.pick(self.blueprint.first_fit(self.stored, outputs), self.name).name
+        outputs = self.builder.outputs
+        return outputs and self.choice.pick(self.builder.first_fit(self.stored, outputs), self.name).name
 
     @property
     def is_open(self) -> bool:
-        return self.stored is None and self.blueprint.is_open
+        return self.stored is None and self.builder.is_open
 
 
 def _open_file(spec: str) -> Model | Opened:
@@ -140,25 +138,25 @@ def _open_file(spec: str) -> Model | Opened:
         model = store.read_model(path)
         return model.changed(source=Source(str(path.absolute()), sha256(path), None, model.checksum()))
     if suffix == ".onnx":
-        from jaxcov.importers.onnx.reading import onnx_blueprint
+        from jaxcov.importers.onnx.reading import open_onnx
 
-        blueprint = onnx_blueprint(path)  # first, since it tells of a missing extra
+        builder = open_onnx(path)  # first, since it tells of a missing extra
         from jaxcov.importers.onnx.file import data_files
 
         digests = map(sha256, [path, *data_files(path)])
-        return Opened(blueprint, path.stem, Source(str(path.absolute()), "+".join(digests), None, 0))
+        return Opened(builder, path.stem, Source(str(path.absolute()), "+".join(digests), None, 0))
     if suffix not in _KERAS_SUFFIXES:
         raise InputError(f"cannot load a model from {spec!r}; give {KINDS}")
-    from jaxcov.importers.keras.reading import keras_blueprint
+    from jaxcov.importers.keras.reading import open_keras
 
     if architecture and named and not named.endswith(".json"):
         known = choose("architecture", architecture, ZOO)
-        blueprint = keras_blueprint(path, known)
+        builder = open_keras(path, known)
         source = Source(f"{named}@{path.absolute()}", sha256(path), None, 0)
-        return Opened(blueprint, named, source, known.preprocessing)
+        return Opened(builder, named, source, known.preprocessing)
     json = as_path(architecture).absolute() if architecture else None
-    blueprint, whole = keras_blueprint(path, json), f"{json}@" * bool(json) + str(path.absolute())
-    return Opened(blueprint, path.stem, Source(whole, sha256(path), sha256(json) if json else None, 0))
+    builder, whole = open_keras(path, json), f"{json}@" * bool(json) + str(path.absolute())
+    return Opened(builder, path.stem, Source(whole, sha256(path), sha256(json) if json else None, 0))
 
 
 def _open(spec: Spec) -> Model | Opened:
@@ -171,12 +169,10 @@ def _open(spec: Spec) -> Model | Opened:
             model = dataclasses.replace(model, task=family.task, sample_rate=rate, any_length=True)
         return model.changed(source=Source(model.name, None, None, model.checksum()))
     if isinstance(spec, str) and is_factory(spec):
-        return Opened(
-            live_blueprint(call_factory(spec))[0], spec.rpartition(":")[2], Source(spec, None, None, 0)
-        )
+        return Opened(open_live(call_factory(spec))[0], spec.rpartition(":")[2], Source(spec, None, None, 0))
     if isinstance(spec, str | os.PathLike):
         return _open_file(os.fspath(spec))
-    return Opened(*live_blueprint(spec))
+    return Opened(*open_live(spec))
 
 
 def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
@@ -256,7 +252,7 @@ def load_model(
     options = OutputOptions.among({"output": output})
     (opened,) = ask_for_outputs([open_model(spec, **preprocessing)], options)
     if example is not None:
-        model = opened.sized(_describe_example(example, opened.inputs)).changed(blueprint=None)
+        model = opened.sized(_describe_example(example, opened.inputs)).changed(builder=None)
     else:
         model = opened if isinstance(opened, Model) else opened.sized(None)
     check_outputs([model], options)

@@ -219,10 +219,10 @@ class Choice:
         )
 
 
-def blueprint_of(
+def make_builder(
     input_shape: OpenShape | None, outputs: Callable[[Sizes], Sequence[Output]], inputs: Sequence[Input] = ()
 ) -> ModelBuilder:
-    """Returns the blueprint of a network from a function that lists its outputs for an input's shape.
+    """Returns the builder of a network from a function that lists its outputs for an input's shape.
 
     That function raises `MisfitError` for a shape that the network cannot take.
     """

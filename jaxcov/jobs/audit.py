@@ -56,12 +56,12 @@ def audit(
 
     That is `out`, or else the first free runs/audit-N. The keywords are those of `generate`.
     """
-    refuse_unknown(split_preprocessing(settings)[1], *GROUPS, auto.Settings)
+    refuse_unknown(split_preprocessing(settings)[1], *GROUPS, auto.AutoSettings)
     options, terminal = RunOptions.among(settings), Terminal(not verbose)
     if not settings.get("resume"):
         check_free(as_path(out := out or free_name("audit")))
     inputs = load_inputs([model], data, labels, settings)
-    if not auto.Settings.among(settings).criterion:
+    if not auto.AutoSettings.among(settings).criterion:
         settings["criterion"] = criteria_for(
             inputs, profile is not None or has_training(inputs.data, settings)
         )

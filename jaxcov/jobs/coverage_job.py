@@ -112,7 +112,7 @@ class CoverageJob:
     def start(self, *, detailed: bool = False) -> None:
         """Makes the profile, the `tracker` and the stream of `rows`, whose results may be `detailed`."""
         (subject,), data, domain = self.inputs.subjects, self.inputs.data, self.inputs.inferred.domain
-        messages.surveying(self.terminal, self.inputs, self.source)
+        messages.print_inputs(self.terminal, self.inputs, self.source)
         if not self.labelled and self._least is None and _can_be_scored(self.inputs):
             check_feeding(self.inputs)
         if self.labelled and self._all_rows >= max(_LONG_ROWS, count_affordable(self.inputs, _LONG_SECONDS)):

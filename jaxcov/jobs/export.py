@@ -49,7 +49,7 @@ def export(
             raise InputError(f"a mutant has one --model, got {len(specs)}")
         original = next(iter(specs), None)
         damaged = load_mutant(run, mutant, model=original, data=data, domain=domain, profile=profile)
-        save_model(damaged.changed(restraint=None), file)
+        save_model(damaged.changed(tying=None), file)
         return file
     check_free(folder := as_path(out))
     run, plan = reopened(run, models, data, domain)

@@ -25,7 +25,7 @@ NAMES = ("fgsm", "bim", "deepfool", "cw")
 
 
 @dataclass(frozen=True)
-class Settings(GradientSettings):
+class AttackSettings(GradientSettings):
     overshoot: float | None = option(NOT_NEGATIVE, None, "deepfool goes this share past the boundary (0.02).")
     rivals: int | None = option(whole(1), None, "How many of the next classes deepfool weighs (9).")
     phrase: str | None = option(
@@ -35,7 +35,7 @@ class Settings(GradientSettings):
     l2_weight: float | None = option(NOT_NEGATIVE, None, "cw adds this times the change's mean square (0).")
 
 
-def _defaults(method: str, context: Context, given: Settings) -> dict[str, Any]:
+def _defaults(method: str, context: Context, given: AttackSettings) -> dict[str, Any]:
     domain, span = context.domain, context.domain.span
     if method == "deepfool":
         return {"steps": 50, "linf": usual_linf(domain, given.linf, span / 4), "overshoot": 0.02, "rivals": 9}
@@ -64,7 +64,7 @@ def _phrase(context: Context, text: str | None) -> np.ndarray | None:
     return np.array(tokens, np.int32)
 
 
-def compose(method: str, context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
+def compose(method: str, context: Context, given: AttackSettings) -> tuple[GradientSearch, AttackSettings]:
     """The search, and the settings in force."""
     subject, domain = one_model(context, method), context.domain
     if domain.kind in (TEXT, BINARY):

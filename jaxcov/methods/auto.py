@@ -60,7 +60,7 @@ _CHANGES = several(one_of(ALL, GRADIENT, NATURAL, DISCRETE))
 
 
 @dataclass(frozen=True)
-class Settings(GradientSettings, MutationSettings):
+class AutoSettings(GradientSettings, MutationSettings):
     changes: str | None = option(
         Kind(_CHANGES.wanted, lambda value: ",".join(_CHANGES.parse(value))),
         None,
@@ -96,7 +96,7 @@ class Settings(GradientSettings, MutationSettings):
         return not self.changes or self.names_change(ALL) or self.names_change(change)
 
 
-def _gradient_defaults(context: Context, given: Settings) -> dict[str, Any] | None:
+def _gradient_defaults(context: Context, given: AutoSettings) -> dict[str, Any] | None:
     """Returns None where a gradient can make no fair change."""
     domain = context.domain
     if domain.kind == BINARY:
@@ -119,14 +119,14 @@ def _gradient_defaults(context: Context, given: Settings) -> dict[str, Any] | No
     return {} if given.linf else {"gradient_linf": usual}
 
 
-def _edits_freely(context: Context, given: Settings) -> bool:
+def _edits_freely(context: Context, given: AutoSettings) -> bool:
     """Whether the user asks for the fuzzers' edits of a text, in place of those that keep its meaning."""
     by_characters = context.model.vocabulary and context.model.vocabulary.unit == CHARACTERS
     asked = given.mutations or given.neighbours or given.edit_share or (given.synonyms and by_characters)
     return bool(asked) or holds_molecules(context)
 
 
-def _can_be_turned(context: Context, given: Settings) -> bool:
+def _can_be_turned(context: Context, given: AutoSettings) -> bool:
     """Turning would mix the measurements of a series, a spectrogram's bands, or a stack of frames."""
     domain, axes = context.domain, len(context.subjects[0].graph.input_shape)
     if domain.kind != IMAGE or domain.padding is not None or axes > 3 or domain.shape[1:] == (1, 1):
@@ -139,7 +139,7 @@ def _can_be_turned(context: Context, given: Settings) -> bool:
     return is_picture(domain) and (is_photograph or has_levels(context))
 
 
-def _natural_defaults(context: Context, given: Settings) -> dict[str, Any] | None:
+def _natural_defaults(context: Context, given: AutoSettings) -> dict[str, Any] | None:
     """Returns None for data that has no natural changes."""
     kind = context.domain.kind
     if kind == TEXT and not _edits_freely(context, given):
@@ -207,7 +207,7 @@ def _natural(context: Context, s: Any) -> Attack:
     return climbing.Edited(mutator, edits, bool(s.synonyms) and tuple(mutator.names) == (SYNONYM,))
 
 
-def _check_bound(context: Context, given: Settings) -> None:
+def _check_bound(context: Context, given: AutoSettings) -> None:
     if given.linf and context.domain.kind in (TEXT, BINARY):
         flag = "--max_edits" if context.domain.kind == TEXT else "--additions"
         raise InputError(f"--linf bounds values that vary smoothly; for this data give {flag}")
@@ -219,7 +219,7 @@ def _check_bound(context: Context, given: Settings) -> None:
         check_movable(context.domain, given.linf)
 
 
-def compose(context: Context, given: Settings) -> tuple[Portfolio, Settings]:
+def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSettings]:
     """Returns the portfolio, and the settings in force."""
     subject, domain = one_model(context, "auto"), context.domain.replace(linf=given.linf or math.inf)
     _check_bound(context, given)

@@ -59,7 +59,7 @@ METHODS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Settings(FuzzSettings):
+class DeepHunterSettings(FuzzSettings):
     scheduler: str | None = option(NAME, None, f"How a fuzzer picks parents: {', '.join(_SCHEDULERS)}.")
     tries: int = option(whole(1, 1000), 50, "Draws for each mutant before a parent is given up.")
     alpha: float | None = option(

@@ -27,7 +27,7 @@ _BASELINES: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Settings(deephunter.Settings):
+class DeepStellarSettings(deephunter.DeepHunterSettings):
     baseline: str | None = option(
         one_of(*_BASELINES),
         None,
@@ -36,7 +36,7 @@ class Settings(deephunter.Settings):
     )
 
 
-def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
+def compose(context: Context, given: DeepStellarSettings) -> tuple[Fuzz, DeepStellarSettings]:
     """Returns the fuzzer, and the settings in force."""
     criteria = given.criterion or _USUAL["criterion"]
     if given.baseline == "deeptest" and not criteria[0].lower().startswith("unrolled"):

@@ -23,7 +23,7 @@ from jaxcov.search.gradient.objectives import JointObjective
 
 
 @dataclass(frozen=True)
-class Settings(GradientSettings):
+class DeepXploreSettings(GradientSettings):
     constraint: str | None = option(
         NAME,
         None,
@@ -58,7 +58,9 @@ class Settings(GradientSettings):
 
 class _Recipe(NamedTuple):
     kinds: tuple[str, ...]
-    defaults: Callable[[Domain, Settings], dict[str, Any]]  # holds every setting that the constraint uses
+    defaults: Callable[
+        [Domain, DeepXploreSettings], dict[str, Any]
+    ]  # holds every setting that the constraint uses
     build: Callable[[Any], Constraint]
 
 
@@ -67,13 +69,13 @@ def _patch(domain: Domain, small: int, large: int) -> tuple[int, ...]:
     return tuple(max(1, round(n * small / 28)) if n <= 64 else min(large, n // 2) for n in domain.shape[:2])
 
 
-def _light(domain: Domain, given: Settings) -> dict[str, Any]:
+def _light(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     # The mean of n values of RMS 1 is of the order of 1/√n, so the step must grow with the image.
     step = domain.span / 64 * math.sqrt(math.prod(domain.shape))
     return {"step": float(f"{step:.2g}"), "linf": domain.span / 4, "gain": 1.0}
 
 
-def _occlusion(domain: Domain, given: Settings) -> dict[str, Any]:
+def _occlusion(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     return {
         "step": domain.span / 4,
         "linf": math.inf,
@@ -82,7 +84,7 @@ def _occlusion(domain: Domain, given: Settings) -> dict[str, Any]:
     }
 
 
-def _blackout(domain: Domain, given: Settings) -> dict[str, Any]:
+def _blackout(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     return {
         "step": domain.span / 4,
         "linf": max(domain.span / 2, given.step or 0),
@@ -90,7 +92,7 @@ def _blackout(domain: Domain, given: Settings) -> dict[str, Any]:
     }
 
 
-def _tabular(domain: Domain, given: Settings) -> dict[str, Any]:
+def _tabular(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     deviation = domain.span if domain.kind in (TABLE, BINARY) else domain.span / SERIES_SPAN
     return {"step": deviation / 10, "linf": max(deviation * 3, given.step or 0), "lambda1": 2.0}
 
@@ -116,7 +118,7 @@ def _changes_sign(context: Context) -> bool:
     )
 
 
-def _resolved(given: Settings, context: Context) -> Settings:
+def _resolved(given: DeepXploreSettings, context: Context) -> DeepXploreSettings:
     """With every default filled in, and without the settings that this constraint and task do not use."""
     domain = context.domain
     fitting = [name for name, recipe in _RECIPES.items() if domain.kind in recipe.kinds]
@@ -152,7 +154,7 @@ def _resolved(given: Settings, context: Context) -> Settings:
     return dataclasses.replace(settled, lambda2=0) if given.guided is False else settled
 
 
-def compose(context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
+def compose(context: Context, given: DeepXploreSettings) -> tuple[GradientSearch, DeepXploreSettings]:
     """The search, and the settings in force."""
     subjects, domain = context.subjects, context.domain
     if len(subjects) < 2:

@@ -23,7 +23,7 @@ from jaxcov.search.oracles import ChangedLabel
 
 
 @dataclass(frozen=True)
-class Settings(GradientSettings):
+class DLFuzzSettings(GradientSettings):
     neuron_choice: str = option(NAME, "seldom", f"Which neurons dlfuzz raises: {', '.join(CHOICES)}.")
     neuron_count: int = option(whole(1, 1000), 10, "How many neurons it raises.")
     neuron_weight: float = option(NOT_NEGATIVE, 0.5, "The weight λ of their sum. 0 searches unguided.")
@@ -44,7 +44,7 @@ def _incoming_weights(subject: BoundModel) -> Float[np.ndarray, " n"]:
     return np.concatenate(parts)
 
 
-def compose(context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
+def compose(context: Context, given: DLFuzzSettings) -> tuple[GradientSearch, DLFuzzSettings]:
     """The search, and the settings in force."""
     subjects, domain = context.subjects, context.domain
     if len(subjects) > 1 or not subjects[0].meaning.single_class or not subjects[0].layers:
@@ -61,7 +61,7 @@ def compose(context: Context, given: Settings) -> tuple[GradientSearch, Settings
         "step": domain.span / 32,
         "linf": linf,
     }
-    s: Any = dataclasses.replace(Settings(**defaults | given.given()), max_gap=None)
+    s: Any = dataclasses.replace(DLFuzzSettings(**defaults | given.given()), max_gap=None)
     s = dataclasses.replace(s, neuron_weight=0) if s.guided is False else s
     guide: Any = parse_criterion(s.criterion[0])
     if s.neuron_choice == "threshold" and not (guide.by_neuron and hasattr(guide, "t")):

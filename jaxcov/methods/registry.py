@@ -17,18 +17,20 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "auto": Method(auto.Settings, auto.compose),
-    "deepxplore": Method(deepxplore.Settings, deepxplore.compose, plots=False),
+    "auto": Method(auto.AutoSettings, auto.compose),
+    "deepxplore": Method(deepxplore.DeepXploreSettings, deepxplore.compose, plots=False),
     **{
-        name: Method(deephunter.Settings, functools.partial(deephunter.fuzzer, usual))
+        name: Method(deephunter.DeepHunterSettings, functools.partial(deephunter.fuzzer, usual))
         for name, usual in deephunter.METHODS.items()
     },
-    "dlfuzz": Method(dlfuzz.Settings, dlfuzz.compose),
-    "deepstellar": Method(deepstellar.Settings, deepstellar.compose),
-    "testrnn": Method(testrnn.Settings, testrnn.compose, unguided={"generation": "random"}),
-    "rnntest": Method(rnntest.Settings, rnntest.compose),
+    "dlfuzz": Method(dlfuzz.DLFuzzSettings, dlfuzz.compose),
+    "deepstellar": Method(deepstellar.DeepStellarSettings, deepstellar.compose),
+    "testrnn": Method(testrnn.TestRNNSettings, testrnn.compose, unguided={"generation": "random"}),
+    "rnntest": Method(rnntest.RNNTestSettings, rnntest.compose),
     **{
-        name: Method(attacks.Settings, functools.partial(attacks.compose, name), plots=False, unguided={})
+        name: Method(
+            attacks.AttackSettings, functools.partial(attacks.compose, name), plots=False, unguided={}
+        )
         for name in attacks.NAMES
     },
 }

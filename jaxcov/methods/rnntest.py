@@ -44,7 +44,7 @@ def _ladder(value: Any) -> tuple[float, ...]:
 
 
 @dataclass(frozen=True)
-class Settings(GradientSettings):
+class RNNTestSettings(GradientSettings):
     orientation: str | None = option(
         one_of(*ORIENTATIONS), None, f"What rnntest ascends: {', '.join(ORIENTATIONS)}. By default the first."
     )
@@ -63,7 +63,7 @@ class Settings(GradientSettings):
     oracle: str | None = option(NAME, None, f"label or {_CORRECTION}.")
 
 
-def _defaults(context: Context, given: Settings) -> dict[str, Any]:
+def _defaults(context: Context, given: RNNTestSettings) -> dict[str, Any]:
     subject, domain, model = context.subjects[0], context.domain, context.model
     lstm = all(layer.cell == "lstm" for layer in directions(subject, None, every=True))
     corrects = corrects_spelling(context)
@@ -105,7 +105,7 @@ def _guide(context: Context, s: Any) -> tuple[Any, str]:
         return criterion.bound(context.subjects[0]), named[0]
 
 
-def compose(context: Context, given: Settings) -> tuple[GradientSearch, Settings]:
+def compose(context: Context, given: RNNTestSettings) -> tuple[GradientSearch, RNNTestSettings]:
     """The search, and the settings in force."""
     subject, domain = one_model(context, "rnntest"), context.domain
     defaults = _defaults(context, given)

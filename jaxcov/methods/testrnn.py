@@ -30,7 +30,7 @@ _QUIET = 100  # speech fills about this many times less than its range
 
 
 @dataclass(frozen=True)
-class Settings(FuzzSettings):
+class TestRNNSettings(FuzzSettings):
     generation: str | None = option(
         one_of("targeted", "random", "gradient"),
         None,
@@ -63,7 +63,7 @@ def _check_targets(context: Context, names: tuple[str, ...]) -> None:
         )
 
 
-def compose(context: Context, given: Settings) -> tuple[Fuzz, Settings]:
+def compose(context: Context, given: TestRNNSettings) -> tuple[Fuzz, TestRNNSettings]:
     """Returns the fuzzer, and the settings in force."""
     subject, domain = one_model(context, "testrnn"), context.domain
     generation = given.generation or ("random" if given.guided is False else "targeted")

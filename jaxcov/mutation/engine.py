@@ -38,7 +38,7 @@ class _Shared(NamedTuple):
     absorbed: Int[Any, ""]  # and those that have come back
 
 
-class _Shard(NamedTuple):
+class _MutantShard(NamedTuple):
     task: Int[Any, ""]  # −1 if it has none
     results: Shaped[Any, "mutants figures b"]
     busy: Bool[Any, ""]
@@ -67,17 +67,17 @@ class MutantEngine(Engine):
         shape, zero = (len(self.mutants.offsets), *like.shape), np.int32(0)
         shared = _Shared(np.zeros((batches, *shape), like.dtype), zero, zero)
         return EngineState.create(
-            shared, _Shard(np.int32(-1), np.zeros(shape, like.dtype), np.False_), shards
+            shared, _MutantShard(np.int32(-1), np.zeros(shape, like.dtype), np.False_), shards
         )
 
     def _flag_members(self, task: Int[Array, ""]) -> Bool[Array, " mutants"]:
         rows = jnp.arange(len(self.mutants.offsets), dtype=np.int32)
         return (task >= 0) & (rows < self.mutants.count) & (rows % self.parts == task % self.parts)
 
-    def is_busy(self, shard: _Shard) -> Bool[Array, ""]:
+    def is_busy(self, shard: _MutantShard) -> Bool[Array, ""]:
         return shard.busy
 
-    def advance(self, shard: _Shard, scratch: Any) -> tuple[_Shard, Any]:
+    def advance(self, shard: _MutantShard, scratch: Any) -> tuple[_MutantShard, Any]:
         x, fixed, expected = take_rows(self.rows[:3], shard.task // self.parts)
         members = self._flag_members(shard.task)
         fed = self.subject.feed(x.astype(np.float32), fixed)
@@ -93,14 +93,14 @@ class MutantEngine(Engine):
         results = lax.fori_loop(np.int32(0), members.sum(dtype=np.int32), run, shard.results)
         return shard._replace(results=results, busy=False), scratch
 
-    def exchange(self, shared: _Shared, shard: _Shard) -> tuple[_Shared, _Shard]:
+    def exchange(self, shared: _Shared, shard: _MutantShard) -> tuple[_Shared, _MutantShard]:
         batch = jnp.maximum(shard.task, 0) // self.parts
         merged = select_rows(self._flag_members(shard.task), shard.results, shared.results[batch])
         results = lax.dynamic_update_index_in_dim(shared.results, merged, batch, 0)
         busy = shared.dealt < self.rows.count * self.parts
         return (
             _Shared(results, shared.dealt + busy, shared.absorbed + (shard.task >= 0)),
-            _Shard(jnp.where(busy, shared.dealt, -1), shard.results, busy),
+            _MutantShard(jnp.where(busy, shared.dealt, -1), shard.results, busy),
         )
 
     def can_continue(self, shared: _Shared) -> Bool[Array, ""]:

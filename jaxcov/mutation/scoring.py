@@ -48,7 +48,7 @@ class KillMatrix(NamedTuple):
         return cls(wrong, close, np.zeros(mutants, bool))
 
 
-class Reference(NamedTuple):
+class Expectation(NamedTuple):
     """What a mutant is held to on each row."""
 
     answers: Shaped[Any, "b ..."]
@@ -64,7 +64,7 @@ def keep_scores(task: Task, scores: Logits, expected: Any) -> Float[Array, "outp
     return scores.T
 
 
-def measure_margins(task: Task, scores: Logits, expected: Reference) -> Float[Array, "1 b"]:
+def measure_margins(task: Task, scores: Logits, expected: Expectation) -> Float[Array, "1 b"]:
     """Returns how far each answer is from going wrong: 0 where rounding could decide, and −∞ for a NaN."""
     margin = -task.margins(_as_trace(scores), expected.answers, expected.max_gap[0]).max(axis=1)
     size = jnp.maximum(jnp.abs(scores).max(axis=1), jnp.maximum(expected.size, expected.max_gap))
@@ -72,7 +72,7 @@ def measure_margins(task: Task, scores: Logits, expected: Reference) -> Float[Ar
     return jnp.where(jnp.isnan(margin) | jnp.isnan(scores).any(axis=1), -jnp.inf, margin)[None]
 
 
-def flag_kills(task: Task, scores: Logits, expected: Reference) -> Bool[Array, "2 b"]:
+def flag_kills(task: Task, scores: Logits, expected: Expectation) -> Bool[Array, "2 b"]:
     """Flags the rows that are surely wrong, and those that are close."""
     margins = measure_margins(task, scores, expected)
     return jnp.concatenate([margins < 0, margins == 0])
@@ -122,7 +122,7 @@ class Scorer:
         self.max_gap = 0.0 if self.task.discrete else max_gap or _find_usual_gap(self.scores)
         answers = np.array(self._decode(self.scores) if labels is None else labels)
         gaps = np.full(len(data), self.max_gap, np.float32)
-        self.expected = Reference(answers, np.abs(self.scores).max(axis=1), gaps)
+        self.expected = Expectation(answers, np.abs(self.scores).max(axis=1), gaps)
         self.own_margins: Float[np.ndarray, " rows"] = jax.device_get(
             _measure_margins(self.task, *on_device((self.scores, self.expected)))
         )[0]

@@ -113,7 +113,7 @@ def _profile(terminal: Terminal, profile: Source) -> None:
         terminal.say(f"Profile: made from {counted(profile.rows, 'row')}")
 
 
-def surveying(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
+def print_inputs(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
     (subject,) = inputs.subjects
     terminal.say(f"Data: {_rows(inputs.data)}; {inputs.inferred.description}")
     _profile(terminal, profile)

@@ -50,7 +50,7 @@ def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[di
         (source, hashed, described, loaded), checksum = model.source or (None,) * 4, model.checksum()
         # A saved model mostly has one size, and so could not read a profile of another.
         resized = (
-            isinstance(profile, Training) and model.blueprint and not _same_size(profile.data, inputs.data)
+            isinstance(profile, Training) and model.builder and not _same_size(profile.data, inputs.data)
         )
         savable = (model.any_length or not resized) and can_be_saved(model)
         # Where it can be, a model made by code is saved too, so that a replay need not run that code.
@@ -58,7 +58,7 @@ def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[di
             source = hashed = described = None
         if source is None and folder and savable:
             source = f"inputs/model{index}.safetensors"
-            save_model(model.changed(restraint=None), folder / source)  # a replay trains nothing
+            save_model(model.changed(tying=None), folder / source)  # a replay trains nothing
             hashed = sha256(folder / source)
         preprocessing = dataclasses.asdict(model.preprocessing)
         # Sets of two types may each have a default of their own.

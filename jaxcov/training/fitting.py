@@ -152,13 +152,13 @@ class _Descent:
         )
 
     def step(self, model: _Model, state: TrainState, batch: TrainBatch) -> TrainState:
-        (subject, restraint), (key, dropout) = model, jax.random.split(state.key)
+        (subject, tying), (key, dropout) = model, jax.random.split(state.key)
 
         def loss(params: Params) -> tuple[Array, tuple[Array, Params]]:
             own = subject.replace(params=params)
             own = _narrow(own, batch.sample) if batch.sample else own
             taught = own.decoder and own.decoder.taught(batch.y, own.graph.nodes[-1].shape[0])
-            frozen = () if restraint is None else restraint.find_frozen_layers(own.graph)
+            frozen = () if tying is None else tying.find_frozen_layers(own.graph)
             graph = lower_for_training(own.graph, len(batch.x), own.precision)
             trace, changed = GraphModule(graph, not self.inference, frozen=frozen, taught=taught).apply(
                 {"params": pack(graph, own.params)},
@@ -171,7 +171,7 @@ class _Descent:
 
         with using_precision(subject.precision):
             (value, (accuracy, statistics)), gradient = jax.value_and_grad(loss, has_aux=True)(state.params)
-        gradient = gradient if restraint is None else restraint(gradient)
+        gradient = gradient if tying is None else tying(gradient)
         if self.clip < math.inf:
             gradient = optax.clip_by_global_norm(self.clip).update(gradient, optax.EmptyState())[0]
         optimizer = _OPTIMIZERS[self.optimizer][0](batch.rate)
@@ -180,7 +180,7 @@ class _Descent:
             name: {**w, **statistics.get(name, {})}
             for name, w in optax.apply_updates(state.params, updates).items()
         }
-        params = params if restraint is None else restraint.projected(params)
+        params = params if tying is None else tying.projected(params)
         return TrainState(params, moments, key, state.totals + jnp.stack([value, accuracy], dtype=np.float32))
 
     def take_steps(self, model: _Model, state: TrainState, steps: TrainBatches) -> TrainState:
@@ -249,7 +249,7 @@ class Trainer:
         any_length: bool = False,
         per_row: float = 1.0,
         threaded: bool = False,
-        restraint: WeightTying | None = None,
+        tying: WeightTying | None = None,
         inference: bool = False,
     ) -> None:
         _, usual_rate = choose("--optimizer", options.optimizer, _OPTIMIZERS)
@@ -262,9 +262,7 @@ class Trainer:
         descent = _Descent(options.optimizer, clip, per_row, inference)
         self._get_kernels = functools.partial(_kernel, descent, recurrent, threaded)
         self._subject = subject.replace(params={}, precision=options.precision)
-        self._get_model = functools.cache(
-            lambda _: on_device((self._subject, restraint))
-        )  # once for each device
+        self._get_model = functools.cache(lambda _: on_device((self._subject, tying)))  # once for each device
         self._size = min(options.batch_size, len(data))
         self.steps_per_call = min(count_steps_per_call(self._size * domain.size), -(-len(data) // self._size))
         self._sized = functools.cache(
@@ -326,13 +324,13 @@ class Trainer:
 
     def learn(self, state: TrainState, steps: TrainBatches) -> TrainState:
         """Starts a call, which uses the state up. The caller reads the next batches while it runs."""
-        subject, restraint = self._get_model(state.totals.device)
+        subject, tying = self._get_model(state.totals.device)
         if self.extents is not None:
             length = steps.batches.x.shape[-1] // math.prod(subject.graph.input_shape[1:])
             subject = subject.replace(graph=self._sized(length))
         take_steps, steps = self._get_kernels(steps.count.ndim > 0).take_steps, on_device(steps)
         jax.block_until_ready(state.totals)
-        return take_steps((subject, restraint), state, steps)
+        return take_steps((subject, tying), state, steps)
 
     def train(self, starts: Sequence[Start], width: int, stop: Callable[[], bool]) -> list[Params]:
         """Returns the weights of up to `width` trainings under one `vmap`, unless it must `stop` early.
@@ -365,13 +363,11 @@ def fit(
     terminal: Terminal,
     *,
     any_length: bool = False,
-    restraint: WeightTying | None = None,
+    tying: WeightTying | None = None,
 ) -> Params:
     """Returns the weights after training on all rows, and tells each epoch's loss."""
     per_row = max(float((y != NO_TOKEN).sum()) / len(y), 1.0) if subject.decoder else 1.0
-    trainer = Trainer(
-        subject, domain, data, options, any_length=any_length, per_row=per_row, restraint=restraint
-    )
+    trainer = Trainer(subject, domain, data, options, any_length=any_length, per_row=per_row, tying=tying)
     state, examples = trainer.init(subject.params, options.seed), Examples(np.arange(len(data)), y)
     for epoch, (total, calls) in enumerate(trainer.make_epochs(examples, options.seed), 1):
         done = 0

@@ -136,13 +136,11 @@ def train(
     _check_scaling(start, subject)
     if subject.meaning.has_blank:
         _check_transcripts(subject, domain, rows, y)
-    restraint = start.find_restraint()
-    restraint.check_trainable(start.graph, start.name)
-    if frozen := restraint.list_frozen(start.graph):
+    tying = start.find_tying()
+    tying.check_trainable(start.graph, start.name)
+    if frozen := tying.list_frozen(start.graph):
         terminal.say(describe_frozen(frozen))
-    params = fit(
-        subject, domain, rows, y, options, terminal, any_length=start.any_length, restraint=restraint
-    )
+    params = fit(subject, domain, rows, y, options, terminal, any_length=start.any_length, tying=tying)
     trained = dataclasses.replace(start, params=params, task=task)
     if domain.kind == IMAGE:
         trained = dataclasses.replace(trained, span=domain.span / subject.divide)

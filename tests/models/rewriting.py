@@ -12,7 +12,7 @@ def rewritten(spec, x, out, size=0.1):
     model = jaxcov.load_model(spec := held(spec)).sized(x.shape[1:])
     destination, rng = Destination(spec, model, out), np.random.default_rng(0)
     noise = jax.tree.map(lambda w: np.float32(rng.normal(size=np.shape(w)) * size), model.params)
-    params = jax.tree.map(np.add, model.params, jax.device_get(destination.origins.restraint()(noise)))
+    params = jax.tree.map(np.add, model.params, jax.device_get(destination.origins.tying()(noise)))
     destination.write(params, x)
     wanted = np.asarray(model.changed(params=params)(x))
     assert np.abs(wanted - model(x)).max() > 1e-3

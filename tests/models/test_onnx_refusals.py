@@ -10,7 +10,7 @@ import jaxcov
 from jaxcov import InputError
 from jaxcov.graph.graph import MisfitError
 from jaxcov.importers.onnx.file import data_files
-from jaxcov.importers.onnx.reading import onnx_blueprint
+from jaxcov.importers.onnx.reading import open_onnx
 from tests.models.onnx_graphs import assert_close, normal, runtime, write
 
 ints = np.int64
@@ -84,12 +84,12 @@ def test_bad_graphs(tmp_path, text, opset, cause):
 
 
 def test_a_shape_that_does_not_fit_is_a_misfit(tmp_path):
-    blueprint = onnx_blueprint(
+    builder = open_onnx(
         write(tmp_path, "(float[N,T,F] x) => (y) { f = Flatten(x)  y = Gemm(f, w) }", w=(6, 2))
     )
     with pytest.raises(MisfitError, match="layer 'y'"):
-        blueprint.build((2, 4))
-    assert blueprint.build((2, 3))[0].outputs == 2
+        builder.build((2, 4))
+    assert builder.build((2, 3))[0].outputs == 2
 
 
 def test_damaged_files(tmp_path):

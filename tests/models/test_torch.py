@@ -16,7 +16,7 @@ import jaxcov
 from jaxcov import InputError
 from jaxcov.graph.module import GraphModule
 from jaxcov.graph.ops import Recurrent
-from jaxcov.importers.torch.exporting import torch_blueprint
+from jaxcov.importers.torch.exporting import open_torch
 from tests.models.onnx_graphs import (
     as_graph_input,
     assert_close,
@@ -79,8 +79,8 @@ def test_recurrent_layers_are_not_unrolled():
 @pytest.mark.parametrize("with_example", [True, False])
 def test_a_module_that_takes_steps_first(with_example):
     module, x = nn.LSTM(3, 4), torch.randn(5, 2, 3)
-    blueprint = torch_blueprint(module, x if with_example else None)
-    model = jaxcov.Model(*blueprint.for_data((5, 3)))
+    builder = open_torch(module, x if with_example else None)
+    model = jaxcov.Model(*builder.for_data((5, 3)))
     assert_close(model(x.numpy().swapaxes(0, 1)), module(x)[0].detach().numpy().swapaxes(0, 1))
 
 
@@ -134,7 +134,7 @@ def test_the_module_is_left_as_it_was(capfd, recwarn):
     ],
 )
 def test_without_an_example_the_data_tells_the_shape(module, stored, taken):
-    assert torch_blueprint(module, None).for_data(stored)[0].source_shape == taken
+    assert open_torch(module, None).for_data(stored)[0].source_shape == taken
 
 
 def test_a_function_that_returns_a_module(tmp_path, monkeypatch):

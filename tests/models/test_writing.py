@@ -212,8 +212,8 @@ def test_a_step_on_tied_weights_is_the_step_that_torch_takes(tmp_path):
     destination = Destination(spec, model, tmp_path / "new.safetensors")
     inputs = load_inputs([model], TOKENS, y, {})
     (subject,), domain = inputs.subjects, inputs.inferred.domain
-    options, restraint = TrainOptions(optimizer="sgd", clip_norm=np.inf), destination.restraint
-    trainer = Trainer(subject, domain, inputs.data, options, restraint=restraint, inference=True)
+    options, tying = TrainOptions(optimizer="sgd", clip_norm=np.inf), destination.tying
+    trainer = Trainer(subject, domain, inputs.data, options, tying=tying, inference=True)
     steps = trainer.make_steps([0.5], domain.view(TOKENS), np.arange(len(y)), y)
     destination.write(trainer.learn(trainer.init(model.params, 0), steps).params, TOKENS)
     torch.nn.functional.cross_entropy(module(torch.from_numpy(TOKENS)), torch.from_numpy(y)).backward()

@@ -10,7 +10,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset
 from jaxcov.mutation.engine import MutantEngine
 from jaxcov.mutation.operators.change import Change
-from jaxcov.mutation.scoring import KillMatrix, Reference, Scorer, flag_kills
+from jaxcov.mutation.scoring import Expectation, KillMatrix, Scorer, flag_kills
 from jaxcov.training import fitting
 from tests.mutants.making import changes, runner_of, target_of
 from tests.runs.crashing import tiny_case
@@ -49,7 +49,7 @@ def test_the_step_exports_for_accelerators(monkeypatch, recurrent):
     for module in (compiling, segments):
         monkeypatch.setattr(module, "backend", lambda: "cuda")
     model, x = (text_classifier(), texts(8)) if recurrent else tiny_case(8)
-    target, expected = target_of(model, x), Reference(np.zeros(8, int), np.ones(8), np.zeros(8))
+    target, expected = target_of(model, x), Expectation(np.zeros(8, int), np.ones(8), np.zeros(8))
     made = changes(target, "gf", 3) + changes(target, "state_reset" if recurrent else "afrm", 3)
     runner = runner_of(target, 8, loop="device")
     placements = list(map(runner.model.place, made))

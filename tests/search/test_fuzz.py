@@ -15,7 +15,7 @@ from jaxcov.planning.plan import make_plan
 from jaxcov.planning.profiling import fitted
 from jaxcov.search.fuzz import schedulers
 from jaxcov.search.fuzz.corpus import Corpus, Entries
-from jaxcov.search.mutators.images import Genomes, ImageMutator
+from jaxcov.search.mutators.images import ImageGenomes, ImageMutator
 from jaxcov.search.oracles import TIE
 
 AFFINE = ("translation", "scale", "shear", "rotation")
@@ -79,7 +79,7 @@ def test_each_mutation_is_drawn_equally_often_among_those_that_are_valid():
     image = np.random.default_rng(0).integers(256, size=36, dtype=np.uint8)
 
     def shares(mutator, spent):
-        parent = Genomes(image, image, jnp.bool_(spent), jnp.int32(0), jnp.int32(0))
+        parent = ImageGenomes(image, image, jnp.bool_(spent), jnp.int32(0), jnp.int32(0))
         made = jax.jit(jax.vmap(lambda key: mutator(key, jax.tree.map(jnp.asarray, parent), 20, 20)))(
             np.arange(300, dtype=np.uint32)
         )

@@ -36,7 +36,7 @@ def repaired(model, **settings):
 
 def frozen_in(spec):
     model = jaxcov.load_model(spec)
-    return model.find_restraint().list_frozen(model.graph)
+    return model.find_tying().list_frozen(model.graph)
 
 
 def saved(path, *layers, shape=(3,)):
@@ -63,7 +63,7 @@ def test_repair_of_a_loaded_keras_model(out, tmp_path):
         np.testing.assert_equal(keras.models.load_model(result.path).get_weights(), wanted)
 
 
-def test_train_keeps_frozen_statistics_and_hands_the_restraint_on(tmp_path):
+def test_train_keeps_frozen_statistics_and_hands_the_tying_on(tmp_path):
     layers = [L.BatchNormalization(name="a", trainable=False), L.BatchNormalization(name="b")]
     saved(tmp_path / "net.h5", *layers, L.Dense(2, kernel_constraint=C.UnitNorm(), name="c"))
     before = jaxcov.load_model(tmp_path / "net.h5")
@@ -71,7 +71,7 @@ def test_train_keeps_frozen_statistics_and_hands_the_restraint_on(tmp_path):
     np.testing.assert_equal(after.params["a"], before.params["a"])
     assert not np.array_equal(after.params["b"]["moving_mean"], before.params["b"]["moving_mean"])
     np.testing.assert_allclose(np.linalg.norm(after.params["c"]["kernel"], axis=0), 1, 1e-5)
-    assert jaxcov.load_model(tmp_path / "new.safetensors").find_restraint() == before.find_restraint()
+    assert jaxcov.load_model(tmp_path / "new.safetensors").find_tying() == before.find_tying()
 
 
 def test_constraints_give_what_keras_gives(tmp_path):
@@ -96,7 +96,7 @@ def test_constraints_give_what_keras_gives(tmp_path):
         weight.assign(weight.constraint(weight) if weight.constraint else weight)
     net.save(tmp_path / "kept.keras")
     wanted = jaxcov.load_model(tmp_path / "kept.keras").params
-    jax.tree.map(assert_close, jax.jit(model.find_restraint().projected)(model.params), wanted)
+    jax.tree.map(assert_close, jax.jit(model.find_tying().projected)(model.params), wanted)
 
 
 class NonNeg(C.Constraint):
@@ -109,7 +109,7 @@ def test_a_constraint_of_the_users_own_is_refused_unless_its_layer_is_frozen(tmp
         repaired(tmp_path / "a.keras")
     saved(tmp_path / "b.keras", L.Dense(2, kernel_constraint=NonNeg(), trainable=False), L.Dense(2))
     model = jaxcov.load_model(tmp_path / "b.keras")
-    model.find_restraint().check_trainable(model.graph, "b")
+    model.find_tying().check_trainable(model.graph, "b")
 
 
 def test_which_keras_weights_are_frozen(tmp_path):
@@ -136,7 +136,7 @@ def test_a_frozen_variable_changes_the_order_of_an_h5_file(tmp_path):
     assert frozen_in(tmp_path / "a.h5") == ["n/gamma"]
 
 
-def test_a_zoo_architecture_takes_the_files_own_restraint(tmp_path):
+def test_a_zoo_architecture_takes_the_files_own_tying(tmp_path):
     saved(tmp_path / "a.h5", L.Dense(200, "relu", trainable=False), L.Dense(200, "relu"), L.Dense(2))
     first = next(iter(jaxcov.load_model(spec := f"pdf1@{tmp_path / 'a.h5'}").params))
     assert frozen_in(spec) == [f"{first}/kernel", f"{first}/bias"]
@@ -160,7 +160,7 @@ def test_repair_moves_only_the_free_bias_of_a_module(out, tmp_path):
         assert [name for name, old in net.state_dict().items() if not old.equal(written[name])] == ["2.bias"]
 
 
-def test_a_model_keeps_the_restraint_that_its_module_had(tmp_path):
+def test_a_model_keeps_the_tying_that_its_module_had(tmp_path):
     net = mlp()
     net[0].weight.requires_grad_(False)
     net.lock = threading.Lock()  # which can be neither copied nor pickled
@@ -170,7 +170,7 @@ def test_a_model_keeps_the_restraint_that_its_module_had(tmp_path):
     jaxcov.save_model(model, tmp_path / "a.safetensors")
     for spec in (
         model,
-        model.changed(restraint=pickle.loads(pickle.dumps(model.restraint))),
+        model.changed(tying=pickle.loads(pickle.dumps(model.tying))),
         tmp_path / "a.safetensors",
     ):
         assert frozen_in(spec) == ["0/kernel"]
@@ -236,7 +236,7 @@ def test_flax_variables_that_are_no_parameters_stay():
     first.kernel = nnx.Variable(first.kernel[...])
     assert frozen_in((nnx.Sequential(first, last), X)) == ["layers/0/kernel"]
     model = jaxcov.load_model((Projected(), {"params": own, "constants": {"w": X[4:7]}}, X))
-    moved = model.find_restraint()(jax.tree.map(np.ones_like, model.params))
+    moved = model.find_tying()(jax.tree.map(np.ones_like, model.params))
     assert sum(each.sum() for each in jax.tree.leaves(moved)) == 8
 
 

@@ -78,7 +78,7 @@ class StrongActivation(Ranged, DenseBits):
         return self.above(reading[NEURONS])
 
 
-class Boundary(StrongActivation):
+class NeuronBoundary(StrongActivation):
     """NBC: one bit for a < lo − c·σ, and one for a > hi + c·σ."""
 
     about = "Corners reached, c deviations below and above each range"

@@ -59,7 +59,7 @@ class WindowCriterion(RecurrentCriterion):
         return seen.hits
 
 
-class Marks(NamedTuple):
+class PositionState(NamedTuple):
     table: Bool[Any, " bits"]
     reached: Bool[Any, " places"]  # the steps of each layer's window that some input has
 
@@ -85,22 +85,22 @@ class Positions(WindowCriterion):
     def parts(self) -> dict[str, int]:
         return {layer.name: self.window.size(layer.steps) * self._width(layer) for layer in self.layers}
 
-    def init(self) -> Marks:
-        return Marks(
+    def init(self) -> PositionState:
+        return PositionState(
             super().init(), np.zeros(sum(self.window.size(each.steps) for each in self.layers), bool)
         )
 
-    def update(self, state: Marks, seen: Seen, counts: Flags) -> tuple[Marks, Flags]:
+    def update(self, state: PositionState, seen: Seen, counts: Flags) -> tuple[PositionState, Flags]:
         table, new = super().update(state.table, seen, counts)
-        return Marks(table, state.reached | (seen.reached & counts[:, None]).any(axis=0)), new
+        return PositionState(table, state.reached | (seen.reached & counts[:, None]).any(axis=0)), new
 
-    def merge(self, state: Marks, other: Marks) -> Marks:
-        return Marks(state.table | other.table, state.reached | other.reached)
+    def merge(self, state: PositionState, other: PositionState) -> PositionState:
+        return PositionState(state.table | other.table, state.reached | other.reached)
 
-    def guidance(self, state: Marks) -> Bool[Array, "depth positions"]:
+    def guidance(self, state: PositionState) -> Bool[Array, "depth positions"]:
         return jnp.reshape(state.table, (self.depth, self.neurons))
 
-    def value(self, state: Marks, name: str = "") -> Coverage:
+    def value(self, state: PositionState, name: str = "") -> Coverage:
         table = np.reshape(np.asarray(state.table), (self.depth, self.neurons))
         ends = np.cumsum([self.window.size(each.steps) for each in self.layers])
         scores: Any = {

@@ -24,7 +24,7 @@ from jaxcov.data.tokens.vocabularies import extended, usable
 __all__ = ["DomainOptions", "Inferred", "infer_domain", "statistics_arrays", "statistics_file"]
 
 Statistics = ImageStatistics | ColumnStatistics
-Layout = tuple[
+ImageLayout = tuple[
     tuple[int, ...], bool
 ]  # (height, width, channels), and whether the data has its channels first
 
@@ -63,7 +63,7 @@ def _stored(data: Dataset) -> tuple[str, tuple[int, ...], Statistics] | None:
         return kind, tuple(archive["shape"].tolist()), form(*(archive[name] for name in form._fields))
 
 
-def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...], first: bool) -> Layout | None:
+def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...], first: bool) -> ImageLayout | None:
     """An image's (height, width, channels) and whether the data has its channels first; None for a table."""
     if len(shape) == 1:
         is_flattened_grey = len(wanted) == 3 and wanted[2] == 1 and math.prod(wanted) == shape[0]
@@ -111,15 +111,15 @@ def _flat(x: Rows, channels_first: bool) -> Rows:
     return (np.moveaxis(x, 1, -1) if channels_first else x).reshape(len(x), -1)
 
 
-def _image_statistics(data: Dataset, layout: Layout, x: Rows) -> ImageStatistics:
+def _image_statistics(data: Dataset, layout: ImageLayout, x: Rows) -> ImageStatistics:
     seen = image_statistics(_flat(x, layout[1]), layout[0])
     # A few dim images do not show that bytes are no grey levels.
     return GREY_LEVELS if data.x.dtype == np.uint8 and len(x) < ENOUGH_ROWS else seen
 
 
 def _as_image(
-    data: Dataset, layout: Layout | None, options: DomainOptions, *, convolved: bool
-) -> tuple[Layout, ImageStatistics] | None:
+    data: Dataset, layout: ImageLayout | None, options: DomainOptions, *, convolved: bool
+) -> tuple[ImageLayout, ImageStatistics] | None:
     """Returns the layout and the statistics of the images that the data holds, or None if it holds none."""
     stated = options.data_kind == IMAGE or convolved or len(data.shape) > 2
     if layout and isinstance(data.x, LazyRows) and data.x.dtype == np.uint8:
@@ -160,7 +160,7 @@ def _table_statistics(data: Dataset, options: DomainOptions, unit: PerValue) -> 
     return column_statistics(_sample(data, 10 * ENOUGH_ROWS), data.features)
 
 
-def _image(data: Dataset, layout: Layout, seen: Any, options: DomainOptions) -> Inferred:
+def _image(data: Dataset, layout: ImageLayout, seen: Any, options: DomainOptions) -> Inferred:
     if options.domain and not data.output_vocabulary:
         raise InputError(f"--domain gives rules for a table, but the inputs are images of shape {data.shape}")
     return image_domain(data, seen, *layout, options)

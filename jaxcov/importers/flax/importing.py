@@ -1,4 +1,4 @@
-"""From a module as a pure function to a blueprint, whose graphs are checked against that function."""
+"""From a module as a pure function to a builder, whose graphs are checked against that function."""
 
 import functools
 import inspect
@@ -14,12 +14,12 @@ from jaxcov.graph.graph import Graph, MisfitError
 from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes, as_inputs
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Tensor
-from jaxcov.graph.parity import TOLERANCE, Reference, batch_size, draw_inputs, in_batches, jit_quickly
+from jaxcov.graph.parity import TOLERANCE, ReferenceModule, batch_size, draw_inputs, in_batches, jit_quickly
 from jaxcov.importers.flax.cutting import cut
 from jaxcov.importers.flax.recurrent import restated
 from jaxcov.importers.flax.taps import is_float, noting_carries, restating
 from jaxcov.importers.flax.terms import Term, keep_layers, nested, unfold, vocabulary
-from jaxcov.importers.outputs import blueprint_of, named_parts
+from jaxcov.importers.outputs import make_builder, named_parts
 from jaxcov.importers.padding import showing_padding
 from jaxcov.importers.signatures import Signature
 
@@ -106,7 +106,7 @@ class Importer:
     def __init__(self, module: Pure, guessing: bool) -> None:
         self.module, self.guessing = module, guessing
         self._traces: dict[Sizes, _Traced] = {}
-        self._references: dict[tuple[Sizes, str], Reference] = {}
+        self._references: dict[tuple[Sizes, str], ReferenceModule] = {}
         for path, value, *_ in module.variables:
             is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float)
             if not is_array or jnp.issubdtype(jnp.result_type(value), jax.dtypes.prng_key):
@@ -213,7 +213,9 @@ class Importer:
         parts, changes = self.run(values, _as_taken(graph.inputs, batches, integers))
         return parts[output].astype(jnp.float32), changes
 
-    def check(self, graph: Graph, params: Params, output: str, integers: bool, tolerance: float) -> Reference:
+    def check(
+        self, graph: Graph, params: Params, output: str, integers: bool, tolerance: float
+    ) -> ReferenceModule:
         """The graph was traced for one input, and must give for several what the module gives."""
         name, shape, tokens, size = self.module.name, graph.input_shape, graph.vocabulary, batch_size(graph)
         answer = functools.partial(
@@ -228,7 +230,7 @@ class Importer:
             raise not_in_inference(
                 name, f"changes {'/'.join(self.module.variables[np.argmax(changes)].path)}"
             )
-        reference = Reference(
+        reference = ReferenceModule(
             lambda x: in_batches(lambda batch: answer(batch)[0], x, size), tolerance, integers
         )
         if expected.shape != (size, *graph.nodes[-1].shape) or reference.find_gaps(graph, params, x).any():
@@ -245,7 +247,7 @@ class Importer:
         return reference
 
 
-def blueprint(module: Pure, example: Any) -> ModelBuilder:
+def open_flax(module: Pure, example: Any) -> ModelBuilder:
     inputs, example = module.signature.read_example(example, module.name)
     is_one = example is not None and len(inputs) < 2
     if is_one and len(np.shape(example)) < 2:
@@ -255,4 +257,4 @@ def blueprint(module: Pure, example: Any) -> ModelBuilder:
         )
     shape = tuple(np.shape(example))[1:] if is_one else None
     importer = Importer(module, guessing=example is None)
-    return blueprint_of(shape, lambda shape: importer.trace(shape).outputs, inputs)
+    return make_builder(shape, lambda shape: importer.trace(shape).outputs, inputs)

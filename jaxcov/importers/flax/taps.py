@@ -20,12 +20,12 @@ Arguments = tuple[Sequence[Any], Mapping[str, Any]]
 _PREFIX = "jaxcov:"
 # Part of `jit`'s cache key, so that a jitted submodule never reuses a trace with other marks, or none.
 _cache_key = jax.make_user_context(None)
-_callers = contextvars.ContextVar[tuple[tuple["Call", type], ...]]("callers", default=())
+_callers = contextvars.ContextVar[tuple[tuple["ModuleCall", type], ...]]("callers", default=())
 _restate = contextvars.ContextVar[Callable[..., Any] | None]("restate", default=None)
 _carries = contextvars.ContextVar[list[Any] | None]("carries", default=None)
 
 
-class Call(NamedTuple):
+class ModuleCall(NamedTuple):
     """One call of a submodule."""
 
     name: str
@@ -34,7 +34,7 @@ class Call(NamedTuple):
     dropout: float | None
 
     @classmethod
-    def parse(cls, mark: str) -> "Call | None":
+    def parse(cls, mark: str) -> "ModuleCall | None":
         return cls(*json.loads(mark.removeprefix(_PREFIX))) if mark.startswith(_PREFIX) else None
 
 
@@ -95,7 +95,7 @@ def is_recurrent(module: object, flax: Any) -> bool:
     return isinstance(module, flax.RNN | flax.Bidirectional | flax.RNNCellBase)
 
 
-def _marked(result: Any, call: Call, recurrent: bool) -> Any:
+def _marked(result: Any, call: ModuleCall, recurrent: bool) -> Any:
     floats = list(filter(is_float, jax.tree.leaves(result)))
     if not floats:
         return result
@@ -128,7 +128,7 @@ def tap(
     attention = isinstance(module, getattr(flax, "MultiHeadDotProductAttention", flax.MultiHeadAttention))
     rate = module.rate if isinstance(module, flax.Dropout) else None
     dropout = None if rate is None else float(rate) if isinstance(rate, int | float) else 0.0
-    call = Call(name, [caller.name for caller, _ in callers], recurrent or attention, dropout)
+    call = ModuleCall(name, [caller.name for caller, _ in callers], recurrent or attention, dropout)
     token = _callers.set((*callers, (call, type(module))))
     try:
         with _cache_key((*call.callers, name, _restate.get())):

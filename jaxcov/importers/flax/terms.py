@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxcov.graph.ops import Shape
-from jaxcov.importers.flax.taps import Call, Stated
+from jaxcov.importers.flax.taps import ModuleCall, Stated
 
 _INLINED = ("jit", "remat2", "checkpoint", "closed_call")
 MOVES = ("reshape", "squeeze", "broadcast_in_dim", "slice")
@@ -26,7 +26,7 @@ class Term:
     params: Mapping[str, Any] = field(default_factory=dict)
     aval: Any = None  # None if there are several results
     equation: Any = None
-    layer: Call | None = None
+    layer: ModuleCall | None = None
     varies: bool = field(init=False)  # with the input
 
     def __post_init__(self) -> None:
@@ -71,7 +71,7 @@ def unfold(closed: Any, args: Sequence[Term], terms: list[Term]) -> list[Term]:
             results = list(inputs)
         elif kind == "convert_element_type" and inputs[0].number is not None:
             results = [_constant(np.asarray(inputs[0].params["value"]).astype(avals[0].dtype), avals[0])]
-        elif kind == "name" and (call := Call.parse(params["name"])):
+        elif kind == "name" and (call := ModuleCall.parse(params["name"])):
             terms += (results := [Term("mark", inputs, {}, avals[0], layer=call)])
         elif len(avals) == 1:
             terms += (results := [Term(kind, inputs, params, avals[0], equation)])
@@ -101,7 +101,7 @@ def _name_loops(terms: list[Term]) -> None:
             results[loop] = max(term, results.get(loop, term), key=lambda each: each.aval.size)
     for loop, result in results.items():
         marks = (each.params["name"] for each in nested(loop.params) if each.primitive.name == "name")
-        calls = [call for call in map(Call.parse, marks) if call and call.dropout is None]
+        calls = [call for call in map(ModuleCall.parse, marks) if call and call.dropout is None]
         if calls := [call for call in calls if not layers & {call.name, *call.callers}]:
             result.layer = min(calls, key=lambda call: len(call.callers))._replace(whole=True)
 

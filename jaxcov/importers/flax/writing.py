@@ -16,7 +16,7 @@ from jaxcov.importers.live import Live
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore
 
 
-class FlaxHome(WeightStore):
+class FlaxStore(WeightStore):
     kind = "Flax variables"
 
     def __init__(self, live: Live, shape: Shape, output: str | None) -> None:

@@ -14,7 +14,7 @@ from jaxcov.graph.activations import ACROSS_CHANNELS
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.importers.keras.architecture import Layer, leaves
 from jaxcov.importers.keras.container import Arrays
-from jaxcov.importers.keras.settings import Settings
+from jaxcov.importers.keras.settings import LayerConfig
 
 # These treat all axes before the last alike, so they need no loop over steps.
 _ANY_RANK = ops.Activate | ops.BatchNorm | ops.Dense | ops.Dropout | ops.Embedding | ops.Merge | ops.Rescale
@@ -40,7 +40,7 @@ class Part(NamedTuple):
 
 
 @dataclass
-class Draft:
+class GraphDraft:
     """A graph in the making."""
 
     net: GraphBuilder
@@ -54,10 +54,10 @@ class Draft:
 
 
 @dataclass
-class Call:
+class KerasCall:
     """Shapes and axes here are those that the layer sees, without the steps of a TimeDistributed."""
 
-    draft: Draft
+    draft: GraphDraft
     layer: Layer
     name: str
     args: list[Any]
@@ -142,6 +142,6 @@ class Call:
         return Flow(name, mask, moved and len(shape) - self.steps > 1)
 
 
-Apply = Callable[[Call], Flow | list[Flow]]
+Apply = Callable[[KerasCall], Flow | list[Flow]]
 # It reads a layer's settings, which needs no shapes, so that all refusals can be made at once.
-Converter = Callable[[Settings], Apply]
+Converter = Callable[[LayerConfig], Apply]

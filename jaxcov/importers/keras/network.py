@@ -12,7 +12,7 @@ from jaxcov.graph import ops
 from jaxcov.graph.graph import MAX_LAYERS, Graph, GraphBuilder, MisfitError, Node
 from jaxcov.graph.model_builder import Sizes, as_inputs
 from jaxcov.importers.keras.architecture import Layer, Link, Version, leaves
-from jaxcov.importers.keras.call import Apply, Call, Draft, Flow
+from jaxcov.importers.keras.call import Apply, Flow, GraphDraft, KerasCall
 from jaxcov.importers.keras.layers.recurrent import MASK_ENDS
 from jaxcov.importers.keras.layers.registry import convert_layers
 
@@ -74,7 +74,7 @@ class _Reading:
     converted: dict[Layer, Apply]
 
     def _inside(
-        self, outer: Call, layer: Layer, args: list[object], options: dict[str, object]
+        self, outer: KerasCall, layer: Layer, args: list[object], options: dict[str, object]
     ) -> list[Flow]:
         draft = outer.draft
         if draft.uses.total() > 4 * MAX_LAYERS:  # models that only hold others add no nodes to count
@@ -82,7 +82,7 @@ class _Reading:
         name = draft.unique(f"{outer.name}/{layer.name}" if outer.name else layer.name)
         return self._run(dataclasses.replace(outer, layer=layer, name=name, args=args, options=options))
 
-    def _functional(self, call: Call, inputs: list[Flow]) -> list[Flow]:
+    def _functional(self, call: KerasCall, inputs: list[Flow]) -> list[Flow]:
         model = call.layer
         outputs: _Outputs = {(link.layer, 0): [x] for link, x in zip(model.inputs, inputs, strict=True)}
 
@@ -95,17 +95,19 @@ class _Reading:
             )
         return jax.tree.map(resolved, model.outputs)
 
-    def _time_distributed(self, call: Call) -> list[Flow]:
+    def _time_distributed(self, call: KerasCall) -> list[Flow]:
         x, mask = call.input(), call.mask
         within = mask if mask and len(call.shape(mask)) > 1 else None
-        inside = Call(call.draft, call.layer.layers[0], call.name, [Flow(x.node, within)], {}, call.steps + 1)
+        inside = KerasCall(
+            call.draft, call.layer.layers[0], call.name, [Flow(x.node, within)], {}, call.steps + 1
+        )
         inside.padding = mask or call.padding
         outputs = [inside.laid_out(y) for y in self._run(inside)]
         if self.version >= MASK_ENDS:
             return [Flow(y.node) for y in outputs]
         return [Flow(y.node, (y.mask if self.version < (3,) else None) or mask) for y in outputs]
 
-    def _apply(self, call: Call) -> list[Flow]:
+    def _apply(self, call: KerasCall) -> list[Flow]:
         """Keras attaches a mask to the tensor itself, so it survives a step that returns that very tensor."""
         net, masked = call.draft.net, [x for x in leaves([call.args, call.options], Flow) if x.mask]
         start = len(net.nodes)
@@ -121,7 +123,7 @@ class _Reading:
             )
         return outputs
 
-    def _run(self, call: Call) -> list[Flow]:
+    def _run(self, call: KerasCall) -> list[Flow]:
         layer = call.layer
         if layer.kind == "TimeDistributed":
             return self._time_distributed(call)
@@ -144,14 +146,14 @@ class _Reading:
                 flows = self._inside(call, each, [flows], {})
         return flows
 
-    def build(self, sizes: Sizes) -> tuple[Graph, Draft]:
+    def build(self, sizes: Sizes) -> tuple[Graph, GraphDraft]:
         """The shapes in `sizes` are in Keras's order."""
         formats = (layer.config.get("data_format") for _, layer in self.model.walk() if "Conv" in layer.kind)
         first = next(formats, None) == "channels_first"
         inputs = [each._replace(channels_first=first and len(each.shape) == 3) for each in as_inputs(sizes)]
         moved = inputs[0].channels_first
         net = GraphBuilder(inputs[0].graph_shape if len(inputs) > 1 or moved else inputs[0].shape, inputs)
-        call = Call(draft := Draft(net), self.model, "", [_enter(net, each) for each in inputs], {})
+        call = KerasCall(draft := GraphDraft(net), self.model, "", [_enter(net, each) for each in inputs], {})
         if len(outputs := self._run(call)) != 1:
             raise InputError(f"a model needs one output; this one has {len(outputs)}")
         if (y := call.laid_out(outputs[0])).node != net.last:
@@ -159,14 +161,14 @@ class _Reading:
         return net.graph(channels_first=moved).with_nodes(drop_unread(net.nodes)), draft
 
 
-class Network:
+class KerasNetwork:
     """Making one refuses all that can be refused without shapes."""
 
     def __init__(self, model: Layer, versions: list[Version]) -> None:
         self.model = model
         self._readings = [_Reading(model, version, convert_layers(model, version)) for version in versions]
 
-    def build(self, shape: Sizes) -> tuple[Graph, Draft]:
+    def build(self, shape: Sizes) -> tuple[Graph, GraphDraft]:
         (graph, draft), *others = (reading.build(shape) for reading in self._readings)
         if any(other != graph for other, _ in others):
             raise InputError(

@@ -1,4 +1,4 @@
-"""A Keras file, with its own architecture or a named one, as a blueprint."""
+"""A Keras file, with its own architecture or a named one, as a builder."""
 
 import contextlib
 import functools
@@ -17,11 +17,11 @@ from jaxcov.graph.zoo.feedforward import ZOO, Architecture
 from jaxcov.importers.keras.architecture import list_inputs, parse_architecture
 from jaxcov.importers.keras.container import KerasFile, read_keras
 from jaxcov.importers.keras.losses import read_losses
-from jaxcov.importers.keras.network import Network, drop_unread
+from jaxcov.importers.keras.network import KerasNetwork, drop_unread
 from jaxcov.importers.keras.outputs import is_state, keep_output, name_outputs
-from jaxcov.importers.keras.restraints import Slot, read_restraint
+from jaxcov.importers.keras.tying import Slot, read_tying
 from jaxcov.importers.keras.weights import drop_other_layers, match_zoo, network_params, zoo_params
-from jaxcov.importers.outputs import blueprint_of
+from jaxcov.importers.outputs import make_builder
 
 
 @contextlib.contextmanager
@@ -56,12 +56,12 @@ def _operations(graph: Graph) -> Counter[object]:
     return found
 
 
-def _read_zoo_restraint(path: Path, file: KerasFile, graph: Graph) -> WeightTying:
+def _read_zoo_tying(path: Path, file: KerasFile, graph: Graph) -> WeightTying:
     """Reads it from the file's own architecture, if there is one that can be read."""
     with _blaming(path), contextlib.suppress(InputError):
         if file.architecture is not None:
             model, versions = parse_architecture(file.architecture, file.version)
-            return read_restraint(model, versions[0], match_zoo(file, graph, model), graph)
+            return read_tying(model, versions[0], match_zoo(file, graph, model), graph)
     return WeightTying()
 
 
@@ -72,7 +72,7 @@ def _check_agrees(file: KerasFile, graph: Graph) -> None:
         model, versions = parse_architecture(file.architecture, file.version)
         if len(model.outputs) > 1 or len(model.inputs) > 1:  # `graph` has the layers of one of them
             return
-        network = Network(model, versions)
+        network = KerasNetwork(model, versions)
         stated = network.model.input_shape or graph.source_shape
         shape = tuple(n or size for n, size in zip(stated, graph.source_shape, strict=False))
         own, named = _operations(network.build(shape)[0]), _operations(graph)
@@ -94,7 +94,7 @@ def _check_file(file: KerasFile, graph: Graph, params: Params, *, named: bool) -
         _check_agrees(file, graph)
 
 
-def _zoo_blueprint(path: Path, file: KerasFile, architecture: Architecture) -> ModelBuilder:
+def _open_zoo(path: Path, file: KerasFile, architecture: Architecture) -> ModelBuilder:
     name = next((name for name, known in ZOO.items() if known is architecture), architecture)
     with _blaming(path, f"{name} does not fit "):
         params = zoo_params(file, graph := _sized_to(architecture, file))
@@ -103,11 +103,11 @@ def _zoo_blueprint(path: Path, file: KerasFile, architecture: Architecture) -> M
         graph.input_shape,
         lambda shape: (graph, params),
         loss=read_losses(file.architecture, file.training, ["0"]).get("0"),
-        restraint=lambda graph, output: _read_zoo_restraint(path, file, graph),
+        tying=lambda graph, output: _read_zoo_tying(path, file, graph),
     )
 
 
-class _Importer:
+class _KerasImporter:
     """Builds each output of a Keras model whose architecture is the file's own, or is in a JSON file."""
 
     def __init__(self, path: Path, file: KerasFile, json: Path | None) -> None:
@@ -126,8 +126,8 @@ class _Importer:
                 self._network(0)
         self._losses = read_losses(file.architecture or text, file.training, self._names)
 
-    def _make_network(self, index: int) -> Network:
-        return Network(keep_output(self.model, index), self._versions)
+    def _make_network(self, index: int) -> KerasNetwork:
+        return KerasNetwork(keep_output(self.model, index), self._versions)
 
     def _make_graph(self, index: int, shape: Sizes) -> tuple[Graph, Params, list[Slot]]:
         with _blaming(self._json or self._path):
@@ -162,20 +162,20 @@ class _Importer:
                 errors.append(error)
         raise errors[0]
 
-    def find_restraint(self, graph: Graph, output: str | None) -> WeightTying:
+    def find_tying(self, graph: Graph, output: str | None) -> WeightTying:
         index = self._names.index(output) if output else 0
         slots = self._build(index, graph.source_shape)[2]
         with _blaming(self._json or self._path):
-            return read_restraint(self._network(index).model, self._versions[0], slots, graph)
+            return read_tying(self._network(index).model, self._versions[0], slots, graph)
 
 
-def keras_blueprint(
+def open_keras(
     path: Path, architecture: Architecture | Path | None, file: KerasFile | None = None
 ) -> ModelBuilder:
     """`architecture` is one of the zoo or a Keras JSON file, if the file's own is not to be used."""
     file = file or read_keras(path)
     if isinstance(architecture, Architecture):
-        return _zoo_blueprint(path, file, architecture)
-    importer = _Importer(path, file, architecture)
-    blueprint = blueprint_of(importer.model.input_shape, importer.list_outputs, importer.inputs)
-    return blueprint._replace(restraint=importer.find_restraint)
+        return _open_zoo(path, file, architecture)
+    importer = _KerasImporter(path, file, architecture)
+    builder = make_builder(importer.model.input_shape, importer.list_outputs, importer.inputs)
+    return builder._replace(tying=importer.find_tying)

@@ -17,7 +17,7 @@ _IRRELEVANT = re.compile(
 ACTIVATION_LAYERS = ("ELU", "LeakyReLU", "ReLU", "ThresholdedReLU")
 
 
-class Settings(dict[str, Any]):
+class LayerConfig(dict[str, Any]):
     def __init__(self, config: dict[str, Any], version: Version) -> None:
         super().__init__(config)
         self.version = version
@@ -51,7 +51,7 @@ class Settings(dict[str, Any]):
             return resolve_activation(key, value, self.version)
         if is_custom(value):
             raise InputError(f"{key}={value['class_name']!r} is not Keras's, and a class {OWN_CODE}")
-        inside = Settings(value["config"], self.version)
+        inside = LayerConfig(value["config"], self.version)
         name = inside.as_activation(value["class_name"])
         inside.refuse_rest()
         return name

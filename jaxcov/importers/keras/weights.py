@@ -11,9 +11,9 @@ from jaxcov.core.errors import InputError
 from jaxcov.graph.graph import Graph, MisfitError
 from jaxcov.graph.module import Params
 from jaxcov.importers.keras.architecture import MODELS, Layer
-from jaxcov.importers.keras.call import Draft
+from jaxcov.importers.keras.call import GraphDraft
 from jaxcov.importers.keras.container import Arrays, KerasFile
-from jaxcov.importers.keras.restraints import Slot
+from jaxcov.importers.keras.tying import Slot
 
 Needs = Mapping[Layer, list[str]]  # the names of the arrays of each layer that has any
 Found = dict[Layer, Arrays]
@@ -170,7 +170,9 @@ def drop_other_layers(file: KerasFile, whole: Layer, part: Layer) -> KerasFile:
     return file._replace(layers={key: file.layers[key] for key in kept})
 
 
-def network_params(file: KerasFile, model: Layer, graph: Graph, draft: Draft) -> tuple[Params, list[Slot]]:
+def network_params(
+    file: KerasFile, model: Layer, graph: Graph, draft: GraphDraft
+) -> tuple[Params, list[Slot]]:
     """Returns the weights of a graph that was made from a Keras architecture, and where Keras has each."""
     slots = {
         layer: [Slot((part.node, name), layer, label) for label, part in parts.items() for name in part.names]

@@ -12,11 +12,11 @@ from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
 from jaxcov.graph.zoo.feedforward import ZOO
 from jaxcov.importers.keras.container import ZIPPED_WEIGHTS, is_zip, read_keras
-from jaxcov.importers.keras.reading import keras_blueprint
+from jaxcov.importers.keras.reading import open_keras
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending
 
 
-class KerasHome(WeightStore):
+class KerasStore(WeightStore):
     kind = "a Keras file"
 
     def __init__(self, path: Path, architecture: str | None, shape: Shape, output: str | None) -> None:
@@ -38,8 +38,8 @@ class KerasHome(WeightStore):
             for layer, own in file.layers.items()
         }
         architecture = ZOO.get(named) or as_path(named) if named else None
-        blueprint = keras_blueprint(self._path, architecture, file._replace(layers=layers))
-        return blueprint.giving(self._output).build(self._shape)
+        builder = open_keras(self._path, architecture, file._replace(layers=layers))
+        return builder.giving(self._output).build(self._shape)
 
     def write(self, arrays: Arrays, path: Path) -> None:
         with h5py.File(weights := self._hdf5(), "r+") as file:

@@ -1,4 +1,4 @@
-"""From an ONNX file to a blueprint."""
+"""From an ONNX file to a builder."""
 
 import functools
 from pathlib import Path
@@ -10,10 +10,10 @@ from jaxcov.core.inputs import quote_names
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes
 from jaxcov.graph.module import Params
-from jaxcov.importers.outputs import FIRST, blueprint_of, resolve_name
+from jaxcov.importers.outputs import FIRST, make_builder, resolve_name
 
 
-def onnx_blueprint(path: Path) -> ModelBuilder:
+def open_onnx(path: Path) -> ModelBuilder:
     try:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from onnx.checker import ValidationError
@@ -23,11 +23,11 @@ def onnx_blueprint(path: Path) -> ModelBuilder:
 
     with reading(path, "an ONNX model", DecodeError, ValidationError):
         program = read_program(path)
-    return _blueprint(path, program, None)
+    return _open_program(path, program, None)
 
 
-def _blueprint(path: Path, program: Any, asked: str | None) -> ModelBuilder:
-    """Returns the blueprint whose inputs are those of the output that is `asked` for, or of the likeliest."""
+def _open_program(path: Path, program: Any, asked: str | None) -> ModelBuilder:
+    """Returns the builder whose inputs are those of the output that is `asked` for, or of the likeliest."""
     from jaxcov.importers.onnx import folding, roles
     from jaxcov.importers.onnx.interface import Interface, any_interface, first_output, has_floats
 
@@ -67,9 +67,9 @@ def _blueprint(path: Path, program: Any, asked: str | None) -> ModelBuilder:
             )
         return found
 
-    blueprint = blueprint_of(interface.inputs[0].shape, outputs, interface.inputs)
+    builder = make_builder(interface.inputs[0].shape, outputs, interface.inputs)
     return (
-        blueprint._replace(for_output=functools.partial(_blueprint, path, program))
+        builder._replace(for_output=functools.partial(_open_program, path, program))
         if inputs[1:]
-        else blueprint
+        else builder
     )

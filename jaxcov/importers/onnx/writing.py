@@ -44,7 +44,7 @@ def _fill(tensor: TensorProto, array: np.ndarray) -> None:
     tensor.data_type, tensor.raw_data = filled.data_type, filled.raw_data
 
 
-class OnnxHome(WeightStore):
+class OnnxStore(WeightStore):
     kind, suffixes = "an ONNX file", (".onnx",)
 
     def __init__(self, path: Path, shape: Shape, output: str | None) -> None:

@@ -1,4 +1,4 @@
-"""From a PyTorch module to a blueprint, whose outputs are checked against the module's own."""
+"""From a PyTorch module to a builder, whose outputs are checked against the module's own."""
 
 import contextlib
 import functools
@@ -15,13 +15,13 @@ from jaxcov.graph.graph import Graph, MisfitError
 from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
-from jaxcov.graph.parity import Reference, run_graph
-from jaxcov.importers.outputs import blueprint_of
+from jaxcov.graph.parity import ReferenceModule, run_graph
+from jaxcov.importers.outputs import make_builder
 from jaxcov.importers.padding import showing_padding
 from jaxcov.importers.signatures import Signature
 from jaxcov.importers.torch.isolation import evaluating
 from jaxcov.importers.torch.probing import (
-    Probe,
+    WorkingInput,
     agree,
     for_each,
     has_steps_first,
@@ -35,7 +35,7 @@ from jaxcov.importers.torch.probing import (
 _MOST_CHANNELS = 4
 
 
-def translated(module: torch.nn.Module, found: Probe, dynamo: bool) -> tuple[Graph, Params]:
+def translated(module: torch.nn.Module, found: WorkingInput, dynamo: bool) -> tuple[Graph, Params]:
     from jaxcov.importers.onnx.interface import Interface, Modules
     from jaxcov.importers.torch.loops import chained_cells
     from jaxcov.importers.torch.naming import Namer
@@ -66,15 +66,15 @@ def _checksum(module: torch.nn.Module) -> int:
     return functools.reduce(lambda crc, array: zlib.crc32(array.data, crc), arrays, 0)
 
 
-class _Importer:
+class _TorchImporter:
     """Imports one output of a module, and runs the module to judge the result."""
 
-    def __init__(self, module: torch.nn.Module, first: Probe, output: str | None) -> None:
+    def __init__(self, module: torch.nn.Module, first: WorkingInput, output: str | None) -> None:
         self._module, self._first, self._output = module, first, output
         self._is_whole = not isinstance(first.x, dict) and not first.x.is_floating_point()
 
     @functools.cached_property
-    def _found(self) -> Probe:
+    def _found(self) -> WorkingInput:
         with evaluating(self._module) as ready:
             return probe_output(ready, self._first, self._output)
 
@@ -83,14 +83,14 @@ class _Importer:
         with evaluating(self._module) as ready:
             return run_rows(ready, found, rows)
 
-    def reference(self) -> Reference:
+    def reference(self) -> ReferenceModule:
         rows = for_each(lambda x: x[:1], self._found.rows)
         checksum, then = _checksum(self._module), self._run(rows)
 
         def is_current() -> bool:
             return _checksum(self._module) == checksum and np.allclose(self._run(rows), then, equal_nan=True)
 
-        return Reference(self._run, whole=self._is_whole, is_current=is_current)
+        return ReferenceModule(self._run, whole=self._is_whole, is_current=is_current)
 
     def _imported(self, dynamo: bool) -> tuple[Graph, Params]:
         found = self._found
@@ -102,7 +102,7 @@ class _Importer:
             same = y.size == found.y.size
             gap = f"by up to {np.abs(y.reshape(found.y.shape) - found.y).max():.2g}" if same else "in shape"
             raise InputError(f"the outputs of its export differ from its own {gap}")
-        Reference(self._run, whole=self._is_whole).check_extremes(graph, params)
+        ReferenceModule(self._run, whole=self._is_whole).check_extremes(graph, params)
         return graph, params
 
     def build(self) -> tuple[Graph, Params]:
@@ -118,9 +118,11 @@ class _Importer:
         raise InputError(f"{type(self._module).__name__}: {clearest}") from clearest
 
 
-def _in_either_layout(module: torch.nn.Module, shape: Shape, example: np.ndarray | None = None) -> Probe:
+def _in_either_layout(
+    module: torch.nn.Module, shape: Shape, example: np.ndarray | None = None
+) -> WorkingInput:
     """With the batch first or, if the module keeps its inputs apart only so, with the steps first."""
-    results: list[Probe] = []
+    results: list[WorkingInput] = []
     errors = []
     for axis in (0, 1) if has_steps_first(module) else (0,):
         try:
@@ -135,7 +137,7 @@ def _in_either_layout(module: torch.nn.Module, shape: Shape, example: np.ndarray
     raise errors[0]
 
 
-def guessed(module: torch.nn.Module, shape: Shape) -> Probe:
+def guessed(module: torch.nn.Module, shape: Shape) -> WorkingInput:
     found = _in_either_layout(module, shape)
     if len(shape) == 3 and 1 < shape[2] <= _MOST_CHANNELS < shape[0]:
         # A module that flattens an image runs on either layout, and PyTorch's own is the one meant.
@@ -146,7 +148,7 @@ def guessed(module: torch.nn.Module, shape: Shape) -> Probe:
     return found
 
 
-def shown(module: torch.nn.Module, example: Any) -> Probe:
+def shown(module: torch.nn.Module, example: Any) -> WorkingInput:
     example = Signature.of(module.forward).read_example(example, type(module).__name__)[1]
     if isinstance(example, torch.Tensor):
         example = (example.float() if example.is_floating_point() else example).numpy(force=True)
@@ -157,7 +159,7 @@ def shown(module: torch.nn.Module, example: Any) -> Probe:
         return _in_either_layout(ready, x.shape[1:], x)
 
 
-def torch_blueprint(module: torch.nn.Module, example: Any) -> ModelBuilder:
+def open_torch(module: torch.nn.Module, example: Any) -> ModelBuilder:
     if missing := [name for name in ("onnx", "onnxscript") if not importlib.util.find_spec(name)]:
         raise InputError(f"a PyTorch module needs the {missing[0]} package: pip install 'jaxcov[torch]'")
     for name, layer in module.named_modules():
@@ -170,6 +172,6 @@ def torch_blueprint(module: torch.nn.Module, example: Any) -> ModelBuilder:
         with evaluating(module) as ready:
             several = len(inputs) > 1 and probe_several(ready, sizes, example or {})
             probed = several or found or guessed(ready, sizes)
-            return list_outputs(ready, probed, functools.partial(_Importer, module, probed))
+            return list_outputs(ready, probed, functools.partial(_TorchImporter, module, probed))
 
-    return blueprint_of(found and tuple(found.x.shape[1:]), outputs, inputs)
+    return make_builder(found and tuple(found.x.shape[1:]), outputs, inputs)

@@ -11,10 +11,10 @@ from jaxcov.graph.ops import Activate, Dropout, Recurrent
 from jaxcov.importers.onnx.network import Network
 from jaxcov.importers.onnx.views import View
 from jaxcov.importers.torch.loops import roll_up
-from jaxcov.importers.torch.tracing import Call, Export
+from jaxcov.importers.torch.tracing import Export, LayerCall
 
 
-def _with_runs_named(net: Network, call: Call, view: View) -> View:
+def _with_runs_named(net: Network, call: LayerCall, view: View) -> View:
     """The module's runs are the latest. Its top one keeps its own name, so the layer needs another node."""
     runs = [each for each in net.drafts if isinstance(each.op, Recurrent) and each.op.result == "sequence"]
     for run, suffix in zip(runs[::-1], call.runs[::-1], strict=False):
@@ -28,7 +28,7 @@ class Namer:
         self.copies = {n.output[0]: n.input[0] for n in export.program.nodes if n.op_type == "Identity"}
         self.escapes, self.in_order = export.escapes, export.calls
         self.views: dict[str, View] = {}
-        self.calls: dict[str, list[Call]] = defaultdict(list)
+        self.calls: dict[str, list[LayerCall]] = defaultdict(list)
         for call in export.calls:
             self.calls[self._original(call.given)].append(call)
         self.tensors = [*self.calls, *self.escapes]

@@ -21,7 +21,7 @@ _ROWS = 3
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-class Probe(NamedTuple):
+class WorkingInput(NamedTuple):
     x: Any  # a tensor with the batch first, or a dictionary of several
     y: np.ndarray | None  # likewise; None if the module mixes the inputs of a batch
     batch_axis: int  # of the module's input
@@ -126,23 +126,23 @@ def _stacked(outputs: list[np.ndarray]) -> np.ndarray:
     return stack
 
 
-def _probe(module: nn.Module, x: Any, axis: int, guessing: bool, output: str | None = None) -> Probe:
+def _probe(module: nn.Module, x: Any, axis: int, guessing: bool, output: str | None = None) -> WorkingInput:
     count = len(next(iter(x.values())) if isinstance(x, dict) else x)
     rows = (for_each(operator.itemgetter(slice(row, row + 1)), x) for row in range(count))
     alone = _stacked([_call(module, row, axis, guessing, output) for row in rows])
     try:
         together = _call(module, x, axis, guessing, output)
     except Exception:  # its code has a batch of one written into it
-        return Probe(x, alone[:, 0] if alone.shape[1:2] == (1,) else alone, axis)
+        return WorkingInput(x, alone[:, 0] if alone.shape[1:2] == (1,) else alone, axis)
     for i in sorted(range(together.ndim), key=lambda i: i != axis):
         if together.shape[i] == count and agree(y := np.moveaxis(together, i, 0), alone):
-            return Probe(x, y, axis)
+            return WorkingInput(x, y, axis)
     # The batch may be flattened together with the steps, before or behind them.
     apart = agree(together, alone) or (alone.ndim > 2 and agree(together, alone.swapaxes(0, 1)))
-    return Probe(x, alone, axis) if apart else Probe(x, None, axis, count)
+    return WorkingInput(x, alone, axis) if apart else WorkingInput(x, None, axis, count)
 
 
-def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None = None) -> Probe:
+def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None = None) -> WorkingInput:
     """For inputs of this shape, with the batch on `axis`. Without an example, the shape is a guess."""
     errors, row = [], None if example is None else example.take(0, axis)
     for x in _inputs(module, shape, row):
@@ -153,7 +153,7 @@ def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None
     if example is not None and axis == 0 and example.dtype.kind == "f":
         with contextlib.suppress(Exception):  # its code may have the example's batch size written into it
             x = torch.from_numpy(np.random.default_rng(0).random(example.shape, np.float32))
-            return Probe(x, _call(module, x, axis, False), axis, len(x))
+            return WorkingInput(x, _call(module, x, axis, False), axis, len(x))
     raise MisfitError(f"{type(module).__name__} fails on an input of shape {shape} with {errors[0]}")
 
 
@@ -170,7 +170,9 @@ def _draw(spec: Input, example: np.ndarray | None, rng: np.random.Generator) -> 
     return torch.from_numpy(x.astype(np.int64 if spec.dtype == INTEGER else spec.dtype))
 
 
-def probe_several(module: nn.Module, inputs: Sequence[Input], example: Mapping[str, np.ndarray]) -> Probe:
+def probe_several(
+    module: nn.Module, inputs: Sequence[Input], example: Mapping[str, np.ndarray]
+) -> WorkingInput:
     """Probes a module with several inputs, all of which have the batch first."""
     rng = np.random.default_rng(0)
     x = {each.name: _draw(each, example.get(each.name), rng) for each in inputs}
@@ -183,7 +185,7 @@ def probe_several(module: nn.Module, inputs: Sequence[Input], example: Mapping[s
         ) from error
 
 
-def probe_output(module: nn.Module, found: Probe, output: str | None) -> Probe:
+def probe_output(module: nn.Module, found: WorkingInput, output: str | None) -> WorkingInput:
     """Repeats a probe for the output of that name."""
     if output is None:
         return found
@@ -192,7 +194,7 @@ def probe_output(module: nn.Module, found: Probe, output: str | None) -> Probe:
     return _probe(module, found.x, found.batch_axis, False, output)._replace(output=output)
 
 
-def run_rows(module: nn.Module, found: Probe, rows: Any) -> np.ndarray:
+def run_rows(module: nn.Module, found: WorkingInput, rows: Any) -> np.ndarray:
     """Returns the module's flat output for each row, with NaNs for what it rejects or leaves out."""
     assert found.y is not None
     size = found.y[0].size
@@ -225,7 +227,9 @@ def _memory(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.numel()
 
 
-def list_outputs(module: nn.Module, found: Probe, importer: Callable[[str | None], Any]) -> list[Output]:
+def list_outputs(
+    module: nn.Module, found: WorkingInput, importer: Callable[[str | None], Any]
+) -> list[Output]:
     """Lists what the module returns.
 
     `importer` takes an output's name, or None for the one that was probed, and returns its importer.
@@ -256,7 +260,7 @@ def list_outputs(module: nn.Module, found: Probe, importer: Callable[[str | None
     return outputs
 
 
-def _is_one_number(module: nn.Module, found: Probe, output: str) -> bool:
+def _is_one_number(module: nn.Module, found: WorkingInput, output: str) -> bool:
     """Whether it is one number for a whole batch, as a loss is and a squeezed score is not."""
     try:
         return _call(module, found.x, found.batch_axis, False, output).ndim == 0

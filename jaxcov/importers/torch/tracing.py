@@ -31,7 +31,7 @@ _TO_PYTHON = frozenset(
 )
 
 
-class Call(NamedTuple):
+class LayerCall(NamedTuple):
     """One call of a layer, with the names of two outputs of the export."""
 
     layer: str
@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
 class Export(NamedTuple):
     program: Program
-    calls: list[Call]
+    calls: list[LayerCall]
     escapes: dict[str, str]  # tensors that Python code has read, which a trace freezes, and in which module
     learnt: set[str]
 
@@ -221,6 +221,6 @@ def export(module: nn.Module, x: Any, output: str | None, *, dynamo: bool) -> Ex
     for layer, taken, given in tapped.log.calls:
         counts[layer] += 1
         suffix = f"#{counts[layer]}" * (counts[layer] > 1)
-        calls.append(Call(layer + suffix, names[taken] if taken else None, names[given], runs[layer]))
+        calls.append(LayerCall(layer + suffix, names[taken] if taken else None, names[given], runs[layer]))
     learnt = {name for name, _ in tapped.named_parameters(remove_duplicate=False)}
     return Export(program, calls, {names[i]: where for i, where in tapped.log.escapes.items()}, learnt)

@@ -30,7 +30,7 @@ def _view_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-class TorchHome(WeightStore):
+class TorchStore(WeightStore):
     """An array is a block of memory, so tied weights share one, even where one is the other's transpose.
 
     `frozen` names the parameters that must stay, by default those that `find_frozen` names now.

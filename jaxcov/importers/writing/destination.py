@@ -19,14 +19,14 @@ from jaxcov.graph.module import Params
 from jaxcov.graph.tying import describe_frozen
 from jaxcov.importers.live import Live, call_factory, is_factory, taken_apart
 from jaxcov.importers.loading import Opened, Spec, open_model, split_spec
-from jaxcov.importers.writing.modules import module_home
+from jaxcov.importers.writing.modules import open_module_store
 from jaxcov.importers.writing.origins import find_origins
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending, fitted_to
 
 _TOLERANCE = 1e-3  # of the largest output, as when a module is imported
 
 
-class _OwnHome(WeightStore):
+class _NativeStore(WeightStore):
     kind = "a jaxcov model"
 
     def __init__(self, model: Model) -> None:
@@ -54,53 +54,53 @@ def held(spec: Spec) -> Spec:
     return spec if isinstance(spec, Model | Opened | str | os.PathLike) else taken_apart(spec)
 
 
-def _home(spec: Spec, model: Model) -> WeightStore:
+def _open_store(spec: Spec, model: Model) -> WeightStore:
     shape, source = model.graph.source_shape, model.source
     if isinstance(spec, Live):
-        return module_home(spec, model.graph, model.output)
+        return open_module_store(spec, model.graph, model.output)
     if not (source and source.sha256) or source.checksum != model.checksum():
-        return _OwnHome(model)
+        return _NativeStore(model)
     architecture, path = split_spec(source.spec)
     if path.suffix.lower() == store.SUFFIX:
-        return _OwnHome(model)
+        return _NativeStore(model)
     if (now := open_model(source.spec).source) and now[:3] != source[:3]:
         raise InputError(f"{path} has changed since it was loaded; load it again")
     if path.suffix.lower() == ".onnx":
-        from jaxcov.importers.onnx.writing import OnnxHome
+        from jaxcov.importers.onnx.writing import OnnxStore
 
-        return OnnxHome(path, shape, model.output)
-    from jaxcov.importers.keras.writing import KerasHome
+        return OnnxStore(path, shape, model.output)
+    from jaxcov.importers.keras.writing import KerasStore
 
-    return KerasHome(path, architecture, shape, model.output)
+    return KerasStore(path, architecture, shape, model.output)
 
 
 class Destination:
-    """`model` was loaded from `spec`, which is `held`. Its training must keep to `restraint`."""
+    """`model` was loaded from `spec`, which is `held`. Its training must keep to `tying`."""
 
     def __init__(self, spec: Spec, model: Model, path: PathLike) -> None:
         model.require_one_input("training")
-        self.path, self._model, self._home = as_path(path), model, _home(spec, model)
-        self.kind, suffixes = self._home.kind, self._home.suffixes
+        self.path, self._model, self._store = as_path(path), model, _open_store(spec, model)
+        self.kind, suffixes = self._store.kind, self._store.suffixes
         if ending(self.path) not in suffixes:
             raise InputError(
                 f"{model.name} is written as {self.kind}, so --out must end in {suffixes[0]}, "
                 f"not {ending(self.path) or repr(self.path.name)}"
             )
-        self._home.check_writable()
-        self._files = [*self._home.companions(self.path), self.path]
+        self._store.check_writable()
+        self._files = [*self._store.companions(self.path), self.path]
         for file in self._files:
             check_new(file)
-        self.origins = find_origins(self._home, model.graph, model.params)
+        self.origins = find_origins(self._store, model.graph, model.params)
         if not self.origins.movable:
             raise InputError(
                 f"no weight of {model.name} can be written back. {describe_frozen(self.origins.frozen())}"
             )
-        self.restraint = self.origins.restraint()
-        if not isinstance(spec, Live):  # a module's own restraint is the one just found
-            self.restraint = self.restraint.combine(model.find_restraint())
+        self.tying = self.origins.tying()
+        if not isinstance(spec, Live):  # a module's own weight tying is the one just found
+            self.tying = self.tying.combine(model.find_tying())
 
     def _verified(self, path: Path, params: Params, x: Float[np.ndarray, "b ..."], rounding: float) -> Params:
-        trained, written = self._model.changed(params=params), open_model(self._home.spec(path))
+        trained, written = self._model.changed(params=params), open_model(self._store.spec(path))
         if isinstance(written, Opened):
             written = written.choosing(name=trained.output)
         written = written.sized(trained.graph.source_shape)
@@ -116,12 +116,12 @@ class Destination:
     def write(self, params: Params, x: Float[np.ndarray, "b ..."]) -> Params:
         """Gives the weights as the file holds them, once it has answered `x` as the trained model does."""
         arrays = self.origins.arrays(params)
-        rounding = max((float(jnp.finfo(self._home.arrays[name].dtype).eps) for name in arrays), default=0)
+        rounding = max((float(jnp.finfo(self._store.arrays[name].dtype).eps) for name in arrays), default=0)
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             # A folder, since the files are read back under the names by which they refer to each other.
             with tempfile.TemporaryDirectory(".partial", ".", self.path.parent) as folder:
-                self._home.write(arrays, trial := Path(folder, self.path.name).absolute())
+                self._store.write(arrays, trial := Path(folder, self.path.name).absolute())
                 written = self._verified(trial, params, x, rounding)
                 for file in self._files:
                     check_new(file)

@@ -11,21 +11,21 @@ from jaxcov.importers.writing.origins import find_origins
 from jaxcov.importers.writing.weight_store import WeightStore, fitted_to
 
 
-def module_home(
+def open_module_store(
     live: Live, graph: Graph, output: str | None, frozen: frozenset[str] | None = None
 ) -> WeightStore:
-    """Returns the home of a module from which `graph` was imported. `frozen` is as for `TorchHome`."""
+    """Returns the home of a module from which `graph` was imported. `frozen` is as for `TorchStore`."""
     if live.is_torch:
-        from jaxcov.importers.torch.writing import TorchHome
+        from jaxcov.importers.torch.writing import TorchStore
 
-        return TorchHome(live, graph, output, frozen)
-    from jaxcov.importers.flax.writing import FlaxHome
+        return TorchStore(live, graph, output, frozen)
+    from jaxcov.importers.flax.writing import FlaxStore
 
-    return FlaxHome(live, graph.source_shape, output)
+    return FlaxStore(live, graph.source_shape, output)
 
 
-def defer_restraint(live: Live) -> Callable[[Graph, str | None], WeightTying]:
-    """Returns a function that gives the restraint of the module as it is now, whatever becomes of it later.
+def defer_tying(live: Live) -> Callable[[Graph, str | None], WeightTying]:
+    """Returns a function that gives the module's present weight tying, whatever becomes of the module later.
 
     Training may move only those weights that follow one of the module's trainable numbers along a line.
     """
@@ -35,10 +35,10 @@ def defer_restraint(live: Live) -> Callable[[Graph, str | None], WeightTying]:
 
         frozen, live = find_frozen(live.module), dataclasses.replace(live, module=copy_layers(live.module))
 
-    def find_restraint(graph: Graph, output: str | None) -> WeightTying:
-        home = module_home(live, graph, output, frozen)
-        if (params := fitted_to(graph, *home.imported({}))) is None:
+    def find_tying(graph: Graph, output: str | None) -> WeightTying:
+        store = open_module_store(live, graph, output, frozen)
+        if (params := fitted_to(graph, *store.imported({}))) is None:
             raise InputError(f"{live.name} has changed since it was loaded; load it again")
-        return find_origins(home, graph, params).restraint()
+        return find_origins(store, graph, params).tying()
 
-    return find_restraint
+    return find_tying

@@ -77,7 +77,7 @@ class Origins(NamedTuple):
     def movable(self) -> int:
         return int(np.count_nonzero(self.place != NONE))
 
-    def restraint(self) -> WeightTying:
+    def tying(self) -> WeightTying:
         """Weights without an origin stay, and those with the same one move together."""
         linked = self.place != NONE
         shared = np.bincount(self.place[linked], minlength=len(self.pool.values)) > 1
@@ -86,7 +86,7 @@ class Origins(NamedTuple):
 
     def frozen(self) -> list[str]:
         """The weights that training would move if they had an origin."""
-        return self.restraint().list_frozen(self.graph)
+        return self.tying().list_frozen(self.graph)
 
     def arrays(self, trained: Params) -> Arrays:
         """Those of the source's arrays that must change to give these weights."""
@@ -98,15 +98,15 @@ class Origins(NamedTuple):
 
 
 class _Tracer:
-    def __init__(self, home: WeightStore, graph: Graph, params: Params) -> None:
-        self.home, self.graph, self.start = home, graph, _flat(graph, params)
+    def __init__(self, store: WeightStore, graph: Graph, params: Params) -> None:
+        self.store, self.graph, self.start = store, graph, _flat(graph, params)
         fixed = constants(graph)
         sizes = [np.size(params[layer][name]) for layer, name in list_weights(graph)]
         self.fixed = np.repeat([key in fixed for key in list_weights(graph)], sizes).astype(bool)
 
     def candidates(self) -> list[str]:
         """Most lone numbers are settings, which would cost runs to rule out."""
-        arrays = {name: np.asarray(array, np.float32) for name, array in self.home.arrays.items()}
+        arrays = {name: np.asarray(array, np.float32) for name, array in self.store.arrays.items()}
         learnt = self.start[~self.fixed]
         return [
             name
@@ -117,13 +117,13 @@ class _Tracer:
     def pinned(self, pool: _Pool) -> Bool[np.ndarray, " places"]:
         """Marks the numbers of the pool that must stay, with one more entry that stands for NONE."""
         shapes = zip(pool.names, pool.shapes, strict=True)
-        marks = [self.home.pinned.get(name, np.zeros(shape, bool)).ravel() for name, shape in shapes]
+        marks = [self.store.pinned.get(name, np.zeros(shape, bool)).ravel() for name, shape in shapes]
         return np.concatenate([*marks, [True]])
 
     def imported(self, pool: _Pool, values: np.ndarray) -> Flat | None:
         """None if these values decide more than the weights."""
         try:
-            params = fitted_to(self.graph, *self.home.imported(pool.arrays(values)))
+            params = fitted_to(self.graph, *self.store.imported(pool.arrays(values)))
         except InputError:
             return None
         return None if params is None else _flat(self.graph, params)
@@ -150,7 +150,7 @@ class _Tracer:
             name
             for half in halves
             for name in (
-                self.weights_among(half) if self.places(_Pool(self.home.arrays, half)) is None else half
+                self.weights_among(half) if self.places(_Pool(self.store.arrays, half)) is None else half
             )
         ]
 
@@ -177,7 +177,7 @@ class _Tracer:
         """Arrays that reach a weight in any other way than along a line are left alone, one lot at a time."""
         names = self.candidates()
         while names:
-            pool = _Pool(self.home.arrays, names)
+            pool = _Pool(self.store.arrays, names)
             if (traced := self.places(pool)) is None:
                 kept = self.weights_among(names)
             else:
@@ -193,6 +193,6 @@ class _Tracer:
         return Origins(self.graph, self.start, _Pool({}, []), np.full(len(self.start), NONE), self.start)
 
 
-def find_origins(home: WeightStore, graph: Graph, params: Params) -> Origins:
+def find_origins(store: WeightStore, graph: Graph, params: Params) -> Origins:
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        return _Tracer(home, graph, params).origins()
+        return _Tracer(store, graph, params).origins()

@@ -87,7 +87,7 @@ def spoken_references(
     inputs: Inputs, abstraction: Abstraction, speaker: Speaker, seen: Evidence, count: int
 ) -> Evidence:
     """Readings of each transcript in `seen`. One that is too long for the model is left out."""
-    fixed = None if inputs.models[0].blueprint else inputs.data.shape[0]
+    fixed = None if inputs.models[0].builder else inputs.data.shape[0]
     parts, waiting = [seen.only(np.zeros(len(seen.answers), bool))], list[tuple[str, np.ndarray]]()
 
     def flush() -> None:

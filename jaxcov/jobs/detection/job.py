@@ -33,7 +33,7 @@ from jaxcov.store import folder, provenance
 DETECTOR, ATTACK = "detector.npz", "attack"
 
 USELESS = 0.6  # an AUROC
-GROUPS: tuple[type[Options], ...] = (DetectOptions, attacks.Settings, *INPUT_GROUPS)
+GROUPS: tuple[type[Options], ...] = (DetectOptions, attacks.AttackSettings, *INPUT_GROUPS)
 
 
 def _adversarial(
@@ -46,7 +46,9 @@ def _adversarial(
     if given is None:
         attack = str(options.attack)
         own = {
-            name: settings[name] for name in (*attacks.Settings.names(), "min_accuracy") if name in settings
+            name: settings[name]
+            for name in (*attacks.AttackSettings.names(), "min_accuracy")
+            if name in settings
         }
         refuse_unknown(own, METHODS[attack].settings, *INPUT_GROUPS)
         own |= {
@@ -127,7 +129,7 @@ def detect(
         raise InputError(
             f"detect needs a model that gives classes or transcripts, but its task is {inputs.task}"
         )
-    if adversarial is not None and (given.attack or attacks.Settings.among(settings).given()):
+    if adversarial is not None and (given.attack or attacks.AttackSettings.among(settings).given()):
         raise InputError("give --adversarial, or --attack and its settings, not both")
     attack = (
         "cw" if inputs.meaning.has_blank else "rnntest" if inputs.inferred.domain.kind == TOKENS else "fgsm"
@@ -144,12 +146,12 @@ def detect(
     if inputs.meaning.has_blank:
         # So that it is refused before the attack, if at all.
         speaker_for(evidence.for_rows(inputs, source.data), options.speaker)
-    messages.surveying(terminal, inputs, source)
+    messages.print_inputs(terminal, inputs, source)
 
     result = fit(inputs, source, options, *_adversarial(inputs, adversarial, options, settings, path))
     _report(terminal, result)
     if path:
-        own = options.given() | attacks.Settings.among(settings).given()
+        own = options.given() | attacks.AttackSettings.among(settings).given()
         if isinstance(adversarial, str | Path):
             own["adversarial"] = str(as_path(adversarial).absolute())
         _save(path, result, provenance.record("detect", inputs, own, source, None, path), started)

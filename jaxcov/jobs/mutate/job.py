@@ -74,7 +74,7 @@ def _evaluate(
 def _run(job: MutationJob, directory: RunDirectory, clock: Clock, terminal: Terminal) -> Run:
     evaluation, inputs, saved = job.evaluation, job.inputs, directory.saved()
     timed = functools.partial(clock, compiling=lambda: evaluation.runner.compile_seconds)
-    messages.surveying(terminal, inputs, job.training)
+    messages.print_inputs(terminal, inputs, job.training)
     with timed("score"):
         scores = evaluation.run_original(job.least)
         messages.mutating(terminal, inputs, scores, evaluation.scorer.max_gap, job.list_unused())

@@ -58,9 +58,9 @@ class Searcher(NamedTuple):
 
     def __call__(self, params: Params, seeds: Dataset, evaluations: int, seed: int) -> Run:
         make_room()
-        model = self.model.changed(params=params, source=None, blueprint=None)
-        if (old := self.model.blueprint) and seeds.shape != self.profile.shape:  # to be sized for both
-            model = model.changed(blueprint=old._replace(build=lambda shape: (old.build(shape)[0], params)))
+        model = self.model.changed(params=params, source=None, builder=None)
+        if (old := self.model.builder) and seeds.shape != self.profile.shape:  # to be sized for both
+            model = model.changed(builder=old._replace(build=lambda shape: (old.build(shape)[0], params)))
         own = {"evaluations": evaluations, "seed": seed, "min_accuracy": 0, **self.settings}
         run = generate(self.method, model, seeds, profile=self.profile, **own)
         if run.summary["stopped"] == "interrupted":  # which would pass for a model with few faults

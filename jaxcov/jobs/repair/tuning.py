@@ -79,16 +79,14 @@ class Tuning:
     """Fine-tunes a model and its control. Of the training data in `inputs` it reads the `usable` rows."""
 
     def __init__(
-        self, inputs: Inputs, usable: Int[np.ndarray, " rows"], restraint: WeightTying, options: RepairOptions
+        self, inputs: Inputs, usable: Int[np.ndarray, " rows"], tying: WeightTying, options: RepairOptions
     ) -> None:
         (self.subject,), self.data, self.domain = inputs.subjects, inputs.data, inputs.inferred.domain
         self.usable, self.options, self.y = usable, options, targets(self.subject, self.data)
         descent = TrainOptions(
             learning_rate=1, schedule="cosine", batch_size=options.batch_size, precision=options.precision
         )
-        self.trainer = Trainer(
-            self.subject, self.domain, self.data, descent, restraint=restraint, inference=True
-        )
+        self.trainer = Trainer(self.subject, self.domain, self.data, descent, tying=tying, inference=True)
         self.learning_rate = options.learning_rate or self._find_safe_rate()
         self.rng, size = np.random.default_rng(options.seed), options.batch_size
         self.seeds = min(options.round_seeds or min(4000, -(-_MOST_VALUES // self.domain.size)), len(usable))

@@ -14,7 +14,7 @@ from jaxcov.jobs.report.baseline import BASELINE, check_comparable, run_baseline
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning import gates
 from jaxcov.planning.inputs import Inputs, load_inputs
-from jaxcov.reporting.html.page import Command, Page, Section, Table, html
+from jaxcov.reporting.html.page import CommandLine, Page, Section, Table, html
 from jaxcov.reporting.html.search import search_page
 from jaxcov.store.folder import FLAGS, SUMMARY, Run, load_run, write_text
 from jaxcov.store.provenance import flag_file
@@ -28,8 +28,8 @@ _QUICK = 30  # seconds of search, up to which a baseline is made unasked
 _MEASURES = ("accuracy", "rmse", "wer", "perplexity")
 
 
-def _command(name: str, flags: str) -> Command:
-    return Command(list(map(shlex.quote, ["jaxcov", name, *flags.splitlines()])))
+def _command(name: str, flags: str) -> CommandLine:
+    return CommandLine(list(map(shlex.quote, ["jaxcov", name, *flags.splitlines()])))
 
 
 def _made_from(run: Run) -> Section:

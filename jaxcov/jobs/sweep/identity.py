@@ -44,14 +44,12 @@ def _digest(value: Any) -> str:
 
 
 def _described(model: Model) -> dict[str, Any]:
-    names = (
-        field.name for field in dataclasses.fields(model) if field.name != "restraint"
-    )  # no point trains
+    names = (field.name for field in dataclasses.fields(model) if field.name != "tying")  # no point trains
     return {name: getattr(model, name) for name in names} | {
         "graph": repr(model.graph),
         "params": model.checksum(),
         "source": model.source and model.source._replace(spec=""),  # a file may move
-        "blueprint": None,
+        "builder": None,
     }
 
 

@@ -41,11 +41,11 @@ class Example(NamedTuple):
     shown: Sequence[Picture | Marked | Table | str]
 
 
-class Command(NamedTuple):
+class CommandLine(NamedTuple):
     words: Sequence[str]  # quoted for a shell
 
 
-class Download(NamedTuple):
+class DownloadLink(NamedTuple):
     uri: str
     name: str
 

@@ -14,7 +14,7 @@ from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.sampling import describe_sample
 from jaxcov.reporting.html import coverage, examples, faults
 from jaxcov.reporting.html.faults import Group
-from jaxcov.reporting.html.page import Download, Fold, Page, Picture, Section, Share, Table, plotted, uri
+from jaxcov.reporting.html.page import DownloadLink, Fold, Page, Picture, Section, Share, Table, plotted, uri
 from jaxcov.reporting.progress import progress_figure
 from jaxcov.search.auto.portfolio import DISCRETE, NATURAL
 from jaxcov.store.folder import Part, Run
@@ -155,7 +155,7 @@ def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
         for first in own.seeds[:1]
     ]
     print_table(text := io.StringIO(), [header, *rows])
-    every = [Table(header, rows, 3), Download(uri("text/csv", text.getvalue().encode()), "faults.csv")]
+    every = [Table(header, rows, 3), DownloadLink(uri("text/csv", text.getvalue().encode()), "faults.csv")]
     folds = _folds(run, groups, inputs) if inputs else []
     legend = "By expected → got and kind of change, with the smallest examples first."
     if inputs and inputs.inferred.domain.kind == IMAGE:

@@ -17,7 +17,7 @@ from jaxcov.search.auto.attack import Attack, Flags, Vectors, running
 from jaxcov.search.auto.margin import NEAREST, Attempt
 from jaxcov.search.gradient.constraints import AddOnly, Constraint
 from jaxcov.search.gradient.substitution import Substitution
-from jaxcov.search.gradient.update_rules import STALLED, Move, Slots
+from jaxcov.search.gradient.update_rules import STALLED, Slots, Update
 
 _MOST_RIVALS = 9
 _MOMENTUM = 0.5
@@ -65,7 +65,7 @@ class Ascent(Attack):
     def start(self, domain: Domain, seeds: Batch, encoded: Any) -> Batch:
         return jnp.zeros_like(seeds)
 
-    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Update:
         attempt, slope = slots.goal, _slope(domain, slots)
         length = in_stages(jnp.sum, jnp.abs(slope), 1)[:, None]
         velocity = select_rows(slots.steps > attempt.wandering, _MOMENTUM * slots.memory, 0 * slope)
@@ -112,7 +112,7 @@ class Additions(Attack):
         attempt, lap = _by_rival(super().plan(number, xp.minimum(self.most, most_steps), rivals), rivals)
         return attempt._replace(wandering=xp.where(lap > 0, xp.minimum(attempt.steps - 1, 1), 0))
 
-    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Update:
         free, slope = (slots.seed + slots.change == 0) & domain.can_grow, _slope(domain, slots)
         luck = jax.vmap(lambda key: hashing.uniform(key, (domain.size,)))(slots.key[:, 0])
         merit = jnp.where((slope == 0).all(axis=1, keepdims=True), luck, slope)
@@ -157,7 +157,7 @@ class Replacement(Attack):
     def start(self, domain: Domain, seeds: Batch, encoded: Any) -> Any:
         return self.substitution.memory(domain, len(seeds))
 
-    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Update:
         free = self.substitution.allowed[slots.seed.astype(jnp.int32)]
         return self.substitution(domain, slots._replace(goal=_Places(free & False, free)), domain.size)
 

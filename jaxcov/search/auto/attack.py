@@ -13,7 +13,7 @@ from jaxcov.core.buffers import pad_rows
 from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.search.auto.margin import NEAREST, Attempt
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Move, Slots, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Slots, Update, UpdateRule, ended
 
 # Failures as their attack holds them. Unless it says otherwise, they are rows whose zeros are the seed.
 Vectors = Any
@@ -78,10 +78,10 @@ class Attack(UpdateRule):
         return ()
 
     @abc.abstractmethod
-    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Update:
         """Returns the next inputs. `improved` flags the slots whose input has the best margin so far."""
 
-    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Update:
         trail, attempt, value = slots.memory, slots.goal, slots.value
         improved = (value > trail.best) | (slots.steps <= attempt.wandering)
         best = jnp.where(improved, value, trail.best)
@@ -138,5 +138,5 @@ def remake_changes(attack: Any, domain: Domain, seeds: Rows, vectors: Vectors) -
     return np.concatenate(changes)[: len(seeds)]
 
 
-def running(slots: Slots, change: Float[Array, "b values"], memory: Any = ()) -> Move:
-    return Move(change, slots.steps + 1, memory, jnp.full_like(slots.steps, RUNNING))
+def running(slots: Slots, change: Float[Array, "b values"], memory: Any = ()) -> Update:
+    return Update(change, slots.steps + 1, memory, jnp.full_like(slots.steps, RUNNING))

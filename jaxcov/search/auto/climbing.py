@@ -22,7 +22,7 @@ from jaxcov.search.auto.attack import Attack, Flags, Vectors, Walk, remake_chang
 from jaxcov.search.auto.margin import Attempt
 from jaxcov.search.auto.transforms import Amounts, Transforms
 from jaxcov.search.gradient.constraints import Constraint
-from jaxcov.search.gradient.update_rules import Move, Slots
+from jaxcov.search.gradient.update_rules import Slots, Update
 from jaxcov.search.mutators.tokens import TokenMutator, Tokens
 from jaxcov.tasks.decoding import compacted
 
@@ -69,7 +69,7 @@ class Transformed(Attack):
         zeros = jnp.zeros((len(seeds), self.together), jnp.int32)
         return Walk(*[Combination(zeros, zeros.astype(jnp.float32))] * 2)
 
-    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Update:
         count, later, steps = len(self.transforms.kinds), slots.goal.number > 0, slots.steps
         # A new start is kept even if the seed's margin was better.
         kept = select_rows(improved | (later & (steps == 1)), slots.memory.tried, slots.memory.kept)
@@ -161,7 +161,7 @@ class Mutated(Attack):
     def start(self, domain: Domain, seeds: Batch, encoded: Any) -> TextWalk:
         return TextWalk(encoded, encoded, encoded.tokens)
 
-    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Update:
         kept = select_rows(improved, slots.memory.tried, slots.memory.kept)
         keys = hashing.folded(slots.key[:, 0], slots.steps)
         made = jax.vmap(lambda key, text: self.mutator(key, text, jnp.int32(1), 1).genomes)(keys, kept)

@@ -16,7 +16,7 @@ from jaxcov.data.dataset import Rows
 from jaxcov.data.domains.base import NO_GROUP, Choices
 from jaxcov.search.auto.attack import Attack, Flags, running
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.gradient.update_rules import STALLED, Move, Slots
+from jaxcov.search.gradient.update_rules import STALLED, Slots, Update
 
 _NONE = -1  # fills up a list of choices
 _CLOSE = 1e-4  # of a value's size, within which two values are the same
@@ -74,7 +74,7 @@ class OneChoice(Attack):
         chosen = jnp.take_along_axis(order, ranks, axis=1, mode="clip")
         return jnp.where(ranks < legal.sum(axis=1, keepdims=True), chosen, _NONE)
 
-    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Update:
         ranked = lax.cond(
             slots.fresh.any(),
             lambda: select_rows(slots.fresh, self._ranked(domain, slots), slots.memory),

@@ -45,7 +45,7 @@ _WINDOW_EVALUATIONS = 32  # for each seed of a window of later attempts
 _SURVEYED_VALUES = 2**24  # at once
 
 
-class _Tally(NamedTuple):
+class _AutoTally(NamedTuple):
     evaluations: Int[np.ndarray, " families"]
     findings: Int[np.ndarray, " families"]
     most_attempts: int  # on a seed of this window,
@@ -80,7 +80,7 @@ class AutoDriver(ConfirmingDriver):
         self.engine = AutoEngine(families, size, execution.shards, apart, thorough, makes_bytes)
         self.windows = Windows(data, search.domain, attacks, self.confirmer.given, seed, execution.under_way)
         zeros = np.zeros(len(attacks), int)
-        self._tally = _Tally(zeros, zeros, self.windows.choose_next(self.engine.required))
+        self._tally = _AutoTally(zeros, zeros, self.windows.choose_next(self.engine.required))
         self._budget, self._is_resumed = math.inf, False
         self._is_overdue: Callable[[], bool] = lambda: False
         state = self.engine.init(self.windows.read_seeds(), self.windows.read_queue(), self._plan_round())
@@ -258,5 +258,5 @@ class AutoDriver(ConfirmingDriver):
     def restore(self, take: Take) -> None:
         windows, self._is_resumed = self.windows, True
         ((state, tally, windows.rows, windows.queue, states),) = take("search", self.snapshot()["search"][0])
-        self._tally, self.tracker.states = _Tally(*tally[:2], *map(int, tally[2:])), states
+        self._tally, self.tracker.states = _AutoTally(*tally[:2], *map(int, tally[2:])), states
         self.loop.restore(state._replace(shared=state.shared._replace(seeds=windows.read_seeds())))

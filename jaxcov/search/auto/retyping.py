@@ -14,7 +14,7 @@ from jaxcov.data.dataset import Rows
 from jaxcov.search import hashing
 from jaxcov.search.auto.attack import Attack, Flags, Vectors, Walk, remake_changes, running
 from jaxcov.search.auto.margin import Attempt
-from jaxcov.search.gradient.update_rules import STALLED, Move, Slots
+from jaxcov.search.gradient.update_rules import STALLED, Slots, Update
 from jaxcov.search.mutators.slips import Codes, Slips, Tokens
 from jaxcov.search.mutators.text import any_of
 
@@ -64,7 +64,7 @@ class Retyping(Attack):
         ousted = full[:, None] & (places == _one_in_each(hashing.mixed(keys), others > 0)[:, None])
         return jnp.where(places == place, code + 1, jnp.where(ousted, 0, others)), allowed.any(axis=(1, 2))
 
-    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Move:
+    def move(self, domain: Domain, slots: Slots, improved: Bool[Array, " b"]) -> Update:
         kept = select_rows(improved, slots.memory.tried, slots.memory.kept)
         keys = hashing.folded(slots.key[:, 0], slots.steps)
         tried, possible = self._proposed(keys, slots.seed.astype(jnp.int32), kept)

@@ -19,7 +19,7 @@ from jaxcov.coverage.reading import FINITE, Probe
 from jaxcov.data.dataset import FixedInputs
 from jaxcov.search import hashing
 from jaxcov.search.fuzz.corpus import Entries
-from jaxcov.search.fuzz.schedulers import Layout, Scheduler
+from jaxcov.search.fuzz.schedulers import BatchLayout, Scheduler
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring
 from jaxcov.search.oracles import TIE, Oracle, finite
@@ -70,7 +70,9 @@ class Assessment(NamedTuple):
     observed: list[Any]  # by each criterion
 
 
-def mutate(mutator: Mutator, layout: Layout, parents: Parents, fixed: FixedInputs, at_once: bool) -> Mutants:
+def mutate(
+    mutator: Mutator, layout: BatchLayout, parents: Parents, fixed: FixedInputs, at_once: bool
+) -> Mutants:
     """Returns a batch of the parents' mutants. `fixed` holds the fixed inputs of all seeds."""
     count, most, batch_size = layout
 

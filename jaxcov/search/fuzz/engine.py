@@ -23,7 +23,7 @@ from jaxcov.data.dataset import FixedInputs
 from jaxcov.search import hashing
 from jaxcov.search.fuzz.batch import Assessment, Flags, FuzzParts, Mutants, Parents, assess, mutate
 from jaxcov.search.fuzz.corpus import Corpus, Entries
-from jaxcov.search.fuzz.schedulers import Layout
+from jaxcov.search.fuzz.schedulers import BatchLayout
 from jaxcov.search.hashing import Key
 
 # The phases: running seeds for their answers alone, queuing those that pass, and mutating.
@@ -92,7 +92,7 @@ class FuzzEngine(Engine):
     parts: FuzzParts
     criteria: list[Criterion]
     fixed: FixedInputs  # of every seed
-    layout: Layout = struct.field(pytree_node=False)
+    layout: BatchLayout = struct.field(pytree_node=False)
     shards: int = struct.field(pytree_node=False)
     piece_size: int = struct.field(pytree_node=False)  # the rows of a batch that one `advance` runs
     model_rows: int = struct.field(pytree_node=False)  # those of them that the models take at once

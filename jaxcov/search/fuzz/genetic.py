@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.search import hashing
 from jaxcov.search.fuzz.corpus import Corpus, Ids
-from jaxcov.search.fuzz.schedulers import Layout, Seeds
+from jaxcov.search.fuzz.schedulers import BatchLayout, Seeds
 from jaxcov.search.hashing import Key
 
 MAX_CONDITIONS = 2**14
@@ -40,7 +40,7 @@ class Genetic(Seeds):
     patience: int  # mutants for one target
     population: int = struct.field(pytree_node=False)
 
-    def layout(self, batch_size: int) -> Layout:
+    def layout(self, batch_size: int) -> BatchLayout:
         return super().layout(max(batch_size, 2 * self.mutants))
 
     def init(self, capacity: int, conditions: Sequence[int] = ()) -> Evolution:

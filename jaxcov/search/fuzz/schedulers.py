@@ -17,7 +17,7 @@ from jaxcov.search.hashing import Key
 _LOOKS = 16  # at entries, for each one that a walk must accept
 
 
-class Layout(NamedTuple):
+class BatchLayout(NamedTuple):
     parents: int  # of a batch
     most: int  # mutants of one parent
     batch_size: int  # mutants of a batch
@@ -28,10 +28,10 @@ class Scheduler(PyTreeNode, metaclass=abc.ABCMeta):
 
     mutants: int = struct.field(pytree_node=False)  # of each parent
 
-    def layout(self, batch_size: int) -> Layout:
+    def layout(self, batch_size: int) -> BatchLayout:
         """Returns the layout of a batch of about this many mutants."""
         parents = max(1, round(batch_size / self.mutants))
-        return Layout(parents, self.mutants, parents * self.mutants)
+        return BatchLayout(parents, self.mutants, parents * self.mutants)
 
     def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
         """Returns the first state. `conditions` says how many each criterion has that can be aimed at."""
@@ -160,8 +160,8 @@ class Pool(Probabilistic):
 
     size: int = struct.field(pytree_node=False, default=10)
 
-    def layout(self, batch_size: int) -> Layout:
-        return Layout(self.size, self.size * self.mutants, self.size * (self.mutants + 1))
+    def layout(self, batch_size: int) -> BatchLayout:
+        return BatchLayout(self.size, self.size * self.mutants, self.size * (self.mutants + 1))
 
     def pick(
         self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]

@@ -15,7 +15,7 @@ from jaxcov.core.domain import Batch, Domain
 from jaxcov.graph.trace import Trace
 from jaxcov.search.gradient.constraints import Constraint
 from jaxcov.search.gradient.objectives import Objective
-from jaxcov.search.gradient.update_rules import FAILED, RUNNING, SPENT, Move, Slots
+from jaxcov.search.gradient.update_rules import FAILED, RUNNING, SPENT, Slots, Update
 from jaxcov.search.oracles import TIE
 from jaxcov.tasks.base import Task, pick
 from jaxcov.tasks.decoding import Decoder
@@ -109,7 +109,7 @@ class ShrinkingCap(Constraint):
         zeros: Any = np.zeros((rows, domain.size), np.float32)
         return AdamState(zeros, zeros, zeros, *np.zeros((2, rows), np.int32))
 
-    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Update:
         raw, real, steps = domain.unit * domain.scale, domain.real(slots.seed), slots.steps + 1
         best, count = (
             select_rows(slots.fails, slots.change, slots.memory.best),
@@ -135,7 +135,7 @@ class ShrinkingCap(Constraint):
         done |= (count > 0) & (slots.steps - last > limit // 10)
         status = jnp.where(done, jnp.where(count > 0, FAILED, SPENT), RUNNING)
         change = select_rows(done, select_rows(count > 0, best, slots.change), change)
-        return Move(
+        return Update(
             change,
             jnp.where(status == FAILED, last, steps - done),
             AdamState(moments[0], moments[1], best, count, last),

@@ -13,7 +13,7 @@ from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import IMAGE, Batch, Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.layout import stored
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Move, Slots, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Slots, Update, UpdateRule, ended
 
 Bits = UInt32[Array, "b 2"]  # random, and fresh at each step
 Difference = Float[np.ndarray, "b values"]
@@ -47,7 +47,7 @@ class Constraint(UpdateRule):
         # The 1e-5 in the normaliser is meant for inputs of the order of 1.
         return normalise(stored(slots.gradient * domain.unit * domain.span), values)
 
-    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Update:
         """After a random step that changes nothing the gradient still holds, so the next is taken at once."""
         change, steps, draws = slots.change, slots.steps, _RANDOM_STEPS if self.random else 1
         if domain.padding is not None:
@@ -69,7 +69,7 @@ class Constraint(UpdateRule):
             change, steps = select_rows(free, moved, change), steps + free
         idle = jnp.where(steps >= limit, SPENT, RUNNING if self.random else STALLED)
         status = jnp.where((change == slots.change).all(axis=1), idle, RUNNING)
-        return ended(slots, Move(change, steps, (), status))
+        return ended(slots, Update(change, steps, (), status))
 
     def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
         return jnp.where(jnp.where(gradient > 0, domain.can_grow, domain.can_shrink), gradient, 0)

@@ -13,7 +13,7 @@ from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.ops import PRECISION
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Move, Slots, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Slots, Update, UpdateRule, ended
 
 Choice = tuple[Int[Array, " b"], Float[Array, " b"]]  # a token, and ‖w − e‖; infinite if there is none
 
@@ -109,7 +109,7 @@ class Substitution(UpdateRule):
         sizes, places, tokens = lax.sort((sizes, places, tokens), dimension=1)
         return Tries(jnp.where(jnp.isfinite(sizes), places, -1), tokens)
 
-    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Update:
         tries = slots.memory
         if slots.gradient is not None:
             tries = select_rows(slots.fresh, self.planned(slots), tries)
@@ -119,7 +119,7 @@ class Substitution(UpdateRule):
         status = jnp.where(
             slots.steps < jnp.minimum(count, limit), RUNNING, jnp.where(count > 0, SPENT, STALLED)
         )
-        return ended(slots, Move(change, slots.steps + 1, tries, status))
+        return ended(slots, Update(change, slots.steps + 1, tries, status))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
         before, after = (domain.arranged(rows).astype(int) for rows in (seed, x))

@@ -32,7 +32,7 @@ class Slots(NamedTuple):
     gradient: Float[Array, "b ..."]  # of each, by the input or by its tokens' embeddings
 
 
-class Move(NamedTuple):
+class Update(NamedTuple):
     """For a slot that ends, `change` is the one to report."""
 
     change: Batch
@@ -41,11 +41,11 @@ class Move(NamedTuple):
     status: Int[Array, " b"]
 
 
-def ended(slots: Slots, move: Move) -> Move:
+def ended(slots: Slots, move: Update) -> Update:
     """A failure ends the search, and a slot that ends keeps the input that was judged."""
     status = jnp.where(slots.fails, FAILED, move.status).astype(jnp.int32)
     change, steps = select_rows(status == RUNNING, move[:2], (slots.change, slots.steps))
-    return Move(change, steps, move.memory, status)
+    return Update(change, steps, move.memory, status)
 
 
 class UpdateRule(PyTreeNode, metaclass=abc.ABCMeta):
@@ -63,7 +63,7 @@ class UpdateRule(PyTreeNode, metaclass=abc.ABCMeta):
         return ()
 
     @abc.abstractmethod
-    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Move:
+    def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Update:
         """`limit` is the most steps for one seed."""
 
     def salvage(self, progress: Any) -> Any:

@@ -31,7 +31,7 @@ _TAPS = np.arange(-3, 5)  # the samples around a place that Lanczos's kernel rea
 Sound = Float[Array, " samples"]
 
 
-class Genomes(NamedTuple):
+class AudioGenomes(NamedTuple):
     sound: Shaped[Any, "*b samples"]
     seed: Shaped[Any, "*b samples"]
     length: Int[Any, "*b"]  # the seed's
@@ -82,23 +82,25 @@ class AudioMutator(Mutator):
     def _counts(self) -> Int[np.ndarray, " 3"]:
         return np.array([len(own) - 1 for own in self.levels], np.int32)
 
-    def encode(self, domain: Domain, seeds: Rows) -> Genomes:
+    def encode(self, domain: Domain, seeds: Rows) -> AudioGenomes:
         x, count = domain.view(seeds), len(seeds)
         lengths = domain.real(x).sum(axis=1, dtype=np.int32)
         energy = np.array([np.square(row[:n], dtype=float).sum() for row, n in zip(x, lengths, strict=True)])
         loudness, x = np.sqrt(energy / np.maximum(lengths, 1)).astype(np.float32), x.astype(self.dtype)
-        return Genomes(x, x, lengths, loudness, np.zeros((count, 3), np.int32), np.zeros(count, np.uint32))
+        return AudioGenomes(
+            x, x, lengths, loudness, np.zeros((count, 3), np.int32), np.zeros(count, np.uint32)
+        )
 
-    def identity(self, genomes: Genomes) -> Shaped[Array, "b samples"]:
+    def identity(self, genomes: AudioGenomes) -> Shaped[Array, "b samples"]:
         return genomes.sound
 
-    def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
+    def inputs(self, domain: Domain, genomes: AudioGenomes) -> Batch:
         return genomes.sound.astype(jnp.float32)
 
-    def potential(self, genomes: Genomes) -> Float[Array, " b"]:
+    def potential(self, genomes: AudioGenomes) -> Float[Array, " b"]:
         return ((genomes.choices == 0) & (self._counts[None] > 0)).sum(axis=1).astype(jnp.float32)
 
-    def made(self, of: Genomes) -> tuple[Shaped[Array, " samples"], Bool[Array, ""]]:
+    def made(self, of: AudioGenomes) -> tuple[Shaped[Array, " samples"], Bool[Array, ""]]:
         """Returns the sound that these choices make of the seed, and whether it fits the row."""
         gains, ratios, speeds = map(np.array, self.levels)
         gain = jnp.asarray(10 ** (gains / 20), jnp.float32)[of.choices[0]]
@@ -118,7 +120,7 @@ class AudioMutator(Mutator):
         sound = jnp.where(real, sound.round() if self.integer else sound, 0)
         return sound.astype(self.dtype), length <= len(seed)
 
-    def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
+    def __call__(self, key: Key, parent: AudioGenomes, quota: Int[Array, ""], most: int) -> Offspring:
         counts, left = jnp.asarray(self._counts), (parent.choices == 0) & (self._counts > 0)
 
         def mutant(slot: tuple[Key, Bool[Array, ""]]) -> tuple[Array, ...]:
@@ -139,10 +141,10 @@ class AudioMutator(Mutator):
             jnp.repeat(part[None], most, axis=0) for part in (parent.seed, parent.length, parent.loudness)
         )
         return Offspring(
-            Genomes(sounds, seed, length, loudness, choices, noise), names.astype(jnp.int32), valid
+            AudioGenomes(sounds, seed, length, loudness, choices, noise), names.astype(jnp.int32), valid
         )
 
-    def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
+    def columns(self, domain: Domain, genomes: AudioGenomes, like: Rows) -> dict[str, np.ndarray]:
         chosen = zip(_COLUMNS, self.levels, np.asarray(genomes.choices).T, strict=True)
         parameters = {name: np.array(levels)[choices] for name, levels, choices in chosen}
         return {"x": domain.restored(np.asarray(genomes.sound), like), **parameters}

@@ -28,7 +28,7 @@ _INSIDE = 0.98  # of the radius, which leaves room for rounding to whole numbers
 _MOST_STEPS = 5
 
 
-class Genomes(NamedTuple):
+class ContinuousGenomes(NamedTuple):
     x: Float[Any, "*b values"]
     seed: Float[Any, "*b values"]
 
@@ -56,13 +56,13 @@ class ContinuousMutator(Mutator):
     norm: str = struct.field(pytree_node=False)
 
     @abc.abstractmethod
-    def changes(self, key: Key, parent: Genomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
+    def changes(self, key: Key, parent: ContinuousGenomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
         """Returns changes of the parent in the data's units, and the number of each mutation's name."""
 
-    def encode(self, domain: Domain, seeds: Rows) -> Genomes:
-        return Genomes(domain.view(seeds), domain.view(seeds))
+    def encode(self, domain: Domain, seeds: Rows) -> ContinuousGenomes:
+        return ContinuousGenomes(domain.view(seeds), domain.view(seeds))
 
-    def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
+    def __call__(self, key: Key, parent: ContinuousGenomes, quota: Int[Array, ""], most: int) -> Offspring:
         (changes, names), seed = self.changes(key, parent, most), parent.seed[None]
         x = jnp.clip(
             parent.x[None] + changes, jnp.minimum(self.domain.low, seed), jnp.maximum(self.domain.high, seed)
@@ -77,21 +77,21 @@ class ContinuousMutator(Mutator):
             )
         x = stored(self.domain.apply(seed, jnp.nan_to_num(x - seed) * self.domain.scale))
         valid = (jnp.arange(most) < quota) & in_stages(jnp.any, x != parent.x[None], 1)
-        return Offspring(Genomes(x, jnp.broadcast_to(seed, x.shape)), names, valid)
+        return Offspring(ContinuousGenomes(x, jnp.broadcast_to(seed, x.shape)), names, valid)
 
-    def identity(self, genomes: Genomes) -> Batch:
+    def identity(self, genomes: ContinuousGenomes) -> Batch:
         return genomes.x
 
-    def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
+    def inputs(self, domain: Domain, genomes: ContinuousGenomes) -> Batch:
         return genomes.x
 
-    def fair(self, genomes: Genomes) -> Bool[Array, " b"]:
+    def fair(self, genomes: ContinuousGenomes) -> Bool[Array, " b"]:
         return distance(self.norm, self.domain, genomes.seed, genomes.x) <= self.radius
 
-    def potential(self, genomes: Genomes) -> Float[Array, " b"]:
+    def potential(self, genomes: ContinuousGenomes) -> Float[Array, " b"]:
         return jnp.maximum(self.radius - distance(self.norm, self.domain, genomes.seed, genomes.x), 0)
 
-    def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
+    def columns(self, domain: Domain, genomes: ContinuousGenomes, like: Rows) -> dict[str, np.ndarray]:
         return {"x": domain.restored(genomes.x + domain.origin, like)}
 
     def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
@@ -107,7 +107,7 @@ class GaussianMutator(ContinuousMutator):
     def names(self) -> Sequence[str]:
         return ("gaussian",)
 
-    def changes(self, key: Key, parent: Genomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
+    def changes(self, key: Key, parent: ContinuousGenomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
         low, high = self.variance
         deviation = jnp.sqrt(low + (high - low) * hashing.uniform(key, (most, 1))) * self.domain.span
         # A key for each row, so that more padding changes no draw.
@@ -134,7 +134,7 @@ class GradientMutator(ContinuousMutator):
     def names(self) -> Sequence[str]:
         return [f"gradient:{steps}" for steps in range(1, _MOST_STEPS + 1)]
 
-    def changes(self, key: Key, parent: Genomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
+    def changes(self, key: Key, parent: ContinuousGenomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
         (low, high), start = self.epsilon, jnp.tile(parent.x, (most, 1))
         size = (low + (high - low) * hashing.uniform(key, (most, 1))) * self.domain.span * self.domain.unit
         last, real = hashing.below(hashing.folded(key, 0), (most,), _MOST_STEPS), self.domain.real(start)

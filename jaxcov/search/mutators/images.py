@@ -26,7 +26,7 @@ from jaxcov.search.mutators.mutations import CARDS, RANGES, Mutation
 Levels = UInt8[Any, "*b values"]  # channel by channel
 
 
-class Genomes(NamedTuple):
+class ImageGenomes(NamedTuple):
     image: Levels
     reference: Levels
     spent: Bool[Any, "*b"]  # its affine step
@@ -86,22 +86,22 @@ class ImageMutator(Mutator):
             (values.astype(dtype) * (domain.spread / 255) + domain.low).clip(max=domain.high)
         )
 
-    def encode(self, domain: Domain, seeds: Rows) -> Genomes:
+    def encode(self, domain: Domain, seeds: Rows) -> ImageGenomes:
         levels, zeros = self._levels(domain, seeds), np.zeros(len(seeds), np.int32)
-        return Genomes(levels, levels, zeros.astype(bool), zeros, zeros)
+        return ImageGenomes(levels, levels, zeros.astype(bool), zeros, zeros)
 
-    def identity(self, genomes: Genomes) -> Levels:
+    def identity(self, genomes: ImageGenomes) -> Levels:
         return genomes.image
 
-    def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
+    def inputs(self, domain: Domain, genomes: ImageGenomes) -> Batch:
         return stored(self._values(domain, genomes.image, jnp.float32).astype(jnp.float32))
 
-    def potential(self, genomes: Genomes) -> Float[Array, " b"]:
+    def potential(self, genomes: ImageGenomes) -> Float[Array, " b"]:
         """Returns β·255·size − Σ|image − reference|, or 0 if that is less."""
         apart = _apart(genomes.image, genomes.reference).astype(jnp.float32)
         return jnp.maximum(self.linf_limit - apart.mean(axis=1), 0) * apart.shape[1]
 
-    def _distances(self, images: Levels, of: Genomes) -> tuple[Int[Array, " n"], Int[Array, " n"]]:
+    def _distances(self, images: Levels, of: ImageGenomes) -> tuple[Int[Array, " n"], Int[Array, " n"]]:
         apart = stored(_apart(images, of.reference[None]))
         l0, linf = in_stages(jnp.sum, (apart > 0).astype(jnp.int32), 1), in_stages(jnp.max, apart, 1)
         return l0.astype(jnp.int32) + of.carried_l0, jnp.maximum(linf.astype(jnp.int32), of.carried_linf)
@@ -109,7 +109,7 @@ class ImageMutator(Mutator):
     def _within(self, l0: Any, linf: Any) -> Any:
         return (l0 < self.l0_limit) | (linf < self.linf_limit)
 
-    def _deal(self, kinds: Sequence[str], key: Key, parent: Genomes) -> _Cards:
+    def _deal(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Cards:
         images, names = [parent.image[None][:0]], [jnp.zeros(0, jnp.int32)]
         for kind in kinds:
             mutation, own = self._table[kind], hashing.folded(key, self._first_name(kind))
@@ -130,11 +130,11 @@ class ImageMutator(Mutator):
             stored(jnp.concatenate(images)), jnp.concatenate(names), jnp.ones(CARDS * len(kinds), bool)
         )
 
-    def _checked(self, kinds: Sequence[str], key: Key, parent: Genomes) -> _Cards:
+    def _checked(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Cards:
         cards = self._deal(kinds, key, parent)
         return cards._replace(valid=self._within(*self._distances(cards.images, parent))) if kinds else cards
 
-    def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
+    def __call__(self, key: Key, parent: ImageGenomes, quota: Int[Array, ""], most: int) -> Offspring:
         # The blurs draw nothing, so they serve every deck.
         blurs = self._checked([kind for kind in self.repeatable if kind == "blur"], key, parent)
         others = [kind for kind in self.repeatable if kind != "blur"]
@@ -175,9 +175,9 @@ class ImageMutator(Mutator):
         l0, linf = self._distances(parent.image[None], parent)
         reference = jnp.where(stepped[:, None], images, parent.reference[None])
         carried = jnp.where(stepped, l0, parent.carried_l0), jnp.where(stepped, linf, parent.carried_linf)
-        return Offspring(Genomes(images, reference, parent.spent | stepped, *carried), mutation, valid)
+        return Offspring(ImageGenomes(images, reference, parent.spent | stepped, *carried), mutation, valid)
 
-    def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
+    def columns(self, domain: Domain, genomes: ImageGenomes, like: Rows) -> dict[str, np.ndarray]:
         x, reference = (
             domain.restored(self._values(domain, levels, np.float64), like) for levels in genomes[:2]
         )

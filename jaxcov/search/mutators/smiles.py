@@ -24,7 +24,7 @@ _TRIES = 4  # spellings for each mutant, on average, after which a parent is giv
 _LOGS = threading.Lock()  # RDKit has one switch for all threads
 
 
-class Genomes(NamedTuple):
+class SmilesGenomes(NamedTuple):
     tokens: Tokens
     left: Bool[Any, "*b"]
 
@@ -65,10 +65,10 @@ class SmilesMutator(TokenMutator):
     def names(self) -> Sequence[str]:
         return ("respelling",)
 
-    def encode(self, domain: Domain, seeds: Rows) -> Genomes:
-        return Genomes(*self.unpadded(domain, seeds))
+    def encode(self, domain: Domain, seeds: Rows) -> SmilesGenomes:
+        return SmilesGenomes(*self.unpadded(domain, seeds))
 
-    def potential(self, genomes: Genomes) -> Float[Array, " b"]:
+    def potential(self, genomes: SmilesGenomes) -> Float[Array, " b"]:
         return jnp.ones(len(genomes.tokens), jnp.float32)
 
     def _respelt(self, key: int, tokens: Tokens, quota: int) -> list[list[int]]:
@@ -94,7 +94,7 @@ class SmilesMutator(TokenMutator):
                 break
         return rows
 
-    def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
+    def __call__(self, key: Key, parent: SmilesGenomes, quota: Int[Array, ""], most: int) -> Offspring:
         def on_host(*given: Array) -> tuple[Tokens, Bool[np.ndarray, " most"]]:
             own, row, wanted = map(np.asarray, given)
             rows = self._respelt(int(own), row, min(int(wanted), most))
@@ -107,7 +107,9 @@ class SmilesMutator(TokenMutator):
         tokens, valid = jax.pure_callback(
             on_host, shapes, key, parent.tokens, quota, vmap_method="sequential"
         )
-        return Offspring(Genomes(tokens, jnp.full(most, parent.left)), jnp.zeros(most, jnp.int32), valid)
+        return Offspring(
+            SmilesGenomes(tokens, jnp.full(most, parent.left)), jnp.zeros(most, jnp.int32), valid
+        )
 
     def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         def meaning(tokens: Tokens) -> tuple[list[int], str | None, list[int]]:

@@ -29,7 +29,7 @@ from jaxcov.search.mutators.tokens import TokenMutator, Tokens, row_layout
 TEXT_MUTATIONS = SYNONYM, INSERTION, SWAP, DELETION = "synonym", "insertion", "swap", "deletion"
 
 
-class Genomes(NamedTuple):
+class TextGenomes(NamedTuple):
     """`was` aligns the text with its seed. No alignment takes fewer edits than the edit distance."""
 
     tokens: Tokens
@@ -38,7 +38,7 @@ class Genomes(NamedTuple):
     left: Bool[Any, "*b"]
 
 
-def _room(text: Genomes) -> Int[Array, "*b"]:
+def _room(text: TextGenomes) -> Int[Array, "*b"]:
     return text.allowance - (text.tokens != text.was).sum(axis=-1, dtype=jnp.int32)
 
 
@@ -75,18 +75,18 @@ class TextMutator(TokenMutator):
         lengths = (domain.arranged(seeds) != self.padding).sum(axis=1)
         return np.maximum(np.floor((float(self.max_edits) * lengths).round(4)), 2).astype(np.int32)
 
-    def encode(self, domain: Domain, seeds: Rows) -> Genomes:
+    def encode(self, domain: Domain, seeds: Rows) -> TextGenomes:
         tokens, left = self.unpadded(domain, seeds)
-        return Genomes(tokens, tokens, self._limits(domain, seeds), left)
+        return TextGenomes(tokens, tokens, self._limits(domain, seeds), left)
 
-    def potential(self, genomes: Genomes) -> Float[Array, " b"]:
+    def potential(self, genomes: TextGenomes) -> Float[Array, " b"]:
         return _room(genomes).astype(jnp.float32)
 
     def _counts(self, tokens: Tokens) -> Int[Array, " length"]:
         counts = jnp.asarray(self.counts)
         return counts.at[tokens].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
 
-    def _edit(self, key: Key, kind: Array, text: Genomes, parent: Genomes) -> Genomes:
+    def _edit(self, key: Key, kind: Array, text: TextGenomes, parent: TextGenomes) -> TextGenomes:
         """Applies an operator once. All four take one path, since a batch holds some of each."""
         replaces, inserts, swaps, deletes = (
             kind == (self.kinds.index(name) if name in self.kinds else -1) for name in TEXT_MUTATIONS
@@ -112,7 +112,7 @@ class TextMutator(TokenMutator):
 
         replaced = here if self.typos else (tokens == token) & sources
         swapped = jnp.where(here, tokens[second], jnp.where(places == second, token, tokens))
-        edited = Genomes(
+        edited = TextGenomes(
             jnp.where(swaps, swapped, jnp.where(replaces & replaced, new, shifted(tokens, new))),
             shifted(text.was, NO_TOKEN),
             text.allowance - (deletes & (text.was[first] != NO_TOKEN)),
@@ -121,7 +121,7 @@ class TextMutator(TokenMutator):
         done = found & (paired | replaces | deletes) & (_room(edited) >= 0)
         return jax.tree.map(lambda a, b: jnp.where(done, a, b), edited, text)
 
-    def _draw(self, key: Key, parent: Genomes, wanted: Bool[Array, ""]) -> Offspring:
+    def _draw(self, key: Key, parent: TextGenomes, wanted: Bool[Array, ""]) -> Offspring:
         keys, (low, high), real = hashing.bits(key, (4,)), self.alpha, parent.tokens != NO_TOKEN
         kind = hashing.below(keys[0], (), len(self.kinds))
         alpha = low + (high - low) * hashing.uniform(keys[1], ())
@@ -136,7 +136,7 @@ class TextMutator(TokenMutator):
         )
         return Offspring(text, kind, (text.tokens != parent.tokens).any())
 
-    def __call__(self, key: Key, parent: Genomes, quota: Int[Array, ""], most: int) -> Offspring:
+    def __call__(self, key: Key, parent: TextGenomes, quota: Int[Array, ""], most: int) -> Offspring:
         keys, wanted = hashing.bits(key, (most,)), jnp.arange(most) < quota
 
         def attempt(number: Array, made: Offspring, key: Key, wanted: Array) -> Offspring:

@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
-from jaxcov.importers.keras.call import Call, Flow
+from jaxcov.importers.keras.call import Flow, KerasCall
 from jaxcov.importers.keras.layers.activations import name_rectifier
 from jaxcov.importers.keras.layers.core import softmax
 
 
-def _binary(op: ops.Op, call: Call, x: Any, y: Any) -> Flow:
+def _binary(op: ops.Op, call: KerasCall, x: Any, y: Any) -> Flow:
     tensor, other = (x, y) if isinstance(x, Flow) else (y, x)
     if isinstance(other, int | float):
         rescalings = {
@@ -31,62 +31,62 @@ def _binary(op: ops.Op, call: Call, x: Any, y: Any) -> Flow:
     return call.add(op, x, y)
 
 
-def _unary(op: ops.Op, activation: str, call: Call, x: Flow) -> Flow:
+def _unary(op: ops.Op, activation: str, call: KerasCall, x: Flow) -> Flow:
     return call.add(op, x, activation=activation)
 
 
-def _softmax(activation: str, call: Call, x: Flow, axis: Any = -1) -> Flow:
+def _softmax(activation: str, call: KerasCall, x: Flow, axis: Any = -1) -> Flow:
     if len(axes := _axes(call, x, axis)) != 1:
         raise InputError(f"axis={axis} is not supported, only one axis")
     return softmax(call, x, axes[0], activation)
 
 
-def _axes(call: Call, x: Flow, axis: Any) -> tuple[int, ...]:
+def _axes(call: KerasCall, x: Flow, axis: Any) -> tuple[int, ...]:
     if axis is None:
         raise InputError("axis=None would mix the inputs of a batch")
     return tuple(call.axis(x, each) for each in np.ravel(axis).tolist())
 
 
-def _summarise(how: str, call: Call, x: Flow, axis: Any = None, keepdims: bool = False) -> Flow:
+def _summarise(how: str, call: KerasCall, x: Flow, axis: Any = None, keepdims: bool = False) -> Flow:
     return call.add(ops.Summarise(how, _axes(call, x, axis), bool(keepdims)), x)
 
 
-def _widened(call: Call, x: Flow, axis: int) -> ops.Reshape:
+def _widened(call: KerasCall, x: Flow, axis: int) -> ops.Reshape:
     batch, *shape = np.expand_dims(np.empty((0, *call.shape(x))), axis).shape
     if batch:
         raise InputError(f"axis={axis} would move the batch")
     return ops.Reshape(tuple(shape))
 
 
-def _squeeze(call: Call, x: Flow, axis: Any = None) -> Flow:
+def _squeeze(call: KerasCall, x: Flow, axis: Any = None) -> Flow:
     return call.add(ops.Reshape(np.empty((0, *call.shape(x))).squeeze(_axes(call, x, axis)).shape[1:]), x)
 
 
-def _concatenate(call: Call, x: list[Flow], axis: int = 0) -> Flow:
+def _concatenate(call: KerasCall, x: list[Flow], axis: int = 0) -> Flow:
     return call.add(ops.Concatenate(call.axis(x[0], axis)), *x)
 
 
-def _stack(call: Call, x: list[Flow], axis: int = 0) -> Flow:
+def _stack(call: KerasCall, x: list[Flow], axis: int = 0) -> Flow:
     return _concatenate(call, [call.add(_widened(call, each, axis), each, inner="axes") for each in x], axis)
 
 
-def _reshape(call: Call, x: Flow, shape: list[int]) -> Flow:
+def _reshape(call: KerasCall, x: Flow, shape: list[int]) -> Flow:
     if shape[0] != -1 or math.prod(shape[1:]) != math.prod(call.shape(x)):
         raise InputError(f"a reshape to {shape} would mix the inputs of a batch")
     return call.add(ops.Reshape(tuple(shape[1:])), x)
 
 
-def _transpose(call: Call, x: Flow, axes: Any = None) -> Flow:
+def _transpose(call: KerasCall, x: Flow, axes: Any = None) -> Flow:
     if not axes or axes[0]:
         raise InputError(f"axes={axes} would move the batch")
     return call.add(ops.Transpose(tuple(axis - 1 for axis in _axes(call, x, axes[1:]))), x)
 
 
-def _broadcast(call: Call, x: Flow, shape: list[int | None]) -> Flow:
+def _broadcast(call: KerasCall, x: Flow, shape: list[int | None]) -> Flow:
     return _binary(ops.Merge("multiply"), call, x, np.ones([n or 1 for n in shape[1:]]))
 
 
-def _get_item(call: Call, x: Flow, key: Any) -> Flow:
+def _get_item(call: KerasCall, x: Flow, key: Any) -> Flow:
     keys, shape = key if isinstance(key, list) else [key], (2, *call.shape(x))
     if not all(isinstance(each, int | slice | None) or each is ... for each in keys):
         raise InputError("only numbers and slices are supported as indices")
@@ -100,7 +100,7 @@ def _get_item(call: Call, x: Flow, key: Any) -> Flow:
     return call.add(ops.Reshape(np.broadcast_to(0, shape)[tuple(keys)].shape[1:]), y)
 
 
-def to_bool(call: Call, x: Any) -> Any:
+def to_bool(call: KerasCall, x: Any) -> Any:
     """Returns 1 wherever a tensor or a constant is not 0."""
     if not isinstance(x, Flow):
         return np.not_equal(x, 0)
@@ -110,7 +110,7 @@ def to_bool(call: Call, x: Any) -> Any:
     return dataclasses.replace(call.add(ops.Formula("not_equal"), x, zeros, inner="truth"), is_bool=True)
 
 
-def _cast(call: Call, x: Flow, dtype: str | None = None) -> Flow:
+def _cast(call: KerasCall, x: Flow, dtype: str | None = None) -> Flow:
     if dtype in ("int32", "int64") and not x.is_bool:
         return call.add(ops.Whole(), x)
     if dtype not in (None, "bool", "float32", "float64") and not x.is_bool:
@@ -122,32 +122,32 @@ def _cast(call: Call, x: Flow, dtype: str | None = None) -> Flow:
     return y
 
 
-def _one_hot(call: Call, x: Flow, depth: int, axis: int | None = -1, dtype: str | None = None) -> Flow:
+def _one_hot(call: KerasCall, x: Flow, depth: int, axis: int | None = -1, dtype: str | None = None) -> Flow:
     if axis not in (None, -1, len(call.shape(x)) + 1):
         raise InputError(f"axis={axis} is not supported, only the last")
     return call.add(ops.OneHot(depth, wraps=False), x)
 
 
-def _filled(value: float, call: Call, x: Flow, dtype: str | None = None) -> Flow:
+def _filled(value: float, call: KerasCall, x: Flow, dtype: str | None = None) -> Flow:
     is_bool = dtype == "bool" or (dtype is None and x.is_bool)
     return dataclasses.replace(call.add(ops.Rescale(0.0, value), x), is_bool=is_bool)
 
 
-def _gelu(call: Call, x: Flow, approximate: bool = False) -> Flow:
+def _gelu(call: KerasCall, x: Flow, approximate: bool = False) -> Flow:
     return call.add(ops.Activate(), x, activation="gelu_tanh" if approximate else "gelu")
 
 
-def _tuned(name: str, default: float, call: Call, x: Flow, alpha: float | None = None) -> Flow:
+def _tuned(name: str, default: float, call: KerasCall, x: Flow, alpha: float | None = None) -> Flow:
     return call.add(ops.Activate(), x, activation=f"{name}:{float(default if alpha is None else alpha)}")
 
 
 def _relu(
-    call: Call, x: Flow, alpha: float = 0, max_value: float | None = None, threshold: float = 0
+    call: KerasCall, x: Flow, alpha: float = 0, max_value: float | None = None, threshold: float = 0
 ) -> Flow:
     return call.add(ops.Activate(), x, activation=name_rectifier(alpha, max_value, threshold))
 
 
-def _clip(call: Call, x: Flow, low: float | None, high: float | None) -> Flow:
+def _clip(call: KerasCall, x: Flow, low: float | None, high: float | None) -> Flow:
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     if low > high:  # TensorFlow and Keras differ in which of the two they give
         raise InputError(f"a lower bound of {low} above the upper bound of {high} is not supported")

@@ -4,25 +4,25 @@ from functools import partial
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
-from jaxcov.importers.keras.call import Apply, Call, Converter, Flow
-from jaxcov.importers.keras.settings import Settings
+from jaxcov.importers.keras.call import Apply, Converter, Flow, KerasCall
+from jaxcov.importers.keras.settings import LayerConfig
 
 # From this version a merged step is real if it is so in any input. Before, it had to be so in all.
 _ANY_INPUT = (3, 4)
 
 
-def _alike(call: Call) -> list[Flow]:
+def _alike(call: KerasCall) -> list[Flow]:
     """The inputs in one layout."""
     moved = any(x.moved for x in call.inputs) and len({len(call.shape(x)) for x in call.inputs}) == 1
     return [call.laid_out(x, moved=moved) for x in call.inputs]
 
 
-def _masks(call: Call, s: Settings) -> dict[str, Flow]:
+def _masks(call: KerasCall, s: LayerConfig) -> dict[str, Flow]:
     """Until that version Keras 3 loses the masks of a list of inputs."""
     return {x.mask.node: x.mask for x in call.inputs if x.mask and not (3,) <= s.version < _ANY_INPUT}
 
 
-def _merged_mask(call: Call, s: Settings) -> Flow | None:
+def _merged_mask(call: KerasCall, s: LayerConfig) -> Flow | None:
     masks = _masks(call, s)
     if s.version >= _ANY_INPUT and not all(x.mask for x in call.inputs):
         return None
@@ -33,8 +33,8 @@ def _merged_mask(call: Call, s: Settings) -> Flow | None:
     )
 
 
-def _merge(how: str, s: Settings) -> Apply:
-    def apply(call: Call) -> Flow:
+def _merge(how: str, s: LayerConfig) -> Apply:
+    def apply(call: KerasCall) -> Flow:
         inputs, mask = _alike(call), _merged_mask(call, s)
         if s.version >= _ANY_INPUT and how in ("maximum", "minimum") and any(x.mask for x in inputs):
             raise InputError("a mask on its input is not supported")
@@ -53,10 +53,10 @@ def _merge(how: str, s: Settings) -> Apply:
     return apply
 
 
-def _concatenate(s: Settings) -> Apply:
+def _concatenate(s: LayerConfig) -> Apply:
     stated = s.pop("axis")
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         inputs = _alike(call)
         axis, last = call.axis(inputs[0], stated), len(call.shape(inputs[0]))
         if axis == last or not _masks(call, s):
@@ -70,10 +70,10 @@ def _concatenate(s: Settings) -> Apply:
     return apply
 
 
-def _dot(s: Settings) -> Apply:
+def _dot(s: LayerConfig) -> Apply:
     stated, normalize = s.per_axis("axes", 2), s.pop("normalize", False)
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         inputs = list(map(call.laid_out, call.inputs))
         first, second = map(call.axis, inputs, stated)
         if normalize:
@@ -84,11 +84,11 @@ def _dot(s: Settings) -> Apply:
     return apply
 
 
-def _scaled_residual(s: Settings) -> Apply:
+def _scaled_residual(s: LayerConfig) -> Apply:
     """The one layer of its own that `keras.applications.InceptionResNetV2` has."""
     scale = ops.Rescale(float(s.pop("scale")))
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         trunk, branch = _alike(call)
         return call.add(ops.Merge("add"), trunk, call.add(scale, branch, inner="scaled"))
 

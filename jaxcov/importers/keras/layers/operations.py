@@ -8,7 +8,7 @@ import jax
 
 from jaxcov.core.errors import InputError
 from jaxcov.importers.keras.architecture import Layer, Version, leaves
-from jaxcov.importers.keras.call import Apply, Call, Flow
+from jaxcov.importers.keras.call import Apply, Flow, KerasCall
 from jaxcov.importers.keras.layers.functions import FUNCTIONS, to_bool
 
 _WRAPPERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
@@ -106,7 +106,7 @@ def convert_operation(layer: Layer) -> Apply:
         if unknown := [key for key in given if key not in known]:
             raise InputError(f"a call with {unknown[0]}= is not supported")
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         options = {key: value for key, value in _options(layer, call.options).items() if key in known}
         args, options = jax.tree.map(
             lambda x: call.laid_out(x) if isinstance(x, Flow) else x, (_args(layer, call.args, name), options)

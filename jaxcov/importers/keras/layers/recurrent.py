@@ -9,9 +9,9 @@ import numpy as np
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
 from jaxcov.importers.keras.architecture import Version, is_custom, leaves
-from jaxcov.importers.keras.call import Apply, Call, Converter, Flow
+from jaxcov.importers.keras.call import Apply, Converter, Flow, KerasCall
 from jaxcov.importers.keras.container import Arrays
-from jaxcov.importers.keras.settings import Settings
+from jaxcov.importers.keras.settings import LayerConfig
 
 # From this version recurrent layers and TimeDistributed hand no mask on.
 MASK_ENDS = (3, 16)
@@ -25,19 +25,19 @@ class _Direction(NamedTuple):
     gives_state: bool
 
 
-def _cell(kind: str, s: Settings) -> ops.Recurrent:
+def _cell(kind: str, s: LayerConfig) -> ops.Recurrent:
     activation, cell = s.activation(default="tanh"), _CELLS[kind]
     gate = s.activation("recurrent_activation", "sigmoid")
     bias, reset_after = s.pop("use_bias", True), s.pop("reset_after", kind == "CuDNNGRU")
     return ops.Recurrent(cell, s.pop("units"), "last", gate, activation, activation, bias, reset_after)
 
 
-def _direction(kind: str, s: Settings) -> _Direction:
+def _direction(kind: str, s: LayerConfig) -> _Direction:
     if kind == "RNN":
         entry = s.pop("cell")
         if (kind := entry["class_name"].removesuffix("Cell")) not in _CELLS or is_custom(entry):
             raise InputError(f"a cell of class {entry['class_name']!r} is not supported")
-        op = _cell(kind, inside := Settings(entry["config"], s.version))
+        op = _cell(kind, inside := LayerConfig(entry["config"], s.version))
         inside.refuse_rest()
     else:
         op = _cell(kind, s)
@@ -63,11 +63,11 @@ def _from_cudnn(w: Arrays) -> Arrays:
     }
 
 
-def _first_states(call: Call) -> list[Flow]:
+def _first_states(call: KerasCall) -> list[Flow]:
     return call.inputs[1:] or leaves(call.options.get("initial_state"), Flow)
 
 
-def _run(call: Call, direction: _Direction, first: list[Flow], label: str, *, flip: bool) -> list[Flow]:
+def _run(call: KerasCall, direction: _Direction, first: list[Flow], label: str, *, flip: bool) -> list[Flow]:
     """The output and then the last states. Without a `label` the output is the layer's own node."""
     op, mask = dataclasses.replace(direction.op, masked=bool(call.mask)), call.mask
     if mask and op.zero_padding and op.result == "last":
@@ -91,14 +91,14 @@ def _run(call: Call, direction: _Direction, first: list[Flow], label: str, *, fl
     return [y, *map(state, ("last", "cell")[: 1 + (op.cell == "lstm")] if direction.gives_state else ())]
 
 
-def _handed_on(call: Call, y: Flow, op: ops.Recurrent, version: Version) -> Flow:
+def _handed_on(call: KerasCall, y: Flow, op: ops.Recurrent, version: Version) -> Flow:
     return Flow(y.node, call.mask if op.result == "sequence" and version < MASK_ENDS else None)
 
 
-def _recurrent(kind: str, s: Settings) -> Apply:
+def _recurrent(kind: str, s: LayerConfig) -> Apply:
     direction = _direction(kind, s)
 
-    def apply(call: Call) -> list[Flow]:
+    def apply(call: KerasCall) -> list[Flow]:
         y, *states = _run(call, direction, _first_states(call), "", flip=direction.op.reverse)
         return [_handed_on(call, y, direction.op, s.version), *states]
 
@@ -108,19 +108,19 @@ def _recurrent(kind: str, s: Settings) -> Apply:
 def _wrapped(entry: dict[str, Any], version: Version) -> _Direction:
     if entry["class_name"] not in (*_CELLS, "RNN") or is_custom(entry):
         raise InputError(f"a layer of class {entry['class_name']!r} inside it is not supported")
-    op, gives_state = _direction(entry["class_name"], s := Settings(entry["config"], version))
+    op, gives_state = _direction(entry["class_name"], s := LayerConfig(entry["config"], version))
     # Keras apart from TensorFlow, which has no `time_major`, repeats the last output over padding.
     zeros = op.result == "sequence" and (version >= (2, 4) or "time_major" in s)
     s.refuse_rest()
     return _Direction(dataclasses.replace(op, zero_padding=zeros), gives_state)
 
 
-def _bidirectional(s: Settings) -> Apply:
+def _bidirectional(s: LayerConfig) -> Apply:
     forward, mode = _wrapped(s.pop("layer"), s.version), s.expect("merge_mode", "concat", None, *_MERGES)
     mirrored = forward._replace(op=dataclasses.replace(forward.op, reverse=not forward.op.reverse))
     backward = _wrapped(entry, s.version) if (entry := s.pop("backward_layer", None)) else mirrored
 
-    def apply(call: Call) -> list[Flow]:
+    def apply(call: KerasCall) -> list[Flow]:
         half = len(first := _first_states(call)) // 2
         a, *early = _run(call, forward, first[:half], "forward", flip=forward.op.reverse)
         b, *late = _run(call, backward, first[half:], "backward", flip=not backward.op.reverse)

@@ -6,7 +6,7 @@ from jaxcov.importers.keras.call import Apply
 from jaxcov.importers.keras.layers import core, merges, recurrent, sequences, spatial
 from jaxcov.importers.keras.layers.activations import OWN_CODE
 from jaxcov.importers.keras.layers.operations import convert_operation, is_operation
-from jaxcov.importers.keras.settings import Settings
+from jaxcov.importers.keras.settings import LayerConfig
 
 _CONVERTERS = (
     core.CONVERTERS | merges.CONVERTERS | recurrent.CONVERTERS | sequences.CONVERTERS | spatial.CONVERTERS
@@ -45,7 +45,7 @@ def _convert(layer: Layer, version: Version) -> Apply | None:
     _refuse_options(layer, version)
     if layer.kind not in _CONVERTERS:
         return None
-    apply = _CONVERTERS[layer.kind](settings := Settings(layer.config, version))
+    apply = _CONVERTERS[layer.kind](settings := LayerConfig(layer.config, version))
     settings.refuse_rest()
     return apply
 

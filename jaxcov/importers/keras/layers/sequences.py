@@ -4,36 +4,36 @@ from typing import Any
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
-from jaxcov.importers.keras.call import Apply, Call, Converter, Flow
-from jaxcov.importers.keras.settings import Settings
+from jaxcov.importers.keras.call import Apply, Converter, Flow, KerasCall
+from jaxcov.importers.keras.settings import LayerConfig
 
 # The versions from which attention heeds masks, takes them off its inputs, and with dropout gives a query
 # that may see nothing zeros in place of the mean of all values.
 _HEEDS_MASKS, _ERASES_MASKS, _BLIND_IS_ZERO = (2, 10), (3, 8), (3, 10)
 
 
-def _embedding(s: Settings) -> Apply:
+def _embedding(s: LayerConfig) -> Apply:
     op, masks = ops.Embedding(s.pop("input_dim"), s.pop("output_dim")), s.pop("mask_zero", False)
     s.expect("dtype", "float32", "float64", "int32", None)  # Keras 2.0 states that of the input
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         x = call.input()
         return call.add(op, x, mask=call.add(ops.Mask(), x, inner="mask") if masks else None)
 
     return apply
 
 
-def _masking(s: Settings) -> Apply:
+def _masking(s: LayerConfig) -> Apply:
     op = ops.Mask(float(s.pop("mask_value")), features=True)
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         mask = call.add(op, x := call.input(), inner="mask")
         return call.add(ops.FillPadding(), x, mask, mask=mask)
 
     return apply
 
 
-def _attention(s: Settings) -> Apply:
+def _attention(s: LayerConfig) -> Apply:
     heads, key_size, bias = s.pop("num_heads"), s.pop("key_dim"), s.pop("use_bias")
     value_size, features = s.pop("value_dim", None) or key_size, s.per_axis("output_shape", 1, ())
     axes = s.per_axis("attention_axes", 1, ())
@@ -41,7 +41,7 @@ def _attention(s: Settings) -> Apply:
     if len(features) > 1:
         raise InputError(f"output_shape={list(features)} is not supported, only one axis")
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         given: dict[str, Any] = dict(zip(("query", "value", "key"), call.inputs, strict=False))
         given = {"key": None} | call.options | given
         given["key"] = given["key"] or given["value"]

@@ -8,19 +8,19 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
-from jaxcov.importers.keras.call import Apply, Call, Converter, Flow
+from jaxcov.importers.keras.call import Apply, Converter, Flow, KerasCall
 from jaxcov.importers.keras.container import Arrays
-from jaxcov.importers.keras.settings import Settings
+from jaxcov.importers.keras.settings import LayerConfig
 
 MAX_SIDE = 2**16  # of what is resized or repeated
 
 
-def _applied(op: ops.Op, s: Settings, **how: Any) -> Apply:
+def _applied(op: ops.Op, s: LayerConfig, **how: Any) -> Apply:
     moved = s.channels_first()
     return lambda call: call.add(op, call.input(moved=moved), **how)
 
 
-def _window(rank: int, s: Settings, features: int) -> tuple[ops.Conv, bool]:
+def _window(rank: int, s: LayerConfig, features: int) -> tuple[ops.Conv, bool]:
     """The convolution, and whether its padding is "same"."""
     size, stride, dilation = (s.per_axis(key, rank) for key in ("kernel_size", "strides", "dilation_rate"))
     padding = s.expect("padding", "valid", "same", "causal")
@@ -29,7 +29,7 @@ def _window(rank: int, s: Settings, features: int) -> tuple[ops.Conv, bool]:
     return conv, padding == "same"
 
 
-def _conv(rank: int, s: Settings) -> Apply:
+def _conv(rank: int, s: LayerConfig) -> Apply:
     conv, same = _window(rank, s, s.pop("filters"))
     return _applied(conv, s, activation=s.activation(), same=same)
 
@@ -38,12 +38,12 @@ def _as_groups(w: Arrays) -> Arrays:
     return w | {"kernel": w["kernel"].reshape(*w["kernel"].shape[:-2], 1, -1)}
 
 
-def _depthwise(rank: int, s: Settings, *, separable: bool = False) -> Apply:
+def _depthwise(rank: int, s: LayerConfig, *, separable: bool = False) -> Apply:
     s.expect("groups", 1)
     conv, same = _window(rank, s, s.pop("filters") if separable else 0)
     multiplier, activation, moved = s.pop("depth_multiplier"), s.activation(), s.channels_first()
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         x = call.input(moved=moved)
         channels, add = call.shape(x)[-1], partial(call.add, same=same, convert=_as_groups)
         op = dataclasses.replace(conv, features=channels * multiplier, groups=channels)
@@ -56,7 +56,7 @@ def _depthwise(rank: int, s: Settings, *, separable: bool = False) -> Apply:
     return apply
 
 
-def _conv_transpose(rank: int, s: Settings) -> Apply:
+def _conv_transpose(rank: int, s: LayerConfig) -> Apply:
     s.expect("groups", 1)
     conv, same = _window(rank, s, s.pop("filters"))
     span, stride = np.array(conv.span), np.array(conv.stride)
@@ -69,16 +69,16 @@ def _conv_transpose(rank: int, s: Settings) -> Apply:
     return _applied(op, s, activation=s.activation())
 
 
-def _pool(kind: type[ops.Windowed], rank: int, s: Settings) -> Apply:
+def _pool(kind: type[ops.Windowed], rank: int, s: LayerConfig) -> Apply:
     size = s.per_axis("pool_size", rank)
     pool = kind(size, s.per_axis("strides", rank, size), ((0, 0),) * rank)
     return _applied(pool, s, same=s.expect("padding", "valid", "same") == "same")
 
 
-def _global_pool(reduction: str, rank: int, s: Settings) -> Apply:
+def _global_pool(reduction: str, rank: int, s: LayerConfig) -> Apply:
     op, moved = ops.GlobalPool(reduction, s.pop("keepdims", False)), s.channels_first()
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         x = call.input(moved=moved)
         if (reduction, rank) != ("mean", 1) or not call.mask:
             return call.add(op, x)
@@ -89,24 +89,24 @@ def _global_pool(reduction: str, rank: int, s: Settings) -> Apply:
     return apply
 
 
-def _margins(rank: int, s: Settings, key: str) -> ops.Padding:
+def _margins(rank: int, s: LayerConfig, key: str) -> ops.Padding:
     margins = np.array(s.pop(key), int)
     pairs = np.broadcast_to(margins[:, None] if margins.ndim == 1 < rank else margins, (rank, 2))
     return tuple((before, after) for before, after in pairs.tolist())
 
 
-def _pad(rank: int, s: Settings) -> Apply:
+def _pad(rank: int, s: LayerConfig) -> Apply:
     return _applied(ops.Pad(_margins(rank, s, "padding")), s)
 
 
-def _crop(rank: int, s: Settings) -> Apply:
+def _crop(rank: int, s: LayerConfig) -> Apply:
     return _applied(ops.Slice(tuple((a, -b or None, None) for a, b in _margins(rank, s, "cropping"))), s)
 
 
-def _center_crop(s: Settings) -> Apply:
+def _center_crop(s: LayerConfig) -> Apply:
     size, moved = (s.pop("height"), s.pop("width")), s.channels_first()
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         x = call.input(moved=moved)
         starts = [(have - want) // 2 for have, want in zip(call.shape(x)[:-1], size, strict=True)]
         if min(starts) < 0:
@@ -116,7 +116,7 @@ def _center_crop(s: Settings) -> Apply:
     return apply
 
 
-def _resized(call: Call, x: Flow, size: ops.Shape, interpolation: str) -> Flow:
+def _resized(call: KerasCall, x: Flow, size: ops.Shape, interpolation: str) -> Flow:
     """Pixels are squares, and each new one reads the old image at its centre."""
     if max(size) > MAX_SIDE:
         raise InputError(f"a side of more than {MAX_SIDE:,} is not supported")
@@ -125,12 +125,12 @@ def _resized(call: Call, x: Flow, size: ops.Shape, interpolation: str) -> Flow:
     return call.add(ops.Resample(tuple(tuple(each.tolist()) for each in positions)), x)
 
 
-def _upsampling(rank: int, s: Settings) -> Apply:
+def _upsampling(rank: int, s: LayerConfig) -> Apply:
     # Earlier versions align the corners or the centres of pixels, depending on TensorFlow's version.
     interpolation = s.expect("interpolation", "nearest", *["bilinear"] * (s.version >= (2, 4)))
     factors, moved = s.per_axis("size", rank), s.channels_first()
 
-    def apply(call: Call) -> Flow:
+    def apply(call: KerasCall) -> Flow:
         x = call.input(moved=moved)
         size = tuple(n * factor for n, factor in zip(call.shape(x)[:-1], factors, strict=True))
         return _resized(call, x, size, interpolation)
@@ -138,14 +138,14 @@ def _upsampling(rank: int, s: Settings) -> Apply:
     return apply
 
 
-def _resizing(s: Settings) -> Apply:
+def _resizing(s: LayerConfig) -> Apply:
     size, moved = (s.pop("height"), s.pop("width")), s.channels_first()
     interpolation = s.expect("interpolation", "bilinear", "nearest")
     s.pop("fill_mode", None), s.pop("fill_value", None)  # for pad_to_aspect_ratio, which is refused
     return lambda call: _resized(call, call.input(moved=moved), size, interpolation)
 
 
-def _repeat_vector(s: Settings) -> Apply:
+def _repeat_vector(s: LayerConfig) -> Apply:
     size = (s.pop("n"),)
     return lambda call: _resized(
         call, call.add(ops.Reshape((1, -1)), call.input(), inner="step"), size, "nearest"

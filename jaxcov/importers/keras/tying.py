@@ -87,7 +87,7 @@ def _read_constraint(slot: Slot, graph: Graph) -> WeightConstraint | None:
     return constraint
 
 
-def read_restraint(model: Layer, version: Version, slots: Iterable[Slot], graph: Graph) -> WeightTying:
+def read_tying(model: Layer, version: Version, slots: Iterable[Slot], graph: Graph) -> WeightTying:
     """Returns what Keras would keep to in training. A model that is frozen throughout is taken as free."""
     layers, frozen, constraints = set(_find_frozen_layers(model, version)), set(), []
     for slot in (slot for slot in slots if slot.key[0] in graph.weights):
