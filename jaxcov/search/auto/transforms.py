@@ -114,6 +114,6 @@ class SoundTransforms(Transforms):
         zeros, length = jnp.zeros(len(seeds), jnp.int32), domain.real(seeds).sum(axis=1, dtype=jnp.int32)
         choices = jnp.stack([own.get(kind, zeros) for kind in audio.AUDIO_MUTATIONS], axis=1)
         loudness = jnp.sqrt(jnp.square(seeds).sum(axis=1) / jnp.maximum(length, 1))
-        genomes = audio.Genomes(seeds, seeds, length, loudness, choices, zeros.astype(np.uint32))
+        genomes = audio.AudioGenomes(seeds, seeds, length, loudness, choices, zeros.astype(np.uint32))
         sounds, fits = jax.lax.map(self.mutator.made, genomes)
         return jnp.where(fits[:, None], sounds, seeds).astype(jnp.float32)
