@@ -9,10 +9,14 @@ import numpy as np
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import BOOLEAN, FLOAT, MAX_EXACT, Input, is_mask, quote_names
 from jaxcov.core.options import TEXTS, Options, option
-from jaxcov.data.dataset import Dataset
+from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.mapped import pieces
-from jaxcov.graph.graph import Graph, source_name
+from jaxcov.graph.graph import INPUT, Graph, source_name
 from jaxcov.graph.model import Model
+from jaxcov.graph.ops import Concatenate, Constant
+
+_SAMPLED_ROWS = 256
+_HIDING = -1e3  # added to a score, it leaves nothing after a softmax
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,44 @@ def _holds_ids(graph: Graph, spec: Input) -> bool:
     return spec.dtype != FLOAT or bool(graph.varying(spec.name).vocabulary)
 
 
-def find_candidates(graph: Graph) -> list[str]:
-    """Returns the inputs that a search might be meant to change, the largest first."""
+def _only_gates(graph: Graph, name: str) -> bool:
+    """Tells whether an input meets the others before any kernel reads it, and is not put beside them."""
+    graph = graph.varying(name)
+    reached, mixed = {INPUT, *(node.name for node in graph.reached)}, graph.sources.keys() - {INPUT}
+    for node in graph.nodes:
+        if isinstance(node.op, Constant):
+            continue
+        is_mixed, alone = not mixed.isdisjoint(node.inputs), reached.intersection(node.inputs) - mixed
+        if node.inputs[0] in alone and any("kernel" in each for each in graph.weights.get(node.owner, ())):
+            return False
+        if alone and is_mixed and isinstance(node.op, Concatenate):
+            return False
+        if is_mixed:
+            mixed.add(node.name)
+    return True
+
+
+def _holds_flags(data: Dataset, name: str) -> bool:
+    """Tells whether an input holds only 0 and 1, or only 0 and the huge negative numbers that hide a step."""
+    x = data.named_arrays(evenly_spaced(len(data), _SAMPLED_ROWS))[name]
+    return bool(((x == 0) | (x == 1)).all() or ((x == 0) | (x.astype(float) <= _HIDING)).all())
+
+
+def find_candidates(graph: Graph, data: Dataset | None = None) -> list[str]:
+    """Returns the inputs that a search might be meant to change, the largest first.
+
+    An input that is only called a mask is among them, unless the graph and the `data` treat it as one.
+    """
+
+    def is_doubtful(spec: Input) -> bool:
+        if spec.dtype == BOOLEAN or (_holds_ids(graph, spec) and not _holds_ids(graph, found[0])):
+            return False
+        return not (_only_gates(graph, spec.name) and (data is None or _holds_flags(data, spec.name)))
+
     read = [each for each in graph.inputs if graph.varying(each.name).reached] or list(graph.inputs)
     unmasked = [each for each in read if not is_mask(each)] or read
     found = [each for each in unmasked if not _holds_ids(graph, each)] or unmasked
+    found = found + [each for each in read if each not in unmasked and is_doubtful(each)]
     return [each.name for each in sorted(found, key=lambda each: -np.prod(each.shape))]
 
 
@@ -51,9 +88,9 @@ def choose_varied(model: Model, options: InputOptions) -> tuple[str, ...]:
     return options.varied or tuple(find_candidates(graph)[:1]) if graph.inputs else ()
 
 
-def require_choice(model: Model, options: InputOptions) -> None:
+def require_choice(model: Model, data: Dataset, options: InputOptions) -> None:
     """Stops a search that has not been told which of several inputs it may change, or cannot change one."""
-    if not options.varied and len(candidates := find_candidates(model.graph)) > 1:
+    if not options.varied and len(candidates := find_candidates(model.graph, data)) > 1:
         raise InputError(
             f"a search may change any of {quote_names(candidates)} of {model.name}; "
             f"say which with --vary={candidates[0]}, or name several as --vary={','.join(candidates[:2])}"

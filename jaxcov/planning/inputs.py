@@ -44,7 +44,7 @@ class Inputs:
 
     def require_varied(self) -> None:
         """Stops a search unless it is known which of the model's inputs it may change."""
-        require_choice(self.models[0], InputOptions.among(self.settings))
+        require_choice(self.models[0], self.data, InputOptions.among(self.settings))
 
     @property
     def names(self) -> list[str]:
@@ -120,7 +120,7 @@ def load_inputs(
         check_parity(model, subject, inferred.domain, rows)
     path = legal.path or inferred.rules
     is_chosen = rows.layout and (
-        InputOptions.among(settings).vary or len(find_candidates(models[0].graph)) == 1
+        InputOptions.among(settings).vary or len(find_candidates(models[0].graph, rows)) == 1
     )
     groups = (
         rows.options,
