@@ -90,6 +90,11 @@ def burst_length(steps: int, overhead: float) -> int:
     return min(range(1, min(steps, 16) + 1), key=cost)
 
 
+def round_up_capacity(count: int) -> int:
+    """Rounds a count up to a power of 4, so that jobs of about one size share a kernel."""
+    return 4 ** (((max(count, 1) - 1).bit_length() + 1) // 2)
+
+
 def limit_on_cpu(batch_size: int, most: int) -> int:
     """Applies a limit to a batch size that costs a CPU little, and would leave an accelerator idle."""
     return min(batch_size, most) if is_cpu() else batch_size

@@ -1,7 +1,6 @@
 """One pass over any number of rows, as an engine. The rows go to the device a window at a time."""
 
 import abc
-import math
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from jaxcov.backends.batches import prefetch, workers
+from jaxcov.backends.batches import prefetch, round_up_capacity, workers
 from jaxcov.backends.execution import HOST, Execution
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
 from jaxcov.core.engine import Engine, EngineState
@@ -143,8 +142,7 @@ def _try_batch(job: Pass, carry: Any, batch: Any) -> tuple[Any, Any]:
 
 
 def _count_window_batches(execution: Execution, rows: int, row_bytes: int) -> int:
-    # A power of 4, so that jobs of about one size share a kernel.
-    batches = 4 ** math.ceil(math.log(max(rows / execution.batch_size, 1), 4))
+    batches = round_up_capacity(-(-rows // execution.batch_size))
     room = _HOST_WINDOW_BYTES if execution.loop == HOST else _DEVICE_WINDOW_BYTES
     batches = min(batches, max(room // (row_bytes * execution.batch_size), 2 * execution.shards))
     return -(-batches // execution.shards) * execution.shards  # whole steps, which leave no shard idle

@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Array, Float, Int, Shaped
+from jaxtyping import Float, Int, Shaped
 
-from jaxcov.backends.compiling import kernel, on_device
+from jaxcov.backends.execution import ExecutionOptions
+from jaxcov.backends.streaming import Pass, Stream
 from jaxcov.binding.bound_model import BoundModel, bind, default_batch_size, infer_alone
 from jaxcov.binding.varying import find_bytes
-from jaxcov.core.buffers import join_rows, pad_rows, take_rows
+from jaxcov.core.buffers import join_rows, take_rows
 from jaxcov.core.domain import IMAGE, SERIES, TABLE, Batch, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.task import find_task
@@ -21,9 +22,8 @@ from jaxcov.graph.model import Model
 from jaxcov.importers.units import takes_raw_values
 
 Errors = Float[np.ndarray, " rows"]  # 0 or 1 for a discrete task, and else the squared error
-Feeding = Callable[
-    [Float[np.ndarray, "b values"]], Float[np.ndarray, "b values"]
-]  # data to the model's input
+Values = Float[np.ndarray, "b values"]
+Feeding = Callable[[Values], Values]  # from the data to the model's input
 
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _CAFFE_MEAN = (103.939, 116.779, 123.68)
@@ -32,7 +32,7 @@ _SIGNIFICANT = 3.3  # standard deviations of a sign test
 _USUAL_MARGINS = 0.3, 80.0  # between the two best logits of a trained classifier that is fed rightly
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Scaling:
     """As `Preprocessing`, with a mean and a deviation for all values, for each channel or for each value."""
 
@@ -42,7 +42,7 @@ class Scaling:
     bgr: bool = False
     what: str = ""  # in words, if the numbers are too many to print
 
-    def __call__(self, x: Float[np.ndarray, "b values"]) -> Float[np.ndarray, "b values"]:
+    def __call__(self, x: Values) -> Values:
         x = x.reshape(len(x), -1, 3)[..., ::-1].reshape(x.shape) if self.bgr else x
         mean, std = (np.tile(part, x.shape[1] // np.size(part)) for part in (self.mean, self.std))
         return ((x / self.divide - mean) / std).astype(np.float32)
@@ -59,15 +59,19 @@ class Scaling:
         return f"--divide={self.divide:.6g} --mean={mean} --std={std} --{'bgr' if self.bgr else 'nobgr'}"
 
 
-class _Read(NamedTuple):
-    answers: Shaped[Array, "b ..."]
-    logits: Float[Array, "b scores"]
-    output: Float[Array, "b outputs"]
+class Predictions(NamedTuple):
+    answers: Shaped[Any, "b ..."]
+    logits: Float[Any, "b scores"]
+    output: Float[Any, "b outputs"]
 
 
-def _read(subject: BoundModel, x: Batch, fixed: FixedInputs) -> _Read:
-    trace = subject(x, fixed=fixed)
-    return _Read(subject.meaning.answers(trace), trace.logits, trace.output)
+class _PredictionPass(Pass):
+    subject: BoundModel
+
+    def observe(self, batch: tuple[Batch, FixedInputs]) -> Predictions:
+        x, fixed = batch
+        trace = self.subject(x, fixed=fixed)
+        return Predictions(self.subject.meaning.answers(trace), trace.logits, trace.output)
 
 
 def _clearly_lower(errors: Errors, others: Errors, *, discrete: bool) -> bool:
@@ -92,24 +96,31 @@ class ScalingTrial:
         self.in_use = Scaling(
             subject.divide, subject.mean + domain.origin / subject.divide, subject.std, subject.bgr
         )
-        self._lanes = default_batch_size([subject], min(self.screened, len(data)), gradients=False)
+        size = default_batch_size([subject], min(self.screened, len(data)), gradients=False)
         unscaled = subject.replace(divide=1.0, mean=np.zeros(1), std=np.ones(1), bgr=False, layers=())
-        self._subject = on_device(unscaled.lowered(self._lanes, gradients=False))
+        job = _PredictionPass(unscaled.lowered(size, gradients=False))
+        like = self._feed(self.in_use, self.rows[:1])
+        self._stream = Stream(job, like, ExecutionOptions().resolve(size), self.screened)
+        self._known: dict[Feeding, Predictions] = {}
 
-    def values(self, rows: slice) -> Float[np.ndarray, "b values"]:
-        return self.domain.arranged(self.data.take(self.rows[rows])).astype(float)
+    def read_values(self, rows: Int[np.ndarray, " b"]) -> Values:
+        """Returns these rows of the data, flat and in its own units."""
+        return self.domain.arranged(self.data.take(rows)).astype(float)
 
-    def read(self, scaling: Feeding, count: int) -> Any:
-        """Returns a `_Read` of NumPy arrays for so many of the rows."""
-        count, parts = min(count, len(self.rows)), []
-        for start in range(0, count, self._lanes):
-            x = scaling(self.values(slice(start, start + self._lanes)))
-            fixed = self.data.take_fixed(self.rows[start : start + self._lanes])
-            parts.append(kernel(_read)(self._subject, *pad_rows((x, fixed), self._lanes)))
-        return take_rows(join_rows(parts), slice(count))
+    def _feed(self, scaling: Feeding, rows: Int[np.ndarray, " b"]) -> tuple[Values, FixedInputs]:
+        return scaling(self.read_values(rows)), self.data.take_fixed(rows)
+
+    def predict(self, scaling: Feeding, count: int = _MOST_ROWS) -> Predictions:
+        """Returns the predictions for the sample's first rows. No row runs twice under one scaling."""
+        known = self._known.get(scaling)
+        rows = self.rows[len(known.answers) if known else 0 : count]
+        if len(rows):
+            new = self._stream.collect(lambda part: self._feed(scaling, rows[part]), len(rows))
+            self._known[scaling] = join_rows([known, new]) if known else new
+        return take_rows(self._known[scaling], slice(count))
 
     def errors(self, scaling: Feeding, count: int = _MOST_ROWS) -> Errors:
-        return self.errors_of(self.read(scaling, count).answers)
+        return self.errors_of(self.predict(scaling, count).answers)
 
     def errors_of(self, answers: np.ndarray) -> Errors:
         targets = np.reshape(self.targets, (len(self.rows), -1))[: len(answers)].astype(float)
@@ -135,7 +146,7 @@ class ScalingTrial:
             and errors.mean() < 0.8 * self._constant_errors().mean()
         )
 
-    def _usual_for_images(self, x: Float[np.ndarray, "b values"]) -> Iterator[Scaling]:
+    def _usual_for_images(self, x: Values) -> Iterator[Scaling]:
         channels, domain = self.domain.shape[-1], self.domain
         in_unit_range = np.all(domain.low >= 0) and np.all(domain.high <= 1)
         top = 1.0 if in_unit_range else 255.0 if domain.grey_levels else float(np.max(domain.high))
@@ -156,7 +167,7 @@ class ScalingTrial:
                 yield dataclasses.replace(self.in_use, bgr=not self.in_use.bgr)
 
     def usual(self) -> Iterator[Scaling]:
-        x = self.values(slice(self.screened if self.domain.kind == IMAGE else None))
+        x = self.read_values(self.rows[: self.screened if self.domain.kind == IMAGE else None])
         yield Scaling(1)
         if self.domain.kind == IMAGE:
             yield from self._usual_for_images(x)
@@ -177,7 +188,9 @@ class ScalingTrial:
     def find_better(self) -> tuple[Scaling, Errors, Errors] | None:
         """Returns a usual scaling that clearly beats the one in use, its errors, and those of that one."""
         screen = self.errors(self.in_use, self.screened).mean()
-        tried = [(self.errors(scaling, self.screened).mean(), scaling) for scaling in self.usual()]
+        x = self.read_values(self.rows[:_FEWEST_ROWS])
+        others = (scaling for scaling in self.usual() if not np.array_equal(scaling(x), self.in_use(x)))
+        tried = [(self.errors(scaling, self.screened).mean(), scaling) for scaling in others]
         ahead = sorted((pair for pair in tried if pair[0] < 0.85 * screen), key=lambda pair: pair[0])[:2]
         if not ahead:
             return None
@@ -188,7 +201,7 @@ class ScalingTrial:
 
     def has_usual_margins(self, scaling: Scaling) -> bool:
         """Whether a classifier is about as sure as trained ones are, which a factor of 255 would spoil."""
-        read = self.read(scaling, self.screened)
+        read = self.predict(scaling, self.screened)
         logits = read.logits
         if logits.ndim > read.answers.ndim:
             margins = np.diff(np.sort(logits, axis=1)[:, -2:], axis=1)
@@ -201,7 +214,7 @@ class ScalingTrial:
         )
 
 
-def padded_on_other_side(domain: Domain, x: Float[np.ndarray, "b values"]) -> Float[np.ndarray, "b values"]:
+def padded_on_other_side(domain: Domain, x: Values) -> Values:
     """Moves the padding of each row from its end to its start, or the other way."""
     real = domain.real(x)
     shifts = np.where(real[:, 0], -1, 1) * (~real).sum(axis=1)

@@ -146,7 +146,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         )
     saved = directory.saved()
     scores, quality = _checked(plan, driver, terminal)
-    if driver.starts_from_seeds:
+    if driver.survey:
         surveyed = evenly_spaced(len(plan.data), plan.options.survey_rows or len(plan.data))
         with clock("seeds"), terminal.progress("rows", len(surveyed)) as show:
             driver.survey(surveyed, show)
@@ -164,7 +164,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         directory.drop_findings(recorder.counts["findings"])
         with terminal.progress(*driver.progress(plan.options.evaluations)) as show:
             stopped = search.run(show)
-        if directory.path and plan.settings.get("save_corpus"):
+        if directory.path and driver.corpus and plan.settings.get("save_corpus"):
             folder.write_arrays(directory.path / folder.CORPUS, driver.corpus())
         run = recorder.finish(stopped, search.seconds)
         if stopped not in UNFINISHED:

@@ -49,7 +49,7 @@ class Recorder:
         self.timeline: list[dict[str, Any]] = []
         self.fixed = fixed  # what the run is made from
         # Its coverage starts with that of the seeds, which is what a user's gate is about.
-        self._seed_coverage = self.coverage if driver.starts_from_seeds else None
+        self._seed_coverage = self.coverage if driver.survey else None
 
     def __enter__(self) -> Self:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="jaxcov-writer")

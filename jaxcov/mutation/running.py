@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcov.backends.batches import prefetch
+from jaxcov.backends.batches import prefetch, round_up_capacity
 from jaxcov.backends.execution import Execution
 from jaxcov.backends.loops import Loop
 from jaxcov.binding.bound_model import BoundModel, default_batch_size
@@ -40,11 +40,6 @@ def choose_batch_size(subject: BoundModel, rows: int) -> int:
     return min(most, 8 * math.ceil(rows / math.ceil(rows / most) / 8))
 
 
-def _round_up(count: int) -> int:
-    """Returns a power of 4, so that jobs of about one size share a kernel."""
-    return 4 ** (((max(count, 1) - 1).bit_length() + 1) // 2)
-
-
 class MutantRunner:
     def __init__(self, subject: BoundModel, domain: Domain, execution: Execution) -> None:
         self.domain, self.execution = domain, execution
@@ -70,7 +65,7 @@ class MutantRunner:
         room = min(_WINDOW_BYTES // sum(leaf.nbytes for leaf in jax.tree.leaves(one)), _WINDOW_ROWS)
         size, shards = self.execution.batch_size, self.execution.shards
         full = 8 * -(-max(room // size, 2 * shards) // 8)  # batches whose flags fill whole bytes
-        return size * min(_round_up(-(-len(data) // size)), full)
+        return size * min(round_up_capacity(-(-len(data) // size)), full)
 
     def _read_window(self, data: Dataset, expected: Any, first: int, capacity: int) -> RowWindow:
         rows, size = slice(first, first + capacity), self.execution.batch_size
@@ -95,7 +90,7 @@ class MutantRunner:
         groups = list(self._split(placements, sizes, most))
         words = max(sum(sizes[number] for number in group) for group in groups)
         words, capacity = (
-            max(min(_round_up(words), _GROUP_WORDS), words),
+            max(min(round_up_capacity(words), _GROUP_WORDS), words),
             self._count_window_rows(data, expected),
         )
         constant: Any = subject.replace(params={}), builder.weights

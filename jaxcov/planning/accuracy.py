@@ -90,7 +90,7 @@ def _check_threshold(name: str, subject: BoundModel, trial: ScalingTrial) -> Non
         or subject.graph.outputs != trial.targets[0].size
     ):
         return
-    read = trial.read(trial.in_use, len(trial.rows))
+    read = trial.predict(trial.in_use)
     as_logits, halved = trial.errors_of(read.answers), trial.errors_of(read.output > 0.5)
     if np.mean(np.abs(read.output - 0.5) < 1.5) > 0.9 and trial.beats(halved, as_logits):
         raise InputError(
@@ -116,7 +116,7 @@ def _check_padding_side(name: str, subject: BoundModel, trial: ScalingTrial) -> 
     now = trial.errors(trial.in_use)
     moved = trial.errors(lambda x: trial.in_use(padded_on_other_side(domain, x)))
     if trial.beats(moved, now):
-        side = LEFT if domain.real(trial.values(slice(100)))[:, 0].all() else RIGHT
+        side = LEFT if domain.real(trial.read_values(trial.rows[:100]))[:, 0].all() else RIGHT
         raise InputError(
             f"{name} gets {_score(now, discrete)} as it is fed, but {_score(moved, discrete)} with "
             f"--padding_side={side}. {_GO_ON}"

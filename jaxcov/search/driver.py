@@ -20,6 +20,7 @@ from jaxcov.search.oracles import Oracle
 Findings = dict[str, np.ndarray]  # columns with one row for each finding
 Snapshot = dict[str, Sequence[Any]]  # all that a driver holds: under each name, pytrees of one structure
 Take = Callable[[str, Any], list[Any]]  # those of one name again, given one of that structure
+Survey = Callable[[Int[np.ndarray, " n"], Callable[[int, str], None]], None]  # takes rows, and shows progress
 
 
 class Round(NamedTuple):
@@ -36,7 +37,9 @@ class Driver(abc.ABC):
 
     counts: tuple[str, ...]  # the names in a round's counts
     exhausted = False  # whether `run` ended because nothing was left to try
-    starts_from_seeds = False  # whether the coverage starts with that of the seeds, from `survey`
+    # What only some engines can do. A driver that can defines a method of that name.
+    survey: Survey | None = None  # adds seeds to the coverage, before the search
+    corpus: Callable[[], dict[str, np.ndarray]] | None = None  # returns the tests that --save_corpus stores
 
     @abc.abstractmethod
     def progress(self, evaluations: int | None) -> tuple[str, int | None]:
@@ -47,10 +50,6 @@ class Driver(abc.ABC):
         self, rows: Int[np.ndarray, " n"]
     ) -> tuple[Shaped[np.ndarray, "n models ..."], list[np.ndarray]]:
         """Returns the answers to these seeds, and by covered model whether their neurons are finite."""
-
-    def survey(self, seeds: Int[np.ndarray, " n"], show: Callable[[int, str], None]) -> None:
-        """Adds these seeds to the coverage, if it `starts_from_seeds`."""
-        raise NotImplementedError
 
     @abc.abstractmethod
     def run(
@@ -71,10 +70,6 @@ class Driver(abc.ABC):
     def describe(self, *, ended: bool) -> dict[str, Any]:
         """Returns this engine's own entries of a run's summary."""
         return {}
-
-    def corpus(self) -> dict[str, np.ndarray]:
-        """Returns the test suite that `--save_corpus` stores, for a method that has that setting."""
-        raise NotImplementedError
 
 
 class Strategy(Protocol):

@@ -55,7 +55,7 @@ class _AutoTally(NamedTuple):
 class AutoDriver(ConfirmingDriver):
     """Drives the searches of the named families. Coverage is that of the seeds and the findings."""
 
-    counts, starts_from_seeds = COUNTS, True
+    counts = COUNTS
 
     def __init__(
         self,

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxcov.backends.batches import burst_length, limit_on_cpu
+from jaxcov.backends.batches import burst_length, limit_on_cpu, round_up_capacity
 from jaxcov.backends.compiling import compile_all
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.binding.bound_model import default_batch_size
@@ -114,8 +114,7 @@ class GradientDriver(ConfirmingDriver):
     ) -> None:
         self.search, self.trackers, self.data, self.seed = search, trackers, data, seed
         self.round_size, requeues = round_size, search.queue_l2 is not None
-        # Rounded up, so that small jobs share their kernels.
-        enough = 4 ** math.ceil(math.log(max(len(data), 256), 4))
+        enough = round_up_capacity(max(len(data), 256))
         self._capacity = min(round_size * (2 if requeues else 1), enough)
         self.confirmer = Confirmer(
             search.subjects,
