@@ -1,4 +1,4 @@
-"""The folders in which jaxcov keeps what it can make again."""
+"""The cache folders, in which jaxcov keeps files that it can make again."""
 
 import os
 import stat
@@ -11,7 +11,7 @@ from jaxcov.core.errors import InputError
 
 
 def _is_own_group(group: int) -> bool:
-    """Tells whether this is the group that many systems make for each user alone."""
+    """Tells whether a group is the user's private one, which many systems make for each account."""
     import grp
     import pwd
 
@@ -37,7 +37,7 @@ def _check_private(folder: Path, *, group_may_write: bool) -> None:
 
 
 def make_cache_folder(name: str) -> Path:
-    """Returns that folder of the user's cache, and makes it if it is new.
+    """Returns the named folder of the user's cache, and creates it if it is missing.
 
     Raises `InputError` if other users could have put files in it, since a compiled kernel is code.
     """

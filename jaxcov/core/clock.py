@@ -1,4 +1,4 @@
-"""The seconds of a job, and of its parts."""
+"""Measures how many seconds a job and each of its parts take."""
 
 import collections
 import contextlib
@@ -12,7 +12,10 @@ class Clock:
 
     @contextlib.contextmanager
     def __call__(self, part: str, compiling: Callable[[], float] = float) -> Iterator[None]:
-        """Times a block. `compiling` tells the seconds so far that count as the part "compile" instead."""
+        """Adds the duration of a block to `part`.
+
+        `compiling` returns the seconds spent compiling so far. Those go to the part "compile" instead.
+        """
         started, before = time.perf_counter(), compiling()
         yield
         self._parts["compile"] += (compiled := compiling() - before)

@@ -1,4 +1,4 @@
-"""What a legal input is, how to snap to one, and how far it lies from its seed.
+"""Describes the legal inputs, snaps a changed input to a legal one, and measures its distance from the seed.
 
 A search holds an input as its seed plus a *change* in raw units (grey levels, counts, seconds), and rounds
 the change, never the sum: float32 cannot hold a timestamp to the second, but it holds a whole change.
@@ -26,8 +26,8 @@ Batch = Float[Array, "b values"]
 PerValue = Float[np.ndarray, "..."]  # one number, or one for each feature
 
 
-def typed(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Converts an array, and rounds where `astype` would cut a fraction off."""
+def cast_rounding(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Converts an array to `dtype`, and rounds where `astype` would truncate."""
     return (values.round() if values.dtype.kind == "f" != dtype.kind else values).astype(dtype, copy=False)
 
 
@@ -36,9 +36,10 @@ def _static(default: Any) -> Any:
 
 
 class Domain(PyTreeNode):
-    """Kernels see an input as one flat row of float32, in the order of `shape`, less `origin`.
+    """The legal values of an input: their bounds, their grid and the directions in which they may change.
 
-    Flat, because loops whose innermost axis is an image's few channels are not vectorised.
+    Kernels see an input as one flat row of float32, in the order of `shape`, less `origin`. It is flat
+    because loops whose innermost axis is an image's few channels are not vectorised.
     """
 
     low: PerValue  # in the data's units
@@ -75,7 +76,7 @@ class Domain(PyTreeNode):
 
     @property
     def least_steps(self) -> Float[np.ndarray, " free"]:
-        """For each value that may change, the least --linf that lets it."""
+        """The smallest --linf that lets a value change, for each value that is free to change."""
         steps = np.where(self.integer, self.grid / (self.unit * self.scale), 0)
         free = (self.can_grow | self.can_shrink) & (self.low < self.high)
         return np.broadcast_to(steps, self.size)[np.broadcast_to(free, self.size)]
@@ -97,23 +98,27 @@ class Domain(PyTreeNode):
         )
 
     def arranged(self, x: Rows) -> Shaped[np.ndarray, "b values"]:
+        """Flattens rows of data into the kernels' order, which has the channels last."""
         return (np.moveaxis(x, 1, -1) if self.channels_first else x).reshape(len(x), self.size)
 
     def view(self, x: Rows) -> Float[np.ndarray, "b values"]:
-        """Rows of data as kernels take them."""
+        """Returns rows of data as kernels take them: flat, in float32, and less `origin`."""
         x = self.arranged(x)
         return np.ascontiguousarray(x - self.origin if self.origin.any() else x, np.float32)
 
     def packed(self, x: Rows) -> Shaped[np.ndarray, "b values"]:
-        """As `view`, but bytes stay bytes: they are a quarter as much to copy, and a kernel converts them."""
+        """Returns rows as `view` does, except that 8-bit data stays in bytes.
+
+        Bytes are a quarter as much to copy, and a kernel converts them.
+        """
         return self.arranged(x) if self.eight_bit else self.view(x)
 
     def blank(self, rows: int) -> Shaped[np.ndarray, "rows values"]:
-        """Of the shape and type that `packed` gives."""
+        """Returns rows of zeros with the shape and type that `packed` gives."""
         return np.zeros((rows, self.size), np.uint8 if self.eight_bit else np.float32)
 
     def real(self, x: Any) -> Any:
-        """Which values of rows from `view` are not padding, for NumPy and JAX arrays alike."""
+        """Flags the values that are not padding in rows from `view`, for NumPy and JAX arrays alike."""
         xp = x.__array_namespace__()
         if self.padding is None:
             return xp.ones(x.shape, dtype=bool)
@@ -124,7 +129,7 @@ class Domain(PyTreeNode):
         return xp.repeat(steps, self.size // self.shape[0], axis=1)
 
     def centred(self) -> "Domain":
-        """The domain of the inputs that `view` gives."""
+        """Returns the domain shifted by `origin`, which is that of the rows that `view` gives."""
         missing = None if self.missing is None else self.missing - self.origin
         return self.replace(
             low=self.low - self.origin, high=self.high - self.origin, missing=missing, origin=np.zeros(())
@@ -136,20 +141,20 @@ class Domain(PyTreeNode):
         return change.__array_namespace__().where(self.integer, on_grid, change)
 
     def apply(self, seed: Any, change: Any) -> Any:
-        """The legal input for a change. A seed that lies out of bounds may stay there."""
+        """Returns the seed plus the change, snapped and clipped. A seed that is out of bounds may stay so."""
         xp = change.__array_namespace__()
         moved = seed + self.snap(change) / self.scale
         moved = moved if self.missing is None else xp.where(seed == self.missing, seed, moved)
-        return self.rounded(xp.clip(moved, xp.minimum(self.low, seed), xp.maximum(self.high, seed)))
+        return self.round_as_stored(xp.clip(moved, xp.minimum(self.low, seed), xp.maximum(self.high, seed)))
 
-    def rounded(self, x: Any) -> Any:
-        """Inside a kernel, rounds as storing will, so that the model is judged on what a finding holds."""
+    def round_as_stored(self, x: Any) -> Any:
+        """Rounds inside a kernel as storing will, so that the model is judged on what a finding holds."""
         if self.half_precision and not isinstance(x, np.ndarray):
             return lax.reduce_precision(x, exponent_bits=5, mantissa_bits=10)
         return x
 
     def confine(self, seed: Batch, change: Batch) -> Batch:
-        """Cuts a change to the room that the bounds leave, so that steps beyond them are not saved up."""
+        """Clips a change to the bounds, so that steps beyond them do not accumulate."""
         down, up = (self.snap((bound - seed) * self.scale) for bound in (self.low, self.high))
         change = change if self.missing is None else jnp.where(seed == self.missing, 0, change)
         return jnp.clip(change, jnp.minimum(down, 0), jnp.maximum(up, 0))
@@ -163,18 +168,18 @@ class Domain(PyTreeNode):
         return np.where(np.abs(change) > reach * (1 + 2e-12), np.sign(change) * reach, change)
 
     def realise(self, seed: Rows, change: Float[np.ndarray, "b values"]) -> Rows:
-        """`apply` in float64, giving rows of the data's own type and layout."""
+        """Applies a change in float64, and returns rows of the data's own type and layout."""
         before, change = self.arranged(seed), self.exact(change)
         after = self.apply(before.astype(float), change)
         if seed.dtype.kind == "f":
-            after = self._within_linf(before, self._on_levels(after))
-        return self.restored(np.where(change == 0, before, typed(after, seed.dtype)), seed)
+            after = self._round_within_linf(before, self._snap_to_levels(after))
+        return self.restored(np.where(change == 0, before, cast_rounding(after, seed.dtype)), seed)
 
-    def _on_levels(self, x: Float[np.ndarray, "b values"]) -> Float[np.ndarray, "b values"]:
+    def _snap_to_levels(self, x: Float[np.ndarray, "b values"]) -> Float[np.ndarray, "b values"]:
         """Removes the seed's own rounding from pixels, so that each is exactly one of the 256 levels."""
         return self.low + self.snap(x - self.low) if self.kind == IMAGE and np.all(self.integer) else x
 
-    def _within_linf(self, seed: Rows, x: Float[np.ndarray, "b values"]) -> Rows:
+    def _round_within_linf(self, seed: Rows, x: Float[np.ndarray, "b values"]) -> Rows:
         """Rounds to the seed's type, and towards the seed wherever the nearest number lies beyond `linf`."""
         exact, reach, stored = seed.astype(float), self.linf * self.unit, x.astype(seed.dtype)
         if not (beyond := np.abs(stored - exact) > reach).any():
@@ -188,15 +193,15 @@ class Domain(PyTreeNode):
 
     def restored(self, values: Shaped[np.ndarray, "b values"], like: Rows) -> Rows:
         """Undoes `arranged`, giving the type and layout of the rows `like`."""
-        x = typed(values, like.dtype).reshape(len(values), *self.shape)
+        x = cast_rounding(values, like.dtype).reshape(len(values), *self.shape)
         return np.moveaxis(x, -1, 1) if self.channels_first else x.reshape(len(x), *like.shape[1:])
 
     def difference(self, seed: Rows, x: Rows) -> Float[np.ndarray, "b values"]:
-        """x − seed in the data's units and the kernels' order."""
+        """Returns x − seed in the data's units and the kernels' order."""
         return self.arranged(x).astype(float) - self.arranged(seed)
 
     def distances(self, seed: Rows, x: Rows) -> dict[str, Float[np.ndarray, " b"]]:
-        """L∞ (as `distance`) and L2 in the units of --linf, and the number of values changed.
+        """Returns L∞ (as `distance`) and L2 in the units of --linf, and the number of values changed.
 
         The `distance` of a text is the number of tokens that are replaced, dropped or inserted.
         """

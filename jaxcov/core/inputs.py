@@ -22,12 +22,12 @@ class Input(NamedTuple):
 
     @classmethod
     def like(cls, name: str, batch: Any) -> "Input":
-        """Returns the input of which this array is a batch. Bytes stand for floats, as in an image."""
+        """Returns the input of which this array is a batch. Bytes count as floats, as in an image."""
         return cls(name, tuple(batch.shape[1:]), FLOAT if batch.dtype == np.uint8 else type_name(batch.dtype))
 
     @property
     def graph_shape(self) -> tuple[int, ...]:
-        """The shape that it has in a graph, where the channels are last and a lone number has an axis."""
+        """The input's shape in a graph, where the channels are last and a scalar has one axis."""
         return (*self.shape[1:], self.shape[0]) if self.channels_first else self.shape or (1,)
 
     def is_transposed(self, stored: tuple[int, ...]) -> bool:
@@ -44,7 +44,7 @@ class Input(NamedTuple):
         return same or is_flat_grey or self.is_transposed(stored)
 
     def arrange(self, x: Any) -> Any:
-        """Returns a NumPy or JAX batch in the `graph_shape`."""
+        """Returns a NumPy or JAX batch with its rows in `graph_shape`."""
         if not self.fits(stored := x.shape[1:]):
             raise InputError(f"the input {self.name!r} takes rows of shape {self.shape}, got {stored}")
         x = x.transpose(0, 2, 3, 1) if self.is_transposed(stored) else x
@@ -91,7 +91,7 @@ def narrow(x: np.ndarray) -> np.ndarray:
 
 
 def split_row(x: Any, layout: Iterable[Input]) -> dict[str, Any]:
-    """Returns, by name, the inputs that each flat row of `x` holds one after the other."""
+    """Splits flat rows, which hold several inputs end to end, into a dictionary of those inputs."""
     parts, start = {}, 0
     for each in layout:
         stop = start + math.prod(each.shape)

@@ -1,4 +1,4 @@
-"""Lets a run end in order when it is told to stop."""
+"""Lets a run shut down cleanly on Ctrl-C or SIGTERM."""
 
 import contextlib
 import signal
@@ -13,7 +13,7 @@ from jaxcov.core.terminal import printable
 
 
 class Stopped(KeyboardInterrupt):
-    """All hosts raise it at the same point, once any is asked to stop."""
+    """Raised on every host at the same point of the run, once any host is asked to stop."""
 
 
 def _terminate(error: BaseException | None) -> None:
@@ -26,10 +26,10 @@ def _terminate(error: BaseException | None) -> None:
 
 
 @contextlib.contextmanager
-def deferred() -> Iterator[threading.Event]:
-    """The first Ctrl-C or SIGTERM sets the event, and a second acts at once.
+def defer_signals() -> Iterator[threading.Event]:
+    """Defers Ctrl-C and SIGTERM within a block, and yields an event that the first of them sets.
 
-    A SIGTERM takes its usual course when the block ends.
+    A second signal acts at once. A deferred SIGTERM takes its usual course when the block ends.
     """
     asked, received = threading.Event(), list[int]()
     usual: dict[int, Any] = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}

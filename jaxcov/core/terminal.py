@@ -1,4 +1,4 @@
-"""Text for people. Names from users' files are never read as markup."""
+"""Prints text, tables and progress bars. Names from users' files are never read as markup."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,16 +9,18 @@ from rich.table import Column, Table
 
 
 def printable(text: object) -> str:
-    """With control characters spelt out, so that a layer's name cannot steer the terminal."""
+    """Returns text with its control characters escaped, so that a layer's name cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Returns a count with its noun, such as "1 row" or "2,000 rows"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(rows: Sequence[int]) -> str:
-    return ", ".join(map(str, rows[:10])) + ", ..." * (len(rows) > 10)
+    """Returns the first ten row numbers as text."""
+    return ", ".join(map(str, rows[:10])) + (", ..." if len(rows) > 10 else "")
 
 
 class Terminal:
@@ -33,7 +35,7 @@ class Terminal:
             self.console.print(printable(text), soft_wrap=True)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
-        """The columns after the first `text_columns` hold numbers."""
+        """Prints a table. The columns after the first `text_columns` hold numbers, and are right-aligned."""
         if self.quiet:
             return
         columns = [
@@ -47,7 +49,7 @@ class Terminal:
 
     @contextlib.contextmanager
     def progress(self, unit: str, total: int | None) -> Iterator[Callable[[int, str], None]]:
-        """Yields `update(done, note)`. The bar shows on a terminal alone, and is gone afterwards."""
+        """Shows a progress bar during a block, on a terminal only, and yields `update(done, note)`."""
         if self.quiet or not self.console.is_terminal:
             yield lambda done, note: None
             return

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from jaxcov.core.domain import Rows, typed
+from jaxcov.core.domain import Rows, cast_rounding
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input, narrow, split_row
 from jaxcov.data.lazy import LazyRows
@@ -108,7 +108,7 @@ class Dataset:
         if len(self.layout) == 1:
             return {self.layout[0].name: x.reshape(len(x), *self.layout[0].shape)}
         parts = split_row(x, self.layout)
-        return {each.name: typed(parts[each.name], np.dtype(each.dtype)) for each in self.layout}
+        return {each.name: cast_rounding(parts[each.name], np.dtype(each.dtype)) for each in self.layout}
 
     def named_arrays(self, rows: Any = slice(None)) -> dict[str, Rows]:
         """Returns those rows of each of several inputs, as they were given."""

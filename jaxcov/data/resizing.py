@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Shaped
 from PIL import Image
 
-from jaxcov.core.domain import typed
+from jaxcov.core.domain import cast_rounding
 from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.lazy import lazy_rows
@@ -37,9 +37,9 @@ def scaled(image: Image.Image, size: Size, short_side: int | None) -> Image.Imag
 def _fitted(planes: Planes, size: Size, channels: int, short_side: int | None) -> Planes:
     dtype = planes.dtype
     if channels < len(planes):
-        planes = typed(np.tensordot(_LUMA, planes, 1)[None], dtype)
+        planes = cast_rounding(np.tensordot(_LUMA, planes, 1)[None], dtype)
     images = (Image.fromarray(plane if dtype == np.uint8 else plane.astype(np.float32)) for plane in planes)
-    planes = typed(np.stack([np.asarray(scaled(image, size, short_side)) for image in images]), dtype)
+    planes = cast_rounding(np.stack([np.asarray(scaled(image, size, short_side)) for image in images]), dtype)
     return np.broadcast_to(planes, (channels, *size))
 
 

@@ -59,7 +59,7 @@ ACTIVATIONS: dict[str, Callable[..., Float[Array, "..."]]] = {
 
 
 def activation(spec: str) -> Activation:
-    """From NAME, or NAME:A,B for a function with settings, such as hard_sigmoid:0.2,0.5."""
+    """Returns the function for a spec: NAME, or NAME:A,B with settings, as in hard_sigmoid:0.2,0.5."""
     name, _, settings = spec.partition(":")
     if name not in ACTIVATIONS:
         raise InputError(f"activation {name!r} is not supported")

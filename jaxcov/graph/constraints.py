@@ -22,7 +22,7 @@ class WeightConstraint(NamedTuple):
     shape: tuple[int, ...] | None = None  # of the weight in the source, if it differs from the graph's
 
     def project(self, weight: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-        """Returns the weight, brought within the constraint."""
+        """Projects a weight onto the constraint."""
         if self.kind == NON_NEGATIVE:
             return jnp.maximum(weight, 0)
         source = weight.reshape(self.shape or weight.shape)

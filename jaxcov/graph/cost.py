@@ -1,4 +1,4 @@
-"""An estimate of a forward pass's work, which sizes batches without a clock."""
+"""Estimates the work of a forward pass, so that batches can be sized without timing anything."""
 
 import math
 
@@ -18,7 +18,7 @@ def _count_multiplications(graph: Graph, node: Node) -> int:
 
 
 def estimate_work(*graphs: Graph) -> int:
-    """Returns about how many multiplications one input takes to go through all these plain graphs."""
+    """Returns roughly how many multiplications one input takes in all these graphs, before lowering."""
     return sum(
         _PER_ACTIVATION * graph.activations + sum(_count_multiplications(graph, node) for node in graph.nodes)
         for graph in graphs

@@ -1,4 +1,4 @@
-"""The one form that every architecture takes: named layers in the order in which they run."""
+"""The graph into which every model is imported: a list of named layers in the order in which they run."""
 
 import dataclasses
 import math
@@ -35,7 +35,7 @@ MAX_ACTIVATIONS = 2**31  # for one input
 
 
 def source_name(name: str) -> str:
-    """Returns how a node names any other input of the model."""
+    """Returns the name by which nodes read a model input other than `INPUT`."""
     return f"<{name}>"
 
 
@@ -45,7 +45,7 @@ class MisfitError(InputError):
 
 @dataclass(frozen=True)
 class Node:
-    """A layer: `activation(op(*inputs))`."""
+    """One layer of a graph, which computes `activation(op(*inputs))`."""
 
     name: str
     op: Op
@@ -58,13 +58,13 @@ class Node:
 
     @property
     def owner(self) -> str:
-        """The name under which its weights are kept."""
+        """The name under which the node's weights are stored."""
         return self.tied or self.name
 
 
 @dataclass(frozen=True)
 class Graph:
-    """A network, whose output is that of the last node.
+    """A network's structure without its weights. Its output is that of the last node.
 
     Its nodes read `INPUT` and, if the model has several `inputs`, the others under their `source_name`.
     """
@@ -94,13 +94,13 @@ class Graph:
             return self
         chosen, names = self.further[name], {INPUT: source_name(self.varied), source_name(name): INPUT}
 
-        def renamed(node: Node) -> Node:
+        def rewire(node: Node) -> Node:
             if isinstance(node.op, Constant) and node.inputs[0] in self.sources:  # which only gives its size
                 return dataclasses.replace(node, inputs=(INPUT,))
             return dataclasses.replace(node, inputs=tuple(names.get(each, each) for each in node.inputs))
 
         return dataclasses.replace(
-            self.with_nodes(map(renamed, self.nodes)),
+            self.with_nodes(map(rewire, self.nodes)),
             input_shape=chosen.graph_shape,
             channels_first=chosen.channels_first,
             varied=name,
@@ -118,7 +118,7 @@ class Graph:
         return tuple(node for node in self.nodes if node.name in names)
 
     def looks_up(self, source: str) -> bool:
-        """Tells whether a source is only rearranged and looked up, so that it can stay in integers."""
+        """Tells whether an input is only reshaped and used as indices, so that it can stay in integers."""
         names = {source}
         for node in self.nodes:
             if names.isdisjoint(node.inputs) or isinstance(node.op, Embedding | OneHot | Mask | Constant):
@@ -135,7 +135,7 @@ class Graph:
 
     @cached_property
     def embedding(self) -> Node | None:
-        """The layer that reads the input, if that holds tokens' numbers."""
+        """The layer that looks the input up in a table, if the input holds token ids."""
         tokens = {INPUT}
         for node in self.nodes:
             if node.inputs[0] in tokens and hasattr(node.op, "vocabulary"):
@@ -146,12 +146,12 @@ class Graph:
 
     @property
     def vocabulary(self) -> int | None:
-        """How many tokens there are, if the input holds their numbers."""
+        """The size of the vocabulary, if the input holds token ids."""
         return getattr(self.embedding and self.embedding.op, "vocabulary", None)
 
     @cached_property
     def recurrent(self) -> dict[str, Node]:
-        """Each direction of each recurrent layer once, though it may give its states as further nodes."""
+        """One node for each direction of each recurrent layer, though others may expose its states."""
         runs: dict[Any, Node] = {}
         for node in self.nodes:
             if isinstance(node.op, Recurrent):
@@ -160,12 +160,12 @@ class Graph:
 
     @cached_property
     def stepwise(self) -> frozenset[str]:
-        """The input or its embedding, and the layers after it whose steps are still the input's."""
+        """The layers whose first axis is the input's time steps, from the input or its embedding on."""
         first = self.embedding.name if self.embedding else INPUT
         return self.in_step_with(first) if self.shapes[first][:1] == self.input_shape[:1] else frozenset()
 
     def in_step_with(self, first: str) -> frozenset[str]:
-        """That layer, and those after it that keep its steps."""
+        """Returns the layer `first` and the layers after it that keep its time axis."""
         found, steps = {first}, self.shapes[first][:1]
         for node in self.nodes:
             keeps = (
@@ -191,7 +191,7 @@ class Graph:
 
     @cached_property
     def head(self) -> Node | None:
-        """The closing softmax or the like, before which lie the logits."""
+        """The final softmax or similar activation, whose input is the logits."""
         by_name = {node.name: node for node in self.nodes}
         if self.logits_at:
             return by_name[self.logits_at]
@@ -206,19 +206,19 @@ class Graph:
 
     @property
     def activations(self) -> int:
-        """How many numbers one input produces on its way through."""
+        """The number of values that one input produces in all layers together."""
         return sum(map(math.prod, self.shapes.values()))
 
     @property
     def size(self) -> int:
-        """How many weights it has."""
+        """The number of weights."""
         return sum(map(self.weight_count, self.weights))
 
     def weight_count(self, layer: str) -> int:
         return sum(math.prod(weight.shape) for weight in self.weights.get(layer, {}).values())
 
     def neurons(self, layers: str | None = None, exclude_layers: str | None = None) -> dict[str, int]:
-        """The layers that count for coverage, each with its number of neurons (channels).
+        """Returns the layers that count for coverage, each with its number of neurons (channels).
 
         By default reshapes, padding and dropout are left out, as are layers that hold a single number,
         which cannot be scaled. Both arguments are regular expressions searched in layer names.
@@ -243,15 +243,15 @@ class Graph:
         return dataclasses.replace(self, nodes=tuple(nodes))
 
     def with_ops(self, ops: dict[str, Op]) -> "Graph":
-        """The same graph with the operations of some nodes replaced by equivalent ones."""
+        """Returns the graph with the operations of some nodes replaced by equivalent ones."""
         return self.with_nodes(dataclasses.replace(n, op=ops.get(n.name, n.op)) for n in self.nodes)
 
 
 class GraphBuilder:
-    """Makes a graph layer by layer, and checks each layer as it comes."""
+    """Builds a graph layer by layer, and checks each layer as it is added."""
 
     def __init__(self, input_shape: Shape, inputs: Sequence[Input] = (), varied: str = "") -> None:
-        """`varied` names the one among the model's `inputs` that has `input_shape`, by default the first."""
+        """Starts an empty graph. `input_shape` is that of the input `varied`, by default the first."""
         self.inputs = tuple(inputs) if len(inputs) > 1 else ()
         self.varied = varied or self.inputs[0].name if self.inputs else ""
         if not input_shape or not all(isinstance(n, int) and n > 0 for n in input_shape):
@@ -286,7 +286,7 @@ class GraphBuilder:
                 raise InputError(f"it reads {missing[0]!r}, which no earlier layer gives")
             shapes = [self.shapes[source] for source in inputs]
             if same and isinstance(op, Windowed):
-                op = op.padded_same(shapes[0])
+                op = op.pad_same(shapes[0])
             shape = op.shape(*shapes)
             if min(shape, default=1) < 1:
                 raise InputError(f"an input of shape {shapes[0]} is too small for it")

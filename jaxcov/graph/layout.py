@@ -1,4 +1,4 @@
-"""Where a layer's numbers lie in memory: batch first, or in tiles with the batch last.
+"""The memory layouts of a layer's output: batch first, or in tiles with the batch last.
 
 With the batch last, every loop that XLA emits for a CPU runs over contiguous inputs and is vectorised
 however few the channels are, and any rearrangement is a gather of whole rows by a table known in advance.
@@ -29,7 +29,7 @@ stored = lax.optimization_barrier
 
 
 def _invert(table: Table, rows: int) -> Int[np.ndarray, "readers rows"]:
-    """For each row, the places in the flattened table that read it, and then places past its end."""
+    """Returns, for each row, the places in the flat table that read it, padded with an index past its end."""
     flat = table.ravel()
     places = np.argsort(flat, kind="stable")[np.count_nonzero(flat < 0) :]
     read = flat[places]
@@ -40,7 +40,7 @@ def _invert(table: Table, rows: int) -> Int[np.ndarray, "readers rows"]:
 
 
 def gather(x: Float[Array, "rows b"], table: Table, fill: float) -> Float[Array, "places b"]:
-    """`x[table]`. Its gradient would be a scatter, which XLA runs serially; here it is a gather too."""
+    """Returns `x[table]`, with a gradient that is a gather too, since XLA runs a scatter serially."""
     rows = len(x)
 
     @jax.custom_vjp
@@ -49,13 +49,13 @@ def gather(x: Float[Array, "rows b"], table: Table, fill: float) -> Float[Array,
             x = stored(jnp.pad(x, ((0, 1), (0, 0)), constant_values=fill))
         return x.at[table.ravel() % (rows + 1)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def transposed(_: None, g: Float[Array, "places b"]) -> tuple[Float[Array, "rows b"]]:
+    def backward(_: None, g: Float[Array, "places b"]) -> tuple[Float[Array, "rows b"]]:
         parts = (
             g.at[t].get(mode="fill", fill_value=0, wrap_negative_indices=False) for t in _invert(table, rows)
         )
         return (functools.reduce(jnp.add, parts),)
 
-    take.defvjp(lambda x: (take(x), None), transposed)
+    take.defvjp(lambda x: (take(x), None), backward)
     return stored(take(stored(x)))
 
 
@@ -64,7 +64,7 @@ def tile_counts(shape: Shape, tile: Shape) -> Shape:
 
 
 def row_numbers(shape: Shape, tile: Shape | None) -> Table:
-    """The row of each element when the batch is last."""
+    """Returns the row in which each element lies when the batch is last."""
     if tile is None:
         return np.arange(math.prod(shape)).reshape(shape)
     counts, rank = tile_counts(shape, tile), len(tile)
@@ -74,14 +74,14 @@ def row_numbers(shape: Shape, tile: Shape | None) -> Table:
 
 
 def in_stages(reduce: Callable[..., Tensor], x: Tensor, axis: int) -> Tensor:
-    """`reduce` over `axis`, 32 values at a time. XLA's own way with a longer axis is ten times slower."""
+    """Reduces an axis 32 values at a time, since XLA is ten times slower on a longer axis."""
     while (size := x.shape[axis]) > 32 and (part := max(n for n in range(1, 33) if size % n == 0)) > 1:
         x = stored(reduce(x.reshape(*x.shape[:axis], part, -1, *x.shape[axis + 1 :]), axis=axis))
     return reduce(x, axis=axis)
 
 
 class Value(NamedTuple):
-    """A layer's output.
+    """A layer's output together with its memory layout.
 
     Without a `tile` the array is (batch, *shape). With one it is (place in a tile, channel, tiles × batch),
     and the last tiles may reach past the edge, where they hold numbers that mean nothing.
@@ -108,12 +108,12 @@ class Value(NamedTuple):
     def as_value(self) -> "Value":
         return self
 
-    def activated(self, name: str) -> "Value":
+    def activate(self, name: str) -> "Value":
         y = self.tiled(None) if name in ACROSS_CHANNELS else self
         return y._replace(array=activation(name)(y.array))
 
     def apply_in_layout(self, op: Op, w: Weights, inputs: list[Any]) -> Any:
-        """Returns an operation's result, if this one of its inputs has a layout that needs its own code."""
+        """Returns an operation's result if this input's layout needs its own code, and else None."""
         return None
 
     def reduce_early(self, reductions: Any) -> list[Tensor] | None:
@@ -132,7 +132,7 @@ class Value(NamedTuple):
         )
 
     def table(self, span: Shape, stride: Shape, start: Shape, counts: Shape) -> Table:
-        """The rows of `counts` windows along each axis, the first at `start`: (*span, channels, *counts)."""
+        """Returns the rows that `counts` windows read from `start` on, as (*span, channels, *counts)."""
         rank, rows = len(span), row_numbers(self.shape, self.tile)
         grid = np.ogrid[tuple(map(slice, (*span, self.shape[-1], *counts)))]
         at = [start[axis] + grid[axis] + grid[rank + 1 + axis] * stride[axis] for axis in range(rank)]
@@ -146,13 +146,13 @@ class Value(NamedTuple):
     def windows(
         self, span: Shape, stride: Shape, start: Shape, counts: Shape, fill: float = 0.0
     ) -> Float[Array, "span channels windows*b"]:
-        """With `fill` beyond the edges."""
+        """Gathers the windows that `table` describes, with `fill` beyond the edges."""
         return self._take(self.table(span, stride, start, counts), fill).reshape(
             math.prod(span), self.shape[-1], -1
         )
 
     def tiled(self, tile: Shape | None) -> "Value":
-        """The same numbers in another layout."""
+        """Returns the same numbers in tiles of this shape, or with the batch first if `tile` is None."""
         if tile == self.tile:
             return self
         if tile is None:
@@ -166,7 +166,7 @@ class Value(NamedTuple):
         )
 
     def per_channel(self, reduce: Callable[..., Tensor], identity: float) -> Float[Array, "b channels"]:
-        """`reduce`, such as `jnp.sum`, over space."""
+        """Applies a reduction, such as `jnp.sum`, over the spatial axes."""
         if self.tile is None:
             return in_stages(reduce, self.array.reshape(self.batch, -1, *self.shape[-1:] or (1,)), 1)
         x, (places, channels, _) = self.array, self.array.shape
@@ -188,14 +188,14 @@ class LayoutOp(Op, abc.ABC):
     def evaluate(self, w: Weights, x: Any) -> Any: ...
 
     def settle(self, x: Any, pending: Any) -> tuple[Any, Any] | None:
-        """Returns its input and the `pending` arrays, if those are best computed before it runs."""
+        """Returns its input and the `pending` arrays, if those are best computed before this runs."""
         return None
 
 
 @dataclass(frozen=True)
 class MemoOp(Op, abc.ABC):
-    """An operation that reuses what it computed for an input which differs in one place."""
+    """An operation that reuses its earlier result when its input has changed in one patch only."""
 
     @abc.abstractmethod
     def recall(self, w: Weights, x: Any, memo: Tensor | None) -> tuple[Value, Tensor]:
-        """Returns its result, and the memo for a later pass."""
+        """Returns the operation's result, and the memo for a later pass."""

@@ -1,4 +1,4 @@
-"""What an importer gives: a network that becomes a graph once the size of its input is known."""
+"""What every importer returns: a network that becomes a graph once the size of its input is known."""
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,8 +20,8 @@ T = TypeVar("T")
 _TRIAL_SIZES = (32, 224, 8)
 
 
-def _readings(shape: Shape) -> Iterator[Shape]:
-    """The shapes in which a network might take inputs that are stored in this one."""
+def _candidate_shapes(shape: Shape) -> Iterator[Shape]:
+    """Yields the shapes in which a network might take inputs that are stored in this shape."""
     yield shape
     if len(shape) == 3:
         yield from ((shape[2], *shape[:2]), (*shape[1:], shape[0]))
@@ -37,7 +37,7 @@ def as_inputs(sizes: Sizes) -> tuple[Input, ...]:
     return sizes if sizes and isinstance(sizes[0], Input) else (Input("", sizes),)
 
 
-def _fills(stated: OpenShape | None, shape: Shape) -> bool:
+def _matches(stated: OpenShape | None, shape: Shape) -> bool:
     stated = (None,) * len(shape) if stated is None else stated
     return len(stated) == len(shape) and all(a in (None, b) for a, b in zip(stated, shape, strict=True))
 
@@ -46,7 +46,9 @@ def _fit_input(stated: Input, stored: Input) -> list[Input]:
     """Returns the forms in which a network might take one of its several inputs."""
     lone = [(), (1,)] if stored.shape in ((), (1,)) else []
     shapes = [
-        shape for shape in dict.fromkeys([*_readings(stored.shape), *lone]) if _fills(stated.shape, shape)
+        shape
+        for shape in dict.fromkeys([*_candidate_shapes(stored.shape), *lone])
+        if _matches(stated.shape, shape)
     ]
     if not shapes:
         raise InputError(
@@ -56,7 +58,7 @@ def _fit_input(stated: Input, stored: Input) -> list[Input]:
 
 
 def with_input(graph: Graph, shape: Shape) -> Graph:
-    """The same layers for another input, which suits a graph whose operations state no size of it."""
+    """Rebuilds a graph for another input shape. None of its operations may depend on the input's size."""
     net = GraphBuilder(shape, graph.inputs, graph.varied)
     for node in graph.nodes:
         marks: dict[str, Any] = {"inner": node.inner, "mask": node.mask, "tied": node.tied}
@@ -65,7 +67,7 @@ def with_input(graph: Graph, shape: Shape) -> Graph:
 
 
 class Output(NamedTuple):
-    """One of the things that a network returns, for inputs of one shape."""
+    """One of a network's outputs, for inputs of one shape."""
 
     name: str  # its position, if it has no name
     build: Callable[[], tuple[Graph, Params]] | None  # None for what is no array, which only takes a position
@@ -76,14 +78,17 @@ class Output(NamedTuple):
     loss: str | None = None  # as `Model.loss`
     reference: Callable[[], ReferenceModule] | None = None  # if its source can be run, and once it is built
 
-    def built(self) -> tuple[Graph, Params]:
+    def build_graph(self) -> tuple[Graph, Params]:
         if self.build is None:
             raise InputError(f"output {self.name} is not an array")
         return self.build()
 
 
 class ModelBuilder(NamedTuple):
-    """Shapes here are the source framework's, without the batch."""
+    """Builds a model's graph and weights for a given input shape.
+
+    Shapes here are the source framework's, without the batch.
+    """
 
     input_shape: OpenShape | None  # None for each size that is left open, or for all if nothing is stated
     build: Callable[[Sizes], tuple[Graph, Params]]
@@ -108,19 +113,21 @@ class ModelBuilder(NamedTuple):
         return cls((None, *graph.input_shape[1:]), lambda shape: (with_input(graph, shape), params))
 
     def allows(self, shape: Shape) -> bool:
-        return _fills(self.input_shape, shape)
+        return _matches(self.input_shape, shape)
 
-    def giving(self, name: str | None) -> "ModelBuilder":
-        """Returns the builder of the one output of that name. None leaves the builder as it is."""
+    def select_output(self, name: str | None) -> "ModelBuilder":
+        """Returns a builder for the named output alone, or this builder if `name` is None."""
         if name is None or (outputs := self.outputs) is None:
             return self
 
         def build(shape: Shape) -> tuple[Graph, Params]:
-            return next((each for each in outputs(shape) if each.name == name), Output(name, None)).built()
+            return next(
+                (each for each in outputs(shape) if each.name == name), Output(name, None)
+            ).build_graph()
 
         return self._replace(build=build, outputs=None)
 
-    def _several(self, stored: Stored | None) -> list[tuple[Input, ...]]:
+    def _list_several_inputs(self, stored: Stored | None) -> list[tuple[Input, ...]]:
         names = [each.name for each in self.inputs]
         if isinstance(stored, Mapping):
             check_names(names, stored, "the example")
@@ -133,9 +140,9 @@ class ModelBuilder(NamedTuple):
         )
         return list(dict.fromkeys(trials))
 
-    def _shapes(self, stored: Stored | None) -> list[Sizes]:
+    def _list_sizes(self, stored: Stored | None) -> list[Sizes]:
         if self.has_several_inputs:
-            return self._several(stored)
+            return self._list_several_inputs(stored)
         assert not isinstance(stored, Mapping)
         if stored is None:
             if self.input_shape is None:
@@ -143,16 +150,16 @@ class ModelBuilder(NamedTuple):
                     "the model does not state its input's shape; give an example, or --input_shape"
                 )
             return list(dict.fromkeys(tuple(n or size for n in self.input_shape) for size in _TRIAL_SIZES))
-        if not (shapes := list(filter(self.allows, dict.fromkeys(_readings(stored))))):
+        if not (shapes := list(filter(self.allows, dict.fromkeys(_candidate_shapes(stored))))):
             raise InputError(
                 f"the model takes inputs of shape {self.input_shape}, but the data's are {stored}"
             )
         return shapes
 
     def first_fit(self, stored: Stored | None, make: Callable[[Sizes], T]) -> T:
-        """Returns `make` of the first input shape that fits: a reading of `stored`, or else a trial size."""
+        """Calls `make` on each candidate shape for `stored`, or on trial sizes, until one fits."""
         errors = []
-        for shape in self._shapes(stored):
+        for shape in self._list_sizes(stored):
             try:
                 return make(shape)
             except MisfitError as error:
@@ -160,9 +167,9 @@ class ModelBuilder(NamedTuple):
         raise errors[0]
 
     def for_data(self, shape: Stored) -> tuple[Graph, Params]:
-        """For inputs stored in this shape, with their channels moved, added or dropped if need be."""
+        """Builds the model for data of this shape, moving, adding or dropping its channel axis."""
         return self.first_fit(shape, self.build)
 
     def for_trial(self) -> tuple[Graph, Params]:
-        """With each open size set to one that works."""
+        """Builds the model with each open size set to one that works."""
         return self.first_fit(None, self.build)

@@ -43,7 +43,7 @@ def operate(op: Op, w: Weights, given: list[Any]) -> Any:
 
 
 def activate(name: str, y: Any) -> Any:
-    return y if name == "linear" else y.activated(name)
+    return y if name == "linear" else y.activate(name)
 
 
 def feed_further(graph: Graph, batches: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -115,11 +115,13 @@ class GraphModule(nn.Module):
                 self.put_variable("statistics", node.owner, statistics)
                 y = Value.plain(array)
             elif self.taught is not None and isinstance(node.op, AttentionDecoder):
-                y = Value.plain(node.op.taught(w, self.taught, *(each.tiled(None).array for each in inputs)))
+                y = Value.plain(
+                    node.op.teacher_force(w, self.taught, *(each.tiled(None).array for each in inputs))
+                )
             elif isinstance(node.op, MemoOp):
                 y, kept[node.name] = node.op.recall(w, inputs[0], None if memo is None else memo[node.name])
             elif isinstance(node.op, Recurrent):
-                array, steps[node.name] = node.op.unfolded(w, *(each.tiled(None).array for each in inputs))
+                array, steps[node.name] = node.op.unroll(w, *(each.tiled(None).array for each in inputs))
                 y = Value.plain(array)
             else:
                 y = operate(node.op, w, inputs)

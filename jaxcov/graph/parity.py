@@ -1,4 +1,4 @@
-"""Checks that an imported model gives what its module gives: on extreme values, and on a job's own rows."""
+"""Checks an imported model against its source module, on extreme values and on a job's own rows."""
 
 import dataclasses
 import functools
@@ -50,7 +50,7 @@ def count_rows(graph: Graph) -> int:
 
 
 def in_batches(function: Callable[[Inputs], np.ndarray], x: Inputs, size: int) -> Outputs:
-    """Applies the function to batches of one size, and fills the last up with its own rows."""
+    """Applies a function to batches of one size, and pads the last batch by repeating its rows."""
 
     def batch(start: int) -> Inputs:
         return jax.tree.map(lambda rows: np.resize(rows[start : start + size], (size, *rows.shape[1:])), x)
@@ -60,7 +60,7 @@ def in_batches(function: Callable[[Inputs], np.ndarray], x: Inputs, size: int) -
 
 
 def run_graph(graph: Graph, params: Params, x: Inputs) -> Outputs:
-    """Returns the plain graph's flat outputs."""
+    """Runs a graph without lowering, and returns its flattened outputs."""
     forward = functools.partial(_forward, graph, params)
     x = jax.tree.map(narrow, x) if graph.inputs else np.asarray(x, np.float32)
     return in_batches(lambda batch: np.asarray(forward(batch)), x, batch_size(graph))
@@ -95,7 +95,7 @@ def draw_inputs(graph: Graph, count: int, scales: Any = 1.0) -> dict[str, np.nda
     return drawn
 
 
-def _extreme_rows(graph: Graph) -> Inputs:
+def _draw_extreme_rows(graph: Graph) -> Inputs:
     """Returns negative, large and whole numbers, or tokens from all over the vocabulary."""
     if graph.inputs:
         return draw_inputs(graph, batch_size(graph), _SCALES)
@@ -108,7 +108,8 @@ def _extreme_rows(graph: Graph) -> Inputs:
     return np.array([*rows[:-1], rows[-2].round()], np.float32)
 
 
-def _nudged(x: Inputs) -> Iterator[Inputs]:
+def _nudge(x: Inputs) -> Iterator[Inputs]:
+    """Yields copies of the rows that differ from them by about a rounding error."""
     rng = np.random.default_rng(0)
 
     def draw_change(rows: np.ndarray) -> np.ndarray:
@@ -123,7 +124,10 @@ def _nudged(x: Inputs) -> Iterator[Inputs]:
 
 @dataclasses.dataclass(frozen=True)
 class ReferenceModule:
-    """A module as the judge of its import. `run` gives NaNs for what the module rejects or leaves out."""
+    """The source module against which an import is checked.
+
+    `run` gives NaNs for what the module rejects or leaves out.
+    """
 
     run: Callable[[Inputs], Outputs]
     tolerance: float = TOLERANCE
@@ -144,14 +148,14 @@ class ReferenceModule:
             margins = self.tolerance * np.maximum(sizes, max(np.median(sizes), 1e-2))
             wrong: Bool[np.ndarray, " rows"] = gaps > margins
             if wrong.any() and (graph.inputs or not (self.whole or graph.vocabulary)):
-                # Where the module itself answers a last bit of its input so, no two programs would agree.
+                # Where the module itself is this sensitive to rounding, no two programs would agree.
                 doubtful = jax.tree.map(lambda rows: rows[wrong], x)
-                moves = [np.abs(self.run(near) - expected[wrong]) for near in _nudged(doubtful)]
+                moves = [np.abs(self.run(near) - expected[wrong]) for near in _nudge(doubtful)]
                 margins[wrong] += _AMPLIFIED * np.nan_to_num(moves, nan=0, posinf=0).max(axis=(0, 2))
         return np.where(gaps > margins, gaps, 0)
 
     def check_extremes(self, graph: Graph, params: Params) -> None:
-        x = _extreme_rows(graph)
+        x = _draw_extreme_rows(graph)
         if gap := self.find_gaps(graph, params, x.round() if self.whole else x).max():
             what = "some tokens" if graph.vocabulary else "negative or large inputs"
             raise InputError(f"on {what}, the outputs of its import differ from its own by up to {gap:.2g}")
@@ -170,7 +174,7 @@ class Original:
         return type(None), ()  # a model that is pickled leaves its module behind
 
     def find_gaps(self, params: Params, x: Inputs) -> Float[np.ndarray, " rows"]:
-        """Returns the gaps to the module, or none if these rows have passed or the module has changed."""
+        """Returns each row's gap to the module, or zeros if the rows have passed or the module changed."""
         key = zlib.crc32(b"".join(rows.tobytes() for rows in jax.tree.leaves(x)))
         if key in self.checked or not self.reference.is_current():
             return np.zeros(_count(x))

@@ -1,4 +1,4 @@
-"""How a model wants its input scaled."""
+"""The scaling that a model expects of its input."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from numpy.typing import ArrayLike
 from jaxcov.core.errors import InputError
 
 
-def _numbers(name: str, value: ArrayLike, *, nonzero: bool) -> tuple[float, ...]:
+def _parse_numbers(name: str, value: ArrayLike, *, nonzero: bool) -> tuple[float, ...]:
     try:
         numbers = np.asarray(value, float).ravel()
     except (TypeError, ValueError):
         raise InputError(f"--{name} takes numbers, got {value!r}") from None
     if not numbers.size or not np.isfinite(numbers).all() or (nonzero and (numbers <= 0).any()):
-        raise InputError(f"--{name} takes finite numbers{' above 0' * nonzero}, got {value!r}")
+        raise InputError(f"--{name} takes finite numbers{' above 0' if nonzero else ''}, got {value!r}")
     return tuple(numbers.tolist())
 
 
@@ -40,21 +40,21 @@ class Preprocessing:
         std: ArrayLike | None = None,
         bgr: bool | None = None,
     ) -> "Preprocessing":
-        """With the settings that are not None replaced."""
+        """Returns a copy in which each setting that is not None is checked and replaced."""
         changes: dict[str, Any] = {} if bgr is None else {"bgr": bool(bgr)}
         if divide is not None:
-            changes["divide"], *more = _numbers("divide", divide, nonzero=True)
+            changes["divide"], *more = _parse_numbers("divide", divide, nonzero=True)
             if more:
                 raise InputError(f"--divide takes one number, got {divide!r}")
         if mean is not None:
-            changes["mean"] = _numbers("mean", mean, nonzero=False)
+            changes["mean"] = _parse_numbers("mean", mean, nonzero=False)
         if std is not None:
-            changes["std"] = _numbers("std", std, nonzero=True)
+            changes["std"] = _parse_numbers("std", std, nonzero=True)
         return dataclasses.replace(self, **changes)
 
 
 def split_preprocessing(settings: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings that are about preprocessing, and the others."""
+    """Splits settings into those that are about preprocessing, and the others."""
     names = {field.name for field in dataclasses.fields(Preprocessing)}
     ours = {name: value for name, value in settings.items() if name in names}
     return ours, {name: value for name, value in settings.items() if name not in names}

@@ -1,4 +1,4 @@
-"""Variants of a model in which a share of the weights have lost precision. The arithmetic stays float32."""
+"""Makes variants of a model in which some weights are quantised. The arithmetic stays float32."""
 
 from collections.abc import Callable
 
@@ -12,7 +12,7 @@ Kernel = Float[np.ndarray, "*inputs outputs"]
 
 
 def _int8(kernel: Kernel) -> Kernel:
-    """Symmetric, with a scale for each output channel."""
+    """Rounds a kernel to 8 bits symmetrically, with a scale for each output channel."""
     step = np.abs(kernel).max(axis=tuple(range(kernel.ndim - 1)), keepdims=True) / 127
     return (kernel / np.where(step > 0, step, 1)).round() * step
 
@@ -24,10 +24,10 @@ FORMATS: dict[str, Callable[[Kernel], Kernel]] = {
 }
 
 
-def quantised(params: Params, name: str, share: float, rng: np.random.Generator) -> Params:
-    """With a random `share` of each kernel rounded. Biases and other vectors stay, as in deployment."""
+def quantise(params: Params, name: str, share: float, rng: np.random.Generator) -> Params:
+    """Rounds a random `share` of each kernel to a format. Biases and other vectors stay, as in deployment."""
 
-    def rounded(weight: np.ndarray) -> np.ndarray:
+    def round_share(weight: np.ndarray) -> np.ndarray:
         if weight.ndim < 2:
             return weight
         chosen = rng.permutation(weight.size).reshape(weight.shape) < round(share * weight.size)
@@ -35,6 +35,7 @@ def quantised(params: Params, name: str, share: float, rng: np.random.Generator)
             return np.where(chosen, FORMATS[name](weight).astype(np.float32), weight)
 
     result: dict = {
-        layer: {key: rounded(np.asarray(w[key])) for key in sorted(w)} for layer, w in sorted(params.items())
+        layer: {key: round_share(np.asarray(w[key])) for key in sorted(w)}
+        for layer, w in sorted(params.items())
     }
     return result

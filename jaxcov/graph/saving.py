@@ -1,4 +1,4 @@
-"""A model as one safetensors file: the weights as tensors, the graph as JSON in the metadata."""
+"""Saves a model as one safetensors file: the weights as tensors, the graph as JSON in the metadata."""
 
 import dataclasses
 import json
@@ -38,7 +38,7 @@ def can_be_saved(model: Model) -> bool:
 
 
 def named_weights(model: Model) -> dict[str, np.ndarray]:
-    """Under their names in the file."""
+    """Returns a model's weights under the names that they have in the file."""
     return {
         f"{layer}/{name}": np.asarray(model.params[layer][name])
         for layer, weights in model.graph.weights.items()
@@ -92,12 +92,13 @@ def save_model(model: Model, path: PathLike) -> None:
         partial.write_bytes(safetensors.numpy.save(tensors, {"jaxcov": json.dumps(description)}))
 
 
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+def _to_tuples(value: Any) -> Any:
+    """Turns the nested lists of JSON into tuples."""
+    return tuple(map(_to_tuples, value)) if isinstance(value, list) else value
 
 
-def _vocabulary(fields: dict[str, Any]) -> Vocabulary:
-    known = Vocabulary(**{name: _frozen(value) for name, value in fields.items()})
+def _read_vocabulary(fields: dict[str, Any]) -> Vocabulary:
+    known = Vocabulary(**{name: _to_tuples(value) for name, value in fields.items()})
     if not all(isinstance(token, str) for token in known.tokens) or known.special - set(range(len(known))):
         raise ValueError("a vocabulary is malformed")
     return known
@@ -117,9 +118,9 @@ def read_model(path: Path) -> Model:
         if description["format"] not in (FORMAT, SEVERAL_INPUTS):
             raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")
         inputs = [Input(**each | {"shape": tuple(each["shape"])}) for each in description.get("inputs", ())]
-        net = GraphBuilder(_frozen(description["input_shape"]), inputs, description.get("varied", ""))
+        net = GraphBuilder(_to_tuples(description["input_shape"]), inputs, description.get("varied", ""))
         for node in description["nodes"]:
-            op = OPS[node["op"]](**{key: _frozen(value) for key, value in node["settings"].items()})
+            op = OPS[node["op"]](**{key: _to_tuples(value) for key, value in node["settings"].items()})
             marks = {mark: node[mark] for mark in _MARKS if mark in node}
             net.add(node["name"], op, *node["inputs"], activation=node["activation"], **marks)
         graph = net.graph(channels_first=description.get("channels_first", False))
@@ -133,11 +134,11 @@ def read_model(path: Path) -> Model:
         )
         preprocessing = Preprocessing().updated(**description["preprocessing"])
         known = {name: description[name] for name in ("task", "span")}
-        known |= {name: _frozen(description[name]) for name in _OPTIONAL if name in description}
+        known |= {name: _to_tuples(description[name]) for name in _OPTIONAL if name in description}
         if not all(isinstance(name, str) for name in known.get("classes", ())):
             raise ValueError("the class names are malformed")
-        known |= {name: _vocabulary(description[name]) for name in _VOCABULARIES if name in description}
+        known |= {name: _read_vocabulary(description[name]) for name in _VOCABULARIES if name in description}
         if "restraint" in description:
-            record = {name: _frozen(value) for name, value in description["restraint"].items()}
+            record = {name: _to_tuples(value) for name, value in description["restraint"].items()}
             known["tying"] = LazyWeightTying(WeightTying.from_record(record, file.get_tensor))
         return Model(graph, params, preprocessing, path.stem, features, **known)

@@ -1,4 +1,4 @@
-"""Which weights a fine-tuning leaves alone, which it moves together, and which it keeps within bounds."""
+"""Says which weights fine-tuning must leave frozen, keep equal to each other, or keep within constraints."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -28,8 +28,8 @@ def list_weights(graph: Graph) -> list[Key]:
     return [(layer, name) for layer, weights in graph.weights.items() for name in weights]
 
 
-def constants(graph: Graph) -> set[Key]:
-    """Statistics, and other values that no gradient should set."""
+def find_constants(graph: Graph) -> set[Key]:
+    """Returns the weights that no gradient should set, such as moving statistics."""
     return {
         (node.name, name)
         for node in graph.nodes
@@ -49,7 +49,7 @@ def describe_frozen(names: Sequence[str]) -> str:
 
 
 class WeightTying(PyTreeNode):
-    """What a model's source allows training to do. Calling it adjusts a gradient.
+    """The frozen, tied and constrained weights of a model's source. Calling it adjusts a gradient to them.
 
     Copies all get the sum of their gradients, so an optimiser keeps them equal.
     """
@@ -77,8 +77,8 @@ class WeightTying(PyTreeNode):
             result[layer][name] = jnp.zeros_like(gradient[layer][name])
         return result
 
-    def projected(self, params: Params) -> Params:
-        """Returns the weights after an update, brought back within the source's weight constraints."""
+    def project(self, params: Params) -> Params:
+        """Projects updated weights onto the source's weight constraints."""
         result = {layer: dict(weights) for layer, weights in params.items()}
         for (layer, name), constraint in self.constraints:
             if (layer, name) not in self.frozen:
@@ -86,7 +86,7 @@ class WeightTying(PyTreeNode):
         return result
 
     def combine(self, other: "WeightTying") -> "WeightTying":
-        """Returns a weight tying that keeps to both. At most one of them may tie any one weight."""
+        """Returns a tying that obeys both this one and `other`. At most one may tie any one weight."""
         groups = dict(self.groups)
         for key, theirs in other.groups.items():
             ours = groups.get(key, OWN)
@@ -96,7 +96,7 @@ class WeightTying(PyTreeNode):
         return WeightTying(groups, self.count + other.count - 1, frozen, constraints)
 
     def restrict_to(self, graph: Graph) -> "WeightTying":
-        """Drops what concerns other weights than the graph's, which may have been edited since its import."""
+        """Drops the weights that the graph lacks, since it may have been edited after its import."""
         shapes = {(layer, name): graph.weights[layer][name].shape for layer, name in list_weights(graph)}
         return self.replace(
             groups={key: group for key, group in self.groups.items() if shapes.get(key) == group.shape},
@@ -106,7 +106,7 @@ class WeightTying(PyTreeNode):
 
     def check_trainable(self, graph: Graph, model: str) -> None:
         """Refuses a model that has nothing to train, or a constraint that training could not keep."""
-        if not set(list_weights(graph)) - constants(graph) - self.frozen:
+        if not set(list_weights(graph)) - find_constants(graph) - self.frozen:
             raise InputError(f"{model} has no weights to train; are they all frozen, quantised or derived?")
         if unknown := [
             f"{constraint.name} on {'/'.join(key)}"
@@ -119,8 +119,8 @@ class WeightTying(PyTreeNode):
             )
 
     def list_frozen(self, graph: Graph) -> list[str]:
-        """Names the weights that are held still, wholly or in part, and are no statistics or constants."""
-        fixed = constants(graph)
+        """Names the weights that are wholly or partly frozen, other than statistics and constants."""
+        fixed = find_constants(graph)
         partly = {key for key, group in self.groups.items() if (group == FROZEN).any()}
         return [
             "/".join(key) if key in self.frozen else f"part of {'/'.join(key)}"
@@ -149,7 +149,7 @@ class WeightTying(PyTreeNode):
 
 
 class LazyWeightTying:
-    """A weight tying that is worked out when first needed, since for a module that takes several imports."""
+    """A weight tying that is computed on first use, since for a module that takes several imports."""
 
     def __init__(self, source: WeightTying | Callable[[], WeightTying]) -> None:
         self._source = source

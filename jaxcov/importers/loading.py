@@ -82,7 +82,7 @@ class Opened:
         outputs = self.builder.outputs(shape)
         chosen = self.choice.pick(outputs, self.name)
         model = Model(
-            *chosen.built(),
+            *chosen.build_graph(),
             loss=chosen.loss or self.builder.loss,
             output=chosen.name if _are_several(outputs) else None,
             output_names=tuple(output.name for output in outputs),
@@ -103,7 +103,7 @@ class Opened:
             tying=LazyWeightTying(lambda: find(graph, output)) if find and has_one else None,
             preprocessing=self.preprocessing.updated(divide=1) if raw else self.preprocessing,
             source=source,
-            builder=self.builder.giving(model.output) if self.is_open and source else None,
+            builder=self.builder.select_output(model.output) if self.is_open and source else None,
         )
 
     def choosing(self, **known: Any) -> "Opened":

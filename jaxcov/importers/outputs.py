@@ -86,7 +86,7 @@ def _shape(output: Output) -> Shape | None:
 
 def _can_be_built(output: Output) -> bool:
     try:
-        output.built()
+        output.build_graph()
     except InputError:
         return False
     return True
@@ -147,7 +147,7 @@ def _one_answer(outputs: Sequence[Output]) -> Output | None:
     if len({_shape(output) for output in outputs}) > 1:
         return None
     try:
-        models = [Model(*output.built()) for output in outputs]
+        models = [Model(*output.build_graph()) for output in outputs]
     except InputError:
         return None
     graph, rng = models[0].graph, np.random.default_rng(0)
@@ -229,6 +229,6 @@ def make_builder(
     listed = functools.cache(outputs)
 
     def build(shape: Sizes) -> tuple[Graph, Params]:
-        return Choice().pick(listed(shape), "the model").built()
+        return Choice().pick(listed(shape), "the model").build_graph()
 
     return ModelBuilder(input_shape, build, outputs=listed, inputs=tuple(inputs))

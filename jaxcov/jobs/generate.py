@@ -47,7 +47,7 @@ def _checked(plan: Plan, driver: Driver, terminal: Terminal) -> tuple[Scores | N
         broken = some[~flags[checked.searchsorted(some)]]
         check_neurons(name, subject, plan.inferred.domain, plan.data, broken, len(some))
     scores = clean_scores(plan, rows, answers[checked.searchsorted(rows)]) if has_labels else None
-    messages.models(terminal, plan, scores)
+    messages.print_models(terminal, plan, scores)
     require_skill(plan, scores, plan.options.min_accuracy)
     return scores, Quality(plan, answers) if has_sequences else None
 
@@ -150,7 +150,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         surveyed = evenly_spaced(len(plan.data), plan.options.survey_rows or len(plan.data))
         with clock("seeds"), terminal.progress("rows", len(surveyed)) as show:
             driver.survey(surveyed, show)
-    with signals.deferred() as asked:
+    with signals.defer_signals() as asked:
         fixed = directory.begin(functools.partial(describe, scores))
         recorder = directory.enter_context(Recorder(plan, directory.path, fixed, driver, trackers, quality))
         if saved:
@@ -196,7 +196,7 @@ def generate(
             source = open_profile(profile, plan, plan.criteria[0], settings)
         if plan.settings.get("save_corpus") and out is None:
             raise InputError("save_corpus needs an `out` folder")
-        messages.opening(terminal, plan, source)
+        messages.print_plan(terminal, plan, source)
         run = _run(plan, source, directory, clock, terminal)
-    messages.closing(terminal, plan, run.summary, directory.path)
+    messages.print_summary(terminal, plan, run.summary, directory.path)
     return run

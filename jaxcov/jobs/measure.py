@@ -55,7 +55,7 @@ def _carry_through(job: CoverageJob, directory: RunDirectory, record: Any, saved
         stream.carry, job.results = saved.take("pass", (stream.carry, job.results))[0]
         job.terminal.say(f"Resuming after {counted(done := saved.notes['done'], 'row')}")
     with (
-        signals.deferred() as asked,
+        signals.defer_signals() as asked,
         job.terminal.progress("rows", total) as show,
         contextlib.closing(job.rows.run(done)) as stretches,
     ):
@@ -86,7 +86,7 @@ def _run(job: CoverageJob, gate: CoverageGate, directory: RunDirectory) -> list[
         directory.finish()
         directory.withdraw()
         raise
-    messages.coverage(job.terminal, job.inputs.subjects[0].layers, coverage)
+    messages.print_coverage(job.terminal, job.inputs.subjects[0].layers, coverage)
     job.save_profile()
     if path:
         gates = gate.on_coverage([coverage])
@@ -126,7 +126,7 @@ def measure(
         if ended := directory.ended(lambda path: job.describe("coverage", gate.given(), path, whole=True)):
             job.terminal.say("The run has ended already.")
             coverage = list(map(_read_coverage, ended.summary["coverage"]))
-            messages.coverage(job.terminal, job.inputs.subjects[0].layers, coverage)
+            messages.print_coverage(job.terminal, job.inputs.subjects[0].layers, coverage)
             accuracy, not_finite = (
                 ended.summary["models"][0].get("accuracy"),
                 ended.summary.get("not_finite_rows", []),

@@ -13,7 +13,7 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import AUDIO, TEXT
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.options import NAME, POSITIVE, SHARE, SWITCH, number, option, several, whole
-from jaxcov.graph.quantisation import FORMATS, quantised
+from jaxcov.graph.quantisation import FORMATS, quantise
 from jaxcov.methods.common import Context, changed_answer, usual_gap
 from jaxcov.methods.mutating import (
     PAPERS,
@@ -103,7 +103,7 @@ def _variants(subject: BoundModel, s: Any, seed: int) -> dict[str, BoundModel]:
         choose("--quantise", name, FORMATS)
         for draw in range(1 if share == 1 else s.variants):
             label = name if share == 1 else f"{name} {share * 100:g}% #{draw}"
-            variants[label] = subject.replace(params=quantised(subject.params, name, share, rng), layers=())
+            variants[label] = subject.replace(params=quantise(subject.params, name, share, rng), layers=())
     return variants
 
 

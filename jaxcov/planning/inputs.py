@@ -101,7 +101,7 @@ def load_inputs(
     models, rows = load_paired(opened, data, labels, {}, settings, training=training)
     # A module cannot change during the job, so it too may be sized again, for a profile of another length.
     models = [
-        model.changed(builder=each.builder.giving(model.output))
+        model.changed(builder=each.builder.select_output(model.output))
         if isinstance(each, Opened) and each.is_open and not model.graph.inputs
         else with_divisors(model, rows)
         for model, each in zip(models, opened, strict=True)

@@ -1,4 +1,4 @@
-"""Findings in text, as text: each with its change marked, what was expected, and what came out."""
+"""Lists findings as text, each with its change marked, the expected answer and each model's answer."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +21,7 @@ _LEGEND = "[-This-] is in the seed alone, and {+this+} in the finding alone.\n"
 
 class Listed(NamedTuple):
     seed_row: int
-    text: str  # from `marked`
+    text: str  # from `mark_changes`
     expected: str
     got: Mapping[str, str]  # by the model's name
     note: str = ""
@@ -31,10 +31,10 @@ def _one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n")
 
 
-def stretches(
+def diff_tokens(
     seed: Int[Any, " length"], x: Int[Any, " length"], vocabulary: Vocabulary | None, padding: float | None
 ) -> Iterator[tuple[str, str, str]]:
-    """The text piece by piece: what both have, then what the seed alone has, then what `x` alone has.
+    """Yields a diff piece by piece: what both texts have, what only the seed has, and what only `x` has.
 
     Tokens that no vocabulary names are shown as numbers. The padding is the vocabulary's, unless it is given.
     """
@@ -43,28 +43,28 @@ def stretches(
     old, new = ([int(n) for n in np.ravel(row).tolist() if n not in (padding, NO_TOKEN)] for row in (seed, x))
     space, unnamed = "" if by_character else " ", "<{}>" if vocabulary else "{}"
 
-    def spelt(numbers: list[int]) -> str:
+    def spell(numbers: list[int]) -> str:
         return space.join(names[n] if 0 <= n < len(names) else unnamed.format(n) for n in numbers)
 
     blocks = Levenshtein.opcodes(old, new).as_list()
     if by_character and Levenshtein.distance(old, new) > max(len(old) // 2, 2):
         blocks = [("replace", 0, len(old), 0, len(new))]  # the few characters that match do so by chance
     for index, (same, run) in enumerate(itertools.groupby(blocks, key=lambda block: block[0] == "equal")):
-        own, gap = list(run), space * bool(index)
-        before, after = spelt(old[own[0][1] : own[-1][2]]), spelt(new[own[0][3] : own[-1][4]])
+        own, gap = list(run), space if index else ""
+        before, after = spell(old[own[0][1] : own[-1][2]]), spell(new[own[0][3] : own[-1][4]])
         yield (gap + after, "", "") if same else (gap, before, after)
 
 
-def marked(
+def mark_changes(
     seed: Int[Any, " length"],
     x: Int[Any, " length"],
     vocabulary: Vocabulary | None = None,
     padding: float | None = None,
 ) -> str:
-    """The text `x` on one line, with its changes from `seed` as in `a [-good-]{+fine+} film`."""
+    """Returns the text `x` on one line, with its changes from `seed` as in `a [-good-]{+fine+} film`."""
     parts = (
-        both + f"[-{gone}-]" * bool(gone) + f"{{+{new}+}}" * bool(new)
-        for both, gone, new in stretches(seed, x, vocabulary, padding)
+        both + (f"[-{gone}-]" if gone else "") + (f"{{+{new}+}}" if new else "")
+        for both, gone, new in diff_tokens(seed, x, vocabulary, padding)
     )
     return _one_line("".join(parts))
 
@@ -78,7 +78,7 @@ def write_listing(path: Path, rows: Iterable[Listed]) -> None:
             ]
             width = max(len(name) for name, _ in fields) + 1
             lines = [
-                f"row {row.seed_row}" + f" ({row.note})" * bool(row.note),
+                f"row {row.seed_row}" + (f" ({row.note})" if row.note else ""),
                 f"  {row.text}",
                 *(f"  {name + ':':{width}} {value}" for name, value in fields),
             ]

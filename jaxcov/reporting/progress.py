@@ -1,4 +1,4 @@
-"""The plot of coverage and failures against evaluations."""
+"""Plots coverage and failures against evaluations."""
 
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,11 @@ def _draw(left: Any, right: Any, summary: dict[str, Any], style: str, final: lis
     for index, result in enumerate(final):
         # A count has no total, so it is drawn as a share of where it ended.
         whole = result["total"] or result["covered"] or 1
-        label = result["criterion"] + f", of its final {result['covered']:,.6g}" * (not result["total"])
-        label += f", {summary['compared'][result['model']]}" * any(each["model"] for each in final)
+        label = result["criterion"]
+        if not result["total"]:
+            label += f", of its final {result['covered']:,.6g}"
+        if any(each["model"] for each in final):
+            label += f", {summary['compared'][result['model']]}"
         shares = [100 * point["covered"][index] / whole for point in timeline]
         left.plot(evaluations, shares, f"C{index}{style}", label=label.replace("$", r"\$"), clip_on=False)
     for index, key in enumerate(("failing_seeds", "findings")):
@@ -22,7 +25,7 @@ def _draw(left: Any, right: Any, summary: dict[str, Any], style: str, final: lis
             right.plot(evaluations, counts, f"C{index}{style}", label=key.replace("_", " "), clip_on=False)
 
 
-def progress_figure(summary: dict[str, Any], unguided: dict[str, Any] | None = None) -> Any:
+def plot_progress(summary: dict[str, Any], unguided: dict[str, Any] | None = None) -> Any:
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure((10, 3.6))
@@ -44,4 +47,4 @@ def progress_figure(summary: dict[str, Any], unguided: dict[str, Any] | None = N
 
 def write_progress(path: Path, summary: dict[str, Any]) -> None:
     with writing(path) as partial:
-        progress_figure(summary).savefig(partial, format="png", pil_kwargs={"compress_level": 1})
+        plot_progress(summary).savefig(partial, format="png", pil_kwargs={"compress_level": 1})

@@ -1,4 +1,4 @@
-"""The contact sheet: for some findings, the seed, the finding, their difference and each model's answer."""
+"""Draws the contact sheet: some findings with their seeds, their differences and each model's answer."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -26,15 +26,15 @@ Write = Callable[..., None]  # (x, y, text, colour, width)
 Answers = Callable[[int], Sequence[str]]  # of the finding in that place: the expected one, then each model's
 
 
-def _picture(values: Float[np.ndarray, "h w 3"], side: int) -> Image.Image:
+def _to_image(values: Float[np.ndarray, "h w 3"], side: int) -> Image.Image:
     image = Image.fromarray((values.clip(0, 1) * 255).round().astype(np.uint8))
     zoom = side / max(image.size)
     size = (max(1, round(image.width * zoom)), max(1, round(image.height * zoom)))
     return image.resize(size, Image.Resampling.NEAREST if zoom >= 1 else Image.Resampling.BOX)
 
 
-def pictures(inputs: Inputs, seed: np.ndarray, x: np.ndarray, side: int = _SIDE) -> list[Image.Image]:
-    """Of one seed, its finding and their difference."""
+def draw_images(inputs: Inputs, seed: np.ndarray, x: np.ndarray, side: int = _SIDE) -> list[Image.Image]:
+    """Draws one seed, its finding and their difference."""
     domain = inputs.inferred.domain
     before, after = (
         ((domain.arranged(v) - domain.low) / domain.spread).reshape(domain.shape) for v in (seed, x)
@@ -47,28 +47,30 @@ def pictures(inputs: Inputs, seed: np.ndarray, x: np.ndarray, side: int = _SIDE)
     shown = [
         v if v.shape[2] == 3 else v.mean(axis=2, keepdims=True).repeat(3, axis=2) for v in (before, after)
     ]
-    return [_picture(values, side) for values in (*shown, difference)]
+    return [_to_image(values, side) for values in (*shown, difference)]
 
 
-def _waveform(sound: Float[np.ndarray, " samples"], peak: float, colour: tuple[int, int, int]) -> Image.Image:
-    """Each column spans the least and the greatest of its samples, so that no click is lost."""
+def _draw_waveform(
+    sound: Float[np.ndarray, " samples"], peak: float, colour: tuple[int, int, int]
+) -> Image.Image:
+    """Draws a sound. Each column spans the least and the greatest of its samples, so no click is lost."""
     heights = ((1 - sound / (peak or 1)) * (_WAVE_HEIGHT - 1) / 2).round()
     starts, rows = np.arange(_WAVE_WIDTH) * len(sound) // _WAVE_WIDTH, np.arange(_WAVE_HEIGHT)[:, None]
     inked = (np.minimum.reduceat(heights, starts) <= rows) & (rows <= np.maximum.reduceat(heights, starts))
     return Image.fromarray(np.where(inked[..., None], colour, 255).astype(np.uint8))
 
 
-def waveforms(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[Image.Image]:
-    """Up to the end of the longer clip. The two share a scale, and their difference has its own."""
+def draw_waveforms(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[Image.Image]:
+    """Draws a seed and its finding on one scale, and their difference on its own, less padding."""
     domain = inputs.inferred.domain
     both = np.nan_to_num(domain.arranged(np.concatenate([seed, x])).astype(float))
     before, after = both = both[:, : max(domain.real(both).sum(axis=1).max(), 1)]
-    clips = [_waveform(clip, np.abs(both).max(), _INK) for clip in both]
-    return [*clips, _waveform(after - before, np.abs(after - before).max(), _RED)]
+    clips = [_draw_waveform(clip, np.abs(both).max(), _INK) for clip in both]
+    return [*clips, _draw_waveform(after - before, np.abs(after - before).max(), _RED)]
 
 
-def changed_features(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> tuple[list[list[str]], int]:
-    """Those that moved most, as name, before, after and difference; and how many others moved."""
+def list_changed_features(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> tuple[list[list[str]], int]:
+    """Returns the features that moved most as (name, before, after, change), and how many others did."""
     domain, names = inputs.inferred.domain, inputs.inferred.features or ()
     moved = domain.difference(seed, x)[0]
     changed = np.flatnonzero(moved)
@@ -77,8 +79,10 @@ def changed_features(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> tuple[l
     return rows, len(changed) - len(largest)
 
 
-def _list_changes(inputs: Inputs, seed: np.ndarray, x: np.ndarray, write: Write, left: int, top: int) -> None:
-    rows, others = changed_features(inputs, seed, x)
+def _write_changes(
+    inputs: Inputs, seed: np.ndarray, x: np.ndarray, write: Write, left: int, top: int
+) -> None:
+    rows, others = list_changed_features(inputs, seed, x)
     for line, row in enumerate(rows):
         for text, (offset, colour, width) in zip(row, _CHANGE_COLUMNS, strict=True):
             write(left + offset, top + line * _LINE, text, colour, width)
@@ -86,8 +90,8 @@ def _list_changes(inputs: Inputs, seed: np.ndarray, x: np.ndarray, write: Write,
         write(left, top + len(rows) * _LINE, f"and {others:,} more", _FAINT)
 
 
-def _told(findings: Part, index: int, answers: Answers) -> tuple[Sequence[str], list[bool]]:
-    """The expected answer and then each model's, and which models are at fault."""
+def _judge_answers(findings: Part, index: int, answers: Answers) -> tuple[Sequence[str], list[bool]]:
+    """Returns the expected answer followed by each model's, and a flag for each model that is at fault."""
     told, got = answers(index), findings["got"][index]
     if got.dtype.kind == "i":
         return told, [answer != told[0] for answer in told[1:]]
@@ -96,7 +100,7 @@ def _told(findings: Part, index: int, answers: Answers) -> tuple[Sequence[str], 
 
 def write_sheet(path: Path, inputs: Inputs, findings: Part, answers: Answers) -> None:
     count, kind = min(len(findings["x"]), MOST_FINDINGS), inputs.inferred.domain.kind
-    draw = {IMAGE: pictures, AUDIO: waveforms}.get(kind)
+    draw = {IMAGE: draw_images, AUDIO: draw_waveforms}.get(kind)
     # Sounds and their transcripts are wide, so each has a row of the sheet to itself.
     across, down, text_width, columns = (
         (_WAVE_WIDTH, _WAVE_HEIGHT, 2 * _TEXT_WIDTH, 1)
@@ -138,13 +142,13 @@ def write_sheet(path: Path, inputs: Inputs, findings: Part, answers: Answers) ->
                     outline=_FAINT,
                 )
         else:
-            _list_changes(inputs, seed, x, write, left, top)
+            _write_changes(inputs, seed, x, write, left, top)
         left += 3 * (across + _GAP)
-        (expected, *got), odd = _told(findings, index, answers)
+        (expected, *got), odd = _judge_answers(findings, index, answers)
         write(left, top, f"row {row}, expected {expected}")
         for model, name in enumerate(inputs.names):
             write(left, top + (model + 1) * _LINE, f"{name}: {got[model]}", _RED if odd[model] else _INK)
-        remark = "; an output is not finite" * (findings["kind"][index] == NOT_FINITE)
+        remark = "; an output is not finite" if findings["kind"][index] == NOT_FINITE else ""
         write(
             left,
             top + (len(inputs.names) + 1) * _LINE,

@@ -1,4 +1,4 @@
-"""Findings as people take them in: pictures, marked text, and sound files."""
+"""Writes findings in forms that people can take in: pictures, marked text and sound files."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ from jaxcov.data.readers.sound import write_wav
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.plan import Plan
 from jaxcov.planning.quality import spelt
-from jaxcov.reporting.listing import LISTING, Listed, marked, write_listing
+from jaxcov.reporting.listing import LISTING, Listed, mark_changes, write_listing
 from jaxcov.reporting.sheet import MOST_FINDINGS, write_sheet
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.store.folder import SHEET, Part
@@ -17,12 +17,12 @@ _MOST_TEXTS = 200
 
 
 def overview(plan: Plan) -> tuple[str, int]:
-    """The file that shows a run's findings, and from how many seeds."""
+    """Returns the name of the file that shows a run's findings, and from how many seeds it shows them."""
     return (LISTING, _MOST_TEXTS) if plan.search.domain.kind == TEXT else (SHEET, MOST_FINDINGS)
 
 
-def answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
-    """The expected one, and then each model's."""
+def describe_answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
+    """Returns a finding's expected answer followed by each model's, as text."""
     expected, got = findings["expected"][index], findings["got"][index]
     if inputs.meaning.predicts_next:
         return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]
@@ -32,8 +32,8 @@ def answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
     return [task.describe(answer, inputs.data.classes or ()) for answer in (expected, *got)]
 
 
-def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> Iterator[Listed]:
-    """For sound, it writes each finding and its seed into the folder `sounds` as it goes."""
+def _list_findings(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> Iterator[Listed]:
+    """Yields the entries of a listing. For sound it also writes each finding and seed into `sounds`."""
     domain, rate, count = plan.search.domain, plan.data.sample_rate or 0, 0
     for part in parts:
         seeds = plan.data.take(part["seed_row"] - plan.data.first_row)
@@ -45,8 +45,8 @@ def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> It
                         write_wav(sounds / name, samples, rate)
                 text = " becomes ".join(names)
             else:
-                text = marked(seed, x, plan.models[0].vocabulary, domain.padding)
-            expected, *got = answers(plan, part, index)
+                text = mark_changes(seed, x, plan.models[0].vocabulary, domain.padding)
+            expected, *got = describe_answers(plan, part, index)
             note = str(part["detail"][index]) if "slips" in part else ""
             note = "an output is not finite" if part["kind"][index] == NOT_FINITE else note
             yield Listed(row, text, expected, dict(zip(plan.names, got, strict=True)), note)
@@ -54,10 +54,10 @@ def _listed(plan: Plan, parts: Iterable[Part], sounds: Path | None = None) -> It
 
 def show_findings(folder: Path, plan: Plan, findings: Part) -> None:
     if plan.search.domain.kind == TEXT:
-        write_listing(folder / LISTING, _listed(plan, [findings]))
+        write_listing(folder / LISTING, _list_findings(plan, [findings]))
     else:
-        write_sheet(folder / SHEET, plan, findings, lambda index: answers(plan, findings, index))
+        write_sheet(folder / SHEET, plan, findings, lambda index: describe_answers(plan, findings, index))
 
 
 def export_findings(folder: Path, plan: Plan, parts: Iterable[Part]) -> None:
-    write_listing(folder / LISTING, _listed(plan, parts, folder))
+    write_listing(folder / LISTING, _list_findings(plan, parts, folder))

@@ -180,7 +180,7 @@ class _Descent:
             name: {**w, **statistics.get(name, {})}
             for name, w in optax.apply_updates(state.params, updates).items()
         }
-        params = params if tying is None else tying.projected(params)
+        params = params if tying is None else tying.project(params)
         return TrainState(params, moments, key, state.totals + jnp.stack([value, accuracy], dtype=np.float32))
 
     def take_steps(self, model: _Model, state: TrainState, steps: TrainBatches) -> TrainState:

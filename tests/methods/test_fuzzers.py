@@ -4,7 +4,7 @@ import pytest
 import jaxcov
 from jaxcov import InputError
 from jaxcov.backends import loops
-from jaxcov.graph.quantisation import quantised
+from jaxcov.graph.quantisation import quantise
 from tests.toys import dense_model, threshold_model
 
 QUICK = {"mutations": "translation,brightness,pixels", "evaluations": 2000}
@@ -133,12 +133,12 @@ def test_a_run_ends_when_nothing_is_left_to_try():
 def test_quantisation():
     rng = np.random.default_rng(0)
     params = {"d": {"kernel": np.float32(rng.normal(size=(50, 4))), "bias": np.float32(rng.normal(size=4))}}
-    kernel, half = params["d"]["kernel"], quantised(params, "float16", 0.3, rng)["d"]
+    kernel, half = params["d"]["kernel"], quantise(params, "float16", 0.3, rng)["d"]
     changed = half["kernel"] != kernel
     assert changed.sum() == 60 and (half["bias"] == params["d"]["bias"]).all()
     assert (half["kernel"][changed] == np.float16(kernel)[changed]).all()
-    assert not (quantised(params, "bfloat16", 1, rng)["d"]["kernel"].view(np.uint32) & 0xFFFF).any()
-    by_hand = quantised({"d": {"kernel": np.float32([[1.27, 0], [-0.504, 0]])}}, "int8", 1, rng)
+    assert not (quantise(params, "bfloat16", 1, rng)["d"]["kernel"].view(np.uint32) & 0xFFFF).any()
+    by_hand = quantise({"d": {"kernel": np.float32([[1.27, 0], [-0.504, 0]])}}, "int8", 1, rng)
     np.testing.assert_allclose(by_hand["d"]["kernel"], [[1.27, 0], [-0.5, 0]], rtol=1e-6)
 
 

@@ -155,7 +155,7 @@ def test_a_recurrent_layer_with_the_batch_last(settings):
     real = (rng.random((4, 6)) < 0.8) & np.array([False, True, False, True, True, False])
 
     def shown(op, w, x):
-        y, steps = op.unfolded(w, x, real, *first)
+        y, steps = op.unroll(w, x, real, *first)
         return y, {name: jnp.where(real.T[..., None], v, 0) for name, v in steps.vectors.items()}
 
     def slope(op, w):

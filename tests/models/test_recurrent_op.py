@@ -17,7 +17,7 @@ MASK = np.float32([[1, 1, 1, 1], [1, 1, 0, 0], [0, 1, 0, 1], [0, 0, 0, 0]])
 def by_hand(op, kernel, back, bias, x):
     """One unit, and one input of one feature."""
     w = {"kernel": np.float32([kernel]), "recurrent_kernel": np.float32([back]), "bias": np.float32(bias)}
-    _, steps = jax.jit(op.unfolded)(w, np.float32(x)[None, :, None])
+    _, steps = jax.jit(op.unroll)(w, np.float32(x)[None, :, None])
     return {name: np.ravel(vector) for name, vector in steps.vectors.items()}
 
 
@@ -66,7 +66,7 @@ def test_masks_and_first_states_against_a_loop(cell, after, reverse):
     op = Recurrent(cell, 2, "sequence", reset_after=after, reverse=reverse, masked=True, zero_padding=after)
     w = {name: rng.standard_normal(each.shape, np.float32) for name, each in op.weights((4, 3)).items()}
     x, first = rng.standard_normal((4, 4, 3), np.float32), rng.standard_normal((2, 4, 2), np.float32)
-    y, steps = jax.device_get(jax.jit(op.unfolded)(w, x, MASK, *first[: 1 + (cell == "lstm")]))
+    y, steps = jax.device_get(jax.jit(op.unroll)(w, x, MASK, *first[: 1 + (cell == "lstm")]))
     last = jax.jit(LastStep(reverse))({}, y, MASK)
     assert (steps.real.T == MASK).all() and steps.reverse == reverse
     for row in range(4):

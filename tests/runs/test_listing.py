@@ -9,7 +9,7 @@ from PIL import Image
 
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
-from jaxcov.reporting.listing import Listed, marked, write_listing
+from jaxcov.reporting.listing import Listed, mark_changes, write_listing
 from jaxcov.reporting.sheet import write_sheet
 from tests.search.mutating import audio_domain
 
@@ -33,12 +33,12 @@ LETTERS = Vocabulary(("<pad>", *"abc \t"), CHARACTERS, padding=0)
     ],
 )
 def test_marks_by_hand(seed, x, vocabulary, text):
-    assert marked(np.array(seed), np.array(x), vocabulary) == text
+    assert mark_changes(np.array(seed), np.array(x), vocabulary) == text
 
 
 def test_both_texts_can_be_read_from_the_marks():
     for seed, x in np.random.default_rng(0).integers(5, size=(200, 2, 9)):
-        text = marked(seed, x, None, 4.0)
+        text = mark_changes(seed, x, None, 4.0)
         for row, other in ((seed, r"\{\+.*?\+\}"), (x, r"\[-.*?-\]")):
             assert re.findall(r"\d", re.sub(other, "", text)) == [str(n) for n in row if n != 4]
 

@@ -112,7 +112,7 @@ def test_a_disk_that_fills_up_within_a_checkpoint_or_a_picture(tmp_path, monkeyp
 
 def test_sigterm_does_not_hide_a_failed_checkpoint(monkeypatch, capsys):
     monkeypatch.setattr(signal, "raise_signal", (raised := []).append)
-    with pytest.raises(InputError), signals.deferred():
+    with pytest.raises(InputError), signals.defer_signals():
         signal.getsignal(signal.SIGTERM)(signal.SIGTERM, None)
         raise InputError("no space")
     assert raised == [signal.SIGTERM] and capsys.readouterr().err == "jaxcov: no space\n"

@@ -96,7 +96,7 @@ def test_constraints_give_what_keras_gives(tmp_path):
         weight.assign(weight.constraint(weight) if weight.constraint else weight)
     net.save(tmp_path / "kept.keras")
     wanted = jaxcov.load_model(tmp_path / "kept.keras").params
-    jax.tree.map(assert_close, jax.jit(model.find_tying().projected)(model.params), wanted)
+    jax.tree.map(assert_close, jax.jit(model.find_tying().project)(model.params), wanted)
 
 
 class NonNeg(C.Constraint):

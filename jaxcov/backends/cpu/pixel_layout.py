@@ -82,7 +82,7 @@ class Pixels:
     def as_value(self) -> Value:
         return self.tiled(None)
 
-    def activated(self, name: str) -> "Pixels":
+    def activate(self, name: str) -> "Pixels":
         if name in ACROSS_CHANNELS:
             return Pixels.kept(activation(name)(self.array), self.shape, self.tile)
         return self.with_rows(activation(name)(self.rows))

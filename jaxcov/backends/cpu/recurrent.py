@@ -49,15 +49,15 @@ class BatchLast(Recurrent, Packed):
             packed |= {f"{name} back": np.ascontiguousarray(matrix)} if self.gradients else {}
         return packed  # type: ignore[return-value]
 
-    def turned(self, x: Tensor) -> Tensor:
+    def convert_layout(self, x: Tensor) -> Tensor:
         return x.swapaxes(-1, -2)
 
-    def kept(self, state: Units) -> Units:
+    def store_state(self, state: Units) -> Units:
         return stored(state)  # or XLA works it out anew for each reader
 
-    def through(self, name: str, a: Units) -> Units:
+    def activate(self, name: str, a: Units) -> Units:
         if name != "sigmoid" or self.clip is not None:
-            return super().through(name, a)
+            return super().activate(name, a)
         return 0.5 * jnp.tanh(0.5 * a) + 0.5  # which is quicker than an exponential and a division
 
     def fed_step(self, w: Weights, features: Units, state: State) -> tuple[State, Gates]:
@@ -74,7 +74,7 @@ class BatchLast(Recurrent, Packed):
 
         return self.next_state(w, affine("gates", features, state[0]), new, state)
 
-    def scanned(
+    def scan(
         self, w: Weights, first: State, features: Tensor, real: Bool[Array, "steps b"] | None
     ) -> tuple[State, Gates]:
         """Forwards it skips the padding that all rows have at their ends or, without a mask, works out for a
@@ -82,7 +82,7 @@ class BatchLast(Recurrent, Packed):
         """
         count, _, rows = features.shape
         if self.gradients or (real is None and rows <= _FEW):
-            return super().scanned(w, first, features, real)
+            return super().scan(w, first, features, real)
 
         def alike(x: Tensor) -> Bool[Array, "..."]:
             return in_stages(jnp.all, in_stages(jnp.all, x == x[..., :1], x.ndim - 2), x.ndim - 2)

@@ -25,7 +25,7 @@ _FORMULAS: dict[str, Callable[..., Tensor]] = {
 
 @dataclass(frozen=True)
 class Formula(Op):
-    """A function of single elements. It is kept out of tiles, whose spare places may lie off its domain."""
+    """An elementwise function. It never runs on tiles, whose spare places may lie outside its domain."""
 
     function: str
 
@@ -37,6 +37,8 @@ class Formula(Op):
 
 @dataclass(frozen=True)
 class Summarise(Op):
+    """Reduces its input over some axes."""
+
     how: str  # "mean", "sum", "max" or "min"
     axes: tuple[int, ...]  # they count the batch axis
     keep_axes: bool = False

@@ -1,4 +1,4 @@
-"""Products of one input with another."""
+"""Attention, and other products of one input with another."""
 
 import functools
 import math
@@ -15,7 +15,7 @@ _BARRED = -1e9  # finite, so that a query that may see nothing sees everything a
 
 @dataclass(frozen=True)
 class MultiHeadAttention(Op):
-    """softmax(q·k / √key_size)·v in each head, over all axes between the batch and the last.
+    """Computes softmax(q·k / √key_size)·v in each head, over the axes between the batch and the last.
 
     Its inputs are the queries, values and keys, and then any number of flags that broadcast to
     (queries, keys). A query sees the keys that all of them allow.

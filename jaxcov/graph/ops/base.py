@@ -1,4 +1,4 @@
-"""What every operation is. Tensors have the batch first and the channels last; shapes omit the batch."""
+"""The base class of operations. Tensors have the batch first and the channels last; shapes omit the batch."""
 
 import contextlib
 import contextvars
@@ -28,7 +28,7 @@ _precision = contextvars.ContextVar("precision", default=FULL_PRECISION)
 
 @contextlib.contextmanager
 def using_precision(name: str) -> Iterator[None]:
-    """Gives the layers' products that precision, in whatever is traced within the block."""
+    """Sets the precision of the layers' matrix products, for whatever is traced within the block."""
     token = _precision.set(name)
     try:
         yield
@@ -58,7 +58,7 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
-    """Passes its input on. Subclasses override what differs."""
+    """A layer's computation, without its weights or activation. The base class is the identity."""
 
     has_neurons: ClassVar[bool] = True
     # True if each output element depends on the same element of the inputs alone.
@@ -69,7 +69,7 @@ class Op:
         return only
 
     def traced_shape(self, *inputs: Shape) -> Shape:
-        """The shape that a call gives, for operations that have no formula of their own."""
+        """Finds the output's shape by tracing a call, for operations that have no formula for it."""
         w = {
             name: jax.ShapeDtypeStruct(each.shape, jnp.float32)
             for name, each in self.weights(*inputs).items()
@@ -78,7 +78,7 @@ class Op:
         return jax.eval_shape(self, w, *x).shape[1:]
 
     def weights(self, *inputs: Shape) -> dict[str, Weight]:
-        """In the order in which Keras stores them."""
+        """Returns each weight's shape and initialiser, in the order in which Keras stores them."""
         return {}
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
@@ -87,10 +87,10 @@ class Op:
 
 @dataclass(frozen=True)
 class Stochastic(Op):
-    """An operation that behaves otherwise in training."""
+    """An operation that behaves differently in training, such as dropout or batch normalisation."""
 
     def train(self, w: Weights, key: PRNGKeyArray, x: Tensor) -> tuple[Tensor, Weights]:
-        """The output, and new values for the weights that no gradient sets."""
+        """Returns the output in training, and new values for the weights that no gradient sets."""
         return self(w, x), {}
 
 

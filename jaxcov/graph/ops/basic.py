@@ -1,4 +1,4 @@
-"""Dense layers, and operations on single elements."""
+"""Dense layers and elementwise operations."""
 
 import functools
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from jaxcov.graph.ops.base import (
 
 @dataclass(frozen=True)
 class Activate(Op):
-    """A layer that is its node's activation and nothing else."""
+    """A layer that only applies its node's activation."""
 
     elementwise = True
 

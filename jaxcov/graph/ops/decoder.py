@@ -21,12 +21,12 @@ def _dense(w: Weights, name: str, x: Tensor) -> Tensor:
     return matmul(x, w[f"{name}_kernel"]) + w[f"{name}_bias"]
 
 
-def _moved(x: Array, by: int) -> Array:
+def _shift(x: Array, by: int) -> Array:
     return lax.pad(x, jnp.zeros((), x.dtype), ((0, 0, 0), (by, -by, 0)))
 
 
 def _attend(last: Attention, likeness: Attention, moves: Float[Array, "b moves"], shown: Array) -> Attention:
-    scores = likeness + sum(moves[:, k, None] * _moved(last, by) for k, by in enumerate(_MOVES))
+    scores = likeness + sum(moves[:, k, None] * _shift(last, by) for k, by in enumerate(_MOVES))
     return jax.nn.softmax(jnp.where(shown, scores, -1e9), axis=1)
 
 
@@ -36,7 +36,7 @@ def _favour_next(key: Array, shape: Shape, dtype: Any) -> Tensor:
 
 @dataclass(frozen=True)
 class AttentionDecoder(Op):
-    """From the encoder's steps and their mask to logits (steps + `extra`, `tokens`), decoding greedily.
+    """Decodes the encoder's steps and their mask greedily into logits (steps + `extra`, `tokens`).
 
     A place is scored by its content and by how far it lies from the last step's attention, which makes
     copying quick to learn. There is an empty place before the first real step, where attention starts,
@@ -74,19 +74,19 @@ class AttentionDecoder(Op):
         return weights | self.cell.weights((1, self.features))
 
     @staticmethod
-    def _places(encoded: Tensor, mask: Tensor) -> tuple[Tensor, Bool[Array, "b places"], Attention]:
-        """What there is to attend to, which of it may be, and the attention before the first step."""
+    def _prepare_memory(encoded: Tensor, mask: Tensor) -> tuple[Tensor, Bool[Array, "b places"], Attention]:
+        """Returns the memory to attend to, a mask of its valid places, and the first attention."""
         real = jnp.pad(mask != 0, ((0, 0), (1, 1)))
         memory = jnp.where(real[..., None], jnp.pad(encoded, ((0, 0), (1, 1), (0, 0))), 0)
         first = jax.nn.one_hot(real.argmax(axis=1) - 1, real.shape[1], dtype=encoded.dtype)
-        return memory, real | _moved(real, 1), first
+        return memory, real | _shift(real, 1), first
 
     @staticmethod
     def _logits(w: Weights, h: Tensor, context: Tensor) -> Tensor:
         return _dense(w, "output", jnp.tanh(_dense(w, "hidden", jnp.concatenate([h, context], axis=-1))))
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        memory, shown, first = self._places(*x)
+        memory, shown, first = self._prepare_memory(*x)
         fed = matmul(w["embeddings"], w["kernel"]) + w["bias"]
 
         def advance(carry: Any, _: None) -> tuple[Any, Tensor]:
@@ -101,9 +101,9 @@ class AttentionDecoder(Op):
         start = jnp.full(len(memory), self.tokens, jnp.int32), (zeros, zeros), first
         return lax.scan(advance, start, length=x[0].shape[1] + self.extra)[1].swapaxes(0, 1)
 
-    def taught(self, w: Weights, targets: Int[Array, "b steps"], *x: Tensor) -> Tensor:
-        """For training: each step reads the target of the step before, in place of that step's answer."""
-        memory, shown, first = self._places(*x)
+    def teacher_force(self, w: Weights, targets: Int[Array, "b steps"], *x: Tensor) -> Tensor:
+        """Decodes with teacher forcing: each step reads the previous target, not its own answer."""
+        memory, shown, first = self._prepare_memory(*x)
         read = jnp.pad(jnp.maximum(targets[:, :-1], 0), ((0, 0), (1, 0)), constant_values=self.tokens)
         h = self.cell(w, jnp.asarray(w["embeddings"])[read])
         likeness = einsum("bsf,bpf->bsp", _dense(w, "query", h), memory)
@@ -119,7 +119,7 @@ class AttentionDecoder(Op):
 
 @dataclass(frozen=True)
 class AnswerMask(Op):
-    """1 for as many first steps as a mask flags, and `extra` more, so that padding lengthens no answer."""
+    """Flags as many steps as the input has real ones, plus `extra`, so that padding lengthens no answer."""
 
     extra: int
     has_neurons = False

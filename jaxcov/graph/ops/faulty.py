@@ -18,7 +18,7 @@ SCALE, ROUNDING, WHEN = "fault_scale", "fault_rounding", "fault_when"
 
 @dataclass(frozen=True)
 class Faulty(Recurrent):
-    """The fault lies in its weights, so that all such mutants of a layer share a kernel.
+    """A recurrent layer with a fault that is encoded in its weights, so that all such mutants share a kernel.
 
     Each of its `targets` has a row of `SCALE`, by which it is multiplied, and an entry of `ROUNDING`: 10 to
     the number of decimals kept, or 0 to keep all. `WHEN` holds three numbers:
@@ -38,12 +38,12 @@ class Faulty(Recurrent):
             WHEN: Weight((3,), initializers.constant(-1)),
         }
 
-    def gated(self, w: Weights, name: str, value: Units) -> Units:
+    def tap_gate(self, w: Weights, name: str, value: Units) -> Units:
         scale, grid = (lax.stop_gradient(w[part][self.targets.index(name)]) for part in (SCALE, ROUNDING))
-        scaled = value * self.turned(scale[None])
+        scaled = value * self.convert_layout(scale[None])
         return jnp.where(w["now"], jnp.where(grid > 0, jnp.round(scaled * grid) / grid, scaled), value)
 
-    def scanned(
+    def scan(
         self, w: Weights, first: State, features: Tensor, real: Bool[Array, "steps b"] | None
     ) -> tuple[State, Gates]:
         counts = jnp.ones((len(features), 1), bool) if real is None else real
@@ -53,10 +53,10 @@ class Faulty(Recurrent):
         now, then = (counts & (rank == step) for step in (at, 1 + jnp.floor(source * (at - 1))))
 
         def advance(carry: tuple[State, Units], inputs: Any) -> tuple[tuple[State, Units], Gates]:
-            (state, saved), (now, then) = carry, (self.turned(flags[:, None]) for flags in inputs[2:])
+            (state, saved), (now, then) = carry, (self.convert_layout(flags[:, None]) for flags in inputs[2:])
             own, saved = {**w, "now": now}, jnp.where(then, state[-1], saved)
-            memory = self.gated(own, STATE, jnp.where(now & (source >= 0), saved, state[-1]))
-            state, shown = self.advance(own, (*state[:-1], self.kept(memory)), inputs[:2])
+            memory = self.tap_gate(own, STATE, jnp.where(now & (source >= 0), saved, state[-1]))
+            state, shown = self.advance(own, (*state[:-1], self.store_state(memory)), inputs[:2])
             return (state, saved), shown
 
         inputs = features, real, now | (counts & (earliest < 0)), then

@@ -1,4 +1,4 @@
-"""Normalisation."""
+"""Normalisation layers."""
 
 import math
 from dataclasses import dataclass
@@ -59,7 +59,7 @@ class LayerNorm(Op):
 
 @dataclass(frozen=True)
 class GroupNorm(Op):
-    """Standardises each input over space and over each of `groups` runs of channels."""
+    """Standardises each input over space and within each of `groups` groups of channels."""
 
     groups: int
     epsilon: float = 1e-3
@@ -79,7 +79,7 @@ class GroupNorm(Op):
 
 @dataclass(frozen=True)
 class Standardise(Op):
-    """By statistics that training leaves alone, whose shape `size` broadcasts against the input."""
+    """Standardises by a fixed mean and variance, whose shape `size` broadcasts against the input."""
 
     size: Shape
     invert: bool = False
@@ -98,6 +98,8 @@ class Standardise(Op):
 
 @dataclass(frozen=True)
 class UnitLength(Op):
+    """Scales each input to an L2 norm of 1 over `axes`."""
+
     axes: tuple[int, ...] = (-1,)  # they count the batch axis
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:

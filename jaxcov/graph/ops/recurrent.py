@@ -25,7 +25,7 @@ VECTORS = {"simple": "h", "gru": "hzr", "lstm": "hcifo"}  # what each kind of ce
 
 
 class Steps(NamedTuple):
-    """What one direction of a layer did, in the input's order. Padding repeats the state before it."""
+    """The states and gates of one direction of a layer, in the input's order. Padding repeats a state."""
 
     vectors: Mapping[str, Float[Array, "steps b units"]]
     real: Bool[Array, "steps b"] | None  # None if no step is padding
@@ -34,7 +34,7 @@ class Steps(NamedTuple):
 
 @dataclass(frozen=True)
 class Recurrent(Op):
-    """One direction of one layer. The weights' blocks are in Keras's order: i, f, g, o, or z, r, g.
+    """One direction of a recurrent layer. Its weights' blocks are in Keras's order: i, f, g, o or z, r, g.
 
     Its inputs are the sequence (steps, features); if `masked`, a flag for each step that is not padding; and
     then the first states, if they are not zeros.
@@ -73,47 +73,52 @@ class Recurrent(Op):
             weights["peepholes"] = Weight((3, self.units), initializers.zeros)
         return weights
 
-    def through(self, name: str, a: Units) -> Units:
+    def activate(self, name: str, a: Units) -> Units:
         return activation(name)(a if self.clip is None else jnp.clip(a, -self.clip, self.clip))
 
-    def turned(self, x: Tensor) -> Tensor:
-        """Between (…, b, units) and the layout within a step."""
+    def convert_layout(self, x: Tensor) -> Tensor:
+        """Converts between (…, b, units) and the layout that a subclass uses within a step."""
         return x
 
-    def kept(self, state: Units) -> Units:
+    def store_state(self, state: Units) -> Units:
+        """Returns a new state as it is. A subclass may make the compiler store it."""
         return state
 
-    def gated(self, w: Weights, name: str, value: Units) -> Units:
-        """Each gate passes through here, and the candidate as g."""
+    def tap_gate(self, w: Weights, name: str, value: Units) -> Units:
+        """Returns a gate's value, or the candidate's as g. A subclass may inject a fault here."""
         return value
 
     def next_state(
         self, w: Weights, a: Tensor, new: Callable[[Units], Units], state: State
     ) -> tuple[State, Gates]:
-        """The cells' equations. `a` are the blocks' sums, but for a GRU's last, which `new` gives from r."""
+        """Applies the cell's equations, and returns the new state and the gates.
+
+        `a` holds the pre-activations of the blocks, except for a GRU's candidate, which `new` computes from
+        r.
+        """
 
         def candidate(a: Units) -> Units:
-            return self.gated(w, "g", self.through(self.candidate, a))
+            return self.tap_gate(w, "g", self.activate(self.candidate, a))
 
         if self.cell == "simple":
-            return (self.through(self.candidate, a),), {}
+            return (self.activate(self.candidate, a),), {}
         if self.cell == "gru":
-            z, r = jnp.split(self.through(self.gate, a), 2, self.axis)
-            z, r = self.gated(w, "z", z), self.gated(w, "r", r)
-            return (self.kept(z * state[0] + (1 - z) * candidate(new(r))),), {"z": z, "r": r}
+            z, r = jnp.split(self.activate(self.gate, a), 2, self.axis)
+            z, r = self.tap_gate(w, "z", z), self.tap_gate(w, "r", r)
+            return (self.store_state(z * state[0] + (1 - z) * candidate(new(r))),), {"z": z, "r": r}
 
         def gate(index: int, a: Units, c: Units) -> Units:
             a = a + w["peepholes"][index] * c if self.peepholes else a
-            return self.gated(w, "ifo"[index], self.through(self.gate, a))
+            return self.tap_gate(w, "ifo"[index], self.activate(self.gate, a))
 
         (i, f, g, o), c = jnp.split(a, 4, self.axis), state[1]
         i, f = gate(0, i, c), gate(1, f, c)
-        c = self.kept(f * c + i * candidate(g))
+        c = self.store_state(f * c + i * candidate(g))
         o = gate(2, o, c)
-        return (self.kept(o * activation(self.output)(c)), c), {"i": i, "f": f, "o": o}
+        return (self.store_state(o * activation(self.output)(c)), c), {"i": i, "f": f, "o": o}
 
     def step(self, w: Weights, fed: Float[Array, "b blocks*units"], state: State) -> tuple[State, Gates]:
-        """`fed` is the step's input times the kernel, plus the bias."""
+        """Runs one step, given `fed`: the step's input times the kernel, plus the bias."""
         h, kernel, cut = state[0], w["recurrent_kernel"], 2 * self.units if self.cell == "gru" else None
         back = matmul(h, kernel if self.reset_after else kernel[:, :cut])
         back = back + w["bias"][1] if cut and self.reset_after and self.bias else back
@@ -131,26 +136,28 @@ class Recurrent(Op):
     def advance(
         self, w: Weights, state: State, inputs: tuple[Tensor, Bool[Array, " b"] | None]
     ) -> tuple[State, Gates]:
-        """The state after a step, which padding leaves as it is, and all that the step shows."""
+        """Returns the state after one step, which padding leaves as it is, and its states and gates."""
         features, real = inputs
         new, gates = self.fed_step(w, features, state)
         if real is not None:
-            new = tuple(jnp.where(self.turned(real[:, None]), *pair) for pair in zip(new, state, strict=True))
+            new = tuple(
+                jnp.where(self.convert_layout(real[:, None]), *pair) for pair in zip(new, state, strict=True)
+            )
         return new, dict(zip("hc", new, strict=False)) | gates
 
-    def scanned(
+    def scan(
         self, w: Weights, first: State, features: Tensor, real: Bool[Array, "steps b"] | None
     ) -> tuple[State, Gates]:
         return lax.scan(partial(self.advance, w), first, (features, real), reverse=self.reverse)
 
-    def unfolded(self, w: Weights, *x: Tensor) -> tuple[Tensor, Steps]:
-        """The output, and every step. Compiled code keeps only those vectors that it reads."""
+    def unroll(self, w: Weights, *x: Tensor) -> tuple[Tensor, Steps]:
+        """Returns the output, and the states and gates at every step. XLA drops those that are not read."""
         real = x[1].astype(bool).T if self.masked else None
         zeros = jnp.zeros((len(x[0]), self.units), x[0].dtype)
         first = x[1 + self.masked :] or (zeros,) * (1 + (self.cell == "lstm"))
 
-        first, features = jax.tree.map(self.turned, (first, x[0].swapaxes(0, 1)))
-        state, vectors = jax.tree.map(self.turned, self.scanned(w, first, features, real))
+        first, features = jax.tree.map(self.convert_layout, (first, x[0].swapaxes(0, 1)))
+        state, vectors = jax.tree.map(self.convert_layout, self.scan(w, first, features, real))
         steps, h = Steps(vectors, real, self.reverse), vectors["h"]
         if self.result != "sequence":
             return state[self.result == "cell"], steps
@@ -161,4 +168,4 @@ class Recurrent(Op):
         return h.swapaxes(0, 1), steps
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        return self.unfolded(w, *x)[0]
+        return self.unroll(w, *x)[0]

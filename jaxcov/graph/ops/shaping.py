@@ -11,7 +11,7 @@ from jaxcov.graph.ops.base import Op, Shape, Tensor, Weights
 
 @dataclass(frozen=True)
 class Reshape(Op):
-    """To `target`, in which one size may be -1."""
+    """Reshapes each input to `target`, in which one size may be -1."""
 
     target: Shape = (-1,)
     has_neurons = False
@@ -53,7 +53,7 @@ class Transpose(Op):
 
 @dataclass(frozen=True)
 class Slice(Op):
-    """Python's start, stop and step for each of the first axes after the batch."""
+    """Slices the first axes after the batch, each by Python's start, stop and step."""
 
     ranges: tuple[tuple[int | None, int | None, int | None], ...]
     has_neurons = False

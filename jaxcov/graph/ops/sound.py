@@ -1,4 +1,4 @@
-"""From a waveform to steps of features, by reshapes and matrix products, which are cheap to differentiate."""
+"""Turns a waveform into features by reshapes and matrix products, which are cheap to differentiate."""
 
 from dataclasses import dataclass
 
@@ -14,19 +14,19 @@ _HIGHEST = 8_000  # Hz; speech has little above
 _QUIET = 2**-12  # the RMS of white noise at which the logarithm levels off: 8 steps of 16-bit sound
 
 
-def _steps(shape: Shape, stride: int) -> int:
+def _count_steps(shape: Shape, stride: int) -> int:
     if len(shape) != 1:
         raise InputError(f"it takes one channel of sound, got shape {shape}")
     return -(-shape[0] // stride)
 
 
-def _blocks(x: Float[Array, "b samples"], count: int, size: int) -> Float[Array, "b count size"]:
+def _split_blocks(x: Float[Array, "b samples"], count: int, size: int) -> Float[Array, "b count size"]:
     return jnp.pad(x, ((0, 0), (0, count * size - x.shape[1]))).reshape(len(x), count, size)
 
 
 @dataclass(frozen=True)
 class LogMel(Op):
-    """log(1 + E / E₀) / 4 for the mean power E in each mel band of a Hann window of two hops.
+    """Computes log(1 + E / E₀) / 4 for the mean power E in each mel band of a Hann window of two hops.
 
     Samples run from -1 to 1. E₀ is the power of faint noise, so silence gives 0 and a finite gradient.
     A step holds `stacked` frames in a row.
@@ -50,10 +50,10 @@ class LogMel(Op):
             raise InputError(
                 f"it takes {RATES[0]:,} to {RATES[-1]:,} samples a second, got {self.sample_rate}"
             )
-        return _steps(inputs[0], self.stride), self.stacked * self.bands
+        return _count_steps(inputs[0], self.stride), self.stacked * self.bands
 
     def _matrices(self) -> tuple[Float[np.ndarray, "window waves"], Float[np.ndarray, "waves bands"]]:
-        """The windowed cosines and sines, and the weight of each one's square in each band."""
+        """Returns the windowed cosines and sines, and the weight of each one's square in each band."""
         size, top = 2 * self.hop, min(self.sample_rate / 2, _HIGHEST)
         hertz = np.arange(1, int(top * size / self.sample_rate) + 1) * self.sample_rate / size
         window = np.sin(np.pi * np.arange(size) / size) ** 2
@@ -66,7 +66,7 @@ class LogMel(Op):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         (steps, width), (waves, means) = self.shape(x[0].shape[1:]), self._matrices()
-        blocks = _blocks(x[0], steps * self.stacked + 1, self.hop)
+        blocks = _split_blocks(x[0], steps * self.stacked + 1, self.hop)
         frames = jnp.concatenate([blocks[:, :-1], blocks[:, 1:]], axis=2).reshape(-1, len(waves))
         power = jnp.matmul(
             jnp.square(jnp.matmul(frames, waves, precision=PRECISION)), means, precision=PRECISION
@@ -76,15 +76,18 @@ class LogMel(Op):
 
 @dataclass(frozen=True)
 class SoundMask(Op):
-    """1 for each step of `stride` samples that starts at or before the last sample that is not zero."""
+    """Flags each step of `stride` samples that starts at or before the last non-zero sample."""
 
     stride: int
     has_neurons = False
 
     def shape(self, *inputs: Shape) -> Shape:
-        return (_steps(inputs[0], self.stride),)
+        return (_count_steps(inputs[0], self.stride),)
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         (steps,) = self.shape(x[0].shape[1:])
-        heard, places = (_blocks(x[0], steps, self.stride) != 0).any(axis=2), jnp.arange(1, steps + 1)[None]
+        heard, places = (
+            (_split_blocks(x[0], steps, self.stride) != 0).any(axis=2),
+            jnp.arange(1, steps + 1)[None],
+        )
         return (places <= jnp.where(heard, places, 0).max(axis=1, keepdims=True)).astype(jnp.float32)

@@ -48,12 +48,12 @@ class Windowed(Op):
 
     @property
     def span(self) -> Shape:
-        """The stretch of input that one output reads."""
+        """The extent of the input that one output reads, along each axis."""
         return self.size
 
     @property
     def corner(self) -> Shape:
-        """Where its first window starts."""
+        """The position at which the first window starts."""
         return tuple(-before for before, _ in self.padding)
 
     def shape(self, *inputs: Shape) -> Shape:
@@ -63,8 +63,8 @@ class Windowed(Op):
         axes = zip(extent, self.span, self.stride, self.padding, strict=True)
         return (*((n + sum(pair) - span) // stride + 1 for n, span, stride, pair in axes), channels)
 
-    def padded_same(self, shape: Shape) -> "Windowed":
-        """With the padding that Keras calls "same" for an input of this shape."""
+    def pad_same(self, shape: Shape) -> "Windowed":
+        """Returns the operation with the padding that Keras calls "same" for an input of this shape."""
         padding = lax.padtype_to_pads(shape[:-1], self.span, self.stride, "SAME")
         return dataclasses.replace(self, padding=tuple((int(a), int(b)) for a, b in padding))
 
@@ -108,7 +108,7 @@ def _reduce_windows(op: Windowed, x: Tensor, start: float, combine: Callable[...
 
 @dataclass(frozen=True)
 class MaxPool(Windowed):
-    """A tied window sends its gradient to its first maximum."""
+    """Max pooling. A window with a tie sends its gradient to its first maximum."""
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         return _reduce_windows(self, x[0], -math.inf, lax.max)
@@ -116,7 +116,7 @@ class MaxPool(Windowed):
 
 @dataclass(frozen=True)
 class AveragePool(Windowed):
-    """Padding is left out of the mean."""
+    """Average pooling, which leaves the padding out of the mean."""
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         counts = np.ones((), np.float32)  # in NumPy, since XLA takes seconds to fold a large pool of ones
@@ -135,7 +135,7 @@ class GlobalPool(Op):
 
     def shape(self, *inputs: Shape) -> Shape:
         *extent, channels = inputs[0]
-        return (*[1] * len(extent) * self.keep_axes, channels)
+        return (*[1] * len(extent), channels) if self.keep_axes else (channels,)
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         reduce: Any = {"mean": jnp.mean, "max": jnp.max}[self.reduction]
@@ -144,7 +144,7 @@ class GlobalPool(Op):
 
 @dataclass(frozen=True)
 class ConvTranspose(Op):
-    """The gradient of a convolution, less `padding` at the edges, which may be negative.
+    """A transposed convolution, cropped by `padding` at the edges, which may be negative.
 
     The kernel is laid out as Keras does it: (*size, features, input channels / groups).
     """
@@ -181,7 +181,7 @@ class ConvTranspose(Op):
 
 @dataclass(frozen=True)
 class Resample(Op):
-    """Along each of the first axes after the batch, reads the input at `positions`.
+    """Reads the input at `positions` along each of the first axes after the batch.
 
     A position between two pixels mixes them linearly, and one beyond an edge reads the edge.
     """

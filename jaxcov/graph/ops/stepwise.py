@@ -1,4 +1,4 @@
-"""Any operation, applied to each step of a sequence alone."""
+"""Applies an operation to each step of a sequence, as Keras's TimeDistributed does."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights
 
 @dataclass(frozen=True)
 class EachStep(Op):
-    """The operation is held as its name and its fields' values, so that it can be saved."""
+    """Maps an operation over the time axis. It holds its name and fields, so that it can be saved."""
 
     kind: str
     settings: tuple[Any, ...]

@@ -17,7 +17,10 @@ HIDING = 1e4  # masks move a score by this much or more, so that a softmax ignor
 
 
 def _divide_exactly(x: Tensor, y: Tensor) -> Tensor:
-    """XLA multiplies by the reciprocal of a shared divisor, and 41 × (1 / 41) is below 1 in float32."""
+    """Divides without the shortcut that XLA takes for a shared divisor.
+
+    It would multiply by the reciprocal, and 41 × (1 / 41) is below 1 in float32.
+    """
     return x / jnp.where(jnp.isnan(x), x, y)
 
 
@@ -28,8 +31,8 @@ def _local_response(x: Tensor, size: int, alpha: float, beta: float, bias: float
     return x / (bias + alpha / size * energy) ** beta
 
 
-def _root(x: Tensor) -> Tensor:
-    """At zero its slope is 0, since an infinite one would turn a whole gradient into NaNs."""
+def _safe_sqrt(x: Tensor) -> Tensor:
+    """Returns the square root, with a slope of 0 at zero: an infinite one would turn a gradient into NaNs."""
     return jnp.where(x == 0, 0, jnp.sqrt(jnp.where(x == 0, 1, x)))
 
 
@@ -49,7 +52,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(jnp, name) for name in _NUMPY.split()},
     **{name: functools.partial(reduce, keepdims=True) for name, reduce in _REDUCTIONS.items()},
-    "sqrt": _root,
+    "sqrt": _safe_sqrt,
     "erf": lax.erf,
     "nonzero": lambda x: x != 0,
     "quotient": lambda x, y: lax.div(x.astype(jnp.int32), y.astype(jnp.int32)),
@@ -71,7 +74,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 @dataclass(frozen=True)
 class Apply(Op):
-    """One of `FUNCTIONS`, on each input of the batch by itself. Axes in `settings` omit the batch."""
+    """Applies one of `FUNCTIONS` to each input of the batch. Axes in `settings` omit the batch."""
 
     function: str
     settings: tuple[Any, ...] = ()
@@ -91,7 +94,7 @@ class Move(Apply):
 
 @dataclass(frozen=True)
 class OneHot(Op):
-    """A number outside the vocabulary gives zeros."""
+    """Encodes token ids as one-hot vectors. An id outside the vocabulary gives zeros."""
 
     vocabulary: int
     wraps: bool = True  # a negative number counts from the end
@@ -112,7 +115,7 @@ def _value(w: Weights, learnt: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class Constant(Op):
-    """The same tensor for every input. Training moves it only if it is `learnt`."""
+    """Gives the same tensor for every input. Training changes it only if it is `learnt`."""
 
     size: Shape
     learnt: bool = False

@@ -1,4 +1,4 @@
-"""Token numbers and padding."""
+"""Operations on token ids and padding."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from jaxcov.graph.ops.shaping import Reshape
 
 @dataclass(frozen=True)
 class Whole(Reshape):
-    """A cast to integers. It leaves tokens as they are, so an embedding is found behind it."""
+    """Truncates to integers. That leaves token ids as they are, so an embedding is still found behind it."""
 
     def shape(self, *inputs: Shape) -> Shape:
         return inputs[0]
@@ -23,7 +23,7 @@ class Whole(Reshape):
 
 @dataclass(frozen=True)
 class Embedding(Op):
-    """A NaN or a number outside the vocabulary gives NaNs."""
+    """Looks token ids up in a table. A NaN or an id outside the vocabulary gives NaNs."""
 
     vocabulary: int
     features: int
@@ -41,7 +41,7 @@ class Embedding(Op):
 
 @dataclass(frozen=True)
 class Mask(Op):
-    """1 for each step that is not padding. A step is one number or, if `features`, the whole last axis."""
+    """Flags each step that is not padding. A step is one number or, if `features`, the whole last axis."""
 
     padding: float = 0.0
     features: bool = False
@@ -69,7 +69,7 @@ class FillPadding(Op):
 
 @dataclass(frozen=True)
 class FirstSteps(Op):
-    """From a sequence's length to a flag for each of its `steps` that is not padding."""
+    """Turns a sequence's length into a mask of its `steps`, which flags those that are not padding."""
 
     steps: int
     has_neurons = False
@@ -83,7 +83,7 @@ class FirstSteps(Op):
 
 @dataclass(frozen=True)
 class LastStep(Op):
-    """The last step, or if `reverse` the first, among those that a second input flags, if there is one.
+    """Picks the last step, or if `reverse` the first, among those that an optional mask flags.
 
     It takes a recurrent layer's last h from its sequence, which spares a second run.
     """
@@ -103,10 +103,10 @@ class LastStep(Op):
 
 @dataclass(frozen=True)
 class ThroughPadding(Recurrent):
-    """Flax's masked layer. Padding changes no last state, but in the sequence the cell runs on."""
+    """A masked layer as Flax runs it: padding leaves the last state alone, but the sequence runs on."""
 
-    def unfolded(self, w: Weights, *x: Tensor) -> tuple[Tensor, Steps]:
-        y, steps = super().unfolded(w, *x)
+    def unroll(self, w: Weights, *x: Tensor) -> tuple[Tensor, Steps]:
+        y, steps = super().unroll(w, *x)
         last = [steps.vectors[name][0 if self.reverse else -1] for name in "hc" if name in steps.vectors]
-        beyond, _ = super().unfolded(w, x[0], 1 - x[1], *last)
+        beyond, _ = super().unroll(w, x[0], 1 - x[1], *last)
         return jnp.where(x[1][..., None] != 0, y, beyond), steps

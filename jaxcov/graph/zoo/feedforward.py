@@ -76,14 +76,14 @@ def _vgg(depths: Shape, net: GraphBuilder, classes: int) -> None:
 
 
 def _resnet50(net: GraphBuilder, classes: int) -> None:
-    def normalised(name: str, conv: ops.Conv, source: str, *, same: bool = True) -> str:
+    def conv_bn(name: str, conv: ops.Conv, source: str, *, same: bool = True) -> str:
         net.add(f"{name}_conv", conv, source, same=same)
         return net.add(f"{name}_bn", ops.BatchNorm(1.001e-5))
 
     def relu(name: str) -> str:
         return net.add(name, ops.Activate(), activation="relu")
 
-    normalised("conv1", _conv(64, 7, 2), net.add("conv1_pad", ops.Pad(((3, 3), (3, 3)))), same=False)
+    conv_bn("conv1", _conv(64, 7, 2), net.add("conv1_pad", ops.Pad(((3, 3), (3, 3)))), same=False)
     relu("conv1_relu")
     net.add("pool1_pad", ops.Pad(((1, 1), (1, 1))))
     net.add("pool1_pool", _pool(3))
@@ -91,11 +91,11 @@ def _resnet50(net: GraphBuilder, classes: int) -> None:
         for block in range(1, blocks + 1):
             name, shortcut = f"conv{stage}_block{block}", net.last
             stride = 2 if block == 1 and stage > 2 else 1
-            normalised(f"{name}_1", _conv(width, 1, stride), shortcut)
-            normalised(f"{name}_2", _conv(width, 3), relu(f"{name}_1_relu"))
-            main = normalised(f"{name}_3", _conv(4 * width, 1), relu(f"{name}_2_relu"))
+            conv_bn(f"{name}_1", _conv(width, 1, stride), shortcut)
+            conv_bn(f"{name}_2", _conv(width, 3), relu(f"{name}_1_relu"))
+            main = conv_bn(f"{name}_3", _conv(4 * width, 1), relu(f"{name}_2_relu"))
             if block == 1:
-                shortcut = normalised(f"{name}_0", _conv(4 * width, 1, stride), shortcut)
+                shortcut = conv_bn(f"{name}_0", _conv(4 * width, 1, stride), shortcut)
             net.add(f"{name}_add", ops.Merge("add"), shortcut, main)
             relu(f"{name}_out")
     net.add("avg_pool", ops.GlobalPool("mean"))
@@ -109,7 +109,7 @@ class Architecture(NamedTuple):
     preprocessing: Preprocessing = Preprocessing()  # of the published weights
 
     def graph(self, input_shape: Shape | None = None, outputs: int | None = None) -> Graph:
-        """At its published sizes, unless others are given."""
+        """Builds the graph at its published sizes, unless others are given."""
         net = GraphBuilder(input_shape or self.input_shape)
         self.layers(net, outputs or self.outputs)
         return net.graph()

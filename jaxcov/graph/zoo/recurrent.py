@@ -33,7 +33,7 @@ class SizeOptions(Options):
 
 
 class Design(NamedTuple):
-    """All that decides a network, but for the shape of its input and the number of its outputs."""
+    """Everything that decides a network, except for the shape of its input and the number of its outputs."""
 
     size: SizeOptions = SizeOptions()
     tokens: int | None = None  # how many there are, if it reads text
@@ -43,13 +43,13 @@ class Design(NamedTuple):
     extra: int = 8  # how many more tokens a decoder may write than it read
 
 
-def _dropout(design: Design, net: GraphBuilder, index: int, mask: str | None) -> None:
+def _add_dropout(design: Design, net: GraphBuilder, index: int, mask: str | None) -> None:
     if design.size.dropout:
         net.add(f"dropout_{index}", ops.Dropout(design.size.dropout), mask=mask)
 
 
-def _steps(design: Design, net: GraphBuilder) -> str | None:
-    """Turns the input into steps of features. Returns their mask."""
+def _add_features(design: Design, net: GraphBuilder) -> str | None:
+    """Adds the layers that turn the input into steps of features, and returns the name of their mask."""
     mask, shape = None, net.shapes[INPUT]
     if design.sample_rate:
         features = ops.LogMel(design.sample_rate)
@@ -67,13 +67,15 @@ def _steps(design: Design, net: GraphBuilder) -> str | None:
             steps, mask = net.last, net.add("mask", ops.Mask(design.padding, features=True), inner=True)
             net.last = steps
         return mask
-    _dropout(design, net, 0, mask)
+    _add_dropout(design, net, 0, mask)
     return mask
 
 
-def _stack(design: Design, net: GraphBuilder, cell: str, name: str, result: str, *, both: bool) -> str | None:
-    """The steps and the recurrent layers, of which the last gives `result`. Returns the steps' mask."""
-    mask, size = _steps(design, net), design.size
+def _add_recurrent_stack(
+    design: Design, net: GraphBuilder, cell: str, name: str, result: str, *, both: bool
+) -> str | None:
+    """Adds the input and recurrent layers, the last of which gives `result`. Returns their mask."""
+    mask, size = _add_features(design, net), design.size
     for index in range(1, size.depth + 1):
         gives = result if index == size.depth else "sequence"
         layer, kept = f"{name}_{index}", mask if gives == "sequence" else None
@@ -95,12 +97,12 @@ def _stack(design: Design, net: GraphBuilder, cell: str, name: str, result: str,
             net.add(layer, ops.Concatenate(), *halves, mask=kept)
         else:
             net.add(layer, op(), *inputs, mask=kept)
-        _dropout(design, net, index, kept)
+        _add_dropout(design, net, index, kept)
     return mask
 
 
 def _one_answer(cell: str, name: str, design: Design, net: GraphBuilder, outputs: int) -> None:
-    _stack(design, net, cell, name, "last", both=False)
+    _add_recurrent_stack(design, net, cell, name, "last", both=False)
     if design.regression:
         net.add("prediction", ops.Dense(outputs))
     else:
@@ -109,12 +111,12 @@ def _one_answer(cell: str, name: str, design: Design, net: GraphBuilder, outputs
 
 
 def _each_step(design: Design, net: GraphBuilder, tokens: int, *, both: bool) -> None:
-    mask = _stack(design, net, "lstm", "lstm", "sequence", both=both)
+    mask = _add_recurrent_stack(design, net, "lstm", "lstm", "sequence", both=both)
     net.add("logits", ops.Dense(tokens), mask=mask)
 
 
 def _encoder_decoder(design: Design, net: GraphBuilder, tokens: int) -> None:
-    mask, encoded = _stack(design, net, "lstm", "encoder", "sequence", both=True), net.last
+    mask, encoded = _add_recurrent_stack(design, net, "lstm", "encoder", "sequence", both=True), net.last
     mask = mask or net.add("mask", ops.Mask(float("inf"), features=True), inner=True)  # every step is real
     answered = net.add("answered", ops.AnswerMask(design.extra), mask, inner=True)
     decoder = ops.AttentionDecoder(tokens, design.size.units, design.size.embedding or 64, design.extra)

@@ -123,7 +123,7 @@ class KerasCall:
         if moved and activation in ACROSS_CHANNELS:
             raise InputError(f"{activation} over the last axis of channels-first data is not supported")
         if same and isinstance(op, ops.Windowed):
-            op = op.padded_same(self.shape(inputs[0]))
+            op = op.pad_same(self.shape(inputs[0]))
         for _ in range(0 if isinstance(op, _ANY_RANK) else self.steps):
             op = ops.EachStep.of(op)
         name = self.draft.unique(f"{self.name}:{inner}") if inner else self.name

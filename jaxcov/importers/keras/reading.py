@@ -156,7 +156,7 @@ class _KerasImporter:
         outputs, errors = [self._describe_output(index, shape) for index in range(len(self._names))], []
         for output in outputs:
             try:
-                output.built()
+                output.build_graph()
                 return outputs
             except InputError as error:
                 errors.append(error)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcov.graph.constraints import NON_NEGATIVE, NORM, UNKNOWN, WeightConstraint
 from jaxcov.graph.graph import Graph
-from jaxcov.graph.tying import Key, WeightTying, constants, list_weights
+from jaxcov.graph.tying import Key, WeightTying, find_constants, list_weights
 from jaxcov.importers.keras.architecture import MODELS, Layer, Version, is_custom
 
 
@@ -96,6 +96,6 @@ def read_tying(model: Layer, version: Version, slots: Iterable[Slot], graph: Gra
             frozen.add(slot.key)
         if constraint := _read_constraint(slot, graph):
             constraints.append((slot.key, constraint))
-    if frozen | constants(graph) >= set(list_weights(graph)):
+    if frozen | find_constants(graph) >= set(list_weights(graph)):
         frozen.clear()
     return WeightTying(frozen=frozenset(frozen), constraints=tuple(constraints))

@@ -39,7 +39,7 @@ class KerasStore(WeightStore):
         }
         architecture = ZOO.get(named) or as_path(named) if named else None
         builder = open_keras(self._path, architecture, file._replace(layers=layers))
-        return builder.giving(self._output).build(self._shape)
+        return builder.select_output(self._output).build(self._shape)
 
     def write(self, arrays: Arrays, path: Path) -> None:
         with h5py.File(weights := self._hdf5(), "r+") as file:

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from jaxcov.core.errors import InputError
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.module import Params
-from jaxcov.graph.tying import FROZEN, OWN, WeightTying, constants, list_weights
+from jaxcov.graph.tying import FROZEN, OWN, WeightTying, find_constants, list_weights
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore, fitted_to
 
 NONE = -1
@@ -100,7 +100,7 @@ class Origins(NamedTuple):
 class _Tracer:
     def __init__(self, store: WeightStore, graph: Graph, params: Params) -> None:
         self.store, self.graph, self.start = store, graph, _flat(graph, params)
-        fixed = constants(graph)
+        fixed = find_constants(graph)
         sizes = [np.size(params[layer][name]) for layer, name in list_weights(graph)]
         self.fixed = np.repeat([key in fixed for key in list_weights(graph)], sizes).astype(bool)
 

@@ -51,7 +51,7 @@ def _evaluate(
 ) -> tuple[Kills, np.ndarray]:
     """Trains and scores the mutants, with checkpoints on the way."""
     evaluation = job.evaluation
-    with signals.deferred() as asked:
+    with signals.defer_signals() as asked:
 
         def pause() -> None:
             stop = hosts.anywhere(asked.is_set())
@@ -77,7 +77,7 @@ def _run(job: MutationJob, directory: RunDirectory, clock: Clock, terminal: Term
     messages.print_inputs(terminal, inputs, job.training)
     with timed("score"):
         scores = evaluation.run_original(job.least)
-        messages.mutating(terminal, inputs, scores, evaluation.scorer.max_gap, job.list_unused())
+        messages.print_mutation_setup(terminal, inputs, scores, evaluation.scorer.max_gap, job.list_unused())
         if ended := directory.ended(describe := functools.partial(_record, job, scores, directory)):
             return ended
         evaluation.add(job.make_mutants())

@@ -19,7 +19,7 @@ from jaxcov.data.loading import Data
 from jaxcov.graph.model import Model
 from jaxcov.graph.module import Params
 from jaxcov.graph.preprocessing import split_preprocessing
-from jaxcov.graph.tying import WeightTying, constants, describe_frozen
+from jaxcov.graph.tying import WeightTying, describe_frozen, find_constants
 from jaxcov.importers.loading import Spec
 from jaxcov.importers.writing.destination import Destination, held
 from jaxcov.jobs.repair.rows import sides, subset
@@ -152,7 +152,7 @@ def repair(
     held_out, training = _on_rows(inputs, split.held_out), _on_rows(inputs, split.training)
     destination = None if out is None else Destination(model, start, out)
     tying = destination.tying if destination else start.find_tying()
-    tying = tying.combine(WeightTying(frozen=frozenset(constants(start.graph))))
+    tying = tying.combine(WeightTying(frozen=frozenset(find_constants(start.graph))))
     tying.check_trainable(start.graph, start.name)
     frozen = tuple(tying.list_frozen(start.graph))
     tuning = Tuning(training, split.usable, tying, options)

@@ -25,8 +25,8 @@ def _rows(path: Path) -> list[dict[str, str]]:
 
 def _coverage(run: Run) -> Page:
     summary, entries = run.summary, run.summary["coverage"]
-    page = Page("", coverage.covered(entries[:1], counted(summary["seeds"], "row")))
-    page.reasons += [f"{coverage.covered(entries[1:], 'They also')}."] * (len(entries) > 1)
+    page = Page("", coverage.describe_coverage(entries[:1], counted(summary["seeds"], "row")))
+    page.reasons += [f"{coverage.describe_coverage(entries[1:], 'They also')}."] * (len(entries) > 1)
     page.reasons += coverage.weakest_layers(entries)
     if summary["not_finite"]:
         page.reasons.append(f"Left out for a NaN or an infinity: {counted(summary['not_finite'], 'row')}.")

@@ -1,1 +1,1 @@
-"""A run or a sweep as one HTML page that needs no other file."""
+"""Renders a run or a sweep as one HTML page that needs no other file."""

@@ -1,4 +1,4 @@
-"""The parts of a page that tell of coverage."""
+"""The parts of a page that report coverage."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -17,21 +17,22 @@ def _score(covered: float, total: int | None) -> Share:
     return Share(f"{covered / (total or 1):.1%}", covered / (total or 1))
 
 
-def covered(entries: Sequence[Entry], what: str) -> str:
-    """In a sentence, for the first model."""
+def describe_coverage(entries: Sequence[Entry], what: str) -> str:
+    """Returns a sentence that gives the first model's coverage."""
     parts = (
         f"{_score(e['covered'], e['total']).text} of {e['criterion']}" for e in entries if not e["model"]
     )
     return f"{what} cover {', '.join(parts)}"
 
 
-def _telling(entries: Sequence[Entry]) -> Entry:
-    """KMNC if it is there, since a threshold says more of a layer's type than of the data."""
+def _pick_main_entry(entries: Sequence[Entry]) -> Entry:
+    """Picks KMNC if it is there, since a threshold says more about a layer's type than about the data."""
     return next((each for each in entries if each["criterion"].lower().startswith("kmnc")), entries[0])
 
 
 def weakest_layers(entries: Sequence[Entry]) -> list[str]:
-    entry = _telling(entries)
+    """Returns a sentence that names the least covered layers, or nothing if there is no contrast."""
+    entry = _pick_main_entry(entries)
     shares = {name: own / total for name, (own, total) in entry["layers"].items() if total and own < total}
     if len(entry["layers"]) < 2 or not shares:
         return []
@@ -40,19 +41,22 @@ def weakest_layers(entries: Sequence[Entry]) -> list[str]:
 
 
 def tables(columns: Mapping[str, Sequence[Entry]], models: Sequence[str]) -> list[Any]:
-    """Each column has an entry for the same models and criteria: in all, and then layer by layer."""
+    """Returns a table of total coverage, and then a folded one by layer for each criterion.
+
+    Every column must have entries for the same models and criteria.
+    """
     rows, folds = [], list[Fold]()
     for entries in zip(*columns.values(), strict=True):
         first = entries[0]
-        name = first["criterion"] + f" of {models[first['model']]}" * (len(models) > 1)
+        name = first["criterion"] + (f" of {models[first['model']]}" if len(models) > 1 else "")
         about = " ".join(filter(None, [f"{parse_criterion(first['criterion']).about}.", first["note"]]))
         rows.append([name, about, *(_score(each["covered"], each["total"]) for each in entries)])
         layers = [
             [layer, "" if total is None else total, *(_score(*each["layers"][layer]) for each in entries)]
             for layer, (_, total) in first["layers"].items()
         ]
-        by_layer = Table(["layer", "to cover", *columns], layers)
-        folds += [
-            Fold(f"{name} by layer", [by_layer], open=first is _telling(next(iter(columns.values()))))
-        ] * bool(layers)
+        if layers:
+            by_layer = Table(["layer", "to cover", *columns], layers)
+            is_open = first is _pick_main_entry(next(iter(columns.values())))
+            folds.append(Fold(f"{name} by layer", [by_layer], open=is_open))
     return [Table(["criterion", "what it counts", *columns], rows, 2), *folds] if rows else []

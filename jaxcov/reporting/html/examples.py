@@ -1,4 +1,4 @@
-"""One finding as a page shows it: beside its seed, with their difference."""
+"""Shows one finding on a page, beside its seed and their difference."""
 
 import io
 from typing import Any
@@ -12,8 +12,8 @@ from jaxcov.data.readers.sound import wav_bytes
 from jaxcov.planning.inputs import Inputs
 from jaxcov.reporting import sheet
 from jaxcov.reporting.html.page import Example, Marked, Picture, Table, uri
-from jaxcov.reporting.listing import stretches
-from jaxcov.reporting.showing import answers
+from jaxcov.reporting.listing import diff_tokens
+from jaxcov.reporting.showing import describe_answers
 from jaxcov.store.folder import Part
 
 _TITLES = "seed", "finding", "difference"
@@ -25,49 +25,51 @@ def _png(image: Image.Image) -> str:
     return uri("image/png", file.getvalue())
 
 
-def _sounds(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[str]:
-    """The difference is as loud as it is in the finding."""
+def _encode_sounds(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[str]:
+    """Returns URIs of the seed, the finding and their difference, which keeps its loudness."""
     moved = x.astype(float) - seed
     moved = moved if x.dtype.kind == "f" else moved.clip(-(2**15), 2**15 - 1).astype(np.int16)
     rate = inputs.data.sample_rate
     return [uri("audio/wav", wav_bytes(sound, rate)) if rate else "" for sound in (seed, x, moved)]
 
 
-def _shown(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[Any]:
+def _draw_change(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[Any]:
     domain = inputs.inferred.domain
     if domain.kind == TEXT:
-        return [Marked(list(stretches(seed, x, inputs.models[0].vocabulary, domain.padding)))]
+        return [Marked(list(diff_tokens(seed, x, inputs.models[0].vocabulary, domain.padding)))]
     if domain.kind == AUDIO:
-        drawn = map(_png, sheet.waveforms(inputs, seed, x))
-        return list(map(Picture, drawn, _TITLES, _sounds(inputs, seed, x)))
+        drawn = map(_png, sheet.draw_waveforms(inputs, seed, x))
+        return list(map(Picture, drawn, _TITLES, _encode_sounds(inputs, seed, x)))
     if domain.kind == IMAGE:
         side = _SMALL_SIDE if max(domain.shape[:2]) <= _SMALL_SIDE else _LARGE_SIDE
-        return list(map(Picture, map(_png, sheet.pictures(inputs, seed, x, side)), _TITLES))
-    rows, others = sheet.changed_features(inputs, seed, x)
-    return [Table(["feature", *_TITLES], rows + [[f"and {others:,} more", "", "", ""]] * bool(others))]
+        return list(map(Picture, map(_png, sheet.draw_images(inputs, seed, x, side)), _TITLES))
+    rows, others = sheet.list_changed_features(inputs, seed, x)
+    if others:
+        rows.append([f"and {others:,} more", "", "", ""])
+    return [Table(["feature", *_TITLES], rows)]
 
 
-def size(inputs: Inputs | None, distance: float) -> str:
+def format_distance(inputs: Inputs | None, distance: float) -> str:
     if inputs and inputs.inferred.domain.kind == TEXT:
         return counted(int(distance), "edit")
     return f"{distance:,.0f}" if distance >= 1000 else f"{distance:.3g}"
 
 
-def example(inputs: Inputs, names: list[str], finding: Part) -> Example:
-    row, (expected, *got) = int(finding["seed_row"][0]) - inputs.data.first_row, answers(inputs, finding, 0)
+def make_example(inputs: Inputs, names: list[str], finding: Part) -> Example:
+    row, (expected, *got) = (
+        int(finding["seed_row"][0]) - inputs.data.first_row,
+        describe_answers(inputs, finding, 0),
+    )
     said = got[0] if len(got) == 1 else ", ".join(map(" from ".join, zip(got, names, strict=True)))
-    change = size(inputs, finding["distance"][0])
+    change = format_distance(inputs, finding["distance"][0])
     if "l0" in finding:
         change = f"{counted(int(finding['l0'][0]), 'value')} changed by up to {change}"
-    if inputs.inferred.domain.kind not in (
-        IMAGE,
-        AUDIO,
-        TEXT,
-    ):  # its table has each change in the data's units
+    if inputs.inferred.domain.kind not in (IMAGE, AUDIO, TEXT):
+        # Its table has each change in the data's units.
         change = f"{counted(int(finding['l0'][0]), 'value')} changed"
     detail = [finding[name][0] for name in ("detail", "mutation") if name in finding and finding[name][0]]
     caption = "; ".join(
         [f"{inputs.data.describe_row(row)}: expected {expected}, got {said}", *detail, change]
     )
     seed = inputs.data.take(np.array([row]))
-    return Example(caption, _shown(inputs, seed, finding["x"]))
+    return Example(caption, _draw_change(inputs, seed, finding["x"]))

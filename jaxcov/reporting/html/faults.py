@@ -1,4 +1,4 @@
-"""A run's findings in groups: by what was expected, what came out, and the kind of change."""
+"""Groups a run's findings by the expected answer, the model's answer, and the kind of change."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from jaxtyping import Int
 from jaxcov.core.buffers import join_rows, take_rows
 from jaxcov.core.task import find_task
 from jaxcov.planning.inputs import Inputs
-from jaxcov.reporting.showing import answers
+from jaxcov.reporting.showing import describe_answers
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.store.folder import Part, Run
 from jaxcov.tasks.base import Task
@@ -38,14 +38,14 @@ class Group(NamedTuple):
     seeds: Int[np.ndarray, " seeds"]  # the place of each one's smallest finding, smallest first
 
 
-def light_columns(run: Run) -> Part:
-    """All findings without their inputs, which may not fit in memory."""
+def read_light_columns(run: Run) -> Part:
+    """Reads all findings without their inputs, which may not fit in memory."""
     parts = [{name: part[name] for name in _LIGHT if name in part} for part in run.parts()]
     return join_rows(parts) if parts else {}
 
 
-def whole_findings(run: Run, places: Sequence[int]) -> dict[int, Part]:
-    """Each as a part of one row."""
+def read_whole_findings(run: Run, places: Sequence[int]) -> dict[int, Part]:
+    """Reads the findings at these positions with their inputs, each as a part of one row."""
     found, wanted, start = {}, np.array(places, int), 0
     for part in run.parts() if len(places) else ():
         for place in wanted[(wanted >= start) & (wanted < start + len(part["x"]))].tolist():
@@ -54,7 +54,7 @@ def whole_findings(run: Run, places: Sequence[int]) -> dict[int, Part]:
     return found
 
 
-def _changes(run: Run, findings: Part) -> np.ndarray:
+def _name_changes(run: Run, findings: Part) -> np.ndarray:
     if "change" in findings:
         return findings["change"]
     if "mutation" in findings:  # the last of a fuzzer's
@@ -62,8 +62,11 @@ def _changes(run: Run, findings: Part) -> np.ndarray:
     return np.full(len(findings["kind"]), run.summary["settings"].get("constraint", "gradient steps"))
 
 
-def _faults(findings: Part, task: Task) -> tuple[Int[np.ndarray, "n columns"], Any]:
-    """Rows that are equal for one fault. Also gives each finding's first model at fault, or its direction."""
+def _make_fault_keys(findings: Part, task: Task) -> tuple[Int[np.ndarray, "n columns"], Any]:
+    """Returns a key for each finding, which is equal for findings of the same fault.
+
+    It also returns each finding's first model at fault or, for a regression, whether the output rose.
+    """
     count = len(findings["got"])
     expected = findings["baseline" if task.predicts_next else "expected"].reshape(count, 1, -1)
     got = findings["got"].reshape(*findings["got"].shape[:2], -1)
@@ -75,12 +78,12 @@ def _faults(findings: Part, task: Task) -> tuple[Int[np.ndarray, "n columns"], A
     return np.hstack([expected[:, 0], got[np.arange(count), model]]), model
 
 
-def grouped(run: Run, findings: Part, inputs: Inputs | None) -> list[Group]:
-    """Those with most seeds first."""
+def group_findings(run: Run, findings: Part, inputs: Inputs | None) -> list[Group]:
+    """Returns the groups of findings, starting with those that come from the most seeds."""
     if not len(findings.get("got", ())):
         return []
-    changes, task = _changes(run, findings), find_task(run.summary["settings"]["task"])
-    (faults, which), broken = _faults(findings, task), findings["kind"] == NOT_FINITE
+    changes, task = _name_changes(run, findings), find_task(run.summary["settings"]["task"])
+    (faults, which), broken = _make_fault_keys(findings, task), findings["kind"] == NOT_FINITE
     keys = np.c_[faults, broken, np.unique(changes, return_inverse=True)[1]].astype(np.int64)
     group = np.unique(np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}")[:, 0], return_inverse=True)[1]
     # A slight turn moves a sharp edge as far as a large one does, so it is measured by its own amounts.
@@ -89,18 +92,22 @@ def grouped(run: Run, findings: Part, inputs: Inputs | None) -> list[Group]:
     pairs = group[order] * (findings["seed_row"].max() + 1) + findings["seed_row"][order]
     order = order[np.sort(np.unique(pairs, return_index=True)[1])]
 
-    def named(place: int) -> tuple[str, str]:
+    def name_answers(place: int) -> tuple[str, str]:
         if findings["got"].dtype.kind == "f":
             what = "perplexity" if task.predicts_next else "output"
             return f"the seed's {what}", "higher" if which[place] else "lower"
         stored = findings["expected"][place], *findings["got"][place]
-        told = answers(inputs, findings, place) if inputs else [str(each[each >= 0])[1:-1] for each in stored]
+        told = (
+            describe_answers(inputs, findings, place)
+            if inputs
+            else [str(each[each >= 0])[1:-1] for each in stored]
+        )
         return told[0], told[1 + which[place]]
 
     groups = []
     members = np.split(order, np.flatnonzero(np.diff(group[order])) + 1)
     for count, seeds in zip(np.bincount(group).tolist(), members, strict=True):
-        expected, got = named(first := seeds[0])
+        expected, got = name_answers(first := seeds[0])
         groups.append(
             Group(expected, "not finite" if broken[first] else got, str(changes[first]), count, seeds)
         )

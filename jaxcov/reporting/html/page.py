@@ -1,4 +1,4 @@
-"""What a page is made of, and its HTML. The template escapes every text, and the page may run no script."""
+"""A page's blocks and their rendering. The template escapes every text, and the page may run no script."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ MOST_ROWS = 500  # of a table, so that a page opens quickly
 
 
 class Share(NamedTuple):
-    """A cell with a bar."""
+    """A table cell that shows a share as a bar."""
 
     text: str
     share: float | None
@@ -72,7 +72,7 @@ class Page:
 
 
 class Transcript(Terminal):
-    """Keeps as blocks what a command would print."""
+    """A terminal that collects what a command prints, as blocks of a page."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -89,12 +89,12 @@ def uri(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def plotted(figure: Any, caption: str) -> Picture:
+def embed_figure(figure: Any, caption: str) -> Picture:
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return Picture(uri("image/svg+xml", file.getvalue()), caption)
 
 
-def _shown(value: object) -> object:
+def _format_value(value: object) -> object:
     if isinstance(value, int):
         return f"{value:,}"
     return value if hasattr(value, "__html__") else printable(value)
@@ -104,7 +104,7 @@ def html(page: Page) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__, "."),
         autoescape=True,
-        finalize=_shown,
+        finalize=_format_value,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,

@@ -14,8 +14,18 @@ from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.sampling import describe_sample
 from jaxcov.reporting.html import coverage, examples, faults
 from jaxcov.reporting.html.faults import Group
-from jaxcov.reporting.html.page import DownloadLink, Fold, Page, Picture, Section, Share, Table, plotted, uri
-from jaxcov.reporting.progress import progress_figure
+from jaxcov.reporting.html.page import (
+    DownloadLink,
+    Fold,
+    Page,
+    Picture,
+    Section,
+    Share,
+    Table,
+    embed_figure,
+    uri,
+)
+from jaxcov.reporting.progress import plot_progress
 from jaxcov.search.auto.portfolio import DISCRETE, NATURAL
 from jaxcov.store.folder import Part, Run
 
@@ -34,7 +44,7 @@ def _share(part: int, whole: int) -> str:
 
 
 def _keeps_answer(summary: dict[str, Any], inputs: Inputs | None) -> bool:
-    """Whether the changes that were found leave the right answer as it is."""
+    """Tells whether the changes that were found leave the right answer as it is."""
     if "families" in summary:
         return all(
             own.get("keeps_answer", True) for own in summary["families"].values() if own["failing_seeds"]
@@ -66,16 +76,16 @@ def _verdict(summary: dict[str, Any], cut_short: bool, keeps_answer: bool) -> st
     return f"{told}, but the search was cut short" if cut_short else told
 
 
-def _typical(findings: Part, rows: Any, inputs: Inputs | None) -> str:
-    """The least and the median, over the seeds, of each one's smallest change."""
+def _describe_typical_change(findings: Part, rows: Any, inputs: Inputs | None) -> str:
+    """Describes the least and the median, over the seeds, of each seed's smallest change."""
     seeds, distances = findings["seed_row"][rows], findings["distance"][rows]
     order = np.argsort(distances)
     least = np.sort(distances[order][np.unique(seeds[order], return_index=True)[1]])
-    smallest, median = (examples.size(inputs, least[at]) for at in (0, (len(least) - 1) // 2))
-    return f"the first at a change of {smallest}" + f" and half by {median}" * (len(least) > 2)
+    smallest, median = (examples.format_distance(inputs, least[at]) for at in (0, (len(least) - 1) // 2))
+    return f"the first at a change of {smallest}" + (f" and half by {median}" if len(least) > 2 else "")
 
 
-def _reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
+def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
     summary, settings = run.summary, run.summary["settings"]
     reasons = [_ENDINGS[summary["stopped"]]] if summary["stopped"] in _ENDINGS else []
     if run.cut_short and not reasons:
@@ -91,15 +101,14 @@ def _reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         told = f"{name.capitalize()} changes make {count:,} {outcome} of the {own['seeds']:,} tried"
         told = told if own["seeds"] else f"{name.capitalize()} changes were not tried"
         if count and name not in (NATURAL, DISCRETE):
-            told += f", {_typical(findings, findings['family'] == name, inputs)}"
+            told += f", {_describe_typical_change(findings, findings['family'] == name, inputs)}"
         reasons.append(f"{told}. Bound: {own['bound']}.")
         if count and not own.get("keeps_answer", True):
             reasons[-1] += " Such a change may alter the right answer, so these need not be faults."
     if summary["findings"] and "families" not in summary:
         found = counted(summary["findings"], "finding")
-        reasons.append(
-            f"The search made {found} from these inputs, {_typical(findings, slice(None), inputs)}."
-        )
+        typical = _describe_typical_change(findings, slice(None), inputs)
+        reasons.append(f"The search made {found} from these inputs, {typical}.")
     if "families" not in summary and (bounds := [name for name in _BOUNDS if name in settings]):
         reasons.append(f"Bound: {' '.join(f'--{name}={settings[name]}' for name in bounds)}.")
     if broken := summary.get("not_finite"):
@@ -110,36 +119,34 @@ def _reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         reasons.append(f"The search ended with {counted(untried, 'row')} untried.")
     if entries := summary.get("seed_coverage") or summary["coverage"]:
         what = "The data's own rows" if "seed_coverage" in summary else "The search's inputs"
-        model = f" on {summary['compared'][0]}" * bool(entries[-1]["model"])
-        reasons.append(f"{coverage.covered(entries, what)}{model}.")
+        model = f" on {summary['compared'][0]}" if entries[-1]["model"] else ""
+        reasons.append(f"{coverage.describe_coverage(entries, what)}{model}.")
         reasons += describe_sample(summary) + coverage.weakest_layers(entries)
     return reasons
 
 
-def _folds(run: Run, groups: list[Group], inputs: Inputs) -> list[Fold]:
+def _fold_examples(run: Run, groups: list[Group], inputs: Inputs) -> list[Fold]:
     # Each kind of change has its largest group shown, or a common kind would hide a graver one.
     leading = set({group.change: index for index, group in reversed(list(enumerate(groups)))}.values())
     chosen = sorted(range(len(groups)), key=lambda index: index not in leading)[:_SHOWN_GROUPS]
     groups = [groups[index] for index in chosen]
     places = [group.seeds[:_EXAMPLES].tolist() for group in groups]
-    whole = faults.whole_findings(run, [place for own in places for place in own])
+    whole = faults.read_whole_findings(run, [place for own in places for place in own])
     folds, room = list[Fold](), _MEDIA_BYTES
     for group, own in zip(groups, places, strict=True):
         shown = []
         for place in own:
             if room > 0:
-                shown.append(examples.example(inputs, run.summary["compared"], whole[place]))
+                shown.append(examples.make_example(inputs, run.summary["compared"], whole[place]))
                 room -= sum(len(p.uri) + len(p.sound) for p in shown[-1].shown if isinstance(p, Picture))
-        title, note = (
-            f"{group.expected} → {group.got}",
-            f"{group.change}; {counted(len(group.seeds), 'seed')}",
-        )
-        folds += [Fold(title, shown, len(folds) < _OPEN_GROUPS, note)] * bool(shown)
+        if shown:
+            note = f"{group.change}; {counted(len(group.seeds), 'seed')}"
+            folds.append(Fold(f"{group.expected} → {group.got}", shown, len(folds) < _OPEN_GROUPS, note))
     return folds
 
 
-def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
-    if not (groups := faults.grouped(run, findings, inputs)):
+def _report_faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
+    if not (groups := faults.group_findings(run, findings, inputs)):
         return []
     details = findings.get("detail", [""] * len(findings["kind"]))
     header = ["expected", "got", "change", "seeds", "findings", "smallest change", "its seed's row"]
@@ -148,7 +155,7 @@ def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
             *own[:3],
             len(own.seeds),
             own.findings,
-            details[first] or examples.size(inputs, float(findings["distance"][first])),
+            details[first] or examples.format_distance(inputs, float(findings["distance"][first])),
             str(findings["seed_row"][first]),
         ]
         for own in groups
@@ -156,14 +163,14 @@ def _faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
     ]
     print_table(text := io.StringIO(), [header, *rows])
     every = [Table(header, rows, 3), DownloadLink(uri("text/csv", text.getvalue().encode()), "faults.csv")]
-    folds = _folds(run, groups, inputs) if inputs else []
+    folds = _fold_examples(run, groups, inputs) if inputs else []
     legend = "By expected → got and kind of change, with the smallest examples first."
     if inputs and inputs.inferred.domain.kind == IMAGE:
         legend += " In a difference, red is brighter and blue is darker."
     return [legend, *folds, Fold(f"Every group ({len(groups):,})", every, open=not folds)]
 
 
-def _classes(findings: Part, inputs: Inputs | None) -> list[Any]:
+def _report_classes(findings: Part, inputs: Inputs | None) -> list[Any]:
     if not inputs or not inputs.meaning.single_class or inputs.data.y is None:
         return []
     labels, count = class_labels(inputs.data), inputs.subjects[0].classes
@@ -176,11 +183,11 @@ def _classes(findings: Part, inputs: Inputs | None) -> list[Any]:
         for n in worst
     ]
     absent = [names.get(n, str(n)) for n in np.flatnonzero(rows == 0).tolist()]
-    missed = f"No row has these {len(absent):,} classes: {', '.join(absent[:_CLASSES])}"
-    return [
-        Table(["class", "rows", "failing seeds", "share"], table),
-        *[missed + ", ..." * (len(absent) > _CLASSES)] * bool(absent),
-    ]
+    blocks: list[Any] = [Table(["class", "rows", "failing seeds", "share"], table)]
+    if absent:
+        more = ", ..." if len(absent) > _CLASSES else ""
+        blocks.append(f"No row has these {len(absent):,} classes: {', '.join(absent[:_CLASSES])}{more}")
+    return blocks
 
 
 def _failing_after(summary: dict[str, Any], evaluations: int) -> int:
@@ -188,7 +195,7 @@ def _failing_after(summary: dict[str, Any], evaluations: int) -> int:
     return round(np.interp(evaluations, spent, failing))
 
 
-def _coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) -> list[Any]:
+def _report_coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) -> list[Any]:
     columns = {"the data": summary["seed_coverage"]} if "seed_coverage" in summary else {}
     columns["with the findings" if columns else "this run"] = summary["coverage"]
     timeline, told = summary.get("timeline"), unguided
@@ -202,24 +209,24 @@ def _coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) -> list[A
         told = f"Failing seeds by evaluation {spent:,}, read off the plot: {ours:,}, and {theirs:,} unguided."
     blocks = coverage.tables(columns, summary["compared"][: 1 + max(e["model"] for e in summary["coverage"])])
     if timeline:
-        figure = progress_figure(summary, unguided if isinstance(unguided, dict) else None)
-        blocks.append(plotted(figure, "Coverage and failures as the search went on"))
+        figure = plot_progress(summary, unguided if isinstance(unguided, dict) else None)
+        blocks.append(embed_figure(figure, "Coverage and failures as the search went on"))
     return [*blocks, told]
 
 
 def search_page(run: Run, inputs: Inputs | None, unguided: dict[str, Any] | str) -> Page:
-    """`unguided` is the baseline's summary, or why there is none."""
+    """Builds the page of a search. `unguided` is the baseline's summary, or the reason why there is none."""
     # A run that was killed as it began has no counts yet.
-    summary, findings = {"already_failing": 0, **run.summary}, faults.light_columns(run)
+    summary, findings = {"already_failing": 0, **run.summary}, faults.read_light_columns(run)
     verdict = _verdict(summary, run.cut_short, _keeps_answer(summary, inputs))
-    page = Page("", verdict, _reasons(run, findings, inputs))
+    page = Page("", verdict, _list_reasons(run, findings, inputs))
     measures = [
         [name, *(f"{v or 0:.4g}" for v in own.values())] for name, own in summary.get("quality", {}).items()
     ]
     page.sections = [
-        Section("Faults", _faults(run, findings, inputs)),
-        Section("Classes", _classes(findings, inputs)),
-        Section("Quality", [Table(["measure", "seeds", "tests"], measures)] * bool(measures)),
-        Section("Coverage", _coverage(summary, unguided) if summary["coverage"] else []),
+        Section("Faults", _report_faults(run, findings, inputs)),
+        Section("Classes", _report_classes(findings, inputs)),
+        Section("Quality", [Table(["measure", "seeds", "tests"], measures)] if measures else []),
+        Section("Coverage", _report_coverage(summary, unguided) if summary["coverage"] else []),
     ]
     return page

@@ -82,7 +82,7 @@ class ImageMutator(Mutator):
         values = pixels.reshape(len(levels), domain.size)
         if domain.eight_bit:  # the levels are the values
             return values
-        return domain.rounded(
+        return domain.round_as_stored(
             (values.astype(dtype) * (domain.spread / 255) + domain.low).clip(max=domain.high)
         )
 
