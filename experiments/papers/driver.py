@@ -14,6 +14,7 @@ from jaxcov.cli.main import BAD_INPUT, DONE
 from jaxcov.cli.sweep import keywords
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import as_path
+from jaxcov.core.spelling import command_line
 from jaxcov.jobs.sweep.results import Estimate, Result, Sweep
 from jaxcov.store.folder import write_text
 
@@ -78,6 +79,7 @@ def _page(title: str, context: Context, names: Iterable[str]) -> str:
     )
 
 
+@command_line()
 def main(
     paper: str,
     title: str,

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import jaxcov
 from jaxcov.cli.advice import fit_advice
 from jaxcov.core.errors import InputError, choose
+from jaxcov.core.spelling import command_line
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
@@ -69,6 +70,7 @@ def _dispatch(argv: Sequence[str]) -> int:
         raise InputError(f"the job does not fit in memory{advice}") from None
 
 
+@command_line()
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TextIO
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.spelling import keep_verbatim
 
 PathLike = str | os.PathLike[str]
 
@@ -33,6 +34,7 @@ _DAMAGE = (
 
 
 def as_path(path: PathLike) -> Path:
+    keep_verbatim(os.fspath(path))
     return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on an unknown ~user)
 
 

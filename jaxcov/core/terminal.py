@@ -7,6 +7,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
+from jaxcov.core.spelling import respell
+
 
 def printable(text: object) -> str:
     """Returns text with its control characters escaped, so that a layer's name cannot steer the terminal."""
@@ -32,7 +34,7 @@ class Terminal:
 
     def say(self, text: str = "") -> None:
         if not self.quiet:
-            self.console.print(printable(text), soft_wrap=True)
+            self.console.print(printable(respell(text)), soft_wrap=True)
 
     def table(self, header: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
         """Prints a table. The columns after the first `text_columns` hold numbers, and are right-aligned."""

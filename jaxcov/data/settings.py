@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from jaxcov.core.options import FINITE, PATH, SWITCH, TEXT, Kind, Options, option, pair, whole
+from jaxcov.core.options import FINITE, PATH, SWITCH, TEXT, Kind, Options, one_of, option, pair, whole
 from jaxcov.data.tokens.vocabulary import CHARACTERS, WORDS
 
 NO_COLUMN = NO_PADDING = "none"
@@ -28,7 +28,7 @@ ANSWERS = (
 Hint = tuple[int | None, ...] | None  # a model's input shape: channels last, no batch, None where open
 
 _SIDE = whole(1, 2**14)
-_COLUMN = Kind("a name or a number", lambda value: str(value).strip())
+_COLUMN = Kind("a name or a number", lambda value: str(value).strip(), "str | int")
 
 
 def usual_split(training: bool) -> str:
@@ -75,11 +75,6 @@ def _parse_shape(value: Any) -> tuple[int, ...]:
     return tuple(map(whole(1).parse, parts))
 
 
-def _one_of(*choices: Any) -> Kind:
-    spelt = list(map(str, choices))
-    return Kind(" or ".join(map(repr, choices)), lambda value: choices[spelt.index(str(value).lower())])
-
-
 def _parse_padding(value: Any) -> float | str:
     if str(value).lower() == NO_PADDING:
         return NO_PADDING
@@ -92,7 +87,9 @@ class DataOptions(Options):
         TEXT, None, "The part of an .npz, a folder or a named set. By default test, or train for training."
     )
     rows: str | None = option(
-        Kind("START:STOP, such as 0:2000", _parse_rows), None, "Rows to use, as START:STOP."
+        Kind("START:STOP, such as 0:2000", _parse_rows, "str | slice | range | Sequence[int]"),
+        None,
+        "Rows to use, as START:STOP.",
     )
     x_key: str | None = option(TEXT, None, "The array of inputs in an .npz, if it is not x.")
     y_key: str | None = option(TEXT, None, "The array of labels in an .npz, if it is not y.")
@@ -102,12 +99,12 @@ class DataOptions(Options):
     short_side: int | None = option(
         _SIDE, None, "Scales an image's shorter side to this and crops the centre, instead of stretching."
     )
-    channels: int | None = option(_one_of(1, 3), None, "Converts images to grey (1) or RGB (3).")
+    channels: int | None = option(one_of(1, 3), None, "Converts images to grey (1) or RGB (3).")
     bit_depth: int | None = option(
         whole(1, 16), None, "The bits that images of more than 8 use, such as 12 if 4095 is white."
     )
     file_types: str | None = option(
-        Kind("suffixes, such as png,jpg", _parse_suffixes),
+        Kind("suffixes, such as png,jpg", _parse_suffixes, "str | Sequence[str]"),
         None,
         "Reads only the images or sounds of a folder that have these suffixes, such as png,jpg.",
     )
@@ -125,9 +122,9 @@ class DataOptions(Options):
     renamed_columns: bool | None = option(
         SWITCH, None, "Takes a table's columns by position if their names are not those that the model knows."
     )
-    decimal: str | None = option(_one_of(".", ","), None, "A table's decimal mark, to settle 1,234 or 1.234.")
+    decimal: str | None = option(one_of(".", ","), None, "A table's decimal mark, to settle 1,234 or 1.234.")
     row_shape: tuple[int, ...] | None = option(
-        Kind("one to three sizes, such as 28,28", _parse_shape),
+        Kind("one to three sizes, such as 28,28", _parse_shape, "int | Sequence[int]"),
         None,
         "The shape of each row of a table, such as 28,28 for pixels.",
     )
@@ -141,7 +138,7 @@ class DataOptions(Options):
         "with, or else the data's, sorted.",
     )
     class_order: str | None = option(
-        _one_of(BY_NUMBER, BY_TEXT),
+        one_of(BY_NUMBER, BY_TEXT),
         None,
         f"For numbered class folders: {BY_NUMBER} if the name is the class, or {BY_TEXT} if the names are "
         "sorted as text (0, 1, 10, 2, ...), as Keras and torchvision do.",
@@ -149,7 +146,7 @@ class DataOptions(Options):
     ignore_labels: bool | None = option(SWITCH, None, "Reads the inputs alone.")
     text_column: str | None = option(_COLUMN, None, "A table's column of texts: a name or a number.")
     tokens: str | None = option(
-        _one_of(WORDS, CHARACTERS), None, f"Whether a token is one of a text's {WORDS} or {CHARACTERS}."
+        one_of(WORDS, CHARACTERS), None, f"Whether a token is one of a text's {WORDS} or {CHARACTERS}."
     )
     vocabulary_size: int | None = option(
         whole(3, 2**24), None, "The most tokens that a vocabulary built from the data holds."
@@ -161,18 +158,18 @@ class DataOptions(Options):
         whole(1, 2**28), None, "Pads sequences to this length. By default the model's, or the longest row's."
     )
     truncate: str | None = option(
-        _one_of(START, END), None, f"Cuts the {START} or the {END} off a sequence that is too long."
+        one_of(START, END), None, f"Cuts the {START} or the {END} off a sequence that is too long."
     )
     window: int | None = option(
         whole(1, 2**20), None, "Tokens in each input of a language model. By default the model's, or 10."
     )
     padding: float | str | None = option(
-        Kind(f"a number or {NO_PADDING}", _parse_padding),
+        Kind(f"a number or {NO_PADDING}", _parse_padding, "float | str"),
         None,
         f"The token or value that fills up a short sequence, or {NO_PADDING}. By default the model's.",
     )
     padding_side: str | None = option(
-        _one_of(LEFT, RIGHT), None, f"Where the padding goes: {LEFT} or, by default, {RIGHT}."
+        one_of(LEFT, RIGHT), None, f"Where the padding goes: {LEFT} or, by default, {RIGHT}."
     )
     sample_rate: int | None = option(
         whole(1, 2**20), None, "Resamples sound to this rate, or states an array's. By default the model's."

@@ -31,7 +31,9 @@ _NO_FIT, _POSSIBLE, _EXACT = range(3)
 @dataclass(frozen=True)
 class OutputOptions(Options):
     output: str | None = option(
-        TEXT._replace(parse=lambda value: str(value) if type(value) is int else TEXT.parse(value)),
+        TEXT._replace(
+            parse=lambda value: str(value) if type(value) is int else TEXT.parse(value), hint="str | int"
+        ),
         None,
         "Which of several outputs to test: its name, or its position from 0. For several models, one for "
         "all or A,B. By default the one named logits, or the only one that the labels fit.",

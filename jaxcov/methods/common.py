@@ -65,7 +65,7 @@ class SearchSettings(Options):
         TEXTS, None, "Repeatable; the first guides the search. See below."
     )
     max_gap: float | tuple[float, ...] | None = option(
-        Kind(f"{NOT_NEGATIVE.wanted}, or one for each output as A,B", _parse_gaps),
+        Kind(f"{NOT_NEGATIVE.wanted}, or one for each output as A,B", _parse_gaps, "float | Sequence[float]"),
         None,
         "How far regression outputs may lie apart (by default suited to their deviation), "
         "the word error rate may rise (0), or perplexity may rise as a share (0.5).",

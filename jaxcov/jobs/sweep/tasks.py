@@ -13,6 +13,7 @@ import filelock
 
 from jaxcov.backends.compiling import make_room
 from jaxcov.core.errors import InputError
+from jaxcov.core.spelling import command_line
 from jaxcov.jobs.sweep.commands import COMMANDS, Call
 from jaxcov.jobs.sweep.identity import Identity
 from jaxcov.store.folder import Run, load_run
@@ -59,6 +60,7 @@ def _run(task: PointRun) -> None:
     command.run(call, task.folder)
 
 
+@command_line()  # the sweep, which may be in another process, respells the message for its caller
 def perform(task: PointRun) -> str | None:
     """Bad input is returned as a message, since it would fail again. Other errors are raised."""
     # It waits, since a worker that was given up for lost may still be at this run.
