@@ -24,7 +24,8 @@ _QUOTED = {name for name, hint in _TYPES.items() if "Literal" in str(hint)} | {
 }
 
 _IN_QUOTES = r"""(?<!\w)(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*"|`[^`\n]*`)(?!\w)"""
-_FLAG = r"(?<![^\s(])--(?P<name>\w+)(?:=(?P<value>[^\s'\"]*?(?=[,.;:)]*(?:\s|$)))?|(?=[,.;:)]*(?:\s|$)))"
+_END = r"(?=[,.;:)]*(?:\s|$))"
+_FLAG = rf"""(?<![^\s(])--(?P<name>\w+)(?:=(?P<value>[^\s'"]*?{_END})?| (?=')|{_END})"""
 _LIST = re.compile(r"(?:-?[\d.]+(?:e[-+]\d+)?|[A-Z]+)(?:,(?:-?[\d.]+(?:e[-+]\d+)?|[A-Z]+))+")
 
 _verbatim: set[str] = set()

@@ -67,7 +67,7 @@ def trouble(folder, own):
     for message, more in {"flags": {"seed": index}, "data": {"data": x[index:][:30]}}.items():
         with pytest.raises(jaxcov.InputError, match=f"all processes must have the same {message}"):
             jaxcov.generate(**{"method": "dlfuzz", "models": model, "data": x} | more)
-    with pytest.raises(jaxcov.InputError, match="same folder as --out"):
+    with pytest.raises(jaxcov.InputError, match="same folder as out="):
         jaxcov.generate("dlfuzz", model, x, out=f"{own}/gradient", resume=True)
     for name, after in RESUMED.items():
         argv = [*commands(folder)[name], f"--out={folder}/resumed/{name}", "--resume"]

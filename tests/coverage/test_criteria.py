@@ -134,11 +134,11 @@ def test_a_profile_s_own_data_has_no_corner_at_any_batch_size(digit_models, digi
 @pytest.mark.parametrize(
     ("criterion", "settings", "message"),
     [
-        ("kmnc", {"profile": None}, "--criterion=kmnc needs --profile"),
+        ("kmnc", {"profile": None}, "criterion='kmnc' needs profile="),
         ("lsa:layer=d7", {}, "layer=d7 is none of the layers that count: d0, d1"),
         ("dsa", {"task": "regression"}, "compares classes, and this model has none"),
         ("dsa", {"profile": np.float32([[2, 1], [3, 1]])}, "every row of the profile the same"),
-        ("nbc", {"profile": np.ones((2, 3))}, r"--profile: echo takes inputs of shape \(2,\)"),
+        ("nbc", {"profile": np.ones((2, 3))}, r"profile=: echo takes inputs of shape \(2,\)"),
     ],
 )
 def test_impossible_requests(criterion, settings, message):
@@ -149,5 +149,5 @@ def test_impossible_requests(criterion, settings, message):
 def test_tables_past_the_limit_are_refused():
     wide = dense_model((np.ones((2, 20_000)), np.zeros(20_000), "relu"))
     for criterion in ("kmnc:k=1000000", "nlc"):
-        with pytest.raises(InputError, match=r"more than.*fewer --layers"):
+        with pytest.raises(InputError, match=r"more than.*fewer layers="):
             jaxcov.measure(wide, np.eye(2), criterion, profile=np.eye(2))

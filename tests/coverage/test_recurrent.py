@@ -255,7 +255,7 @@ def test_similarity_by_hand():
         (MODEL, "sequence:first=0,last=30", "more than 1,048,576 words"),
         (MODEL, "cell:first=5,last=2", "comes after"),
         (MODEL, "cell:first=8", "beyond the 8 steps"),
-        (MODEL, "temporal", "needs --profile"),
+        (MODEL, "temporal", "needs profile="),
     ],
 )
 def test_refusals(model, criterion, message):
@@ -272,7 +272,7 @@ def test_a_saved_profile_says_what_it_lacks():
         toys.row_classifier(),
         np.pad(np.random.default_rng(0).random((9, 5, 8)), ((0, 0), (0, 3), (0, 0))),
     )
-    with pytest.raises(jaxcov.InputError, match="give --padding=0"):
+    with pytest.raises(jaxcov.InputError, match="give padding=0"):
         jaxcov.traces(rows, x, jaxcov.abstract(rows, x, padding=0))
 
 

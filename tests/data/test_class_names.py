@@ -85,7 +85,7 @@ def test_training_does_not_guess_the_label_column(tmp_path, header):
     frame = pd.DataFrame(dict(zip(header.split(","), (WORDS, Y + 40, X[:, 0], last), strict=True)))
     frame.to_csv(tmp_path / "a.csv", index=False)
     for data in (tmp_path / "a.csv", frame):
-        with pytest.raises(InputError, match="--label_column"):
+        with pytest.raises(InputError, match="label_column="):
             jaxcov.train("pdf1", data, epochs=1)
-        with pytest.raises(InputError, match="--label_column"):
+        with pytest.raises(InputError, match="label_column="):
             jaxcov.train("pdf1", jaxcov.load_data(data), epochs=1)

@@ -107,7 +107,7 @@ def test_mixed_images_are_fitted_to_the_model(save, tmp_path, hint, settings, sh
 def test_mixed_sizes_need_a_size(save, tmp_path):
     save("a.png")
     save("b.png", GREY.T)
-    with pytest.raises(InputError, match=r"a\.png is 6×4 but .*b\.png is 4×6; give --resize"):
+    with pytest.raises(InputError, match=r"a\.png is 6×4 but .*b\.png is 4×6; give resize="):
         load_data(tmp_path, input_shape=(None, None, 3))
 
 
@@ -127,7 +127,7 @@ def test_arrays_keep_their_type_and_layout():
     assert np.allclose(first[0], expected.transpose(2, 0, 1), atol=1e-5)
     assert pixels(GREY[None], resize=3).shape == (1, 3, 3)
     assert np.array_equal(pixels(GREY[None], channels=3)[0], np.dstack([GREY] * 3))
-    with pytest.raises(InputError, match="--resize=3,3 does not apply to an array"):
+    with pytest.raises(InputError, match=r"resize=\(3, 3\) does not apply to an array"):
         load_data(GREY, resize=3)
 
 
@@ -151,7 +151,7 @@ def test_class_folders_among_stray_files(save, tmp_path):
     ]
     assert load_data(tmp_path, rows="1:2").row_names() == [str(tmp_path / "dog/b.png")]
     assert dataclasses.replace(data, x=data.x[2:], y=None).row_names() == data.row_names()[2:]
-    with pytest.raises(InputError, match=r"model has 4 classes but the data names 3.*--class_names"):
+    with pytest.raises(InputError, match=r"model has 4 classes but the data names 3.*class_names="):
         class_labels(data, 4)
     assert class_labels(load_data(data, class_names="Dog,bee,cow,ant"), 4).tolist() == [3, 0, 0]
 

@@ -42,11 +42,11 @@ def test_the_hash_is_of_the_values(npz, tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "settings", "message"),
     [
-        ({"images": X}, {}, "no array x .* it holds images.*--x_key"),
-        ({"x_a": X, "x_b": X}, {}, "choose one with --split"),
+        ({"images": X}, {}, "no array x .* it holds images.*x_key="),
+        ({"x_a": X, "x_b": X}, {}, "choose one with split="),
         ({"x": X}, {"split": "test"}, "no array x_test"),
         ({"x": X}, {"y_key": "labels"}, "no array labels"),
-        ({"x": X}, {"rows": "2:9"}, "--rows=2:9 .* within 0:6"),
+        ({"x": X}, {"rows": "2:9"}, "rows='2:9' .* within 0:6"),
         ({"x": X}, {"rows": "3:3"}, "at least one row"),
         ({"x": X}, {"rows": "5"}, "START:STOP"),
         ({"x": X}, {"row": "1:2"}, "did you mean 'rows'"),
@@ -180,6 +180,6 @@ def test_settings_meant_for_another_set_can_be_passed_over(npz):
     path, settings = npz(x=X), {"label_column": "kind", "label_file": "y.npy", "resize": 4}
     data = jaxcov.load_data(path, lenient=True, **settings)
     assert (data.options.given(), data.shape) == ({"resize": (4, 4)}, (4, 4))
-    with pytest.raises(InputError, match="--label_column=kind does not apply"):
+    with pytest.raises(InputError, match="label_column=kind does not apply"):
         jaxcov.load_data(path, label_column="kind")
     assert jaxcov.load_data(X, lenient=True, split="train").options.split is None

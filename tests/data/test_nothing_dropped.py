@@ -64,7 +64,7 @@ def test_labels_under_another_name_are_read(npz, arrays, settings):
 @pytest.mark.parametrize("suffix", ["", "_test"])
 def test_an_array_that_may_be_labels_is_asked_about(npz, values, suffix):
     path = npz(**{f"x{suffix}": X, f"digit{suffix}": values})
-    with pytest.raises(InputError, match="--y_key=digit to read those, or --ignore_labels"):
+    with pytest.raises(InputError, match="y_key=digit to read those, or ignore_labels=True"):
         load_data(path)
     assert load_data(path, y_key="digit").y is not None
     assert load_data(path, ignore_labels=True).y is None
@@ -82,7 +82,7 @@ def test_a_regression_takes_the_only_quantity_and_asks_about_two(npz):
     assert np.array_equal(load_data(npz(x=X, price=X[:, 0]), task="regression").y, X[:, 0])
     with pytest.raises(InputError, match="'price', 'age' may hold labels"):
         load_data(npz(x=X, price=X[:, 0], age=X[:, 1]), training=True)
-    with pytest.raises(InputError, match="'labels', 'target'; choose with --y_key"):
+    with pytest.raises(InputError, match="'labels', 'target'; choose with y_key="):
         load_data(npz(x=X, labels=Y, target=Y))
 
 
@@ -104,7 +104,7 @@ def test_rows_that_start_with_a_hash_are_read(csv, text, labels):
 def test_a_row_that_may_be_commented_out_is_asked_about(csv, header, place):
     rows = ["cat,1.5,2.5\n", "dog,3.5,4.5\n", "cat,5.5,9.5\n"]
     path = csv(header + "".join([*rows[:place], "# cow,7.5,0.5\n", *rows[place:]]))
-    with pytest.raises(InputError, match=r"begins with '#'.*--comments.*--nocomments"):
+    with pytest.raises(InputError, match=r"begins with '#'.*comments=True.*comments=False"):
         load_data(path)
     assert reread(path, comments=True).x[:, 0].tolist() == [1.5, 3.5, 5.5]
     assert reread(path, comments=False).x[place].tolist() == [7.5, 0.5]
@@ -120,7 +120,7 @@ def test_a_footer_is_not_read_as_data(csv, word, figure, place):
         frame.loc[word, "label"] = word
     path = csv(frame.to_csv(index=place == "index"))
     for source in (path, frame):
-        with pytest.raises(InputError, match=r"(line 14|row 12) .*--footer=N"):
+        with pytest.raises(InputError, match=r"(line 14|row 12) .*footer=N"):
             load_data(source)
         data = load_data(source, footer=1)
         assert (data.x.tolist(), data.y.tolist()) == (X.tolist(), Y.tolist())
@@ -139,7 +139,7 @@ def test_a_footer_below_row_numbers_or_texts_is_found(csv):
 def test_a_header_of_numbers_and_one_name_is_no_row(csv):
     rows = "0.5,1.5,2.5,cat\n3.5,1.5,0.5,dog\n" * 10
     assert reread(csv("0,1,2,kind\n" + rows)).y.tolist() == [0, 1] * 10
-    with pytest.raises(InputError, match="--header or --noheader"):
+    with pytest.raises(InputError, match="header=True or header=False"):
         load_data(csv("400,410,420,kind\n" + rows))
 
 
@@ -158,7 +158,7 @@ def test_a_table_with_dummies_needs_no_flag(csv):
 
 def test_a_text_column_is_not_the_labels_if_another_may_be(csv):
     path = csv("sex,age,outcome\nm,31,0\nf,64,1\nf,25,0\n")
-    with pytest.raises(InputError, match=r"'sex' is text.*--label_column"):
+    with pytest.raises(InputError, match=r"'sex' is text.*label_column="):
         load_data(path)
     assert reread(path, label_column="outcome", ignore_columns="sex").y.tolist() == [0, 1, 0]
 
@@ -185,7 +185,9 @@ def test_class_names_move_the_numbers_of_an_archive(npz):
 
 def test_renamed_columns_are_not_taken_by_position():
     for names in (["u", "v", "w"], ["a", "b", "w"]):
-        with pytest.raises(InputError, match=r"is missing; the column '[ac]' is unknown.*--renamed_columns"):
+        with pytest.raises(
+            InputError, match=r"is missing; the column '[ac]' is unknown.*renamed_columns=True"
+        ):
             load_data(FRAME).with_features(names)
         assert load_data(FRAME, renamed_columns=True).with_features(names).x.tolist() == X.tolist()
 
@@ -197,11 +199,11 @@ def test_a_dim_deep_image_is_not_read_as_black(image, tmp_path, name, dtype, bit
     values = RNG.integers(0, 2**bits, (3, 28, 28))
     for index, each in enumerate(values):
         image(f"{index}.{name}", each.astype(dtype))
-    with pytest.raises(InputError, match=f"--bit_depth={bits} if white is {2**bits - 1}"):
+    with pytest.raises(InputError, match=f"bit_depth={bits} if white is {2**bits - 1}"):
         load_data(tmp_path).take(slice(None))
     x = reread(tmp_path, bit_depth=bits).take(slice(None))
     assert np.abs(x[..., 0] - values * 255 / (2**bits - 1)).max() <= 0.5
-    with pytest.raises(InputError, match="too large for --bit_depth=7"):
+    with pytest.raises(InputError, match="too large for bit_depth=7"):
         load_data(tmp_path, bit_depth=7).take(slice(None))
 
 
@@ -212,7 +214,7 @@ def test_one_dark_or_one_stuck_pixel_does_not_decide_the_depth(image, tmp_path):
     assert load_data(tmp_path / "full").take(slice(None)).max(axis=(1, 2, 3)).tolist() == [16, 255, 255]
     values[0, 0] = 65535
     image("stuck.png", values)
-    with pytest.raises(InputError, match="--bit_depth=12"):
+    with pytest.raises(InputError, match="bit_depth=12"):
         load_data(tmp_path / "stuck.png").take(slice(None))
 
 
@@ -231,7 +233,7 @@ def test_no_image_is_passed_over(image, tmp_path):
     image("b", format="PNG")
     assert len(reread(tmp_path)) == 2
     image("c.tga")
-    with pytest.raises(InputError, match=r"c\.tga.*--file_types"):
+    with pytest.raises(InputError, match=r"c\.tga.*file_types="):
         load_data(tmp_path)
     assert len(reread(tmp_path, file_types="PNG")) == 1
 
@@ -251,7 +253,7 @@ def test_more_than_ten_numbered_folders_have_two_readings(image, tmp_path):
     for number in range(12):
         image(f"plain/{number}/a.png")
         image(f"padded/{number:02}/a.png")
-    with pytest.raises(InputError, match=r"'10' .* class 10 \(--class_order=number\) or class 2, .*=text"):
+    with pytest.raises(InputError, match=r"'10' .* class 10 \(class_order='number'\) or class 2, .*='text'"):
         load_data(tmp_path / "plain")
     assert reread(tmp_path / "plain", class_order="text").y.tolist() == list(range(12))
     assert reread(tmp_path / "plain", class_order="number").y.tolist() == [0, 1, 10, 11, *range(2, 10)]
@@ -282,7 +284,7 @@ def test_no_sound_is_passed_over(image, tmp_path):
     x = reread(tmp_path).x
     assert (np.corrcoef(x)[0] > 0.95).tolist() == [True] * 3
     (tmp_path / "d.m4a").write_bytes(b"\0\0\0\x20ftypM4A ")
-    with pytest.raises(InputError, match=r"d\.m4a.*--file_types"):
+    with pytest.raises(InputError, match=r"d\.m4a.*file_types="):
         load_data(tmp_path)
     image("cover.png")
     with pytest.raises(InputError, match="both images and sounds"):

@@ -56,14 +56,14 @@ def test_a_label_column_is_inferred_only_if_one_reading_remains():
         (linear(3, 1), frame(garden=Y, price=X[:, 2])),
         (linear(2, 1, task="regression"), frame(garden=Y)),
     ):
-        with pytest.raises(InputError, match="--label_column"):
+        with pytest.raises(InputError, match="label_column="):
             paired(model, table)
     assert paired(linear(3, 2, features=("smoker", "a", "b")), rivals).y.tolist() == Y.tolist()
-    with pytest.raises(InputError, match=r"accuracy on the column 'smoker'.*--label_column"):
+    with pytest.raises(InputError, match=r"accuracy on the column 'smoker'.*label_column="):
         jaxcov.measure(linear(3, 2, task="classes"), rivals, min_accuracy=0)
-    with pytest.raises(InputError, match="name it with --label_column"):
+    with pytest.raises(InputError, match="name it with label_column="):
         jaxcov.train(linear(2, 2), frame(outcome=Y))
-    with pytest.raises(InputError, match=r"accuracy on the column 'garden'.*--label_column"):
+    with pytest.raises(InputError, match=r"accuracy on the column 'garden'.*label_column="):
         jaxcov.measure(linear(2, 2, task="classes"), frame(garden=Y & (X[:, 1] > 0)))
 
 
@@ -79,7 +79,7 @@ def test_numbered_folders_depend_on_the_model(tmp_path):
     assert paired(linear(4, 10), tmp_path).y.tolist() == [1, 2]
     for outputs in (2, 12):
         for data in (tmp_path, jaxcov.load_data(tmp_path)):
-            with pytest.raises(InputError, match="--class_order=text"):
+            with pytest.raises(InputError, match="class_order='text'"):
                 paired(linear(4, outputs), data)
     assert paired(linear(4, 2), tmp_path, class_order="text").y.tolist() == [0, 1]
     assert paired(linear(4, 12), tmp_path, class_order="number").y.tolist() == [1, 2]
@@ -140,7 +140,7 @@ def test_a_run_saves_only_its_own_rows(cli, tmp_path, in_file):
         assert np.array_equal(stored(run)[f"{name}/x"], X[rows])
         assert np.array_equal(stored(run)[f"{name}/y"], Y[rows])
     check_repeats(cli, run, tmp_path)
-    with pytest.raises(InputError, match="--rows=0:30 must lie within 20:50"):
+    with pytest.raises(InputError, match="rows='0:30' must lie within 20:50"):
         jaxcov.load_data(run.path / "inputs/data.npz", rows="0:30")
 
 

@@ -37,7 +37,7 @@ def test_channels_are_averaged(save):
 def test_mixed_rates_need_a_rate(save, tmp_path):
     for name, rate in (("a", 8000), ("b", 8000), ("c", 22050)):
         save(f"{name}.wav", tone(rate), rate)
-    with pytest.raises(InputError, match=r"c\.wav has 22050 Hz, but others 8000 Hz.*--sample_rate"):
+    with pytest.raises(InputError, match=r"c\.wav has 22050 Hz, but others 8000 Hz.*sample_rate="):
         load_data(tmp_path)
     data = load_data(tmp_path, sample_rate=16000)
     assert (data.shape, data.sample_rate) == ((1600,), 16000)

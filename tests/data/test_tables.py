@@ -136,15 +136,15 @@ def test_columns_and_labels(table, text, settings, expected):
         ("1,2\n4,5,6\n7,8,9\n", {}, "line 1 has fewer cells than the other rows"),
         (CLEAN.replace("-2.25", "-2,25"), {}, "line 3 has more cells than the header"),
         ("a,b\n0,5,1,5\n2,5,3,5\n", {}, "line 2 has more cells than the header"),
-        ("a;b\n1,250;2\n", {}, r"line 2.*'1,250' is ambiguous, as it may be 1\.25 or 1250.*--decimal"),
+        ("a;b\n1,250;2\n", {}, r"line 2.*'1,250' is ambiguous, as it may be 1\.25 or 1250.*decimal="),
         ("a;b\n1.250;2\n", {}, r"'1\.250' is ambiguous"),
         ("a;b\n1.250;0,5\n0.125;1\n", {}, r"'1\.250' is ambiguous"),
-        ("0,1,2\n3,4,5\n", {}, "--header or --noheader"),
+        ("0,1,2\n3,4,5\n", {}, "header=True or header=False"),
         ("a,a,y\n1,2,3\n", {}, "'a' stands twice"),
         ("a,class,target\n1,2,3\n", {}, "may be in 'class' or 'target'"),
         (CLEAN, {"label_column": "kind"}, "no column 'kind'.*'width', 'label', 'mass'"),
         (CLEAN, {"label_column": 3}, "numbers run from 0 to 2"),
-        ("1,4,0\n0,5,1\n", {"input_shape": (2,)}, "3 columns for 2 inputs.*--label_column"),
+        ("1,4,0\n0,5,1\n", {"input_shape": (2,)}, "3 columns for 2 inputs.*label_column="),
         ("a,y\n1,cat\n2,\n", {}, r"label of row 1 \(line 3\).* is missing"),
         ("a,y\n1,cat\n2,cat\n3,Cat\n", {}, r"row 2 .*'Cat', differs from 'cat'"),
         ("a,y\n1,>50K\n2,>50K\n3,>50K.\n", {}, r"row 2 .*differs from '>50K'"),
@@ -152,7 +152,7 @@ def test_columns_and_labels(table, text, settings, expected):
         ("a,y\n1,0\n2,1\n3,l\n", {}, r"row 2 .*'l', is not a number"),
         ("a,y\n1,cow\n", {"class_names": "cat,dog"}, r"row 0 .*'cow', is not among"),
         (CLEAN, {"row_shape": "2,2"}, "needs 4 columns of inputs, but there are 2"),
-        (CLEAN, {"x_key": "raw"}, "--x_key=raw does not apply"),
+        (CLEAN, {"x_key": "raw"}, "x_key=raw does not apply"),
     ],
 )
 def test_bad_tables(table, text, settings, message):
@@ -189,7 +189,7 @@ def test_other_whole_numbers_are_no_pixels(table):
     for hint in (None, (6,), (2, 3)):
         assert load_data(path, input_shape=hint).x.dtype == np.float64
     assert load_data(path, input_shape=(2, 3, 1)).x.dtype == np.uint8
-    with pytest.raises(InputError, match=r"--row_shape=2,1,3.*--row_shape=3,2,1"):
+    with pytest.raises(InputError, match=r"row_shape=\(2, 1, 3\).*row_shape=\(3, 2, 1\)"):
         load_data(path, input_shape=(2, 1, 3))
 
 

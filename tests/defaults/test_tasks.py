@@ -68,7 +68,7 @@ def test_the_evidence_settles_the_task(width, head, y, loss, task):
     ],
 )
 def test_two_readings_are_named_with_the_flag_that_chooses(width, head, y):
-    with pytest.raises(jaxcov.InputError, match=r"--task=\w+.* or --task=\w+"):
+    with pytest.raises(jaxcov.InputError, match=r"task='\w+'.* or task='\w+'"):
         task_of(width, head, y)
 
 
@@ -211,7 +211,7 @@ def test_the_verdict_is_always_that_of_the_model_s_own_output(cancer, tail):
 def test_training_makes_no_classes_of_prices_or_ages(rng, model):
     x = rng.normal(size=(400, 5))
     for y in (rng.integers(9000, 30_000, 400), rng.integers(18, 70, 400)):
-        with pytest.raises(jaxcov.InputError, match=r"quantities.*--task=classes"):
+        with pytest.raises(jaxcov.InputError, match=r"quantities.*task='classes'"):
             jaxcov.train(model, x, y, epochs=1)
 
 
@@ -263,7 +263,7 @@ def test_a_model_that_answers_all_rows_alike_does_not_pass(rng):
     x = rng.normal(size=(1000, 2))
     y = (x[:, 0] > 1.8).astype(int)
     model = dense_model(([[1], [0]], [-1.8], "linear"))
-    with pytest.raises(jaxcov.InputError, match=r"as it is fed, but .* --mean="):
+    with pytest.raises(jaxcov.InputError, match=r"as it is fed, but .* mean="):
         search(model, x - 50, y)
     with pytest.raises(jaxcov.InputError, match="every row the same answer"):
         search(dense_model(([[-1], [0]], [1.8], "softplus")), x, 1 - y)

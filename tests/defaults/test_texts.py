@@ -75,5 +75,5 @@ def test_characters_get_one_slip_in_a_word_at_most(reviews, tmp_path, side):
 
 def test_token_numbers_without_a_vocabulary_are_asked_about(reviews, by_words):
     tokens = jaxcov.load_data(reviews[0], vocabulary=by_words.vocabulary).x
-    with pytest.raises(jaxcov.InputError, match=r"--synonyms.*--changes=gradient"):
+    with pytest.raises(jaxcov.InputError, match=r"synonyms=.*changes='gradient'"):
         search(by_words.changed(vocabulary=None), tokens, reviews[1])

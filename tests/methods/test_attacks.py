@@ -112,7 +112,7 @@ def test_the_ctc_loss_is_pytorchs():
         ("fgsm", toys.text_classifier(), toys.texts(3), {}, "try rnntest"),
         ("deepfool", toys.recogniser(), toys.sounds(3), {}, "needs a classifier"),
         ("cw", toys.recogniser(), toys.sounds(3), {"phrase": "one nine"}, "holds 'nine'"),
-        ("cw", toys.recogniser(), toys.sounds(3), {}, "give --phrase"),
+        ("cw", toys.recogniser(), toys.sounds(3), {}, "give phrase="),
         ("bim", toys.recogniser(), toys.sounds(3), {"linf": 0.01}, "16-bit scale"),
     ],
 )

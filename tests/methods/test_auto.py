@@ -212,13 +212,13 @@ def test_the_budget_follows_the_finds_and_the_closest_seeds():
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"linf": "inf"}, "finite --linf"),
+        ({"linf": "inf"}, "finite linf="),
         ({"linf": 0.03}, "grey levels"),
-        ({"gradient_linf": 0.03}, "--gradient_linf=0.03"),
-        ({"models": RATER, "data": RATINGS, "linf": 0.5}, "try --linf=1"),
+        ({"gradient_linf": 0.03}, "gradient_linf=0.03"),
+        ({"models": RATER, "data": RATINGS, "linf": 0.5}, "try linf=1"),
         ({"mutations": "noise"}, "choose from rotation"),
-        ({"models": [LINEAR, LINEAR]}, "one --model"),
-        ({"models": text_classifier(), "data": texts(4), "linf": 1}, "--max_edits"),
+        ({"models": [LINEAR, LINEAR]}, "one model="),
+        ({"models": text_classifier(), "data": texts(4), "linf": 1}, "max_edits="),
     ],
 )
 def test_refusals(settings, message):

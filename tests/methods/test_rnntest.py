@@ -162,7 +162,7 @@ def test_covered_states_are_passed_over_within_a_small_run():
 
 
 @pytest.mark.parametrize(
-    ("method", "message"), [("rnntest", "--oracle=label"), ("testrnn", "name the --mutations")]
+    ("method", "message"), [("rnntest", "oracle='label'"), ("testrnn", "name the mutations=")]
 )
 def test_a_translator_is_not_held_to_the_answer_for_another_text(method, message):
     with pytest.raises(jaxcov.InputError, match=message):

@@ -56,7 +56,7 @@ def test_padded_rows_count_in_coverage(tmp_path):
 )
 def test_the_padding_is_not_assumed_against_the_data(tmp_path, rows, padding):
     path, x = attention(tmp_path, "added", -1e4), np.array(rows)
-    with pytest.raises(jaxcov.InputError, match="--padding=0"):
+    with pytest.raises(jaxcov.InputError, match="padding=0"):
         load_inputs(path, x, None, {"task": "regression"})
     inputs = load_inputs(path, x, None, {"task": "regression", "padding": padding})
     mask = np.int64(x != (-1 if padding == "none" else padding))

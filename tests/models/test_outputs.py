@@ -70,7 +70,7 @@ def test_the_labels_choose_among_a_modules_outputs(wrap, name):
 
 
 def test_without_labels_the_outputs_are_listed():
-    with pytest.raises(InputError, match=r"features \(shape 8\), scores \(shape 3\).*--output"):
+    with pytest.raises(InputError, match=r"features \(shape 8\), scores \(shape 3\).*output="):
         jaxcov.load_model(headed(Pair), X)
 
 

@@ -79,11 +79,11 @@ _SERIES = np.float32(np.random.default_rng(0).normal(size=(4, 6, 2)))
 @pytest.mark.parametrize(
     ("model", "x", "y", "settings", "message"),
     [
-        ("lenet1", _SERIES, [0, 1, 0, 1], {"units": 128}, "--units sizes a new recurrent model"),
-        ("lstm", _SERIES, [0, 1, 0, 1], {"task": "ctc"}, "use --model=ctc"),
+        ("lenet1", _SERIES, [0, 1, 0, 1], {"units": 128}, "units= sizes a new recurrent model"),
+        ("lstm", _SERIES, [0, 1, 0, 1], {"task": "ctc"}, "use model=ctc"),
         ("ctc", _SERIES, [0, 1, 0, 1], {"task": "classes"}, "leave that flag out"),
         ("lstm", _SERIES, [0, 1, 0, 1], {"embedding": 4}, "takes text or rows of token numbers"),
-        ("lstm", _SERIES, [0, 1, 0, 1], {"dropout": 1}, "--dropout takes"),
+        ("lstm", _SERIES, [0, 1, 0, 1], {"dropout": 1}, "dropout= takes"),
         ("language_model", ["a b c"], None, {"bidirectional": True}, "read the token that it predicts"),
         ("seq2seq", ["a b c"], None, {}, "needs a sequence of tokens as each row's label"),
         ("seq2seq", toys.texts(4), toys.texts(4), {}, "lists <eos>"),

@@ -114,7 +114,7 @@ def test_a_packed_model_is_refused_padding_on_the_left_until_that_is_moved():
         0,
     )
     left = np.array([np.roll(row, (row == 0).sum()) for row in TOKENS])
-    with pytest.raises(InputError, match="give --padding_side=right"):
+    with pytest.raises(InputError, match="give padding_side='right'"):
         jaxcov.measure(module, left, "hidden_state")
     moved = jaxcov.measure(module, left, "hidden_state", padding_side="right", length=7)
     assert moved == jaxcov.measure(module, TOKENS, "hidden_state")

@@ -59,7 +59,7 @@ def test_batch_statistics_are_learnt_and_dropout_ends_with_training():
 
 def test_divergence_is_an_error_and_saves_nothing(tmp_path):
     x = np.float32(np.random.default_rng(0).normal(size=(64, 1)) * 1e6)
-    with pytest.raises(InputError, match=r"not finite.*--learning_rate"):
+    with pytest.raises(InputError, match=r"not finite.*learning_rate="):
         jaxcov.train(
             dense_model(([[1]], [0], "linear")), x, -x, optimizer="sgd", out=tmp_path / "m.safetensors"
         )

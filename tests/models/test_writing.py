@@ -191,7 +191,7 @@ def test_nnx_state_keeps_its_paths(tmp_path):
 
 def test_the_destination_is_checked_and_a_wrong_file_never_appears(tmp_path):
     model = jaxcov.load_model(old := write(tmp_path, DENSE, w=(3, 2), b=np.float32([1])))
-    with pytest.raises(InputError, match=r"as an ONNX file, so --out must end in \.onnx, not \.h5"):
+    with pytest.raises(InputError, match=r"as an ONNX file, so out= must end in \.onnx, not \.h5"):
         Destination(old, model, tmp_path / "new.h5")
     with pytest.raises(InputError, match="exists already"):
         Destination(old, model, old)

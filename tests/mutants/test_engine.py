@@ -65,7 +65,7 @@ def test_the_batch_size_belongs_to_the_mutants_only_if_they_are_retrained():
     settings = {"operators": "dm", "mutants": 1, "repeats": 1, "epochs": 1, "fine_tune": True}
     retrained = jaxcov.mutate(MODEL, X, Y, profile=(X, Y), **settings)
     assert retrained.summary["settings"]["batch_size"] == 64
-    with pytest.raises(InputError, match="leave out --precision"):
+    with pytest.raises(InputError, match="leave out precision="):
         jaxcov.mutate(MODEL, X, Y, reuse=retrained, precision="bfloat16")
 
 

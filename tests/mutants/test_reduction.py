@@ -37,7 +37,7 @@ def test_it_reads_the_last_convolution_that_has_features():
     assert deepkernel.layer_of(graph, KernelOptions()) == "block2_conv1"
     with pytest.raises(InputError, match="choose from block2_conv1"):
         deepkernel.layer_of(graph, KernelOptions("block1_conv1"))
-    with pytest.raises(InputError, match="--reduce=probe suits any model"):
+    with pytest.raises(InputError, match="reduce='probe' suits any model"):
         deepkernel.layer_of(ZOO["pdf1"].graph(), KernelOptions())
 
 

@@ -66,7 +66,7 @@ def test_a_profile_refuses_what_it_was_not_made_for(tmp_path):
         (model, {"mean": 1}, r"made with mean=\[0.0\], not \[1.0\]"),
         (model, {"divide": 2}, "made with divide=1"),
         (model, {}, "left out layer 'd1'"),
-        (model, {"profile_rows": "0:1"}, "--profile_rows does not apply to a saved profile"),
+        (model, {"profile_rows": "0:1"}, "profile_rows= does not apply to a saved profile"),
     ]:
         with pytest.raises(InputError, match=message):
             jaxcov.measure(subject, x, "kmnc", profile=path, **settings)

@@ -38,7 +38,7 @@ def test_neurons_that_are_not_finite_give_no_coverage(tmp_path, method):
             return jaxcov.measure(path, x, task="classes", **settings)
         return jaxcov.generate(method, path, x, task="classes", evaluations=50, **settings)
 
-    with pytest.raises(jaxcov.InputError, match=r"answers row 5, .* 'log', .*--exclude_layers"):
+    with pytest.raises(jaxcov.InputError, match=r"answers row 5, .* 'log', .*exclude_layers="):
         run()
     if method is None:
         assert not run(exclude_layers="log").not_finite

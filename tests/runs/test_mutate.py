@@ -172,7 +172,7 @@ def test_without_training_data_the_probe_s_rows_are_left_out_of_the_appraisal():
 
 def test_reuse_needs_the_same_layers_and_preprocessing(tmp_path):
     jaxcov.mutate(ECHO, X, operators="gf", mutants=3, std=2, out=tmp_path)
-    with pytest.raises(InputError, match="another --std"):
+    with pytest.raises(InputError, match="another std="):
         jaxcov.mutate(ECHO, X, reuse=tmp_path)
     with pytest.raises(InputError, match="another model"):
         jaxcov.mutate(
@@ -196,7 +196,7 @@ def test_resuming_needs_the_same_reused_mutants(tmp_path):
     jaxcov.mutate(ECHO, X, reuse=tmp_path / "a", out=tmp_path / "b")
     shutil.rmtree(tmp_path / "a")
     jaxcov.mutate(ECHO, X, operators="gf", mutants=4, out=tmp_path / "a")
-    with pytest.raises(InputError, match="another --reuse"):
+    with pytest.raises(InputError, match="another reuse="):
         jaxcov.mutate(ECHO, X, reuse=tmp_path / "a", out=tmp_path / "b", resume=True)
 
 
@@ -292,9 +292,9 @@ def test_a_regression_s_gap_follows_its_outputs_and_stays_when_reused(capsys):
         run.summary["settings"]["max_gap"] == 20
         and 0 < run.summary["mutation_score"] == (abs(moved) > 20).mean()
     )
-    assert "Not used by this method on this data: --keep" in capsys.readouterr().out
+    assert "Not used by this method on this data: keep=" in capsys.readouterr().out
     assert jaxcov.mutate(model, x / 2, reuse=run).summary["mutation_score"] == (abs(moved) > 40).mean()
-    with pytest.raises(InputError, match="give --max_gap"):
+    with pytest.raises(InputError, match="give max_gap="):
         jaxcov.mutate(model, x[:1])
 
 
@@ -339,7 +339,7 @@ def test_an_interrupted_run_carries_on_and_repeats_no_finished_work(small, tmp_p
     assert run("broken", resume=True).summary == resumed.summary and not list(
         tmp_path.glob("*/checkpoint.npz")
     )
-    with pytest.raises(InputError, match="was made with --mutants=3"):
+    with pytest.raises(InputError, match="was made with mutants=3"):
         run("broken", resume=True, mutants=4)
 
 
@@ -366,18 +366,18 @@ def test_a_flax_module_with_code_of_its_own():
     [
         ({"operators": "gauss"}, "unknown operator 'gauss'; choose from gf, ws"),
         ({"operators": "gate_clear"}, "no mutant can be made.*no recurrent layer"),
-        ({"operators": "neb", "layers": "d1"}, "--layers and --exclude_layers leave"),
-        ({"operators": "le"}, "le retrains, so it needs --profile"),
+        ({"operators": "neb", "layers": "d1"}, "layers= and exclude_layers= leave"),
+        ({"operators": "le"}, "le retrains, so it needs profile="),
         ({"operators": "le", "profile": X}, "needs labels"),
-        ({"operators": "le", "profile": (np.uint8(X), Y)}, "stored as --data is"),
-        ({"operators": "le", "profile": (X, Y), "optimizer": "lion"}, "unknown --optimizer"),
-        ({"operators": "le", "profile": (X, Y), "kill_test": "wilcoxon"}, "--repeats=6 or more"),
+        ({"operators": "le", "profile": (np.uint8(X), Y)}, "stored as data= is"),
+        ({"operators": "le", "profile": (X, Y), "optimizer": "lion"}, "unknown optimizer="),
+        ({"operators": "le", "profile": (X, Y), "kill_test": "wilcoxon"}, "repeats=6 or more"),
         (
             {"operators": "le", "profile": (X, 1 - Y), "min_accuracy": 0.8, "learning_rate": 0.1},
             "without any mutation",
         ),
         ({"reduce": "deepkernel"}, "needs a convolution"),
-        ({"mutants": 0}, "--mutants takes a whole number from 1"),
+        ({"mutants": 0}, "mutants= takes a whole number from 1"),
         ({"mutant": 3}, "did you mean 'mutants'"),
     ],
 )

@@ -22,7 +22,7 @@ def test_a_file_replays_with_its_output(cli, tmp_path):
     assert run.summary["settings"]["output"] == "b1" and run.summary["findings"]
     assert jaxcov.replay(out).ok
     renamed = two_heads(tmp_path / "new", "a2", "b2")
-    with pytest.raises(jaxcov.InputError, match="--output"):
+    with pytest.raises(jaxcov.InputError, match="output="):
         jaxcov.replay(out, models=[renamed])
     status, text, _ = cli("replay", out, f"--model={renamed}", "--output=b2")
     assert status == 1 and " 0 now pass" in text

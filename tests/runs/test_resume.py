@@ -102,7 +102,10 @@ def test_a_disk_that_fills_up_within_a_checkpoint_or_a_picture(tmp_path, monkeyp
             if not partial.is_symlink():
                 partial.symlink_to("/dev/full")
 
-        with monkeypatch.context() as patch, pytest.raises(InputError, match=f"{name}: No space.*--resume"):
+        with (
+            monkeypatch.context() as patch,
+            pytest.raises(InputError, match=f"{name}: No space.*resume=True"),
+        ):
             patch.setattr(RunDirectory, "keep", keep_and_fill)
             search(out, settings, *inputs, resume=True, checkpoint_seconds=0)
         assert (out / "checkpoint.npz").exists() and jaxcov.load_run(out).summary["stopped"] == "running"
@@ -143,7 +146,7 @@ def test_ctrl_c_then_the_flag_file_and_then_nothing_more(tmp_path, monkeypatch, 
     search(tmp_path / "unbroken", settings)
     pressing_ctrl_c(monkeypatch)
     assert search(out, settings).summary["stopped"] == "interrupted"
-    with pytest.raises(InputError, match="or --resume to carry it on"):
+    with pytest.raises(InputError, match="or resume=True to carry it on"):
         search(out, settings)
     for said in ("Resuming with", "ended already"):
         status, printed, error = cli("generate", f"--flagfile={out}/flags.txt", f"--out={out}", "--resume")
@@ -173,15 +176,15 @@ def test_other_inputs_and_a_second_writer_are_refused(tmp_path, monkeypatch):
     rewired = MODEL.changed(graph=dataclasses.replace(MODEL.graph, nodes=tuple(nodes)))
     for more, message in [
         ({"model": rewired}, "another model"),
-        ({"seed": 1}, "--seed=0"),
-        ({"evaluations": 701}, "--evaluations=700"),
-        ({"seconds": 5}, "no --seconds"),
-        ({"method": "random"}, "--method=deephunter"),
+        ({"seed": 1}, "seed=0"),
+        ({"evaluations": 701}, "evaluations=700"),
+        ({"seconds": 5}, "no seconds="),
+        ({"method": "random"}, "method='deephunter'"),
         ({"model": other}, "another model"),
-        ({"std": 0.2}, "another --std"),
+        ({"std": 0.2}, "another std="),
         ({"x": X[::-1]}, "other data"),
         ({"labels": np.ones(300, int)}, "other labels"),
-        ({"profile": X[1:]}, "another --profile"),
+        ({"profile": X[1:]}, "another profile="),
     ]:
         with pytest.raises(InputError, match=f"was made with {message}"):
             search(tmp_path, settings, resume=True, **more)
@@ -204,7 +207,7 @@ def test_synonyms_may_move_but_not_change(tmp_path):
     (moved := tmp_path / "b.txt").write_text(file.read_text())
     assert search(tmp_path / "run", settings, *inputs, synonyms=moved, resume=True).summary == first.summary
     file.write_text("bad, dull\n")
-    with pytest.raises(InputError, match="another --synonyms"):
+    with pytest.raises(InputError, match="another synonyms="):
         search(tmp_path / "run", settings, *inputs, synonyms=file, resume=True)
 
 

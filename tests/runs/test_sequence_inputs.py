@@ -57,7 +57,7 @@ def test_texts_take_the_models_vocabulary():
 
 
 def test_an_imported_model_needs_its_vocabulary(tmp_path):
-    with pytest.raises(InputError, match=r"has no vocabulary; give .* --domain=FILE"):
+    with pytest.raises(InputError, match=r"has no vocabulary; give .* domain=FILE"):
         loaded(reader(), TEXTS)
     (path := tmp_path / "v.json").write_text(
         json.dumps({"<OOV>": 1, "good": 3, "bad": 4, "film": 5, "old": 6})
@@ -96,7 +96,7 @@ def test_the_padding_of_token_numbers(mask, rows, settings, padding):
     ("rows", "settings", "message"),
     [
         (TOKENS, {"padding": 1}, "which masks 0"),
-        (TOKENS, {"divide": 255}, "--divide would spoil"),
+        (TOKENS, {"divide": 255}, "divide= would spoil"),
         (TOKENS, {"length": 9}, "whose inputs have length 4"),
         ([[1, 2, 3, 6]], {}, "holds 6, but model takes token numbers from 0 to 5"),
         ([[1, 2, 3, 1.5]], {}, "holds 1.5"),
@@ -122,7 +122,7 @@ def test_ragged_lists_are_padded():
 
 
 def test_scores_at_each_step_need_a_task():
-    with pytest.raises(InputError, match=r"--task=next_token .* --task=sequence .* --task=ctc"):
+    with pytest.raises(InputError, match=r"task='next_token' .* task='sequence' .* task='ctc'"):
         loaded(reader(stepwise=True), TOKENS)
     with pytest.raises(InputError, match="needs a score for each token at each step"):
         loaded(reader(), TOKENS, task="sequence")
@@ -154,7 +154,7 @@ def test_labels_that_the_model_cannot_write():
         loaded(model, TOKENS, [[1], [1, 6]])
     with pytest.raises(InputError, match="row 0 has 5 tokens, but model writes at most 4"):
         loaded(model, TOKENS, [[1] * 5, [1]])
-    with pytest.raises(InputError, match="--label_vocabulary"):
+    with pytest.raises(InputError, match="label_vocabulary="):
         loaded(model, TOKENS, ["good", "bad"])
 
 

@@ -63,10 +63,10 @@ def test_the_model_sees_the_same_whichever_input_is_varied(files, vary):
             {},
             "'shop' holds 5 in row 5, but model takes whole numbers from 0 to 4",
         ),
-        (DATA, {}, "may change any of 'image', 'meta' of model; say which with --vary=image"),
-        (DATA, {"vary": "photo"}, r"--vary=photo is no input of model, which takes image \(8×8×1, float32\)"),
-        (DATA, {"vary": "image,shop"}, "--vary cannot join 'shop'"),
-        (DATA, {"vary": "image", "resize": 4}, "--resize would change one of several inputs alone"),
+        (DATA, {}, "may change any of 'image', 'meta' of model; say which with vary=image"),
+        (DATA, {"vary": "photo"}, r"vary=photo is no input of model, which takes image \(8×8×1, float32\)"),
+        (DATA, {"vary": "image,shop"}, "vary= cannot join 'shop'"),
+        (DATA, {"vary": "image", "resize": 4}, "resize= would change one of several inputs alone"),
     ],
 )
 def test_refusals(data, settings, message):
@@ -75,7 +75,7 @@ def test_refusals(data, settings, message):
 
 
 def test_a_method_that_cannot_vary_several_inputs_says_so():
-    with pytest.raises(InputError, match="deephunter sees --vary=image,meta as one row of a table"):
+    with pytest.raises(InputError, match="deephunter sees vary=image,meta as one row of a table"):
         jaxcov.generate("deephunter", MODEL, DATA, LABELS, vary="image,meta", criterion="nc")
 
 

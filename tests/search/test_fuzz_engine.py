@@ -83,7 +83,7 @@ def test_a_run_records_the_execution_that_it_uses(given, batch_size, shards):
 
 def test_a_corpus_that_the_device_cannot_hold_is_refused(monkeypatch):
     monkeypatch.setattr(fuzzing, "limit_corpus_bytes", lambda: 2**10)
-    with pytest.raises(jaxcov.InputError, match="smaller --corpus_size"):
+    with pytest.raises(jaxcov.InputError, match="smaller corpus_size="):
         make_driver("deephunter")
 
 

@@ -245,7 +245,7 @@ def test_a_stop_ends_the_searches_that_are_parked():
 
 
 def test_a_search_that_rounds_cannot_pass_a_gate():
-    with pytest.raises(jaxcov.InputError, match="--precision=tf32 can miss failures"):
+    with pytest.raises(jaxcov.InputError, match="precision='tf32' can miss failures"):
         climb([3], precision="tf32", max_failing_seeds=0)
 
 

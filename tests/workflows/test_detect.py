@@ -79,7 +79,7 @@ def test_a_detector_for_transcripts(tmp_path):
     ("model", "settings", "message"),
     [
         (toys.language_model(), {}, "classes or transcripts"),
-        (toys.text_classifier(), {}, "needs --profile"),
+        (toys.text_classifier(), {}, "needs profile="),
         (toys.text_classifier(), {"adversarial": toys.texts(9), "attack": "bim"}, "not both"),
     ],
 )

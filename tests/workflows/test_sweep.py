@@ -145,18 +145,18 @@ def test_data_that_changes_during_a_sweep_fails_its_run(base, performed, tmp_pat
     ("grid", "settings", "message"),
     [
         ({"stpe": [1]}, {}, "did you mean 'step'"),
-        ({"step": [1, -1]}, {}, "at step=-1: --step takes a number above 0"),
+        ({"step": [1, -1]}, {}, "at step=-1: step= takes a number above 0"),
         ({"step": "12"}, {}, "takes a list"),
         ({"step": []}, {}, "takes a list"),
         ({"criterion": ["nc", "nc:t=7"]}, {}, "t takes a number from 0 to 1"),
-        ({"constraint": ["tabular", "ocl"]}, {}, "unknown --constraint 'ocl'"),
+        ({"constraint": ["tabular", "ocl"]}, {}, "unknown constraint='ocl'"),
         ({"data": [X, "absent.npz"]}, {}, "no such file"),
-        ({"step": [1], "size": {"big": {"step": 2}}}, {}, "both set --step"),
-        ({"out": ["elsewhere"]}, {}, "--out cannot be set"),
+        ({"step": [1], "size": {"big": {"step": 2}}}, {}, "both set step="),
+        ({"out": ["elsewhere"]}, {}, "out= cannot be set"),
         ({"step": range(10**12)}, {}, "1,000,000,000,000 runs"),
         ({"step": range(1, 5002)}, {"repeats": 2}, "10,000 at most"),
         ({}, {"repeat": 2}, "did you mean 'repeats'"),
-        ({}, {"workers": 2}, "--cluster=local"),
+        ({}, {"workers": 2}, "cluster='local'"),
     ],
 )
 def test_mistakes_are_refused_before_any_work(base, tmp_path, grid, settings, message):
@@ -235,7 +235,7 @@ def test_prioritize_and_mutate(performed, tmp_path):
         ranked.at(strategy="gini").estimates["apfd"].mean
         == jaxcov.prioritize(model, X, labels=y).apfd["gini"]
     )
-    with pytest.raises(jaxcov.InputError, match="unknown --strategy"):
+    with pytest.raises(jaxcov.InputError, match="unknown strategy="):
         jaxcov.sweep(base, {"strategy": ["gini", "jini"]}, command="prioritize", out=tmp_path / "p")
     settings = {"operators": "gf", "mutants": 3, "max_error": 1}
     scored = jaxcov.sweep(base | settings, command="mutate", repeats=2, out=tmp_path / "m").at().outcomes[1]

@@ -32,7 +32,7 @@ def test_each_output_has_its_own_layers_and_loss(keys, suffix, tmp_path):
     assert (kind.loss, set(kind.params)) == (CATEGORICAL_LOSS, {"first", "twice", "kind"})
     for model, key in zip((price, kind), keys or (0, 1), strict=True):
         assert_close(model(X), net(X)[key])
-    with pytest.raises(jaxcov.InputError, match=r"several outputs.*--output"):
+    with pytest.raises(jaxcov.InputError, match=r"several outputs.*output="):
         jaxcov.load_model(path)
 
 
