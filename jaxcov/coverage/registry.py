@@ -120,7 +120,7 @@ def parse_criterion(text: str) -> Criterion:
                 unset = [other for other in _settings(kind) if f"{other}=" not in usage(name.lower())]
                 more = f", and perhaps {' or '.join(unset)}" * bool(unset)
                 raise InputError(f"{key!r} is unknown or given twice; write {usage(name.lower())}{more}")
-            wanted, parse = _settings(kind)[key.lower()].metadata["kind"]
+            wanted, parse, _ = _settings(kind)[key.lower()].metadata["kind"]
             try:
                 values[key.lower()] = parse(value)
             except ValueError:

@@ -231,7 +231,7 @@ def test_a_clearly_better_scaling_stops_the_job_and_its_advice_works(digits, can
 
 
 def test_resnet_without_its_mean_is_refused(assets):
-    with pytest.raises(jaxcov.InputError, match=r"mean=0\.4"):
+    with pytest.raises(jaxcov.InputError, match=r"mean=\(0\.4"):
         jaxcov.measure(assets / "models/deephunter/resnet.h5", assets / "data/cifar10.npz", rows="0:100")
 
 

@@ -145,7 +145,7 @@ def test_quantisation():
 @pytest.mark.parametrize(
     ("method", "settings", "message"),
     [
-        ("deephunter", {"criterion": "nlc", "hit_buckets": True}, "nlc has none"),
+        ("deephunter", {"criterion": "nlc", "hit_buckets": True}, "criterion='nlc' has none"),
         ("deephunter", {"criterion": "kmnc"}, "needs profile="),
         ("deephunter", {"oracle": "disagreement"}, "twice or more, or quantise="),
         ("deephunter", {"mutations": "fog"}, "unknown mutation 'fog'"),
