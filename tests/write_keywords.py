@@ -11,7 +11,6 @@ from jaxcov.jobs.mutate import settings as mutate
 from jaxcov.jobs.prioritize import RankingOptions
 from jaxcov.jobs.repair import job as repair
 from jaxcov.jobs.sweep.job import SweepOptions
-from jaxcov.methods import auto
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning import inputs, plan
 from jaxcov.planning.gates import CoverageGate
@@ -46,7 +45,7 @@ CLASSES = {
     "Coverage": (["Profile"], coverage_job.GROUPS, {"profile": "Any", "save_profile": "str | PathLike[str]"}),
     "Measure": (["Coverage"], [CoverageGate, ResumeOptions], {}),
     "Prioritize": (["Coverage"], [RankingOptions], {}),
-    "Auto": ([], [auto.Settings], {}),
+    "Auto": ([], [METHODS["auto"].settings], {}),
     "Method": (["Auto"], SEARCHES, {}),
     "Run": (["Profile"], plan.GROUPS, {}),
     "Audit": (["Run", "Auto"], [], {}),

@@ -14,6 +14,7 @@ import jax
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import PathLike, as_path, check_new, check_writable
 from jaxcov.core.options import TEXTS, Options, number, option, refuse_unknown, whole
+from jaxcov.core.spelling import respell
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.jobs.sweep import report
 from jaxcov.jobs.sweep.commands import COMMANDS, GENERATE, Call, make_call
@@ -123,7 +124,8 @@ class _Progress:
     def follow(self, ending: Iterator[tuple[PointRun, str | None]]) -> None:
         for done, (task, error) in enumerate(ending, 1):
             if error or not task.finished():
-                self.errors[task.folder] = error or f"it ended, but {task.folder} does not show that here"
+                unseen = f"it ended, but {task.folder} does not show that here"
+                self.errors[task.folder] = respell(error or unseen)
             name = f"{self.tasks[task.folder][0]}" + f", seed {task.seed}" * (task.seed is not None)
             self.terminal.say(
                 f"{done}/{len(self.waiting)} {name}" + ": failed" * (task.folder in self.errors)
