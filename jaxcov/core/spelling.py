@@ -55,7 +55,7 @@ def spell_setting(name: str) -> str:
 
 def _write_keyword(match: re.Match[str], renamed: Mapping[str, str]) -> str:
     name, value = match["name"], match["value"]
-    if name and name not in _TYPES and name.removeprefix("no") in _SWITCHES:
+    if name not in _TYPES and name.removeprefix("no") in _SWITCHES:
         return f"{name[2:]}=False"
     if name not in _TYPES and name not in _PARAMETERS:
         return match[0]
@@ -79,6 +79,11 @@ def respell(message: str, renamed: Mapping[str, str] | None = None) -> str:
     """
     if _commands or "--" not in message:
         return message
-    kept = map(re.escape, sorted(_verbatim, key=len, reverse=True))
-    pattern = "|".join([*kept, _IN_QUOTES, _FLAG])
-    return re.sub(pattern, lambda match: _write_keyword(match, renamed or {}), message)
+    users = "|".join([*map(re.escape, sorted(_verbatim, key=len, reverse=True)), _IN_QUOTES])
+    kept = [range(*match.span()) for match in re.finditer(users, message)]
+
+    def replace(match: re.Match[str]) -> str:
+        is_kept = any(match.start() in span for span in kept)
+        return match[0] if is_kept else _write_keyword(match, renamed or {})
+
+    return re.sub(_FLAG, replace, message)
