@@ -9,15 +9,51 @@ import pytest
 
 import jaxcov
 from experiments.assets import ASSETS
-from jaxcov.backends.compiling import make_room
+from jaxcov.backends.compiling import kernel, make_room
 from jaxcov.cli.main import main
+
+# Tiny models take far longer to optimise than to run. XLA's older emitters, which JAX 0.11 no longer has,
+# compile in half the time.
+_EMITTERS = {"xla_cpu_use_fusion_emitters": True} if jax.__version_info__ < (0, 11) else {}
+os.environ["XLA_FLAGS"] = " ".join(
+    ["--xla_cpu_parallel_codegen_split_count=1", *(f"--{name}=false" for name in _EMITTERS)]
+)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _private_kernel_cache(tmp_path_factory):
-    """Commands neither read nor fill the user's cache."""
-    folder = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
-    jax.config.update("jax_compilation_cache_dir", folder)
+def _quick_compiling(tmp_path_factory, worker_id):
+    """The workers and the processes that they start share one cache, which is not the user's."""
+    base = tmp_path_factory.getbasetemp()
+    settings = {
+        "jax_compilation_cache_dir": str((base if worker_id == "master" else base.parent) / "kernels"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_disable_most_optimizations": True,
+    }
+    for name, value in settings.items():
+        os.environ[name.upper()] = str(value)
+        jax.config.update(name, value)
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """Compiles jaxcov's kernels as users get them, for a module that is about them or runs large models."""
+    jit = jax.jit
+
+    def jit_with_emitters(function, **settings):
+        if "compiler_options" in settings:
+            settings["compiler_options"] = settings["compiler_options"] | _EMITTERS
+        return jit(function, **settings)
+
+    def switch(optimise):
+        jax.config.update("jax_disable_most_optimizations", not optimise)
+        kernel.cache_clear()
+        jax.clear_caches()
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "jit", jit_with_emitters)
+        switch(optimise=True)
+        yield
+    switch(optimise=False)
 
 
 @pytest.fixture(scope="module", autouse=True)

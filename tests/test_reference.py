@@ -14,6 +14,8 @@ from jaxcov.planning.plan import make_plan
 from jaxcov.search.gradient.constraints import Light, normalise
 from jaxcov.search.gradient.objectives import JointGoal
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 @pytest.mark.parametrize("index", range(7))
 def test_logits_and_accuracy(index, assets, reference):

@@ -10,7 +10,6 @@ import jaxcov
 from jaxcov.backends import compiling
 from jaxcov.training import fitting
 from tests.runs.crashing import tiny_case
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 @pytest.fixture

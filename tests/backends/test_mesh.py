@@ -29,7 +29,6 @@ def started(folder, out, devices, *flags):
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    jax.clear_caches()  # other tests leave kernels of this model that are not optimised, and round otherwise
     folder = tmp_path_factory.mktemp("mesh")
     saved_case(folder)
     model, x = tiny_case(400)

@@ -8,7 +8,6 @@ from scipy.stats import multivariate_normal
 import jaxcov
 from jaxcov import InputError
 from jaxcov.coverage import keyset
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, echo_model
 
 

@@ -23,7 +23,6 @@ from jaxcov.jobs.tracing import read_rows
 from jaxcov.planning.inputs import load_inputs
 from tests import sequence_toys as toys
 from tests.runs.crashing import tiny_case
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 DENSE, IMAGES = tiny_case(700)
 LSTM, TEXTS = toys.text_classifier(), toys.texts(300)

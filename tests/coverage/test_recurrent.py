@@ -26,7 +26,6 @@ from jaxcov.jobs.tracing import read_rows
 from jaxcov.planning.inputs import load_inputs
 from jaxcov.planning.profiling import bound_criteria, fitted
 from tests import sequence_toys as toys
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, random_params
 
 MODEL = toys.text_classifier(depth=2, bidirectional=True)

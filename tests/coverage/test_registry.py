@@ -16,7 +16,6 @@ from jaxcov.coverage.registry import manual_table, parse_criterion, usage
 from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.planning.inputs import load_inputs
 from jaxcov.planning.profiling import bound_criteria, fitted
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model
 
 RNG = np.random.default_rng(0)

@@ -3,8 +3,6 @@ import pytest
 import torch
 from sklearn.datasets import load_breast_cancer
 
-from tests.sequence_toys import quick_compiling  # noqa: F401
-
 
 @pytest.fixture(autouse=True)
 def _seeded():

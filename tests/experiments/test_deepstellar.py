@@ -6,7 +6,6 @@ from experiments.papers.recurrent_pairs import gain, ratio
 from experiments.papers.recurrent_subjects import STELLAR
 from jaxcov.jobs.sweep.results import Outcome, Result
 from tests.experiments.reading import means
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def test_smoke(assets, tmp_path):

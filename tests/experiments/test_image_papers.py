@@ -2,7 +2,6 @@
 
 from experiments import deephunter, deepkernel
 from tests.experiments import reading
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def means(path, measure, whose="ours"):

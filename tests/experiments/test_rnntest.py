@@ -7,7 +7,6 @@ from experiments.papers.driver import estimate
 from experiments.papers.rnntest_retraining import augmented
 from jaxcov.jobs.sweep.results import Result
 from tests.experiments.reading import means
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def test_smoke(assets, tmp_path, monkeypatch):

@@ -4,7 +4,6 @@ import jaxcov
 from experiments import testrnn
 from experiments.papers.recurrent_subjects import TESTRNN
 from tests.experiments.reading import means
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def test_smoke(assets, tmp_path):

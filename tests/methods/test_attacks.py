@@ -10,7 +10,6 @@ from jaxcov.graph.trace import Trace
 from jaxcov.tasks.classes import Classes
 from jaxcov.tasks.decoding import Decoder
 from tests import sequence_toys as toys
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, threshold_model
 
 WEIGHTS = np.array([1.0, -2.0, 0.0, 2.0])

@@ -12,7 +12,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.search.auto.schedule import BanditStats, SeedQueue, measure_distance
 from jaxcov.search.auto.transforms import IMAGE_LIMITS, ImageTransforms
 from jaxcov.store.folder import write_arrays
-from tests.sequence_toys import quick_compiling, recogniser, sounds, text_classifier, texts  # noqa: F401
+from tests.sequence_toys import recogniser, sounds, text_classifier, texts
 from tests.toys import dense_model, threshold_model
 
 RNG = np.random.default_rng(0)

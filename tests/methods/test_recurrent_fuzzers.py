@@ -11,7 +11,6 @@ from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.fuzz.genetic import Genetic
 from jaxcov.search.fuzz.schedulers import Discouraged, Seeds
 from tests import sequence_toys as toys
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 ROWS = toys.row_classifier(classes=3)
 IMAGES = np.random.default_rng(0).integers(256, size=(40, 8, 8), dtype=np.uint8)

@@ -9,7 +9,6 @@ from jaxcov.planning.plan import make_plan
 from jaxcov.search.gradient.states import inconsistency, runners_up
 from jaxcov.search.gradient.substitution import Substitution
 from tests import sequence_toys as toys
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 MODEL, TEXTS = toys.text_classifier(), toys.texts(30)
 

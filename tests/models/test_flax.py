@@ -18,7 +18,6 @@ from jaxcov.backends.cpu.tiled import GatherPool, TiledConv
 from jaxcov.graph.module import GraphModule
 from jaxcov.graph.saving import can_be_saved
 from jaxcov.importers.loading import open_model
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def normal(*shape):

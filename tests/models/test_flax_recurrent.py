@@ -13,7 +13,6 @@ from jaxcov.graph.ops import Embedding, OneHot
 from tests.models.onnx_graphs import assert_survives_saving
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
 from tests.models.test_flax import Net, drawn, nnx_module, normal
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 X = normal(3, 5, 3)
 

@@ -17,6 +17,8 @@ from tests.models.test_lowering import assert_close
 from tests.models.test_lowering import observe as with_gradients
 from tests.toys import random_params
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 VALID, SEEDS = ((0, 0), (0, 0)), range(10)
 
 

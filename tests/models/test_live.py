@@ -7,7 +7,6 @@ import pytest
 
 import jaxcov
 from jaxcov import InputError
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 NETS = """
 import flax.linen as nn

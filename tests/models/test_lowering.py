@@ -18,6 +18,8 @@ from jaxcov.graph.module import GraphModule
 from jaxcov.graph.zoo.feedforward import ZOO
 from tests.toys import random_params
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 def random_graph(rng):
     rank = 1 if rng.random() < 0.15 else 2

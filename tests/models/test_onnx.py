@@ -10,7 +10,6 @@ from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.module import GraphModule
 from jaxcov.graph.ops import BatchNorm, Conv, Dense, MaxPool, Reshape
 from tests.models.onnx_graphs import assert_close, normal, one_by_one, runtime, trace_of, write
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 ints = np.int64
 

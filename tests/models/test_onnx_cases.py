@@ -24,7 +24,6 @@ from jaxcov.importers.onnx.file import as_program
 from jaxcov.importers.onnx.interface import Interface
 from jaxcov.importers.onnx.registry import CONVERTERS
 from tests.models.onnx_graphs import tensor_info
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 SLOW = os.environ.get("JAXCOV_SLOW") == "1"
 RECURRENT = ("RNN", "GRU", "LSTM")

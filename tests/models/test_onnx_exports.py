@@ -8,7 +8,6 @@ from torch import nn
 import jaxcov
 from tests.models.onnx_graphs import assert_close, lowered_with_gradient, one_by_one, runtime
 from tests.models.torch_nets import NETS, Lambda, make
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

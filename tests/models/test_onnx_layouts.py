@@ -7,7 +7,6 @@ import pytest
 
 import jaxcov
 from tests.models.onnx_graphs import assert_close, normal, runtime, write
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 SEEDS = 400 if os.environ.get("JAXCOV_SLOW") == "1" else 12
 

@@ -5,7 +5,6 @@ import pytest
 
 import jaxcov
 from tests.models.onnx_graphs import assert_close, normal, runtime, write
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 BLOCKS = {"RNN": 1, "GRU": 3, "LSTM": 4}
 BOTH = 'direction="bidirectional"'

@@ -6,7 +6,6 @@ from jaxcov import InputError
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.training import batches, sizing
 from tests import sequence_toys as toys
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model
 
 _QUICK = {"units": 12, "learning_rate": 0.03, "schedule": "cosine", "batch_size": 16}

@@ -26,7 +26,6 @@ from tests.models.onnx_graphs import (
     normal,
 )
 from tests.models.torch_nets import NETS, VOCABULARY, Lambda, make
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def hooked(module, x):

@@ -14,7 +14,6 @@ from jaxcov.graph.ops import OneHot
 from tests.models.onnx_graphs import assert_close, assert_survives_saving, normal
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
 from tests.models.torch_nets import Lambda
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 CELLS = {nn.RNN: nn.RNNCell, nn.GRU: nn.GRUCell, nn.LSTM: nn.LSTMCell}
 STACK = ["rnn:l0:forward", "rnn:l0:backward", "rnn:l1:forward", "rnn:l1:backward"]

@@ -9,7 +9,6 @@ from jaxcov.graph import ops
 from jaxcov.graph.cost import estimate_work
 from jaxcov.graph.graph import GraphBuilder
 from tests.models.test_lowering import assert_close, observe
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import random_params
 
 

@@ -25,7 +25,6 @@ from jaxcov.training.fitting import Trainer, TrainOptions
 from tests.models.keras_.architectures import randomised
 from tests.models.onnx_graphs import normal, runtime, write
 from tests.models.rewriting import assert_close, rewritten
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 TOKENS = np.random.default_rng(0).integers(1, 9, (3, 5))
 IMAGES = normal(3, 2, 6, 6)

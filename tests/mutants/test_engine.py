@@ -14,7 +14,7 @@ from jaxcov.mutation.scoring import Expectation, KillMatrix, Scorer, flag_kills
 from jaxcov.training import fitting
 from tests.mutants.making import changes, runner_of, target_of
 from tests.runs.crashing import tiny_case
-from tests.sequence_toys import quick_compiling, text_classifier, texts  # noqa: F401
+from tests.sequence_toys import text_classifier, texts
 from tests.several_inputs import make_data, make_model, predict
 from tests.toys import dense_model
 

@@ -12,7 +12,7 @@ from jaxcov.mutation.operators.catalogue import FAMILIES, MutantFactory, MutantI
 from jaxcov.mutation.operators.change import NoSiteError, Random, drawn
 from jaxcov.mutation.operators.wiring import outgoing
 from tests.mutants.making import answers, changes, mutated, target_of
-from tests.sequence_toys import quick_compiling, row_classifier, text_classifier, texts  # noqa: F401
+from tests.sequence_toys import row_classifier, text_classifier, texts
 from tests.toys import dense_model, random_params
 
 # For X the hidden sums are (8, −1), the hidden values (8, 0), and the logits (8, 17).

@@ -12,7 +12,6 @@ from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.ops.faulty import SCALE
 from jaxcov.mutation.operators.change import NoSiteError
 from tests.mutants.making import changes, mutated, target_of
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import random_params
 
 UNITS, STEPS = 3, 6

@@ -17,7 +17,7 @@ from jaxcov.mutation.program import ProgramBuilder
 from jaxcov.mutation.scoring import Scorer, keep_scores
 from tests.models import test_lowering
 from tests.mutants.making import changes, mutated, runner_of, target_of
-from tests.sequence_toys import quick_compiling, text_classifier, texts  # noqa: F401
+from tests.sequence_toys import text_classifier, texts
 from tests.toys import dense_model, random_params
 
 

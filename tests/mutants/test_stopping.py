@@ -9,7 +9,6 @@ from jaxcov.mutation.scoring import keep_scores
 from jaxcov.store.resuming import RunDirectory
 from tests.mutants.making import changes, runner_of, target_of
 from tests.runs.crashing import tiny_case
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def test_a_signal_does_not_wait_for_a_group_of_mutants_to_see_all_rows(monkeypatch):

@@ -15,7 +15,6 @@ from jaxcov.training import sizing
 from jaxcov.training.recipes import derived
 from jaxcov.training.recipes.catalogue import RECIPES, Recipe
 from tests import sequence_toys as toys
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 _QUICK = {"units": 16, "learning_rate": 0.02, "schedule": "cosine", "batch_size": 16}
 

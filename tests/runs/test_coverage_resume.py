@@ -12,7 +12,6 @@ from jaxcov.store import folder
 from jaxcov.store.resuming import RunDirectory
 from tests import sequence_toys as toys
 from tests.runs.crashing import command, saved_case, signalled, tiny_case
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 MODEL, X = tiny_case(4000)
 SMALL = {"batch_size": 2, "shards": 2}

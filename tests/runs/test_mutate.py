@@ -20,7 +20,7 @@ from jaxcov.graph.graph import GraphBuilder
 from jaxcov.jobs.mutate.evaluation import Evaluation
 from jaxcov.mutation import retraining, running
 from jaxcov.store.resuming import RunDirectory
-from tests.sequence_toys import language_model, quick_compiling, text_classifier, texts  # noqa: F401
+from tests.sequence_toys import language_model, text_classifier, texts
 from tests.toys import dense_model, random_params
 
 # It votes for the larger of two values, through a hidden layer that repeats them.
@@ -87,7 +87,6 @@ def reduced(digit_models, tmp_path_factory):
 
 
 def test_fast_scores_equal_those_of_each_exported_mutant(reduced, digit_models, digits):
-    jax.config.update("jax_disable_most_optimizations", False)  # here the running outweighs the compiling
     x, y = digits.x / reduced.summary["models"][0]["preprocessing"]["divide"], digits.y
     right = jaxcov.load_model(digit_models[1]).logits(x).argmax(axis=1) == y
     errors = np.array([plain_errors(reduced, name, x, y, right) for name in reduced.mutants["name"]])

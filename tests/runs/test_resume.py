@@ -20,7 +20,6 @@ from jaxcov.store.resuming import RunDirectory
 from tests.runs.crashing import SEARCHES, assert_same, killed_and_resumed, tiny_case
 from tests.sequence_toys import (
     LETTERS,
-    quick_compiling,  # noqa: F401
     row_classifier,
     spell_checker,
     text_classifier,

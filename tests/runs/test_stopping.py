@@ -18,7 +18,6 @@ from jaxcov.search.gradient import driver as gradient
 from jaxcov.search.gradient.engine import GradientEngine
 from jaxcov.search.judging import Judge
 from tests.runs.crashing import SEARCHES, assert_same, tiny_case
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 MODEL, X = tiny_case(100)
 

@@ -15,7 +15,6 @@ from jaxcov.search.auto.climbing import TextWalk
 from jaxcov.search.confirmation import Confirmer
 from tests import sequence_toys as toys
 from tests.methods.test_auto import LINEAR, X, least_changes
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 SMALL = {"batch_size": 4, "shards": 2}
 

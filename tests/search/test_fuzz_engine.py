@@ -12,7 +12,7 @@ from jaxcov.planning.profiling import fitted
 from jaxcov.search.fuzz import engine
 from jaxcov.search.mutators.images import ImageMutator
 from tests.runs.crashing import tiny_case
-from tests.sequence_toys import quick_compiling, row_classifier  # noqa: F401
+from tests.sequence_toys import row_classifier
 
 MODEL, X = tiny_case(50)
 SMALL = {"round_size": 80, "corpus_size": 100}

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from tests.runs.crashing import SEARCHES, killed_and_resumed
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 pytestmark = pytest.mark.skipif(not os.environ.get("JAXCOV_SLOW"), reason="set JAXCOV_SLOW=1")
 

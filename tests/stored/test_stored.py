@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxcov
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 ARCHIVE = Path(__file__).with_name("6e2ee7f.zip")
 

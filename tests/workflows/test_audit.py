@@ -20,7 +20,6 @@ import jaxcov
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.store import folder
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model, threshold_model
 
 HOSTILE = '<img src=x onerror="document.title=1">'

@@ -6,7 +6,7 @@ from PIL import Image
 
 import jaxcov
 from jaxcov import InputError
-from tests.sequence_toys import RATE, quick_compiling, recogniser, sounds  # noqa: F401
+from tests.sequence_toys import RATE, recogniser, sounds
 from tests.toys import dense_model, echo_model
 
 # The greedy choice, row 0, turns out redundant beside rows 1 and 2.

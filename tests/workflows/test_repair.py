@@ -5,7 +5,7 @@ import jaxcov
 from jaxcov.core.errors import InputError
 from jaxcov.jobs.repair import searching
 from tests.models.onnx_graphs import runtime, write
-from tests.sequence_toys import language_model, quick_compiling, texts  # noqa: F401
+from tests.sequence_toys import language_model, texts
 
 QUICK = {"method": "bim", "linf": 0.3, "rounds": 2, "learning_rate": 0.05, "batch_size": 16}
 

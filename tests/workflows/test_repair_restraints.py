@@ -21,7 +21,6 @@ from jaxcov.core.errors import InputError
 from tests.models.keras_.architectures import randomised
 from tests.models.keras_.conftest import _no_random_initial_weights  # noqa: F401
 from tests.models.rewriting import assert_close, rewritten
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 X = np.float32(np.random.default_rng(0).normal(size=(80, 3)))
 Y = (X[:, 0] > 0).astype(int)

@@ -5,7 +5,6 @@ import pytest
 from tests.models.keras_.agreement import assert_agrees
 from tests.models.keras_.architectures import SMALL
 from tests.models.keras_.recording import record
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mask")
 

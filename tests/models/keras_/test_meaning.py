@@ -11,7 +11,6 @@ import jaxcov
 from jaxcov import InputError
 from jaxcov.graph.module import GraphModule
 from tests.models.keras_.editing import edited, saved
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*mask")
 

@@ -9,7 +9,6 @@ import jaxcov
 from jaxcov.core.task_names import CATEGORICAL_LOSS, REGRESSION_LOSS
 from tests.models.keras_.editing import saved
 from tests.models.rewriting import assert_close
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 X = np.float32(np.random.default_rng(0).normal(size=(12, 4)))
 

@@ -9,7 +9,6 @@ from keras import layers as L
 import jaxcov
 from jaxcov.graph.ops import OneHot
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* does not support masking")
 
