@@ -5,7 +5,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxcov.binding.varying import InputOptions, check_inputs, check_stored_alike, choose_varied, share_names
+from jaxcov.binding.varying import (
+    InputOptions,
+    check_inputs,
+    check_stored_alike,
+    check_trained_scaling,
+    choose_varied,
+    share_names,
+)
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input
 from jaxcov.core.task import find_task, task_named
@@ -21,6 +28,7 @@ from jaxcov.graph.model import Model
 from jaxcov.graph.model_builder import OpenShape
 from jaxcov.graph.ops import Mask, Recurrent, Reshape, Shape, Windowed
 from jaxcov.graph.ops.tokens import FirstSteps
+from jaxcov.graph.preprocessing import Preprocessing, split_preprocessing
 from jaxcov.importers.loading import Opened, Spec, ask_for_outputs, check_outputs, open_model
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.importers.padding import assumed_mask, mask_as_padded
@@ -247,7 +255,11 @@ def load_paired(
     asked = _fitting_several(asked, data, options, reading)
     # The labels may have to choose an output, and until they are read any output shows what a model takes.
     opened = _choosing(asked, task=task, provisional=True)
-    opened = _varying(opened, varied := _find_varied(opened, settings))
+    if varied := _find_varied(opened, settings):
+        scaling = Preprocessing().updated(**{**split_preprocessing(dict(settings))[0], **preprocessing})
+        for model in (each for each in opened if isinstance(each, Model)):
+            check_trained_scaling(model, varied[0], scaling)
+    opened = _varying(opened, varied)
     wanted = _wanted(opened, settings, varied)
     # Whether a module takes sequences, and so whether these apply, shows only below.
     later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}

@@ -14,6 +14,7 @@ from jaxcov.data.mapped import pieces
 from jaxcov.graph.graph import INPUT, Graph, source_name
 from jaxcov.graph.model import Model
 from jaxcov.graph.ops import Concatenate, Constant
+from jaxcov.graph.preprocessing import Preprocessing
 
 _SAMPLED_ROWS = 256
 _HIDING = -1e3  # added to a score, it leaves nothing after a softmax
@@ -98,6 +99,15 @@ def require_choice(model: Model, data: Dataset, options: InputOptions) -> None:
     for name in options.varied if model.graph.inputs else ():
         if not model.graph.varying(name).reached:
             raise InputError(f"--vary={name} changes nothing, since the output of {model.name} ignores it")
+
+
+def check_trained_scaling(model: Model, varied: str, given: Preprocessing) -> None:
+    """Refuses to put the preprocessing that a model was trained with on another of its inputs."""
+    if model.task and varied != model.graph.varied and model.preprocessing != given:
+        raise InputError(
+            f"{model.name} was trained with a preprocessing of {model.graph.varied!r}, which would now go to "
+            f"{varied!r}; name {model.graph.varied} first in --vary"
+        )
 
 
 @contextlib.contextmanager

@@ -133,6 +133,11 @@ class Graph:
         """The input's shape in the source framework."""
         return (self.input_shape[-1], *self.input_shape[:-1]) if self.channels_first else self.input_shape
 
+    @property
+    def source_sizes(self) -> Shape | tuple[Input, ...]:
+        """What an importer needs to build this graph again: the `source_shape`, or its several inputs."""
+        return tuple(each._replace(channels_first=False) for each in self.inputs) or self.source_shape
+
     @cached_property
     def embedding(self) -> Node | None:
         """The layer that looks the input up in a table, if the input holds token ids."""

@@ -108,13 +108,7 @@ class Model:
 
     def find_tying(self) -> WeightTying:
         """Returns what the model's source allows training to do to its weights."""
-        self.require_one_input("training")
         return self.tying.value.restrict_to(self.graph) if self.tying else WeightTying()
-
-    def require_one_input(self, what: str) -> None:
-        if self.graph.inputs:
-            names = quote_names(each.name for each in self.inputs)
-            raise InputError(f"{what} needs a model with one input, but {self.name} takes {names}")
 
     def with_preprocessing(self, **settings: Any) -> "Model":
         """A copy with `divide`, `mean`, `std` or `bgr` replaced."""

@@ -100,7 +100,7 @@ class Opened:
         return model.changed(
             name=self.name,
             input_name=self.inputs[0].name if has_one and self.inputs else None,
-            tying=LazyWeightTying(lambda: find(graph, output)) if find and has_one else None,
+            tying=LazyWeightTying(lambda: find(graph, output)) if find else None,
             preprocessing=self.preprocessing.updated(divide=1) if raw else self.preprocessing,
             source=source,
             builder=self.builder.select_output(model.output) if self.is_open and source else None,

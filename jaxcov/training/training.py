@@ -11,17 +11,20 @@ from numpy.typing import ArrayLike
 from jaxcov.binding.bound_model import BoundModel, bind, shared_domain
 from jaxcov.binding.checks import check_parity
 from jaxcov.binding.pairing import LEARNT, in_model_columns, load_paired, mask_padding
-from jaxcov.binding.scalings import with_pixel_scale
+from jaxcov.binding.scalings import with_divisors, with_pixel_scale
+from jaxcov.binding.varying import InputOptions, choose_varied
 from jaxcov.core.domain import AUDIO, IMAGE, Batch, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
+from jaxcov.core.inputs import quote_names
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.core.terminal import Terminal
-from jaxcov.data.dataset import DataOptions, Dataset, Rows
+from jaxcov.data.dataset import DataOptions, Dataset, FixedInputs, Rows
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.loading import Data, read_data
+from jaxcov.data.mapped import slices
 from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.graph.saving import can_be_saved, check_destination, save_model
@@ -33,7 +36,7 @@ from jaxcov.tasks.inference import TaskOptions
 from jaxcov.training import sizing
 from jaxcov.training.fitting import TrainOptions, fit
 
-GROUPS = (DataOptions, DomainOptions, TaskOptions, OutputOptions, TrainOptions, SizeOptions)
+GROUPS = (DataOptions, DomainOptions, TaskOptions, InputOptions, OutputOptions, TrainOptions, SizeOptions)
 
 
 def _fresh(
@@ -41,11 +44,17 @@ def _fresh(
 ) -> tuple[Model, Dataset]:
     options, task = TrainOptions.among(settings), sizing.zoo_task(name, TaskOptions.among(settings).task)
     reading, legal = DataOptions.among(settings).given(), DomainOptions.among(settings)
+    wanted = (
+        InputSpec(task=task, domain=legal.path, stepwise=True) if name in RECURRENT else InputSpec(tokens=0)
+    )
+    rows = read_data(data, labels, wanted, reading, training=True)
+    if rows.layout:
+        raise InputError(
+            f"{name} takes one input, but the data holds {quote_names(rows.named_arrays(slice(1)))}"
+        )
     if name in RECURRENT:
-        wanted = InputSpec(task=task, domain=legal.path, stepwise=True)
-        rows = read_data(data, labels, wanted, reading, training=True)
         return sizing.recurrent(name, rows, task, options, SizeOptions.among(settings)), rows
-    rows = in_model_columns(read_data(data, labels, InputSpec(tokens=0), reading, training=True), [], legal)
+    rows = in_model_columns(rows, [], legal)
     return sizing.feed_forward(name, rows, task, options), rows
 
 
@@ -65,22 +74,32 @@ def _check_scaling(model: Model, subject: BoundModel) -> None:
 
 
 @jax.jit
-def _steps_heard(subject: BoundModel, x: Batch) -> Int[Array, " b"]:
+def _steps_heard(subject: BoundModel, x: Batch, fixed: FixedInputs) -> Int[Array, " b"]:
     assert subject.decoder
-    return subject.decoder.read(subject(x)).sum(axis=1)
+    return subject.decoder.read(subject(x, fixed=fixed)).sum(axis=1)
 
 
 def _check_transcripts(subject: BoundModel, domain: Domain, data: Dataset, y: Rows) -> None:
     """CTC writes a token a step, with a blank between two that are the same."""
     written = y != NO_TOKEN
     needed = written.sum(axis=1) + (written[:, 1:] & (y[:, 1:] == y[:, :-1])).sum(axis=1)
-    steps = np.concatenate([_steps_heard(subject, domain.view(x)) for _, x in data.chunks()])
+    batches = ((domain.view(data.take(rows)), data.take_fixed(rows)) for rows in slices(data.x.shape))
+    steps = np.concatenate([_steps_heard(subject, *batch) for batch in batches])
     if (short := steps < needed).any():
         row = int(short.argmax())
         raise InputError(
             f"the label of {data.describe_row(row)} needs {needed[row]:,} steps, but its input gives "
             f"{steps[row]:,}; correct the label, or make the tokens longer with --tokens=words"
         )
+
+
+def _record_scale(model: Model, subject: BoundModel, domain: Domain) -> Model:
+    """Returns the model with the scale that it was trained on, unless the data will tell that again."""
+    if model.graph.inputs or domain.kind == AUDIO:
+        return model
+    if domain.kind == IMAGE:
+        return dataclasses.replace(model, span=domain.span / subject.divide)
+    return model.with_preprocessing(divide=subject.divide)
 
 
 def train(
@@ -114,10 +133,10 @@ def train(
     if name:
         start, rows = _fresh(name, data, labels, settings)
         check_outputs([start], OutputOptions.among(settings))
+        choose_varied(start, InputOptions.among(settings))  # which refuses a name that is no input
         start = start.with_preprocessing(**preprocessing)
     else:
         (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
-        start.require_one_input("training")
         if rows.guessed_column is not None:  # which no accuracy can confirm before the model has learnt it
             raise InputError(f"to train on the column {rows.guessed_column!r}, name it with --label_column")
         if not can_be_saved(start):
@@ -129,8 +148,10 @@ def train(
     terminal.say(f"Training {start.name} for {task} on {len(rows):,} rows: {inferred.description}")
     if rows.options.y_key:
         terminal.say(f"Labels: {rows.options.y_key}")
-    start = start if name else with_pixel_scale(start, domain, rows, task)
-    subject = bind(start, domain, task)
+    fed = with_divisors(start, rows)
+    if not name and (scaled := with_pixel_scale(fed, domain, rows, task)) is not fed:
+        start = fed = scaled
+    subject = bind(fed, domain, task)
     check_parity(start, subject, domain, rows)
     y = targets(subject, rows)
     _check_scaling(start, subject)
@@ -141,11 +162,7 @@ def train(
     if frozen := tying.list_frozen(start.graph):
         terminal.say(describe_frozen(frozen))
     params = fit(subject, domain, rows, y, options, terminal, any_length=start.any_length, tying=tying)
-    trained = dataclasses.replace(start, params=params, task=task)
-    if domain.kind == IMAGE:
-        trained = dataclasses.replace(trained, span=domain.span / subject.divide)
-    elif domain.kind != AUDIO:  # whose scale follows from its type
-        trained = trained.with_preprocessing(divide=subject.divide)
+    trained = _record_scale(dataclasses.replace(start, params=params, task=task), subject, domain)
     if out is not None:
         save_model(trained, out)
         terminal.say(f"Saved in {out}")

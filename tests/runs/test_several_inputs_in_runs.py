@@ -95,14 +95,6 @@ def test_the_only_input_that_is_no_ids_is_varied_and_every_input_is_hashed():
     assert loaded[0].data.sha256() == loaded[1].data.sha256() != loaded[2].data.sha256()
 
 
-def test_training_and_repair_refuse(files):
-    for job in (jaxcov.train, jaxcov.repair):
-        with pytest.raises(
-            InputError, match="training needs a model with one input, but model takes 'image'"
-        ):
-            job(*files)
-
-
 def test_inspect_lists_the_inputs(cli, files):
     out = cli("inspect", f"--model={files[0]}")[1]
     assert "input image (8×8×1, float32) and meta (3, float32) and shop (1, int32)" in out

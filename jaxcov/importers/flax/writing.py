@@ -9,8 +9,8 @@ import safetensors.numpy
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph.graph import Graph
+from jaxcov.graph.model_builder import Sizes
 from jaxcov.graph.module import Params
-from jaxcov.graph.ops import Shape
 from jaxcov.importers.flax.importing import Importer, Pure
 from jaxcov.importers.live import Live
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore
@@ -19,7 +19,7 @@ from jaxcov.importers.writing.weight_store import Arrays, WeightStore
 class FlaxStore(WeightStore):
     kind = "Flax variables"
 
-    def __init__(self, live: Live, shape: Shape, output: str | None) -> None:
+    def __init__(self, live: Live, shape: Sizes, output: str | None) -> None:
         self._live, self._shape, self._importer = live, shape, Importer(live.module, guessing=False)
         self._output = output
         variables = self._importer.module.variables

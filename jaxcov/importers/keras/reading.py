@@ -164,7 +164,7 @@ class _KerasImporter:
 
     def find_tying(self, graph: Graph, output: str | None) -> WeightTying:
         index = self._names.index(output) if output else 0
-        slots = self._build(index, graph.source_shape)[2]
+        slots = self._build(index, graph.source_sizes)[2]
         with _blaming(self._json or self._path):
             return read_tying(self._network(index).model, self._versions[0], slots, graph)
 

@@ -8,8 +8,8 @@ import h5py
 
 from jaxcov.core.files import as_path
 from jaxcov.graph.graph import Graph
+from jaxcov.graph.model_builder import Sizes
 from jaxcov.graph.module import Params
-from jaxcov.graph.ops import Shape
 from jaxcov.graph.zoo.feedforward import ZOO
 from jaxcov.importers.keras.container import ZIPPED_WEIGHTS, is_zip, read_keras
 from jaxcov.importers.keras.reading import open_keras
@@ -19,7 +19,7 @@ from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending
 class KerasStore(WeightStore):
     kind = "a Keras file"
 
-    def __init__(self, path: Path, architecture: str | None, shape: Shape, output: str | None) -> None:
+    def __init__(self, path: Path, architecture: str | None, shape: Sizes, output: str | None) -> None:
         self._path, self._architecture, self._shape, self._output = path, architecture, shape, output
         self.suffixes = (".h5", ".hdf5") if ending(path) in (".h5", ".hdf5") else (ending(path),)
         self._file, self._zipped, self._bytes = read_keras(path), is_zip(path), path.read_bytes()

@@ -9,8 +9,8 @@ import numpy as np
 from onnx import ModelProto, TensorProto, numpy_helper
 
 from jaxcov.graph.graph import Graph
+from jaxcov.graph.model_builder import Sizes
 from jaxcov.graph.module import Params
-from jaxcov.graph.ops import Shape
 from jaxcov.importers.onnx.file import as_array, as_program, data_file, parsed
 from jaxcov.importers.onnx.interface import Interface
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore
@@ -47,7 +47,7 @@ def _fill(tensor: TensorProto, array: np.ndarray) -> None:
 class OnnxStore(WeightStore):
     kind, suffixes = "an ONNX file", (".onnx",)
 
-    def __init__(self, path: Path, shape: Shape, output: str | None) -> None:
+    def __init__(self, path: Path, shape: Sizes, output: str | None) -> None:
         self._path, self._shape, self._output, self._model = path, shape, output, parsed(path)
         tensors = _named(self._model).items()
         self.arrays = {name: as_array(each, path) for name, each in tensors if each.data_type in _FLOATS}

@@ -159,6 +159,14 @@ def shown(module: torch.nn.Module, example: Any) -> WorkingInput:
         return _in_either_layout(ready, x.shape[1:], x)
 
 
+def probe_module(module: torch.nn.Module, sizes: Sizes, example: Any) -> WorkingInput:
+    """Probes a module on its example if it has one, and else on random inputs of these sizes."""
+    inputs, example = Signature.of(module.forward).read_example(example, type(module).__name__)
+    if len(inputs) > 1:
+        return probe_several(module, sizes, example or {})
+    return guessed(module, sizes) if example is None else shown(module, example)
+
+
 def open_torch(module: torch.nn.Module, example: Any) -> ModelBuilder:
     if missing := [name for name in ("onnx", "onnxscript") if not importlib.util.find_spec(name)]:
         raise InputError(f"a PyTorch module needs the {missing[0]} package: pip install 'jaxcov[torch]'")
@@ -170,8 +178,7 @@ def open_torch(module: torch.nn.Module, example: Any) -> ModelBuilder:
 
     def outputs(sizes: Sizes) -> list[Output]:
         with evaluating(module) as ready:
-            several = len(inputs) > 1 and probe_several(ready, sizes, example or {})
-            probed = several or found or guessed(ready, sizes)
+            probed = found or probe_module(ready, sizes, example)
             return list_outputs(ready, probed, functools.partial(_TorchImporter, module, probed))
 
     return make_builder(found and tuple(found.x.shape[1:]), outputs, inputs)

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from jaxcov.importers.outputs import named_parts
+from jaxcov.importers.torch.probing import call_module
 
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _STRUCTURE = (dict, list, tuple, set, nn.Module, types.MethodType)
@@ -32,7 +33,7 @@ def find_frozen(module: nn.Module) -> frozenset[str]:
     return frozenset(name for name, each in named if id(each) in frozen)
 
 
-def find_detached(module: nn.Module, x: torch.Tensor) -> frozenset[str]:
+def find_detached(module: nn.Module, x: Any) -> frozenset[str]:
     """Names the parameters that the module's own code cuts off from its outputs, as `torch.no_grad` does.
 
     It makes them all need a gradient, so `module` must be a copy.
@@ -41,7 +42,7 @@ def find_detached(module: nn.Module, x: torch.Tensor) -> frozenset[str]:
     # A module that gives no gradient at all is merely in inference mode.
     with contextlib.suppress(RuntimeError), torch.enable_grad():
         weights = [each.requires_grad_() for each in named.values()]
-        parts = (part for _, part in named_parts(module(x)) if isinstance(part, torch.Tensor))
+        parts = (part for _, part in named_parts(call_module(module, x)) if isinstance(part, torch.Tensor))
         if sums := [part.sum() for part in parts if part.requires_grad]:
             gradients = torch.autograd.grad(sums, weights, allow_unused=True)
             return frozenset(name for name, each in zip(named, gradients, strict=True) if each is None)

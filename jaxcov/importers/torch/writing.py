@@ -13,7 +13,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.module import Params
 from jaxcov.importers.live import Live
-from jaxcov.importers.torch.exporting import guessed, shown, translated
+from jaxcov.importers.torch.exporting import probe_module, translated
 from jaxcov.importers.torch.freezing import find_detached, find_frozen, find_padding_rows, share_attributes
 from jaxcov.importers.torch.isolation import evaluating
 from jaxcov.importers.torch.probing import probe_output
@@ -51,8 +51,7 @@ class TorchStore(WeightStore):
         self.arrays = {name: self._array(_memory(self._state[name])) for name in first.values()}
         self._trial = self._copy().to("cpu", torch.float32)
         with evaluating(self._trial) as ready:
-            example = live.example
-            found = guessed(ready, graph.source_shape) if example is None else shown(ready, example)
+            found = probe_module(ready, graph.source_sizes, live.example)
             self._found = probe_output(ready, found, output)
             self._dynamo = True
             with contextlib.suppress(InputError):

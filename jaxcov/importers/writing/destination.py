@@ -8,13 +8,12 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_new
 from jaxcov.graph import saving as store
 from jaxcov.graph.graph import Graph
-from jaxcov.graph.model import Model
+from jaxcov.graph.model import Batches, Model
 from jaxcov.graph.module import Params
 from jaxcov.graph.tying import describe_frozen
 from jaxcov.importers.live import Live, call_factory, is_factory, taken_apart
@@ -55,7 +54,7 @@ def held(spec: Spec) -> Spec:
 
 
 def _open_store(spec: Spec, model: Model) -> WeightStore:
-    shape, source = model.graph.source_shape, model.source
+    shape, source = model.graph.source_sizes, model.source
     if isinstance(spec, Live):
         return open_module_store(spec, model.graph, model.output)
     if not (source and source.sha256) or source.checksum != model.checksum():
@@ -78,7 +77,6 @@ class Destination:
     """`model` was loaded from `spec`, which is `held`. Its training must keep to `tying`."""
 
     def __init__(self, spec: Spec, model: Model, path: PathLike) -> None:
-        model.require_one_input("training")
         self.path, self._model, self._store = as_path(path), model, _open_store(spec, model)
         self.kind, suffixes = self._store.kind, self._store.suffixes
         if ending(self.path) not in suffixes:
@@ -99,11 +97,12 @@ class Destination:
         if not isinstance(spec, Live):  # a module's own weight tying is the one just found
             self.tying = self.tying.combine(model.find_tying())
 
-    def _verified(self, path: Path, params: Params, x: Float[np.ndarray, "b ..."], rounding: float) -> Params:
+    def _verified(self, path: Path, params: Params, x: Batches, rounding: float) -> Params:
         trained, written = self._model.changed(params=params), open_model(self._store.spec(path))
         if isinstance(written, Opened):
             written = written.choosing(name=trained.output)
-        written = written.sized(trained.graph.source_shape)
+        inputs = {each.name: each for each in trained.graph.inputs}
+        written = written.sized(inputs or trained.graph.source_shape)
         got, wanted = np.asarray(written.logits(x)), np.asarray(trained.logits(x))
         margin = max(_TOLERANCE, 8 * rounding) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
         stored = fitted_to(trained.graph, written.graph, written.params)
@@ -113,7 +112,7 @@ class Destination:
             )
         return stored
 
-    def write(self, params: Params, x: Float[np.ndarray, "b ..."]) -> Params:
+    def write(self, params: Params, x: Batches) -> Params:
         """Gives the weights as the file holds them, once it has answered `x` as the trained model does."""
         arrays = self.origins.arrays(params)
         rounding = max((float(jnp.finfo(self._store.arrays[name].dtype).eps) for name in arrays), default=0)

@@ -21,7 +21,7 @@ def open_module_store(
         return TorchStore(live, graph, output, frozen)
     from jaxcov.importers.flax.writing import FlaxStore
 
-    return FlaxStore(live, graph.source_shape, output)
+    return FlaxStore(live, graph.source_sizes, output)
 
 
 def defer_tying(live: Live) -> Callable[[Graph, str | None], WeightTying]:

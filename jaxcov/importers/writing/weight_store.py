@@ -52,6 +52,7 @@ def fitted_to(like: Graph, graph: Graph, params: Params) -> Params | None:
     """The weights under the names of `like`, unless the layers differ. An exporter's names may vary."""
     if len(graph.nodes) != len(like.nodes):
         return None
+    graph = graph.varying(like.varied)
     names: dict[Any, Any] = {
         ours.name: theirs.name for ours, theirs in zip(graph.nodes, like.nodes, strict=True)
     }

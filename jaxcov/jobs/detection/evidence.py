@@ -54,7 +54,9 @@ class Evidence(NamedTuple):
 def for_rows(inputs: Inputs, data: Any) -> Inputs:
     """The same model on other data, whose labels are not needed."""
     settings = {
-        name: value for name, value in inputs.settings.items() if name in ("task", "domain", "padding")
+        name: value
+        for name, value in inputs.settings.items()
+        if name in ("task", "domain", "padding", "vary")
     }
     return load_inputs(inputs.models, data, None, settings)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Int
 from numpy.typing import ArrayLike
 
+from jaxcov.core.buffers import take_rows
 from jaxcov.core.domain import TEXT as TOKENS
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
@@ -54,7 +55,7 @@ def _adversarial(
         own |= {
             name: value
             for name, value in inputs.settings.items()
-            if name in ("task", "domain", "bounds", "padding")
+            if name in ("task", "domain", "bounds", "padding", "vary")
         }
         given = generate(
             attack, inputs.models, inputs.data, out=path and path / ATTACK, seed=options.seed, **own
@@ -69,7 +70,15 @@ def _adversarial(
         raise InputError("the attack found nothing to learn from; give more --rows, or a larger --linf")
     data, found = inputs.data, given.findings
     x, seeds = (found[name][found["kind"] != NOT_FINITE] for name in ("x", "seed_row"))
-    return Dataset(x, vocabulary=data.vocabulary, sample_rate=data.sample_rate), seeds
+    if not data.layout:
+        return Dataset(x, vocabulary=data.vocabulary, sample_rate=data.sample_rate), seeds
+    varied = [each.name for each in data.layout]
+    if (given.summary["data"]["sha256"], list(given.summary["settings"]["vary"])) != (data.sha256(), varied):
+        raise InputError(
+            "a finding's other inputs come from its seed, so give the --data, --rows and --vary of the run "
+            "that is --adversarial"
+        )
+    return data.split(x) | take_rows(data.fixed, seeds - data.first_row), seeds
 
 
 def _report(terminal: Terminal, result: Detection) -> None:
@@ -124,7 +133,10 @@ def detect(
     if path:
         folder.check_free(path)
     inputs = load_inputs([model], data, labels, settings)
-    inputs.models[0].require_one_input("detect")
+    if adversarial is None:
+        inputs.require_varied()
+    if inputs.data.layout and inputs.meaning.has_blank:
+        raise InputError("detect reads transcripts out to the model, so their sound must be its only input")
     if not (inputs.meaning.single_class or inputs.meaning.has_blank):
         raise InputError(
             f"detect needs a model that gives classes or transcripts, but its task is {inputs.task}"

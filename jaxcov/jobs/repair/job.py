@@ -16,8 +16,9 @@ from jaxcov.core.options import Options, refuse_unknown
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.loading import Data
-from jaxcov.graph.model import Model
+from jaxcov.graph.model import Batches, Model
 from jaxcov.graph.module import Params
+from jaxcov.graph.parity import as_source_takes
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.graph.tying import WeightTying, describe_frozen, find_constants
 from jaxcov.importers.loading import Spec
@@ -35,8 +36,9 @@ from jaxcov.training.training import targets
 
 GROUPS: tuple[type[Options], ...] = (RepairOptions, *loading.GROUPS, ProfileOptions)
 
-_SHARED = (
+_SHARED = (  # with each search
     "task",
+    "vary",
     "domain",
     "bounds",
     "data_kind",
@@ -44,7 +46,7 @@ _SHARED = (
     "padding",
     "layers",
     "exclude_layers",
-)  # with each search
+)
 # Their defaults depend on the rows that are searched.
 _BOUNDS = ("linf", "gradient_linf", "step", "radius", "bound_unit", "max_gap")
 _PROFILED_ROWS, _CHECKED_ROWS = 5000, 16
@@ -85,11 +87,12 @@ def _on_rows(inputs: Inputs, data: Dataset) -> Inputs:
     return dataclasses.replace(inputs, models=[model], data=data, inferred=inferred, subjects=[subject])
 
 
-def _examples(inputs: Inputs) -> np.ndarray:
-    """Some rows as the source framework takes them."""
-    (subject,), rows = inputs.subjects, inputs.data.take(evenly_spaced(len(inputs.data), _CHECKED_ROWS))
-    x = np.asarray(subject.preprocess(jnp.asarray(inputs.inferred.domain.view(rows))))
-    return np.moveaxis(x, -1, 1) if subject.graph.channels_first else x
+def _take_examples(inputs: Inputs) -> Batches:
+    """Returns some rows as the source framework takes them."""
+    (subject,), data = inputs.subjects, inputs.data
+    rows = evenly_spaced(len(data), _CHECKED_ROWS)
+    x = jnp.asarray(inputs.inferred.domain.view(data.take(rows)))
+    return as_source_takes(subject.graph, subject.feed(x, data.take_fixed(rows)))
 
 
 def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
@@ -146,6 +149,7 @@ def repair(
     inputs = load_inputs([model := held(model)], data, labels, settings)
     if inputs.subjects[0].decoder:
         raise InputError(f"repair takes a classifier or a regression model, but the task is {inputs.task}")
+    inputs.require_varied()
     (start,) = inputs.models
     targets(inputs.subjects[0], inputs.data)
     split = sides(inputs, profile, options.seed, settings)
@@ -179,7 +183,7 @@ def repair(
     terminal.say(f"--method={options.method}{told} makes {before.failure_rate:.1%} of the seeds fail")
 
     tuned = tuning.run(search._replace(model=training.models[0]), terminal)
-    params = destination.write(tuned.repaired, _examples(held_out)) if destination else tuned.repaired
+    params = destination.write(tuned.repaired, _take_examples(held_out)) if destination else tuned.repaired
     if destination:
         terminal.say(f"Saved in {destination.path}, as {destination.kind}")
 

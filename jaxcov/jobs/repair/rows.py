@@ -5,12 +5,15 @@ import hashlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Int
 
+from jaxcov.core.buffers import take_rows
 from jaxcov.core.errors import InputError
 from jaxcov.core.terminal import counted
 from jaxcov.data.dataset import Dataset
+from jaxcov.data.mapped import slices
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.profiling import Training, has_training, open_profile
 
@@ -28,16 +31,19 @@ def subset(data: Dataset, rows: Int[np.ndarray, " rows"]) -> Dataset:
     """These rows, which are in rising order and differ."""
     if len(rows) == len(data):
         return data
-    some = dataclasses.replace(data, x=data.x[rows], y=None if data.y is None else data.y[rows])
+    y, fixed = take_rows((data.y, data.fixed), rows)
+    some = dataclasses.replace(data, x=data.x[rows], y=y, fixed=fixed)
     return dataclasses.replace(some, whole=data.whole or data)  # which tells the range of the values
 
 
-def _digests(data: Dataset) -> Iterator[bytes]:
-    """Blind to the type, and to a number of padding zeros at either end that depends on the longest row."""
-    for _, x in data.chunks():
-        for row in x.reshape(len(x), -1).astype(np.float32):
-            padded = data.vocabulary or data.sample_rate
-            yield hashlib.sha1((np.trim_zeros(row) if padded else row).tobytes()).digest()
+def _hash_rows(data: Dataset) -> Iterator[bytes]:
+    """Yields a hash of all inputs of each row, which ignores their type and any padding at either end."""
+    is_padded = data.vocabulary or data.sample_rate
+    for rows in slices(data.x.shape):
+        arrays = jax.tree.leaves((data.take(rows), data.take_fixed(rows)))
+        for x, *fixed in zip(*(each.reshape(len(each), -1) for each in arrays), strict=True):
+            values = np.concatenate([np.trim_zeros(x) if is_padded else x, *fixed], dtype=np.float32)
+            yield hashlib.sha1(values.tobytes()).digest()
 
 
 def sides(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]) -> Sides:
@@ -58,8 +64,8 @@ def sides(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]) -> 
             f"There is no separate training data, so {cut:,} of the {len(data):,} rows are held out at "
             "random. If the model was trained on those, its figures flatter it; --profile gives training data"
         )
-    known = set(_digests(held_out))
-    usable = rows[np.array([digest not in known for digest in _digests(training)])[rows]]
+    known = set(_hash_rows(held_out))
+    usable = rows[np.array([digest not in known for digest in _hash_rows(training)])[rows]]
     if not len(usable):
         raise InputError(
             "every training row is also among the held-out rows; give other rows as --data, "
