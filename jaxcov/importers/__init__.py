@@ -1,1 +1,1 @@
-"""From the files and modules of other frameworks to a graph, and from trained weights back."""
+"""Imports the files and modules of other frameworks as graphs, and writes trained weights back to them."""

@@ -79,7 +79,7 @@ def resolve_name(asked: str, names: Sequence[str]) -> str | None:
     return names[int(asked)] if asked.isdecimal() and int(asked) < len(names) else None
 
 
-def _shape(output: Output) -> Shape | None:
+def _find_shape(output: Output) -> Shape | None:
     if output.shape is None and output.build:
         with contextlib.suppress(InputError):
             return output.build()[0].nodes[-1].shape
@@ -94,8 +94,8 @@ def _can_be_built(output: Output) -> bool:
     return True
 
 
-def _listed(outputs: Sequence[Output]) -> str:
-    shapes = ((output.name, _shape(output)) for output in outputs)
+def _describe_outputs(outputs: Sequence[Output]) -> str:
+    shapes = ((output.name, _find_shape(output)) for output in outputs)
     return ", ".join(
         name if shape is None else f"{name} (shape {'×'.join(map(str, shape or (1,)))})"
         for name, shape in shapes
@@ -103,7 +103,7 @@ def _listed(outputs: Sequence[Output]) -> str:
 
 
 def _class_fit(width: int, data: Dataset, y: np.ndarray) -> int:
-    """An output that is wider than the labels need is possible, since some classes may not occur."""
+    """Rates an output's width against class labels. A wider one is possible, since classes may not occur."""
     if y.min() < 0 or (y % 1).any():
         return _NO_FIT
     classes, width = max(len(data.classes or ()), int(y.max()) + 1), max(width, 2)
@@ -132,7 +132,7 @@ def _fit(shape: Shape | None, data: Dataset | None, task: TaskTraits) -> int:
 
 
 def _fit_with_loss(output: Output, data: Dataset | None, task: TaskTraits) -> int:
-    """Like `_fit`, but heeds the loss that the output was trained with."""
+    """Rates an output as `_fit` does, but also heeds the loss that it was trained with."""
     if output.loss and output.loss == task.foreign_loss:
         return _NO_FIT
     fit = _fit(output.shape, data, task)
@@ -144,9 +144,9 @@ def _fit_with_loss(output: Output, data: Dataset | None, task: TaskTraits) -> in
     )
 
 
-def _one_answer(outputs: Sequence[Output]) -> Output | None:
-    """If all are the same logits, with or without a softmax or the like, returns the one that tells most."""
-    if len({_shape(output) for output in outputs}) > 1:
+def _find_common_answer(outputs: Sequence[Output]) -> Output | None:
+    """Returns the most telling output, if all are the same logits with or without a softmax or the like."""
+    if len({_find_shape(output) for output in outputs}) > 1:
         return None
     try:
         models = [Model(*output.build_graph()) for output in outputs]
@@ -163,7 +163,7 @@ def _one_answer(outputs: Sequence[Output]) -> Output | None:
     return outputs[next(iter(heads.values()), 0)]
 
 
-def answers(outputs: Sequence[Output]) -> list[Output]:
+def list_answers(outputs: Sequence[Output]) -> list[Output]:
     """Returns the outputs that may be the network's answer. One named logits is the answer."""
     arrays = [output for output in outputs if output.build]
     found = [output for output in arrays if not output.aside] or arrays
@@ -173,7 +173,7 @@ def answers(outputs: Sequence[Output]) -> list[Output]:
 
 @dataclass(frozen=True)
 class Choice:
-    """What is known of the output that a job wants."""
+    """Everything that a job knows about which output it wants."""
 
     name: str | None = None
     required: bool = True  # if not, a network that has no output of that name is free to give another
@@ -181,7 +181,7 @@ class Choice:
     task: str | None = None
     provisional: bool = False  # any answer will do, since the labels have yet to be read
 
-    def _named(self, outputs: Sequence[Output], model: str) -> Output | None:
+    def _find_named(self, outputs: Sequence[Output], model: str) -> Output | None:
         arrays = {output.name: output for output in outputs if output.build}
         name = self.name and resolve_name(self.name, [output.name for output in outputs])
         if name in arrays:
@@ -189,18 +189,17 @@ class Choice:
         if self.name == FIRST:
             return next((output for output in arrays.values() if output.first), None)
         if self.name and self.required and len(arrays) > 1:
-            raise InputError(
-                f"--output={self.name} is no output of {model}, which gives {_listed(list(arrays.values()))}"
-            )
+            given = _describe_outputs(list(arrays.values()))
+            raise InputError(f"--output={self.name} is no output of {model}, which gives {given}")
         return None
 
     def pick(self, outputs: Sequence[Output], model: str) -> Output:
         """Returns the output to test, or raises an error that lists those which remain."""
-        if named := self._named(outputs, model):
+        if named := self._find_named(outputs, model):
             return named
-        if len(found := answers(outputs)) == 1:
+        if len(found := list_answers(outputs)) == 1:
             return found[0]
-        found = [output._replace(shape=_shape(output)) for output in found]
+        found = [output._replace(shape=_find_shape(output)) for output in found]
         fits = [_fit_with_loss(output, self.data, find_task(self.task)) for output in found]
         best = [output for output, fit in zip(found, fits, strict=True) if fit == max(fits)]
         if self.provisional:  # the widest vector assumes the least of the labels that are read for it
@@ -212,12 +211,13 @@ class Choice:
             return best[0]
         if len(usual := [output for output in best if output.usual]) == 1:
             return usual[0]
-        if same := _one_answer(best):
+        if same := _find_common_answer(best):
             return same
         labelled = self.data is not None and self.data.y is not None
         reason = f", and the labels fit {'several' if max(fits) else 'none'} of them" if labelled else ""
         raise InputError(
-            f"{model} has several outputs{reason}: {_listed(found)}. Name the one to test with --output"
+            f"{model} has several outputs{reason}: {_describe_outputs(found)}. "
+            "Name the one to test with --output"
         )
 
 

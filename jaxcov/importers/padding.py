@@ -1,4 +1,4 @@
-"""Which token an imported model takes for padding, where its source has no mask that says so."""
+"""Finds the token that an imported model takes for padding, where its source has no mask that says so."""
 
 import re
 
@@ -19,8 +19,8 @@ MASK_INPUTS = ("attention_mask", "input_mask")  # of an ONNX file, which jaxcov 
 _TRIED = 16  # tokens at each end of the vocabulary
 
 
-def _uncounted(graph: Graph, params: Params, vocabulary: int) -> int | None:
-    """The one token that adds nothing to the length that the first masked layer is given."""
+def _infer_padding_token(graph: Graph, params: Params, vocabulary: int) -> int | None:
+    """Returns the one token that adds nothing to the length that the first masked layer is given."""
     masks = (n.inputs[1] for n in graph.nodes if isinstance(n.op, Recurrent) and n.op.masked)
     if (
         not (mask := next(masks, None))
@@ -36,11 +36,13 @@ def _uncounted(graph: Graph, params: Params, vocabulary: int) -> int | None:
     return found.item() if len(found) == 1 else None
 
 
-def showing_padding(graph: Graph, params: Params, declared: int | None = None) -> Graph:
-    """With a mask of the input that nothing reads, from which jobs learn the token."""
+def record_padding(graph: Graph, params: Params, declared: int | None = None) -> Graph:
+    """Records the padding token in a graph, as a mask of the input that jobs can find and no node reads."""
     if graph.inputs or not graph.vocabulary or any(isinstance(node.op, Mask) for node in graph.nodes):
         return graph
-    if (token := _uncounted(graph, params, graph.vocabulary) if declared is None else declared) is None:
+    if (
+        token := _infer_padding_token(graph, params, graph.vocabulary) if declared is None else declared
+    ) is None:
         return graph
     mask = Node("(padding)", Mask(float(token)), (INPUT,), graph.input_shape, inner=True)
     return graph.with_nodes((mask, *graph.nodes))
@@ -68,7 +70,7 @@ def _find_doubt(x: np.ndarray) -> str | None:
 
 
 def mask_as_padded(model: Model, rows: Dataset, *, asks: bool = True) -> Model:
-    """Makes an `assumed_mask` hide the token of --padding, and asks for that if the data leaves doubt."""
+    """Makes an `assumed_mask` hide the token of --padding. Asks for the flag if the data leaves doubt."""
     if (node := assumed_mask(model.graph)) is None:
         return model
     if (given := rows.options.padding) is not None:

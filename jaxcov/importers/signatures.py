@@ -1,4 +1,4 @@
-"""How a PyTorch or Flax module is called with several named inputs."""
+"""Works out how to call a PyTorch or Flax module that has several named inputs."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping

@@ -1,4 +1,4 @@
-"""Whether a model scales its own input, so that 8-bit data must not be divided by 255 first."""
+"""Detects a model that scales its own input, so that 8-bit data must not be divided by 255 first."""
 
 import itertools
 
@@ -13,7 +13,7 @@ _LEVELS = np.array([0, 64, 128], np.float32)
 
 
 def takes_raw_values(graph: Graph, params: Params) -> bool:
-    """Token numbers; or grey levels, if the layers before the first kernel shrink or centre them."""
+    """Tells whether a model takes token ids, or shrinks or centres grey levels before its first kernel."""
 
     def prepares(node: Node) -> bool:
         is_alone = not graph.inputs or own.issuperset(node.inputs)

@@ -19,7 +19,7 @@ from keras import layers as L
 import jaxcov
 from jaxcov.core.errors import InputError
 from jaxcov.importers.writing import origins
-from jaxcov.importers.writing.destination import Destination, held
+from jaxcov.importers.writing.destination import Destination, pin_spec
 from jaxcov.planning.inputs import load_inputs
 from jaxcov.training.fitting import Trainer, TrainOptions
 from tests.models.keras_.architectures import randomised
@@ -207,7 +207,7 @@ def test_a_step_on_tied_weights_is_the_step_that_torch_takes(tmp_path):
     """The embedding is also the last kernel, transposed, so the graph holds it twice."""
     torch.manual_seed(0)
     module, y = _Reader(), np.arange(3)
-    model = jaxcov.load_model(spec := held((module, TOKENS)))
+    model = jaxcov.load_model(spec := pin_spec((module, TOKENS)))
     destination = Destination(spec, model, tmp_path / "new.safetensors")
     inputs = load_inputs([model], TOKENS, y, {})
     (subject,), domain = inputs.subjects, inputs.inferred.domain
@@ -250,8 +250,8 @@ def _two_heads(kind, folder):
 @pytest.mark.parametrize("kind", ["keras", "onnx", "torch", "flax"])
 def test_the_chosen_output_is_the_one_written(kind, tmp_path):
     spec, suffix = _two_heads(kind, tmp_path)
-    model = jaxcov.load_model(spec := held(spec), output=1)
+    model = jaxcov.load_model(spec := pin_spec(spec), output=1)
     destination = Destination(spec, model, tmp_path / f"new{suffix}")
     moved = jax.tree.map(lambda weight: weight + 1, model.params)
-    assert not destination.origins.frozen()
+    assert not destination.origins.list_frozen()
     jax.tree.map(assert_close, destination.write(moved, normal(4, 3)), moved)

@@ -1,1 +1,1 @@
-"""Users' own Flax modules: traced once with their layers marked, and cut into a graph."""
+"""Imports a Flax module by tracing it once with its layers marked, and cutting the trace into a graph."""

@@ -1,4 +1,4 @@
-"""From a module as a pure function to a builder, whose graphs are checked against that function."""
+"""Imports a Flax module that is given as a pure function, and checks each graph against that function."""
 
 import functools
 import inspect
@@ -16,11 +16,11 @@ from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Tensor
 from jaxcov.graph.parity import TOLERANCE, ReferenceModule, batch_size, draw_inputs, in_batches, jit_quickly
 from jaxcov.importers.flax.cutting import cut
-from jaxcov.importers.flax.recurrent import restated
+from jaxcov.importers.flax.recurrent import restate_rnn
 from jaxcov.importers.flax.taps import is_float, noting_carries, restating
-from jaxcov.importers.flax.terms import Term, keep_layers, nested, unfold, vocabulary
+from jaxcov.importers.flax.terms import Term, find_vocabulary_size, keep_layers, unfold, walk_equations
 from jaxcov.importers.outputs import make_builder, named_parts
-from jaxcov.importers.padding import showing_padding
+from jaxcov.importers.padding import record_padding
 from jaxcov.importers.signatures import Signature
 
 # Arguments and attributes that choose the mode, with their values for inference.
@@ -41,7 +41,7 @@ class Variable(NamedTuple):
 
 
 class Pure(NamedTuple):
-    """A module in inference mode."""
+    """A Flax module in inference mode, as a pure function and its variables."""
 
     name: str
     variables: list[Variable]
@@ -62,12 +62,12 @@ def read_signature(module: Any) -> Signature:
     return Signature.of(module.__call__, (*INFERENCE, "rngs"))
 
 
-def _stand_ins(sizes: Sizes, batch: int) -> list[jax.ShapeDtypeStruct]:
+def _make_placeholders(sizes: Sizes, batch: int) -> list[jax.ShapeDtypeStruct]:
     """Returns the shape of a batch of each input, as a graph holds it."""
     return [jax.ShapeDtypeStruct((batch, *each.graph_shape), jnp.float32) for each in as_inputs(sizes)]
 
 
-def _as_taken(sizes: Sizes, batches: Sequence[Tensor], integers: bool) -> Any:
+def _to_module_input(sizes: Sizes, batches: Sequence[Tensor], integers: bool) -> Any:
     """Returns the batches as the module takes them: one array, or a dictionary of several."""
     if len(batches) == 1:
         return batches[0].astype(jnp.int32) if integers else batches[0]
@@ -90,7 +90,10 @@ def _first_output(name: str, parts: Mapping[str, Any]) -> str:
 
 
 def _has_spare_axis(term: Term) -> bool:
-    """Flax's convolutions fold such an axis into the batch, so a wrong shape can run by accident."""
+    """Tells whether a convolution's input has an axis too many.
+
+    Flax folds such an axis into the batch, so a wrong shape can run by accident.
+    """
     if term.kind != "conv_general_dilated" or not (x := term.args[0]).varies:
         return False
     return x.shape[0] != 1 or (x.kind == "reshape" and len(x.args[0].shape) > len(x.shape))
@@ -137,17 +140,17 @@ class Importer:
         outputs: list[Output] = []
 
         def is_summary(name: str, part: Tensor) -> bool:
-            """Whether a larger batch leaves its shape as it is, as it does that of a loss."""
+            """Tells whether an output keeps its shape for a larger batch, as a loss does."""
             again = jax.eval_shape(
-                lambda w, x: self.run(w, _as_taken(shape, x, integers))[0][name],
+                lambda w, x: self.run(w, _to_module_input(shape, x, integers))[0][name],
                 self.values,
-                _stand_ins(shape, 2),
+                _make_placeholders(shape, 2),
             )
             return bool(again.shape == part.shape)
 
         def floats(values: list[Any], x: list[Tensor]) -> list[Tensor]:
             with noting_carries() as carries:
-                parts = self.run(values, _as_taken(shape, x, integers))[0]
+                parts = self.run(values, _to_module_input(shape, x, integers))[0]
             first = _first_output(self.module.name, parts)
             for name, part in parts.items():
                 if not is_float(part):
@@ -162,8 +165,8 @@ class Importer:
                 outputs.append(Output(name, build, size, *marks, reference=reference))
             return [part.astype(jnp.float32) for part in parts.values() if is_float(part)]
 
-        with restating(restated):  # but not in the check, which runs Flax's own code
-            jaxpr = jax.make_jaxpr(floats)(self.values, _stand_ins(shape, 1))
+        with restating(restate_rnn):  # but not in the check, which runs Flax's own code
+            jaxpr = jax.make_jaxpr(floats)(self.values, _make_placeholders(shape, 1))
         return _Traced(jaxpr, integers, outputs)
 
     def trace(self, shape: Sizes) -> _Traced:
@@ -179,12 +182,16 @@ class Importer:
     def build(
         self, shape: Sizes, values: list[Any] | None = None, output: str | None = None
     ) -> tuple[Graph, Params]:
-        """With other `values` than the module's own, the outputs are not checked."""
+        """Builds the graph of an output. It is checked against the module unless `values` are given."""
         name, specs = self.module.name, as_inputs(shape)
-        inputs = {Term("input", aval=x): spec for x, spec in zip(_stand_ins(shape, 1), specs, strict=True)}
+        inputs = {
+            Term("input", aval=x): spec for x, spec in zip(_make_placeholders(shape, 1), specs, strict=True)
+        }
         jaxpr, integers, outputs = self.trace(shape)
         output = output or next(each.name for each in outputs if each.first)
-        if self.module.has_rngs and any(each.primitive.name == "random_bits" for each in nested({"": jaxpr})):
+        if self.module.has_rngs and any(
+            each.primitive.name == "random_bits" for each in walk_equations({"": jaxpr})
+        ):
             raise not_in_inference(name, "draws random numbers")
         held = zip(self.module.variables, values or self.values, jaxpr.in_avals, strict=False)
         weights = [
@@ -198,25 +205,28 @@ class Importer:
         if self.guessing and max(len(each.shape) for each in specs) <= 3 and any(map(_has_spare_axis, terms)):
             raise MisfitError(f"{name} convolves parts of an input of shape {shape} apart; give an example")
         graph, params = cut(
-            terms, inputs, y, {x: vocabulary(terms, x) or _ANY_TOKEN * integers for x in inputs}
+            terms,
+            inputs,
+            y,
+            {x: find_vocabulary_size(terms, x) or (_ANY_TOKEN if integers else 0) for x in inputs},
         )
         halves = any(term.is_a(jnp.bfloat16) or term.is_a(jnp.float16) for term in terms)
         if values is None:
             tolerance = 5e-2 if halves else TOLERANCE
             self._references[shape, output] = self.check(graph, params, output, integers, tolerance)
-        return showing_padding(graph, params), params
+        return record_padding(graph, params), params
 
     def _answer(
         self, output: str, graph: Graph, integers: bool, values: list[Any], x: Any
     ) -> tuple[Tensor, list[Any]]:
         batches = [x[each.name] for each in graph.inputs] or [x]
-        parts, changes = self.run(values, _as_taken(graph.inputs, batches, integers))
+        parts, changes = self.run(values, _to_module_input(graph.inputs, batches, integers))
         return parts[output].astype(jnp.float32), changes
 
     def check(
         self, graph: Graph, params: Params, output: str, integers: bool, tolerance: float
     ) -> ReferenceModule:
-        """The graph was traced for one input, and must give for several what the module gives."""
+        """Checks that a graph traced for one input gives what the module gives for a batch of several."""
         name, shape, tokens, size = self.module.name, graph.input_shape, graph.vocabulary, batch_size(graph)
         answer = functools.partial(
             jit_quickly(functools.partial(self._answer, output, graph, integers)), self.values

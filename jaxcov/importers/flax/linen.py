@@ -1,4 +1,4 @@
-"""Flax linen modules."""
+"""Turns a Flax linen module into a pure function whose layers are marked."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

@@ -1,4 +1,4 @@
-"""Flax NNX modules."""
+"""Turns a Flax NNX module into a pure function whose layers are marked."""
 
 import functools
 import inspect
@@ -16,8 +16,8 @@ _NOT_WEIGHTS = nnx.Any(nnx.RngState, nnx.Intermediate)
 
 
 @functools.cache
-def _tapped(kind: type, path: tuple[Any, ...], pytree: bool) -> type:
-    """A subclass whose methods mark their results. NNX has no interceptors."""
+def _make_tapped_class(kind: type, path: tuple[Any, ...], pytree: bool) -> type:
+    """Returns a subclass whose methods mark their results, since NNX has no interceptors."""
 
     def method(name: str) -> Callable[..., Any]:
         @functools.wraps(getattr(kind, name))
@@ -50,13 +50,13 @@ def pure_nnx(module: nnx.Module) -> Pure:
         # A clone shares plain containers, to which the module's code may add.
         vars(part).update({k: v.copy() for k, v in vars(part).items() if type(v) in (list, dict, set)})
         pytree = not jax.tree_util.all_leaves([part])
-        object.__setattr__(part, "__class__", _tapped(type(part), tuple(path), pytree))
+        object.__setattr__(part, "__class__", _make_tapped_class(type(part), tuple(path), pytree))
     structure, (others, state) = nnx.graphdef(module), nnx.state(module, _NOT_WEIGHTS, ...)
     tree, variables = jax.tree.structure(state), []
     for path, each in nnx.to_flat_state(state):
         keys, leaves = tuple(map(str, path)), jax.tree.leaves(each)
         for index, leaf in enumerate(leaves):
-            stored = "/".join(keys) + f"/{index}" * (len(leaves) > 1)
+            stored = "/".join(keys) + (f"/{index}" if len(leaves) > 1 else "")
             variables.append(Variable(keys, leaf, stored, isinstance(each, nnx.Param)))
 
     def apply(values: list[Any], x: Any) -> tuple[Any, list[Any]]:

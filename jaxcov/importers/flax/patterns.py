@@ -70,7 +70,7 @@ def _unify(template: Term, term: Term, bound: dict[Any, Any]) -> bool:
     return same and all(_unify(*pair, bound) for pair in zip(template.args, term.args, strict=True))
 
 
-def _activation(term: Term) -> Match | None:
+def _match_activation(term: Term) -> Match | None:
     for name, function in _TEMPLATES:
         bound: dict[Any, Any] = {}
         likely = _template(function, (1, 2)).kind == term.kind and (
@@ -83,8 +83,8 @@ def _activation(term: Term) -> Match | None:
 
 
 def activation_name(function: Callable[[Tensor], Tensor]) -> str | None:
-    """If the graph has that function, and it works on single elements."""
-    found = _activation(_template.__wrapped__(function, (1, 2)))
+    """Returns the graph's name for an elementwise activation function, or None if it has none."""
+    found = _match_activation(_template.__wrapped__(function, (1, 2)))
     known = found and found.inputs[0].kind == "input" and found.activation not in ACROSS_CHANNELS
     return found.activation if found and known else None
 
@@ -93,7 +93,7 @@ def _look_up(x: Tensor, table: Tensor) -> Tensor:
     return jnp.take(table, x.astype(jnp.int32), axis=0)
 
 
-def _embedding(term: Term) -> Match | None:
+def _match_embedding(term: Term) -> Match | None:
     bound: dict[Any, Any] = {}
     match term:
         case Term("gather", (Term("weight", shape=(rows, features)) as table, _)):
@@ -107,8 +107,8 @@ def _embedding(term: Term) -> Match | None:
     return None
 
 
-def _vector(term: Term, channels: int) -> Term | None:
-    """The weight, if `term` is one with a number for each channel."""
+def _find_channel_weight(term: Term, channels: int) -> Term | None:
+    """Returns the weight behind `term`, if that has one number for each channel."""
     if term.shape[-1:] != (channels,) or math.prod(term.shape) != channels:
         return None
     while term.kind in ("reshape", "broadcast_in_dim"):
@@ -116,7 +116,7 @@ def _vector(term: Term, channels: int) -> Term | None:
     return term if term.kind == "weight" and term.shape == (channels,) else None
 
 
-def _product(term: Term, bias: Term | None) -> Match | None:
+def _match_product(term: Term, bias: Term | None) -> Match | None:
     weights, p = {"bias": bias} if bias else {}, term.params
     match term:
         case Term("dot_general", (x, Term("weight") as kernel)) if len(kernel.shape) == 2 <= len(x.shape):
@@ -135,7 +135,7 @@ def _product(term: Term, bias: Term | None) -> Match | None:
     return None
 
 
-def _batch_norm(term: Term, bias: Term | None) -> Match | None:
+def _match_batch_norm(term: Term, bias: Term | None) -> Match | None:
     if term.kind != "mul" or term.args[0].kind != "sub":
         return None
     (x, mean), gain, parts = term.args[0].args, term.args[1], {}
@@ -144,22 +144,24 @@ def _batch_norm(term: Term, bias: Term | None) -> Match | None:
     match gain:
         case Term("rsqrt", (Term("add", (variance, Term(number=float(epsilon)))),)):
             parts |= {"moving_mean": mean, "moving_variance": variance}
-            weights = {name: w for name, part in parts.items() if (w := _vector(part, term.shape[-1]))}
+            weights = {
+                name: w for name, part in parts.items() if (w := _find_channel_weight(part, term.shape[-1]))
+            }
             if len(weights) == len(parts) and x.shape == term.shape:
                 norm = ops.BatchNorm(epsilon, "gamma" in weights, bool(bias))
                 return Match(norm, (x,), weights | ({"beta": bias} if bias else {}))
     return None
 
 
-def _weighted(term: Term) -> Match | None:
-    bias = _vector(term.args[1], term.shape[-1]) if term.kind == "add" else None
+def _match_weighted(term: Term) -> Match | None:
+    bias = _find_channel_weight(term.args[1], term.shape[-1]) if term.kind == "add" else None
     if bias and term.args[0].shape != term.shape:
         return None
     term = term.args[0] if bias else term
-    return _product(term, bias) or _batch_norm(term, bias)
+    return _match_product(term, bias) or _match_batch_norm(term, bias)
 
 
-def _pool(term: Term) -> Match | None:
+def _match_pool(term: Term) -> Match | None:
     count, keep = None, 0
     if term.kind == "div":
         term, count = term.args[0], term.args[1].number or math.nan
@@ -182,7 +184,7 @@ def _pool(term: Term) -> Match | None:
     return None
 
 
-def _arithmetic(term: Term) -> Match | None:
+def _match_arithmetic(term: Term) -> Match | None:
     match term:
         case Term("mul", (x, Term(number=float(n))) | (Term(number=float(n)), x)):
             return Match(ops.Rescale(n), (x,))
@@ -197,7 +199,7 @@ def _arithmetic(term: Term) -> Match | None:
     return None
 
 
-def _reshape(term: Term) -> Match | None:
+def _match_reshape(term: Term) -> Match | None:
     reordered = term.kind == "reshape" and term.params["dimensions"] is not None
     idle = term.kind == "transpose" and (
         wide := [i for i in term.params["permutation"] if term.args[0].shape[i] > 1]
@@ -207,7 +209,7 @@ def _reshape(term: Term) -> Match | None:
     return None
 
 
-def _stated(term: Term) -> Match | None:
+def _match_stated(term: Term) -> Match | None:
     if not (stated := Stated.parse(term.params["name"])):
         return None
     name, op, weights, rank = stated
@@ -217,14 +219,16 @@ def _stated(term: Term) -> Match | None:
 
 
 def recognise(term: Term) -> Match | None:
-    """The operation that gives exactly `term` from earlier terms, if the graph has one."""
+    """Returns the operation that gives exactly `term` from earlier terms, if the graph has one."""
     if term.kind == "jit":
-        return _stated(term)
+        return _match_stated(term)
     if not term.is_a(jnp.float32):
         return None
-    found = _activation(term) or _reshape(term)
+    found = _match_activation(term) or _match_reshape(term)
     if not found and term.shape[:1] == (1,) and term.node_shape:
-        found = _weighted(term) or _embedding(term) or _pool(term) or _arithmetic(term)
+        found = (
+            _match_weighted(term) or _match_embedding(term) or _match_pool(term) or _match_arithmetic(term)
+        )
         if found and any(x.shape[:1] != (1,) for x in found.inputs):
             return None
     return found if found and all(x.varies and x.is_a(jnp.float32) for x in found.inputs) else None

@@ -1,4 +1,4 @@
-"""Marks what each submodule gives, in the trace itself, so that no tracer ever leaves a transform."""
+"""Marks each submodule's result in the trace itself, so that no tracer ever leaves a transform."""
 
 import ast
 import contextlib
@@ -54,8 +54,8 @@ class Stated(NamedTuple):
         return cls(name, getattr(ops, kind)(**settings), *rest)
 
 
-def stated(name: str, op: ops.Op, w: Weights, *x: Tensor) -> Tensor:
-    """`op(w, *x)` as one equation, whose name tells what it is."""
+def call_op(name: str, op: ops.Op, w: Weights, *x: Tensor) -> Tensor:
+    """Calls `op(w, *x)` as one equation of the trace, whose name records the operation."""
 
     def run(w: Weights, *x: Tensor) -> Tensor:
         return op(w, *x)
@@ -67,7 +67,7 @@ def stated(name: str, op: ops.Op, w: Weights, *x: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def restating(restate: Callable[..., Any]) -> Iterator[None]:
-    """Lets `restate` answer any call of a submodule in its place."""
+    """Lets `restate` compute the result of any submodule's call in its place, within the block."""
     token = _restate.set(restate)
     try:
         yield
@@ -91,11 +91,11 @@ def is_float(value: object) -> bool:
 
 
 def is_recurrent(module: object, flax: Any) -> bool:
-    """These give (carry, output), if they give a tuple. `flax` is linen or NNX, which use the same names."""
+    """Tells whether a module's tuple would be (carry, output). `flax` is linen or NNX, which agree."""
     return isinstance(module, flax.RNN | flax.Bidirectional | flax.RNNCellBase)
 
 
-def _marked(result: Any, call: ModuleCall, recurrent: bool) -> Any:
+def _mark_result(result: Any, call: ModuleCall, recurrent: bool) -> Any:
     floats = list(filter(is_float, jax.tree.leaves(result)))
     if not floats:
         return result
@@ -111,19 +111,19 @@ def _marked(result: Any, call: ModuleCall, recurrent: bool) -> Any:
 def tap(
     module: Any, path: tuple[Any, ...], flax: Any, run: Callable[[], Any], given: Arguments | None
 ) -> Any:
-    """`run()`, which calls a method of the module at `path`, with its result marked.
+    """Calls `run`, which runs a method of the module at `path`, and marks its result.
 
     `given` holds the arguments, if that method is `__call__`.
     """
 
-    def restated(name: str, mark: Callable[[Tensor], Tensor]) -> Any:
+    def try_restating(name: str, mark: Callable[[Tensor], Tensor]) -> Any:
         return restate(module, flax, given, name, mark) if (restate := _restate.get()) and given else None
 
     name, callers = "/".join(map(str, path)) or type(module).__name__, _callers.get()
     if callers:
         caller, kind = callers[-1]
         if caller.whole or (caller.name == name and issubclass(kind, type(module))):
-            return run() if (result := restated(caller.name, lambda y: y)) is None else result
+            return run() if (result := try_restating(caller.name, lambda y: y)) is None else result
     recurrent = is_recurrent(module, flax)
     attention = isinstance(module, getattr(flax, "MultiHeadDotProductAttention", flax.MultiHeadAttention))
     rate = module.rate if isinstance(module, flax.Dropout) else None
@@ -132,8 +132,8 @@ def tap(
     token = _callers.set((*callers, (call, type(module))))
     try:
         with _cache_key((*call.callers, name, _restate.get())):
-            if (result := restated(name, lambda y: _marked(y, call, recurrent))) is None:
-                result = _marked(run(), call, recurrent)
+            if (result := try_restating(name, lambda y: _mark_result(y, call, recurrent))) is None:
+                result = _mark_result(run(), call, recurrent)
     finally:
         _callers.reset(token)
     if recurrent and isinstance(result, tuple) and (carries := _carries.get()) is not None:

@@ -1,4 +1,4 @@
-"""A jaxpr for a batch of one input, as expressions that patterns can match, with its layers named."""
+"""Turns the jaxpr for a batch of one into expressions that patterns can match, with its layers named."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class Term:
 
     @property
     def node_shape(self) -> Shape:
-        """Without the batch. A value that does not begin with it, such as a time-major one, stays whole."""
+        """The shape without the batch. A value that does not begin with the batch stays whole."""
         return self.shape[1:] if self.shape[:1] == (1,) else self.shape
 
     @property
@@ -54,7 +54,7 @@ def _constant(value: Any, aval: Any) -> Term:
 
 
 def unfold(closed: Any, args: Sequence[Term], terms: list[Term]) -> list[Term]:
-    """A jaxpr's results for these arguments. Every new term is appended to `terms`, in running order."""
+    """Returns a jaxpr's results as terms of `args`, and appends each new term to `terms` in running order."""
     jaxpr = getattr(closed, "jaxpr", closed)
     constants = map(_constant, getattr(closed, "consts", ()), (var.aval for var in jaxpr.constvars))
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *args], strict=True))
@@ -83,16 +83,16 @@ def unfold(closed: Any, args: Sequence[Term], terms: list[Term]) -> list[Term]:
     return list(map(read, jaxpr.outvars))
 
 
-def nested(params: Mapping[str, Any]) -> Iterator[Any]:
-    """The equations, at any depth, of a loop, a branch or the like."""
+def walk_equations(params: Mapping[str, Any]) -> Iterator[Any]:
+    """Yields the equations, at any depth, in the parameters of a loop, a branch or the like."""
     for jaxpr in core.jaxprs_in_params(params):
         for equation in jaxpr.eqns:
             yield equation
-            yield from nested(equation.params)
+            yield from walk_equations(equation.params)
 
 
 def _name_loops(terms: list[Term]) -> None:
-    """A loop or a branch hides its modules. Unless it lies within a layer, it is one under their name."""
+    """Makes each loop or branch outside any layer into one layer, named after the modules that it hides."""
     layers = {term.layer.name for term in terms if term.layer}
     results: dict[Term, Term] = {}
     for term in (arg for reader in terms for arg in reader.args):
@@ -100,14 +100,14 @@ def _name_loops(terms: list[Term]) -> None:
             loop = term.args[0] if term.kind == "pick" else term
             results[loop] = max(term, results.get(loop, term), key=lambda each: each.aval.size)
     for loop, result in results.items():
-        marks = (each.params["name"] for each in nested(loop.params) if each.primitive.name == "name")
+        marks = (each.params["name"] for each in walk_equations(loop.params) if each.primitive.name == "name")
         calls = [call for call in map(ModuleCall.parse, marks) if call and call.dropout is None]
         if calls := [call for call in calls if not layers & {call.name, *call.callers}]:
             result.layer = min(calls, key=lambda call: len(call.callers))._replace(whole=True)
 
 
 def keep_layers(terms: list[Term], output: Term) -> Term:
-    """Leaves the marks of layers alone: the modules that call no other. Gives what is then the output."""
+    """Drops all marks but those of layers, which call no other module. Returns the new output term."""
     for term in terms:
         if not (term.varies and term.node_shape):
             term.layer = None
@@ -125,8 +125,8 @@ def keep_layers(terms: list[Term], output: Term) -> Term:
     return skipped.get(output, output)
 
 
-def vocabulary(terms: list[Term], x: Term) -> int | None:
-    """How many tokens there are, if the input's own numbers pick rows of a table or are made one-hot."""
+def find_vocabulary_size(terms: list[Term], x: Term) -> int | None:
+    """Returns the vocabulary's size, if the input's own numbers index a table or are made one-hot."""
     tokens, sizes = {x}, []
     for term in terms:
         if tokens.isdisjoint(term.args):

@@ -1,4 +1,4 @@
-"""The operation for whatever no pattern recognises: that part of the module's own trace."""
+"""The fallback for whatever no pattern recognises: an operation that runs that part of the module's trace."""
 
 import contextlib
 import hashlib
@@ -13,18 +13,18 @@ from jax.extend import core
 from jax.nn import initializers
 
 from jaxcov.graph.ops import Op, Shape, Tensor, Weight, Weights
-from jaxcov.importers.flax.terms import Term, nested
+from jaxcov.importers.flax.terms import Term, walk_equations
 
 
 class _Results(tuple[Tensor, ...]):
-    """What a loop gives, passed between nodes in place of one array."""
+    """The several results of a loop, which pass between nodes in place of one array."""
 
     shape = ()
 
 
 @dataclass(frozen=True)
 class Traced(Op):
-    """Equal to another if it computes the same, so that equal modules share their kernels."""
+    """Runs part of a jaxpr. Two that compute the same are equal, so equal modules share their kernels."""
 
     digest: str
     result: Shape
@@ -73,21 +73,21 @@ def _apply(term: Term, args: list[Any]) -> Any:
     return results if term.aval is None else results[0]
 
 
-def _last(steps: Sequence[Term], known: dict[Term, Any]) -> Any:
+def _evaluate(steps: Sequence[Term], known: dict[Term, Any]) -> Any:
     for step in steps:
         known[step] = _apply(step, [known[arg] for arg in step.args])
     return known[steps[-1]]
 
 
-def computed(steps: Sequence[Term]) -> np.ndarray:
-    """The last of these steps, none of which depends on the input."""
-    return np.asarray(_last(steps, {}), np.float32)
+def evaluate_constant(steps: Sequence[Term]) -> np.ndarray:
+    """Evaluates steps that do not depend on the input, and returns the last one's value."""
+    return np.asarray(_evaluate(steps, {}), np.float32)
 
 
 def _digest(closed: Any) -> str:
-    """Of the text, and of the arrays that the text leaves out."""
+    """Hashes a jaxpr's text, and the arrays that the text leaves out."""
     constants = list(closed.consts)
-    for equation in nested({"": closed}):
+    for equation in walk_equations({"": closed}):
         constants += [var.val for var in equation.invars if isinstance(var, core.Literal)]
         for value in jax.tree.leaves(equation.params):
             constants += getattr(value, "consts", ())
@@ -98,8 +98,8 @@ def _digest(closed: Any) -> str:
     return digest.hexdigest()
 
 
-def _custom_gradient(closed: Any) -> str:
-    """A digest of it, since two modules may differ in nothing else."""
+def _digest_custom_gradient(closed: Any) -> str:
+    """Hashes a jaxpr's custom gradient, since two modules may differ in nothing else."""
 
     def backward(*args: Any) -> Any:
         def total(*args: Any) -> Tensor:
@@ -108,7 +108,7 @@ def _custom_gradient(closed: Any) -> str:
 
         return jax.grad(total, tuple(range(len(args))), allow_int=True)(*args)
 
-    if any(equation.primitive.name.startswith("custom_") for equation in nested({"": closed})):
+    if any(equation.primitive.name.startswith("custom_") for equation in walk_equations({"": closed})):
         with contextlib.suppress(ValueError, TypeError, NotImplementedError):  # coverage needs no gradient
             return _digest(jax.make_jaxpr(backward)(*closed.in_avals))
     return ""
@@ -120,14 +120,14 @@ def _like(term: Term) -> Any:
     return jax.ShapeDtypeStruct(term.shape, term.aval.dtype)
 
 
-def traced(steps: Sequence[Term], weights: Mapping[str, Term], inputs: Sequence[Term]) -> Traced:
-    """The operation that takes these steps, and gives the last."""
+def make_traced_op(steps: Sequence[Term], weights: Mapping[str, Term], inputs: Sequence[Term]) -> Traced:
+    """Returns the operation that runs these steps and gives the last one's value."""
     given = [*weights.values(), *inputs]
 
     def run(*values: Any) -> Any:
-        return _last(steps, dict(zip(given, values, strict=True)))
+        return _evaluate(steps, dict(zip(given, values, strict=True)))
 
     jaxpr, results = jax.make_jaxpr(run, return_shape=True)(*map(_like, given))
     needs = tuple((name, weight.shape) for name, weight in weights.items())
-    digest = _digest(jaxpr) + _custom_gradient(jaxpr)
+    digest = _digest(jaxpr) + _digest_custom_gradient(jaxpr)
     return Traced(digest, steps[-1].node_shape, needs, jaxpr, jax.tree.structure(results))

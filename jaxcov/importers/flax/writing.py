@@ -1,4 +1,4 @@
-"""A Flax module's variables as safetensors, each under its path with slashes."""
+"""Writes a Flax module's variables as safetensors, each under its path joined by slashes."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,7 @@ class FlaxStore(WeightStore):
             if each.learnt and jnp.issubdtype(self._all[each.name].dtype, jnp.floating)
         }
 
-    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
+    def import_with(self, arrays: Arrays) -> tuple[Graph, Params]:
         values = list(map(arrays.get, self._all, self._importer.values))
         return self._importer.build(self._shape, values, self._output)
 

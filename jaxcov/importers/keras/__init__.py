@@ -1,1 +1,1 @@
-"""Keras files, read without Keras."""
+"""Reads Keras files without Keras."""

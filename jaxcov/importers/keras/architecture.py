@@ -1,4 +1,4 @@
-"""A Keras model's JSON, in any of its forms since Keras 2.0, as one tree of layers."""
+"""Parses a Keras model's JSON, in any of its forms since Keras 2.0, into one tree of layers."""
 
 import json
 import re
@@ -47,24 +47,24 @@ class Layer:
     input_shape: OpenShape | None = None
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, "Layer"]]:
-        """Every layer inside it, with its path."""
+        """Yields every layer inside this one, with its path."""
         for layer in self.layers:
             yield prefix + layer.name, layer
             yield from layer.walk(f"{prefix}{layer.name}/")
 
 
 def leaves(tree: Any, kind: type) -> list[Any]:
-    """In Keras's order, in which a dictionary is sorted."""
+    """Returns a tree's leaves of one type in Keras's order, in which a dictionary is sorted."""
     return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, kind)]
 
 
 def is_custom(entry: dict[str, Any]) -> bool:
-    """Whether its class is not Keras's, whatever it is called. `.h5` files do not tell."""
+    """Tells whether an entry's class is not Keras's, whatever its name. `.h5` files do not record this."""
     return (entry.get("module", "keras") or "").partition(".")[0] not in ("keras", "tf_keras")
 
 
 def _decode(item: dict[str, Any]) -> Any:
-    """Keras's spellings of what JSON lacks."""
+    """Decodes Keras's spellings of the values that JSON lacks."""
     config: Any = item.get("config")
     match item.get("class_name", item.get("type")):
         case "__keras_tensor__":
@@ -82,24 +82,27 @@ def _decode(item: dict[str, Any]) -> Any:
     )
 
 
-def _linked(tree: Any, options: dict[str, Any]) -> Any:
-    """Keras 2 writes a tensor as [layer, call, output], and adds to each argument the call's options."""
+def _parse_links(tree: Any, options: dict[str, Any]) -> Any:
+    """Replaces the tensors in a Keras 2 call with `Link`s, and collects the call's options in `options`.
+
+    Keras 2 writes a tensor as [layer, call, output], and adds the options to each argument.
+    """
     match tree:
         case [str(layer), int(call), output, *rest] if len(rest) < 2:
-            options.update(_linked(rest[0], {}) if rest else {})
+            options.update(_parse_links(rest[0], {}) if rest else {})
             return output if layer == "_CONSTANT_VALUE" else Link(layer, call, output)
         case list():
-            return [_linked(part, options) for part in tree]
+            return [_parse_links(part, options) for part in tree]
         case dict():
-            return {key: _linked(part, options) for key, part in tree.items()}
+            return {key: _parse_links(part, options) for key, part in tree.items()}
     return tree
 
 
-def _arguments(call: Any) -> Arguments:
+def _parse_arguments(call: Any) -> Arguments:
     if isinstance(call, dict) and "args" in call:
         return Arguments(call["args"], call["kwargs"])
     options: dict[str, Any] = {}
-    return Arguments([_linked(call, options)], options)
+    return Arguments([_parse_links(call, options)], options)
 
 
 def _renumber(model: Layer, version: Version) -> None:
@@ -107,7 +110,7 @@ def _renumber(model: Layer, version: Version) -> None:
     by_name = {layer.name: layer for layer in model.layers}
     links = leaves([model.outputs, [layer.calls for layer in model.layers]], Link)
 
-    def renumbered(link: Any, is_output: bool = False) -> Any:
+    def renumber(link: Any, is_output: bool = False) -> Any:
         if not isinstance(link, Link):
             return link
         if (layer := by_name.get(link.layer)) is None:
@@ -120,12 +123,12 @@ def _renumber(model: Layer, version: Version) -> None:
             first = is_output and layer.kind == "Functional"
         return Link(link.layer, link.call - first, link.output)
 
-    model.outputs = [renumbered(link, True) for link in model.outputs]
+    model.outputs = [renumber(link, True) for link in model.outputs]
     for layer in model.layers:
-        layer.calls = jax.tree.map(renumbered, layer.calls)
+        layer.calls = jax.tree.map(renumber, layer.calls)
 
 
-def _layer(entry: dict[str, Any], version: Version, depth: int) -> Layer:
+def _parse_layer(entry: dict[str, Any], version: Version, depth: int) -> Layer:
     if depth > MAX_NESTING:
         raise InputError(f"its layers are nested more than {MAX_NESTING} deep")
     # Before Keras 2.2.3 a Sequential model's configuration is the bare list of its layers.
@@ -133,13 +136,13 @@ def _layer(entry: dict[str, Any], version: Version, depth: int) -> Layer:
     kind = entry["class_name"]
     name = entry.get("name") or config.get("name") or kind.lower()
     layer = Layer(name, kind, config, is_custom(entry))
-    layer.calls = list(map(_arguments, entry.get("inbound_nodes", [])))
+    layer.calls = list(map(_parse_arguments, entry.get("inbound_nodes", [])))
     inside = config["layers"] if kind in MODELS else [config["layer"]] if kind == "TimeDistributed" else []
-    layer.layers = [_layer(each, version, depth + 1) for each in inside]
+    layer.layers = [_parse_layer(each, version, depth + 1) for each in inside]
     first = layer.layers[0] if kind in MODELS and inside else None
     if kind in MODELS and kind != "Sequential":
         layer.inputs, layer.outputs = (
-            leaves(_linked(config[key], {}), Link) for key in ("input_layers", "output_layers")
+            leaves(_parse_links(config[key], {}), Link) for key in ("input_layers", "output_layers")
         )
         _renumber(layer, version)
         first = {each.name: each for each in layer.layers}[layer.inputs[0].layer]
@@ -152,8 +155,11 @@ def _layer(entry: dict[str, Any], version: Version, depth: int) -> Layer:
     return layer
 
 
-def _versions(text: str, entry: dict[str, Any], file_version: str | None) -> list[Version]:
-    """Keras 3 leaves its version out of `to_json()`. Only it writes `batch_shape` or, there, `module`."""
+def _infer_versions(text: str, entry: dict[str, Any], file_version: str | None) -> list[Version]:
+    """Returns the versions of Keras that may have written an architecture.
+
+    Keras 3 leaves its version out of `to_json()`. Only it writes `batch_shape` or, there, `module`.
+    """
     is_keras_3 = '"batch_shape"' in text or ("module" in entry and not file_version)
     if is_keras_3 and not (file_version or "").startswith("3"):
         file_version = None
@@ -174,15 +180,15 @@ def decode_json(text: str) -> Any:
 
 
 def parse_architecture(text: str, file_version: str | None) -> tuple[Layer, list[Version]]:
-    """The model, and the version of Keras that wrote it, or else those that may have."""
+    """Returns the model, and the version of Keras that wrote it or else those that may have."""
     entry = decode_json(text)
-    versions = _versions(text, entry, file_version)
+    versions = _infer_versions(text, entry, file_version)
     if entry["class_name"] not in MODELS or is_custom(entry):
         raise InputError(
             f"a model of class {entry['class_name']!r} is code, which a file does not hold; "
             "only Sequential and functional models are supported"
         )
-    return _layer(entry, versions[0], 0), versions
+    return _parse_layer(entry, versions[0], 0), versions
 
 
 def list_inputs(model: Layer) -> tuple[Input, ...]:

@@ -21,11 +21,11 @@ _ANY_RANK = ops.Activate | ops.BatchNorm | ops.Dense | ops.Dropout | ops.Embeddi
 
 
 @dataclass
-class Flow:
-    """A Keras tensor."""
+class KerasTensor:
+    """A Keras tensor: the node that gives it, and what Keras knows about it."""
 
     node: str
-    mask: "Flow | None" = None  # the one that Keras attaches to it
+    mask: "KerasTensor | None" = None  # the one that Keras attaches to it
     moved: bool = False  # Keras has its channels first, and the node has them last
     flags: bool = False  # it is worked out from truth values alone, and so has no neurons
     is_bool: bool = False  # Keras holds it as truth values, which are 0 and 1 here
@@ -41,7 +41,7 @@ class Part(NamedTuple):
 
 @dataclass
 class GraphDraft:
-    """A graph in the making."""
+    """A graph that is being built, with a record of where each node's weights will come from."""
 
     net: GraphBuilder
     parts: dict[Layer, dict[str, Part]] = field(default_factory=dict)  # in the order of the layer's arrays
@@ -55,7 +55,10 @@ class GraphDraft:
 
 @dataclass
 class KerasCall:
-    """Shapes and axes here are those that the layer sees, without the steps of a TimeDistributed."""
+    """One call of a Keras layer, through which the layer's converter adds nodes to the graph.
+
+    Shapes and axes here are those that the layer sees, without the steps of a TimeDistributed.
+    """
 
     draft: GraphDraft
     layer: Layer
@@ -63,39 +66,39 @@ class KerasCall:
     args: list[Any]
     options: dict[str, Any]
     steps: int = 0  # how many TimeDistributed layers it lies in
-    padding: Flow | None = None  # the mask of their steps
+    padding: KerasTensor | None = None  # the mask of their steps
 
     @property
-    def inputs(self) -> list[Flow]:
-        return leaves(self.args or [self.options.get("inputs"), self.options.get("sequences")], Flow)
+    def inputs(self) -> list[KerasTensor]:
+        return leaves(self.args or [self.options.get("inputs"), self.options.get("sequences")], KerasTensor)
 
     @property
-    def mask(self) -> Flow | None:
-        """That of the first input, unless the call names another."""
-        return next(iter(leaves(self.options.get("mask"), Flow)), self.inputs[0].mask)
+    def mask(self) -> KerasTensor | None:
+        """The mask of the first input, unless the call names another."""
+        return next(iter(leaves(self.options.get("mask"), KerasTensor)), self.inputs[0].mask)
 
-    def input(self, *, moved: bool = False) -> Flow:
-        return self.laid_out(self.inputs[0], moved=moved)
+    def input(self, *, moved: bool = False) -> KerasTensor:
+        return self.lay_out(self.inputs[0], moved=moved)
 
-    def shape(self, x: Flow) -> ops.Shape:
+    def shape(self, x: KerasTensor) -> ops.Shape:
         return self.draft.net.shapes[x.node][self.steps :]
 
-    def axis(self, x: Flow, axis: int) -> int:
-        """Counted from the batch, which is 0 and is refused."""
+    def axis(self, x: KerasTensor, axis: int) -> int:
+        """Returns an axis as a positive number, counted from the batch. The batch axis is refused."""
         rank = len(self.shape(x)) + 1
         if not 0 < abs(axis) < rank:
             raise InputError(f"axis={axis} is not supported on inputs of shape {self.shape(x)}")
         return axis % rank
 
-    def laid_out(self, x: Flow, *, moved: bool = False) -> Flow:
-        """With the axes as Keras has them or, if `moved`, with its first axis last."""
+    def lay_out(self, x: KerasTensor, *, moved: bool = False) -> KerasTensor:
+        """Returns `x` with its axes in Keras's order or, if `moved`, with its first axis last."""
         if x.moved == moved or (rank := len(self.shape(x))) < 2:
             return x
         order = tuple(np.roll(range(rank), -1 if moved else 1).tolist())
         return dataclasses.replace(self.add(ops.Transpose(order), x, inner="axes"), mask=x.mask, moved=moved)
 
-    def constant(self, value: Any, like: Flow) -> Flow:
-        """With as many axes as `like`."""
+    def constant(self, value: Any, like: KerasTensor) -> KerasTensor:
+        """Adds a constant node with as many axes as `like`."""
         array = np.array(value, np.float32, ndmin=len(self.shape(like)) + 1)
         if array.ndim > len(self.shape(like)) + 1 or len(array) > 1:
             raise InputError(f"a constant of shape {array.shape} reaches into the batch axis")
@@ -104,16 +107,16 @@ class KerasCall:
     def add(
         self,
         op: ops.Op,
-        *inputs: Flow,
+        *inputs: KerasTensor,
         inner: str = "",
         activation: str = "linear",
-        mask: Flow | None = None,
+        mask: KerasTensor | None = None,
         same: bool = False,
         given: Arrays | None = None,
         part: str | None = None,
         spare: tuple[str, ...] = (),
         convert: Callable[[Arrays], Arrays] = dict,
-    ) -> Flow:
+    ) -> KerasTensor:
         """Adds the layer's own node or, under the label `inner`, a step towards it.
 
         The node's weights are `given`, or are the layer's next arrays and `spare` more, put through
@@ -139,9 +142,9 @@ class KerasCall:
         if (real := mask or self.padding) and (steps := net.shapes[real.node]) == shape[:-1][: len(steps)]:
             marks["mask"] = real.node
         net.nodes[-1] = dataclasses.replace(net.nodes[-1], **marks)
-        return Flow(name, mask, moved and len(shape) - self.steps > 1)
+        return KerasTensor(name, mask, moved and len(shape) - self.steps > 1)
 
 
-Apply = Callable[[KerasCall], Flow | list[Flow]]
+AddNodes = Callable[[KerasCall], KerasTensor | list[KerasTensor]]
 # It reads a layer's settings, which needs no shapes, so that all refusals can be made at once.
-Converter = Callable[[LayerConfig], Apply]
+Converter = Callable[[LayerConfig], AddNodes]

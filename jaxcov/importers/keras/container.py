@@ -1,4 +1,4 @@
-"""The contents of a Keras file, HDF5 or zip: its arrays, and its architecture if it has one."""
+"""Reads a Keras file, HDF5 or zip: its arrays, and its architecture if it has one."""
 
 import io
 import itertools
@@ -46,8 +46,8 @@ def _refuse_swelling(unpacked: int, size: int) -> None:
         raise InputError(f"it unpacks to {unpacked:,} bytes, more than {MAX_SWELLING} times its size")
 
 
-def _datasets(file: h5py.File, size: int) -> dict[str, h5py.Dataset]:
-    """HDF5 can point into other files, and can declare arrays far larger than itself."""
+def _list_datasets(file: h5py.File, size: int) -> dict[str, h5py.Dataset]:
+    """Returns a file's datasets. Refuses links to other files, and arrays far larger than the file itself."""
     links: dict[str, object] = {}
     file.visititems_links(links.__setitem__)
     if outward := [name for name, link in links.items() if not isinstance(link, h5py.HardLink)]:
@@ -61,70 +61,70 @@ def _datasets(file: h5py.File, size: int) -> dict[str, h5py.Dataset]:
     return arrays
 
 
-def _numbers(array: h5py.Dataset) -> np.ndarray:
+def _read_numbers(array: h5py.Dataset) -> np.ndarray:
     # Other types, such as a vocabulary's, belong to layers that are then refused by name.
     return np.asarray(array[()], np.float32) if array.dtype.kind in "fiub" else np.zeros(0, np.float32)
 
 
-def _listed(group: h5py.Group, key: str) -> list[str]:
-    """Keras splits a list that is too long for one attribute over KEY0, KEY1 and so on."""
+def _read_names(group: h5py.Group, key: str) -> list[str]:
+    """Reads a list of names, which Keras splits over KEY0, KEY1 and so on if one attribute is too small."""
     chunks = itertools.takewhile(group.attrs.__contains__, (f"{key}{n}" for n in itertools.count()))
     keys = [key] if key in group.attrs else chunks
     return list(dict.fromkeys(_text(name) for each in keys for name in group.attrs[each]))
 
 
-def _gathered(datasets: dict[tuple[str, str], h5py.Dataset]) -> KerasFile:
+def _gather(datasets: dict[tuple[str, str], h5py.Dataset]) -> KerasFile:
     layers: dict[str, Arrays] = {}
     for (layer, key), array in datasets.items():
-        layers.setdefault(layer, {})[key] = _numbers(array)
+        layers.setdefault(layer, {})[key] = _read_numbers(array)
     return KerasFile(layers, {place: array.name for place, array in datasets.items()})
 
 
-def _by_name(root: h5py.Group) -> KerasFile:
-    return _gathered(
+def _read_by_name(root: h5py.Group) -> KerasFile:
+    return _gather(
         {
             (name, key): root[name][key]
-            for name in _listed(root, "layer_names")
-            for key in _listed(root[name], "weight_names")
+            for name in _read_names(root, "layer_names")
+            for key in _read_names(root[name], "weight_names")
             if not _NOT_WEIGHTS.search(key)
         }
     )
 
 
-def _place(path: str) -> list[tuple[int, str, int]]:
-    """Sorts dense_2 before dense_10, and a layer's parts as Keras lists them."""
+def _sort_key(path: str) -> list[tuple[int, str, int]]:
+    """Returns a key that sorts dense_2 before dense_10, and a layer's parts as Keras lists them."""
     parts = (re.findall(r"^(.*?)_?(\d*)$", part)[0] for part in path.split("/"))
     return [(_PARTS.index(stem) if stem in _PARTS else -1, stem, int(n or 0)) for stem, n in parts]
 
 
-def _plain_path(path: str) -> str:
-    """TF-Keras keeps the underscores of private attributes, and on Windows writes backslashes."""
+def _normalise_path(path: str) -> str:
+    """Normalises a path from TF-Keras, which keeps private underscores and on Windows uses backslashes."""
     path = path.replace("\\", "/").replace("_layer_checkpoint_dependencies", "layers")
     return path.replace("/_", "/")
 
 
-def _by_class(datasets: dict[str, h5py.Dataset]) -> KerasFile:
+def _read_by_class(datasets: dict[str, h5py.Dataset]) -> KerasFile:
     found, names = {}, {}
-    paths = {_plain_path(path): array for path, array in datasets.items()}
-    for path in sorted(paths, key=_place):
+    paths = {_normalise_path(path): array for path, array in datasets.items()}
+    for path in sorted(paths, key=_sort_key):
         if path.startswith("layers/") and not _NOT_WEIGHTS.search(path):
             _, layer, key = path.split("/", 2)
             found[layer, key] = paths[path]
             if key == "vars/0" and "name" in (attributes := paths[path].parent.attrs):
                 names[layer] = _text(attributes["name"])
-    return _gathered(found)._replace(names=names)
+    return _gather(found)._replace(names=names)
 
 
 def _read_hdf5(source: Path | io.BytesIO, size: int) -> KerasFile:
     with h5py.File(source, "r", locking=False) as file:
-        datasets, root = _datasets(file, size), file.get("model_weights", file)
+        datasets, root = _list_datasets(file, size), file.get("model_weights", file)
         if "layer_names" in root.attrs or "layer_names0" in root.attrs:
             architecture, training = map(file.attrs.get, ("model_config", "training_config"))
             attributes = (architecture, *map(root.attrs.get, ("keras_version", "backend")), training)
-            return KerasFile(*_by_name(root)[:3], *(text and _text(text) for text in attributes))
-        if not any(_plain_path(key).startswith(("layers", "vars")) for key in file):
+            return KerasFile(*_read_by_name(root)[:3], *(text and _text(text) for text in attributes))
+        if not any(_normalise_path(key).startswith(("layers", "vars")) for key in file):
             raise InputError("it holds no Keras layers")
-        return _by_class(datasets)
+        return _read_by_class(datasets)
 
 
 def _read_zip(path: Path) -> KerasFile:
@@ -147,7 +147,7 @@ def _read_zip(path: Path) -> KerasFile:
 
 
 def is_zip(path: Path) -> bool:
-    """The contents decide, since before TensorFlow 2.13 a file named `.keras` is HDF5."""
+    """Tells by its contents whether a file is a zip. Before TensorFlow 2.13 a `.keras` file is HDF5."""
     with path.open("rb") as file:
         return file.read(2) == b"PK"
 

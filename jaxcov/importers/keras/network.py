@@ -1,4 +1,4 @@
-"""A tree of Keras layers, unrolled into one graph for an input of a given shape."""
+"""Unrolls a tree of Keras layers into one graph, for an input of a given shape."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -12,16 +12,16 @@ from jaxcov.graph import ops
 from jaxcov.graph.graph import MAX_LAYERS, Graph, GraphBuilder, MisfitError, Node
 from jaxcov.graph.model_builder import Sizes, as_inputs
 from jaxcov.importers.keras.architecture import Layer, Link, Version, leaves
-from jaxcov.importers.keras.call import Apply, Flow, GraphDraft, KerasCall
+from jaxcov.importers.keras.call import AddNodes, GraphDraft, KerasCall, KerasTensor
 from jaxcov.importers.keras.layers.recurrent import MASK_ENDS
 from jaxcov.importers.keras.layers.registry import convert_layers
 
-_Outputs = dict[tuple[str, int], list[Flow]]  # by layer and call
+_Outputs = dict[tuple[str, int], list[KerasTensor]]  # by layer and call
 _MASKS_SURVIVE = (3, 7)  # earlier versions of Keras 3 go by the masks that they recorded
 
 
-def _turns(model: Layer, outputs: _Outputs) -> Iterator[tuple[Layer, int]]:
-    """Each call of each layer, once what it reads is among `outputs`."""
+def _order_calls(model: Layer, outputs: _Outputs) -> Iterator[tuple[Layer, int]]:
+    """Yields each call of each layer, as soon as everything that it reads is among `outputs`."""
     waiting = [(layer, index) for layer in model.layers for index in range(len(layer.calls))]
     while waiting:
         later = []
@@ -57,61 +57,64 @@ def drop_unread(nodes: Sequence[Node], *, layers_too: bool = False) -> list[Node
     return kept[::-1]
 
 
-def _enter(net: GraphBuilder, spec: Input) -> Flow:
+def _enter(net: GraphBuilder, spec: Input) -> KerasTensor:
     """Returns the Keras tensor of an input. A lone number has an axis in the graph, but none in Keras."""
     node, is_bool = net.source(spec.name), spec.dtype == BOOLEAN
     if not spec.shape:
         node = net.add(f"{spec.name}:number", ops.Reshape(()), node, inner=True)
-    return Flow(node, moved=spec.channels_first, flags=is_bool, is_bool=is_bool)
+    return KerasTensor(node, moved=spec.channels_first, flags=is_bool, is_bool=is_bool)
 
 
 @dataclass(frozen=True)
-class _Reading:
-    """The model as one version of Keras understands it."""
+class _Interpreter:
+    """Builds the graph of a model as one version of Keras understands it."""
 
     model: Layer
     version: Version
-    converted: dict[Layer, Apply]
+    converted: dict[Layer, AddNodes]
 
-    def _inside(
+    def _run_inner(
         self, outer: KerasCall, layer: Layer, args: list[object], options: dict[str, object]
-    ) -> list[Flow]:
+    ) -> list[KerasTensor]:
         draft = outer.draft
         if draft.uses.total() > 4 * MAX_LAYERS:  # models that only hold others add no nodes to count
             raise InputError(f"the model has more than {MAX_LAYERS:,} layers")
         name = draft.unique(f"{outer.name}/{layer.name}" if outer.name else layer.name)
         return self._run(dataclasses.replace(outer, layer=layer, name=name, args=args, options=options))
 
-    def _functional(self, call: KerasCall, inputs: list[Flow]) -> list[Flow]:
+    def _run_functional(self, call: KerasCall, inputs: list[KerasTensor]) -> list[KerasTensor]:
         model = call.layer
         outputs: _Outputs = {(link.layer, 0): [x] for link, x in zip(model.inputs, inputs, strict=True)}
 
-        def resolved(link: object) -> object:
+        def resolve(link: object) -> object:
             return outputs[link.layer, link.call][link.output] if isinstance(link, Link) else link
 
-        for layer, index in _turns(model, outputs):
-            outputs[layer.name, index] = self._inside(
-                call, layer, *jax.tree.map(resolved, layer.calls[index])
+        for layer, index in _order_calls(model, outputs):
+            outputs[layer.name, index] = self._run_inner(
+                call, layer, *jax.tree.map(resolve, layer.calls[index])
             )
-        return jax.tree.map(resolved, model.outputs)
+        return jax.tree.map(resolve, model.outputs)
 
-    def _time_distributed(self, call: KerasCall) -> list[Flow]:
+    def _run_time_distributed(self, call: KerasCall) -> list[KerasTensor]:
         x, mask = call.input(), call.mask
         within = mask if mask and len(call.shape(mask)) > 1 else None
         inside = KerasCall(
-            call.draft, call.layer.layers[0], call.name, [Flow(x.node, within)], {}, call.steps + 1
+            call.draft, call.layer.layers[0], call.name, [KerasTensor(x.node, within)], {}, call.steps + 1
         )
         inside.padding = mask or call.padding
-        outputs = [inside.laid_out(y) for y in self._run(inside)]
+        outputs = [inside.lay_out(y) for y in self._run(inside)]
         if self.version >= MASK_ENDS:
-            return [Flow(y.node) for y in outputs]
-        return [Flow(y.node, (y.mask if self.version < (3,) else None) or mask) for y in outputs]
+            return [KerasTensor(y.node) for y in outputs]
+        return [KerasTensor(y.node, (y.mask if self.version < (3,) else None) or mask) for y in outputs]
 
-    def _apply(self, call: KerasCall) -> list[Flow]:
-        """Keras attaches a mask to the tensor itself, so it survives a step that returns that very tensor."""
-        net, masked = call.draft.net, [x for x in leaves([call.args, call.options], Flow) if x.mask]
+    def _apply(self, call: KerasCall) -> list[KerasTensor]:
+        """Adds a layer's nodes, and returns its outputs with the masks that Keras would give them.
+
+        Keras attaches a mask to the tensor itself, so it survives a step that returns that very tensor.
+        """
+        net, masked = call.draft.net, [x for x in leaves([call.args, call.options], KerasTensor) if x.mask]
         start = len(net.nodes)
-        outputs = leaves(self.converted[call.layer](call), Flow)
+        outputs = leaves(self.converted[call.layer](call), KerasTensor)
         if not masked or not all(_changes_nothing(node, net) for node in net.nodes[start:]):
             return outputs
         if (3,) <= self.version < _MASKS_SURVIVE:
@@ -123,10 +126,10 @@ class _Reading:
             )
         return outputs
 
-    def _run(self, call: KerasCall) -> list[Flow]:
+    def _run(self, call: KerasCall) -> list[KerasTensor]:
         layer = call.layer
         if layer.kind == "TimeDistributed":
-            return self._time_distributed(call)
+            return self._run_time_distributed(call)
         if layer in self.converted:
             try:
                 return self._apply(call)
@@ -140,14 +143,14 @@ class _Reading:
         for x, mask in zip(flows, masks, strict=False):
             x.mask = mask or x.mask
         if layer.kind != "Sequential":
-            return self._functional(call, flows)
+            return self._run_functional(call, flows)
         for each in layer.layers:
             if each.kind != "InputLayer":
-                flows = self._inside(call, each, [flows], {})
+                flows = self._run_inner(call, each, [flows], {})
         return flows
 
     def build(self, sizes: Sizes) -> tuple[Graph, GraphDraft]:
-        """The shapes in `sizes` are in Keras's order."""
+        """Builds the graph for `sizes`, whose shapes are in Keras's order."""
         formats = (layer.config.get("data_format") for _, layer in self.model.walk() if "Conv" in layer.kind)
         first = next(formats, None) == "channels_first"
         inputs = [each._replace(channels_first=first and len(each.shape) == 3) for each in as_inputs(sizes)]
@@ -156,20 +159,22 @@ class _Reading:
         call = KerasCall(draft := GraphDraft(net), self.model, "", [_enter(net, each) for each in inputs], {})
         if len(outputs := self._run(call)) != 1:
             raise InputError(f"a model needs one output; this one has {len(outputs)}")
-        if (y := call.laid_out(outputs[0])).node != net.last:
+        if (y := call.lay_out(outputs[0])).node != net.last:
             call.add(ops.Reshape(call.shape(y)), y, inner="output")
         return net.graph(channels_first=moved).with_nodes(drop_unread(net.nodes)), draft
 
 
 class KerasNetwork:
-    """Making one refuses all that can be refused without shapes."""
+    """A Keras model, ready to be built for a shape. Creating it refuses all that needs no shape to refuse."""
 
     def __init__(self, model: Layer, versions: list[Version]) -> None:
         self.model = model
-        self._readings = [_Reading(model, version, convert_layers(model, version)) for version in versions]
+        self._interpreters = [
+            _Interpreter(model, version, convert_layers(model, version)) for version in versions
+        ]
 
     def build(self, shape: Sizes) -> tuple[Graph, GraphDraft]:
-        (graph, draft), *others = (reading.build(shape) for reading in self._readings)
+        (graph, draft), *others = (each.build(shape) for each in self._interpreters)
         if any(other != graph for other, _ in others):
             raise InputError(
                 "what it does with padding depends on the version of Keras, which it does not state; "

@@ -1,4 +1,4 @@
-"""A Keras file, with its own architecture or a named one, as a builder."""
+"""Opens a Keras file, with its own architecture or a named one, as a `ModelBuilder`."""
 
 import contextlib
 import functools
@@ -25,8 +25,8 @@ from jaxcov.importers.outputs import make_builder
 
 
 @contextlib.contextmanager
-def _blaming(path: Path, preface: str = "") -> Iterator[None]:
-    """Like `reading`, but a misfit stays one, and the file need no longer be there."""
+def _naming_file(path: Path, preface: str = "") -> Iterator[None]:
+    """Names the file in errors, as `reading` does, but keeps a `MisfitError` and needs no file on disk."""
     try:
         yield
     except InputError as error:
@@ -35,8 +35,8 @@ def _blaming(path: Path, preface: str = "") -> Iterator[None]:
         raise InputError(f"{path} cannot be read as a Keras model; is it damaged? ({error!r})") from error
 
 
-def _sized_to(architecture: Architecture, file: KerasFile) -> Graph:
-    """The weights tell the number of outputs and, for a table, of features."""
+def _size_to_weights(architecture: Architecture, file: KerasFile) -> Graph:
+    """Builds a zoo graph with the number of outputs, and of a table's features, that the weights show."""
     kernels = [next(iter(arrays.values())).shape for arrays in file.layers.values()]
     if not kernels or len(kernels[-1]) != 2:
         return architecture.graph()
@@ -44,8 +44,8 @@ def _sized_to(architecture: Architecture, file: KerasFile) -> Graph:
     return architecture.graph(kernels[0][:1] if is_table else None, kernels[-1][1])
 
 
-def _operations(graph: Graph) -> Counter[object]:
-    """What a graph computes, however its layers are named and split, and whatever its closing activation."""
+def _count_operations(graph: Graph) -> Counter[object]:
+    """Counts what a graph computes, ignoring how its layers are named and split, and its head."""
     found: Counter[object] = Counter(node.activation for node in graph.nodes if node is not graph.head)
     del found["linear"]
     for op in (node.op for node in graph.nodes):
@@ -57,8 +57,8 @@ def _operations(graph: Graph) -> Counter[object]:
 
 
 def _read_zoo_tying(path: Path, file: KerasFile, graph: Graph) -> WeightTying:
-    """Reads it from the file's own architecture, if there is one that can be read."""
-    with _blaming(path), contextlib.suppress(InputError):
+    """Reads the weight tying from the file's own architecture, if it has one that can be read."""
+    with _naming_file(path), contextlib.suppress(InputError):
         if file.architecture is not None:
             model, versions = parse_architecture(file.architecture, file.version)
             return read_tying(model, versions[0], match_zoo(file, graph, model), graph)
@@ -75,7 +75,7 @@ def _check_agrees(file: KerasFile, graph: Graph) -> None:
         network = KerasNetwork(model, versions)
         stated = network.model.input_shape or graph.source_shape
         shape = tuple(n or size for n, size in zip(stated, graph.source_shape, strict=False))
-        own, named = _operations(network.build(shape)[0]), _operations(graph)
+        own, named = _count_operations(network.build(shape)[0]), _count_operations(graph)
     except InputError:
         return  # ARCH@ is also the way round a layer that cannot be read, such as a Lambda
     if differing := own - named or named - own:
@@ -96,8 +96,8 @@ def _check_file(file: KerasFile, graph: Graph, params: Params, *, named: bool) -
 
 def _open_zoo(path: Path, file: KerasFile, architecture: Architecture) -> ModelBuilder:
     name = next((name for name, known in ZOO.items() if known is architecture), architecture)
-    with _blaming(path, f"{name} does not fit "):
-        params = zoo_params(file, graph := _sized_to(architecture, file))
+    with _naming_file(path, f"{name} does not fit "):
+        params = zoo_params(file, graph := _size_to_weights(architecture, file))
         _check_file(file, graph, params, named=True)
     return ModelBuilder(
         graph.input_shape,
@@ -130,11 +130,11 @@ class _KerasImporter:
         return KerasNetwork(keep_output(self.model, index), self._versions)
 
     def _make_graph(self, index: int, shape: Sizes) -> tuple[Graph, Params, list[Slot]]:
-        with _blaming(self._json or self._path):
+        with _naming_file(self._json or self._path):
             graph, draft = (network := self._network(index)).build(shape)
             if len(self._names) > 1:  # a nested model may hold the layers of another output
                 graph = graph.with_nodes(drop_unread(graph.nodes, layers_too=True))
-        with _blaming(self._path, f"{self._json} does not fit " if self._json else ""):
+        with _naming_file(self._path, f"{self._json} does not fit " if self._json else ""):
             own = drop_other_layers(self._file, self.model, network.model)
             params, slots = network_params(own, network.model, graph, draft)
             _check_file(self._file, graph, params, named=bool(self._json))
@@ -165,14 +165,14 @@ class _KerasImporter:
     def find_tying(self, graph: Graph, output: str | None) -> WeightTying:
         index = self._names.index(output) if output else 0
         slots = self._build(index, graph.source_sizes)[2]
-        with _blaming(self._json or self._path):
+        with _naming_file(self._json or self._path):
             return read_tying(self._network(index).model, self._versions[0], slots, graph)
 
 
 def open_keras(
     path: Path, architecture: Architecture | Path | None, file: KerasFile | None = None
 ) -> ModelBuilder:
-    """`architecture` is one of the zoo or a Keras JSON file, if the file's own is not to be used."""
+    """Opens a Keras file. An `architecture` from the zoo or a JSON file takes the place of its own."""
     file = file or read_keras(path)
     if isinstance(architecture, Architecture):
         return _open_zoo(path, file, architecture)

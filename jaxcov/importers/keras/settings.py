@@ -1,4 +1,4 @@
-"""A layer's configuration, from which each setting that is understood is taken out."""
+"""A layer's configuration, from which converters pop what they understand, so that the rest is refused."""
 
 import re
 from typing import Any
@@ -25,19 +25,19 @@ class LayerConfig(dict[str, Any]):
             self["dtype"] = policy["config"].get("name", policy["class_name"])
 
     def expect(self, key: str, *allowed: Any) -> Any:
-        """The first value that is allowed is the default."""
+        """Pops a setting, and refuses it unless it is `allowed`. The first allowed value is the default."""
         value = self.pop(key, allowed[0])
         if value not in allowed:
             raise InputError(f"{key}={value!r} is not supported")
         return value
 
     def per_axis(self, key: str, rank: int, default: Any = 1) -> Shape:
-        """Takes a number for each of `rank` axes, from one number or a list. None means the default."""
+        """Pops a number for each of `rank` axes, from one number or a list. None means the default."""
         value = default if (stated := self.pop(key, None)) is None else stated
         return (value,) * rank if isinstance(value, int) else tuple(value)
 
     def axes(self) -> Shape:
-        """Takes the setting `axis`, in which None stands for all axes and so takes in the batch."""
+        """Pops the setting `axis`. None is refused, since it stands for all axes, the batch included."""
         if self.get("axis", -1) is None:
             raise InputError("axis=None would mix the inputs of a batch")
         return self.per_axis("axis", 1, -1)
@@ -57,7 +57,7 @@ class LayerConfig(dict[str, Any]):
         return name
 
     def as_activation(self, kind: str) -> str:
-        """What a layer of one of `ACTIVATION_LAYERS` computes."""
+        """Returns the spec of the activation that a layer of `ACTIVATION_LAYERS` computes."""
         if kind == "ELU":
             return f"elu:{float(self.pop('alpha', 1))}"  # Keras 3.3 to 3.10 leave out a default
         if kind == "ThresholdedReLU":

@@ -25,7 +25,10 @@ def _is_off(layer: Layer) -> bool:
 
 
 def _find_frozen_layers(layer: Layer, version: Version) -> Iterator[Layer]:
-    """Keras 3 trains a layer that was thawed inside a frozen model, and Keras 2 does not."""
+    """Yields the layers that Keras would not train.
+
+    Keras 3 trains a layer that was unfrozen inside a frozen model, and Keras 2 does not.
+    """
     inside = [each for _, each in layer.walk()]
     was_handed_down = layer.kind in MODELS and version >= (3,) and any(map(_is_off, inside))
     if _is_off(layer) and not was_handed_down:
@@ -88,7 +91,7 @@ def _read_constraint(slot: Slot, graph: Graph) -> WeightConstraint | None:
 
 
 def read_tying(model: Layer, version: Version, slots: Iterable[Slot], graph: Graph) -> WeightTying:
-    """Returns what Keras would keep to in training. A model that is frozen throughout is taken as free."""
+    """Returns what Keras would freeze and constrain. A wholly frozen model counts as trainable."""
     layers, frozen, constraints = set(_find_frozen_layers(model, version)), set(), []
     for slot in (slot for slot in slots if slot.key[0] in graph.weights):
         trainable = all(config.get("trainable", True) for config in _list_configs(slot))

@@ -1,4 +1,4 @@
-"""Which of a file's arrays belong to which layer."""
+"""Matches the arrays of a Keras file to the layers that own them."""
 
 import re
 from collections import Counter, defaultdict
@@ -21,12 +21,12 @@ Found = dict[Layer, Arrays]
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")
 
 
-def _holders(layer: Layer, needs: Needs) -> list[Layer]:
-    """The layers with weights, among it and those inside it."""
+def _find_weighted_layers(layer: Layer, needs: Needs) -> list[Layer]:
+    """Returns the layers that have weights, among a layer and those inside it."""
     return [each for each in (layer, *(inner for _, inner in layer.walk())) if each in needs]
 
 
-def _paired(needed: list[str], stored: Mapping[str, Arrays], *, in_order: bool = True) -> list[str]:
+def _pair_layers(needed: list[str], stored: Mapping[str, Arrays], *, in_order: bool = True) -> list[str]:
     """Returns the stored layer for each needed one, by name or else, as Keras does, by order."""
     if len(stored) != len(needed):
         raise InputError(
@@ -43,8 +43,8 @@ def _stem(key: str) -> str:
     return re.sub(r"(_\d+)*(:0)?$", "", key)
 
 
-def _by_scope(holders: list[Layer], arrays: Arrays) -> Found:
-    """An array's name usually has that of its layer in it."""
+def _assign_by_scope(holders: list[Layer], arrays: Arrays) -> Found:
+    """Assigns each array to the layer whose name is part of the array's, as it usually is."""
     found: Found = defaultdict(dict)
     for key, array in arrays.items():
         if owners := [layer for layer in holders if f"/{layer.name}/" in f"/{key}"]:
@@ -52,14 +52,17 @@ def _by_scope(holders: list[Layer], arrays: Arrays) -> Found:
     return found
 
 
-def _nested(outer: Layer, arrays: Arrays, needs: Needs) -> Found:
-    """An `.h5` file has one list for a whole nested model, in which trainable arrays mostly come first."""
-    if len(holders := _holders(outer, needs)) == 1:
+def _assign_nested(outer: Layer, arrays: Arrays, needs: Needs) -> Found:
+    """Assigns the arrays of a nested model to its layers.
+
+    An `.h5` file has one list for the whole model, in which trainable arrays mostly come first.
+    """
+    if len(holders := _find_weighted_layers(outer, needs)) == 1:
         return {holders[0]: arrays}
     slots = [(layer, name) for layer in holders for name in needs[layer]]
     if len(slots) != len(arrays):
         raise InputError(f"layer {outer.name!r} needs {len(slots)} arrays, got {len(arrays)}")
-    found = _by_scope(holders, arrays)
+    found = _assign_by_scope(holders, arrays)
     if all(len(found[layer]) == len(needs[layer]) for layer in holders):
         return found
     stems = list(map(_stem, arrays))
@@ -84,17 +87,22 @@ def _class_of(name: str) -> str:
     return "functional" if name == "model" else name
 
 
-def _by_class(model: Layer, stored: Mapping[str, Arrays], needs: Needs, found: Found) -> None:
-    """The newer layout numbers the layers of each class, and holds a layer that models share only once."""
+def _assign_by_class(model: Layer, stored: Mapping[str, Arrays], needs: Needs, found: Found) -> None:
+    """Assigns arrays to layers in the newer file layout, and adds them to `found`.
+
+    That layout numbers the layers of each class, and holds a layer that models share only once.
+    """
     queues = defaultdict(list)
     for key in stored:
         queues[_class_of(key)].append(key)
-    layers = [layer for layer in model.layers if _holders(layer, needs)]
+    layers = [layer for layer in model.layers if _find_weighted_layers(layer, needs)]
     for index, layer in enumerate(layers):
         queue = queues[_class_of(layer.kind)]
         if len(queue) < sum(other.kind == layer.kind for other in layers[index:]):
             earlier = {(other.kind, other.name): arrays for other, arrays in found.items()}
-            shared = {each: earlier.get((each.kind, each.name), {}) for each in _holders(layer, needs)}
+            shared = {
+                each: earlier.get((each.kind, each.name), {}) for each in _find_weighted_layers(layer, needs)
+            }
             if all(shared.values()):
                 found |= shared
                 continue
@@ -105,7 +113,7 @@ def _by_class(model: Layer, stored: Mapping[str, Arrays], needs: Needs, found: F
             layer, arrays = layer.layers[0], _under("layer/", arrays)
         if layer.kind in MODELS:
             keys = dict.fromkeys(key.partition("/")[0] for key in _under("layers/", arrays))
-            _by_class(layer, {key: _under(f"layers/{key}/", arrays) for key in keys}, needs, found)
+            _assign_by_class(layer, {key: _under(f"layers/{key}/", arrays) for key in keys}, needs, found)
         else:
             found[layer] = arrays
     if spare := [key for queue in queues.values() for key in queue]:
@@ -146,8 +154,8 @@ def _group_by_node(filled: Mapping[Slot, np.ndarray]) -> dict[str, Arrays]:
     return params
 
 
-def _checked(graph: Graph, params: Mapping[str, Any]) -> Params:
-    """Each use of a shared layer must fit its weights, too."""
+def _check_shapes(graph: Graph, params: Mapping[str, Any]) -> Params:
+    """Checks the weights' shapes at every use of each layer, and returns them in the graph's order."""
     for node in graph.nodes:
         for name, weight in node.op.weights(*map(graph.shapes.__getitem__, node.inputs)).items():
             if (shape := params[node.owner][name].shape) != weight.shape:
@@ -181,18 +189,20 @@ def network_params(
     needs = {layer: [slot.key[1] for slot in own] for layer, own in slots.items()}
     found: Found = {}
     if file.names is None:
-        layers = [layer for layer in model.layers if _holders(layer, needs)]
-        for layer, name in zip(layers, _paired([layer.name for layer in layers], file.layers), strict=True):
-            found |= _nested(layer, file.layers[name], needs)
+        layers = [layer for layer in model.layers if _find_weighted_layers(layer, needs)]
+        for layer, name in zip(
+            layers, _pair_layers([layer.name for layer in layers], file.layers), strict=True
+        ):
+            found |= _assign_nested(layer, file.layers[name], needs)
     else:
-        _by_class(model, file.layers, needs, found)
+        _assign_by_class(model, file.layers, needs, found)
     filled: dict[Slot, np.ndarray] = {}
     for layer, own in slots.items():
         filled |= _fill_slots(layer.name, own, found[layer])
     stored = _group_by_node(filled)
     parts = (part for own in draft.parts.values() for part in own.values())
     params = draft.given | {part.node: part.convert(stored[part.node]) for part in parts}
-    return _checked(graph, params), list(filled)
+    return _check_shapes(graph, params), list(filled)
 
 
 def match_zoo(file: KerasFile, graph: Graph, model: Layer | None = None) -> dict[Slot, np.ndarray]:
@@ -205,7 +215,7 @@ def match_zoo(file: KerasFile, graph: Graph, model: Layer | None = None) -> dict
     is_chain = all(len(node.inputs) == 1 for node in graph.nodes)
     filled: dict[Slot, np.ndarray] = {}
     for node, name in zip(
-        graph.weights, _paired(list(graph.weights), stored, in_order=is_chain), strict=True
+        graph.weights, _pair_layers(list(graph.weights), stored, in_order=is_chain), strict=True
     ):
         layer = layers.get(name) or Layer(name, "", {})
         filled |= _fill_slots(node, [Slot((node, each), layer) for each in graph.weights[node]], stored[name])
@@ -214,4 +224,4 @@ def match_zoo(file: KerasFile, graph: Graph, model: Layer | None = None) -> dict
 
 def zoo_params(file: KerasFile, graph: Graph) -> Params:
     """Returns the weights of a graph that has one node for each layer."""
-    return _checked(graph, _group_by_node(match_zoo(file, graph)))
+    return _check_shapes(graph, _group_by_node(match_zoo(file, graph)))

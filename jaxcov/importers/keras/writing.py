@@ -1,4 +1,4 @@
-"""A copy of a Keras file in which only the numbers of some arrays differ."""
+"""Writes a copy of a Keras file in which only the numbers of some arrays differ."""
 
 import io
 import zipfile
@@ -31,7 +31,7 @@ class KerasStore(WeightStore):
         whole = io.BytesIO(self._bytes)
         return io.BytesIO(zipfile.ZipFile(whole).read(ZIPPED_WEIGHTS)) if self._zipped else whole
 
-    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
+    def import_with(self, arrays: Arrays) -> tuple[Graph, Params]:
         file, named = self._file, self._architecture
         layers = {
             layer: {key: arrays.get(file.paths[layer, key], array) for key, array in own.items()}

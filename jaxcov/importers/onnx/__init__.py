@@ -1,1 +1,1 @@
-"""ONNX graphs, translated into channels-last layers."""
+"""Translates ONNX graphs into channels-last layers."""

@@ -1,4 +1,4 @@
-"""An ONNX file as nodes and arrays. Tensors that lie outside it are read from its own folder alone."""
+"""Reads an ONNX file as nodes and arrays. External tensors are read from the file's own folder only."""
 
 import math
 from pathlib import Path
@@ -64,19 +64,19 @@ def initializers(graph: GraphProto, path: Path | None) -> dict[str, np.ndarray]:
     return {tensor.name: as_array(tensor, path) for tensor in graph.initializer}
 
 
-def parsed(path: Path) -> ModelProto:
+def parse_model(path: Path) -> ModelProto:
     return onnx.load(path, format="protobuf", load_external_data=False)
 
 
 def data_files(path: Path) -> list[Path]:
-    """The other files that hold the model's weights."""
-    graph = parsed(path).graph
+    """Returns the external files that hold the model's weights."""
+    graph = parse_model(path).graph
     tensors = (*graph.initializer, *(each.t for node in graph.node for each in node.attribute))
     return sorted({data_file(t, path) for t in tensors if t.data_location == TensorProto.EXTERNAL})
 
 
 def as_program(model: ModelProto, path: Path | None = None) -> Program:
-    """Takes the weights out of `model`."""
+    """Converts an ONNX model into a `Program`, and removes the weights from `model` to save memory."""
     if not model.graph.node or not model.graph.output:
         raise InputError("it holds no ONNX graph; is it empty or cut short?")
     opset = next((each.version for each in model.opset_import if each.domain in STANDARD), None)
@@ -99,4 +99,4 @@ def as_program(model: ModelProto, path: Path | None = None) -> Program:
 
 
 def read_program(path: Path) -> Program:
-    return as_program(parsed(path), path)
+    return as_program(parse_model(path), path)

@@ -1,4 +1,4 @@
-"""From drafts to a graph: what is unread goes, layers take in their bias and activation, and get names."""
+"""Turns drafts into a graph: drops unread nodes, fuses biases and activations into layers, and names them."""
 
 import math
 from collections import Counter
@@ -24,13 +24,13 @@ from jaxcov.graph.ops import (
     Transpose,
 )
 from jaxcov.graph.ops.tensor import Constant, Move, OneHot, PerChannel
-from jaxcov.importers.onnx.hiding import with_visible_twins
+from jaxcov.importers.onnx.hiding import add_visible_twins
 from jaxcov.importers.onnx.limits import folding_allowance
 from jaxcov.importers.onnx.network import Network
 from jaxcov.importers.onnx.views import Draft
 
 
-def _live(drafts: Sequence[Draft], roots: Sequence[Draft]) -> list[Draft]:
+def _find_live(drafts: Sequence[Draft], roots: Sequence[Draft]) -> list[Draft]:
     live = set(roots)
     for draft in reversed(drafts):
         if draft in live:
@@ -38,7 +38,7 @@ def _live(drafts: Sequence[Draft], roots: Sequence[Draft]) -> list[Draft]:
     return [draft for draft in drafts if draft in live]
 
 
-def _absorbs(host: Draft, guest: Draft, bare: bool) -> bool:
+def _absorb(host: Draft, guest: Draft, bare: bool) -> bool:
     """Merges `guest` into the layer that only it reads, if it is that layer's bias or activation."""
     op = host.op
     if not isinstance(op, Conv | ConvTranspose | Dense) or host.activation != "linear":
@@ -60,18 +60,18 @@ def _absorbs(host: Draft, guest: Draft, bare: bool) -> bool:
     return True
 
 
-def _fused(drafts: list[Draft], output: Draft, bare: bool) -> tuple[list[Draft], Draft]:
+def _fuse(drafts: list[Draft], output: Draft, bare: bool) -> tuple[list[Draft], Draft]:
     readers = Counter(source for draft in drafts for source in draft.inputs) + Counter([output])
     hosts: dict[Draft, Draft] = {}
     for draft in drafts:
         alone, draft.inputs = readers[draft.inputs[0]] == 1, [hosts.get(each, each) for each in draft.inputs]
-        if alone and _absorbs(draft.inputs[0], draft, bare):
+        if alone and _absorb(draft.inputs[0], draft, bare):
             hosts[draft] = draft.inputs[0]
     return [draft for draft in drafts if draft not in hosts], hosts.get(output, output)
 
 
 def _drop_idle_layers(drafts: Sequence[Draft], inputs: Iterable[Draft]) -> None:
-    """Arithmetic on constants and on the flags of padding has no neurons."""
+    """Takes the layer's name from arithmetic on constants and on padding masks, which has no neurons."""
     fed = set(inputs)
     for draft in drafts:
         if fed.isdisjoint(draft.inputs) or isinstance(draft.op, Constant | Mask):
@@ -80,8 +80,8 @@ def _drop_idle_layers(drafts: Sequence[Draft], inputs: Iterable[Draft]) -> None:
             fed.add(draft)
 
 
-def _step_axis(draft: Draft, axes: dict[Draft, int]) -> int | None:
-    """The axis along which the tokens lie, if it can be followed from an input."""
+def _find_step_axis(draft: Draft, axes: dict[Draft, int]) -> int | None:
+    """Returns the axis along which the tokens lie, if it can be followed from an input."""
     for source in filter(axes.__contains__, draft.inputs):
         axis, old, new = axes[source], source.shape, draft.shape
         if isinstance(draft.op, Transpose):
@@ -97,15 +97,15 @@ def _step_axis(draft: Draft, axes: dict[Draft, int]) -> int | None:
     return None
 
 
-def _masked(net: Network, drafts: list[Draft], mask: Draft, first: Draft) -> list[Draft]:
-    """Marks the output and the layers that have a row for each step of `first`, so that padding never counts.
+def _apply_mask(net: Network, drafts: list[Draft], mask: Draft, first: Draft) -> list[Draft]:
+    """Gives `mask` to the output and to each layer with a row for each step of `first`, to exclude padding.
 
     The mask then has to come before them.
     """
     axes, masks, start = {first: 0}, {mask.shape: mask}, len(net.drafts)
-    early, net.label = dict.fromkeys([*_live(drafts, [mask]), mask]), mask.label
+    early, net.label = dict.fromkeys([*_find_live(drafts, [mask]), mask]), mask.label
     for draft in drafts:
-        if (axis := axes.get(draft, _step_axis(draft, axes))) is None:
+        if (axis := axes.get(draft, _find_step_axis(draft, axes))) is None:
             continue
         axes[draft], shape = axis, draft.shape[: axis + 1]
         if (draft.layer or draft is drafts[-1]) and axis < len(draft.shape) - 1 and draft not in early:
@@ -115,18 +115,18 @@ def _masked(net: Network, drafts: list[Draft], mask: Draft, first: Draft) -> lis
     return [*early, *net.drafts[start:], *(draft for draft in drafts if draft not in early)]
 
 
-def _masked_by_lengths(net: Network, drafts: list[Draft]) -> list[Draft]:
-    """A recurrent layer's lengths hold for what follows it, and the first one's for the input too."""
+def _mask_by_lengths(net: Network, drafts: list[Draft]) -> list[Draft]:
+    """Masks what follows each recurrent layer by its lengths, and the input by the first layer's."""
     runs = [draft for draft in drafts if isinstance(draft.op, Recurrent) and draft.op.masked]
-    for source in _live([*net.sources, *drafts], runs[0].inputs[:1]) if runs else ():
+    for source in _find_live([*net.sources, *drafts], runs[0].inputs[:1]) if runs else ():
         if source in net.sources and runs[0].inputs[1].shape == source.shape[:1]:
-            drafts = _masked(net, drafts, runs[0].inputs[1], source)
+            drafts = _apply_mask(net, drafts, runs[0].inputs[1], source)
     for run in (run for run in runs if len(run.shape) > 1):
-        drafts = _masked(net, drafts, run.inputs[1], run)
+        drafts = _apply_mask(net, drafts, run.inputs[1], run)
     return drafts
 
 
-def _output_last(net: Network, drafts: list[Draft], output: Draft) -> list[Draft]:
+def _put_output_last(net: Network, drafts: list[Draft], output: Draft) -> list[Draft]:
     if drafts[-1] is output:
         return drafts
     last = net.add(Reshape(output.shape), output)
@@ -134,7 +134,7 @@ def _output_last(net: Network, drafts: list[Draft], output: Draft) -> list[Draft
     return [*drafts, last]
 
 
-def _names(drafts: Sequence[Draft], sources: dict[Draft, str]) -> dict[Draft, str]:
+def _assign_names(drafts: Sequence[Draft], sources: dict[Draft, str]) -> dict[Draft, str]:
     names = dict(sources)
     taken, counts = set(sources.values()), Counter[str]()
     for draft in sorted(drafts, key=lambda draft: not draft.layer):
@@ -157,22 +157,23 @@ def _same_weights(a: Draft, b: Draft) -> bool:
 def finish(
     net: Network, output: Draft, *, bare: bool, mask: tuple[Draft, Draft] | None, stored: int
 ) -> tuple[Graph, Params]:
-    """In a `bare` graph the layers are ONNX nodes. Otherwise they were named by the user, and all stay.
+    """Builds the graph and its weights from a network's drafts.
 
-    `mask` is the node that flags what is not padding, with the input of tokens. `stored` is how many numbers
-    the file holds.
+    In a `bare` graph the layers are ONNX nodes. Otherwise the user named them, and all stay. `mask` pairs
+    the node that flags what is not padding with the input of tokens. `stored` is how many numbers the file
+    holds.
     """
     roots = [output, *(draft for draft in net.drafts if draft.layer and not bare)]
-    drafts, output = _fused(_live(net.drafts, roots), output, bare)
+    drafts, output = _fuse(_find_live(net.drafts, roots), output, bare)
     flags = [source for source, spec in net.sources.items() if len(net.sources) > 1 and is_mask(spec)]
     _drop_idle_layers(drafts, net.sources.keys() - flags or net.sources)
     if output in net.sources or any(output in draft.inputs for draft in drafts):
         output = net.add(Reshape(output.shape), output)
     drafts = [*(draft for draft in drafts if draft is not output), output]
-    drafts = _masked(net, drafts, *mask) if mask else _masked_by_lengths(net, drafts)
-    drafts = _output_last(net, with_visible_twins(drafts, flags), drafts[-1])
+    drafts = _apply_mask(net, drafts, *mask) if mask else _mask_by_lengths(net, drafts)
+    drafts = _put_output_last(net, add_visible_twins(drafts, flags), drafts[-1])
     builder = GraphBuilder(net.input.shape, list(net.sources.values()))
-    names = _names(drafts, {source: builder.source(spec.name) for source, spec in net.sources.items()})
+    names = _assign_names(drafts, {source: builder.source(spec.name) for source, spec in net.sources.items()})
     params: dict[str, Any] = {}
     owners: dict[frozenset[str], list[Draft]] = {}
     for draft in drafts:

@@ -1,4 +1,4 @@
-"""What ONNX itself tells of one node: its settings, its outputs' types, and their values if constant."""
+"""Asks ONNX about one node: its attributes, its outputs' types, and their values if they are constant."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from onnx.reference import ReferenceEvaluator
 
 from jaxcov.graph.ops import Shape
 from jaxcov.importers.onnx.file import as_array
-from jaxcov.importers.onnx.views import Doubtful, Unsupported, Value, full_shape
+from jaxcov.importers.onnx.views import Doubtful, Operand, Unsupported, full_shape
 
 _FOLDED = """Abs Add And ArgMax ArgMin Cast CastLike Ceil Clip Concat ConstantOfShape Cos CumSum
 DequantizeLinear Div Einsum Equal Erf Exp Expand EyeLike Flatten Floor Gather GatherElements GatherND Greater
@@ -28,7 +28,7 @@ class Type(NamedTuple):
     dtype: np.dtype
 
 
-def attributes(node: NodeProto, path: Path | None) -> dict[str, Any]:
+def read_attributes(node: NodeProto, path: Path | None) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         if isinstance(value, TensorProto):
             return as_array(value, path)
@@ -39,15 +39,15 @@ def attributes(node: NodeProto, path: Path | None) -> dict[str, Any]:
     return {each.name: plain(helper.get_attribute_value(each)) for each in node.attribute}
 
 
-def constant(settings: dict[str, Any]) -> np.ndarray:
+def read_constant(settings: dict[str, Any]) -> np.ndarray:
     ((name, value),) = settings.items()
     if name not in ("value", "value_float", "value_floats", "value_int", "value_ints"):
         raise Unsupported(f"the attribute {name} is not supported")
     return np.asarray(value, np.float32 if "float" in name else np.int64 if "int" in name else None)
 
 
-def declared(proto: TypeProto) -> tuple[int | None, ...] | None:
-    """The shape, with None for an open size."""
+def read_shape(proto: TypeProto) -> tuple[int | None, ...] | None:
+    """Returns the shape that a type declares, with None for an open size."""
     dims = proto.tensor_type.shape.dim
     sizes = tuple(dim.dim_value if dim.HasField("dim_value") else None for dim in dims)
     return sizes if proto.tensor_type.HasField("shape") else None
@@ -56,13 +56,13 @@ def declared(proto: TypeProto) -> tuple[int | None, ...] | None:
 def _type(proto: TypeProto | None) -> Type | None:
     if proto is None or not proto.tensor_type.elem_type:
         return None
-    shape: Any = declared(proto)
+    shape: Any = read_shape(proto)
     dtype = helper.tensor_dtype_to_np_dtype(proto.tensor_type.elem_type)
     return Type(None if shape is None or None in shape else shape, dtype)
 
 
-def infer(node: NodeProto, inputs: Mapping[str, Value], opset: int) -> list[Type | None]:
-    """Also checks the node against the operation's definition."""
+def infer(node: NodeProto, inputs: Mapping[str, Operand], opset: int) -> list[Type | None]:
+    """Infers the types of a node's outputs, and checks the node against the operation's definition."""
     if node.op_type in ("Squeeze", "Unsqueeze"):
         opset = max(opset, 11)  # before it ONNX skips negative axes, which runtimes count from the end
     types = {
@@ -102,14 +102,14 @@ def slice_ranges(
     return ranges
 
 
-def _sliced(x: np.ndarray, *inputs: Any, **settings: Any) -> np.ndarray:
+def _slice(x: np.ndarray, *inputs: Any, **settings: Any) -> np.ndarray:
     ranges = slice_ranges(x.shape, *inputs, **settings)
     every = (ranges.get(axis, range(n)) for axis, n in enumerate(x.shape))
     return x[*(slice(r.start, None if r.stop < 0 else r.stop, r.step) if r else slice(0) for r in every)]
 
 
-def _evaluated(node: NodeProto, inputs: Mapping[str, Any], opset: int) -> list[np.ndarray]:
-    """By ONNX's reference implementation, with its inputs put in the one form that it reads rightly."""
+def _evaluate(node: NodeProto, inputs: Mapping[str, Any], opset: int) -> list[np.ndarray]:
+    """Runs a node in ONNX's reference implementation, with its inputs in the one form that it gets right."""
     node, values = NodeProto.FromString(node.SerializeToString()), [inputs.get(name) for name in node.input]
     if node.op_type == "OneHot":
         values[:2] = (np.asarray(value).astype(np.int64) for value in values[:2])
@@ -136,9 +136,9 @@ def fold(
     if keeps_order and shapes[0] is not None:
         return [x.reshape(shapes[0])]
     if node.op_type == "Slice":
-        results = [_sliced(x, *values[1:], **attributes(node, None))]
+        results = [_slice(x, *values[1:], **read_attributes(node, None))]
     else:
-        results = _evaluated(node, inputs, opset)
+        results = _evaluate(node, inputs, opset)
     for result, shape in zip(results, shapes, strict=True):
         if shape not in (None, result.shape):
             raise ValueError(f"it should give shape {shape}, but gives {result.shape}")

@@ -1,4 +1,4 @@
-"""Layers in which a mask hides scores behind a huge number, as attention does before its softmax.
+"""Handles the layers in which a mask hides scores behind a huge number, as attention does before its softmax.
 
 Such a number is no activation, and a mean over it overflows. So the layer's name and neurons go to a twin
 that computes the same with 0 in its place, and that nothing reads.
@@ -34,7 +34,7 @@ def _function(draft: Draft) -> str:
 
 
 def _carries(draft: Draft) -> bool:
-    """Whether a huge number in its inputs is still one in its value."""
+    """Tells whether a huge number in a node's inputs is still huge in its value."""
     if isinstance(draft.op, Activate):
         return draft.activation.partition(":")[0] in ("linear", "log_softmax", "leaky_relu", "clip")
     logic = _function(draft).startswith("logical")
@@ -42,7 +42,7 @@ def _carries(draft: Draft) -> bool:
 
 
 def _discards(draft: Draft) -> bool:
-    """Whether a hidden score has no effect on its value."""
+    """Tells whether a hidden score has no effect on a node's value."""
     pools = isinstance(draft.op, MaxPool) or (
         isinstance(draft.op, GlobalPool) and draft.op.reduction == "max"
     )
@@ -58,7 +58,7 @@ def _is_huge(draft: Draft) -> bool:
     return _function(draft) == "log"  # of a flag
 
 
-def _masks(drafts: Sequence[Draft], given: Collection[Draft]) -> set[Draft]:
+def _find_masks(drafts: Sequence[Draft], given: Collection[Draft]) -> set[Draft]:
     """Returns the drafts that are made of flags and constants alone, and that hold a huge number."""
     flags, masks = set(given), set[Draft]()
     for draft in drafts:
@@ -71,7 +71,7 @@ def _masks(drafts: Sequence[Draft], given: Collection[Draft]) -> set[Draft]:
     return masks
 
 
-def with_visible_twins(drafts: Sequence[Draft], flags: Collection[Draft] = ()) -> list[Draft]:
+def add_visible_twins(drafts: Sequence[Draft], flags: Collection[Draft] = ()) -> list[Draft]:
     """Returns the drafts, in which each layer that holds hidden scores has handed its name to a twin.
 
     `flags` are the model's inputs that are masks.
@@ -80,7 +80,7 @@ def with_visible_twins(drafts: Sequence[Draft], flags: Collection[Draft] = ()) -
     for draft in reversed(drafts):
         if _discards(draft) or (draft in discarded and _carries(draft)):
             discarded.update(draft.inputs)
-    masks, hidden = _masks(drafts, flags), set[Draft]()
+    masks, hidden = _find_masks(drafts, flags), set[Draft]()
     added: list[Draft] = []
 
     @functools.cache

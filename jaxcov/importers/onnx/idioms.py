@@ -1,4 +1,4 @@
-"""Roundabout spellings that exporters use, recognised where the plain form tells jaxcov more."""
+"""Recognises the roundabout forms that exporters emit, where the plain form tells jaxcov more."""
 
 import functools
 
@@ -14,14 +14,16 @@ def _over_channels(node: Draft, function: str, source: Draft) -> bool:
     return node.op == Apply(function, ((len(node.shape) - 1,),)) and node.inputs == [source]
 
 
-def spelled_out_softmax(net: Network, top: View, bottom: View) -> View | None:
-    """exp(x − max x) / Σ exp(x − max x) as one softmax, so that its logits can be found."""
+def match_softmax(net: Network, top: View, bottom: View) -> View | None:
+    """Rewrites exp(x − max x) / Σ exp(x − max x) as one softmax, so that its logits can be found."""
     powers, total, axes = top.node, bottom.node, top.axes()
     if powers.op != Apply("exp") or not _over_channels(total, "sum", powers):
         return None
-    if net.lay(top, axes) is not powers or bottom.size != np.prod([bottom.shape[axis] for axis in axes[:-1]]):
+    if net.lay_out(top, axes) is not powers or bottom.size != np.prod(
+        [bottom.shape[axis] for axis in axes[:-1]]
+    ):
         return None
-    if net.lay(bottom, axes) is not total:
+    if net.lay_out(bottom, axes) is not total:
         return None
     (x,) = powers.inputs
     if x.op == Merge("subtract") and _over_channels(x.inputs[1], "max", x.inputs[0]):
@@ -29,8 +31,8 @@ def spelled_out_softmax(net: Network, top: View, bottom: View) -> View | None:
     return View.of(net.add(Activate(), x, activation="softmax"), axes, top.ndim, top.batch)
 
 
-def plain_tokens(net: Network, node: Draft, vocabulary: int) -> Draft:
-    """The input, if `node` only does to it what an embedding does anyway: round, and wrap negative numbers.
+def skip_token_casts(net: Network, node: Draft, vocabulary: int) -> Draft:
+    """Returns the input if `node` only rounds it and wraps negative ids, as an embedding does anyway.
 
     Otherwise the model would not be known to take tokens.
     """

@@ -1,4 +1,4 @@
-"""A graph's inputs and outputs, as the inputs and the one output of a model with its batch first."""
+"""Maps an ONNX graph's inputs and outputs to those of a model with one output and its batch first."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -20,15 +20,15 @@ from jaxcov.importers.onnx.file import Program
 from jaxcov.importers.onnx.finishing import finish
 from jaxcov.importers.onnx.network import Network
 from jaxcov.importers.onnx.translation import Translation, check_type
-from jaxcov.importers.onnx.views import Batch, Draft, Unsupported, Value, View
-from jaxcov.importers.padding import MASK_INPUTS, showing_padding
+from jaxcov.importers.onnx.views import BatchAxis, Draft, Operand, Unsupported, View
+from jaxcov.importers.padding import MASK_INPUTS, record_padding
 
 _DERIVED = (*MASK_INPUTS, "token_type_ids", "segment_ids", "position_ids")
 _MOST_CHANNELS = 4  # of an image that no convolution reads
 
 
 class Modules(NamedTuple):
-    """What the exporter of a framework knows, and a bare file does not tell."""
+    """What a framework's exporter knows about the layers, and a bare ONNX file does not tell."""
 
     learnt: Collection[str]  # the initializers that are parameters
     tensors: Sequence[str]  # those to compute besides the output
@@ -46,7 +46,7 @@ def _role(info: ValueInfoProto) -> str:
 
 
 def has_floats(info: ValueInfoProto) -> bool:
-    """False too for a sequence or a map."""
+    """Tells whether a value is a tensor of floats, and not a sequence or a map."""
     return info.type.WhichOneof("value") in (None, "tensor_type") and _dtype(info).kind == "f"
 
 
@@ -93,9 +93,13 @@ class Interface:
         *,
         derives: bool = True,
     ) -> None:
-        """Unless it `derives` them from the tokens, a text encoder's further inputs come from the data."""
+        """Finds the inputs that `output` reads.
+
+        With `derives`, a text encoder's further inputs are derived from its tokens, and else they come from
+        the data.
+        """
         self.program, self.output = program, output or first_output(program)
-        self.nodes, read = roles.needed(program.nodes, [self.output])
+        self.nodes, read = roles.find_needed(program.nodes, [self.output])
         if not (inputs := [each for each in program.inputs if each.name in read]):
             raise InputError(f"a model needs an input, but its output {self.output!r} depends on none")
         free = [each for each in inputs if _role(each) not in _DERIVED]
@@ -109,7 +113,7 @@ class Interface:
             check_type(_dtype(info))
         except Unsupported as error:
             raise InputError(f"input {info.name!r}: {error}") from None
-        sizes: Any = folding.declared(info.type)
+        sizes: Any = folding.read_shape(info.type)
         sizes = sizes and tuple(n if n and n > 0 else None for n in sizes)
         if sizes is not None and len(sizes) < 1 + is_alone:
             raise InputError(f"input {info.name!r} has shape {sizes}, without a batch axis")
@@ -153,7 +157,7 @@ class Interface:
         """Defines the tensor of one input."""
         port, rank = self.ports[spec.name], len(spec.shape) + 1
         axes = [2, 3, 1] if spec.channels_first else [i for i in range(rank) if i != port.batch_axis] or [0]
-        x = View.of(source, axes, rank, Batch(port.batch_axis, 1, batch) if batch > 1 else None)
+        x = View.of(source, axes, rank, BatchAxis(port.batch_axis, 1, batch) if batch > 1 else None)
         translation.net.label = spec.name
         translation.define(spec.name, replace(x, dtype=_dtype(port.info)))
         return x
@@ -175,7 +179,7 @@ class Interface:
         if modules:
             modules.done(net)
         graph, params = finish(net, output, bare=not modules, mask=mask, stored=translation.stored)
-        return showing_padding(graph, params), params
+        return record_padding(graph, params), params
 
     def _padding(self, translation: Translation) -> float:
         name = roles.padding_token(self.nodes, self.input.name)
@@ -193,11 +197,13 @@ class Interface:
                 mask = net.add(Mask(padding), net.input)
                 translation.define(each.name, replace(tokens, node=mask, dtype=_dtype(each)))
             else:
-                row = np.arange(tokens.shape[1]) * (_role(each) == "position_ids")
+                row = (
+                    np.arange(tokens.shape[1]) if _role(each) == "position_ids" else np.zeros(tokens.shape[1])
+                )
                 translation.define(each.name, np.broadcast_to(row.astype(_dtype(each)), tokens.full_shape))
         return mask
 
-    def _batch_first(self, net: Network, y: Value, shape: Shape | None) -> Draft:
+    def _batch_first(self, net: Network, y: Operand, shape: Shape | None) -> Draft:
         if not isinstance(y, View):
             raise InputError(f"output {self.output!r} does not depend on the input")
         if shape is None:
@@ -207,11 +213,13 @@ class Interface:
             shape = tuple(n for i, n in enumerate(y.shape) if i != axis)
         net.label = self.output
         wide = [i for i, n in enumerate(y.shape) if n > 1]
-        return net.shaped(net.lay(y, wide) if wide != [i for i in y.order if i in wide] else y.node, shape)
+        return net.reshape_node(
+            net.lay_out(y, wide) if wide != [i for i in y.order if i in wide] else y.node, shape
+        )
 
 
 def any_interface(program: Program, preferred: Sequence[str]) -> Interface:
-    """Returns that of the first output which has one, trying the `preferred` ones first."""
+    """Returns the interface of the first output that has a valid one, trying the `preferred` ones first."""
     errors = []
     for name in dict.fromkeys([*preferred, *(each.name for each in program.outputs)]):
         try:

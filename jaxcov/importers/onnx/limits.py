@@ -23,7 +23,7 @@ _FLOAT_PRODUCTS = 256  # that take as long as making one number
 
 
 class _Size(NamedTuple):
-    """Of some nodes once their functions are expanded."""
+    """The size of some nodes once their functions are expanded."""
 
     nodes: int = 0
     bytes: int = 0
@@ -34,7 +34,7 @@ def _total(sizes: Iterable[_Size]) -> _Size:
     return _Size(*map(sum, zip(*sizes, strict=True)))
 
 
-def _expanded(model: ModelProto, *, inline: bool) -> _Size:
+def _measure_size(model: ModelProto, *, inline: bool) -> _Size:
     functions = {(each.domain, each.name, each.overload): each for each in model.functions if inline}
 
     def of_attribute(attribute: AttributeProto) -> _Size:
@@ -63,7 +63,7 @@ def _expanded(model: ModelProto, *, inline: bool) -> _Size:
 def check_functions(model: ModelProto) -> None:
     """Refuses local functions that would expand to too much, without expanding them."""
     try:
-        before, after = _expanded(model, inline=False), _expanded(model, inline=True)
+        before, after = _measure_size(model, inline=False), _measure_size(model, inline=True)
     except RecursionError:
         raise InputError("its functions call themselves, or are nested too deeply") from None
     if after.nodes - before.nodes > MAX_ADDED_NODES:
@@ -73,7 +73,7 @@ def check_functions(model: ModelProto) -> None:
 
 
 def folding_allowance(stored: int) -> int:
-    """Returns the `folding_cost` that a file with so many numbers of its own may run up."""
+    """Returns the total `folding_cost` that is allowed to a file which holds so many numbers."""
     return MAX_MADE + _PASSES * stored
 
 

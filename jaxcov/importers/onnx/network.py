@@ -1,4 +1,4 @@
-"""The nodes made so far, and the few ways in which a translated operation adds to them."""
+"""The nodes translated so far, and the few ways in which a converter adds to them."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from jaxcov.graph.graph import MisfitError
 from jaxcov.graph.ops import Op, Reshape, Shape, Transpose
 from jaxcov.graph.ops.tensor import Constant
 from jaxcov.importers.onnx.limits import MAX_MADE
-from jaxcov.importers.onnx.views import Axes, Draft, Unsupported, Value, View
+from jaxcov.importers.onnx.views import Axes, Draft, Operand, Unsupported, View
 
 
 class Network:
@@ -44,7 +44,7 @@ class Network:
         self._reserved += numbers
 
     def add(self, op: Op, *inputs: Draft, activation: str = "linear", **params: Any) -> Draft:
-        """A weight that is None is left out."""
+        """Adds a node, and checks its weights' shapes. It ignores `params` that the operation lacks."""
         shapes = [each.shape for each in inputs]
         shape, weights = tuple(op.shape(*shapes)), op.weights(*shapes)
         if min(shape, default=1) < 1:
@@ -58,19 +58,19 @@ class Network:
         self.drafts.append(Draft(op, list(inputs), shape, params, activation, self.label, self.origin))
         return self.drafts[-1]
 
-    def _glued(self, op: Op, node: Draft) -> Draft:
+    def _add_glue(self, op: Op, node: Draft) -> Draft:
         if (op, node) not in self._glue:
             self._glue[op, node] = self.add(op, node)
             self._glue[op, node].glue = True
         return self._glue[op, node]
 
-    def shaped(self, node: Draft, shape: Shape) -> Draft:
+    def reshape_node(self, node: Draft, shape: Shape) -> Draft:
         if node.shape != shape and node.glue and not node.layer and isinstance(node.op, Reshape):
             node = node.inputs[0]
-        return node if node.shape == shape else self._glued(Reshape(shape), node)
+        return node if node.shape == shape else self._add_glue(Reshape(shape), node)
 
-    def lay(self, value: Value, axes: Axes) -> Draft:
-        """A node with these axes of `value`, in this order. Any others have size 1."""
+    def lay_out(self, value: Operand, axes: Axes) -> Draft:
+        """Returns a node that holds these axes of `value`, in this order. Any other axes must have size 1."""
         shape = tuple(value.shape[axis] for axis in axes) or (1,)
         if isinstance(value, np.ndarray):
             array = value.transpose(*(i for i in range(value.ndim) if i not in axes), *axes).reshape(shape)
@@ -78,33 +78,35 @@ class Network:
         held, wanted = ([axis for axis in each if value.shape[axis] > 1] for each in (value.order, axes))
         node = value.node
         if held != wanted:
-            node = self.shaped(node, tuple(value.shape[axis] for axis in held))
+            node = self.reshape_node(node, tuple(value.shape[axis] for axis in held))
             order = tuple(map(held.index, wanted))
             if node.glue and not node.layer and isinstance(node.op, Transpose):
                 order, node = tuple(node.op.axes[axis] for axis in order), node.inputs[0]
-            node = node if list(order) == sorted(order) else self._glued(Transpose(order), node)
-        return self.shaped(node, shape)
+            node = node if list(order) == sorted(order) else self._add_glue(Transpose(order), node)
+        return self.reshape_node(node, shape)
 
-    def laid(self, value: Value, axes: Axes) -> View:
-        """The same tensor, as a view of such a node."""
+    def lay_out_view(self, value: Operand, axes: Axes) -> View:
+        """Returns the same tensor as a view of a node that `lay_out` gives."""
         batch = value.batch if isinstance(value, View) else None
-        return replace(View.of(self.lay(value, axes), axes, value.ndim, batch), dtype=value.dtype)
+        return replace(View.of(self.lay_out(value, axes), axes, value.ndim, batch), dtype=value.dtype)
 
-    def lift(self, value: Value) -> View:
-        return value if isinstance(value, View) else self.laid(value, range(value.ndim))
+    def lift(self, value: Operand) -> View:
+        return value if isinstance(value, View) else self.lay_out_view(value, range(value.ndim))
 
-    def through(self, op: Op, x: View, axes: Axes | None = None, **settings: Any) -> View:
-        """`op` on these axes of `x`, which it keeps in their order."""
+    def apply(self, op: Op, x: View, axes: Axes | None = None, **settings: Any) -> View:
+        """Applies `op` to these axes of `x`, which it must keep in their order."""
         axes = x.axes() if axes is None else axes
-        return View.of(self.add(op, self.lay(x, axes), **settings), axes, x.ndim, x.batch)
+        return View.of(self.add(op, self.lay_out(x, axes), **settings), axes, x.ndim, x.batch)
 
     def reshape(self, x: View, full_shape: Sequence[int]) -> View:
         if math.prod(full_shape) != math.prod(x.full_shape):
             raise MisfitError(f"cannot reshape {x.full_shape} to {tuple(full_shape)}")
-        view = x.reshaped(tuple(full_shape))
-        return view or self.reshape(self.laid(x, [i for i, n in enumerate(x.shape) if n > 1]), full_shape)
+        view = x.try_reshape(tuple(full_shape))
+        return view or self.reshape(
+            self.lay_out_view(x, [i for i, n in enumerate(x.shape) if n > 1]), full_shape
+        )
 
 
 def channels_last(x: View) -> list[int]:
-    """The axes of a stack of feature maps. The first is kept only if one input has several stacks."""
-    return [*[0] * (x.shape[0] > 1), *range(2, x.ndim), 1]
+    """Returns a feature map's axes with the channels last. Axis 0 stays only if an input has several."""
+    return [*([0] if x.shape[0] > 1 else []), *range(2, x.ndim), 1]

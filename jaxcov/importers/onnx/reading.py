@@ -1,4 +1,4 @@
-"""From an ONNX file to a builder."""
+"""Opens an ONNX file as a `ModelBuilder`."""
 
 import functools
 from pathlib import Path
@@ -54,7 +54,7 @@ def _open_program(path: Path, program: Any, asked: str | None) -> ModelBuilder:
     def outputs(shape: Sizes) -> list[Output]:
         found = []
         for info in program.outputs:
-            sizes = (folding.declared(info.type) or (None, None))[1:]
+            sizes = (folding.read_shape(info.type) or (None, None))[1:]
             stated = tuple(filter(None, sizes))
             found.append(
                 Output(
@@ -68,8 +68,6 @@ def _open_program(path: Path, program: Any, asked: str | None) -> ModelBuilder:
         return found
 
     builder = make_builder(interface.inputs[0].shape, outputs, interface.inputs)
-    return (
-        builder._replace(for_output=functools.partial(_open_program, path, program))
-        if inputs[1:]
-        else builder
-    )
+    if len(inputs) > 1:
+        builder = builder._replace(for_output=functools.partial(_open_program, path, program))
+    return builder

@@ -1,8 +1,8 @@
-"""The operations that can be translated.
+"""The registry of converters, one for each ONNX operation that can be translated.
 
 A converter takes the network, then a node's inputs by position and its attributes by name, so a setting that
 moved from an attribute to an input between opsets is one parameter. The annotation tells what it gets: a
-`View`, a `Value` of either kind, or else a constant, as an array, a list or a number.
+`View`, a `Operand` of either kind, or else a constant, as an array, a list or a number.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxcov.importers.onnx.network import Network
-from jaxcov.importers.onnx.views import Doubtful, Unsupported, Value, View
+from jaxcov.importers.onnx.views import Doubtful, Operand, Unsupported, View
 
 Converter = Callable[..., Any]
 F = TypeVar("F", bound=Converter)
@@ -23,7 +23,7 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 def converts(*names: str, **variants: Any) -> Callable[[F], F]:
-    """Each variant's value is passed first, ahead of the network."""
+    """Registers a converter for `names`, and for each of `variants` with its value as a first argument."""
 
     def register(function: F) -> F:
         CONVERTERS.update(dict.fromkeys(names, function))
@@ -33,12 +33,12 @@ def converts(*names: str, **variants: Any) -> Callable[[F], F]:
     return register
 
 
-def only(name: str, value: object, *allowed: object) -> None:
+def require(name: str, value: object, *allowed: object) -> None:
     if value not in allowed:
         raise Unsupported(f"{name}={value} is not supported")
 
 
-def _coerced(net: Network, parameter: inspect.Parameter, value: Any) -> Any:
+def _coerce(net: Network, parameter: inspect.Parameter, value: Any) -> Any:
     kinds = {parameter.annotation, *typing.get_args(parameter.annotation)}
     if value is None or {View, np.ndarray} <= kinds:
         return value
@@ -64,13 +64,13 @@ def check(op_type: str, attributes: Sequence[str]) -> None:
 
 
 def convert(
-    net: Network, op_type: str, inputs: Sequence[Value | None], attributes: dict[str, Any]
+    net: Network, op_type: str, inputs: Sequence[Operand | None], attributes: dict[str, Any]
 ) -> list[Any]:
     signature = _signature(CONVERTERS[op_type])
     call = signature.bind(net, *inputs, **attributes)
     for name, given in list(call.arguments.items())[1:]:
         parameter = signature.parameters[name]
         if parameter.kind is not parameter.VAR_POSITIONAL:
-            call.arguments[name] = _coerced(net, parameter, given)
+            call.arguments[name] = _coerce(net, parameter, given)
     outputs = CONVERTERS[op_type](*call.args, **call.kwargs)
     return outputs if isinstance(outputs, list) else [outputs]

@@ -1,4 +1,4 @@
-"""What the wiring alone tells about tensors, before any shape is known."""
+"""Infers the roles of tensors from a graph's wiring alone, before any shape is known."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ WINDOWS, SAME_AXES = frozenset(_WINDOWS.split()), frozenset(_SAME_AXES.split())
 
 
 def reads(node: NodeProto) -> Iterator[str]:
-    """Its inputs, and whatever its branches read."""
+    """Yields the tensors that a node reads: its inputs, and whatever its branches read."""
     yield from filter(None, node.input)
     for graph in (each.g for each in node.attribute if each.HasField("g")):
         yield from (output.name for output in graph.output)
@@ -26,8 +26,8 @@ def reads(node: NodeProto) -> Iterator[str]:
             yield from reads(inner)
 
 
-def needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
-    """The nodes and the tensors behind these outputs."""
+def find_needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[NodeProto], set[str]]:
+    """Returns the nodes and the tensors on which these outputs depend."""
     kept, names = [], set(outputs)
     for node in reversed(nodes):
         if not names.isdisjoint(node.output):
@@ -36,7 +36,7 @@ def needed(nodes: Sequence[NodeProto], outputs: Iterable[str]) -> tuple[list[Nod
     return kept[::-1], names
 
 
-def rounded(nodes: Sequence[NodeProto]) -> set[str]:
+def find_rounded(nodes: Sequence[NodeProto]) -> set[str]:
     """Returns the tensors that are rounded or compared, with at most some arithmetic in between."""
     names = set[str]()
     for node in reversed(nodes):
@@ -50,8 +50,8 @@ def rounded(nodes: Sequence[NodeProto]) -> set[str]:
     return names
 
 
-def _computed(nodes: Sequence[NodeProto], source: str) -> set[str]:
-    """The tensors that depend on the values of `source`."""
+def _find_dependents(nodes: Sequence[NodeProto], source: str) -> set[str]:
+    """Returns the tensors that depend on the values of `source`."""
     names = {source}
     for node in nodes:
         if node.op_type not in ("Shape", "Size") and not names.isdisjoint(reads(node)):
@@ -61,7 +61,7 @@ def _computed(nodes: Sequence[NodeProto], source: str) -> set[str]:
 
 def side_outputs(nodes: Sequence[NodeProto], inputs: Iterable[str], outputs: Iterable[str]) -> set[str]:
     """Returns the outputs that depend on no input's values, or are a recurrent layer's last state."""
-    varying = set[str]().union(*(_computed(nodes, name) for name in inputs))
+    varying = set[str]().union(*(_find_dependents(nodes, name) for name in inputs))
     states = set[str]()
     for node in nodes:
         if node.op_type in ("RNN", "GRU", "LSTM"):
@@ -71,9 +71,11 @@ def side_outputs(nodes: Sequence[NodeProto], inputs: Iterable[str], outputs: Ite
     return {name for name in outputs if name in states or name not in varying}
 
 
-def _alike(nodes: Sequence[NodeProto], source: str, seeds: Iterable[str], links: frozenset[str]) -> set[str]:
-    """The tensors joined to `seeds`, in either direction, by operations of the kinds in `links`."""
-    computed, neighbours = _computed(nodes, source), defaultdict[str, set[str]](set)
+def _find_connected(
+    nodes: Sequence[NodeProto], source: str, seeds: Iterable[str], links: frozenset[str]
+) -> set[str]:
+    """Returns the tensors joined to `seeds`, in either direction, by operations of the kinds in `links`."""
+    computed, neighbours = _find_dependents(nodes, source), defaultdict[str, set[str]](set)
     for node in nodes:
         group = computed.intersection((*node.input, *node.output)) if node.op_type in links else set()
         for name in group:
@@ -86,15 +88,15 @@ def _alike(nodes: Sequence[NodeProto], source: str, seeds: Iterable[str], links:
 
 
 def feature_maps(nodes: Sequence[NodeProto], source: str) -> set[str]:
-    """The tensors whose second axis is the channels."""
+    """Returns the tensors whose second axis is the channels."""
     seeds = (
         name for node in nodes if node.op_type in WINDOWS for name in (*node.input[:1], *node.output[:1])
     )
-    return _alike(nodes, source, seeds, SAME_AXES)
+    return _find_connected(nodes, source, seeds, SAME_AXES)
 
 
 def steps_come_first(nodes: Sequence[NodeProto], source: str) -> bool:
-    """Whether a recurrent layer takes the first axis of `source` for time and the second for the batch."""
+    """Tells whether a recurrent layer takes axis 0 of `source` for time and axis 1 for the batch."""
     seeds = (
         name
         for node in nodes
@@ -102,29 +104,31 @@ def steps_come_first(nodes: Sequence[NodeProto], source: str) -> bool:
         and not any(a.name == "layout" and a.i for a in node.attribute)
         for name in node.input[:1]
     )
-    computed = _computed(nodes, source)
+    computed = _find_dependents(nodes, source)
     kept = [node for node in nodes if node.op_type != "Gather" or node.input[0] not in computed]  # embeddings
-    return source in _alike(kept, source, seeds, SAME_AXES | {"Gather", "MatMul", "LayerNormalization"})
+    return source in _find_connected(
+        kept, source, seeds, SAME_AXES | {"Gather", "MatMul", "LayerNormalization"}
+    )
 
 
 def _readers(nodes: Sequence[NodeProto], source: str, op_type: str) -> Iterator[NodeProto]:
-    same = _alike(nodes, source, [source], frozenset({"Cast", "Identity"}))
+    same = _find_connected(nodes, source, [source], frozenset({"Cast", "Identity"}))
     return (
         node for node in nodes if node.op_type == op_type and len(node.input) > 1 and node.input[0] in same
     )
 
 
 def padding_token(nodes: Sequence[NodeProto], source: str) -> str | None:
-    """The token that the graph skips when it numbers the positions itself, as RoBERTa does."""
+    """Returns the token that the graph skips when it numbers the positions itself, as RoBERTa does."""
     counted = (name for node in nodes if node.op_type == "CumSum" for name in node.input[:1])
-    flags = _alike(nodes, source, counted, frozenset({"Cast", "Identity", "Not"}))
+    flags = _find_connected(nodes, source, counted, frozenset({"Cast", "Identity", "Not"}))
     return next((n.input[1] for n in _readers(nodes, source, "Equal") if flags.intersection(n.output)), None)
 
 
 def input_channels(
     nodes: Sequence[NodeProto], source: str, constants: Mapping[str, np.ndarray]
 ) -> int | None:
-    """If a convolution reads `source`."""
+    """Returns the number of channels of `source`, if a convolution reads it."""
     for node in _readers(nodes, source, "Conv"):
         if node.input[1] in constants:
             return constants[node.input[1]].shape[1] * next(

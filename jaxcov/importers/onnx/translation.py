@@ -1,4 +1,4 @@
-"""One pass over an ONNX graph at fixed shapes. It computes what is constant and drafts the rest."""
+"""Translates an ONNX graph in one pass at fixed shapes, folding constants and drafting nodes for the rest."""
 
 import contextlib
 import math
@@ -22,7 +22,7 @@ from jaxcov.importers.onnx import (
 from jaxcov.importers.onnx.control import FLOWS, TOO_MANY_STEPS
 from jaxcov.importers.onnx.file import STANDARD, Program, initializers
 from jaxcov.importers.onnx.network import Network, channels_last
-from jaxcov.importers.onnx.views import MIXES, Doubtful, Draft, Unsupported, Value, View
+from jaxcov.importers.onnx.views import MIXES, Doubtful, Draft, Operand, Unsupported, View
 
 _MOST_AXES = 32
 _MOST_DRAFTS = 5 * MAX_LAYERS  # many are merged or dropped later
@@ -36,7 +36,7 @@ def check_type(dtype: np.dtype) -> None:
 
 
 def _as_declared(view: View, declared: folding.Type | None, op_type: str) -> View:
-    """With the type that ONNX gives it. Before opset 22, ONNX miscounts the windows of `ceil_mode`."""
+    """Checks a view's shape, and gives it ONNX's type. Before opset 22, ONNX miscounts `ceil_mode`."""
     shape, dtype = declared or (None, view.dtype)
     if shape not in (None, view.full_shape) and op_type not in ("MaxPool", "AveragePool"):
         raise MisfitError(f"it should give shape {shape}, but gives {view.full_shape}")
@@ -45,7 +45,10 @@ def _as_declared(view: View, declared: folding.Type | None, op_type: str) -> Vie
 
 
 class Translation:
-    """`seen` is told of each tensor that depends on the input, and may swap it for an equal one."""
+    """One pass over an ONNX graph.
+
+    `seen` is called on each tensor that depends on the input, and may swap it for an equal one.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class Translation:
         seen: Callable[[str, View], View] | None,
     ) -> None:
         self.program, self.net, self.maps, self.learnt, self.seen = program, net, maps, learnt, seen
-        self.values: dict[str, Value] = {}
+        self.values: dict[str, Operand] = {}
         self.origins: dict[str, frozenset[str]] = {}
         self.refusals: dict[str, None] = {}
         self.guessed: set[str] = set()  # what follows a failure, and is only looked at for more refusals
@@ -78,14 +81,14 @@ class Translation:
         self.values |= constants
         self.origins |= {name: frozenset({name}) for name, x in constants.items() if x.dtype.kind == "f"}
 
-    def define(self, name: str, value: Value) -> None:
+    def define(self, name: str, value: Operand) -> None:
         if isinstance(value, View):
             if name in self.maps and value.ndim > 2:
-                value = self.net.laid(value, channels_last(value))
+                value = self.net.lay_out_view(value, channels_last(value))
             value = self.seen(name, value) if self.seen else value
         self.values[name] = value
 
-    def run(self, outputs: Sequence[str]) -> list[Value]:
+    def run(self, outputs: Sequence[str]) -> list[Operand]:
         self._walk(self.program.nodes, outputs)
         if self.refusals:
             raise InputError("\n  ".join(("these layers are not supported:", *self.refusals)))
@@ -93,14 +96,14 @@ class Translation:
             raise MisfitError(self.misfit)
         return [self._read(name) for name in outputs]
 
-    def _read(self, name: str) -> Value:
+    def _read(self, name: str) -> Operand:
         if name not in self.values:
             raise InputError(f"the graph reads {name!r} before any node gives it")
         return self.values[name]
 
     def _walk(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> None:
-        nodes, read = roles.needed(nodes, outputs)
-        net, rounded = self.net, roles.rounded(nodes)
+        nodes, read = roles.find_needed(nodes, outputs)
+        net, rounded = self.net, roles.find_rounded(nodes)
         for node in nodes:
             if len(net.drafts) > _MOST_DRAFTS:
                 raise InputError(f"the model has more than {MAX_LAYERS:,} layers")
@@ -113,7 +116,7 @@ class Translation:
             where, unsure = f"{net.label!r} ({node.op_type})", not self.guessed.isdisjoint(inputs)
             self.guessed.update(node.output if unsure else ())
             try:
-                results = self._results(node, inputs)
+                results = self._translate_node(node, inputs)
             except Unsupported as error:
                 if not (unsure and isinstance(error, Doubtful)):
                     self.refusals[f"{where}: {error}"] = None
@@ -127,8 +130,8 @@ class Translation:
                 if name in read:
                     self.define(name, value)
 
-    def _guess(self, node: NodeProto, inputs: dict[str, Value]) -> list[Any]:
-        """Stand-ins for the outputs of a node that failed."""
+    def _guess(self, node: NodeProto, inputs: dict[str, Operand]) -> list[Any]:
+        """Returns placeholders for the outputs of a node that failed, so that the pass can go on."""
         self.guessed.update(node.output)
         types: list[Any] = [None] * len(node.output)
         with contextlib.suppress(Unsupported, *_MISFITS):
@@ -140,7 +143,7 @@ class Translation:
             for shape, dtype in zip(shapes, (t.dtype if t else np.dtype("f4") for t in types), strict=True)
         ]
 
-    def _subgraph(self, graph: GraphProto, inputs: Sequence[Value]) -> list[Value]:
+    def _run_subgraph(self, graph: GraphProto, inputs: Sequence[Operand]) -> list[Operand]:
         self.steps += max(len(graph.node), 1)
         if self.steps > limits.MAX_ADDED_NODES:
             raise InputError(TOO_MANY_STEPS)
@@ -151,7 +154,7 @@ class Translation:
             raise MisfitError("a layer within it failed")
         return [self._read(name) for name in outputs]
 
-    def _folded(self, node: NodeProto, inputs: dict[str, Any]) -> list[np.ndarray]:
+    def _fold(self, node: NodeProto, inputs: dict[str, Any]) -> list[np.ndarray]:
         types = folding.infer(node, inputs, self.program.opset)
         size = sum(math.prod(each.shape) for each in types if each and each.shape)
         if node.op_type in _GROWING and any(each is None or each.shape is None for each in types):
@@ -173,23 +176,23 @@ class Translation:
         if sizes.shape == alone.shape and (sizes != alone).any():
             self.alone[node.output[0]] = alone
 
-    def _results(self, node: NodeProto, inputs: dict[str, Value]) -> Sequence[Any]:
+    def _translate_node(self, node: NodeProto, inputs: dict[str, Operand]) -> Sequence[Any]:
         net, kind = self.net, node.op_type
         if node.domain not in STANDARD:
             raise Unsupported(f"operations of {node.domain} are not supported")
-        node.domain, settings = "", folding.attributes(node, self.program.path)
+        node.domain, settings = "", folding.read_attributes(node, self.program.path)
         if kind == "Constant":
-            self._count({node.output[0]: (value := folding.constant(settings))})
+            self._count({node.output[0]: (value := folding.read_constant(settings))})
             return [value]
         if kind in FLOWS:
-            return FLOWS[kind](self._subgraph, net, *map(inputs.get, node.input), **settings)
+            return FLOWS[kind](self._run_subgraph, net, *map(inputs.get, node.input), **settings)
         if kind == "CastLike" and isinstance(like := inputs[node.input[1]], View):
             inputs = inputs | {node.input[1]: np.zeros((), like.dtype)} if len(inputs) > 1 else inputs
         if kind == "STFT" and isinstance(x := inputs[node.input[0]], View) and x.ndim == 2:
             inputs = inputs | {node.input[0]: net.reshape(x, (*x.full_shape, 1))}  # PyTorch omits that axis
         foldable = kind in folding.FOLDED and (kind, net.opset) != ("Resize", 10)  # which ONNX cannot run
         if foldable and all(isinstance(value, np.ndarray) for value in inputs.values()):
-            return self._folded(node, inputs)
+            return self._fold(node, inputs)
         if kind in folding.FOLDED and kind not in registry.CONVERTERS:
             raise Doubtful("it is supported only on values that do not depend on the input")
         registry.check(kind, list(settings))

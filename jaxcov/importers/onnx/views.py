@@ -1,4 +1,4 @@
-"""An ONNX tensor that depends on the input, as a view of a node. Most rearrangements only change the view."""
+"""Represents an ONNX tensor as a view of a node, so that most rearrangements only change the view."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -13,11 +13,11 @@ Axes = Sequence[int]
 
 
 class Unsupported(Exception):
-    """Why one layer is refused."""
+    """Raised with the reason why one layer is refused."""
 
 
 class Doubtful(Unsupported):
-    """A reason that lies in the layer's inputs, and so may only be the echo of an earlier failure."""
+    """A refusal that is caused by the layer's inputs, and so may only follow from an earlier failure."""
 
 
 MIXES = "it mixes the inputs of a batch"
@@ -45,18 +45,18 @@ class Draft:
         return self.inputs[0].source if self.glue and not self.layer else self
 
 
-class Batch(NamedTuple):
-    """Where the batch lies. Its axis may hold more: it splits into (outer, `size`, `inner`)."""
+class BatchAxis(NamedTuple):
+    """Where the batch lies in a tensor. Its axis may hold more, and splits into (outer, `size`, `inner`)."""
 
     axis: int
     inner: int
     size: int
 
-    def moved(self, by: int) -> "Batch":
+    def shift(self, by: int) -> "BatchAxis":
         return self._replace(axis=self.axis + by)
 
-    def one_of(self, array: np.ndarray) -> np.ndarray:
-        """One input's share of a constant that was made for the whole batch."""
+    def take_one_input(self, array: np.ndarray) -> np.ndarray:
+        """Returns one input's share of a constant that was made for the whole batch."""
         if array.shape[self.axis] == 1:
             return array
         before, after = array.shape[: self.axis], array.shape[self.axis + 1 :]
@@ -68,17 +68,17 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """The node holds the numbers of this tensor, with its axes in `order`."""
+    """An ONNX tensor that depends on the input. `node` holds its numbers, with its axes in `order`."""
 
     node: Draft
     shape: Shape  # for a batch of one
     order: tuple[int, ...]
-    batch: Batch | None = None  # None if the graph is read for a batch of one
+    batch: BatchAxis | None = None  # None if the graph is read for a batch of one
     dtype: np.dtype = field(default=np.dtype(np.float32))
 
     @classmethod
-    def of(cls, node: Draft, axes: Axes, rank: int, batch: Batch | None) -> "View":
-        """The tensor whose `axes` are those of the node. Its others have size 1."""
+    def of(cls, node: Draft, axes: Axes, rank: int, batch: BatchAxis | None) -> "View":
+        """Returns the tensor whose `axes` are those of the node. Its other axes have size 1."""
         sizes = dict(zip(axes, node.shape, strict=True)) if rank else {}
         order = (*(axis for axis in range(rank) if axis not in sizes), *sizes)
         return cls(node, tuple(sizes.get(axis, 1) for axis in range(rank)), order, batch)
@@ -93,19 +93,19 @@ class View:
 
     @property
     def full_shape(self) -> Shape:
-        """For the whole batch."""
+        """The tensor's shape for the whole batch."""
         batch = self.batch
         return tuple(n * batch.size if batch and i == batch.axis else n for i, n in enumerate(self.shape))
 
-    def across(self, *axes: int) -> list[int]:
-        """These axes counted from 0, once it is sure that an operation along them keeps inputs apart."""
+    def check_axes(self, *axes: int) -> list[int]:
+        """Returns these axes counted from 0. Refuses the batch's, since that would mix the inputs."""
         counted = [range(self.ndim)[axis] for axis in axes]
         if self.batch and self.batch.axis in counted:
             raise Unsupported(MIXES)
         return counted
 
     def axes(self, also: Iterable[int] = (), last: Axes = ()) -> list[int]:
-        """The axes for a node that reads this view, as near to its present layout as `last` allows."""
+        """Returns the axes for a node that reads this view, as near to its layout as `last` allows."""
         needed = {*also, *(axis for axis, n in enumerate(self.shape) if n > 1)}
         held = self.order[-len(self.node.shape) :]
         whole = needed <= set(held) and tuple(self.shape[axis] for axis in held) == self.node.shape
@@ -113,30 +113,30 @@ class View:
             needed |= {*self.order[-1:], *(axis for axis in held if axis and whole)}
         return [*(axis for axis in self.order if axis in needed and axis not in last), *last]
 
-    def transposed(self, axes: Axes) -> "View":
+    def transpose(self, axes: Axes) -> "View":
         batch = self.batch and self.batch._replace(axis=axes.index(self.batch.axis))
         shape, order = tuple(self.shape[axis] for axis in axes), tuple(map(axes.index, self.order))
         return replace(self, shape=shape, order=order, batch=batch)
 
     def with_rank(self, rank: int) -> "View":
-        """With leading axes of size 1, as in broadcasting."""
+        """Adds leading axes of size 1, as broadcasting does."""
         new = rank - self.ndim
         order = (*range(new), *(axis + new for axis in self.order))
-        batch = self.batch and self.batch.moved(new)
+        batch = self.batch and self.batch.shift(new)
         return replace(self, shape=(1,) * new + self.shape, order=order, batch=batch)
 
-    def _batch_in(self, full_shape: Shape) -> Batch | None:
+    def _batch_in(self, full_shape: Shape) -> BatchAxis | None:
         if self.batch is None:
             return None
         after = self.batch.inner * math.prod(self.shape[self.batch.axis + 1 :])
         for axis, n in enumerate(full_shape):
             inner, rest = divmod(after, math.prod(full_shape[axis + 1 :]))
             if not rest and n % (inner * self.batch.size) == 0:
-                return Batch(axis, inner, self.batch.size)
+                return BatchAxis(axis, inner, self.batch.size)
         raise Unsupported(MIXES)
 
-    def reshaped(self, full_shape: Shape) -> "View | None":
-        """None if the numbers would have to move."""
+    def try_reshape(self, full_shape: Shape) -> "View | None":
+        """Returns the view in another shape, or None if the numbers would have to move."""
         batch = self._batch_in(full_shape)
         shape = tuple(n // batch.size if batch and i == batch.axis else n for i, n in enumerate(full_shape))
         if shape == self.shape:
@@ -152,15 +152,15 @@ class View:
         return replace(self, shape=shape, order=tuple(order), batch=batch)
 
 
-Value = View | np.ndarray
+Operand = View | np.ndarray
 
 
-def full_shape(value: Value) -> Shape:
+def full_shape(value: Operand) -> Shape:
     return value.full_shape if isinstance(value, View) else value.shape
 
 
-def aligned(values: Sequence[Value]) -> tuple[list[Value], Batch | None]:
-    """Operands at one rank and for one input, and where their batch lies."""
+def align(values: Sequence[Operand]) -> tuple[list[Operand], BatchAxis | None]:
+    """Brings operands to one rank and cuts constants to one input. Also returns where their batch lies."""
     rank = max(value.ndim for value in values)
     values = [
         value.with_rank(rank) if isinstance(value, View) else value[(None,) * (rank - value.ndim) + (...,)]
@@ -170,4 +170,4 @@ def aligned(values: Sequence[Value]) -> tuple[list[Value], Batch | None]:
     if len(batches) > 1:
         raise Unsupported(MIXES)
     batch = next(iter(batches), None)
-    return [batch.one_of(v) if batch and isinstance(v, np.ndarray) else v for v in values], batch
+    return [batch.take_one_input(v) if batch and isinstance(v, np.ndarray) else v for v in values], batch

@@ -1,1 +1,1 @@
-"""PyTorch modules, imported by way of ONNX."""
+"""Imports PyTorch modules by way of ONNX."""

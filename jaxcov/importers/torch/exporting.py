@@ -1,4 +1,4 @@
-"""From a PyTorch module to a builder, whose outputs are checked against the module's own."""
+"""Opens a PyTorch module as a `ModelBuilder`, and checks each graph's outputs against the module's own."""
 
 import contextlib
 import functools
@@ -17,7 +17,7 @@ from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
 from jaxcov.graph.parity import ReferenceModule, run_graph
 from jaxcov.importers.outputs import make_builder
-from jaxcov.importers.padding import showing_padding
+from jaxcov.importers.padding import record_padding
 from jaxcov.importers.signatures import Signature
 from jaxcov.importers.torch.isolation import evaluating
 from jaxcov.importers.torch.probing import (
@@ -35,9 +35,10 @@ from jaxcov.importers.torch.probing import (
 _MOST_CHANNELS = 4
 
 
-def translated(module: torch.nn.Module, found: WorkingInput, dynamo: bool) -> tuple[Graph, Params]:
+def translate_module(module: torch.nn.Module, found: WorkingInput, dynamo: bool) -> tuple[Graph, Params]:
+    """Exports a module to ONNX, and converts the export to a graph with the module's layer names."""
     from jaxcov.importers.onnx.interface import Interface, Modules
-    from jaxcov.importers.torch.loops import chained_cells
+    from jaxcov.importers.torch.loops import find_chained_cells
     from jaxcov.importers.torch.naming import Namer
     from jaxcov.importers.torch.tracing import export
 
@@ -46,10 +47,8 @@ def translated(module: torch.nn.Module, found: WorkingInput, dynamo: bool) -> tu
     except Exception as error:  # an exporter fails in many ways
         cause = str(error.__cause__ or error).strip().partition("\n")[0]
         raise InputError(f"torch.onnx.export fails: {cause}") from error
-    namer, shape = (
-        Namer(exported, chained_cells(module, found.traced)),
-        None if found.y is None else found.y.shape[1:],
-    )
+    namer = Namer(exported, find_chained_cells(module, found.traced))
+    shape = None if found.y is None else found.y.shape[1:]
     modules = Modules(exported.learnt, namer.tensors, namer, shape, namer.done) if exported.calls else None
     if isinstance(found.x, dict):
         inputs = tuple(Input.like(name, rows) for name, rows in found.rows.items())
@@ -57,7 +56,7 @@ def translated(module: torch.nn.Module, found: WorkingInput, dynamo: bool) -> tu
     graph, params = Interface(exported.program, found.batch_axis).build(tuple(found.x.shape[1:]), modules)
     table = dict(module.named_modules()).get(graph.embedding.name) if graph.embedding else None
     declared = getattr(table, "padding_idx", None)
-    return graph if declared is None else showing_padding(graph, params, declared), params
+    return graph if declared is None else record_padding(graph, params, declared), params
 
 
 def _checksum(module: torch.nn.Module) -> int:
@@ -92,10 +91,10 @@ class _TorchImporter:
 
         return ReferenceModule(self._run, whole=self._is_whole, is_current=is_current)
 
-    def _imported(self, dynamo: bool) -> tuple[Graph, Params]:
+    def _import(self, dynamo: bool) -> tuple[Graph, Params]:
         found = self._found
         with evaluating(self._module) as ready:
-            graph, params = translated(ready, found, dynamo)
+            graph, params = translate_module(ready, found, dynamo)
         if found.y is None:
             raise InputError("its output for one input depends on the others in the batch, or on chance")
         if not agree(y := run_graph(graph, params, found.rows), found.y):
@@ -110,7 +109,7 @@ class _TorchImporter:
         errors = []
         for dynamo in (False, True) if self._found.y is not None else (False,):
             try:
-                return self._imported(dynamo)
+                return self._import(dynamo)
             except InputError as error:
                 errors.append(error)
         # A failure of the exporter itself names no layer, so it tells the least.
@@ -118,10 +117,8 @@ class _TorchImporter:
         raise InputError(f"{type(self._module).__name__}: {clearest}") from clearest
 
 
-def _in_either_layout(
-    module: torch.nn.Module, shape: Shape, example: np.ndarray | None = None
-) -> WorkingInput:
-    """With the batch first or, if the module keeps its inputs apart only so, with the steps first."""
+def _probe_layouts(module: torch.nn.Module, shape: Shape, example: np.ndarray | None = None) -> WorkingInput:
+    """Probes with the batch first, and then with the steps first if the module mixed its inputs."""
     results: list[WorkingInput] = []
     errors = []
     for axis in (0, 1) if has_steps_first(module) else (0,):
@@ -137,8 +134,9 @@ def _in_either_layout(
     raise errors[0]
 
 
-def guessed(module: torch.nn.Module, shape: Shape) -> WorkingInput:
-    found = _in_either_layout(module, shape)
+def probe_shape(module: torch.nn.Module, shape: Shape) -> WorkingInput:
+    """Probes a module that has no example, for inputs of this shape."""
+    found = _probe_layouts(module, shape)
     if len(shape) == 3 and 1 < shape[2] <= _MOST_CHANNELS < shape[0]:
         # A module that flattens an image runs on either layout, and PyTorch's own is the one meant.
         with contextlib.suppress(MisfitError):
@@ -148,7 +146,8 @@ def guessed(module: torch.nn.Module, shape: Shape) -> WorkingInput:
     return found
 
 
-def shown(module: torch.nn.Module, example: Any) -> WorkingInput:
+def probe_example(module: torch.nn.Module, example: Any) -> WorkingInput:
+    """Probes a module with the user's example."""
     example = Signature.of(module.forward).read_example(example, type(module).__name__)[1]
     if isinstance(example, torch.Tensor):
         example = (example.float() if example.is_floating_point() else example).numpy(force=True)
@@ -156,7 +155,7 @@ def shown(module: torch.nn.Module, example: Any) -> WorkingInput:
     if x.ndim < 2 or not x.size or x.dtype.kind not in "biuf":
         raise InputError(f"an example is a batch of inputs, got an array of {x.dtype} and shape {x.shape}")
     with evaluating(module) as ready:
-        return _in_either_layout(ready, x.shape[1:], x)
+        return _probe_layouts(ready, x.shape[1:], x)
 
 
 def probe_module(module: torch.nn.Module, sizes: Sizes, example: Any) -> WorkingInput:
@@ -164,7 +163,7 @@ def probe_module(module: torch.nn.Module, sizes: Sizes, example: Any) -> Working
     inputs, example = Signature.of(module.forward).read_example(example, type(module).__name__)
     if len(inputs) > 1:
         return probe_several(module, sizes, example or {})
-    return guessed(module, sizes) if example is None else shown(module, example)
+    return probe_shape(module, sizes) if example is None else probe_example(module, example)
 
 
 def open_torch(module: torch.nn.Module, example: Any) -> ModelBuilder:
@@ -174,7 +173,7 @@ def open_torch(module: torch.nn.Module, example: Any) -> ModelBuilder:
         if isinstance(layer, torch.nn.LSTM) and layer.proj_size:
             raise InputError(f"layer {name or 'LSTM'!r}: an LSTM with proj_size is not supported")
     inputs, example = Signature.of(module.forward).read_example(example, type(module).__name__)
-    found = None if example is None or len(inputs) > 1 else shown(module, example)
+    found = None if example is None or len(inputs) > 1 else probe_example(module, example)
 
     def outputs(sizes: Sizes) -> list[Output]:
         with evaluating(module) as ready:

@@ -1,4 +1,4 @@
-"""Which numbers of a PyTorch module training must leave alone."""
+"""Finds the numbers of a PyTorch module that training must leave alone."""
 
 import contextlib
 import copy

@@ -33,7 +33,7 @@ def _contents(container: Any) -> list[Any]:
 
 
 def _restore(container: Any, contents: list[Any]) -> None:
-    """Only a container that has changed is written to, since some subclasses refuse that."""
+    """Puts a container's contents back, but only if they changed, since some subclasses refuse writes."""
 
     def identities(items: list[Any]) -> list[int]:
         return [id(part) for item in items for part in (item if isinstance(container, dict) else [item])]
@@ -66,7 +66,7 @@ def _protect(module: nn.Module, undo: contextlib.ExitStack) -> None:
 
 @contextlib.contextmanager
 def evaluating(module: nn.Module) -> Iterator[nn.Module]:
-    """Yields the module in eval mode, as float32 on the CPU, in silence. What it does to itself is undone."""
+    """Yields the module in eval mode, as float32 on the CPU, silenced. Its changes to itself are undone."""
     name, tensors = type(module).__name__, (*module.parameters(), *module.buffers())
     if any(map(nn.parameter.is_lazy, tensors)):
         raise InputError(f"{name} has no weights yet: it has lazy layers that have never been called")

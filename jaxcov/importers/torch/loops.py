@@ -1,4 +1,4 @@
-"""A Python loop that takes one of PyTorch's cells over a sequence, rolled up into one recurrent node."""
+"""Rolls a Python loop that runs a PyTorch cell over a sequence into one recurrent node."""
 
 import contextlib
 import functools
@@ -23,8 +23,8 @@ def _parts(state: Any) -> Sequence[torch.Tensor]:
     return () if state is None else (state,) if torch.is_tensor(state) else state
 
 
-def chained_cells(module: nn.Module, x: Any) -> dict[str, nn.Module]:
-    """The cells that start from zeros, and in each further call get the very state that they gave."""
+def find_chained_cells(module: nn.Module, x: Any) -> dict[str, nn.Module]:
+    """Returns the cells that start from zeros, and in each later call get the state that they last gave."""
     cells = {name: each for name, each in module.named_modules() if type(each) in _CELLS}
     last: dict[str, Any] = {}
     chained = defaultdict[str, list[bool]](list)
@@ -47,8 +47,8 @@ def chained_cells(module: nn.Module, x: Any) -> dict[str, nn.Module]:
     return {name: cells[name] for name, calls in chained.items() if all(calls)}
 
 
-def _step(draft: Draft) -> tuple[Draft, int] | None:
-    """The sequence of which it is a whole step, and which."""
+def _find_step(draft: Draft) -> tuple[Draft, int] | None:
+    """Returns the sequence of which a node is one whole step, and that step's index."""
     while isinstance(draft.op, Reshape | Dropout | Activate) and draft.activation == "linear":
         draft = draft.inputs[0]
     if isinstance(draft.op, Slice) and draft.shape == (1, draft.inputs[0].shape[-1]):
@@ -57,7 +57,7 @@ def _step(draft: Draft) -> tuple[Draft, int] | None:
     return None
 
 
-def _run(net: Network, cell: Any, sequence: Draft, reverse: bool) -> Draft:
+def _add_recurrent(net: Network, cell: Any, sequence: Draft, reverse: bool) -> Draft:
     (kind, order), units = _CELLS[type(cell)], cell.hidden_size
     w = {
         name: each.detach().unflatten(0, (-1, units))[order].flatten(0, 1).numpy().T
@@ -75,18 +75,18 @@ def _run(net: Network, cell: Any, sequence: Draft, reverse: bool) -> Draft:
 def roll_up(
     net: Network, name: str, cell: nn.Module, taken: Sequence[Draft], layers: Sequence[Draft]
 ) -> None:
-    """If a chained cell's calls take a sequence's steps in turn, their layers become one run's steps."""
-    steps, order = list(map(_step, taken)), list(range(len(taken)))
+    """Replaces a chained cell's calls with one recurrent node's steps, if they read a sequence in order."""
+    steps, order = list(map(_find_step, taken)), list(range(len(taken)))
     if not steps[0] or (sequence := steps[0][0]).shape != (len(steps), cell.input_size):
         return
     order = order[::-1] if (reverse := steps[0][1] > 0) else order
     if steps != [(sequence, step) for step in order]:
         return
     old, net.label, net.origin = len(net.drafts), name, frozenset()
-    run = _run(net, cell, sequence, reverse)
+    run = _add_recurrent(net, cell, sequence, reverse)
     run.name = f"{name}:{'backward' if reverse else 'forward'}"
     for step, layer in zip(order, layers, strict=True):
-        h = net.shaped(net.add(Slice(((step, step + 1, 1), (0, None, 1))), run), layer.shape)
+        h = net.reshape_node(net.add(Slice(((step, step + 1, 1), (0, None, 1))), run), layer.shape)
         layer.op, layer.inputs, layer.params, layer.activation = Activate(), [h], {}, "linear"
     at = net.drafts.index(layers[0])
     net.drafts[at:] = net.drafts[old:] + net.drafts[at:old]

@@ -14,12 +14,15 @@ from jaxcov.importers.torch.loops import roll_up
 from jaxcov.importers.torch.tracing import Export, LayerCall
 
 
-def _with_runs_named(net: Network, call: LayerCall, view: View) -> View:
-    """The module's runs are the latest. Its top one keeps its own name, so the layer needs another node."""
+def _name_runs(net: Network, call: LayerCall, view: View) -> View:
+    """Names the recurrent nodes of a module's call, which are the latest ones added.
+
+    The top one keeps its own name, so the layer needs another node, which is returned.
+    """
     runs = [each for each in net.drafts if isinstance(each.op, Recurrent) and each.op.result == "sequence"]
     for run, suffix in zip(runs[::-1], call.runs[::-1], strict=False):
         run.name = call.layer + suffix
-    return net.through(Activate(), view) if isinstance(view.node.source.op, Recurrent) else view
+    return net.apply(Activate(), view) if isinstance(view.node.source.op, Recurrent) else view
 
 
 class Namer:
@@ -47,8 +50,8 @@ class Namer:
         self.views[tensor] = view
         for call in self.calls.get(tensor, ()):
             taken = self.views.get(self._original(call.taken or ""))
-            view = _with_runs_named(net, call, view) if any(call.runs) else view
-            self.views[tensor] = view = self._named(net, call.layer, view, taken)
+            view = _name_runs(net, call, view) if any(call.runs) else view
+            self.views[tensor] = view = self._name_layer(net, call.layer, view, taken)
         return view
 
     def done(self, net: Network) -> None:
@@ -61,8 +64,8 @@ class Namer:
             if calls and len(taken) == len(calls):
                 roll_up(net, name, cell, taken, [layers[call.layer] for call in calls])
 
-    def _named(self, net: Network, name: str, view: View, taken: View | None) -> View:
-        view = net.laid(view, view.axes())
+    def _name_layer(self, net: Network, name: str, view: View, taken: View | None) -> View:
+        view = net.lay_out_view(view, view.axes())
         node, source = view.node, view.node.source
         computes = not (source.layer or source in net.sources or (taken and source is taken.node.source))
         if computes and node is not source and source.op.has_neurons:

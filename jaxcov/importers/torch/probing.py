@@ -1,4 +1,4 @@
-"""What a few eager calls tell about a module: the type and layout that it takes, and what it gives."""
+"""Calls a module a few times to learn the type and layout of the input that it takes, and what it gives."""
 
 import contextlib
 import operator
@@ -22,6 +22,8 @@ _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTra
 
 
 class WorkingInput(NamedTuple):
+    """A batch on which a module runs, with the module's output and the layout that it takes."""
+
     x: Any  # a tensor with the batch first, or a dictionary of several
     y: np.ndarray | None  # likewise; None if the module mixes the inputs of a batch
     batch_axis: int  # of the module's input
@@ -34,7 +36,7 @@ class WorkingInput(NamedTuple):
 
     @property
     def rows(self) -> Any:
-        """`x` in NumPy."""
+        """The batch `x` as NumPy arrays."""
         return for_each(torch.Tensor.numpy, self.x)
 
 
@@ -49,7 +51,7 @@ def call_module(module: nn.Module, x: Any) -> Any:
 
 
 def first_tensor(value: Any) -> torch.Tensor | None:
-    """The logits, or else the first tensor of a tuple, a dictionary or a packed sequence."""
+    """Returns the logits, or else the first tensor of a tuple, a dictionary or a packed sequence."""
     if isinstance(value, torch.Tensor):
         return value
     named = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
@@ -70,7 +72,7 @@ def output_tensor(result: Any, name: str | None) -> torch.Tensor | None:
 
 
 def agree(a: np.ndarray, b: np.ndarray) -> bool:
-    """Wherever `b` is not masked."""
+    """Tells whether two outputs are equal up to rounding, wherever `b` is not masked."""
     if a.size != b.size:
         return False
     a, b = a.ravel()[~np.ma.getmaskarray(b).ravel()], np.ma.compressed(b)
@@ -78,8 +80,8 @@ def agree(a: np.ndarray, b: np.ndarray) -> bool:
     return np.allclose(a, b, 0, TOLERANCE * scale, equal_nan=True)
 
 
-def _needs_a_batch(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
-    """These layers would take a batch that lacks an axis for a single input."""
+def _require_batch_axis(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+    """Refuses a batch that lacks an axis, which these layers would take for a single input."""
     rank = layer.weight.ndim if isinstance(layer, _CONVOLUTIONS) else 3
     if inputs and isinstance(inputs[0], torch.Tensor) and inputs[0].ndim != rank:
         raise ValueError(f"its {type(layer).__name__} takes {rank} axes, got {tuple(inputs[0].shape)}")
@@ -89,7 +91,7 @@ def _call(module: nn.Module, x: Any, axis: int, guessing: bool, output: str | No
     with contextlib.ExitStack() as hooks:
         for layer in module.modules() if guessing else ():
             if isinstance(layer, (*_CONVOLUTIONS, nn.RNNBase, nn.MultiheadAttention)):
-                hooks.enter_context(layer.register_forward_pre_hook(_needs_a_batch))
+                hooks.enter_context(layer.register_forward_pre_hook(_require_batch_axis))
         y = output_tensor(
             call_module(module, for_each(lambda t: t.movedim(0, axis).contiguous().clone(), x)), output
         )
@@ -98,8 +100,8 @@ def _call(module: nn.Module, x: Any, axis: int, guessing: bool, output: str | No
     return y.float().numpy()
 
 
-def _inputs(module: nn.Module, shape: Shape, row: np.ndarray | None) -> Iterator[torch.Tensor]:
-    """Batches of random numbers and of tokens, the likelier first. Each ends with the example's row."""
+def _draw_batches(module: nn.Module, shape: Shape, row: np.ndarray | None) -> Iterator[torch.Tensor]:
+    """Yields batches of random numbers and of tokens, the likelier first, ending in the example's row."""
     rng, size = np.random.default_rng(0), (_ROWS, *shape)
     tables = [each for each in module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
     counts = [each.num_embeddings for each in tables]
@@ -118,8 +120,8 @@ def _inputs(module: nn.Module, shape: Shape, row: np.ndarray | None) -> Iterator
         yield torch.from_numpy(x)
 
 
-def _stacked(outputs: list[np.ndarray]) -> np.ndarray:
-    """`pad_packed_sequence` ends an output at its last real step. What would follow is masked."""
+def _stack_ragged(outputs: list[np.ndarray]) -> np.ndarray:
+    """Stacks outputs, and masks the ends of those that `pad_packed_sequence` cut at their last real step."""
     stack = np.ma.masked_all((len(outputs), *map(max, *(y.shape for y in outputs))), np.float32)
     for i, y in enumerate(outputs):
         stack[i, *map(slice, y.shape)] = y
@@ -129,7 +131,7 @@ def _stacked(outputs: list[np.ndarray]) -> np.ndarray:
 def _probe(module: nn.Module, x: Any, axis: int, guessing: bool, output: str | None = None) -> WorkingInput:
     count = len(next(iter(x.values())) if isinstance(x, dict) else x)
     rows = (for_each(operator.itemgetter(slice(row, row + 1)), x) for row in range(count))
-    alone = _stacked([_call(module, row, axis, guessing, output) for row in rows])
+    alone = _stack_ragged([_call(module, row, axis, guessing, output) for row in rows])
     try:
         together = _call(module, x, axis, guessing, output)
     except Exception:  # its code has a batch of one written into it
@@ -143,9 +145,9 @@ def _probe(module: nn.Module, x: Any, axis: int, guessing: bool, output: str | N
 
 
 def probe(module: nn.Module, shape: Shape, axis: int, example: np.ndarray | None = None) -> WorkingInput:
-    """For inputs of this shape, with the batch on `axis`. Without an example, the shape is a guess."""
+    """Probes a module on inputs of this shape, a guess if there is no example, with the batch on `axis`."""
     errors, row = [], None if example is None else example.take(0, axis)
-    for x in _inputs(module, shape, row):
+    for x in _draw_batches(module, shape, row):
         try:
             return _probe(module, x, axis, row is None and not isinstance(module, torch.jit.ScriptModule))
         except Exception as error:  # the user's code may raise anything
@@ -217,7 +219,7 @@ def run_rows(module: nn.Module, found: WorkingInput, rows: Any) -> np.ndarray:
             return unknown
         if y.size == unknown.size:
             return y
-        whole = _stacked([y, call(for_each(lambda x: x[: found.batch], found.rows))])[0].filled(np.nan)
+        whole = _stack_ragged([y, call(for_each(lambda x: x[: found.batch], found.rows))])[0].filled(np.nan)
         return whole if whole.size == unknown.size else unknown
 
     return in_batches(run, rows, found.batch)
@@ -261,7 +263,7 @@ def list_outputs(
 
 
 def _is_one_number(module: nn.Module, found: WorkingInput, output: str) -> bool:
-    """Whether it is one number for a whole batch, as a loss is and a squeezed score is not."""
+    """Tells whether an output is one number for a whole batch, as a loss is and a squeezed score is not."""
     try:
         return _call(module, found.x, found.batch_axis, False, output).ndim == 0
     except Exception:  # its code has a batch of one written into it

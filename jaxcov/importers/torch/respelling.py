@@ -1,4 +1,4 @@
-"""Operations that the exporters translate wrongly or not at all, spelled in others that they get right."""
+"""Rewrites the operations that the exporters translate wrongly or not at all, in terms of others."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +45,7 @@ def _divide(a: Any, b: Any, *, rounding_mode: str | None = None) -> torch.Tensor
     return _truncate(a / b) if rounding_mode == "trunc" and is_float else None
 
 
-def _renormed(weight: torch.Tensor, max_norm: float, norm_type: float) -> torch.Tensor:
+def _renormalise(weight: torch.Tensor, max_norm: float, norm_type: float) -> torch.Tensor:
     norms = weight.abs().pow(norm_type).sum(1, keepdim=True).pow(1 / norm_type)
     return weight * torch.where(norms > max_norm, max_norm / (norms + 1e-7), 1.0)
 
@@ -61,19 +61,22 @@ _IN_PLACE = {"__ifloordiv__": "floordiv", "__imod__": "mod"}
 
 
 def _is_size(value: Any) -> bool:
-    """In a trace, sizes are tensors. The exporter must be able to follow them, and divides them rightly."""
+    """Tells whether an operand is a size, which is a tensor in a trace.
+
+    Sizes are left alone: the exporter must be able to follow them, and it divides them correctly.
+    """
     if not torch.is_tensor(value):
         return isinstance(value, int) and value >= 0
     return torch.jit.is_tracing() and value.ndim == 0 and not value.is_floating_point() and bool(value >= 0)
 
 
 class Respelling(TorchFunctionMode):
-    """While it is active, such operations run in their other spelling."""
+    """A mode in which those operations run in their rewritten form."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func in (functional.embedding, functional.embedding_bag) and kwargs.get("max_norm") is not None:
-            weight = _renormed(args[1], kwargs["max_norm"], kwargs["norm_type"])
+            weight = _renormalise(args[1], kwargs["max_norm"], kwargs["norm_type"])
             return func(args[0], weight, *args[2:], **kwargs | {"max_norm": None})
         if func is functional.logsigmoid and args:  # exported as log(sigmoid(x)), which ends in −∞
             return -functional.softplus(-args[0])

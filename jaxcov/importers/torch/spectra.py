@@ -1,4 +1,4 @@
-"""Spectrograms. ONNX has no complex numbers, so a spectrum is exported as its real and imaginary parts."""
+"""Exports a spectrogram as its real and imaginary parts, since ONNX has no complex numbers."""
 
 from typing import Any
 
@@ -16,7 +16,10 @@ _LINEAR = "__getitem__ contiguous div div_ mul permute reshape squeeze transpose
 
 
 class RealSpectra(TorchFunctionMode):
-    """The complex tensors are still computed, but an export leaves out what nothing reads."""
+    """A mode that tracks the real and imaginary parts of each spectrum.
+
+    The complex tensors are still computed, but an export leaves out what nothing reads.
+    """
 
     def __init__(self) -> None:
         super().__init__()

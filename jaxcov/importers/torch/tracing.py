@@ -1,4 +1,4 @@
-"""Exports a module with what each of its layers takes and gives as further outputs, which name the layers."""
+"""Exports a module with each layer's input and output as extra outputs, by which the layers are named."""
 
 import ast
 import contextlib
@@ -47,14 +47,14 @@ class Export(NamedTuple):
     learnt: set[str]
 
 
-def layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def list_layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     for name, each in module.named_modules():
         leaf = all(child == "parametrizations" for child, _ in each.named_children())
         if (leaf or isinstance(each, nn.MultiheadAttention)) and not isinstance(each, torch.jit.ScriptModule):
             yield name or type(each).__name__, each
 
 
-def _runs(layer: nn.Module) -> tuple[str, ...]:
+def _name_directions(layer: nn.Module) -> tuple[str, ...]:
     if not isinstance(layer, nn.RNNBase):
         return ()
     depths = [f":l{depth}" for depth in range(layer.num_layers)] if layer.num_layers > 1 else [""]
@@ -75,7 +75,7 @@ class _Escapes(TorchFunctionMode):
 
 
 class _Log:
-    """Which output is which. The dynamo exporter would undo changes to a module's own lists."""
+    """Records which output is which, apart from the module, since dynamo undoes changes to its lists."""
 
     calls: list[tuple[str, int | None, int]]
     escapes: dict[int, str]
@@ -91,7 +91,7 @@ class _Tapped(nn.Module):
         x = dict(zip(self.input_names, inputs, strict=True)) if self.input_names else inputs[0]
         kept: list[Any] = [None]
         stack: list[tuple[str, int | None]] = [(type(self.m).__name__, None)]
-        recurrent = [name for name, layer in layers(self.m) if type(layer).forward in _RECURRENT]
+        recurrent = [name for name, layer in list_layers(self.m) if type(layer).forward in _RECURRENT]
         self.log.calls, self.log.escapes = [], {}
 
         def keep(value: Any) -> int | None:
@@ -110,27 +110,27 @@ class _Tapped(nn.Module):
             if given := keep(output):
                 self.log.calls.append((name, taken, given))
 
-        def escaped(tensor: torch.Tensor) -> None:
+        def note_escape(tensor: torch.Tensor) -> None:
             if stack[-1][0] not in recurrent:  # these read the batch's size from a packed sequence
                 self.log.escapes[keep(tensor) or 0] = stack[-1][0]
 
         with contextlib.ExitStack() as hooks:
-            for name, layer in layers(self.m):
+            for name, layer in list_layers(self.m):
                 hooks.enter_context(
                     layer.register_forward_pre_hook(functools.partial(before, name), with_kwargs=True)
                 )
                 hooks.enter_context(layer.register_forward_hook(after))
             hooks.enter_context(Respelling())  # first, so that what it reads is no escape
             if self.watch:
-                hooks.enter_context(_Escapes(escaped))
+                hooks.enter_context(_Escapes(note_escape))
                 hooks.enter_context(RealSpectra())
             kept[0] = output_tensor(call_module(self.m, x), self.output)
         return tuple(kept)
 
 
 @contextlib.contextmanager
-def _hushed() -> Iterator[None]:
-    """The exporter's C++ half warns of packed sequences, past `sys.stderr`."""
+def _silencing_stderr() -> Iterator[None]:
+    """Silences file descriptor 2, on which the exporter's C++ code warns of packed sequences."""
     with Path(os.devnull).open("wb") as nowhere, os.fdopen(os.dup(2), "wb") as original:
         os.dup2(nowhere.fileno(), 2)
         try:
@@ -144,9 +144,9 @@ def _arguments(x: Any) -> dict[str, Any]:
     return {"args": tuple(x.values()), "input_names": list(x)} if isinstance(x, dict) else {"args": (x,)}
 
 
-@_hushed()
-def _traced(module: nn.Module, x: Any) -> onnx.ModelProto:
-    """An operation that ONNX lacks is written under its own name, to be refused with all others."""
+@_silencing_stderr()
+def _export_by_tracing(module: nn.Module, x: Any) -> onnx.ModelProto:
+    """Runs the tracing exporter. An operation that ONNX lacks keeps its name, to be refused later."""
     torch.onnx.export(
         module,
         **_arguments(x),
@@ -161,8 +161,8 @@ def _traced(module: nn.Module, x: Any) -> onnx.ModelProto:
     return onnx.load_from_string(file.getvalue())
 
 
-def _unpacked(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    """In an export a packed sequence is the padded one and its lengths, so packing changes nothing."""
+def _drop_packing(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """Replaces packing with identities: an exported packed sequence is the padded one and its lengths."""
     for node in nodes:
         if node.op_type in ("PackPadded", "PadPacked"):
             for taken, given in zip(node.input, node.output, strict=False):
@@ -171,8 +171,8 @@ def _unpacked(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
             yield node
 
 
-def _scope(node: onnx.NodeProto) -> str:
-    """The path of the module in which a node was made."""
+def _find_scope(node: onnx.NodeProto) -> str:
+    """Returns the path of the module in which a node was made."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":
             return ["", *ast.literal_eval(entry.value)[:-1]][-1].partition(".")[2]
@@ -182,9 +182,9 @@ def _scope(node: onnx.NodeProto) -> str:
     return re.sub(r"^m(\.|$)", "", ".".join(path))
 
 
-def _scripted(module: nn.Module, x: Any, output: str | None) -> Program:
-    """The export has every tensor that the module returns, in order."""
-    program, result = as_program(_traced(module, x)), call_module(module, for_each(torch.clone, x))
+def _export_script(module: nn.Module, x: Any, output: str | None) -> Program:
+    """Exports a TorchScript module, and keeps one of its outputs: all that it returns are there, in order."""
+    program, result = as_program(_export_by_tracing(module, x)), call_module(module, for_each(torch.clone, x))
     tensors = [part for _, part in named_parts(result) if isinstance(part, torch.Tensor)]
     wanted = output_tensor(result, output)
     index = next(i for i, tensor in enumerate(tensors) if tensor is wanted)
@@ -192,35 +192,38 @@ def _scripted(module: nn.Module, x: Any, output: str | None) -> Program:
 
 
 def export(module: nn.Module, x: Any, output: str | None, *, dynamo: bool) -> Export:
-    """The tracing exporter is quick and keeps recurrent layers whole. Dynamo knows more operations."""
+    """Exports a module to ONNX, by the tracing exporter or by dynamo's.
+
+    The tracing exporter is quick and keeps recurrent layers whole. Dynamo knows more operations.
+    """
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
-        return Export(_scripted(module, x, output), [], {}, set())
+        return Export(_export_script(module, x, output), [], {}, set())
     tapped = _Tapped(module, output, not dynamo, tuple(x) if isinstance(x, dict) else ()).eval()
     if dynamo:
         model = torch.onnx.export(
             tapped, **_arguments(x), dynamo=True, optimize=False, verbose=False
         ).model_proto
     else:
-        model = _traced(tapped, x)
+        model = _export_by_tracing(tapped, x)
     for node in model.graph.node:
-        node.name = f"{_scope(node)}/{node.op_type}".lstrip("/")
+        node.name = f"{_find_scope(node)}/{node.op_type}".lstrip("/")
     program = as_program(model)
     state = dict(
         (*tapped.named_parameters(remove_duplicate=False), *tapped.named_buffers(remove_duplicate=False))
     )
     state |= tapped.state_dict()
     program = program._replace(
-        nodes=list(_unpacked(program.nodes)),
+        nodes=list(_drop_packing(program.nodes)),
         inputs=[each for each in program.inputs if each.name not in state],
         outputs=program.outputs[:1],
         constants=program.constants
         | {each.name: state[each.name].detach().numpy() for each in program.inputs if each.name in state},
     )
     names, counts = [output.name for output in model.graph.output], Counter[str]()
-    calls, runs = [], {name: _runs(layer) for name, layer in layers(module)}
+    calls, runs = [], {name: _name_directions(layer) for name, layer in list_layers(module)}
     for layer, taken, given in tapped.log.calls:
         counts[layer] += 1
-        suffix = f"#{counts[layer]}" * (counts[layer] > 1)
+        suffix = f"#{counts[layer]}" if counts[layer] > 1 else ""
         calls.append(LayerCall(layer + suffix, names[taken] if taken else None, names[given], runs[layer]))
     learnt = {name for name, _ in tapped.named_parameters(remove_duplicate=False)}
     return Export(program, calls, {names[i]: where for i, where in tapped.log.escapes.items()}, learnt)

@@ -1,4 +1,4 @@
-"""A PyTorch module's whole `state_dict`, as safetensors. The module itself is never changed."""
+"""Writes a PyTorch module's whole `state_dict` as safetensors. The module itself is never changed."""
 
 import contextlib
 import copy
@@ -13,15 +13,15 @@ from jaxcov.core.errors import InputError
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.module import Params
 from jaxcov.importers.live import Live
-from jaxcov.importers.torch.exporting import probe_module, translated
+from jaxcov.importers.torch.exporting import probe_module, translate_module
 from jaxcov.importers.torch.freezing import find_detached, find_frozen, find_padding_rows, share_attributes
 from jaxcov.importers.torch.isolation import evaluating
 from jaxcov.importers.torch.probing import probe_output
-from jaxcov.importers.writing.weight_store import Arrays, WeightStore, fitted_to
+from jaxcov.importers.writing.weight_store import Arrays, WeightStore, rename_weights
 
 
 def _memory(tensor: torch.Tensor) -> torch.Tensor:
-    """All that it is a view of."""
+    """Returns the whole storage of which a tensor is a view."""
     return tensor.new_empty(0).set_(tensor.untyped_storage())
 
 
@@ -31,8 +31,9 @@ def _view_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
 
 
 class TorchStore(WeightStore):
-    """An array is a block of memory, so tied weights share one, even where one is the other's transpose.
+    """The weights of a PyTorch module.
 
+    Each array is a block of memory, so tied weights share one, even where one is the other's transpose.
     `frozen` names the parameters that must stay, by default those that `find_frozen` names now.
     """
 
@@ -55,7 +56,7 @@ class TorchStore(WeightStore):
             self._found = probe_output(ready, found, output)
             self._dynamo = True
             with contextlib.suppress(InputError):
-                self._dynamo = fitted_to(graph, *translated(ready, self._found, False)) is None
+                self._dynamo = rename_weights(graph, *translate_module(ready, self._found, False)) is None
             detached = find_detached(ready, self._found.traced)
         self._pin(detached | (find_frozen(live.module) if frozen is None else frozen))
 
@@ -87,22 +88,22 @@ class TorchStore(WeightStore):
         except Exception as error:  # the user's code may raise anything
             raise InputError(f"{self._live.name} cannot be copied with copy.deepcopy: {error}") from error
 
-    def _with(self, arrays: Arrays) -> dict[str, torch.Tensor]:
+    def _make_state_dict(self, arrays: Arrays) -> dict[str, torch.Tensor]:
         state = self._state.copy()
         for name, owner in self._owners.items():
             if owner in arrays:
                 state[name] = _view_like(state[name], torch.from_numpy(arrays[owner].copy()))
         return state
 
-    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
-        self._trial.load_state_dict(self._with(arrays))
+    def import_with(self, arrays: Arrays) -> tuple[Graph, Params]:
+        self._trial.load_state_dict(self._make_state_dict(arrays))
         with evaluating(self._trial) as ready:
-            return translated(ready, self._found, self._dynamo)
+            return translate_module(ready, self._found, self._dynamo)
 
     def write(self, arrays: Arrays, path: Path) -> None:
         apart = {
             name: tensor.to("cpu", self._state[name].dtype, copy=True).contiguous()
-            for name, tensor in self._with(arrays).items()
+            for name, tensor in self._make_state_dict(arrays).items()
         }
         path.write_bytes(safetensors.torch.save(apart, {"format": "pt"}))
 

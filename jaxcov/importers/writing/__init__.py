@@ -1,1 +1,1 @@
-"""Trained weights, written back into the form in which the model came."""
+"""Writes trained weights back in the format in which the model came."""

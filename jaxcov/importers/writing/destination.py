@@ -1,4 +1,4 @@
-"""A new file for a model's trained weights. All that can be refused is refused before the training."""
+"""Writes a model's trained weights to a new file. Whatever can be refused is refused before the training."""
 
 import os
 import tempfile
@@ -20,7 +20,7 @@ from jaxcov.importers.live import Live, call_factory, is_factory, taken_apart
 from jaxcov.importers.loading import Opened, Spec, open_model, split_spec
 from jaxcov.importers.writing.modules import open_module_store
 from jaxcov.importers.writing.origins import find_origins
-from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending, fitted_to
+from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending, rename_weights
 
 _TOLERANCE = 1e-3  # of the largest output, as when a module is imported
 
@@ -33,21 +33,21 @@ class _NativeStore(WeightStore):
             raise InputError(f"{model.name} has code that a file cannot hold; give the Flax module itself")
         self._model, self.arrays = model, store.named_weights(model)
 
-    def imported(self, arrays: Arrays) -> tuple[Graph, Any]:
+    def import_with(self, arrays: Arrays) -> tuple[Graph, Any]:
         return self._model.graph, {
             layer: {name: arrays.get(f"{layer}/{name}", old) for name, old in weights.items()}
             for layer, weights in self._model.params.items()
         }
 
     def write(self, arrays: Arrays, path: Path) -> None:
-        store.save_model(self._model.changed(params=self.imported(arrays)[1]), path)
+        store.save_model(self._model.changed(params=self.import_with(arrays)[1]), path)
 
     def spec(self, path: Path) -> Path:
         return path
 
 
-def held(spec: Spec) -> Spec:
-    """The spec, with a module made once and for all, since its function may draw new weights each time."""
+def pin_spec(spec: Spec) -> Spec:
+    """Returns the spec with its module already made, since a factory may draw new weights each time."""
     if isinstance(spec, str) and is_factory(spec):
         return replace(taken_apart(call_factory(spec)), name=spec.rpartition(":")[2])
     return spec if isinstance(spec, Model | Opened | str | os.PathLike) else taken_apart(spec)
@@ -74,7 +74,10 @@ def _open_store(spec: Spec, model: Model) -> WeightStore:
 
 
 class Destination:
-    """`model` was loaded from `spec`, which is `held`. Its training must keep to `tying`."""
+    """The file to which a model's trained weights will be written, checked before the training starts.
+
+    `model` was loaded from `spec`, which `pin_spec` returned. Its training must obey `tying`.
+    """
 
     def __init__(self, spec: Spec, model: Model, path: PathLike) -> None:
         self.path, self._model, self._store = as_path(path), model, _open_store(spec, model)
@@ -90,14 +93,13 @@ class Destination:
             check_new(file)
         self.origins = find_origins(self._store, model.graph, model.params)
         if not self.origins.movable:
-            raise InputError(
-                f"no weight of {model.name} can be written back. {describe_frozen(self.origins.frozen())}"
-            )
+            frozen = describe_frozen(self.origins.list_frozen())
+            raise InputError(f"no weight of {model.name} can be written back. {frozen}")
         self.tying = self.origins.tying()
         if not isinstance(spec, Live):  # a module's own weight tying is the one just found
             self.tying = self.tying.combine(model.find_tying())
 
-    def _verified(self, path: Path, params: Params, x: Batches, rounding: float) -> Params:
+    def _verify(self, path: Path, params: Params, x: Batches, rounding: float) -> Params:
         trained, written = self._model.changed(params=params), open_model(self._store.spec(path))
         if isinstance(written, Opened):
             written = written.choosing(name=trained.output)
@@ -105,7 +107,7 @@ class Destination:
         written = written.sized(inputs or trained.graph.source_shape)
         got, wanted = np.asarray(written.logits(x)), np.asarray(trained.logits(x))
         margin = max(_TOLERANCE, 8 * rounding) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
-        stored = fitted_to(trained.graph, written.graph, written.params)
+        stored = rename_weights(trained.graph, written.graph, written.params)
         if stored is None or not np.allclose(got, wanted, 0, margin, equal_nan=True):
             raise InputError(
                 f"{self.path} was not written, since it would not give the trained model's outputs"
@@ -113,7 +115,7 @@ class Destination:
         return stored
 
     def write(self, params: Params, x: Batches) -> Params:
-        """Gives the weights as the file holds them, once it has answered `x` as the trained model does."""
+        """Writes the weights if the file answers `x` as the trained model does. Returns them as stored."""
         arrays = self.origins.arrays(params)
         rounding = max((float(jnp.finfo(self._store.arrays[name].dtype).eps) for name in arrays), default=0)
         try:
@@ -121,7 +123,7 @@ class Destination:
             # A folder, since the files are read back under the names by which they refer to each other.
             with tempfile.TemporaryDirectory(".partial", ".", self.path.parent) as folder:
                 self._store.write(arrays, trial := Path(folder, self.path.name).absolute())
-                written = self._verified(trial, params, x, rounding)
+                written = self._verify(trial, params, x, rounding)
                 for file in self._files:
                     check_new(file)
                 for file in self._files:

@@ -1,4 +1,4 @@
-"""What a PyTorch or Flax module allows training to do to its imported weights."""
+"""Finds which of the weights imported from a PyTorch or Flax module training may change."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,13 +8,13 @@ from jaxcov.graph.graph import Graph
 from jaxcov.graph.tying import WeightTying
 from jaxcov.importers.live import Live
 from jaxcov.importers.writing.origins import find_origins
-from jaxcov.importers.writing.weight_store import WeightStore, fitted_to
+from jaxcov.importers.writing.weight_store import WeightStore, rename_weights
 
 
 def open_module_store(
     live: Live, graph: Graph, output: str | None, frozen: frozenset[str] | None = None
 ) -> WeightStore:
-    """Returns the home of a module from which `graph` was imported. `frozen` is as for `TorchStore`."""
+    """Returns the store of the module that `graph` was imported from. `frozen` is as for `TorchStore`."""
     if live.is_torch:
         from jaxcov.importers.torch.writing import TorchStore
 
@@ -37,7 +37,7 @@ def defer_tying(live: Live) -> Callable[[Graph, str | None], WeightTying]:
 
     def find_tying(graph: Graph, output: str | None) -> WeightTying:
         store = open_module_store(live, graph, output, frozen)
-        if (params := fitted_to(graph, *store.imported({}))) is None:
+        if (params := rename_weights(graph, *store.import_with({}))) is None:
             raise InputError(f"{live.name} has changed since it was loaded; load it again")
         return find_origins(store, graph, params).tying()
 

@@ -16,12 +16,15 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def ending(path: Path) -> str:
-    """Keras tells its formats apart by these."""
+    """Returns a path's suffix, counting `.weights.h5` as one, since Keras tells its formats apart by that."""
     return ".weights.h5" if path.name.lower().endswith(".weights.h5") else path.suffix.lower()
 
 
 class WeightStore(abc.ABC):
-    """A model's source. Methods take those of its `arrays` that are to have other values, as float32."""
+    """The weights of a model as its source file or module holds them.
+
+    Methods take new values, as float32, for those of its `arrays` that are to change.
+    """
 
     arrays: Arrays  # all that might be weights, in the types and shapes in which they are stored
     pinned: Arrays = types.MappingProxyType({})  # for some of them, True at each number that must stay
@@ -29,27 +32,30 @@ class WeightStore(abc.ABC):
     suffixes: tuple[str, ...] = (".safetensors",)
 
     @abc.abstractmethod
-    def imported(self, arrays: Arrays) -> tuple[Graph, Params]:
-        """What the importer makes of it. The values may be NaN, so no output is checked."""
+    def import_with(self, arrays: Arrays) -> tuple[Graph, Params]:
+        """Imports the source with these values. They may be NaN, so no output is checked."""
 
     @abc.abstractmethod
     def write(self, arrays: Arrays, path: Path) -> None:
-        """Also writes the `companions`."""
+        """Writes the source with these values to `path`, together with its `companions`."""
 
     @abc.abstractmethod
     def spec(self, path: Path) -> object:
-        """What `load_model` takes to read the written file."""
+        """Returns what `load_model` takes to read the written file."""
 
     def check_writable(self) -> None:  # noqa: B027
         """Refuses a source that can be trained but not written."""
 
     def companions(self, path: Path) -> list[Path]:
-        """Other files that belong to it."""
+        """Returns the other files that belong with the one at `path`."""
         return []
 
 
-def fitted_to(like: Graph, graph: Graph, params: Params) -> Params | None:
-    """The weights under the names of `like`, unless the layers differ. An exporter's names may vary."""
+def rename_weights(like: Graph, graph: Graph, params: Params) -> Params | None:
+    """Returns the weights under the layer names of `like`, or None if the graphs differ in more than names.
+
+    An exporter's names may vary from one export to the next.
+    """
     if len(graph.nodes) != len(like.nodes):
         return None
     graph = graph.varying(like.varied)

@@ -22,7 +22,7 @@ from jaxcov.graph.parity import as_source_takes
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.graph.tying import WeightTying, describe_frozen, find_constants
 from jaxcov.importers.loading import Spec
-from jaxcov.importers.writing.destination import Destination, held
+from jaxcov.importers.writing.destination import Destination, pin_spec
 from jaxcov.jobs.repair.rows import sides, subset
 from jaxcov.jobs.repair.searching import Figures, Searcher, clean
 from jaxcov.jobs.repair.tuning import RepairOptions, Tuning
@@ -146,7 +146,7 @@ def repair(
     searching = {name: settings[name] for name in method.among(settings).given() if name in settings}
     if out is not None:
         check_new(as_path(out))
-    inputs = load_inputs([model := held(model)], data, labels, settings)
+    inputs = load_inputs([model := pin_spec(model)], data, labels, settings)
     if inputs.subjects[0].decoder:
         raise InputError(f"repair takes a classifier or a regression model, but the task is {inputs.task}")
     inputs.require_varied()

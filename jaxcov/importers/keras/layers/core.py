@@ -7,7 +7,7 @@ import numpy as np
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
 from jaxcov.graph.activations import ACROSS_CHANNELS
-from jaxcov.importers.keras.call import Apply, Converter, Flow, KerasCall
+from jaxcov.importers.keras.call import AddNodes, Converter, KerasCall, KerasTensor
 from jaxcov.importers.keras.container import Arrays
 from jaxcov.importers.keras.settings import ACTIVATION_LAYERS, LayerConfig
 
@@ -20,32 +20,32 @@ _RANDOM = (
 AUGMENTATIONS = ("AugMix", "CutMix", "MixUp", "RandAugment", *(f"Random{name}" for name in _RANDOM))
 
 
-def _elementwise(op: ops.Op, activation: str = "linear", *, keeps_mask: bool = True) -> Apply:
-    def apply(call: KerasCall) -> Flow:
+def _elementwise(op: ops.Op, activation: str = "linear", *, keeps_mask: bool = True) -> AddNodes:
+    def apply(call: KerasCall) -> KerasTensor:
         x = call.input() if activation in ACROSS_CHANNELS else call.inputs[0]
         return call.add(op, x, activation=activation, mask=call.mask if keeps_mask else None)
 
     return apply
 
 
-def _stepwise(op: ops.Op, activation: str = "linear") -> Apply:
+def _stepwise(op: ops.Op, activation: str = "linear") -> AddNodes:
     return lambda call: call.add(op, call.input(), activation=activation, mask=call.mask)
 
 
-def _reshaping(op: ops.Op, moved: bool = False) -> Apply:
+def _reshaping(op: ops.Op, moved: bool = False) -> AddNodes:
     return lambda call: call.add(op, call.input(moved=moved))
 
 
-def _activation_layer(kind: str, s: LayerConfig) -> Apply:
+def _activation_layer(kind: str, s: LayerConfig) -> AddNodes:
     return _elementwise(ops.Activate(), s.as_activation(kind))
 
 
-def _dropout(s: LayerConfig) -> Apply:
+def _dropout(s: LayerConfig) -> AddNodes:
     s.pop("data_format", None)
     return _elementwise(ops.Dropout(s.pop("rate")))
 
 
-def _identity(s: LayerConfig, *, keeps_mask: bool = True) -> Apply:
+def _identity(s: LayerConfig, *, keeps_mask: bool = True) -> AddNodes:
     for key in set(s) - {"dtype"}:
         del s[key]
     return _elementwise(ops.Dropout(0.0), keeps_mask=keeps_mask)
@@ -57,7 +57,7 @@ def _one_axis(s: LayerConfig) -> int:
     return axes[0]
 
 
-def softmax(call: KerasCall, x: Flow, axis: int, activation: str = "softmax") -> Flow:
+def softmax(call: KerasCall, x: KerasTensor, axis: int, activation: str = "softmax") -> KerasTensor:
     axis, order = call.axis(x, axis) - 1, list(range(len(call.shape(x))))
     if axis == order[-1]:
         return call.add(ops.Activate(), x, activation=activation)
@@ -67,39 +67,39 @@ def softmax(call: KerasCall, x: Flow, axis: int, activation: str = "softmax") ->
     return call.add(ops.Activate(), call.add(swap, y, inner="axes"))
 
 
-def _unmasked(call: KerasCall) -> None:
+def _refuse_mask(call: KerasCall) -> None:
     if call.mask:
         raise InputError("a mask on its input is not supported")
 
 
-def _softmax(s: LayerConfig) -> Apply:
+def _softmax(s: LayerConfig) -> AddNodes:
     axis = _one_axis(s)
     s.pop("robust_masking", None)
 
-    def apply(call: KerasCall) -> Flow:
-        _unmasked(call)
+    def apply(call: KerasCall) -> KerasTensor:
+        _refuse_mask(call)
         return softmax(call, call.input(), axis)
 
     return apply
 
 
-def _with_channels_at(call: KerasCall, axis: int) -> Flow:
+def _with_channels_at(call: KerasCall, axis: int) -> KerasTensor:
     place, last = call.axis(call.inputs[0], axis), len(call.shape(call.inputs[0]))
     if place not in (1, last):
         raise InputError(f"axis={axis} is not supported, only the first or the last")
     return call.input(moved=place != last)
 
 
-def _batch_norm(s: LayerConfig) -> Apply:
+def _batch_norm(s: LayerConfig) -> AddNodes:
     op, axis = ops.BatchNorm(*map(s.pop, ("epsilon", "scale", "center"))), _one_axis(s)
     return lambda call: call.add(op, _with_channels_at(call, axis), mask=call.mask)
 
 
-def _group_norm(s: LayerConfig) -> Apply:
+def _group_norm(s: LayerConfig) -> AddNodes:
     (groups, *rest), axis = map(s.pop, ("groups", "epsilon", "scale", "center")), _one_axis(s)
 
-    def apply(call: KerasCall) -> Flow:
-        _unmasked(call)
+    def apply(call: KerasCall) -> KerasTensor:
+        _refuse_mask(call)
         x = _with_channels_at(call, axis)
         return call.add(ops.GroupNorm(call.shape(x)[-1] if groups == -1 else groups, *rest), x)
 
@@ -110,11 +110,11 @@ def _axes(call: KerasCall, axes: ops.Shape) -> ops.Shape:
     return tuple(sorted(call.axis(call.inputs[0], axis) for axis in axes))
 
 
-def _layer_norm(s: LayerConfig) -> Apply:
+def _layer_norm(s: LayerConfig) -> AddNodes:
     epsilon, scale, center = map(s.pop, ("epsilon", "scale", "center"))
     axes = s.axes()
 
-    def apply(call: KerasCall) -> Flow:
+    def apply(call: KerasCall) -> KerasTensor:
         if _axes(call, axes) != tuple(call.axis(call.inputs[0], axis) for axis in axes):
             raise InputError(f"axis={list(axes)} is not supported, only axes in rising order")
         return call.add(
@@ -124,16 +124,16 @@ def _layer_norm(s: LayerConfig) -> Apply:
     return apply
 
 
-def _unit_norm(s: LayerConfig) -> Apply:
+def _unit_norm(s: LayerConfig) -> AddNodes:
     axes = s.axes()
     return lambda call: _stepwise(ops.UnitLength(_axes(call, axes)))(call)
 
 
-def _normalization(s: LayerConfig) -> Apply:
+def _normalization(s: LayerConfig) -> AddNodes:
     axes, invert = s.per_axis("axis", 1, ()), s.pop("invert", False)
     stated = {key: value for key in ("mean", "variance") if (value := s.pop(key, None)) is not None}
 
-    def apply(call: KerasCall) -> Flow:
+    def apply(call: KerasCall) -> KerasTensor:
         x, kept = call.input(), _axes(call, axes)
         size = tuple(n if axis in kept else 1 for axis, n in enumerate(call.shape(x), 1))
 
@@ -149,7 +149,7 @@ def _normalization(s: LayerConfig) -> Apply:
     return apply
 
 
-def _rescaling(s: LayerConfig) -> Apply:
+def _rescaling(s: LayerConfig) -> AddNodes:
     scale, offset, keeps_mask = (
         np.array(s.pop("scale"), float),
         np.array(s.pop("offset"), float),
@@ -158,7 +158,7 @@ def _rescaling(s: LayerConfig) -> Apply:
     if scale.size == offset.size == 1:
         return _elementwise(ops.Rescale(scale.item(), offset.item()), keeps_mask=keeps_mask)
 
-    def apply(call: KerasCall) -> Flow:
+    def apply(call: KerasCall) -> KerasTensor:
         if call.inputs[0].moved:
             raise InputError("a scale or offset per channel is not supported on channels-first data")
         x = call.input()
@@ -168,10 +168,10 @@ def _rescaling(s: LayerConfig) -> Apply:
     return apply
 
 
-def _prelu(s: LayerConfig) -> Apply:
+def _prelu(s: LayerConfig) -> AddNodes:
     shared = s.per_axis("shared_axes", 1, ())
 
-    def apply(call: KerasCall) -> Flow:
+    def apply(call: KerasCall) -> KerasTensor:
         x = call.input()
         slopes = tuple(1 if axis in shared else n for axis, n in enumerate(call.shape(x), 1))
         return call.add(ops.PRelu(slopes), x, mask=call.mask)

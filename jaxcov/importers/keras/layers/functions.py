@@ -10,13 +10,13 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
-from jaxcov.importers.keras.call import Flow, KerasCall
+from jaxcov.importers.keras.call import KerasCall, KerasTensor
 from jaxcov.importers.keras.layers.activations import name_rectifier
 from jaxcov.importers.keras.layers.core import softmax
 
 
-def _binary(op: ops.Op, call: KerasCall, x: Any, y: Any) -> Flow:
-    tensor, other = (x, y) if isinstance(x, Flow) else (y, x)
+def _binary(op: ops.Op, call: KerasCall, x: Any, y: Any) -> KerasTensor:
+    tensor, other = (x, y) if isinstance(x, KerasTensor) else (y, x)
     if isinstance(other, int | float):
         rescalings = {
             ops.Merge("add"): (1.0, other),
@@ -25,68 +25,72 @@ def _binary(op: ops.Op, call: KerasCall, x: Any, y: Any) -> Flow:
         } | ({ops.Formula("divide"): (1 / other, 0.0)} if tensor is x and other else {})
         if op in rescalings:
             return call.add(ops.Rescale(*map(float, rescalings[op])), tensor)
-    x, y = (each if isinstance(each, Flow) else call.constant(each, tensor) for each in (x, y))
+    x, y = (each if isinstance(each, KerasTensor) else call.constant(each, tensor) for each in (x, y))
     if len(call.shape(x)) != len(call.shape(y)):
         raise InputError(f"inputs of shapes {call.shape(x)} and {call.shape(y)} would mix the batch")
     return call.add(op, x, y)
 
 
-def _unary(op: ops.Op, activation: str, call: KerasCall, x: Flow) -> Flow:
+def _unary(op: ops.Op, activation: str, call: KerasCall, x: KerasTensor) -> KerasTensor:
     return call.add(op, x, activation=activation)
 
 
-def _softmax(activation: str, call: KerasCall, x: Flow, axis: Any = -1) -> Flow:
+def _softmax(activation: str, call: KerasCall, x: KerasTensor, axis: Any = -1) -> KerasTensor:
     if len(axes := _axes(call, x, axis)) != 1:
         raise InputError(f"axis={axis} is not supported, only one axis")
     return softmax(call, x, axes[0], activation)
 
 
-def _axes(call: KerasCall, x: Flow, axis: Any) -> tuple[int, ...]:
+def _axes(call: KerasCall, x: KerasTensor, axis: Any) -> tuple[int, ...]:
     if axis is None:
         raise InputError("axis=None would mix the inputs of a batch")
     return tuple(call.axis(x, each) for each in np.ravel(axis).tolist())
 
 
-def _summarise(how: str, call: KerasCall, x: Flow, axis: Any = None, keepdims: bool = False) -> Flow:
+def _summarise(
+    how: str, call: KerasCall, x: KerasTensor, axis: Any = None, keepdims: bool = False
+) -> KerasTensor:
     return call.add(ops.Summarise(how, _axes(call, x, axis), bool(keepdims)), x)
 
 
-def _widened(call: KerasCall, x: Flow, axis: int) -> ops.Reshape:
+def _insert_axis(call: KerasCall, x: KerasTensor, axis: int) -> ops.Reshape:
     batch, *shape = np.expand_dims(np.empty((0, *call.shape(x))), axis).shape
     if batch:
         raise InputError(f"axis={axis} would move the batch")
     return ops.Reshape(tuple(shape))
 
 
-def _squeeze(call: KerasCall, x: Flow, axis: Any = None) -> Flow:
+def _squeeze(call: KerasCall, x: KerasTensor, axis: Any = None) -> KerasTensor:
     return call.add(ops.Reshape(np.empty((0, *call.shape(x))).squeeze(_axes(call, x, axis)).shape[1:]), x)
 
 
-def _concatenate(call: KerasCall, x: list[Flow], axis: int = 0) -> Flow:
+def _concatenate(call: KerasCall, x: list[KerasTensor], axis: int = 0) -> KerasTensor:
     return call.add(ops.Concatenate(call.axis(x[0], axis)), *x)
 
 
-def _stack(call: KerasCall, x: list[Flow], axis: int = 0) -> Flow:
-    return _concatenate(call, [call.add(_widened(call, each, axis), each, inner="axes") for each in x], axis)
+def _stack(call: KerasCall, x: list[KerasTensor], axis: int = 0) -> KerasTensor:
+    return _concatenate(
+        call, [call.add(_insert_axis(call, each, axis), each, inner="axes") for each in x], axis
+    )
 
 
-def _reshape(call: KerasCall, x: Flow, shape: list[int]) -> Flow:
+def _reshape(call: KerasCall, x: KerasTensor, shape: list[int]) -> KerasTensor:
     if shape[0] != -1 or math.prod(shape[1:]) != math.prod(call.shape(x)):
         raise InputError(f"a reshape to {shape} would mix the inputs of a batch")
     return call.add(ops.Reshape(tuple(shape[1:])), x)
 
 
-def _transpose(call: KerasCall, x: Flow, axes: Any = None) -> Flow:
+def _transpose(call: KerasCall, x: KerasTensor, axes: Any = None) -> KerasTensor:
     if not axes or axes[0]:
         raise InputError(f"axes={axes} would move the batch")
     return call.add(ops.Transpose(tuple(axis - 1 for axis in _axes(call, x, axes[1:]))), x)
 
 
-def _broadcast(call: KerasCall, x: Flow, shape: list[int | None]) -> Flow:
+def _broadcast(call: KerasCall, x: KerasTensor, shape: list[int | None]) -> KerasTensor:
     return _binary(ops.Merge("multiply"), call, x, np.ones([n or 1 for n in shape[1:]]))
 
 
-def _get_item(call: KerasCall, x: Flow, key: Any) -> Flow:
+def _get_item(call: KerasCall, x: KerasTensor, key: Any) -> KerasTensor:
     keys, shape = key if isinstance(key, list) else [key], (2, *call.shape(x))
     if not all(isinstance(each, int | slice | None) or each is ... for each in keys):
         raise InputError("only numbers and slices are supported as indices")
@@ -102,7 +106,7 @@ def _get_item(call: KerasCall, x: Flow, key: Any) -> Flow:
 
 def to_bool(call: KerasCall, x: Any) -> Any:
     """Returns 1 wherever a tensor or a constant is not 0."""
-    if not isinstance(x, Flow):
+    if not isinstance(x, KerasTensor):
         return np.not_equal(x, 0)
     if x.is_bool:
         return x
@@ -110,7 +114,7 @@ def to_bool(call: KerasCall, x: Any) -> Any:
     return dataclasses.replace(call.add(ops.Formula("not_equal"), x, zeros, inner="truth"), is_bool=True)
 
 
-def _cast(call: KerasCall, x: Flow, dtype: str | None = None) -> Flow:
+def _cast(call: KerasCall, x: KerasTensor, dtype: str | None = None) -> KerasTensor:
     if dtype in ("int32", "int64") and not x.is_bool:
         return call.add(ops.Whole(), x)
     if dtype not in (None, "bool", "float32", "float64") and not x.is_bool:
@@ -122,32 +126,36 @@ def _cast(call: KerasCall, x: Flow, dtype: str | None = None) -> Flow:
     return y
 
 
-def _one_hot(call: KerasCall, x: Flow, depth: int, axis: int | None = -1, dtype: str | None = None) -> Flow:
+def _one_hot(
+    call: KerasCall, x: KerasTensor, depth: int, axis: int | None = -1, dtype: str | None = None
+) -> KerasTensor:
     if axis not in (None, -1, len(call.shape(x)) + 1):
         raise InputError(f"axis={axis} is not supported, only the last")
     return call.add(ops.OneHot(depth, wraps=False), x)
 
 
-def _filled(value: float, call: KerasCall, x: Flow, dtype: str | None = None) -> Flow:
+def _fill_like(value: float, call: KerasCall, x: KerasTensor, dtype: str | None = None) -> KerasTensor:
     is_bool = dtype == "bool" or (dtype is None and x.is_bool)
     return dataclasses.replace(call.add(ops.Rescale(0.0, value), x), is_bool=is_bool)
 
 
-def _gelu(call: KerasCall, x: Flow, approximate: bool = False) -> Flow:
+def _gelu(call: KerasCall, x: KerasTensor, approximate: bool = False) -> KerasTensor:
     return call.add(ops.Activate(), x, activation="gelu_tanh" if approximate else "gelu")
 
 
-def _tuned(name: str, default: float, call: KerasCall, x: Flow, alpha: float | None = None) -> Flow:
+def _activate_with_alpha(
+    name: str, default: float, call: KerasCall, x: KerasTensor, alpha: float | None = None
+) -> KerasTensor:
     return call.add(ops.Activate(), x, activation=f"{name}:{float(default if alpha is None else alpha)}")
 
 
 def _relu(
-    call: KerasCall, x: Flow, alpha: float = 0, max_value: float | None = None, threshold: float = 0
-) -> Flow:
+    call: KerasCall, x: KerasTensor, alpha: float = 0, max_value: float | None = None, threshold: float = 0
+) -> KerasTensor:
     return call.add(ops.Activate(), x, activation=name_rectifier(alpha, max_value, threshold))
 
 
-def _clip(call: KerasCall, x: Flow, low: float | None, high: float | None) -> Flow:
+def _clip(call: KerasCall, x: KerasTensor, low: float | None, high: float | None) -> KerasTensor:
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     if low > high:  # TensorFlow and Keras differ in which of the two they give
         raise InputError(f"a lower bound of {low} above the upper bound of {high} is not supported")
@@ -161,7 +169,7 @@ _MERGES = {"logicalor": "maximum", "logicaland": "minimum"} | {
 _SUMMARIES = {"any": "max", "all": "min"} | {how: how for how in ("mean", "sum", "max", "min")}
 
 # In lower case and without underscores.
-FUNCTIONS: dict[str, Callable[..., Flow]] = {
+FUNCTIONS: dict[str, Callable[..., KerasTensor]] = {
     **{name: partial(_binary, ops.Merge(how)) for name, how in _MERGES.items()},
     **{
         name.replace("_", ""): partial(_binary, ops.Formula(name))
@@ -177,24 +185,24 @@ FUNCTIONS: dict[str, Callable[..., Flow]] = {
     "cast": _cast,
     "clip": _clip,
     "concatenate": _concatenate,
-    "elu": partial(_tuned, "elu", 1.0),
+    "elu": partial(_activate_with_alpha, "elu", 1.0),
     "exp": partial(_unary, ops.Activate(), "exponential"),
-    "expanddims": lambda call, x, axis: call.add(_widened(call, x, axis), x),
+    "expanddims": lambda call, x, axis: call.add(_insert_axis(call, x, axis), x),
     "gelu": _gelu,
     "getitem": _get_item,
     "hardsigmoid": partial(_unary, ops.Activate(), "hard_sigmoid"),
     "hardsilu": partial(_unary, ops.Activate(), "hard_silu"),
-    "leakyrelu": partial(_tuned, "leaky_relu", 0.2),
+    "leakyrelu": partial(_activate_with_alpha, "leaky_relu", 0.2),
     "logicalnot": partial(_unary, ops.Rescale(-1.0, 1.0), "linear"),
     "logsoftmax": partial(_softmax, "log_softmax"),
     "negative": partial(_unary, ops.Rescale(-1.0), "linear"),
     "onehot": _one_hot,
-    "oneslike": partial(_filled, 1.0),
+    "oneslike": partial(_fill_like, 1.0),
     "relu": _relu,
     "reshape": _reshape,
     "softmax": partial(_softmax, "softmax"),
     "squeeze": _squeeze,
     "stack": _stack,
     "transpose": _transpose,
-    "zeroslike": partial(_filled, 0.0),
+    "zeroslike": partial(_fill_like, 0.0),
 }

@@ -4,25 +4,25 @@ from functools import partial
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph import ops
-from jaxcov.importers.keras.call import Apply, Converter, Flow, KerasCall
+from jaxcov.importers.keras.call import AddNodes, Converter, KerasCall, KerasTensor
 from jaxcov.importers.keras.settings import LayerConfig
 
 # From this version a merged step is real if it is so in any input. Before, it had to be so in all.
 _ANY_INPUT = (3, 4)
 
 
-def _alike(call: KerasCall) -> list[Flow]:
-    """The inputs in one layout."""
+def _align_layouts(call: KerasCall) -> list[KerasTensor]:
+    """Returns the call's inputs, all in the same layout."""
     moved = any(x.moved for x in call.inputs) and len({len(call.shape(x)) for x in call.inputs}) == 1
-    return [call.laid_out(x, moved=moved) for x in call.inputs]
+    return [call.lay_out(x, moved=moved) for x in call.inputs]
 
 
-def _masks(call: KerasCall, s: LayerConfig) -> dict[str, Flow]:
-    """Until that version Keras 3 loses the masks of a list of inputs."""
+def _masks(call: KerasCall, s: LayerConfig) -> dict[str, KerasTensor]:
+    """Returns the masks of the call's inputs. Before `_ANY_INPUT`, Keras 3 loses those of a list."""
     return {x.mask.node: x.mask for x in call.inputs if x.mask and not (3,) <= s.version < _ANY_INPUT}
 
 
-def _merged_mask(call: KerasCall, s: LayerConfig) -> Flow | None:
+def _merge_masks(call: KerasCall, s: LayerConfig) -> KerasTensor | None:
     masks = _masks(call, s)
     if s.version >= _ANY_INPUT and not all(x.mask for x in call.inputs):
         return None
@@ -33,9 +33,9 @@ def _merged_mask(call: KerasCall, s: LayerConfig) -> Flow | None:
     )
 
 
-def _merge(how: str, s: LayerConfig) -> Apply:
-    def apply(call: KerasCall) -> Flow:
-        inputs, mask = _alike(call), _merged_mask(call, s)
+def _merge(how: str, s: LayerConfig) -> AddNodes:
+    def apply(call: KerasCall) -> KerasTensor:
+        inputs, mask = _align_layouts(call), _merge_masks(call, s)
         if s.version >= _ANY_INPUT and how in ("maximum", "minimum") and any(x.mask for x in inputs):
             raise InputError("a mask on its input is not supported")
         skips_padding = s.version >= _ANY_INPUT and how == "multiply"
@@ -53,14 +53,14 @@ def _merge(how: str, s: LayerConfig) -> Apply:
     return apply
 
 
-def _concatenate(s: LayerConfig) -> Apply:
+def _concatenate(s: LayerConfig) -> AddNodes:
     stated = s.pop("axis")
 
-    def apply(call: KerasCall) -> Flow:
-        inputs = _alike(call)
+    def apply(call: KerasCall) -> KerasTensor:
+        inputs = _align_layouts(call)
         axis, last = call.axis(inputs[0], stated), len(call.shape(inputs[0]))
         if axis == last or not _masks(call, s):
-            mask = _merged_mask(call, s)
+            mask = _merge_masks(call, s)
         else:
             masks = [x.mask or call.add(ops.Mask(float("inf"), True), x, inner="mask") for x in inputs]
             mask = call.add(ops.Concatenate(axis), *masks, inner="mask")
@@ -70,11 +70,11 @@ def _concatenate(s: LayerConfig) -> Apply:
     return apply
 
 
-def _dot(s: LayerConfig) -> Apply:
+def _dot(s: LayerConfig) -> AddNodes:
     stated, normalize = s.per_axis("axes", 2), s.pop("normalize", False)
 
-    def apply(call: KerasCall) -> Flow:
-        inputs = list(map(call.laid_out, call.inputs))
+    def apply(call: KerasCall) -> KerasTensor:
+        inputs = list(map(call.lay_out, call.inputs))
         first, second = map(call.axis, inputs, stated)
         if normalize:
             pairs = zip(inputs, (first, second), strict=True)
@@ -84,12 +84,12 @@ def _dot(s: LayerConfig) -> Apply:
     return apply
 
 
-def _scaled_residual(s: LayerConfig) -> Apply:
-    """The one layer of its own that `keras.applications.InceptionResNetV2` has."""
+def _scaled_residual(s: LayerConfig) -> AddNodes:
+    """Converts the one custom layer of `keras.applications.InceptionResNetV2`."""
     scale = ops.Rescale(float(s.pop("scale")))
 
-    def apply(call: KerasCall) -> Flow:
-        trunk, branch = _alike(call)
+    def apply(call: KerasCall) -> KerasTensor:
+        trunk, branch = _align_layouts(call)
         return call.add(ops.Merge("add"), trunk, call.add(scale, branch, inner="scaled"))
 
     return apply

@@ -1,4 +1,4 @@
-"""What Keras records for `x + y` and the like: operations in Keras 3, TensorFlow's functions in Keras 2."""
+"""Converts what Keras records for `x + y` and the like: Keras 3's operations, and TensorFlow's functions."""
 
 import dataclasses
 import inspect
@@ -8,7 +8,7 @@ import jax
 
 from jaxcov.core.errors import InputError
 from jaxcov.importers.keras.architecture import Layer, Version, leaves
-from jaxcov.importers.keras.call import Apply, Flow, KerasCall
+from jaxcov.importers.keras.call import AddNodes, KerasCall, KerasTensor
 from jaxcov.importers.keras.layers.functions import FUNCTIONS, to_bool
 
 _WRAPPERS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
@@ -57,7 +57,7 @@ _KEEPING_BOOL = (
 
 
 def is_operation(layer: Layer, version: Version, *, names_a_layer: bool) -> bool:
-    """Of an operation and a layer whose classes have one name, only the layer can be trainable."""
+    """Tells an operation from a layer. If their classes share a name, only the layer has "trainable"."""
     if version < (3,) or (names_a_layer and layer.kind not in _NAMESAKES):
         return layer.kind in _WRAPPERS
     return "trainable" not in layer.config
@@ -90,15 +90,15 @@ def _args(layer: Layer, args: list[Any], name: str) -> list[Any]:
         for index, value in sorted((layer.config.get("constants") or {}).items()):
             args.insert(int(index), value)
     elif layer.kind in _WRAPPERS and name not in ("concatenate", "stack") and isinstance(args[0], list):
-        return args if not any(isinstance(each, Flow) for each in args[0]) else args[0]
+        return args if not any(isinstance(each, KerasTensor) for each in args[0]) else args[0]
     return args
 
 
 def _is_bool(operand: Any) -> bool:
-    return operand.is_bool if isinstance(operand, Flow) else isinstance(operand, bool)
+    return operand.is_bool if isinstance(operand, KerasTensor) else isinstance(operand, bool)
 
 
-def convert_operation(layer: Layer) -> Apply:
+def convert_operation(layer: Layer) -> AddNodes:
     name = _function_name(layer)
     known = (signature := inspect.signature(FUNCTIONS[name])).parameters
     for _, options in layer.calls:
@@ -106,10 +106,11 @@ def convert_operation(layer: Layer) -> Apply:
         if unknown := [key for key in given if key not in known]:
             raise InputError(f"a call with {unknown[0]}= is not supported")
 
-    def apply(call: KerasCall) -> Flow:
+    def apply(call: KerasCall) -> KerasTensor:
         options = {key: value for key, value in _options(layer, call.options).items() if key in known}
         args, options = jax.tree.map(
-            lambda x: call.laid_out(x) if isinstance(x, Flow) else x, (_args(layer, call.args, name), options)
+            lambda x: call.lay_out(x) if isinstance(x, KerasTensor) else x,
+            (_args(layer, call.args, name), options),
         )
         bound = signature.bind(call, *args, **options).arguments
         operands = {key: bound[key] for key in ("x", "y") if key in bound}
@@ -118,7 +119,7 @@ def convert_operation(layer: Layer) -> Apply:
             bound |= {key: to_bool(call, operand) for key, operand in operands.items()}
         y = FUNCTIONS["logicalor" if name == "add" and all_bool else name](**bound)
         y.is_bool |= name in (*_COMPARISONS, *_LOGICAL) or (all_bool and name in _KEEPING_BOOL)
-        y.flags = y.is_bool or all(x.flags for x in leaves(operands, Flow))
+        y.flags = y.is_bool or all(x.flags for x in leaves(operands, KerasTensor))
         nodes = call.draft.net.nodes
         if y.flags or not nodes[-1].shape:  # Keras 3 records the arithmetic of its masks, too
             nodes[-1] = dataclasses.replace(nodes[-1], inner=True)

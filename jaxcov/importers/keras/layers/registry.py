@@ -1,8 +1,8 @@
-"""Which layers can be read, and how."""
+"""Finds each Keras layer's converter, and refuses the layers that have none."""
 
 from jaxcov.core.errors import InputError
 from jaxcov.importers.keras.architecture import MODELS, Layer, Version
-from jaxcov.importers.keras.call import Apply
+from jaxcov.importers.keras.call import AddNodes
 from jaxcov.importers.keras.layers import core, merges, recurrent, sequences, spatial
 from jaxcov.importers.keras.layers.activations import OWN_CODE
 from jaxcov.importers.keras.layers.operations import convert_operation, is_operation
@@ -29,8 +29,8 @@ def _refuse_options(layer: Layer, version: Version) -> None:
             raise InputError(f"a call with {used[0]}={options[used[0]]} is not supported")
 
 
-def _convert(layer: Layer, version: Version) -> Apply | None:
-    """None for inputs and for layers that only hold others."""
+def _convert(layer: Layer, version: Version) -> AddNodes | None:
+    """Returns the function that adds a layer's nodes, or None for an input or a container of layers."""
     if layer.custom:
         raise InputError(f"a class {OWN_CODE}")
     if layer.kind == "InputLayer":
@@ -50,8 +50,8 @@ def _convert(layer: Layer, version: Version) -> Apply | None:
     return apply
 
 
-def convert_layers(model: Layer, version: Version) -> dict[Layer, Apply]:
-    """Refuses, all at once, the layers of which any setting is in force and is not understood."""
+def convert_layers(model: Layer, version: Version) -> dict[Layer, AddNodes]:
+    """Converts every layer. One error names all layers that use a setting which is not understood."""
     converted, refused = {}, []
     for path, layer in model.walk():
         try:

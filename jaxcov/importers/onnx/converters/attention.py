@@ -1,4 +1,4 @@
-"""The Attention operation of opset 23, as the products and the softmax that it stands for."""
+"""Converts the Attention operation of opset 23 into the products and the softmax that it stands for."""
 
 import numpy as np
 
@@ -8,16 +8,16 @@ from jaxcov.importers.onnx.converters.indexing import gather
 from jaxcov.importers.onnx.converters.products import matmul
 from jaxcov.importers.onnx.converters.statistics import reduce, softmax
 from jaxcov.importers.onnx.network import Network
-from jaxcov.importers.onnx.registry import converts, only
-from jaxcov.importers.onnx.views import Unsupported, Value, View
+from jaxcov.importers.onnx.registry import converts, require
+from jaxcov.importers.onnx.views import Operand, Unsupported, View
 
 _SWAP = (0, 2, 1, 3)
 
 
-def _by_head(net: Network, x: View, heads: int) -> View:
+def _split_heads(net: Network, x: View, heads: int) -> View:
     if x.ndim == 4:
         return x
-    return net.reshape(x, (*x.full_shape[:2], heads, x.shape[2] // heads)).transposed(_SWAP)
+    return net.reshape(x, (*x.full_shape[:2], heads, x.shape[2] // heads)).transpose(_SWAP)
 
 
 @converts("Attention")
@@ -26,8 +26,8 @@ def attention(
     query: View,
     key: View,
     value: View,
-    mask: Value | None = None,
-    *cache: Value | None,
+    mask: Operand | None = None,
+    *cache: Operand | None,
     is_causal: int = 0,
     kv_num_heads: int = 0,
     q_num_heads: int = 0,
@@ -36,17 +36,20 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: int = 1,
 ) -> View:
-    only("softmax_precision", softmax_precision, 1, 11)
+    require("softmax_precision", softmax_precision, 1, 11)
     if any(each is not None for each in cache):
         raise Unsupported("a cache of keys and values is not supported")
-    q, k, v = _by_head(net, query, q_num_heads), *(_by_head(net, x, kv_num_heads) for x in (key, value))
+    q, k, v = (
+        _split_heads(net, query, q_num_heads),
+        *(_split_heads(net, x, kv_num_heads) for x in (key, value)),
+    )
     if mask is not None and mask.shape[-1] != k.shape[2]:
         raise Unsupported("a mask that is shorter than the keys is not supported")
     if k.shape[1] not in (1, q.shape[1]):
         shared = np.arange(q.shape[1]) // (q.shape[1] // k.shape[1])
         k, v = (gather(net, x, shared, axis=1) for x in (k, v))
-    q = net.through(Rescale(q.shape[3] ** -0.5 if scale is None else scale), q)
-    scores, hidden = matmul(net, q, k.transposed((0, 1, 3, 2))), np.array(-np.inf, np.float32)
+    q = net.apply(Rescale(q.shape[3] ** -0.5 if scale is None else scale), q)
+    scores, hidden = matmul(net, q, k.transpose((0, 1, 3, 2))), np.array(-np.inf, np.float32)
     scores = activate(net, scores, "scaled_tanh", softcap, 1 / softcap) if softcap > 0 else scores
     if is_causal:
         net.reserve(q.shape[2] * k.shape[2])
@@ -61,8 +64,6 @@ def attention(
         weights = softmax("softmax", net, apply("where", net, blind, zero, scores))
         weights = apply("where", net, blind, zero, weights)
     y = matmul(net, weights, v)
-    return (
-        y
-        if query.ndim == 4
-        else net.reshape(y.transposed(_SWAP), (*query.full_shape[:2], y.shape[1] * y.shape[3]))
-    )
+    if query.ndim == 4:
+        return y
+    return net.reshape(y.transpose(_SWAP), (*query.full_shape[:2], y.shape[1] * y.shape[3]))

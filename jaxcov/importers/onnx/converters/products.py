@@ -1,4 +1,4 @@
-"""Matrix products. One with a constant matrix is a dense layer."""
+"""Converts matrix products. A product with a constant matrix becomes a dense layer."""
 
 import math
 import re
@@ -11,25 +11,24 @@ from jaxcov.graph.ops.tensor import Apply
 from jaxcov.importers.onnx.converters.elements import arithmetic
 from jaxcov.importers.onnx.network import Network
 from jaxcov.importers.onnx.registry import converts
-from jaxcov.importers.onnx.views import MIXES, Unsupported, Value, View, aligned
+from jaxcov.importers.onnx.views import MIXES, Operand, Unsupported, View, align
 
 
-def _swapped(x: Value) -> Value:
-    axes = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
-    return x.transposed(axes) if isinstance(x, View) else x.transpose(axes)
+def _swap_last_axes(x: Operand) -> Operand:
+    return x.transpose([*range(x.ndim - 2), x.ndim - 1, x.ndim - 2])
 
 
 def _dense(net: Network, x: View, kernel: np.ndarray) -> View:
-    axes, node = x.axes(last=x.across(-1)), x.node
+    axes, node = x.axes(last=x.check_axes(-1)), x.node
     if node.glue and isinstance(node.op, Transpose) and x.size == x.shape[-1] == len(kernel):
         # Feature maps that were flattened channel by channel: the kernel's rows move instead, once.
         rows = np.arange(x.size).reshape(node.shape).transpose(np.argsort(node.op.axes))
         x, kernel = replace(x, node=node.inputs[0]), kernel[rows.ravel()]
-    return net.through(Dense(kernel.shape[1], bias=False), x, axes, kernel=kernel)
+    return net.apply(Dense(kernel.shape[1], bias=False), x, axes, kernel=kernel)
 
 
 @converts("MatMul")
-def matmul(net: Network, a: Value, b: Value) -> View:
+def matmul(net: Network, a: Operand, b: Operand) -> View:
     if b.ndim == 1:
         column = net.reshape(b, (*b.full_shape, 1)) if isinstance(b, View) else b[:, None]
         y = matmul(net, a, column)
@@ -46,43 +45,43 @@ def matmul(net: Network, a: Value, b: Value) -> View:
         y = matmul(net, a.with_rank(2) if isinstance(a, View) else a[None], b)
         return net.reshape(y, (*y.full_shape[:-2], y.full_shape[-1]))
     if isinstance(a, np.ndarray) and a.ndim == 2 and isinstance(b, View):
-        return net.lift(_swapped(matmul(net, _swapped(b), a.T)))
+        return net.lift(_swap_last_axes(matmul(net, _swap_last_axes(b), a.T)))
     for value, summed in ((a, -1), (b, -2)):
         if isinstance(value, View):
-            value.across(summed)
+            value.check_axes(summed)
     batched = [value for value in (a, b) if isinstance(value, View) and value.batch]
     if any(value.batch and value.batch.axis >= value.ndim - 2 for value in batched):  # in the rows or columns
         if len(batched) > 1:
             raise Unsupported(MIXES)
         a, b = (net.lift(value).with_rank(max(a.ndim, b.ndim)) for value in (a, b))
-    (a, b), batch = aligned((a, b))
+    (a, b), batch = align((a, b))
     axes = [axis for axis in range(a.ndim) if axis >= a.ndim - 2 or max(a.shape[axis], b.shape[axis]) > 1]
-    return View.of(net.add(Apply("matmul"), net.lay(a, axes), net.lay(b, axes)), axes, a.ndim, batch)
+    return View.of(net.add(Apply("matmul"), net.lay_out(a, axes), net.lay_out(b, axes)), axes, a.ndim, batch)
 
 
 @converts("Gemm")
 def gemm(
     net: Network,
-    a: Value,
-    b: Value,
-    c: Value | None = None,
+    a: Operand,
+    b: Operand,
+    c: Operand | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
 ) -> View:
-    def scaled(x: Value, by: float) -> Value:
+    def scale(x: Operand, by: float) -> Operand:
         if by == 1:
             return x
         return x * by if isinstance(x, np.ndarray) else arithmetic("multiply", net, x, np.array(by))
 
-    y = matmul(net, _swapped(a) if transA else a, scaled(_swapped(b) if transB else b, alpha))
-    return y if c is None or beta == 0 else arithmetic("add", net, y, scaled(c, beta))
+    y = matmul(net, _swap_last_axes(a) if transA else a, scale(_swap_last_axes(b) if transB else b, alpha))
+    return y if c is None or beta == 0 else arithmetic("add", net, y, scale(c, beta))
 
 
-def _explicit(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The letters of each operand and of the result, with "..." spelled out."""
+def _expand_equation(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """Returns the letters of each operand of an einsum and of its result, with "..." spelled out."""
     given, arrow, result = equation.replace(" ", "").partition("->")
     terms = given.split(",")
     spare = "".join(letter for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZ" if letter not in equation)
@@ -95,8 +94,8 @@ def _explicit(equation: str, ranks: list[int]) -> tuple[list[str], str]:
 
 
 @converts("Einsum")
-def einsum(net: Network, *operands: Value, equation: str) -> View:
-    terms, result = _explicit(equation, [value.ndim for value in operands])
+def einsum(net: Network, *operands: Operand, equation: str) -> View:
+    terms, result = _expand_equation(equation, [value.ndim for value in operands])
     pairs = list(zip(terms, operands, strict=True))
     places = {
         (term[v.batch.axis], v.batch.inner): v.batch for term, v in pairs if isinstance(v, View) and v.batch
@@ -107,8 +106,8 @@ def einsum(net: Network, *operands: Value, equation: str) -> View:
     nodes = []
     for term, value in pairs:
         if batch and letter in term and isinstance(value, np.ndarray):
-            value = batch._replace(axis=term.index(letter)).one_of(value)
-        nodes.append(net.shaped(net.lay(value, range(value.ndim)), value.shape))
+            value = batch._replace(axis=term.index(letter)).take_one_input(value)
+        nodes.append(net.reshape_node(net.lay_out(value, range(value.ndim)), value.shape))
     node = net.add(Apply("einsum", (f"{','.join(terms)}->{result}",)), *nodes)
     batch = batch and batch._replace(axis=result.index(letter))
-    return View.of(node if result else net.shaped(node, (1,)), range(len(result)), len(result), batch)
+    return View.of(node if result else net.reshape_node(node, (1,)), range(len(result)), len(result), batch)

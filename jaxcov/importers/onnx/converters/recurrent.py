@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM, as one `Recurrent` node for each direction."""
+"""Converts RNN, GRU and LSTM into one `Recurrent` node for each direction."""
 
 import itertools
 from dataclasses import replace
@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from jaxcov.graph.ops import Concatenate, FirstSteps, LastStep, Recurrent
-from jaxcov.importers.onnx.converters.elements import spelled
-from jaxcov.importers.onnx.converters.indexing import sliced
+from jaxcov.importers.onnx.converters.elements import format_activation
+from jaxcov.importers.onnx.converters.indexing import slice_view
 from jaxcov.importers.onnx.network import Network
-from jaxcov.importers.onnx.registry import converts, only
-from jaxcov.importers.onnx.views import Doubtful, Draft, Unsupported, Value, View, aligned
+from jaxcov.importers.onnx.registry import converts, require
+from jaxcov.importers.onnx.views import Doubtful, Draft, Operand, Unsupported, View, align
 
 # The fields that a cell's activations set, with their defaults, and the place in ONNX of each of our blocks.
 _CELLS = {
@@ -32,15 +32,15 @@ _ACTIVATIONS: dict[str, tuple[Any, ...]] = {
 
 
 def _activations(names: list[str], alphas: list[float], betas: list[float]) -> list[str]:
-    """Each function takes the next alpha and beta only if it has a use for them."""
+    """Returns the activations' specs. Each takes the next alpha and beta only if it has a use for them."""
     supplies, specs = (iter(alphas), iter(betas)), []
     for name in names:
-        only("activations", name.lower(), *_ACTIVATIONS)
+        require("activations", name.lower(), *_ACTIVATIONS)
         ours, *defaults = _ACTIVATIONS[name.lower()]
         settings = [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
         if None in settings:
             raise Unsupported(f"{name} without its activation_alpha or activation_beta is not supported")
-        specs.append(spelled(ours, *settings))
+        specs.append(format_activation(ours, *settings))
     return specs
 
 
@@ -58,23 +58,24 @@ def _weights(op: Recurrent, side: int, w: np.ndarray, r: np.ndarray, b: Any, p: 
     return weights
 
 
-def _real_steps(net: Network, x: View, lengths: Value | None) -> list[Draft]:
+def _real_steps(net: Network, x: View, lengths: Operand | None) -> list[Draft]:
     if lengths is None or (isinstance(lengths, np.ndarray) and (lengths == x.shape[0]).all()):
         return []
     if isinstance(lengths, np.ndarray):
-        lengths = x.batch.moved(-1).one_of(lengths) if x.batch else lengths
-    return [net.add(FirstSteps(x.shape[0]), net.lay(lengths, [0]))]
+        lengths = x.batch.shift(-1).take_one_input(lengths) if x.batch else lengths
+    return [net.add(FirstSteps(x.shape[0]), net.lay_out(lengths, [0]))]
 
 
 def _first_states(net: Network, x: View, side: int, states: list[Any], units: int) -> list[Draft]:
     if not any(isinstance(state, View) or np.any(state) for state in states):
         return []
     zeros = np.zeros((side + 1, 1, units), np.float32)
-    _, *values = aligned([x, *(zeros if state is None else state for state in states)])[0]
+    _, *values = align([x, *(zeros if state is None else state for state in states)])[0]
     own = (
-        sliced(net, v, {0: range(side, side + 1)}) if isinstance(v, View) else v[side, None] for v in values
+        slice_view(net, v, {0: range(side, side + 1)}) if isinstance(v, View) else v[side, None]
+        for v in values
     )
-    return [net.lay(value, [2]) for value in own]
+    return [net.lay_out(value, [2]) for value in own]
 
 
 @converts(RNN="simple", GRU="gru", LSTM="lstm")
@@ -85,9 +86,9 @@ def recurrent(
     weights: np.ndarray,
     recurrent_weights: np.ndarray,
     bias: np.ndarray | None = None,
-    lengths: Value | None = None,
-    first_h: Value | None = None,
-    first_c: Value | None = None,
+    lengths: Operand | None = None,
+    first_h: Operand | None = None,
+    first_c: Operand | None = None,
     peepholes: np.ndarray | None = None,
     *,
     activation_alpha: list[float] | None = None,
@@ -100,18 +101,16 @@ def recurrent(
     layout: int = 0,
     linear_before_reset: int = 0,
 ) -> list[View | None]:
-    only("input_forget", input_forget, 0)
-    only("direction", direction, "forward", "reverse", "bidirectional")
-    units, sides, fields = recurrent_weights.shape[-1], 1 + (direction == "bidirectional"), _CELLS[cell][0]
-    only("hidden_size", hidden_size, None, units)
-    states: list[Any] = [first_h, first_c][: 1 + (cell == "lstm")]
+    require("input_forget", input_forget, 0)
+    require("direction", direction, "forward", "reverse", "bidirectional")
+    units, fields = recurrent_weights.shape[-1], _CELLS[cell][0]
+    sides = 2 if direction == "bidirectional" else 1
+    require("hidden_size", hidden_size, None, units)
+    states: list[Any] = [first_h, first_c] if cell == "lstm" else [first_h]
     if layout:
-        x = x.transposed((1, 0, 2))
-        states = [
-            s.transposed((1, 0, 2)) if isinstance(s, View) else s if s is None else s.swapaxes(0, 1)
-            for s in states
-        ]
-    x.across(0, 2)
+        x = x.transpose((1, 0, 2))
+        states = [None if state is None else state.transpose((1, 0, 2)) for state in states]
+    x.check_axes(0, 2)
     if x.shape[1] > 1:
         raise Doubtful("several sequences for one input are not supported")
     specs = _activations(
@@ -125,22 +124,25 @@ def recurrent(
     for side, suffix in enumerate((":forward", ":backward") if sides > 1 else ("",)):
         functions: dict[str, Any] = {name: specs[side * len(fields) + i] for i, name in enumerate(fields)}
         op = replace(base, reverse=direction == "reverse" or side == 1, **functions)
-        inputs = [net.lay(x, [0, 2]), *mask, *_first_states(net, x, side, states, units)]
+        inputs = [net.lay_out(x, [0, 2]), *mask, *_first_states(net, x, side, states, units)]
         params = _weights(op, side, weights, recurrent_weights, bias, peepholes)
         for index, result in enumerate(itertools.compress(nodes, net.wanted)):
             if result == "last" and nodes["sequence"]:
                 node = net.add(LastStep(op.reverse), nodes["sequence"][-1], *mask)
             else:
                 node = net.add(replace(op, result=result), *inputs, **params)
-            node.name = net.label + suffix + ":state" * (index > 0)
+            node.name = net.label + suffix + (":state" if index else "")
             nodes[result].append(node)
-    return [_joined(net, x, each, layout) if each else None for each in nodes.values()]
+    return [_join_directions(net, x, each, layout) if each else None for each in nodes.values()]
 
 
-def _joined(net: Network, x: View, sides: list[Draft], layout: int) -> View:
-    """As (steps, directions, batch, units), or without the steps; with `layout`, the batch goes first."""
+def _join_directions(net: Network, x: View, sides: list[Draft], layout: int) -> View:
+    """Joins the directions as (steps, directions, batch, units), or the same without the steps.
+
+    With `layout`, the batch goes first.
+    """
     node = net.add(Concatenate(), *sides) if len(sides) > 1 else sides[0]
     shape = (*node.shape[:-1], len(sides), 1, sides[0].shape[-1])
     *others, batch, units = range(len(shape))
     y = View(node, shape, (batch, *others, units), x.batch and x.batch._replace(axis=batch))
-    return y.transposed(y.order) if layout else y
+    return y.transpose(y.order) if layout else y

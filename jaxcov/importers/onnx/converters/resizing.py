@@ -1,4 +1,4 @@
-"""Resizing, as the positions at which each axis is read."""
+"""Converts resizing into the positions at which each axis is read."""
 
 from collections.abc import Callable
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxcov.graph.ops import Resample
 from jaxcov.importers.onnx.network import Network
-from jaxcov.importers.onnx.registry import converts, only
+from jaxcov.importers.onnx.registry import converts, require
 from jaxcov.importers.onnx.views import Unsupported, View
 
 _LONGEST = 2**20  # the positions are settings of the layer
@@ -20,7 +20,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def _positions(transformation: str, old: int, new: int, scale: np.float32) -> np.ndarray:
-    """In float32, as runtimes do it: that decides which pixel is nearest at a tie."""
+    """Computes positions in float32, as runtimes do, since that decides the nearest pixel at a tie."""
     if new > _LONGEST:
         raise Unsupported(f"resizing to more than {_LONGEST:,} places is not supported")
     at = np.arange(new, dtype=np.float32)
@@ -28,12 +28,12 @@ def _positions(transformation: str, old: int, new: int, scale: np.float32) -> np
     rules = {
         "half_pixel": centred,
         "half_pixel_symmetric": centred + old / 2 * (1 - new / (scale * old)),
-        "pytorch_half_pixel": centred * (new > 1),
+        "pytorch_half_pixel": centred if new > 1 else np.zeros_like(centred),
         "align_corners": at * (old - 1) / max(new - 1, 1),
         "asymmetric": at / scale,
         "tf_half_pixel_for_nn": (at + 0.5) / scale,
     }
-    only("coordinate_transformation_mode", transformation, *rules)
+    require("coordinate_transformation_mode", transformation, *rules)
     return rules[transformation]
 
 
@@ -56,10 +56,10 @@ def resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
 ) -> View:
-    only("mode", mode, "nearest", "linear", "bilinear")
-    only("antialias", antialias, 0)
-    only("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch")
-    only("nearest_mode", nearest_mode, *_ROUNDINGS)
+    require("mode", mode, "nearest", "linear", "bilinear")
+    require("antialias", antialias, 0)
+    require("keep_aspect_ratio_policy", keep_aspect_ratio_policy, "stretch")
+    require("nearest_mode", nearest_mode, *_ROUNDINGS)
     old = net.opset < 11  # when the second input was the scales, and there was one way to read
     scales, transformation = (roi, "asymmetric") if old else (scales, coordinate_transformation_mode)
     is_copy = net.results[0] == x.full_shape  # runtimes then ignore the scales
@@ -70,12 +70,12 @@ def resize(
         if scale != 1 and not is_copy:
             at = _positions(transformation, length, int(given if sizes else scale * length), scale)
             rounding = _ROUNDINGS[("floor" if scale > 1 else "ceil") if old else nearest_mode]
-            positions[x.across(axis)[0]] = tuple((rounding(at) if mode == "nearest" else at).tolist())
+            positions[x.check_axes(axis)[0]] = tuple((rounding(at) if mode == "nearest" else at).tolist())
     order = x.axes(also=positions)
     resized = order[: max(map(order.index, positions), default=-1) + 1]
     net.reserve(_PYTHON_NUMBER * sum(len(positions.get(axis, ())) or x.shape[axis] for axis in resized))
     op = Resample(tuple(positions.get(axis) or tuple(range(x.shape[axis])) for axis in resized))
-    return net.through(op, x, order)
+    return net.apply(op, x, order)
 
 
 @converts("Upsample")

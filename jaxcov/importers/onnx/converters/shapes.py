@@ -1,28 +1,28 @@
-"""Operations that reshape, join, pad and repeat."""
+"""Converts operations that reshape, join, pad and repeat."""
 
 import numpy as np
 
 from jaxcov.graph.ops import Concatenate, Pad
 from jaxcov.graph.ops.tensor import Apply, Move
 from jaxcov.importers.onnx.converters.elements import combine
-from jaxcov.importers.onnx.converters.indexing import sliced
+from jaxcov.importers.onnx.converters.indexing import slice_view
 from jaxcov.importers.onnx.network import Network
-from jaxcov.importers.onnx.registry import converts, only
-from jaxcov.importers.onnx.views import Value, View, aligned, full_shape
+from jaxcov.importers.onnx.registry import converts, require
+from jaxcov.importers.onnx.views import Operand, View, align, full_shape
 
 
 @converts("Identity")
-def identity(net: Network, x: Value) -> Value:
+def identity(net: Network, x: Operand) -> Operand:
     return x
 
 
 @converts("Shape")
-def shape_of(net: Network, x: Value, *, start: int = 0, end: int | None = None) -> np.ndarray:
+def shape_of(net: Network, x: Operand, *, start: int = 0, end: int | None = None) -> np.ndarray:
     return np.array(full_shape(x)[start:end], np.int64)
 
 
 @converts("Size")
-def size_of(net: Network, x: Value) -> np.ndarray:
+def size_of(net: Network, x: Operand) -> np.ndarray:
     return np.array(shape_of(net, x).prod())
 
 
@@ -36,47 +36,47 @@ def reshape(
     axes: list[int] | None = None,
     axis: int = 1,
 ) -> View:
-    """ONNX has worked the new shape out from the settings."""
+    """Reshapes to the shape that ONNX has already inferred from the settings."""
     return net.reshape(x, net.result)
 
 
 @converts("Transpose")
 def transpose(net: Network, x: View, *, perm: list[int] | None = None) -> View:
-    return x.transposed(perm or range(x.ndim)[::-1])
+    return x.transpose(perm or range(x.ndim)[::-1])
 
 
 @converts("DepthToSpace")
 def depth_to_space(net: Network, x: View, *, blocksize: int, mode: str = "DCR") -> View:
-    only("mode", mode, "DCR", "CRD")
+    require("mode", mode, "DCR", "CRD")
     (n, channels, *extent), block = x.full_shape, (blocksize, blocksize)
     depth = channels // blocksize**2
     x = net.reshape(x, (n, *block, depth, *extent) if mode == "DCR" else (n, depth, *block, *extent))
-    x = x.transposed((0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
-    return net.reshape(net.laid(x, (0, 2, 3, 4, 5, 1)), net.result)
+    x = x.transpose((0, 3, 4, 1, 5, 2) if mode == "DCR" else (0, 1, 4, 2, 5, 3))
+    return net.reshape(net.lay_out_view(x, (0, 2, 3, 4, 5, 1)), net.result)
 
 
 @converts("SpaceToDepth")
 def space_to_depth(net: Network, x: View, *, blocksize: int, mode: str = "DCR") -> View:
-    only("mode", mode, "DCR")
+    require("mode", mode, "DCR")
     n, channels, height, width = x.full_shape
     x = net.reshape(x, (n, channels, height // blocksize, blocksize, width // blocksize, blocksize))
-    return net.reshape(net.laid(x.transposed((0, 3, 5, 1, 2, 4)), (0, 4, 5, 1, 2, 3)), net.result)
+    return net.reshape(net.lay_out_view(x.transpose((0, 3, 5, 1, 2, 4)), (0, 4, 5, 1, 2, 3)), net.result)
 
 
 @converts("Concat")
-def concat(net: Network, *parts: Value, axis: int) -> Value:
-    """Along the batch's axis it only adds to what lies outside the batch there, so nothing is mixed."""
+def concat(net: Network, *parts: Operand, axis: int) -> Operand:
+    """Converts Concat. On the batch's axis it only extends what lies outside the batch, and mixes nothing."""
     parts = tuple(part for part in parts if part.size)
     if len(parts) == 1:
         return parts[0]
-    values, batch = aligned(parts)
+    values, batch = align(parts)
     axis %= values[0].ndim
     lead = max((value for value in values if isinstance(value, View)), key=lambda view: view.size)
     if any(isinstance(part, np.ndarray) or not part.batch for part in parts):
-        lead.across(axis)
+        lead.check_axes(axis)
     axes = lead.axes(also=[axis])
     op = Concatenate(-1 if axis == axes[-1] else axes.index(axis) + 1)
-    return View.of(net.add(op, *(net.lay(value, axes) for value in values)), axes, lead.ndim, batch)
+    return View.of(net.add(op, *(net.lay_out(value, axes) for value in values)), axes, lead.ndim, batch)
 
 
 @converts("Pad")
@@ -89,23 +89,23 @@ def pad(
     *,
     mode: str = "constant",
 ) -> View:
-    only("mode", mode, "constant", "reflect", "edge", "wrap")
+    require("mode", mode, "constant", "reflect", "edge", "wrap")
     given = zip(axes or range(x.ndim), pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=True)
-    pairs = {x.across(axis)[0]: (a, b) for axis, a, b in given if a or b}
-    x = sliced(net, x, {i: range(max(-a, 0), x.shape[i] + min(b, 0)) for i, (a, b) in pairs.items()})
+    pairs = {x.check_axes(axis)[0]: (a, b) for axis, a, b in given if a or b}
+    x = slice_view(net, x, {i: range(max(-a, 0), x.shape[i] + min(b, 0)) for i, (a, b) in pairs.items()})
     order = x.axes(also=pairs)
     widths = tuple((max(a, 0), max(b, 0)) for a, b in (pairs.get(axis, (0, 0)) for axis in order))
     if not any(map(any, widths)):
         return x
     spatial = mode == "constant" and not value and widths[-1] == (0, 0)
-    return net.through(Pad(widths[:-1]) if spatial else Move("pad", (widths, mode, value or 0.0)), x, order)
+    return net.apply(Pad(widths[:-1]) if spatial else Move("pad", (widths, mode, value or 0.0)), x, order)
 
 
 @converts("Tile")
 def tile(net: Network, x: View, repeats: list[int]) -> View:
     axes = x.axes(also=[axis for axis, n in enumerate(repeats) if n != 1])
     op = Move("tile", (tuple(repeats[axis] for axis in axes),))
-    return x if set(repeats) <= {1} else net.through(op, x, axes)
+    return x if set(repeats) <= {1} else net.apply(op, x, axes)
 
 
 @converts("Expand")
@@ -116,7 +116,7 @@ def expand(net: Network, x: View, shape: list[int]) -> View:
 
 @converts("Trilu")
 def triangle(net: Network, x: View, k: int | None = None, *, upper: int = 1) -> View:
-    x.across(-2, -1)
+    x.check_axes(-2, -1)
     net.reserve(x.shape[-2] * x.shape[-1])
     kept = (np.triu if upper else np.tril)(np.ones(x.shape[-2:]), k or 0)
     return combine(net, Apply("where"), kept, x, np.zeros(()))

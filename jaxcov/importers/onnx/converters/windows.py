@@ -1,4 +1,4 @@
-"""Convolution and pooling.
+"""Converts convolution and pooling.
 
 Where one input holds several images, as the frames of a video, they are a further axis with a window of 1.
 """
@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxcov.graph.ops import AveragePool, Conv, ConvTranspose, MaxPool, Pad, Padding, Shape
 from jaxcov.importers.onnx.network import Network, channels_last
-from jaxcov.importers.onnx.registry import converts, only
+from jaxcov.importers.onnx.registry import converts, require
 from jaxcov.importers.onnx.views import Unsupported, View
 
 Ints = list[int] | None
@@ -19,19 +19,20 @@ _LONGEST_FRAME = 4096  # a transform's kernel grows with the square of it
 
 
 def _sizes(x: View, given: Any, fill: int = 1) -> Shape:
-    """A setting for each axis that the window slides over."""
+    """Returns a setting's value for each axis that the window slides over."""
     if x.ndim - 2 + (x.shape[0] > 1) > 3:
         raise Unsupported("windows over more than 3 axes are not supported")
-    return (fill,) * (x.shape[0] > 1) + tuple(map(int, given or [fill] * (x.ndim - 2)))
+    sizes = tuple(map(int, given or [fill] * (x.ndim - 2)))
+    return (fill, *sizes) if x.shape[0] > 1 else sizes
 
 
 def _extent(x: View) -> Shape:
-    x.across(*range(1, x.ndim))
+    x.check_axes(*range(1, x.ndim))
     return tuple(x.shape[axis] for axis in channels_last(x)[:-1])
 
 
 def _padding(x: View, span: Shape, stride: Shape, auto_pad: str, pads: Ints) -> Padding:
-    only("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
+    require("auto_pad", auto_pad, "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER")
     extent = _extent(x)
     if auto_pad.startswith("SAME"):
         pairs = lax.padtype_to_pads(extent, span, stride, "SAME" if auto_pad == "SAME_UPPER" else auto_pad)
@@ -45,7 +46,7 @@ def _span(size: Shape, dilation: Shape) -> Shape:
 
 
 def _window(x: View, weights: np.ndarray, kernel_shape: Ints) -> Shape:
-    only("kernel_shape", kernel_shape, None, list(weights.shape[2:]))
+    require("kernel_shape", kernel_shape, None, list(weights.shape[2:]))
     return _sizes(x, weights.shape[2:])
 
 
@@ -69,14 +70,14 @@ def conv(
     padding = _padding(x, _span(size, dilation), stride, auto_pad, pads)
     op = Conv(size, stride, padding, len(weights), dilation, group, bias is not None)
     kernel = np.moveaxis(weights, (1, 0), (-2, -1)).reshape(*size, -1, len(weights))
-    return net.through(op, x, channels_last(x), kernel=kernel, bias=bias)
+    return net.apply(op, x, channels_last(x), kernel=kernel, bias=bias)
 
 
 @converts("STFT")
 def spectrogram(
     net: Network, x: View, step: int, window: np.ndarray | None = None, length: int = 0, *, onesided: int = 1
 ) -> View:
-    """As a convolution with each frequency's cosine and sine."""
+    """Converts STFT into a convolution with each frequency's cosine and sine."""
     rows, samples, *parts = x.full_shape
     if parts == [2]:
         raise Unsupported("a complex signal is not supported")
@@ -86,7 +87,7 @@ def spectrogram(
     net.reserve(2 * size * size)
     angles = np.outer(np.arange(size // 2 + 1 if onesided else size), np.arange(size)) * (2 * np.pi / size)
     kernel = np.stack([np.cos(angles), -np.sin(angles)], axis=1).reshape(-1, 1, size) * window
-    y = conv(net, net.reshape(x, (rows, 1, samples)), kernel, strides=[step]).transposed((0, 2, 1))
+    y = conv(net, net.reshape(x, (rows, 1, samples)), kernel, strides=[step]).transpose((0, 2, 1))
     return net.reshape(y, (rows, y.shape[1], len(angles), 2))
 
 
@@ -120,14 +121,15 @@ def conv_transpose(
     features = weights.shape[1] * group
     op = ConvTranspose(size, stride, padding, features, dilation, group, bias is not None)
     kernel = weights.reshape(group, len(weights) // group, weights.shape[1], -1).transpose(3, 0, 2, 1)
-    return net.through(op, x, channels_last(x), kernel=kernel.reshape(*size, features, -1), bias=bias)
+    return net.apply(op, x, channels_last(x), kernel=kernel.reshape(*size, features, -1), bias=bias)
 
 
-def _rounded_up(extent: int, size: int, stride: int, pair: tuple[int, int]) -> int:
-    """The further padding that `ceil_mode` needs. No window may start beyond the input."""
+def _ceil_mode_padding(extent: int, size: int, stride: int, pair: tuple[int, int]) -> int:
+    """Returns the extra padding that `ceil_mode` needs. No window may start beyond the input."""
     room = extent + sum(pair) - size
     windows = -(-room // stride) + 1
-    windows -= (windows - 1) * stride >= extent + pair[0]
+    if (windows - 1) * stride >= extent + pair[0]:
+        windows -= 1
     return max((windows - 1) * stride - room, 0)
 
 
@@ -146,11 +148,13 @@ def pool(
     storage_order: int = 0,  # concerns the indices, which are refused
     strides: Ints = None,
 ) -> View:
-    only("dilations", dilations, None, [1] * len(kernel_shape))
+    require("dilations", dilations, None, [1] * len(kernel_shape))
     size, stride = _sizes(x, kernel_shape), _sizes(x, strides)
     padding = _padding(x, size, stride, auto_pad, pads)
-    extra = [_rounded_up(*axis) * ceil_mode for axis in zip(_extent(x), size, stride, padding, strict=True)]
+    extra = [
+        _ceil_mode_padding(*axis) * ceil_mode for axis in zip(_extent(x), size, stride, padding, strict=True)
+    ]
     if count_include_pad and any(map(any, padding)):
-        x, padding = net.through(Pad(padding), x, channels_last(x)), ((0, 0),) * len(size)
+        x, padding = net.apply(Pad(padding), x, channels_last(x)), ((0, 0),) * len(size)
     padding = tuple((before, after + more) for (before, after), more in zip(padding, extra, strict=True))
-    return net.through(kind(size, stride, padding), x, channels_last(x))
+    return net.apply(kind(size, stride, padding), x, channels_last(x))
