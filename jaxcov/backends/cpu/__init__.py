@@ -1,1 +1,1 @@
-"""Rewrites of a graph for speed, which change no result beyond rounding."""
+"""Rewrites a graph so that it runs faster on a CPU. No rewrite changes a result beyond rounding."""

@@ -1,4 +1,4 @@
-"""Layers that work out their output from that of an earlier pass, from which little differs."""
+"""Layers that compute their output as a small correction to that of an earlier pass."""
 
 import abc
 import math
@@ -17,6 +17,8 @@ FUSED_ROWS = 4  # rows whose terms are summed within the loop that reads the res
 
 
 class Corrected(abc.ABC):
+    """An operation that also takes values of an earlier pass, and corrects them."""
+
     @abc.abstractmethod
     def corrected(self, w: Weights, *values: Value) -> Value:
         """Returns the output, given its input and then the earlier pass's values."""
@@ -24,7 +26,7 @@ class Corrected(abc.ABC):
 
 @dataclass(frozen=True)
 class Tiled(Op, Corrected):
-    """An image with the batch last, for `NewRows` to read."""
+    """Lays an image out with the batch last, for `NewRows` to read."""
 
     def corrected(self, w: Weights, *values: Value) -> Value:
         (x,) = values
@@ -33,7 +35,7 @@ class Tiled(Op, Corrected):
 
 @dataclass(frozen=True)
 class NewRows(TiledConv, Corrected):
-    """y′ = y + ΔW[rows]ᵀ · windows[rows]. A row is one input channel at one place of the window.
+    """Computes y′ = y + ΔW[rows]ᵀ · windows[rows]. A row is one input channel at one place of the window.
 
     Its input comes from `Tiled`. If the weights name `channels`, it gives those alone.
     """
@@ -64,7 +66,7 @@ class NewRows(TiledConv, Corrected):
 
 @dataclass(frozen=True)
 class NewInputs(TiledConv, Corrected):
-    """y′ = y + conv(W[channels], x′ − x[channels]). Its input holds those channels alone."""
+    """Computes y′ = y + conv(W[channels], x′ − x[channels]). Its input holds those channels alone."""
 
     def corrected(self, w: Weights, *values: Value) -> Value:
         new, old, y = values
@@ -75,7 +77,7 @@ class NewInputs(TiledConv, Corrected):
 
 @dataclass(frozen=True)
 class NewChannels(Op, Corrected):
-    """The earlier value, with some channels replaced by its input's."""
+    """Replaces some channels of the earlier value with those of its input."""
 
     def corrected(self, w: Weights, *values: Value) -> Value:
         new, old = values
@@ -87,7 +89,7 @@ class NewChannels(Op, Corrected):
 
 @dataclass(frozen=True)
 class Turned(Op, Corrected):
-    """A vector with the batch last, for `NewWeights` alone to read."""
+    """Transposes a batch of vectors so that the batch is last. Only `NewWeights` may read the result."""
 
     def corrected(self, w: Weights, *values: Value) -> Value:
         return values[0]._replace(array=values[0].tiled(None).array.T, tile=None)
@@ -95,7 +97,7 @@ class Turned(Op, Corrected):
 
 @dataclass(frozen=True)
 class NewWeights(Op, Corrected):
-    """y′[j] = y[j] + Δb[j] + Σ Δw·x[i] over the changed weights (i, j) of a dense layer."""
+    """Computes y′[j] = y[j] + Δb[j] + Σ Δw·x[i] over the changed weights (i, j) of a dense layer."""
 
     def corrected(self, w: Weights, *values: Value) -> Value:
         x, y = values

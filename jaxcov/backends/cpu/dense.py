@@ -30,7 +30,7 @@ _product.defvjp(lambda x, kernel: (_product(x, kernel), (x, kernel)), _gradients
 
 @dataclass(frozen=True)
 class FewRowsDense(Dense):
-    """Transposes the batch instead, which on a few rows is several times faster than g · kernelᵀ."""
+    """A dense layer whose gradient transposes the batch, which on few rows beats g · kernelᵀ severalfold."""
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         return add_bias(w, _product(x[0], w["kernel"]))

@@ -1,4 +1,4 @@
-"""Which layers to run pixel by pixel, in a pass that takes no gradient by the weights."""
+"""Chooses the layers that run in the `Pixels` layout, in a pass that takes no gradient by the weights."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ _MOST_GATHERED = 2**21  # rows of one gather's table
 
 
 def _keeps_zeros(graph: Graph, node: Node, params: Params) -> bool:
-    """Whether a blank window gives 0 in some channel, after the batch normalisation if one follows.
+    """Tells whether a blank window gives 0 in some channel, after any batch normalisation that follows.
 
     Winograd's rounding leaks from the rest of a tile into such places, and would wake a dead ReLU.
     """
@@ -49,7 +49,7 @@ def _convolution(conv: Conv, shape: Shape, batch: int, exact: bool) -> Op | None
 
 
 def _on_pixels(node: Node, lowered: Op, shape: Shape, batch: int, arriving: bool, exact: bool) -> Op | None:
-    """`arriving` says that its input is in this layout already."""
+    """Returns a layer's form for `Pixels`, if any. `arriving` says that its input is in that layout."""
     op = node.op
     if isinstance(lowered, Depthwise):
         return PixelDepthwise(**dataclasses.asdict(op)) if shape[-1] >= _WIDE else None
@@ -65,7 +65,7 @@ def _on_pixels(node: Node, lowered: Op, shape: Shape, batch: int, arriving: bool
 
 
 def forward_only(graph: Graph, lowered: Graph, batch: int, params: Params | None) -> Graph:
-    """`lowered`, with the layers of many channels in the form that is fastest without a gradient."""
+    """Returns `lowered` with its layers of many channels in the form that is fastest without a gradient."""
     ops: dict[str, Op] = {}
     on_pixels: set[str] = set()
     for node, general in zip(graph.nodes, lowered.nodes, strict=True):
@@ -110,7 +110,7 @@ def is_mostly_wide(graph: Graph) -> bool:
 
 
 def for_input_gradients(graph: Graph, lowered: Graph, batch: int, params: Params | None) -> Graph:
-    """`forward_only`, if most multiplications are in layers whose gradient is as fast. Else `lowered`."""
+    """Applies `forward_only` if most multiplications are in layers whose gradient is as fast."""
     forward = forward_only(graph, lowered, batch, params)
     fast: dict[str, Op] = {
         node.name: dataclasses.replace(node.op, both_ways=True)

@@ -1,4 +1,4 @@
-"""Which rows share a batch, so that a CPU's recurrent layers can skip the most steps."""
+"""Chooses which rows share a batch, so that recurrent layers on a CPU can skip the most steps."""
 
 import numpy as np
 from jaxtyping import Int, Shaped

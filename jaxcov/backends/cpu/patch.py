@@ -23,7 +23,7 @@ _MOST_RECOMPUTED = 0.7
 
 @jax.custom_jvp
 def _with_gradient_of(value: Tensor, twin: Tensor) -> Tensor:
-    """`value`, differentiated as its equal `twin`, whose own value is then never computed."""
+    """Returns `value` with the gradient of its equal `twin`, whose own value is then never computed."""
     return value
 
 
@@ -43,7 +43,7 @@ class Patched(MemoOp):
         return y, memo_of(y)
 
     def refresh(self, w: Weights, x: Value, full: Value, earlier: Tensor) -> Value:
-        """`full`, from the output for an input that differs from `x` inside the patch alone."""
+        """Computes `full` from the `earlier` output, whose input differed from `x` only in the patch."""
         conv = self.conv
         if isinstance(conv, TiledConv):
             box = tuple((a // t, -(-b // t)) for (a, b), t in zip(self.box, conv.tile, strict=True))
@@ -65,14 +65,14 @@ class Patched(MemoOp):
 
 
 def memo_of(y: Value) -> Tensor:
-    """A `Patched` layer's output with each spatial axis apart, as `refresh` takes it."""
+    """Returns a `Patched` layer's output with its spatial axes separate, as `refresh` takes it."""
     return (
         y.array if y.tile is None else y.array.reshape(*y.array.shape[:2], *tile_counts(y.shape, y.tile), -1)
     )
 
 
 def _reach(op: Op, boxes: list[Box], shapes: list[Shape], shape: Shape) -> Box | None:
-    """The part of an output that depends on `boxes` of the inputs, or None for all of it."""
+    """Returns the part of an output that depends on `boxes` of the inputs, or None for all of it."""
     if isinstance(op, Windowed):
         axes = zip(boxes[0], op.span, op.stride, op.padding, shape, strict=False)
         return tuple(
@@ -87,7 +87,7 @@ def _reach(op: Op, boxes: list[Box], shapes: list[Shape], shape: Shape) -> Box |
 
 
 def restrict(graph: Graph, patch: Box) -> Graph:
-    """`graph`, able to reuse the `memo` of a trace for inputs that differ inside `patch` alone."""
+    """Rewrites a graph to reuse the `memo` of a trace, for inputs that differ only inside `patch`."""
     changed: dict[str, Box] = {INPUT: patch}
     patched: dict[str, Op] = {}
     for node in graph.nodes:

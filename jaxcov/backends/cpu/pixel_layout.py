@@ -1,4 +1,4 @@
-"""Images stored pixel by pixel, each pixel being one row of batch × channels.
+"""A layout that stores images pixel by pixel, with each pixel as one row of batch × channels.
 
 Any rearrangement of pixels is then a gather of long rows, and a convolution a matrix product with the
 channels last, which is the form that runs at the processor's peak.
@@ -24,7 +24,7 @@ RASTER = (1, 1)
 
 @dataclass(frozen=True, eq=False)
 class Pixels:
-    """A layer's output. Unlike a `Value`'s, its tiles never reach past the edge."""
+    """A layer's output, stored pixel by pixel. Unlike a `Value`'s, its tiles never reach past the edge."""
 
     array: Float[Array, "places tiles b channels"]
     shape: Shape
@@ -34,7 +34,7 @@ class Pixels:
 
     @classmethod
     def kept(cls, array: Tensor, shape: Shape, tile: Shape) -> "Pixels":
-        """Stored, so that it is computed once, in a loop whose innermost axis is the channels."""
+        """Wraps an array behind a barrier, so that it is computed once, with the channels innermost."""
         array = stored(array.reshape(math.prod(tile), -1, *array.shape[-2:]))
         rows = array.reshape(math.prod(array.shape[:2]), -1)
         return cls(
@@ -60,7 +60,7 @@ class Pixels:
         return Pixels.kept(stored(rows).reshape(self.array.shape), self.shape, self.tile)
 
     def mapped(self, function: Callable[[Weights, Tensor], Tensor], w: Weights) -> "Pixels":
-        """Through an affine function of each channel, which fuses into whatever reads the result."""
+        """Applies an affine function to each channel, which fuses into whatever reads the result."""
 
         @functools.cache
         def reduced(f: Reduction) -> Channels:
@@ -74,6 +74,7 @@ class Pixels:
         )
 
     def knowing(self, results: dict[Reduction, Channels]) -> "Pixels":
+        """Returns the same image with some reductions already known, so that they are not computed again."""
         return dataclasses.replace(self, reduced=lambda f: results[f] if f in results else self.reduced(f))
 
     def biased(self, w: Weights) -> "Pixels":
@@ -94,7 +95,7 @@ class Pixels:
         return list(map(self.reduced, reductions))
 
     def _as_one_channel(self) -> Value:
-        """One channel, whose batch is a pixel's row."""
+        """Views the image as one channel, whose batch is a pixel's row."""
         return Value(stored(self.array).reshape(len(self.array), 1, -1), (*self.shape[:-1], 1), self.tile)
 
     def table(self, span: Shape, stride: Shape, start: Shape, counts: Shape) -> Table:
@@ -127,7 +128,7 @@ def keeps_pixels_apart(op: Op) -> bool:
 
 
 def per_pixel(op: Op, w: Weights, inputs: list[Value | Pixels]) -> Pixels | None:
-    """The result, if an input is in this layout and the operation can leave it so."""
+    """Returns an operation's result, if an input is in this layout and the operation can keep it so."""
     first = next((x for x in inputs if isinstance(x, Pixels) and x.count > 1), None)
     if first is None or not keeps_pixels_apart(op):
         return None

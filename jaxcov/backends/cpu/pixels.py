@@ -19,6 +19,8 @@ from jaxcov.graph.ops import PRECISION, Conv, GlobalPool, Pad, Shape, Weights, W
 
 @dataclass(frozen=True)
 class OnPixels(Packed, LayoutOp):
+    """An operation that runs in the `Pixels` layout."""
+
     def evaluate(self, w: Weights, x: Value | Pixels) -> Value | Pixels:
         return self.run(w, Pixels.of(x))
 

@@ -20,7 +20,7 @@ _FEW = 8  # rows, which fill a vector
 
 @jax.custom_vjp
 def _product(forth: Float[Array, "out in"], back: Float[Array, "in out"], x: Float[Array, "in b"]) -> Units:
-    """With its transpose at hand, which XLA would make anew at each step of a gradient."""
+    """Multiplies by a matrix whose transpose is given, or XLA would make that at each step of a gradient."""
     return forth @ x
 
 
@@ -29,7 +29,7 @@ _product.defvjp(lambda forth, back, x: (forth @ x, back), lambda back, g: (None,
 
 @dataclass(frozen=True)
 class BatchLast(Recurrent, Packed):
-    """It has no gradient by its weights."""
+    """A recurrent layer with the batch last. It has no gradient by its weights."""
 
     gradients: bool = True
     axis = 0
@@ -77,8 +77,11 @@ class BatchLast(Recurrent, Packed):
     def scan(
         self, w: Weights, first: State, features: Tensor, real: Bool[Array, "steps b"] | None
     ) -> tuple[State, Gates]:
-        """Forwards it skips the padding that all rows have at their ends or, without a mask, works out for a
-        few rows alone the steps with which all begin alike. Loops of such lengths have no gradient.
+        """Runs the steps, and saves work on those that need not be computed for every row.
+
+        It skips the padding that all rows have at their ends. Without a mask, it computes the steps with
+        which all rows begin alike for a few rows only. Loops of such lengths have no gradient, so this is
+        for forward passes.
         """
         count, _, rows = features.shape
         if self.gradients or (real is None and rows <= _FEW):

@@ -1,4 +1,4 @@
-"""Which layers to rewrite, decided from their shapes alone."""
+"""Decides which layers to rewrite, from their shapes alone."""
 
 import dataclasses
 import math
@@ -20,7 +20,7 @@ _MOST_GATHERED = 2**20  # rows of one gather's table
 
 
 def _reader(graph: Graph, node: Node) -> Op | None:
-    """The first operation after `node` that is not elementwise, if there is a single one."""
+    """Returns the first operation after `node` that is not elementwise, if there is a single one."""
     while len(readers := [other for other in graph.nodes if node.name in other.inputs]) == 1:
         node = readers[0]
         if not node.op.elementwise:
@@ -63,7 +63,7 @@ def _lowered(graph: Graph, node: Node, batch: int) -> Op:
 def lower(
     graph: Graph, backend: str, batch: int, *, gradients: bool = True, params: Params | None = None
 ) -> Graph:
-    """An equivalent graph that runs faster on `backend`, for batches of about this size.
+    """Returns an equivalent graph that runs faster on `backend`, for batches of about this size.
 
     Given its `params`, it keeps exact the zeros that they make, and need have no gradient by them.
     """
@@ -80,11 +80,11 @@ def lower(
 
 
 def packed(node: Node, params: Params) -> Weights:
-    """`pack`, for one layer."""
+    """Returns one layer's weights as `pack` arranges them."""
     w = params.get(node.owner, {})
     return node.op.pack(w) if w and isinstance(node.op, Packed) else w
 
 
 def pack(graph: Graph, params: Params) -> Params:
-    """The weights of a plain graph, arranged for its lowered form `graph`."""
+    """Arranges the weights of a plain graph for its lowered form `graph`."""
     return {node.name: packed(node, params) for node in graph.nodes if params.get(node.owner)}

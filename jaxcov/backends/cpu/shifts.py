@@ -1,4 +1,4 @@
-"""Windows as shifted copies of an image, which one vectorised loop can combine."""
+"""Reads windows as shifted copies of an image, which one vectorised loop can combine."""
 
 import functools
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ MOST_PLACES = 64  # of a window, since they are unrolled
 
 
 def shifted(op: Windowed, x: Tensor, first: int, fill: float = 0.0) -> list[Tensor]:
-    """What each place of the window reads. `x` has its spatial axes from `first` on."""
+    """Returns what each place of the window reads. The spatial axes of `x` start at axis `first`."""
     axes, padding = slice(first, first + len(op.size)), [(0, 0)] * x.ndim
     padding[axes] = op.padding
     x = stored(jnp.pad(x, padding, constant_values=fill)) if any(map(any, padding)) else stored(x)

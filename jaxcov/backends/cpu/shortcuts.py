@@ -1,6 +1,7 @@
-"""A mutant changes few of a dense layer's weights, or few rows or channels of a narrow convolution's.
+"""Shortcuts that compute a mutant's first changed layer as a difference from the original's output.
 
-Such a layer is most of a small network's work, so only the difference from the original is computed.
+A mutant changes few of a dense layer's weights, or few rows or channels of a narrow convolution's, and such
+a layer is most of a small network's work.
 """
 
 import dataclasses
@@ -59,6 +60,8 @@ def _channels(old: Any, new: Any) -> Any:
 
 @dataclass(frozen=True)
 class FewRows:
+    """The shortcut for a convolution in which at most `size` rows of the kernel have changed."""
+
     size: int
 
     def rewrite(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:
@@ -70,7 +73,7 @@ class FewRows:
         return [x, y], [replace(first, op=op, inputs=(x.name, y.name)), *nodes[1:]]
 
     def make_weights(self, nodes: Sequence[Node], old: Params, new: Params) -> dict[str, Any]:
-        """Returns the weights of the layers that `rewrite` has changed. Rows to spare change nothing."""
+        """Returns the weights of the layers that `rewrite` has changed. Unused rows change nothing."""
         was, now = old[nodes[0].owner], new[nodes[0].owner]
         own, features = _rows(was, now), nodes[0].shape[-1]
         rows, delta = np.zeros(self.size, np.int32), np.zeros((features, self.size), np.float32)
@@ -81,6 +84,8 @@ class FewRows:
 
 @dataclass(frozen=True)
 class FewChannels:
+    """The shortcut for a convolution in which at most `size` output channels have changed."""
+
     size: int
     length: int  # of the run of layers that keep the channels apart
     onward: bool  # the convolution after them takes the difference too
@@ -120,6 +125,8 @@ class FewChannels:
 
 @dataclass(frozen=True)
 class FewWeights:
+    """The shortcut for a dense layer in which at most `size` weights have changed."""
+
     size: int
 
     def rewrite(self, nodes: Sequence[Node]) -> tuple[list[Node], list[Node]]:

@@ -19,8 +19,10 @@ Box = tuple[tuple[int, int], ...]  # start and stop on each spatial axis
 
 @dataclass(frozen=True)
 class Packed(Op):
+    """An operation that takes its weights in an arrangement of its own."""
+
     def pack(self, w: Weights) -> Weights:
-        """The weights as it takes them."""
+        """Returns the weights in the form that this operation takes."""
         return w
 
 
@@ -50,7 +52,7 @@ class TiledConv(Conv, Lowered):
         return tuple(k + (t - 1) * s for k, t, s in zip(self.span, self.tile, self.stride, strict=True))
 
     def sources(self, shape: Shape) -> Int[np.ndarray, "tile*features window"]:
-        """For each entry of its matrix, the place in a flat kernel of this shape, or else the next place."""
+        """Returns each matrix entry's index in a flat kernel of this shape, or the kernel's size for a 0."""
         size = math.prod(shape)
         sources = np.full((*self.tile, self.features, *self.tile_span, shape[-2]), size)
         for place in np.ndindex(self.tile):
@@ -60,13 +62,13 @@ class TiledConv(Conv, Lowered):
         return sources.reshape(math.prod(self.tile) * self.features, -1)
 
     def pack(self, w: Weights) -> Weights:
-        """The kernel as the matrix that maps a window to a tile. NumPy weights stay NumPy arrays."""
+        """Turns the kernel into the matrix that maps a window to a tile. NumPy weights stay NumPy arrays."""
         kernel, xp = w["kernel"], w["kernel"].__array_namespace__()
         matrix = xp.concatenate([kernel.ravel(), xp.zeros(1, kernel.dtype)])[_sources(self, kernel.shape)]
         return {"matrix": matrix} | ({"bias": w["bias"]} if self.bias else {})
 
     def tiles(self, w: Weights, x: Value, box: Box) -> Float[Array, "tile channels tiles*b"]:
-        """The tiles of the output in `box`, which counts in tiles."""
+        """Computes the tiles of the output that lie in `box`, which counts in tiles."""
         step = tuple(t * s for t, s in zip(self.tile, self.stride, strict=True))
         start = tuple(a * s - pad for (a, _), s, (pad, _) in zip(box, step, self.padding, strict=True))
         windows = x.windows(self.tile_span, step, start, tuple(b - a for a, b in box))
@@ -84,7 +86,7 @@ _sources = functools.lru_cache(64)(TiledConv.sources)
 
 @jax.custom_vjp
 def _first_maximum(x: Float[Array, "window ..."]) -> Float[Array, "..."]:
-    """The maximum over the first axis, whose gradient goes to the first of equal values."""
+    """Returns the maximum over the first axis. Its gradient goes to the first of equal values."""
     return stored(functools.reduce(jnp.maximum, list(x)))
 
 

@@ -1,4 +1,4 @@
-"""Convolutions over three axes as convolutions over two.
+"""Computes convolutions over three axes as convolutions over two.
 
 On a CPU, XLA's 3-D convolution is several times slower than its 2-D one. Where it is strided, its gradient is
 up to hundreds of times slower.

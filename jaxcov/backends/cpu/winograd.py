@@ -35,7 +35,7 @@ _B, _G, _A = (np.linalg.inv(_powers(6)).T / _SCALES).round(12), _powers(3) * _SC
 
 
 def _mixed(matrix: np.ndarray, parts: Sequence[Tensor], axis: int) -> Tensor:
-    """As sums that skip the zeros: a product with so small a matrix is slower."""
+    """Multiplies by a matrix in sums that skip its zeros: a product with so small a matrix is slower."""
     sums = (
         functools.reduce(jnp.add, (float(c) * x for c, x in zip(row, parts, strict=True) if c))
         for row in matrix
@@ -48,7 +48,7 @@ def _along(matrix: np.ndarray, x: Tensor, axis: int) -> Tensor:
 
 
 def _with_neighbours(x: Tensor, axis: int) -> Tensor:
-    """Bᵀ along `axis` of whole tiles, whose windows reach one place into the tiles on either side."""
+    """Applies Bᵀ along `axis` of whole tiles, whose windows reach one place into each neighbour."""
 
     def from_tile(place: Tensor, step: int) -> Tensor:
         padding = [(-step, step, 0) if other == axis + 2 else (0, 0, 0) for other in range(x.ndim)]
@@ -84,7 +84,7 @@ def _products(spread: Float[Array, "6 6 ..."], kernel: Tensor, batch: int) -> Fl
 def _in_place(
     counts: Shape, tiles: Float[Array, "16 tiles b in"], kernel: Tensor
 ) -> Float[Array, "tiles 16 b out"]:
-    """From whole tiles to the same tiles."""
+    """Convolves an image of whole tiles into the same tiles, which needs no gather."""
     rows = _with_neighbours(stored(tiles).reshape(4, 4, counts[0], -1), 0)
     spread = _with_neighbours(rows.reshape(6, 4, *counts, -1), 1)
     return _products(spread, kernel, tiles.shape[2])
@@ -92,7 +92,7 @@ def _in_place(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _both_ways(counts: Shape, tiles: Tensor, kernel: Tensor, backwards: Tensor) -> Tensor:
-    """The gradient by the input is the same convolution, with the kernel turned round."""
+    """Convolves whole tiles. The gradient by the input is the same convolution with the kernel flipped."""
     return _in_place(counts, tiles, kernel)
 
 
@@ -117,7 +117,7 @@ class Winograd(Conv, OnPixels):
         return packed
 
     def aligned(self, shape: Shape) -> bool:
-        """Whether the tiles of its input and output coincide, so that nothing need be gathered."""
+        """Tells whether the tiles of its input and output coincide, so that nothing need be gathered."""
         return self.padding == ((1, 1), (1, 1)) and shape[0] % 4 == shape[1] % 4 == 0
 
     def run(self, w: Weights, x: Pixels) -> Pixels:

@@ -1,1 +1,1 @@
-"""jaxcov's own search: short attempts on slots, given to the seeds that may yet fail."""
+"""jaxcov's own search, which gives many short attempts to the seeds that are likeliest to fail."""

@@ -26,7 +26,7 @@ _WANDERING = 2
 
 
 def _by_rival(attempt: Attempt, rivals: int) -> tuple[Attempt, Int[Any, " b"]]:
-    """Aims later attempts at the nearest and then at each rival. Also returns their laps so far."""
+    """Aims later attempts at the nearest rival and then at each in turn. Also counts their full laps."""
     xp = attempt.number.__array_namespace__()
     lap, turn = divmod(attempt.number - 1, 1 + min(rivals, _MOST_RIVALS) * (rivals > 1))
     return attempt._replace(rival=xp.where(attempt.number == 0, NEAREST, turn + NEAREST)), lap
@@ -37,7 +37,7 @@ def _slope(domain: Domain, slots: Slots) -> Float[Array, "b values"]:
 
 
 class Ascent(Attack):
-    """Sign steps with momentum. The first goes all the way to the bound, and they shrink along a cosine."""
+    """Takes sign steps with momentum. The first goes all the way to the bound, and they decay by a cosine."""
 
     halvings = 5
 
@@ -130,7 +130,7 @@ class _Places(NamedTuple):
 
 
 class Replacement(Attack):
-    """RNN-Test's substitution, at each token of a text in turn."""
+    """Tries RNN-Test's substitution at each token of a text in turn."""
 
     by_tokens = True
 

@@ -32,7 +32,7 @@ class Walk(NamedTuple):
 
 
 class Trail(NamedTuple):
-    """How the margin of an attempt has risen."""
+    """A record of how the margin of an attempt has risen."""
 
     first: Float[Any, " b"]  # the seed's margin
     best: Float[Any, " b"]
@@ -49,7 +49,7 @@ class Attack(UpdateRule):
 
     @property
     def most_attempts(self) -> int:
-        """The attempts after which a seed has nothing new to show."""
+        """The number of attempts after which more would find nothing new on a seed."""
         return UNLIMITED
 
     @property
@@ -62,7 +62,7 @@ class Attack(UpdateRule):
         """Returns the limits of its changes, in words."""
 
     def plan(self, number: Int[Any, " b"], most_steps: Any, rivals: int) -> Attempt:
-        """Returns the attempts of these numbers, for NumPy and JAX arrays alike.
+        """Returns the settings of the attempts with these numbers, for NumPy and JAX arrays alike.
 
         Their `patience` multiplies the one that first attempts have been seen to need.
         """
@@ -94,7 +94,7 @@ class Attack(UpdateRule):
         return ended(slots, move._replace(memory=memory, status=status))
 
     def vectors(self, change: Batch, memory: Any) -> Vectors:
-        """Returns the failures of slots that ended with this change and memory."""
+        """Returns the failures of slots that ended with this change and memory, in a form that can shrink."""
         return change
 
     def hold(self, vectors: Vectors, change: Batch, memory: Any) -> tuple[Batch, Any]:
@@ -119,7 +119,7 @@ class Attack(UpdateRule):
         return {}
 
     def describe(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        """Returns columns that put findings into words, if it has more to say than its family's name."""
+        """Returns columns that describe findings in words, if there is more to say than the family's name."""
         return {}
 
     def follows(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Flags:

@@ -1,4 +1,4 @@
-"""Attacks that need no gradient: they try a natural change, and keep it if the margin rises."""
+"""Hill-climbing attacks, which need no gradient: they try a change, and keep it if the margin rises."""
 
 import functools
 from collections.abc import Mapping
@@ -31,19 +31,19 @@ _EDITS = {"replace": "replacement", "insert": "insertion", "delete": "deletion"}
 
 
 class Combination(NamedTuple):
-    """The transforms that are made together."""
+    """The transforms that are applied together."""
 
     kinds: Int[Any, "b together"]
     amounts: Float[Any, "b together"]
 
     def spread(self, count: int) -> Amounts:
-        """Returns the amount of each of so many kinds."""
+        """Returns the total amount of each of `count` kinds of transform."""
         own = self.kinds[..., None] == np.arange(count, dtype=np.int32)[None, None]
         return (own * self.amounts[..., None]).sum(axis=1).clip(-1, 1)
 
 
 class Transformed(Attack):
-    """Holds a transform in each of `together` places, and changes one place a step.
+    """Hill-climbs over a combination of `together` transforms, and changes one of them at each step.
 
     A first attempt fills them in turn, trying every transform at both its limits. A later one draws them.
     """
@@ -136,7 +136,7 @@ class TextWalk(NamedTuple):
 
 
 class Mutated(Attack):
-    """Takes one of the fuzzers' mutations of a text at each step."""
+    """Hill-climbs over texts, with one of the fuzzers' mutations at each step."""
 
     blind = True
 
@@ -186,14 +186,14 @@ class Mutated(Attack):
 
 
 class Alignment(NamedTuple):
-    """A seed and a text, token beside token. An insertion or a deletion stands beside `NO_TOKEN`."""
+    """A seed and a text, aligned token by token. An insertion or a deletion is paired with `NO_TOKEN`."""
 
     old: Int[Array, "b places"]
     new: Int[Array, "b places"]
 
 
 class Edited(Mutated):
-    """Mutates with a `TextMutator`, whose genomes tell what was edited. A part is a run of like edits."""
+    """Hill-climbs with a `TextMutator`, whose genomes record the edits. It shrinks by runs of like edits."""
 
     drops = 16
 

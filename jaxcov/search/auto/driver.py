@@ -1,4 +1,4 @@
-"""The host's side of `auto`: it sets each round's limits, confirms its failures, and changes the window."""
+"""The host's side of `auto`, which sets each round's limits, confirms failures, and loads the next seeds."""
 
 import math
 from collections import Counter
@@ -153,7 +153,7 @@ class AutoDriver(ConfirmingDriver):
         return Counter({name: int(own.any(axis=0).sum()) for name, own in flags.items()})
 
     def _reopen(self, rows: Int[np.ndarray, " b"], families: Int[np.ndarray, " b"]) -> None:
-        """Queues seeds again whose failure was not confirmed. It may have ended another first attempt."""
+        """Requeues the seeds whose failure was not confirmed, which may have ended other first attempts."""
         queue = self.windows.queue
         queue.open[families if self.engine.apart else slice(None), rows] = True
         distance = queue.distance[:, rows]

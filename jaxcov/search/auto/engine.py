@@ -139,7 +139,7 @@ class AutoEngine(Engine):
         return shard._replace(contents=contents, outcome=outcome, taken=shard.taken + 1), scratch
 
     def _update_queue(self, queue: SeedQueue, shard: StageBatch) -> tuple[SeedQueue, Bool[Array, " b"]]:
-        """Notes what a step of an attack has shown. Also flags the first slot to fail each seed."""
+        """Records what a step of an attack has shown, and flags the first slot to fail each seed."""
         count, outcome, seed = len(self.families), shard.outcome, shard.seed
         family, attacked = shard.stage % count, (outcome.spent > 0) & (shard.stage < count)
         failed = attacked & (outcome.status == FAILED) & queue.open[family, seed]
@@ -227,7 +227,7 @@ class AutoEngine(Engine):
         return stage, deals * jnp.minimum(available[stage], left).clip(0, size), steps, has_work.any()
 
     def _deal(self, state: AutoState, shard: StageBatch) -> tuple[AutoState, StageBatch]:
-        """Gives a shard the slots that wait at one stage, and new attempts in the room that they leave."""
+        """Fills a shard with the slots that wait at one stage, and with new attempts in any room left."""
         count, size, table, queue = len(self.families), self.batch_size, state.table, state.queue
         most_attempts = self._limit_attempts(state)
         stage, slots, steps, has_work = self._choose_stage(state, queue.count_ready(most_attempts))

@@ -1,4 +1,4 @@
-"""What one attempt on a seed is told, and the margin that it ascends."""
+"""The settings of one attempt on a seed, and the margin that it ascends."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -30,7 +30,7 @@ class Attempt(NamedTuple):
 
 @jax.custom_jvp
 def _with_slope(value: Float[Array, " b"], of: Float[Array, " b"]) -> Float[Array, " b"]:
-    """`value`, with the gradient of another, which then need not be computed itself."""
+    """Returns `value` with the gradient of `of`, whose own value then need not be computed."""
     return value
 
 

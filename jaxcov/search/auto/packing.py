@@ -1,4 +1,4 @@
-"""Pytrees of rows as one matrix of words. Rows of any structure then fit one table, and move in one copy."""
+"""Packs a pytree of rows into a matrix of 32-bit words, so that any rows fit one table and move at once."""
 
 import itertools
 import math

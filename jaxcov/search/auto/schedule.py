@@ -1,4 +1,4 @@
-"""Who gets the next attempt: which family of changes, and which seeds. It reads no clock."""
+"""Decides which family of changes and which seeds get the next attempts. It reads no clock."""
 
 from typing import Any, NamedTuple
 
@@ -30,7 +30,10 @@ class BanditStats(NamedTuple):
         return BanditStats(self.cost + cost, self.recent * (self.cost / (self.cost + cost)) ** 2 + found)
 
     def choose_family(self, has_work: Bool[Array, " families"], *, apart: bool) -> Int[Array, ""]:
-        """Returns the one that has lately found most for its cost. One more find keeps a dry one in play."""
+        """Returns the family that has lately found the most for its cost.
+
+        Each is credited with one more find, so that a family which has found nothing stays in play.
+        """
         best = jnp.where(has_work, (self.recent + 1) / self.cost, -1).argmax()
         costs = jnp.where(has_work, self.cost, jnp.inf)
         is_starved = apart & (costs.min() < _LEAST_SHARE * jnp.where(has_work, self.cost, 0).sum())
@@ -48,7 +51,7 @@ class PatienceStats(NamedTuple):
         return cls(np.zeros((families, _LATEST), np.float32), np.zeros(families, np.int32))
 
     def add(self, family: Any, needed: Float[Array, " b"], found: Bool[Array, " b"]) -> "PatienceStats":
-        """Leaves out the failures at the first step, which need none and would drag the estimate down."""
+        """Records the patience of new failures, except at a first step, which would lower the estimate."""
         counts = found & (needed > 0)
         ranks = counts.cumsum(dtype=jnp.int32)
         places = jnp.where(counts & (ranks <= _LATEST), (self.added[family] + ranks) % _LATEST, _LATEST)
@@ -58,7 +61,10 @@ class PatienceStats(NamedTuple):
         )
 
     def estimate(self, family: Any) -> Float[Array, ""]:
-        """Returns twice what three in four needed. Where that cuts many off, those that pass raise it."""
+        """Returns twice the patience that three in four recent failures needed.
+
+        Where that cuts many attempts off, those that still succeed raise it.
+        """
         count = jnp.minimum(self.added[family], _LATEST)
         usual = lax.top_k(self.needed[family], _LATEST // 4)[0][(count - 1) // 4]
         return jnp.where(count < _FEW, 1.0, jnp.maximum(2 * usual, _LEAST_PATIENCE))
@@ -87,7 +93,7 @@ class SeedQueue(NamedTuple):
         return self.open & (self.distance == np.inf)
 
     def rank(self, most_attempts: Int[Any, " families"]) -> Float[Any, "families seeds"]:
-        """Returns priorities, least first, for NumPy and JAX arrays alike. A seed that must wait has inf.
+        """Returns priorities, lowest first, for NumPy and JAX arrays alike. A seed that must wait has inf.
 
         Each seed comes once, and then those that came closest for the attempts that they have had.
         """

@@ -19,7 +19,7 @@ class Room(NamedTuple):
 
 
 class Shrinking(NamedTuple):
-    """How far the shrinking of each failure has come. It starts from zeros."""
+    """The progress of shrinking each failure, which starts from zeros."""
 
     drops: Int[Any, " b"]  # tries at leaving out a part
     needed_parts: Int[Any, " b"]  # the first so many cannot be left out

@@ -46,7 +46,7 @@ class SeedRows(NamedTuple):
 
 
 class Orders(NamedTuple):
-    """What the slots of a batch are to do."""
+    """The instructions for the slots of a batch."""
 
     valid: Bool[Any, " b"]
     seeds: SeedRows
@@ -56,7 +56,7 @@ class Orders(NamedTuple):
 
 
 class Contents(NamedTuple):
-    """What a slot holds. All zeros are a new attempt. The attack's own memory is in words."""
+    """The state that a slot holds. All zeros are a new attempt. The attack's memory is packed in words."""
 
     progress: Progress
     shrinking: Shrinking
@@ -125,7 +125,7 @@ class Families(PyTreeNode):
         return self.attacks[family].start(self.searches[family].domain, x, seeds.encoded[family])
 
     def describe_contents(self, seeds: SeedRows) -> Contents:
-        """Returns no rows of contents, which have the shapes and types of those for such seeds."""
+        """Returns empty contents, with the shapes and types of those for such seeds."""
         starts = jax.eval_shape(lambda seeds: [self._start(i, seeds) for i in range(len(self))], seeds)
         search, ints, floats = self.searches[0], np.zeros(0, np.int32), np.zeros(0, np.float32)
         own = np.zeros((0, max(map(count_words, starts))), np.int32)
@@ -179,7 +179,7 @@ class Families(PyTreeNode):
     def _pass_forward(
         self, stage: Any, orders: Orders, contents: Contents
     ) -> tuple[Contents, Bool[Array, " b"]]:
-        """Takes a step of the blind attack or of any shrinking, which so share one compiled model."""
+        """Takes a step of the blind attack or of any shrinking, so that they share a compiled model."""
         search, seeds, (progress, shrinking) = self.searches[0], orders.seeds, contents
         shrinks, proposers = (
             stage >= len(self),

@@ -41,7 +41,7 @@ class Transforms(PyTreeNode, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def told(self, domain: Domain, kind: str, amount: float) -> str:
-        """How much that is, with its unit."""
+        """Returns an amount of one kind of transform as text, with its unit."""
 
     def bound(self, domain: Domain) -> str:
         return ", ".join(f"{kind} {self.told(domain, kind, 1).replace('+', '±')}" for kind in self.kinds)
@@ -59,7 +59,7 @@ def _blurred(images: Float[Array, "b h w c"], deviation: Float[Array, " b"]) -> 
 
 
 class ImageTransforms(Transforms):
-    """One affine map about the centre, with the edge carried outwards; then blur, contrast and brightness."""
+    """Applies one affine map about the centre, repeating the edge, then blur, contrast and brightness."""
 
     strength: float
 
@@ -92,7 +92,7 @@ class ImageTransforms(Transforms):
 
 
 class SoundTransforms(Transforms):
-    """The fuzzers' gain, noise and speed, each at the level nearest to its amount."""
+    """Applies the fuzzers' gain, noise and speed, each at the level nearest to its amount."""
 
     mutator: audio.AudioMutator
 

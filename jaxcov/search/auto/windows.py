@@ -1,4 +1,4 @@
-"""The seeds that are on the device. Data that is too large for it goes there a window at a time."""
+"""Chooses the seeds that are on the device. Data that is too large for it goes there a window at a time."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -58,7 +58,7 @@ class Windows:
         return SeedRows(self._domain.packed(x), self.data.take_fixed(rows), given, key, encoded)
 
     def read_seeds(self) -> SeedRows:
-        """Returns the window's seeds, filled up with zeros."""
+        """Returns the window's seeds, padded with zeros."""
         seeds, step = make_zeros(self._like, self.size), max(_READ_VALUES // self._domain.size, 1)
         for start in range(0, len(self.rows), step):
             parts = jax.tree.leaves(self._read(self.rows[start : start + step]))
@@ -67,7 +67,7 @@ class Windows:
         return seeds
 
     def read_queue(self) -> SeedQueue:
-        """Returns the window's part of the queue, filled up with closed seeds."""
+        """Returns the window's part of the queue, padded with closed seeds."""
         padding = (0, 0), (0, self.size - len(self.rows))
         return SeedQueue._make(np.pad(part[:, self.rows], padding) for part in self.queue)
 
@@ -76,7 +76,7 @@ class Windows:
             whole[:, self.rows] = part[:, : len(self.rows)]
 
     def choose_next(self, required: Bool[np.ndarray, " families"]) -> int:
-        """Moves on to the next window, which is empty if no seed is left. Returns a seed's most attempts."""
+        """Moves to the next window, which is empty if no seed is left. Returns the attempts allowed."""
         lacking = self.queue.lacks_first_attempt[required].any(axis=0)[self._order]
         if lacking.any():
             self.rows = self._order[lacking][: self.size]

@@ -55,7 +55,7 @@ def _resampled(sound: Sound, percent: Int[Array, ""]) -> Sound:
 
 
 def _total(values: Sound) -> Float[Array, ""]:
-    """Neighbours are added in pairs, so that zeros at the end cannot change even the rounding."""
+    """Sums by adding neighbours in pairs, so that zeros at the end cannot change even the rounding."""
     while len(values) > 1:
         values = jnp.pad(values, (0, len(values) % 2))
         values = values[::2] + values[1::2]
@@ -184,7 +184,9 @@ def audio_mutator(
     gain: float = 6.0,
     speed: float = 0.1,
 ) -> AudioMutator:
-    """`snr` is a ratio in decibels, or the least and the greatest. `gain`, in decibels too, and `speed`, as a
+    """Returns a mutator of sound, by default with all its mutations.
+
+    `snr` is a ratio in decibels, or the least and the greatest. `gain`, in decibels too, and `speed`, as a
     share, are the most by which those change either way.
     """
     if domain.kind != AUDIO:

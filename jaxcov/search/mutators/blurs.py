@@ -41,7 +41,7 @@ def _middle(a: Array, b: Array, c: Array) -> Array:
 
 
 class _Framed:
-    """With a border and flattened, so that each neighbour is a shifted slice and every loop is long."""
+    """An image with a border, flattened, so that each neighbour is a shifted slice and every loop is long."""
 
     def __init__(self, image: Image, border: Any) -> None:
         (channels, self.height, self.width), self.stride = image.shape, image.shape[2] + 2 * _REACH

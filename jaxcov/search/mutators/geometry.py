@@ -17,12 +17,12 @@ def translations(offsets: list[tuple[int, int]]) -> Maps:
 
 
 def shears(factors: list[float]) -> Maps:
-    """Moves (x, y) to (x − f·y, y)."""
+    """Returns the maps that move (x, y) to (x − f·y, y), one for each factor f."""
     return np.array([[[1, factor, 0], [0, 1, 0]] for factor in factors])
 
 
 def rotations(degrees: list[int], height: int, width: int) -> Maps:
-    """Turns anticlockwise about (width/2, height/2)."""
+    """Returns the maps that turn an image anticlockwise about (width/2, height/2)."""
     cos, sin, centre = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), np.array([width, height]) / 2
     turns = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
     return np.concatenate([turns, (centre - turns @ centre)[..., None]], axis=2)

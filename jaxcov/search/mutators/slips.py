@@ -58,7 +58,7 @@ def misspelt(word: str, vocabulary: Vocabulary) -> str:
 
 
 class WordSlips(Slips):
-    """A word becomes the unknown token, as a typo makes it, or itself in another case, or a synonym."""
+    """Replaces a word with the unknown token, as a typo would, or with another letter case or a synonym."""
 
     table: Int[Any, "tokens codes"]  # filled up with NO_TOKEN
     padding: float | None = struct.field(pytree_node=False)
@@ -110,8 +110,11 @@ def _shifted(rows: Array, by: int, fill: Any) -> Array:
 
 
 class CharacterSlips(Slips):
-    """Inside a word two letters are swapped, or one is doubled or dropped. A word may also begin in the
-    other case, and a space may be doubled. Digits, and the first and last letters of a word, stay."""
+    """Makes typos in a text of characters.
+
+    Inside a word two letters are swapped, or one is doubled or dropped. A word may also begin in the other
+    case, and a space may be doubled. Digits, and the first and last letters of a word, stay.
+    """
 
     letters: Bool[Any, " tokens"]
     other_case: Int[Any, " tokens"]  # or NO_TOKEN

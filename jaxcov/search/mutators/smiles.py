@@ -30,7 +30,7 @@ class SmilesGenomes(NamedTuple):
 
 
 def _molecule(smiles: str) -> Any:
-    """Parses it, or returns None. RDKit would skip some characters, and take a last word for a name."""
+    """Parses a SMILES string strictly, or returns None. RDKit would skip characters, and read a name."""
     from rdkit import Chem, rdBase
 
     if not (smiles and smiles.isascii() and smiles.isprintable()) or " " in smiles:
@@ -56,7 +56,7 @@ def _parts(vocabulary: Vocabulary, tokens: Tokens) -> tuple[list[int], str, list
 
 
 class SmilesMutator(TokenMutator):
-    """The mutants of one parent differ from each other too. A seed that is no molecule has none."""
+    """Respells a molecule, differently for each mutant of a parent. A seed that is no molecule has none."""
 
     vocabulary: Vocabulary = struct.field(pytree_node=False)
     usable: frozenset[int] = struct.field(pytree_node=False)

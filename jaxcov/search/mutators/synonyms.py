@@ -1,4 +1,4 @@
-"""Which tokens a mutation may change, and into what: by the user's table, or by nearness in an embedding."""
+"""Decides which tokens a mutation may change, and into what: by the user's table, or by an embedding."""
 
 import itertools
 import json
@@ -43,7 +43,7 @@ def _folded(word: str) -> str:
 
 
 def _where(vocabulary: Vocabulary, test: Callable[[str], bool], size: int) -> Flags:
-    """A model may have more tokens than its vocabulary, or fewer."""
+    """Flags the tokens that pass a test. A model's `size` may be larger or smaller than its vocabulary."""
     flags = [test(token) for token in vocabulary.tokens[:size]]
     return np.array(flags + [False] * (size - len(flags)))
 
@@ -137,7 +137,7 @@ def _json_entries(text: str) -> Iterator[Entry]:
 
 
 def _words(cell: str, known: Container[str]) -> list[str]:
-    """A token is taken as it is. Anything else may be several, or be wrapped in quotation marks."""
+    """Splits a cell into words and unwraps their quotation marks, unless it is a known token as it stands."""
     if _folded(cell) in known:
         return [cell]
     if len(parts := _MARKS.split(cell, maxsplit=1)) > 1 and _folded(parts[1]) in known:
@@ -146,7 +146,7 @@ def _words(cell: str, known: Container[str]) -> list[str]:
 
 
 def _under_header(lines: Sequence[str], known: Container[str]) -> list[str] | None:
-    """If a header comes before any entry: the lines below it, with the word first and no other columns."""
+    """Returns the lines below a header as the word and its synonyms, or None if an entry comes first."""
     for number, line in enumerate(lines, 1):
         separator = max(SEPARATORS, key=line.count)
         names = [_folded(name.strip(_WRAPPING)) for name in line.split(separator)]
@@ -176,7 +176,7 @@ def _line_entries(text: str, known: Container[str]) -> list[Entry]:
 
 
 def _numbered(entries: Iterable[Entry]) -> Iterator[Entry]:
-    """From the first that begins with a number, nothing but numbers may follow."""
+    """Yields entries of token ids. From the first that begins with a number, only numbers may follow."""
     for word, synonyms in itertools.dropwhile(lambda entry: not entry[0].strip()[:1].isdigit(), entries):
         row = list(map(_folded, (word, *synonyms)))
         if wrong := [cell for cell in row if not _NUMBER.fullmatch(cell)]:
@@ -192,7 +192,7 @@ def _case(word: str) -> tuple[bool, bool]:
 
 
 def _spellings(vocabulary: Vocabulary | None, allowed: Flags) -> dict[str, dict[str, int]]:
-    """The allowed tokens by their spelling, under that spelling without its letter case."""
+    """Maps each case-folded word to its allowed spellings, and each of those to its token."""
     known: dict[str, dict[str, int]] = defaultdict(dict)
     for token in np.flatnonzero(allowed).tolist():
         word = vocabulary.tokens[token] if vocabulary else str(token)

@@ -30,7 +30,7 @@ TEXT_MUTATIONS = SYNONYM, INSERTION, SWAP, DELETION = "synonym", "insertion", "s
 
 
 class TextGenomes(NamedTuple):
-    """`was` aligns the text with its seed. No alignment takes fewer edits than the edit distance."""
+    """A text, aligned with its seed by `was`. No alignment takes fewer edits than the edit distance."""
 
     tokens: Tokens
     was: Tokens  # the seed's token in each place; NO_TOKEN where one was inserted
@@ -43,7 +43,7 @@ def _room(text: TextGenomes) -> Int[Array, "*b"]:
 
 
 def any_of(key: Key, allowed: Bool[Array, " length"]) -> tuple[Int[Array, ""], Bool[Array, ""]]:
-    """Draws an allowed place, and tells whether there is one. The row's length changes no place's lot."""
+    """Draws an allowed place, and tells whether there is one. Padding a row does not change the draw."""
     place = jnp.where(allowed, hashing.bits(key, allowed.shape) | 1, 0).argmax().astype(jnp.int32)
     return place, allowed[place]
 
@@ -57,7 +57,7 @@ def _next(row: Array, fill: Any) -> Array:
 
 
 class TextMutator(TokenMutator):
-    """A draw that changes nothing is drawn again, operator and all."""
+    """Applies EDA's operators to texts. A draw that changes nothing is made again, with a new operator."""
 
     synonyms: Synonyms
     counts: Int[Any, " tokens"]  # of each token's synonyms; −1 for a token that stays as it is

@@ -1,4 +1,4 @@
-"""What mutators of token rows share. A genome holds its tokens first, wherever the data has its padding."""
+"""The base of the mutators of token rows. A genome holds its tokens first, wherever the data is padded."""
 
 from typing import Any
 
@@ -28,13 +28,16 @@ def row_layout(domain: Domain, seeds: Rows | None) -> tuple[int | None, bool]:
 
 
 class TokenMutator(Mutator):
-    """Its genomes have the fields `tokens` and `left`, which says that the padding comes first."""
+    """A mutator whose genomes have the fields `tokens` and `left`, which says that padding comes first."""
 
     padding: int | None = struct.field(pytree_node=False)
     left: bool = struct.field(pytree_node=False)  # of a seed that has no padding to go by
 
     def unpadded(self, domain: Domain, x: Rows) -> tuple[Tokens, Bool[np.ndarray, " b"]]:
-        """Padding that does not reach the padded end stays, as a token that nothing may change."""
+        """Returns rows with their tokens first, and flags those that were padded on the left.
+
+        Padding that does not reach the padded end stays, as a token that nothing may change.
+        """
         x, places = domain.arranged(x).astype(np.int32), np.arange(domain.size)[None]
         real = x != self.padding
         left = real[:, -1] & (~real[:, 0] | self.left)
