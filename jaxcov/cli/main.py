@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jaxcov
 from jaxcov.cli.advice import fit_advice
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError, OutOfMemoryError, choose, explaining_memory
 from jaxcov.core.spelling import command_line
 
 DONE, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
@@ -56,18 +56,13 @@ def _dispatch(argv: Sequence[str]) -> int:
     given = flags.parse(argv[1:], arguments)
     common.cache_compilations()
     try:
-        return command.run(flags, *given)
+        with explaining_memory(*(name for name in ("batch_size", "shards", "rows") if name in flags.values)):
+            return command.run(flags, *given)
     except InputError as error:
         # A sweep passes its flags on to another command.
         raise (
             error if argv[0].lower() == "sweep" else InputError(fit_advice(str(error), set(flags.values)))
         ) from None
-    except (MemoryError, RuntimeError) as error:
-        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
-            raise
-        smaller = [f"--{name}" for name in ("batch_size", "shards", "rows") if name in flags.values]
-        advice = f"; give a smaller {' or '.join(smaller)}" if smaller else ""
-        raise InputError(f"the job does not fit in memory{advice}") from None
 
 
 @command_line()
@@ -76,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale lacks must not end a run
     try:
         return _dispatch(sys.argv[1:] if argv is None else argv)
-    except (InputError, OSError) as error:
+    except (InputError, OutOfMemoryError, OSError) as error:
         from jaxcov.core.terminal import printable
 
         print(f"jaxcov: {printable(error)}", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""The one error that bad usage or bad input raises."""
+"""The errors that tell the user what to change."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -34,6 +34,25 @@ def naming(**keywords: str) -> Iterator[None]:
     except InputError as error:
         error.renamed = keywords
         raise
+
+
+class OutOfMemoryError(MemoryError):
+    """Reports that a job ran out of the host's or the device's memory, and names the settings that help."""
+
+    def __str__(self) -> str:
+        return respell(super().__str__())
+
+
+@contextlib.contextmanager
+def explaining_memory(*settings: str) -> Iterator[None]:
+    """Decorates a job, so that running out of memory names these `settings` as the ones to lower."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        advice = f"; give a smaller {' or '.join(f'--{name}' for name in settings)}" if settings else ""
+        raise OutOfMemoryError(f"the job does not fit in memory{advice}") from error
 
 
 def choose(what: str, name: str, choices: Mapping[str, T]) -> T:

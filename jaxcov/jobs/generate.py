@@ -14,7 +14,7 @@ from jaxcov.backends import hosts
 from jaxcov.binding.checks import check_neurons
 from jaxcov.core import signals
 from jaxcov.core.clock import Clock
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.data.dataset import evenly_spaced
@@ -172,6 +172,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         return run
 
 
+@explaining_memory("batch_size", "shards", "rows")
 def generate(
     method: str,
     models: Sequence[Spec] | Spec,

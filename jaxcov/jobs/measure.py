@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxcov.backends import hosts
 from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.core import signals
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.terminal import counted
@@ -102,6 +102,7 @@ def _read_coverage(entry: dict[str, Any]) -> Coverage:
     return result._replace(layers=layers, sections=tuple(result.sections))
 
 
+@explaining_memory("batch_size", "shards", "rows")
 def measure(
     model: Spec,
     data: Data,
@@ -142,6 +143,7 @@ def measure(
     return measurement
 
 
+@explaining_memory("batch_size", "shards", "rows")
 def profile(model: Spec, data: Data, criteria: str | Sequence[str] = (), **settings: Any) -> Profile:
     """Returns what `model` does on its training `data`, for reuse as `measure(..., profile=)`.
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from jaxcov.backends import hosts
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError, choose, explaining_memory
 from jaxcov.core.files import PathLike, as_path, check_new, write_table
 from jaxcov.core.options import NAME, SEED, TEXT, Options, option
 from jaxcov.core.terminal import counted
@@ -135,6 +135,7 @@ def _table(data: Dataset, order: Order, columns: dict[str, Any]) -> tuple[list[s
     return list(cells), list(zip(*cells.values(), strict=True))
 
 
+@explaining_memory("batch_size", "shards", "rows")
 def prioritize(
     model: Spec,
     data: Data,

@@ -14,7 +14,7 @@ from jaxcov.binding.pairing import LEARNT, in_model_columns, load_paired, mask_p
 from jaxcov.binding.scalings import with_divisors, with_pixel_scale
 from jaxcov.binding.varying import InputOptions, choose_varied
 from jaxcov.core.domain import AUDIO, IMAGE, Batch, Domain
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.inputs import quote_names
 from jaxcov.core.options import refuse_unknown
@@ -102,6 +102,7 @@ def _record_scale(model: Model, subject: BoundModel, domain: Domain) -> Model:
     return model.with_preprocessing(divide=subject.divide)
 
 
+@explaining_memory("batch_size")
 def train(
     model: Model | PathLike,
     data: Data,

@@ -258,7 +258,7 @@ def test_detect(performed, tmp_path):
 def test_the_command_with_a_runs_flags_and_failing_points(base, performed, cli, tmp_path, monkeypatch):
     def add(self, *arguments, usual=Recorder.add):
         if self.plan.settings["steps"] == 3 and self.plan.settings["step"] == 0.5:
-            raise MemoryError("none left")
+            raise OSError("none left")
         return usual(self, *arguments)
 
     monkeypatch.setattr(Recorder, "add", add)
@@ -272,9 +272,9 @@ def test_the_command_with_a_runs_flags_and_failing_points(base, performed, cli, 
         "--grid=way=--step=0.02",
         f"--out={tmp_path / 's'}",
     )
-    assert status == 1 and errors == "jaxcov: 1 run failed at steps=3, way=long: MemoryError: none left\n"
+    assert status == 1 and errors == "jaxcov: 1 run failed at steps=3, way=long: OSError: none left\n"
     failed = table(tmp_path / "s/results.csv")[0]
-    assert (failed["n"], failed["failed"], failed["error"]) == ("0", "1", "MemoryError: none left")
+    assert (failed["n"], failed["failed"], failed["error"]) == ("0", "1", "OSError: none left")
     long, same, first = (
         json.loads((folder / "summary.json").read_text()) for folder in (*performed[2:], tmp_path / "first")
     )

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxcov.core.buffers import take_rows
 from jaxcov.core.domain import TEXT as TOKENS
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.options import Options, refuse_unknown
 from jaxcov.core.terminal import Terminal
@@ -108,6 +108,7 @@ def _save(path: Path, result: Detection, record: dict[str, Any], started: float)
     folder.write_summary(path, folder.summary("finished", counts | figures, seconds, [], record))
 
 
+@explaining_memory("rows", "profile_rows")
 def detect(
     model: Spec,
     data: Data,

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from jaxcov.backends import hosts
 from jaxcov.core import signals
 from jaxcov.core.clock import Clock
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.terminal import Terminal
@@ -106,6 +106,7 @@ def _run(job: MutationJob, directory: RunDirectory, clock: Clock, terminal: Term
     return MutationRun(summary, directory.path, table, job.mutant_set)
 
 
+@explaining_memory("batch_size", "shards", "rows")
 def mutate(
     model: Spec,
     data: Data,

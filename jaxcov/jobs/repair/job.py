@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcov.binding.bound_model import bind
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError, choose, explaining_memory
 from jaxcov.core.files import PathLike, as_path, check_new
 from jaxcov.core.options import Options, refuse_unknown
 from jaxcov.core.terminal import Terminal, counted
@@ -124,6 +124,7 @@ def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
         )
 
 
+@explaining_memory("batch_size", "round_seeds", "test_seeds")
 def repair(
     model: Spec,
     data: Data,
