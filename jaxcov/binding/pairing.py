@@ -21,6 +21,7 @@ from jaxcov.data.classes import check_folder_numbers
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.readers.streams import collect
 from jaxcov.data.loading import Data, read_data, unsourced
 from jaxcov.data.tokens.sequences import check_tokens
 from jaxcov.graph.graph import INPUT, Graph, MisfitError
@@ -251,7 +252,7 @@ def load_paired(
     """`settings` may hold others than those of the data and the domain."""
     outputs, task = OutputOptions.among(settings), task_named(TaskOptions.among(settings).task)
     asked = ask_for_outputs([open_model(spec, **preprocessing) for spec in specs], outputs)
-    options = DataOptions.among(settings)
+    data, options = collect(data), DataOptions.among(settings)
     asked = _fitting_several(asked, data, options, reading)
     # The labels may have to choose an output, and until they are read any output shows what a model takes.
     opened = _choosing(asked, task=task, provisional=True)

@@ -1,6 +1,7 @@
 """A model's named, typed inputs."""
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -75,6 +76,11 @@ def check_names(wanted: Iterable[str], given: Mapping[str, Any], what: str) -> N
             f"{what} has no array for the model's input{'s' if len(missing) > 1 else ''} "
             f"{quote_names(missing)}; it holds {quote_names(given) or 'nothing'}"
         )
+
+
+def is_instance(value: object, package: str, name: str) -> bool:
+    """Tests for a class of a package without importing it, since no instance exists before the import."""
+    return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
 def as_numpy(value: Any) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from numpy.typing import ArrayLike
 
@@ -18,6 +18,7 @@ from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.readers.arrays import is_snapshot
 from jaxcov.data.readers.objects import as_labels, from_object, with_labels
 from jaxcov.data.readers.sources import read_labels, read_source
+from jaxcov.data.readers.streams import collect
 from jaxcov.data.resizing import resized
 from jaxcov.data.settings import ANSWERS, DataOptions, Hint
 from jaxcov.data.several import select_inputs
@@ -27,7 +28,14 @@ from jaxcov.data.tokens.encoding import encoded
 from jaxcov.data.tokens.sequences import as_sequences, sequence_task, with_sequence_labels
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
-Data = Dataset | PathLike | ArrayLike | Mapping[str, Any] | tuple[Any, Any]
+
+class Indexed(Protocol):
+    """A data set in PyTorch's sense, which gives its rows by number."""
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+Data = Dataset | PathLike | ArrayLike | Iterable[Any] | Indexed
 
 _GEOMETRY = ("resize", "short_side", "channels")
 
@@ -166,7 +174,7 @@ def _opened(data: Data | Texts, options: DataOptions, wanted: InputSpec, trainin
     if isinstance(data, str | os.PathLike):
         opened = read_source(os.fspath(data), options, training, wanted)
     else:
-        opened = from_object(data, options, wanted)
+        opened = from_object(collect(data), options, wanted)
     return opened.noting(**options.only(*ANSWERS).given())
 
 

@@ -1,14 +1,16 @@
-"""Models that are Python objects: PyTorch and Flax modules, and functions that return them."""
+"""Models that are Python objects: Keras models, PyTorch and Flax modules, and functions that return them."""
 
 import importlib
 import re
 import sys
+import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.inputs import is_instance
 from jaxcov.graph.model_builder import ModelBuilder
 from jaxcov.importers.signatures import Signature
 
@@ -20,7 +22,7 @@ def is_factory(spec: str) -> bool:
 
 
 def call_factory(spec: str) -> Any:
-    """What the function package.module:function returns. The working folder is searched last.
+    """Calls the function package.module:function, and returns its model. The working folder is searched last.
 
     The name may also be that of a module, or of a tuple, that is made already.
     """
@@ -31,26 +33,25 @@ def call_factory(spec: str) -> Any:
         found: Any = importlib.import_module(module.removesuffix(".py"))
         for name in function.split("."):
             found = getattr(found, name)
-        is_made = isinstance(found, tuple) or any(_is(found, package, "Module") for package in _FRAMEWORKS)
-        return found if is_made else found()
+        is_made = isinstance(found, tuple) or any(is_instance(found, package, "Module") for package in _FRAMEWORKS)
+        return found if is_made or is_keras(found) else found()
     except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise InputError(f"--model={spec} failed with {type(error).__name__}: {error}") from error
 
 
-def _is(value: object, package: str, name: str) -> bool:
-    """Without importing the package, since an instance cannot exist before it is imported."""
-    return package in sys.modules and isinstance(value, getattr(sys.modules[package], name))
+def is_keras(value: object) -> bool:
+    return any(is_instance(value, package, "Model") for package in ("keras", "tf_keras"))
 
 
 @dataclass(frozen=True)
 class Live:
     name: str
-    module: Any  # PyTorch's, or Flax's as a `Pure`
+    module: Any  # Keras's, PyTorch's, or Flax's as a `Pure`
     example: Any
 
     @property
     def is_torch(self) -> bool:
-        return _is(self.module, "torch.nn", "Module")
+        return is_instance(self.module, "torch.nn", "Module")
 
 
 def _is_nested(part: Mapping[str, Any]) -> bool:
@@ -61,12 +62,12 @@ def _are_variables(part: Any, module: Any) -> bool:
     """Tells variables from an example, which is a flat dictionary under the names of parameters."""
     if not isinstance(part, Mapping):
         return False
-    is_linen = _is(module, "flax.linen", "Module") and callable(module)
+    is_linen = is_instance(module, "flax.linen", "Module") and callable(module)
     return _is_nested(part) or (is_linen and set(part).isdisjoint(Signature.of(module.__call__).names))
 
 
-def taken_apart(spec: Any) -> Live:
-    """From a module, or a tuple of it with its variables, an example or both."""
+def unpack_module(spec: Any) -> Live:
+    """Unpacks a module, or a tuple of a module with its variables, an example or both."""
     module, *rest = spec if isinstance(spec, tuple) and spec else (spec,)
     if isinstance(module, Live):
         return module
@@ -77,29 +78,47 @@ def taken_apart(spec: Any) -> Live:
     if max(len(variables), len(examples)) > 1:
         raise InputError("a module may come with one example batch and, for Flax linen, one set of variables")
     example, name = examples[0] if examples else None, type(module).__name__
-    if _is(module, "flax.linen", "Module"):
+    if is_instance(module, "flax.linen", "Module"):
         from jaxcov.importers.flax.linen import pure_linen
 
         return Live(name, pure_linen(module, variables[0] if variables else None), example)
     if variables:
         raise InputError(f"only a Flax linen module takes variables, got a {name}")
-    if _is(module, "flax.nnx", "Module"):
+    if is_instance(module, "flax.nnx", "Module"):
         from jaxcov.importers.flax.nnx import pure_nnx
 
         return Live(name, pure_nnx(module), example)
-    if _is(module, "torch.nn", "Module"):
+    if is_keras(module):
+        return Live(module.name, module, example)
+    if is_instance(module, "torch.nn", "Module"):
         return Live(name, module, example)
-    hint = "; save a Keras model with model.save('NAME.keras')" * _is(module, "keras", "Model")
     raise InputError(
-        f"a model is a path, a zoo name, a jaxcov.Model, or a PyTorch or Flax module, got a {name}{hint}"
+        f"a model is a path, a zoo name, a jaxcov.Model, a Keras model, or a PyTorch or Flax module, got a {name}"
     )
 
 
+def _open_keras(model: Any) -> ModelBuilder:
+    """Imports a Keras model from the file that it saves, so that one importer serves both."""
+    from jaxcov.importers.keras.container import read_keras
+    from jaxcov.importers.keras.reading import open_keras
+
+    if not model.built:
+        raise InputError(f"the Keras model {model.name} has no weights yet; call it on a batch first")
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            model.save(path := Path(folder, "model.keras"))
+        except Exception as error:  # the user's layers may raise anything
+            raise InputError(f"Keras cannot save {model.name}: {type(error).__name__}: {error}") from error
+        return open_keras(Path(model.name), None, read_keras(path))
+
+
 def open_live(spec: Any) -> tuple[ModelBuilder, str]:
-    """From what `taken_apart` takes. Also gives the module's name."""
+    """Imports whatever `unpack_module` takes, and returns its builder and its name."""
     from jaxcov.importers.writing.modules import defer_tying
 
-    live = taken_apart(spec)
+    live = unpack_module(spec)
+    if is_keras(live.module):
+        return _open_keras(live.module), live.name
     return _import_module(live)._replace(tying=defer_tying(live)), live.name
 
 

@@ -20,16 +20,16 @@ from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.tying import LazyWeightTying
 from jaxcov.graph.zoo.feedforward import PUBLISHED, ZOO, Architecture
 from jaxcov.graph.zoo.recurrent import RECURRENT
-from jaxcov.importers.live import call_factory, is_factory, open_live
+from jaxcov.importers.live import call_factory, is_factory, is_keras, open_live
 from jaxcov.importers.outputs import FIRST, Choice, OutputOptions, resolve_name
 from jaxcov.importers.units import takes_raw_values
 
-# A `Model`, what `--model` takes, a PyTorch or Flax module, or a tuple as `open_live` takes it.
+# A `Model`, what `--model` takes, a Keras model, a PyTorch or Flax module, or a tuple as `open_live` takes it.
 Spec = Any
 
 KINDS = (
     "a Keras .h5 or .keras file, an .onnx file, a .safetensors file saved by jaxcov, ARCH@FILE for Keras "
-    "weights alone, package.module:function that returns a PyTorch or Flax module, or one of "
+    "weights alone, package.module:function that returns a Keras, PyTorch or Flax model, or one of "
 ) + ", ".join([*ZOO, *RECURRENT])
 
 _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
@@ -244,7 +244,7 @@ def load_model(
     Each of `divide`, `mean`, `std` and `bgr` replaces what a saved model carries. A zoo architecture takes
     the preprocessing of its published weights unless any of them is given.
     """
-    if not isinstance(spec, Model | Opened | str | os.PathLike):
+    if not (isinstance(spec, Model | Opened | str | os.PathLike) or is_keras(spec)):
         given = (part for part in (params, example) if part is not None)
         spec, example = (*(spec if isinstance(spec, tuple) else (spec,)), *given), None
     elif params is not None:

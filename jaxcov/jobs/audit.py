@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.terminal import Terminal, counted
+from jaxcov.data.readers.streams import collect
 from jaxcov.data.loading import Data
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
@@ -60,6 +61,7 @@ def audit(
     options, terminal = RunOptions.among(settings), Terminal(not verbose)
     if not settings.get("resume"):
         check_free(as_path(out := out or free_name("audit")))
+    data = collect(data)
     inputs = load_inputs([model], data, labels, settings)
     if not auto.AutoSettings.among(settings).criterion:
         settings["criterion"] = criteria_for(

@@ -155,18 +155,18 @@ def _unflattened(values: int, sizes: Sequence[Size]) -> tuple[int, ...]:
     return next((shape for shape in shapes if math.prod(shape) == values), ())
 
 
-def _geometry(paths: Sequence[str], options: DataOptions, hint: Hint) -> tuple[Size, int]:
+def _geometry(find_stored: Callable[[], tuple[dict[Size, str], int]], options: DataOptions, hint: Hint) -> tuple[Size, int]:
     """Size and channels: as the user says, or as the model takes them, or as the files have them."""
     stored = None
     if hint and len(hint) == 1 and hint[0] and not (options.resize and options.channels):
-        stored = None if options.resize else _stored_as(paths)
+        stored = None if options.resize else find_stored()
         hint = _unflattened(hint[0], list(stored[0]) if stored else [options.resize or (0, 0)])
     height, width, channels = (*hint, 1)[:3] if hint and len(hint) in (2, 3) else (None, None, None)
     size = options.resize or ((height, width) if height and width else None)
     channels = options.channels or (channels if channels in (1, 3) else None)
     if size and channels:
         return size, channels
-    sizes, own_channels = stored or _stored_as(paths)
+    sizes, own_channels = stored or find_stored()
     if size is None and len(sizes) > 1:
         told = " but ".join(f"{path} is {h}×{w}" for (h, w), path in list(sizes.items())[:2])
         raise InputError(f"the images differ in size: {told}; give --resize=HEIGHT,WIDTH")
@@ -175,7 +175,7 @@ def _geometry(paths: Sequence[str], options: DataOptions, hint: Hint) -> tuple[S
 
 def read_images(paths: Sequence[str], options: DataOptions, hint: Hint) -> Dataset:
     """The files are decoded when their rows are taken."""
-    size, channels = _geometry(paths, options, hint)
+    size, channels = _geometry(lambda: _stored_as(paths), options, hint)
     check_crop(size, options.short_side)
     bit_depth = functools.cache(lambda: options.bit_depth or _full_depth(paths))
 
@@ -183,4 +183,27 @@ def read_images(paths: Sequence[str], options: DataOptions, hint: Hint) -> Datas
         return _decoded(paths[row], size, channels, options.short_side, bit_depth)
 
     x = lazy_rows(read, (len(paths), *size, channels), np.uint8, paths)
+    return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)
+
+
+def decode_image(image: Image.Image) -> UInt8[np.ndarray, "h w ..."]:
+    """Returns the grey or RGB pixels of an image that is open already."""
+    if _is_grey_and_deep(image):
+        raise InputError(f"an image of mode {image.mode} has more than 8 bits; give its values as an array")
+    is_grey = image.mode in ("1", "L", "LA")
+    return np.asarray(_opaque(image).convert("L" if is_grey else "RGB"))
+
+
+def fit_images(images: Sequence[UInt8[np.ndarray, "h w ..."]], options: DataOptions, hint: Hint) -> Dataset:
+    """Brings decoded images to one size and one number of channels, as `read_images` does files."""
+    sizes = {(image.shape[0], image.shape[1]): f"row {row}" for row, image in enumerate(images)}
+    stored = sizes, 3 if any(image.ndim == 3 for image in images) else 1
+    size, channels = _geometry(lambda: stored, options, hint)
+    check_crop(size, options.short_side)
+
+    def read(row: int) -> np.ndarray:
+        plain = Image.fromarray(images[row]).convert("L" if channels == 1 else "RGB")
+        return np.asarray(scaled(plain, size, options.short_side)).reshape(*size, channels)
+
+    x = lazy_rows(read, (len(images), *size, channels), np.uint8, None)
     return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)

@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.inputs import as_numpy, check_names
+from jaxcov.core.inputs import as_numpy, check_names, quote_names
 from jaxcov.core.task import find_task
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.readers.keys import named_labels
+from jaxcov.data.readers.keys import named_labels, unnamed_labels
+from jaxcov.data.readers.images import fit_images
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.several import arrange_inputs
 from jaxcov.data.tables.cells import SAMPLE_ROWS, Cells, is_wordy
@@ -28,14 +29,24 @@ from jaxcov.data.tokens.padding import NO_FILL, padded, stated_padding
 Rows = TypeVar("Rows", Dataset, Texts)
 
 
-def _converted(value: Any) -> np.ndarray:
-    """By what the value offers, so that no framework is imported."""
+class Collected(dict[Any, Any]):
+    """The columns of a stream that has been read: by name, or by position if its items were tuples."""
+
+    classes: Mapping[str, tuple[str, ...]] = {}  # the names of the numbers in a column, where they are known
+
+
+class Images(list[np.ndarray]):
+    """Decoded images, which may differ in their sizes and channels."""
+
+
+def to_array(value: Any) -> np.ndarray:
+    """Converts a value by the methods that it offers, so that no framework is imported."""
     if hasattr(value, "toarray"):
         value = value.toarray()
     elif np.ma.is_masked(value):
         value = value.astype(float).filled(np.nan)
     elif isinstance(value, list | tuple) and any(hasattr(row, "detach") for row in value):
-        value = list(map(_converted, value))
+        value = list(map(to_array, value))
     array = as_numpy(value)
     return array.astype(np.float32) if array.dtype.kind == "V" and "float" in array.dtype.name else array
 
@@ -45,7 +56,7 @@ def _stacked(rows: Any, what: str, kinds: str) -> np.ndarray:
     arrays = []
     for number, row in enumerate(rows):
         try:
-            arrays.append(_converted(row.tolist() if getattr(row, "dtype", None) == np.object_ else row))
+            arrays.append(to_array(row.tolist() if getattr(row, "dtype", None) == np.object_ else row))
         except ValueError:
             raise InputError(f"row {number} of the {what} is ragged: its parts differ in length") from None
         if arrays[-1].dtype.kind not in kinds:
@@ -59,7 +70,7 @@ def _stacked(rows: Any, what: str, kinds: str) -> np.ndarray:
 
 def _inputs(value: Any) -> np.ndarray:
     with contextlib.suppress(ValueError):
-        x = _converted(value)
+        x = to_array(value)
         if x.dtype.kind in "buif":
             return x
         if x.ndim == 0:
@@ -72,7 +83,7 @@ def _ragged(value: Any) -> list[np.ndarray] | None:
     if not isinstance(value, list | tuple) and getattr(value, "dtype", None) != np.object_:
         return None
     with contextlib.suppress(ValueError, TypeError):
-        rows = list(map(_converted, value))
+        rows = list(map(to_array, value))
         numbers = all(row.ndim in (1, 2) and row.dtype.kind in "buif" for row in rows)
         if numbers and len({row.shape[1:] for row in rows}) == 1 < len(set(map(len, rows))):
             return rows
@@ -143,7 +154,7 @@ def _label_array(value: Any, task: str | None) -> np.ndarray:
     if find_task(task).sequential and (rows := _ragged(value)):
         return padded(rows, NO_TOKEN, float)
     try:
-        y = _converted(value)
+        y = to_array(value)
     except ValueError:
         return _stacked(value, "labels", "buifU")
     holds_rows = y.dtype == object and y.ndim == 1 and any(np.ndim(label) for label in y)
@@ -157,7 +168,7 @@ def _is_pair(value: Any) -> bool:
     if isinstance(value[0], Mapping):
         return not isinstance(value[1], Mapping)
     try:
-        x, y = (part.shape if hasattr(part, "shape") else _converted(part).shape for part in value)
+        x, y = (part.shape if hasattr(part, "shape") else to_array(part).shape for part in value)
     except ValueError:
         return isinstance(value, tuple)  # ragged, which is reported by row
     if isinstance(value, tuple) and getattr(value[0], "dtype", None) == np.object_:
@@ -217,30 +228,105 @@ def _named_input(name: str, value: Any) -> np.ndarray:
         raise InputError(f"the input {name!r}: {str(error) or 'it must be rows of numbers'}") from None
 
 
-def _from_dictionary(value: Mapping[str, Any], options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
-    """Reads the model's inputs by their names, and labels from another key such as y or labels."""
-    others = {key: str(key).lower() for key in value if key not in wanted.inputs}
-    label = options.y_key if options.y_key in others else named_labels(others)
+def _holds_arrays(column: Any) -> bool:
+    """Tells whether each row of a column is an array, as against one number or one text."""
+    if isinstance(column, list | tuple):
+        return any(isinstance(row, list | tuple) or getattr(row, "ndim", 0) for row in column[:1])
+    return len(getattr(column, "shape", ())) > 1
+
+
+def _choose_inputs(
+    value: Mapping[Any, Any], label: Any, options: DataOptions, wanted: InputSpec
+) -> list[Any]:
+    """Returns the keys of the model's inputs, or none if the columns together are a table."""
     names = [key for key in value if key != label]
     if len(wanted.inputs) > 1 or not names:
         check_names(names := list(wanted.inputs) or ["x"], value, "the dictionary")
-    elif wanted.has_model:
-        names = [name for name in (*wanted.inputs, "x") if name in value][:1] or names
-    if len(names) == 1:
-        data = from_object(value[names[0]], options, wanted)
-    else:
-        data = Dataset(
-            **arrange_inputs({name: _named_input(name, value[name]) for name in names}, wanted.varied)
+        return names
+    if options.x_key:
+        check_names([options.x_key], value, "the data")
+        return [options.x_key]
+    if wanted.has_model and (named := [name for name in (*wanted.inputs, "x") if name in value]):
+        return named[:1]
+    if options.text_column:
+        return []
+    if len(names) == 1 or not (wanted.has_model or isinstance(value, Collected)):
+        return names
+    arrays = [key for key in names if _holds_arrays(value[key]) and key != options.label_column]
+    if len(arrays) > 1 and wanted.has_model:
+        raise InputError(f"the model takes one input, but the data holds {quote_names(arrays)}; choose with --x_key")
+    return names if len(arrays) > 1 else arrays
+
+
+def _with_column(data: Rows, value: Mapping[Any, Any], key: Any, wanted: InputSpec) -> Rows:
+    """Returns the data with that column as its labels."""
+    labels, classes = as_labels(value[key], wanted.task), getattr(value, "classes", {}).get(key)
+    if classes and (labels.y == -1).all():  # how Hugging Face marks a split whose labels are withheld
+        return data._replace(y=None) if isinstance(data, Texts) else dataclasses.replace(data, y=None)
+    return with_labels(data, labels._replace(classes=classes) if classes else labels)
+
+
+def _from_columns(value: Mapping[str, Any], options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
+    """Reads columns with one number or text in each row as a table, whose last row is no footer."""
+    import pandas as pd
+
+    columns = {name: column for name, column in value.items() if not _holds_arrays(column)}
+    try:
+        frame = pd.DataFrame({name: c if isinstance(c, list) else to_array(c) for name, c in columns.items()})
+    except ValueError as error:
+        raise InputError(f"the columns {quote_names(columns)} make no table: {error}") from None
+    data: Any = _from_frame(frame, dataclasses.replace(options, footer=options.footer or 0), wanted)
+    label = data.options.label_column
+    is_named = data.y is not None and label in getattr(value, "classes", {}) and not options.footer
+    return _with_column(data, value, label, wanted) if is_named else data
+
+
+def _name_parts(value: Collected, wanted: InputSpec) -> Collected:
+    """Names the parts of tuples: the model's inputs in their order, and then perhaps the labels."""
+    parts = [value[key] for key in value if isinstance(key, int)]
+    named = Collected({key: column for key, column in value.items() if not isinstance(key, int)})
+    names = () if named else wanted.inputs if len(wanted.inputs) > 1 else ("x",)
+    if len(parts) - len(names) not in (0, 1):
+        raise InputError(
+            f"each item of the data has {len(value)} parts, which are not the model's inputs and then the "
+            "labels; give (x, y), or a dictionary with each input under its name"
         )
-    if label is None or options.ignore_labels:
+    named.update(zip((*names, "y"), parts, strict=False))
+    return named
+
+
+def _from_dictionary(value: Mapping[Any, Any], options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
+    """Reads the model's inputs by their names, and labels from another key such as y or labels."""
+    if isinstance(value, Collected) and any(isinstance(key, int) for key in value):
+        if 0 in value and len(value) <= 2 and len(wanted.inputs) < 2:
+            data: Any = from_object(value[0], options, wanted)
+            return _with_column(data, value, 1, wanted) if 1 in value else data
+        value = _name_parts(value, wanted)
+    others = {key: str(key).lower() for key in value if key not in wanted.inputs}
+    asked = {name: key for name in ("y_key", "label_column") if (key := getattr(options, name)) in others}
+    label = next(iter(asked.values())) if asked else named_labels(others)
+    if not (names := _choose_inputs(value, label, options, wanted)):
+        told = dataclasses.replace(options, label_column=options.label_column or label)
+        return _from_columns(value, told, wanted).noting(**asked)
+    if len(names) == 1:
+        data = from_object(value[names[0]], options, wanted).noting(x_key=options.x_key)
+    else:
+        arrays = {name: _named_input(name, value[name]) for name in names}
+        data = Dataset(**arrange_inputs(arrays, wanted.varied))
+    if options.ignore_labels:
         return data
-    labelled: Any = data.noting(y_key=label) if label == options.y_key else data
-    return with_labels(labelled, as_labels(value[label], wanted.task))
+    if label is None and wanted.seeks_labels and isinstance(value, Collected):
+        rest = {key: value[key] for key in others if key not in names and isinstance(value[key], np.ndarray)}
+        label = unnamed_labels(others, {k: v for k, v in rest.items() if v.ndim == 1}, None, wanted, False)
+    return data if label is None else _with_column(data.noting(**asked), value, label, wanted)
 
 
 def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
+    """Reads data that is held in memory. A stream must have been collected."""
     if isinstance(value, Mapping):
         return _from_dictionary(value, options, wanted)
+    if isinstance(value, Images):
+        return fit_images(value, options, wanted.shape)
     if isinstance(value, tuple) and len(value) == 2 and (texts := _texts(value[0])):
         return with_labels(Texts(texts), as_labels(value[1], wanted.task))
     if texts := _texts(value):
@@ -257,5 +343,5 @@ def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         return Dataset(_inputs(value))
     except TypeError:
         raise InputError(
-            f"cannot read data from a {type(value).__name__}; give a path, array, tensor, frame or list"
+            f"cannot read data from a {type(value).__name__}; give a path, array, tensor, frame, list or iterable of batches"
         ) from None

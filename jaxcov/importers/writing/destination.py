@@ -16,7 +16,7 @@ from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Batches, Model
 from jaxcov.graph.module import Params
 from jaxcov.graph.tying import describe_frozen
-from jaxcov.importers.live import Live, call_factory, is_factory, taken_apart
+from jaxcov.importers.live import Live, call_factory, is_factory, is_keras, unpack_module
 from jaxcov.importers.loading import Opened, Spec, open_model, split_spec
 from jaxcov.importers.writing.modules import open_module_store
 from jaxcov.importers.writing.origins import find_origins
@@ -49,13 +49,18 @@ class _NativeStore(WeightStore):
 def pin_spec(spec: Spec) -> Spec:
     """Returns the spec with its module already made, since a factory may draw new weights each time."""
     if isinstance(spec, str) and is_factory(spec):
-        return replace(taken_apart(call_factory(spec)), name=spec.rpartition(":")[2])
-    return spec if isinstance(spec, Model | Opened | str | os.PathLike) else taken_apart(spec)
+        return replace(unpack_module(call_factory(spec)), name=spec.rpartition(":")[2])
+    return spec if isinstance(spec, Model | Opened | str | os.PathLike) else unpack_module(spec)
+
+
+def _is_module(spec: Spec) -> bool:
+    """Tells whether the weights go back into a PyTorch or Flax module. A live Keras model has no file."""
+    return isinstance(spec, Live) and not is_keras(spec.module)
 
 
 def _open_store(spec: Spec, model: Model) -> WeightStore:
     shape, source = model.graph.source_sizes, model.source
-    if isinstance(spec, Live):
+    if _is_module(spec):
         return open_module_store(spec, model.graph, model.output)
     if not (source and source.sha256) or source.checksum != model.checksum():
         return _NativeStore(model)
@@ -96,7 +101,7 @@ class Destination:
             frozen = describe_frozen(self.origins.list_frozen())
             raise InputError(f"no weight of {model.name} can be written back. {frozen}")
         self.tying = self.origins.tying()
-        if not isinstance(spec, Live):  # a module's own weight tying is the one just found
+        if not _is_module(spec):  # a module's own weight tying is the one just found
             self.tying = self.tying.combine(model.find_tying())
 
     def _verify(self, path: Path, params: Params, x: Batches, rounding: float) -> Params:

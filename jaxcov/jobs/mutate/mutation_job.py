@@ -10,6 +10,7 @@ from jaxcov.core.buffers import take_rows
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike
 from jaxcov.core.terminal import Terminal
+from jaxcov.data.readers.streams import collect
 from jaxcov.data.loading import Data
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.mutate import report
@@ -71,7 +72,9 @@ class MutationJob:
         self._given = list(settings)
         settings = inherit_settings(self.earlier, settings) if self.earlier else settings
         self.choice, self.least = ChoiceOptions.among(settings), SkillOptions.among(settings).min_accuracy
-        max_gap = JobOptions.among(settings).max_gap
+        max_gap, data = JobOptions.among(settings).max_gap, collect(data)
+        if "profile" in settings:
+            settings = settings | {"profile": collect(settings["profile"])}
         self.inputs = load_inputs([model], data, labels, settings, deep=False)
         usual = [MODEL, RECURRENT] if self.inputs.models[0].graph.recurrent else [MODEL]
         self.operators = (
