@@ -21,8 +21,8 @@ from jaxcov.data.classes import check_folder_numbers
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.readers.streams import collect
 from jaxcov.data.loading import Data, read_data, unsourced
+from jaxcov.data.readers.streams import collect
 from jaxcov.data.tokens.sequences import check_tokens
 from jaxcov.graph.graph import INPUT, Graph, MisfitError
 from jaxcov.graph.model import Model

@@ -33,7 +33,9 @@ def call_factory(spec: str) -> Any:
         found: Any = importlib.import_module(module.removesuffix(".py"))
         for name in function.split("."):
             found = getattr(found, name)
-        is_made = isinstance(found, tuple) or any(is_instance(found, package, "Module") for package in _FRAMEWORKS)
+        is_made = isinstance(found, tuple) or any(
+            is_instance(found, package, "Module") for package in _FRAMEWORKS
+        )
         return found if is_made or is_keras(found) else found()
     except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise InputError(f"--model={spec} failed with {type(error).__name__}: {error}") from error
@@ -93,7 +95,7 @@ def unpack_module(spec: Any) -> Live:
     if is_instance(module, "torch.nn", "Module"):
         return Live(name, module, example)
     raise InputError(
-        f"a model is a path, a zoo name, a jaxcov.Model, a Keras model, or a PyTorch or Flax module, got a {name}"
+        f"a model is a path, a zoo name, a jaxcov.Model, or a Keras, PyTorch or Flax model, got a {name}"
     )
 
 

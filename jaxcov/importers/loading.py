@@ -24,7 +24,7 @@ from jaxcov.importers.live import call_factory, is_factory, is_keras, open_live
 from jaxcov.importers.outputs import FIRST, Choice, OutputOptions, resolve_name
 from jaxcov.importers.units import takes_raw_values
 
-# A `Model`, what `--model` takes, a Keras model, a PyTorch or Flax module, or a tuple as `open_live` takes it.
+# A `Model`, what `--model` takes, a Keras, PyTorch or Flax model, or a tuple as `unpack_module` takes it.
 Spec = Any
 
 KINDS = (

@@ -7,8 +7,8 @@ from numpy.typing import ArrayLike
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.terminal import Terminal, counted
-from jaxcov.data.readers.streams import collect
 from jaxcov.data.loading import Data
+from jaxcov.data.readers.streams import collect
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.generate import generate

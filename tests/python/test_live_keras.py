@@ -50,5 +50,7 @@ def test_jobs_take_it_and_their_runs_replay_without_it(net, tmp_path):
     assert jaxcov.replay(tmp_path / "run").ok and jaxcov.replay(run, models=[net]).ok
     assert jaxcov.mutate(net, X, y, operators="gf", mutants=2).summary["mutants"] == 2
     quick = {"method": "fgsm", "linf": 1, "rounds": 1, "epochs": 1}
-    repaired = jaxcov.repair(net, X[:10], y[:10], profile=(X[10:], y[10:]), out=tmp_path / "m.safetensors", **quick)
+    repaired = jaxcov.repair(
+        net, X[:10], y[:10], profile=(X[10:], y[10:]), out=tmp_path / "m.safetensors", **quick
+    )
     np.testing.assert_allclose(jaxcov.load_model(repaired.path)(X), repaired.model(X), atol=1e-6)

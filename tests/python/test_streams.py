@@ -70,7 +70,10 @@ def read(data, model=MODEL, **settings):
 SOURCES = {
     "shuffled": lambda: loaders.DataLoader(PAIRS, 4, shuffle=True, drop_last=True),
     "own collation": lambda: loaders.DataLoader(
-        PAIRS, 4, shuffle=True, collate_fn=lambda rows: dict(zip("xy", loaders.default_collate(rows), strict=True))
+        PAIRS,
+        4,
+        shuffle=True,
+        collate_fn=lambda rows: dict(zip("xy", loaders.default_collate(rows), strict=True)),
     ),
     "batch sampler": lambda: loaders.DataLoader(PAIRS, batch_sampler=[range(7), range(7, 10)]),
     "records in a loader": lambda: loaders.DataLoader(Records(), 3, shuffle=True),
@@ -106,7 +109,11 @@ def test_all_rows_come_in_order(make):
 
 
 def test_inputs_alone_with_labels_apart():
-    for source in (iter(np.split(X, 2)), iter(X), loaders.DataLoader(loaders.TensorDataset(torch.tensor(X)), 4)):
+    for source in (
+        iter(np.split(X, 2)),
+        iter(X),
+        loaders.DataLoader(loaders.TensorDataset(torch.tensor(X)), 4),
+    ):
         data = jaxcov.load_data(source, Y)
         assert data.x.dtype == np.float32 and (data.x == X).all() and (data.y == Y).all()
 
@@ -120,15 +127,26 @@ def test_a_loader_keeps_its_subset_and_draws_no_random_number():
 def test_several_inputs_by_name_or_in_the_models_order():
     model, arrays, y = several_inputs.make_model(), several_inputs.make_data(6), np.arange(6) % 3
     tensors = loaders.TensorDataset(*map(torch.tensor, (*arrays.values(), y)))
-    for source in (tensors, iter([(arrays, y)]), iter([(tuple(arrays.values()), y)]), iter([arrays | {"y": y}])):
+    for source in (
+        tensors,
+        iter([(arrays, y)]),
+        iter([(tuple(arrays.values()), y)]),
+        iter([arrays | {"y": y}]),
+    ):
         data = read(source, model, vary="image")
         np.testing.assert_equal(data.named_arrays(), arrays)
         assert (data.y == y).all()
 
 
 def test_images_are_fitted_to_the_model_as_their_files_are(tmp_path):
-    rng, model = np.random.default_rng(0), dense_model((np.ones((48, 2)), np.zeros(2), "softmax"), shape=(4, 4, 3))
-    images = [Image.fromarray(rng.integers(256, size=size, dtype=np.uint8)) for size in [(6, 9, 3), (5, 5), (4, 4, 4)]]
+    rng, model = (
+        np.random.default_rng(0),
+        dense_model((np.ones((48, 2)), np.zeros(2), "softmax"), shape=(4, 4, 3)),
+    )
+    images = [
+        Image.fromarray(rng.integers(256, size=size, dtype=np.uint8))
+        for size in [(6, 9, 3), (5, 5), (4, 4, 4)]
+    ]
     for number, image in enumerate(images):
         image.save(tmp_path / f"{number}.png")
     features = datasets.Features(image=datasets.Image(), label=datasets.ClassLabel(names=["dog", "cat"]))
@@ -142,10 +160,14 @@ def test_images_are_fitted_to_the_model_as_their_files_are(tmp_path):
         jaxcov.load_data(hub)
 
 
-@pytest.mark.parametrize("columns", [{"values": X}, dict(zip("abc", X.T, strict=True))], ids=["array", "table"])
+@pytest.mark.parametrize(
+    "columns", [{"values": X}, dict(zip("abc", X.T, strict=True))], ids=["array", "table"]
+)
 def test_class_names_keep_their_numbers_or_follow_the_models(columns):
     def named(*names, y=Y):
-        return datasets.Dataset.from_dict(columns | {"label": y}).cast_column("label", datasets.ClassLabel(names=names))
+        return datasets.Dataset.from_dict(columns | {"label": y}).cast_column(
+            "label", datasets.ClassLabel(names=names)
+        )
 
     stars = read(named("1", "2", "3"))
     assert (stars.y == Y).all() and stars.classes == ("1", "2", "3")
@@ -167,7 +189,7 @@ def test_texts_of_a_hub_set_or_a_loader():
 
 def test_batches_of_different_lengths_are_padded():
     data = read(iter([np.array([[3, 4]]), np.array([[5, 6, 7]])]), sequence_toys.text_classifier())
-    assert data.x[:, :4].tolist() == [[3, 4, 0, 0], [5, 6, 7, 0]]
+    assert data.x.tolist() == [[3, 4, 0], [5, 6, 7]]
 
 
 def test_keywords_choose_among_columns():
@@ -229,5 +251,7 @@ def test_a_run_on_hub_images_replays(tmp_path):
     rng = np.random.default_rng(0)
     model = dense_model((rng.normal(size=(16, 2)), np.zeros(2), "softmax"), shape=(4, 4, 1))
     images = [Image.fromarray(rng.integers(256, size=(6, 5 + row), dtype=np.uint8)) for row in range(6)]
-    run = jaxcov.generate("bim", model, datasets.Dataset.from_dict({"img": images}), linf=99, out=tmp_path / "run")
+    run = jaxcov.generate(
+        "bim", model, datasets.Dataset.from_dict({"img": images}), linf=99, out=tmp_path / "run"
+    )
     assert run.summary["findings"] and jaxcov.replay(tmp_path / "run").ok

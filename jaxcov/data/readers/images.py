@@ -155,7 +155,9 @@ def _unflattened(values: int, sizes: Sequence[Size]) -> tuple[int, ...]:
     return next((shape for shape in shapes if math.prod(shape) == values), ())
 
 
-def _geometry(find_stored: Callable[[], tuple[dict[Size, str], int]], options: DataOptions, hint: Hint) -> tuple[Size, int]:
+def _geometry(
+    find_stored: Callable[[], tuple[dict[Size, str], int]], options: DataOptions, hint: Hint
+) -> tuple[Size, int]:
     """Size and channels: as the user says, or as the model takes them, or as the files have them."""
     stored = None
     if hint and len(hint) == 1 and hint[0] and not (options.resize and options.channels):

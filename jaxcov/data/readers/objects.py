@@ -14,8 +14,8 @@ from jaxcov.core.task import find_task
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.readers.keys import named_labels, unnamed_labels
 from jaxcov.data.readers.images import fit_images
+from jaxcov.data.readers.keys import named_labels, unnamed_labels
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.several import arrange_inputs
 from jaxcov.data.tables.cells import SAMPLE_ROWS, Cells, is_wordy
@@ -254,7 +254,9 @@ def _choose_inputs(
         return names
     arrays = [key for key in names if _holds_arrays(value[key]) and key != options.label_column]
     if len(arrays) > 1 and wanted.has_model:
-        raise InputError(f"the model takes one input, but the data holds {quote_names(arrays)}; choose with --x_key")
+        raise InputError(
+            f"the model takes one input, but the data holds {quote_names(arrays)}; choose with --x_key"
+        )
     return names if len(arrays) > 1 else arrays
 
 
@@ -343,5 +345,6 @@ def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         return Dataset(_inputs(value))
     except TypeError:
         raise InputError(
-            f"cannot read data from a {type(value).__name__}; give a path, array, tensor, frame, list or iterable of batches"
+            f"cannot read data from a {type(value).__name__}; "
+            "give a path, array, tensor, frame, list or iterable of batches"
         ) from None

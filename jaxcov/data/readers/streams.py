@@ -83,7 +83,9 @@ def _open_loader(loader: Any) -> _Feed:
     if type(sampler) is data.SubsetRandomSampler:
         sampler = sorted(map(int, sampler.indices))
     elif is_iterable or (
-        type(sampler) is data.RandomSampler and not sampler.replacement and len(sampler) == len(loader.dataset)
+        type(sampler) is data.RandomSampler
+        and not sampler.replacement
+        and len(sampler) == len(loader.dataset)
     ):
         sampler = None
     # The default would turn rows that are Python lists into a list of columns.
@@ -161,10 +163,12 @@ class _Collector:
     def _batches(self) -> Iterator[dict[Any, Any]]:
         are_rows = self._feed.are_rows
         for number, item in enumerate(self._feed.items):
-            if not self._feed.has_end and (number >= MAX_ITEMS or self._offset + self._characters > MAX_BYTES):
+            if not self._feed.has_end and (
+                number >= MAX_ITEMS or self._offset + self._characters > MAX_BYTES
+            ):
                 raise InputError(
-                    f"the data has not ended after {MAX_ITEMS:,} items or {MAX_BYTES >> 30} GiB, so it may be "
-                    "endless; cut it with itertools.islice, or save it as an .npy file"
+                    f"the data has not ended after {MAX_ITEMS:,} items or {MAX_BYTES >> 30} GiB, "
+                    "so it may be endless; cut it with itertools.islice, or save it as an .npy file"
                 )
             parts = _split_item(item)
             if self._pieces and parts.keys() != self._pieces.keys():

@@ -114,7 +114,7 @@ class _KerasImporter:
         self._path, self._file, self._json = path, file, json
         self._network = functools.cache(self._make_network)
         self._build = functools.lru_cache(maxsize=8)(self._make_graph)
-        with reading(json, "a Keras JSON architecture") if json else _blaming(path):
+        with reading(json, "a Keras JSON architecture") if json else _naming_file(path):
             if (text := json.read_text(encoding="utf-8-sig") if json else file.architecture) is None:
                 raise InputError(
                     f"it holds weights only; name the architecture as ARCH@{path.name}, "

@@ -10,8 +10,8 @@ from jaxcov.core.buffers import take_rows
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike
 from jaxcov.core.terminal import Terminal
-from jaxcov.data.readers.streams import collect
 from jaxcov.data.loading import Data
+from jaxcov.data.readers.streams import collect
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.mutate import report
 from jaxcov.jobs.mutate.evaluation import Evaluation
