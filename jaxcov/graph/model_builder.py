@@ -169,7 +169,3 @@ class ModelBuilder(NamedTuple):
     def for_data(self, shape: Stored) -> tuple[Graph, Params]:
         """Builds the model for data of this shape, moving, adding or dropping its channel axis."""
         return self.first_fit(shape, self.build)
-
-    def for_trial(self) -> tuple[Graph, Params]:
-        """Builds the model with each open size set to one that works."""
-        return self.first_fit(None, self.build)

@@ -154,13 +154,14 @@ class Recurrent(Op):
         """Returns the output, and the states and gates at every step. XLA drops those that are not read."""
         real = x[1].astype(bool).T if self.masked else None
         zeros = jnp.zeros((len(x[0]), self.units), x[0].dtype)
-        first = x[1 + self.masked :] or (zeros,) * (1 + (self.cell == "lstm"))
+        given = x[2:] if self.masked else x[1:]
+        first = given or ((zeros, zeros) if self.cell == "lstm" else (zeros,))
 
         first, features = jax.tree.map(self.convert_layout, (first, x[0].swapaxes(0, 1)))
         state, vectors = jax.tree.map(self.convert_layout, self.scan(w, first, features, real))
         steps, h = Steps(vectors, real, self.reverse), vectors["h"]
         if self.result != "sequence":
-            return state[self.result == "cell"], steps
+            return state[1 if self.result == "cell" else 0], steps
         if real is not None:
             # Before its first real step a layer gives zeros, whatever its first state.
             shown = real if self.zero_padding else lax.cummax(real.astype(jnp.int8), 0, self.reverse) > 0

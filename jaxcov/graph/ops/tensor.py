@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.nn import initializers
 
+from jaxcov.core.inputs import MAX_EXACT
 from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights, einsum, matmul
 
-EXACT = 2**24  # float32 holds every whole number up to this
 HIDING = 1e4  # masks move a score by this much or more, so that a softmax ignores it
 
 
@@ -57,8 +57,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "nonzero": lambda x: x != 0,
     "quotient": lambda x, y: lax.div(x.astype(jnp.int32), y.astype(jnp.int32)),
     "divide_exactly": _divide_exactly,
-    "whole_mod": lambda x, y: jnp.where(jnp.abs(x) > EXACT, jnp.nan, jnp.mod(x, y)),
-    "whole_fmod": lambda x, y: jnp.where(jnp.abs(x) > EXACT, jnp.nan, jnp.fmod(x, y)),
+    "whole_mod": lambda x, y: jnp.where(jnp.abs(x) > MAX_EXACT, jnp.nan, jnp.mod(x, y)),
+    "whole_fmod": lambda x, y: jnp.where(jnp.abs(x) > MAX_EXACT, jnp.nan, jnp.fmod(x, y)),
     "wrap": lambda x, low, count: jnp.mod(jnp.trunc(x) - low, count) + low,
     "visible": lambda x: jnp.where(jnp.abs(x) >= HIDING, 0, x),
     "raise": lambda x, exponent: x**exponent,

@@ -15,14 +15,13 @@ from jaxcov.graph import saving as store
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Batches, Model
 from jaxcov.graph.module import Params
+from jaxcov.graph.parity import TOLERANCE
 from jaxcov.graph.tying import describe_frozen
 from jaxcov.importers.live import Live, call_factory, is_factory, is_keras, unpack_module
 from jaxcov.importers.loading import Opened, Spec, open_model, split_spec
 from jaxcov.importers.writing.modules import open_module_store
 from jaxcov.importers.writing.origins import find_origins
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending, rename_weights
-
-_TOLERANCE = 1e-3  # of the largest output, as when a module is imported
 
 
 class _NativeStore(WeightStore):
@@ -111,7 +110,7 @@ class Destination:
         inputs = {each.name: each for each in trained.graph.inputs}
         written = written.sized(inputs or trained.graph.source_shape)
         got, wanted = np.asarray(written.logits(x)), np.asarray(trained.logits(x))
-        margin = max(_TOLERANCE, 8 * rounding) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
+        margin = max(TOLERANCE, 8 * rounding) * np.abs(wanted[np.isfinite(wanted)]).max(initial=1e-3)
         stored = rename_weights(trained.graph, written.graph, written.params)
         if stored is None or not np.allclose(got, wanted, 0, margin, equal_nan=True):
             raise InputError(

@@ -56,7 +56,7 @@ class Transformed(Attack):
     together: int = struct.field(pytree_node=False)
 
     def bound(self, domain: Domain) -> str:
-        cut = f"; cut back so that no value changes by more than {self.linf:g}" * (self.linf < np.inf)
+        cut = f"; cut back so that no value changes by more than {self.linf:g}" if self.linf < np.inf else ""
         return f"at most {self.together} of {self.transforms.bound(domain)}{cut}"
 
     def plan(self, number: Int[Any, " b"], most_steps: Any, rivals: int) -> Attempt:

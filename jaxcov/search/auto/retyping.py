@@ -98,7 +98,7 @@ class Retyping(Attack):
         return {"change": np.array(changes, str), "detail": np.array(details, str)}
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
-        """Which slips were made shows only in a finding's column `slips`, which `follows` checks."""
+        """Accepts every input, since the slips show only in a finding's `slips`, which `follows` checks."""
         return np.ones(len(x), bool)
 
     def follows(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Flags:

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxcov.core.inputs import MAX_EXACT
 from jaxcov.graph.ops import Concatenate
-from jaxcov.graph.ops.tensor import EXACT
 from jaxcov.importers.onnx.converters.indexing import gather
 from jaxcov.importers.onnx.network import Network
 from jaxcov.importers.onnx.registry import converts, require
@@ -41,8 +41,8 @@ def scatter(
     net: Network, x: Operand, indices: np.ndarray, updates: Operand, *, reduction: str = "none"
 ) -> View:
     require("reduction", reduction, "none")
-    if x.size > EXACT:
-        raise Unsupported(f"assigning among more than {EXACT:,} values is not supported")
+    if x.size > MAX_EXACT:
+        raise Unsupported(f"assigning among more than {MAX_EXACT:,} values is not supported")
     net.reserve(math.prod(full_shape(x)))
     labels = _labels(x, 0).astype(float)
     labels[tuple(np.moveaxis(indices, -1, 0))] = _labels(updates, x.size)

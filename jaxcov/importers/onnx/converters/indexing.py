@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.core.inputs import MAX_EXACT
 from jaxcov.graph.ops import Embedding, Rescale, Slice
-from jaxcov.graph.ops.tensor import EXACT, Apply, Move, OneHot
+from jaxcov.graph.ops.tensor import Apply, Move, OneHot
 from jaxcov.importers.onnx.folding import slice_ranges
 from jaxcov.importers.onnx.idioms import skip_token_casts
 from jaxcov.importers.onnx.network import Network
@@ -94,8 +95,8 @@ def gather(net: Network, x: Operand, at: Operand, *, axis: int = 0) -> View:
         return _embed(net, Embedding(*x.shape), at, embeddings=x)
     x, picked = net.lift(x), at.batch if isinstance(at, View) else None
     length, batch = x.full_shape[axis], x.batch
-    if length > EXACT:
-        raise Unsupported(f"picking among more than {EXACT:,} values is not supported")
+    if length > MAX_EXACT:
+        raise Unsupported(f"picking among more than {MAX_EXACT:,} values is not supported")
     if isinstance(at, np.ndarray):
         if ((at < -length) | (at >= length)).any():
             raise ValueError(f"it reads beyond an axis of size {length}")

@@ -152,7 +152,8 @@ def pool(
     size, stride = _sizes(x, kernel_shape), _sizes(x, strides)
     padding = _padding(x, size, stride, auto_pad, pads)
     extra = [
-        _ceil_mode_padding(*axis) * ceil_mode for axis in zip(_extent(x), size, stride, padding, strict=True)
+        _ceil_mode_padding(*axis) if ceil_mode else 0
+        for axis in zip(_extent(x), size, stride, padding, strict=True)
     ]
     if count_include_pad and any(map(any, padding)):
         x, padding = net.apply(Pad(padding), x, channels_last(x)), ((0, 0),) * len(size)
