@@ -1,13 +1,14 @@
 """The onnx package's own cases, for every operation that is accepted.
 
 A case's first input becomes one input of a model, and its other inputs become weights. Three cases of each
-operation are computed, or all with JAXCOV_SLOW=1; every case is translated.
+operation are computed, or all with JAXCOV_SLOW=1; every case is translated, and only those that
+onnx_refused.toml lists may be refused.
 """
 
 import collections
-import contextlib
 import os
 import runpy
+import tomllib
 import warnings
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from jaxcov.importers.onnx.registry import CONVERTERS
 from tests.models.onnx_graphs import tensor_info
 
 SLOW = os.environ.get("JAXCOV_SLOW") == "1"
+REFUSED = tomllib.loads(Path(__file__).with_name("onnx_refused.toml").read_text())
 RECURRENT = ("RNN", "GRU", "LSTM")
 # Their cases give constants, or reverse parts of sequences. test_onnx.py has them.
 ELSEWHERE = {"Shape", "Size", "ReverseSequence"}
@@ -81,16 +83,20 @@ def wrapped(node, opset, inputs, output, expected):
 
 
 @pytest.mark.parametrize("op_type", sorted(CONVERTERS.keys() - ELSEWHERE))
-def test_a_case_is_right_or_refused(cases, op_type):
-    accepted = []
+def test_a_case_is_right_or_known_to_be_refused(cases, op_type):
+    accepted, refused = [], collections.defaultdict(list)
     for name, node, opset, inputs, outputs in cases[op_type]:
         for output, expected in zip(filter(None, node.output), outputs, strict=True):
             if inputs[0].size and expected.size:
                 model, x, y = wrapped(node, opset, inputs, output, expected)
-                with contextlib.suppress(InputError):
+                try:
                     graph, params = Interface(as_program(model)).build(x.shape[1:])
+                except InputError:
+                    refused[name].append(output)
+                else:
                     assert graph.nodes[-1].shape == y.shape[1:], name
                     accepted.append((name, graph, params, x.astype(np.float32), y))
+    assert {name: " ".join(outputs) for name, outputs in refused.items()} == REFUSED.get(op_type, {})
     assert accepted
     chosen = accepted if SLOW else accepted[:: -(-len(accepted) // 3)]
     names, graphs, params, inputs, expected = zip(*chosen, strict=True)
@@ -101,8 +107,7 @@ def test_a_case_is_right_or_refused(cases, op_type):
             for g, w, x in zip(graphs, params, inputs, strict=True)
         ]
 
-    quickly = jax.jit(run, compiler_options={"xla_backend_optimization_level": 0})
-    for name, got, y in zip(names, quickly(params, inputs), expected, strict=True):
+    for name, got, y in zip(names, jax.jit(run)(params, inputs), expected, strict=True):
         np.testing.assert_allclose(
             got.reshape(y.shape), y.astype(np.float32), rtol=1e-6, atol=1e-4, err_msg=name
         )
