@@ -3,7 +3,6 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
-import scipy.signal
 
 import jaxcov
 from jaxcov import InputError
@@ -11,8 +10,8 @@ from jaxcov.binding.pairing import wanted_shape
 from jaxcov.graph import ops
 from jaxcov.graph.module import GraphModule
 from jaxcov.tasks.inference import decoder_of
+from tests import independent
 from tests import sequence_toys as toys
-from tests.sequence_toys import quick_compiling  # noqa: F401
 
 
 def _seen(model, x):
@@ -93,16 +92,9 @@ def test_a_decoder_that_is_taught_its_own_answer_gives_the_same_logits():
 def test_log_mel_agrees_with_a_fourier_transform(rate):
     op, hop = ops.LogMel(rate), round(rate * 0.016)
     x = np.random.default_rng(0).normal(size=5 * hop + 3) * np.geomspace(1e-4, 0.3, 5 * hop + 3)
-    window, whole = scipy.signal.get_window("hann", 2 * hop), np.pad(x, (0, 2 * hop))
-    frames = np.lib.stride_tricks.sliding_window_view(whole, 2 * hop)[::hop]
-    power = np.abs(np.fft.rfft(frames * window)) ** 2 / (window**2).sum()
-    mels, top = (
-        2595 * np.log10(1 + f / 700) for f in (np.fft.rfftfreq(2 * hop, 1 / rate), min(rate / 2, 8000))
+    np.testing.assert_allclose(
+        jax.jit(op)({}, np.float32(x[None]))[0], independent.log_mel(x, rate), atol=1e-4
     )
-    edges = np.linspace(0, top, 34)
-    bands = np.array([np.interp(mels, edges[k : k + 3], [0, 1, 0]) for k in range(32)])
-    wanted = np.log1p(power @ bands.T / bands.sum(axis=1) * 4096**2) / 4
-    np.testing.assert_allclose(jax.jit(op)({}, np.float32(x[None]))[0], wanted.reshape(3, 64), atol=1e-4)
 
 
 def test_a_sound_lasts_to_its_last_sample_and_gradients_reach_it_through_silence():
