@@ -11,7 +11,7 @@ from experiments.papers.driver import Context, estimate
 from experiments.papers.recurrent_subjects import subject
 from experiments.papers.tables import Measure, Row, Table
 from jaxcov.data.dataset import Dataset
-from jaxcov.jobs.recipes.scoring import held_out
+from jaxcov.jobs.recipes.scoring import score_held_out
 from jaxcov.store.folder import Run, write_text
 
 _WAYS = {"guided": {}, "unguided": {"guided": False}}
@@ -39,7 +39,7 @@ def _perplexity(context: Context, ptb: dict[str, Any], data: Dataset | None = No
     path = context.out / "retrained" / f"{hashlib.sha256(stated.encode()).hexdigest()[:16]}.json"
     if not path.exists():
         model = jaxcov.train(model, data, verbose=True, **settings) if data else model
-        write_text(path, json.dumps(held_out(model, ptb["data"]).value))
+        write_text(path, json.dumps(score_held_out(model, ptb["data"]).value))
     return json.loads(path.read_text())
 
 

@@ -1,4 +1,4 @@
-"""How many inputs a kernel takes at once on each kind of device, and the host's threads."""
+"""Chooses how many inputs a kernel takes at once on each kind of device, and the host's threads."""
 
 import math
 import os
@@ -35,21 +35,21 @@ def estimate_rate() -> int:
     return 2**37 if is_cpu() else 2**42
 
 
-def _room(weights: int) -> int:
-    """The activations of one batch that an accelerator has memory for, beside these weights."""
+def _count_affordable_activations(weights: int) -> int:
+    """Returns the activations of one batch that an accelerator has memory for, beside these weights."""
     if not (limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")):
         return 2 * _IN_MEMORY
     return (limit - _WEIGHT_BYTES * weights) // _ACTIVATION_BYTES
 
 
 def accelerator_batch_size(activations: int, weights: int, rows: float = math.inf) -> int:
-    """For models that make `activations` numbers per input out of `weights`, and a job of `rows` inputs."""
-    most = min(4096, _room(weights) // activations, 2 * rows / jax.device_count() - 1)
+    """Returns the batch size for `rows` inputs, each of which makes `activations` numbers from `weights`."""
+    most = min(4096, _count_affordable_activations(weights) // activations, 2 * rows / jax.device_count() - 1)
     return 1 << int(max(most, 1)).bit_length() - 1
 
 
 def gradient_batch_size(activations: int, weights: int, rows: float) -> int:
-    """On a CPU, for a pass that keeps every layer."""
+    """Returns a CPU's batch size for a pass that keeps every layer."""
     # Few enough to stay in cache, unless it is the weights that do not fit and must be shared.
     cached = max(_IN_CACHE // 4 // activations, min(_IN_CACHE // activations, 32))
     wanted: float = max(cached, min(weights // activations, 48), 8)
@@ -59,7 +59,7 @@ def gradient_batch_size(activations: int, weights: int, rows: float) -> int:
 
 
 def forward_batch_size(largest: int, weights: int, rows: float, *, by_pixels: bool = False) -> int:
-    """On a CPU, for a pass that drops each layer once it is used. `largest` is the widest layer's size.
+    """Returns a CPU's batch size for a pass that drops each layer. `largest` is the widest layer's size.
 
     Layers that run `by_pixels` fill vectors with channels and need more scratch, so they take fewer rows.
     """
@@ -69,7 +69,7 @@ def forward_batch_size(largest: int, weights: int, rows: float, *, by_pixels: bo
 
 
 def recurrent_batch_size(activations: int, weights: int, rows: float) -> int:
-    """On a CPU. Each step is a product of its own, which needs many rows to pay for reading the weights."""
+    """Returns a CPU's batch size for a recurrent model, whose every step must read the weights."""
     heavy = 1 + (weights > _IN_CACHE)
     wanted = min(
         max(_IN_CACHE // activations, 24), heavy * _IN_MEMORY // activations, max(heavy * rows / 8, 8)
@@ -101,8 +101,10 @@ def limit_on_cpu(batch_size: int, most: int) -> int:
 
 
 def reuse_scratch() -> None:
-    """Each kernel call allocates its scratch space anew. Once glibc has seen a block of this size freed, it
-    keeps such blocks for reuse, rather than mapping them and faulting them in on every call."""
+    """Makes glibc keep the scratch space of one kernel call for the next.
+
+    Once it has seen a block of this size freed, it no longer maps such blocks and faults them in each time.
+    """
     np.empty(31 * 2**20, np.uint8)
 
 

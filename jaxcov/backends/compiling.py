@@ -1,4 +1,4 @@
-"""Compiling kernels for the back end in use."""
+"""Compiles kernels for the back end in use."""
 
 import contextlib
 import functools
@@ -101,7 +101,7 @@ def guard_memory_maps() -> None:
 
 
 def on_device(tree: T) -> T:
-    """Arrays and numbers as device arrays of 32 bits at most, whether or not JAX's 64-bit mode is on."""
+    """Puts a pytree on the device in types of 32 bits at most, whether or not JAX's 64-bit mode is on."""
 
     def narrow(leaf: Any) -> Any:
         leaf = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)

@@ -1,4 +1,4 @@
-"""Several processes as one run. All run the same loop, and the first alone writes and speaks."""
+"""Joins several processes into one run. All run the same loop, and the first alone writes and prints."""
 
 import json
 import socket
@@ -29,7 +29,7 @@ class HostOptions(Options):
 
 
 def _check_free(host: str, port: int) -> None:
-    """JAX crashes where it cannot listen."""
+    """Refuses an address that is in use, since JAX crashes where it cannot listen."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         socket.create_server((host.strip("[]"), port), family=family).close()
@@ -38,7 +38,7 @@ def _check_free(host: str, port: int) -> None:
 
 
 def join(options: HostOptions) -> None:
-    """Before JAX does any work."""
+    """Connects this process to the others, if any are named. It must come before JAX does any work."""
     named = (options.coordinator, options.processes, options.process_index)
     if not options.distributed and named == (None, None, None):
         return
@@ -65,14 +65,16 @@ def join(options: HostOptions) -> None:
 
 
 def leads() -> bool:
+    """Tells whether this is the process that writes and prints."""
     return jax.process_index() == 0
 
 
 def several() -> bool:
+    """Tells whether the run has more than one process."""
     return jax.process_count() > 1
 
 
-def _gathered(value: Any) -> np.ndarray:
+def _gather(value: Any) -> np.ndarray:
     """Returns each host's value. All must ask at the same point of their loops."""
     return multihost_utils.process_allgather(value) if several() else np.array([value])
 
@@ -82,13 +84,13 @@ def terminal(verbose: bool) -> Terminal:
 
 
 def anywhere(flag: bool) -> bool:
-    """Whether it is true on any host."""
-    return bool(_gathered(np.bool_(flag)).any()) if several() else flag
+    """Tells whether a flag is true on any host."""
+    return bool(_gather(np.bool_(flag)).any()) if several() else flag
 
 
 def require_alike(things: Mapping[str, Any]) -> None:
-    """They are named as a message should. Each host would else mix the others' batches into its own job."""
+    """Refuses hosts that differ in any of these things, whose keys name them in the message."""
     sums = [zlib.crc32(json.dumps(thing, sort_keys=True).encode()) for thing in things.values()]
-    for name, each in zip(things, _gathered(np.array(sums, np.uint32)).T, strict=True):
+    for name, each in zip(things, _gather(np.array(sums, np.uint32)).T, strict=True):
         if len(set(each)) > 1:
             raise InputError(f"all processes must have the same {name}, and they do not")

@@ -24,7 +24,7 @@ _SHARD_BYTES = 2**27  # of all shards, unless one for each core or device takes 
 
 
 class Pass(PyTreeNode, metaclass=abc.ABCMeta):
-    """What is done with each batch of a stream. A pytree of its parameters."""
+    """The work that a stream does on each batch. It is a pytree of its parameters."""
 
     @abc.abstractmethod
     def observe(self, batch: Any) -> Any:
@@ -47,7 +47,7 @@ class Pass(PyTreeNode, metaclass=abc.ABCMeta):
 
 
 class _Window(NamedTuple):
-    """Shards may still hold rows of the window before, so that no core or device waits at its end."""
+    """The rows on the device. Shards may still hold rows of the window before, so that none waits."""
 
     inputs: Any
     outputs: Any  # of the rows that were absorbed since these inputs came

@@ -149,7 +149,7 @@ class BoundModel(PyTreeNode):
 
         Naming the `reductions` over space that will be asked for lets each layer be dropped early.
         """
-        module = GraphModule(self.graph, counted=self.layers * bool(reductions), reductions=reductions)
+        module = GraphModule(self.graph, counted=self.layers if reductions else (), reductions=reductions)
         with using_precision(self.precision):
             trace: Any = module.apply({"params": self.params}, self.feed(x, fixed), memo, nudge)
         if self.frames:
@@ -161,7 +161,7 @@ class BoundModel(PyTreeNode):
         return self.presented(trace)
 
     def presented(self, trace: Trace) -> Trace:
-        """With the counted layers alone, and a lone logit spread over its two classes."""
+        """Keeps only the layers that count, and spreads a lone logit over its two classes."""
         logits = self.meaning.scores(trace.logits)
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
@@ -176,13 +176,13 @@ class BoundModel(PyTreeNode):
         return model.replace(graph=graph, params=pack(graph, params))
 
     def restricted(self, patch: Box, domain: Domain) -> "BoundModel":
-        """Able to reuse a memo while only `patch` changes, if the model sees the image as one."""
+        """Returns a model that reuses a memo while only `patch` changes, if it sees the image as one."""
         on_pixels = any(isinstance(node.op, OnPixels) for node in self.graph.nodes)  # which gains as much
         fits = self.graph.input_shape == domain.shape and not on_pixels
         return self.replace(graph=restrict(self.graph, patch)) if fits else self
 
 
-def _per_value(flag: str, values: tuple[float, ...], shape: Shape) -> Float[np.ndarray, " values"]:
+def _tile_to_values(flag: str, values: tuple[float, ...], shape: Shape) -> Float[np.ndarray, " values"]:
     if len(values) not in (1, shape[-1], math.prod(shape)):
         raise InputError(
             f"--{flag} has {len(values)} numbers; give one, or {shape[-1]}, one for each channel or feature"
@@ -194,25 +194,25 @@ def _starts_by_transposing(graph: Graph) -> bool:
     return any(isinstance(node.op, Transpose) for node in graph.reached[:1])
 
 
-def _by_channel(flag: str, values: tuple[float, ...], domain: Domain, graph: Graph) -> np.ndarray:
-    """A sequence, which the domain holds as a grey image, has its channels along one of its two axes."""
+def _tile_by_channel(flag: str, values: tuple[float, ...], domain: Domain, graph: Graph) -> np.ndarray:
+    """Spreads a mean or deviation over a row. A sequence may have its channels along either axis."""
     shape = graph.input_shape
     if len(shape) != 2 or domain.shape[-1] != 1:
-        return _per_value(flag, values, domain.shape)
+        return _tile_to_values(flag, values, domain.shape)
     if _starts_by_transposing(graph) and len(values) == shape[0]:  # channels first
         return np.repeat(values, shape[1])
-    return _per_value(flag, values, shape)
+    return _tile_to_values(flag, values, shape)
 
 
 def _fits(shape: Shape, wanted: Shape) -> bool:
-    """Only axes of size 1 differ, a grey image is flattened, or frames are stacked into one image."""
+    """Tells whether shapes agree up to axes of size 1, a flattened grey image, or stacked frames."""
     wanted = (math.prod(wanted[:-2]), *wanted[-2:]) if len(wanted) > 3 else wanted
     same = [n for n in shape if n > 1] == [n for n in wanted if n > 1]
     return same or (shape[-1] == 1 and wanted == (math.prod(shape),))
 
 
-def _usual_divide(model: Model, domain: Domain) -> float:
-    """Images come as grey levels or in [0, 1], in any type. A trained model gets them as it learnt them."""
+def _choose_divisor(model: Model, domain: Domain) -> float:
+    """Returns the default --divide. A trained model gets images in the range in which it learnt them."""
     if (learnt := model.span) and domain.kind in (IMAGE, SERIES):
         span = 255 if domain.eight_bit and domain.kind == SERIES else domain.span
         return min((1.0, 255.0, 1 / 255), key=lambda divide: abs(math.log(span / divide / learnt)))
@@ -221,7 +221,7 @@ def _usual_divide(model: Model, domain: Domain) -> float:
     return 255.0 if domain.grey_levels else 1.0
 
 
-def _reading_logits(subject: BoundModel, *, deep: bool) -> BoundModel:
+def _locate_logits(subject: BoundModel, *, deep: bool) -> BoundModel:
     """Returns a classifier whose traces hold its logits, whatever follows those in its graph."""
     found = Tail(subject.graph, subject.params).readout(
         independent=not subject.meaning.single_class, deep=deep
@@ -247,16 +247,16 @@ def bind(
         )
     if scaling.bgr and (domain.kind != IMAGE or domain.shape[-1] != 3):
         raise InputError(f"--bgr needs images with 3 channels, but the inputs have shape {domain.shape}")
-    divide = scaling.divide or _usual_divide(model, domain)
-    mean = _by_channel("mean", scaling.mean, domain, model.graph) - domain.origin / divide
-    std = _by_channel("std", scaling.std, domain, model.graph)
+    divide = scaling.divide or _choose_divisor(model, domain)
+    mean = _tile_by_channel("mean", scaling.mean, domain, model.graph) - domain.origin / divide
+    std = _tile_by_channel("std", scaling.std, domain, model.graph)
     counted = tuple(model.graph.neurons(layers.layers, layers.exclude_layers))
     cells = tuple(name for name in model.graph.recurrent if layers.keep(name))
     subject = BoundModel(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
     padding, frames = (None, unmasked_frames(model.graph)) if domain.kind == AUDIO else (domain.padding, None)
     subject = subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
     subject = subject.replace(layout=layout, divisors=model.divisors)
-    return _reading_logits(subject, deep=deep) if subject.meaning.discrete else subject
+    return _locate_logits(subject, deep=deep) if subject.meaning.discrete else subject
 
 
 def _channel_axis(graph: Graph) -> int | None:
@@ -277,7 +277,7 @@ def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: 
             data.layout, [own, *(infer_alone(data.part(name), graph, name) for name in others)]
         )
     if len(data.shape) == 1 and len(scaling.std) == data.shape[0] > 1:
-        mean, divide = _per_value("mean", scaling.mean, data.shape), scaling.divide or 1.0
+        mean, divide = _tile_to_values("mean", scaling.mean, data.shape), scaling.divide or 1.0
         return infer_domain(data, graph.input_shape, options, mean * divide, np.array(scaling.std) * divide)
     reads: dict[str, Any] = {"tokens": graph.vocabulary, "masked": mask_padding(graph)}
     # One measurement for each step is a series, not a table, however it is stored.

@@ -15,7 +15,7 @@ _SCANNED_VALUES = 2**22
 _DIAGNOSED_ROWS, _NAMED_LAYERS = 8, 5
 
 
-def _telling_rows(data: Dataset, count: int) -> Int[np.ndarray, " rows"]:
+def _choose_telling_rows(data: Dataset, count: int) -> Int[np.ndarray, " rows"]:
     """Returns the rows with the least and greatest values, overall and by column, and rows from all over."""
     scanned = evenly_spaced(len(data), max(_SCANNED_VALUES // int(np.prod(data.shape)), count))
     x = data.take(scanned).reshape(len(scanned), -1)
@@ -33,7 +33,7 @@ def check_parity(model: Model, subject: BoundModel, domain: Domain, data: Datase
         model.checksum(),
     ):
         return
-    rows = _telling_rows(data, count_rows(graph))
+    rows = _choose_telling_rows(data, count_rows(graph))
     fed = subject.feed(jnp.asarray(domain.view(data.take(rows)), jnp.float32), data.take_fixed(rows))
     gaps = original.find_gaps(model.params, as_source_takes(graph, fed))
     if gaps.any():

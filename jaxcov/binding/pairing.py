@@ -8,7 +8,7 @@ from typing import Any
 from jaxcov.binding.varying import (
     InputOptions,
     check_inputs,
-    check_stored_alike,
+    check_same_bytes,
     check_trained_scaling,
     choose_varied,
     share_names,
@@ -292,7 +292,7 @@ def load_paired(
     check_outputs(models, outputs)
     choose_varied(models[0], InputOptions.among(settings))  # which refuses a name that is no input
     if reading.get("lenient") and varied:
-        check_stored_alike(models[0], rows)
+        check_same_bytes(models[0], rows)
     if not wanted.meaning.continuous:
         check_folder_numbers(rows, models[0].graph.outputs)
     return models, rows

@@ -34,7 +34,7 @@ _USUAL_MARGINS = 0.3, 80.0  # between the two best logits of a trained classifie
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Scaling:
-    """As `Preprocessing`, with a mean and a deviation for all values, for each channel or for each value."""
+    """A `Preprocessing` to try, with a mean and a deviation for all values, each channel or each value."""
 
     divide: float
     mean: Any = 0.0
@@ -74,8 +74,8 @@ class _PredictionPass(Pass):
         return Predictions(self.subject.meaning.answers(trace), trace.logits, trace.output)
 
 
-def _clearly_lower(errors: Errors, others: Errors, *, discrete: bool) -> bool:
-    """Whether the errors are lower than the others on more rows than chance allows, and by much."""
+def _is_clearly_lower(errors: Errors, others: Errors, *, discrete: bool) -> bool:
+    """Tells whether the errors are lower than the others on more rows than chance allows, and by much."""
     wins, losses = np.count_nonzero(errors < others), np.count_nonzero(others < errors)
     gain = others.mean() - errors.mean()
     large = gain >= others.mean() / (5 if discrete else 2)
@@ -139,10 +139,10 @@ class ScalingTrial:
         return self.errors_of(np.broadcast_to(best, targets.shape))
 
     def beats(self, errors: Errors, others: Errors) -> bool:
-        """A scaling that merely shifts all answers to the commonest one is no better."""
+        """Tells whether errors are clearly lower than the others, and than those of a constant answer."""
         discrete = self.task.discrete
         return (
-            _clearly_lower(errors, others, discrete=discrete)
+            _is_clearly_lower(errors, others, discrete=discrete)
             and errors.mean() < 0.8 * self._constant_errors().mean()
         )
 
@@ -167,6 +167,7 @@ class ScalingTrial:
                 yield dataclasses.replace(self.in_use, bgr=not self.in_use.bgr)
 
     def usual(self) -> Iterator[Scaling]:
+        """Yields the scalings that are usual for this kind of data."""
         x = self.read_values(self.rows[: self.screened if self.domain.kind == IMAGE else None])
         yield Scaling(1)
         if self.domain.kind == IMAGE:
@@ -200,7 +201,7 @@ class ScalingTrial:
         return (best, errors, now) if self.beats(errors, now := self.errors(self.in_use)) else None
 
     def has_usual_margins(self, scaling: Scaling) -> bool:
-        """Whether a classifier is about as sure as trained ones are, which a factor of 255 would spoil."""
+        """Tells whether a classifier is about as sure as trained ones are, which a factor of 255 spoils."""
         read = self.predict(scaling, self.screened)
         logits = read.logits
         if logits.ndim > read.answers.ndim:
@@ -214,7 +215,7 @@ class ScalingTrial:
         )
 
 
-def padded_on_other_side(domain: Domain, x: Values) -> Values:
+def move_padding(domain: Domain, x: Values) -> Values:
     """Moves the padding of each row from its end to its start, or the other way."""
     real = domain.real(x)
     shifts = np.where(real[:, 0], -1, 1) * (~real).sum(axis=1)
@@ -250,7 +251,7 @@ def with_pixel_scale(model: Model, domain: Domain, data: Dataset, task: str) -> 
         if data.y is not None:
             errors = [trial.errors(each) for each in both]
             for each, own, others in zip(both, errors, errors[::-1], strict=True):
-                if _clearly_lower(own, others, discrete=trial.task.discrete):
+                if _is_clearly_lower(own, others, discrete=trial.task.discrete):
                     return model.with_preprocessing(divide=each.divide)
         if trial.task.discrete and len(fitting := list(filter(trial.has_usual_margins, both))) == 1:
             return model.with_preprocessing(divide=fitting[0].divide)

@@ -162,7 +162,7 @@ def find_bytes(graph: Graph, data: Dataset) -> list[str]:
     ]
 
 
-def check_stored_alike(model: Model, data: Dataset) -> None:
+def check_same_bytes(model: Model, data: Dataset) -> None:
     """Refuses a second set for a job's model, such as a profile, that its `divisors` would not suit."""
     if odd := set(find_bytes(model.graph, data)) ^ dict(model.divisors).keys():
         raise InputError(f"the input {min(odd)!r} must be stored as bytes in both sets, or in neither")

@@ -45,7 +45,7 @@ class _MutantShard(NamedTuple):
 
 
 class MutantEngine(Engine):
-    """A task is one batch of rows for every `parts`-th mutant. They share one pass of the original."""
+    """Gives each shard one batch of rows and every `parts`-th mutant, which share a pass of the original."""
 
     subject: BoundModel  # without weights
     weights: list[Weights]

@@ -1,4 +1,4 @@
-"""Our own reduction, by behaviour: it sees a change in any layer.
+"""Reduces mutants by their behaviour on a few probe inputs, which shows a change in any layer.
 
 A mutant kills an input if it lowers that input's margin by more than the margin is. So from how far it
 lowers the margins of a few probe inputs, and margins drawn at random, follow its scores on many simulated
@@ -9,7 +9,7 @@ This is greedy kernel quadrature (Huszár and Duvenaud, UAI 2012).
 import numpy as np
 from jaxtyping import Float
 
-from jaxcov.mutation.selection import Features, Numbers, Selection, drawn_set
+from jaxcov.mutation.selection import Features, Numbers, Selection, draw_test_set
 
 _SETS, _SHOWN = 1000, 100  # simulated test sets, and those that serve as features
 _SET_SIZES = 16, 256
@@ -19,14 +19,14 @@ _NOISE = 0.1  # the share of a score's binomial variance that is taken to be a m
 _BLOCK = 2000  # mutants that are reduced at once, so that the time grows with their number alone
 
 
-def simulated(
+def simulate_scores(
     drops: Float[np.ndarray, "mutants probes"], labels: Numbers, classes: int, rng: np.random.Generator
 ) -> tuple[Features, Features]:
-    """Each mutant's score and error rate on each simulated set. `drops` are in median margins."""
+    """Returns each mutant's score and error rate on simulated test sets. `drops` are in median margins."""
     by_probe, figures = np.ascontiguousarray(drops.T), np.empty((2, _SETS, len(drops)), np.float32)
     for index in range(_SETS):
         size, widest = (np.exp(rng.uniform(*np.log(ends))) for ends in (_SET_SIZES, _MARGINS))
-        rows = drawn_set(labels, int(size), rng, heavy=index % 2 == 0, replace=True)
+        rows = draw_test_set(labels, int(size), rng, heavy=index % 2 == 0, replace=True)
         killed = by_probe[rows] > rng.uniform(0, widest, (len(rows), 1)).astype(np.float32)
         by_class = sum(
             killed[labels[rows] == label].any(axis=0).astype(np.int32) for label in np.unique(labels[rows])
@@ -35,8 +35,8 @@ def simulated(
     return figures[0].T, figures[1].T
 
 
-def quadrature(covariance: Float[np.ndarray, "n n"], count: int) -> Float[np.ndarray, " n"]:
-    """Weights of which `count` at most are above 0, for the mean of values that have this covariance.
+def fit_quadrature(covariance: Float[np.ndarray, "n n"], count: int) -> Float[np.ndarray, " n"]:
+    """Returns weights, `count` at most above 0, that estimate the mean of values with this covariance.
 
     Each step takes the value that tells most of what is still unknown of the mean: a pivoted Cholesky.
     """
@@ -65,17 +65,19 @@ def select(
     share: float,
     rng: np.random.Generator,
 ) -> Selection:
-    """At most this `share` of the mutants, or else one."""
+    """Selects at most this `share` of the mutants, but one at least."""
     from sklearn.metrics import pairwise_distances_argmin  # slow to import
 
-    (scores, rates), weights = simulated(drops, labels, classes, rng), np.zeros(len(drops))
+    (scores, rates), weights = simulate_scores(drops, labels, classes, rng), np.zeros(len(drops))
     features, nearest = scores[:, :_SHOWN] / np.float32(np.sqrt(_SHOWN)), np.zeros(len(drops), int)
     for block in np.array_split(rng.permutation(len(drops)), -(-len(drops) // _BLOCK)):
         own = scores[block].astype(float)
         figures = np.hstack([own, rates[block]])
         noise = _NOISE * ((own * (1 - own)).mean(axis=1) / classes + 1e-4 / classes)
         # The constant stands for a test set on which all score alike, which makes the weights add up to 1.
-        shares = quadrature(1 + figures @ figures.T / _SETS + np.diag(noise), max(int(share * len(block)), 1))
+        shares = fit_quadrature(
+            1 + figures @ figures.T / _SETS + np.diag(noise), max(int(share * len(block)), 1)
+        )
         weights[block] = shares * len(block) / shares.sum()
         kept = block[shares > 0]
         nearest[block] = kept[pairwise_distances_argmin(features[block], features[kept])]

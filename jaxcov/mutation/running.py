@@ -41,6 +41,8 @@ def choose_batch_size(subject: BoundModel, rows: int) -> int:
 
 
 class MutantRunner:
+    """Runs mutants of one model on data, a group of mutants and a window of rows at a time."""
+
     def __init__(self, subject: BoundModel, domain: Domain, execution: Execution) -> None:
         self.domain, self.execution = domain, execution
         self.model = StagedModel(subject, execution.batch_size)

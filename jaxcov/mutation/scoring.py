@@ -1,4 +1,4 @@
-"""Which rows each mutant gets wrong, exactly as if it had been run plainly."""
+"""Finds the rows that each mutant gets wrong, exactly as its plain graph would."""
 
 import dataclasses
 import functools
@@ -49,7 +49,7 @@ class KillMatrix(NamedTuple):
 
 
 class Expectation(NamedTuple):
-    """What a mutant is held to on each row."""
+    """The answer that a mutant is held to on each row, and the tolerance."""
 
     answers: Shaped[Any, "b ..."]
     size: Float[Any, " b"]  # of the original's scores, to which rounding is in proportion

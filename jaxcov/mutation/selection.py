@@ -1,4 +1,4 @@
-"""A few mutants that stand for all, and how well they do so."""
+"""Holds a few mutants that stand for all, and measures how well they do so."""
 
 import warnings
 from collections.abc import Iterator
@@ -25,25 +25,25 @@ class Selection(NamedTuple):
     features: Features
 
 
-def drawn_set(
+def draw_test_set(
     labels: Numbers, size: int, rng: np.random.Generator, *, heavy: bool, replace: bool = False
 ) -> Numbers:
-    """The rows of a test set. A `heavy` one favours one class, as far as that has rows."""
+    """Draws the rows of a test set. A `heavy` one favours one class, as far as that has rows."""
     favoured = labels == rng.choice(labels)
     odds = np.where(favoured, _HEAVY / favoured.sum(), (1 - _HEAVY) / max((~favoured).sum(), 1))
     return rng.choice(len(labels), size, replace=replace, p=odds / odds.sum() if heavy else None)
 
 
-def held_out_sets(labels: Numbers, rows: Numbers, rng: np.random.Generator) -> Iterator[Numbers]:
-    """From a twentieth of `rows` to all of them. Every other one is heavy in one class."""
+def draw_test_sets(labels: Numbers, rows: Numbers, rng: np.random.Generator) -> Iterator[Numbers]:
+    """Yields test sets from a twentieth of `rows` to all of them. Every other one favours one class."""
     for index, size in enumerate(
         np.geomspace(max(len(rows) / 20, 1), len(rows), TEST_SETS).round().astype(int)
     ):
-        yield rows[drawn_set(labels[rows], size, rng, heavy=index % 2 == 0)]
+        yield rows[draw_test_set(labels[rows], size, rng, heavy=index % 2 == 0)]
 
 
 def _spearman(a: Any, b: Any) -> float | None:
-    """None where either is constant."""
+    """Returns Spearman's rank correlation, or None if either series is constant."""
     from scipy import stats  # slow to import
 
     with warnings.catch_warnings(action="ignore", category=stats.ConstantInputWarning):
@@ -57,7 +57,8 @@ class Appraiser:
     def __init__(self, kills: Kills, rows: Numbers, selection: Selection, rng: np.random.Generator) -> None:
         self.selection, self.rng = selection, rng
         figures = [
-            (m.scores, m.error_rates) for m in map(kills.count_errors, held_out_sets(kills.labels, rows, rng))
+            (m.scores, m.error_rates)
+            for m in map(kills.count_errors, draw_test_sets(kills.labels, rows, rng))
         ]
         self.scores, self.rates = np.array(figures).transpose(1, 2, 0)  # by mutant and test set
 
@@ -71,6 +72,7 @@ class Appraiser:
         return self.rng.choice(len(self.scores), size, replace=False)
 
     def subset(self, kept: Numbers, weights: Any = None) -> dict[str, float | None]:
+        """Returns the figures that tell how well these mutants stand for all."""
         from sklearn.metrics import pairwise_distances_argmin_min  # slow to import
 
         features, errors = self.selection.features, self._errors(self.scores, kept, weights)
@@ -87,7 +89,7 @@ class Appraiser:
         }
 
     def random_subsets(self) -> dict[str, dict[str, float] | None]:
-        """The mean and the deviation of each figure, over subsets of the selection's size."""
+        """Returns the mean and the deviation of each figure, over random subsets of the selection's size."""
         each = [self.subset(self._random(len(self.selection.kept))) for _ in range(RANDOM_SUBSETS)]
         known = {
             name: [value for figures in each if (value := figures[name]) is not None] for name in each[0]
@@ -98,7 +100,7 @@ class Appraiser:
         }
 
     def diversity_and_effectiveness(self) -> dict[str, float | None]:
-        """Spearman's correlation of diversity with a small error in score, over random subsets."""
+        """Returns Spearman's correlation of diversity with a small error in score, over random subsets."""
 
         def figures(size: int) -> Float[np.ndarray, "subsets 2"]:
             subsets = (self._random(size) for _ in range(RANDOM_SUBSETS))

@@ -28,10 +28,10 @@ def _signed_rank(differences: Float[np.ndarray, " runs"]) -> float:
     return float(stats.wilcoxon(differences).pvalue) if differences.any() else 1.0
 
 
-def verdicts(
+def compare_runs(
     original: Float[np.ndarray, " runs"], mutants: Float[np.ndarray, "mutants runs"], test: str = "glm"
 ) -> StatisticalKills:
-    """From the rows that each run gets right.
+    """Tests each mutant against the original, given how many rows each training run gets right.
 
     A Gaussian GLM on a group indicator has the difference of the means as its coefficient and the pooled
     variance as its scale, so its Wald statistic is z = d·√(n/2). The power is that test's at the d observed.

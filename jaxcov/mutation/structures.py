@@ -1,4 +1,4 @@
-"""Which layers a mutant must run. It starts from the original's values before its first changed layer."""
+"""Finds the layers that a mutant must run. It starts from the original's values before its first change."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ _BLOCK = 4  # layers with a kernel that a residual connection passes by
 
 
 class Structure(NamedTuple):
-    """What decides a mutant's code, as against its weights. A graph has few, however many its mutants are."""
+    """All that decides a mutant's code. A graph has few structures, however many its mutants are."""
 
     start: int  # the place of the first layer that is run
     graph: Graph | None = None

@@ -1,4 +1,4 @@
-"""The check of clean accuracy, since wrong preprocessing fails silently."""
+"""Checks a model's accuracy on the clean rows, since wrong preprocessing fails silently."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Int, Shaped
 
 from jaxcov.binding.bound_model import BoundModel
-from jaxcov.binding.scalings import Errors, ScalingTrial, padded_on_other_side
+from jaxcov.binding.scalings import Errors, ScalingTrial, move_padding
 from jaxcov.core.domain import AUDIO, IMAGE, SERIES, TABLE
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import SHARE, Options, option
@@ -39,6 +39,8 @@ class SkillOptions(Options):
 
 
 class Scores(NamedTuple):
+    """Each model's score on the clean rows."""
+
     measure: str  # "accuracy", "rmse", "wer" or "perplexity"
     values: list[float]  # by model
     rows: int
@@ -49,6 +51,7 @@ class Scores(NamedTuple):
 def clean_scores(
     inputs: Inputs, rows: Int[np.ndarray, " rows"], answers: Shaped[np.ndarray, "rows models ..."]
 ) -> Scores:
+    """Returns the task's own measure of each model's answers to these rows."""
     subject = inputs.subjects[0]
     if subject.meaning.discrete:
         targets = subject.meaning.targets(inputs.data, subject.graph.outputs)[rows]
@@ -69,11 +72,13 @@ def clean_scores(
 
 
 def least_accuracy(classes: int, rows: int, given: float | None) -> float:
-    """By default a tenth of the way from chance to 1."""
-    return (0.1 + 0.9 / classes) * (rows >= _LEAST_ROWS) if given is None else given
+    """Returns the accuracy that a model needs: as given, or else a tenth of the way from chance to 1."""
+    usual = 0.1 + 0.9 / classes if rows >= _LEAST_ROWS else 0.0
+    return usual if given is None else given
 
 
-def _score(errors: Errors, discrete: bool) -> str:
+def _spell(errors: Errors, discrete: bool) -> str:
+    """Puts the errors into words, for a message."""
     return (
         f"{1 - errors.mean():.1%} of the rows right"
         if discrete
@@ -82,7 +87,7 @@ def _score(errors: Errors, discrete: bool) -> str:
 
 
 def _check_threshold(name: str, subject: BoundModel, trial: ScalingTrial) -> None:
-    """Bare outputs that were fitted to 0 and 1 by least squares part at 0.5, where logits part at 0."""
+    """Stops if bare outputs part at 0.5, as after least squares on 0 and 1, where logits part at 0."""
     head = subject.graph.head
     if (
         subject.probabilities
@@ -94,7 +99,7 @@ def _check_threshold(name: str, subject: BoundModel, trial: ScalingTrial) -> Non
     as_logits, halved = trial.errors_of(read.answers), trial.errors_of(read.output > 0.5)
     if np.mean(np.abs(read.output - 0.5) < 1.5) > 0.9 and trial.beats(halved, as_logits):
         raise InputError(
-            f"{name} gets {_score(as_logits, True)} if its outputs are logits, but {_score(halved, True)} "
+            f"{name} gets {_spell(as_logits, True)} if its outputs are logits, but {_spell(halved, True)} "
             f"if they part at 0.5. Subtract 0.5 from them, or give --task=regression --max_gap=0.5. {_GO_ON}"
         )
 
@@ -105,26 +110,26 @@ def _check_scaling(name: str, subject: BoundModel, trial: ScalingTrial) -> None:
     if found := trial.find_better():
         better, errors, now = found
         raise InputError(
-            f"{name} gets {_score(now, discrete)} as it is fed, but {_score(errors, discrete)} with "
+            f"{name} gets {_spell(now, discrete)} as it is fed, but {_spell(errors, discrete)} with "
             f"{better.advice()}. The likely cause is preprocessing. {_GO_ON}"
         )
 
 
 def _check_padding_side(name: str, subject: BoundModel, trial: ScalingTrial) -> None:
-    """A model without a mask reads its padding, and so must get that where it did in training."""
+    """Stops if a model that reads its padding does clearly better with that on the other side."""
     domain, discrete = trial.domain, subject.meaning.discrete
     now = trial.errors(trial.in_use)
-    moved = trial.errors(lambda x: trial.in_use(padded_on_other_side(domain, x)))
+    moved = trial.errors(lambda x: trial.in_use(move_padding(domain, x)))
     if trial.beats(moved, now):
         side = LEFT if domain.real(trial.read_values(trial.rows[:100]))[:, 0].all() else RIGHT
         raise InputError(
-            f"{name} gets {_score(now, discrete)} as it is fed, but {_score(moved, discrete)} with "
+            f"{name} gets {_spell(now, discrete)} as it is fed, but {_spell(moved, discrete)} with "
             f"--padding_side={side}. {_GO_ON}"
         )
 
 
 def _is_good(inputs: Inputs, scores: Scores, model: int) -> bool:
-    """Whether a score leaves no room for a clearly better one. A rare class needs a higher accuracy."""
+    """Tells whether a score leaves no room for a clearly better one. A rare class needs more accuracy."""
     if scores.measure == "rmse":
         return bool(scores.values[model] <= _GOOD_RMSE * target_values(inputs.data).std(axis=0).mean())
     return scores.values[model] >= max(_GOOD_ACCURACY, (1 + scores.commonest) / 2)
@@ -174,7 +179,8 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
         if scores.measure == "rmse":
             _check_responds(inputs, scores)
     if scores and scores.measure == "wer":
-        least = 0.05 * (scores.rows >= _LEAST_ROWS) if least is None else least
+        if least is None:
+            least = 0.05 if scores.rows >= _LEAST_ROWS else 0.0
         if (right := max(1 - scores.values[0], 0)) < least:
             raise InputError(
                 f"{inputs.names[0]} gets {right:.1%} of the words right, below {least:.1%}. Check the "

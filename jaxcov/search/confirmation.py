@@ -35,21 +35,25 @@ def realise_bytes(domain: Domain, seed: Batch, change: Batch) -> Shaped[Array, "
     return domain.apply(seed, jnp.clip(domain.snap(change), -reach, reach)).round().astype(jnp.uint8)
 
 
-def _raw_change(
+def _measure_raw_change(
     domain: Domain, seeds: Rows, x: Rows, change: Float[np.ndarray, "b values"]
 ) -> Float[np.ndarray, "b values"]:
-    """A large change may pass a bound by its rounding to float32. 64-bit rows show where it was cut."""
+    """Returns the change in raw units. One that rounding took past a bound is read from 64-bit rows."""
     at_bound = ((x == domain.low) | (x == domain.high)) & (x.dtype.itemsize > 4)
     return np.where(at_bound, domain.snap(domain.difference(seeds, x) * domain.scale), domain.exact(change))
 
 
-def realised(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
+def realise_changes(domain: Domain, seeds: Rows, change: Float[np.ndarray, "b values"]) -> Findings:
+    """Returns the changed seeds as they would be stored, with their distances."""
     x = domain.realise(seeds, change)
-    exact = {"raw_change": _raw_change(domain, seeds, x, change)} if domain.kind == TABLE else {}
+    exact = {"raw_change": _measure_raw_change(domain, seeds, x, change)} if domain.kind == TABLE else {}
     return {"x": x, **domain.distances(seeds, x), **exact}
 
 
-def answered(oracle: Oracle, expected: Expected, got: np.ndarray, finite: Bool[np.ndarray, " b"]) -> Findings:
+def tabulate_answers(
+    oracle: Oracle, expected: Expected, got: np.ndarray, finite: Bool[np.ndarray, " b"]
+) -> Findings:
+    """Returns the columns of findings that hold the expected and the actual answers."""
     kind = np.where(finite, oracle.kind, NOT_FINITE)
     return oracle.columns(expected) | {"got": got, "odd_model": oracle.odd_model(got), "kind": kind}
 
@@ -80,7 +84,7 @@ class Confirmer(Judge):
             return {"x": self.domain.restored(changes, self.data.take(slice(0)))}
         parts = max(1, changes.size // _CHUNK_VALUES)
         pieces = zip(np.array_split(rows, parts), np.array_split(changes, parts), strict=True)
-        return join_rows(realised(self.domain, self.data.take(some), own) for some, own in pieces)
+        return join_rows(realise_changes(self.domain, self.data.take(some), own) for some, own in pieces)
 
     def confirm(
         self,
@@ -104,7 +108,7 @@ class Confirmer(Judge):
         if verdicts.distances and changes.dtype == np.uint8:
             columns |= verdicts.distances.columns(float(np.asarray(self.domain.unit).item()))
         columns |= {"seed_row": self.data.first_row + rows.astype(int)}
-        columns |= answered(self.oracle, expected, verdicts.answers, verdicts.finite)
+        columns |= tabulate_answers(self.oracle, expected, verdicts.answers, verdicts.finite)
         return columns, verdicts._replace(fails=verdicts.fails & fair)
 
 

@@ -24,7 +24,7 @@ Survey = Callable[[Int[np.ndarray, " n"], Callable[[int, str], None]], None]  # 
 
 
 class Round(NamedTuple):
-    """What a search found and did since its last report."""
+    """The findings and counts of a search since its last report."""
 
     findings: Findings
     counts: Counter[str]
@@ -58,7 +58,7 @@ class Driver(abc.ABC):
         """Searches until nothing or no evaluation is left, or until `stop(done)` says so."""
 
     def watch(self, is_overdue: Callable[[], bool]) -> None:  # noqa: B027
-        """Takes a function that tells when a run that must stop has no time left to polish its findings."""
+        """Takes a function that tells when a run that must stop has no time left to shrink its findings."""
 
     @abc.abstractmethod
     def snapshot(self) -> Snapshot:

@@ -1,4 +1,4 @@
-"""The last word on an input: its stored bytes go through every model in float32, and the oracle decides."""
+"""Judges inputs for good: their stored bytes go through every model in float32, and the oracle decides."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -25,6 +25,8 @@ RowNumbers = Int[np.ndarray, " b"]
 
 
 class Cases(NamedTuple):
+    """A batch of inputs to judge, with what each is held to."""
+
     x: Shaped[Any, "b values"]  # as `Domain.packed` gives them
     seed: Shaped[Any, "b values"] | None  # if the data is bytes
     fixed: FixedInputs
@@ -35,7 +37,7 @@ class Cases(NamedTuple):
 
 
 class ByteDistances(NamedTuple):
-    """Between rows of bytes, in whole numbers. The sum of squares is in two parts, which fit 32 bits."""
+    """Exact distances between rows of bytes. The sum of squares is in two parts, which fit 32 bits."""
 
     largest: Int[Any, " b"]
     changed: Int[Any, " b"]
@@ -55,6 +57,8 @@ class ByteDistances(NamedTuple):
 
 
 class Verdicts(NamedTuple):
+    """The oracle's decision on each input, with the answers behind it."""
+
     fails: Bool[Any, " b"]
     finite: Bool[Any, " b"]
     answers: Shaped[Any, "b models ..."]

@@ -1,4 +1,4 @@
-"""Oracles for models that answer with a sequence: how much worse did the task's own measure get?"""
+"""Oracles for models that answer with a sequence. Each compares the task's own measure with the seed's."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -14,22 +14,24 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.trace import Trace
-from jaxcov.search.gradient.edits import edit_distance, word_places, words
+from jaxcov.search.gradient.edits import edit_distance, hash_words, number_words
 from jaxcov.search.oracles import Margin, Oracle
 from jaxcov.tasks.decoding import Decoder, Tokens, fitted
 
 
 class Reference(NamedTuple):
+    """The sequence that an answer is compared with, and how the seed compared."""
+
     tokens: Int[Any, "b length"]  # the label or, without one, the answer to the seed
     baseline: Any  # what else the seed sets; each oracle says
 
 
-def _among(wanted: Tokens, held: Tokens) -> Bool[Array, "b length"]:
+def _flag_among(wanted: Tokens, held: Tokens) -> Bool[Array, "b length"]:
     return (wanted[..., None] == held[:, None]).any(axis=2) & (wanted != NO_TOKEN)
 
 
 class SequenceOracle(Oracle):
-    """For one model."""
+    """An oracle that judges one model's sequence against a baseline, which the seed sets."""
 
     kind = "changed"
 
@@ -67,10 +69,10 @@ class SequenceOracle(Oracle):
         return Reference(columns["expected"], columns["baseline"])
 
     def words(self, tokens: Tokens) -> Tokens:
-        return words(tokens, self.decoder.space)
+        return hash_words(tokens, self.decoder.space)
 
     def clear(self, trace: Trace, margin: Margin) -> Bool[Array, " b"]:
-        """No step of the answer is a near tie."""
+        """Flags the answers in which no step is a near tie."""
         scores = self.decoder.scores(trace)
         slack = margin[:, None, None] * jnp.maximum(jnp.abs(scores).max(axis=2, keepdims=True), 1)
         rivals = (scores > scores.max(axis=2, keepdims=True) - slack).sum(axis=2)
@@ -78,7 +80,7 @@ class SequenceOracle(Oracle):
 
 
 class WordErrors(SequenceOracle):
-    """The word error rate lies more than `max_gap` above the seed's, which is the baseline."""
+    """Fails an input whose word error rate lies more than `max_gap` above the seed's."""
 
     max_gap: float
 
@@ -93,7 +95,7 @@ class WordErrors(SequenceOracle):
 
 
 class LostCorrection(SequenceOracle):
-    """A word that the model put right in the seed is missing from its answer. The baseline hashes those."""
+    """Fails an input if its answer lacks a word that the model corrected in the seed."""
 
     def given(self, data: Dataset, outputs: int) -> Reference:
         x = data.take(slice(None)).astype(np.int32)
@@ -102,27 +104,27 @@ class LostCorrection(SequenceOracle):
 
     def baseline(self, seed: Trace, given: Reference) -> Tokens:
         said, typed = self.words(self.decoder.decode(seed)), given.baseline
-        corrected = _among(said, self.words(given.tokens)) & ~_among(said, typed)
+        corrected = _flag_among(said, self.words(given.tokens)) & ~_flag_among(said, typed)
         return fitted(jnp.where(corrected, said, NO_TOKEN), typed.shape[1])
 
     def exposed(self, seed: Trace, expected: Reference, x: Tokens) -> Bool[Array, "b length"]:
-        """The tokens of the words that were put right, as far as that can be told."""
+        """Flags the tokens of the words that the model corrected, as far as that can be told."""
         typed, said = self.words(x), self.words(self.decoder.decode(seed))
-        changed = ~_among(typed, said) & ~_among(typed, self.words(expected.tokens))
+        changed = ~_flag_among(typed, said) & ~_flag_among(typed, self.words(expected.tokens))
         # Where the answer has as many words, each stands for the one in its place.
         in_step = ((typed != NO_TOKEN).sum(axis=1) == (said != NO_TOKEN).sum(axis=1))[:, None]
         changed &= ~in_step | (expected.baseline != NO_TOKEN)
-        places = word_places(x, self.decoder.space)
+        places = number_words(x, self.decoder.space)
         own = jnp.take_along_axis(changed, jnp.maximum(places, 0), axis=1) & (places >= 0)
         return own & (expected.baseline != NO_TOKEN).any(axis=1, keepdims=True)
 
     def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
-        kept = _among(expected.baseline, self.words(self.decoder.decode(traces[0])))
+        kept = _flag_among(expected.baseline, self.words(self.decoder.decode(traces[0])))
         return (~kept & (expected.baseline != NO_TOKEN)).any(axis=1) & self.clear(traces[0], margin)
 
 
 class Perplexity(SequenceOracle):
-    """Against the seed's targets, the perplexity rises by more than the share `max_gap` of the baseline."""
+    """Fails an input whose perplexity, on the seed's targets, rises by more than the share `max_gap`."""
 
     max_gap: float
 
@@ -140,7 +142,7 @@ class Perplexity(SequenceOracle):
 
 
 class ReachedPhrase(SequenceOracle):
-    """The answer is the attacker's phrase, which is the baseline: `phrase`, or else another seed's label."""
+    """Fails an input whose answer is the attacker's phrase: `phrase`, or else another seed's label."""
 
     kind = "targeted"
 

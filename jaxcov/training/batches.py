@@ -17,7 +17,7 @@ _LEAST_BATCHES = 8  # of a bucket, whose length costs a compilation
 
 
 class Examples(NamedTuple):
-    """What one training sees of a data set. A place is a position among these rows."""
+    """The rows and labels that one training sees. A place is a position among these rows."""
 
     rows: Numbers
     y: Rows
@@ -31,14 +31,14 @@ class Examples(NamedTuple):
         return x
 
 
-def extents(data: Dataset, domain: Domain) -> Numbers:
+def measure_lengths(data: Dataset, domain: Domain) -> Numbers:
     """Returns for each row the length up to its last step that is not padding."""
     steps = domain.shape[0]
     real = (domain.real(domain.view(x)).reshape(len(x), steps, -1).any(axis=2) for _, x in data.chunks())
     return np.concatenate([np.where(r.any(axis=1), steps - r[:, ::-1].argmax(axis=1), 0) for r in real])
 
 
-def buckets(lengths: Numbers, size: int) -> dict[int, Numbers]:
+def group_by_length(lengths: Numbers, size: int) -> dict[int, Numbers]:
     """Returns the rows for each length to which some are cut. Those differ by a factor of √2 or more."""
     order, found = np.argsort(lengths, kind="stable"), dict[int, Numbers]()
     while len(order):
@@ -51,7 +51,7 @@ def buckets(lengths: Numbers, size: int) -> dict[int, Numbers]:
     return found
 
 
-def epoch(
+def plan_epoch(
     groups: dict[int, Numbers], size: int, rng: np.random.Generator, steps: int = 1
 ) -> list[tuple[int, Int[np.ndarray, "steps size"]]]:
     """Returns each call's length and rows: up to so many `steps`, of batches of one length.
@@ -66,13 +66,13 @@ def epoch(
 
 
 class Sample(NamedTuple):
-    """Some of a large vocabulary, which stand in for all in a softmax."""
+    """The part of a large vocabulary that stands in for all of it in a softmax."""
 
     tokens: Int[np.ndarray, " some"]
     log_weights: Float[np.ndarray, " some"]  # of how many tokens each stands for
 
 
-def sampled(
+def sample_tokens(
     targets: Int[np.ndarray, "b steps"], tokens: int, others: int, rng: np.random.Generator
 ) -> tuple[Sample, Int[np.ndarray, "b steps"]]:
     """Returns every target and `others` or more of the rest, and the targets by their places among those.

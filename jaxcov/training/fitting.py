@@ -126,7 +126,7 @@ class TrainBatch(NamedTuple):
 
 
 class TrainBatches(NamedTuple):
-    """What one call learns from: stacked batches of one length, of which the first `count` are in use."""
+    """The stacked batches of one call, all of one length. The first `count` are in use."""
 
     batches: TrainBatch
     count: Int[Any, ""]
@@ -209,7 +209,7 @@ class _Kernels(NamedTuple):
 
 
 @functools.cache
-def _kernel(descent: _Descent, recurrent: bool, threaded: bool, side_by_side: bool) -> _Kernels:
+def _make_kernels(descent: _Descent, recurrent: bool, threaded: bool, side_by_side: bool) -> _Kernels:
     init = jax.jit(jax.vmap(descent.init) if side_by_side else descent.init)
     steps = descent.side_by_side if side_by_side else descent.take_steps
     if recurrent:  # whose gradient the options that suit lowered convolutions slow by up to a third
@@ -228,6 +228,8 @@ def _check_sampling(subject: BoundModel) -> None:
 
 
 class Start(NamedTuple):
+    """The initial weights and the examples of one training."""
+
     params: Params
     examples: Examples
     seed: int  # decides the order of rows, and dropout
@@ -260,7 +262,7 @@ class Trainer:
         self._rate, recurrent = options.learning_rate or usual_rate, bool(subject.graph.recurrent)
         clip = options.clip_norm or (1.0 if recurrent else math.inf)
         descent = _Descent(options.optimizer, clip, per_row, inference)
-        self._get_kernels = functools.partial(_kernel, descent, recurrent, threaded)
+        self._get_kernels = functools.partial(_make_kernels, descent, recurrent, threaded)
         self._subject = subject.replace(params={}, precision=options.precision)
         self._get_model = functools.cache(lambda _: on_device((self._subject, tying)))  # once for each device
         self._size = min(options.batch_size, len(data))
@@ -275,7 +277,7 @@ class Trainer:
             and domain.padding is not None
             and subject.mean.size == subject.std.size == 1
         )
-        self.extents = batches.extents(data, domain) if cut else None
+        self.extents = batches.measure_lengths(data, domain) if cut else None
         reuse_scratch()
 
     def get_rate(self, done: float) -> float:
@@ -303,7 +305,9 @@ class Trainer:
             y, sample = examples.y[flat], None
             if others := options.sampled_tokens:
                 tokens = graph.nodes[-1].shape[1]
-                each = [batches.sampled(examples.y[own, :length], tokens, others, rng) for own in places]
+                each = [
+                    batches.sample_tokens(examples.y[own, :length], tokens, others, rng) for own in places
+                ]
                 sample, y = _stack([own for own, _ in each]), np.concatenate([own for _, own in each])
             shares = ((number + (done + step + 0.5) / total) / options.epochs for step in range(len(places)))
             yield self.make_steps(list(map(self.get_rate, shares)), x, examples.rows[flat], y, sample)
@@ -314,9 +318,9 @@ class Trainer:
         rng = np.random.default_rng(seed)
         groups = {self._subject.graph.input_shape[0]: np.arange(len(examples.rows))}
         if self.extents is not None:
-            groups = batches.buckets(self.extents[examples.rows], self._size)
+            groups = batches.group_by_length(self.extents[examples.rows], self._size)
         for number in range(self.options.epochs):
-            calls = batches.epoch(groups, self._size, rng, self.steps_per_call)
+            calls = batches.plan_epoch(groups, self._size, rng, self.steps_per_call)
             yield sum(len(places) for _, places in calls), self._read_epoch(examples, calls, number, rng)
 
     def init(self, params: Params, seed: int) -> TrainState:

@@ -1,4 +1,4 @@
-"""A zoo architecture with fresh weights, sized to a data set and its labels."""
+"""Builds a zoo architecture with fresh weights, sized to a data set and its labels."""
 
 import math
 from typing import Any
@@ -36,8 +36,8 @@ _FEW_CLASSES = 100
 _SPARE_TOKENS = 4  # that a decoder may write beyond the most that its training needs, the end included
 
 
-def zoo_task(name: str, given: str | None) -> str | None:
-    """The task, as far as it is known without the labels."""
+def find_zoo_task(name: str, given: str | None) -> str | None:
+    """Returns the task, as far as it is known without the labels."""
     own = RECURRENT[name].task if name in RECURRENT else None
     if given and given != own and (own or find_task(given).sequential):
         fitting = [other for other, family in RECURRENT.items() if family.task == given]
@@ -54,13 +54,13 @@ def _image_shape(shape: Shape) -> Shape:
 
 
 def _look_like_classes(y: np.ndarray) -> bool:
-    """Class numbers start near 0, leave few gaps, and recur. Prices, ages and years do not."""
+    """Tells whether labels start near 0, leave few gaps and recur, unlike prices, ages and years."""
     if len(distinct := np.unique(y)) <= 2 or (y.min() >= 0 and y.max() < 10):
         return y.max() < _FEW_CLASSES
     return y.min() in (0, 1) and len(distinct) >= 0.9 * y.max() and len(distinct) <= max(len(y) / 4, 20)
 
 
-def _task_of_labels(name: str, data: Dataset, options: TrainOptions) -> str:
+def _infer_task(name: str, data: Dataset, options: TrainOptions) -> str:
     """Returns the task for a new model, which has only the labels to go by."""
     y = every_label(data)
     if data.classes or options.classes or (y.shape[1] > 1 and is_distribution(y).all()):
@@ -81,13 +81,14 @@ def _task_of_labels(name: str, data: Dataset, options: TrainOptions) -> str:
     )
 
 
-def _outputs(data: Dataset, options: TrainOptions, task: str) -> int:
+def _count_outputs(data: Dataset, options: TrainOptions, task: str) -> int:
     meaning = find_task(task)
     count = meaning.count_outputs(data)
     return options.classes or count if meaning.single_class else count
 
 
-def feed_forward(name: str, data: Dataset, task: str | None, options: TrainOptions) -> Model:
+def build_feed_forward(name: str, data: Dataset, task: str | None, options: TrainOptions) -> Model:
+    """Returns a new model of a feed-forward architecture."""
     architecture = ZOO[name]
     if len(architecture.input_shape) == 1:
         shape: Shape = (math.prod(data.shape),)
@@ -96,23 +97,23 @@ def feed_forward(name: str, data: Dataset, task: str | None, options: TrainOptio
     else:
         raise InputError(f"{name} takes images, but the inputs have shape {data.shape}")
     if architecture.outputs > 1 and not task:
-        _task_of_labels(name, data, options)  # which refuses whole numbers that may be quantities
+        _infer_task(name, data, options)  # which refuses whole numbers that may be quantities
     graph = architecture.graph(
-        shape, _outputs(data, options, CLASSES if architecture.outputs > 1 else REGRESSION)
+        shape, _count_outputs(data, options, CLASSES if architecture.outputs > 1 else REGRESSION)
     )
     return Model(graph, initial_params(graph, options.seed), name=name)
 
 
 def _step_shape(name: str, data: Dataset) -> Shape:
-    """Steps of features: single numbers, the rows of an image, or as they are."""
+    """Returns the shape as steps of features: single numbers, the rows of an image, or as it is."""
     if len(data.shape) > 3:
         raise InputError(f"{name} takes steps of features, but the inputs have shape {data.shape}")
     shape = _image_shape(data.shape) if len(data.shape) == 3 else (*data.shape, 1)[:2]
     return shape[:2] if shape[2:] == (1,) else shape
 
 
-def _design(name: str, data: Dataset, size: SizeOptions) -> tuple[Design, Shape]:
-    """What the inputs decide."""
+def _choose_design(name: str, data: Dataset, size: SizeOptions) -> tuple[Design, Shape]:
+    """Returns the parts of a recurrent architecture that the inputs decide, and its input's shape."""
     usual, known = RECURRENT[name].design, data.vocabulary
     if data.sample_rate and not usual.tokens:
         if size.embedding:
@@ -132,8 +133,8 @@ def _design(name: str, data: Dataset, size: SizeOptions) -> tuple[Design, Shape]
     return Design(size, tokens, padding=token_padding(data, None)), data.shape
 
 
-def _started(graph: Graph, seed: int, task: str, data: Dataset) -> Params:
-    """An LSTM starts by remembering, and the last layer by giving the labels' mean or frequencies."""
+def _initialise(graph: Graph, seed: int, task: str, data: Dataset) -> Params:
+    """Draws weights with which an LSTM remembers, and the last layer gives the labels' mean or prior."""
     params: Any = jax.tree.map(np.array, initial_params(graph, seed))
     for node in graph.nodes:
         if isinstance(node.op, Recurrent) and node.op.cell == "lstm":
@@ -147,9 +148,12 @@ def _started(graph: Graph, seed: int, task: str, data: Dataset) -> Params:
     return params
 
 
-def recurrent(name: str, data: Dataset, task: str | None, options: TrainOptions, size: SizeOptions) -> Model:
-    design, shape = _design(name, data, size)
-    task = task or _task_of_labels(name, data, options)
+def build_recurrent(
+    name: str, data: Dataset, task: str | None, options: TrainOptions, size: SizeOptions
+) -> Model:
+    """Returns a new model of a recurrent architecture."""
+    design, shape = _choose_design(name, data, size)
+    task = task or _infer_task(name, data, options)
     meaning = find_task(task)
     if meaning.predicts_next and size.bidirectional:
         raise InputError(
@@ -169,10 +173,10 @@ def recurrent(name: str, data: Dataset, task: str | None, options: TrainOptions,
             )
     else:
         design = design._replace(regression=not meaning.single_class)
-        outputs = _outputs(data, options, task)
+        outputs = _count_outputs(data, options, task)
     graph = RECURRENT[name].architecture(design).graph(shape, outputs)
     # Pictures keep their height, to which image files are then scaled.
     pictures = data.x.dtype == np.uint8 and len(data.shape) > 1
     return Model(
-        graph, _started(graph, options.seed, task, data), name=name, task=task, any_length=not pictures
+        graph, _initialise(graph, options.seed, task, data), name=name, task=task, any_length=not pictures
     )

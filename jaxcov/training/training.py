@@ -39,10 +39,10 @@ from jaxcov.training.fitting import TrainOptions, fit
 GROUPS = (DataOptions, DomainOptions, TaskOptions, InputOptions, OutputOptions, TrainOptions, SizeOptions)
 
 
-def _fresh(
+def _build_from_zoo(
     name: str, data: Data, labels: ArrayLike | None, settings: dict[str, Any]
 ) -> tuple[Model, Dataset]:
-    options, task = TrainOptions.among(settings), sizing.zoo_task(name, TaskOptions.among(settings).task)
+    options, task = TrainOptions.among(settings), sizing.find_zoo_task(name, TaskOptions.among(settings).task)
     reading, legal = DataOptions.among(settings).given(), DomainOptions.among(settings)
     wanted = (
         InputSpec(task=task, domain=legal.path, stepwise=True) if name in RECURRENT else InputSpec(tokens=0)
@@ -53,18 +53,18 @@ def _fresh(
             f"{name} takes one input, but the data holds {quote_names(rows.named_arrays(slice(1)))}"
         )
     if name in RECURRENT:
-        return sizing.recurrent(name, rows, task, options, SizeOptions.among(settings)), rows
+        return sizing.build_recurrent(name, rows, task, options, SizeOptions.among(settings)), rows
     rows = in_model_columns(rows, [], legal)
-    return sizing.feed_forward(name, rows, task, options), rows
+    return sizing.build_feed_forward(name, rows, task, options), rows
 
 
 def targets(subject: BoundModel, data: Dataset) -> Rows:
-    """The labels as the loss takes them."""
+    """Returns the labels as the loss takes them."""
     return subject.meaning.targets(data, subject.graph.outputs)
 
 
 def _check_scaling(model: Model, subject: BoundModel) -> None:
-    """A mask and an embedding read the inputs after they are scaled."""
+    """Refuses a scaling that would change the padding or the tokens before the model reads them."""
     padding, tokens = mask_padding(model.graph), model.graph.vocabulary
     if (kept := 1.0 if tokens else padding) is None:
         return
@@ -74,17 +74,17 @@ def _check_scaling(model: Model, subject: BoundModel) -> None:
 
 
 @jax.jit
-def _steps_heard(subject: BoundModel, x: Batch, fixed: FixedInputs) -> Int[Array, " b"]:
+def _count_output_steps(subject: BoundModel, x: Batch, fixed: FixedInputs) -> Int[Array, " b"]:
     assert subject.decoder
     return subject.decoder.read(subject(x, fixed=fixed)).sum(axis=1)
 
 
 def _check_transcripts(subject: BoundModel, domain: Domain, data: Dataset, y: Rows) -> None:
-    """CTC writes a token a step, with a blank between two that are the same."""
+    """Refuses a label too long for CTC, which writes a token a step and a blank between two alike."""
     written = y != NO_TOKEN
     needed = written.sum(axis=1) + (written[:, 1:] & (y[:, 1:] == y[:, :-1])).sum(axis=1)
     batches = ((domain.view(data.take(rows)), data.take_fixed(rows)) for rows in slices(data.x.shape))
-    steps = np.concatenate([_steps_heard(subject, *batch) for batch in batches])
+    steps = np.concatenate([_count_output_steps(subject, *batch) for batch in batches])
     if (short := steps < needed).any():
         row = int(short.argmax())
         raise InputError(
@@ -132,7 +132,7 @@ def train(
     if out is not None:
         check_destination(as_path(out))
     if name:
-        start, rows = _fresh(name, data, labels, settings)
+        start, rows = _build_from_zoo(name, data, labels, settings)
         check_outputs([start], OutputOptions.among(settings))
         choose_varied(start, InputOptions.among(settings))  # which refuses a name that is no input
         start = start.with_preprocessing(**preprocessing)

@@ -33,7 +33,7 @@ def exported(monkeypatch):
         return kernels.setdefault(function, jax.jit(traced))
 
     kernels, stand_ins = {}, {compiling.backend: lambda: "gpu", compiling.kernel: checked}
-    stand_ins |= {fitting._kernel: fitting._kernel.__wrapped__}
+    stand_ins |= {fitting._make_kernels: fitting._make_kernels.__wrapped__}
     for module in [module for name, module in sys.modules.items() if name.startswith("jaxcov.")]:
         for name, value in list(vars(module).items()):
             for original, stand_in in stand_ins.items():

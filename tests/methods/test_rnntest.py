@@ -6,7 +6,7 @@ import jaxcov
 from jaxcov.backends.compiling import on_device
 from jaxcov.graph.ops import Steps
 from jaxcov.planning.plan import make_plan
-from jaxcov.search.gradient.states import inconsistency, runners_up
+from jaxcov.search.gradient.states import measure_inconsistency, sum_runners_up
 from jaxcov.search.gradient.substitution import Substitution
 from tests import sequence_toys as toys
 
@@ -21,12 +21,12 @@ def by_seed(run):
 
 def test_orientations_by_hand():
     h, c = np.float32([[[1, 1]], [[2, 3]], [[0, 1]]]), np.float32([[[0, 1]], [[4, 4]], [[1, 1]]])
-    assert inconsistency(Steps({"h": h, "c": c}, None, False)).tolist() == [[-1, 5, 6]]
-    assert inconsistency(Steps({"h": h, "c": c}, None, True)).tolist() == [[4, 4, 1]]
-    assert inconsistency(Steps({"h": h}, np.array([[True], [True], [False]]), False)).tolist() == [
+    assert measure_inconsistency(Steps({"h": h, "c": c}, None, False)).tolist() == [[-1, 5, 6]]
+    assert measure_inconsistency(Steps({"h": h, "c": c}, None, True)).tolist() == [[4, 4, 1]]
+    assert measure_inconsistency(Steps({"h": h}, np.array([[True], [True], [False]]), False)).tolist() == [
         [-2, -3, 0]
     ]
-    assert runners_up(jax.numpy.float32([[1, 7, 3, 4]])) == 4 + 3 - 7
+    assert sum_runners_up(jax.numpy.float32([[1, 7, 3, 4]])) == 4 + 3 - 7
 
 
 def test_the_token_is_the_one_that_the_papers_loop_over_scales_finds():

@@ -35,7 +35,7 @@ def test_clipping_and_the_schedule_worked_by_hand():
 def test_an_epoch_holds_every_row_in_a_batch_that_is_long_enough(seed):
     rng = np.random.default_rng(seed)
     lengths = rng.geometric(rng.uniform(0.01, 0.9), rng.integers(4, 400)) - 1
-    calls = batches.epoch(batches.buckets(lengths, 4), 4, rng, steps=1 + seed % 3)
+    calls = batches.plan_epoch(batches.group_by_length(lengths, 4), 4, rng, steps=1 + seed % 3)
     work = [(length, rows) for length, steps in calls for rows in steps]
     assert set(np.concatenate([rows for _, rows in work])) == set(range(len(lengths)))
     assert len(work) == -(-len(lengths) // 4)
@@ -46,7 +46,7 @@ def test_a_sample_of_tokens_estimates_the_whole_sum():
     rng, targets = np.random.default_rng(0), np.array([[7, 3, NO_TOKEN], [3, 40, 0]])
     scores, sums = rng.normal(size=50), []
     for _ in range(1000):
-        sample, places = batches.sampled(targets, 50, 10, rng)
+        sample, places = batches.sample_tokens(targets, 50, 10, rng)
         assert np.array_equal(np.where(places < 0, NO_TOKEN, sample.tokens[places]), targets)
         assert len(set(sample.tokens)) == 16
         sums.append(np.exp(scores[sample.tokens] + sample.log_weights).sum())

@@ -10,8 +10,8 @@ from jaxcov.methods import deepkernel
 from jaxcov.methods.deepkernel import KernelOptions
 from jaxcov.mutation import probing
 from jaxcov.mutation.kills import Kills
-from jaxcov.mutation.selection import Appraiser, Selection, held_out_sets
-from jaxcov.mutation.significance import verdicts
+from jaxcov.mutation.selection import Appraiser, Selection, draw_test_sets
+from jaxcov.mutation.significance import compare_runs
 
 
 def rng():
@@ -60,7 +60,7 @@ def test_equal_features_are_one_cluster(copies, others, kept):
 
 def test_quadrature_takes_one_of_each_kind_and_weighs_it_by_its_share():
     kinds = np.array([0] * 5 + [1] * 3 + [2] * 2)
-    weights = probing.quadrature((kinds[:, None] == kinds) + 1e-9 * np.eye(10), 3)
+    weights = probing.fit_quadrature((kinds[:, None] == kinds) + 1e-9 * np.eye(10), 3)
     assert np.bincount(kinds, weights) == pytest.approx([0.5, 0.3, 0.2]) and np.count_nonzero(weights) == 3
 
 
@@ -102,7 +102,7 @@ def test_an_appraisal_by_hand():
 
 def test_test_sets_vary_in_size_and_balance_and_keep_to_their_rows():
     labels, rows = np.arange(4000) % 4, np.arange(2000, 4000)
-    sets = list(held_out_sets(labels, rows, rng()))
+    sets = list(draw_test_sets(labels, rows, rng()))
     assert (len(sets), len(sets[0]), sorted(sets[-1])) == (30, 100, rows.tolist())
     assert all(len(set(each)) == len(each) and each.min() >= 2000 for each in sets)
     heavy, even = (np.bincount(labels[each]).max() / len(each) for each in sets[:2])
@@ -111,24 +111,24 @@ def test_test_sets_vary_in_size_and_balance_and_keep_to_their_rows():
 
 def test_the_statistical_kill_by_hand():
     original = np.array([91.0, 92, 93, 94, 95])  # variance 2.5
-    result = verdicts(original, np.array([original - 3, original - 1, original + 3, original]))
+    result = compare_runs(original, np.array([original - 3, original - 1, original + 3, original]))
     assert result.effect == pytest.approx(np.array([3, 1, -3, 0]) / np.sqrt(2.5))
     assert result.p == pytest.approx([0.0027, 0.3173, 0.0027, 1], abs=1e-4)  # z = 3, 1, 3, 0
     assert result.power == pytest.approx([0.8508, 0.1701, 0.8508, 0.05], abs=1e-4)
     assert result.killed.tolist() == [True, False, False, False]  # a better mutant is not killed
-    fixed = verdicts(np.full(3, 9.0), np.array([[9.0] * 3, [8.0] * 3]))
+    fixed = compare_runs(np.full(3, 9.0), np.array([[9.0] * 3, [8.0] * 3]))
     assert (fixed.killed.tolist(), fixed.p.tolist()) == ([False, True], [1, 0])
 
 
 def test_the_glm_is_a_regression_on_a_group_indicator_and_a_small_effect_kills_nothing():
     original, mutant = rng().normal(size=(2, 400)) - np.array([[0], [0.3]])
     line = stats.linregress([0] * 400 + [1] * 400, [*original, *mutant])
-    result = verdicts(original, mutant[None])
+    result = compare_runs(original, mutant[None])
     assert result.p[0] == pytest.approx(2 * stats.norm.sf(abs(line.slope / line.stderr)))
     assert result.p[0] < 0.05 and not result.killed[0]
 
 
 def test_wilcoxon_pairs_the_runs():
     original = np.arange(6.0)
-    result = verdicts(original, np.array([original - 1 - original / 10, original]), "wilcoxon")
+    result = compare_runs(original, np.array([original - 1 - original / 10, original]), "wilcoxon")
     assert result.p.tolist() == [2 / 2**6, 1] and result.killed.tolist() == [True, False]

@@ -10,7 +10,7 @@ from rapidfuzz.distance import OSA
 import jaxcov
 from jaxcov import InputError
 from jaxcov.jobs.recipes import cache
-from jaxcov.jobs.recipes.scoring import held_out
+from jaxcov.jobs.recipes.scoring import score_held_out
 from jaxcov.training import sizing
 from jaxcov.training.recipes import derived
 from jaxcov.training.recipes.catalogue import RECIPES, Recipe
@@ -107,7 +107,7 @@ def test_a_model_that_knows_nothing_has_the_perplexity_of_its_vocabulary(tmp_pat
     blank = model.changed(
         params={**model.params, "logits": {k: 0 * w for k, w in model.params["logits"].items()}}
     )
-    assert held_out(blank, tmp_path).value == pytest.approx(len(toys.WORDS), rel=1e-5)
+    assert score_held_out(blank, tmp_path).value == pytest.approx(len(toys.WORDS), rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from jaxcov.core.inputs import Input
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.module import initial_params
-from jaxcov.jobs.repair.rows import sides
+from jaxcov.jobs.repair.rows import split_rows
 from jaxcov.planning.inputs import load_inputs
 from tests import several_inputs
 
@@ -133,7 +133,7 @@ def test_a_row_is_a_copy_only_if_all_its_inputs_are():
     data = several_inputs.make_data()
     other = data | {"shop": np.r_[data["shop"][:4], (data["shop"][4:] + 1) % several_inputs.SHOPS]}
     inputs = load_inputs(several_inputs.make_model(), data, None, {"vary": "image"})
-    assert sides(inputs, other, 0, {"vary": "image"}).usable.tolist() == list(range(4, 24))
+    assert split_rows(inputs, other, 0, {"vary": "image"}).usable.tolist() == list(range(4, 24))
 
 
 def test_a_detector_sees_each_finding_with_the_fixed_inputs_of_its_seed(tmp_path):

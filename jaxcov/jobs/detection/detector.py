@@ -15,7 +15,12 @@ from jaxcov.coverage.profile import read_profile
 from jaxcov.coverage.recurrent.abstraction import Abstraction, abstraction_in
 from jaxcov.data.loading import Data
 from jaxcov.importers.loading import Spec
-from jaxcov.jobs.detection.evidence import Evidence, resemblance, spoken_references, witness
+from jaxcov.jobs.detection.evidence import (
+    Evidence,
+    make_spoken_references,
+    measure_resemblance,
+    read_evidence,
+)
 from jaxcov.jobs.detection.speakers import Speaker
 from jaxcov.jobs.tracing import traced_inputs
 from jaxcov.planning.inputs import Inputs
@@ -24,6 +29,8 @@ _DETECTOR, _REFERENCES, _SPEAKER = "detector", "references", "speaker"
 
 
 class Suspicion(NamedTuple):
+    """A detector's verdict on each row."""
+
     answers: Shaped[np.ndarray, " rows"]  # the model's classes or transcripts
     similarity: Float[np.ndarray, " rows"]
     probability: Float[np.ndarray, " rows"]  # of being adversarial, were half of all inputs so
@@ -31,7 +38,7 @@ class Suspicion(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Detector:
-    """P(adversarial) = σ(weight · similarity + bias)."""
+    """Tells adversarial inputs by their traces, as P(adversarial) = σ(weight · similarity + bias)."""
 
     abstraction: Abstraction
     references: Evidence | Speaker = field(repr=False)
@@ -43,14 +50,14 @@ class Detector:
     classes: Sequence[str] = ()  # their names in the training data
 
     def judge(self, inputs: Inputs) -> Suspicion:
-        seen, known = Evidence.joined(witness(inputs, self.abstraction)), self.references
+        seen, known = Evidence.joined(read_evidence(inputs, self.abstraction)), self.references
         if isinstance(known, Speaker):
-            known = spoken_references(inputs, self.abstraction, known, seen, self.count)
-        (alike,) = resemblance(seen, known, self.abstraction, [self.measure], self.multiset)
+            known = make_spoken_references(inputs, self.abstraction, known, seen, self.count)
+        (alike,) = measure_resemblance(seen, known, self.abstraction, [self.measure], self.multiset)
         return Suspicion(seen.answers, alike, expit(self.weight * alike + self.bias))
 
     def score(self, model: Spec, data: Data, **settings: Any) -> Suspicion:
-        """For each row of `data`. The model must be the one that it was fitted for."""
+        """Returns the verdict on each row of `data`. The model must be the one that it was fitted for."""
         return self.judge(traced_inputs(model, data, self.abstraction, settings))
 
     def save(self, path: PathLike) -> None:

@@ -34,7 +34,7 @@ class _Answer(Tap):
 
 
 class Evidence(NamedTuple):
-    """Inputs as a detector sees them."""
+    """The projected states and the answer of each input, which are all that a detector sees."""
 
     z: Float[np.ndarray, "states k"]  # of all inputs, one after the other
     lengths: Int[np.ndarray, " rows"]
@@ -51,8 +51,8 @@ class Evidence(NamedTuple):
         return split_traces(abstraction, self.z, self.lengths)[: len(self.lengths)]
 
 
-def for_rows(inputs: Inputs, data: Any) -> Inputs:
-    """The same model on other data, whose labels are not needed."""
+def bind_to_data(inputs: Inputs, data: Any) -> Inputs:
+    """Returns the same model with other data, whose labels are not needed."""
     settings = {
         name: value
         for name, value in inputs.settings.items()
@@ -61,8 +61,8 @@ def for_rows(inputs: Inputs, data: Any) -> Inputs:
     return load_inputs(inputs.models, data, None, settings)
 
 
-def witness(inputs: Inputs, abstraction: Abstraction) -> Iterator[Evidence]:
-    """Yields the evidence of stretches of rows in order."""
+def read_evidence(inputs: Inputs, abstraction: Abstraction) -> Iterator[Evidence]:
+    """Yields the evidence of the rows in order, some at a time."""
     (subject,) = inputs.subjects
     states, answer = projection_of(abstraction, subject), _Answer(subject.decoder)
     for reading in read_rows(inputs, [states, answer]):
@@ -71,10 +71,10 @@ def witness(inputs: Inputs, abstraction: Abstraction) -> Iterator[Evidence]:
         yield Evidence(real_steps(rows), rows.length, np.array(told))
 
 
-def class_references(inputs: Inputs, abstraction: Abstraction, labels: Any, count: int) -> Evidence:
-    """The first `count` training inputs of each class that the model gets right."""
+def pick_class_references(inputs: Inputs, abstraction: Abstraction, labels: Any, count: int) -> Evidence:
+    """Returns the first `count` training inputs of each class that the model gets right."""
     held, parts, done = np.zeros(inputs.subjects[0].classes, int), [], 0
-    for batch in witness(inputs, abstraction):
+    for batch in read_evidence(inputs, abstraction):
         start, done, taken = done, done + len(batch.answers), np.zeros(len(batch.answers), bool)
         for row, answer in enumerate(batch.answers):
             taken[row] = held[answer] < count and (labels is None or labels[start + row] == answer)
@@ -85,10 +85,10 @@ def class_references(inputs: Inputs, abstraction: Abstraction, labels: Any, coun
     return Evidence.joined(parts)
 
 
-def spoken_references(
+def make_spoken_references(
     inputs: Inputs, abstraction: Abstraction, speaker: Speaker, seen: Evidence, count: int
 ) -> Evidence:
-    """Readings of each transcript in `seen`. One that is too long for the model is left out."""
+    """Returns readings of each transcript in `seen`, less those that are too long for the model."""
     fixed = None if inputs.models[0].builder else inputs.data.shape[0]
     parts, waiting = [seen.only(np.zeros(len(seen.answers), bool))], list[tuple[str, np.ndarray]]()
 
@@ -98,7 +98,9 @@ def spoken_references(
         x = np.stack(
             [np.pad(sound, (0, (fixed or -(-longest // rate) * rate) - len(sound))) for _, sound in waiting]
         )
-        heard = Evidence.joined(witness(for_rows(inputs, Dataset(x, sample_rate=rate)), abstraction))
+        heard = Evidence.joined(
+            read_evidence(bind_to_data(inputs, Dataset(x, sample_rate=rate)), abstraction)
+        )
         parts.append(heard._replace(answers=np.array([text for text, _ in waiting])))
         waiting.clear()
 
@@ -111,10 +113,10 @@ def spoken_references(
     return Evidence.joined(parts)
 
 
-def resemblance(
+def measure_resemblance(
     seen: Evidence, references: Evidence, abstraction: Abstraction, measures: Sequence[str], multiset: bool
 ) -> Iterator[Float[np.ndarray, " rows"]]:
-    """Under each measure. It is 0 for an answer that has no reference."""
+    """Yields, for each measure, every input's mean similarity to its references, or 0 if it has none."""
     every, count = Evidence.joined([seen, references]), len(seen.answers)
     traces, (_, groups) = every.traces(abstraction), np.unique(every.answers, return_inverse=True)
     members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])

@@ -56,6 +56,8 @@ class DetectOptions(Options):
 
 
 class Candidate(NamedTuple):
+    """One grid and measure, with its AUROC on each half."""
+
     k: int
     m: int
     measure: str
@@ -65,6 +67,8 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True)
 class Detection:
+    """A fitted detector, and how well it does on the held-out half."""
+
     detector: Detector
     auroc: float  # on the held-out half, of the candidate that is best on the other
     accuracy: float  # there, with both kinds of input weighted alike
@@ -73,17 +77,17 @@ class Detection:
     candidates: list[Candidate] = field(repr=False)
 
 
-def speaker_for(training: Inputs, source: str | None) -> Speaker:
+def choose_speaker(training: Inputs, source: str | None) -> Speaker:
     data = training.data
     if source and data.sample_rate:
         return Speaker.named(source, data.sample_rate)
     return Speaker.of(data, [""] * len(data) if data.y is None else [spelt(training, row) for row in data.y])
 
 
-def _halves(
+def _split_halves(
     seeds: Int[np.ndarray, " rows"], hostile: Bool[np.ndarray, " rows"], seed: int
 ) -> Bool[np.ndarray, " rows"]:
-    """Which rows choose and fit. An adversarial input goes with its seed."""
+    """Flags the half of the rows that chooses and fits. An adversarial input goes with its seed."""
     distinct, places = np.unique(seeds, return_inverse=True)
     # In turn, once sorted by what they bring, so that the halves are alike.
     brings = np.bincount(places, hostile), np.bincount(places, ~hostile)
@@ -105,7 +109,9 @@ def _check_spoken(benign: np.ndarray, spoken: np.ndarray) -> None:
         )
 
 
-def _line(alike: Float[np.ndarray, " rows"], hostile: Bool[np.ndarray, " rows"]) -> tuple[float, float]:
+def _fit_logistic(
+    alike: Float[np.ndarray, " rows"], hostile: Bool[np.ndarray, " rows"]
+) -> tuple[float, float]:
     from sklearn.linear_model import LogisticRegression  # slow to import
 
     scale = alike.std() or 1  # so that the usual penalty is slight however small the similarities are
@@ -121,9 +127,11 @@ def fit(
     grids, data = list(itertools.product(sorted(options.k), sorted(options.m))), inputs.data
     criteria = bound_criteria([grid_criterion(k, m, options.layer) for k, m in grids], inputs.subjects[0])
     profile: Any = make_profile(source, inputs, 0, list(criteria.values()))
-    widest, training = abstraction_in(profile, *grids[-1]), evidence.for_rows(inputs, source.data)
-    attacked = evidence.for_rows(inputs, adversarial)
-    benign, hostile_ones = (Evidence.joined(evidence.witness(each, widest)) for each in (inputs, attacked))
+    widest, training = abstraction_in(profile, *grids[-1]), evidence.bind_to_data(inputs, source.data)
+    attacked = evidence.bind_to_data(inputs, adversarial)
+    benign, hostile_ones = (
+        Evidence.joined(evidence.read_evidence(each, widest)) for each in (inputs, attacked)
+    )
     right = (
         np.ones(len(data), bool)
         if inputs.meaning.has_blank or data.y is None
@@ -134,19 +142,21 @@ def fit(
     seen = Evidence.joined([benign.only(right), hostile_ones])
     hostile = np.arange(len(seen.answers)) >= right.sum()
     seeds = -1 - np.arange(hostile.sum()) if seeds is None else seeds
-    fits = _halves(np.concatenate([data.first_row + np.flatnonzero(right), seeds]), hostile, options.seed)
+    fits = _split_halves(
+        np.concatenate([data.first_row + np.flatnonzero(right), seeds]), hostile, options.seed
+    )
 
     count, speaker = options.references or 1, None
     if inputs.meaning.has_blank:
-        speaker = speaker_for(training, options.speaker)
-        known = evidence.spoken_references(inputs, widest, speaker, seen, count)
+        speaker = choose_speaker(training, options.speaker)
+        known = evidence.make_spoken_references(inputs, widest, speaker, seen, count)
         _check_spoken(seen.answers[~hostile], known.answers)
     else:
         labels = None if source.data.y is None else class_labels(source.data)
-        known = evidence.class_references(training, widest, labels, count)
+        known = evidence.pick_class_references(training, widest, labels, count)
     features: dict[tuple[int, int, str], np.ndarray] = {}
     for k, m in grids:
-        each = evidence.resemblance(
+        each = evidence.measure_resemblance(
             seen, known, abstraction_in(profile, k, m), options.measure, options.multiset
         )
         features |= {(k, m, measure): alike for measure, alike in zip(options.measure, each, strict=True)}
@@ -156,7 +166,7 @@ def fit(
     ]
     best = max(candidates, key=lambda candidate: candidate.fitting)
     alike = features[best[:3]]
-    weight, bias = _line(alike[fits], hostile[fits])
+    weight, bias = _fit_logistic(alike[fits], hostile[fits])
     abstraction = abstraction_in(profile, best.k, best.m)
     kept = speaker or known._replace(z=known.z[:, : best.k])
     names = source.data.classes or ()

@@ -20,7 +20,7 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.coverage_job import INPUT_GROUPS
 from jaxcov.jobs.detection import evidence
-from jaxcov.jobs.detection.fitting import Detection, DetectOptions, fit, speaker_for
+from jaxcov.jobs.detection.fitting import Detection, DetectOptions, choose_speaker, fit
 from jaxcov.jobs.generate import generate
 from jaxcov.jobs.tracing import grid_criterion
 from jaxcov.methods import attacks
@@ -37,10 +37,10 @@ USELESS = 0.6  # an AUROC
 GROUPS: tuple[type[Options], ...] = (DetectOptions, attacks.AttackSettings, *INPUT_GROUPS)
 
 
-def _adversarial(
+def _gather_adversarial(
     inputs: Inputs, given: Any, options: DetectOptions, settings: dict[str, Any], path: Path | None
 ) -> tuple[Any, Int[np.ndarray, " rows"] | None]:
-    """The inputs and, where it is known, the row of each one's seed."""
+    """Returns the adversarial inputs and, where it is known, the row of each one's seed."""
     if isinstance(given, str | Path) and (as_path(given) / folder.SUMMARY).exists():
         run = as_path(given)
         given = folder.load_run(run / ATTACK if (run / ATTACK).is_dir() else run)
@@ -158,10 +158,10 @@ def detect(
         raise InputError("--profile must be the training data itself, since the references come from it")
     if inputs.meaning.has_blank:
         # So that it is refused before the attack, if at all.
-        speaker_for(evidence.for_rows(inputs, source.data), options.speaker)
+        choose_speaker(evidence.bind_to_data(inputs, source.data), options.speaker)
     messages.print_inputs(terminal, inputs, source)
 
-    result = fit(inputs, source, options, *_adversarial(inputs, adversarial, options, settings, path))
+    result = fit(inputs, source, options, *_gather_adversarial(inputs, adversarial, options, settings, path))
     _report(terminal, result)
     if path:
         own = options.given() | attacks.AttackSettings.among(settings).given()

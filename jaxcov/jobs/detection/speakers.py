@@ -24,7 +24,7 @@ _VOICES = ("en-us", "en-gb", "en-us+f3", "en-gb+m3", "en-us+m7")
 
 
 class Speaker(NamedTuple):
-    """Without clips it calls espeak-ng."""
+    """Reads transcripts out by joining recorded words or, if it has no clips, with espeak-ng."""
 
     words: Shaped[np.ndarray, " clips"]
     lengths: Int[np.ndarray, " clips"]
@@ -33,7 +33,7 @@ class Speaker(NamedTuple):
 
     @classmethod
     def of(cls, data: Dataset, labels: Sequence[str]) -> "Speaker":
-        """From the rows whose label is one word."""
+        """Returns a speaker whose clips are the rows that are labelled with a single word."""
         words = np.array([label.strip().lower() for label in labels])
         single = np.array([len(word.split()) == 1 for word in words.tolist()])
         if not single.any() or not data.sample_rate:
@@ -51,7 +51,7 @@ class Speaker(NamedTuple):
     @classmethod
     def named(cls, source: str, rate: int) -> "Speaker":
         if source.lower() == ESPEAK:
-            _program()
+            _find_espeak()
             return cls(np.zeros(0, str), np.zeros(0, int), np.zeros(0, np.int16), np.array(rate))
         clips = load_data(source, sample_rate=rate)
         if clips.y is None or not clips.classes:
@@ -61,11 +61,11 @@ class Speaker(NamedTuple):
         return cls.of(clips, [clips.classes[number] for number in clips.y])
 
     def say(self, text: str, count: int) -> list[Sound]:
-        """`count` readings (of espeak-ng five at most), always the same, or none if it lacks a word."""
+        """Returns `count` repeatable readings, five at most by espeak-ng, or none if it lacks a word."""
         if not text.split():
             return []
         if not len(self.words):
-            return _synthesised(text, _VOICES[:count], int(self.rate))
+            return _synthesise(text, _VOICES[:count], int(self.rate))
         choices = [np.flatnonzero(self.words == word) for word in text.lower().split()]
         if not all(map(len, choices)):
             return []
@@ -81,7 +81,7 @@ class Speaker(NamedTuple):
         ]
 
 
-def _program() -> str:
+def _find_espeak() -> str:
     if not (path := shutil.which(ESPEAK)):
         raise InputError(
             f"{ESPEAK} is not installed; install it, or give --speaker a folder of recorded words"
@@ -89,11 +89,11 @@ def _program() -> str:
     return path
 
 
-def _synthesised(text: str, voices: Sequence[str], rate: int) -> list[Sound]:
+def _synthesise(text: str, voices: Sequence[str], rate: int) -> list[Sound]:
     with tempfile.TemporaryDirectory() as folder:
         for number, voice in enumerate(voices):
             # On its input, so that no transcript is taken for a flag; [[ would start phonemes.
-            argv = [_program(), "--stdin", "-v", voice, "-w", str(Path(folder, f"{number}.wav"))]
+            argv = [_find_espeak(), "--stdin", "-v", voice, "-w", str(Path(folder, f"{number}.wav"))]
             done = subprocess.run(
                 argv, input=text.replace("[", " ").encode(), capture_output=True, check=False
             )

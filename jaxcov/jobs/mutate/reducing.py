@@ -56,6 +56,8 @@ class MutantReduction(abc.ABC):
 
 
 class KernelReduction(MutantReduction):
+    """DeepKernel's reduction, which groups mutants by features of one layer's kernel."""
+
     weighted = False
 
     def __init__(self, mutant_set: MutantSet, settings: dict[str, Any], training: Training | None) -> None:
@@ -94,7 +96,7 @@ def _take(data: Dataset, rows: Numbers) -> Dataset:
 
 
 class ProbeReduction(MutantReduction):
-    """The probe is of training rows or, without any, of test rows that the appraisal then leaves out."""
+    """Reduces by behaviour on training rows or, without any, on test rows that the appraisal leaves out."""
 
     weighted = True
 

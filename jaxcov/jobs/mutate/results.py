@@ -35,7 +35,7 @@ def tabulate(evaluation: Evaluation, kills: Kills, counts: ErrorCounts, accuracy
         "labels": kills.labels,
     }
     if evaluation.runs_right[:, 1:].size:
-        verdicts = significance.verdicts(
+        verdicts = significance.compare_runs(
             evaluation.runs_right[0], evaluation.runs_right[1:], evaluation.mutant_set.retraining.kill_test
         )
         table["killed"][evaluation.retrained] = verdicts.killed
@@ -51,7 +51,9 @@ def _mean(values: np.ndarray, weights: np.ndarray) -> Any:
     return np.average(values, axis=0, weights=weights).tolist() if weights.any() else None
 
 
-def _figures(table: Part, counts: ErrorCounts, weights: np.ndarray, among: np.ndarray) -> dict[str, Any]:
+def _count_figures(
+    table: Part, counts: ErrorCounts, weights: np.ndarray, among: np.ndarray
+) -> dict[str, Any]:
     weights = weights * among
     return {
         "mutants": int(among.sum()),
@@ -95,9 +97,10 @@ def summarise(
     ranked = (
         np.lexsort(np.array([rates, scores])).tolist() if table["kept"].any() and kills.classes > 1 else []
     )
-    result = _figures(table, counts, weights, np.ones(len(kills.bits), bool)) | {
+    result = _count_figures(table, counts, weights, np.ones(len(kills.bits), bool)) | {
         "operators": {
-            name: _figures(table, counts, weights, table["operator"] == name) | {"note": notes.get(name)}
+            name: _count_figures(table, counts, weights, table["operator"] == name)
+            | {"note": notes.get(name)}
             for name in operators
         },
         "classes": classes,

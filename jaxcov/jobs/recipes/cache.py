@@ -19,7 +19,7 @@ from jaxcov.data.loading import load_data
 from jaxcov.graph.saving import SUFFIX, check_destination, save_model
 from jaxcov.graph.zoo.recurrent import RECURRENT
 from jaxcov.importers.loading import load_model
-from jaxcov.jobs.recipes.scoring import Score, held_out
+from jaxcov.jobs.recipes.scoring import Score, score_held_out
 from jaxcov.training.fitting import TrainOptions
 from jaxcov.training.recipes.catalogue import RECIPES, Recipe
 from jaxcov.training.recipes.derived import CLIPS, DATA
@@ -29,13 +29,15 @@ _SCORE, _HASHES = "score.json", "hashes.json"
 
 
 class Trained(NamedTuple):
+    """The files and the held-out score of a recipe's model."""
+
     model: Path
     data: PathLike  # as `--data` takes it, with a train and a test split
     score: Score
     clips: Path | None  # of a speech recogniser: its training clips, in a folder for each word
 
 
-def _key(name: str, recipe: Recipe, seed: int, data: PathLike) -> str:
+def _hash_recipe(name: str, recipe: Recipe, seed: int, data: PathLike) -> str:
     settings = {**recipe.settings, **({"derive": recipe.derive.keywords} if recipe.derive else {})}
     stated = [name, recipe.model, settings, recipe.revision, seed, contents(data)]
     return hashlib.sha256(json.dumps(stated, sort_keys=True).encode()).hexdigest()[:16]
@@ -48,7 +50,7 @@ def _follow(name: str, recipe: Recipe, seed: int, data: PathLike, folder: Path, 
     else:  # so that a missing split shows before the training
         load_data(data, split="test", task=RECURRENT[recipe.model].task)
     model = train(recipe.model, data, seed=seed, verbose=verbose, **recipe.settings)
-    (folder / _SCORE).write_text(json.dumps(held_out(model, data)._asdict()))
+    (folder / _SCORE).write_text(json.dumps(score_held_out(model, data)._asdict()))
     save_model(model, folder / f"{name}{SUFFIX}")
     (folder / _HASHES).write_text(json.dumps(contents(folder)))
 
@@ -99,7 +101,7 @@ def train_recipe(
     if out is not None:
         check_destination(as_path(out))
     try:
-        folder = make_cache_folder("recipes") / f"{name}-{_key(name, chosen, seed, data)}"
+        folder = make_cache_folder("recipes") / f"{name}-{_hash_recipe(name, chosen, seed, data)}"
     except OSError as error:
         raise InputError(f"cannot write {error.filename}: {error.strerror}") from error
     if folder.exists() and not _is_intact(name, chosen, folder):

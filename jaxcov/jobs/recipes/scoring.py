@@ -1,4 +1,4 @@
-"""How well a trained model does on the test split."""
+"""Scores a trained model on the test split."""
 
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Score(NamedTuple):
 
 
 @jax.jit
-def _answers(subject: BoundModel, x: Batch, y: Array) -> Array:
+def _answer(subject: BoundModel, x: Batch, y: Array) -> Array:
     trace = subject(x)
     if subject.decoder and subject.meaning.predicts_next:
         return Perplexity(decoder=subject.decoder, labelled=True, max_gap=0).baseline(
@@ -39,11 +39,11 @@ def _answers(subject: BoundModel, x: Batch, y: Array) -> Array:
     return subject.meaning.answers(trace)
 
 
-def held_out(trained: Model, source: PathLike) -> Score:
+def score_held_out(trained: Model, source: PathLike) -> Score:
     inputs = load_inputs([trained], source, None, {"split": "test"})
     data, domain, subject = inputs.data, inputs.inferred.domain, jax.device_put(inputs.subjects[0])
     y, rows = targets(subject, data), np.arange(len(data))
     batches = np.resize(rows, (-(-len(rows) // _ROWS), _ROWS))
-    got = np.concatenate([_answers(subject, domain.view(data.take(some)), y[some]) for some in batches])
+    got = np.concatenate([_answer(subject, domain.view(data.take(some)), y[some]) for some in batches])
     scores = clean_scores(inputs, rows, got[rows, None])
     return Score(_SPELT.get(scores.measure, scores.measure), scores.values[0], scores.rows)

@@ -23,8 +23,8 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.graph.tying import WeightTying, describe_frozen, find_constants
 from jaxcov.importers.loading import Spec
 from jaxcov.importers.writing.destination import Destination, pin_spec
-from jaxcov.jobs.repair.rows import sides, subset
-from jaxcov.jobs.repair.searching import Figures, Searcher, clean
+from jaxcov.jobs.repair.rows import split_rows, take_subset
+from jaxcov.jobs.repair.searching import Figures, Searcher, score_clean
 from jaxcov.jobs.repair.tuning import RepairOptions, Tuning
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning import inputs as loading
@@ -55,7 +55,7 @@ _NOTABLE_LOSS = 0.01
 
 @dataclass(frozen=True)
 class Repair:
-    """The `control` was trained as long, on clean rows alone. `after` is measured on the file as written."""
+    """The held-out figures of a model before and after its repair, and of a control trained on clean rows."""
 
     before: Figures
     control: Figures
@@ -67,8 +67,8 @@ class Repair:
     model: Model = field(repr=False)
 
 
-def _on_rows(inputs: Inputs, data: Dataset) -> Inputs:
-    """Texts and sounds may be padded to another length."""
+def _bind_to_rows(inputs: Inputs, data: Dataset) -> Inputs:
+    """Returns the job's inputs for other rows, whose texts or sounds may be padded to another length."""
     (model,), domain = inputs.models, inputs.inferred.domain
     if data.shape != inputs.data.shape:
         sized = model.sized(data.shape)
@@ -97,7 +97,7 @@ def _take_examples(inputs: Inputs) -> Batches:
 
 def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
     named = {"before": result.before, "control": result.control, "repaired": result.after}
-    families = list(result.before.families) * (len(result.before.families) > 1)
+    families = list(result.before.families) if len(result.before.families) > 1 else []
     rows = (
         [
             name,
@@ -153,8 +153,8 @@ def repair(
     inputs.require_varied()
     (start,) = inputs.models
     targets(inputs.subjects[0], inputs.data)
-    split = sides(inputs, profile, options.seed, settings)
-    held_out, training = _on_rows(inputs, split.held_out), _on_rows(inputs, split.training)
+    split = split_rows(inputs, profile, options.seed, settings)
+    held_out, training = _bind_to_rows(inputs, split.held_out), _bind_to_rows(inputs, split.training)
     destination = None if out is None else Destination(model, start, out)
     tying = destination.tying if destination else start.find_tying()
     tying = tying.combine(WeightTying(frozen=frozenset(find_constants(start.graph))))
@@ -168,11 +168,11 @@ def repair(
     terminal.say(f"Training on {counted(len(split.usable), 'row')}, with {len(split.held_out):,} held out")
     if frozen:
         terminal.say(describe_frozen(frozen))
-    require_skill(inputs, scores := clean(held_out, start.params), options.min_accuracy)
+    require_skill(inputs, scores := score_clean(held_out, start.params), options.min_accuracy)
 
     searching |= {name: value for name, value in inputs.settings.items() if name in _SHARED}
-    profiled = subset(split.training, split.usable[evenly_spaced(len(split.usable), _PROFILED_ROWS)])
-    seeds = subset(split.held_out, evenly_spaced(len(split.held_out), options.test_seeds))
+    profiled = take_subset(split.training, split.usable[evenly_spaced(len(split.usable), _PROFILED_ROWS)])
+    seeds = take_subset(split.held_out, evenly_spaced(len(split.held_out), options.test_seeds))
     budget = options.evaluations or 100 * len(seeds)
     # A finding at the very boundary teaches little, and shrinking it changes no count.
     searching = ({"shrink": False} if "shrink" in method.names() else {}) | searching
@@ -189,7 +189,7 @@ def repair(
         terminal.say(f"Saved in {destination.path}, as {destination.kind}")
 
     def judged(params: Params) -> Figures:
-        return Figures.of(clean(held_out, params), search(params, seeds, budget, options.seed))
+        return Figures.of(score_clean(held_out, params), search(params, seeds, budget, options.seed))
 
     figures, path = (before, judged(tuned.control), judged(params)), destination.path if destination else None
     repaired = dataclasses.replace(start, params=params)

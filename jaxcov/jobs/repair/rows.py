@@ -20,15 +20,17 @@ from jaxcov.planning.profiling import Training, has_training, open_profile
 _HELD_OUT = 5  # one row in this many, of data without splits
 
 
-class Sides(NamedTuple):
+class Split(NamedTuple):
+    """The rows to train on and the rows to hold out."""
+
     training: Dataset
     usable: Int[np.ndarray, " rows"]  # of `training`
     held_out: Dataset
     remarks: list[str]
 
 
-def subset(data: Dataset, rows: Int[np.ndarray, " rows"]) -> Dataset:
-    """These rows, which are in rising order and differ."""
+def take_subset(data: Dataset, rows: Int[np.ndarray, " rows"]) -> Dataset:
+    """Returns the data set of these rows, which must be distinct and in rising order."""
     if len(rows) == len(data):
         return data
     y, fixed = take_rows((data.y, data.fixed), rows)
@@ -46,7 +48,8 @@ def _hash_rows(data: Dataset) -> Iterator[bytes]:
             yield hashlib.sha1(values.tobytes()).digest()
 
 
-def sides(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]) -> Sides:
+def split_rows(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]) -> Split:
+    """Splits the data, unless there is separate training data. No copy of a held-out row is trained on."""
     data, remarks = inputs.data, []
     if profile is not None or has_training(data, settings):
         source = open_profile(profile, inputs, {}, settings, wanted=True)
@@ -59,7 +62,7 @@ def sides(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]) -> 
                 f"{counted(len(data), 'row')} cannot be split; give the training data as --profile"
             )
         order, cut = np.random.default_rng(seed).permutation(len(data)), len(data) // _HELD_OUT
-        training, held_out, rows = data, subset(data, np.sort(order[:cut])), np.sort(order[cut:])
+        training, held_out, rows = data, take_subset(data, np.sort(order[:cut])), np.sort(order[cut:])
         remarks.append(
             f"There is no separate training data, so {cut:,} of the {len(data):,} rows are held out at "
             "random. If the model was trained on those, its figures flatter it; --profile gives training data"
@@ -73,4 +76,4 @@ def sides(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]) -> 
         )
     if repeated := len(rows) - len(usable):
         remarks.append(f"Left out of the training, as copies of held-out rows: {counted(repeated, 'row')}")
-    return Sides(training, usable, held_out, remarks)
+    return Split(training, usable, held_out, remarks)

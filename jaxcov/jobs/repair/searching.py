@@ -19,7 +19,7 @@ from jaxcov.store.folder import Run
 
 
 class Figures(NamedTuple):
-    """Of one set of weights on the held-out rows. Seeds that fail unchanged are counted apart."""
+    """The results of one set of weights on the held-out rows. Seeds that fail unchanged count apart."""
 
     accuracy: float | None
     rmse: float | None
@@ -31,7 +31,7 @@ class Figures(NamedTuple):
 
     @property
     def failure_rate(self) -> float:
-        """Of the seeds that are right unchanged, so that lost accuracy does not pass for a gain."""
+        """The share of the seeds that fail among those right unchanged, so that lost accuracy is no gain."""
         return self.failing_seeds / max(self.seeds - self.already_failing, 1)
 
     @classmethod
@@ -42,7 +42,8 @@ class Figures(NamedTuple):
         return cls(*clean, families=families, **counts)  # type: ignore[misc, arg-type]
 
 
-def clean(inputs: Inputs, params: Params) -> Scores:
+def score_clean(inputs: Inputs, params: Params) -> Scores:
+    """Returns the accuracy or the error of these weights on the unchanged rows."""
     subject, data = inputs.subjects[0].replace(params=params), inputs.data
     oracle = oracles.disagreement(inputs.task)
     execution = ExecutionOptions().resolve(default_batch_size([subject], len(data)))
@@ -51,6 +52,8 @@ def clean(inputs: Inputs, params: Params) -> Scores:
 
 
 class Searcher(NamedTuple):
+    """Runs one method's search on a model, with any weights."""
+
     method: str
     model: Model
     profile: Dataset  # for a criterion that needs one

@@ -16,7 +16,7 @@ from jaxcov.data.dataset import Dataset, Rows, evenly_spaced
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops.base import FULL_PRECISION, PRECISIONS
 from jaxcov.graph.tying import WeightTying
-from jaxcov.jobs.repair.rows import subset
+from jaxcov.jobs.repair.rows import take_subset
 from jaxcov.jobs.repair.searching import Searcher
 from jaxcov.planning.accuracy import SkillOptions
 from jaxcov.planning.inputs import Inputs
@@ -114,7 +114,7 @@ class Tuning:
         return _RATES[-1]
 
     def _search(self, search: Searcher, params: Params, rows: Int[np.ndarray, " seeds"]) -> RoundFindings:
-        seeds: Dataset = subset(self.data, rows)
+        seeds: Dataset = take_subset(self.data, rows)
         budget = self.options.round_evaluations or 15 * len(rows)
         run = search(params, seeds, budget, int(self.rng.integers(2**32)))
         if not run.summary["findings"]:

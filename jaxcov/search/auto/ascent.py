@@ -28,7 +28,7 @@ _WANDERING = 2
 def _by_rival(attempt: Attempt, rivals: int) -> tuple[Attempt, Int[Any, " b"]]:
     """Aims later attempts at the nearest rival and then at each in turn. Also counts their full laps."""
     xp = attempt.number.__array_namespace__()
-    lap, turn = divmod(attempt.number - 1, 1 + min(rivals, _MOST_RIVALS) * (rivals > 1))
+    lap, turn = divmod(attempt.number - 1, 1 + min(rivals, _MOST_RIVALS) if rivals > 1 else 1)
     return attempt._replace(rival=xp.where(attempt.number == 0, NEAREST, turn + NEAREST)), lap
 
 

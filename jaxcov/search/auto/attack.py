@@ -13,7 +13,7 @@ from jaxcov.core.buffers import pad_rows
 from jaxcov.core.domain import Batch, Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.search.auto.margin import NEAREST, Attempt
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Slots, Update, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Slots, Update, UpdateRule, end_on_failure
 
 # Failures as their attack holds them. Unless it says otherwise, they are rows whose zeros are the seed.
 Vectors = Any
@@ -91,7 +91,7 @@ class Attack(UpdateRule):
         needed = jnp.maximum(trail.needed, behind)
         status = jnp.where((needed > attempt.patience) | (slots.steps >= attempt.steps), SPENT, move.status)
         memory = Trail(jnp.where(slots.fresh, value, trail.first), best, pace, needed, move.memory)
-        return ended(slots, move._replace(memory=memory, status=status))
+        return end_on_failure(slots, move._replace(memory=memory, status=status))
 
     def vectors(self, change: Batch, memory: Any) -> Vectors:
         """Returns the failures of slots that ended with this change and memory, in a form that can shrink."""

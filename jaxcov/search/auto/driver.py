@@ -22,7 +22,7 @@ from jaxcov.search.auto.slots import Families
 from jaxcov.search.auto.windows import Windows
 from jaxcov.search.confirmation import Confirmer, ConfirmingDriver, is_exact_on_device
 from jaxcov.search.driver import Findings, Round, Snapshot, Take
-from jaxcov.search.gradient.objectives import uncovered
+from jaxcov.search.gradient.objectives import list_uncovered
 from jaxcov.search.gradient.step import Search
 from jaxcov.search.oracles import TIE
 
@@ -113,7 +113,7 @@ class AutoDriver(ConfirmingDriver):
         hits = np.zeros(1)
         if self.search.objective.by_neuron:
             (hits,) = read_guidance([self.tracker])
-        some = uncovered(hits).astype(np.int32)
+        some = list_uncovered(hits).astype(np.int32)
         neurons, evaluations = pad_rows(some, max(len(hits), 1)), np.zeros(len(self.attacks), np.int32)
         return RoundState(budget, quota, most_attempts, neurons, np.int32(len(some)), evaluations)
 

@@ -18,7 +18,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.cost import estimate_work
-from jaxcov.search.confirmation import answered
+from jaxcov.search.confirmation import tabulate_answers
 from jaxcov.search.driver import Driver, Findings, Round, Snapshot, Take
 from jaxcov.search.fuzz.batch import FuzzParts
 from jaxcov.search.fuzz.corpus import Entries
@@ -161,7 +161,7 @@ class FuzzDriver(Driver):
         columns: Findings = parts.mutator.columns(parts.domain, genomes, seeds)
         columns |= parts.mutator.distances(parts.domain, seeds, columns["x"]) | {
             "seed_row": self.data.first_row + root.astype(int),
-            **answered(parts.oracle, expected, answers, finite),
+            **tabulate_answers(parts.oracle, expected, answers, finite),
             "parent": mutants.parent,
             "mutation": self._lineage.names[mutants.mutation],
         }

@@ -24,6 +24,8 @@ _DECAYS = 0.9, 0.999  # Adam's
 
 
 class Loss(Objective):
+    """Ascends the task's loss for the expected answer."""
+
     task: Task = struct.field(pytree_node=False)
 
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
@@ -31,6 +33,8 @@ class Loss(Objective):
 
 
 class TowardsPhrase(Objective):
+    """Descends the loss for the attacker's phrase."""
+
     decoder: Decoder = struct.field(pytree_node=False)
 
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
@@ -38,7 +42,7 @@ class TowardsPhrase(Objective):
 
 
 class Gaps(Objective):
-    """z_j − z_y for the best `rivals` other classes, less the margin that a finding needs."""
+    """Gives z_j − z_y for the best `rivals` other classes, less the margin that a finding needs."""
 
     rivals: int = struct.field(pytree_node=False)
 
@@ -51,19 +55,21 @@ class Gaps(Objective):
 
 
 class Sign(Constraint):
-    """FGSM's and BIM's."""
+    """Steps along the gradient's sign, as FGSM and BIM do."""
 
     def heading(self, domain: Domain, slots: Slots) -> Batch:
         return jnp.nan_to_num(jnp.sign(slots.gradient))
 
 
 class RawGradient(Constraint):
+    """Steps along the gradient as it is, without normalising it."""
+
     def heading(self, domain: Domain, slots: Slots) -> Batch:
         return jnp.nan_to_num(slots.gradient * domain.unit, posinf=0, neginf=0)
 
 
 class Noise(Constraint):
-    """Ignores the gradient: the unguided baseline, whose steps are as long as a normalised gradient's."""
+    """Steps at random, as far as a normalised gradient would. It is the unguided baseline."""
 
     def heading(self, domain: Domain, slots: Slots) -> Batch:
         def draw(key: Array, step: Array) -> Array:
@@ -74,7 +80,7 @@ class Noise(Constraint):
 
 
 class NearestBoundary(Constraint):
-    """DeepFool's, for `Gaps` f_j with gradients w_j: |f_j|·w_j/‖w_j‖² for the j of least |f_j|/‖w_j‖.
+    """Takes DeepFool's step |f_j|·w_j/‖w_j‖², for the `Gaps` f_j and gradient w_j of least |f_j|/‖w_j‖.
 
     `step` is 1 plus the overshoot.
     """
@@ -96,7 +102,7 @@ class AdamState(NamedTuple):
 
 
 class ShrinkingCap(Constraint):
-    """Carlini and Wagner's for audio: Adam at the rate `step`, under a cap that starts at `linf`.
+    """Runs Carlini and Wagner's audio attack: Adam at the rate `step`, under a cap that starts at `linf`.
 
     Each success lowers the cap to 0.8 of that change. The finding is the last: that of `successes`, or the
     one after which a tenth of the steps bring no other.

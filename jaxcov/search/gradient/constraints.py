@@ -13,7 +13,15 @@ from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import IMAGE, Batch, Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.layout import stored
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Slots, Update, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import (
+    RUNNING,
+    SPENT,
+    STALLED,
+    Slots,
+    Update,
+    UpdateRule,
+    end_on_failure,
+)
 
 Bits = UInt32[Array, "b 2"]  # random, and fresh at each step
 Difference = Float[np.ndarray, "b values"]
@@ -69,7 +77,7 @@ class Constraint(UpdateRule):
             change, steps = select_rows(free, moved, change), steps + free
         idle = jnp.where(steps >= limit, SPENT, RUNNING if self.random else STALLED)
         status = jnp.where((change == slots.change).all(axis=1), idle, RUNNING)
-        return ended(slots, Update(change, steps, (), status))
+        return end_on_failure(slots, Update(change, steps, (), status))
 
     def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
         return jnp.where(jnp.where(gradient > 0, domain.can_grow, domain.can_shrink), gradient, 0)

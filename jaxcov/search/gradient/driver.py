@@ -75,7 +75,7 @@ class GradientSearch(Search):
 
 
 class Queued(NamedTuple):
-    """Searches to take up again."""
+    """The searches that found new coverage, and go on in a later round."""
 
     row: Int[np.ndarray, " b"]
     expected: Expected
@@ -90,7 +90,7 @@ class _Tally(NamedTuple):
     finished: int = 0  # and the seeds among them that are not queued again
 
 
-def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray:
+def _draw_by_row(seed: int, first_row: int, rows: int, count: int) -> np.ndarray:
     """Returns `count` uniform numbers for each row, which depend on the seed and the row's number alone."""
     blocks = -(-count // 4)  # Philox makes four numbers from each value of its counter
     return np.random.Generator(np.random.Philox(key=seed, counter=first_row * blocks)).random(
@@ -99,7 +99,7 @@ def _row_randoms(seed: int, first_row: int, rows: int, count: int) -> np.ndarray
 
 
 class GradientDriver(ConfirmingDriver):
-    """The first criterion of each model's tracker is the one that guides."""
+    """Drives a gradient search round by round. The first criterion of each model's tracker guides it."""
 
     counts = COUNTS
 
@@ -147,7 +147,7 @@ class GradientDriver(ConfirmingDriver):
         """Returns the goals and keys of a round, filled up to its capacity."""
         hits = read_guidance(self.trackers)
         count = 2 + self.search.objective.draws(len(hits))
-        own = _row_randoms(self.seed, self.data.first_row + start, seeds, count)
+        own = _draw_by_row(self.seed, self.data.first_row + start, seeds, count)
         later = np.random.default_rng([self.seed, self._tally.opened]).random((resumed, own.shape[1]))
         uniform = pad_rows(np.concatenate([later, own]), self._capacity)
         return self.search.objective.draw(uniform[:, 2:], hits), (uniform[:, :2] * 2**32).astype(np.uint32)

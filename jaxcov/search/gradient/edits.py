@@ -11,7 +11,7 @@ from jaxcov.tasks.decoding import Tokens, compacted
 
 
 def edit_distance(a: Tokens, b: Tokens) -> Int[Array, " b"]:
-    """Substitutions, deletions and insertions. `NO_TOKEN` may stand anywhere, and counts for nothing."""
+    """Counts the substitutions, deletions and insertions between rows, and ignores `NO_TOKEN` anywhere."""
     real = (b != NO_TOKEN).T
     reach = jnp.pad(real.cumsum(axis=0, dtype=jnp.int32), ((1, 0), (0, 0)))
 
@@ -24,18 +24,18 @@ def edit_distance(a: Tokens, b: Tokens) -> Int[Array, " b"]:
     return lax.scan(next_row, reach, a.T)[0][-1]
 
 
-def word_places(tokens: Tokens, space: int | None) -> Int[Array, "b length"]:
-    """The number of each token's word, from 0, or −1 between words."""
+def number_words(tokens: Tokens, space: int | None) -> Int[Array, "b length"]:
+    """Returns the number of each token's word, from 0, or −1 between words."""
     inside = (tokens != NO_TOKEN) & (True if space is None else tokens != space)
     starts = inside if space is None else inside & ~jnp.pad(inside[:, :-1], ((0, 0), (1, 0)))
     return jnp.where(inside, starts.cumsum(axis=1, dtype=jnp.int32) - 1, -1)
 
 
-def words(tokens: Tokens, space: int | None) -> Tokens:
-    """A number for each word, first in the row: its token, or a 31-bit hash of its characters."""
+def hash_words(tokens: Tokens, space: int | None) -> Tokens:
+    """Returns one number for each word, at the row's start: its token, or a hash of its characters."""
     if space is None:
         return compacted(tokens, tokens != NO_TOKEN, NO_TOKEN)
-    place, steps = word_places(tokens, space), jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
+    place, steps = number_words(tokens, space), jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
     offset = steps - lax.cummax(jnp.where(place < 0, steps, -1), axis=1)
     terms = mixed(mixed(tokens.astype(np.uint32) + np.uint32(1)) + offset.astype(np.uint32))
     sums = jnp.zeros(tokens.shape, np.uint32).at[jnp.arange(len(tokens))[:, None], place]

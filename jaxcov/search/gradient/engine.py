@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Int, Shaped
 from jaxcov.core.buffers import make_zeros, select_rows, take_rows
 from jaxcov.core.engine import Engine, EngineState
 from jaxcov.search.confirmation import realise_bytes
-from jaxcov.search.gradient.step import Assignment, Memos, Progress, Search, remember, step
+from jaxcov.search.gradient.step import Assignment, Memos, Progress, Search, compute_memos, step
 from jaxcov.search.gradient.update_rules import IDLE, RUNNING
 from jaxcov.search.oracles import Expected
 
@@ -48,7 +48,7 @@ class SeedRound(NamedTuple):
 
 
 class Searches(NamedTuple):
-    """One in each slot of a batch."""
+    """The search that each slot of a batch holds."""
 
     parity: Int[Any, " b"]
     place: Int[Any, " b"]  # in its round
@@ -80,6 +80,8 @@ class SlotBatch(NamedTuple):
 
 
 class GradientEngine(Engine):
+    """Takes a burst of steps on each batch of slots, and then refills those that have ended."""
+
     search: Search  # with lowered models and a centred domain
     burst: int  # the most steps between two refills
     batch_size: int = struct.field(pytree_node=False)
@@ -99,7 +101,7 @@ class GradientEngine(Engine):
         return (shard.steps_left > 0) & (shard.searches.running.sum() > _LEAST_BUSY * shard.running_at_first)
 
     def prepare(self, shard: SlotBatch) -> Memos:
-        return remember(self.search, shard.searches.assignments)
+        return compute_memos(self.search, shard.searches.assignments)
 
     def advance(self, shard: SlotBatch, scratch: Memos) -> tuple[SlotBatch, Memos]:
         progress, memos = step(self.search, shard.searches.assignments, shard.searches.progress, scratch)

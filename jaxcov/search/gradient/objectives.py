@@ -20,10 +20,12 @@ CHOICES = ("often", "seldom", "weights", "threshold")
 
 
 class Objective(PyTreeNode, metaclass=abc.ABCMeta):
+    """The function that a search ascends. Each seed may have a goal of its own, such as a neuron."""
+
     by_neuron: ClassVar[bool] = False  # its goals are neurons that the first criterion has not covered
 
     def draws(self, models: int) -> int:
-        """How many random numbers a goal takes."""
+        """Returns how many random numbers a goal takes."""
         return 0
 
     def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[np.ndarray]) -> Any:
@@ -34,19 +36,20 @@ class Objective(PyTreeNode, metaclass=abc.ABCMeta):
         return ()
 
     def memory(self, rows: int) -> Any:
-        """If the seed's own pass settles the goal, NumPy arrays of the shapes that `pinned` gives."""
+        """Returns NumPy arrays with the shapes that `pinned` gives, if it gives any."""
         return ()
 
     def pinned(self, traces: Sequence[Trace], expected: Any, goal: Any, x: Batch) -> Any:
+        """Returns the goal as the seed's own forward pass settles it, if that has a say."""
         return ()
 
     def at(self, goal: Any, steps: Int[Array, " b"]) -> Any:
-        """The goal after so many steps."""
+        """Returns the goal that holds after so many steps."""
         return goal
 
     @abc.abstractmethod
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, "b ..."]:
-        """One value for each slot or, for a rule that weighs several gradients, several."""
+        """Returns one value for each slot, or several for a rule that weighs several gradients."""
 
 
 class JointGoal(NamedTuple):
@@ -54,12 +57,14 @@ class JointGoal(NamedTuple):
     neurons: Int[ArrayLike, "b models"]  # one to wake in each model
 
 
-def uncovered(hits: Int[np.ndarray, " n"]) -> Int[np.ndarray, " some"]:
-    """Or all, once none is left."""
+def list_uncovered(hits: Int[np.ndarray, " n"]) -> Int[np.ndarray, " some"]:
+    """Returns the neurons that are not covered, or all once none is left."""
     return np.flatnonzero(hits == 0) if not hits.all() else np.arange(max(len(hits), 1))
 
 
-def chosen(among: Int[np.ndarray, " some"], uniform: Float[np.ndarray, " b"]) -> Int[np.ndarray, " b"]:
+def _choose_uniformly(
+    among: Int[np.ndarray, " some"], uniform: Float[np.ndarray, " b"]
+) -> Int[np.ndarray, " b"]:
     return among[(uniform * len(among)).astype(int)].astype(np.int32)
 
 
@@ -83,8 +88,8 @@ class JointObjective(Objective):
 
     def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Int[np.ndarray, " n"]]) -> JointGoal:
         targets = np.arange(len(hits)) if self.target is None else np.array([self.target])
-        neurons = map(chosen, map(uncovered, hits), uniform.T[1:])
-        return JointGoal(chosen(targets, uniform[:, 0]), np.stack(list(neurons), axis=1))
+        neurons = map(_choose_uniformly, map(list_uncovered, hits), uniform.T[1:])
+        return JointGoal(_choose_uniformly(targets, uniform[:, 0]), np.stack(list(neurons), axis=1))
 
     def __call__(
         self, traces: Sequence[Trace], expected: Shaped[Array, "b ..."], goal: JointGoal

@@ -36,7 +36,7 @@ class Draw(NamedTuple):
 
 
 class Aim(NamedTuple):
-    """What the seed's own pass decides for all later steps."""
+    """The goal that the seed's own pass settles for all later steps."""
 
     focus: Flags  # the steps that the orientation is taken at
     open: Flags  # the tokens that may change
@@ -44,16 +44,16 @@ class Aim(NamedTuple):
     signs: Float[Any, "b n"]  # 1 to raise, −1 to lower, 0 for no target
 
 
-def inconsistency(steps: Steps) -> Float[Array, "b steps"]:
-    """Σ (h_{t−1} + c_t − h_t) over the units. A cell without c has the other two terms."""
+def measure_inconsistency(steps: Steps) -> Float[Array, "b steps"]:
+    """Returns Σ (h_{t−1} + c_t − h_t) over the units. A cell without c has the other two terms."""
     h = steps.vectors["h"].sum(axis=2)
     before = jnp.pad(h, ((1, 1), (0, 0)))[2:] if steps.reverse else jnp.pad(h, ((1, 0), (0, 0)))[:-1]
     total = before - h + (steps.vectors["c"].sum(axis=2) if "c" in steps.vectors else 0)
     return (total if steps.real is None else jnp.where(steps.real, total, 0)).T
 
 
-def runners_up(scores: Float[Array, "... classes"]) -> Float[Array, "..."]:
-    """The second and third largest, less the largest."""
+def sum_runners_up(scores: Float[Array, "... classes"]) -> Float[Array, "..."]:
+    """Returns the sum of the second and third largest scores, less the largest."""
     total, left, classes = jnp.zeros(scores.shape[:-1]), lax.stop_gradient(scores), scores.shape[-1]
     for sign in (-1, 1, 1)[:classes]:
         own = jax.nn.one_hot(left.argmax(axis=-1), classes, dtype=bool)
@@ -61,22 +61,22 @@ def runners_up(scores: Float[Array, "... classes"]) -> Float[Array, "..."]:
     return total
 
 
-def _stretched(flags: Flags, steps: int) -> Float[Array, "b other_steps"]:
-    """Onto a layer that has more or fewer steps."""
+def _stretch(flags: Flags, steps: int) -> Float[Array, "b other_steps"]:
+    """Maps flags onto a layer that has more or fewer steps."""
     if flags.shape[1] == steps:
         return flags.astype(jnp.float32)
     places = np.arange(flags.shape[1]) * steps // flags.shape[1]
     return jnp.zeros((len(flags), steps), jnp.float32).at[:, places].max(flags.astype(jnp.float32))
 
 
-def _nth(flags: Flags, shares: Float[Array, "b n"]) -> Flags:
-    """The flags that stand these shares of the way through each row's."""
+def _keep_nth(flags: Flags, shares: Float[Array, "b n"]) -> Flags:
+    """Keeps only the flags that stand these shares of the way through each row's flags."""
     ranks = jnp.floor(shares * flags.sum(axis=1, keepdims=True)) + 1
     return flags & (flags.cumsum(axis=1)[..., None] == ranks[:, None]).any(axis=2)
 
 
 class StateObjective(Objective):
-    """For text it gives a second value if `retry`: the same, with the orientation summed over all steps."""
+    """RNN-Test's objective. With `retry` it gives a second value, whose orientation sums over all steps."""
 
     weight: float
     criterion: UnitCriterion | None  # whose positions the coverage term aims at
@@ -109,7 +109,7 @@ class StateObjective(Objective):
         return Aim(flags, flags, np.zeros(shape, np.int32), np.zeros(shape, np.float32))
 
     def _values(self, trace: Trace) -> tuple[Float[Array, "b values"], Bool[Array, "b values"]]:
-        """The guide's vector at each position, with gates innermost, and whether the position is real."""
+        """Returns the guide's value at each position, gates innermost, and flags of the real positions."""
         criterion: Any = self.criterion
         values, real = [], []
         for layer in criterion.layers:
@@ -130,7 +130,7 @@ class StateObjective(Objective):
             return places, jnp.where(jnp.isfinite(best), sign, 0).astype(jnp.float32)
 
         if self.guide == "unrolled":
-            drawn = _nth(high, draw.uniform[:, None])
+            drawn = _keep_nth(high, draw.uniform[:, None])
             return drawn.argmax(axis=1, keepdims=True).astype(jnp.int32), drawn.any(axis=1)[:, None] * 1.0
         if self.guide == "hidden_state":
             active = high & (values > _ACTIVE)
@@ -146,20 +146,20 @@ class StateObjective(Objective):
             free = self.changeable[tokens]
             if self.corrector is None:
                 later = free & (free.cumsum(axis=1) > 1)
-                return _nth(
+                return _keep_nth(
                     jnp.where(later.any(axis=1, keepdims=True), later, free), draw.uniform[:, None]
                 ), free
             typed = jnp.where(tokens == self.corrector.decoder.padding, NO_TOKEN, tokens)
             free &= self.corrector.exposed(trace, expected, typed)
             first_word = free & (((free.cumsum(axis=1) > 0) & ~free).cumsum(axis=1) == 0)
-            return _nth(first_word, draw.uniform[:, None]), free
+            return _keep_nth(first_word, draw.uniform[:, None]), free
         own = trace.steps[self.layers[0]].real
         real = jnp.ones((len(x), self.steps), bool) if own is None else own.T
-        evenly = _nth(real, jnp.array([(np.arange(_FOCUS) + 1.0) / (_FOCUS + 1)], jnp.float32))
+        evenly = _keep_nth(real, jnp.array([(np.arange(_FOCUS) + 1.0) / (_FOCUS + 1)], jnp.float32))
         if not self.decoder or not self.decoder.traits.has_blank:
             return evenly, real
         # Where the transcript's first words begin, filled up with the evenly spaced steps.
-        spoken = _stretched(self.decoder.word_starts(trace), self.steps) > 0
+        spoken = _stretch(self.decoder.word_starts(trace), self.steps) > 0
         spoken &= spoken.cumsum(axis=1) <= _FOCUS
         return spoken | (evenly & (evenly.cumsum(axis=1) > spoken.sum(axis=1, keepdims=True))), real
 
@@ -170,22 +170,22 @@ class StateObjective(Objective):
 
     def _oriented(self, trace: Trace, expected: Any, focus: Flags) -> Float[Array, " b"]:
         if self.orientation == "inconsistency":
-            terms = [inconsistency(trace.steps[name]) for name in self.layers]
-            return jnp.hstack([term * _stretched(focus, term.shape[1]) for term in terms]).sum(axis=1)
+            terms = [measure_inconsistency(trace.steps[name]) for name in self.layers]
+            return jnp.hstack([term * _stretch(focus, term.shape[1]) for term in terms]).sum(axis=1)
         if self.orientation == "cost":
             return self.task.attack_loss(trace, expected)
         if self.orientation == "none":
             return jnp.zeros(len(focus), jnp.float32)
         if self.decoder is None:
-            return runners_up(trace.logits)
-        gaps = runners_up(self.decoder.scores(trace))
+            return sum_runners_up(trace.logits)
+        gaps = sum_runners_up(self.decoder.scores(trace))
         if self.decoder.traits.has_end and self.changeable is not None:
             # Its answer starts at once, wherever the input's padding is.
             first = trace.steps[self.layers[0]]
-            own, length = aligned(first._replace(reverse=False), _stretched(focus, len(first.vectors["h"])).T)
+            own, length = aligned(first._replace(reverse=False), _stretch(focus, len(first.vectors["h"])).T)
             own = jnp.where(jnp.arange(own.shape[1])[None] < length[:, None], own, 0)[:, : gaps.shape[1]]
             return (gaps[:, : own.shape[1]] * own).sum(axis=1)
-        return (gaps * _stretched(focus, gaps.shape[1])).sum(axis=1)
+        return (gaps * _stretch(focus, gaps.shape[1])).sum(axis=1)
 
     def __call__(self, traces: Sequence[Trace], expected: Any, goal: Aim) -> Float[Array, "b ..."]:
         (trace,), term = traces, 0.0

@@ -74,7 +74,7 @@ class Search(PyTreeNode):
 
 
 class Assignment(NamedTuple):
-    """What a slot is given, and keeps until it is done."""
+    """The seed and goal that a slot is given, and keeps until it is done."""
 
     seed: Float[Any, "b values"]
     goal: Any
@@ -83,6 +83,8 @@ class Assignment(NamedTuple):
 
 
 class Progress(NamedTuple):
+    """The state of each slot's search."""
+
     change: Float[Array, "b values"]  # in raw units
     expected: Any  # the models' answer to the seed
     steps: Int[Array, " b"]
@@ -92,8 +94,8 @@ class Progress(NamedTuple):
     memory: Any = ()  # the rule's
 
 
-def remember(search: Search, task: Assignment) -> Memos:
-    """What no step on these seeds can change, because it lies beyond the reach of the constraint's patch."""
+def compute_memos(search: Search, task: Assignment) -> Memos:
+    """Returns the activations beyond the reach of the constraint's patch, which no step can change."""
     return [subject(task.seed, fixed=task.fixed).memo for subject in search.subjects]
 
 

@@ -1,4 +1,4 @@
-"""From a gradient by the embeddings to a legal token (RNN-Test). Exactly one token of a seed changes."""
+"""Turns a gradient by the embeddings into a legal token (RNN-Test). Exactly one token of a seed changes."""
 
 from typing import Any, NamedTuple
 
@@ -13,20 +13,28 @@ from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Domain
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.ops import PRECISION
-from jaxcov.search.gradient.update_rules import RUNNING, SPENT, STALLED, Slots, Update, UpdateRule, ended
+from jaxcov.search.gradient.update_rules import (
+    RUNNING,
+    SPENT,
+    STALLED,
+    Slots,
+    Update,
+    UpdateRule,
+    end_on_failure,
+)
 
 Choice = tuple[Int[Array, " b"], Float[Array, " b"]]  # a token, and ‖w − e‖; infinite if there is none
 
 
 class Tries(NamedTuple):
-    """In the order in which they are made. A place of −1 ends the list."""
+    """The replacements to try, in order. A place of −1 ends the list."""
 
     places: Int[Any, "b tries"]
     tokens: Int[Any, "b tries"]
 
 
 class Substitution(UpdateRule):
-    """The first try is the paper's, at the goal's `focus`. With `retry` the goal's `open` places follow.
+    """Replaces one token: at the goal's `focus`, as in the paper, and with `retry` then at its `open` places.
 
     Along e + s·g, a token w becomes nearer than e at s = ‖w − e‖² / (2·g·(w − e)). So two products with the
     table serve all scales.
@@ -51,7 +59,7 @@ class Substitution(UpdateRule):
         return Tries(zeros, zeros)
 
     def nearest(self, own: Int[Array, " b"], g: Float[Array, "b features"], *, endless: bool) -> Choice:
-        """The token nearest to e + s·g, at the first of the scales where it is not `own`."""
+        """Returns the token nearest to e + s·g, at the first of the scales where that is not `own`."""
         e = self.table[own]
         apart = self.squares[None] + self.squares[own, None]
         apart = jnp.maximum(apart - 2 * jnp.matmul(e, self.columns, precision=PRECISION), 0)
@@ -119,7 +127,7 @@ class Substitution(UpdateRule):
         status = jnp.where(
             slots.steps < jnp.minimum(count, limit), RUNNING, jnp.where(count > 0, SPENT, STALLED)
         )
-        return ended(slots, Update(change, slots.steps + 1, tries, status))
+        return end_on_failure(slots, Update(change, slots.steps + 1, tries, status))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
         before, after = (domain.arranged(rows).astype(int) for rows in (seed, x))

@@ -1,4 +1,4 @@
-"""What the gradient engine asks of the part that turns a gradient into the next input."""
+"""The interface of update rules, which turn a gradient into the next input."""
 
 import abc
 from typing import Any, ClassVar, NamedTuple
@@ -18,7 +18,7 @@ IDLE, RUNNING, FAILED, SPENT, STALLED = range(5)
 
 
 class Slots(NamedTuple):
-    """Each slot just after its input was judged."""
+    """The state of each slot just after its input was judged."""
 
     seed: Batch
     change: Batch  # in raw units
@@ -33,7 +33,7 @@ class Slots(NamedTuple):
 
 
 class Update(NamedTuple):
-    """For a slot that ends, `change` is the one to report."""
+    """The next state of each slot. If a slot ends, its `change` is the one to report."""
 
     change: Batch
     steps: Int[Array, " b"]
@@ -41,14 +41,16 @@ class Update(NamedTuple):
     status: Int[Array, " b"]
 
 
-def ended(slots: Slots, move: Update) -> Update:
-    """A failure ends the search, and a slot that ends keeps the input that was judged."""
+def end_on_failure(slots: Slots, move: Update) -> Update:
+    """Ends the slots whose input fails. Any slot that ends keeps the input that was judged."""
     status = jnp.where(slots.fails, FAILED, move.status).astype(jnp.int32)
     change, steps = select_rows(status == RUNNING, move[:2], (slots.change, slots.steps))
     return Update(change, steps, move.memory, status)
 
 
 class UpdateRule(PyTreeNode, metaclass=abc.ABCMeta):
+    """Turns each slot's gradient into its next input, and decides when its search ends."""
+
     # It needs the seed's gradient alone, and takes it by the embeddings.
     by_tokens: ClassVar[bool] = False
     blind: ClassVar[bool] = False  # it needs no gradient
@@ -59,12 +61,12 @@ class UpdateRule(PyTreeNode, metaclass=abc.ABCMeta):
         return None
 
     def memory(self, domain: Domain, rows: int) -> Any:
-        """What new slots remember, as NumPy arrays."""
+        """Returns the memory of new slots, as NumPy arrays."""
         return ()
 
     @abc.abstractmethod
     def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Update:
-        """`limit` is the most steps for one seed."""
+        """Takes one step in every slot. `limit` is the most steps for one seed."""
 
     def salvage(self, progress: Any) -> Any:
         """Returns slots that may be stopped early, with any failure that they hold as their end."""
@@ -72,4 +74,4 @@ class UpdateRule(PyTreeNode, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
-        """Whether its moves can lead from the seeds to these stored rows."""
+        """Tells whether this rule's steps can lead from the seeds to these stored rows."""

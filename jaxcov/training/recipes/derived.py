@@ -28,7 +28,7 @@ Random = np.random.Generator
 
 
 def molecules(source: Path, folder: Path, rng: Random, *, longest: int) -> None:
-    """Those whose SMILES are short enough, of which a random tenth is held out."""
+    """Writes the molecules whose SMILES are short enough, and holds a random tenth of them out."""
     table = read_texts(source, DataOptions(text_column="smiles", label_column="exp"), REGRESSION)
     assert table.y is not None
     rows = [row for row in zip(table.inputs, table.y, strict=True) if len(row[0]) <= longest]
@@ -41,8 +41,8 @@ def molecules(source: Path, folder: Path, rng: Random, *, longest: int) -> None:
         )
 
 
-def misspelt(word: str, rng: Random) -> str:
-    """With a letter replaced, inserted or dropped, or two neighbours swapped."""
+def misspell(word: str, rng: Random) -> str:
+    """Replaces, inserts or drops a letter, or swaps two neighbours."""
     typo = word
     while typo == word:
         at, letter = rng.integers(len(word)), string.ascii_lowercase[rng.integers(26)]
@@ -55,8 +55,8 @@ def misspelt(word: str, rng: Random) -> str:
     return typo
 
 
-def _phrases(sentences: Iterable[str], known: set[str], longest: int) -> Iterator[str]:
-    """Runs of known words that do not overlap, each of three or more and with one that may get a typo."""
+def _find_phrases(sentences: Iterable[str], known: set[str], longest: int) -> Iterator[str]:
+    """Yields disjoint runs of three or more known words, of which one is long enough for a typo."""
     for sentence in sentences:
         for is_known, run in itertools.groupby(sentence.split(), known.__contains__):
             for phrase in textwrap.wrap(" ".join(run), longest) if is_known else ():
@@ -64,15 +64,15 @@ def _phrases(sentences: Iterable[str], known: set[str], longest: int) -> Iterato
                     yield phrase
 
 
-def _with_typos(phrase: str, rng: Random) -> str:
-    """In one of its longer words, and in each other with a chance of a fifth."""
+def _add_typos(phrase: str, rng: Random) -> str:
+    """Misspells one of the longer words, and each other of those with a chance of a fifth."""
     words = phrase.split()
     longer = [index for index, word in enumerate(words) if len(word) >= _SHORTEST_MISSPELT]
     chosen = {longer[rng.integers(len(longer))], *(index for index in longer if rng.random() < 0.2)}
-    return " ".join(misspelt(word, rng) if index in chosen else word for index, word in enumerate(words))
+    return " ".join(misspell(word, rng) if index in chosen else word for index, word in enumerate(words))
 
 
-def _sentences(source: Path, split: str) -> Sequence[str]:
+def _read_sentences(source: Path, split: str) -> Sequence[str]:
     texts = source.is_dir() and read_source(
         str(source), DataOptions(split=split), False, InputSpec(task=NEXT_TOKEN)
     )
@@ -82,21 +82,21 @@ def _sentences(source: Path, split: str) -> Sequence[str]:
 
 
 def typos(source: Path, folder: Path, rng: Random, *, words: int, longest: int, copies: int) -> None:
-    """Phrases of the most frequent `words`, beside misspelt copies. No test phrase is a training phrase."""
-    train, test = (_sentences(source, split) for split in ("train", "test"))
+    """Writes phrases of the most frequent `words` beside misspelt copies. No phrase is in both splits."""
+    train, test = (_read_sentences(source, split) for split in ("train", "test"))
     counts = Counter(word for line in train for word in line.split() if word.isalpha() and word.islower())
     known = {word for word, _ in counts.most_common(words)}
-    learnt = dict.fromkeys(_phrases(train, known, longest))
-    new = [phrase for phrase in dict.fromkeys(_phrases(test, known, longest)) if phrase not in learnt]
+    learnt = dict.fromkeys(_find_phrases(train, known, longest))
+    new = [phrase for phrase in dict.fromkeys(_find_phrases(test, known, longest)) if phrase not in learnt]
     for split, phrases in {"train": [*learnt] * copies, "test": new}.items():
         if not phrases:
             raise InputError(f"the {split} split of {source} has no usable phrase of lower-case words")
-        pairs = ((_with_typos(phrase, rng), phrase) for phrase in phrases)
+        pairs = ((_add_typos(phrase, rng), phrase) for phrase in phrases)
         write_table(folder / DATA / f"{split}.csv", ("noisy", "clean"), pairs, verbatim=True)
 
 
-def _spoken(clips: Sequence[Sound], rate: int, rng: Random, *, varied: bool) -> Sound:
-    """Clips in a row, with pauses, at a random gain and half the time over faint noise."""
+def _join_clips(clips: Sequence[Sound], rate: int, rng: Random, *, varied: bool) -> Sound:
+    """Joins clips with pauses, at a random gain and half the time over faint noise."""
     parts = []
     for clip in clips:
         if varied:
@@ -110,7 +110,7 @@ def _spoken(clips: Sequence[Sound], rate: int, rng: Random, *, varied: bool) -> 
 
 
 def digit_strings(source: Path, folder: Path, rng: Random, *, train: int, test: int, seconds: float) -> None:
-    """Strings of one to four digits by one speaker, and the training clips in a folder for each word."""
+    """Writes strings of one to four digits by one speaker, and the training clips in a folder by word."""
     with reading(source, "spoken digits"), open_npz(source) as file:
         keys = ("waveforms", "lengths", "labels", "speakers", "is_test")
         waveforms, lengths, labels, speakers, is_test = (file[key] for key in keys)
@@ -127,7 +127,7 @@ def digit_strings(source: Path, folder: Path, rng: Random, *, train: int, test: 
                 np.flatnonzero(own & (speakers == rng.choice(speakers[own]))), rng.integers(1, 5)
             )
             rows = rows[: max((lengths[rows].cumsum() <= seconds * rate).sum(), 1)]
-            sound = _spoken([clips[row] for row in rows], rate, rng, varied=split == "train")
+            sound = _join_clips([clips[row] for row in rows], rate, rng, varied=split == "train")
             write_wav(folder / DATA / split / name, sound, rate)
             said[name] = " ".join(words[row] for row in rows)
         write_table(
