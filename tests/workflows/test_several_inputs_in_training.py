@@ -151,5 +151,5 @@ def test_a_detector_sees_each_finding_with_the_fixed_inputs_of_its_seed(tmp_path
         found = {name: file[name] for name in test}
     answers = result.detector.score(model, found, vary="image").answers
     assert result.adversarial == len(answers) and (answers == attack.findings["got"][:, 0]).all()
-    with pytest.raises(InputError, match="give the --data, --rows and --vary of the run"):
+    with pytest.raises(InputError, match="other inputs come from its seed"):
         jaxcov.detect(model, test, TEST_Y, adversarial=attack, **settings)

@@ -75,8 +75,8 @@ def _gather_adversarial(
     varied = [each.name for each in data.layout]
     if (given.summary["data"]["sha256"], list(given.summary["settings"]["vary"])) != (data.sha256(), varied):
         raise InputError(
-            "a finding's other inputs come from its seed, so give the --data, --rows and --vary of the run "
-            "that is --adversarial"
+            "a finding's other inputs come from its seed, so give the same --data, --rows and --vary as the "
+            "attack had"
         )
     return data.split(x) | take_rows(data.fixed, seeds - data.first_row), seeds
 
