@@ -191,7 +191,7 @@ class Domain(PyTreeNode):
             edge = np.where(self.integer, back.astype(seed.dtype), edge)
         return np.where(beyond, edge, stored)
 
-    def restored(self, values: Shaped[np.ndarray, "b values"], like: Rows) -> Rows:
+    def restored(self, values: Shaped[np.ndarray, "b values"], like: Shaped[np.ndarray, "..."]) -> Rows:
         """Undoes `arranged`, giving the type and layout of the rows `like`."""
         x = cast_rounding(values, like.dtype).reshape(len(values), *self.shape)
         return np.moveaxis(x, -1, 1) if self.channels_first else x.reshape(len(x), *like.shape[1:])

@@ -11,7 +11,7 @@ from jaxcov.data.lazy import lazy_rows
 from jaxcov.data.settings import DataOptions
 
 Size = tuple[int, int]  # height, width
-Planes = Shaped[np.ndarray, "channels h w"]
+Planes = Shaped[np.ndarray, "_channels _h _w"]
 
 _LUMA = np.array([0.299, 0.587, 0.114])  # ITU-R 601-2, as in Pillow
 _MAX_PIXELS = 2**28

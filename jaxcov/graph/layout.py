@@ -39,17 +39,17 @@ def _invert(table: Table, rows: int) -> Int[np.ndarray, "readers rows"]:
     return inverse
 
 
-def gather(x: Float[Array, "rows b"], table: Table, fill: float) -> Float[Array, "places b"]:
+def gather(x: Float[Array, "rows b"], table: Table, fill: float) -> Float[Array, "..."]:
     """Returns `x[table]`, with a gradient that is a gather too, since XLA runs a scatter serially."""
     rows = len(x)
 
     @jax.custom_vjp
-    def take(x: Float[Array, "rows b"]) -> Float[Array, "places b"]:
+    def take(x: Float[Array, "rows b"]) -> Float[Array, "..."]:
         if table.min() < 0:
             x = stored(jnp.pad(x, ((0, 1), (0, 0)), constant_values=fill))
         return x.at[table.ravel() % (rows + 1)].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    def backward(_: None, g: Float[Array, "places b"]) -> tuple[Float[Array, "rows b"]]:
+    def backward(_: None, g: Float[Array, "..."]) -> tuple[Float[Array, "rows b"]]:
         parts = (
             g.at[t].get(mode="fill", fill_value=0, wrap_negative_indices=False) for t in _invert(table, rows)
         )
@@ -120,7 +120,7 @@ class Value(NamedTuple):
         """Returns these reductions over space, if computing them now lets the array be dropped."""
         return None
 
-    def _take(self, table: Table, fill: float = 0.0) -> Float[Array, "places b"]:
+    def _take(self, table: Table, fill: float = 0.0) -> Float[Array, "..."]:
         x = self.array.reshape(self.batch, -1).T if self.tile is None else self.array
         if np.array_equal(table.ravel(), np.arange(x.size // self.batch)):
             return x
@@ -145,7 +145,7 @@ class Value(NamedTuple):
 
     def windows(
         self, span: Shape, stride: Shape, start: Shape, counts: Shape, fill: float = 0.0
-    ) -> Float[Array, "span channels windows*b"]:
+    ) -> Float[Array, "span channels windows*b=_"]:
         """Gathers the windows that `table` describes, with `fill` beyond the edges."""
         return self._take(self.table(span, stride, start, counts), fill).reshape(
             math.prod(span), self.shape[-1], -1

@@ -55,7 +55,7 @@ class MutantEngine(Engine):
     program: MutantProgram = struct.field(pytree_node=False)
     reduce: Reduce = struct.field(pytree_node=False)
 
-    def _reduce(self, outputs: Float[Array, "b outputs"], expected: Any) -> Shaped[Array, "figures b"]:
+    def _reduce(self, outputs: Float[Array, "b outputs"], expected: Any) -> Shaped[Array, "figures columns"]:
         task = self.subject.meaning
         figures = self.reduce(task, task.scores(outputs), expected)
         return jnp.packbits(figures, axis=1) if figures.dtype == bool else figures

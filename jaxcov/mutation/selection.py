@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxcov.mutation.kills import Kills
 
-Numbers = Int[np.ndarray, " some"]
+Numbers = Int[np.ndarray, " _some"]
 Features = Float[np.ndarray, "mutants features"]
 
 TEST_SETS = RANDOM_SUBSETS = 30

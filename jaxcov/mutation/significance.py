@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Real
 from scipy import special
 
 LEVEL, LEAST_EFFECT, LEAST_POWER = 0.05, 0.5, 0.8
@@ -22,14 +22,14 @@ class StatisticalKills(NamedTuple):
         return (self.p < LEVEL) & (self.effect >= LEAST_EFFECT)
 
 
-def _signed_rank(differences: Float[np.ndarray, " runs"]) -> float:
+def _signed_rank(differences: Real[np.ndarray, " runs"]) -> float:
     from scipy import stats  # slow to import
 
     return float(stats.wilcoxon(differences).pvalue) if differences.any() else 1.0
 
 
 def compare_runs(
-    original: Float[np.ndarray, " runs"], mutants: Float[np.ndarray, "mutants runs"], test: str = "glm"
+    original: Real[np.ndarray, " runs"], mutants: Real[np.ndarray, "mutants runs"], test: str = "glm"
 ) -> StatisticalKills:
     """Tests each mutant against the original, given how many rows each training run gets right.
 

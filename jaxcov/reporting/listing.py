@@ -32,7 +32,7 @@ def _one_line(text: str) -> str:
 
 
 def diff_tokens(
-    seed: Int[Any, " length"], x: Int[Any, " length"], vocabulary: Vocabulary | None, padding: float | None
+    seed: Int[Any, "..."], x: Int[Any, "..."], vocabulary: Vocabulary | None, padding: float | None
 ) -> Iterator[tuple[str, str, str]]:
     """Yields a diff piece by piece: what both texts have, what only the seed has, and what only `x` has.
 

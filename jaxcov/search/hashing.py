@@ -8,7 +8,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Shaped, UInt32
+from jaxtyping import Array, Float, Int, Integer, Shaped, UInt32
 
 from jaxcov.graph.layout import in_stages
 from jaxcov.graph.ops import Shape
@@ -28,7 +28,7 @@ def bits(key: Key, shape: Shape) -> UInt32[Array, "..."]:
     return mixed(key + lax.iota(np.uint32, math.prod(shape)) * np.uint32(0x9E3779B9)).reshape(shape)
 
 
-def folded(key: Key, number: Int[Array, ""] | int) -> Key:
+def folded(key: UInt32[Array, "..."], number: Integer[Array, "..."] | int) -> UInt32[Array, "..."]:
     return mixed(mixed(key ^ np.uint32(0x5BD1E995)) + jnp.asarray(number).astype(np.uint32))
 
 

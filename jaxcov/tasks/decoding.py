@@ -11,7 +11,7 @@ from jaxcov.core.task import TaskTraits, find_task
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.graph.trace import Trace
 
-Tokens = Int[Array, "b length"]  # filled up with NO_TOKEN
+Tokens = Int[Array, "b _length"]  # filled up with NO_TOKEN
 
 
 def compacted(rows: Array, kept: Bool[Array, "b length"], fill: Any) -> Array:

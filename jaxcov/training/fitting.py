@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Float, Int, Integer, PRNGKeyArray, Shaped
 
 from jaxcov.backends.batches import reuse_scratch
 from jaxcov.backends.compiling import kernel, on_device
@@ -144,7 +144,7 @@ class _Descent:
     per_row: float  # the mean number of targets in a row
     inference: bool
 
-    def init(self, params: Params, seed: Int[Array, ""]) -> TrainState:
+    def init(self, params: Params, seed: Integer[Array, ""]) -> TrainState:
         state = _OPTIMIZERS[self.optimizer][0](1.0).init(params)
         # Copies, since each call uses its state up.
         return TrainState(

@@ -52,11 +52,11 @@ class Pixels:
         return math.prod(self.shape[:-1])
 
     @property
-    def rows(self) -> Float[Array, "pixels b*channels"]:
+    def rows(self) -> Float[Array, "pixels b*channels=_"]:
         """The array with one long innermost axis. XLA does not vectorise a loop over 16 channels."""
         return self.array.reshape(-1, math.prod(self.array.shape[2:]))
 
-    def with_rows(self, rows: Float[Array, "pixels b*channels"]) -> "Pixels":
+    def with_rows(self, rows: Float[Array, "pixels b*channels=_"]) -> "Pixels":
         return Pixels.kept(stored(rows).reshape(self.array.shape), self.shape, self.tile)
 
     def mapped(self, function: Callable[[Weights, Tensor], Tensor], w: Weights) -> "Pixels":

@@ -49,7 +49,7 @@ class PixelConv(Conv, OnPixels):
         y = jnp.matmul(rows, kernel, precision=PRECISION)
         return Pixels.kept(y.reshape(-1, x.array.shape[2], self.features), shape, tile).biased(w)
 
-    def _gathered(self, x: Pixels) -> Float[Array, "outputs*b taps*channels"]:
+    def _gathered(self, x: Pixels) -> Float[Array, "outputs*b=_ taps*channels=_"]:
         extent, batch = self.shape(x.shape)[:-1], x.array.shape[2]
         table = x.table(self.span, self.stride, self.corner, extent)
         table = table[:: self.dilation[0], :: self.dilation[1]].reshape(math.prod(self.size), -1)

@@ -19,7 +19,9 @@ _FEW = 8  # rows, which fill a vector
 
 
 @jax.custom_vjp
-def _product(forth: Float[Array, "out in"], back: Float[Array, "in out"], x: Float[Array, "in b"]) -> Units:
+def _product(
+    forth: Float[Array, "out in"], back: Float[Array, "in out"] | None, x: Float[Array, "in b"]
+) -> Units:
     """Multiplies by a matrix whose transpose is given, or XLA would make that at each step of a gradient."""
     return forth @ x
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Integer
 
 from jaxcov.graph.layout import LayoutOp, Value, stored, tile_counts
 from jaxcov.graph.ops import PRECISION, Conv, Op, Shape, Tensor, Weights, Windowed
@@ -51,7 +51,7 @@ class TiledConv(Conv, Lowered):
     def tile_span(self) -> Shape:
         return tuple(k + (t - 1) * s for k, t, s in zip(self.span, self.tile, self.stride, strict=True))
 
-    def sources(self, shape: Shape) -> Int[np.ndarray, "tile*features window"]:
+    def sources(self, shape: Shape) -> Int[np.ndarray, "tile*features=_ window"]:
         """Returns each matrix entry's index in a flat kernel of this shape, or the kernel's size for a 0."""
         size = math.prod(shape)
         sources = np.full((*self.tile, self.features, *self.tile_span, shape[-2]), size)
@@ -67,7 +67,7 @@ class TiledConv(Conv, Lowered):
         matrix = xp.concatenate([kernel.ravel(), xp.zeros(1, kernel.dtype)])[_sources(self, kernel.shape)]
         return {"matrix": matrix} | ({"bias": w["bias"]} if self.bias else {})
 
-    def tiles(self, w: Weights, x: Value, box: Box) -> Float[Array, "tile channels tiles*b"]:
+    def tiles(self, w: Weights, x: Value, box: Box) -> Float[Array, "tile channels tiles*b=_"]:
         """Computes the tiles of the output that lie in `box`, which counts in tiles."""
         step = tuple(t * s for t, s in zip(self.tile, self.stride, strict=True))
         start = tuple(a * s - pad for (a, _), s, (pad, _) in zip(box, step, self.padding, strict=True))
@@ -90,7 +90,7 @@ def _first_maximum(x: Float[Array, "window ..."]) -> Float[Array, "..."]:
     return stored(functools.reduce(jnp.maximum, list(x)))
 
 
-def _remember_winner(x: Tensor) -> tuple[Tensor, tuple[Int[Array, "..."], Int[Array, " window"]]]:
+def _remember_winner(x: Tensor) -> tuple[Tensor, tuple[Integer[Array, "..."], Integer[Array, " window"]]]:
     best, places = _first_maximum(x), jnp.arange(len(x), dtype=np.min_scalar_type(len(x)))
     winner = jnp.broadcast_to(places[-1], best.shape)
     for place in reversed(range(len(x) - 1)):
@@ -98,7 +98,7 @@ def _remember_winner(x: Tensor) -> tuple[Tensor, tuple[Int[Array, "..."], Int[Ar
     return best, (stored(winner), places)
 
 
-def _to_winner(kept: tuple[Int[Array, "..."], Int[Array, " window"]], g: Tensor) -> tuple[Tensor]:
+def _to_winner(kept: tuple[Integer[Array, "..."], Integer[Array, " window"]], g: Tensor) -> tuple[Tensor]:
     winner, places = kept
     return (jnp.where(places.reshape(-1, *[1] * g.ndim) == winner[None], stored(g)[None], 0),)
 

@@ -61,7 +61,7 @@ class Clusters(Criterion):
         def block(start: Array) -> tuple[Vectors, Array]:
             return block_of(vectors, start) - origin, start + jnp.arange(BLOCK)[:, None] < state.size
 
-        def far(others: Vectors) -> Flags:
+        def far(others: Float[Array, "#b d"]) -> Flags:
             return jnp.linalg.norm(seen - others, axis=1) > self.t
 
         def admit(carry: tuple[Flags, Flags]) -> tuple[Flags, Flags]:

@@ -22,7 +22,7 @@ from jaxcov.coverage.statistics import Arrays, TrainingSet
 START = -1  # the node that every trace leaves first
 MAX_BOUNDARY = 2**22  # cells
 
-Cells = Int[np.ndarray, "n k"]
+Cells = Int[np.ndarray, "_n _k"]
 
 _KIND = "abstraction"
 _FAR = 2**30

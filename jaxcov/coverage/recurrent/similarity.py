@@ -34,7 +34,7 @@ def jaccard(a: csr_array, b: csr_array) -> Float[np.ndarray, "a b"]:
 
 
 def similarity(
-    a: Sequence[Cells], b: Sequence[Cells], measure: str = "sbtsim", *, multiset: bool = False
+    a: Sequence[Cells] | Cells, b: Sequence[Cells] | Cells, measure: str = "sbtsim", *, multiset: bool = False
 ) -> Float[np.ndarray, "a b"]:
     """Of each trace in `a` with each in `b`. Unknown cells count, and so does the step from the start."""
     a, b = listed_traces(a), listed_traces(b)

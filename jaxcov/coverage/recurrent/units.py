@@ -21,7 +21,7 @@ from jaxcov.graph.trace import Trace
 CELL_CUTS = (-0.8, -0.2, 0.2, 0.8)
 GATE_CUTS = (0.1, 0.4, 0.6, 0.9)
 
-Marked = tuple[Int[Array, "b size slots"], Int[Array, "b size slots"]]
+Marked = tuple[Int[Array, "#b #size #slots"], Int[Array, "#b #size #slots"]]
 
 
 class Vectors(Tap):

@@ -42,7 +42,7 @@ class _Words(WindowCriterion):
         return Series(self.layers, "h", self.kinds)
 
     @property
-    def cuts(self) -> Float[np.ndarray, " symbols-1"]:
+    def cuts(self) -> Float[np.ndarray, " cuts"]:
         return ndtri(np.arange(1, self.symbols) / self.symbols).astype(np.float32)
 
     @property

@@ -196,7 +196,7 @@ def decode_image(image: Image.Image) -> UInt8[np.ndarray, "h w ..."]:
     return np.asarray(_opaque(image).convert("L" if is_grey else "RGB"))
 
 
-def fit_images(images: Sequence[UInt8[np.ndarray, "h w ..."]], options: DataOptions, hint: Hint) -> Dataset:
+def fit_images(images: Sequence[UInt8[np.ndarray, "_h _w ..."]], options: DataOptions, hint: Hint) -> Dataset:
     """Brings decoded images to one size and one number of channels, as `read_images` does files."""
     sizes = {(image.shape[0], image.shape[1]): f"row {row}" for row, image in enumerate(images)}
     stored = sizes, 3 if any(image.ndim == 3 for image in images) else 1

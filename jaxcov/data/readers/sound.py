@@ -21,7 +21,7 @@ from jaxcov.data.tokens.padding import allotted, place
 FULL_SCALE = 2**15
 SETTINGS = ("sample_rate", "length", "truncate")
 
-Sound = Shaped[np.ndarray, " samples"]
+Sound = Shaped[np.ndarray, " _samples"]
 
 _OVERSHOOT = 2  # of float sound, which a filter or a codec may push past 1
 # libsndfile reads these up to sph. The others are listed so that they are not passed over in silence.

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.nn import initializers
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, Shaped
 
 Shape = tuple[int, ...]
 Padding = tuple[tuple[int, int], ...]
-Tensor = Float[Array, "..."]
+Tensor = Shaped[Array, "..."]  # tokens and masks pass through layers too
 Weights = Mapping[str, Tensor]
 
 # Accelerators round products by default, which can turn a near tie into a false finding.

@@ -15,10 +15,10 @@ from jaxcov.core.errors import InputError
 from jaxcov.graph.activations import activation
 from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights, matmul
 
-Units = Float[Array, "b units"]
+Units = Float[Array, "_ _"]  # (b, units), or the reverse where the batch is last
 State = tuple[Units, ...]  # h, and for an LSTM c
 
-Gates = dict[str, Units]
+Gates = dict[str, Float[Array, "..."]]  # of one step, or stacked over all
 
 BLOCKS = {"simple": "g", "gru": "zrg", "lstm": "ifgo"}  # of the weights' columns; g is the candidate
 VECTORS = {"simple": "h", "gru": "hzr", "lstm": "hcifo"}  # what each kind of cell shows at each step
@@ -117,7 +117,7 @@ class Recurrent(Op):
         o = gate(2, o, c)
         return (self.store_state(o * activation(self.output)(c)), c), {"i": i, "f": f, "o": o}
 
-    def step(self, w: Weights, fed: Float[Array, "b blocks*units"], state: State) -> tuple[State, Gates]:
+    def step(self, w: Weights, fed: Float[Array, "b columns"], state: State) -> tuple[State, Gates]:
         """Runs one step, given `fed`: the step's input times the kernel, plus the bias."""
         h, kernel, cut = state[0], w["recurrent_kernel"], 2 * self.units if self.cell == "gru" else None
         back = matmul(h, kernel if self.reset_after else kernel[:, :cut])

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from jaxcov.core.buffers import take_rows
 from jaxcov.search.mutators.base import Genomes
 
-Ids = Int[Array, " n"]  # entries are numbered as they are queued
+Ids = Int[Array, "*n"]  # entries are numbered as they are queued
 
 
 class Entries(NamedTuple):
@@ -37,16 +37,16 @@ class Corpus(NamedTuple):
     def size(self) -> Int[Array, ""]:
         return jnp.minimum(self.queued, len(self.picks))
 
-    def at(self, positions: Int[Array, " n"]) -> Ids:
+    def at(self, positions: Int[Array, "*n"]) -> Ids:
         """Returns the ids at these positions, which run from 0, the oldest entry held, to `size` − 1."""
         return jnp.where(positions < self.seeds, positions, positions + self.queued - self.size)
 
-    def slots(self, ids: Ids) -> Int[Array, " n"]:
+    def slots(self, ids: Ids) -> Int[Array, "*n"]:
         return jnp.where(
             ids < self.seeds, ids, self.seeds + (ids - self.seeds) % (len(self.picks) - self.seeds)
         )
 
-    def holds(self, ids: Ids) -> Bool[Array, " n"]:
+    def holds(self, ids: Ids) -> Bool[Array, "*n"]:
         return (ids < self.seeds) | (ids >= self.seeds + self.queued - self.size)
 
     def get(self, ids: Ids) -> Entries:

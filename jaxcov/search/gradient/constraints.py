@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real, UInt32
 
 from jaxcov.backends.cpu.tiled import Box
 from jaxcov.core.buffers import select_rows
@@ -30,7 +30,7 @@ _RANDOM_STEPS = 5  # the most that one evaluation serves
 _OFF_GRID = 0.02  # of a step, by which a seed may miss a grid that was fitted to the data
 
 
-def normalise(gradient: Batch, values: Float[Array, "b 1"] | None = None) -> Batch:
+def normalise(gradient: Batch, values: Real[Array, "b 1"] | None = None) -> Batch:
     """g / (RMS(g) + 1e-5), input by input, over so many `values`. One that is not finite points nowhere."""
     rms = jnp.sqrt(
         jnp.square(gradient).sum(axis=1, keepdims=True) / (gradient.shape[1] if values is None else values)

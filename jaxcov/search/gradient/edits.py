@@ -10,12 +10,12 @@ from jaxcov.search.hashing import mixed
 from jaxcov.tasks.decoding import Tokens, compacted
 
 
-def edit_distance(a: Tokens, b: Tokens) -> Int[Array, " b"]:
+def edit_distance(a: Int[Array, "b m"], b: Int[Array, "b n"]) -> Int[Array, " b"]:
     """Counts the substitutions, deletions and insertions between rows, and ignores `NO_TOKEN` anywhere."""
     real = (b != NO_TOKEN).T
     reach = jnp.pad(real.cumsum(axis=0, dtype=jnp.int32), ((1, 0), (0, 0)))
 
-    def next_row(row: Int[Array, "length+1 b"], token: Int[Array, " b"]) -> tuple[Array, None]:
+    def next_row(row: Int[Array, "prefixes b"], token: Int[Array, " b"]) -> tuple[Array, None]:
         matched = row[:-1] + ((token[None] != b.T) | ~real)
         best = jnp.concatenate([row[:1] + 1, jnp.minimum(row[1:] + 1, matched)])
         # A run of insertions is a running minimum, once their cost is taken out.

@@ -57,7 +57,7 @@ class JointGoal(NamedTuple):
     neurons: Int[ArrayLike, "b models"]  # one to wake in each model
 
 
-def list_uncovered(hits: Int[np.ndarray, " n"]) -> Int[np.ndarray, " some"]:
+def list_uncovered(hits: Shaped[np.ndarray, " n"]) -> Int[np.ndarray, " some"]:
     """Returns the neurons that are not covered, or all once none is left."""
     return np.flatnonzero(hits == 0) if not hits.all() else np.arange(max(len(hits), 1))
 
@@ -86,7 +86,9 @@ class JointObjective(Objective):
     def draws(self, models: int) -> int:
         return 1 + models
 
-    def draw(self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Int[np.ndarray, " n"]]) -> JointGoal:
+    def draw(
+        self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Shaped[np.ndarray, " _neurons"]]
+    ) -> JointGoal:
         targets = np.arange(len(hits)) if self.target is None else np.array([self.target])
         neurons = map(_choose_uniformly, map(list_uncovered, hits), uniform.T[1:])
         return JointGoal(_choose_uniformly(targets, uniform[:, 0]), np.stack(list(neurons), axis=1))
@@ -125,7 +127,7 @@ class RivalsObjective(Objective):
         return self.neurons
 
     def draw(
-        self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Int[np.ndarray, " n"]]
+        self, uniform: Float[np.ndarray, "b draws"], hits: Sequence[Shaped[np.ndarray, " _neurons"]]
     ) -> Int[np.ndarray, "b m"]:
         heavy = np.where(self.weights >= np.quantile(self.weights, 0.9), self.weights, 0)
         odds = {"often": hits[0], "seldom": hits[0].max() - hits[0]}.get(self.choice, heavy)

@@ -69,7 +69,7 @@ def _stretch(flags: Flags, steps: int) -> Float[Array, "b other_steps"]:
     return jnp.zeros((len(flags), steps), jnp.float32).at[:, places].max(flags.astype(jnp.float32))
 
 
-def _keep_nth(flags: Flags, shares: Float[Array, "b n"]) -> Flags:
+def _keep_nth(flags: Flags, shares: Float[Array, "#b n"]) -> Flags:
     """Keeps only the flags that stand these shares of the way through each row's flags."""
     ranks = jnp.floor(shares * flags.sum(axis=1, keepdims=True)) + 1
     return flags & (flags.cumsum(axis=1)[..., None] == ranks[:, None]).any(axis=2)

@@ -2,14 +2,14 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, UInt8
+from jaxtyping import Array, Float, Real, UInt8
 
 from jaxcov.graph.layout import stored
 from jaxcov.graph.ops import PRECISION
 
 Image = UInt8[Array, "channels height width"]
-Images = Float[Array, "n channels height*width"]  # not yet rounded
-Maps = Float[np.ndarray, "n 2 3"]  # from an output pixel's (x, y, 1) to the place that it reads
+Images = Float[Array, "n channels pixels"]  # not yet rounded
+Maps = Real[np.ndarray, "n 2 3"]  # from an output pixel's (x, y, 1) to the place that it reads
 
 
 def translations(offsets: list[tuple[int, int]]) -> Maps:

@@ -40,7 +40,7 @@ class _Cards(NamedTuple):
     valid: Bool[Array, " n"]
 
 
-def _apart(images: Levels, reference: Levels) -> Levels:
+def _apart(images: Levels, reference: UInt8[Any, "*#b values"]) -> Levels:
     xp = images.__array_namespace__()
     return xp.maximum(images, reference) - xp.minimum(images, reference)
 

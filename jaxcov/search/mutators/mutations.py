@@ -43,7 +43,7 @@ def _chosen(parameters: Any, choices: Choices) -> Float[Array, "cards ..."]:
     return stored(jnp.asarray(parameters, jnp.float32)[choices])
 
 
-def _values(image: Image) -> Float[Array, "1 channels height*width"]:
+def _values(image: Image) -> Float[Array, "1 channels pixels"]:
     return image.reshape(1, len(image), -1).astype(jnp.float32)
 
 
