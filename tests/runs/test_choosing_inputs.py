@@ -60,9 +60,7 @@ def test_a_mask_is_held_fixed(use, mask, dtype):
 def test_a_name_alone_does_not_decide(use, mask):
     inputs = load(use, mask, FLOAT)
     assert "vary" not in inputs.settings
-    with pytest.raises(
-        InputError, match="may change any of 'signal', 'mask' of model; say which with --vary="
-    ):
+    with pytest.raises(InputError, match="may change any of 'signal', 'mask' of model; say which with vary="):
         inputs.require_varied()
     chosen = load(use, mask, FLOAT, vary="mask")
     chosen.require_varied()
