@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from jaxcov.core.errors import InputError
 
 if TYPE_CHECKING:
+    from jaxcov.coverage.criterion import Coverage, Criterion
     from jaxcov.coverage.profile import Profile
     from jaxcov.coverage.recurrent.abstraction import Abstraction, load_abstraction
     from jaxcov.coverage.recurrent.similarity import similarity
@@ -29,20 +30,54 @@ if TYPE_CHECKING:
     from jaxcov.jobs.sweep.job import sweep
     from jaxcov.jobs.sweep.results import Sweep
     from jaxcov.jobs.tracing import abstract, traces
+    from jaxcov.methods.registry import Method
+    from jaxcov.mutation.operators.custom import Operator
+    from jaxcov.plugins.decorators import (
+        as_constraint,
+        as_criterion,
+        as_method,
+        as_mutation,
+        as_operator,
+        as_oracle,
+        as_scheduler,
+        as_task,
+    )
+    from jaxcov.search.fuzz.schedulers import Scheduler
+    from jaxcov.search.gradient.constraints import Constraint
+    from jaxcov.search.mutators.custom import Mutation
+    from jaxcov.search.oracles import Oracle
     from jaxcov.store.folder import Run, load_run
+    from jaxcov.tasks.base import Task
     from jaxcov.training.training import train
 
 __version__ = "0.3.0"
 __all__ = [
     "Abstraction",
+    "Constraint",
+    "Coverage",
+    "Criterion",
     "Dataset",
     "Detector",
     "InputError",
+    "Method",
     "Model",
+    "Mutation",
+    "Operator",
+    "Oracle",
     "Profile",
     "Run",
+    "Scheduler",
     "Sweep",
+    "Task",
     "abstract",
+    "as_constraint",
+    "as_criterion",
+    "as_method",
+    "as_mutation",
+    "as_operator",
+    "as_oracle",
+    "as_scheduler",
+    "as_task",
     "audit",
     "detect",
     "export",
@@ -71,13 +106,30 @@ __all__ = [
 # Imported on first use, so that `jaxcov --help` does not wait for JAX.
 _HOMES = {
     "Abstraction": "coverage.recurrent.abstraction",
+    "Constraint": "search.gradient.constraints",
+    "Coverage": "coverage.criterion",
+    "Criterion": "coverage.criterion",
     "Dataset": "data.dataset",
     "Detector": "jobs.detection.detector",
+    "Method": "methods.registry",
     "Model": "graph.model",
+    "Mutation": "search.mutators.custom",
+    "Operator": "mutation.operators.custom",
+    "Oracle": "search.oracles",
     "Profile": "coverage.profile",
     "Run": "store.folder",
+    "Scheduler": "search.fuzz.schedulers",
     "Sweep": "jobs.sweep.results",
+    "Task": "tasks.base",
     "abstract": "jobs.tracing",
+    "as_constraint": "plugins.decorators",
+    "as_criterion": "plugins.decorators",
+    "as_method": "plugins.decorators",
+    "as_mutation": "plugins.decorators",
+    "as_operator": "plugins.decorators",
+    "as_oracle": "plugins.decorators",
+    "as_scheduler": "plugins.decorators",
+    "as_task": "plugins.decorators",
     "audit": "jobs.audit",
     "detect": "jobs.detection.job",
     "export": "jobs.export",
@@ -105,6 +157,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("parts", "testing"):
+        return importlib.import_module(f"jaxcov.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'jaxcov' has no attribute {name!r}")
     from jaxcov.backends.compiling import guard_memory_maps

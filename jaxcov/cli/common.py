@@ -1,10 +1,11 @@
 """Flags that commands share. Each command has its own set, so one command's flag is an error in another."""
 
+import contextlib
 import dataclasses
 import re
 import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from absl import flags
@@ -16,10 +17,19 @@ from jaxcov.core.terminal import printable
 from jaxcov.coverage.registry import help_text
 from jaxcov.data.readers.arrays import read_vector
 from jaxcov.importers.loading import KINDS, Spec, open_model
+from jaxcov.plugins.loading import load_plugins
 
 MODEL_HELP = f"A{KINDS[1:]}."
 _EACH = "Give it once, or once for each --model."
 _VECTOR = "One number, one for each channel or feature (A,B,C), or FILE.npz:KEY."
+
+
+@contextlib.contextmanager
+def _refusing_bad_flags() -> Iterator[None]:
+    try:
+        yield
+    except (flags.Error, UnicodeDecodeError) as error:
+        raise InputError(str(error).removeprefix("ERROR:: ")) from None
 
 
 class Flags:
@@ -84,6 +94,14 @@ class Flags:
             "Training data as --data takes it, or a saved profile. By default the train split of --data.",
         )
 
+    def plugins(self, argv: Sequence[str]) -> None:
+        """Defines --plugin and loads its modules at once, since their methods may bring further flags."""
+        self.texts("plugin", "Repeatable. A module or a .py file, whose parts are then known by their names.")
+        with _refusing_bad_flags():
+            self.values(["jaxcov", *argv], known_only=True)
+        load_plugins([name for name in self["plugin"] or () if name])
+        self.values.unparse_flags()
+
     def help(self) -> str:
         def entry(flag: flags.Flag) -> str:
             name = f"--{'[no]' * flag.boolean}{flag.name}"
@@ -95,10 +113,8 @@ class Flags:
         return "\n".join(entries + ["", help_text()] * ("criterion" in self.values))
 
     def parse(self, argv: Sequence[str], arguments: Sequence[str]) -> list[str]:
-        try:
+        with _refusing_bad_flags():
             _, *given = self.values(["jaxcov", *argv])
-        except (flags.Error, UnicodeDecodeError) as error:
-            raise InputError(str(error).removeprefix("ERROR:: ")) from None
         if len(given) < len(arguments):
             raise InputError(f"{arguments[len(given)]} is missing")
         if extra := given[len(arguments) :]:

@@ -3,24 +3,23 @@
 from jaxcov.cli import distributed
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED, INTERRUPTED
-from jaxcov.core.errors import choose
 from jaxcov.jobs.generate import generate
-from jaxcov.methods.registry import METHODS
+from jaxcov.methods.registry import find_method, list_methods
 from jaxcov.planning.plan import GROUPS
 from jaxcov.store.folder import Run, free_name
 
 
 def define(flags: Flags) -> None:
-    flags.text("method", f"One of {', '.join(METHODS)}.", "deepxplore")
+    flags.text("method", f"One of {', '.join(list_methods())}.", "deepxplore")
     flags.text("out", "A new folder for the run. By default the first free runs/METHOD-N.")
     flags.inputs()
     flags.profile()
-    flags.options(*(method.settings for method in METHODS.values()), *GROUPS)
+    flags.options(*(method.settings for method in list_methods().values()), *GROUPS)
     distributed.define(flags)
 
 
 def run(flags: Flags) -> int:
-    choose("--method", flags["method"], METHODS)
+    find_method(flags["method"])
     out = flags["out"] or (None if flags["resume"] else free_name(flags["method"].lower()))
     with distributed.joined(flags) as settings:
         models, data = flags.models(), flags.required("data")

@@ -30,6 +30,7 @@ COMMANDS = {
     "sweep": "Run a command over a grid of flags, here or on a cluster, and tabulate the results.",
     "train": "Train a model and save it as one .safetensors file.",
 }
+_WITHOUT_PLUGINS = ("demo", "inspect")
 
 
 def _overview() -> str:
@@ -49,6 +50,8 @@ def _dispatch(argv: Sequence[str]) -> int:
 
     command = importlib.import_module(f"jaxcov.cli.{argv[0].lower()}")
     flags, arguments = common.Flags(), getattr(command, "ARGUMENTS", ())
+    if argv[0].lower() not in _WITHOUT_PLUGINS:
+        flags.plugins(argv[1:])
     command.define(flags)
     if {"-h", "--help"} & set(argv):
         print(f"Usage: {' '.join(['jaxcov', argv[0], *arguments])} [FLAGS]\n\n{purpose}\n\n{flags.help()}")

@@ -45,6 +45,7 @@ def keywords(command: str, *argv: str) -> dict[str, Any]:
     """A command's flags, `--flagfile` too, as `sweep` takes them. An empty value stands for the default."""
     choose("--command", command, COMMANDS)
     flags = Flags()
+    flags.plugins(argv)
     importlib.import_module(f"jaxcov.cli.{command.lower()}").define(flags)
     flags.parse(argv, ())
     given = {name: flags[name] for name in flags.values if flags.values[name].present}
@@ -80,7 +81,9 @@ def _axes(entries: Sequence[str]) -> dict[str, dict[str, list[str]]]:
 
 def _flag_file(flags: Flags) -> str:
     """Repeats the sweep, given a new --out."""
-    given = {name: flags[name] for name in ("command", "grid", *SweepOptions.names()) if flags[name]}
+    given = {
+        name: flags[name] for name in ("plugin", "command", "grid", *SweepOptions.names()) if flags[name]
+    }
     given["base"] = [str(as_path(file).absolute()) for file in flags["base"] or ()]
     lines = (
         f"--{name}={each}"

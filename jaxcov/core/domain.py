@@ -101,6 +101,14 @@ class Domain(PyTreeNode):
         """Flattens rows of data into the kernels' order, which has the channels last."""
         return (np.moveaxis(x, 1, -1) if self.channels_first else x).reshape(len(x), self.size)
 
+    def unflatten(self, row: Float[Array, " values"], shape: tuple[int, ...]) -> Float[Array, "..."]:
+        """Returns one row of a kernel as the data stores it, in rows of that shape."""
+        return jnp.moveaxis(row.reshape(self.shape), -1, 0) if self.channels_first else row.reshape(shape)
+
+    def flatten(self, x: Float[Array, "..."]) -> Float[Array, " values"]:
+        """Undoes `unflatten`."""
+        return (jnp.moveaxis(x, 0, -1) if self.channels_first else x).ravel()
+
     def view(self, x: Rows) -> Float[np.ndarray, "b values"]:
         """Returns rows of data as kernels take them: flat, in float32, and less `origin`."""
         x = self.arranged(x)

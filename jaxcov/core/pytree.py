@@ -1,10 +1,23 @@
 """The base class of the dataclasses that kernels take as arguments."""
 
 import dataclasses
+import functools
 from typing import Any, Self, dataclass_transform
 
 import jax
 from flax import struct
+
+
+@functools.cache  # on first use, since a class that was sent to a worker gets its fields after it is made
+def _sort_fields(kind: type) -> tuple[list[str], list[str]]:
+    """Returns the traced and the static fields. In a user's class, whole numbers and texts are static."""
+    fields, is_own = dataclasses.fields(kind), kind.__module__.startswith("jaxcov.")
+    traced = [
+        f.name
+        for f in fields
+        if f.metadata.get("pytree_node", is_own or not isinstance(f.default, int | str))
+    ]
+    return traced, [field.name for field in fields if field.name not in traced]
 
 
 @dataclass_transform(field_specifiers=(struct.field,))
@@ -16,14 +29,14 @@ class PyTreeNode:
     """
 
     def __init_subclass__(cls) -> None:
-        fields = dataclasses.fields(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[arg-type]
-        traced = [field.name for field in fields if field.metadata.get("pytree_node", True)]
-        static = [field.name for field in fields if field.name not in traced]
+        kind: Any = dataclasses.dataclass(frozen=True)(cls)
 
         def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+            traced, static = _sort_fields(kind)
             return [getattr(node, name) for name in traced], (cls, *(getattr(node, name) for name in static))
 
         def unflatten(settings: tuple[Any, ...], children: Any) -> Any:
+            traced, static = _sort_fields(kind)
             return cls(**dict(zip((*static, *traced), (*settings[1:], *children), strict=True)))
 
         jax.tree_util.register_pytree_node(cls, flatten, unflatten)

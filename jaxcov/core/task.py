@@ -9,7 +9,7 @@ import importlib
 import pkgutil
 from typing import Any, ClassVar
 
-from jaxcov.core.errors import choose
+from jaxcov.core.plugins import TASK, choose_part
 
 _REGISTRY: dict[str, Any] = {}
 
@@ -30,7 +30,7 @@ class TaskTraits:
     gap: ClassVar[str | None] = None  # what --max_gap bounds, in words
 
     def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
+        if "name" in vars(cls) and cls.__module__.startswith("jaxcov."):
             _REGISTRY[cls.name] = cls
 
     @property
@@ -55,11 +55,13 @@ def find_task(name: str | None) -> Any:
     """Returns the `Task` of that name, or for None the `TaskTraits` of an unknown task."""
     if not name:
         return TaskTraits()
-    if name not in _REGISTRY:
-        return choose("--task", name, {known: _REGISTRY[known] for known in list_tasks()})()
-    return _REGISTRY[name]()
+    if name.lower() not in _REGISTRY:
+        _import_tasks()
+    found = choose_part(TASK, name, _REGISTRY, "--task")
+    return found() if isinstance(found, type) else found
 
 
 def task_named(name: str | None) -> str | None:
-    """Returns the name as its task spells it, or raises an error that lists the tasks."""
-    return find_task(name).name or None
+    """Returns the name in lower case, or raises an error that lists the tasks."""
+    find_task(name)
+    return name.lower() if name else None

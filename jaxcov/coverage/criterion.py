@@ -1,10 +1,12 @@
 """What every coverage criterion is: pure functions over a state that the caller holds."""
 
 import abc
+import dataclasses
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -13,9 +15,10 @@ from jaxtyping import Array, Bool, Int
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import Kind
+from jaxcov.core.plugins import require_same_form, require_shape
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.profile import Profile
-from jaxcov.coverage.reading import NEURONS, Activations, Need
+from jaxcov.coverage.reading import NEURONS, SCALED, Activations, Need
 from jaxcov.coverage.statistics import Statistic
 
 State = Any  # a pytree
@@ -29,7 +32,7 @@ class Coverage(NamedTuple):
     criterion: str  # as typed
     covered: float
     total: int | None
-    layers: dict[str, Score]
+    layers: dict[str, Score] = {}  # noqa: RUF012 (never changed)
     note: str = ""
     sections: tuple[int, ...] = ()  # how much of each is covered, where its paper reports them apart
 
@@ -60,13 +63,27 @@ def matching(pattern: str, names: Sequence[str], what: str) -> tuple[str, ...]:
 
 
 class Criterion(PyTreeNode, metaclass=abc.ABCMeta):
-    """It is parsed, then `bound` to a model, then `fit` to a profile if it `needs_profile`.
+    """A measure of coverage. A subclass must define `init`, `update` and `value`.
 
-    `observe`, `update`, `has_room` and `guidance` are traceable, and so is `merge` unless the state `grows`.
-    The other methods run on the host.
+    It is parsed, then `bound` to a model, then `fit` to a profile if it `needs_profile`. `observe`, `update`,
+    `has_room` and `guidance` are compiled, and so is `merge` unless the state `grows`. The other methods run
+    on the host. Fields with a number, a flag or a text as their default are its settings.
+
+    >>> import jax.numpy as jnp, numpy as np, jaxcov
+    >>> class Winners(jaxcov.Criterion):
+    ...     def init(self):
+    ...         return np.zeros(self.neurons, bool)
+    ...     def update(self, state, seen, counts):
+    ...         new = (seen == seen.max(axis=1, keepdims=True)) & counts[:, None] & ~state
+    ...         return state | new.any(axis=0), (new & (new.cumsum(axis=0) == 1)).any(axis=1)
+    ...     def value(self, state, name=""):
+    ...         return jaxcov.Coverage(name, int(state.sum()), self.neurons)
+    >>> own = Winners(widths=(("dense", 2),))
+    >>> own.value(own.update(own.init(), jnp.array([[0.0, 1.0]]), jnp.array([True]))[0]).value
+    0.5
     """
 
-    about: ClassVar[str]  # one line, for the help and the manual
+    about: ClassVar[str] = "A plug-in"  # one line, for the help and the manual
     needs: ClassVar[tuple[Need, ...]] = (NEURONS,)  # from a trace
     needs_profile: ClassVar[bool] = False
     by_neuron: ClassVar[bool] = False  # its `guidance` can tell a search which neuron to wake
@@ -106,6 +123,20 @@ class Criterion(PyTreeNode, metaclass=abc.ABCMeta):
     def grows(self) -> bool:
         return type(self).reserve is not Criterion.reserve
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The values of what `--criterion` can set."""
+        return {
+            field.name: getattr(self, field.name)
+            for field in dataclasses.fields(self)
+            if "kind" in field.metadata
+            or (not field.metadata and isinstance(field.default, int | float | str))
+        }
+
+    def configure(self, values: dict[str, Any]) -> Self:
+        """Returns the criterion with other values for some of its `settings`."""
+        return self.replace(**values)
+
     def bound(self, subject: BoundModel) -> Self:
         return self.replace(widths=subject.widths)
 
@@ -131,17 +162,21 @@ class Criterion(PyTreeNode, metaclass=abc.ABCMeta):
         """With room for this many more rows, if the state grows."""
         return state
 
-    @abc.abstractmethod
     def observe(self, reading: Activations) -> Any:
-        """All the work that needs no state, so that batches can do it side by side."""
+        """Does all the work that needs no state, which batches do side by side. By default that is none."""
+        return reading[NEURONS]
 
     @abc.abstractmethod
     def update(self, state: State, seen: Any, counts: Flags) -> tuple[State, Flags]:
         """Adds the observed rows that count, and tells which were the first, in order, to reach something."""
 
-    @abc.abstractmethod
+    @property
+    def merges(self) -> bool:
+        return type(self).merge is not Criterion.merge
+
     def merge(self, state: State, other: State) -> State:
-        """The state of both suites."""
+        """Returns the state of both suites. It is optional, and lets batches be counted side by side."""
+        raise InputError(f"the criterion {type(self).__name__} defines no merge")
 
     def guidance(self, state: State) -> Array:
         """Returns what a gradient search's objective may know of the coverage so far."""
@@ -149,3 +184,23 @@ class Criterion(PyTreeNode, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def value(self, state: State, name: str = "") -> Coverage: ...
+
+
+def check_form(criterion: Criterion) -> None:
+    """Refuses a user's criterion whose results have the wrong form, which it traces on blank neurons."""
+    state, rows = criterion.init(), 3 * criterion.group
+    if not isinstance(value := criterion.value(state, ""), Coverage):
+        raise InputError(f"its `value` must return a jaxcov.Coverage, but gave {value!r}")
+    if not all(need in (NEURONS, SCALED) for need in criterion.needs):
+        return
+
+    def update(criterion: Criterion, state: State, values: Array) -> Any:
+        return criterion.update(
+            state, criterion.observe(dict.fromkeys((NEURONS, SCALED), values)), jnp.ones(rows, bool)
+        )
+
+    result = jax.eval_shape(update, criterion, state, np.zeros((rows, criterion.neurons), np.float32))
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise InputError("its `update` must return the new state, and a flag for each input that is novel")
+    require_same_form("its `update`", state, result[0])
+    require_shape(f"for {rows} inputs its `update`", "a flag for each", result[1], (rows,), "b")

@@ -34,7 +34,8 @@ def _count_bytes(tree: Any) -> int:
 
 def _condense(criterion: Criterion, seen: Any, counts: Flags) -> _Observation:
     """Does the update apart if that gives less to hand over, since the shards must take turns to absorb."""
-    if criterion.ordered or criterion.grows or _count_bytes(empty := criterion.init()) > _count_bytes(seen):
+    must_wait = criterion.ordered or criterion.grows or not criterion.merges
+    if must_wait or _count_bytes(empty := criterion.init()) > _count_bytes(seen):
         return _Observation(seen=seen)
     return _Observation(state=criterion.update(jax.tree.map(jnp.asarray, empty), seen, counts)[0])
 

@@ -4,8 +4,11 @@ import contextlib
 import dataclasses
 import re
 from collections.abc import Iterator
+from typing import Any
 
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import FINITE, TEXT, Kind
+from jaxcov.core.plugins import CRITERION, choose_part, list_plugins
 from jaxcov.coverage.criteria import clusters, covariance, neuron, ranges, ranks, surprise
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.recurrent import chain, thresholds, units, words
@@ -53,8 +56,8 @@ NEURAL: dict[str, type[Criterion]] = {
     "nlc_rising": covariance.RisingNeuralCoverage,
 }
 CRITERIA = NEURAL | RECURRENT
-_ALIASES = {"lsa": "lsc", "dsa": "dsc", "mdsa": "mdsc", "nsbcov": "sbcov", "n-sbcov": "sbcov"}
-_ALIASES |= {
+ALIASES = {"lsa": "lsc", "dsa": "dsc", "mdsa": "mdsc", "nsbcov": "sbcov", "n-sbcov": "sbcov"}
+ALIASES |= {
     "cc": "cell",
     "gc": "gate",
     "sq": "sequence",
@@ -67,25 +70,60 @@ _ALIASES |= {
 _LAST = ("first", "last", "inputs", "novelty", "layer")  # in a usage line
 
 
-def _settings(kind: type[Criterion]) -> dict[str, dataclasses.Field]:
-    return {field.name: field for field in dataclasses.fields(kind) if "kind" in field.metadata}
+_KINDS: dict[type, Kind] = {
+    bool: Kind("true or false", lambda text: ["false", "true"].index(text.lower()) == 1),
+    int: Kind("a whole number", int),
+    float: FINITE,
+    str: TEXT,
+}
+
+
+def _find_default(name: str) -> Criterion:
+    found = choose_part(CRITERION, name, CRITERIA)
+    return found() if isinstance(found, type) else found
+
+
+def _list_kinds(criterion: Criterion) -> dict[str, Kind]:
+    """Returns what each setting takes: what it declares, or else the type of its default."""
+    declared = {field.name: field.metadata.get("kind") for field in dataclasses.fields(criterion)}
+    return {
+        name: declared.get(name) or _KINDS[type(value)]
+        for name, value in criterion.settings.items()
+        if declared.get(name) or type(value) in _KINDS
+    }
 
 
 def usage(name: str) -> str:
-    """The name with its settings at their defaults."""
-    defaults = {key: field.default for key, field in _settings(CRITERIA[name]).items()}
-    shown = {key: "NAME" if key == "layer" else value for key, value in defaults.items()}
+    """Returns the name with its settings at their defaults."""
+    shown = {key: "NAME" if key == "layer" else value for key, value in _find_default(name).settings.items()}
     settings = ",".join(
-        f"{key}={value if isinstance(value, str) else format(value, 'g')}"
+        f"{key}={value if isinstance(value, str | bool) else format(value, 'g')}"
         for key, value in sorted(shown.items(), key=lambda item: item[0] in _LAST)
         if value is not None
     )
     return f"{name}:{settings}" if settings else name
 
 
+def spell_settings(criterion: Criterion) -> tuple[Criterion, str]:
+    """Splits an instance into its class's default and the text that follows a name, if that loses nothing."""
+    kinds = _list_kinds(criterion)
+    defaults = {field.name: field.default for field in dataclasses.fields(criterion) if field.name in kinds}
+    given = {key: criterion.settings[key] for key in defaults if criterion.settings[key] != defaults[key]}
+    with contextlib.suppress(ValueError):
+        if given and all(
+            kinds[key].parse(str(value)) == value and "=" not in str(value) for key, value in given.items()
+        ):
+            return criterion.configure(defaults), ":" + ",".join(
+                f"{key}={value}" for key, value in given.items()
+            )
+    return criterion, ""
+
+
 def help_text() -> str:
+    names = [*CRITERIA, *(plugin.name for plugin in list_plugins(CRITERION))]
     entries = (
-        f"  {usage(name)}\n      {kind.about}{' *' * kind().needs_profile}" for name, kind in CRITERIA.items()
+        f"  {usage(name)}\n      {each.about}{' *' if each.needs_profile else ''}"
+        for name, each in zip(names, map(_find_default, names), strict=True)
     )
     return "\n".join(["Criteria, with their defaults (* needs a profile):", *entries])
 
@@ -110,22 +148,23 @@ def blaming(text: str) -> Iterator[None]:
 def parse_criterion(text: str) -> Criterion:
     """From NAME or NAME:KEY=VALUE,..."""
     name, _, rest = (part.strip() for part in text.partition(":"))
-    name = _ALIASES.get(name.lower(), name)
-    kind, values = choose("criterion", name, CRITERIA), {}
+    name = ALIASES.get(name.lower(), name)
+    default, values = _find_default(name), dict[str, Any]()
+    kinds = _list_kinds(default)
+    spelt = {key.lower(): key for key in kinds}
     # A comma that no KEY= follows belongs to the value, as in a layer's name.
     for item in filter(None, re.split(r",(?=\s*\w+\s*=)", rest.rstrip(","))):
         key, _, value = (part.strip() for part in item.partition("="))
         with blaming(text):
-            if key.lower() not in _settings(kind) or key.lower() in values:
-                unset = [other for other in _settings(kind) if f"{other}=" not in usage(name.lower())]
-                more = f", and perhaps {' or '.join(unset)}" * bool(unset)
+            if (setting := spelt.get(key.lower())) is None or setting in values:
+                unset = [other for other in kinds if f"{other}=" not in usage(name.lower())]
+                more = f", and perhaps {' or '.join(unset)}" if unset else ""
                 raise InputError(f"{key!r} is unknown or given twice; write {usage(name.lower())}{more}")
-            wanted, parse, _ = _settings(kind)[key.lower()].metadata["kind"]
             try:
-                values[key.lower()] = parse(value)
+                values[setting] = kinds[setting].parse(value)
             except ValueError:
-                raise InputError(f"{key} takes {wanted}, got {value!r}") from None
-    return kind(**values)
+                raise InputError(f"{key} takes {kinds[setting].wanted}, got {value!r}") from None
+    return default.configure(values)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ from jaxcov.planning.profiling import (
     make_profile,
     open_profile,
 )
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting.html.page import html
 from jaxcov.reporting.html.search import search_page
 from jaxcov.store.folder import Run, check_free, free_name, write_text
@@ -43,6 +44,7 @@ def criteria_for(inputs: Inputs, profiled: bool) -> tuple[str, ...]:
     return tuple(names)
 
 
+@accepts_plugins
 def audit(
     model: Spec,
     data: Data,

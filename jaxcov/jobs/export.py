@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.readers.arrays import as_arrays
 from jaxcov.graph.saving import check_destination, save_model
 from jaxcov.importers.loading import Spec, listed_specs
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting.showing import export_findings
 from jaxcov.store.folder import FINDINGS, Run, check_free, write_arrays
 from jaxcov.store.reopening import reopened
@@ -24,6 +26,7 @@ def _name_findings(run: Run, data: Dataset) -> dict[str, np.ndarray]:
     return as_arrays(data, seeds - data.first_row) | found | {"seed_row": seeds}
 
 
+@accepts_plugins
 def export(
     run: Run | PathLike,
     out: PathLike,
@@ -33,6 +36,7 @@ def export(
     data: PathLike | None = None,
     domain: PathLike | None = None,
     profile: PathLike | None = None,
+    plugin: Any = None,
 ) -> Path:
     """Writes `findings.txt` into the new folder `out` and, for sound, a WAV file of each finding and seed.
 

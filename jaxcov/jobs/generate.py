@@ -26,6 +26,7 @@ from jaxcov.planning.plan import Plan, make_plan
 from jaxcov.planning.profiling import Source, fitted, make_profile, open_profile
 from jaxcov.planning.quality import Quality
 from jaxcov.planning.sampling import count_affordable
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
 from jaxcov.search.driver import Driver
 from jaxcov.store import folder, provenance
@@ -173,6 +174,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
 
 
 @explaining_memory("batch_size", "shards", "rows")
+@accepts_plugins
 def generate(
     method: str,
     models: Sequence[Spec] | Spec,

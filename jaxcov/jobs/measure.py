@@ -25,6 +25,7 @@ from jaxcov.jobs.coverage_job import CoverageJob, count_rows
 from jaxcov.planning import inputs
 from jaxcov.planning.gates import CoverageGate, announce
 from jaxcov.planning.profiling import Training, bound_criteria, make_profile
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
 from jaxcov.store import folder
 from jaxcov.store.checkpoint import Checkpoint
@@ -103,6 +104,7 @@ def _read_coverage(entry: dict[str, Any]) -> Coverage:
 
 
 @explaining_memory("batch_size", "shards", "rows")
+@accepts_plugins
 def measure(
     model: Spec,
     data: Data,
@@ -144,6 +146,7 @@ def measure(
 
 
 @explaining_memory("batch_size", "shards", "rows")
+@accepts_plugins
 def profile(model: Spec, data: Data, criteria: str | Sequence[str] = (), **settings: Any) -> Profile:
     """Returns what `model` does on its training `data`, for reuse as `measure(..., profile=)`.
 

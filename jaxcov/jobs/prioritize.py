@@ -29,6 +29,7 @@ from jaxcov.data.loading import Data
 from jaxcov.data.readers.arrays import as_arrays
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.coverage_job import CoverageJob
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.store import folder, provenance
 
 CRITERION = "nc:t=0.5"
@@ -136,6 +137,7 @@ def _table(data: Dataset, order: Order, columns: dict[str, Any]) -> tuple[list[s
 
 
 @explaining_memory("batch_size", "shards", "rows")
+@accepts_plugins
 def prioritize(
     model: Spec,
     data: Data,

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcov.core.buffers import join_rows, take_rows
 from jaxcov.coverage.tracker import SuiteCoverage
-from jaxcov.methods.registry import METHODS
+from jaxcov.methods.registry import find_method
 from jaxcov.planning.plan import Plan
 from jaxcov.planning.quality import Quality
 from jaxcov.reporting.progress import write_progress
@@ -159,7 +159,7 @@ class Recorder:
             self.closing["gates"] = gates
         if self.path and self.shown:
             show_findings(self.path, self.plan, join_rows(self.shown))
-        if self.path and METHODS[self.plan.method].plots:
+        if self.path and find_method(self.plan.method).plots:
             write_progress(self.path / folder.PROGRESS, summary)
         return self.save(stopped, seconds())
 

@@ -13,6 +13,7 @@ from jaxcov.importers.outputs import OutputOptions
 from jaxcov.planning.accuracy import CHECKED_ROWS, SkillOptions, clean_scores, require_skill
 from jaxcov.planning.gates import FailureGate
 from jaxcov.planning.plan import Plan
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.search import oracles
 from jaxcov.search.judging import Judge
 from jaxcov.store.folder import Part, Run
@@ -64,6 +65,7 @@ def _check_successor(run: Run, plan: Plan, judge: Judge, least: float | None) ->
             )
 
 
+@accepts_plugins
 def replay(
     run: Run | PathLike,
     *,
@@ -74,6 +76,7 @@ def replay(
     preprocessing: Mapping[str, Any] | Scalings = (),
     output: str | int | None = None,
     min_accuracy: float | None = None,
+    plugin: Any = None,
 ) -> Replay:
     """Checks that each finding still fails and obeys its constraint.
 

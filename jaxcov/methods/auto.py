@@ -1,5 +1,6 @@
 """jaxcov's own search. docs/auto.md tells how it spends its budget."""
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -7,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from jaxcov.core.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT
-from jaxcov.core.errors import InputError, choose
-from jaxcov.core.options import POSITIVE, SWITCH, Kind, number, one_of, option, several, whole
+from jaxcov.core.errors import InputError
+from jaxcov.core.options import NAME, POSITIVE, SWITCH, Kind, number, one_of, option, several, whole
+from jaxcov.core.plugins import MUTATION, ORACLE, choose_part
 from jaxcov.data.domains.base import Inferred
 from jaxcov.data.tokens.vocabulary import CHARACTERS
 from jaxcov.methods.common import (
@@ -30,6 +32,7 @@ from jaxcov.methods.common import (
 from jaxcov.methods.mutating import (
     SMILES,
     MutationSettings,
+    bind_custom,
     has_levels,
     is_picture,
     sequence_defaults,
@@ -39,8 +42,9 @@ from jaxcov.search.auto import ascent, climbing, transforms
 from jaxcov.search.auto.attack import Attack
 from jaxcov.search.auto.discrete import OneChoice
 from jaxcov.search.auto.margin import Margin
-from jaxcov.search.auto.portfolio import DISCRETE, NATURAL, Portfolio
+from jaxcov.search.auto.portfolio import CUSTOM, DISCRETE, NATURAL, Portfolio
 from jaxcov.search.auto.retyping import Retyping
+from jaxcov.search.auto.sampling import Sampled
 from jaxcov.search.gradient.step import Search
 from jaxcov.search.gradient.substitution import Substitution
 from jaxcov.search.mutators.audio import AUDIO_MUTATIONS
@@ -80,6 +84,7 @@ class AutoSettings(GradientSettings, MutationSettings):
     )
     together: int | None = option(whole(1, 8), None, "How many of them, or of a sound's, it combines (2).")
     additions: int | None = option(whole(1, 10**6), None, "The most binary features that auto adds (20).")
+    oracle: str | None = option(NAME, None, "What counts as a failure: label, or your own oracle.")
     shrink: bool | None = option(SWITCH, None, "auto moves each finding back towards its seed. On.")
 
     def usual_unit(self, inferred: Inferred) -> str:
@@ -188,7 +193,7 @@ def _transformed(own: transforms.Transforms, s: Any) -> Attack:
 def _natural(context: Context, s: Any) -> Attack:
     if context.domain.kind == IMAGE:
         for kind in s.mutations:
-            choose("mutation for auto", kind, transforms.IMAGE_LIMITS)
+            choose_part(MUTATION, kind, transforms.IMAGE_LIMITS, "mutation for auto")
         return _transformed(transforms.ImageTransforms(s.mutations, s.strength), s)
     if context.domain.kind == TEXT and not _edits_freely(context, s):
         if not (slips := _slips(context, s)).kinds:
@@ -224,13 +229,21 @@ def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSetti
     subject, domain = one_model(context, "auto"), context.domain.replace(linf=given.linf or math.inf)
     _check_bound(context, given)
     gradient = _gradient_defaults(context, given) if given.admits(GRADIENT) else None
-    natural = _natural_defaults(context, given) if given.admits(NATURAL) else None
+    choose_part(ORACLE, given.oracle or "label", {"label": None}, "--oracle for auto")
+    named, custom = given.mutations, bind_custom(context, given.mutations) if given.admits(NATURAL) else []
+    if custom:  # they are a family of their own, and the other names choose the natural changes
+        own = {each.name for each in custom}
+        given = dataclasses.replace(
+            given, mutations=tuple(name for name in named or () if name not in own) or None
+        )
+    has_natural = given.admits(NATURAL) and (given.mutations or not custom)
+    natural = _natural_defaults(context, given) if has_natural else None
     # Where no value can change a little, the least change that exists is all there is to try.
-    only_discrete = gradient is None and natural is None and given.admits(ALL)
+    only_discrete = gradient is None and natural is None and not custom and given.admits(ALL)
     discrete = (
         (only_discrete or given.names_change(DISCRETE)) and context.choices and len(context.choices.place)
     )
-    if gradient is None and natural is None and not discrete:
+    if gradient is None and natural is None and not (custom or discrete):
         if domain.kind in (TABLE, SERIES) and given.admits(ALL):
             raise InputError("no feature can change: each is constant, or frozen by the rules of --domain")
         raise InputError(f"--changes={given.changes} leaves nothing to try on this data; leave it out")
@@ -249,6 +262,8 @@ def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSetti
         attacks[_GRADIENT_FAMILIES.get(domain.kind, "feature")] = _gradient(context, s)
     if natural is not None:
         attacks[NATURAL] = _natural(context, s)
+    if custom:
+        attacks[CUSTOM], s = Sampled(custom, s.linf or math.inf), dataclasses.replace(s, mutations=named)
     if discrete:
         attacks[DISCRETE] = _discrete(context, s)
     oracle, guided = changed_answer(context, s.max_gap or 0.0), s.guided and bool(subject.layers)

@@ -13,14 +13,19 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import AUDIO, TEXT
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.options import NAME, POSITIVE, SHARE, SWITCH, number, option, several, whole
+from jaxcov.core.plugins import ORACLE, SCHEDULER, choose_part
 from jaxcov.graph.quantisation import FORMATS, quantise
 from jaxcov.methods.common import Context, changed_answer, usual_gap
 from jaxcov.methods.mutating import (
     PAPERS,
     FuzzSettings,
+    bind_custom,
     corpus_size,
+    custom_defaults,
+    custom_mutator,
     image_mutator,
     is_series,
+    needs_custom_mutator,
     noise_defaults,
     sequence_defaults,
     sequence_mutator,
@@ -33,7 +38,7 @@ from jaxcov.search.mutators.continuous import GaussianMutator
 
 MAX_VARIANTS = 32
 
-_SCHEDULERS = {
+SCHEDULERS = {
     "prob": lambda s: schedulers.Probabilistic(s.mutants, s.gamma, s.p_min),
     "uniform": lambda s: schedulers.Uniform(s.mutants),
     "tensorfuzz": lambda s: schedulers.Recent(s.mutants),
@@ -42,7 +47,7 @@ _SCHEDULERS = {
     "deepstellar": lambda s: schedulers.Discouraged(s.mutants),
     "seeds": lambda s: schedulers.Seeds(s.mutants),
 }
-_ORACLES = ("label", "disagreement", "not_finite")
+ORACLES = ("label", "disagreement", "not_finite")
 
 METHODS: dict[str, dict[str, Any]] = {
     "deephunter": {},
@@ -60,7 +65,9 @@ METHODS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class DeepHunterSettings(FuzzSettings):
-    scheduler: str | None = option(NAME, None, f"How a fuzzer picks parents: {', '.join(_SCHEDULERS)}.")
+    scheduler: str | None = option(
+        NAME, None, f"How a fuzzer picks parents: {', '.join(SCHEDULERS)}, or your own."
+    )
     tries: int = option(whole(1, 1000), 50, "Draws for each mutant before a parent is given up.")
     alpha: float | None = option(
         SHARE, None, "A mutant is valid if under this share of it differs (0.02) ..."
@@ -82,7 +89,7 @@ class DeepHunterSettings(FuzzSettings):
     oracle: str | None = option(
         NAME,
         None,
-        f"{', '.join(_ORACLES)}. By default label for one model, else disagreement. "
+        f"{', '.join(ORACLES)}, or your own. By default label for one model, else disagreement. "
         "rnntest also has lost_correction.",
     )
     quantise: tuple[str, ...] | None = option(
@@ -107,8 +114,16 @@ def _variants(subject: BoundModel, s: Any, seed: int) -> dict[str, BoundModel]:
     return variants
 
 
+def _make_scheduler(s: Any) -> schedulers.Scheduler:
+    chosen = choose_part(SCHEDULER, s.scheduler, SCHEDULERS, "--scheduler")
+    if s.scheduler in SCHEDULERS:
+        return chosen(s)
+    schedulers.check_scheduler(f"the scheduler {s.scheduler}", own := chosen.replace(mutants=s.mutants))
+    return own
+
+
 def _oracle(s: Any, context: Context, models: int) -> oracles.Oracle:
-    choose("--oracle", s.oracle, dict.fromkeys(_ORACLES))
+    choose_part(ORACLE, s.oracle, dict.fromkeys(ORACLES), "--oracle")
     if s.oracle == "disagreement" and models < 2:
         raise InputError("--oracle=disagreement compares models; give --model twice or more, or --quantise")
     if context.subjects[0].decoder and (models > 1 or s.oracle != "label"):
@@ -136,17 +151,26 @@ def fuzzer(
         "max_gap": usual_gap(context, given),
     }
     defaults |= {"mutations": PAPERS, "alpha": 0.02, "beta": 0.2, "grouping": "paper"} | usual
-    unused = ["max_gap"] * subjects[0].meaning.discrete
-    if sequences := domain.kind in (TEXT, AUDIO):
+    unused = ["max_gap"] if subjects[0].meaning.discrete else []
+    own = bind_custom(context, given.mutations)
+    if len(own) == len(given.mutations or ()) > 0 and not any(each.mutation.repeatable for each in own):
+        defaults["scheduler"] = "seeds"  # since no mutant can be a parent
+    if custom := needs_custom_mutator(context, given):
+        defaults |= custom_defaults(context, given)
+    if sequences := not custom and domain.kind in (TEXT, AUDIO):
         defaults |= {"mutations": None} | sequence_defaults(context, given)
-    if series := is_series(context, given):
+    if series := not custom and is_series(context, given):
         defaults |= noise_defaults(context, given)
-    unused += ["alpha", "beta", "grouping", *["mutations"] * series] * (sequences or series)
+        unused.append("mutations")
+    if custom or sequences or series:
+        unused += ["alpha", "beta", "grouping"]
     s = type(given)(**defaults | given.given() | dict.fromkeys(unused))
     variants = _variants(subjects[0], s, context.seed)
-    subjects, scheduler = [*subjects, *variants.values()], choose("--scheduler", s.scheduler, _SCHEDULERS)(s)
+    subjects, scheduler = [*subjects, *variants.values()], _make_scheduler(s)
     mutator: Mutator
-    if series:
+    if custom:
+        mutator = custom_mutator(context, s)
+    elif series:
         mutator = GaussianMutator(domain.centred(), s.radius, s.norm, np.array(s.variance))
     else:
         mutator = sequence_mutator(context, s) if sequences else image_mutator(context, s, ranges)

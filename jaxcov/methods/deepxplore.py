@@ -10,14 +10,23 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxcov.core.domain import BINARY, IMAGE, SERIES, SERIES_SPAN, TABLE, Domain
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError
 from jaxcov.core.options import NAME, NOT_NEGATIVE, POSITIVE, SHARE, SWITCH, option, pair, whole
+from jaxcov.core.plugins import CONSTRAINT, choose_part, require_shape
 from jaxcov.methods.common import Context, GradientSettings, seed_outputs, steers, usual_gap, usual_linf
 from jaxcov.search import oracles
-from jaxcov.search.gradient.constraints import AddOnly, Blackout, Constraint, Light, Occlusion
+from jaxcov.search.gradient.constraints import (
+    AddOnly,
+    Blackout,
+    Constraint,
+    FunctionConstraint,
+    Light,
+    Occlusion,
+)
 from jaxcov.search.gradient.driver import GradientSearch
 from jaxcov.search.gradient.objectives import JointObjective
 
@@ -27,7 +36,8 @@ class DeepXploreSettings(GradientSettings):
     constraint: str | None = option(
         NAME,
         None,
-        "light, occl or blackout for images; tabular; binary. By default occl, or what the data is.",
+        "light, occl or blackout for images; tabular; binary; or your own. "
+        "By default occl, or what the data is.",
     )
     target: int | None = option(
         whole(0), None, "The model to lead astray, from 0. By default drawn for each seed."
@@ -97,7 +107,7 @@ def _tabular(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     return {"step": deviation / 10, "linf": max(deviation * 3, given.step or 0), "lambda1": 2.0}
 
 
-_RECIPES = {
+CONSTRAINTS = {
     "occl": _Recipe(
         (IMAGE, SERIES), _occlusion, lambda s: Occlusion(s.step, s.linf, s.patch_corner, s.patch_size)
     ),
@@ -106,6 +116,32 @@ _RECIPES = {
     "binary": _Recipe((BINARY,), lambda *_: {"lambda2": 0.5}, lambda _: AddOnly(1.0, 1.0)),
     "tabular": _Recipe((TABLE, BINARY, SERIES), _tabular, lambda s: Constraint(s.step, s.linf)),
 }
+
+
+def _custom(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
+    if domain.kind == BINARY:
+        return {"step": 1.0, "linf": 1.0, "lambda2": 0.5}
+    if domain.kind in (TABLE, SERIES):
+        return _tabular(domain, given)
+    return {"step": domain.span / 64, "linf": max(domain.span / 8, given.step or 0)}
+
+
+def _find_recipe(context: Context, name: str) -> _Recipe:
+    """Returns a built-in constraint's recipe, or one for the user's, which it checks as it builds it."""
+    chosen, domain = choose_part(CONSTRAINT, name, CONSTRAINTS, "--constraint"), context.domain
+    if name in CONSTRAINTS:
+        return chosen
+
+    def build(s: Any) -> Constraint:
+        own = chosen.replace(step=s.step, linf=s.linf)
+        own = own.replace(shape=context.data.shape) if isinstance(own, FunctionConstraint) else own
+        rows = np.zeros((3, domain.size), np.float32), np.zeros((3, 2), np.uint32)
+        direction = jax.eval_shape(type(own).direction, own, domain, *rows)
+        shape = (3, 1) if getattr(direction, "shape", None) == (3, 1) else rows[0].shape
+        require_shape(f"for 3 inputs the constraint {name}", "directions", direction, shape)
+        return own
+
+    return _Recipe((domain.kind,), _custom, build)
 
 
 def _changes_sign(context: Context) -> bool:
@@ -121,7 +157,7 @@ def _changes_sign(context: Context) -> bool:
 def _resolved(given: DeepXploreSettings, context: Context) -> DeepXploreSettings:
     """With every default filled in, and without the settings that this constraint and task do not use."""
     domain = context.domain
-    fitting = [name for name, recipe in _RECIPES.items() if domain.kind in recipe.kinds]
+    fitting = [name for name, recipe in CONSTRAINTS.items() if domain.kind in recipe.kinds]
     if domain.kind == IMAGE and len(context.data.shape) == 1:  # flattened pixels are also rows of a table
         fitting.append("tabular")
     if not fitting:
@@ -130,8 +166,8 @@ def _resolved(given: DeepXploreSettings, context: Context) -> DeepXploreSettings
         )
     has_no_picture = domain.kind == SERIES or domain.shape[1:] == (1, 1)
     name = given.constraint or ("tabular" if has_no_picture else fitting[0])
-    recipe = choose("--constraint", name, _RECIPES)
-    if name not in fitting:
+    recipe = _find_recipe(context, name)
+    if name in CONSTRAINTS and name not in fitting:
         raise InputError(
             f"--constraint={name} does not suit {domain.kind} data; choose from {', '.join(fitting)}"
         )
@@ -176,4 +212,5 @@ def compose(context: Context, given: DeepXploreSettings) -> tuple[GradientSearch
     oracle = oracles.disagreement(subjects[0].task, s.max_gap, s.sign_change)
     objective = JointObjective(s.lambda1, s.lambda2, subjects[0].meaning, s.target)
     domain = domain.replace(linf=s.linf or math.inf)
-    return GradientSearch(subjects, domain, objective, _RECIPES[s.constraint].build(s), oracle, s.steps), s
+    constraint = _find_recipe(context, s.constraint).build(s)
+    return GradientSearch(subjects, domain, objective, constraint, oracle, s.steps), s

@@ -1,6 +1,7 @@
 """The settings that all fuzzers share, and the mutator that suits each kind of data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,19 +23,23 @@ from jaxcov.core.options import (
     several,
     whole,
 )
+from jaxcov.core.plugins import MUTATION, choose_part, find_plugin
 from jaxcov.data.tokens.vocabulary import CHARACTERS
 from jaxcov.methods.common import Context, SearchSettings, embedding_table, holds_molecules, rewrites_text
-from jaxcov.search.mutators.audio import audio_mutator
+from jaxcov.search.auto.transforms import IMAGE_LIMITS
+from jaxcov.search.mutators.audio import AUDIO_MUTATIONS, audio_mutator
 from jaxcov.search.mutators.base import Mutator
 from jaxcov.search.mutators.continuous import NORMS
+from jaxcov.search.mutators.custom import BoundMutation, CustomMutator, Mutation
 from jaxcov.search.mutators.images import ImageMutator
 from jaxcov.search.mutators.mutations import MUTATIONS
 from jaxcov.search.mutators.smiles import smiles_mutator
 from jaxcov.search.mutators.synonyms import embedding_synonyms, read_synonyms
-from jaxcov.search.mutators.text import text_mutator
+from jaxcov.search.mutators.text import TEXT_MUTATIONS, text_mutator
 
 PAPERS = ("translation", "scale", "shear", "rotation", "contrast", "brightness", "blur", "pixels", "noise")
 SMILES = "smiles"
+BUILT_IN = (*MUTATIONS, *IMAGE_LIMITS, *TEXT_MUTATIONS, *AUDIO_MUTATIONS, SMILES)  # of all methods
 
 _UNCHECKED = {"paper": (), "code": ("contrast", "brightness", "blur")}  # beside the affine ones
 _CORPUS_BYTES = 2**28
@@ -50,7 +55,7 @@ class MutationSettings(SearchSettings):
         several(NAME),
         None,
         f"For images, some of {', '.join(MUTATIONS)}; for text, of synonym, insertion, swap and deletion, "
-        f"or {SMILES}; for sound, of gain, noise and speed.",
+        f"or {SMILES}; for sound, of gain, noise and speed; or your own.",
     )
     synonyms: str | None = option(
         PATH,
@@ -129,6 +134,39 @@ def noise_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:
     return {"norm": norm, "radius": shares[norm] * domain.span, "variance": (0.005, 0.02)}
 
 
+def bind_custom(context: Context, names: Sequence[str] | None) -> list[BoundMutation]:
+    """Returns those of the mutations that users wrote."""
+    own = filter(None, (find_plugin(MUTATION, name) for name in names or ()))
+    return [BoundMutation(each.part, context.domain, each.name, context.data.shape) for each in own]
+
+
+def needs_custom_mutator(context: Context, given: MutationSettings, *, images: bool = True) -> bool:
+    """Tells whether users' mutations are given, other than beside the built-in ones for 8-bit `images`."""
+    if not (custom := bind_custom(context, given.mutations)):
+        return False
+    domain, others = context.domain, set(given.mutations or ()) - {each.name for each in custom}
+    is_image = images and domain.kind == IMAGE and domain.padding is None and domain.shape[1:] != (1, 1)
+    if is_image and (others or domain.eight_bit):
+        return False
+    for name in sorted(others):
+        choose_part(MUTATION, name, dict.fromkeys(BUILT_IN))
+        raise InputError(f"this method cannot mix {name} with your own mutations here; give those alone")
+    return True
+
+
+def custom_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:
+    """Returns the bound of repeatable mutations, if there are any."""
+    repeated = [each.name for each in bind_custom(context, given.mutations) if each.mutation.repeatable]
+    if repeated and context.domain.kind == TEXT:
+        raise InputError(f"the mutation {repeated[0]} cannot be repeatable, since no radius bounds a text")
+    bound = noise_defaults(context, given) if repeated else {}
+    return {"mutations": None} | {name: bound[name] for name in bound.keys() - {"variance"}}
+
+
+def custom_mutator(context: Context, s: Any) -> CustomMutator:
+    return CustomMutator(bind_custom(context, s.mutations), s.radius or math.inf, s.norm or "rms")
+
+
 def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
     domain = context.domain
     if domain.kind != IMAGE or domain.padding is not None:
@@ -143,12 +181,19 @@ def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
             f"this method makes 8-bit images, but the data spans {domain.span:g}; give --bounds=0,255"
         )
     unchecked = choose("--grouping", s.grouping, _UNCHECKED)
-    once = tuple(
-        kind for kind in s.mutations if choose("mutation", kind, MUTATIONS).affine or kind in unchecked
-    )
+
+    def is_once(kind: str) -> bool:
+        mutation = choose_part(MUTATION, kind, MUTATIONS)
+        return (
+            not mutation.repeatable
+            if isinstance(mutation, Mutation)
+            else mutation.affine or kind in unchecked
+        )
+
+    once, custom = tuple(filter(is_once, s.mutations)), bind_custom(context, s.mutations)
     limits = (math.floor(round(limit, 6)) for limit in (s.alpha * domain.size, s.beta * 255))
     repeatable = tuple(kind for kind in s.mutations if kind not in once)
-    return ImageMutator(next(limits), next(limits), s.tries, domain.shape, once, repeatable, ranges)
+    return ImageMutator(next(limits), next(limits), s.tries, domain.shape, once, repeatable, ranges, custom)
 
 
 def sequence_defaults(context: Context, given: MutationSettings) -> dict[str, Any]:

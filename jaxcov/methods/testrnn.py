@@ -17,6 +17,9 @@ from jaxcov.methods.common import Context, changed_answer, one_model, usual_gap
 from jaxcov.methods.mutating import (
     FuzzSettings,
     corpus_size,
+    custom_defaults,
+    custom_mutator,
+    needs_custom_mutator,
     noise_defaults,
     sequence_defaults,
     sequence_mutator,
@@ -24,6 +27,7 @@ from jaxcov.methods.mutating import (
 from jaxcov.search.fuzz.genetic import MAX_CONDITIONS, Genetic
 from jaxcov.search.fuzz.schedulers import Seeds
 from jaxcov.search.fuzz.strategy import Fuzz
+from jaxcov.search.mutators.base import Mutator
 from jaxcov.search.mutators.continuous import GaussianMutator, GradientMutator
 
 _QUIET = 100  # speech fills about this many times less than its range
@@ -78,7 +82,11 @@ def compose(context: Context, given: TestRNNSettings) -> tuple[Fuzz, TestRNNSett
     defaults |= {"population": 4, "patience": 2000} if generation == "targeted" else {}
     if domain.kind == BINARY or (generation == "gradient" and domain.kind == TEXT):
         raise InputError(f"--generation={generation} does not suit {domain.kind} data; try rnntest")
-    if discrete := domain.kind in (TEXT, AUDIO) and generation != "gradient":
+    custom = generation != "gradient" and needs_custom_mutator(context, given, images=False)
+    discrete = domain.kind in (TEXT, AUDIO) and generation != "gradient"
+    if custom:
+        defaults |= custom_defaults(context, given)
+    elif discrete:
         defaults |= {"mutations": None, "synonyms": None} | sequence_defaults(context, given)
     else:
         defaults |= noise_defaults(context, given)
@@ -92,7 +100,10 @@ def compose(context: Context, given: TestRNNSettings) -> tuple[Fuzz, TestRNNSett
     s = given.within(defaults)
 
     oracle, limits = changed_answer(context, s.max_gap), (domain.centred(), s.radius, s.norm)
-    if discrete:
+    mutator: Mutator
+    if custom:
+        mutator = custom_mutator(context, s)
+    elif discrete:
         mutator = sequence_mutator(context, s)
     elif generation == "gradient":
         mutator = GradientMutator(*limits, subject.lowered(1), np.array(s.epsilon), oracle)

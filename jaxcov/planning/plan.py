@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.binding.varying import blaming_joined
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError
 from jaxcov.core.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
+from jaxcov.core.plugins import ORACLE, TASK, Plugin, find_plugin
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.data.loading import Data
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
 from jaxcov.methods.common import Context, in_unit
-from jaxcov.methods.registry import METHODS
+from jaxcov.methods.registry import find_method
 from jaxcov.planning import inputs
 from jaxcov.planning.accuracy import SkillOptions
 from jaxcov.planning.gates import CoverageGate, FailureGate
@@ -23,6 +26,8 @@ from jaxcov.planning.inputs import Inputs, load_inputs
 from jaxcov.planning.profiling import ProfileOptions, bound_criteria, has_training
 from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.planning.sampling import count_affordable
+from jaxcov.plugins.naming import resolve
+from jaxcov.search.custom_oracles import CustomOracle, MarginOracle
 from jaxcov.search.driver import Strategy
 
 
@@ -76,6 +81,19 @@ class Plan(Inputs):
         return [*super().names, *self.search.variants]
 
 
+def _with_custom_verdicts(search: Strategy, oracle: Plugin | None, loaded: Inputs, chosen: Any) -> Strategy:
+    """Returns the search in which the user's oracle decides what fails, or else the user's task."""
+    if oracle:
+        known = search.subjects, search.domain, loaded.data
+        return search.with_oracle(CustomOracle.create(oracle.name, oracle.part, search.oracle, *known))
+    if not find_plugin(TASK, loaded.task) or loaded.meaning.sequential:
+        return search
+    if getattr(chosen, "oracle", None) == "not_finite":
+        return search
+    max_gap = np.array(chosen.max_gap or 0.0)
+    return search.with_oracle(MarginOracle(search.oracle, max_gap, loaded.meaning, loaded.task))
+
+
 def make_plan(
     method: str,
     models: Sequence[Spec],
@@ -85,7 +103,11 @@ def make_plan(
     *,
     profiled: bool = False,
 ) -> Plan:
-    recipe = choose("--method", method, METHODS)
+    recipe = find_method(method)
+    if own := recipe.choose_defaults(settings):
+        settings = resolve(own) | {name: value for name, value in settings.items() if value is not None}
+    if oracle := find_plugin(ORACLE, settings.get("oracle")):  # which takes the place of any method's own
+        settings = {name: value for name, value in settings.items() if name != "oracle"}
     refuse_unknown(split_preprocessing(settings)[1], *GROUPS, recipe.settings)
     given, run = recipe.settings.among(settings), RunOptions.among(settings)
     loaded = load_inputs(models, data, labels, settings)
@@ -106,6 +128,7 @@ def make_plan(
     )
     with blaming_joined(method, loaded.data):
         search, chosen = recipe.compose(context, given)
+    search = _with_custom_verdicts(search, oracle, loaded, chosen)
     if given.bound_unit or (relative and given.records_bound):
         chosen = dataclasses.replace(chosen, bound_unit=unit)
     criteria = [bound_criteria(chosen.criterion, subject) for subject in search.covered_subjects]
@@ -121,6 +144,7 @@ def make_plan(
     usual = search.default_settings(seeds, execution, timed=bool(run.seconds), affordable=affordable)
     run = RunOptions(**usual | run.given())
     in_force = loaded.settings | chosen.given() | run.given() | execution._asdict()
+    in_force |= {"oracle": oracle.name} if oracle else {}
     unused = [name for name in given.given() if name not in (*in_force, "threshold") and name in settings]
     fields = vars(loaded) | {"settings": in_force}
     return Plan(

@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,8 @@ from jaxcov.core.domain import IMAGE, SERIES, TABLE, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import as_path
 from jaxcov.core.options import TEXT, Options, option
-from jaxcov.coverage.criterion import Criterion
+from jaxcov.core.plugins import CRITERION
+from jaxcov.coverage.criterion import Criterion, check_form
 from jaxcov.coverage.passes import choose_execution
 from jaxcov.coverage.profile import Profile, gather_profile, is_profile, read_profile
 from jaxcov.coverage.recurrent.abstraction import Abstraction
@@ -25,6 +26,7 @@ from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.labels import class_labels
 from jaxcov.graph.model import Model
 from jaxcov.planning.inputs import Inputs
+from jaxcov.plugins.naming import name_parts
 
 _TRAINING = "train"
 _KINDS = {kind: kind for kind in (IMAGE, SERIES, TABLE)}
@@ -40,8 +42,9 @@ class ProfileOptions(Options):
     )
 
 
-def bound_criteria(names: str | Iterable[str], subject: BoundModel) -> dict[str, Criterion]:
+def bound_criteria(names: Any, subject: BoundModel) -> dict[str, Criterion]:
     """By name as typed."""
+    names = name_parts(CRITERION, names)
     criteria = {name: parse_criterion(name) for name in ([names] if isinstance(names, str) else names)}
     for name, criterion in criteria.items():
         with blaming(name):
@@ -62,6 +65,8 @@ def fitted(criteria: Mapping[str, Criterion], profile: Profile | None) -> dict[s
     for name, criterion in criteria.items():
         with blaming(name):
             result[name] = criterion.fit(profile) if profile else criterion
+            if not type(criterion).__module__.startswith("jaxcov."):
+                check_form(result[name])
     return result
 
 

@@ -99,6 +99,9 @@ class Strategy(Protocol):
     def holds(self, seeds: Rows, findings: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         """Tells whether the method's changes can lead from the seeds to these stored findings."""
 
+    def with_oracle(self, oracle: Oracle) -> "Strategy":
+        """Returns the same search under another oracle."""
+
     def check_guide(self, method: str, name: str, criterion: Criterion) -> None:
         """Refuses a first criterion that cannot guide this search."""
 

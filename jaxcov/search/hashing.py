@@ -4,11 +4,15 @@ JAX's own generator costs more for each pixel than the mutation does.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, Integer, Shaped, UInt32
+from jax.extend.random import define_prng_impl
+from jaxtyping import Array, Float, Int, Integer, PRNGKeyArray, Shaped, UInt32
 
 from jaxcov.graph.layout import in_stages
 from jaxcov.graph.ops import Shape
@@ -43,6 +47,31 @@ def uniform(key: Key, shape: Shape) -> Float[Array, "..."]:
 
 def normal(key: Key, shape: Shape) -> Float[Array, "..."]:
     return math.sqrt(2) * lax.erf_inv(2 * uniform(key, shape) - 1)
+
+
+def _draw_bits(key: UInt32[Array, " 1"], width: int, shape: Shape) -> Array:
+    if width == 64:
+        return lax.bitcast_convert_type(bits(key[0], (*shape, 2)), np.uint64)
+    return bits(key[0], shape).astype(f"uint{width}")
+
+
+_GENERATOR = define_prng_impl(
+    key_shape=(1,),
+    seed=lambda seed: mixed(seed.astype(np.uint32))[None],
+    split=lambda key, shape: bits(folded(key[0], 0), (*shape, 1)),
+    random_bits=_draw_bits,
+    fold_in=lambda key, number: folded(key[0], number + 1)[None],
+    name="jaxcov",
+    tag="hash",
+)
+
+
+def call_with_key(function: Callable[[PRNGKeyArray], Any], key: Key) -> Any:
+    """Calls a user's function with a key of `jax.random` that draws from this hash."""
+    try:
+        return function(jax.random.wrap_key_data(key[None], impl=_GENERATOR))
+    except NotImplementedError:  # a few distributions, such as Poisson's, take JAX's own generator alone
+        return function(jax.random.wrap_key_data(bits(key, (2,)), impl="threefry2x32"))
 
 
 def fingerprints(x: Shaped[Array, "b values"]) -> UInt32[Array, "b 2"]:

@@ -38,19 +38,38 @@ def _lone_model(agree: Bool[np.ndarray, "b models models"]) -> Int[np.ndarray, "
 
 
 class Oracle(PyTreeNode, metaclass=abc.ABCMeta):
+    """Decides which inputs are failures. A subclass must define `disagree`, which is compiled.
+
+    It is given each model's trace, with `output`, `logits` and `neurons()`, and what `own` gave for the
+    seeds: by default their outputs. A verdict must hold by `margin` times the outputs' size, so that rounding
+    cannot turn it.
+
+    >>> import jax.numpy as jnp, jaxcov
+    >>> class Unsure(jaxcov.Oracle):
+    ...     least: float = 0.4
+    ...     def disagree(self, traces, margin, expected):
+    ...         return traces[0].output.max(axis=1) < self.least - margin
+    >>> Unsure(0.3).least
+    0.3
+    """
+
     kind: ClassVar[str] = "disagreement"  # of its findings
 
-    @abc.abstractmethod
     def answers(self, traces: Sequence[Trace], expected: Any = None) -> Shaped[Array, "b models ..."]:
-        """What each model says."""
+        """Returns what each model says."""
+        return jnp.stack([trace.output for trace in traces], axis=1)
 
-    @abc.abstractmethod
     def given(self, data: Dataset, outputs: int) -> Expected:
-        """What is known of each seed's answer beforehand, in the shape and type of `own`."""
+        """Returns what is known of each seed's answer beforehand, in the shape and type of `own`."""
+        return np.broadcast_to(np.float32(0), (len(data), outputs))
 
-    @abc.abstractmethod
     def own(self, traces: Sequence[Trace]) -> Expected:
-        """What the models say together, on an input where they agree."""
+        """Returns what the models say together, on an input where they agree."""
+        return traces[0].output
+
+    def target(self, expected: Expected) -> Expected:
+        """Returns the part of an expectation that is the task's answer, from which a search leads away."""
+        return expected
 
     def expectation(self, traces: Sequence[Trace], given: Expected) -> Expected:
         """The answer that a seed sets for its mutants."""
@@ -64,13 +83,12 @@ class Oracle(PyTreeNode, metaclass=abc.ABCMeta):
         return columns["expected"]
 
     @abc.abstractmethod
-    def disagree(
-        self, traces: Sequence[Trace], margin: Margin, expected: Any = None
-    ) -> Bool[Array, " b"]: ...
+    def disagree(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
+        """Tells which inputs fail."""
 
-    @abc.abstractmethod
     def odd_model(self, answers: Shaped[np.ndarray, "b models ..."]) -> Int[np.ndarray, " b"]:
-        """The one model that stands against all the others, or -1."""
+        """Returns the one model that stands against all the others, or -1."""
+        return np.full(len(answers), -1)
 
     def fails(self, traces: Sequence[Trace], margin: Margin, expected: Any = None) -> Bool[Array, " b"]:
         return self.disagree(traces, margin, expected) | ~finite(traces)

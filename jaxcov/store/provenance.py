@@ -25,10 +25,10 @@ from jaxcov.data.readers.arrays import label_snapshot, snapshot
 from jaxcov.data.settings import NO_PADDING
 from jaxcov.graph.saving import can_be_saved, save_model
 from jaxcov.importers.live import is_factory
-from jaxcov.methods.registry import METHODS
 from jaxcov.planning.accuracy import Scores
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.profiling import ProfileOptions, Source, Training
+from jaxcov.plugins.records import describe_plugins, is_search
 from jaxcov.store.compatibility import is_first_release, migrated_settings
 from jaxcov.store.folder import write_arrays
 
@@ -195,8 +195,10 @@ def record(
     if scores:
         for model, score in zip(models, scores.values, strict=False):
             model[scores.measure] = score if math.isfinite(score) else None
+    plugins = describe_plugins(settings | {"method": method})
     return {
         "method": method,
+        **({"plugins": plugins} if plugins else {}),
         "settings": {name: "inf" if value == math.inf else value for name, value in settings.items()},
         "models": models,
         "data": _data(inputs, folder) | (contents(inputs, profile) if whole or hosts.several() else {}),
@@ -227,6 +229,7 @@ def require_alike(make_record: Callable[[], dict[str, Any]]) -> None:
             "version of jaxcov": own["versions"]["jaxcov"],
             "models": [(model["fingerprint"], model["preprocessing"]) for model in own["models"]],
             "data, labels and profile": own["data"] | {"source": None},
+            "plug-ins": [each["sha256"] for each in own.get("plugins", ())],
             "flags": (own["method"], settings),
         }
     )
@@ -267,7 +270,11 @@ def _flag(name: str, value: Any) -> str:
 
 def flag_file(summary: dict[str, Any], folder: Path) -> str:
     """Repeats the run under its command's `--flagfile`."""
-    flags = [("method", summary["method"])] * (summary["method"] in METHODS)
+    flags = [
+        ("plugin", origin) for origin in dict.fromkeys(each["origin"] for each in summary.get("plugins", ()))
+    ]
+    if is_search(summary):
+        flags.append(("method", summary["method"]))
     for model in summary["models"]:
         flags += [
             ("model", locate(model["source"], folder) or "package.module:function"),

@@ -14,9 +14,9 @@ from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.importers.live import is_factory
 from jaxcov.importers.loading import Spec, ask_for_outputs, listed_specs, open_model
 from jaxcov.importers.outputs import OutputOptions
-from jaxcov.methods.registry import METHODS
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.plan import Plan, make_plan
+from jaxcov.plugins.records import is_search, recall_plugins
 from jaxcov.store.folder import SUMMARY, Run, load_run
 from jaxcov.store.provenance import locate, recorded_settings
 
@@ -92,6 +92,7 @@ def loaded_again(
         source, data_hash, domain_hash = (
             run.summary["data"][key] for key in ("source", "sha256", "domain_sha256")
         )
+        recall_plugins(run.summary)
     any_model = own is not None
     left_out = ("profile", *_OF_ONE_MODEL * any_model)
     recorded = recorded_settings(run.summary, folder, data)
@@ -126,7 +127,7 @@ def reopened(
 ) -> tuple[Run, Plan]:
     """With its models and data loaded again, as by `loaded_again`."""
     run = run if isinstance(run, Run) else load_run(run)
-    if run.summary["method"] not in METHODS:
+    if not is_search(run.summary):
         advice = "; export one of its mutants with --mutant=NAME" * ("mutants" in run.summary)
         raise InputError(
             f"{run.path or 'this'} is a run of `jaxcov {run.summary['method']}`, "

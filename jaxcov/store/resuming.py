@@ -66,6 +66,10 @@ def _differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         unset = 0 if name == "survey_rows" else None
         if (value := then["settings"].get(name, unset)) != now["settings"].get(name, unset):
             yield f"no --{name}" if value is None else f"--{name}={value}"
+    hashes = {(each["role"], each["name"]): each["sha256"] for each in now.get("plugins", ())}
+    for each in then.get("plugins", ()):
+        if hashes.get((each["role"], each["name"])) != each["sha256"]:
+            yield f"other code as the {each['role']} {each['name']}"
     yield from (what for key, what in _HASHED.items() if then["data"].get(key) != now["data"].get(key))
 
 

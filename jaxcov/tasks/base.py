@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -30,7 +30,19 @@ def finite_log(p: Float[Array, "..."]) -> Float[Array, "..."]:
 
 @dataclass(frozen=True)
 class Task(TaskTraits, abc.ABC):
-    """The methods that take a trace are traceable. `expected` is the answer that each row should get."""
+    """What a model's output means. Methods that take a trace are compiled.
+
+    `expected` is the answer that each row should get. A new task is best derived from `Classes`, `MultiLabel`
+    or `Regression` in `jaxcov.parts`, and then needs only `margins`, which decide what fails.
+
+    >>> import jax.numpy as jnp
+    >>> from jaxcov.parts import Regression
+    >>> class Relative(Regression):
+    ...     def margins(self, trace, expected, max_gap):
+    ...         return jnp.abs(trace.output / expected.reshape(len(expected), -1) - 1) - 0.1
+    >>> Relative().continuous
+    True
+    """
 
     def bound(self, decoder: Any, probabilities: bool) -> "Task":
         """Returns the task for one model, which has that decoder or whose head gives probabilities."""
@@ -96,7 +108,7 @@ class DiscreteTask(Task):
     probabilities: bool = False  # the graph gives those, and has no logits before them
 
     def bound(self, decoder: Any, probabilities: bool) -> Task:
-        return type(self)(probabilities)
+        return replace(self, probabilities=probabilities)
 
     def attack_loss(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
         """For classes it is log Σ_{j≠y} e^{z_j} − z_y.

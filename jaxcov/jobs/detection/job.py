@@ -27,6 +27,7 @@ from jaxcov.methods import attacks
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning.inputs import Inputs, load_inputs
 from jaxcov.planning.profiling import Training, bound_criteria, open_profile
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.store import folder, provenance
@@ -109,6 +110,7 @@ def _save(path: Path, result: Detection, record: dict[str, Any], started: float)
 
 
 @explaining_memory("rows", "profile_rows")
+@accepts_plugins
 def detect(
     model: Spec,
     data: Data,

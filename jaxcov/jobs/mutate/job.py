@@ -26,6 +26,7 @@ from jaxcov.jobs.mutate.settings import GROUPS, METHOD, inherit_settings
 from jaxcov.mutation.kills import Kills
 from jaxcov.planning.accuracy import Scores
 from jaxcov.planning.inputs import load_inputs
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
 from jaxcov.store import folder, provenance
 from jaxcov.store.folder import Part, Run
@@ -107,6 +108,7 @@ def _run(job: MutationJob, directory: RunDirectory, clock: Clock, terminal: Term
 
 
 @explaining_memory("batch_size", "shards", "rows")
+@accepts_plugins
 def mutate(
     model: Spec,
     data: Data,
@@ -145,6 +147,7 @@ class MutationRun(Run):
         self.mutants, self.mutant_set = table, mutant_set
 
 
+@accepts_plugins
 def load_mutant(
     run: Run | PathLike,
     name: str,
@@ -153,6 +156,7 @@ def load_mutant(
     data: Data | None = None,
     domain: PathLike | None = None,
     profile: Data | None = None,
+    plugin: Any = None,
 ) -> Model:
     """Makes a mutant again from its recipe; a retrained one is trained again, as is "control".
 

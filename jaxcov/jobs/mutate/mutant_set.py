@@ -16,7 +16,7 @@ from jaxcov.data.labels import class_labels
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Model
 from jaxcov.graph.saving import can_be_saved
-from jaxcov.mutation.operators.catalogue import OPERATORS, SOURCE, MutantFactory, MutantId
+from jaxcov.mutation.operators.catalogue import SOURCE, MutantFactory, MutantId, find_operator
 from jaxcov.mutation.operators.change import Change, MutationTarget, NoSiteError, OperatorOptions
 from jaxcov.mutation.retraining import Retrainer, RetrainOptions, TrainingRun
 from jaxcov.mutation.scoring import ORIGINAL
@@ -35,7 +35,7 @@ class Mutant(NamedTuple):
 
 
 def list_retraining(operators: Sequence[str]) -> list[str]:
-    return [name for name in operators if OPERATORS[name].level == SOURCE]
+    return [name for name in operators if find_operator(name).level == SOURCE]
 
 
 def open_training_data(inputs: Inputs, settings: dict[str, Any]) -> profiling.Training | None:

@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.jobs.mutate.results import LISTING
-from jaxcov.mutation.operators.catalogue import OPERATORS
+from jaxcov.mutation.operators.catalogue import find_operator
 from jaxcov.store.folder import Part
 
 _CLASSES, _SURVIVORS = 20, 10  # that are shown
@@ -43,7 +43,7 @@ def _operators(terminal: Terminal, summary: dict[str, Any]) -> None:
     rows = [
         [
             name,
-            OPERATORS[name].title if name in made else "",
+            find_operator(name).title if name in made else "",
             *(own[n] for n in counts),
             _percent(own["mutation_score"]),
             _percent(own["aer"]),

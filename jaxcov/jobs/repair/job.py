@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcov.binding.bound_model import bind
-from jaxcov.core.errors import InputError, choose, explaining_memory
+from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike, as_path, check_new
 from jaxcov.core.options import Options, refuse_unknown
 from jaxcov.core.terminal import Terminal, counted
@@ -26,11 +26,12 @@ from jaxcov.importers.writing.destination import Destination, pin_spec
 from jaxcov.jobs.repair.rows import split_rows, take_subset
 from jaxcov.jobs.repair.searching import Figures, Searcher, score_clean
 from jaxcov.jobs.repair.tuning import RepairOptions, Tuning
-from jaxcov.methods.registry import METHODS
+from jaxcov.methods.registry import find_method
 from jaxcov.planning import inputs as loading
 from jaxcov.planning.accuracy import require_skill
 from jaxcov.planning.inputs import Inputs, load_inputs
 from jaxcov.planning.profiling import ProfileOptions
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
 from jaxcov.training.training import targets
 
@@ -125,6 +126,7 @@ def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
 
 
 @explaining_memory("batch_size", "round_seeds", "test_seeds")
+@accepts_plugins
 def repair(
     model: Spec,
     data: Data,
@@ -142,7 +144,7 @@ def repair(
     `jaxcov repair` is a keyword here.
     """
     terminal, options = Terminal(not verbose), RepairOptions.among(settings)
-    method = choose("--method", options.method, METHODS).settings
+    method = find_method(options.method).settings
     refuse_unknown(split_preprocessing(settings)[1], *GROUPS, method)
     searching = {name: settings[name] for name in method.among(settings).given() if name in settings}
     if out is not None:

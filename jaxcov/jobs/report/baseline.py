@@ -6,8 +6,9 @@ from typing import Any
 
 from jaxcov.core.errors import InputError
 from jaxcov.jobs.generate import generate
-from jaxcov.methods.registry import METHODS
+from jaxcov.methods.registry import find_method
 from jaxcov.planning.inputs import Inputs
+from jaxcov.plugins.records import recall_plugins
 from jaxcov.store.folder import Run
 from jaxcov.store.provenance import locate, recorded_settings
 from jaxcov.store.resuming import UNFINISHED
@@ -19,7 +20,7 @@ _LEFT_OUT = ("seconds", "until_coverage", "min_coverage", "max_failing_seeds", "
 
 def unguided(summary: Mapping[str, Any]) -> dict[str, Any]:
     """The settings that make this run's baseline, at equal evaluations. Empty if it is unguided itself."""
-    changed = METHODS[summary["method"]].unguided
+    changed = find_method(summary["method"]).unguided
     if changed.items() <= summary["settings"].items():
         return {}
     return {**changed, "evaluations": max(summary["evaluations"], 1)}
@@ -28,6 +29,7 @@ def unguided(summary: Mapping[str, Any]) -> dict[str, Any]:
 def run_baseline(run: Run, inputs: Inputs, out: Path | None, seconds: float | None = None) -> Run:
     """`inputs` are the run's. One that was begun in `out` is carried on."""
     assert run.path
+    recall_plugins(run.summary, exactly=True)
     recorded = recorded_settings(run.summary, run.path, inputs.data.source)
     settings = {name: value for name, value in recorded.items() if name not in _LEFT_OUT}
     settings |= unguided(run.summary) | {"seconds": seconds, "domain": inputs.settings.get("domain")}

@@ -11,9 +11,10 @@ from jaxcov.core.terminal import Terminal, counted
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.report import pages
 from jaxcov.jobs.report.baseline import BASELINE, check_comparable, run_baseline, unguided
-from jaxcov.methods.registry import METHODS
 from jaxcov.planning import gates
 from jaxcov.planning.inputs import Inputs, load_inputs
+from jaxcov.plugins.naming import accepts_plugins
+from jaxcov.plugins.records import is_search, recall_plugins
 from jaxcov.reporting.html.page import CommandLine, Page, Section, Table, html
 from jaxcov.reporting.html.search import search_page
 from jaxcov.store.folder import FLAGS, SUMMARY, Run, load_run, write_text
@@ -47,7 +48,7 @@ def _made_from(run: Run) -> Section:
             ", ".join(map(" ".join, summary["versions"].items())) + f", on {summary['device']['kind']}",
         ],
     ]
-    command = _command("generate" if method in METHODS else method, flag_file(summary, run.path))
+    command = _command("generate" if is_search(summary) else method, flag_file(summary, run.path))
     return Section("The run", [Table(["", ""], rows, 2), "This command repeats it:", command])
 
 
@@ -109,6 +110,7 @@ def _search(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal
     return page
 
 
+@accepts_plugins
 def report(
     run: Run | PathLike,
     out: PathLike | None = None,
@@ -118,6 +120,7 @@ def report(
     data: PathLike | None = None,
     domain: PathLike | None = None,
     verbose: bool = False,
+    plugin: Any = None,
 ) -> Path:
     """Writes the page of a run or a sweep into the new file `out`, or else as `report.html` in its folder.
 
@@ -145,11 +148,12 @@ def report(
         if opened.summary.get("method") in ("coverage", "mutate") and opened.summary["stopped"] in UNFINISHED:
             raise InputError(f"{folder} has not ended; --resume carries it on")
         with reading(folder, "a run"):
-            if (method := opened.summary["method"]) in METHODS:
+            recall_plugins(opened.summary)
+            if is_search(opened.summary):
                 moved = {"models": models, "data": data, "domain": domain}
                 page = finished_page(opened, _search(opened, moved, baseline, out is None, terminal))
             else:
-                page = finished_page(opened, pages.PAGES[method](opened))
+                page = finished_page(opened, pages.PAGES[opened.summary["method"]](opened))
     write_text(path, html(page))
     terminal.say(f"{page.verdict}.\nSaved in {path}")
     return path

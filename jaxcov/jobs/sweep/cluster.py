@@ -4,6 +4,8 @@ import contextlib
 import functools
 import logging
 import os
+import pickle
+import sys
 import threading
 import uuid
 from collections.abc import Generator, Iterator, Sequence
@@ -13,10 +15,12 @@ from typing import Any
 import jax
 
 from jaxcov.backends.kernel_cache import configure_cache, get_cache_settings
+from jaxcov.core.code_hash import is_installed
 from jaxcov.core.errors import InputError
 from jaxcov.jobs.sweep.tasks import Ended, PointRun, perform, told
 
 try:
+    import cloudpickle
     import dask
     import distributed
 except ImportError:
@@ -29,10 +33,21 @@ _CPU_WORKERS = 4  # at most, by default
 _ALONE = threading.Lock()
 
 
-def _on_worker(task: PointRun, folder: Path) -> str | None:
+def _pack(task: PointRun) -> bytes:
+    """Pickles a task's plug-ins with their code, so that a worker need not have their files."""
+    names = {name for plugin in task.call.plugins for name in plugin.modules if not is_installed(name)}
+    names -= {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    with contextlib.ExitStack() as stack:
+        for module in (sys.modules[name] for name in names if name in sys.modules):
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(task.call.plugins)
+
+
+def _on_worker(task: PointRun, plugins: bytes, folder: Path) -> str | None:
     """One at a time, however many threads the worker has. Relative paths mean what they do to the caller."""
     with _ALONE, contextlib.chdir(folder):
-        return perform(task)
+        return perform(task._replace(call=task.call._replace(plugins=pickle.loads(plugins))))
 
 
 class _Confined(distributed.WorkerPlugin):
@@ -113,13 +128,14 @@ def _ended(
     try:
         for task in tasks:
             # Without a wrapper, Dask would search the task's tuples and dicts for work of its own.
-            work = functools.partial(_on_worker, task, Path.cwd())
+            bare = task._replace(call=task.call._replace(plugins=()))
             try:
+                work = functools.partial(_on_worker, bare, _pack(task), Path.cwd())
                 futures[client.submit(work, key=f"jaxcov-{uuid.uuid4().hex}", retries=retries)] = task
-            except TypeError:
+            except (TypeError, pickle.PicklingError):
                 yield (
                     task,
-                    "its model or data cannot be pickled for a worker; give a file, or the module itself",
+                    "its model, data or plug-in cannot be pickled for a worker; give a file or a module",
                 )
         for future in distributed.as_completed(list(futures), loop=client.loop):
             try:

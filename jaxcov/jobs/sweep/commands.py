@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError
 from jaxcov.core.options import TEXTS, Options, refuse_unknown
+from jaxcov.core.plugins import ORACLE, Plugin, find_plugin
 from jaxcov.core.terminal import Terminal
 from jaxcov.coverage.registry import parse_criterion
 from jaxcov.graph.preprocessing import split_preprocessing
@@ -20,11 +21,12 @@ from jaxcov.jobs.mutate import settings as mutation_settings
 from jaxcov.jobs.mutate.job import mutate
 from jaxcov.jobs.mutate.mutation_job import MutationJob
 from jaxcov.jobs.sweep.grid import Keywords
-from jaxcov.methods.registry import METHODS
+from jaxcov.methods.registry import find_method
 from jaxcov.planning import plan
 from jaxcov.planning.gates import CoverageGate
 from jaxcov.planning.inputs import Inputs, load_inputs
 from jaxcov.planning.profiling import Source, open_profile
+from jaxcov.plugins.naming import list_used, resolve
 
 GENERATE = "generate"
 
@@ -44,6 +46,7 @@ class Call(NamedTuple):
     own: dict[str, Any]  # that are no field of any `Options`, but for the profile
     settings: dict[str, Any]
     parsed: dict[str, Any]  # the settings in one spelling, with the defaults that need no data
+    plugins: tuple[Plugin, ...] = ()  # that the settings name
 
     def models(self) -> list[Spec]:
         return [open_model(spec, **preprocessing) for spec, preprocessing in self.specs]
@@ -151,7 +154,7 @@ def _specs(models: list[Spec], preprocessing: dict[str, Any]) -> list[tuple[Spec
 
 def make_call(name: str, keywords: Keywords) -> Call:
     """Checks all that needs no file."""
-    command, (preprocessing, settings) = COMMANDS[name], split_preprocessing(dict(keywords))
+    command, (preprocessing, settings) = COMMANDS[name], split_preprocessing(resolve(keywords))
     if reserved := [key for key in _RESERVED if key in settings]:
         raise InputError(f"--{reserved[0]} cannot be set for the runs of a sweep")
     models, data, labels = (
@@ -161,9 +164,11 @@ def make_call(name: str, keywords: Keywords) -> Call:
     own = {key: settings.pop(key, default) for key, default in command.own.items()}
     groups = command.groups
     if name == GENERATE:
-        groups = (*groups, choose("--method", own["method"], METHODS).settings)
-        own["method"] = own["method"].lower()
-    refuse_unknown((key for key in settings if key != "profile"), *groups)
+        method, own["method"] = find_method(own["method"]), own["method"].lower()
+        groups, settings = (*groups, method.settings), resolve(method.choose_defaults(settings)) | settings
+        if find_plugin(ORACLE, settings.get("oracle")):  # which any method takes
+            own["oracle"] = settings["oracle"].lower()
+    refuse_unknown((key for key in settings if key != "profile" and key not in own), *groups)
     if not models or data is None:
         raise InputError(f"--{'data' if models else 'model'} is required, in the base or in the grid")
     if len(models) > 1 and name != GENERATE:
@@ -178,4 +183,6 @@ def make_call(name: str, keywords: Keywords) -> Call:
             raise InputError(f"--criterion takes {TEXTS.wanted}, got {own['criterion']!r}") from None
     for text in (parsed | own).get("criterion", ()):
         parse_criterion(text)
-    return Call(_specs(models, preprocessing), data, labels, own, settings, parsed)
+    return Call(
+        _specs(models, preprocessing), data, labels, own, settings, parsed, tuple(list_used(settings | own))
+    )

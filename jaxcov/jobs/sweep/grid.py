@@ -35,7 +35,12 @@ def label(value: Any) -> str:
         return (" + " if any(not isinstance(v, numbers.Real) for v in value) else ",").join(map(label, value))
     if isinstance(value, str | os.PathLike | numbers.Real):
         return str(value)
-    return str(getattr(value, "name", None) or getattr(value, "source", None) or type(value).__name__)
+    return str(
+        getattr(value, "name", None)
+        or getattr(value, "source", None)
+        or getattr(value, "__name__", None)
+        or type(value).__name__
+    )
 
 
 def check_size(lengths: Iterable[int], repeats: int) -> None:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import jaxcov
+from jaxcov.core.code_hash import hash_package
 from jaxcov.core.files import contents
+from jaxcov.core.plugins import activate
 from jaxcov.data.loading import load_data
 from jaxcov.graph.model import Model
 from jaxcov.importers.loading import Spec, open_model
@@ -26,6 +27,7 @@ class Identity(NamedTuple):
     key: str  # leaves out the seed
     data: dict[str, str | None]  # hashes, as a summary names them
     files: Sequence[str | None]  # the hash of each model that was named by its file
+    code: tuple[str, ...]  # the hashes of jaxcov and of each plug-in
 
     def made(self, run: Run) -> bool:
         """False if a file changed between the check and the run, or differs on a worker."""
@@ -59,6 +61,11 @@ def _held(value: Any) -> Any:
     return contents(value) if isinstance(value, str | os.PathLike) else load_data(value).sha256()
 
 
+def activate_code(call: Call) -> tuple[str, ...]:
+    """Makes a call's names mean its own plug-ins, and returns the hashes of all the code that it runs."""
+    return hash_package(), *(activate(plugin).sha256 for plugin in call.plugins)
+
+
 class Identifier:
     """Loads each point as its command would. The models of one point serve the next, if they are the same."""
 
@@ -74,6 +81,7 @@ class Identifier:
         return [self._opened[key] for key in keys]
 
     def __call__(self, call: Call) -> Identity:
+        code = activate_code(call)
         inputs, profile = COMMANDS[self._command].load(call, self._models(call))
         settings = {
             name: _held(value) if name in _FILES else value
@@ -86,5 +94,5 @@ class Identifier:
             model.source.sha256 if isinstance(spec, str | os.PathLike) and model.source else None
             for (spec, _), model in zip(call.specs, inputs.models, strict=True)
         ]
-        key = _digest([jaxcov.__version__, self._command, settings, models, data, rest])
-        return Identity(key, {"sha256": data, **rest}, files)
+        key = _digest([code, self._command, settings, models, data, rest])
+        return Identity(key, {"sha256": data, **rest}, files, code)

@@ -23,6 +23,8 @@ from jaxcov.jobs.sweep.identity import Identifier
 from jaxcov.jobs.sweep.plots import PLOT, write_plot
 from jaxcov.jobs.sweep.results import EACH_RUN, RESULTS, Outcome, Result, Sweep, figures, write_tables
 from jaxcov.jobs.sweep.tasks import LOCKS, RUNS, PointRun, in_process, told
+from jaxcov.plugins.loading import load_plugins
+from jaxcov.plugins.naming import blaming_plugins
 from jaxcov.store.folder import Run, write_text
 
 RECORD = "sweep.json"
@@ -89,7 +91,8 @@ def _checked(
         for done, (index, call) in enumerate(calls.items()):
             show(done, "")
             try:
-                identity, first = identify(call), call.parsed.get("seed")
+                with blaming_plugins():
+                    identity, first = identify(call), call.parsed.get("seed")
             except Exception as error:  # one point's failure must not stop the rest
                 errors[index] = str(error) if isinstance(error, InputError) else told(error)
                 continue
@@ -177,6 +180,7 @@ def sweep(
 
     A run that fails is noted in `Sweep.failed`. Ctrl-C writes the results so far, and is then raised.
     """
+    load_plugins(settings.pop("plugin", None))
     refuse_unknown(settings, SweepOptions)
     choose("--command", command, COMMANDS)
     options, command, terminal = SweepOptions(**settings), command.lower(), Terminal(not verbose)

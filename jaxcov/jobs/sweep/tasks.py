@@ -15,7 +15,7 @@ from jaxcov.backends.compiling import make_room
 from jaxcov.core.errors import InputError
 from jaxcov.core.spelling import command_line
 from jaxcov.jobs.sweep.commands import COMMANDS, Call
-from jaxcov.jobs.sweep.identity import Identity
+from jaxcov.jobs.sweep.identity import Identity, activate_code
 from jaxcov.store.folder import Run, load_run
 from jaxcov.store.resuming import UNFINISHED, NotResumableError
 
@@ -67,6 +67,8 @@ def perform(task: PointRun) -> str | None:
     with filelock.FileLock(task.sweep / LOCKS / task.folder.name):
         if task.finished():
             return None
+        if activate_code(task.call) != task.identity.code:
+            return "jaxcov or a plug-in has changed since the sweep began, or differs on a worker"
         make_room()
         try:
             _run(task)

@@ -62,12 +62,13 @@ def _told(verb: str, neurons: Iterable[Neuron]) -> str:
     return f"{verb} {_some(f'{layer}[{index}]' for layer, index in neurons)}"
 
 
+def is_kernel(weight: str) -> bool:
+    return "kernel" in weight or "embedding" in weight
+
+
 def kernels(graph: Graph) -> dict[str, list[str]]:
     """The weights that join neurons, for each layer that has any. Biases and scales are none of them."""
-    found = {
-        layer: [name for name in weights if "kernel" in name or "embedding" in name]
-        for layer, weights in graph.weights.items()
-    }
+    found = {layer: [name for name in weights if is_kernel(name)] for layer, weights in graph.weights.items()}
     return {layer: names for layer, names in found.items() if names}
 
 

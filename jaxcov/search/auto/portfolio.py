@@ -18,7 +18,7 @@ from jaxcov.search.driver import Driver
 from jaxcov.search.gradient.step import Search
 from jaxcov.search.oracles import Oracle
 
-NATURAL, DISCRETE = "natural", "discrete"
+NATURAL, DISCRETE, CUSTOM = "natural", "discrete", "custom"
 
 
 class Portfolio(NamedTuple):
@@ -63,6 +63,11 @@ class Portfolio(NamedTuple):
     @property
     def covered_subjects(self) -> Sequence[BoundModel]:
         return self.subjects
+
+    def with_oracle(self, oracle: Oracle) -> "Portfolio":
+        return self._replace(
+            searches={name: each.with_oracle(oracle) for name, each in self.searches.items()}
+        )
 
     def check_guide(self, method: str, name: str, criterion: Criterion) -> None:
         self.first.check_guide(method, name, criterion)

@@ -37,8 +37,8 @@ class Genetic(Seeds):
 
     targeted = True
 
-    patience: int  # mutants for one target
-    population: int = struct.field(pytree_node=False)
+    patience: int = 1  # mutants for one target
+    population: int = struct.field(pytree_node=False, default=1)
 
     def layout(self, batch_size: int) -> BatchLayout:
         return super().layout(max(batch_size, 2 * self.mutants))

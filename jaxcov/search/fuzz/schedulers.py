@@ -4,14 +4,17 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxcov.core.errors import InputError
+from jaxcov.core.plugins import name_function, require_same_form, require_shape
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.search import hashing
-from jaxcov.search.fuzz.corpus import Corpus, Ids
+from jaxcov.search.fuzz.corpus import Corpus, Entries, Ids
 from jaxcov.search.hashing import Key
 
 _LOOKS = 16  # at entries, for each one that a walk must accept
@@ -24,9 +27,22 @@ class BatchLayout(NamedTuple):
 
 
 class Scheduler(PyTreeNode, metaclass=abc.ABCMeta):
+    """Chooses the entries that a fuzzer mutates next. A subclass must define `pick`, which is compiled.
+
+    `corpus.size` entries are held, and `corpus.at(positions)` gives their ids, from the oldest at position 0.
+    The `key` is one 32-bit word, of which `jax.random.key` makes a JAX key.
+
+    >>> import jax.numpy as jnp, jaxcov
+    >>> class Newest(jaxcov.Scheduler):
+    ...     def pick(self, state, corpus, key, wanted):
+    ...         return state, corpus.at(jnp.full(len(wanted), corpus.size - 1)), wanted
+    >>> Newest(mutants=10).layout(40).parents
+    4
+    """
+
     targeted: ClassVar[bool] = False  # `admit` is told each mutant's losses by condition
 
-    mutants: int = struct.field(pytree_node=False)  # of each parent
+    mutants: int = struct.field(pytree_node=False, default=20)  # of each parent
 
     def layout(self, batch_size: int) -> BatchLayout:
         """Returns the layout of a batch of about this many mutants."""
@@ -63,6 +79,43 @@ class Scheduler(PyTreeNode, metaclass=abc.ABCMeta):
     def record(self, state: Any, corpus: Corpus, parents: Ids, kept: Bool[Array, " b"]) -> Any:
         """Notes a batch before it joins the corpus. A seed or an invalid mutant has the parent −1."""
         return state
+
+
+def check_scheduler(who: str, scheduler: Scheduler) -> None:
+    """Traces one pick from a small corpus, and refuses results of the wrong form."""
+    count, state = scheduler.layout(7 * scheduler.mutants).parents, scheduler.init(16)
+    corpus = Corpus.create(Entries((), (), np.zeros(16, np.int32)))
+    result = jax.eval_shape(
+        type(scheduler).pick, scheduler, state, corpus, np.uint32(0), np.ones(count, bool)
+    )
+    if not isinstance(result, tuple) or len(result) != 3:
+        raise InputError(f"{who} must return its state, the parents' ids, and which of them there are")
+    require_same_form(who, state, result[0])
+    require_shape(who, "an id for each parent", result[1], (count,), "iu")
+    require_shape(who, "a flag for each parent", result[2], (count,), "b")
+
+
+class FunctionScheduler(Scheduler):
+    """Draws each parent from a sample of the corpus, in proportion to the weights that a function gives."""
+
+    function: Callable[..., Any] = struct.field(pytree_node=False, default=None)
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "FunctionScheduler":
+        return cls(function=function)
+
+    def pick(
+        self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
+    ) -> tuple[Any, Ids, Bool[Array, " n"]]:
+        ids = corpus.at(hashing.below(key, (_LOOKS * len(wanted),), jnp.maximum(corpus.size, 1)))
+        weights = self.function(corpus.picks[corpus.slots(ids)], corpus.queued - 1 - ids)
+        require_shape(
+            f"the scheduler {name_function(self.function)}", "a weight for each entry", weights, ids.shape
+        )
+        weights = jnp.nan_to_num(weights.astype(jnp.float32)).clip(0, 1e30)
+        ends = jnp.where(weights.any(), weights, 1).cumsum()
+        draws = hashing.uniform(hashing.folded(key, 0), wanted.shape) * ends[-1]
+        return state, ids[(ends[None] < draws[:, None]).sum(axis=1)], wanted
 
 
 class Uniform(Scheduler):

@@ -1,7 +1,7 @@
 """A fuzzing method as a job sees it: its default settings, its tracker and its driver."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Bool
@@ -19,6 +19,7 @@ from jaxcov.graph.cost import estimate_work
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search.fuzz.batch import FuzzParts
 from jaxcov.search.fuzz.driver import FuzzDriver
+from jaxcov.search.oracles import Oracle
 
 _USUAL_EVALUATIONS = 100_000  # DeepHunter's 5,000 parents of 20 mutants
 _MOST_SHARDS = 64  # that a large `round_size` brings
@@ -32,6 +33,9 @@ class Fuzz(FuzzParts):
     @property
     def covered_subjects(self) -> Sequence[BoundModel]:
         return self.subjects[:1]
+
+    def with_oracle(self, oracle: Oracle) -> Self:
+        return self.replace(oracle=oracle)
 
     def check_guide(self, method: str, name: str, criterion: Criterion) -> None:
         if self.hit_buckets and not isinstance(criterion, BitCriterion):

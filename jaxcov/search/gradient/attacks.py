@@ -108,8 +108,8 @@ class ShrinkingCap(Constraint):
     one after which a tenth of the steps bring no other.
     """
 
-    successes: int
-    l2_weight: float  # of the change's mean square
+    successes: int = 1
+    l2_weight: float = 0.0  # of the change's mean square
 
     def memory(self, domain: Domain, rows: int) -> AdamState:
         zeros: Any = np.zeros((rows, domain.size), np.float32)

@@ -1,5 +1,8 @@
 """Constraints: how a normalised gradient may move an input, and whether a finding obeyed."""
 
+import inspect
+import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
@@ -11,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Real, UInt32
 from jaxcov.backends.cpu.tiled import Box
 from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import IMAGE, Batch, Domain
+from jaxcov.core.plugins import name_function, require_shape
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.layout import stored
 from jaxcov.search.gradient.update_rules import (
@@ -22,6 +26,7 @@ from jaxcov.search.gradient.update_rules import (
     UpdateRule,
     end_on_failure,
 )
+from jaxcov.search.hashing import call_with_key
 
 Bits = UInt32[Array, "b 2"]  # random, and fresh at each step
 Difference = Float[np.ndarray, "b values"]
@@ -41,11 +46,21 @@ def normalise(gradient: Batch, values: Real[Array, "b 1"] | None = None) -> Batc
 class Constraint(UpdateRule):
     """Follows the gradient as far as the domain's rules allow: DeepXplore's constraint for tables.
 
-    `step` and `linf` count in the domain's `unit`.
+    `step` and `linf` count in the domain's `unit`, and come from the settings of those names. A subclass
+    defines `direction` on flat rows and, if a replay should check its rule, `allows`.
+
+    >>> import jax.numpy as jnp, jaxcov
+    >>> class Darken(jaxcov.Constraint):
+    ...     def direction(self, domain, gradient, bits):
+    ...         return jnp.minimum(gradient, 0)
+    ...     def allows(self, domain, seed, moved, slack):
+    ...         return moved <= 0
+    >>> Darken().direction(None, jnp.array([[-1.0, 2.0]]), None).tolist()
+    [[-1.0, 0.0]]
     """
 
-    step: float
-    linf: float
+    step: float = 1.0
+    linf: float = math.inf
 
     # If False, a step that changes nothing will never change anything.
     random: ClassVar[bool] = False
@@ -121,6 +136,32 @@ class Constraint(UpdateRule):
         return (moved == 0) | np.where(moved > 0, domain.can_grow, domain.can_shrink)
 
 
+class FunctionConstraint(Constraint):
+    """Steps in the direction that a function makes of one input's gradient, where the domain allows it."""
+
+    function: Callable[..., Any] = struct.field(pytree_node=False, default=None)
+    random: bool = struct.field(pytree_node=False, default=False)  # type: ignore[misc]
+    shape: tuple[int, ...] = struct.field(pytree_node=False, default=())  # of one input of the data
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "FunctionConstraint":
+        parameters = inspect.signature(function).parameters.values()
+        return cls(function=function, random=sum(each.default is each.empty for each in parameters) > 1)
+
+    def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:
+        def turn(row: Float[Array, " values"], key: Array) -> Float[Array, " values"]:
+            slope = domain.unflatten(row, self.shape)
+            own = (
+                call_with_key(lambda own: self.function(own, slope), key)
+                if self.random
+                else self.function(slope)
+            )
+            require_shape(f"the constraint {name_function(self.function)}", "one direction", own, self.shape)
+            return domain.flatten(own.astype(jnp.float32))
+
+        return super().direction(domain, jnp.nan_to_num(jax.vmap(turn)(gradient, bits[:, 0])), bits)
+
+
 class AddOnly(Constraint):
     """Turns on every binary feature that may be added and whose gradient is positive."""
 
@@ -167,8 +208,8 @@ def _rectangle(domain: Domain, top: Any, left: Any, size: tuple[int, int]) -> An
 class Occlusion(Constraint):
     """Follows the gradient inside one fixed rectangle."""
 
-    corner: tuple[int, int] = struct.field(pytree_node=False)
-    size: tuple[int, int] = struct.field(pytree_node=False)
+    corner: tuple[int, int] = struct.field(pytree_node=False, default=(0, 0))
+    size: tuple[int, int] = struct.field(pytree_node=False, default=(1, 1))
 
     @property
     def patch(self) -> Box:
@@ -186,7 +227,7 @@ class Occlusion(Constraint):
 class Blackout(Constraint):
     """Draws a rectangle at each step, and darkens it if the gradient's mean over it is negative."""
 
-    size: tuple[int, int] = struct.field(pytree_node=False)
+    size: tuple[int, int] = struct.field(pytree_node=False, default=(1, 1))
     random = True
 
     def direction(self, domain: Domain, gradient: Batch, bits: Bits) -> Batch:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -51,6 +51,9 @@ class Search(PyTreeNode):
     @property
     def covered_subjects(self) -> Sequence[BoundModel]:
         return self.subjects
+
+    def with_oracle(self, oracle: Oracle) -> Self:
+        return self.replace(oracle=oracle)
 
     def check_guide(self, method: str, name: str, criterion: Criterion) -> None:
         if self.objective.by_neuron and not criterion.by_neuron:
@@ -117,13 +120,13 @@ def step(search: Search, task: Assignment, progress: Progress, memos: Memos) -> 
         if seeds:
             expected = select_rows(fresh, oracle.expectation(traces, expected), expected)
         if seeds and pinned:
-            pin = functools.partial(objective.pinned, traces, expected, task.goal, x)
+            pin = functools.partial(objective.pinned, traces, oracle.target(expected), task.goal, x)
             pinned = lax.cond(
                 fresh.any(), lambda: select_rows(fresh, pin(), progress.pinned), lambda: progress.pinned
             )
         # A seed on which the models differ by a hair is no fair start either.
         fails = oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(search.margin)), expected)
-        value = objective(traces, expected, objective.at(pinned or task.goal, progress.steps))
+        value = objective(traces, oracle.target(expected), objective.at(pinned or task.goal, progress.steps))
         return value, (expected, pinned, fails, [trace.memo for trace in traces])
 
     def moved(value: Array, gradient: Any, rest: Any) -> tuple[Progress, Memos]:

@@ -6,6 +6,7 @@ Its result then becomes the reference, and the distances so far are carried: L0â
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -21,7 +22,9 @@ from jaxcov.graph.layout import in_stages, stored
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring
-from jaxcov.search.mutators.mutations import CARDS, RANGES, Mutation
+from jaxcov.search.mutators.custom import BoundMutation
+from jaxcov.search.mutators.geometry import Image, Images
+from jaxcov.search.mutators.mutations import CARDS, RANGES, Choices, ImageMutation
 
 Levels = UInt8[Any, "*b values"]  # channel by channel
 
@@ -59,18 +62,31 @@ class ImageMutator(Mutator):
     once: tuple[str, ...] = struct.field(pytree_node=False)  # mutations that take the one unchecked step
     repeatable: tuple[str, ...] = struct.field(pytree_node=False)
     ranges: str = struct.field(pytree_node=False, default="deephunter")  # whose parameters, of `RANGES`
+    custom: Sequence[BoundMutation] = ()  # those of the names that users wrote
 
     @property
-    def _table(self) -> Mapping[str, Mutation]:
-        return RANGES[self.ranges]
+    def _table(self) -> Mapping[str, ImageMutation]:
+        own = {each.name: ImageMutation([None], partial(self._apply_custom, each)) for each in self.custom}
+        return RANGES[self.ranges] | own
+
+    def _apply_custom(self, mutation: BoundMutation, key: Key, image: Image, choices: Choices) -> Images:
+        domain, channels = mutation.domain.centred(), self.shape[2]
+        row = self._values(domain, image.reshape(1, -1), jnp.float32)[0].astype(jnp.float32)
+        changes = jax.vmap(lambda own: mutation.propose(own, stored(row)))(hashing.bits(key, (CARDS,)))
+        levels = changes if domain.eight_bit else changes * jnp.reshape(255 / domain.spread, (1, -1))
+        by_channel = levels.clip(-255, 255).reshape(CARDS, -1, channels).swapaxes(1, 2)
+        return image.reshape(1, channels, -1).astype(jnp.float32) + by_channel
 
     @property
     def names(self) -> Sequence[str]:
-        kinds = self.once + self.repeatable
-        return [f"{kind}:{parameter}" for kind in kinds for parameter in self._table[kind].parameters]
+        return [
+            kind if parameter is None else f"{kind}:{parameter}"
+            for kind in self.once + self.repeatable
+            for parameter in self._table[kind].parameters
+        ]
 
     def _first_name(self, kind: str) -> int:
-        return self.names.index(f"{kind}:{self._table[kind].parameters[0]}")
+        return [name.partition(":")[0] for name in self.names].index(kind)
 
     def _levels(self, domain: Domain, x: Rows) -> Levels:
         levels = ((domain.arranged(x) - domain.low) * (255 / domain.spread)).round().clip(0, 255)

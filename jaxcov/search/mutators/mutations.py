@@ -20,7 +20,7 @@ CARDS = 9  # a multiple of the number of blurs, and of the kinds of noise
 Choices = Int[Array, " cards"]  # indices into a mutation's parameters
 
 
-class Mutation(NamedTuple):
+class ImageMutation(NamedTuple):
     parameters: Sequence[Any]
     apply: Callable[[Key, Image, Choices], Images]
     affine: bool = False
@@ -79,28 +79,30 @@ def _white_noise(key: Key, image: Image, choices: Choices) -> Images:
 
 def _table(
     scales: list[float], shears: list[float], degrees: list[int], gains: list[float]
-) -> dict[str, Mutation]:
+) -> dict[str, ImageMutation]:
     return {
-        "translation": Mutation(
+        "translation": ImageMutation(
             [f"{right},{down}" for right, down in _OFFSETS],
             _warp(lambda *_: geometry.translations(_OFFSETS)),
             affine=True,
         ),
-        "scale": Mutation(
+        "scale": ImageMutation(
             scales, lambda key, image, choices: geometry.scaled(image, scales)[choices], affine=True
         ),
-        "shear": Mutation(shears, _warp(lambda *_: geometry.shears(shears)), affine=True),
-        "rotation": Mutation(degrees, _warp(lambda *size: geometry.rotations(degrees, *size)), affine=True),
-        "contrast": Mutation(
+        "shear": ImageMutation(shears, _warp(lambda *_: geometry.shears(shears)), affine=True),
+        "rotation": ImageMutation(
+            degrees, _warp(lambda *size: geometry.rotations(degrees, *size)), affine=True
+        ),
+        "contrast": ImageMutation(
             gains, lambda key, image, choices: _values(image) * _chosen(gains, choices)[:, None, None]
         ),
-        "brightness": Mutation(
+        "brightness": ImageMutation(
             _BIASES, lambda key, image, choices: _values(image) + _chosen(_BIASES, choices)[:, None, None]
         ),
-        "blur": Mutation(blurs.NAMES, lambda key, image, choices: blurs.blurred(image), in_turn=True),
-        "pixels": Mutation(range(1, 10), _pixels),
-        "noise": Mutation(("gaussian", "salt_and_pepper", "speckle"), _noise, in_turn=True),
-        "white_noise": Mutation([_WHITE_NOISE], _white_noise, clipped=True),
+        "blur": ImageMutation(blurs.NAMES, lambda key, image, choices: blurs.blurred(image), in_turn=True),
+        "pixels": ImageMutation(range(1, 10), _pixels),
+        "noise": ImageMutation(("gaussian", "salt_and_pepper", "speckle"), _noise, in_turn=True),
+        "white_noise": ImageMutation([_WHITE_NOISE], _white_noise, clipped=True),
     }
 
 

@@ -1,0 +1,136 @@
+"""Hashes a user's code as it is loaded, with the functions and values that it refers to.
+
+A file's text would not do: it may have been edited since it was imported, and a notebook has none.
+"""
+
+import dataclasses
+import functools
+import hashlib
+import numbers
+import re
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator, Mapping
+from pathlib import Path, PurePath
+from typing import Any
+
+import jax
+import numpy as np
+
+_INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+_PLAIN = (type(None), type(...), numbers.Number, str, bytes, range, slice, PurePath, re.Pattern, np.dtype)
+_ARRAYS = (np.ndarray, np.generic, jax.Array)
+# What a wrapper holds its function or arguments under.
+_WRAPPED = ("__wrapped__", "__func__", "func", "args", "keywords", "fget")
+_SPECIAL_METHODS = ("__call__", "__post_init__")  # the others are those that a dataclass generates
+
+
+def is_installed(module: str) -> bool:
+    """Tells whether a module belongs to Python, to jaxcov or to an installed library."""
+    package = module.partition(".")[0]
+    if package == "jaxcov" or package in sys.stdlib_module_names:
+        return True
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return package != "__main__" and bool(file) and any(map(Path(str(file)).is_relative_to, _INSTALLED))
+
+
+def _list_names(code: types.CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _list_names(constant)
+
+
+class CodeHash:
+    """Follows the code of `package` and of modules that are not installed. Other code counts by its name."""
+
+    def __init__(self, root: Any, package: str) -> None:
+        self.modules: set[str] = set()  # whose code was followed
+        self.code: set[types.CodeType] = set()
+        self._package, self._hash = package, hashlib.sha256()
+        self._seen: dict[int, tuple[int, Any]] = {}  # it keeps each object, so that no id is used twice
+        self._add(root)
+        self.sha256 = self._hash.hexdigest()
+
+    def _follows(self, module: str | None) -> bool:
+        name = module or "__main__"
+        followed = name.partition(".")[0] == self._package != "jaxcov" or not is_installed(name)
+        if followed:
+            self.modules.add(name)
+        return followed
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, _ARRAYS):
+            is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+            array = np.asarray(jax.random.key_data(value) if is_key else value)  # type: ignore[arg-type]
+            self._add((array.dtype.str, array.shape))
+            self._hash.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
+        elif isinstance(value, _PLAIN):
+            self._hash.update(f"{value!r};".encode())
+        elif id(value) in self._seen and not isinstance(value, tuple | frozenset | types.CodeType):
+            self._add(self._seen[id(value)][0])
+        else:
+            if not isinstance(value, tuple | frozenset | types.CodeType):  # which Python may share or not
+                self._seen[id(value)] = len(self._seen), value
+            self._hash.update(b"(")
+            for part in self._list_parts(value):
+                self._add(part)
+            self._hash.update(b")")
+
+    def _list_parts(self, value: Any) -> list[Any]:
+        if isinstance(value, tuple | list):
+            return list(value)
+        if isinstance(value, set | frozenset):
+            return sorted(CodeHash(item, self._package).sha256 for item in value)
+        if isinstance(value, Mapping):
+            return list(value.items())
+        if isinstance(value, types.CodeType):
+            self.code.add(value)
+            return [value.co_code, value.co_names, value.co_consts, value.co_varnames]
+        if isinstance(value, types.FunctionType) and self._follows(value.__globals__.get("__name__")):
+            return self._list_function_parts(value)
+        if isinstance(value, type):
+            return self._list_class_parts(value) if self._follows(value.__module__) else [value.__qualname__]
+        if isinstance(value, types.ModuleType):
+            return [value.__name__]
+        return self._list_object_parts(value)
+
+    def _list_function_parts(self, function: types.FunctionType) -> list[Any]:
+        names, cells = tuple(dict.fromkeys(_list_names(function.__code__))), function.__closure__ or ()
+        read = [function.__globals__[name] for name in names if name in function.__globals__]
+        read += [cell.cell_contents for cell in cells if cell != types.CellType()]
+        for each in read:  # it grows by what the code reads of the user's other modules
+            if isinstance(each, types.ModuleType) and self._follows(each.__name__):
+                members = (vars(each)[name] for name in names if name in vars(each))
+                read += [member for member in members if all(member is not known for known in read)]
+        return [function.__code__, function.__defaults__, function.__kwdefaults__, *read]
+
+    def _list_class_parts(self, kind: type) -> list[Any]:
+        special = _SPECIAL_METHODS if dataclasses.is_dataclass(kind) else (*_SPECIAL_METHODS, "__init__")
+        names = (name for name in vars(kind) if name in special or not name.startswith(("__", "_abc_")))
+        return [kind.__bases__, *((name, vars(kind)[name]) for name in sorted(names))]
+
+    def _list_object_parts(self, value: Any) -> list[Any]:
+        if isinstance(value, types.MethodType):
+            return [value.__func__, value.__self__]
+        state = getattr(value, "__dict__", {})
+        if dataclasses.is_dataclass(value):
+            compared = (field.name for field in dataclasses.fields(value) if field.compare)
+            return [type(value), *((name, getattr(value, name, None)) for name in compared)]
+        if not self._follows(type(value).__module__):
+            # The rest of a library's object may be caches and locks.
+            state = {name: part for name, part in state.items() if isinstance(part, (*_PLAIN, *_ARRAYS))}
+        is_wrapper = callable(value) or isinstance(value, property | classmethod | functools.cached_property)
+        wrapped = [getattr(value, name, None) for name in _WRAPPED] if is_wrapper else []
+        public = sorted(item for item in state.items() if not item[0].startswith("__"))
+        return [type(value), getattr(value, "__name__", None), *public, *wrapped]
+
+
+@functools.cache
+def hash_package() -> str:
+    """Returns the SHA-256 of jaxcov's own source files."""
+    root, found = Path(__file__).parents[1], hashlib.sha256()
+    for path in sorted(root.rglob("*.py")):
+        found.update(path.relative_to(root).as_posix().encode() + b"\0" + path.read_bytes())
+    return found.hexdigest()
