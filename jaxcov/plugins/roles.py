@@ -13,7 +13,7 @@ from jaxcov.coverage import registry
 from jaxcov.coverage.criteria.function import FunctionCriterion
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.methods import deephunter, deepxplore, mutating
-from jaxcov.methods.recipe import Recipe
+from jaxcov.methods.custom import FunctionMethod
 from jaxcov.methods.registry import METHODS, Method
 from jaxcov.mutation.operators.catalogue import FAMILIES, OPERATORS
 from jaxcov.mutation.operators.custom import FunctionOperator, Operator
@@ -45,7 +45,7 @@ ROLES = {
     plugins.TASK: Role(Task, make_margin_task, ("task",), list_tasks()),
     # A summary's `method` may also name a command.
     plugins.METHOD: Role(
-        Method, Recipe, ("method",), [*METHODS, "coverage", "prioritize", "mutate", "detect"]
+        Method, FunctionMethod, ("method",), [*METHODS, "coverage", "prioritize", "mutate", "detect"]
     ),
 }
 
@@ -60,7 +60,9 @@ def _check_name(role: str, name: str, how: str) -> str:
 
 def wrap_function(role: str, function: Callable[..., Any], name: str | None = None, **options: Any) -> Plugin:
     """Returns the plug-in for a plain function."""
-    name = name or getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    name = name or getattr(getattr(function, "func", function), "__name__", type(function).__name__).strip(
+        "<>"
+    )
     name = _check_name(role, name, f'give it another with jaxcov.as_{role}(function, name="...")')
     return Plugin(role, name, ROLES[role].wrap(function, **options), function)
 

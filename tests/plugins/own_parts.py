@@ -104,7 +104,7 @@ class Oldest(jaxcov.Scheduler):
 @jaxcov.as_operator
 def prune(rng, kernel):
     """Pruning."""
-    return kernel * (rng.rand(*kernel.shape) > 0.05)
+    return kernel * (rng.rand(*kernel.shape) > 0.1)
 
 
 class ShiftBias(jaxcov.Operator):

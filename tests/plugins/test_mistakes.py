@@ -63,7 +63,7 @@ class Forgetful(own.Winners):
 @pytest.mark.parametrize(
     ("criteria", "told"),
     [
-        (lambda values: values > 0, "'<lambda>' cannot name a criterion"),
+        ([lambda v: v > 0, lambda v: v > 1], "two different parts are both the criterion lambda"),
         (own.roll, "takes names, functions or subclasses of jaxcov.Criterion, got the mutation roll"),
         (3, "got 3"),
         (jaxcov.Criterion, "lacks init, update, value"),

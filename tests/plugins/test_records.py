@@ -84,7 +84,9 @@ def test_a_sweep_runs_again_only_what_changed(tmp_path, monkeypatch):
             {"criterion": [define(source)["lit"], "nc"]},
         )
         points = jaxcov.sweep(base, grid, command="coverage", out=tmp_path).points
-        return points[0].runs[0].summary["coverage"][0]["covered"], len([*(tmp_path / "runs").iterdir()])
+        return points[0].outcomes[0].run.summary["coverage"][0]["covered"], len(
+            [*(tmp_path / "runs").iterdir()]
+        )
 
     assert sweep(SOURCE) == sweep(SOURCE) == (covered(0.5), 2)
     assert sweep(SOURCE.replace("0.5", "2.0")) == (covered(2), 3)

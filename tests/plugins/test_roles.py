@@ -74,10 +74,10 @@ def test_a_mutation_of_a_table_keeps_the_other_columns_exactly(tmp_path):
     table = np.c_[rng.normal(size=(40, 2)), 1e9 + rng.random(40)]
     model = dense_model(([[1, -1], [-1, 1], [0, 0]], np.zeros(2), "softmax"))
 
-    def swap(key, x):
+    def exchange(key, x):
         return x[jnp.array([1, 0, 2])]
 
-    _, seeds, x = search("deephunter", tmp_path, model, table, mutations=swap, task="classes")
+    _, seeds, x = search("deephunter", tmp_path, model, table, mutations=exchange, task="classes")
     assert (x[:, 2] == seeds[:, 2]).all() and ((x[:, 0] > x[:, 1]) != (seeds[:, 0] > seeds[:, 1])).all()
     inside = (
         (seeds[:, ::-1][:, 1:] > table[:, :2].min(0)) & (seeds[:, ::-1][:, 1:] < table[:, :2].max(0))
@@ -99,7 +99,9 @@ def test_an_audit_with_a_mutation_and_an_oracle(tmp_path):
 )
 def test_constraints(constraint, tmp_path):
     last = own.KERNELS[1] + np.random.default_rng(1).normal(size=(12, 4)) / 5
-    _, seeds, x = search("deepxplore", tmp_path, [MODEL, own.make_model(last)], constraint=constraint)
+    _, seeds, x = search(
+        "deepxplore", tmp_path, [MODEL, own.make_model(last)], constraint=constraint, step=60, linf=255
+    )
     assert (x <= seeds).all() if constraint is own.Darken else (x[:, 2:] == seeds[:, 2:]).all()
     assert (own.logits(x).argmax(axis=1) != own.logits(x, last).argmax(axis=1)).all()
 

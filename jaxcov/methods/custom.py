@@ -15,7 +15,7 @@ _KINDS = {bool: SWITCH, int: whole(-(2**63)), float: FINITE, str: TEXT}
 
 
 @dataclasses.dataclass
-class Recipe(Method):
+class FunctionMethod(Method):
     """The function's keywords are the method's own flags."""
 
     function: Callable[..., Mapping[str, Any]]
