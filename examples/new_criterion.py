@@ -3,6 +3,7 @@
 Each guides a fuzzer for the same budget. It needs `pip install '.[cluster]'`, and downloads nothing.
 """
 
+import jax
 import jax.numpy as jnp
 
 import jaxcov
@@ -10,7 +11,7 @@ import jaxcov.testing
 
 
 @jaxcov.as_criterion
-def deviations(values, mean, std, k=8):
+def deviations(values: jax.Array, mean: jax.Array, std: jax.Array, k: int = 8) -> jax.Array:
     """Bands, half a standard deviation wide, about each neuron's mean in training."""
     band = jnp.floor(2 * (values - mean) / (std + 1e-6)) + k // 2
     return band[..., None] == jnp.arange(k)

@@ -10,13 +10,13 @@ import jaxcov
 
 
 @jaxcov.as_mutation
-def dead_row(key, x):
+def dead_row(key: jax.Array, x: jax.Array) -> jax.Array:
     """One row of the sensor reads zero."""
     return x.at[jax.random.randint(key, (), 0, len(x))].set(0)
 
 
 @jaxcov.as_oracle
-def drifts(seed_output, output):
+def drifts(seed_output: jax.Array, output: jax.Array) -> jax.Array:
     """Some class's probability moves by more than 0.2, even if the answer stays."""
     return jnp.abs(output - seed_output).max() > 0.2
 
