@@ -4,6 +4,7 @@ A file's text would not do: it may have been edited since it was imported, and a
 """
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import numbers
@@ -35,8 +36,11 @@ def is_installed(module: str) -> bool:
     return package != "__main__" and bool(file) and any(map(Path(str(file)).is_relative_to, _INSTALLED))
 
 
-def _list_names(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _list_names(code: types.CodeType) -> Iterator[tuple[str, bool]]:
+    """Yields each name that the code reads, and whether it is a global. The others are attributes."""
+    for step in dis.get_instructions(code):
+        if step.opcode in dis.hasname:
+            yield step.argval, step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _list_names(constant)
@@ -98,11 +102,12 @@ class CodeHash:
 
     def _list_function_parts(self, function: types.FunctionType) -> list[Any]:
         names, cells = tuple(dict.fromkeys(_list_names(function.__code__))), function.__closure__ or ()
-        read = [function.__globals__[name] for name in names if name in function.__globals__]
+        scope = function.__globals__
+        read = [scope[name] for name, is_global in names if is_global and name in scope]
         read += [cell.cell_contents for cell in cells if cell != types.CellType()]
         for each in read:  # it grows by what the code reads of the user's other modules
             if isinstance(each, types.ModuleType) and self._follows(each.__name__):
-                members = (vars(each)[name] for name in names if name in vars(each))
+                members = (vars(each)[name] for name, _ in names if name in vars(each))
                 read += [member for member in members if all(member is not known for known in read)]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, *read]
 

@@ -15,6 +15,7 @@ from jaxcov.planning.gates import FailureGate
 from jaxcov.planning.plan import Plan
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.search import oracles
+from jaxcov.search.custom_oracles import CustomOracle
 from jaxcov.search.judging import Judge
 from jaxcov.store.folder import Part, Run
 from jaxcov.store.reopening import Scalings, has_other_model, reopened
@@ -106,7 +107,8 @@ def replay(
     for part in run.parts():
         seeds, expected = _seeds(plan, part), search.oracle.stored(part)
         rows = part["seed_row"] - plan.data.first_row
-        if other and not plan.subjects[0].meaning.discrete:  # a change is measured from its own answer
+        is_relative = isinstance(oracle, CustomOracle) or not plan.subjects[0].meaning.discrete
+        if other and is_relative:  # a change is measured from its own answer
             expected = judge.judge_seeds(rows).expected
         fails = judge.judge(rows, part["x"], expected).fails
         # A bound may count in the units of the run's own model, so it is checked under that alone.

@@ -41,6 +41,14 @@ def list_used(settings: Mapping[str, Any]) -> list[Plugin]:
     return list(dict.fromkeys(plugin for each in named for plugin in each))
 
 
+def split_part(role: str, part: Any) -> tuple[Plugin, str]:
+    """Returns a part's plug-in, and the settings that follow its name if it is a criterion's instance."""
+    plugin, settings = as_plugin(role, part), ""
+    if role == CRITERION and plugin is not part:
+        plugin.part, settings = spell_settings(plugin.part)
+    return plugin, settings
+
+
 def name_parts(role: str, value: Any) -> Any:
     """Returns a setting with a name in place of each part, and makes all that it names ready to run."""
     passed: dict[str, str] = {}
@@ -48,9 +56,7 @@ def name_parts(role: str, value: Any) -> Any:
     def name(part: Any) -> Any:
         if part is None or isinstance(part, str):
             return part
-        plugin, settings = as_plugin(role, part), ""
-        if role == CRITERION and plugin is not part:
-            plugin.part, settings = spell_settings(plugin.part)
+        plugin, settings = split_part(role, part)
         activate(plugin)
         if passed.setdefault(plugin.name, plugin.sha256) != plugin.sha256:
             raise InputError(f"two different parts are both {plugin}; give each a name of its own")

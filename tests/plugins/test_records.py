@@ -49,7 +49,7 @@ def covered(level):
         ("arange(3)", "arange(4)", False),
         ("v + 0", "v - 0", False),
         ("return LEVEL", "return -LEVEL", False),
-        ("class Box", "\n# A comment.\nUNUSED = 1\nclass Box", True),
+        ("class Box", "\n# A comment.\nget = 1\nclass Box", True),  # only an attribute has that name
     ],
 )
 def test_the_hash_follows_all_that_the_code_reads(old, new, same):

@@ -58,7 +58,9 @@ def test_a_criterion_a_mutation_and_an_oracle_in_one_fuzzer(tmp_path):
     ).any()  # unlike the usual oracle's
     assert set(run.findings["mutation"]) == {"roll"} and set(run.findings["kind"]) == {"drifts"}
     assert [each["name"] for each in run.summary["plugins"]] == ["bright", "roll", "drifts"]
-    assert "drifts" in jaxcov.report(run, baseline="none").read_text(encoding="utf-8")
+    assert "The oracle drifts" in jaxcov.report(run, baseline="none").read_text(encoding="utf-8")
+    # A successor is held to its own outputs for the seeds, which here hardly move.
+    assert jaxcov.replay(run, models=[own.make_model(own.KERNELS[1] / 100)]).failing == []
 
 
 def test_a_repeatable_mutation_stays_within_the_rule_beside_a_built_in_one(tmp_path):

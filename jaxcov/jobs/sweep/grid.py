@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcov.core.errors import InputError
+from jaxcov.plugins.naming import split_part
+from jaxcov.plugins.roles import find_role
 
 MOST_RUNS = 10_000
 
@@ -31,6 +33,9 @@ def label(value: Any) -> str:
         return "default"
     if isinstance(value, bool | np.bool_):
         return str(value).lower()
+    if role := find_role(value):
+        plugin, settings = split_part(role, value)
+        return plugin.name + settings
     if isinstance(value, list | tuple):
         return (" + " if any(not isinstance(v, numbers.Real) for v in value) else ",").join(map(label, value))
     if isinstance(value, str | os.PathLike | numbers.Real):

@@ -92,7 +92,10 @@ def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         reasons.append(
             "The budget ended before every row had been searched; a larger one may find many more."
         )
-    if settings.get("max_gap") is not None and (gap := find_task(settings["task"]).gap):
+    if judges := [each for each in summary.get("plugins", ()) if each["role"] in ("oracle", "task")]:
+        judge = min(judges, key=lambda each: each["role"] != "oracle")
+        reasons.append(f"The {judge['role']} {judge['name']}, a plug-in, decides what is a failure.")
+    elif settings.get("max_gap") is not None and (gap := find_task(settings["task"]).gap):
         gaps = ",".join(f"{each:g}" for each in np.ravel(settings["max_gap"]))
         reasons.append(f"A failure is {gap} of more than --max_gap={gaps}.")
     for name, own in summary.get("families", {}).items():
