@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from jaxcov.coverage.recurrent.similarity import similarity
     from jaxcov.data.dataset import Dataset
     from jaxcov.data.loading import load_data
+    from jaxcov.functional.activations import activations
+    from jaxcov.functional.engine import SearchEngine, make_engine
+    from jaxcov.functional.tracker import CoverageTracker
     from jaxcov.graph.model import Model
     from jaxcov.graph.saving import save_model
     from jaxcov.importers.loading import load_model
@@ -55,6 +58,7 @@ __all__ = [
     "Abstraction",
     "Constraint",
     "Coverage",
+    "CoverageTracker",
     "Criterion",
     "Dataset",
     "Detector",
@@ -67,9 +71,11 @@ __all__ = [
     "Profile",
     "Run",
     "Scheduler",
+    "SearchEngine",
     "Sweep",
     "Task",
     "abstract",
+    "activations",
     "as_constraint",
     "as_criterion",
     "as_method",
@@ -88,6 +94,7 @@ __all__ = [
     "load_model",
     "load_mutant",
     "load_run",
+    "make_engine",
     "measure",
     "mutate",
     "prioritize",
@@ -109,6 +116,7 @@ _HOMES = {
     "Constraint": "search.gradient.constraints",
     "Coverage": "coverage.criterion",
     "Criterion": "coverage.criterion",
+    "CoverageTracker": "functional.tracker",
     "Dataset": "data.dataset",
     "Detector": "jobs.detection.detector",
     "Method": "methods.registry",
@@ -119,6 +127,7 @@ _HOMES = {
     "Profile": "coverage.profile",
     "Run": "store.folder",
     "Scheduler": "search.fuzz.schedulers",
+    "SearchEngine": "functional.engine",
     "Sweep": "jobs.sweep.results",
     "Task": "tasks.base",
     "abstract": "jobs.tracing",
@@ -130,6 +139,7 @@ _HOMES = {
     "as_oracle": "plugins.decorators",
     "as_scheduler": "plugins.decorators",
     "as_task": "plugins.decorators",
+    "activations": "functional.activations",
     "audit": "jobs.audit",
     "detect": "jobs.detection.job",
     "export": "jobs.export",
@@ -140,6 +150,7 @@ _HOMES = {
     "load_model": "importers.loading",
     "load_mutant": "jobs.mutate.job",
     "load_run": "store.folder",
+    "make_engine": "functional.engine",
     "measure": "jobs.measure",
     "mutate": "jobs.mutate.job",
     "prioritize": "jobs.prioritize",

@@ -1,11 +1,23 @@
-"""The base class of the dataclasses that kernels take as arguments."""
+"""The base class of the dataclasses that kernels take as arguments, and a way out of a JAX trace."""
 
 import dataclasses
 import functools
-from typing import Any, Self, dataclass_transform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 from flax import struct
+
+T = TypeVar("T")
+
+
+def outside_trace(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls a function that needs concrete values, such as an importer, even within the caller's jit."""
+    if not isinstance(jax.lax.add(0, 0), jax.core.Tracer):
+        return function(*arguments)
+    with ThreadPoolExecutor(1) as thread:  # a trace belongs to one thread
+        return thread.submit(function, *arguments).result()
 
 
 @functools.cache  # on first use, since a class that was sent to a worker gets its fields after it is made

@@ -33,6 +33,15 @@ def reserve_all(criteria: list[Criterion], states: list[State], rows: int) -> li
     return [c.reserve(jax.device_get(own), rows) if c.grows else own for c, own in each]
 
 
+class CoverageResults(list[Coverage]):
+    """One result for each criterion, by position or by the criterion's name as it was given."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(key, str):
+            return {each.criterion: each for each in self}[key]
+        return super().__getitem__(key)
+
+
 class SuiteCoverage:
     """Holds fitted criteria and their states, on the device. An engine updates those and hands them back."""
 
@@ -49,9 +58,9 @@ class SuiteCoverage:
             criteria = {**criteria, name: Counted(guide.widths, guide, edges)}
         return cls(criteria)
 
-    def results(self) -> list[Coverage]:
+    def results(self) -> CoverageResults:
         each = zip(self.criteria, jax.device_get(self.states), self.names, strict=True)
-        return [criterion.value(state, name) for criterion, state, name in each]
+        return CoverageResults(criterion.value(state, name) for criterion, state, name in each)
 
 
 def _guidance(guides: list[tuple[Criterion, State]]) -> list[Array]:

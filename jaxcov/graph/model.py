@@ -3,7 +3,7 @@
 import copy
 import functools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, cast
 
@@ -14,6 +14,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import FLOAT, INTEGER, Input, as_numpy, check_names, narrow, quote_names
+from jaxcov.core.pytree import outside_trace
 from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model_builder import ModelBuilder, Stored
@@ -38,9 +39,23 @@ def _forward(graph: Graph, params: Params, x: Any) -> tuple[Array, Array]:
     return trace.output.reshape(len(trace.output), *graph.nodes[-1].shape), trace.logits
 
 
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Calling it gives what the source framework gives: `preprocessing` is applied to data by jobs alone."""
+    """A network and its weights, as `load_model` and `train` return them.
+
+    Calling it gives what the source framework gives: `preprocessing` is applied to data by jobs alone.
+
+    It is a pytree whose leaves are the weights, `params[layer][name]`, so it passes through `jax.jit`,
+    `jax.grad`, `jax.vmap` and Optax. The result is a model again, which can be measured, searched and saved.
+
+    Example:
+        >>> import jax, jaxcov, numpy as np
+        >>> model = jaxcov.load_model("lenet1")
+        >>> halved = jax.tree.map(lambda weight: weight / 2, model)
+        >>> halved(np.zeros((3, 28, 28, 1))).shape
+        (3, 10)
+    """
 
     graph: Graph = field(repr=False)
     params: Params = field(repr=False)
@@ -76,6 +91,16 @@ class Model:
         if self.any_length:
             vars(self).update(builder=ModelBuilder.of_any_length(self.graph, self.params))
 
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Params]], tuple[tuple[str, Any], ...]]:
+        static = tuple((name, value) for name, value in sorted(vars(self).items()) if name != "params")
+        return [(jax.tree_util.GetAttrKey("params"), self.params)], static
+
+    @classmethod
+    def tree_unflatten(cls, static: tuple[tuple[str, Any], ...], children: Sequence[Params]) -> "Model":
+        model = object.__new__(cls)  # unchecked, since JAX also puts masks and stacked weights at the leaves
+        vars(model).update(static, params=children[0])
+        return model
+
     @property
     def inputs(self) -> tuple[Input, ...]:
         """Its inputs, each with its name, shape and type. Ids are integers, whatever the source declares."""
@@ -87,14 +112,15 @@ class Model:
         )
 
     def __call__(self, x: Batches) -> Float[Array, "b ..."]:
+        """Returns the output for a batch, or for a dictionary with a batch of each input."""
         return self._run(x)[0]
 
     def logits(self, x: Batches) -> Float[Array, "b outputs"]:
-        """The values before a closing softmax, sigmoid, tanh or arctangent."""
+        """Returns the values before a closing softmax, sigmoid, tanh or arctangent."""
         return self._run(x)[1]
 
     def checksum(self) -> int:
-        """Tells whether the weights have been edited since they were loaded."""
+        """Returns a CRC of the weights, which shows whether they have changed since they were loaded."""
         return functools.reduce(
             lambda crc, weight: zlib.crc32(np.ascontiguousarray(weight).data, crc),
             jax.tree.leaves(self.params),
@@ -102,7 +128,7 @@ class Model:
         )
 
     def fingerprint(self) -> int:
-        """Of the weights and the layers."""
+        """Returns a CRC of the weights and the layers."""
         layers = [(n.name, type(n.op).__name__, n.activation) for n in self.graph.nodes if not n.inner]
         return zlib.crc32(repr(layers).encode(), self.checksum())
 
@@ -111,7 +137,7 @@ class Model:
         return self.tying.value.restrict_to(self.graph) if self.tying else WeightTying()
 
     def with_preprocessing(self, **settings: Any) -> "Model":
-        """A copy with `divide`, `mean`, `std` or `bgr` replaced."""
+        """Returns a copy with `divide`, `mean`, `std` or `bgr` replaced."""
         return self.changed(preprocessing=self.preprocessing.updated(**settings))
 
     def sized(self, shape: Stored) -> "Model":
@@ -122,14 +148,18 @@ class Model:
             return self
         if self.any_length:  # from the weights as they are now
             return self.changed(graph=ModelBuilder.of_any_length(self.graph, self.params).for_data(shape)[0])
-        if self.source and self.source.checksum != self.checksum():
-            raise InputError(f"to edit the weights of {self.name}, load it with an example of shape {shape}")
-        graph, params = self.builder.for_data(shape)
+        is_traced = any(isinstance(weight, jax.core.Tracer) for weight in jax.tree.leaves(self.params))
+        if is_traced or (self.source and self.source.checksum != self.checksum()):
+            raise InputError(
+                f"to {'trace' if is_traced else 'edit'} the weights of {self.name}, "
+                f"load it with an example of shape {shape}"
+            )
+        graph, params = outside_trace(self.builder.for_data, shape)
         model = self.changed(graph=graph, params=params)
         return model.changed(source=self.source and self.source._replace(checksum=model.checksum()))
 
     def changed(self, **fields: Any) -> "Model":
-        """Unlike `dataclasses.replace`, it keeps the source."""
+        """Returns a copy with these fields replaced. Unlike `dataclasses.replace`, it keeps the source."""
         model = copy.copy(self)
         vars(model).update(fields)
         return model

@@ -17,6 +17,7 @@ from jaxcov.core.clock import Clock
 from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike
 from jaxcov.core.terminal import Terminal, counted
+from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import evenly_spaced
 from jaxcov.data.loading import Data
 from jaxcov.importers.loading import Spec
@@ -37,7 +38,14 @@ _COUNTED_ROWS = 256  # whose neurons are checked before a search
 _GRACE_SECONDS = 1.0  # for which a run that must stop goes on shrinking its findings
 
 
-def _checked(plan: Plan, driver: Driver, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
+def make_trackers(plan: Plan, source: Source) -> list[SuiteCoverage]:
+    """Returns the empty coverage of each model that is measured, with its criteria fitted to its profile."""
+    profiles = (make_profile(source, plan, i, list(own.values())) for i, own in enumerate(plan.criteria))
+    return [plan.search.make_tracker(fitted(*pair)) for pair in zip(plan.criteria, profiles, strict=True)]
+
+
+def check_models(plan: Plan, driver: Driver, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
+    """Refuses models that do not work on the seeds. Returns their scores, and a measure of sequences."""
     rows = evenly_spaced(len(plan.data), min(CHECKED_ROWS, count_affordable(plan, plan.options.seconds)))
     some, has_labels = rows[evenly_spaced(len(rows), _COUNTED_ROWS)], plan.data.y is not None
     # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
@@ -135,10 +143,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         terminal.say("The run has ended already.")
         return ended
     with clock("load"):
-        profiles = (make_profile(source, plan, i, list(own.values())) for i, own in enumerate(plan.criteria))
-        trackers = [
-            plan.search.make_tracker(fitted(*pair)) for pair in zip(plan.criteria, profiles, strict=True)
-        ]
+        trackers = make_trackers(plan, source)
     if plan.options.min_coverage:
         plan.options.on_coverage([tracker.results() for tracker in trackers])
     with clock("compile"):
@@ -146,7 +151,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
             trackers, plan.data, plan.options.seed, plan.execution, plan.settings["round_size"]
         )
     saved = directory.saved()
-    scores, quality = _checked(plan, driver, terminal)
+    scores, quality = check_models(plan, driver, terminal)
     if driver.survey:
         surveyed = evenly_spaced(len(plan.data), plan.options.survey_rows or len(plan.data))
         with clock("seeds"), terminal.progress("rows", len(surveyed)) as show:

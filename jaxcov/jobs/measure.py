@@ -18,6 +18,7 @@ from jaxcov.core.terminal import counted
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.coverage.passes import choose_execution
 from jaxcov.coverage.profile import Profile
+from jaxcov.coverage.tracker import CoverageResults
 from jaxcov.data.loading import Data
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
@@ -32,17 +33,12 @@ from jaxcov.store.checkpoint import Checkpoint
 from jaxcov.store.resuming import ResumeOptions, RunDirectory
 
 
-class Measurement(list[Coverage]):
+class Measurement(CoverageResults):
     """One result for each criterion, by position or by the criterion as typed."""
 
     accuracy: float | None  # if there are class labels
     passed: bool  # `min_coverage`, if it was given
     not_finite: list[int]  # rows that are left out, since the model gives a NaN or an infinity
-
-    def __getitem__(self, key: Any) -> Any:
-        return (
-            {each.criterion: each for each in self}[key] if isinstance(key, str) else super().__getitem__(key)
-        )
 
 
 def _carry_through(job: CoverageJob, directory: RunDirectory, record: Any, saved: Checkpoint | None) -> None:

@@ -15,7 +15,7 @@ from jaxcov.data.domains.grids import find_grid, is_on_grid, rounding_of
 Values = Float[np.ndarray, "rows values"]
 
 TOP_LEVEL = 255
-_DIMMEST = 32  # whole numbers that all stay below this are codes or counts, and no grey levels
+DIMMEST = 32  # whole numbers that all stay below this are codes or counts, and no grey levels
 _FEWEST_ON_USUAL = 8  # fewer distinct values may lie on the grid of a usual range by chance
 _USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0))
 
@@ -76,7 +76,7 @@ def image_statistics(sample: np.ndarray, shape: tuple[int, ...]) -> ImageStatist
     x, floating = sample.astype(float), sample.dtype.kind == "f"
     least, most = float(x.min()), float(x.max())
     whole = not floating or bool((x == x.round()).all())
-    if whole and least >= 0 and _DIMMEST <= most <= TOP_LEVEL:
+    if whole and least >= 0 and DIMMEST <= most <= TOP_LEVEL:
         return GREY_LEVELS
     lows, highs = robust.extent(x.reshape(-1, shape[-1]))
     usual = [(low, high) for low, high in _USUAL_RANGES if low <= lows.min() and highs.max() <= high]

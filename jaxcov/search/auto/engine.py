@@ -93,6 +93,7 @@ class AutoEngine(Engine):
     apart: bool = struct.field(pytree_node=False)  # a seed may fail once in each family, or else once in all
     thorough: bool = struct.field(pytree_node=False)  # all first attempts come before any second one
     makes_bytes: bool = struct.field(pytree_node=False)
+    failure_slots: int | None = struct.field(pytree_node=False, default=None)  # by default as suits a round
 
     @property
     def most_attempts(self) -> Int[np.ndarray, " families"]:
@@ -110,7 +111,7 @@ class AutoEngine(Engine):
     def _count_failure_slots(self, words: int) -> int:
         """Returns how many shrunk failures end a round."""
         slots = self.batch_size * self.shards
-        return max(min(_FAILURE_WORDS // words, 4 * slots), -(-slots // 2))
+        return self.failure_slots or max(min(_FAILURE_WORDS // words, 4 * slots), -(-slots // 2))
 
     def init(self, seeds: SeedRows, queue: SeedQueue, first_round: RoundState) -> EngineState:
         """Returns the state in which every slot is free."""

@@ -1,0 +1,1 @@
+"""The pure interface, which runs inside the caller's `jax.jit`, `jax.lax.scan` and `jax.vmap`."""
