@@ -16,7 +16,8 @@ batches, x_test, y_test = (x[:1500].reshape(30, 50, 64), y[:1500].reshape(30, 50
 
 network = nn.Sequential([nn.Dense(64), nn.relu, nn.Dense(32), nn.relu, nn.Dense(10)])
 model = jaxcov.load_model(network, x[:1], params=network.init(jax.random.key(0), x[:1]))
-tracker = jaxcov.CoverageTracker(model, ["nc:t=0.75", "tknc:k=1", "tknp"])
+# The profile holds each neuron's range before training, so NBC shows how many have left it.
+tracker = jaxcov.CoverageTracker(model, ["nc:t=0.75", "kmnc:k=100", "nbc"], profile=x[:1500])
 optimiser = optax.adam(3e-3)
 
 
@@ -39,11 +40,8 @@ def train_epoch(model: jaxcov.Model, moments: Any, batches: Any) -> Any:
 moments = optimiser.init(model)
 for epoch in range(1, 11):
     (model, moments, coverage), novel = train_epoch(model, moments, batches)
-    nc, tknc, patterns = tracker.results(coverage)
-    print(
-        f"epoch {epoch:2}: NC {nc.value:.1%}, TKNC {tknc.value:.1%}, "
-        f"{patterns.covered} patterns, {novel.sum()} novel inputs"
-    )
+    shares = ", ".join(f"{each.criterion} {each.value:.1%}" for each in tracker.results(coverage))
+    print(f"epoch {epoch:2}: {shares}, {novel.sum()} novel inputs")
 
 # The trained pytree is a model like any other.
 measured = jaxcov.measure(model, x_test, "nc:t=0.75", labels=y_test)

@@ -33,6 +33,7 @@ from jaxcov.planning.gates import CoverageGate, FailureGate
 from jaxcov.planning.plan import make_plan
 from jaxcov.planning.profiling import open_profile
 from jaxcov.planning.resume_options import ResumeOptions
+from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.search.auto.driver import AutoDriver
 from jaxcov.search.driver import Driver, Findings, Round
 from jaxcov.search.fuzz.driver import FuzzDriver
@@ -235,8 +236,9 @@ class _AutoSteps(SearchEngine):
         return (state.shared.table.stage >= 2 * len(state.shared.round.evaluations)).sum()
 
 
+@accepts_plugins
 def make_engine(
-    method: str,
+    method: Any,
     models: Sequence[Spec] | Spec,
     seeds: Data,
     labels: ArrayLike | None = None,
@@ -250,7 +252,7 @@ def make_engine(
     Its step is the one that `generate` drives. It loads and checks its arguments as `generate` does.
 
     Args:
-        method: Any that `generate` takes, such as `"bim"`, `"deephunter"` or `"auto"`.
+        method: Any that `generate` takes, such as `"bim"`, `"deephunter"`, `"auto"` or your own.
         models: One model or several.
         seeds: The data to start from. All of it goes into the state.
         labels: The right answers, if `seeds` does not hold them.

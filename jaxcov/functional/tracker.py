@@ -34,6 +34,7 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec, load_model, open_model
 from jaxcov.planning import inputs
 from jaxcov.planning.profiling import ProfileOptions, bound_criteria, fitted, make_profile, open_profile
+from jaxcov.plugins.naming import accepts_plugins, blaming_plugins
 
 
 class TrackerState(NamedTuple):
@@ -176,7 +177,7 @@ class CoverageTracker:
 
     Args:
         model: A `Model`, or anything that `load_model` takes.
-        criteria: One criterion or a list of them, as `measure` takes them.
+        criteria: One criterion or a list of them, by name or as objects, as `measure` takes them.
         profile: The training data, a `Profile` or its file, for criteria that need one.
         example: Some typical inputs, in any form that `measure` takes. They also fix open sizes.
         capacity: For criteria whose state grows, such as `tknp` and `cluster`: the most that their count
@@ -193,6 +194,7 @@ class CoverageTracker:
         (True, 52)
     """
 
+    @accepts_plugins
     def __init__(
         self,
         model: Spec,
@@ -281,7 +283,8 @@ class CoverageTracker:
             raise InputError(
                 f"valid takes {len(rows):,} booleans, one a row, got {flags.dtype} {flags.shape}"
             )
-        return _update(meter, state, rows, fixed, flags, storage)
+        with blaming_plugins():
+            return _update(meter, state, rows, fixed, flags, storage)
 
     def merge(self, state: TrackerState, other: TrackerState) -> TrackerState:
         """Returns the state of two suites together. It can be traced, unless a criterion's state grows.

@@ -103,3 +103,14 @@ def test_a_fuzzer_stops_when_it_is_full_and_loses_nothing():
 def test_settings_that_it_cannot_keep_are_refused(settings):
     with pytest.raises(jaxcov.InputError, match=next(iter(settings))):
         make("bim", **settings)
+
+
+@pytest.mark.integration
+def test_a_mutation_of_the_callers_own():
+    @jaxcov.as_mutation
+    def upturn(key, x):
+        return x[::-1]
+
+    engine = make("deephunter", mutations=[upturn])
+    assert_real(findings := engine.findings(engine.run(engine.init(jax.random.key(0)))))
+    np.testing.assert_array_equal(findings["x"], SEEDS[findings["seed_row"], ::-1])

@@ -210,3 +210,13 @@ def test_the_current_weights_count_and_no_gradient_flows():
     jax.tree.map(np.testing.assert_allclose, slopes, jax.grad(lambda model: model(x).sum())(negated))
     with pytest.raises(jaxcov.InputError, match="layers of the tracker's"):
         tracker.update(state, x, model=echo_model(5))
+
+
+def test_a_criterion_of_the_callers_own():
+    @jaxcov.as_criterion
+    def negative(values):
+        return values < 0
+
+    x = np.float32([[-1, 0, 0], [0, 0, -1]])
+    for criteria in (negative, [negative, "nc"]):
+        assert track(echo_model(3), x, criteria, layers="d0")["negative"][1:3] == (2, 3)
