@@ -10,7 +10,7 @@ from jaxcov import InputError, load_data
 from jaxcov.data import mapped
 from jaxcov.data.domains.inference import DomainOptions, infer_domain
 from jaxcov.data.labels import class_labels, target_values
-from jaxcov.data.tables import delimited as tables
+from jaxcov.data.tables import table as tables
 
 CLEAN = "width,label,mass\n0.5,1,1200\n-2.25,0,7\n3,2,1e-3\n"
 X, Y = [[0.5, 1200], [-2.25, 7], [3, 0.001]], [1, 0, 2]
@@ -77,7 +77,7 @@ def each_line(form):
 )
 @pytest.mark.parametrize("block", [1, 100])
 def test_tables_as_people_save_them(table, monkeypatch, text, block):
-    monkeypatch.setattr(tables, "_BLOCK_CELLS", block)
+    monkeypatch.setattr(tables, "BLOCK_CELLS", block)
     assert read(table(text)) == (X, Y)
     assert load_data(table(text, "DATA.TSV.gz")).features == ("width", "mass")
 
@@ -195,7 +195,7 @@ def test_other_whole_numbers_are_no_pixels(table):
 
 def test_a_long_table_is_exact_and_mapped(tmp_path, monkeypatch):
     monkeypatch.setattr(mapped, "SMALL_BYTES", 1000)
-    monkeypatch.setattr(tables, "_BLOCK_CELLS", 600)
+    monkeypatch.setattr(tables, "BLOCK_CELLS", 600)
     x = np.random.default_rng(0).normal(size=(2000, 4)) * [1, 1e-9, 1e12, 1]
     x[:500] = x[:500].round()
     frame = pd.DataFrame(x).assign(target=np.arange(2000) % 3)

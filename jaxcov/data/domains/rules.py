@@ -11,7 +11,8 @@ from jaxtyping import Bool, Float
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import reading
 from jaxcov.data.readers.arrays import open_npz
-from jaxcov.data.readers.text import PROSE, read_table
+from jaxcov.data.tables.columns import PROSE
+from jaxcov.data.tables.formats import read_keyed_rows
 from jaxcov.data.tables.numerals import Notation, is_number
 
 # For each rule: may the feature grow, may it shrink?
@@ -86,7 +87,7 @@ def _read_row(row: dict[str, str], notation: Notation) -> tuple[tuple[Any, ...],
 def _read_csv(path: Path) -> FeatureRules:
     names: list[str] = []
     fields, listed = [], []
-    table, notation = read_table(path, "rule"), Notation()
+    table, notation = read_keyed_rows(path, "rule"), Notation()
     notation.learn(row.get(name, "") for row in table.values() for name in _NUMBERS)
     for line, row in table.items():
         # A column that is not prose could be a misspelt rule, which must not be dropped in silence.
@@ -101,8 +102,6 @@ def _read_csv(path: Path) -> FeatureRules:
         fields.append(own)
         listed.append(values)
         names.append(row.get("feature") or f"feature {len(names)}")
-    if not names:
-        raise InputError("it has a header but no rules")
     width = max(map(len, listed))
     levels = np.array([values + [math.nan] * (width - len(values)) for values in listed])
     groups = tuple(row.get("group", "").casefold() for row in table.values())

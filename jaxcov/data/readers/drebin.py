@@ -11,7 +11,8 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.readers.folders import entries
-from jaxcov.data.readers.text import read_lines, read_table
+from jaxcov.data.readers.text import read_lines
+from jaxcov.data.tables.formats import read_keyed_rows
 
 # Adding a line to an app's manifest leaves its code, and so what it does, as it was.
 MANIFEST_FAMILIES = frozenset({"activity", "feature", "intent", "permission", "provider", "service_receiver"})
@@ -52,7 +53,7 @@ def _labels(folder: Path, apps: list[Path]) -> np.ndarray | None:
     if path is None:
         return None
     with reading(path, "a table of malware"):
-        malware = {row["sha256"].lower() for row in read_table(path, "sha256").values()}
+        malware = {row["sha256"].lower() for row in read_keyed_rows(path, "sha256").values()}
     return np.array([MALWARE if malware & {app.name.lower(), app.stem.lower()} else BENIGN for app in apps])
 
 

@@ -84,14 +84,16 @@ def split_files(folder: Path, accepts: Accepts) -> dict[str, list[Path]]:
     return found
 
 
-def choose_split(folder: Path, names: Collection[str], split: str | None, training: bool) -> str:
-    """The name that --split says, exactly or by its role, as `testing` for test."""
+def choose_split(
+    folder: Path | str, names: Collection[str], split: str | None, training: bool, part: str = "split"
+) -> str:
+    """Returns the name that --split says, exactly or by its role, as `testing` for test."""
     roles = [_role(split)] if split else ["train"] if training else ["test", "val", "dev"]
     choices = [[name for name in names if name.lower() == (split or "").lower()]]
     choices += [[name for name in names if role and _role(name) == role] for role in roles]
     fitting = next(filter(None, choices), [] if split else list(names))
     if len(fitting) != 1:
-        asked = f"has no split {split!r}" if split and not fitting else "holds several splits"
+        asked = f"has no {part} {split!r}" if split and not fitting else f"holds several {part}s"
         raise InputError(f"{folder} {asked}; choose one of {', '.join(names)} with --split")
     return fitting[0]
 

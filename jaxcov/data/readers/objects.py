@@ -18,12 +18,10 @@ from jaxcov.data.readers.images import fit_images
 from jaxcov.data.readers.keys import named_labels, unnamed_labels
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.several import arrange_inputs
-from jaxcov.data.tables.cells import SAMPLE_ROWS, Cells, is_wordy
-from jaxcov.data.tables.columns import choose_columns, find_column
-from jaxcov.data.tables.footers import check_last_values, check_last_words
-from jaxcov.data.tables.numerals import is_number
-from jaxcov.data.tables.pixels import shaped
-from jaxcov.data.tokens.corpus import Texts, from_cells, is_text
+from jaxcov.data.tables.numerals import is_wordy
+from jaxcov.data.tables.numeric import read_numbers
+from jaxcov.data.tables.table import Table, categories_of
+from jaxcov.data.tokens.corpus import Texts, is_text, read_texts
 from jaxcov.data.tokens.padding import NO_FILL, padded, stated_padding
 
 Rows = TypeVar("Rows", Dataset, Texts)
@@ -120,22 +118,11 @@ def _texts(value: Any) -> list[str] | None:
     return [text or "" for text in texts]
 
 
-def _categories(value: Any) -> tuple[str, ...] | None:
-    """Returns the categories of a pandas column in their own order, unless they are just rising numbers."""
-    if hasattr(value, "iloc") and value.shape[1:] == (1,):
-        value = value.iloc[:, 0]
-    if (categories := getattr(getattr(value, "dtype", None), "categories", None)) is None:
-        return None
-    names = tuple(str(category).strip() for category in categories)
-    if all(map(is_number, names)) and list(categories) == sorted(categories):
-        return None
-    return names
-
-
 def as_labels(value: Any, task: str | None = None) -> Labels:
     """Reads the labels that a caller holds. A pandas category keeps the order of its classes."""
     y = _label_array(value, task)
-    if (classes := _categories(value)) is None:
+    column = value.iloc[:, 0] if hasattr(value, "iloc") and value.shape[1:] == (1,) else value
+    if (classes := categories_of(column)) is None:
         return Labels(y)
     return Labels(np.array([str(label) for label in y.ravel()], object), classes)
 
@@ -180,43 +167,12 @@ def _is_pair(value: Any) -> bool:
     return len(x) > 1 and (len(y) == 1 or (len(y) == 2 and isinstance(value, tuple)))
 
 
-def _cells(frame: Any, header: list[str]) -> Cells:
-    values = frame.astype(object).where(frame.notna(), "").to_numpy()
-    return Cells(header, [[str(cell).strip() for cell in row] for row in values], None)
-
-
 def _from_frame(frame: Any, options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
     """A pandas frame is read as its CSV file would be."""
-    frame = frame.iloc[: -options.footer] if options.footer else frame
-    if frame.empty:
-        raise InputError(f"the inputs must be one or more rows of values, got shape {frame.shape}")
-    header = [str(name).strip() for name in frame.columns]
-    cells = [list(map(str, column)) for column in frame.head(SAMPLE_ROWS).to_numpy(object).T]
     try:
-        if is_text(_cells(frame.head(SAMPLE_ROWS), header), options, wanted):
-            texts = from_cells(_cells(frame, header), options, wanted.task)
-            if texts.y is None:
-                return texts
-            label = find_column("label_column", texts.options.label_column or "", header)
-            return texts._replace(classes=_categories(frame.iloc[:, label]))
-        columns = choose_columns(header, cells, options, wanted)
-        inputs = frame.iloc[:, columns.inputs]
-        if times := [name for name, dtype in inputs.dtypes.items() if dtype.kind in "mM"]:
-            raise InputError(f"the inputs must be numbers, but the column {times[0]!r} holds times")
-        narrow = all(dtype == np.float32 for dtype in inputs.dtypes)
-        try:
-            x = inputs.to_numpy(np.float32 if narrow else float, na_value=np.nan)
-        except (TypeError, ValueError):
-            x = _stacked(inputs.to_numpy(object), "inputs", "buif")
-        data = Dataset(x, None, columns.features, options=columns.options, guessed_column=columns.guessed)
-        if columns.label is not None:
-            data = with_labels(data, as_labels(frame.iloc[:, columns.label]))
-        if options.footer is None:
-            for words in (frame.index, () if columns.label is None else frame.iloc[:, columns.label]):
-                if getattr(words, "dtype", np.dtype(int)).kind == "O":
-                    check_last_words(list(map(str, words)), "row {}".format, first=False)
-            check_last_values(x, "row {}".format)
-        return shaped(data, options, wanted.shape)
+        table = Table.of_frame(frame, options)
+        holds_text = is_text(table.head, options, wanted)
+        return read_texts(table, wanted.task) if holds_text else read_numbers(table, wanted)
     except InputError as error:
         raise InputError(f"the frame: {error}") from None
 

@@ -1,6 +1,5 @@
 """Picks the reader for a file, a folder or a name."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -20,22 +19,22 @@ from jaxcov.data.readers.sound import is_sound, read_sounds
 from jaxcov.data.readers.text import read_lines, some
 from jaxcov.data.readers.transcripts import lists_sounds, read_sound_folder, read_sound_table
 from jaxcov.data.settings import DataOptions, usual_split
-from jaxcov.data.tables.cells import read_cells
-from jaxcov.data.tables.delimited import is_table, read_csv
-from jaxcov.data.tokens.corpus import NAMES, Texts, is_text, read_texts
+from jaxcov.data.tables.formats import is_table, open_table
+from jaxcov.data.tables.numeric import read_numbers
+from jaxcov.data.tokens.corpus import Texts, is_text, read_texts
 
 _BY_NAME = "named:"
 
 
-def _read_table(path: Path, options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
-    head = None
-    with contextlib.suppress(InputError), reading(path, "a table"):  # its reader will name the fault
-        head = read_cells(path, options, NAMES, whole=False)
-    if head and head.rows and lists_sounds(head, wanted.rate(options)) and not options.text_column:
-        return read_sound_table(path, options, wanted)
-    if options.text_column or (head and head.rows and is_text(head, options, wanted)):
-        return read_texts(path, options, wanted.task)
-    return read_csv(path, options, wanted)
+def _read_table(path: Path, options: DataOptions, training: bool, wanted: InputSpec) -> Dataset | Texts:
+    with reading(path, "a table"):
+        of_numbers = wanted.tokens == 0 and not wanted.rate(options)
+        table = open_table(path, options, of_numbers=of_numbers, training=training)
+        if options.text_column or not lists_sounds(table.head, wanted.rate(options)):
+            holds_text = is_text(table.head, options, wanted)
+            data = read_texts(table, wanted.task) if holds_text else read_numbers(table, wanted)
+            return data.noting(split=table.sheet and (options.split or table.sheet))
+    return read_sound_table(path, options, wanted)
 
 
 def _read_folder(folder: Path, options: DataOptions, training: bool, wanted: InputSpec) -> Dataset | Texts:
@@ -61,7 +60,9 @@ def _read_folder(folder: Path, options: DataOptions, training: bool, wanted: Inp
             raise InputError(
                 f"{folder} holds {some([path.name for path in files[split]])}; give one as --data"
             )
-        return _read_table(files[split][0], options, wanted).noting(split=options.split or split)
+        return _read_table(
+            files[split][0], dataclasses.replace(options, split=None), training, wanted
+        ).noting(split=options.split or split)
     if sound:
         return read_sound_folder(folder, options, training, wanted)
     if holds_apps(folder):
@@ -82,7 +83,7 @@ def _read_file(path: Path, options: DataOptions, training: bool, wanted: InputSp
     if path.suffix.lower() == ".npy":
         return read_npy(path)
     if is_table(path.name):
-        return _read_table(path, options, wanted)
+        return _read_table(path, options, training, wanted)
     if is_idx(path):
         return read_idx(path, options)
     if is_image(path.name):
@@ -90,8 +91,8 @@ def _read_file(path: Path, options: DataOptions, training: bool, wanted: InputSp
     if is_sound(path.name):
         return read_sounds([str(path)], options, wanted)
     raise InputError(
-        f"cannot read data from {path}; give an .npz, .npy, .csv, .tsv, .txt, .wav or IDX file, "
-        "or a folder of images, of sounds or of feature lists"
+        f"cannot read data from {path}; give an .npz, .npy, .csv, .tsv, .txt, .parquet, .xlsx, .wav or IDX "
+        "file, or a folder of images, of sounds or of feature lists"
     )
 
 

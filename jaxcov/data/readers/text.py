@@ -3,7 +3,6 @@
 import csv
 import gzip
 import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -12,8 +11,6 @@ from jaxcov.core.errors import InputError
 
 MAX_BYTES = 2**28
 SEPARATORS = "\t;|,"  # the comma last, since it may be a decimal mark
-
-PROSE = re.compile("(note|remark|comment|description)s?", re.IGNORECASE)  # names of columns for people
 
 Record = tuple[int, list[str]]  # a line's number and its cells
 
@@ -29,9 +26,13 @@ def open_bytes(path: Path) -> IO[bytes] | Any:
     return gzip.open(path) if is_packed(path) else path.open("rb")
 
 
+def open_text(path: Path) -> IO[str]:
+    return io.TextIOWrapper(open_bytes(path), _ENCODING)
+
+
 def stream_lines(path: Path) -> Iterator[str]:
-    """Of a file of any size, which may be packed."""
-    with io.TextIOWrapper(open_bytes(path), _ENCODING) as file:
+    """Yields the lines of a file of any size, which may be compressed."""
+    with open_text(path) as file:
         while line := file.readline(_MAX_LINE):
             if len(line) == _MAX_LINE:
                 raise InputError(f"a line is longer than {_MAX_LINE >> 20} MiB")
@@ -62,45 +63,6 @@ def records(
             start = first + reader.line_num
     except csv.Error as error:
         raise InputError(f"line {start}: {error}; is a quotation mark left open?") from None
-
-
-def check_header(names: Sequence[str]) -> None:
-    seen = set()
-    for name in filter(None, names):
-        if name in seen:
-            raise InputError(f"the column {name!r} stands twice")
-        seen.add(name)
-
-
-def check_no_surplus(line: int, cells: Sequence[str], width: int, than: str = "the header") -> None:
-    if any(map(str.strip, cells[width:])):
-        raise InputError(
-            f"line {line} has more cells than {than} ({len(cells)} for {width}); "
-            "quote any value that holds a comma"
-        )
-
-
-def read_table(path: Path, key: str) -> dict[int, dict[str, str]]:
-    """Rows by line number, below the first line that has the column `key`. Column names are lower-cased."""
-    text = read_text(path)
-    readings = [rows for separator in SEPARATORS if (rows := _below_header(text, separator, key))]
-    if not readings:
-        raise InputError(f"no line is a header with a column named {key!r}")
-    (_, header), *rows = max(reversed(readings), key=lambda rows: len(rows[0][1]))
-    header = [name.lower() for name in header]
-    check_header(header)
-    table = {}
-    for number, cells in rows:
-        check_no_surplus(number, cells, len(header))
-        if [cell.lower() for cell in cells] != header:
-            table[number] = dict(zip(header, cells + [""] * len(header), strict=False))
-    return table
-
-
-def _below_header(text: str, separator: str, key: str) -> list[Record]:
-    rows = [(line, [cell.strip() for cell in cells]) for line, cells in records(io.StringIO(text), separator)]
-    headers = (index for index, (_, cells) in enumerate(rows) if key in map(str.lower, cells))
-    return rows[next(headers, len(rows)) :]
 
 
 def some(names: Sequence[str]) -> str:

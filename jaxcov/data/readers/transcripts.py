@@ -14,9 +14,10 @@ from jaxcov.data.readers.folders import entries, media_files, split_folder, with
 from jaxcov.data.readers.sound import holds_sound, is_sound, read_sounds
 from jaxcov.data.readers.text import some
 from jaxcov.data.settings import NO_COLUMN, DataOptions
-from jaxcov.data.tables.cells import Cells, read_cells
 from jaxcov.data.tables.columns import LABEL, find_column, one_column
+from jaxcov.data.tables.formats import open_table
 from jaxcov.data.tables.numerals import is_number
+from jaxcov.data.tables.table import Cells
 
 _TABLE = re.compile(r"(?i)(transcripts?|transcriptions?|metadata|labels)\.(csv|tsv|txt)")
 _FILE = re.compile(r"(?i)(wav|audio)?[-_ ]?(file|path|file[-_ ]?(name|path))|wav|audio")
@@ -36,7 +37,7 @@ def lists_sounds(table: Cells, rate: int | None) -> bool:
 def _listed(path: Path, options: DataOptions, known: dict[str, str]) -> tuple[list[str], list[str] | None]:
     """Each row's file and label. A file is named by its path from the table's folder, or as in `known`."""
     with reading(path, "a table of transcripts"):
-        table = read_cells(path, options, _NAMES)
+        table = open_table(path, options, names=_NAMES).read_cells()
         names, given = table.names, options.label_column
         if (file := _file_column(table)) is None:
             file = next((column for column, name in enumerate(names) if _FILE.fullmatch(name)), 0)
@@ -46,7 +47,7 @@ def _listed(path: Path, options: DataOptions, known: dict[str, str]) -> tuple[li
             said = [find_column("label_column", given, names)] if given and given.lower() != NO_COLUMN else []
         label = one_column("label_column", "labels", names, said)
         paths: dict[str, int] = {}
-        for line, cells in zip(table.lines or (), table.rows, strict=True):
+        for line, cells in zip(table.lines or range(1, len(table.rows) + 1), table.rows, strict=True):
             name = cells[file].replace("\\", "/")
             found = path.parent / name
             found = found if found.is_file() else Path(known.get(name.casefold(), found))

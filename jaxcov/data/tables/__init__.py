@@ -1,1 +1,1 @@
-"""Delimited text files: finding the table, its columns and its numbers."""
+"""Tables from CSV, Excel and Parquet files and from frames: their header, columns and numbers."""

@@ -10,13 +10,23 @@ import numpy as np
 from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import feature_key
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.readers.text import PROSE, some
+from jaxcov.data.readers.text import some
 from jaxcov.data.settings import NO_COLUMN, DataOptions, listed
-from jaxcov.data.tables.numerals import MISSING, Notation, is_number
+from jaxcov.data.tables.numerals import MISSING, Notation, is_number, is_wordy
 
 MNIST_PIXELS = 784
 
 LABEL = re.compile(r"labels?|class(es)?|targets?|(class|label)[-_ ]?(id|label)", re.IGNORECASE)
+TEXT = re.compile(
+    r"(\w+[-_])?(text|sentence|review|tweet|smiles)s?|content|message|noisy|source|src|input|sequence",
+    re.IGNORECASE,
+)
+TARGET = re.compile(
+    rf"{LABEL.pattern}|y|sentiment|polarity|category|clean|correct(ed)?|output|tgt", re.IGNORECASE
+)
+KNOWN_NAME = re.compile(f"{TEXT.pattern}|{TARGET.pattern}", re.IGNORECASE)
+PROSE = re.compile("(note|remark|comment|description)s?", re.IGNORECASE)  # names of columns for people
+
 _CONFIRMING_ROWS = 50
 _UNNAMED = re.compile(r"(Unnamed: \d+(\.\d+)?)?")  # pandas' index, as saved and as saved again
 _IDENTIFIER = re.compile(
@@ -32,9 +42,17 @@ class Columns(NamedTuple):
     guessed: str | None  # the column of labels, if neither its name nor the user says that it is one
 
 
-def has_known_name(name: str, options: DataOptions) -> bool:
-    given = (options.label_column or "y").lower()
-    return name.lower() in ("y", "id", "index", given) or bool(LABEL.fullmatch(name))
+def is_label_name(name: str, given: str | None) -> bool:
+    """Returns whether a name is one that labels or row numbers have, beside columns that are numbered."""
+    return name.lower() in ("y", "id", "index", (given or "y").lower()) or bool(LABEL.fullmatch(name))
+
+
+def is_varied(cells: Sequence[str]) -> bool:
+    return len(set(cells)) > len(cells) / 2
+
+
+def mostly_words(cells: Sequence[str]) -> bool:
+    return sum(map(is_wordy, cells)) > len(cells) / 2
 
 
 def find_column(flag: str, spec: str, names: Sequence[str]) -> int:

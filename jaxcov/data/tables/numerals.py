@@ -4,6 +4,9 @@ import contextlib
 import math
 import re
 from collections.abc import Iterable, Sequence
+from decimal import Decimal
+from numbers import Real
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
@@ -42,6 +45,14 @@ def is_number(cell: str) -> bool:
     return bool(cell.strip()) and (cell.isdecimal() or bool(_readings(cell)))
 
 
+def is_wordy(cell: str) -> bool:
+    """Returns whether a cell has letters, and at most half of its words are numbers."""
+    words = cell[:200].split()
+    return (
+        any(map(str.isalpha, cell)) and sum(map(is_number, words)) <= len(words) / 2 and not is_number(cell)
+    )
+
+
 class Notation:
     """Reads the numbers of one file. A cell such as 0,5 shows the decimal mark, which then settles 1,234.
 
@@ -60,7 +71,12 @@ class Notation:
             if len(readings := _readings(cell)) == 1:
                 self._shown |= readings.keys()
 
-    def number(self, cell: str) -> float:
+    def number(self, cell: Any) -> float:
+        """Returns the value of a cell, which in a sheet or a frame may be a number already."""
+        if isinstance(cell, Real | Decimal | np.bool_):
+            return float(cell)
+        if not isinstance(cell, str):
+            raise InputError(f"a value of type {type(cell).__name__} is not a number")
         readings = _readings(cell)
         if not readings:
             raise InputError(f"{cell.strip()[:60]!r} is not a number")
@@ -73,8 +89,8 @@ class Notation:
             f"or {max(readings.values(), key=abs):g}"
         )
 
-    def numbers(self, cells: Sequence[str]) -> Float[np.ndarray, " cells"]:
-        """`number` for many cells, and far faster where they are plain."""
+    def _plain_numbers(self, cells: Sequence[str]) -> Float[np.ndarray, " cells"] | None:
+        """Returns the values of cells that Python can read as they are, or with a point for their comma."""
         text = "\0".join(cells)
         marks = {mark for mark in _PATTERNS if mark in text}
         usual = not self._shown and marks == {self._usual}
@@ -88,6 +104,15 @@ class Notation:
                     numbers = np.fromiter(map(float, values), float, len(cells))
                     self._shown |= marks
                     return numbers
-        self.learn(cells)
-        known = {cell: self.number(cell) for cell in set(cells)}
-        return np.fromiter(map(known.__getitem__, cells), float, len(cells))
+        return None
+
+    def numbers(self, cells: Sequence[Any]) -> Float[np.ndarray, " cells"]:
+        """Returns `number` of each cell, and is far faster where they are plain."""
+        with contextlib.suppress(TypeError):  # not all are text
+            if (numbers := self._plain_numbers(cells)) is not None:
+                return numbers
+        self.learn(texts := {cell for cell in cells if isinstance(cell, str)})
+        known = {text: self.number(text) for text in texts}
+        return np.array(
+            [known[cell] if isinstance(cell, str) else self.number(cell) for cell in cells], float
+        )

@@ -1,27 +1,27 @@
 """Texts as they are read, before they are tokens: from lines, or from a column of a table."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.files import reading
 from jaxcov.core.task import find_task
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.readers.text import PROSE
 from jaxcov.data.settings import NO_COLUMN, DataOptions, listed
-from jaxcov.data.tables.cells import SAMPLE_ROWS, Cells, is_wordy, read_cells
-from jaxcov.data.tables.columns import LABEL, find_column, identifies, one_column
-
-_TEXT = re.compile(
-    r"(?i)(\w+[-_])?(text|sentence|review|tweet|smiles)s?|content|message|noisy|source|src|input|sequence"
+from jaxcov.data.tables.columns import (
+    PROSE,
+    TARGET,
+    TEXT,
+    find_column,
+    identifies,
+    is_varied,
+    mostly_words,
+    one_column,
 )
-_TARGET = re.compile(rf"(?i){LABEL.pattern}|y|sentiment|polarity|category|clean|correct(ed)?|output|tgt")
-NAMES = re.compile(f"{_TEXT.pattern}|{_TARGET.pattern.removeprefix('(?i)')}")
+from jaxcov.data.tables.numerals import is_wordy
+from jaxcov.data.tables.table import SAMPLE_ROWS, Cells, Table, categories_of
 
 _NARROW = 4  # columns of a table that is taken for text with no model to go by
 
@@ -43,17 +43,11 @@ class Texts(NamedTuple):
         return f"row {row}{line} of {self.source or 'the texts'}"
 
 
-def _varied(cells: Sequence[str]) -> bool:
-    return len(set(cells)) > len(cells) / 2
-
-
 def is_prose(cells: Sequence[str]) -> bool:
     """Sentences, as against the names of classes."""
-    return _varied(cells) and sum(len(cell.split()) > 2 and is_wordy(cell) for cell in cells) > len(cells) / 2
-
-
-def _wordy(cells: Sequence[str]) -> bool:
-    return sum(map(is_wordy, cells)) > len(cells) / 2
+    return (
+        is_varied(cells) and sum(len(cell.split()) > 2 and is_wordy(cell) for cell in cells) > len(cells) / 2
+    )
 
 
 def _sample(table: Cells) -> list[list[str]]:
@@ -65,8 +59,8 @@ def is_text(table: Cells, options: DataOptions, wanted: InputSpec) -> bool:
     if options.text_column or wanted.tokens == 0:
         return bool(options.text_column)
     columns = _sample(table)
-    wordy = [(name, cells) for name, cells in zip(table.names, columns, strict=True) if _wordy(cells)]
-    named = any(_TEXT.fullmatch(name) and _varied(cells) for name, cells in wordy)
+    wordy = [(name, cells) for name, cells in zip(table.names, columns, strict=True) if mostly_words(cells)]
+    named = any(TEXT.fullmatch(name) and is_varied(cells) for name, cells in wordy)
     asked = options.tokens or options.vocabulary_size or wanted.meaning.reads_text
     if asked or wanted.tokens or wanted.vocabulary:
         return named or any(is_prose(cells) or len(columns) - len(wordy) < 3 for _, cells in wordy)
@@ -85,14 +79,14 @@ def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, 
     free = [c for c, cells in enumerate(columns) if c not in {text, label, *ignored} and any(cells)]
     free = [c for c in free if (names[c] or not table.header) and not identifies(names[c], columns[c])]
     if text is None:
-        wordy = [c for c in free if _wordy(columns[c]) and not _TARGET.fullmatch(names[c])]
-        prose, varied = ([c for c in wordy if fits(columns[c])] for fits in (is_prose, _varied))
+        wordy = [c for c in free if mostly_words(columns[c]) and not TARGET.fullmatch(names[c])]
+        prose, varied = ([c for c in wordy if fits(columns[c])] for fits in (is_prose, is_varied))
         paired = (
             len(free) == len(wordy) == 2
             and label is None
             and (find_task(task).has_end or (task is None and prose == wordy))
         )
-        named = [c for c in free if _TEXT.fullmatch(names[c])]
+        named = [c for c in free if TEXT.fullmatch(names[c])]
         text = one_column("text_column", "text", names, named, wordy[:paired], prose, varied, wordy)
     if text is None:
         raise InputError("it has no column of text; name one with --text_column")
@@ -103,24 +97,22 @@ def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, 
         and not options.label_file
     ):
         others = [c for c in free if c != text and not PROSE.fullmatch(names[c])]
-        codes = [c for c in others if _wordy(columns[c]) and len(set(columns[c])) == len(columns[c])]
+        codes = [c for c in others if mostly_words(columns[c]) and len(set(columns[c])) == len(columns[c])]
         likely = codes if find_task(task).has_end else [c for c in others if c not in codes]
-        named = [c for c in others if _TARGET.fullmatch(names[c])]
+        named = [c for c in others if TARGET.fullmatch(names[c])]
         label = one_column("label_column", "labels", names, named, likely, others)
     return text, label
 
 
-def from_cells(table: Cells, options: DataOptions, task: str | None) -> Texts:
-    text, label = _choose(table, options, task)
-    y = None if label is None else np.array([cells[label] for cells in table.rows], object)
+def read_texts(table: Table, task: str | None) -> Texts:
+    """Returns a table's column of texts, and its labels as they are written."""
+    options, cells = table.options, table.read_cells()
+    text, label = _choose(cells, options, task)
+    y = None if label is None else np.array([row[label] for row in cells.rows], object)
+    classes = None if label is None or table.frame is None else categories_of(table.frame.iloc[:, label])
     used = options.only("text_column", "label_column", "ignore_columns", "header", "decimal")
-    if len(names := table.names) > 1:
+    if len(names := cells.names) > 1:
         labels = None if label is None else names[label] or label
         inferred: dict[str, Any] = {"text_column": names[text] or text, "label_column": labels}
         used = DataOptions(**inferred | used.given())
-    return Texts([cells[text] for cells in table.rows], y, used, table.lines)
-
-
-def read_texts(path: Path, options: DataOptions, task: str | None) -> Texts:
-    with reading(path, "text"):
-        return from_cells(read_cells(path, options, NAMES), options, task)
+    return Texts([row[text] for row in cells.rows], y, used, cells.lines, classes=classes)
