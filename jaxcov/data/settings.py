@@ -84,7 +84,9 @@ def _parse_padding(value: Any) -> float | str:
 @dataclass(frozen=True)
 class DataOptions(Options):
     split: str | None = option(
-        TEXT, None, "The part of an .npz, a folder or a named set. By default test, or train for training."
+        TEXT,
+        None,
+        "The part of an .npz, a folder, a workbook or a named set. By default test, or train for training.",
     )
     rows: str | None = option(
         Kind("START:STOP, such as 0:2000", _parse_rows, "str | slice | range | Sequence[int]"),

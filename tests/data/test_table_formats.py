@@ -140,7 +140,7 @@ def test_a_sheet_may_have_titles_margins_and_numbers_as_text(workbook):
 
 def test_one_of_several_sheets_is_chosen_by_name(workbook):
     first, second = [["a", "y"], [1, 0]], [["a", "y"], [2, 1]]
-    with pytest.raises(InputError, match="several sheets; choose one of May, June with --split"):
+    with pytest.raises(InputError, match="several sheets; choose one of May, June with split="):
         load_data(path := workbook(May=first, June=second))
     assert read(path, split="june").x.tolist() == [[2]]
     path = workbook(train=first, test=second)

@@ -70,6 +70,7 @@ def find_separator(
     """
 
     lines = list(map(str.lstrip, head)) if may_be_plain else head  # an indent is no column
+    lines = [line for line in lines if not line.startswith("# ")] or lines
 
     def fitness(separator: str) -> tuple[float, ...]:
         try:
@@ -128,8 +129,9 @@ class _HeaderSearch:
         """Counts the cells of a row that are usual names of columns, or that the user gave as such."""
         cells, given = self._rows[index], (self._options.text_column, self._options.label_column)
         if any(map(_is_number, cells)):  # numbered columns beside the labels, or a row with a short text
-            is_text = self._texts and len(cells) == 2 and len(self._rows) > _TITLE_ROWS
-            return 0 if is_text else sum(is_label_name(word, given[1]) for word in self._lone_words(index))
+            is_pair = len(cells) == 2 and len(self._rows) > _TITLE_ROWS
+            words = set(self._lone_words(index)) - {cells[c] for c in self._texts if is_pair and c < 2}
+            return sum(is_label_name(word, given[1]) for word in words)
         names = {name.casefold() for name in given if name}
         return sum(bool(self._names.fullmatch(w)) or w.casefold() in names for w in self._lone_words(index))
 

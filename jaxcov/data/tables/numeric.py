@@ -23,7 +23,7 @@ from jaxcov.data.tables.table import Frame, Table, as_text, categories_of, check
 def _full_rows(table: Table) -> Iterator[Frame]:
     """Yields the table's blocks. A row that lacks a cell is refused, since any of them may be the one."""
     for block in table.blocks(of_numbers=True):
-        if table.frame is None and len(short := block[np.equal(block.iloc[:, -1].to_numpy(), None)]):
+        if table.frame is None and len(short := block.loc[[cell is None for cell in block.iloc[:, -1]]]):
             _check_first_cells(short.head(1))
             check_width(short.index[0], short.iloc[0].count(), table.layout)
         yield block

@@ -17,6 +17,7 @@ from jaxcov.data.readers.arrays import open_npz
 from jaxcov.data.readers.sound import FULL_SCALE, Sound, write_wav
 from jaxcov.data.readers.sources import read_source
 from jaxcov.data.settings import DataOptions
+from jaxcov.data.tables.formats import open_table
 from jaxcov.data.tokens.corpus import Texts, read_texts
 
 DATA, CLIPS = "data", "clips"
@@ -29,7 +30,9 @@ Random = np.random.Generator
 
 def molecules(source: Path, folder: Path, rng: Random, *, longest: int) -> None:
     """Writes the molecules whose SMILES are short enough, and holds a random tenth of them out."""
-    table = read_texts(source, DataOptions(text_column="smiles", label_column="exp"), REGRESSION)
+    options = DataOptions(text_column="smiles", label_column="exp")
+    with reading(source, "a table"):
+        table = read_texts(open_table(source, options), REGRESSION)
     assert table.y is not None
     rows = [row for row in zip(table.inputs, table.y, strict=True) if len(row[0]) <= longest]
     if len(rows) < 10:
