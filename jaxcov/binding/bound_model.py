@@ -47,7 +47,7 @@ from jaxcov.tasks.base import Task
 from jaxcov.tasks.decoding import Decoder
 from jaxcov.tasks.inference import decoder_of
 from jaxcov.tasks.tail import Tail
-from jaxcov.tasks.unmasked import unmasked_frames, without_padding, without_silence
+from jaxcov.tasks.unmasked import mask_padded_steps, mask_silent_steps, unmasked_frames
 
 
 @dataclass(frozen=True)
@@ -155,9 +155,9 @@ class BoundModel(PyTreeNode):
         if self.frames:
             silence = self.feed(0 * x, fixed) if fixed else self.feed(0 * x[:1])
             silent: Any = GraphModule(self.graph).apply({"params": self.params}, silence)
-            trace = without_silence(self.graph, self.frames, trace, silent)
+            trace = mask_silent_steps(self.graph, self.frames, trace, silent)
         elif self.padding is not None:
-            trace = without_padding(self.graph, trace, jnp.not_equal(x, self.padding), self.meaning)
+            trace = mask_padded_steps(self.graph, trace, jnp.not_equal(x, self.padding), self.meaning)
         return self.presented(trace)
 
     def presented(self, trace: Trace) -> Trace:

@@ -27,7 +27,10 @@ Score = tuple[float, int | None]  # covered, and total if there is one
 
 
 class Coverage(NamedTuple):
-    """`total` is None for a criterion without an upper bound, whose `value` is then `covered`."""
+    """The value of one criterion for a test suite.
+
+    `total` is None for a criterion without an upper bound, whose `value` is then `covered`.
+    """
 
     criterion: str  # as typed
     covered: float
@@ -42,17 +45,17 @@ class Coverage(NamedTuple):
 
 
 def setting(kind: Kind, default: Any, *, static: bool = False) -> Any:
-    """A field that `--criterion` sets. It is traced, unless it decides a shape and so is `static`."""
+    """Declares a field that `--criterion` sets. It is traced, unless it decides a shape and is `static`."""
     return struct.field(pytree_node=not static, default=default, metadata={"kind": kind})
 
 
 def derived(default: Any = None, *, static: bool = False) -> Any:
-    """A field that `bound` or `fit` sets."""
+    """Declares a field that `bound` or `fit` sets."""
     return struct.field(pytree_node=not static, default=default)
 
 
-def matching(pattern: str, names: Sequence[str], what: str) -> tuple[str, ...]:
-    """The layer of that name, or else those in whose name the regular expression is found."""
+def match_layers(pattern: str, names: Sequence[str], what: str) -> tuple[str, ...]:
+    """Returns the layer of that name, or else those in whose name the regular expression is found."""
     try:
         found = [pattern] if pattern in names else list(filter(re.compile(pattern).search, names))
     except re.error:
@@ -100,7 +103,7 @@ class Criterion(PyTreeNode, metaclass=abc.ABCMeta):
 
     @property
     def spans(self) -> dict[str, slice]:
-        """Where each layer's neurons lie in a reading."""
+        """The columns of the neuron values that belong to each layer."""
         ends = np.cumsum([width for _, width in self.widths]).tolist()
         return {name: slice(end - width, end) for (name, width), end in zip(self.widths, ends, strict=True)}
 
@@ -111,12 +114,12 @@ class Criterion(PyTreeNode, metaclass=abc.ABCMeta):
 
     @property
     def statistic(self) -> Statistic | None:
-        """What else the profile must hold."""
+        """Any other statistic that the profile must hold."""
         return None
 
     @property
     def group(self) -> int:
-        """It takes rows in groups of this many, counted from the first of each update."""
+        """The number of rows that it takes as one group, counted from the first row of each update."""
         return 1
 
     @property
@@ -148,23 +151,23 @@ class Criterion(PyTreeNode, metaclass=abc.ABCMeta):
         return np.r_[tuple(spans[name] for name in layers)]
 
     def named(self, pattern: str) -> tuple[str, ...]:
-        return matching(pattern, list(dict(self.widths)), "layers that count")
+        return match_layers(pattern, list(dict(self.widths)), "layers that count")
 
     @abc.abstractmethod
     def init(self) -> State:
-        """The state of an empty suite, as NumPy arrays."""
+        """Returns the state of an empty suite, as NumPy arrays."""
 
     def has_room(self, state: State, rows: int) -> Bool[Array, ""]:
         """Tells whether the state can take this many more rows. If not, the host must call `reserve`."""
         return jnp.bool_(True)
 
     def reserve(self, state: State, rows: int) -> State:
-        """With room for this many more rows, if the state grows."""
+        """Returns the state with room for this many more rows, if it is one that grows."""
         return state
 
-    def observe(self, reading: Activations) -> Any:
+    def observe(self, activations: Activations) -> Any:
         """Does all the work that needs no state, which batches do side by side. By default that is none."""
-        return reading[NEURONS]
+        return activations[NEURONS]
 
     @abc.abstractmethod
     def update(self, state: State, seen: Any, counts: Flags) -> tuple[State, Flags]:

@@ -105,7 +105,7 @@ def usage(name: str) -> str:
 
 
 def spell_settings(criterion: Criterion) -> tuple[Criterion, str]:
-    """Splits an instance into its class's default and the text that follows a name, if that loses nothing."""
+    """Splits an instance into its class's default and its `:KEY=VALUE,...` text, if that loses nothing."""
     kinds = _list_kinds(criterion)
     defaults = {field.name: field.default for field in dataclasses.fields(criterion) if field.name in kinds}
     given = {key: criterion.settings[key] for key in defaults if criterion.settings[key] != defaults[key]}
@@ -130,7 +130,8 @@ def help_text() -> str:
 
 def manual_table(criteria: dict[str, type[Criterion]]) -> str:
     rows = (
-        f"| `{usage(name)}` | {kind.about} | {'yes' * kind().needs_profile} | {'yes' * kind.ordered} |"
+        f"| `{usage(name)}` | {kind.about} | {'yes' if kind().needs_profile else ''} "
+        f"| {'yes' if kind.ordered else ''} |"
         for name, kind in criteria.items()
     )
     return "\n".join(["| `--criterion` | Measures | Profile | Order matters |", "|---|---|---|---|", *rows])
@@ -138,7 +139,7 @@ def manual_table(criteria: dict[str, type[Criterion]]) -> str:
 
 @contextlib.contextmanager
 def blaming(text: str) -> Iterator[None]:
-    """Names the criterion in any error."""
+    """Prefixes the criterion's text to any `InputError` raised within."""
     try:
         yield
     except InputError as error:
@@ -146,7 +147,7 @@ def blaming(text: str) -> Iterator[None]:
 
 
 def parse_criterion(text: str) -> Criterion:
-    """From NAME or NAME:KEY=VALUE,..."""
+    """Builds a criterion from its text, NAME or NAME:KEY=VALUE,..."""
     name, _, rest = (part.strip() for part in text.partition(":"))
     name = ALIASES.get(name.lower(), name)
     default, values = _find_default(name), dict[str, Any]()

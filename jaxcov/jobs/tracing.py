@@ -88,5 +88,5 @@ def traces(model: Spec, data: Data, abstraction: Abstraction | PathLike, **setti
     abstraction = abstraction if isinstance(abstraction, Abstraction) else load_abstraction(abstraction)
     loaded = traced_inputs(model, data, abstraction, settings)
     tap = projection_of(abstraction, loaded.subjects[0])
-    batches = (reading[tap.name] for reading in read_rows(loaded, [tap]))
+    batches = (activations[tap.name] for activations in read_rows(loaded, [tap]))
     return [trace for rows in batches for trace in split_traces(abstraction, real_steps(rows), rows.length)]

@@ -14,7 +14,14 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.options import NOT_NEGATIVE, option, whole
 from jaxcov.core.options import TEXT as ANY_TEXT
 from jaxcov.data.tokens.vocabulary import WORDS
-from jaxcov.methods.common import Context, GradientSettings, changed_answer, one_model, usual_gap, usual_linf
+from jaxcov.methods.common import (
+    Context,
+    GradientSettings,
+    changed_answer,
+    require_one_model,
+    usual_gap,
+    usual_linf,
+)
 from jaxcov.search.gradient import attacks
 from jaxcov.search.gradient.driver import GradientSearch
 from jaxcov.search.gradient.objectives import Objective
@@ -47,7 +54,7 @@ def _defaults(method: str, context: Context, given: AttackSettings) -> dict[str,
     return {"linf": linf} | ({"steps": 10, "step": linf / 5} if method == "bim" else {})
 
 
-def _phrase(context: Context, text: str | None) -> np.ndarray | None:
+def _encode_phrase(context: Context, text: str | None) -> np.ndarray | None:
     if text is None:
         return None
     vocabulary = context.model.output_vocabulary
@@ -65,29 +72,31 @@ def _phrase(context: Context, text: str | None) -> np.ndarray | None:
 
 
 def compose(method: str, context: Context, given: AttackSettings) -> tuple[GradientSearch, AttackSettings]:
-    """The search, and the settings in force."""
-    subject, domain = one_model(context, method), context.domain
+    """Returns the search, and the settings in force."""
+    subject, domain = require_one_model(context, method), context.domain
     if domain.kind in (TEXT, BINARY):
         raise InputError(
             f"{method} needs values that vary smoothly; try {'rnntest' if domain.kind == TEXT else 'dlfuzz'}"
         )
     if method == "deepfool" and not subject.meaning.single_class:
         raise InputError("deepfool needs a classifier; try bim")
-    writer = subject.decoder if method == "cw" else None  # which is made to write a phrase
+    decoder = subject.decoder if method == "cw" else None  # cw makes such a model write a phrase
     defaults = {
         "criterion": "nc:t=0.5",
-        **({"phrase": None} if writer else {"max_gap": usual_gap(context, given)}),
+        **({"phrase": None} if decoder else {"max_gap": usual_gap(context, given)}),
     }
     s = given.within(defaults | _defaults(method, context, given))
     objective: Objective = attacks.Loss(subject.meaning)
-    mover: UpdateRule = attacks.Sign(s.step or s.linf, s.linf)
+    update_rule: UpdateRule = attacks.Sign(s.step or s.linf, s.linf)
     oracle = changed_answer(context, s.max_gap or 0)
     if method == "deepfool":
         objective = attacks.Gaps(min(s.rivals, subject.classes - 1))
-        mover = attacks.NearestBoundary(1 + s.overshoot, s.linf)
+        update_rule = attacks.NearestBoundary(1 + s.overshoot, s.linf)
     if method == "cw":
-        mover = attacks.ShrinkingCap(s.step, s.linf, s.successes, s.l2_weight)
-    if writer:
-        objective = attacks.TowardsPhrase(writer)
-        oracle = ReachedPhrase(writer, context.data.y is not None, _phrase(context, s.phrase))
-    return GradientSearch([subject], domain.replace(linf=s.linf), objective, mover, oracle, s.steps or 1), s
+        update_rule = attacks.ShrinkingCap(s.step, s.linf, s.successes, s.l2_weight)
+    if decoder:
+        objective = attacks.TowardsPhrase(decoder)
+        oracle = ReachedPhrase(decoder, context.data.y is not None, _encode_phrase(context, s.phrase))
+    return GradientSearch(
+        [subject], domain.replace(linf=s.linf), objective, update_rule, oracle, s.steps or 1
+    ), s

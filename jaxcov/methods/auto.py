@@ -23,9 +23,9 @@ from jaxcov.methods.common import (
     check_movable,
     embedding_table,
     holds_molecules,
-    one_model,
+    require_one_model,
     rewrites_text,
-    rounded_up,
+    round_up,
     usual_gap,
     usual_linf,
 )
@@ -102,7 +102,7 @@ class AutoSettings(GradientSettings, MutationSettings):
 
 
 def _gradient_defaults(context: Context, given: AutoSettings) -> dict[str, Any] | None:
-    """Returns None where a gradient can make no fair change."""
+    """Returns the defaults of the gradient attack, or None where a gradient can make no fair change."""
     domain = context.domain
     if domain.kind == BINARY:
         return {"additions": 20}
@@ -113,9 +113,7 @@ def _gradient_defaults(context: Context, given: AutoSettings) -> dict[str, Any] 
     if domain.kind in _SHARES:
         usual = domain.span * _SHARES[domain.kind]
         # On a grid, rounding the bound down would cost it a whole level.
-        usual = (
-            rounded_up(usual) if domain.kind == IMAGE and np.all(domain.integer) else float(f"{usual:.2g}")
-        )
+        usual = round_up(usual) if domain.kind == IMAGE and np.all(domain.integer) else float(f"{usual:.2g}")
         usual = usual_linf(domain, bound, usual, flag)
     elif bound or given.names_change(GRADIENT):
         usual = usual_linf(domain, bound, _DEVIATIONS, flag)
@@ -125,14 +123,17 @@ def _gradient_defaults(context: Context, given: AutoSettings) -> dict[str, Any] 
 
 
 def _edits_freely(context: Context, given: AutoSettings) -> bool:
-    """Whether the user asks for the fuzzers' edits of a text, in place of those that keep its meaning."""
+    """Tells whether the user asks for the fuzzers' edits of a text, and not those that keep its meaning."""
     by_characters = context.model.vocabulary and context.model.vocabulary.unit == CHARACTERS
     asked = given.mutations or given.neighbours or given.edit_share or (given.synonyms and by_characters)
     return bool(asked) or holds_molecules(context)
 
 
-def _can_be_turned(context: Context, given: AutoSettings) -> bool:
-    """Turning would mix the measurements of a series, a spectrogram's bands, or a stack of frames."""
+def _can_be_rotated(context: Context, given: AutoSettings) -> bool:
+    """Tells whether the inputs are pictures, which may be rotated and shifted.
+
+    That would mix the measurements of a series, a spectrogram's bands, or a stack of frames.
+    """
     domain, axes = context.domain, len(context.subjects[0].graph.input_shape)
     if domain.kind != IMAGE or domain.padding is not None or axes > 3 or domain.shape[1:] == (1, 1):
         return False
@@ -145,19 +146,19 @@ def _can_be_turned(context: Context, given: AutoSettings) -> bool:
 
 
 def _natural_defaults(context: Context, given: AutoSettings) -> dict[str, Any] | None:
-    """Returns None for data that has no natural changes."""
+    """Returns the defaults of the natural changes, or None for data that has none."""
     kind = context.domain.kind
     if kind == TEXT and not _edits_freely(context, given):
         return {"synonyms": None, "max_edits": 0.4}
     if kind in (TEXT, AUDIO):
         own: dict[str, Any] = {"synonyms": None} if kind == TEXT else {"together": 2}
         return {"mutations": None} | own | sequence_defaults(context, given)
-    if _can_be_turned(context, given):
+    if _can_be_rotated(context, given):
         return {"mutations": tuple(transforms.IMAGE_LIMITS), "strength": 1.0, "together": 2}
     return None
 
 
-def _gradient(context: Context, s: Any) -> Attack:
+def _make_gradient_attack(context: Context, s: Any) -> Attack:
     if context.domain.kind == BINARY:  # an addition is known to be harmless only where others are ruled out
         return ascent.Additions(s.additions, not np.all(context.domain.can_grow))
     if context.domain.kind != TEXT:
@@ -168,14 +169,14 @@ def _gradient(context: Context, s: Any) -> Attack:
     )
 
 
-def _discrete(context: Context, s: Any) -> Attack:
+def _make_discrete_attack(context: Context, s: Any) -> Attack:
     choices: Any = context.choices
     origin = np.broadcast_to(context.domain.origin, context.domain.size)[choices.place]
     centred = choices._replace(target=np.where(choices.relative, choices.target, choices.target - origin))
     return OneChoice(centred, min(len(choices.place), s.steps))
 
 
-def _slips(context: Context, s: Any) -> Slips:
+def _make_slips(context: Context, s: Any) -> Slips:
     domain, vocabulary = context.domain, context.model.vocabulary
     if vocabulary and vocabulary.unit == CHARACTERS:
         padding, left = row_layout(domain, context.data.take(slice(None)))
@@ -186,17 +187,17 @@ def _slips(context: Context, s: Any) -> Slips:
     )
 
 
-def _transformed(own: transforms.Transforms, s: Any) -> Attack:
+def _make_transform_attack(own: transforms.Transforms, s: Any) -> Attack:
     return climbing.Transformed(own, s.linf or math.inf, min(s.together, len(own.kinds)))
 
 
-def _natural(context: Context, s: Any) -> Attack:
+def _make_natural_attack(context: Context, s: Any) -> Attack:
     if context.domain.kind == IMAGE:
         for kind in s.mutations:
             choose_part(MUTATION, kind, transforms.IMAGE_LIMITS, "mutation for auto")
-        return _transformed(transforms.ImageTransforms(s.mutations, s.strength), s)
+        return _make_transform_attack(transforms.ImageTransforms(s.mutations, s.strength), s)
     if context.domain.kind == TEXT and not _edits_freely(context, s):
-        if not (slips := _slips(context, s)).kinds:
+        if not (slips := _make_slips(context, s)).kinds:
             lacks = "has no token for unknown words" if context.model.vocabulary else "is unknown"
             raise InputError(
                 f"the vocabulary {lacks}, so no change is known to keep a text's meaning; give --synonyms or "
@@ -205,7 +206,7 @@ def _natural(context: Context, s: Any) -> Attack:
         return Retyping(slips, s.max_edits)
     mutator: Any = sequence_mutator(context, s)
     if context.domain.kind == AUDIO:
-        return _transformed(transforms.SoundTransforms(s.mutations or AUDIO_MUTATIONS, mutator), s)
+        return _make_transform_attack(transforms.SoundTransforms(s.mutations or AUDIO_MUTATIONS, mutator), s)
     if s.mutations == (SMILES,):
         return climbing.Mutated(mutator, "the same molecule, spelt another way", True)
     edits = f"{', '.join(mutator.names)}; at most {s.max_edits:.0%} of a text is edited, or 2 tokens"
@@ -226,7 +227,7 @@ def _check_bound(context: Context, given: AutoSettings) -> None:
 
 def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSettings]:
     """Returns the portfolio, and the settings in force."""
-    subject, domain = one_model(context, "auto"), context.domain.replace(linf=given.linf or math.inf)
+    subject, domain = require_one_model(context, "auto"), context.domain.replace(linf=given.linf or math.inf)
     _check_bound(context, given)
     gradient = _gradient_defaults(context, given) if given.admits(GRADIENT) else None
     choose_part(ORACLE, given.oracle or "label", {"label": None}, "--oracle for auto")
@@ -259,13 +260,13 @@ def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSetti
     s = given.within(defaults | (gradient or {}) | (natural or {}))
     attacks: dict[str, Attack] = {}
     if gradient is not None:
-        attacks[_GRADIENT_FAMILIES.get(domain.kind, "feature")] = _gradient(context, s)
+        attacks[_GRADIENT_FAMILIES.get(domain.kind, "feature")] = _make_gradient_attack(context, s)
     if natural is not None:
-        attacks[NATURAL] = _natural(context, s)
+        attacks[NATURAL] = _make_natural_attack(context, s)
     if custom:
         attacks[CUSTOM], s = Sampled(custom, s.linf or math.inf), dataclasses.replace(s, mutations=named)
     if discrete:
-        attacks[DISCRETE] = _discrete(context, s)
+        attacks[DISCRETE] = _make_discrete_attack(context, s)
     oracle, guided = changed_answer(context, s.max_gap or 0.0), s.guided and bool(subject.layers)
     searches = {
         family: Search(

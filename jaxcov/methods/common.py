@@ -1,4 +1,4 @@
-"""Settings that several methods share, and what a method is told beside its own."""
+"""The settings that several methods share, and the `Context` from which a method composes its search."""
 
 import math
 import re
@@ -79,7 +79,10 @@ class SearchSettings(Options):
     guided: bool | None = option(SWITCH, None, "Off, a method runs its unguided baseline.")
 
     def usual_unit(self, inferred: Inferred) -> str:
-        """A bound that the user did not give cannot count in one unit for values of many sizes."""
+        """Returns the default of --bound_unit.
+
+        A bound that the user did not give cannot count in one unit for values of many sizes.
+        """
         given = any(getattr(self, name, None) for name in ("linf", "step", "radius"))
         return DATA if given or inferred.standardised else SPREAD
 
@@ -117,11 +120,11 @@ def check_movable(domain: Domain, bound: float, flag: str = "linf") -> None:
         counts = {IMAGE: "; it counts in grey levels", AUDIO: "; it counts in steps of the 16-bit scale"}
         raise InputError(
             f"--{flag}={bound:g} allows no change to {'whole numbers' if whole_numbers else 'any value'}"
-            f"{counts.get(domain.kind, '') if whole_numbers else ''}; try --{flag}={rounded_up(least):g}"
+            f"{counts.get(domain.kind, '') if whole_numbers else ''}; try --{flag}={round_up(least):g}"
         )
 
 
-def rounded_up(value: float) -> float:
+def round_up(value: float) -> float:
     """Returns the least number of two significant digits that is not below the value, up to rounding."""
     digit = 10.0 ** (math.floor(math.log10(value)) - 1)
     return float(f"{math.ceil(value / digit - 1e-6) * digit:.2g}")
@@ -135,7 +138,7 @@ def usual_linf(domain: Domain, given: float | None, default: float, flag: str = 
     return default
 
 
-def one_model(context: Context, method: str) -> BoundModel:
+def require_one_model(context: Context, method: str) -> BoundModel:
     if len(context.subjects) > 1:
         raise InputError(f"{method} takes one --model, got {len(context.subjects)}")
     return context.subjects[0]
@@ -158,7 +161,7 @@ def seed_outputs(context: Context) -> Float[np.ndarray, "rows outputs"]:
 
 
 def steers(subject: BoundModel) -> bool:
-    """Whether the model gives a steering angle, as DeepXplore's driving models do."""
+    """Tells whether the model gives a steering angle, as DeepXplore's driving models do."""
     return subject.graph.head is not None and subject.graph.head.activation == "angle"
 
 
@@ -192,7 +195,7 @@ def usual_gap(context: Context, given: SearchSettings, published: float | None =
 
 
 def changed_answer(context: Context, max_gap: Any) -> oracles.Oracle:
-    """Holds a changed input to its seed's label or, without one, to the answer to its seed."""
+    """Returns the oracle that compares an answer with the seed's label, or else with the seed's answer."""
     subject, labelled = context.subjects[0], context.data.y is not None
     if subject.decoder is None:
         return oracles.change(subject.task, max_gap)
@@ -217,7 +220,7 @@ def changeable_tokens(context: Context) -> Bool[np.ndarray, " tokens"]:
 
 
 def corrects_spelling(context: Context) -> bool:
-    """Whether the model rewrites characters, so that a typo leaves the right answer as it is."""
+    """Tells whether the model rewrites characters, so that a typo leaves the right answer as it is."""
     reads, writes = context.model.vocabulary, context.model.output_vocabulary
     return (
         context.subjects[0].meaning.has_end
@@ -228,7 +231,7 @@ def corrects_spelling(context: Context) -> bool:
 
 
 def rewrites_text(context: Context) -> bool:
-    """Whether the model turns a text into another, whose right answer most changes to the text change too."""
+    """Tells whether the model turns a text into another, so that most edits change the right answer."""
     return (
         context.domain.kind == TEXT and context.subjects[0].meaning.has_end and not corrects_spelling(context)
     )

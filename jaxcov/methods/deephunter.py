@@ -99,7 +99,7 @@ class DeepHunterSettings(FuzzSettings):
     variants: int = option(whole(1), 1, "Random variants for each format and each share below 1.")
 
 
-def _variants(subject: BoundModel, s: Any, seed: int) -> dict[str, BoundModel]:
+def _quantise_variants(subject: BoundModel, s: Any, seed: int) -> dict[str, BoundModel]:
     kinds = list(itertools.product(s.quantise or (), s.quantise_share))
     if sum(1 if share == 1 else s.variants for _, share in kinds) > MAX_VARIANTS:
         raise InputError(
@@ -122,7 +122,7 @@ def _make_scheduler(s: Any) -> schedulers.Scheduler:
     return own
 
 
-def _oracle(s: Any, context: Context, models: int) -> oracles.Oracle:
+def _make_oracle(s: Any, context: Context, models: int) -> oracles.Oracle:
     choose_part(ORACLE, s.oracle, dict.fromkeys(ORACLES), "--oracle")
     if s.oracle == "disagreement" and models < 2:
         raise InputError("--oracle=disagreement compares models; give --model twice or more, or --quantise")
@@ -134,10 +134,10 @@ def _oracle(s: Any, context: Context, models: int) -> oracles.Oracle:
     return oracles.not_finite(task) if s.oracle == "not_finite" else oracles.disagreement(task, s.max_gap)
 
 
-def fuzzer(
+def compose(
     usual: dict[str, Any], context: Context, given: Any, ranges: str = "deephunter"
 ) -> tuple[Fuzz, Any]:
-    """Returns the fuzzer, and the settings in force. `usual` are a method's own defaults."""
+    """Returns the fuzzer, and the settings in force. `usual` holds a method's own defaults."""
     subjects, domain = context.subjects, context.domain
     if given.quantise and len(subjects) > 1:
         raise InputError("--quantise compares one model with its variants; give --model once")
@@ -165,7 +165,7 @@ def fuzzer(
     if custom or sequences or series:
         unused += ["alpha", "beta", "grouping"]
     s = type(given)(**defaults | given.given() | dict.fromkeys(unused))
-    variants = _variants(subjects[0], s, context.seed)
+    variants = _quantise_variants(subjects[0], s, context.seed)
     subjects, scheduler = [*subjects, *variants.values()], _make_scheduler(s)
     mutator: Mutator
     if custom:
@@ -174,6 +174,6 @@ def fuzzer(
         mutator = GaussianMutator(domain.centred(), s.radius, s.norm, np.array(s.variance))
     else:
         mutator = sequence_mutator(context, s) if sequences else image_mutator(context, s, ranges)
-    parts = mutator, scheduler, _oracle(s, context, len(subjects))
+    parts = mutator, scheduler, _make_oracle(s, context, len(subjects))
     fuzz = Fuzz(subjects, domain, *parts, s.guided, s.corpus_size, s.hit_buckets, tuple(variants))
     return fuzz.replace(seeds_first=context.gated, evaluations=context.evaluations), s

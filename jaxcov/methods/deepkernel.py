@@ -72,7 +72,7 @@ def sparsity_and_entropy(kernel: Kernel, neighbours: int) -> tuple[Channels, Cha
     return np.abs(kernels).sum(axis=(1, 2)), special.entr(shares).sum(axis=1) / math.log(2)
 
 
-def _scaled(values: Channels) -> Channels:
+def _scale_to_unit(values: Channels) -> Channels:
     spread = np.ptp(values)
     return (
         (values - values.min()) / spread
@@ -82,13 +82,13 @@ def _scaled(values: Channels) -> Channels:
 
 
 def features(kernel: Kernel, neighbours: int) -> Channels:
-    sparsity, entropy = map(_scaled, sparsity_and_entropy(kernel, neighbours))
+    sparsity, entropy = map(_scale_to_unit, sparsity_and_entropy(kernel, neighbours))
     # Rounded, so that the order of a sum does not part equal vectors.
-    return _scaled(np.sqrt(sparsity / (1 + entropy))).round(10)
+    return _scale_to_unit(np.sqrt(sparsity / (1 + entropy))).round(10)
 
 
-def projected(vectors: Features, seed: int) -> Float[np.ndarray, "mutants 2"]:
-    """By FastICA. Vectors that vary along fewer axes give fewer."""
+def project(vectors: Features, seed: int) -> Float[np.ndarray, "mutants 2"]:
+    """Projects the vectors onto two axes by FastICA, or onto fewer if they vary along fewer."""
     from sklearn.decomposition import FastICA  # slow to import
     from sklearn.exceptions import ConvergenceWarning
 
@@ -99,8 +99,8 @@ def projected(vectors: Features, seed: int) -> Float[np.ndarray, "mutants 2"]:
         return FastICA(axes, random_state=seed).fit_transform(vectors)
 
 
-def clusters(points: Features, least: int) -> Int[np.ndarray, " mutants"]:
-    """With −1 for the minority space."""
+def find_clusters(points: Features, least: int) -> Int[np.ndarray, " mutants"]:
+    """Returns each point's cluster by HDBSCAN, with −1 for outliers, the paper's minority space."""
     from sklearn.cluster import HDBSCAN  # slow to import
 
     if len(points) <= least:
@@ -114,8 +114,8 @@ def clusters(points: Features, least: int) -> Int[np.ndarray, " mutants"]:
 
 def select(vectors: Features, share: float, options: KernelOptions, rng: np.random.Generator) -> Selection:
     """Keeps the ⌈share · size⌉ members of each cluster that lie nearest its mean, and every outlier."""
-    points = projected(vectors, int(rng.integers(2**32)))
-    groups, weights = clusters(points, options.min_cluster_size), np.zeros(len(vectors))
+    points = project(vectors, int(rng.integers(2**32)))
+    groups, weights = find_clusters(points, options.min_cluster_size), np.zeros(len(vectors))
     groups[groups < 0] = groups.max() + 1 + np.arange((groups < 0).sum())
     for group in range(groups.max() + 1):
         members = rng.permutation(np.flatnonzero(groups == group))  # or ties would favour the first operator

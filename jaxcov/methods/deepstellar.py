@@ -41,4 +41,6 @@ def compose(context: Context, given: DeepStellarSettings) -> tuple[Fuzz, DeepSte
     criteria = given.criterion or _USUAL["criterion"]
     if given.baseline == "deeptest" and not criteria[0].lower().startswith("unrolled"):
         given = dataclasses.replace(given, criterion=(_UNROLLED, *criteria))
-    return deephunter.fuzzer(_USUAL | _BASELINES.get(given.baseline or "", {}), context, given, "deepstellar")
+    return deephunter.compose(
+        _USUAL | _BASELINES.get(given.baseline or "", {}), context, given, "deepstellar"
+    )

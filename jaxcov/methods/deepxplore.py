@@ -74,55 +74,62 @@ class _Recipe(NamedTuple):
     build: Callable[[Any], Constraint]
 
 
-def _patch(domain: Domain, small: int, large: int) -> tuple[int, ...]:
-    """The paper's side for MNIST, in proportion, on small images, and its side for photographs on others."""
+def _patch_size(domain: Domain, small: int, large: int) -> tuple[int, ...]:
+    """Returns the default patch: the paper's `small` side for MNIST in proportion, or its `large` side.
+
+    The first serves small images, and the second photographs.
+    """
     return tuple(max(1, round(n * small / 28)) if n <= 64 else min(large, n // 2) for n in domain.shape[:2])
 
 
-def _light(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
+def _light_defaults(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     # The mean of n values of RMS 1 is of the order of 1/√n, so the step must grow with the image.
     step = domain.span / 64 * math.sqrt(math.prod(domain.shape))
     return {"step": float(f"{step:.2g}"), "linf": domain.span / 4, "gain": 1.0}
 
 
-def _occlusion(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
+def _occlusion_defaults(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     return {
         "step": domain.span / 4,
         "linf": math.inf,
-        "patch_size": _patch(domain, 10, 50),
+        "patch_size": _patch_size(domain, 10, 50),
         "patch_corner": (0, 0),
     }
 
 
-def _blackout(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
+def _blackout_defaults(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     return {
         "step": domain.span / 4,
         "linf": max(domain.span / 2, given.step or 0),
-        "patch_size": _patch(domain, 6, 10),
+        "patch_size": _patch_size(domain, 6, 10),
     }
 
 
-def _tabular(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
+def _tabular_defaults(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     deviation = domain.span if domain.kind in (TABLE, BINARY) else domain.span / SERIES_SPAN
     return {"step": deviation / 10, "linf": max(deviation * 3, given.step or 0), "lambda1": 2.0}
 
 
 CONSTRAINTS = {
     "occl": _Recipe(
-        (IMAGE, SERIES), _occlusion, lambda s: Occlusion(s.step, s.linf, s.patch_corner, s.patch_size)
+        (IMAGE, SERIES),
+        _occlusion_defaults,
+        lambda s: Occlusion(s.step, s.linf, s.patch_corner, s.patch_size),
     ),
-    "light": _Recipe((IMAGE,), _light, lambda s: Light(s.step, s.linf, s.gain)),
-    "blackout": _Recipe((IMAGE, SERIES), _blackout, lambda s: Blackout(s.step, s.linf, s.patch_size)),
+    "light": _Recipe((IMAGE,), _light_defaults, lambda s: Light(s.step, s.linf, s.gain)),
+    "blackout": _Recipe(
+        (IMAGE, SERIES), _blackout_defaults, lambda s: Blackout(s.step, s.linf, s.patch_size)
+    ),
     "binary": _Recipe((BINARY,), lambda *_: {"lambda2": 0.5}, lambda _: AddOnly(1.0, 1.0)),
-    "tabular": _Recipe((TABLE, BINARY, SERIES), _tabular, lambda s: Constraint(s.step, s.linf)),
+    "tabular": _Recipe((TABLE, BINARY, SERIES), _tabular_defaults, lambda s: Constraint(s.step, s.linf)),
 }
 
 
-def _custom(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
+def _custom_defaults(domain: Domain, given: DeepXploreSettings) -> dict[str, Any]:
     if domain.kind == BINARY:
         return {"step": 1.0, "linf": 1.0, "lambda2": 0.5}
     if domain.kind in (TABLE, SERIES):
-        return _tabular(domain, given)
+        return _tabular_defaults(domain, given)
     return {"step": domain.span / 64, "linf": max(domain.span / 8, given.step or 0)}
 
 
@@ -141,11 +148,11 @@ def _find_recipe(context: Context, name: str) -> _Recipe:
         require_shape(f"for 3 inputs the constraint {name}", "directions", direction, shape)
         return own
 
-    return _Recipe((domain.kind,), _custom, build)
+    return _Recipe((domain.kind,), _custom_defaults, build)
 
 
 def _changes_sign(context: Context) -> bool:
-    """Whether outputs take both signs. Prices never do, and so could never be found to disagree."""
+    """Tells whether outputs take both signs. Prices never do, and so could never be found to disagree."""
     if steers(context.subjects[0]):
         return True
     outputs = seed_outputs(context)
@@ -154,8 +161,8 @@ def _changes_sign(context: Context) -> bool:
     )
 
 
-def _resolved(given: DeepXploreSettings, context: Context) -> DeepXploreSettings:
-    """With every default filled in, and without the settings that this constraint and task do not use."""
+def _resolve_settings(given: DeepXploreSettings, context: Context) -> DeepXploreSettings:
+    """Fills in every default, and drops the settings that this constraint and task do not use."""
     domain = context.domain
     fitting = [name for name, recipe in CONSTRAINTS.items() if domain.kind in recipe.kinds]
     if domain.kind == IMAGE and len(context.data.shape) == 1:  # flattened pixels are also rows of a table
@@ -191,7 +198,7 @@ def _resolved(given: DeepXploreSettings, context: Context) -> DeepXploreSettings
 
 
 def compose(context: Context, given: DeepXploreSettings) -> tuple[GradientSearch, DeepXploreSettings]:
-    """The search, and the settings in force."""
+    """Returns the search, and the settings in force."""
     subjects, domain = context.subjects, context.domain
     if len(subjects) < 2:
         raise InputError("deepxplore compares models with each other; give --model two or more times")
@@ -201,7 +208,7 @@ def compose(context: Context, given: DeepXploreSettings) -> tuple[GradientSearch
         raise InputError(
             f"--target={given.target} names no model; they are numbered 0 to {len(subjects) - 1}"
         )
-    s: Any = _resolved(given, context)
+    s: Any = _resolve_settings(given, context)
     corner = s.patch_corner or (0, 0)
     if s.patch_size and any(
         a + n > limit for a, n, limit in zip(corner, s.patch_size, domain.shape, strict=False)

@@ -34,7 +34,7 @@ class DLFuzzSettings(GradientSettings):
 
 
 def _incoming_weights(subject: BoundModel) -> Float[np.ndarray, " n"]:
-    """Each neuron's mean absolute weight, or 0 if its layer has no kernel."""
+    """Returns each neuron's mean absolute weight, or 0 if its layer has no kernel."""
     parts = []
     for name, width in subject.widths:
         kernel: Any = subject.params.get(name, {}).get("kernel", np.zeros(width))
@@ -45,7 +45,7 @@ def _incoming_weights(subject: BoundModel) -> Float[np.ndarray, " n"]:
 
 
 def compose(context: Context, given: DLFuzzSettings) -> tuple[GradientSearch, DLFuzzSettings]:
-    """The search, and the settings in force."""
+    """Returns the search, and the settings in force."""
     subjects, domain = context.subjects, context.domain
     if len(subjects) > 1 or not subjects[0].meaning.single_class or not subjects[0].layers:
         raise InputError(

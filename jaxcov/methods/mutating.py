@@ -97,7 +97,7 @@ class FuzzSettings(MutationSettings):
 
 
 def corpus_size(context: Context, given: FuzzSettings) -> int:
-    """Returns the default. An entry holds its input and a reference, as bytes if they are images."""
+    """Returns the default --corpus_size. An entry holds its input and a reference, as bytes for images."""
     value_bytes = 2 if context.domain.kind == IMAGE and not is_series(context, given) else 8
     return max(min(_CORPUS_BYTES // (value_bytes * context.domain.size), 2**20), 1)
 

@@ -58,7 +58,7 @@ METHODS: dict[str, Method] = {
     "auto": Published(auto.AutoSettings, auto.compose),
     "deepxplore": Published(deepxplore.DeepXploreSettings, deepxplore.compose, plots=False),
     **{
-        name: Published(deephunter.DeepHunterSettings, functools.partial(deephunter.fuzzer, usual))
+        name: Published(deephunter.DeepHunterSettings, functools.partial(deephunter.compose, usual))
         for name, usual in deephunter.METHODS.items()
     },
     "dlfuzz": Published(dlfuzz.DLFuzzSettings, dlfuzz.compose),

@@ -22,7 +22,7 @@ from jaxcov.methods.common import (
     corrects_spelling,
     embedding_table,
     holds_molecules,
-    one_model,
+    require_one_model,
     rewrites_text,
     usual_gap,
     usual_linf,
@@ -38,7 +38,7 @@ from jaxcov.search.transcripts import LostCorrection
 _CORRECTION = "lost_correction"
 
 
-def _ladder(value: Any) -> tuple[float, ...]:
+def _parse_scales(value: Any) -> tuple[float, ...]:
     first, stride, last = value.split(",") if isinstance(value, str) else value
     return NOT_NEGATIVE.parse(first), POSITIVE.parse(stride), POSITIVE.parse(last)
 
@@ -55,7 +55,7 @@ class RNNTestSettings(GradientSettings):
     uncovered: bool | None = option(SWITCH, None, "It moves uncovered states only. On, unlike the programs.")
     retry: bool | None = option(SWITCH, None, "It tries a text's other tokens if the first fails. On.")
     scales: tuple[float, ...] | None = option(
-        Kind("FIRST,STRIDE,LAST", _ladder),
+        Kind("FIRST,STRIDE,LAST", _parse_scales),
         None,
         "Of the first try: 0,5,65 for words, 1,2,199 for characters.",
     )
@@ -74,9 +74,10 @@ def _defaults(context: Context, given: RNNTestSettings) -> dict[str, Any]:
             "search all the same, give --oracle=label and a --max_gap that allows for that"
         )
     oracle = given.oracle or (_CORRECTION if corrects else "label")
-    if oracle not in ("label", *[_CORRECTION] * bool(corrects)):
+    if oracle != "label" and not (corrects and oracle == _CORRECTION):
         raise InputError(f"--oracle takes label or, for a spell checker, {_CORRECTION}; got {oracle!r}")
-    defaults = {"criterion": ("hidden_state", *["cell_state"] * lstm), "guided": True, "oracle": oracle}
+    criteria = ("hidden_state", "cell_state") if lstm else ("hidden_state",)
+    defaults: dict[str, Any] = {"criterion": criteria, "guided": True, "oracle": oracle}
     defaults |= {"max_gap": usual_gap(context, given)} if oracle == "label" else {}
     if guided := given.guided is not False:
         defaults |= {"orientation": ORIENTATIONS[0], "state_weight": 1.0, "states": 10, "uncovered": True}
@@ -89,7 +90,7 @@ def _defaults(context: Context, given: RNNTestSettings) -> dict[str, Any]:
     return defaults | steps | ({"raw_gradient": False} if guided else {})
 
 
-def _guide(context: Context, s: Any) -> tuple[Any, str]:
+def _bind_guide(context: Context, s: Any) -> tuple[Any, str]:
     if not s.state_weight:
         if s.orientation == "none":
             raise InputError(
@@ -106,26 +107,28 @@ def _guide(context: Context, s: Any) -> tuple[Any, str]:
 
 
 def compose(context: Context, given: RNNTestSettings) -> tuple[GradientSearch, RNNTestSettings]:
-    """The search, and the settings in force."""
-    subject, domain = one_model(context, "rnntest"), context.domain
+    """Returns the search, and the settings in force."""
+    subject, domain = require_one_model(context, "rnntest"), context.domain
     defaults = _defaults(context, given)
     s = given.within(defaults)
-    layers, (criterion, guide) = directions(subject, None, every=True), _guide(context, s)
+    layers, (criterion, guide) = directions(subject, None, every=True), _bind_guide(context, s)
     corrector = None
     if s.oracle == _CORRECTION and subject.decoder:
         corrector = LostCorrection(subject.decoder, context.data.y is not None)
 
     changeable = None
-    mover: UpdateRule
+    update_rule: UpdateRule
     if domain.kind == TEXT:
         if (table := embedding_table(subject)) is None:
             raise InputError("rnntest changes tokens by their embeddings, and finds none in this model")
         changeable = changeable_tokens(context)
-        mover = Substitution.over(
+        update_rule = Substitution.over(
             table, changeable, np.array(s.scales or (0, 1, 1), float), s.retry, s.guided
         )
     else:
-        mover = (Noise if not s.guided else RawGradient if s.raw_gradient else Constraint)(s.step, s.linf)
+        update_rule = (Noise if not s.guided else RawGradient if s.raw_gradient else Constraint)(
+            s.step, s.linf
+        )
     count = 1 if guide in ("unrolled", "") else min(s.states, criterion.neurons)
     objective = StateObjective(
         s.state_weight or 0.0,
@@ -144,5 +147,11 @@ def compose(context: Context, given: RNNTestSettings) -> tuple[GradientSearch, R
     )
     oracle = corrector or changed_answer(context, s.max_gap)
     return GradientSearch(
-        [subject], domain.replace(linf=s.linf or math.inf), objective, mover, oracle, s.steps, every_test=True
+        [subject],
+        domain.replace(linf=s.linf or math.inf),
+        objective,
+        update_rule,
+        oracle,
+        s.steps,
+        every_test=True,
     ), s

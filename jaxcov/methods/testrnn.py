@@ -13,7 +13,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.options import POSITIVE, one_of, option, pair, whole
 from jaxcov.coverage.recurrent.steps import directions
 from jaxcov.coverage.registry import blaming, parse_criterion
-from jaxcov.methods.common import Context, changed_answer, one_model, usual_gap
+from jaxcov.methods.common import Context, changed_answer, require_one_model, usual_gap
 from jaxcov.methods.mutating import (
     FuzzSettings,
     corpus_size,
@@ -47,11 +47,11 @@ class TestRNNSettings(FuzzSettings):
     patience: int | None = option(whole(1, 2**30), None, "Mutants spent on one condition at a time (2,000).")
 
 
-def _criteria(context: Context) -> tuple[str, ...]:
+def _default_criteria(context: Context) -> tuple[str, ...]:
     gated = all(layer.cell != "simple" for layer in directions(context.subjects[0], None))
     if context.profiled:
-        return "boundary:t=0.8" + ",of=h" * (not gated), "stepwise:t=0.6", "temporal"
-    return "cell:t=6", *["gate:t=0.8"] * gated, "sequence"
+        return "boundary:t=0.8" if gated else "boundary:t=0.8,of=h", "stepwise:t=0.6", "temporal"
+    return ("cell:t=6", "gate:t=0.8", "sequence") if gated else ("cell:t=6", "sequence")
 
 
 def _check_targets(context: Context, names: tuple[str, ...]) -> None:
@@ -69,10 +69,10 @@ def _check_targets(context: Context, names: tuple[str, ...]) -> None:
 
 def compose(context: Context, given: TestRNNSettings) -> tuple[Fuzz, TestRNNSettings]:
     """Returns the fuzzer, and the settings in force."""
-    subject, domain = one_model(context, "testrnn"), context.domain
+    subject, domain = require_one_model(context, "testrnn"), context.domain
     generation = given.generation or ("random" if given.guided is False else "targeted")
     defaults: dict[str, Any] = {
-        "criterion": given.criterion or _criteria(context),
+        "criterion": given.criterion or _default_criteria(context),
         "generation": generation,
         "mutants": 4 if generation == "gradient" else 10,
         "corpus_size": corpus_size(context, given) // 4 + 1,

@@ -16,7 +16,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.graph.trace import Trace
 from jaxcov.search.gradient.edits import edit_distance, hash_words, number_words
 from jaxcov.search.oracles import Margin, Oracle
-from jaxcov.tasks.decoding import Decoder, Tokens, fitted
+from jaxcov.tasks.decoding import Decoder, Tokens, fit_length
 
 
 class Reference(NamedTuple):
@@ -105,7 +105,7 @@ class LostCorrection(SequenceOracle):
     def baseline(self, seed: Trace, given: Reference) -> Tokens:
         said, typed = self.words(self.decoder.decode(seed)), given.baseline
         corrected = _flag_among(said, self.words(given.tokens)) & ~_flag_among(said, typed)
-        return fitted(jnp.where(corrected, said, NO_TOKEN), typed.shape[1])
+        return fit_length(jnp.where(corrected, said, NO_TOKEN), typed.shape[1])
 
     def exposed(self, seed: Trace, expected: Reference, x: Tokens) -> Bool[Array, "b length"]:
         """Flags the tokens of the words that the model corrected, as far as that can be told."""

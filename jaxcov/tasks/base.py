@@ -30,7 +30,7 @@ def finite_log(p: Float[Array, "..."]) -> Float[Array, "..."]:
 
 @dataclass(frozen=True)
 class Task(TaskTraits, abc.ABC):
-    """What a model's output means. Methods that take a trace are compiled.
+    """A task says what a model's output means. Its methods that take a trace are compiled.
 
     `expected` is the answer that each row should get. A new task is best derived from `Classes`, `MultiLabel`
     or `Regression` in `jaxcov.parts`, and then needs only `margins`, which decide what fails.
@@ -61,7 +61,7 @@ class Task(TaskTraits, abc.ABC):
         return 0.0
 
     def differs(self, got: np.ndarray, expected: np.ndarray) -> np.ndarray:
-        """Tells, over the last axis, whether stored whole-numbered answers are others than expected."""
+        """Tells whether stored integer answers differ from the expected ones, over the last axis."""
         return (got[..., :1] != expected[..., :1]).any(axis=-1)
 
     def scores(self, values: Float[Array, "b n"]) -> Float[Array, "b scores"]:
@@ -74,7 +74,7 @@ class Task(TaskTraits, abc.ABC):
 
     @abc.abstractmethod
     def answers(self, trace: Trace) -> Shaped[Array, "b ..."]:
-        """Returns what the model says."""
+        """Returns the model's prediction for each row."""
 
     @abc.abstractmethod
     def training_loss(self, trace: Trace, targets: Shaped[Array, "b ..."]) -> Float[Array, ""]:
@@ -111,7 +111,7 @@ class DiscreteTask(Task):
         return replace(self, probabilities=probabilities)
 
     def attack_loss(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
-        """For classes it is log Σ_{j≠y} e^{z_j} − z_y.
+        """Returns the log-sum-exp of the margins, which for classes is log Σ_{j≠y} e^{z_j} − z_y.
 
         Its gradient points as the cross-entropy's does, but does not vanish when the model is sure.
         """

@@ -1,4 +1,4 @@
-"""From a score for each token at each step to a sequence of tokens, and to the loss of a given one."""
+"""Decodes the scores for each token at each step into a sequence, and gives the loss of a target."""
 
 from typing import Any, NamedTuple
 
@@ -14,14 +14,14 @@ from jaxcov.graph.trace import Trace
 Tokens = Int[Array, "b _length"]  # filled up with NO_TOKEN
 
 
-def compacted(rows: Array, kept: Bool[Array, "b length"], fill: Any) -> Array:
-    """The `kept` entries of each row first, in their order."""
+def compact(rows: Array, kept: Bool[Array, "b length"], fill: Any) -> Array:
+    """Moves the `kept` entries of each row to its front, in their order, and fills the rest."""
     places = jnp.where(kept, kept.cumsum(axis=1) - 1, kept.shape[1])
     return jnp.full_like(rows, fill).at[jnp.arange(len(rows))[:, None], places].set(rows, mode="drop")
 
 
-def fitted(tokens: Tokens, length: int) -> Tokens:
-    """Cut or filled up to this length."""
+def fit_length(tokens: Tokens, length: int) -> Tokens:
+    """Cuts or pads the rows to this length."""
     missing = max(length - tokens.shape[1], 0)
     return jnp.pad(tokens[:, :length], ((0, 0), (0, missing)), constant_values=NO_TOKEN)
 
@@ -44,7 +44,7 @@ class Decoder(NamedTuple):
         return trace.logits.reshape(len(trace.logits), -1, self.tokens)
 
     def read(self, trace: Trace) -> Bool[Array, "b steps"]:
-        """The steps that decide the answer."""
+        """Flags the steps that decide the answer."""
         best = self.scores(trace).argmax(axis=2)
         real = jnp.ones(best.shape, bool) if trace.answered is None else trace.answered != 0
         if self.traits.has_end and self.end is not None:
@@ -52,8 +52,8 @@ class Decoder(NamedTuple):
             return real & (ends.cumsum(axis=1) - ends == 0)
         return real
 
-    def _spoken(self, trace: Trace) -> tuple[Tokens, Bool[Array, "b steps"]]:
-        """Each step's best token, and whether it is part of the answer."""
+    def _best_tokens(self, trace: Trace) -> tuple[Tokens, Bool[Array, "b steps"]]:
+        """Returns each step's best token, and whether it is part of the answer."""
         best, kept = self.scores(trace).argmax(axis=2).astype(jnp.int32), self.read(trace)
         if self.traits.predicts_next:
             return best, kept
@@ -64,32 +64,32 @@ class Decoder(NamedTuple):
         return best, kept
 
     def decode(self, trace: Trace) -> Tokens:
-        return compacted(*self._spoken(trace), NO_TOKEN)
+        return compact(*self._best_tokens(trace), NO_TOKEN)
 
     def word_starts(self, trace: Trace) -> Bool[Array, "b steps"]:
-        best, kept = self._spoken(trace)
+        best, kept = self._best_tokens(trace)
         if self.space is None:
             return kept
         letters = kept & (best != self.space)
         count = letters.cumsum(axis=1)
         return letters & (count == 1 + lax.cummax(jnp.where(kept & ~letters, count, 0), axis=1))
 
-    def taught(self, targets: Tokens, steps: int) -> Tokens:
-        """The token that each step should give."""
-        targets = fitted(targets, steps)
+    def step_targets(self, targets: Tokens, steps: int) -> Tokens:
+        """Returns the token that each step should give."""
+        targets = fit_length(targets, steps)
         if not self.traits.has_end or self.end is None:
             return targets
         after = jnp.arange(steps)[None] == (targets != NO_TOKEN).sum(axis=1, keepdims=True)
         return jnp.where(after, self.end, targets)
 
     def loss(self, trace: Trace, targets: Tokens) -> Float[Array, " b"]:
-        """Each row's summed cross-entropy, or its CTC loss."""
+        """Returns each row's summed cross-entropy, or its CTC loss."""
         scores = self.scores(trace)
         if self.traits.has_blank:
             import optax  # slow to import
 
             silent, absent = (1.0 - flags for flags in (self.read(trace), targets != NO_TOKEN))
             return optax.ctc_loss(scores, silent, jnp.maximum(targets, 0), absent, blank_id=self.blank)
-        targets = self.taught(targets, scores.shape[1])
+        targets = self.step_targets(targets, scores.shape[1])
         own = jnp.where(jnp.arange(self.tokens) == targets[..., None], scores, 0).sum(axis=2)
         return jnp.where(targets != NO_TOKEN, jax.nn.logsumexp(scores, axis=2) - own, 0).sum(axis=1)

@@ -29,7 +29,7 @@ _STEPWISE = (
     "If they score each token at each step, give --task=next_token for a language model, --task=sequence "
     f"for one that writes a token at each step, or --task=ctc. Otherwise {_ONE_BY_ONE}"
 )
-_READINGS = {
+_SEVERAL_OUTPUTS = {
     CLASSES: "the largest is its answer",
     MULTILABEL: "each says whether a label applies",
     REGRESSION: "they are quantities",
@@ -38,24 +38,24 @@ _ONE_OUTPUT = {CLASSES: "it tells two classes apart", REGRESSION: "it is a quant
 
 
 class UnclearTaskError(InputError):
-    """The model and the labels leave several readings of the output, of which `likeliest` is one."""
+    """The model and the labels fit several tasks, of which `likeliest` is the best guess."""
 
     def __init__(self, message: str, likeliest: str = REGRESSION) -> None:
         super().__init__(message)
         self.likeliest = likeliest
 
 
-def _unclear(model: Model, evidence: str, *readings: str) -> UnclearTaskError:
-    meanings = _ONE_OUTPUT if model.graph.outputs == 1 else _READINGS
-    choices = [f"--task={task} if {meanings[task]}" for task in readings if task in meanings]
+def _unclear_error(model: Model, evidence: str, *candidates: str) -> UnclearTaskError:
+    meanings = _ONE_OUTPUT if model.graph.outputs == 1 else _SEVERAL_OUTPUTS
+    choices = [f"--task={task} if {meanings[task]}" for task in candidates if task in meanings]
     return UnclearTaskError(
         f"{model.name} {evidence}, so its task is unknown. Give {', '.join(choices[:-1])}, or {choices[-1]}",
-        readings[0],
+        candidates[0],
     )
 
 
-def _by_labels(model: Model, data: Dataset) -> str:
-    """Returns the task that the labels leave for a vector of outputs that no softmax ends."""
+def _infer_from_labels(model: Model, data: Dataset) -> str:
+    """Infers the task from the labels, for a vector of outputs that does not end in a softmax."""
     y, outputs = every_label(data), model.graph.outputs
     binary = bool(np.isin(y, (0, 1)).all())
     if y.shape[1] == 1:
@@ -80,11 +80,11 @@ def _by_labels(model: Model, data: Dataset) -> str:
     if binary:
         return CLASSES if is_distribution(y).all() else MULTILABEL
     if is_distribution(y).all():
-        raise _unclear(model, "has no softmax, and each row's labels add up to 1", CLASSES, REGRESSION)
+        raise _unclear_error(model, "has no softmax, and each row's labels add up to 1", CLASSES, REGRESSION)
     return REGRESSION
 
 
-def _by_loss(model: Model, data: Dataset) -> str:
+def _infer_from_loss(model: Model, data: Dataset) -> str:
     outputs, y = model.graph.outputs, None if data.y is None else every_label(data)
     # Several outputs may be fitted one against the rest, by any loss, to labels that name one class.
     if model.loss == CATEGORICAL_LOSS or (outputs > 1 and y is not None and y.shape[1] == 1):
@@ -97,14 +97,14 @@ def _by_loss(model: Model, data: Dataset) -> str:
     if y is not None:
         return MULTILABEL if np.isin(y, (0, 1)).all() else REGRESSION
     if outputs == math.prod(data.shape):
-        raise _unclear(
+        raise _unclear_error(
             model, "gives as many numbers as it takes, as an autoencoder does", REGRESSION, MULTILABEL
         )
     return MULTILABEL
 
 
 def _fits_shares(model: Model, data: Dataset) -> bool:
-    """Whether a softmax was fitted by a distance to labels that are shares, and no classes."""
+    """Tells whether a softmax was trained by a regression loss on proportions, and not on classes."""
     if model.loss != REGRESSION_LOSS or data.y is None:
         return False
     return data.y.size > len(data) and not np.isin(every_label(data), (0, 1)).all()
@@ -128,22 +128,22 @@ def _infer(model: Model, data: Dataset) -> str:
     if graph.outputs > 1 and tail.gives_distribution:
         return REGRESSION if _fits_shares(model, data) else CLASSES
     if model.loss in (REGRESSION_LOSS, CATEGORICAL_LOSS, BINARY_LOSS):
-        return _by_loss(model, data)
+        return _infer_from_loss(model, data)
     if head == "angle":
         return REGRESSION
     if data.y is not None:
-        return _by_labels(model, data)
+        return _infer_from_labels(model, data)
     if head == "tanh":
         return REGRESSION
     if tail.gives_probabilities:
         if graph.outputs == 1:
             return CLASSES
         evidence = f"ends in {graph.outputs} sigmoids and the data has no labels"
-        raise _unclear(model, evidence, MULTILABEL, CLASSES, REGRESSION)
+        raise _unclear_error(model, evidence, MULTILABEL, CLASSES, REGRESSION)
     if graph.outputs == 1:
-        raise _unclear(model, "gives one bare number and the data has no labels", REGRESSION, CLASSES)
+        raise _unclear_error(model, "gives one bare number and the data has no labels", REGRESSION, CLASSES)
     evidence = f"gives {graph.outputs:,} bare numbers and the data has no labels"
-    raise _unclear(model, evidence, CLASSES, MULTILABEL, REGRESSION)
+    raise _unclear_error(model, evidence, CLASSES, MULTILABEL, REGRESSION)
 
 
 def _check_sequences(model: Model, data: Dataset, task: str) -> None:
@@ -171,7 +171,7 @@ class TaskOptions(Options):
     )
 
     def resolve(self, model: Model, data: Dataset) -> str:
-        """Returns the task that the user, the model or the labels name, and asks if they leave two."""
+        """Returns the task that the user, the model or the labels determine, and refuses if two fit."""
         task, shape = task_named(self.task or model.task) or _infer(model, data), model.graph.nodes[-1].shape
         if find_task(task).discrete and model.graph.outputs != (1, *shape)[-1]:
             raise InputError(

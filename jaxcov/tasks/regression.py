@@ -15,7 +15,7 @@ from jaxcov.graph.trace import Trace
 from jaxcov.tasks.base import Task
 
 
-def _moved(trace: Trace, expected: Any) -> Float[Array, "b outputs"]:
+def _residuals(trace: Trace, expected: Any) -> Float[Array, "b outputs"]:
     return trace.output - lax.stop_gradient(expected).reshape(len(expected), -1)
 
 
@@ -36,13 +36,17 @@ class Regression(Task):
         return jnp.square(trace.output - targets).mean()
 
     def attack_loss(self, trace: Trace, expected: Any) -> Float[Array, " b"]:
-        moved = _moved(trace, expected)
-        return jnp.where(moved < 0, -moved, moved).sum(axis=1)  # unlike abs, it has a slope at the seed
+        residuals = _residuals(trace, expected)
+        return jnp.where(residuals < 0, -residuals, residuals).sum(
+            axis=1
+        )  # unlike abs, it has a slope at the seed
 
     def rivals(self, outputs: int) -> int:
         return 2 * outputs
 
     def margins(self, trace: Trace, expected: Any, max_gap: Any) -> Float[Array, "b rivals"]:
         """Returns ±(output − expected) − `max_gap`, which is one number or one for each output."""
-        moved = _moved(trace, expected)
-        return (jnp.stack([moved, -moved], axis=2) - jnp.reshape(max_gap, (1, -1, 1))).reshape(len(moved), -1)
+        residuals = _residuals(trace, expected)
+        return (jnp.stack([residuals, -residuals], axis=2) - jnp.reshape(max_gap, (1, -1, 1))).reshape(
+            len(residuals), -1
+        )

@@ -15,7 +15,7 @@ from jaxcov.tasks.decoding import Decoder, Tokens
 
 @dataclass(frozen=True)
 class Sequences(Task):
-    """Its only margin is the loss, which does not tell how far a failure is."""
+    """The answer is a sequence. The only margin is the loss, which does not tell how far a failure is."""
 
     sequential = True
     gap = "a rise in the word error rate"
@@ -39,7 +39,7 @@ class Sequences(Task):
 
 
 class NextToken(Sequences):
-    """A language model."""
+    """The model is a language model, which predicts the token after each one."""
 
     name = NEXT_TOKEN
     predicts_next = True

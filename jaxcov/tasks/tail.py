@@ -40,13 +40,13 @@ def _are_probabilities(values: Values) -> bool:
 
 
 def _is_distribution(values: Values) -> bool:
-    """Whether each row is a distribution over several classes, up to a factor that all share."""
+    """Tells whether each row is a distribution over several classes, up to a factor that all share."""
     totals = values.sum(axis=1)
     return bool(values.shape[1] > 1 and values.min() >= 0 and np.ptp(totals) < 0.01 * totals.mean())
 
 
-def _decisions(values: Values, independent: bool) -> tuple[np.ndarray, Bool[np.ndarray, "probes ..."], bool]:
-    """Returns the answers that the values give, where those are clear, and whether they are probabilities."""
+def _decide(values: Values, independent: bool) -> tuple[np.ndarray, Bool[np.ndarray, "probes ..."], bool]:
+    """Returns the values' answers, which of them are no near ties, and whether they are probabilities."""
     if independent or values.shape[1] == 1:
         centred = values - (0.5 if (probabilities := _are_probabilities(values)) else 0)
         return (centred > 0).astype(int), np.abs(centred) > _NEAR_TIE, probabilities
@@ -76,11 +76,11 @@ class Tail:
     @cached_property
     def _layers(self) -> tuple[list[Node], list[Node]]:
         """Returns the nodes whose values are drawn at random, and those that are run."""
-        graph, wanted = self.graph, {self.graph.nodes[-1].name}
+        graph, needed = self.graph, {self.graph.nodes[-1].name}
         drawn: list[Node] = []
         run: list[Node] = []
         for node in reversed(graph.nodes):
-            if node.name not in wanted:
+            if node.name not in needed:
                 continue
             widest = max(math.prod(graph.shapes[name]) for name in node.inputs)
             too_far = len(run) >= _MOST_LAYERS or widest > max(_WIDEST, 16 * graph.outputs)
@@ -88,7 +88,7 @@ class Tail:
                 drawn.append(node)
             else:
                 run.append(node)
-                wanted.update(node.inputs)
+                needed.update(node.inputs)
         return drawn[::-1], run[::-1]
 
     @cached_property
@@ -146,14 +146,14 @@ class Tail:
         if self.is_plain or not len(self._probed[1]):
             return Readout()
         (before, output), outputs = self._probed, self.graph.outputs
-        answers, _, probabilities = _decisions(output, independent)
+        answers, _, probabilities = _decide(output, independent)
         widths = (outputs,) if independent or outputs > 2 else (1, 2)
         softmaxes = frozenset(n.name for part in self._layers for n in part if n.activation == "softmax")
         for node in self.graph.nodes if deep else ():
             values = before.get(node.name)
             if values is None or values.shape[1] not in widths or not np.isfinite(values).all():
                 continue
-            own, clear, own_probabilities = _decisions(values, independent)
+            own, clear, own_probabilities = _decide(values, independent)
             if clear.mean() > 0.1 and (own == answers)[clear].all():
                 return Readout(node.name, own_probabilities, softmaxes if own_probabilities else frozenset())
         return Readout(probabilities=probabilities and self.graph.head is None)

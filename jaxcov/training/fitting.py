@@ -157,7 +157,7 @@ class _Descent:
         def loss(params: Params) -> tuple[Array, tuple[Array, Params]]:
             own = subject.replace(params=params)
             own = _narrow(own, batch.sample) if batch.sample else own
-            taught = own.decoder and own.decoder.taught(batch.y, own.graph.nodes[-1].shape[0])
+            taught = own.decoder and own.decoder.step_targets(batch.y, own.graph.nodes[-1].shape[0])
             frozen = () if tying is None else tying.find_frozen_layers(own.graph)
             graph = lower_for_training(own.graph, len(batch.x), own.precision)
             trace, changed = GraphModule(graph, not self.inference, frozen=frozen, taught=taught).apply(

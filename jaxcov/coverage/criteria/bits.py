@@ -20,7 +20,7 @@ MAX_BITS = 2**31 - 1
 
 
 class BitCriterion(Criterion):
-    """The table has `depth` rows of one bit for each neuron."""
+    """A criterion whose state is a table of bits, with `depth` rows of one bit for each neuron."""
 
     by_neuron = True
 
@@ -33,9 +33,9 @@ class BitCriterion(Criterion):
         return self.depth * self.neurons
 
     def bound(self, subject: BoundModel) -> Self:
-        return super().bound(subject).checked()
+        return super().bound(subject).check_size()
 
-    def checked(self) -> Self:
+    def check_size(self) -> Self:
         if self.size > MAX_BITS:
             raise InputError(f"it has more than {MAX_BITS:,} bits; lower k, or count fewer --layers")
         return self
@@ -47,7 +47,7 @@ class BitCriterion(Criterion):
         return state | other
 
     def per_neuron(self, state: Table) -> Int[np.ndarray, " n"]:
-        """How many bits of each neuron are set."""
+        """Counts the bits of each neuron that are set."""
         return np.asarray(state).view(np.uint8).reshape(self.depth, self.neurons).sum(axis=0, dtype=np.int32)
 
     def guidance(self, state: Any) -> Int[Array, " n"]:
@@ -64,14 +64,14 @@ class BitCriterion(Criterion):
 
     @abc.abstractmethod
     def matrix(self, seen: Any) -> csr_array:
-        """On the host, the bits that each observed row sets."""
+        """Returns the bits that each observed row sets, as a sparse matrix on the host."""
 
 
 class DenseBits(BitCriterion):
-    """For few bits a neuron."""
+    """A criterion with few bits for each neuron, for which `observe` returns a flag for every bit."""
 
     @abc.abstractmethod
-    def observe(self, reading: Activations) -> Bool[Array, "b bits"]: ...
+    def observe(self, activations: Activations) -> Bool[Array, "b bits"]: ...
 
     def update(self, state: Table, seen: Bool[Array, "b bits"], counts: Flags) -> tuple[Table, Flags]:
         new = seen & ~state[None] & counts[:, None]
@@ -86,12 +86,12 @@ class DenseBits(BitCriterion):
 
 
 class SparseBits(BitCriterion):
-    """For many bits, of which an input sets few. `hits` finds them in what `observe` gives."""
+    """A criterion with many bits, of which an input sets few. `hits` finds them in what `observe` gives."""
 
     repeats: ClassVar[bool] = False  # a row may give one bit twice
 
     def graded(self, grade: Int[Array, "b n"], reached: Bool[Array, "b n"]) -> Hits:
-        """Sets bit `grade` of each neuron that is `reached`."""
+        """Returns the number of the bit `grade` of each neuron that is `reached`."""
         return jnp.where(
             reached, grade * self.neurons + jnp.arange(self.neurons, dtype=jnp.int32)[None], self.size
         )

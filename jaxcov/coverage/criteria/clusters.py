@@ -51,8 +51,8 @@ class Clusters(Criterion):
             state = state._replace(vectors=np.pad(state.vectors, ((0, 3 * len(state.vectors)), (0, 0))))
         return state
 
-    def observe(self, reading: Activations) -> Vectors:
-        return reading[NEURONS][:, self.columns(self.chosen)]
+    def observe(self, activations: Activations) -> Vectors:
+        return activations[NEURONS][:, self.columns(self.chosen)]
 
     def update(self, state: Members, seen: Vectors, counts: Flags) -> tuple[Members, Flags]:
         vectors, rows = jnp.asarray(state.vectors), jnp.arange(len(seen))
@@ -76,7 +76,7 @@ class Clusters(Criterion):
         return Members(vectors.at[places].set(seen, mode="drop"), state.size + new.sum(dtype=jnp.int32)), new
 
     def merge(self, state: Members, other: Members) -> Members:
-        """Offers the other's members in their order."""
+        """Adds the other state's members as if they were new inputs, in their order."""
         counts = jnp.arange(len(other.vectors)) < other.size
         return self.update(self.reserve(state, int(other.size)), other.vectors, counts)[0]
 

@@ -20,7 +20,7 @@ class Counts(NamedTuple):
 
 
 class Counted(Criterion):
-    """`inner`, under which an input is new whenever it brings a bit's count to one of the `edges`."""
+    """Wraps `inner`, so that an input is novel whenever it brings a bit's count to one of the `edges`."""
 
     inner: BitCriterion = derived()
     edges: tuple[int, ...] = derived((1,), static=True)
@@ -32,8 +32,8 @@ class Counted(Criterion):
     def init(self) -> Counts:
         return Counts(self.inner.init(), np.zeros(self.inner.size, np.int32))
 
-    def observe(self, reading: Activations) -> Any:
-        return self.inner.observe(reading)
+    def observe(self, activations: Activations) -> Any:
+        return self.inner.observe(activations)
 
     def update(self, state: Counts, seen: Any, counts: Flags) -> tuple[Counts, Flags]:
         def add(hits: Array, bits: Array) -> tuple[Array, Array]:
@@ -48,7 +48,7 @@ class Counted(Criterion):
         return Counts(self.inner.merge(state.inner, other.inner), state.hits + other.hits)
 
     def guidance(self, state: Counts) -> Int[Array, " n"]:
-        """How often each neuron's bits were set."""
+        """Returns how often each neuron's bits were set."""
         return jnp.reshape(state.hits, (self.inner.depth, -1)).sum(axis=0, dtype=jnp.int32)
 
     def value(self, state: Counts, name: str = "") -> Coverage:

@@ -35,7 +35,7 @@ class Covariance(NamedTuple):
         centred = jnp.where(counts[:, None], a - mean[None], 0)
         return cls(size, mean, jnp.matmul(centred.T, centred, precision=PRECISION) * share)
 
-    def joined(self, other: "Covariance") -> "Covariance":
+    def merge(self, other: "Covariance") -> "Covariance":
         size, gap = self.size + other.size, other.mean - self.mean
         w = other.size / jnp.maximum(size, 1)
         covariance = (1 - w) * self.covariance + w * other.covariance + w * (1 - w) * jnp.outer(gap, gap)
@@ -69,8 +69,8 @@ class NeuralCoverage(Criterion):
             for _, m in self.widths
         ]
 
-    def observe(self, reading: Activations) -> Values:
-        return reading[NEURONS]
+    def observe(self, activations: Activations) -> Values:
+        return activations[NEURONS]
 
     def _moments(self, seen: Values, counts: Flags) -> Layers:
         return [Covariance.of(seen[:, span], counts) for span in self.spans.values()]
@@ -80,7 +80,7 @@ class NeuralCoverage(Criterion):
         return after, counts & (sum(map(Covariance.term, after)) > sum(map(Covariance.term, state)))
 
     def merge(self, state: Layers, other: Layers) -> Layers:
-        return [ours.joined(theirs) for ours, theirs in zip(state, other, strict=True)]
+        return [ours.merge(theirs) for ours, theirs in zip(state, other, strict=True)]
 
     def value(self, state: Layers, name: str = "") -> Coverage:
         terms = [float(moments.term()) for moments in jax.device_get(state)]
@@ -93,7 +93,7 @@ class NeuralCoverage(Criterion):
 
 
 class RisingNeuralCoverage(NeuralCoverage):
-    """As its authors' program computes it: a batch is merged only into the layers whose term it raises."""
+    """NLC as its authors' program computes it: a batch is merged only into the layers whose term rises."""
 
     about = "NLC that takes each batch only into the layers where it rises"
     ordered = True

@@ -92,7 +92,7 @@ class FunctionCriterion(DenseBits):
         )
         shape = (rows, subject.neurons, None) if len(getattr(met, "shape", ())) == 3 else (rows, None)
         require_shape(f"for {rows} inputs it", "true or false for each condition", met, shape, "b")
-        return made.replace(shape=met.shape[1:]).checked()
+        return made.replace(shape=met.shape[1:]).check_size()
 
     def fit(self, profile: Profile) -> Self:
         if not self.statistics:
@@ -102,8 +102,8 @@ class FunctionCriterion(DenseBits):
             statistics={name: getattr(ranges, name).astype(np.float32)[None] for name in self.statistics}
         )
 
-    def observe(self, reading: Activations) -> Bool[Array, "b bits"]:
-        met = self._apply(reading[self.needs[0]])
+    def observe(self, activations: Activations) -> Bool[Array, "b bits"]:
+        met = self._apply(activations[self.needs[0]])
         return jnp.moveaxis(met, 1, -1).reshape(len(met), self.size)
 
     def guidance(self, state: Table) -> Int[Array, " n"]:

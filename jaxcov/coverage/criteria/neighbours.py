@@ -17,8 +17,8 @@ Queries = Float[Array, "q d"]
 Squares = Float[Array, "block q"]
 
 
-def in_blocks(array: np.ndarray, fill: float = 0) -> np.ndarray:
-    """Filled up to whole blocks."""
+def pad_to_blocks(array: np.ndarray, fill: float = 0) -> np.ndarray:
+    """Pads the rows to a whole number of blocks."""
     return np.pad(array, [(0, -len(array) % BLOCK), *[(0, 0)] * (array.ndim - 1)], constant_values=fill)
 
 
@@ -34,7 +34,10 @@ class Candidates(NamedTuple):
     stop: Int[ArrayLike, ""]
 
     def fold(self, queries: Queries, step: Callable[[Any, Squares, Array], Any], first: Any) -> Any:
-        """`step` gets each block's squared distances less the query's squared length, and its start."""
+        """Folds `step` over the blocks.
+
+        It gets the carry, a block's squared distances less the query's squared length, and the block's start.
+        """
         across = stored(-2 * queries.T)
 
         def visit(index: Array, carry: Any) -> Any:
@@ -47,7 +50,10 @@ class Candidates(NamedTuple):
         return lax.fori_loop(start // BLOCK, -(-stop // BLOCK), visit, first)
 
     def nearest(self, queries: Queries) -> Int[Array, " q"]:
-        """The product loses digits, so callers measure the distance to this vector anew."""
+        """Returns the index of the vector nearest each query.
+
+        The matrix product loses digits, so callers measure the distance to that vector anew.
+        """
 
         # Each place of a block keeps its own best, since a running argmin would not be vectorised.
         def step(carry: tuple[Squares, Array], squares: Squares, start: Array) -> tuple[Squares, Array]:
@@ -61,7 +67,7 @@ class Candidates(NamedTuple):
         return starts[place, jnp.arange(len(queries))] + place
 
     def log_kernel_sum(self, queries: Queries) -> Float[Array, " q"]:
-        """log Σ exp(−‖query − vector‖²/2), without underflow."""
+        """Returns log Σ exp(−‖query − vector‖²/2), without underflow."""
 
         def step(carry: tuple[Array, Array], squares: Squares, _: Array) -> tuple[Array, Array]:
             least = jnp.minimum(carry[0], squares.min(axis=0))

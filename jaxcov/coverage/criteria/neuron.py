@@ -17,8 +17,8 @@ class RawNeuronCoverage(DenseBits):
     about = "Neurons whose value passes t"
     t: float = setting(FINITE, 0.0)
 
-    def observe(self, reading: Activations) -> Bool[Array, "b n"]:
-        return reading[NEURONS] > self.t
+    def observe(self, activations: Activations) -> Bool[Array, "b n"]:
+        return activations[NEURONS] > self.t
 
 
 class NeuronCoverage(DenseBits):
@@ -31,5 +31,5 @@ class NeuronCoverage(DenseBits):
     needs = (SCALED,)
     t: float = setting(SHARE, 0.0)
 
-    def observe(self, reading: Activations) -> Bool[Array, "b n"]:
-        return reading[SCALED] > self.t
+    def observe(self, activations: Activations) -> Bool[Array, "b n"]:
+        return activations[SCALED] > self.t

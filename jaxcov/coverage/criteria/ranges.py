@@ -28,7 +28,7 @@ class Ranged(Criterion):
 
     @property
     def deviations(self) -> float:
-        """By how many the range is widened at each end."""
+        """The number of standard deviations by which the range is widened at each end."""
         return 0.0
 
     def fit(self, profile: Profile) -> Self:
@@ -57,8 +57,8 @@ class Multisection(Ranged, SparseBits):
     def depth(self) -> int:
         return self.k
 
-    def observe(self, reading: Activations) -> Hits:
-        a, width = reading[NEURONS], self.high - self.low
+    def observe(self, activations: Activations) -> Hits:
+        a, width = activations[NEURONS], self.high - self.low
         varies = width > ROUNDING * jnp.abs(self.high)
         section = jnp.clip((a - self.low) * (self.k / width), 0, self.k - 1).astype(jnp.int32)
         return self.graded(section, varies & (a >= self.low - self.margin) & ~self.above(a))
@@ -74,8 +74,8 @@ class StrongActivation(Ranged, DenseBits):
     def deviations(self) -> float:
         return self.c
 
-    def observe(self, reading: Activations) -> Bool[Array, "b bits"]:
-        return self.above(reading[NEURONS])
+    def observe(self, activations: Activations) -> Bool[Array, "b bits"]:
+        return self.above(activations[NEURONS])
 
 
 class NeuronBoundary(StrongActivation):
@@ -87,8 +87,8 @@ class NeuronBoundary(StrongActivation):
     def depth(self) -> int:
         return 2
 
-    def observe(self, reading: Activations) -> Bool[Array, "b bits"]:
-        return jnp.concatenate([self.below(reading[NEURONS]), self.above(reading[NEURONS])], axis=1)
+    def observe(self, activations: Activations) -> Bool[Array, "b bits"]:
+        return jnp.concatenate([self.below(activations[NEURONS]), self.above(activations[NEURONS])], axis=1)
 
 
 class GradedStrongActivation(Ranged, SparseBits):
@@ -105,8 +105,8 @@ class GradedStrongActivation(Ranged, SparseBits):
         unit = jnp.where(self.high > self.low, (self.high - self.low) / 1000, 0.05)
         return jnp.clip(jnp.maximum(a - self.high, self.low - a) / unit, 0, self.k).astype(jnp.int32)
 
-    def observe(self, reading: Activations) -> Hits:
-        return self.graded(self.grade(reading[NEURONS]), self.above(reading[NEURONS]))
+    def observe(self, activations: Activations) -> Hits:
+        return self.graded(self.grade(activations[NEURONS]), self.above(activations[NEURONS]))
 
 
 class GradedBoundary(GradedStrongActivation):
@@ -118,6 +118,6 @@ class GradedBoundary(GradedStrongActivation):
     def depth(self) -> int:
         return 2 * (self.k + 1)
 
-    def observe(self, reading: Activations) -> Hits:
-        a = reading[NEURONS]
+    def observe(self, activations: Activations) -> Hits:
+        a = activations[NEURONS]
         return self.graded(self.grade(a), self.below(a) | self.above(a))

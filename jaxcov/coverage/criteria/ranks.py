@@ -21,10 +21,10 @@ from jaxcov.coverage.reading import NEURONS, Activations
 RANKS = whole(1, 10**6)
 
 
-def leaders(
+def top_neurons(
     a: Float[Array, "b n"], spans: dict[str, slice], k: int
 ) -> tuple[Int[Array, "b slots"], Int[np.ndarray, " slots"]]:
-    """The numbers of the k largest neurons of each layer, and the rank that each slot stands for."""
+    """Returns the indices of the k largest neurons of each layer, and the rank of each column."""
     a = jnp.where(a == 0, 0, a)  # or −0 would rank below 0
     neurons, ranks = [jnp.zeros((len(a), 0), jnp.int32)], [np.zeros(0, np.int32)]
     # Layers of one width are ranked together, which keeps the kernel of a deep model small.
@@ -44,13 +44,13 @@ class TopK(SparseBits):
     sign: ClassVar[int] = 1
     k: int = setting(RANKS, 3, static=True)
 
-    def observe(self, reading: Activations) -> Hits:
-        neurons, ranks = leaders(self.sign * reading[NEURONS], self.spans, self.k)
+    def observe(self, activations: Activations) -> Hits:
+        neurons, ranks = top_neurons(self.sign * activations[NEURONS], self.spans, self.k)
         return neurons + (ranks % self.depth * self.neurons)[None]
 
 
 class BottomK(TopK):
-    """BKNC: among the k smallest. After a ReLU, ties decide nearly all of it."""
+    """BKNC: a neuron is covered once it is among the k smallest. After a ReLU, ties decide nearly all."""
 
     about = "Neurons that were among the k smallest of their layer"
     sign = -1
@@ -90,9 +90,9 @@ class TopKPatterns(Criterion):
     def reserve(self, state: KeySet, rows: int) -> KeySet:
         return keyset.reserve(state, rows)
 
-    def observe(self, reading: Activations) -> Keys:
+    def observe(self, activations: Activations) -> Keys:
         codes = np.random.default_rng(0).integers(2**32, size=(self.neurons, 2), dtype=np.uint32)
-        return jnp.asarray(codes)[leaders(reading[NEURONS], self.spans, self.k)[0]].sum(
+        return jnp.asarray(codes)[top_neurons(activations[NEURONS], self.spans, self.k)[0]].sum(
             axis=1, dtype=jnp.uint32
         )
 

@@ -18,7 +18,7 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import FINITE, NOT_NEGATIVE, TEXT, whole
 from jaxcov.coverage.criteria.bits import SparseBits
-from jaxcov.coverage.criteria.neighbours import Candidates, block_of, in_blocks
+from jaxcov.coverage.criteria.neighbours import Candidates, block_of, pad_to_blocks
 from jaxcov.coverage.criteria.whitening import Whitening, whiten
 from jaxcov.coverage.criterion import Coverage, Flags, derived, setting
 from jaxcov.coverage.profile import Profile
@@ -57,8 +57,8 @@ class Grouped(NamedTuple):
         sizes = list(map(len, groups))
         classes = np.arange(len(groups), dtype=np.int32).repeat(sizes)
         return cls(
-            in_blocks(np.concatenate(groups, dtype=np.float32)),
-            in_blocks(classes, -1),
+            pad_to_blocks(np.concatenate(groups, dtype=np.float32)),
+            pad_to_blocks(classes, -1),
             np.cumsum([0, *sizes]),
         )
 
@@ -70,15 +70,15 @@ class Grouped(NamedTuple):
         return Candidates(block, starts[classes.min()], starts[classes.max() + 1])
 
 
-def _by_tiles(function: Callable[[Vectors, Classes], Values], z: Vectors, classes: Classes) -> Values:
-    """In order of class, so that a tile needs few of the profile's blocks."""
+def _map_tiles(function: Callable[[Vectors, Classes], Values], z: Vectors, classes: Classes) -> Values:
+    """Maps `function` over tiles of queries, sorted by class so that each needs few blocks of the profile."""
     order = jnp.pad(jnp.argsort(classes), (0, -len(z) % _TILE), mode="edge")
     tiles = z[order].reshape(-1, _TILE, z.shape[1]), classes[order].reshape(-1, _TILE)
     return jnp.zeros(len(z), jnp.float32).at[order].set(lax.map(lambda tile: function(*tile), tiles).ravel())
 
 
 class Surprise(SparseBits):
-    """Cuts (low, u] into equal buckets."""
+    """Surprise coverage cuts (low, u] into equal buckets, and counts those that some input reaches."""
 
     needs = (NEURONS, LOGITS)
     needs_profile = True
@@ -112,14 +112,16 @@ class Surprise(SparseBits):
 
     @abc.abstractmethod
     def learn(self, groups: list[Float[np.ndarray, "_ d"]]) -> dict[str, Any]:
-        """The derived fields, from each class's vectors."""
+        """Computes the derived fields from each class's training vectors."""
 
     @abc.abstractmethod
     def surprise(self, z: Vectors, classes: Classes) -> Values: ...
 
-    def observe(self, reading: Activations) -> Surprises:
-        z = jnp.asarray(reading[NEURONS])[:, self.columns(self.chosen)]
-        classes = jnp.argmax(reading[LOGITS], axis=1) if self.classes > 1 else jnp.zeros(len(z), jnp.int32)
+    def observe(self, activations: Activations) -> Surprises:
+        z = jnp.asarray(activations[NEURONS])[:, self.columns(self.chosen)]
+        classes = (
+            jnp.argmax(activations[LOGITS], axis=1) if self.classes > 1 else jnp.zeros(len(z), jnp.int32)
+        )
         value = jnp.where(
             jnp.asarray(self.sizes)[classes] > 0, jnp.minimum(self.surprise(z, classes), MOST), MOST
         )
@@ -183,7 +185,7 @@ class Likelihood(Surprise):
         return {"whitening": whitening, "grouped": Grouped.of(white), "offsets": offsets}
 
     def surprise(self, z: Vectors, classes: Classes) -> Values:
-        sums = _by_tiles(
+        sums = _map_tiles(
             lambda q, c: self.grouped.same_class(c).log_kernel_sum(q), self.whitening(z, classes), classes
         )
         return jnp.asarray(self.offsets)[classes] - sums
@@ -229,7 +231,7 @@ class Distance(Surprise):
             own, other = (jnp.linalg.norm(gap, axis=1) for gap in gaps)
             return jnp.where(own > 0, own / other, 0)
 
-        return _by_tiles(ratio, z, classes)
+        return _map_tiles(ratio, z, classes)
 
 
 class Mahalanobis(Surprise):

@@ -17,7 +17,7 @@ _FLAT = 1e-10
 
 
 class Whitening(NamedTuple):
-    """A class of lower rank fills its arrays up with zeros."""
+    """The whitening map of each class. The arrays of a class of lower rank are padded with zeros."""
 
     columns: Int[Any, "classes kept"]
     means: Float[Any, "classes kept"]
@@ -35,8 +35,10 @@ class Whitening(NamedTuple):
         )
 
 
-def _axes(z: Float[np.ndarray, "n d"]) -> tuple[Float[np.ndarray, " rank"], Float[np.ndarray, "d rank"]]:
-    """The variances and directions of centred vectors, from the smaller of their two Gram matrices."""
+def _principal_axes(
+    z: Float[np.ndarray, "n d"],
+) -> tuple[Float[np.ndarray, " rank"], Float[np.ndarray, "d rank"]]:
+    """Returns the variances and directions of centred vectors, from their smaller Gram matrix."""
     tall = len(z) >= z.shape[1]
     variances, axes = np.linalg.eigh((z.T @ z if tall else z @ z.T) / len(z))
     real = variances > _FLAT * variances.max(initial=0)
@@ -47,7 +49,10 @@ def _axes(z: Float[np.ndarray, "n d"]) -> tuple[Float[np.ndarray, " rank"], Floa
 def whiten(
     groups: list[Float[np.ndarray, "_ d"]], least: float = 0.0, most: int | None = None
 ) -> tuple[Whitening, list[Float[np.ndarray, " _"]]]:
-    """Of each class's `most` widest columns with a variance of `least` or more; and each class's spectrum."""
+    """Returns each class's whitening, and the variances along its principal axes.
+
+    A class keeps the `most` columns that vary most, among those with a variance of `least` or more.
+    """
     kept = min(groups[0].shape[1], most or groups[0].shape[1])
     shape = (len(groups), kept, min(kept, max(map(len, groups))))
     if np.prod(shape) > MAX_ENTRIES:
@@ -65,7 +70,7 @@ def whiten(
             centred = group - mean
             variance = np.einsum("nd,nd->d", centred, centred) / len(group)
             columns = np.argsort(-variance, kind="stable")[: min(kept, np.count_nonzero(variance >= least))]
-            spectra[index], axes = _axes(centred[:, columns])
+            spectra[index], axes = _principal_axes(centred[:, columns])
             result.columns[index, : len(columns)], result.means[index, : len(columns)] = (
                 columns,
                 mean[columns],

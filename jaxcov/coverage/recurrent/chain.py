@@ -88,8 +88,8 @@ class BasicStates(RecurrentCriterion):
         """The item of each step, from its cell's place in `cells`."""
         return states
 
-    def observe(self, reading: Activations) -> Hits:
-        (z, length), (low, high) = reading[self.tap.name], self.bounds
+    def observe(self, activations: Activations) -> Hits:
+        (z, length), (low, high) = activations[self.tap.name], self.bounds
         columns = [stored(grid_cells(z[..., i].ravel(), low[i], high[i], self.m)) for i in range(self.k)]
         items = self.visited(find(self.cells, columns).reshape(z.shape[:2]))
         real = (jnp.arange(z.shape[1])[None] < length[:, None]) & (items < self.neurons)

@@ -44,7 +44,7 @@ class RecurrentCriterion(SparseBits):
         criterion = self.replace(layers=directions(subject, self.layer, every=self.every_layer))
         criterion = criterion.replace(widths=tuple(criterion.parts().items()))
         Probe.of(criterion.needs)  # so that a vector that a layer lacks is refused now
-        return criterion.checked()
+        return criterion.check_size()
 
 
 class WindowCriterion(RecurrentCriterion):

@@ -8,10 +8,10 @@ from jaxtyping import Array, Bool, Int, Shaped
 
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
-from jaxcov.coverage.criterion import matching
+from jaxcov.coverage.criterion import match_layers
 from jaxcov.graph.ops import Steps
 from jaxcov.graph.ops.recurrent import VECTORS
-from jaxcov.tasks.decoding import compacted
+from jaxcov.tasks.decoding import compact
 
 
 class Aligned(NamedTuple):
@@ -34,7 +34,7 @@ def aligned(steps: Steps, values: Shaped[Array, "steps b ..."]) -> Aligned:
     if steps.real is None:
         return Aligned(values, jnp.full(rows, count, jnp.int32))
     real = (steps.real[::-1] if steps.reverse else steps.real).T
-    order = compacted(jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), real.shape), real, 0)
+    order = compact(jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32), real.shape), real, 0)
     return Aligned(values[jnp.arange(rows)[:, None], order], real.sum(axis=1, dtype=jnp.int32))
 
 
@@ -72,7 +72,7 @@ def directions(subject: BoundModel, pattern: str | None, *, every: bool = False)
     if not subject.cells:
         raise InputError(f"--layers and --exclude_layers leave no recurrent layer of: {', '.join(nodes)}")
     if pattern:
-        names = matching(pattern, subject.cells, "recurrent layers")
+        names = match_layers(pattern, subject.cells, "recurrent layers")
     else:
         last = nodes[subject.cells[-1]].inputs[0]
         names = tuple(name for name in subject.cells if every or nodes[name].inputs[0] == last)

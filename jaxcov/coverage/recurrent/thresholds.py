@@ -39,9 +39,9 @@ class _Thresholds(Positions):
     @abc.abstractmethod
     def limits(self) -> Limits: ...
 
-    def observe(self, reading: Activations) -> Seen:
+    def observe(self, activations: Activations) -> Seen:
         sign, short, reached = np.array([1, -1], np.float32)[: self.depth], [], []
-        for index, rows in enumerate(reading[self.tap.name]):
+        for index, rows in enumerate(activations[self.tap.name]):
             values, real = self.window(rows)
             gaps = (self.limits()[index][None, :, None] - values.swapaxes(1, 2)) * sign[None, :, None]
             short.append(jnp.where(real[:, None], gaps, jnp.inf))

@@ -71,9 +71,9 @@ class UnitCriterion(Positions):
     def marks(self, values: Array) -> Marked:
         """From one layer's window, each mark's row in the table (−1 for no mark) and its unit."""
 
-    def observe(self, reading: Activations) -> Seen:
+    def observe(self, activations: Activations) -> Seen:
         hits, reached = [], []
-        for layer, rows in zip(self.layers, reading[self.tap.name], strict=True):
+        for layer, rows in zip(self.layers, activations[self.tap.name], strict=True):
             values, real = self.window(rows)
             (grade, unit), steps = self.marks(values), jnp.arange(real.shape[1], dtype=jnp.int32)
             position = self.spans[layer.name].start + steps[None, :, None] * layer.units + unit

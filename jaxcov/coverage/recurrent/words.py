@@ -61,8 +61,8 @@ class _Words(WindowCriterion):
             raise InputError(f"it has more than {MAX_WORDS:,} words; use fewer symbols or shorter words")
         return {layer.name + _SIGNS[kind]: words for layer in self.layers for kind in self.kinds}
 
-    def observe(self, reading: Activations) -> Spelt:
-        spelt = (self.standard(i, *self.window(rows)) for i, rows in enumerate(reading[self.tap.name]))
+    def observe(self, activations: Activations) -> Spelt:
+        spelt = (self.standard(i, *self.window(rows)) for i, rows in enumerate(activations[self.tap.name]))
         values = jnp.concatenate([jnp.where(has[:, None, None], v, jnp.inf) for v, has in spelt], axis=2)
         values = values.swapaxes(1, 2)
         # A value on a cut takes the symbol nearer to 0, and on 0 the lower.

@@ -65,8 +65,8 @@ def read_evidence(inputs: Inputs, abstraction: Abstraction) -> Iterator[Evidence
     """Yields the evidence of the rows in order, some at a time."""
     (subject,) = inputs.subjects
     states, answer = projection_of(abstraction, subject), _Answer(subject.decoder)
-    for reading in read_rows(inputs, [states, answer]):
-        rows, answers = reading[states.name], reading[answer.name]
+    for activations in read_rows(inputs, [states, answer]):
+        rows, answers = activations[states.name], activations[answer.name]
         told = [" ".join(spelt(inputs, row).split()) for row in answers] if subject.decoder else answers
         yield Evidence(real_steps(rows), rows.length, np.array(told))
 

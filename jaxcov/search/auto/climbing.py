@@ -24,7 +24,7 @@ from jaxcov.search.auto.transforms import Amounts, Transforms
 from jaxcov.search.gradient.constraints import Constraint
 from jaxcov.search.gradient.update_rules import Slots, Update
 from jaxcov.search.mutators.tokens import TokenMutator, Tokens
-from jaxcov.tasks.decoding import compacted
+from jaxcov.tasks.decoding import compact
 
 _STEPS = 32
 _EDITS = {"replace": "replacement", "insert": "insertion", "delete": "deletion"}
@@ -215,7 +215,7 @@ class Edited(Mutated):
 
     def hold(self, vectors: Vectors, change: Batch, memory: TextWalk) -> tuple[Batch, TextWalk]:
         real, length = vectors.new != NO_TOKEN, change.shape[1]
-        was, tokens = (compacted(row, real, NO_TOKEN)[:, :length] for row in vectors)
+        was, tokens = (compact(row, real, NO_TOKEN)[:, :length] for row in vectors)
         return change, memory._replace(tried=memory.tried._replace(tokens=tokens, was=was))
 
     def without(self, vectors: Vectors, part: Int[Array, " b"]) -> tuple[Alignment, Int[Array, " b"]]:

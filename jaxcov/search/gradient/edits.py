@@ -7,7 +7,7 @@ from jaxtyping import Array, Int
 
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.search.hashing import mixed
-from jaxcov.tasks.decoding import Tokens, compacted
+from jaxcov.tasks.decoding import Tokens, compact
 
 
 def edit_distance(a: Int[Array, "b m"], b: Int[Array, "b n"]) -> Int[Array, " b"]:
@@ -34,7 +34,7 @@ def number_words(tokens: Tokens, space: int | None) -> Int[Array, "b length"]:
 def hash_words(tokens: Tokens, space: int | None) -> Tokens:
     """Returns one number for each word, at the row's start: its token, or a hash of its characters."""
     if space is None:
-        return compacted(tokens, tokens != NO_TOKEN, NO_TOKEN)
+        return compact(tokens, tokens != NO_TOKEN, NO_TOKEN)
     place, steps = number_words(tokens, space), jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]
     offset = steps - lax.cummax(jnp.where(place < 0, steps, -1), axis=1)
     terms = mixed(mixed(tokens.astype(np.uint32) + np.uint32(1)) + offset.astype(np.uint32))
