@@ -19,7 +19,7 @@ def flags_named(text: str) -> set[str]:
 
 
 def is_flag(name: str, flags: Container[str]) -> bool:
-    """Whether the command takes that flag, whose name may have `no` in front to turn a switch off."""
+    """Tells whether the command takes that flag, whose name may have `no` in front to turn a switch off."""
     return name in flags or name.removeprefix("no") in flags or name in ("flagfile", "help")
 
 

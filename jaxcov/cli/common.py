@@ -33,7 +33,7 @@ def _refusing_bad_flags() -> Iterator[None]:
 
 
 class Flags:
-    """absl's flags, parsed only as text: `Options` check the values, for Python callers too."""
+    """A command's absl flags, parsed only as text: `Options` check the values, for Python callers too."""
 
     def __init__(self) -> None:
         self.values, self._options = flags.FlagValues(), list[str]()
@@ -61,7 +61,7 @@ class Flags:
             self._options.append(field.name)
 
     def inputs(self) -> None:
-        """--model, --data and the preprocessing."""
+        """Defines --model, --data and the preprocessing."""
         self.texts("model", MODEL_HELP)
         self.text(
             "data",
@@ -104,13 +104,15 @@ class Flags:
 
     def help(self) -> str:
         def entry(flag: flags.Flag) -> str:
-            name = f"--{'[no]' * flag.boolean}{flag.name}"
+            name = f"--[no]{flag.name}" if flag.boolean else f"--{flag.name}"
             text = flag.help.partition(";\n")[0]  # absl appends a sentence to flags that repeat
             return textwrap.fill(text, 100, initial_indent=f"  {name:<20}", subsequent_indent=" " * 22)
 
         entries = [entry(self.values[name]) for name in self.values]
         entries.append(f"  {'--flagfile':<20}Reads more flags from a file, one on each line.")
-        return "\n".join(entries + ["", help_text()] * ("criterion" in self.values))
+        if "criterion" in self.values:
+            entries += ["", help_text()]
+        return "\n".join(entries)
 
     def parse(self, argv: Sequence[str], arguments: Sequence[str]) -> list[str]:
         with _refusing_bad_flags():
@@ -131,7 +133,7 @@ class Flags:
         return {name: self[name] for name in names if self[name] is not None}
 
     def specs(self) -> list[tuple[str, dict[str, Any]]]:
-        """Each --model with its preprocessing."""
+        """Returns each --model with its preprocessing."""
         specs = self.required("model")
         each: list[dict[str, Any]] = [{} for _ in specs]
         for name in ("divide", "mean", "std", "bgr"):
@@ -139,7 +141,7 @@ class Flags:
             if len(values) not in (0, 1, len(specs)):
                 raise InputError(f"--{name} is given {len(values)} times for {len(specs)} models. {_EACH}")
             for settings, value in zip(each, values * len(specs), strict=False):
-                settings[name] = vector(value) if name in ("mean", "std") else value
+                settings[name] = parse_vector(value) if name in ("mean", "std") else value
         return list(zip(specs, each, strict=True))
 
     def models(self) -> list[Spec]:
@@ -155,7 +157,7 @@ class Flags:
         return open_model(spec, **preprocessing)
 
 
-def vector(text: str) -> Any:
+def parse_vector(text: str) -> Any:
     return read_vector(text) if ".npz:" in text.lower() else re.split(r"\s*,\s*|\s+", text.strip("[]() "))
 
 

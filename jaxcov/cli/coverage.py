@@ -26,7 +26,7 @@ def define(
 
 
 def run(flags: Flags, job: Callable[..., Any] = measure) -> int:
-    with distributed.joined(flags) as settings:
+    with distributed.join_hosts(flags) as settings:
         model, data = flags.model(), flags.required("data")
         criteria = filter(None, [flags["criterion"]])
         result = job(model, data, *criteria, out=flags["out"], verbose=True, **settings)

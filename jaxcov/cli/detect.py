@@ -25,18 +25,21 @@ def define(flags: Flags) -> None:
 
 def _score(flags: Flags) -> None:
     settings, terminal, detector = flags.settings(), Terminal(), load_detector(flags["detector"])
-    reading = {name for group in inputs.GROUPS for name in group.names()}
-    if fitting := [*sorted(settings.keys() - reading), *["adversarial"] * bool(flags["adversarial"])]:
+    input_settings = {name for group in inputs.GROUPS for name in group.names()}
+    fitting = sorted(settings.keys() - input_settings)
+    if flags["adversarial"]:
+        fitting.append("adversarial")
+    if fitting:
         raise InputError(f"--{fitting[0]} is for fitting a detector, so it does not go with --detector")
     if flags["out"]:
         check_new(as_path(flags["out"]))
     loaded = traced_inputs(flags.model(), flags.required("data"), detector.abstraction, settings)
-    answers, alike, chance = detector.judge(loaded)
-    told = [str(dict(enumerate(detector.classes)).get(answer, answer)) for answer in answers.tolist()]
+    answers, similarity, chance = detector.judge(loaded)
+    names = [str(dict(enumerate(detector.classes)).get(answer, answer)) for answer in answers.tolist()]
     header = ["row", "answer", "similarity", "probability"]
     rows: Any = [
-        (loaded.data.first_row + row, told[row], f"{alike[row]:.4f}", f"{chance[row]:.4f}")
-        for row in range(len(told))
+        (loaded.data.first_row + row, names[row], f"{similarity[row]:.4f}", f"{chance[row]:.4f}")
+        for row in range(len(names))
     ]
     terminal.say(
         f"Likely adversarial: {(chance > 0.5).sum():,} of {counted(len(rows), 'input')}. The most suspect:"

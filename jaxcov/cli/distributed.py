@@ -22,8 +22,8 @@ def define(flags: Flags) -> None:
 
 
 @contextlib.contextmanager
-def joined(flags: Flags) -> Iterator[dict[str, Any]]:
-    """Yields the job's own settings."""
+def join_hosts(flags: Flags) -> Iterator[dict[str, Any]]:
+    """Joins the run's other processes, if it has any, and yields the job's own settings."""
     settings = flags.settings()
     hosts.join(hosts.HostOptions.among(settings))
     try:

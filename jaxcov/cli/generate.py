@@ -21,7 +21,7 @@ def define(flags: Flags) -> None:
 def run(flags: Flags) -> int:
     find_method(flags["method"])
     out = flags["out"] or (None if flags["resume"] else free_name(flags["method"].lower()))
-    with distributed.joined(flags) as settings:
+    with distributed.join_hosts(flags) as settings:
         models, data = flags.models(), flags.required("data")
         result = generate(flags["method"], models, data, out=out, verbose=True, **settings)
     return status(result)

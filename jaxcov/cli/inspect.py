@@ -28,36 +28,37 @@ def define(flags: Flags) -> None:
     flags.options(OutputOptions, LayerOptions, ShapeOptions)
 
 
-def _operation(node: Node) -> str:
+def _describe_operation(node: Node) -> str:
     if isinstance(node.op, Activate):
         return node.activation
-    return type(node.op).__name__ + f", {node.activation}" * (node.activation != "linear")
+    name = type(node.op).__name__
+    return name if node.activation == "linear" else f"{name}, {node.activation}"
 
 
-def _size(shape: OpenShape) -> str:
+def _format_shape(shape: OpenShape) -> str:
     return "×".join(str(n or "any") for n in shape)
 
 
-def _graph(spec: str, shape: tuple[int, ...] | None, output: str | None) -> tuple[Graph, str]:
-    """The graph, and in words its input and which output it gives."""
+def _load_graph(spec: str, shape: tuple[int, ...] | None, output: str | None) -> tuple[Graph, str]:
+    """Returns the graph, and a description of its input and of which output it gives."""
     if (known := zoo_architecture(spec)) and not output:  # which spares drawing its weights
-        return known.graph(shape), _size(shape or known.input_shape)
+        return known.graph(shape), _format_shape(shape or known.input_shape)
     model = load_model(spec, shape and np.broadcast_to(0, (1, *shape)), output=output)
-    stated, size = model.builder and model.builder.input_shape, _size(model.graph.source_shape)
-    size = f"{_size(stated)}, shown for {size}" if stated else size
+    stated, size = model.builder and model.builder.input_shape, _format_shape(model.graph.source_shape)
+    size = f"{_format_shape(stated)}, shown for {size}" if stated else size
     if model.graph.inputs:
         shapes = [each.shape for each in (model.builder or model).inputs]
         pairs = zip(model.inputs, shapes, strict=True)
         size = " and ".join(each._replace(shape=shape).describe() for each, shape in pairs)
         if model.builder:
-            size += f", shown for {' and '.join(_size(each.shape or (1,)) for each in model.inputs)}"
+            size += f", shown for {' and '.join(_format_shape(each.shape or (1,)) for each in model.inputs)}"
     if model.output and model.output_names:
         size += f", output {model.output} (of {', '.join(model.output_names)})"
     return model.graph, size
 
 
-def _weights(graph: Graph) -> dict[str, int]:
-    """By layer. Those of an inner step go to the layer that follows it."""
+def _count_weights(graph: Graph) -> dict[str, int]:
+    """Counts the weights of each layer. Those of an inner step go to the layer that follows it."""
     counts, waiting = {}, 0
     for node in graph.nodes:
         waiting += graph.weight_count(node.name)
@@ -70,14 +71,14 @@ def run(flags: Flags) -> int:
     terminal, specs, settings = Terminal(), flags.required("model"), flags.settings()
     shape, layers = ShapeOptions.among(settings).input_shape, LayerOptions.among(settings)
     outputs = OutputOptions.among(settings).for_models(len(specs))
-    graphs = [_graph(spec, shape, output) for spec, output in zip(specs, outputs, strict=True)]
+    graphs = [_load_graph(spec, shape, output) for spec, output in zip(specs, outputs, strict=True)]
     for spec, (graph, size) in zip(specs, graphs, strict=True):
-        neurons, weights = graph.neurons(**layers.given()), _weights(graph)
+        neurons, weights = graph.neurons(**layers.given()), _count_weights(graph)
         rows = [
             (
                 node.name,
-                _operation(node),
-                _size(node.shape),
+                _describe_operation(node),
+                _format_shape(node.shape),
                 weights[node.name] or "",
                 neurons.get(node.name, ""),
             )

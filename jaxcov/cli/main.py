@@ -85,6 +85,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def program() -> int:
-    """`main`, in a process of its own."""
+    """Runs `main` as the entry point of a process of its own."""
     gc.set_threshold(50_000)  # importing and tracing make many objects and little garbage
     return main()

@@ -20,7 +20,7 @@ def define(flags: Flags) -> None:
 
 def run(flags: Flags) -> int:
     out = flags["out"] or (None if flags["resume"] else free_name(METHOD))
-    with distributed.joined(flags) as settings:
+    with distributed.join_hosts(flags) as settings:
         model, data = flags.model(), flags.required("data")
         mutate(model, data, out=out, verbose=True, **settings)
     return DONE

@@ -23,9 +23,9 @@ def define(flags: Flags) -> None:
     flags.options(FailureGate, OutputOptions, SkillOptions)
 
 
-def _regression(terminal: Terminal, result: Replay) -> None:
+def _print_regression(terminal: Terminal, result: Replay) -> None:
     seeds = sorted(set(result.failing))
-    left = f"; seed rows: {listed(seeds)}" * bool(seeds)
+    left = f"; seed rows: {listed(seeds)}" if seeds else ""
     terminal.say(
         f"Of {counted(result.findings, 'finding')}, {len(result.not_failing):,} now pass "
         f"and {len(result.failing):,} still fail{left}"
@@ -40,7 +40,7 @@ def run(flags: Flags, folder: str) -> int:
     result = replay(folder, **given)
     faults = {"outside the constraint": result.breaking_constraint}
     if result.max_failing_seeds is not None:
-        _regression(terminal, result)
+        _print_regression(terminal, result)
     elif result.ok:
         passed = f"{counted(result.findings, 'finding')} replayed: each still fails and obeys its constraint."
         terminal.say(passed if result.findings else "The run has no findings to replay.")

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxcov.cli.common import Flags, vector
+from jaxcov.cli.common import Flags, parse_vector
 from jaxcov.cli.main import DONE, FAILED
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import as_path
@@ -42,7 +42,7 @@ def define(flags: Flags) -> None:
 
 
 def keywords(command: str, *argv: str) -> dict[str, Any]:
-    """A command's flags, `--flagfile` too, as `sweep` takes them. An empty value stands for the default."""
+    """Parses a command's flags, `--flagfile` too, for `sweep`. An empty value stands for the default."""
     choose("--command", command, COMMANDS)
     flags = Flags()
     flags.plugins(argv)
@@ -51,13 +51,13 @@ def keywords(command: str, *argv: str) -> dict[str, Any]:
     given = {name: flags[name] for name in flags.values if flags.values[name].present}
     given = {name: None if value in ("", [""]) else value for name, value in given.items()}
     for name, values in split_preprocessing(given)[0].items():
-        values = [vector(value) if name in ("mean", "std") else value for value in values or ()]
+        values = [parse_vector(value) if name in ("mean", "std") else value for value in values or ()]
         given[name] = PerModel(values) if len(values) > 1 else next(iter(values), None)
     return given
 
 
-def _values(name: str, text: str) -> Iterator[tuple[str, list[str]]]:
-    """Labels, each with the flags that it stands for."""
+def _parse_values(name: str, text: str) -> Iterator[tuple[str, list[str]]]:
+    """Yields the labels of one `--grid` entry, each with the flags that it stands for."""
     try:
         if several := _FLAGS.fullmatch(text):
             yield (several["label"] or text).strip(), shlex.split(several["flags"])
@@ -67,20 +67,20 @@ def _values(name: str, text: str) -> Iterator[tuple[str, list[str]]]:
         raise InputError(f"--grid={name}={text}: {error}") from None
 
 
-def _axes(entries: Sequence[str]) -> dict[str, dict[str, list[str]]]:
+def _parse_axes(entries: Sequence[str]) -> dict[str, dict[str, list[str]]]:
     axes: dict[str, dict[str, list[str]]] = defaultdict(dict)
     for entry in entries:
         name, _, text = entry.partition("=")
         if not (name := name.strip().lstrip("-")) or not text.strip():
             raise InputError(f"--grid takes FLAG=A,B,C or 'AXIS=LABEL: FLAGS', got {entry!r}")
-        for label, argv in _values(name, text):
+        for label, argv in _parse_values(name, text):
             if axes[name].setdefault(label, argv) is not argv:
                 raise InputError(f"--grid gives {name}={label} twice")
     return axes
 
 
 def _flag_file(flags: Flags) -> str:
-    """Repeats the sweep, given a new --out."""
+    """Returns the flags that repeat the sweep, given a new --out."""
     given = {
         name: flags[name] for name in ("plugin", "command", "grid", *SweepOptions.names()) if flags[name]
     }
@@ -94,7 +94,7 @@ def _flag_file(flags: Flags) -> str:
 
 
 def run(flags: Flags) -> int:
-    command, axes, base = flags["command"], _axes(flags["grid"] or ()), dict[str, Any]()
+    command, axes, base = flags["command"], _parse_axes(flags["grid"] or ()), dict[str, Any]()
     check_size(map(len, axes.values()), SweepOptions.among(flags.settings()).repeats)
     for file in flags["base"] or ():
         base |= keywords(command, f"--flagfile={file}")

@@ -33,7 +33,7 @@ from jaxcov.graph.model import Batches, Model
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec, load_model, open_model
 from jaxcov.planning import inputs
-from jaxcov.planning.profiling import ProfileOptions, bound_criteria, fitted, make_profile, open_profile
+from jaxcov.planning.profiling import ProfileOptions, bind_criteria, fit_criteria, make_profile, open_profile
 from jaxcov.plugins.naming import accepts_plugins, blaming_plugins
 
 
@@ -222,10 +222,10 @@ class CoverageTracker:
             stated = bool(opened.preprocessing.divide)
             divisors = infer_from_example(loaded, stated=stated, profiled=profile is not None)
         _require_padding(loaded)
-        if not (bound := bound_criteria(criteria, loaded.subjects[0])):
+        if not (bound := bind_criteria(criteria, loaded.subjects[0])):
             raise InputError("no criterion was given")
         source = open_profile(loaded.data if shows_inputs else saved or profile, loaded, bound, settings)
-        ready = fitted(bound, make_profile(source, loaded, 0, list(bound.values())))
+        ready = fit_criteria(bound, make_profile(source, loaded, 0, list(bound.values())))
         (subject,), domain = loaded.subjects, loaded.inferred.domain
         values = [divisors[storage].value if storage in divisors else 1.0 for storage in STORAGES]
         origin = next(iter(domain.parts), domain).origin

@@ -20,7 +20,7 @@ from jaxcov.planning.plan import GROUPS, RunOptions
 from jaxcov.planning.profiling import (
     ProfileOptions,
     Training,
-    bound_criteria,
+    bind_criteria,
     has_training,
     make_profile,
     open_profile,
@@ -74,7 +74,7 @@ def audit(
     if not options.evaluations and not options.seconds:
         options = RunOptions.among(settings := settings | {"seconds": SECONDS})
         settings["survey_rows"] = options.survey_rows or 0  # the user asked for no hurry
-    criteria = bound_criteria(settings["criterion"], inputs.subjects[0])
+    criteria = bind_criteria(settings["criterion"], inputs.subjects[0])
     source = open_profile(profile, inputs, criteria, settings)
     if isinstance(source, Training):  # once, for the search and its baseline
         terminal.say(f"Profiling {counted(len(source.data), 'training row')}; --profile_rows takes fewer ...")

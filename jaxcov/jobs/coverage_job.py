@@ -31,8 +31,8 @@ from jaxcov.planning.accuracy import Scores, SkillOptions, check_feeding, clean_
 from jaxcov.planning.profiling import (
     ProfileOptions,
     Training,
-    bound_criteria,
-    fitted,
+    bind_criteria,
+    fit_criteria,
     make_profile,
     open_profile,
 )
@@ -90,7 +90,7 @@ class CoverageJob:
         with self.clock("load"):
             self.inputs = inputs.load_inputs([model], data, labels, settings, judged=False)
         (subject,), rows = self.inputs.subjects, len(self.inputs.data)
-        self.criteria = bound_criteria(criteria, subject)
+        self.criteria = bind_criteria(criteria, subject)
         if not self.criteria:
             raise InputError("no criterion was given")
         self.labelled = self.inputs.meaning.single_class and self.inputs.data.y is not None
@@ -120,7 +120,7 @@ class CoverageJob:
         with self.clock("profile"):
             criteria, spare = list(self.criteria.values()), self._save_as is not None
             self.profile = make_profile(self.source, self.inputs, 0, criteria, self.execution, spare=spare)
-            self.tracker = tracker = SuiteCoverage(fitted(self.criteria, self.profile))
+            self.tracker = tracker = SuiteCoverage(fit_criteria(self.criteria, self.profile))
         with self.clock("compile"):
             reads_classes = self.inputs.meaning.single_class and (self.labelled or detailed)
             needs = [*tracker.needs, LOGITS] if reads_classes else tracker.needs

@@ -16,7 +16,7 @@ from jaxcov.importers.loading import Spec, listed_specs
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting.showing import export_findings
 from jaxcov.store.folder import FINDINGS, Run, check_free, write_arrays
-from jaxcov.store.reopening import reopened
+from jaxcov.store.reopening import reopen_search
 
 
 def _name_findings(run: Run, data: Dataset) -> dict[str, np.ndarray]:
@@ -56,7 +56,7 @@ def export(
         save_model(damaged.changed(tying=None), file)
         return file
     check_free(folder := as_path(out))
-    run, plan = reopened(run, models, data, domain)
+    run, plan = reopen_search(run, models, data, domain)
     is_listed = plan.search.domain.kind in (TEXT, AUDIO)
     if not (is_listed or plan.data.layout):
         raise InputError(f"only text and sound are exported; other findings are the arrays x in {FINDINGS}/")

@@ -24,7 +24,7 @@ from jaxcov.importers.loading import Spec
 from jaxcov.jobs.recorder import Recorder
 from jaxcov.planning.accuracy import CHECKED_ROWS, Scores, clean_scores, require_skill
 from jaxcov.planning.plan import Plan, make_plan
-from jaxcov.planning.profiling import Source, fitted, make_profile, open_profile
+from jaxcov.planning.profiling import Source, fit_criteria, make_profile, open_profile
 from jaxcov.planning.quality import Quality
 from jaxcov.planning.sampling import count_affordable
 from jaxcov.plugins.naming import accepts_plugins
@@ -41,7 +41,9 @@ _GRACE_SECONDS = 1.0  # for which a run that must stop goes on shrinking its fin
 def make_trackers(plan: Plan, source: Source) -> list[SuiteCoverage]:
     """Returns the empty coverage of each model that is measured, with its criteria fitted to its profile."""
     profiles = (make_profile(source, plan, i, list(own.values())) for i, own in enumerate(plan.criteria))
-    return [plan.search.make_tracker(fitted(*pair)) for pair in zip(plan.criteria, profiles, strict=True)]
+    return [
+        plan.search.make_tracker(fit_criteria(*pair)) for pair in zip(plan.criteria, profiles, strict=True)
+    ]
 
 
 def check_models(plan: Plan, driver: Driver, terminal: Terminal) -> tuple[Scores | None, Quality | None]:
@@ -198,7 +200,7 @@ def generate(
     """
     clock, terminal = Clock(), hosts.terminal(verbose)
     with RunDirectory(out, ResumeOptions.among(settings)) as directory:
-        settings = directory.carried_over(settings)
+        settings = directory.carry_over(settings)
         with clock("load"):
             plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
             source = open_profile(profile, plan, plan.criteria[0], settings)

@@ -25,7 +25,7 @@ from jaxcov.importers.loading import Spec
 from jaxcov.jobs.coverage_job import CoverageJob, count_rows
 from jaxcov.planning import inputs
 from jaxcov.planning.gates import CoverageGate, announce
-from jaxcov.planning.profiling import Training, bound_criteria, make_profile
+from jaxcov.planning.profiling import Training, bind_criteria, make_profile
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
 from jaxcov.store import folder
@@ -120,7 +120,7 @@ def measure(
     gate = CoverageGate(settings.pop("min_coverage", None))
     resuming = ResumeOptions(**{name: settings.pop(name, None) for name in ResumeOptions.names()})
     with RunDirectory(out, resuming) as directory:
-        settings, earlier = directory.carried_over(settings), bool(directory.earlier)
+        settings, earlier = directory.carry_over(settings), bool(directory.earlier)
         job = CoverageJob(model, data, labels, criteria, settings, directory.path, verbose, resuming=earlier)
         if ended := directory.ended(lambda path: job.describe("coverage", gate.given(), path, whole=True)):
             job.terminal.say("The run has ended already.")
@@ -150,7 +150,7 @@ def profile(model: Spec, data: Data, criteria: str | Sequence[str] = (), **setti
     """
     refuse_unknown(split_preprocessing(settings)[1], *inputs.GROUPS, ExecutionOptions)
     loaded = inputs.load_inputs([model], data, None, settings, judged=False, training=True)
-    bound = list(bound_criteria(criteria or "kmnc", loaded.subjects[0]).values())
+    bound = list(bind_criteria(criteria or "kmnc", loaded.subjects[0]).values())
     execution = choose_execution(loaded.subjects[0], len(loaded.data), ExecutionOptions.among(settings))
     made: Any = make_profile(Training(loaded.data), loaded, 0, bound, execution, spare=True)
     return made

@@ -18,7 +18,7 @@ from jaxcov.search import oracles
 from jaxcov.search.custom_oracles import CustomOracle
 from jaxcov.search.judging import Judge
 from jaxcov.store.folder import Part, Run
-from jaxcov.store.reopening import Scalings, has_other_model, reopened
+from jaxcov.store.reopening import Scalings, has_other_model, reopen_search
 
 _WORSE = 3
 
@@ -52,7 +52,10 @@ def _seeds(plan: Plan, part: Part) -> np.ndarray:
 
 
 def _check_successor(run: Run, plan: Plan, judge: Judge, least: float | None) -> None:
-    """A model that is fed wrongly would fail for no fault of its own, or pass for ignoring its input."""
+    """Refuses a later model that scores badly on the clean seeds.
+
+    One that is fed wrongly would fail for no fault of its own, or pass for ignoring its input.
+    """
     if plan.data.y is None:
         return
     rows = evenly_spaced(len(plan.data), CHECKED_ROWS)
@@ -95,7 +98,7 @@ def replay(
     if output is not None and not specs:
         raise InputError("--output is for the models that are given with --model")
     asked = OutputOptions.among({"output": output}).output
-    run, plan = reopened(run, specs, data, domain, own if specs else None, asked)
+    run, plan = reopen_search(run, specs, data, domain, own if specs else None, asked)
     search, other = plan.search, has_other_model(run, plan)
     # New models that agree on a wrong class have not passed.
     compares = type(search.oracle) in (oracles.ClassOracle, oracles.LabelSetOracle) and not search.variants

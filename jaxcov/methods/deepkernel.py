@@ -21,7 +21,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.options import TEXT, Options, option, whole
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.ops import Conv
-from jaxcov.mutation.operators.change import bare
+from jaxcov.mutation.operators.change import unwrap_op
 from jaxcov.mutation.selection import Features, Selection
 
 Channels = Float[np.ndarray, " channels"]
@@ -43,7 +43,7 @@ def layer_of(graph: Graph, options: KernelOptions) -> str:
     shapes = {
         n.name: graph.weights[n.name]["kernel"].shape
         for n in graph.nodes
-        if isinstance(bare(n.op), Conv) and not n.tied
+        if isinstance(unwrap_op(n.op), Conv) and not n.tied
     }
     suited = [
         name

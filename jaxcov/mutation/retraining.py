@@ -16,7 +16,7 @@ from jaxcov.graph.graph import Graph
 from jaxcov.graph.module import Params, initial_params
 from jaxcov.graph.ops import Constant, Standardise
 from jaxcov.graph.ops.tensor import PerChannel
-from jaxcov.mutation.operators.change import Change, MutationTarget, bare
+from jaxcov.mutation.operators.change import Change, MutationTarget, unwrap_op
 from jaxcov.mutation.operators.examples import unchanged
 from jaxcov.training.fitting import DescentOptions, Start, Trainer, TrainOptions
 
@@ -70,7 +70,7 @@ class Retrainer:
         fixed = {
             node.name
             for node in graph.nodes
-            if isinstance(bare(node.op), Constant | PerChannel | Standardise)
+            if isinstance(unwrap_op(node.op), Constant | PerChannel | Standardise)
         }
         fresh = jax.device_get(initial_params(graph, self._seed(run)))
         return {layer: given[layer] if layer in fixed else w for layer, w in fresh.items()}

@@ -23,7 +23,7 @@ from jaxcov.planning import inputs
 from jaxcov.planning.accuracy import SkillOptions
 from jaxcov.planning.gates import CoverageGate, FailureGate
 from jaxcov.planning.inputs import Inputs, load_inputs
-from jaxcov.planning.profiling import ProfileOptions, bound_criteria, has_training
+from jaxcov.planning.profiling import ProfileOptions, bind_criteria, has_training
 from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.planning.sampling import count_affordable
 from jaxcov.plugins.naming import resolve
@@ -131,7 +131,7 @@ def make_plan(
     search = _with_custom_verdicts(search, oracle, loaded, chosen)
     if given.bound_unit or (relative and given.records_bound):
         chosen = dataclasses.replace(chosen, bound_unit=unit)
-    criteria = [bound_criteria(chosen.criterion, subject) for subject in search.covered_subjects]
+    criteria = [bind_criteria(chosen.criterion, subject) for subject in search.covered_subjects]
     search.check_guide(method, *next(iter(criteria[0].items())))
     seeds = len(loaded.data)
     execution = search.choose_execution(seeds, ExecutionOptions.among(settings), run.round_size)

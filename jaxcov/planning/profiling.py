@@ -1,4 +1,4 @@
-"""From what `--profile` says to criteria that are ready to use."""
+"""Loads or makes the profile that `--profile` names, and fits the criteria to it."""
 
 import contextlib
 import os
@@ -42,8 +42,8 @@ class ProfileOptions(Options):
     )
 
 
-def bound_criteria(names: Any, subject: BoundModel) -> dict[str, Criterion]:
-    """By name as typed."""
+def bind_criteria(names: Any, subject: BoundModel) -> dict[str, Criterion]:
+    """Parses criteria and binds them to a model. The keys are their names as typed."""
     names = name_parts(CRITERION, names)
     criteria = {name: parse_criterion(name) for name in ([names] if isinstance(names, str) else names)}
     for name, criterion in criteria.items():
@@ -60,7 +60,7 @@ def bound_criteria(names: Any, subject: BoundModel) -> dict[str, Criterion]:
     return criteria
 
 
-def fitted(criteria: Mapping[str, Criterion], profile: Profile | None) -> dict[str, Criterion]:
+def fit_criteria(criteria: Mapping[str, Criterion], profile: Profile | None) -> dict[str, Criterion]:
     result = dict(criteria)
     for name, criterion in criteria.items():
         with blaming(name):
@@ -70,7 +70,7 @@ def fitted(criteria: Mapping[str, Criterion], profile: Profile | None) -> dict[s
     return result
 
 
-def _origin(model: Model, subject: BoundModel, domain: Domain, data: Dataset) -> dict[str, Any]:
+def _describe_origin(model: Model, subject: BoundModel, domain: Domain, data: Dataset) -> dict[str, Any]:
     scaling = {
         name: list(value) if isinstance(value, tuple) else value
         for name, value in vars(model.preprocessing).items()
@@ -112,7 +112,7 @@ def _check_alike(then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
 
 
 def _check_feature_names(then: Sequence[str] | None, data: Dataset) -> None:
-    """A saved profile's columns cannot be moved, so the data must have the same ones in their order."""
+    """Refuses data whose columns are not a saved profile's in their order, since those cannot be moved."""
     if not then or not data.features or len(then) != len(data.features):
         return
     try:
@@ -128,7 +128,7 @@ def _check_feature_names(then: Sequence[str] | None, data: Dataset) -> None:
 
 
 def _check_padding(then: float | None, inputs: Inputs) -> None:
-    """The two may differ if no step of the data is either."""
+    """Refuses a profile with another padding than the data's, unless no step of the data is either."""
     domain = inputs.inferred.domain
     for padding in {then, domain.padding} if then != domain.padding else ():
         if not all(
@@ -149,7 +149,7 @@ Source = Profile | Training | None
 
 
 def has_training(data: Dataset, settings: Mapping[str, Any]) -> bool:
-    """Whether the data's own source stands in for `--profile`."""
+    """Tells whether the data's own source stands in for `--profile`."""
     narrowed = ProfileOptions.among(settings).given()
     return bool(data.source and (narrowed or data.options.split not in (None, _TRAINING)))
 
@@ -162,8 +162,11 @@ def open_profile(
     *,
     wanted: bool = False,
 ) -> Source:
-    """What to fit the criteria on, if they need anything or a profile is `wanted`."""
-    options, needy = ProfileOptions.among(settings), [name for name, c in criteria.items() if c.needs_profile]
+    """Returns the profile or the training data, if a criterion needs one or it is `wanted`."""
+    options, needing_profile = (
+        ProfileOptions.among(settings),
+        [name for name, c in criteria.items() if c.needs_profile],
+    )
     if isinstance(given, str | os.PathLike) and is_profile(path := as_path(given)):
         given = read_profile(path)
     given = given.profile if isinstance(given, Abstraction) else given
@@ -171,18 +174,18 @@ def open_profile(
         if options.given():
             raise InputError(f"--{next(iter(options.given()))} does not apply to a saved profile")
         return given
-    if not needy and not wanted:
+    if not needing_profile and not wanted:
         return None
     data, split = inputs.data, options.profile_split
     if given is None:
         if not has_training(data, settings):
-            what = f"--criterion={needy[0]}" if needy else "--save_profile"
+            what = f"--criterion={needing_profile[0]}" if needing_profile else "--save_profile"
             raise InputError(f"{what} needs --profile: the model's training data, or a saved profile")
         given, split = data.source, split or (data.options.split and _TRAINING)
-    reading = DataOptions.among(settings).given() | {"split": split, "rows": options.profile_rows}
+    read_options = DataOptions.among(settings).given() | {"split": split, "rows": options.profile_rows}
     try:
         _, rows = load_paired(
-            inputs.models, given, None, {}, {**settings, **reading}, training=True, lenient=True
+            inputs.models, given, None, {}, {**settings, **read_options}, training=True, lenient=True
         )
         if data.features and rows.features and (rows.sparse or rows.shape == (len(data.features),)):
             rows = rows.with_features(data.features)
@@ -194,7 +197,7 @@ def open_profile(
     asked = (
         applied
         if isinstance(given, Dataset)
-        else {name: applied[name] for name in applied if reading.get(name) is not None}
+        else {name: applied[name] for name in applied if read_options.get(name) is not None}
     )
     return Training(rows, DataOptions(**asked))
 
@@ -212,7 +215,7 @@ def make_profile(
     if source is None:
         return None
     model, subject = inputs.models[index], inputs.subjects[index]
-    origin = _origin(model, subject, inputs.inferred.domain, inputs.data)
+    origin = _describe_origin(model, subject, inputs.inferred.domain, inputs.data)
     if isinstance(source, Profile):
         if source.origin["checksum"] != origin["checksum"] and (shape := source.origin.get("shape")):
             # An importer may fold a size into the weights, as with an embedding of positions.
@@ -231,7 +234,7 @@ def make_profile(
         own = bind(sized, domain, subject.task).replace(layers=subject.layers, cells=subject.cells)
     except InputError as error:
         raise InputError(f"--profile: {error}") from None
-    _check_alike(made := _origin(model, own, domain, data), origin)
+    _check_alike(made := _describe_origin(model, own, domain, data), origin)
     _check_padding(domain.padding, inputs)
     kept, widths = [layer for c in criteria for layer in c.profiled_layers], dict(subject.widths)
     if spare and widths and len(data) * widths[subject.last_hidden] <= _SPARE_VALUES:

@@ -1,4 +1,4 @@
-"""Oracles: when do the models' answers to one input show a fault?"""
+"""Oracles decide whether the models' answers to one input show a fault."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -60,11 +60,11 @@ class Oracle(PyTreeNode, metaclass=abc.ABCMeta):
         return jnp.stack([trace.output for trace in traces], axis=1)
 
     def given(self, data: Dataset, outputs: int) -> Expected:
-        """Returns what is known of each seed's answer beforehand, in the shape and type of `own`."""
+        """Returns what the labels say of each seed's answer, in the shape and type of `own`."""
         return np.broadcast_to(np.float32(0), (len(data), outputs))
 
     def own(self, traces: Sequence[Trace]) -> Expected:
-        """Returns what the models say together, on an input where they agree."""
+        """Returns the models' shared answer, for inputs on which they agree."""
         return traces[0].output
 
     def target(self, expected: Expected) -> Expected:
@@ -72,11 +72,11 @@ class Oracle(PyTreeNode, metaclass=abc.ABCMeta):
         return expected
 
     def expectation(self, traces: Sequence[Trace], given: Expected) -> Expected:
-        """The answer that a seed sets for its mutants."""
+        """Returns the answer that is expected of each seed's mutants."""
         return self.own(traces)
 
     def columns(self, expected: Expected) -> dict[str, np.ndarray]:
-        """As findings store it."""
+        """Returns an expectation as the columns that findings store. `stored` reads them back."""
         return {"expected": expected}
 
     def stored(self, columns: Mapping[str, np.ndarray]) -> Expected:
@@ -95,7 +95,7 @@ class Oracle(PyTreeNode, metaclass=abc.ABCMeta):
 
 
 class ClassOracle(Oracle):
-    """The models do not all predict the same class."""
+    """An input fails if the models do not all predict the same class."""
 
     def answers(self, traces: Sequence[Trace], expected: Any = None) -> Int[Array, "b models"]:
         return jnp.stack([trace.logits for trace in traces], axis=1).argmax(axis=2).astype(jnp.int32)
@@ -119,7 +119,10 @@ class ClassOracle(Oracle):
 
 
 class ChangedLabel(ClassOracle):
-    """A model's class is not the seed's label or, without labels, the class that the first gave the seed."""
+    """An input fails if a model's class is not the seed's label.
+
+    Without labels, the class that the first model gave the seed takes its place.
+    """
 
     kind = "changed"
 
@@ -138,7 +141,7 @@ class AnyClass(ClassOracle):
 
 
 class LabelSetOracle(Oracle):
-    """The models do not all give the same labels."""
+    """An input fails if the models do not all give the same labels."""
 
     def answers(self, traces: Sequence[Trace], expected: Any = None) -> Int[Array, "b models labels"]:
         return (jnp.stack([trace.logits for trace in traces], axis=1) > 0).astype(jnp.int32)
@@ -163,7 +166,10 @@ class LabelSetOracle(Oracle):
 
 
 class ChangedLabelSet(LabelSetOracle):
-    """A model's labels are not the seed's or, without any, those that the first model gave the seed."""
+    """An input fails if a model's labels are not the seed's.
+
+    Without labels, those that the first model gave the seed take their place.
+    """
 
     kind = "changed"
 
@@ -183,7 +189,10 @@ class AnyLabelSet(LabelSetOracle):
 
 
 class RegressionOracle(Oracle):
-    """On some output two models lie more than `max_gap` apart and, if `sign_change`, not on one side of 0."""
+    """An input fails if two models lie more than `max_gap` apart on some output.
+
+    With `sign_change`, they must also lie on different sides of 0.
+    """
 
     max_gap: Any  # one number, or one for each output
     sign_change: bool
@@ -213,7 +222,7 @@ class RegressionOracle(Oracle):
 
 
 class ChangedOutput(RegressionOracle):
-    """An output lies more than `max_gap` from that for the seed."""
+    """An input fails if an output lies more than `max_gap` from that for the seed."""
 
     kind = "changed"
 
@@ -235,7 +244,7 @@ def disagreement(task: str, max_gap: Any = 0.0, sign_change: bool = False) -> Or
 
 
 def change(task: str, max_gap: Any = 0.0) -> Oracle:
-    """Returns the oracle that holds a changed input to its seed's answer."""
+    """Returns the oracle that compares a changed input's answer with its seed's."""
     return _choose(task, ChangedLabel, ChangedLabelSet) or ChangedOutput(np.array(max_gap), False)
 
 

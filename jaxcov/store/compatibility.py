@@ -1,4 +1,4 @@
-"""The settings under which a run of jaxcov 0.1.0 means what it meant then, when defaults were others."""
+"""Gives a run of jaxcov 0.1.0 the settings that keep its meaning, since the defaults have changed."""
 
 import os
 from typing import Any
@@ -44,7 +44,7 @@ def is_first_release(summary: dict[str, Any]) -> bool:
     return "labels" not in summary["data"]
 
 
-def migrated_settings(summary: dict[str, Any], settings: dict[str, Any], source: Any) -> dict[str, Any]:
+def migrate_settings(summary: dict[str, Any], settings: dict[str, Any], source: Any) -> dict[str, Any]:
     """Returns the settings of such a run on the data `source`, with the answers that it took for granted."""
     settings = _ANSWERS | ({"ignore_labels": True} if _read_no_labels(summary, source) else {}) | settings
     if settings.get("changes") == "all" and "token" in summary.get("families", {}):

@@ -29,7 +29,7 @@ from jaxcov.planning.accuracy import Scores
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.profiling import ProfileOptions, Source, Training
 from jaxcov.plugins.records import describe_plugins, is_search
-from jaxcov.store.compatibility import is_first_release, migrated_settings
+from jaxcov.store.compatibility import is_first_release, migrate_settings
 from jaxcov.store.folder import write_arrays
 
 _DATA, _TRAINING, _PROFILE = "inputs/data.npz", "inputs/training.npz", "inputs/profile.npz"
@@ -41,11 +41,11 @@ PLACES = ("profile", "domain", "label_file", "label_vocabulary", "synonyms", "re
 
 
 def _same_size(a: Dataset, b: Dataset) -> bool:
-    """Wherever their channels stand."""
+    """Tells whether two sets' inputs have the same size, wherever their channels stand."""
     return sorted(n for n in a.shape if n > 1) == sorted(n for n in b.shape if n > 1)
 
 
-def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[dict[str, Any]]:
+def _record_models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[dict[str, Any]]:
     for index, (model, subject) in enumerate(zip(inputs.models, inputs.subjects, strict=True)):
         (source, hashed, described, loaded), checksum = model.source or (None,) * 4, model.checksum()
         # A saved model mostly has one size, and so could not read a profile of another.
@@ -75,14 +75,14 @@ def _models(inputs: Inputs, profile: Source, folder: Path | None) -> Iterator[di
         }
 
 
-def _stored(data: Dataset, folder: Path | None, name: str) -> str | None:
+def _store_data(data: Dataset, folder: Path | None, name: str) -> str | None:
     if data.source or not folder:
         return data.source
     write_arrays(folder / name, snapshot(data))
     return name
 
 
-def _stored_labels(data: Dataset, folder: Path | None) -> str | None:
+def _store_labels(data: Dataset, folder: Path | None) -> str | None:
     """Saves the labels that a caller passed beside a file. Those of data in memory are saved with it."""
     if not folder or not data.source or not data.relabelled:
         return None
@@ -90,7 +90,7 @@ def _stored_labels(data: Dataset, folder: Path | None) -> str | None:
     return _LABELS
 
 
-def _repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
+def _make_repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
     """Drops the source of a set that the flags would not read again as it is, so that it is saved."""
     data, settings, domain = inputs.data, inputs.settings, inputs.inferred.domain
     if data.source and data.relabelled and inputs.meaning.has_end:  # whose labels may set the rows' length
@@ -98,14 +98,14 @@ def _repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
         settings = {name: value for name, value in settings.items() if name not in DataOptions.names()}
         settings |= data.options.given()
     if data.whole and not data.source and domain.kind == TEXT and not data.vocabulary:
-        # The rows that are left out had a say in it.
+        # The rows that are left out helped to decide the padding.
         settings = {"padding": NO_PADDING if domain.padding is None else int(domain.padding)} | settings
     if isinstance(profile, Training) and profile.data.source:
         asked = profile.asked.given() if profile.asked else {}
         # The data keeps its choice of columns, which a replay must not make anew.
         asked |= profile.data.options.only(*_CHOICES & settings.keys()).given()
-        unsaid = [name for name in asked.keys() - {"split", "rows"} if asked[name] != settings.get(name)]
-        if unsaid or profile.data.relabelled or profile.data.options.label_file:
+        unrecorded = [name for name in asked.keys() - {"split", "rows"} if asked[name] != settings.get(name)]
+        if unrecorded or profile.data.relabelled or profile.data.options.label_file:
             profile = Training(unsourced(profile.data))
     return dataclasses.replace(inputs, data=data, settings=settings), profile
 
@@ -123,14 +123,14 @@ def _describe_inputs(data: Dataset) -> list[dict[str, Any]]:
     ]
 
 
-def _data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
+def _record_data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
     data, rules = inputs.data, inputs.settings.get("domain")
     if folder and data.whole and not data.source and inputs.inferred.statistics:
-        # The rows that are not saved had a say in the domain.
+        # The rows that are not saved helped to decide the domain.
         write_arrays(statistics_file(folder / _DATA), statistics_arrays(inputs.inferred))
     return {
-        "source": _stored(data, folder, _DATA),
-        "labels": _stored_labels(data, folder),
+        "source": _store_data(data, folder, _DATA),
+        "labels": _store_labels(data, folder),
         "classes": data.classes,
         "sha256": data.sha256(),
         "rows": len(data),
@@ -147,7 +147,7 @@ def digest(arrays: Any) -> str | None:
 
 
 def contents(inputs: Inputs, profile: Source) -> dict[str, str | None]:
-    """More hashes for a summary's `data`, of all else that decides a result."""
+    """Returns the hashes of the labels, the profile and the synonyms, for a summary's `data`."""
     if isinstance(profile, Training):
         of_profile = digest([np.array(profile.data.sha256()), profile.data.y])
     else:
@@ -160,10 +160,10 @@ def contents(inputs: Inputs, profile: Source) -> dict[str, str | None]:
     return {"labels_sha256": digest(inputs.data.y), "profile_sha256": of_profile, **synonyms}
 
 
-def _profile(source: Source, folder: Path | None) -> dict[str, Any]:
+def _record_profile(source: Source, folder: Path | None) -> dict[str, Any]:
     if isinstance(source, Training):
         options = ProfileOptions(source.data.options.split, source.data.options.rows)
-        return {"profile": _stored(source.data, folder, _TRAINING), **options.given()}
+        return {"profile": _store_data(source.data, folder, _TRAINING), **options.given()}
     if source and folder and not source.path:
         source.save(folder / _PROFILE)
     return {"profile": str(source.path or _PROFILE)} if source else {}
@@ -179,19 +179,19 @@ def record(
     *,
     whole: bool = False,
 ) -> dict[str, Any]:
-    """The fixed part of a summary, with the job's `own` settings. What exists in memory alone is saved.
+    """Returns the fixed part of a summary, with the job's `own` settings. Inputs without a file are saved.
 
     The `whole` record also hashes the labels and the profile, as a run needs that may be resumed.
     """
-    inputs, profile = _repeatable(inputs, profile)
+    inputs, profile = _make_repeatable(inputs, profile)
     # Where the two sets were read differently, a flag would force one's way on the other.
     theirs = profile.data.options.given() if isinstance(profile, Training) and profile.data.source else {}
     differing = {
         name for name in theirs.keys() - {"split", "rows"} if theirs[name] != inputs.settings.get(name)
     }
     settings = {name: value for name, value in inputs.settings.items() if name not in differing}
-    settings |= _profile(profile, folder) | own
-    models = list(_models(inputs, profile, folder))
+    settings |= _record_profile(profile, folder) | own
+    models = list(_record_models(inputs, profile, folder))
     if scores:
         for model, score in zip(models, scores.values, strict=False):
             model[scores.measure] = score if math.isfinite(score) else None
@@ -201,7 +201,8 @@ def record(
         **({"plugins": plugins} if plugins else {}),
         "settings": {name: "inf" if value == math.inf else value for name, value in settings.items()},
         "models": models,
-        "data": _data(inputs, folder) | (contents(inputs, profile) if whole or hosts.several() else {}),
+        "data": _record_data(inputs, folder)
+        | (contents(inputs, profile) if whole or hosts.several() else {}),
         "versions": {
             "jaxcov": jaxcov.__version__,
             "jax": jax.__version__,
@@ -219,7 +220,7 @@ def record(
 
 
 def require_alike(make_record: Callable[[], dict[str, Any]]) -> None:
-    """That all hosts have been given the same job, wherever each keeps its files."""
+    """Checks that all hosts have been given the same job, wherever each keeps its files."""
     if not hosts.several():
         return
     own = make_record()
@@ -236,7 +237,7 @@ def require_alike(make_record: Callable[[], dict[str, Any]]) -> None:
 
 
 def locate(source: Any, folder: Path) -> Any:
-    """What was saved into a run's folder is recorded relative to it, so that the folder can move."""
+    """Resolves a recorded path. Those into a run's folder are relative to it, so that it can move."""
     return str(folder.absolute() / source) if source and source.startswith("inputs/") else source
 
 
@@ -245,23 +246,23 @@ def recorded_settings(summary: dict[str, Any], folder: Path, data: Any = None) -
     settings = dict(summary["settings"])
     if is_first_release(summary):
         source = locate(summary["data"]["source"], folder) if data is None else data
-        return migrated_settings(summary, _located(settings, folder), source)
-    return _located(settings | _label_file(summary), folder)
+        return migrate_settings(summary, _locate_files(settings, folder), source)
+    return _locate_files(settings | _label_file(summary), folder)
 
 
 def _label_file(summary: dict[str, Any]) -> dict[str, str]:
     return {"label_file": saved} if (saved := summary["data"].get("labels")) else {}
 
 
-def _located(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _locate_files(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
     return settings | {
         name: locate(settings[name], folder) for name in ("profile", "label_file") if name in settings
     }
 
 
-def _flag(name: str, value: Any) -> str:
+def _format_flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
-        return f"--{'no' * (not value)}{name}"
+        return f"--{name}" if value else f"--no{name}"
     text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
     if text.splitlines() not in ([], [text]):
         raise InputError(f"--{name}={text!r} holds a line break, which a flag file cannot")
@@ -269,7 +270,7 @@ def _flag(name: str, value: Any) -> str:
 
 
 def flag_file(summary: dict[str, Any], folder: Path) -> str:
-    """Repeats the run under its command's `--flagfile`."""
+    """Returns the text that repeats the run when it is given to its command's `--flagfile`."""
     flags = [
         ("plugin", origin) for origin in dict.fromkeys(each["origin"] for each in summary.get("plugins", ()))
     ]
@@ -281,6 +282,6 @@ def flag_file(summary: dict[str, Any], folder: Path) -> str:
             *model["preprocessing"].items(),
         ]
     flags.append(("data", locate(summary["data"]["source"], folder)))
-    for name, value in _located(summary["settings"] | _label_file(summary), folder).items():
+    for name, value in _locate_files(summary["settings"] | _label_file(summary), folder).items():
         flags += [(name, each) for each in (value if name == "criterion" else [value])]
-    return "".join(f"{_flag(*flag)}\n" for flag in flags if flag[1] is not None)
+    return "".join(f"{_format_flag(*flag)}\n" for flag in flags if flag[1] is not None)

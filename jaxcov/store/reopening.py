@@ -28,21 +28,21 @@ Scalings = Sequence[Mapping[str, Any]]  # preprocessing, for each model or for n
 _OF_ONE_MODEL = ("criterion", "layers", "exclude_layers", "min_coverage")
 
 
-def _same(what: str, now: str | None, then: str | None) -> None:
+def _check_hash(what: str, now: str | None, then: str | None) -> None:
     if now != then:
         raise InputError(f"{what} is not what the run used: its SHA-256 is {now}, not {then}")
 
 
 def _check_same(model: Model, then: dict[str, Any]) -> None:
     if (now := model.source) and now.sha256 and then["sha256"]:
-        _same(f"the model {now.spec}", now.sha256, then["sha256"])
-        _same(f"the architecture of {now.spec}", now.architecture_sha256, then["architecture_sha256"])
+        _check_hash(f"the model {now.spec}", now.sha256, then["sha256"])
+        _check_hash(f"the architecture of {now.spec}", now.architecture_sha256, then["architecture_sha256"])
     elif then.get("checksum") != model.checksum():
         raise InputError(f"the weights of {model.name} are not those that the run used")
 
 
 def _check_class_order(now: Sequence[str] | None, then: Sequence[str] | None) -> None:
-    """Findings hold class numbers, which must mean to another model what they meant to the run's."""
+    """Refuses a model that numbers the classes otherwise than the run's, since findings hold numbers."""
     for number, name in enumerate(then or ()):
         if now and name in now and tuple(now[number : number + 1]) != (name,):
             raise InputError(
@@ -51,7 +51,9 @@ def _check_class_order(now: Sequence[str] | None, then: Sequence[str] | None) ->
             )
 
 
-def _opened(run: Run, folder: Path, models: Sequence[Spec] | None, own: Scalings | None) -> Iterator[Spec]:
+def _open_models(
+    run: Run, folder: Path, models: Sequence[Spec] | None, own: Scalings | None
+) -> Iterator[Spec]:
     any_model = own is not None
     with reading(folder / SUMMARY, "a run's summary"):
         used = [(locate(m["source"], folder), dict(m["preprocessing"])) for m in run.summary["models"]]
@@ -60,19 +62,19 @@ def _opened(run: Run, folder: Path, models: Sequence[Spec] | None, own: Scalings
     for index, (spec, preprocessing) in enumerate(used):
         if not models and (spec is None or is_factory(spec)):
             # Opening a run must not run code that it names.
-            told = f"{spec}, which is code" if spec else "a module in memory"
-            raise InputError(f"model {index} of the run was {told}; to use it again, give each --model")
+            origin = f"{spec}, which is code" if spec else "a module in memory"
+            raise InputError(f"model {index} of the run was {origin}; to use it again, give each --model")
         model, then = open_model(models[index] if models else spec), run.summary["models"][index]
         digest = model.source and model.source.sha256
         if digest and then["sha256"] and not any_model:  # before another model can fail to fit the data
-            _same(f"the model {model.source and model.source.spec}", digest, then["sha256"])
+            _check_hash(f"the model {model.source and model.source.spec}", digest, then["sha256"])
         is_other = any_model and not (digest and digest == then["sha256"])
         if not (is_other and model.preprocessing != Preprocessing()):
             model = open_model(model, **preprocessing)
         yield open_model(model, **own[index]) if own else model
 
 
-def loaded_again(
+def reload_inputs(
     run: Run,
     models: Sequence[Spec] | None,
     data: Data | None,
@@ -81,7 +83,7 @@ def loaded_again(
     own: Scalings | None = None,
     output: str | None = None,
 ) -> T:
-    """A run's inputs, checked to be the same. `load` takes models, data, labels and settings.
+    """Loads a run's inputs by `load(models, data, labels, settings)`, and checks that they are the same.
 
     With `own`, `models` may be others. Those get the run's preprocessing unless they carry one, and `own`
     has the last word on each. `output` replaces the run's `--output`.
@@ -94,7 +96,7 @@ def loaded_again(
         )
         recall_plugins(run.summary)
     any_model = own is not None
-    left_out = ("profile", *_OF_ONE_MODEL * any_model)
+    left_out = ("profile", *_OF_ONE_MODEL) if any_model else ("profile",)
     recorded = recorded_settings(run.summary, folder, data)
     settings = {name: value for name, value in recorded.items() if name not in left_out}
     with_rules = isinstance(data, str | os.PathLike) and settings.get("domain") == source
@@ -103,8 +105,8 @@ def loaded_again(
     if rules := settings.get("domain"):
         with reading(path := as_path(rules), "the run's --domain"):
             digest = sha256(path)
-        _same(str(path), digest, domain_hash)
-    opened = list(_opened(run, folder, models and listed_specs(models), own))
+        _check_hash(str(path), digest, domain_hash)
+    opened = list(_open_models(run, folder, models and listed_specs(models), own))
     if output:
         settings["output"] = output
     elif any_model:  # another model may name its outputs otherwise, or have only one
@@ -112,12 +114,12 @@ def loaded_again(
     plan = load(opened, locate(source, folder) if data is None else data, None, settings)
     for model, then in zip(plan.models, run.summary["models"], strict=True) if not any_model else ():
         _check_same(model, then)
-    _same(f"the data in {plan.data.source}", plan.data.sha256(), data_hash)
+    _check_hash(f"the data in {plan.data.source}", plan.data.sha256(), data_hash)
     _check_class_order(plan.data.classes, run.summary["data"].get("classes"))
     return plan
 
 
-def reopened(
+def reopen_search(
     run: Run | PathLike,
     models: Sequence[Spec] | None,
     data: PathLike | None,
@@ -125,20 +127,20 @@ def reopened(
     own: Scalings | None = None,
     output: str | None = None,
 ) -> tuple[Run, Plan]:
-    """With its models and data loaded again, as by `loaded_again`."""
+    """Returns a search's run and its plan, with the models and data loaded as `reload_inputs` does."""
     run = run if isinstance(run, Run) else load_run(run)
     if not is_search(run.summary):
-        advice = "; export one of its mutants with --mutant=NAME" * ("mutants" in run.summary)
+        advice = "; export one of its mutants with --mutant=NAME" if "mutants" in run.summary else ""
         raise InputError(
             f"{run.path or 'this'} is a run of `jaxcov {run.summary['method']}`, "
             f"which makes no findings{advice}"
         )
     load = functools.partial(make_plan, run.summary["method"])
-    return run, loaded_again(run, models, data, domain, load, own, output)
+    return run, reload_inputs(run, models, data, domain, load, own, output)
 
 
 def has_other_model(run: Run, plan: Plan) -> bool:
-    """Or the same one, fed in another way."""
+    """Tells whether the plan has another model than the run's, or the same one preprocessed otherwise."""
     try:
         for model, subject, then in zip(plan.models, plan.subjects, run.summary["models"], strict=True):
             _check_same(model, then)

@@ -1,4 +1,4 @@
-"""Who may write a run's folder, and what an earlier attempt left in it."""
+"""Locks a run's folder, and decides whether an earlier attempt in it can be resumed."""
 
 import contextlib
 import errno
@@ -18,7 +18,7 @@ from jaxcov.core.files import PathLike, as_path, check_writable, sha256
 from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.store import checkpoint, folder, provenance
 from jaxcov.store.checkpoint import Checkpoint
-from jaxcov.store.compatibility import is_first_release, migrated_settings
+from jaxcov.store.compatibility import is_first_release, migrate_settings
 
 UNFINISHED = ("running", "interrupted")
 
@@ -54,7 +54,7 @@ def _differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             if value != new["preprocessing"][name]:
                 yield f"another --{name}"
     if is_first_release(then):
-        migrated = migrated_settings(then, then["settings"], None)
+        migrated = migrate_settings(then, then["settings"], None)
         added = {
             name: now["settings"].get(name)
             for name in (*migrated, "ignore_labels")
@@ -77,19 +77,22 @@ def _has_earlier_engines(record: dict[str, Any]) -> bool:
     return record["versions"]["jaxcov"] in _EARLIER_ENGINES
 
 
-def _maker(record: dict[str, Any]) -> str:
-    """Names what decides the structure of a checkpoint. A CPU's rewrites of a model have a say in it."""
+def _describe_maker(record: dict[str, Any]) -> str:
+    """Names what decides the structure of a checkpoint. A CPU's rewrites of a model affect it."""
     return f"jaxcov {record['versions']['jaxcov']} on {record['device']['backend']}"
 
 
-def _advise(_: object, error: BaseException | None, __: object) -> None:
+def _advise_on_full_disk(_: object, error: BaseException | None, __: object) -> None:
     cause = error.__cause__ if isinstance(error, InputError) else None
     if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
         raise InputError(f"{error}; make room, and --resume carries the run on") from cause
 
 
 def _is_run(path: Path) -> bool:
-    """Even one that was killed as it began, but no folder of the user's that has a `findings` of its own."""
+    """Tells whether a folder holds a run, even one that was killed as it began.
+
+    A folder of the user's that has a `findings` of its own does not count.
+    """
     marked = (path / _LOCK).exists() or (path / folder.SUMMARY).exists()
     return (path / folder.FINDINGS).is_dir() and (marked or [*path.rglob("*")] == [path / folder.FINDINGS])
 
@@ -112,7 +115,7 @@ class RunDirectory(contextlib.ExitStack):
         if self._out and self._begun and (self._out / folder.SUMMARY).exists():
             self.earlier = folder.load_run(self._out)
 
-    def carried_over(self, settings: dict[str, Any]) -> dict[str, Any]:
+    def carry_over(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Adds the settings that an earlier attempt chose for its machine, or took for granted."""
         if not self.earlier:
             return settings
@@ -123,19 +126,19 @@ class RunDirectory(contextlib.ExitStack):
             return settings
         usual = {"changes": summary["settings"]["changes"]} if "changes" in summary["settings"] else {}
         given = usual | {name: value for name, value in settings.items() if value is not None}
-        return migrated_settings(
+        return migrate_settings(
             summary, given, provenance.locate(summary["data"]["source"], self._out or Path())
         )
 
     def _lock(self, path: Path) -> None:
-        """The system lets go of it when the process ends, however it ends."""
+        """Locks the folder. The system releases the lock when the process ends, however it ends."""
         try:
             self.enter_context(filelock.FileLock(path / _LOCK, blocking=False))
         except filelock.Timeout:
             raise InputError(f"another process is writing {path}; wait for it, or stop it") from None
 
     def ended(self, describe: Describe) -> folder.Run | None:
-        """The earlier attempt, if nothing is left to do. It refuses one that was made from other inputs."""
+        """Returns the earlier attempt if nothing is left to do, and refuses one made from other inputs."""
         if hosts.several():
             saved = self._checkpoint()
             left = self.earlier and self.earlier.summary["stopped"], saved and sha256(saved)
@@ -151,8 +154,8 @@ class RunDirectory(contextlib.ExitStack):
         if then["stopped"] not in UNFINISHED:
             self.finish()  # in case it was killed just before that
             return self.earlier
-        if _maker(then) != _maker(record) and not _has_earlier_engines(then):
-            raise NotResumableError(f"{self._out} was begun by {_maker(then)}; resume it there")
+        if _describe_maker(then) != _describe_maker(record) and not _has_earlier_engines(then):
+            raise NotResumableError(f"{self._out} was begun by {_describe_maker(then)}; resume it there")
         return None
 
     @property
@@ -177,7 +180,10 @@ class RunDirectory(contextlib.ExitStack):
         return path if path and path.exists() else None
 
     def saved(self) -> Checkpoint | None:
-        """To be read before the hosts first agree whether to stop, after which the leader may replace it."""
+        """Returns the earlier attempt's checkpoint, if there is one.
+
+        Read it before the hosts first agree whether to stop, after which the leader may replace it.
+        """
         try:
             return Checkpoint(path) if (path := self._checkpoint()) else None
         except InputError as error:
@@ -186,7 +192,7 @@ class RunDirectory(contextlib.ExitStack):
     def begin(self, describe: Describe) -> dict[str, Any]:
         """Makes the folder, or clears away what a killed attempt was writing. Gives the run's record."""
         self._due = time.perf_counter() + self._interval
-        self.push(_advise)
+        self.push(_advise_on_full_disk)
         self._existed = bool(self.path and self.path.exists())
         if self.path and not self._begun:
             folder.claim(self.path)
@@ -235,7 +241,7 @@ class RunDirectory(contextlib.ExitStack):
                     self.path.rmdir()
 
     def drop_findings(self, first: int) -> None:
-        """Those from a checkpoint's count on, which the search will find again."""
+        """Deletes the findings from a checkpoint's count on, which the search will find again."""
         for name in (folder.FINDINGS, folder.LINEAGE) if self.path else ():
             for part in sorted((self.path / name).glob("[0-9]*.npz"), reverse=True):  # type: ignore[operator]
                 if part.stem.isdecimal() and int(part.stem) >= first:

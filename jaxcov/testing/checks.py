@@ -20,7 +20,7 @@ from jaxcov.jobs.measure import profile as make_profile
 from jaxcov.jobs.mutate.job import mutate
 from jaxcov.jobs.replay import replay
 from jaxcov.planning.inputs import load_inputs
-from jaxcov.planning.profiling import bound_criteria, fitted
+from jaxcov.planning.profiling import bind_criteria, fit_criteria
 from jaxcov.plugins.naming import blaming_plugins
 from jaxcov.plugins.roles import ROLES, as_plugin, find_role
 from jaxcov.testing import criteria
@@ -47,11 +47,11 @@ def _make_images(seed: int, rows: int) -> np.ndarray:
 def _check_criterion(plugin: Plugin, models: list[Any], data: Any, settings: dict[str, Any]) -> None:
     training = settings.pop("profile", data)
     inputs = load_inputs(models[:1], data, None, settings, judged=False)
-    bound = bound_criteria(plugin, inputs.subjects[0])
+    bound = bind_criteria(plugin, inputs.subjects[0])
     profile = (
         make_profile(models[0], training, plugin.name, **settings) if plugin.part.needs_profile else None
     )
-    (trial,) = criteria.make_trials(inputs, fitted(bound, profile)).values()
+    (trial,) = criteria.make_trials(inputs, fit_criteria(bound, profile)).values()
     for each in criteria.CHECKS:
         each(trial)
 

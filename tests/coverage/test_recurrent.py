@@ -24,7 +24,7 @@ from jaxcov.graph.ops.sound import LogMel
 from jaxcov.graph.trace import Trace
 from jaxcov.jobs.tracing import read_rows
 from jaxcov.planning.inputs import load_inputs
-from jaxcov.planning.profiling import bound_criteria, fitted
+from jaxcov.planning.profiling import bind_criteria, fit_criteria
 from tests import sequence_toys as toys
 from tests.toys import dense_model, random_params
 
@@ -139,7 +139,7 @@ def test_silence_after_a_sound_does_not_count_in_a_model_without_a_mask():
 
 def test_a_batch_is_a_loop_over_its_rows_and_suites_merge():
     inputs = load_inputs([MODEL], TEST, None, {})
-    criteria = on_device(list(fitted(bound_criteria(CRITERIA, inputs.subjects[0]), profile()).values()))
+    criteria = on_device(list(fit_criteria(bind_criteria(CRITERIA, inputs.subjects[0]), profile()).values()))
     needs = [need for criterion in criteria for need in criterion.needs]
     reading = join_rows(read_rows(inputs, needs))
     reading = on_device(reading)

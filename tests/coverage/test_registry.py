@@ -11,7 +11,7 @@ import jaxcov
 from jaxcov.coverage.registry import NEURAL as CRITERIA
 from jaxcov.coverage.registry import manual_table, parse_criterion, usage
 from jaxcov.planning.inputs import load_inputs
-from jaxcov.planning.profiling import bound_criteria, fitted
+from jaxcov.planning.profiling import bind_criteria, fit_criteria
 from jaxcov.testing.criteria import CHECKS, make_trials
 from tests.toys import dense_model
 
@@ -28,7 +28,7 @@ TRAIN, TEST = np.float32(RNG.normal(size=(80, 6))), np.float32(RNG.normal(size=(
 def prepared():
     inputs = load_inputs([MODEL], TEST, None, {"task": "classes"})
     return make_trials(
-        inputs, fitted(bound_criteria(CRITERIA, inputs.subjects[0]), jaxcov.profile(MODEL, TRAIN))
+        inputs, fit_criteria(bind_criteria(CRITERIA, inputs.subjects[0]), jaxcov.profile(MODEL, TRAIN))
     )
 
 

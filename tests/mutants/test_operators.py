@@ -9,7 +9,7 @@ from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.zoo.feedforward import ZOO
 from jaxcov.mutation.operators.catalogue import FAMILIES, MutantFactory, MutantId
-from jaxcov.mutation.operators.change import NoSiteError, Random, drawn
+from jaxcov.mutation.operators.change import NoSiteError, Random, draw_indices
 from jaxcov.mutation.operators.wiring import outgoing
 from tests.mutants.making import answers, changes, mutated, target_of
 from tests.sequence_toys import row_classifier, text_classifier, texts
@@ -269,7 +269,7 @@ def test_saved_recipes_keep_their_meaning():
 @pytest.mark.parametrize(("total", "count"), [(1, 1), (10, 9), (40, 10), (10**12, 3)])
 def test_draws_are_without_replacement_and_even(total, count):
     rng = Random(0)
-    draws = np.array([drawn(rng, total, count) for _ in range(500)])
+    draws = np.array([draw_indices(rng, total, count) for _ in range(500)])
     assert (np.diff(draws) > 0).all() and draws.min() >= 0 and draws.max() < total
     assert draws.mean() == pytest.approx((total - 1) / 2, rel=0.05)
 

@@ -12,7 +12,7 @@ from jaxcov.core.buffers import make_zeros
 from jaxcov.coverage.criteria.counted import BUCKETS, Counted
 from jaxcov.coverage.criteria.neuron import RawNeuronCoverage
 from jaxcov.planning.plan import make_plan
-from jaxcov.planning.profiling import fitted
+from jaxcov.planning.profiling import fit_criteria
 from jaxcov.search.fuzz import schedulers
 from jaxcov.search.fuzz.corpus import Corpus, Entries
 from jaxcov.search.mutators.images import ImageGenomes, ImageMutator
@@ -27,7 +27,7 @@ def test_batches_keep_what_a_loop_keeps_and_obey_the_rule(digit_models, digits, 
     settings = settings | {"criterion": f"kmnc:k={k}", "alpha": 0.1, "rows": "0:30", "min_accuracy": 0}
     settings |= {"round_size": 240, "loop": "host"}
     plan, profile = make_plan("deephunter", [model], digits, None, settings), jaxcov.profile(model, "digits")
-    meter = plan.search.make_tracker(fitted(plan.criteria[0], profile))
+    meter = plan.search.make_tracker(fit_criteria(plan.criteria[0], profile))
     driver, batches = plan.search.make_driver([meter], plan.data, 0, plan.execution, 240), []
     take_turn = driver.loop._take_turn
 

@@ -8,7 +8,7 @@ import jaxcov
 from jaxcov.backends import fuzzing
 from jaxcov.coverage import keyset
 from jaxcov.planning.plan import make_plan
-from jaxcov.planning.profiling import fitted
+from jaxcov.planning.profiling import fit_criteria
 from jaxcov.search.fuzz import engine
 from jaxcov.search.mutators.images import ImageMutator
 from tests.runs.crashing import tiny_case
@@ -25,7 +25,7 @@ CASES = {
 def make_driver(method, **more):
     model, x, settings = CASES[method]
     plan = make_plan(method, [model], x, None, settings | more)
-    tracker = plan.search.make_tracker(fitted(plan.criteria[0], None))
+    tracker = plan.search.make_tracker(fit_criteria(plan.criteria[0], None))
     return plan.search.make_driver([tracker], plan.data, 0, plan.execution, plan.settings["round_size"])
 
 

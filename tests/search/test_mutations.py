@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxcov.search import hashing
-from jaxcov.search.mutators.mutations import CARDS, MUTATIONS
+from jaxcov.search.mutators.mutations import CANDIDATES, MUTATIONS
 
 RNG = np.random.default_rng(0)
 IMAGES = [RNG.integers(256, size=shape, dtype=np.uint8) for shape in ((28, 28, 1), (13, 22, 3))]
@@ -14,9 +14,9 @@ IMAGES = [RNG.integers(256, size=shape, dtype=np.uint8) for shape in ((28, 28, 1
 
 def mutants(kind, image, choices, key=0):
     """As (cards, height, width, channels), not rounded."""
-    choices = np.resize(np.int32(choices), CARDS)
+    choices = np.resize(np.int32(choices), CANDIDATES)
     made = jax.jit(MUTATIONS[kind].apply)(np.uint32(key), image.transpose(2, 0, 1), choices)
-    return np.asarray(made).transpose(0, 2, 1).reshape(CARDS, *image.shape)
+    return np.asarray(made).transpose(0, 2, 1).reshape(CANDIDATES, *image.shape)
 
 
 def warp(image, matrix):
@@ -59,8 +59,8 @@ def test_against_opencv(kind, image):
     if kind in ("rotation", "shear"):
         # OpenCV 4 rounds positions to 1/32 of a pixel, which a smooth image with dark edges hides.
         image = np.uint8(cv2.GaussianBlur(image, (0, 0), 2).reshape(image.shape) / 5)
-    for start in range(0, len(parameters), CARDS):
-        choices = range(start, min(start + CARDS, len(parameters)))
+    for start in range(0, len(parameters), CANDIDATES):
+        choices = range(start, min(start + CANDIDATES, len(parameters)))
         for choice, ours in zip(choices, mutants(kind, image, choices), strict=False):
             theirs = OPENCV[kind](image, parameters[choice]).reshape(image.shape)
             np.testing.assert_allclose(

@@ -12,7 +12,7 @@ import pytest
 
 import jaxcov
 from jaxcov.backends.kernel_cache import get_cache_settings
-from jaxcov.jobs.sweep.cluster import _shares, local_cluster
+from jaxcov.jobs.sweep.cluster import _divide_machine, local_cluster
 from tests.toys import threshold_model
 
 
@@ -103,6 +103,6 @@ def test_each_local_worker_sees_one_of_the_visible_gpus(monkeypatch):
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     monkeypatch.setattr("jax.local_device_count", lambda: 2)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5,3")
-    assert [env["CUDA_VISIBLE_DEVICES"] for env, _ in _shares(None)] == ["5", "3"]
+    assert [env["CUDA_VISIBLE_DEVICES"] for env, _ in _divide_machine(None)] == ["5", "3"]
     with pytest.raises(jaxcov.InputError, match="there are 2"):
-        _shares(3)
+        _divide_machine(3)

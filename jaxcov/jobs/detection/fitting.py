@@ -20,7 +20,7 @@ from jaxcov.jobs.detection.speakers import ESPEAK, Speaker
 from jaxcov.jobs.tracing import grid_criterion
 from jaxcov.methods import attacks
 from jaxcov.planning.inputs import Inputs
-from jaxcov.planning.profiling import Training, bound_criteria, make_profile
+from jaxcov.planning.profiling import Training, bind_criteria, make_profile
 from jaxcov.planning.quality import spelt
 
 _LEAST = 5  # inputs of each kind in each half
@@ -125,7 +125,7 @@ def fit(
     from sklearn.metrics import balanced_accuracy_score, roc_auc_score  # slow to import
 
     grids, data = list(itertools.product(sorted(options.k), sorted(options.m))), inputs.data
-    criteria = bound_criteria([grid_criterion(k, m, options.layer) for k, m in grids], inputs.subjects[0])
+    criteria = bind_criteria([grid_criterion(k, m, options.layer) for k, m in grids], inputs.subjects[0])
     profile: Any = make_profile(source, inputs, 0, list(criteria.values()))
     widest, training = abstraction_in(profile, *grids[-1]), evidence.bind_to_data(inputs, source.data)
     attacked = evidence.bind_to_data(inputs, adversarial)

@@ -26,7 +26,7 @@ from jaxcov.jobs.tracing import grid_criterion
 from jaxcov.methods import attacks
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning.inputs import Inputs, load_inputs
-from jaxcov.planning.profiling import Training, bound_criteria, open_profile
+from jaxcov.planning.profiling import Training, bind_criteria, open_profile
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
 from jaxcov.search.confirmation import NOT_FINITE
@@ -154,7 +154,7 @@ def detect(
         "attack": attack if adversarial is None else None,
     }
     options = DetectOptions(**usual | given.given())
-    first = bound_criteria(grid_criterion(max(options.k), 1, options.layer), inputs.subjects[0])
+    first = bind_criteria(grid_criterion(max(options.k), 1, options.layer), inputs.subjects[0])
     source = open_profile(profile, inputs, first, settings)
     if not isinstance(source, Training):
         raise InputError("--profile must be the training data itself, since the references come from it")

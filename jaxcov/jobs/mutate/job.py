@@ -30,7 +30,7 @@ from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
 from jaxcov.store import folder, provenance
 from jaxcov.store.folder import Part, Run
-from jaxcov.store.reopening import loaded_again
+from jaxcov.store.reopening import reload_inputs
 from jaxcov.store.resuming import ResumeOptions, RunDirectory
 
 
@@ -127,7 +127,7 @@ def mutate(
     refuse_unknown(split_preprocessing(settings)[1].keys() - {"profile"}, *GROUPS)
     with RunDirectory(out, ResumeOptions.among(settings)) as directory:
         with clock("load"):
-            job = MutationJob(model, data, labels, directory.carried_over(settings), terminal)
+            job = MutationJob(model, data, labels, directory.carry_over(settings), terminal)
         if out is not None and job.earlier and not job.earlier.path:
             raise InputError(
                 "a saved run can reuse only the mutants of a saved one; give that an `out` folder too"
@@ -166,7 +166,7 @@ def load_mutant(
     if isinstance(run, MutationRun):
         return run.mutant_set.as_model(run.mutants, name)
     load = functools.partial(load_inputs, deep=False)
-    inputs = loaded_again(run, None if model is None else [model], data, domain, load)
+    inputs = reload_inputs(run, None if model is None else [model], data, domain, load)
     settings = inputs.settings | inherit_settings(run, {}) | ({} if profile is None else {"profile": profile})
     # Only the operator in question, so that the training data is read only if it is needed.
     operators = [

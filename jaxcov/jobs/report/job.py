@@ -19,7 +19,7 @@ from jaxcov.reporting.html.page import CommandLine, Page, Section, Table, html
 from jaxcov.reporting.html.search import search_page
 from jaxcov.store.folder import FLAGS, SUMMARY, Run, load_run, write_text
 from jaxcov.store.provenance import flag_file
-from jaxcov.store.reopening import loaded_again
+from jaxcov.store.reopening import reload_inputs
 from jaxcov.store.resuming import UNFINISHED
 
 REPORT = "report.html"
@@ -96,7 +96,7 @@ def _baseline(
 def _search(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal: Terminal) -> Page:
     inputs, missing = None, []
     try:
-        inputs = loaded_again(run, **moved, load=load_inputs)
+        inputs = reload_inputs(run, **moved, load=load_inputs)
     except InputError as error:
         if baseline == MAKE or any(value is not None for value in moved.values()):
             raise

@@ -17,7 +17,7 @@ import jax
 from jaxcov.backends.kernel_cache import configure_cache, get_cache_settings
 from jaxcov.core.code_hash import is_installed
 from jaxcov.core.errors import InputError
-from jaxcov.jobs.sweep.tasks import Ended, PointRun, perform, told
+from jaxcov.jobs.sweep.tasks import Ended, PointRun, describe_error, perform
 
 try:
     import cloudpickle
@@ -44,13 +44,16 @@ def _pack(task: PointRun) -> bytes:
         return cloudpickle.dumps(task.call.plugins)
 
 
-def _on_worker(task: PointRun, plugins: bytes, folder: Path) -> str | None:
-    """One at a time, however many threads the worker has. Relative paths mean what they do to the caller."""
+def _run_on_worker(task: PointRun, plugins: bytes, folder: Path) -> str | None:
+    """Runs a task on a worker, one at a time however many threads it has.
+
+    Relative paths mean what they do to the caller.
+    """
     with _ALONE, contextlib.chdir(folder):
         return perform(task._replace(call=task.call._replace(plugins=pickle.loads(plugins))))
 
 
-class _Confined(distributed.WorkerPlugin):
+class _PinToCores(distributed.WorkerPlugin):
     def __init__(self, cores: Sequence[int]) -> None:
         self.cores, self.cache = cores, get_cache_settings()
 
@@ -61,8 +64,8 @@ class _Confined(distributed.WorkerPlugin):
             os.sched_setaffinity(0, self.cores)
 
 
-def _shares(workers: int | None) -> list[tuple[dict[str, str], list[int]]]:
-    """Each local worker's environment and cores."""
+def _divide_machine(workers: int | None) -> list[tuple[dict[str, str], list[int]]]:
+    """Returns each local worker's environment and cores."""
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     places: list[dict[str, str]] = [{}] * (workers or min(len(cores) or os.cpu_count() or 1, _CPU_WORKERS))
     if jax.default_backend() == "gpu":
@@ -81,8 +84,8 @@ def local_cluster(workers: int | None, retries: int) -> Iterator[distributed.Spe
     common = {"host": _HOST, "dashboard": False, "dashboard_address": f"{_HOST}:0"}
     each = common | {"nthreads": 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
     nannies = {
-        index: {"cls": distributed.Nanny, "options": each | {"env": env, "plugins": [_Confined(cores)]}}
-        for index, (env, cores) in enumerate(_shares(workers))
+        index: {"cls": distributed.Nanny, "options": each | {"env": env, "plugins": [_PinToCores(cores)]}}
+        for index, (env, cores) in enumerate(_divide_machine(workers))
     }
     config = {
         "distributed.scheduler.allowed-failures": retries,
@@ -117,20 +120,20 @@ class _Client(distributed.Client):
 def _message(result: Any) -> str | None:
     if isinstance(result, distributed.KilledWorker):
         return "its worker died at every try; it may need more memory"
-    return told(result) if isinstance(result, BaseException) else result
+    return describe_error(result) if isinstance(result, BaseException) else result
 
 
-def _ended(
+def _submit(
     client: distributed.Client, tasks: Sequence[PointRun], retries: int
 ) -> Generator[tuple[PointRun, Any], None, None]:
-    """Each task with what it returned or raised. Closing it cancels the others."""
+    """Submits the tasks, and yields each with what it returned or raised. Closing it cancels the rest."""
     futures: dict[distributed.Future, PointRun] = {}
     try:
         for task in tasks:
             # Without a wrapper, Dask would search the task's tuples and dicts for work of its own.
             bare = task._replace(call=task.call._replace(plugins=()))
             try:
-                work = functools.partial(_on_worker, bare, _pack(task), Path.cwd())
+                work = functools.partial(_run_on_worker, bare, _pack(task), Path.cwd())
                 futures[client.submit(work, key=f"jaxcov-{uuid.uuid4().hex}", retries=retries)] = task
             except (TypeError, pickle.PicklingError):
                 yield (
@@ -148,20 +151,22 @@ def _ended(
             client.cancel(list(futures))
 
 
-def on_cluster(tasks: Sequence[PointRun], cluster: Any, workers: int | None, retries: int) -> Iterator[Ended]:
-    """In the order in which they end."""
+def run_on_cluster(
+    tasks: Sequence[PointRun], cluster: Any, workers: int | None, retries: int
+) -> Iterator[Ended]:
+    """Runs the tasks on a cluster, and yields them in the order in which they end."""
     with contextlib.ExitStack() as stack:
         if cluster == LOCAL:
             cluster = stack.enter_context(local_cluster(workers, retries))
         client, lost = cluster, []
         if not isinstance(cluster, distributed.Client):
             client = stack.enter_context(_Client(cluster, set_as_default=False))
-        for task, result in stack.enter_context(contextlib.closing(_ended(client, tasks, retries))):
+        for task, result in stack.enter_context(contextlib.closing(_submit(client, tasks, retries))):
             if isinstance(result, distributed.KilledWorker):
                 lost.append(task)
             else:
                 yield task, _message(result)
         # Dask blames a death on the runs that were waiting at that worker too, so each is tried again alone.
         for task in lost:
-            ((_, result),) = _ended(client, [task], retries)
+            ((_, result),) = _submit(client, [task], retries)
             yield task, _message(result)

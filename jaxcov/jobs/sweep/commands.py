@@ -12,7 +12,7 @@ from jaxcov.core.terminal import Terminal
 from jaxcov.coverage.registry import parse_criterion
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec, listed_specs, open_model
-from jaxcov.jobs import coverage_job as survey
+from jaxcov.jobs import coverage_job
 from jaxcov.jobs import prioritize as ranking
 from jaxcov.jobs.detection import job as detection
 from jaxcov.jobs.generate import generate
@@ -64,7 +64,7 @@ class Command(NamedTuple):
     resumes: bool = False
 
 
-def _plan(call: Call, models: list[Spec]) -> Loaded:
+def _load_search(call: Call, models: list[Spec]) -> Loaded:
     settings = dict(call.settings)
     profile = settings.pop("profile", None)
     made = plan.make_plan(
@@ -77,33 +77,33 @@ def _generate(call: Call, out: Path) -> None:
     generate(call.own["method"], call.models(), call.data, call.labels, out=out, resume=True, **call.settings)
 
 
-def _survey(call: Call, models: list[Spec]) -> Loaded:
+def _load_coverage(call: Call, models: list[Spec]) -> Loaded:
     own = *ranking.RankingOptions.names(), *CoverageGate.names()
     settings = {name: value for name, value in call.settings.items() if name not in own}
-    made = survey.CoverageJob(models[0], call.data, call.labels, call.own["criterion"], settings)
+    made = coverage_job.CoverageJob(models[0], call.data, call.labels, call.own["criterion"], settings)
     if "seed" in call.parsed:  # as a ranking alone has
         ranking.strategy_for(made, call.parsed.get("strategy"))
     return made.inputs, made.source
 
 
-def _surveying(job: Callable[..., Any]) -> Callable[[Call, Path], Any]:
+def _make_coverage_runner(job: Callable[..., Any]) -> Callable[[Call, Path], Any]:
     return lambda call, out: job(
         call.models()[0], call.data, call.own["criterion"], labels=call.labels, out=out, **call.settings
     )
 
 
-def _study(call: Call, models: list[Spec]) -> Loaded:
-    study = MutationJob(models[0], call.data, call.labels, call.settings, Terminal(quiet=True))
-    return study.inputs, study.training
+def _load_mutation(call: Call, models: list[Spec]) -> Loaded:
+    mutation_job = MutationJob(models[0], call.data, call.labels, call.settings, Terminal(quiet=True))
+    return mutation_job.inputs, mutation_job.training
 
 
-def _detection(call: Call, models: list[Spec]) -> Loaded:
+def _load_detection(call: Call, models: list[Spec]) -> Loaded:
     inputs = load_inputs(models, call.data, call.labels, call.settings)
-    needy = {"bscov": parse_criterion("bscov")}
-    return inputs, open_profile(call.settings.get("profile"), inputs, needy, call.settings)
+    needing_profile = {"bscov": parse_criterion("bscov")}
+    return inputs, open_profile(call.settings.get("profile"), inputs, needing_profile, call.settings)
 
 
-def _plain(job: Callable[..., Any]) -> Callable[[Call, Path], Any]:
+def _make_runner(job: Callable[..., Any]) -> Callable[[Call, Path], Any]:
     return lambda call, out: job(
         call.models()[0], call.data, call.labels, out=out, **call.own, **call.settings
     )
@@ -113,31 +113,39 @@ COMMANDS = {
     GENERATE: Command(
         plan.GROUPS,
         {"method": "deepxplore"},
-        _plan,
+        _load_search,
         _generate,
         ("findings", "failing_seeds", "coverage"),
         True,
     ),
     "coverage": Command(
-        (*survey.GROUPS, CoverageGate), {"criterion": "nc"}, _survey, _surveying(measure), ("coverage",)
+        (*coverage_job.GROUPS, CoverageGate),
+        {"criterion": "nc"},
+        _load_coverage,
+        _make_coverage_runner(measure),
+        ("coverage",),
     ),
     "prioritize": Command(
-        (*survey.GROUPS, ranking.RankingOptions),
+        (*coverage_job.GROUPS, ranking.RankingOptions),
         {"criterion": ranking.CRITERION},
-        _survey,
-        _surveying(ranking.prioritize),
+        _load_coverage,
+        _make_coverage_runner(ranking.prioritize),
         ("apfd", "subset"),
     ),
     "mutate": Command(
         mutation_settings.GROUPS,
         {},
-        _study,
-        _plain(functools.partial(mutate, resume=True)),
+        _load_mutation,
+        _make_runner(functools.partial(mutate, resume=True)),
         ("mutation_score", "kept"),
         True,
     ),
     "detect": Command(
-        detection.GROUPS, {"adversarial": None}, _detection, _plain(detection.detect), ("auroc", "accuracy")
+        detection.GROUPS,
+        {"adversarial": None},
+        _load_detection,
+        _make_runner(detection.detect),
+        ("auroc", "accuracy"),
     ),
 }
 
@@ -153,7 +161,7 @@ def _specs(models: list[Spec], preprocessing: dict[str, Any]) -> list[tuple[Spec
 
 
 def make_call(name: str, keywords: Keywords) -> Call:
-    """Checks all that needs no file."""
+    """Sorts a point's keywords for a command, and makes every check that needs no file."""
     command, (preprocessing, settings) = COMMANDS[name], split_preprocessing(resolve(keywords))
     if reserved := [key for key in _RESERVED if key in settings]:
         raise InputError(f"--{reserved[0]} cannot be set for the runs of a sweep")

@@ -1,4 +1,4 @@
-"""From a base and a grid to points, each with a label on every axis."""
+"""Expands a base and a grid into points, each with a label on every axis."""
 
 import itertools
 import math
@@ -60,13 +60,16 @@ def _choices(name: str, axis: Axis) -> dict[str, Keywords]:
     texts = [label(value) for value, _ in pairs]
     counts = Counter(texts)
     return {
-        text + f"#{index}" * (counts[text] > 1): keywords
+        (f"{text}#{index}" if counts[text] > 1 else text): keywords
         for index, (text, (_, keywords)) in enumerate(zip(texts, pairs, strict=True))
     }
 
 
 def points(base: Keywords, grid: Mapping[str, Axis], repeats: int) -> list[Point]:
-    """The last axis varies fastest. A setting replaces the base's whole, and None restores its default."""
+    """Lists the grid's points, the last axis varying fastest.
+
+    A setting replaces the base's value whole, and None restores its default.
+    """
     if not isinstance(base, Mapping) or not isinstance(grid, Mapping):
         raise InputError("the base and the grid must be dicts, by the names of settings")
     for name, axis in grid.items():
@@ -89,7 +92,7 @@ def points(base: Keywords, grid: Mapping[str, Axis], repeats: int) -> list[Point
 
 
 def refuse_hopeless(every: Sequence[Point], errors: Mapping[int, str]) -> None:
-    """A value that works at no point is a mistake. `errors` are by the points' positions."""
+    """Refuses a grid with a value that works at no point. `errors` are by the points' positions."""
     if len(set(errors.values())) == 1 and len(errors) == len(every):
         raise InputError(errors[0])
     working = {

@@ -29,8 +29,11 @@ class Identity(NamedTuple):
     files: Sequence[str | None]  # the hash of each model that was named by its file
     code: tuple[str, ...]  # the hashes of jaxcov and of each plug-in
 
-    def made(self, run: Run) -> bool:
-        """False if a file changed between the check and the run, or differs on a worker."""
+    def matches(self, run: Run) -> bool:
+        """Tells whether a run was made from these files.
+
+        It was not if one changed between the check and the run, or differs on a worker.
+        """
         hashes = zip(self.files, (model["sha256"] for model in run.summary["models"]), strict=False)
         same_data = all(run.summary["data"].get(name, ours) == ours for name, ours in self.data.items())
         return same_data and all(a in (None, b) for a, b in hashes)
@@ -45,7 +48,7 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=plain).encode()).hexdigest()[:16]
 
 
-def _described(model: Model) -> dict[str, Any]:
+def _describe_model(model: Model) -> dict[str, Any]:
     names = (field.name for field in dataclasses.fields(model) if field.name != "tying")  # no point trains
     return {name: getattr(model, name) for name in names} | {
         "graph": repr(model.graph),
@@ -55,7 +58,7 @@ def _described(model: Model) -> dict[str, Any]:
     }
 
 
-def _held(value: Any) -> Any:
+def _read_contents(value: Any) -> Any:
     if value is None or isinstance(value, Run):
         return value and value.summary
     return contents(value) if isinstance(value, str | os.PathLike) else load_data(value).sha256()
@@ -84,11 +87,11 @@ class Identifier:
         code = activate_code(call)
         inputs, profile = COMMANDS[self._command].load(call, self._models(call))
         settings = {
-            name: _held(value) if name in _FILES else value
+            name: _read_contents(value) if name in _FILES else value
             for name, value in (call.parsed | call.own | inputs.settings).items()
             if name not in ("seed", *ResumeOptions.names())
         }
-        data, models = inputs.data.sha256(), list(map(_described, inputs.models))
+        data, models = inputs.data.sha256(), list(map(_describe_model, inputs.models))
         rest = provenance.contents(inputs, profile)
         files = [
             model.source.sha256 if isinstance(spec, str | os.PathLike) and model.source else None

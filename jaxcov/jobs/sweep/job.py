@@ -22,7 +22,7 @@ from jaxcov.jobs.sweep.grid import MOST_RUNS, Axis, Keywords, Point, points, ref
 from jaxcov.jobs.sweep.identity import Identifier
 from jaxcov.jobs.sweep.plots import PLOT, write_plot
 from jaxcov.jobs.sweep.results import EACH_RUN, RESULTS, Outcome, Result, Sweep, figures, write_tables
-from jaxcov.jobs.sweep.tasks import LOCKS, RUNS, PointRun, in_process, told
+from jaxcov.jobs.sweep.tasks import LOCKS, RUNS, PointRun, describe_error, run_in_process
 from jaxcov.plugins.loading import load_plugins
 from jaxcov.plugins.naming import blaming_plugins
 from jaxcov.store.folder import Run, write_text
@@ -61,7 +61,7 @@ def _check_folder(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def _claimed(path: Path) -> Iterator[None]:
+def _lock_folder(path: Path) -> Iterator[None]:
     lock = filelock.FileLock(path / LOCKS / "sweep", blocking=False)
     try:
         lock.acquire()
@@ -73,10 +73,10 @@ def _claimed(path: Path) -> Iterator[None]:
         lock.release()
 
 
-def _checked(
+def _check_points(
     command: str, every: Sequence[Point], repeats: int, path: Path, terminal: Terminal
 ) -> list[list[PointRun] | str]:
-    """Each point's tasks, or why it cannot run. What needs no file is checked first, at all points."""
+    """Returns each point's tasks, or why it cannot run. What needs no file is checked first, everywhere."""
     calls, errors, tasks = dict[int, Call](), dict[int, str](), dict[int, list[PointRun]]()
     for index, point in enumerate(every):
         try:
@@ -94,7 +94,7 @@ def _checked(
                 with blaming_plugins():
                     identity, first = identify(call), call.parsed.get("seed")
             except Exception as error:  # one point's failure must not stop the rest
-                errors[index] = str(error) if isinstance(error, InputError) else told(error)
+                errors[index] = str(error) if isinstance(error, InputError) else describe_error(error)
                 continue
             seeds = [None] if first is None else range(first, first + repeats)
             tasks[index] = [PointRun(command, call, identity, seed, path) for seed in seeds]
@@ -103,7 +103,7 @@ def _checked(
 
 
 class _Progress:
-    """What has become of each task. Points that come to the same settings share their runs."""
+    """Tracks what has become of each task. Points that come to the same settings share their runs."""
 
     def __init__(
         self, every: Sequence[Point], checked: Sequence[list[PointRun] | str], terminal: Terminal
@@ -115,10 +115,10 @@ class _Progress:
         self.errors: dict[Path, str] = {}
         self.waiting = [task for _, task in self.tasks.values() if not task.finished()]
 
-    def opening(self, path: Path) -> None:
+    def print_opening(self, path: Path) -> None:
         done = len(self.tasks) - len(self.waiting)
         size = f"{counted(len(self.planned), 'point')}, {counted(len(self.tasks), 'run')}"
-        self.terminal.say(size + f", of which {done:,} finished earlier" * bool(done))
+        self.terminal.say(f"{size}, of which {done:,} finished earlier" if done else size)
         if others := sum(folder not in self.tasks for folder in (path / RUNS).glob("[!.]*")):
             self.terminal.say(
                 f"Left out of the results: {counted(others, 'earlier run')} with other flags, models or data"
@@ -129,10 +129,9 @@ class _Progress:
             if error or not task.finished():
                 unseen = f"it ended, but {task.folder} does not show that here"
                 self.errors[task.folder] = respell(error or unseen)
-            name = f"{self.tasks[task.folder][0]}" + f", seed {task.seed}" * (task.seed is not None)
-            self.terminal.say(
-                f"{done}/{len(self.waiting)} {name}" + ": failed" * (task.folder in self.errors)
-            )
+            seed = "" if task.seed is None else f", seed {task.seed}"
+            failed = ": failed" if task.folder in self.errors else ""
+            self.terminal.say(f"{done}/{len(self.waiting)} {self.tasks[task.folder][0]}{seed}{failed}")
 
     def _outcome(self, task: PointRun, metrics: Metrics | None) -> Outcome:
         if run := task.finished():
@@ -157,7 +156,9 @@ def _publish(result: Sweep, command: str, options: SweepOptions, terminal: Termi
     known = {metric for point in result.points for metric in point.estimates}
     if shown := [metric for metric in options.plot or COMMANDS[command].plotted if metric in known]:
         write_plot(result, shown)
-    report.closing(terminal, result, shown, [metric for metric in options.plot or () if metric not in known])
+    report.print_results(
+        terminal, result, shown, [metric for metric in options.plot or () if metric not in known]
+    )
 
 
 def sweep(
@@ -189,19 +190,19 @@ def sweep(
         raise InputError("--workers is for --cluster=local")
     _check_folder(path)
     if cluster is not None:
-        from jaxcov.jobs.sweep.cluster import on_cluster
+        from jaxcov.jobs.sweep.cluster import run_on_cluster
     # A process that computes on a GPU takes most of its memory, which a worker may need.
     with contextlib.nullcontext() if cluster is None else jax.default_device("cpu"):
-        checked = _checked(command, every, options.repeats, path, terminal)
-    with _claimed(path):
+        checked = _check_points(command, every, options.repeats, path, terminal)
+    with _lock_folder(path):
         write_text(path / RECORD, json.dumps({"format": 1, "command": command, **options.given()}) + "\n")
         for name in (RESULTS, EACH_RUN, PLOT):  # so that a sweep that is killed leaves no earlier one's
             (path / name).unlink(missing_ok=True)
         progress = _Progress(every, checked, terminal)
-        progress.opening(path)
-        ending: Any = in_process(progress.waiting)
+        progress.print_opening(path)
+        ending: Any = run_in_process(progress.waiting)
         if cluster is not None and progress.waiting:
-            ending = on_cluster(progress.waiting, cluster, options.workers, options.retries)
+            ending = run_on_cluster(progress.waiting, cluster, options.workers, options.retries)
         try:
             with contextlib.closing(ending):
                 progress.follow(ending)

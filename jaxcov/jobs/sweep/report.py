@@ -9,15 +9,15 @@ from jaxcov.jobs.sweep.results import RESULTS, Estimate, Sweep
 _SHOWN = 50  # points
 
 
-def _told(estimate: Estimate | None) -> str:
+def _format_estimate(estimate: Estimate | None) -> str:
     if estimate is None:
         return "-"
     spread = "" if estimate.ci_high is None else f" ± {estimate.ci_high - estimate.mean:,.4g}"
     return f"{estimate.mean:,.6g}{spread}"
 
 
-def _alike(sweep: Sweep) -> tuple[Point, Point] | None:
-    """Two points whose runs had the same settings in force, as when a method has no use for a flag."""
+def _find_duplicates(sweep: Sweep) -> tuple[Point, Point] | None:
+    """Finds two points whose runs had the same settings in force, as when a method ignores a flag."""
     seen: dict[str, Point] = {}
     for result in sweep.points:
         if run := result.outcomes[0].run:
@@ -28,12 +28,12 @@ def _alike(sweep: Sweep) -> tuple[Point, Point] | None:
     return None
 
 
-def closing(terminal: Terminal, sweep: Sweep, metrics: Sequence[str], missing: Sequence[str]) -> None:
+def print_results(terminal: Terminal, sweep: Sweep, metrics: Sequence[str], missing: Sequence[str]) -> None:
     rows = (
         [
             *point.labels.values(),
             sum(bool(each.run) for each in point.outcomes),
-            *map(_told, map(point.estimates.get, metrics)),
+            *map(_format_estimate, map(point.estimates.get, metrics)),
         ]
         for point in sweep.points[:_SHOWN]
     )
@@ -45,6 +45,6 @@ def closing(terminal: Terminal, sweep: Sweep, metrics: Sequence[str], missing: S
         terminal.say(f"Means ± half their {100 * sweep.confidence:g}% confidence intervals")
     for metric in missing:
         terminal.say(f"No run has the metric {metric!r} to plot; {RESULTS} lists those there are")
-    if pair := _alike(sweep):
+    if pair := _find_duplicates(sweep):
         terminal.say(f"The same settings were in force at {pair[0]} as at {pair[1]}")
     terminal.say(f"Saved in {sweep.path}")

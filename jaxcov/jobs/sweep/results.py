@@ -30,7 +30,7 @@ def _numbers(name: str, entry: Any) -> Iterator[tuple[str, float]]:
 
 
 def figures(summary: Mapping[str, Any]) -> dict[str, float]:
-    """The numbers of a summary, by their paths. `coverage` is the first criterion's, over all models."""
+    """Returns a summary's numbers by their paths. `coverage` is the first criterion's, over all models."""
     entries = {name: entry for name, entry in summary.items() if name not in _NO_RESULTS}
     entries["models"] = {i: model | dict.fromkeys(_NO_SCORES) for i, model in enumerate(entries["models"])}
     if "subset" in entries:
@@ -117,7 +117,7 @@ class Sweep:
         return [point for point in self.points if point.errors]
 
     def at(self, /, **values: Any) -> Result:
-        """The point with these values or labels. An axis that has only one may be left out."""
+        """Returns the point with these values or labels. An axis that has only one may be left out."""
         wanted = {axis: label(value) for axis, value in values.items()}
         found = [point for point in self.points if wanted.items() <= point.labels.items()]
         if len(found) != 1:
@@ -133,7 +133,7 @@ def _write(path: Path, axes: Sequence[str], columns: Sequence[str], rows: Iterab
 
 
 def write_tables(sweep: Sweep) -> None:
-    """A point or a run without figures still has a row."""
+    """Writes the two tables. A point or a run without figures still has a row."""
     means, singles = list[Any](), list[Any]()
     for point in sweep.points:
         labels, errors = point.labels.values(), point.errors

@@ -31,27 +31,30 @@ class PointRun(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        return self.sweep / RUNS / (self.identity.key + f"-seed{self.seed}" * (self.seed is not None))
+        seed = "" if self.seed is None else f"-seed{self.seed}"
+        return self.sweep / RUNS / f"{self.identity.key}{seed}"
 
-    def left(self) -> Run | None:
-        """Whatever an attempt left that can be read."""
+    def load_attempt(self) -> Run | None:
+        """Returns the run that an earlier attempt left, finished or not, if it can be read."""
         with contextlib.suppress(InputError):
             return load_run(self.folder)
         return None
 
     def finished(self) -> Run | None:
-        run = self.left()
-        return run if run and run.summary["stopped"] not in UNFINISHED and self.identity.made(run) else None
+        run = self.load_attempt()
+        return (
+            run if run and run.summary["stopped"] not in UNFINISHED and self.identity.matches(run) else None
+        )
 
 
 Ended = tuple[PointRun, str | None]  # with what went wrong
 
 
 def _run(task: PointRun) -> None:
-    """From an earlier attempt's checkpoint if that serves, and else from the start."""
+    """Runs the command from an earlier attempt's checkpoint if that serves, and else from the start."""
     command, seed = COMMANDS[task.command], {} if task.seed is None else {"seed": task.seed}
     call = task.call._replace(settings=task.call.settings | seed)
-    if command.resumes and task.left():
+    if command.resumes and task.load_attempt():
         with contextlib.suppress(NotResumableError):
             command.run(call, task.folder)
             return
@@ -62,7 +65,10 @@ def _run(task: PointRun) -> None:
 
 @command_line()  # the sweep, which may be in another process, respells the message for its caller
 def perform(task: PointRun) -> str | None:
-    """Bad input is returned as a message, since it would fail again. Other errors are raised."""
+    """Runs a task unless it is finished.
+
+    Bad input is returned as a message, since it would fail again. Other errors are raised.
+    """
     # It waits, since a worker that was given up for lost may still be at this run.
     with filelock.FileLock(task.sweep / LOCKS / task.folder.name):
         if task.finished():
@@ -74,41 +80,44 @@ def perform(task: PointRun) -> str | None:
             _run(task)
         except InputError as error:
             return str(error)
-        if not task.identity.made(load_run(task.folder)):
+        if not task.identity.matches(load_run(task.folder)):
             return "a model or the data has changed since the sweep began"
     return None
 
 
-def told(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
 @contextlib.contextmanager
 def _passing_on_interrupts() -> Iterator[None]:
-    """A search takes Ctrl-C for itself, and leaves no sign of it if that comes as it ends anyway."""
+    """Raises `KeyboardInterrupt` after the block if Ctrl-C came during it.
+
+    A search takes Ctrl-C for itself, and leaves no sign of it if that comes as it ends anyway.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    heard, rung = socket.socketpair()
-    with heard, rung:
-        rung.setblocking(False)
-        usual = signal.set_wakeup_fd(rung.fileno(), warn_on_full_buffer=False)
+    receiver, sender = socket.socketpair()
+    with receiver, sender:
+        sender.setblocking(False)
+        usual = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
         try:
             yield
         finally:
             signal.set_wakeup_fd(usual)
-        rung.close()
-        if signal.SIGINT in heard.recv(2**16):
+        sender.close()
+        if signal.SIGINT in receiver.recv(2**16):
             raise KeyboardInterrupt
 
 
-def in_process(tasks: Sequence[PointRun]) -> Iterator[Ended]:
+def run_in_process(tasks: Sequence[PointRun]) -> Iterator[Ended]:
     for task in tasks:
         with _passing_on_interrupts():
             try:
                 error = perform(task)
             except Exception as raised:  # one run's failure must not stop the rest
-                error = told(raised)
+                error = describe_error(raised)
         if not error and not task.finished():  # by a SIGTERM whose handler returned
             raise KeyboardInterrupt
         yield task, error

@@ -106,15 +106,18 @@ class MutantFactory:
         return self._maker(recipe.operator)(recipe.key, Random(bits))
 
     def distinct(self, operator: str) -> Iterator[tuple[MutantId, Change, int]]:
-        """With their checksums. They differ from the original and each other, and end if no more turn up."""
+        """Yields the mutants that differ from the original and from each other, with their checksums.
+
+        It ends once no new ones turn up.
+        """
         seen, last = set[int](), 0
         for key in itertools.count():
             if key - last > max(_PATIENCE, _PATIENCE_EACH * len(seen)):
                 return
             change = self(recipe := MutantId(operator, key))
             if (change.weights or change.graph or change.examples) and (
-                mark := change.checksum()
+                checksum := change.checksum()
             ) not in seen:
-                seen.add(mark)
+                seen.add(checksum)
                 last = key
-                yield recipe, change, mark
+                yield recipe, change, checksum

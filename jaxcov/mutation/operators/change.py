@@ -30,7 +30,7 @@ class NoSiteError(Exception):
 
 @dataclass(frozen=True)
 class OperatorOptions(Options):
-    """With its operator and key, these decide a mutant."""
+    """The settings that, with an operator and a key, determine a mutant."""
 
     ratio: float = option(
         PART,
@@ -60,7 +60,7 @@ class OperatorOptions(Options):
 class Change:
     """How a mutant differs from the original."""
 
-    what: str  # for people
+    what: str  # a description for the report
     weights: Params = field(default_factory=dict)  # the arrays that are replaced or new
     graph: Graph | None = None
     examples: Examples | None = None  # to be trained on
@@ -69,7 +69,7 @@ class Change:
         return {**params, **{name: {**params.get(name, {}), **w} for name, w in self.weights.items()}}
 
     def checksum(self) -> int:
-        """The same for equal mutants of one operator."""
+        """Returns a number that is the same for equal mutants of one operator."""
         arrays = [array for w in self.weights.values() for array in w.values()]
         if self.examples:
             arrays += [self.examples.rows, self.examples.y, *self.examples.noise.values()]  # type: ignore[list-item]
@@ -87,7 +87,7 @@ class MutationTarget:
     subject: BoundModel  # with NumPy weights
     domain: Domain
     options: OperatorOptions
-    open_to_change: Callable[[str], bool]  # says so of a layer's name
+    open_to_change: Callable[[str], bool]  # tells whether the layer of that name may be mutated
     labels: Rows | None = None  # of the training data
 
     @property
@@ -98,19 +98,19 @@ class MutationTarget:
         return np.asarray(self.subject.params[layer][name])
 
     def count(self, total: int, least: int = 1) -> int:
-        """How many to draw."""
+        """Returns how many of `total` items to draw, by `--ratio`."""
         return min(max(round(self.options.ratio * total), least), total)
 
     def in_turn(self, sites: Sequence[T], missing: str) -> Callable[[int], T]:
-        """From a key to a site. Each comes once before any comes again."""
+        """Returns a function from a key to a site, which gives every site once before it repeats any."""
         if not sites:
             raise NoSiteError(missing)
         order = Random(self.options.seed).permutation(len(sites))
         return lambda key: sites[order[key % len(sites)]]
 
 
-def drawn(rng: Random, total: int, count: int) -> Int[np.ndarray, " count"]:
-    """Without replacement and in rising order, in a time that depends on `count` alone."""
+def draw_indices(rng: Random, total: int, count: int) -> Int[np.ndarray, " count"]:
+    """Draws `count` distinct indices below `total`, sorted, in a time that depends on `count` alone."""
     if 4 * count > total:
         return np.sort(rng.permutation(total)[:count])
     found = np.zeros(0, np.int64)
@@ -120,6 +120,6 @@ def drawn(rng: Random, total: int, count: int) -> Int[np.ndarray, " count"]:
     return found
 
 
-def bare(op: Op) -> Op:
-    """What it does to one step, if it is applied to each."""
-    return bare(op.op) if isinstance(op, EachStep) else op
+def unwrap_op(op: Op) -> Op:
+    """Returns the operation itself, without any `EachStep` that applies it to each step."""
+    return unwrap_op(op.op) if isinstance(op, EachStep) else op

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxcov.core.domain import TEXT
 from jaxcov.core.terminal import counted
-from jaxcov.mutation.operators.change import Change, Maker, MutationTarget, NoSiteError, Random, drawn
+from jaxcov.mutation.operators.change import Change, Maker, MutationTarget, NoSiteError, Random, draw_indices
 from jaxcov.training.batches import Examples, Numbers
 
 
@@ -15,7 +15,7 @@ def unchanged(target: MutationTarget) -> Examples:
     return Examples(np.arange(len(target.labels), dtype=np.int64), target.labels)
 
 
-def _maker(
+def _make_row_maker(
     target: MutationTarget, verb: str, alter: Callable[[Examples, Numbers, Random], Examples], least: int = 1
 ) -> Maker:
     whole, forms = unchanged(target), target.options.forms
@@ -24,7 +24,7 @@ def _maker(
     def make(key: int, rng: Random) -> Change:
         label = turn(key // len(forms)) if forms[key % len(forms)] == "local" else None
         pool = whole.rows if label is None else np.flatnonzero(whole.y == label)
-        rows = pool[drawn(rng, len(pool), target.count(len(pool), least))]
+        rows = pool[draw_indices(rng, len(pool), target.count(len(pool), least))]
         what = f"{verb} {counted(len(rows), 'row')}" + ("" if label is None else f" of class {label}")
         new = alter(whole, rows, rng)
         same = not new.noise and np.array_equal(new.rows, whole.rows) and np.array_equal(new.y, whole.y)
@@ -33,18 +33,22 @@ def _maker(
     return make
 
 
-def _picked(whole: Examples, rows: Numbers) -> Examples:
+def _take_rows(whole: Examples, rows: Numbers) -> Examples:
     return Examples(rows, whole.y[rows])
 
 
 def repetition(target: MutationTarget) -> Maker:
     """DR: appends a second copy of the drawn rows."""
-    return _maker(target, "repeats", lambda whole, rows, _: _picked(whole, np.append(whole.rows, rows)))
+    return _make_row_maker(
+        target, "repeats", lambda whole, rows, _: _take_rows(whole, np.append(whole.rows, rows))
+    )
 
 
 def missing(target: MutationTarget) -> Maker:
     """DM: drops the drawn rows."""
-    return _maker(target, "drops", lambda whole, rows, _: _picked(whole, np.delete(whole.rows, rows)))
+    return _make_row_maker(
+        target, "drops", lambda whole, rows, _: _take_rows(whole, np.delete(whole.rows, rows))
+    )
 
 
 def shuffle(target: MutationTarget) -> Maker:
@@ -53,9 +57,9 @@ def shuffle(target: MutationTarget) -> Maker:
     def alter(whole: Examples, rows: Numbers, rng: Random) -> Examples:
         order = whole.rows.copy()
         order[rows] = rng.permutation(rows)
-        return _picked(whole, order)
+        return _take_rows(whole, order)
 
-    return _maker(target, "shuffles", alter, least=2)
+    return _make_row_maker(target, "shuffles", alter, least=2)
 
 
 def label_error(target: MutationTarget) -> Maker:
@@ -66,7 +70,7 @@ def label_error(target: MutationTarget) -> Maker:
         y[rows] = (y[rows] + rng.randint(1, classes, len(rows))) % classes
         return whole._replace(y=y)
 
-    return _maker(target, "mislabels", alter)
+    return _make_row_maker(target, "mislabels", alter)
 
 
 def noise(target: MutationTarget) -> Maker:
@@ -83,4 +87,4 @@ def noise(target: MutationTarget) -> Maker:
         added = {int(row): rng.normal(0, target.options.noise * spread).astype(np.float32) for row in rows}
         return whole._replace(noise=added)
 
-    return _maker(target, "adds noise to", alter)
+    return _make_row_maker(target, "adds noise to", alter)

@@ -21,7 +21,7 @@ _PLACES, _SOURCES = 10, 4  # along an input of any length: for a fault, and for 
 
 
 def _layers(target: MutationTarget) -> dict[str, tuple[Recurrent, int]]:
-    """Each direction of each layer, with its steps."""
+    """Returns each direction of each recurrent layer that may change, with its number of steps."""
     return {
         node.owner: (node.op, target.graph.shapes[node.inputs[0]][0])
         for node in target.graph.recurrent.values()
@@ -29,14 +29,14 @@ def _layers(target: MutationTarget) -> dict[str, tuple[Recurrent, int]]:
     }
 
 
+def _gates(op: Recurrent) -> str:
+    return "" if op.cell == "simple" else BLOCKS[op.cell]
+
+
 def on_weights(how: str, target: MutationTarget) -> Maker:
-    """Drawn weights w of one gate, or of all, become w·(1 + ε), w rounded, or sign(w)."""
+    """Turns drawn weights w of one gate, or of all gates, into w·(1 + ε), w rounded, or sign(w)."""
     layers, options = _layers(target), target.options
-    sites = [
-        (layer, gate)
-        for layer, (op, _) in layers.items()
-        for gate in [None, *(BLOCKS[op.cell] if op.cell != "simple" else "")]
-    ]
+    sites = [(layer, gate) for layer, (op, _) in layers.items() for gate in [None, *_gates(op)]]
     turn = target.in_turn(sites, _NO_LAYER)
 
     def make(key: int, rng: Random) -> Change:
@@ -49,10 +49,9 @@ def on_weights(how: str, target: MutationTarget) -> Maker:
         parts, blocks = [edit(layer), edit(layer, "recurrent_kernel")], BLOCKS[layers[layer][0].cell]
         if gate:
             parts = [np.split(part, len(blocks), axis=1)[blocks.index(gate)] for part in parts]
-        count = edit.scattered(parts, rng, new)
-        return edit.done(
-            f"{_VERBS[how]} {counted(count, 'weight')} of {f'gate {gate} of ' * bool(gate)}{layer}"
-        )
+        count = edit.replace_some(parts, rng, new)
+        where = f"gate {gate} of {layer}" if gate else layer
+        return edit.finish(f"{_VERBS[how]} {counted(count, 'weight')} of {where}")
 
     return make
 
@@ -62,23 +61,28 @@ def _with_fault(graph: Graph, layer: str) -> Graph:
     return graph.with_ops({node.name: _FAULTY[type(node.op)](**dataclasses.asdict(node.op)) for node in own})
 
 
-def _earliest(part: str, how: str) -> int:
-    """At step 0 the state is blank, and so is what gates f and r act on."""
+def _earliest_step(part: str, how: str) -> int:
+    """Returns the first step that a fault can affect.
+
+    At step 0 the state is blank, and so is what gates f and r act on.
+    """
     return 2 if how == "reset" else int(part in (STATE, "f", "r"))
 
 
-def _moment(op: Recurrent, steps: int, earliest: int, resets: bool, rng: Random) -> tuple[list[float], str]:
-    """A fault's `WHEN`, and that in words. With a mask, every input has a length of its own."""
+def _draw_moment(
+    op: Recurrent, steps: int, earliest: int, resets: bool, rng: Random
+) -> tuple[list[float], str]:
+    """Draws a fault's `WHEN`, and describes it. With a mask, every input has a length of its own."""
     places = _PLACES if op.masked else steps - earliest
     at = rng.randint(places)
     sources = _SOURCES if op.masked else earliest + at - 1
     before = rng.randint(sources) if resets else -1
     place, source = (at + 0.5) / places, (before + 0.5) / sources if resets else -1
     if op.masked:
-        told = f"the step {place:.0%} of the way", f"{source:.1%} of the way to it"
+        step, earlier = f"the step {place:.0%} of the way", f"{source:.1%} of the way to it"
     else:
-        told = f"step {earliest + at}", f"step {1 + before}"
-    return [earliest, place, source], " to that at ".join(told[: 1 + resets])
+        step, earlier = f"step {earliest + at}", f"step {1 + before}"
+    return [earliest, place, source], f"{step} to that at {earlier}" if resets else step
 
 
 def on_steps(gates: bool, how: str, target: MutationTarget, *, always: bool = False) -> Maker:
@@ -90,8 +94,8 @@ def on_steps(gates: bool, how: str, target: MutationTarget, *, always: bool = Fa
     sites = [
         (layer, part)
         for layer, (op, steps) in layers.items()
-        for part in (BLOCKS[op.cell] * (op.cell != "simple") if gates else STATE)
-        if steps > _earliest(part, how)
+        for part in (_gates(op) if gates else STATE)
+        if steps > _earliest_step(part, how)
     ]
     missing = "no LSTM or GRU" if gates else "no recurrent layer of enough steps"
     turn = target.in_turn(sites, missing if layers else _NO_LAYER)
@@ -107,14 +111,14 @@ def on_steps(gates: bool, how: str, target: MutationTarget, *, always: bool = Fa
         elif how != "reset":
             noise = rng.normal(0, options.relative_sigma, op.units if gates else 1)
             scale[targets.index(part)] = 0 if how == "clear" else 1 + noise
-        when, told = (
+        when, moment = (
             ([-1.0] * 3, "every step")
             if always
-            else _moment(op, steps, _earliest(part, how), how == "reset", rng)
+            else _draw_moment(op, steps, _earliest_step(part, how), how == "reset", rng)
         )
         fault: Any = {SCALE: scale, ROUNDING: rounding, WHEN: np.array(when, np.float32)}
         return Change(
-            f"{_VERBS[how]} {f'gate {part}' if gates else 'the state'} of {layer} at {told}",
+            f"{_VERBS[how]} {f'gate {part}' if gates else 'the state'} of {layer} at {moment}",
             {layer: fault},
             graph(layer),
         )

@@ -8,7 +8,7 @@ from jaxtyping import Int
 from jaxcov.graph import ops
 from jaxcov.graph.activations import ACROSS_CHANNELS
 from jaxcov.graph.graph import Graph, Node
-from jaxcov.mutation.operators.change import bare
+from jaxcov.mutation.operators.change import unwrap_op
 
 Sources = Int[np.ndarray, "..."]  # for each value, the neuron that it comes from, or -1
 
@@ -29,18 +29,18 @@ def has_own_neurons(op: ops.Op) -> bool:
 
 
 def _reads_by_row(op: ops.Op) -> bool:
-    """Whether row i of its kernel holds all the weights of input channel i."""
+    """Tells whether row i of its kernel holds all the weights of input channel i."""
     return isinstance(op, ops.Dense | ops.Recurrent) or (isinstance(op, ops.Conv) and op.groups == 1)
 
 
 def _by_channel(sources: Sources) -> Sources | None:
-    """The last axis, if it alone tells the neuron."""
+    """Returns the neuron of each channel, or None if the channel alone does not determine it."""
     first = sources[(0,) * (sources.ndim - 1)]
     return first if sources.ndim and (sources == first).all() else None
 
 
-def _passed_on(graph: Graph, node: Node, held: dict[str, Sources]) -> Sources | None:
-    op = bare(node.op)
+def _propagate(graph: Graph, node: Node, held: dict[str, Sources]) -> Sources | None:
+    op = unwrap_op(node.op)
     given = [held.get(name, np.broadcast_to(-1, graph.shapes[name])) for name in node.inputs]
     first: Any = given[0] if op is not node.op else given[0][None]
     if node.activation in ACROSS_CHANNELS:
@@ -58,7 +58,7 @@ def _passed_on(graph: Graph, node: Node, held: dict[str, Sources]) -> Sources | 
 
 
 def outgoing(graph: Graph, layer: str) -> dict[str, Sources]:
-    """For each layer that reads this one's neurons, the neuron behind each row of its kernel.
+    """Maps each layer that reads this one's neurons to the neuron behind each row of its kernel.
 
     It is empty if they reach the output in any other way, or if those weights serve other values too.
     """
@@ -67,8 +67,8 @@ def outgoing(graph: Graph, layer: str) -> dict[str, Sources]:
     for node in graph.nodes[place + 1 :]:
         if not held.keys() & node.inputs:
             continue
-        weighs = _reads_by_row(bare(node.op)) and not held.keys() & node.inputs[1:]
-        sources = _by_channel(held[node.inputs[0]]) if weighs else _passed_on(graph, node, held)
+        weighs = _reads_by_row(unwrap_op(node.op)) and not held.keys() & node.inputs[1:]
+        sources = _by_channel(held[node.inputs[0]]) if weighs else _propagate(graph, node, held)
         if sources is None:
             return {}
         if weighs:

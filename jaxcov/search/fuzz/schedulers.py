@@ -17,7 +17,7 @@ from jaxcov.search import hashing
 from jaxcov.search.fuzz.corpus import Corpus, Entries, Ids
 from jaxcov.search.hashing import Key
 
-_LOOKS = 16  # at entries, for each one that a walk must accept
+_LOOKS = 16  # entries that are examined for each one that a walk must accept
 
 
 class BatchLayout(NamedTuple):
@@ -40,7 +40,7 @@ class Scheduler(PyTreeNode, metaclass=abc.ABCMeta):
     4
     """
 
-    targeted: ClassVar[bool] = False  # `admit` is told each mutant's losses by condition
+    targeted: ClassVar[bool] = False  # `admit` is given each mutant's losses by condition
 
     mutants: int = struct.field(pytree_node=False, default=20)  # of each parent
 
@@ -50,14 +50,14 @@ class Scheduler(PyTreeNode, metaclass=abc.ABCMeta):
         return BatchLayout(parents, self.mutants, parents * self.mutants)
 
     def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
-        """Returns the first state. `conditions` says how many each criterion has that can be aimed at."""
+        """Returns the first state. `conditions` has the number of targetable conditions of each criterion."""
         return ()
 
     @abc.abstractmethod
     def pick(
         self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
     ) -> tuple[Any, Ids, Bool[Array, " n"]]:
-        """Returns the new state, parents, and which of them there are. Either all are `wanted` or none."""
+        """Returns the new state, the parents' ids, and which are valid. Either all are `wanted` or none."""
 
     def quotas(
         self, picked: Bool[Array, " n"], potential: Callable[[], Float[Array, " n"]]
@@ -126,7 +126,7 @@ class Uniform(Scheduler):
 
 
 class Seeds(Scheduler):
-    """The seeds in turn. No mutant is mutated again."""
+    """Picks the seeds in turn, so that no mutant is mutated again."""
 
     def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
         return np.int32(0)
@@ -139,7 +139,7 @@ class Seeds(Scheduler):
 
 
 class Recent(Scheduler):
-    """TensorFuzz's: any of the five newest entries and one drawn uniformly."""
+    """TensorFuzz's scheduler picks among the five newest entries and one that is drawn uniformly."""
 
     def pick(
         self, state: Any, corpus: Corpus, key: Key, wanted: Bool[Array, " n"]
@@ -150,7 +150,10 @@ class Recent(Scheduler):
 
 
 class Probabilistic(Scheduler):
-    """DeepHunter's: walks round the queue, and takes an entry of g picks with chance max(1 − g/γ, p_min)."""
+    """DeepHunter's scheduler walks round the queue.
+
+    It takes an entry that has been picked g times with the chance max(1 − g/γ, p_min).
+    """
 
     gamma: float = 20.0
     p_min: float = 0.5
@@ -180,7 +183,10 @@ class Probabilistic(Scheduler):
 
 
 class Discouraged(Probabilistic):
-    """DeepStellar's: an entry's chance is 0.8, and 0.8 − g/5 once its g-th pick queues nothing, for g ≤ 3."""
+    """DeepStellar's scheduler takes an entry with the chance 0.8.
+
+    That falls to 0.8 − g/5 once the entry's g-th pick queues nothing, for g ≤ 3.
+    """
 
     def init(self, capacity: int, conditions: Sequence[int] = ()) -> Any:
         return super().init(capacity), np.zeros(capacity, np.int32)
@@ -205,7 +211,7 @@ class Discouraged(Probabilistic):
 
 
 class Pool(Probabilistic):
-    """The preprint's: the queue is cut into batches, and the walk takes a whole one.
+    """The scheduler of DeepHunter's preprint cuts the queue into batches, and takes a whole one.
 
     Its power schedule gives each entry ⌈K × its share of the batch's potential⌉ mutants, where K is
     `mutants` for each entry.
@@ -244,7 +250,7 @@ class Stack(NamedTuple):
 
 
 class DepthFirst(Scheduler):
-    """DeepTest's: the newest entry, which is dropped for good once none of its mutants is queued."""
+    """DeepTest's scheduler picks the newest entry, and drops it once none of its mutants is queued."""
 
     def init(self, capacity: int, conditions: Sequence[int] = ()) -> Stack:
         return Stack(np.zeros(2 * capacity, np.int32), np.int32(0), np.int32(0))

@@ -1,4 +1,4 @@
-"""Constraints: how a normalised gradient may move an input, and whether a finding obeyed."""
+"""Constraints decide how a normalised gradient may move an input, and check that a finding obeyed."""
 
 import inspect
 import math
@@ -36,7 +36,10 @@ _OFF_GRID = 0.02  # of a step, by which a seed may miss a grid that was fitted t
 
 
 def normalise(gradient: Batch, values: Real[Array, "b 1"] | None = None) -> Batch:
-    """g / (RMS(g) + 1e-5), input by input, over so many `values`. One that is not finite points nowhere."""
+    """Returns g / (RMS(g) + 1e-5) for each row, or zeros where that is not finite.
+
+    `values` is the number of values that the mean is taken over, if that is not the whole row.
+    """
     rms = jnp.sqrt(
         jnp.square(gradient).sum(axis=1, keepdims=True) / (gradient.shape[1] if values is None else values)
     )
@@ -71,7 +74,10 @@ class Constraint(UpdateRule):
         return normalise(stored(slots.gradient * domain.unit * domain.span), values)
 
     def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Update:
-        """After a random step that changes nothing the gradient still holds, so the next is taken at once."""
+        """Takes one step.
+
+        After a random step that changes nothing the gradient still holds, so the next is taken at once.
+        """
         change, steps, draws = slots.change, slots.steps, _RANDOM_STEPS if self.random else 1
         if domain.padding is not None:
             real = domain.real(slots.seed)
@@ -101,7 +107,7 @@ class Constraint(UpdateRule):
         return domain.confine(seed, change)
 
     def move(self, domain: Domain, seed: Batch, change: Batch, gradient: Batch, bits: Bits) -> Batch:
-        """The change after one more step. It is not rounded, so that small steps add up."""
+        """Returns the change after one more step. It is not rounded, so that small steps add up."""
         raw = domain.unit * domain.scale
         return self.within(domain, seed, change + self.step * raw * self.direction(domain, gradient, bits))
 
@@ -112,7 +118,7 @@ class Constraint(UpdateRule):
         return self.confine(domain, seed, jnp.clip(change, -reach, reach))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
-        """Whether stored rows obey this constraint and the domain, up to the rounding of their type."""
+        """Tells whether stored rows obey this constraint and the domain, up to their type's rounding."""
         before, after, moved = domain.arranged(seed), domain.arranged(x), domain.difference(seed, x)
         slack = np.spacing(np.maximum(abs(before), abs(after))) if x.dtype.kind == "f" else 0.0
         raw = moved * domain.scale / domain.grid
@@ -132,7 +138,7 @@ class Constraint(UpdateRule):
     def allows(
         self, domain: Domain, seed: Rows, moved: Difference, slack: Difference | float
     ) -> Bool[np.ndarray, "b values"]:
-        """Value by value, whether steps in this constraint's directions can add up to `moved`."""
+        """Tells for each value whether steps in this constraint's directions can add up to `moved`."""
         return (moved == 0) | np.where(moved > 0, domain.can_grow, domain.can_shrink)
 
 
@@ -200,7 +206,7 @@ class Light(Constraint):
 
 
 def _rectangle(domain: Domain, top: Any, left: Any, size: tuple[int, int]) -> Any:
-    """A mask of rows of values, for corners given as numbers or as columns of NumPy or JAX arrays."""
+    """Returns a rectangle's mask over flat rows. Corners are numbers, or columns of NumPy or JAX arrays."""
     rows, columns, _ = np.indices(domain.shape, np.int32).reshape(3, 1, -1)
     return (top <= rows) & (top + size[0] > rows) & (left <= columns) & (left + size[1] > columns)
 

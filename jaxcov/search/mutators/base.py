@@ -1,4 +1,4 @@
-"""What the fuzz engine asks of a mutator."""
+"""The interface between the fuzzer and its mutators."""
 
 import abc
 from collections.abc import Mapping, Sequence
@@ -44,19 +44,22 @@ class Mutator(PyTreeNode, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def identity(self, genomes: Genomes) -> Shaped[Array, "b values"]:
-        """Returns rows that are equal if the inputs are."""
+        """Returns rows by which duplicates are found: they are equal if the inputs are."""
 
     @abc.abstractmethod
     def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
         """Returns what `domain.view` would give for the stored input."""
 
     def fair(self, genomes: Genomes) -> Bool[Array, " b"] | bool:
-        """Tells which are close enough to their seeds to be findings, if not every valid mutant is."""
+        """Tells which inputs are close enough to their seeds to be findings.
+
+        By default all valid ones are.
+        """
         return True
 
     @abc.abstractmethod
     def potential(self, genomes: Genomes) -> Float[Array, " b"]:
-        """Returns how much room the validity rule leaves each."""
+        """Returns how much further the validity rule lets each input change."""
 
     @abc.abstractmethod
     def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:

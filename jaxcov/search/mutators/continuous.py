@@ -34,7 +34,10 @@ class ContinuousGenomes(NamedTuple):
 
 
 def distance(norm: str, domain: Domain, seed: Any, x: Any) -> Any:
-    """Measures NumPy and JAX rows alike. `code` is the largest singular value over the count of changes."""
+    """Returns each row's distance from its seed, for NumPy and JAX arrays alike.
+
+    The norm `code` is the change's largest singular value, divided by the number of values that changed.
+    """
     xp, change = x.__array_namespace__(), (x - seed) / domain.unit
     if norm == "linf":
         return xp.abs(change).max(axis=1)
@@ -49,7 +52,7 @@ def distance(norm: str, domain: Domain, seed: Any, x: Any) -> Any:
 
 
 class ContinuousMutator(Mutator):
-    """A mutant of a seed may lie anywhere. One of a mutant is drawn back within the radius."""
+    """Mutates continuous inputs. A seed's mutant may lie anywhere, but later ones stay within the radius."""
 
     domain: Domain
     radius: float
@@ -57,7 +60,7 @@ class ContinuousMutator(Mutator):
 
     @abc.abstractmethod
     def changes(self, key: Key, parent: ContinuousGenomes, most: int) -> tuple[Batch, Int[Array, " b"]]:
-        """Returns changes of the parent in the data's units, and the number of each mutation's name."""
+        """Returns changes to the parent in the data's units, and for each an index into `names`."""
 
     def encode(self, domain: Domain, seeds: Rows) -> ContinuousGenomes:
         return ContinuousGenomes(domain.view(seeds), domain.view(seeds))
@@ -118,7 +121,7 @@ class GaussianMutator(ContinuousMutator):
 
 
 class GradientMutator(ContinuousMutator):
-    """One to five steps of ε·sign ∇loss, away from the answer to the parent."""
+    """Takes one to five steps of ε·sign ∇loss, away from the parent's answer."""
 
     side_by_side = True
 

@@ -24,7 +24,7 @@ from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring
 from jaxcov.search.mutators.custom import BoundMutation
 from jaxcov.search.mutators.geometry import Image, Images
-from jaxcov.search.mutators.mutations import CARDS, RANGES, Choices, ImageMutation
+from jaxcov.search.mutators.mutations import CANDIDATES, RANGES, Choices, ImageMutation
 
 Levels = UInt8[Any, "*b values"]  # channel by channel
 
@@ -32,27 +32,27 @@ Levels = UInt8[Any, "*b values"]  # channel by channel
 class ImageGenomes(NamedTuple):
     image: Levels
     reference: Levels
-    spent: Bool[Any, "*b"]  # its affine step
+    spent: Bool[Any, "*b"]  # the one affine step has been taken
     carried_l0: Int[Any, "*b"]
     carried_linf: Int[Any, "*b"]
 
 
-class _Cards(NamedTuple):
+class _Candidates(NamedTuple):
     images: Levels
     mutation: Int[Array, " n"]
     valid: Bool[Array, " n"]
 
 
-def _apart(images: Levels, reference: UInt8[Any, "*#b values"]) -> Levels:
+def _abs_difference(images: Levels, reference: UInt8[Any, "*#b values"]) -> Levels:
     xp = images.__array_namespace__()
     return xp.maximum(images, reference) - xp.minimum(images, reference)
 
 
 class ImageMutator(Mutator):
-    """An invalid draw is drawn again, mutation and all.
+    """Mutates 8-bit images. If a candidate is invalid, another is drawn, with a new choice of mutation.
 
-    Draws come in shuffled decks that hold each mutation equally often, so that no candidate pays for a
-    mutation that it does not get. A parent's mutants are the first valid cards of as many decks as it takes.
+    Candidates come in shuffled decks that hold each mutation equally often, so that none pays for a mutation
+    that it does not get. A parent's mutants are the first valid candidates of as many decks as it takes.
     """
 
     l0_limit: int  # ⌊α·size⌋
@@ -72,9 +72,9 @@ class ImageMutator(Mutator):
     def _apply_custom(self, mutation: BoundMutation, key: Key, image: Image, choices: Choices) -> Images:
         domain, channels = mutation.domain.centred(), self.shape[2]
         row = self._values(domain, image.reshape(1, -1), jnp.float32)[0].astype(jnp.float32)
-        changes = jax.vmap(lambda own: mutation.propose(own, stored(row)))(hashing.bits(key, (CARDS,)))
+        changes = jax.vmap(lambda own: mutation.propose(own, stored(row)))(hashing.bits(key, (CANDIDATES,)))
         levels = changes if domain.eight_bit else changes * jnp.reshape(255 / domain.spread, (1, -1))
-        by_channel = levels.clip(-255, 255).reshape(CARDS, -1, channels).swapaxes(1, 2)
+        by_channel = levels.clip(-255, 255).reshape(CANDIDATES, -1, channels).swapaxes(1, 2)
         return image.reshape(1, channels, -1).astype(jnp.float32) + by_channel
 
     @property
@@ -114,26 +114,29 @@ class ImageMutator(Mutator):
 
     def potential(self, genomes: ImageGenomes) -> Float[Array, " b"]:
         """Returns β·255·size − Σ|image − reference|, or 0 if that is less."""
-        apart = _apart(genomes.image, genomes.reference).astype(jnp.float32)
-        return jnp.maximum(self.linf_limit - apart.mean(axis=1), 0) * apart.shape[1]
+        difference = _abs_difference(genomes.image, genomes.reference).astype(jnp.float32)
+        return jnp.maximum(self.linf_limit - difference.mean(axis=1), 0) * difference.shape[1]
 
     def _distances(self, images: Levels, of: ImageGenomes) -> tuple[Int[Array, " n"], Int[Array, " n"]]:
-        apart = stored(_apart(images, of.reference[None]))
-        l0, linf = in_stages(jnp.sum, (apart > 0).astype(jnp.int32), 1), in_stages(jnp.max, apart, 1)
+        difference = stored(_abs_difference(images, of.reference[None]))
+        l0, linf = (
+            in_stages(jnp.sum, (difference > 0).astype(jnp.int32), 1),
+            in_stages(jnp.max, difference, 1),
+        )
         return l0.astype(jnp.int32) + of.carried_l0, jnp.maximum(linf.astype(jnp.int32), of.carried_linf)
 
     def _within(self, l0: Any, linf: Any) -> Any:
         return (l0 < self.l0_limit) | (linf < self.linf_limit)
 
-    def _deal(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Cards:
+    def _draw(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Candidates:
         images, names = [parent.image[None][:0]], [jnp.zeros(0, jnp.int32)]
         for kind in kinds:
             mutation, own = self._table[kind], hashing.folded(key, self._first_name(kind))
             count = len(mutation.parameters)
-            in_turn = jnp.arange(CARDS, dtype=jnp.int32) * count // CARDS
-            choices = in_turn if mutation.in_turn else hashing.below(own, (CARDS,), count)
+            in_turn = jnp.arange(CANDIDATES, dtype=jnp.int32) * count // CANDIDATES
+            choices = in_turn if mutation.in_turn else hashing.below(own, (CANDIDATES,), count)
             planes = parent.image.reshape(self.shape[2], *self.shape[:2])
-            y = mutation.apply(hashing.folded(own, 1), planes, choices).reshape(CARDS, -1)
+            y = mutation.apply(hashing.folded(own, 1), planes, choices).reshape(CANDIDATES, -1)
             if mutation.clipped:
                 centre, reach = (
                     parent.reference[None].astype(jnp.float32),
@@ -142,48 +145,57 @@ class ImageMutator(Mutator):
                 y = jnp.clip(y, centre - reach, centre + reach)
             images.append(stored(jnp.clip(y.round().astype(jnp.int32), 0, 255).astype(np.uint8)))
             names.append(self._first_name(kind) + choices)
-        return _Cards(
-            stored(jnp.concatenate(images)), jnp.concatenate(names), jnp.ones(CARDS * len(kinds), bool)
+        return _Candidates(
+            stored(jnp.concatenate(images)), jnp.concatenate(names), jnp.ones(CANDIDATES * len(kinds), bool)
         )
 
-    def _checked(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Cards:
-        cards = self._deal(kinds, key, parent)
-        return cards._replace(valid=self._within(*self._distances(cards.images, parent))) if kinds else cards
+    def _draw_and_check(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Candidates:
+        candidates = self._draw(kinds, key, parent)
+        return (
+            candidates._replace(valid=self._within(*self._distances(candidates.images, parent)))
+            if kinds
+            else candidates
+        )
 
     def __call__(self, key: Key, parent: ImageGenomes, quota: Int[Array, ""], most: int) -> Offspring:
         # The blurs draw nothing, so they serve every deck.
-        blurs = self._checked([kind for kind in self.repeatable if kind == "blur"], key, parent)
+        blurs = self._draw_and_check([kind for kind in self.repeatable if kind == "blur"], key, parent)
         others = [kind for kind in self.repeatable if kind != "blur"]
-        draws = CARDS * (len(self.repeatable) + len(self.once) * ~parent.spent)
+        draws = CANDIDATES * (len(self.repeatable) + len(self.once) * ~parent.spent)
 
-        def deck(carry: tuple[Array, Array, _Cards]) -> tuple[Array, Array, _Cards]:
+        def deck(carry: tuple[Array, Array, _Candidates]) -> tuple[Array, Array, _Candidates]:
             (number, filled, mutants), own = carry, hashing.folded(key, carry[0])
             none = jax.tree.map(
-                lambda part: jnp.zeros((CARDS * len(self.once), *part.shape[1:]), part.dtype), blurs
+                lambda part: jnp.zeros((CANDIDATES * len(self.once), *part.shape[1:]), part.dtype), blurs
             )
-            once = lax.cond(parent.spent, lambda: none, lambda: self._deal(self.once, own, parent))
-            cards: _Cards = jax.tree.map(
-                lambda *parts: stored(jnp.concatenate(parts)), once, blurs, self._checked(others, own, parent)
+            once = lax.cond(parent.spent, lambda: none, lambda: self._draw(self.once, own, parent))
+            candidates: _Candidates = jax.tree.map(
+                lambda *parts: stored(jnp.concatenate(parts)),
+                once,
+                blurs,
+                self._draw_and_check(others, own, parent),
             )
             if self.ranges != "deephunter":  # which counts a copy of the parent as a mutant
-                moved = in_stages(jnp.max, stored(_apart(cards.images, parent.image[None])), 1)
-                cards = cards._replace(valid=cards.valid & (moved > 0))
-            order = stored(hashing.bits(own, cards.valid.shape))
-            place = filled + (cards.valid[:, None] & (order[:, None] < order[None])).sum(
+                moved = in_stages(jnp.max, stored(_abs_difference(candidates.images, parent.image[None])), 1)
+                candidates = candidates._replace(valid=candidates.valid & (moved > 0))
+            order = stored(hashing.bits(own, candidates.valid.shape))
+            place = filled + (candidates.valid[:, None] & (order[:, None] < order[None])).sum(
                 axis=0, dtype=jnp.int32
             )
-            lands = (cards.valid & (place < quota))[:, None] & (place[:, None] == jnp.arange(most)[None])
-            taken = jax.tree.map(lambda part: part[lands.argmax(axis=0)], cards)
+            lands = (candidates.valid & (place < quota))[:, None] & (place[:, None] == jnp.arange(most)[None])
+            taken = jax.tree.map(lambda part: part[lands.argmax(axis=0)], candidates)
             new = lands.any(axis=0)
             mutants = jax.tree.map(
                 lambda a, b: jnp.where(new.reshape(-1, *[1] * (a.ndim - 1)), a, b), taken, mutants
             )
-            return number + 1, filled + cards.valid.sum(dtype=jnp.int32), mutants
+            return number + 1, filled + candidates.valid.sum(dtype=jnp.int32), mutants
 
-        def unfinished(carry: tuple[Array, Array, _Cards]) -> Array:
+        def unfinished(carry: tuple[Array, Array, _Candidates]) -> Array:
             return (carry[1] < quota) & (draws > 0) & (carry[0] * draws < self.tries * quota)
 
-        copies = _Cards(jnp.tile(parent.image, (most, 1)), jnp.zeros(most, jnp.int32), jnp.zeros(most, bool))
+        copies = _Candidates(
+            jnp.tile(parent.image, (most, 1)), jnp.zeros(most, jnp.int32), jnp.zeros(most, bool)
+        )
         _, _, (images, mutation, valid) = lax.while_loop(
             unfinished, deck, (jnp.int32(0), jnp.int32(0), copies)
         )
@@ -201,24 +213,24 @@ class ImageMutator(Mutator):
         return {"x": x, "reference": reference, "affine": genomes.spent, **carried}
 
     def distances(self, domain: Domain, seeds: Rows, x: Rows) -> dict[str, np.ndarray]:
-        """Bytes are compared as such, which gives the same numbers many times faster."""
+        """Compares bytes as integers, which gives the numbers of `domain.distances` many times faster."""
         if x.dtype != np.uint8 or np.any(domain.unit != 1):
             return domain.distances(seeds, x)
-        apart = _apart(x, seeds).reshape(len(x), domain.size)
+        difference = _abs_difference(x, seeds).reshape(len(x), domain.size)
         whole = np.min_scalar_type(255**2 * domain.size)
         return {
-            "distance": apart.max(axis=1).astype(float),
-            "l2": np.sqrt(np.square(apart, dtype=np.uint16).sum(axis=1, dtype=whole), dtype=float),
-            "l0": (apart > 0).view(np.uint8).sum(axis=1, dtype=whole).astype(int),
+            "distance": difference.max(axis=1).astype(float),
+            "l2": np.sqrt(np.square(difference, dtype=np.uint16).sum(axis=1, dtype=whole), dtype=float),
+            "l0": (difference > 0).view(np.uint8).sum(axis=1, dtype=whole).astype(int),
         }
 
     def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         seed, x, reference = (
             self._levels(domain, rows) for rows in (seeds, columns["x"], columns["reference"])
         )
-        apart = _apart(x, np.where(columns["affine"][:, None], reference, seed))
+        difference = _abs_difference(x, np.where(columns["affine"][:, None], reference, seed))
         l0, linf = (
-            (apart > 0).sum(axis=1) + columns["carried_l0"],
-            np.maximum(apart.max(axis=1), columns["carried_linf"]),
+            (difference > 0).sum(axis=1) + columns["carried_l0"],
+            np.maximum(difference.max(axis=1), columns["carried_linf"]),
         )
         return self._within(l0, linf) | ((l0 == 0) & columns["affine"])

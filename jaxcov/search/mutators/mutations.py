@@ -15,18 +15,16 @@ from jaxcov.search.hashing import Key
 from jaxcov.search.mutators import blurs, geometry
 from jaxcov.search.mutators.geometry import Image, Images
 
-CARDS = 9  # a multiple of the number of blurs, and of the kinds of noise
+CANDIDATES = 9  # a multiple of the number of blurs, and of the kinds of noise
 
-Choices = Int[Array, " cards"]  # indices into a mutation's parameters
+Choices = Int[Array, " candidates"]  # indices into a mutation's parameters
 
 
 class ImageMutation(NamedTuple):
     parameters: Sequence[Any]
     apply: Callable[[Key, Image, Choices], Images]
     affine: bool = False
-    in_turn: bool = (
-        False  # it goes through its parameters in order, as many times each, and ignores the choices
-    )
+    in_turn: bool = False  # it takes its parameters in order, equally often, and ignores the choices
     clipped: bool = False  # it is cut back to the rule's L∞ bound
 
 
@@ -39,7 +37,7 @@ _BIASES = list(range(-20, 20))
 _WHITE_NOISE = 25.5  # its deviation: TensorFuzz's 0.2 on a range of 2
 
 
-def _chosen(parameters: Any, choices: Choices) -> Float[Array, "cards ..."]:
+def _pick_parameters(parameters: Any, choices: Choices) -> Float[Array, "candidates ..."]:
     return stored(jnp.asarray(parameters, jnp.float32)[choices])
 
 
@@ -48,10 +46,12 @@ def _values(image: Image) -> Float[Array, "1 channels pixels"]:
 
 
 def _warp(maps: Callable[[int, int], geometry.Maps]) -> Callable[[Key, Image, Choices], Images]:
-    return lambda key, image, choices: geometry.warped(image, _chosen(maps(*image.shape[1:]), choices))
+    return lambda key, image, choices: geometry.warped(
+        image, _pick_parameters(maps(*image.shape[1:]), choices)
+    )
 
 
-def _overwritten(key: Key, image: Image, values: Int[Array, "n changes"], used: Any = True) -> Images:
+def _overwrite(key: Key, image: Image, values: Int[Array, "n changes"], used: Any = True) -> Images:
     """Returns `n` copies, in each of which random elements take a row of the values."""
     places = hashing.below(key, values.shape, image.size) + image.size * np.arange(len(values))[:, None]
     copies = jnp.tile(image.ravel(), len(values))
@@ -60,21 +60,21 @@ def _overwritten(key: Key, image: Image, values: Int[Array, "n changes"], used: 
 
 
 def _pixels(key: Key, image: Image, choices: Choices) -> Images:
-    values = hashing.below(hashing.folded(key, 0), (CARDS, 9), 256)
-    return _overwritten(key, image, values, np.arange(9)[None] <= choices[:, None])
+    values = hashing.below(hashing.folded(key, 0), (CANDIDATES, 9), 256)
+    return _overwrite(key, image, values, np.arange(9)[None] <= choices[:, None])
 
 
 def _noise(key: Key, image: Image, choices: Choices) -> Images:
-    v, each = _values(image), CARDS // 3
+    v, each = _values(image), CANDIDATES // 3
     normal = stored(hashing.normal(hashing.folded(key, 0), (2, each, *v.shape[1:])))
     grains = jnp.asarray(np.tile(np.repeat([255, 0], math.ceil(0.002 * image.size)), (each, 1)))
     return jnp.concatenate(
-        [v + math.sqrt(0.1) * normal[0], _overwritten(key, image, grains), v + v * normal[1]]
+        [v + math.sqrt(0.1) * normal[0], _overwrite(key, image, grains), v + v * normal[1]]
     )
 
 
 def _white_noise(key: Key, image: Image, choices: Choices) -> Images:
-    return _values(image) + _WHITE_NOISE * hashing.normal(key, (CARDS, *_values(image).shape[1:]))
+    return _values(image) + _WHITE_NOISE * hashing.normal(key, (CANDIDATES, *_values(image).shape[1:]))
 
 
 def _table(
@@ -94,10 +94,12 @@ def _table(
             degrees, _warp(lambda *size: geometry.rotations(degrees, *size)), affine=True
         ),
         "contrast": ImageMutation(
-            gains, lambda key, image, choices: _values(image) * _chosen(gains, choices)[:, None, None]
+            gains,
+            lambda key, image, choices: _values(image) * _pick_parameters(gains, choices)[:, None, None],
         ),
         "brightness": ImageMutation(
-            _BIASES, lambda key, image, choices: _values(image) + _chosen(_BIASES, choices)[:, None, None]
+            _BIASES,
+            lambda key, image, choices: _values(image) + _pick_parameters(_BIASES, choices)[:, None, None],
         ),
         "blur": ImageMutation(blurs.NAMES, lambda key, image, choices: blurs.blurred(image), in_turn=True),
         "pixels": ImageMutation(range(1, 10), _pixels),
