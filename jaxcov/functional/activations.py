@@ -13,7 +13,7 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input, narrow
 from jaxcov.core.pytree import outside_trace
-from jaxcov.coverage.criterion import matching
+from jaxcov.coverage.criterion import match_layers
 from jaxcov.functional.batches import (
     BYTES,
     FLOATS,
@@ -52,7 +52,7 @@ def _choose_layers(graph: Graph, layers: str | Sequence[str] | None) -> tuple[st
     if layers is None:
         return tuple(names)
     patterns = [layers] if isinstance(layers, str) else layers
-    return tuple(dict.fromkeys(name for each in patterns for name in matching(each, names, "layers")))
+    return tuple(dict.fromkeys(name for each in patterns for name in match_layers(each, names, "layers")))
 
 
 def _read_layer(trace: Trace, name: str) -> LayerValues:
