@@ -1,7 +1,9 @@
+import gc
 import json
 import os
 
 os.environ["KERAS_BACKEND"] = "jax"
+os.environ["OMP_NUM_THREADS"] = "1"  # the workers fill the cores already, and idle threads spin
 
 import jax
 import numpy as np
@@ -32,6 +34,13 @@ def _quick_compiling(tmp_path_factory, worker_id):
     for name, value in settings.items():
         os.environ[name.upper()] = str(value)
         jax.config.update(name, value)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _rare_garbage_collection():
+    """Tracing makes many small objects, and each full collection would walk all the imported frameworks."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="module")
