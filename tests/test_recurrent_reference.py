@@ -11,6 +11,8 @@ from jaxcov.planning.inputs import load_inputs
 from jaxcov.planning.plan import make_plan
 from jaxcov.search.mutators.continuous import distance
 
+pytestmark = pytest.mark.integration
+
 STELLAR, TESTRNN = "models/deepstellar/model.h5", "models/testrnn/mnist_lstm.h5"
 
 

@@ -14,7 +14,7 @@ from jaxcov.planning.plan import make_plan
 from jaxcov.search.gradient.constraints import Light, normalise
 from jaxcov.search.gradient.objectives import JointGoal
 
-pytestmark = pytest.mark.usefixtures("optimised")
+pytestmark = [pytest.mark.integration, pytest.mark.usefixtures("optimised")]
 
 
 @pytest.mark.parametrize("index", range(7))

@@ -8,8 +8,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import jaxcov
 from tests import independent
+
+pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[1]
 

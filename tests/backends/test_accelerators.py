@@ -11,6 +11,8 @@ from jaxcov.backends import compiling
 from jaxcov.training import fitting
 from tests.runs.crashing import tiny_case
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.fixture
 def exported(monkeypatch):

@@ -55,6 +55,7 @@ def assert_as_alone(folder, out, devices, processes, names=None):
             np.testing.assert_equal(ours.mutants, theirs.mutants)
 
 
+@pytest.mark.integration
 def test_four_devices(alone, tmp_path):
     with started(alone, tmp_path, 4) as process:
         process.communicate(timeout=600)
@@ -62,6 +63,7 @@ def test_four_devices(alone, tmp_path):
     assert_as_alone(alone, tmp_path, 4, 1)
 
 
+@pytest.mark.integration
 def test_two_processes_of_which_the_first_alone_writes_and_the_second_is_stopped(alone, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         flags = f"--coordinator=127.0.0.1:{free.getsockname()[1]}", "--processes=2"

@@ -70,6 +70,7 @@ def test_advice_keeps_the_cause_and_what_works(message, fitted):
     assert fit_advice(message, {"data", "bgr"}) == fitted
 
 
+@pytest.mark.integration
 def test_each_task_that_audit_suggests_works(cli, tmp_path):
     jaxcov.save_model(dense_model((np.eye(3), np.zeros(3), "sigmoid")), tmp_path / "m.safetensors")
     np.save(tmp_path / "x.npy", np.random.default_rng(0).normal(size=(20, 3)))

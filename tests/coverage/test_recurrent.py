@@ -96,6 +96,7 @@ def test_units_by_hand():
     assert by_hand("unrolled:t=0.5", [1], h=[[[2, 3, 3.5, 4]]])[1] == [2, 3]
 
 
+@pytest.mark.integration
 def test_padding_and_batching_change_nothing():
     plain = jaxcov.measure(MODEL, TEST, [*CRITERIA, "nc:t=0.7"], profile=profile())
     assert all(0 < result.covered <= result.total for result in plain)

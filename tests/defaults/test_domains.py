@@ -10,6 +10,7 @@ from jaxcov.data.domains import robust
 from jaxcov.data.domains.inference import DomainOptions, infer_domain
 from jaxcov.data.domains.onehot import one_hot_groups
 from tests.defaults.nets import fitted, mlp, outputs, search
+from tests.tiers import in_tiers
 from tests.toys import dense_model, threshold_model
 
 MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.3])
@@ -35,6 +36,7 @@ def test_a_code_for_missing_values_leaves_the_deviation_as_it_is(rng, share):
     np.testing.assert_allclose(robust.moments(spoilt)[1], x.std(axis=0), rtol=0.1)
 
 
+@pytest.mark.integration
 def test_one_outlier_does_not_widen_the_bound(cancer):
     x, y = cancer
     net, dirty = fitted(mlp(30, 2), x[:400], y[:400]), x[400:].copy()
@@ -43,7 +45,9 @@ def test_one_outlier_does_not_widen_the_bound(cancer):
     assert abs(spoilt - clean) <= 3
 
 
-@pytest.mark.parametrize(("method", "deviations"), [("auto", 0.1), ("bim", 0.05), ("dlfuzz", 0.125)])
+@pytest.mark.parametrize(
+    ("method", "deviations"), in_tiers([("auto", 0.1), ("bim", 0.05), ("dlfuzz", 0.125)])
+)
 def test_each_column_has_its_own_default_bound_and_the_flags_repeat_it(
     rng, cli, tmp_path, method, deviations
 ):
@@ -64,12 +68,14 @@ def test_a_std_of_1_on_some_columns_leaves_the_others_their_bound(rng):
     assert set(search(model, x).findings["seed_row"]) == set(np.flatnonzero(reachable))
 
 
+@pytest.mark.integration
 def test_the_pdf_features_move_by_a_tenth_of_their_deviation_at_most(assets):
     model, file = f"pdf1@{assets}/models/deepxplore/pdf/Model1.h5", assets / "data/pdf.npz"
     found, x = search(model, file, rows="0:1000").findings, np.load(file)["x_test"]
     assert len(found["x"]) and np.abs(found["x"] - x[found["seed_row"]]).max() < 0.5  # x is standardised
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_each_channel_of_a_series_has_its_own_bound(rng, channels_first):
     x = np.stack(
@@ -98,7 +104,7 @@ def assert_could_exist(found):
     assert (found[:, 5:8].sum(axis=1) == 1).all() and (found[:, 8:].sum(axis=1) <= 1).all()
 
 
-@pytest.mark.parametrize("standardised", [False, True])
+@pytest.mark.parametrize("standardised", in_tiers([False, True]))
 @pytest.mark.parametrize(
     ("method", "settings"),
     [("auto", {}), ("auto", {"linf": 3}), ("auto", {"changes": "discrete"}), ("deepxplore", {})],
@@ -137,6 +143,7 @@ def test_discrete_changes_find_every_seed_that_one_of_them_flips(rng):
     assert run.summary["stopped"] == "finished"
 
 
+@pytest.mark.integration
 def test_a_table_without_small_changes_reports_changed_answers_and_no_faults(rng, tmp_path):
     colour, flag, rating = rng.integers(0, 3, 400), rng.integers(0, 2, 400), rng.integers(1, 6, 400)
     x, y = np.c_[np.eye(3)[colour], flag, rating].astype("f4"), ((colour == 2) | (rating > 3)).astype(int)
@@ -202,12 +209,14 @@ def test_pixels_mean_the_same_in_any_type(digit_models, digits, labelled):
     assert len(covered) == 1
 
 
+@pytest.mark.integration
 def test_a_model_trained_on_undivided_floats_still_gets_them(digits):
     x, y = digits.x.astype("f4"), digits.y.astype(int)
     net = fitted(nn.Sequential(nn.Flatten(), mlp(64, 10)), x, y)
     assert jaxcov.measure(net, x, labels=y).accuracy == (outputs(net, x).argmax(axis=1) == y).mean()
 
 
+@pytest.mark.integration
 def test_a_clearly_better_scaling_stops_the_job_and_its_advice_works(digits, cancer, cli, tmp_path):
     x, y = digits.x, digits.y.astype(int)
     jaxcov.save_model(
@@ -230,6 +239,7 @@ def test_a_clearly_better_scaling_stops_the_job_and_its_advice_works(digits, can
         search(dense_model((np.ones((30, 1)), [0], "linear")), raw, x.sum(axis=1))
 
 
+@pytest.mark.integration
 def test_resnet_without_its_mean_is_refused(assets):
     with pytest.raises(jaxcov.InputError, match=r"mean=\(0\.4"):
         jaxcov.measure(assets / "models/deephunter/resnet.h5", assets / "data/cifar10.npz", rows="0:100")
@@ -253,16 +263,18 @@ def photos():
 
 @pytest.mark.parametrize(
     ("form", "dtype", "flat", "method"),
-    [
-        ("unit range", "f4", True, "auto"),
-        ("unit range", "f2", False, "auto"),
-        ("centred", "f8", False, "bim"),
-        ("by channel", "f4", False, "auto"),
-        ("by channel", "f4", True, "auto"),
-        ("by channel", "f2", False, "dlfuzz"),
-        ("by channel", "f4", False, "deephunter"),
-        ("less a mean", "f4", False, "auto"),
-    ],
+    in_tiers(
+        [
+            ("unit range", "f4", True, "auto"),
+            ("unit range", "f2", False, "auto"),
+            ("centred", "f8", False, "bim"),
+            ("by channel", "f4", False, "auto"),
+            ("by channel", "f4", True, "auto"),
+            ("by channel", "f2", False, "dlfuzz"),
+            ("by channel", "f4", False, "deephunter"),
+            ("less a mean", "f4", False, "auto"),
+        ]
+    ),
 )
 def test_float_images_stay_on_their_grid_and_in_their_range(photos, rng, tmp_path, form, dtype, flat, method):
     stored, levels = STORED[form]
@@ -278,7 +290,7 @@ def test_float_images_stay_on_their_grid_and_in_their_range(photos, rng, tmp_pat
         assert moved.max(axis=(0, 1, 2)).round().tolist() == [8, 8, 8]
 
 
-@pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
+@pytest.mark.parametrize("dtype", in_tiers(["f2", "f4", "f8"]))
 @pytest.mark.parametrize("method", ["auto", "fgsm"])
 def test_no_finding_exceeds_linf(photos, rng, dtype, method):
     for x, linf in [(photos / 255, 8 / 255), (rng.normal(3, 1, (200, 20)), 0.07)]:
@@ -290,11 +302,13 @@ def test_no_finding_exceeds_linf(photos, rng, dtype, method):
         assert 0.85 * linf < np.abs(found["x"].astype(float) - x[found["seed_row"]]).max() <= linf
 
 
+@pytest.mark.integration
 def test_a_spectrogram_is_not_turned(rng):
     x = rng.normal(-40, 10, (30, 16, 24, 1)).astype("f4")
     assert list(search(random_classifier(x, rng), x, evaluations=200).summary["families"]) == ["pixel"]
 
 
+@pytest.mark.integration
 def test_a_run_on_some_rows_of_an_array_keeps_the_bounds_of_all(rng, cli, tmp_path):
     x = census(rng)
     run = search(random_classifier(x, rng), x, rows="100:110", gradient_linf=3, out=tmp_path / "run")
@@ -314,6 +328,7 @@ def test_a_few_dirty_rows_leave_the_structure_of_a_table(rng):
         np.testing.assert_array_equal(ours, theirs)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("code", [-1, -99, 999])
 def test_a_code_among_ages_widens_no_bound_and_stays(rng, code):
     x = np.c_[rng.uniform(18, 90, 400), rng.normal(size=400)]

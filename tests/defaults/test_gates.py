@@ -6,17 +6,20 @@ import pytest
 
 import jaxcov
 from tests.defaults.nets import search
+from tests.tiers import in_tiers
 
 
 @pytest.mark.parametrize(
     ("method", "settings"),
-    [
-        ("auto", {}),
-        ("auto", {"linf": 8}),
-        ("deephunter", {"criterion": "nc"}),
-        ("deeptest", {}),
-        ("deephunter", {"criterion": "nc", "scheduler": "pool"}),
-    ],
+    in_tiers(
+        [
+            ("auto", {}),
+            ("auto", {"linf": 8}),
+            ("deephunter", {"criterion": "nc"}),
+            ("deeptest", {}),
+            ("deephunter", {"criterion": "nc", "scheduler": "pool"}),
+        ]
+    ),
 )
 def test_an_unfinished_search_fails_its_gate_and_names_a_budget_that_does(digit_models, method, settings):
     def run(evaluations):

@@ -10,6 +10,7 @@ import jaxcov
 from jaxcov.core.task_names import BINARY_LOSS, CATEGORICAL_LOSS, REGRESSION_LOSS
 from jaxcov.tasks.inference import TaskOptions
 from tests.defaults.nets import Then, fitted, mlp, outputs, search
+from tests.tiers import in_tiers
 from tests.toys import dense_model
 
 ROWS = np.arange(30)
@@ -84,6 +85,7 @@ def test_bare_outputs_are_refused_by_a_search_but_not_by_neuron_coverage(rng):
     assert jaxcov.measure(net, x)[0].covered
 
 
+@pytest.mark.integration
 def test_one_logit_is_searched_and_repaired_as_a_classifier(cancer):
     x, y = cancer
     net = fitted(mlp(30, 1), x[:400], y[:400, None].astype("f4"), nn.BCEWithLogitsLoss(), 60)
@@ -96,6 +98,7 @@ def test_one_logit_is_searched_and_repaired_as_a_classifier(cancer):
     assert np.abs(repaired.model(x)).mean() > 3  # least squares would have pulled the logits to 0 and 1
 
 
+@pytest.mark.integration
 def test_an_output_fitted_to_0_and_1_is_not_taken_for_a_logit(cancer):
     x, y = cancer
     net = fitted(mlp(30, 1), x, y[:, None].astype("f4"), nn.MSELoss())
@@ -124,6 +127,7 @@ def test_multilabel_findings_change_a_label(tagger, tmp_path, method):
     assert "a + b" in jaxcov.report(run, baseline="none").read_text()
 
 
+@pytest.mark.integration
 def test_multilabel_models_are_compared_mutated_and_repaired(tagger, tmp_path):
     net, x, y = tagger
     other = fitted(mlp(6, 3), x, y, nn.BCEWithLogitsLoss(), 30)
@@ -163,7 +167,7 @@ def sure(digits):
     return net, x[:150], search(net, x[:150], task="classes", linf=0.1).summary["failing_seeds"]
 
 
-@pytest.mark.parametrize("tail", TAILS)
+@pytest.mark.parametrize("tail", in_tiers(TAILS))
 def test_what_follows_a_softmax_loses_no_failing_seed(sure, tail):
     net, x, failing = sure
     module = Then(TAILS[tail], net)
@@ -172,6 +176,7 @@ def test_what_follows_a_softmax_loses_no_failing_seed(sure, tail):
     assert (outputs(module, run.findings["x"]).argmax(axis=1) != run.findings["expected"]).all()
 
 
+@pytest.mark.integration
 def test_an_ensemble_is_judged_by_its_mean_and_searched_as_well_as_its_members(sure):
     net, x, failing = sure
     twin = mlp(64, 10)
@@ -186,13 +191,15 @@ def test_an_ensemble_is_judged_by_its_mean_and_searched_as_well_as_its_members(s
 
 @pytest.mark.parametrize(
     "tail",
-    [
-        lambda z: softmax(z) * torch.tensor([1.0, 3.0]),
-        lambda z: softmax(z)[:, 1:],
-        lambda z: 1 - softmax(z)[:, :1],
-        lambda z: torch.cat([1 - (p := torch.sigmoid(z[:, 1:] - z[:, :1])), p], 1),
-        lambda z: (torch.sigmoid(z[:, 1:]) + torch.sigmoid(-z[:, :1])) / 2,
-    ],
+    in_tiers(
+        [
+            lambda z: softmax(z) * torch.tensor([1.0, 3.0]),
+            lambda z: softmax(z)[:, 1:],
+            lambda z: 1 - softmax(z)[:, :1],
+            lambda z: torch.cat([1 - (p := torch.sigmoid(z[:, 1:] - z[:, :1])), p], 1),
+            lambda z: (torch.sigmoid(z[:, 1:]) + torch.sigmoid(-z[:, :1])) / 2,
+        ]
+    ),
 )
 def test_the_verdict_is_always_that_of_the_model_s_own_output(cancer, tail):
     x, y = cancer
@@ -243,6 +250,7 @@ class Standardised(nn.Module):
         return self.layers((x - self.mean) / self.std).squeeze(-1)
 
 
+@pytest.mark.integration
 def test_an_audit_of_one_logit_and_a_table_of_dummies_needs_no_flag(rng, tmp_path):
     frame = pd.DataFrame({"income": rng.normal(4e4, 1e4, 500).round(2), "plan": rng.choice(list("abc"), 500)})
     frame, y = pd.get_dummies(frame), (frame.income > 4e4 + 5e3 * (frame.plan == "a")).to_numpy()
@@ -259,6 +267,7 @@ def test_an_audit_of_one_logit_and_a_table_of_dummies_needs_no_flag(rng, tmp_pat
         jaxcov.measure(net, np.zeros((3, 6)))
 
 
+@pytest.mark.integration
 def test_a_model_that_answers_all_rows_alike_does_not_pass(rng):
     x = rng.normal(size=(1000, 2))
     y = (x[:, 0] > 1.8).astype(int)
@@ -275,6 +284,7 @@ def test_outputs_far_from_their_labels_are_refused(rng):
         search(dense_model(([[1]], [0], "linear")), x, x[:, 0] + 100)
 
 
+@pytest.mark.integration
 def test_repair_does_not_ruin_a_model_of_raw_columns(rng):
     x = np.c_[rng.normal(5e4, 1e4, 400), rng.normal(size=400)].astype("f4")
     y = (x[:, 0] / 1e4 + x[:, 1] > 5).astype(int)

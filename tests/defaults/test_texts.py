@@ -6,6 +6,7 @@ from rapidfuzz.distance import OSA
 
 import jaxcov
 from tests.defaults.nets import search
+from tests.tiers import in_tiers
 
 VERBS = {"loved": 1, "adored": 1, "Loved": 1, "hated": 0, "loathed": 0}
 THINGS = ["film", "movie", "story", "acting", "2 songs"]
@@ -28,6 +29,7 @@ def by_words(reviews):
     return trained(reviews, tokens="words")
 
 
+@pytest.mark.integration
 def test_words_get_typos_another_case_or_the_user_s_synonyms(reviews, by_words, tmp_path):
     (synonyms := tmp_path / "synonyms.txt").write_text("film, movie\nhated, loathed\n")
     texts, y = reviews
@@ -53,7 +55,7 @@ def test_other_tokens_are_tried_on_request_and_reported_as_changed_answers(revie
     assert "get another answer" in jaxcov.report(run, baseline="none").read_text()
 
 
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("side", in_tiers(["left", "right"]))
 def test_characters_get_one_slip_in_a_word_at_most(reviews, tmp_path, side):
     (texts, _), model = (
         reviews,

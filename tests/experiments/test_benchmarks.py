@@ -16,6 +16,7 @@ from jax.profiler import ProfileData
 from experiments.benchmarks import yardstick
 from experiments.benchmarks.accelerator import generated, probes
 from experiments.benchmarks.workloads import MUTANTS, WORKLOADS, load_test
+from tests.tiers import in_tiers
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,18 +50,21 @@ def files(tmp_path_factory):
     return files
 
 
+@pytest.mark.integration
 def test_the_small_scale_runs_every_part_without_assets(small):
     assert small["finished"] and not small["left_out"] and not small["skipped"] and not small["failed"]
     assert set(small["parts"]) == {"parity", "replay", "speed", "floor", "busy", "precision"}
     assert all(f"| {part.capitalize()} |" in small["printed"] for part in small["parts"])
 
 
+@pytest.mark.integration
 def test_the_device_agrees_with_the_cpu(small):
     parity = small["parts"]["parity"]["coverage_lenet5"]
     assert parity["ok"] and parity["logit_error"] < 1e-4 and len(parity["counts"]) == 5
     assert parity["counts"]["kmnc:k=1000"]["cpu"] > 1000
 
 
+@pytest.mark.integration
 def test_findings_replay_on_the_cpu_at_every_precision(small):
     precisions = small["parts"]["precision"]["deepxplore"]
     assert set(precisions) == {"float32", "tf32", "bfloat16"}
@@ -69,6 +73,7 @@ def test_findings_replay_on_the_cpu_at_every_precision(small):
         assert result["not_failing"] == result["breaking_constraint"] == 0
 
 
+@pytest.mark.integration
 def test_both_sides_of_a_ratio_do_the_same_work(small):
     speed = small["parts"]["speed"]["coverage_lenet5"]
     ours, theirs = speed["jaxcov"], speed["yardstick"]
@@ -78,6 +83,7 @@ def test_both_sides_of_a_ratio_do_the_same_work(small):
     assert 0.05 < ours["peak_host_gb"] < 8
 
 
+@pytest.mark.integration
 def test_the_floor_is_the_extra_cost_of_the_longer_run(small):
     floor = small["parts"]["floor"]["coverage_lenet5"]
     short, long = floor["short"], floor["long"]
@@ -86,11 +92,13 @@ def test_the_floor_is_the_extra_cost_of_the_longer_run(small):
     assert floor["evaluations_per_dispatch"] == 12_500 / max(long["dispatches"] - short["dispatches"], 1)
 
 
+@pytest.mark.integration
 def test_the_busy_share_comes_from_operations(small):
     busy = small["parts"]["busy"]["coverage_lenet5"]
     assert busy["operations"] > 0 and 0 < busy["share"] <= 1
 
 
+@pytest.mark.integration
 def test_missing_files_and_a_failure_lose_no_other_result(tmp_path, files):
     for name, source in {"data/mnist.npz": files.mnist, "models/deephunter/lenet5.h5": files.lstm}.items():
         (tmp_path / name).parent.mkdir(parents=True)
@@ -102,6 +110,7 @@ def test_missing_files_and_a_failure_lose_no_other_result(tmp_path, files):
     assert "Left out deepstellar" in done.stdout
 
 
+@pytest.mark.integration
 def test_a_task_that_raises_dies_or_hangs_leaves_the_others():
     script = """
 import json, os, signal, time
@@ -180,7 +189,7 @@ def test_a_larger_size_repeats_no_image(files):
     np.testing.assert_array_equal(y[2000:], y[:500])
 
 
-@pytest.mark.parametrize("job", yardstick.JOBS)
+@pytest.mark.parametrize("job", in_tiers(yardstick.JOBS))
 def test_the_yardstick_does_all_its_work(files, job):
     counts = yardstick.JOBS[job](yardstick.Bench(files), 64)(32)
     each = MUTANTS // 3 * 3 if WORKLOADS[job].unit == "mutant-input" else 1  # over three layers

@@ -8,6 +8,7 @@ from jaxcov.jobs.sweep.results import Outcome, Result
 from tests.experiments.reading import means
 
 
+@pytest.mark.integration
 def test_smoke(assets, tmp_path):
     assert deepstellar.main(["--scale=smoke", f"--out={tmp_path}"]) == 0
     detection, grids, fuzzing, margins = (means(tmp_path / f"{name}.csv") for name in deepstellar.TABLES)

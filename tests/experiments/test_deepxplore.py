@@ -9,6 +9,7 @@ from experiments.papers.deepxplore_retraining import NO_MAJORITY, majority
 from tests.experiments.reading import means
 
 
+@pytest.mark.integration
 def test_smoke(assets, tmp_path):
     assert deepxplore.main(["--scale=smoke", f"--out={tmp_path}"]) == 0
     tables = {name: means(tmp_path / f"{name}.csv") for name in deepxplore.TABLES}

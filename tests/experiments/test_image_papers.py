@@ -1,7 +1,11 @@
 """DeepHunter's and DeepKernel's drivers at the smallest scale."""
 
+import pytest
+
 from experiments import deephunter, deepkernel
 from tests.experiments import reading
+
+pytestmark = pytest.mark.integration
 
 
 def means(path, measure, whose="ours"):

@@ -9,6 +9,7 @@ from jaxcov.jobs.sweep.results import Result
 from tests.experiments.reading import means
 
 
+@pytest.mark.integration
 def test_smoke(assets, tmp_path, monkeypatch):
     argv = ["--scale=smoke", f"--out={tmp_path}"]
     assert rnntest.main(argv) == 0

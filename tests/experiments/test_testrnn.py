@@ -6,6 +6,7 @@ from experiments.papers.recurrent_subjects import TESTRNN
 from tests.experiments.reading import means
 
 
+@pytest.mark.integration
 def test_smoke(assets, tmp_path):
     assert testrnn.main(["--scale=smoke", f"--out={tmp_path}"]) == 0
     generation, gains, log = (

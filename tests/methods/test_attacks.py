@@ -54,6 +54,7 @@ def test_cw_shrinks_its_change_towards_the_least_that_fails():
     assert first == pytest.approx(0.3, abs=1e-3) and 0.08 < last <= 0.1
 
 
+@pytest.mark.integration
 def test_cw_keeps_a_success_when_the_budget_ends_and_runs_in_64_bit_mode():
     with jax.enable_x64():
         run = found(
@@ -67,6 +68,7 @@ def test_cw_keeps_a_success_when_the_budget_ends_and_runs_in_64_bit_mode():
     assert (run.summary["findings"], run.summary["evaluations"]) == (1, 40) and run.findings["steps"] < 40
 
 
+@pytest.mark.integration
 def test_cw_makes_a_recogniser_write_the_phrase(tmp_path):
     model, x = toys.recogniser(), toys.sounds(6)
     run = jaxcov.generate(

@@ -13,6 +13,7 @@ from jaxcov.search.auto.schedule import BanditStats, SeedQueue, measure_distance
 from jaxcov.search.auto.transforms import IMAGE_LIMITS, ImageTransforms
 from jaxcov.store.folder import write_arrays
 from tests.sequence_toys import recogniser, sounds, text_classifier, texts
+from tests.tiers import in_tiers
 from tests.toys import dense_model, threshold_model
 
 RNG = np.random.default_rng(0)
@@ -37,7 +38,7 @@ def both(tmp_path_factory):
     return jaxcov.generate("auto", LINEAR, X, evaluations=4000, out=tmp_path_factory.mktemp("auto") / "run")
 
 
-@pytest.mark.parametrize("guided", [True, False])
+@pytest.mark.parametrize("guided", in_tiers([True, False]))
 def test_it_fails_every_seed_that_can_fail_within_the_bound(guided):
     run = jaxcov.generate("auto", LINEAR, X, linf=9, evaluations=6000, guided=guided)
     found, least = run.findings, least_changes(X)
@@ -48,6 +49,7 @@ def test_it_fails_every_seed_that_can_fail_within_the_bound(guided):
     assert run.summary["stopped"] == "evaluations" and run.summary["evaluations"] == 6000
 
 
+@pytest.mark.integration
 def test_findings_shrink_to_the_boundary_and_it_ends_when_no_seed_is_left():
     model, x = (
         threshold_model(np.ones(4), 2.0, (2, 2, 1)),
@@ -90,6 +92,7 @@ def test_replay_notices_a_finding_that_is_not_its_transform(both):
     assert breaking == stored["seed_row"][stored["family"] == "natural"].tolist()
 
 
+@pytest.mark.integration
 def test_the_bound_cuts_natural_changes_too():
     run = jaxcov.generate("auto", LINEAR, X, linf=40, changes="natural", evaluations=1500)
     assert len(run.findings["x"]) > 10 and run.findings["distance"].max() <= 40
@@ -127,6 +130,7 @@ def test_transforms_agree_with_scipy():
     np.testing.assert_allclose(ours.reshape(9, *image.shape), truth, atol=0.01)
 
 
+@pytest.mark.integration
 def test_a_regression_output_is_moved_both_ways():
     model, x = dense_model(([[1.0], [1.0]], [0.0], "linear")), np.float32([[0, 0], [1, 1], [0.5, 0.5]])
     run = jaxcov.generate("auto", model, x, linf=0.16, max_gap=0.2, bounds=(0, 1), task="regression")
@@ -143,6 +147,7 @@ def test_binary_features_are_added_steepest_first():
     assert found == {0: [0, 1, 0, 1, 0, 0], 1: [0, 1, 0, 1, 0, 1]}
 
 
+@pytest.mark.integration
 def test_a_small_budget_keeps_its_failure_and_standardised_binary_features_change():
     model = threshold_model([1, 0, 0], 0).with_preprocessing(mean=(0.5, 0.4, 0.3), std=(0.5, 0.5, 0.5))
     run = jaxcov.generate("auto", model, np.float64([[0, 1, 0]]), evaluations=2)
@@ -155,6 +160,7 @@ def test_where_nothing_else_can_change_one_whole_number_moves_a_step():
     assert sorted(run.findings["seed_row"]) == np.flatnonzero(abs(RATINGS.sum(axis=1) - 6.5) < 1).tolist()
 
 
+@pytest.mark.integration
 def test_default_bounds_follow_the_scale_of_each_column_and_of_the_output():
     model, x = (
         dense_model(([[1000.0], [1.0]], [0.0], "linear")),
@@ -169,6 +175,7 @@ def test_default_bounds_follow_the_scale_of_each_column_and_of_the_output():
     )
 
 
+@pytest.mark.integration
 def test_a_series_is_not_turned_like_a_picture():
     model, x = dense_model((KERNEL, np.zeros(5), "softmax"), shape=(8, 8)), RNG.normal(size=(9, 8, 8))
     assert list(jaxcov.generate("auto", model, np.float32(x), evaluations=9).summary["families"]) == [
@@ -176,6 +183,7 @@ def test_a_series_is_not_turned_like_a_picture():
     ]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("model", "x", "fine"), [(text_classifier(), texts(24), "token"), (recogniser(), sounds(6), "sample")]
 )

@@ -44,6 +44,7 @@ def assert_obeys(constraint, x, seeds, side):
             assert any(np.array_equal(image, (seed + offset).clip(0, 255)) for offset in range(-64, 65))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("constraint", ["occl", "light", "blackout"])
 def test_findings_on_digits(constraint, digit_models, digits, tmp_path):
     run = jaxcov.generate(
@@ -58,6 +59,7 @@ def test_findings_on_digits(constraint, digit_models, digits, tmp_path):
     assert jaxcov.replay(run).ok
 
 
+@pytest.mark.integration
 def test_the_headline_job(mnist, tmp_path):
     settings = {"constraint": "occl", "step": 255, "steps": 20, "split": "test", "rows": "0:2000"}
     run = jaxcov.generate("deepxplore", LENETS, MNIST, out=tmp_path / "run", **settings)
@@ -68,6 +70,7 @@ def test_the_headline_job(mnist, tmp_path):
     assert_obeys("occl", found["x"], mnist[0][found["seed_row"]], side=10)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("constraint", ["light", "blackout"])
 def test_default_steps_keep_the_seed_recognisable(constraint, mnist):
     found = jaxcov.generate("deepxplore", LENETS, MNIST, constraint=constraint, rows="0:600").findings
@@ -80,6 +83,7 @@ def test_default_steps_keep_the_seed_recognisable(constraint, mnist):
         assert np.ptp(image) >= 120
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("form", ["standardised", "raw"])
 def test_findings_on_pdf_features(form, assets, tmp_path):
     table = dict(np.load(PDF))
@@ -122,6 +126,7 @@ def test_findings_on_dave_networks(assets, tmp_path):
     assert jaxcov.replay(run).ok
 
 
+@pytest.mark.integration
 def test_findings_on_sparse_feature_lists(tmp_path):
     rng, apps = np.random.default_rng(0), tmp_path / "apps/feature_vectors"
     names = sorted(
@@ -171,6 +176,7 @@ def test_a_single_sigmoid_is_two_classes():
     assert (run.findings["x"].tolist(), run.findings["got"].tolist()) == ([[11]], [[1, 0]])
 
 
+@pytest.mark.integration
 def test_the_neuron_term_steers_the_search():
     # The class terms are flat here. Only waking the hidden neuron leads to where the models differ.
     flat = dense_model(
@@ -185,6 +191,7 @@ def test_the_neuron_term_steers_the_search():
         )
 
 
+@pytest.mark.integration
 def test_named_features_keep_their_rule_when_the_seeds_are_an_array():
     names = ("api_call::a", "permission::b")
     models = [dataclasses.replace(threshold_model([1, 1], level), features=names) for level in (0.5, 5)]
@@ -192,6 +199,7 @@ def test_named_features_keep_their_rule_when_the_seeds_are_an_array():
     assert run.findings["x"].tolist() == [[0, 1]]
 
 
+@pytest.mark.integration
 def test_outputs_that_are_not_one_class_vector_are_refused():
     labels, x = dense_model((np.eye(3), np.zeros(3), "sigmoid")), np.eye(3) * 2.5
     with pytest.raises(jaxcov.InputError, match="ends in 3 sigmoids"):

@@ -29,6 +29,7 @@ def test_the_choice_of_neurons(choice, shares):
     np.testing.assert_allclose(np.bincount(drawn.ravel(), minlength=3) / drawn.size, shares, atol=0.02)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("choice", [CHOICES[1], CHOICES[3]])
 def test_findings_change_the_label_and_replay(digit_models, digits, tmp_path, choice):
     run = jaxcov.generate("dlfuzz", digit_models[0], "digits", neuron_choice=choice, out=tmp_path / "run")

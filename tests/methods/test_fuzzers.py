@@ -12,6 +12,7 @@ BRIGHT = threshold_model(np.ones(16) / 16, 0.5, shape=(4, 4, 1))
 GREY = np.full((3, 4, 4), [[[100]], [[120]], [[200]]], np.uint8)
 
 
+@pytest.mark.integration
 def test_a_run_from_the_command_line(cli, digit_models, tmp_path, monkeypatch):
     flags = [
         f"--model={digit_models[0]}",
@@ -78,6 +79,7 @@ def test_a_trail_leads_from_the_seed_to_the_finding_even_through_evicted_entries
     assert run.summary["queued"] + run.summary["duplicates"] + len(levels) == 3000
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("method", "settings"),
     [
@@ -98,6 +100,7 @@ def test_compositions_find_failures_that_replay(digit_models, tmp_path, method, 
         assert (np.ptp(run.findings["got"], axis=1) > 0).all()
 
 
+@pytest.mark.integration
 def test_colour_images_of_floats_with_the_channels_first(tmp_path):
     reddish = threshold_model(np.tile([1, -1, 0], 20) / 20, 0, shape=(4, 5, 3))
     x = np.float32(np.broadcast_to(np.array([0.52, 0.48, 0.2])[:, None, None], (2, 3, 4, 5)))

@@ -69,6 +69,7 @@ def test_a_series_gets_noise_and_no_image_mutation_in_either_shape():
     assert "rotation" in make_plan("deepstellar", [ROWS], IMAGES / 255, None, {}).settings["mutations"]
 
 
+@pytest.mark.integration
 def test_deepstellar_on_text_finds_bounded_failures_that_replay(tmp_path):
     model, x = toys.text_classifier("gru"), toys.texts(40)
     run = jaxcov.generate("deepstellar", model, x[:10], profile=x[10:], evaluations=600, out=tmp_path / "run")
@@ -93,6 +94,7 @@ def test_deepstellars_baselines(baseline, wanted):
     assert make_plan("deepstellar", [ROWS], IMAGES, None, settings).settings == settings
 
 
+@pytest.mark.integration
 def test_testrnn_counts_every_mutant_but_finds_within_the_radius_alone(tmp_path):
     criteria = ["cell:t=1.5", "sequence"]
     settings = {"criterion": criteria, "generation": "random", "evaluations": 800, "norm": "l2"}
@@ -113,6 +115,7 @@ def test_testrnn_counts_every_mutant_but_finds_within_the_radius_alone(tmp_path)
     assert len(suite) <= sum(covered)
 
 
+@pytest.mark.integration
 def test_targeted_generation_meets_conditions_that_random_misses():
     settings = {
         "criterion": "cell:t=2.6",
@@ -128,6 +131,7 @@ def test_targeted_generation_meets_conditions_that_random_misses():
     assert (targeted.findings["l2"] <= 100 * 8).all()
 
 
+@pytest.mark.integration
 def test_gradient_generation_takes_whole_steps_and_can_stop_at_a_coverage():
     x = np.full((4, 8, 8), 0.5, np.float32) + IMAGES[:4] / np.float32(2550)
     settings = {

@@ -9,6 +9,7 @@ from jaxcov.planning.plan import make_plan
 from jaxcov.search.gradient.states import measure_inconsistency, sum_runners_up
 from jaxcov.search.gradient.substitution import Substitution
 from tests import sequence_toys as toys
+from tests.tiers import in_tiers
 
 MODEL, TEXTS = toys.text_classifier(), toys.texts(30)
 
@@ -46,6 +47,7 @@ def test_the_token_is_the_one_that_the_papers_loop_over_scales_finds():
     assert 20 < np.isinf(sizes).sum() < 180
 
 
+@pytest.mark.integration
 def test_one_legal_token_changes_and_retries_only_add_findings(tmp_path, cli):
     run = jaxcov.generate("rnntest", MODEL, TEXTS, out=tmp_path / "run")
     once = jaxcov.generate("rnntest", MODEL, TEXTS, retry=False)
@@ -83,7 +85,7 @@ def test_the_guide_passes_over_covered_states():
     assert (after[0], after[2]) == (before[1], before[3])
 
 
-@pytest.mark.parametrize("guided", [True, False])
+@pytest.mark.parametrize("guided", in_tiers([True, False]))
 def test_a_language_models_perplexity_is_against_the_seeds_targets(guided):
     model = toys.language_model()
     run = jaxcov.generate("rnntest", model, TEXTS, orientation="cost", max_gap=0.1, guided=guided)
@@ -108,6 +110,7 @@ def test_a_language_models_perplexity_is_against_the_seeds_targets(guided):
     )
 
 
+@pytest.mark.integration
 def test_speech_keeps_its_padding_and_its_bound(tmp_path):
     x = toys.sounds(8)
     run = jaxcov.generate("rnntest", toys.recogniser(), x, linf=200, steps=10, out=tmp_path / "run")
@@ -131,6 +134,7 @@ def test_refusals(settings, message):
         jaxcov.generate("rnntest", MODEL, TEXTS, **settings)
 
 
+@pytest.mark.integration
 def test_a_spell_checker_is_changed_only_in_words_that_it_rewrites():
     model, x = toys.spell_checker(), toys.texts(20, 12, toys.LETTERS)
     run = jaxcov.generate("rnntest", model, x, orientation="boundary", criterion="gate_state")
@@ -148,12 +152,14 @@ def test_a_spell_checker_is_changed_only_in_words_that_it_rewrites():
         assert word not in before and before - set(typed) - after
 
 
+@pytest.mark.integration
 def test_a_seed_that_stalls_at_its_bound_is_a_test_too():
     x = np.uint8(np.random.default_rng(0).random((1, 8, 8)) * 255)
     summary = jaxcov.generate("rnntest", toys.row_classifier(), x, linf=2).summary
     assert (summary["stalled"], summary["coverage"][0]["covered"]) == (1, 8)
 
 
+@pytest.mark.integration
 def test_covered_states_are_passed_over_within_a_small_run():
     x = toys.texts(150, seed=3)
     runs = (jaxcov.generate("rnntest", MODEL, x, orientation="none", uncovered=u) for u in (True, False))

@@ -15,6 +15,7 @@ from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.module import GraphModule
 from tests.models.test_lowering import assert_close
 from tests.models.test_lowering import observe as with_gradients
+from tests.tiers import in_tiers
 from tests.toys import random_params
 
 pytestmark = pytest.mark.usefixtures("optimised")
@@ -84,7 +85,7 @@ def slopes(graph, params, x):
     return kernel(jax.grad(total))(x, pack(graph, params))
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", in_tiers(SEEDS, quick=2))
 def test_lowering_changes_nothing(seed):
     graph, rng, batch = random_graph(seed), np.random.default_rng(seed), (1, 3, 8)[seed % 3]
     params, x = random_params(graph, rng), np.float32(rng.normal(size=(batch, *graph.input_shape)))
@@ -111,7 +112,7 @@ def test_depthwise_gradients(conv):
     assert_close(with_gradients(lowered, params, x), with_gradients(graph, params, x))
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, 5])
+@pytest.mark.parametrize("seed", in_tiers([0, 1, 2, 5]))
 def test_a_gradient_by_the_input_may_take_the_same_way(seed, monkeypatch):
     monkeypatch.setattr(forward, "_MOSTLY", -1)
     graph, rng = random_graph(seed), np.random.default_rng(seed)

@@ -16,6 +16,7 @@ from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.module import GraphModule
 from jaxcov.graph.zoo.feedforward import ZOO
+from tests.tiers import in_tiers
 from tests.toys import random_params
 
 pytestmark = pytest.mark.usefixtures("optimised")
@@ -81,7 +82,7 @@ def assert_close(got, expected):
         np.testing.assert_allclose(a, b, atol=3e-5 * max(1, np.nanmax(np.abs(b))), rtol=0)
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", in_tiers(range(14), quick=2))
 def test_lowering_and_patching_change_nothing(seed):
     rng = np.random.default_rng(seed)
     graph = random_graph(rng)

@@ -14,6 +14,7 @@ from tests.models.onnx_graphs import assert_close, normal, one_by_one, runtime, 
 ints = np.int64
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("file", "mean", "std", "accuracy"),
     [

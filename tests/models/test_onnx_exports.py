@@ -8,11 +8,12 @@ from torch import nn
 import jaxcov
 from tests.models.onnx_graphs import assert_close, lowered_with_gradient, one_by_one, runtime
 from tests.models.torch_nets import NETS, Lambda, make
+from tests.tiers import in_tiers
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("name", NETS)
+@pytest.mark.parametrize("name", in_tiers(NETS, quick=2))
 def test_the_tracing_exporter_with_an_open_batch(tmp_path, name):
     (module, x), path = make(name), tmp_path / "net.onnx"
     opset = 14 if name in ("transformer", "vit") else 11
@@ -21,6 +22,7 @@ def test_the_tracing_exporter_with_an_open_batch(tmp_path, name):
     assert_close(jaxcov.load_model(path)(x.numpy()), runtime(path, x.numpy()))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("name", "opset"), [("mobilenet", 18), ("vit", 23)])
 def test_the_dynamo_exporter_with_a_batch_of_one(tmp_path, name, opset):
     (module, x), path = make(name), tmp_path / "net.onnx"
@@ -55,7 +57,7 @@ def random_layer(rng, channels):
     return options[rng.integers(len(options))]
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", in_tiers(range(6)))
 def test_generated_architectures(tmp_path, seed):
     rng, path = np.random.default_rng(seed), tmp_path / "net.onnx"
     torch.manual_seed(seed)

@@ -7,6 +7,7 @@ import pytest
 
 import jaxcov
 from tests.models.onnx_graphs import assert_close, normal, runtime, write
+from tests.tiers import in_tiers
 
 SEEDS = 400 if os.environ.get("JAXCOV_SLOW") == "1" else 12
 
@@ -56,13 +57,13 @@ def random_file(folder, rng, batch):
     return write(folder, f"(float[{batch},2,3,6] t0) => (t8) {{ {'  '.join(nodes)} }}", **constants)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", in_tiers(range(SEEDS), quick=4))
 def test_a_batch_of_one_is_always_right(tmp_path, seed):
     path, x = random_file(tmp_path, np.random.default_rng(seed), 1), normal(2, 2, 3, 6)
     assert_close(jaxcov.load_model(path)(x).reshape(2, -1), [runtime(path, row[None]).ravel() for row in x])
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", in_tiers(range(SEEDS), quick=4))
 def test_a_larger_batch_is_right_unless_refused(tmp_path, seed):
     rng, model = np.random.default_rng(seed), None
     while model is None:

@@ -82,6 +82,7 @@ def test_masks_and_first_states_against_a_loop(cell, after, reverse):
     assert set(steps.vectors) == set(one_step(op, w, x[0, 0], *first[:, 0]))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("index", range(2))
 def test_the_published_lstms(index, assets, reference, mnist):
     case = reference("lstm_states")["models"][index]

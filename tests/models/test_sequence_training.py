@@ -64,6 +64,7 @@ def test_a_classifier_learns_from_texts_in_two_buckets_and_takes_longer_ones():
     assert model(jaxcov.load_data(new, vocabulary=model.vocabulary).x).argmax(axis=1).tolist() == [1, 0]
 
 
+@pytest.mark.integration
 def test_a_language_model_learns_a_cycle_from_sampled_tokens(quick_start):
     text = [" ".join(f"w{number}" for number in range(30))] * 16
     settings = _QUICK | {"batch_size": 4, "window": 3, "sampled_tokens": 4, "epochs": 6}

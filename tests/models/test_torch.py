@@ -26,6 +26,7 @@ from tests.models.onnx_graphs import (
     normal,
 )
 from tests.models.torch_nets import NETS, VOCABULARY, Lambda, make
+from tests.tiers import in_tiers
 
 
 def hooked(module, x):
@@ -45,7 +46,7 @@ def hooked(module, x):
     return seen
 
 
-@pytest.mark.parametrize("name", NETS)
+@pytest.mark.parametrize("name", in_tiers(NETS, quick=3))
 def test_outputs_layers_gradients_and_saving(tmp_path, name):
     module, x = make(name)
     model, values = jaxcov.load_model(module, x[:1]), hooked(module, x)
@@ -183,6 +184,7 @@ def test_a_shared_module_has_one_set_of_weights_and_buffers_are_not_trained():
     assert not slopes["Sub/perchannel"]["value"].any()
 
 
+@pytest.mark.integration
 def test_the_dynamo_exporter_takes_over_where_tracing_fails():
     module, x = nn.Sequential(nn.Conv2d(1, 2, 2), nn.AdaptiveAvgPool2d(3), nn.ReLU()), torch.randn(2, 1, 6, 8)
     model = jaxcov.load_model(module, x)

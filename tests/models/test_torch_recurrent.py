@@ -14,6 +14,7 @@ from jaxcov.graph.ops import OneHot
 from tests.models.onnx_graphs import assert_close, assert_survives_saving, normal
 from tests.models.steps import REAL, TOKENS, VOCABULARY, assert_same, assert_wired, observed
 from tests.models.torch_nets import Lambda
+from tests.tiers import in_tiers
 
 CELLS = {nn.RNN: nn.RNNCell, nn.GRU: nn.GRUCell, nn.LSTM: nn.LSTMCell}
 STACK = ["rnn:l0:forward", "rnn:l0:backward", "rnn:l1:forward", "rnn:l1:backward"]
@@ -89,7 +90,9 @@ def test_a_language_model_that_takes_steps_first_and_flattens_them(tmp_path):
         assert mask_padding(model.graph) == (0 if names[0] == "rnn:l0" else None)  # a file has no padding_idx
 
 
-@pytest.mark.parametrize(("kind", "batch_first", "padding"), [(nn.RNN, False, 0), (nn.GRU, True, 9)])
+@pytest.mark.parametrize(
+    ("kind", "batch_first", "padding"), in_tiers([(nn.RNN, False, 0), (nn.GRU, True, 9)])
+)
 def test_a_packed_classifier(kind, batch_first, padding, capfd):
     def forward(m, x):
         return m.fc(torch.cat([*packed(m, x, enforce_sorted=not padding)[1][-2:]], 1))
@@ -106,6 +109,7 @@ def test_a_packed_classifier(kind, batch_first, padding, capfd):
     assert mask_padding(model.graph) == padding
 
 
+@pytest.mark.integration
 def test_a_packed_model_is_refused_padding_on_the_left_until_that_is_moved():
     module = text_model(
         lambda m, x: m.fc(torch.cat([*packed(m, x)[1]], 1)),
@@ -161,7 +165,7 @@ def test_first_and_last_states_and_one_hot_tokens():
     assert model.graph.embedding.op == OneHot(VOCABULARY)
 
 
-@pytest.mark.parametrize(("kind", "settings"), [(nn.LSTM, {"bias": False}), (nn.GRU, {})])
+@pytest.mark.parametrize(("kind", "settings"), in_tiers([(nn.LSTM, {"bias": False}), (nn.GRU, {})]))
 def test_a_loop_over_stacked_cells(kind, settings):
     def forward(m, x):
         low = high = None
@@ -214,7 +218,7 @@ def by_parts(m, x):
     return spectrum.real.abs() + torch.view_as_real(spectrum).square().sum(-1) + spectrum.imag.exp()
 
 
-@pytest.mark.parametrize("spectrogram", [by_convolution, by_stft, by_parts])
+@pytest.mark.parametrize("spectrogram", in_tiers([by_convolution, by_stft, by_parts]))
 def test_a_speech_model_with_its_own_spectrogram(spectrogram):
     def features(m, x):
         return torch.log1p(spectrogram(m, x)).transpose(1, 2)

@@ -21,6 +21,7 @@ def test_a_trained_file_classifies_held_out_digits(digit_models, digits):
         np.testing.assert_allclose(jaxcov.load_model(path).logits(x), logits, atol=1e-4)
 
 
+@pytest.mark.integration
 def test_the_seed_decides_the_weights():
     x = np.float32(np.random.default_rng(0).normal(size=(40, 5)))
     first, again, other = (
@@ -97,6 +98,7 @@ def test_published_preprocessing_gives_way_to_any_flag():
     assert not jaxcov.load_model("dave_dropout", divide=255).preprocessing.bgr
 
 
+@pytest.mark.integration
 def test_a_trained_model_keeps_its_scaling_and_task(digit_models, digits, tmp_path):
     as_bytes, as_integers = (
         jaxcov.measure(digit_models[0], x, "nc_raw:t=3") for x in (digits.x, digits.x.astype(int))

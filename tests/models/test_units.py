@@ -4,20 +4,24 @@ import pytest
 from keras import layers as L
 
 import jaxcov
+from tests.tiers import in_tiers
 
 
 @pytest.mark.parametrize(
     ("leading", "raw"),
-    [
-        (lambda: [L.RandomFlip(), L.Resizing(6, 6), L.Rescaling(1 / 127.5, -1)], True),
-        (lambda: [L.Rescaling([1 / 255] * 3), L.ZeroPadding2D()], True),
-        (lambda: [L.Normalization(mean=[125, 123, 114], variance=[63**2] * 3)], True),
-        (lambda: [L.Rescaling(1, -117)], True),
-        (lambda: [L.Normalization(mean=0.45, variance=0.05)], False),
-        (lambda: [L.Rescaling(2, -1)], False),
-        (lambda: [L.AveragePooling2D(2), L.Flatten()], False),
-        (lambda: [L.LayerNormalization()], False),
-    ],
+    in_tiers(
+        [
+            (lambda: [L.RandomFlip(), L.Resizing(6, 6), L.Rescaling(1 / 127.5, -1)], True),
+            (lambda: [L.Rescaling([1 / 255] * 3), L.ZeroPadding2D()], True),
+            (lambda: [L.Normalization(mean=[125, 123, 114], variance=[63**2] * 3)], True),
+            (lambda: [L.Rescaling(1, -117)], True),
+            (lambda: [L.Normalization(mean=0.45, variance=0.05)], False),
+            (lambda: [L.Rescaling(2, -1)], False),
+            (lambda: [L.AveragePooling2D(2), L.Flatten()], False),
+            (lambda: [L.LayerNormalization()], False),
+        ],
+        quick=2,
+    ),
 )
 def test_a_model_that_scales_grey_levels_gets_them_undivided(leading, raw, tmp_path):
     keras.Sequential([L.Input((8, 8, 3)), *leading(), L.Dense(2)]).save(tmp_path / "net.keras")

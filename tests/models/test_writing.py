@@ -25,6 +25,7 @@ from jaxcov.training.fitting import Trainer, TrainOptions
 from tests.models.keras_.architectures import randomised
 from tests.models.onnx_graphs import normal, runtime, write
 from tests.models.rewriting import assert_close, rewritten
+from tests.tiers import in_tiers
 
 TOKENS = np.random.default_rng(0).integers(1, 9, (3, 5))
 IMAGES = normal(3, 2, 6, 6)
@@ -45,7 +46,7 @@ def _contents(path):
         return repr(found)
 
 
-@pytest.mark.parametrize("name", ["net.keras", "net.h5", "net.weights.h5"])
+@pytest.mark.parametrize("name", in_tiers(["net.keras", "net.h5", "net.weights.h5"]))
 def test_keras_loads_its_own_kind_of_file(keras_net, tmp_path, name):
     old, new, json = tmp_path / name, tmp_path / "new" / name, tmp_path / "net.json"
     json.write_text(keras_net.to_json())
@@ -108,6 +109,7 @@ def test_a_quantised_kernel_is_frozen_and_named(tmp_path):
         rewritten(old, x, tmp_path / "other.onnx")
 
 
+@pytest.mark.integration
 def test_more_numbers_than_tags(tmp_path, monkeypatch):
     monkeypatch.setattr(origins, "_TAGS", 3)
     wanted, frozen = rewritten(
@@ -139,12 +141,14 @@ def _viewer(wrap=lambda layer: layer):
 
 @pytest.mark.parametrize(
     ("make", "x", "frozen"),
-    [
-        (_Reader, TOKENS, []),
-        (_viewer, IMAGES, []),
-        (lambda: torch.jit.script(_viewer()), IMAGES, []),
-        (lambda: _viewer(torch.nn.utils.parametrizations.weight_norm), IMAGES, ["3/kernel"]),
-    ],
+    in_tiers(
+        [
+            (_Reader, TOKENS, []),
+            (_viewer, IMAGES, []),
+            (lambda: torch.jit.script(_viewer()), IMAGES, []),
+            (lambda: _viewer(torch.nn.utils.parametrizations.weight_norm), IMAGES, ["3/kernel"]),
+        ]
+    ),
 )
 def test_torch_takes_the_state_dict_strictly(tmp_path, make, x, frozen):
     torch.manual_seed(0)
@@ -247,7 +251,7 @@ def _two_heads(kind, folder):
     return (nnx.Sequential(layer, lambda y: (y[:, :2], y[:, 2:])), normal(4, 3)), ".safetensors"
 
 
-@pytest.mark.parametrize("kind", ["keras", "onnx", "torch", "flax"])
+@pytest.mark.parametrize("kind", in_tiers(["keras", "onnx", "torch", "flax"]))
 def test_the_chosen_output_is_the_one_written(kind, tmp_path):
     spec, suffix = _two_heads(kind, tmp_path)
     model = jaxcov.load_model(spec := pin_spec(spec), output=1)

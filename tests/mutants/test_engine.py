@@ -59,6 +59,7 @@ def test_the_step_exports_for_accelerators(monkeypatch, recurrent):
     assert jax.export.export(step, platforms=["cuda", "tpu"])(*leaves).platforms == ("cuda", "tpu")
 
 
+@pytest.mark.integration
 def test_the_batch_size_belongs_to_the_mutants_only_if_they_are_retrained():
     plain = jaxcov.mutate(MODEL, X, Y, operators="gf", mutants=2, max_error=1, batch_size=8)
     assert jaxcov.mutate(MODEL, X, Y, reuse=plain, batch_size=16).summary["settings"]["batch_size"] == 16
@@ -69,6 +70,7 @@ def test_the_batch_size_belongs_to_the_mutants_only_if_they_are_retrained():
         jaxcov.mutate(MODEL, X, Y, reuse=retrained, precision="bfloat16")
 
 
+@pytest.mark.integration
 def test_the_probe_and_retraining_feed_a_model_s_fixed_inputs():
     model, data = make_model(), make_data()
     y, training = predict(model, data), {"epochs": 1, "repeats": 1, "fine_tune": True}
@@ -86,6 +88,7 @@ def test_the_probe_and_retraining_feed_a_model_s_fixed_inputs():
     assert run.mutants["accuracy"][-1] == (predict(jaxcov.load_mutant(run, "dm-1"), data) == y).mean()
 
 
+@pytest.mark.integration
 def test_many_steps_in_one_call_learn_what_single_steps_do(monkeypatch):
     def train():
         settings = {"epochs": 2, "batch_size": 8, "schedule": "cosine", "learning_rate": 0.05}
@@ -102,6 +105,7 @@ def test_many_steps_in_one_call_learn_what_single_steps_do(monkeypatch):
     assert [count for count in counts if count.ndim == 0] == [4, 4, 1] * 2
 
 
+@pytest.mark.integration
 def test_training_in_bfloat16_rounds_its_products_and_keeps_float32_weights():
     full, half = (
         jaxcov.train(MODEL, X, Y, epochs=2, optimizer="sgd", precision=name).params["d0"]["kernel"]

@@ -18,6 +18,7 @@ from jaxcov.mutation.scoring import Scorer, keep_scores
 from tests.models import test_lowering
 from tests.mutants.making import changes, mutated, runner_of, target_of
 from tests.sequence_toys import text_classifier, texts
+from tests.tiers import in_tiers
 from tests.toys import dense_model, random_params
 
 
@@ -49,7 +50,7 @@ def random_case(graph, rows=20):
     return jaxcov.Model(graph, random_params(graph, rng)), rng.random((rows, *graph.input_shape), np.float32)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", in_tiers(range(4)))
 def test_narrow_networks_of_random_shapes(seed):
     model, x = random_case(test_lowering.random_graph(np.random.default_rng(seed)))
     target = target_of(model, x, scope="layer")
@@ -58,6 +59,7 @@ def test_narrow_networks_of_random_shapes(seed):
     )
 
 
+@pytest.mark.integration
 def test_a_deep_wide_network_in_several_stages():
     net = GraphBuilder((8, 8, 3))
     for block in range(5):
@@ -93,6 +95,7 @@ def test_every_shortcut(between):
     assert {each.size > 4 for each in taken if isinstance(each, FewRows)} == {False, True}
 
 
+@pytest.mark.integration
 def test_a_shortcut_through_a_narrow_layer_after_a_wide_one():
     net, valid = GraphBuilder((8, 8, 16)), ((0, 0), (0, 0))
     net.add("wide", ops.Conv((3, 3), (1, 1), valid, 16, (1, 1)), activation="relu")
@@ -114,6 +117,7 @@ def test_the_shortcut_of_a_dense_layer(bias):
     assert len({each.shortcut for each in taken if isinstance(each.shortcut, FewWeights)}) > 2
 
 
+@pytest.mark.integration
 def test_stacked_masked_recurrent_layers_in_both_directions():
     model, x = text_classifier(depth=2, bidirectional=True), texts(12)
     target = target_of(model, x, ratio=0.2)
@@ -134,6 +138,7 @@ def test_groups_and_windows_change_nothing(monkeypatch):
     assert_fast_is_plain(model, x, target, changes(target, "gf", 9), batch_size=3, shards=2)
 
 
+@pytest.mark.integration
 def test_more_mutants_need_no_more_kernels():
     target = target_of(*random_case(ZOO["lenet4"].graph((8, 8, 1))))
     model = runner_of(target, 100).model

@@ -68,6 +68,7 @@ def test_a_recipe_is_followed_once_and_cached_by_what_its_data_holds(cli, tmp_pa
     assert list(stored.iterdir()) == [first.model.parent]
 
 
+@pytest.mark.integration
 def test_typos_are_one_edit_and_a_spell_checker_learns_to_undo_them(tmp_path, monkeypatch):
     rng = np.random.default_rng(0)
     for split, count in (("train", 100), ("test", 60)):
@@ -86,6 +87,7 @@ def test_typos_are_one_edit_and_a_spell_checker_learns_to_undo_them(tmp_path, mo
     assert trained.score.value < 0.2  # a third of the words have a typo
 
 
+@pytest.mark.integration
 def test_a_recogniser_learns_strings_of_tones_and_is_scored_on_the_test_clips(tmp_path, monkeypatch):
     labels, is_test = np.arange(12) % 3, np.arange(12) >= 9
     tones = np.sin(np.outer(0.5 + 0.9 * labels, np.arange(900))) * np.hanning(900) * 4000

@@ -37,6 +37,7 @@ def interrupt(monkeypatch):
     return lambda: monkeypatch.setattr(RunDirectory, "keep", keep_and_signal)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("model", "x", "criteria", "loop"),
     [
@@ -65,6 +66,7 @@ def test_a_pass_that_is_interrupted_again_and_again(model, x, criteria, loop, in
         jaxcov.measure(model, x[::-1], criteria, out=out, resume=True, **settings)
 
 
+@pytest.mark.integration
 def test_a_process_that_is_killed_and_then_terminated(cli, tmp_path):
     settings = saved_case(tmp_path) | {"criterion": "tknp:k=3", **SMALL}
     np.save(settings["data"], tiny_case(150_000)[1])

@@ -28,6 +28,7 @@ def test_a_file_replays_with_its_output(cli, tmp_path):
     assert status == 1 and " 0 now pass" in text
 
 
+@pytest.mark.integration
 def test_a_saved_module_repeats_from_its_flags(cli, tmp_path):
     module = headed()
     labels = (scores(module) + normal(30, 3)).argmax(axis=1)
@@ -37,6 +38,7 @@ def test_a_saved_module_repeats_from_its_flags(cli, tmp_path):
     assert cli("generate", f"--flagfile={tmp_path}/run/flags.txt", f"--out={tmp_path}/again")[0] == 0
 
 
+@pytest.mark.integration
 def test_training_takes_an_output(tmp_path):
     path = two_heads(tmp_path / "net", "a1", "b1")
     assert jaxcov.train(path, X, X[:, :3].argmax(axis=1), output="b1", epochs=1).output == "b1"

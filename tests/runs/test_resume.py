@@ -25,6 +25,7 @@ from tests.sequence_toys import (
     text_classifier,
     texts,
 )
+from tests.tiers import in_tiers
 
 MODEL, X = tiny_case(300)
 
@@ -68,7 +69,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", in_tiers(CASES))
 def test_a_disk_that_fills_up_again_and_again(case, tmp_path, monkeypatch):
     settings, *inputs = CASES[case]
     assert search(tmp_path / "unbroken", settings, *inputs).summary["findings"]
@@ -120,6 +121,7 @@ def test_sigterm_does_not_hide_a_failed_checkpoint(monkeypatch, capsys):
     assert raised == [signal.SIGTERM] and capsys.readouterr().err == "jaxcov: no space\n"
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("engine", "number"), [("gradient", signal.SIGKILL), ("fuzz", signal.SIGKILL), ("fuzz", signal.SIGTERM)]
 )
@@ -140,6 +142,7 @@ def pressing_ctrl_c(monkeypatch, then=lambda: None):
     monkeypatch.setattr(Recorder, "add", add_and_press)
 
 
+@pytest.mark.integration
 def test_ctrl_c_then_the_flag_file_and_then_nothing_more(tmp_path, monkeypatch, cli):
     settings, out = CASES["gradient"][0], tmp_path / "broken"
     search(tmp_path / "unbroken", settings)
@@ -199,6 +202,7 @@ def test_other_inputs_and_a_second_writer_are_refused(tmp_path, monkeypatch):
         search(tmp_path, settings, resume=True)
 
 
+@pytest.mark.integration
 def test_synonyms_may_move_but_not_change(tmp_path):
     settings, inputs = {"method": "deephunter", "evaluations": 40}, (text_classifier(), texts(8))
     (file := tmp_path / "a.txt").write_text("good, fine\n")

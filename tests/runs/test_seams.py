@@ -32,6 +32,7 @@ def drawn(net):
     return jaxcov.Model(graph := net.graph(), random_params(graph, np.random.default_rng(0)))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("normalised", [False, True])
 def test_rounding_wakes_no_dead_neuron_on_sparse_inputs(normalised):
     net, x = GraphBuilder((16, 16, 16)), np.zeros((8, 16, 16, 16), np.float32)
@@ -74,6 +75,7 @@ def test_a_profile_refuses_another_operation_under_the_same_name():
         jaxcov.measure(pooled(ops.MaxPool), x, "nbc", profile=jaxcov.profile(pooled(ops.AveragePool), x))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_a_sequence_is_standardised_by_channel(channels_first):
     net = GraphBuilder((3, 3))
@@ -94,6 +96,7 @@ def test_a_module_with_its_parts_is_one_model():
     ]
 
 
+@pytest.mark.integration
 def test_a_module_takes_a_profile_of_another_length(cli, tmp_path, monkeypatch):
     pytest.importorskip("torch")
     (tmp_path / "seam_nets.py").write_text(NETS)

@@ -14,6 +14,7 @@ from jaxcov.graph import ops
 from jaxcov.graph.graph import INPUT, GraphBuilder
 from jaxcov.graph.saving import save_model
 from jaxcov.planning.inputs import load_inputs
+from tests.tiers import in_tiers
 from tests.toys import random_params
 
 WORDS = vocabulary_of(["<pad>", "<unk>", "<eos>", "good", "bad", "film"])
@@ -209,14 +210,16 @@ def _resampled_sound(folder):
 
 @pytest.mark.parametrize(
     "case",
-    [
-        _text_in_memory,
-        _splits_and_a_file_of_tokens,
-        _a_vocabulary_that_the_data_alone_has,
-        _windows,
-        _ragged_tokens,
-        _resampled_sound,
-    ],
+    in_tiers(
+        [
+            _text_in_memory,
+            _splits_and_a_file_of_tokens,
+            _a_vocabulary_that_the_data_alone_has,
+            _windows,
+            _ragged_tokens,
+            _resampled_sound,
+        ]
+    ),
 )
 def test_a_run_repeats_from_its_flags(tmp_path, cli, case):
     (folder := tmp_path / "given").mkdir()

@@ -10,6 +10,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.jobs.recorder import Recorder
 from jaxcov.planning.inputs import load_inputs
 from tests.several_inputs import INPUTS, make_data, make_model, predict
+from tests.tiers import in_tiers
 
 MODEL, DATA = make_model(), make_data()
 LABELS = predict(MODEL, DATA)
@@ -108,13 +109,14 @@ def test_coverage_and_ranking_need_no_choice(files, tmp_path):
     assert {*DATA, "y"} <= set(np.load(tmp_path / "subset.npz"))
 
 
+@pytest.mark.integration
 def test_mutants_get_every_input(files):
     runs = [jaxcov.mutate(*files, mutants=3, vary=vary) for vary in (None, "meta")]
     assert runs[0].summary["mutation_score"] == runs[1].summary["mutation_score"] is not None
 
 
 @pytest.mark.parametrize(
-    ("method", "vary"), [("bim", "meta"), ("deephunter", "image"), ("bim", "meta,image")]
+    ("method", "vary"), in_tiers([("bim", "meta"), ("deephunter", "image"), ("bim", "meta,image")])
 )
 def test_a_search_in_memory_changes_only_the_varied_inputs_and_replays(tmp_path, method, vary):
     budget = {"evaluations": 500, "criterion": "nc"} if method == "deephunter" else {"linf": 2}
@@ -125,6 +127,7 @@ def test_a_search_in_memory_changes_only_the_varied_inputs_and_replays(tmp_path,
     assert jaxcov.replay(run).ok
 
 
+@pytest.mark.integration
 def test_auto_keeps_each_joined_input_to_its_own_grid_and_bound(cli, files, tmp_path):
     flags = f"--model={files[0]}", f"--data={files[1]}", "--vary=image", "--vary=meta"
     status, out, _ = cli("generate", "--method=auto", *flags, f"--out={tmp_path / 'run'}")
@@ -140,6 +143,7 @@ def test_auto_keeps_each_joined_input_to_its_own_grid_and_bound(cli, files, tmp_
     assert again[0] == 0 and "ended already" in again[1]
 
 
+@pytest.mark.integration
 def test_an_interrupted_search_resumes_only_with_the_same_fixed_inputs(tmp_path, monkeypatch):
     settings = {"vary": "image,meta", "linf": 2, "round_size": 8, "batch_size": 8, "shards": 1}
     whole, add = jaxcov.generate("bim", MODEL, DATA, LABELS, loop="device", **settings), Recorder.add

@@ -18,6 +18,7 @@ from jaxcov.search.gradient import driver as gradient
 from jaxcov.search.gradient.engine import GradientEngine
 from jaxcov.search.judging import Judge
 from tests.runs.crashing import SEARCHES, assert_same, tiny_case
+from tests.tiers import in_tiers
 
 MODEL, X = tiny_case(100)
 
@@ -92,6 +93,7 @@ def test_a_fuzzer_stops_among_its_seeds_and_resumes_there(monkeypatch, tmp_path)
     check_resuming(tmp_path, settings)
 
 
+@pytest.mark.integration
 def test_a_fuzzer_finds_the_same_if_a_heavy_model_takes_its_batches_in_pieces(monkeypatch):
     settings = SEARCHES["fuzz"] | {"evaluations": 200, "labels": np.zeros(len(X), int), "min_accuracy": 0}
     whole = search(rows="0:98", **settings)
@@ -104,6 +106,7 @@ def test_a_fuzzer_finds_the_same_if_a_heavy_model_takes_its_batches_in_pieces(mo
         assert parted.summary[name] == whole.summary[name]
 
 
+@pytest.mark.integration
 def test_shrinking_gives_way_to_a_signal_and_is_made_up_for_on_resuming(monkeypatch, tmp_path):
     settings = SEARCHES["auto"] | {"evaluations": 1500, "changes": "gradient", "gradient_linf": 20}
     monkeypatch.setattr(generate, "_GRACE_SECONDS", -1)
@@ -132,7 +135,7 @@ def test_a_fuzzer_whose_time_ends_among_its_seeds_is_cut_short(monkeypatch):
     assert (run.summary["stopped"], run.summary["evaluations"], run.cut_short) == ("seconds", 0, True)
 
 
-@pytest.mark.parametrize(("seconds", "checked"), [(None, 100), (1, 20), (600, 75)])
+@pytest.mark.parametrize(("seconds", "checked"), in_tiers([(None, 100), (1, 20), (600, 75)]))
 def test_a_timed_search_checks_a_heavy_model_on_fewer_rows(monkeypatch, seconds, checked):
     for module in (sampling, gradient):
         monkeypatch.setattr(module, "estimate_work", lambda *_: 2**40)
@@ -142,6 +145,7 @@ def test_a_timed_search_checks_a_heavy_model_on_fewer_rows(monkeypatch, seconds,
     assert len(calls[0][1]) == checked and run.summary["settings"]["round_size"] < 256
 
 
+@pytest.mark.integration
 def test_a_timed_audit_of_a_heavy_model_says_which_rows_its_coverage_counts(monkeypatch, tmp_path):
     monkeypatch.setattr(sampling, "estimate_work", lambda *_: 2**40)
     quick = {"changes": "gradient", "criterion": "nc:t=0.9", "evaluations": 50, "seconds": 60}

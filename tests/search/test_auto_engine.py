@@ -15,6 +15,7 @@ from jaxcov.search.auto.climbing import TextWalk
 from jaxcov.search.confirmation import Confirmer
 from tests import sequence_toys as toys
 from tests.methods.test_auto import LINEAR, X, least_changes
+from tests.tiers import in_tiers
 
 SMALL = {"batch_size": 4, "shards": 2}
 
@@ -48,6 +49,7 @@ def test_both_loops_find_the_same_and_the_device_loop_hides_no_transfer(windows_
     assert sum(each.counts["findings"] for each in rounds["host"]) > 40
 
 
+@pytest.mark.integration
 def test_windows_give_every_row_its_first_attempts_within_the_budget_that_a_gate_names(windows_read):
     budget = make_plan("auto", [LINEAR], X, None, {}).search.sufficient_budget(len(X), 8)
     run = jaxcov.generate("auto", LINEAR, X, evaluations=budget, max_failing_seeds=60, **SMALL)
@@ -60,6 +62,7 @@ def test_windows_give_every_row_its_first_attempts_within_the_budget_that_a_gate
     assert short.cut_short and not short.passed
 
 
+@pytest.mark.integration
 def test_a_search_resumes_within_any_window(windows_read):
     whole, saved = make_driver(**SMALL), []
     rounds = []
@@ -75,7 +78,7 @@ def test_a_search_resumes_within_any_window(windows_read):
         assert resumed.describe(ended=True) == whole.describe(ended=True)
 
 
-@pytest.mark.parametrize("overdue", [False, True])
+@pytest.mark.parametrize("overdue", in_tiers([False, True]))
 def test_a_stopped_search_keeps_every_failure(overdue, monkeypatch):
     monkeypatch.setattr(loops, "_HOST_CALL_SECONDS", 0)
     driver = make_driver(**SMALL)
@@ -123,11 +126,13 @@ def test_an_edited_text_loses_one_run_of_edits_at_a_time():
 
 @pytest.mark.parametrize(
     ("model", "x", "settings"),
-    [
-        (LINEAR, X, {}),
-        (toys.text_classifier(), toys.texts(8), {"changes": "gradient,natural"}),
-        (toys.text_classifier(), toys.texts(8), {"mutations": "swap,deletion"}),
-    ],
+    in_tiers(
+        [
+            (LINEAR, X, {}),
+            (toys.text_classifier(), toys.texts(8), {"changes": "gradient,natural"}),
+            (toys.text_classifier(), toys.texts(8), {"mutations": "swap,deletion"}),
+        ]
+    ),
 )
 def test_the_step_lowers_for_accelerators(monkeypatch, model, x, settings):
     monkeypatch.setattr(bound_model, "backend", lambda: "gpu")

@@ -13,6 +13,7 @@ from jaxcov.search.fuzz import engine
 from jaxcov.search.mutators.images import ImageMutator
 from tests.runs.crashing import tiny_case
 from tests.sequence_toys import row_classifier
+from tests.tiers import in_tiers
 
 MODEL, X = tiny_case(50)
 SMALL = {"round_size": 80, "corpus_size": 100}
@@ -35,7 +36,7 @@ def run_to_end(driver):
     return [tuple(own) for own in rounds], driver.corpus(), driver.describe(ended=True)
 
 
-@pytest.mark.parametrize("method", CASES)
+@pytest.mark.parametrize("method", in_tiers(CASES))
 def test_both_loops_agree_and_the_step_exports(method, monkeypatch):
     host = make_driver(method, loop="host")
     monkeypatch.setattr(fuzzing, "mutates_at_once", lambda: True)

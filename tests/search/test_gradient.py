@@ -12,6 +12,7 @@ from jaxcov.planning.plan import make_plan
 from jaxcov.search.gradient import driver as gradient
 from tests import sequence_toys as toys
 from tests.runs.crashing import tiny_case
+from tests.tiers import in_tiers
 from tests.toys import dense_model, threshold_model
 
 # Between 10.5 and 20.5 these two disagree. With λ1 = 3 every step adds 1 to a seed below them.
@@ -102,6 +103,7 @@ def test_a_round_is_guided_by_all_rounds_but_the_last(monkeypatch):
     assert seen[:4] == [0, 0, 1, 1]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("constraint", ["occl", "blackout"])
 def test_threads_decide_nothing_and_the_seed_does(constraint, digit_models, monkeypatch):
     def findings(workers, seed):
@@ -114,6 +116,7 @@ def test_threads_decide_nothing_and_the_seed_does(constraint, digit_models, monk
     assert findings(1, 0) == findings(2, 0) == findings(5, 0) != findings(2, 1)
 
 
+@pytest.mark.integration
 def test_reusing_a_gradient_saves_evaluations_and_changes_no_finding(digit_models, monkeypatch):
     def run():
         jax.clear_caches()
@@ -140,10 +143,12 @@ def make_driver(method, models, data, **settings):
 
 @pytest.mark.parametrize(
     ("method", "settings"),
-    [
-        ("deepxplore", {"constraint": "occl", "evaluations": 3000, "steps": 20}),
-        ("dlfuzz", {"steps": 3, "rows": "0:150"}),
-    ],
+    in_tiers(
+        [
+            ("deepxplore", {"constraint": "occl", "evaluations": 3000, "steps": 20}),
+            ("dlfuzz", {"steps": 3, "rows": "0:150"}),
+        ]
+    ),
 )
 def test_both_loops_find_the_same_and_the_device_loop_hides_no_transfer(method, settings, digit_models):
     models = digit_models if method == "deepxplore" else digit_models[:1]
@@ -173,6 +178,7 @@ def test_bytes_made_on_the_device_are_those_that_the_host_would_make(monkeypatch
     assert {name: v.dtype for name, v in on_device.items()} == {name: v.dtype for name, v in on_host.items()}
 
 
+@pytest.mark.integration
 def test_a_search_in_bfloat16_reports_only_what_fails_in_float32(digit_models, tmp_path):
     run = jaxcov.generate("bim", digit_models[0], "digits", precision="bfloat16", out=tmp_path / "half")
     full = jaxcov.generate("bim", digit_models[0], "digits")
@@ -204,11 +210,13 @@ def test_the_step_lowers_for_accelerators(digit_models, monkeypatch):
 
 @pytest.mark.parametrize(
     ("method", "model", "x", "settings"),
-    [
-        ("rnntest", toys.spell_checker(), toys.texts(8, 12, toys.LETTERS), {}),
-        ("cw", toys.recogniser(), toys.sounds(8), {"phrase": "one"}),
-        ("deepfool", toys.row_classifier(), "digits", {}),
-    ],
+    in_tiers(
+        [
+            ("rnntest", toys.spell_checker(), toys.texts(8, 12, toys.LETTERS), {}),
+            ("cw", toys.recogniser(), toys.sounds(8), {"phrase": "one"}),
+            ("deepfool", toys.row_classifier(), "digits", {}),
+        ]
+    ),
 )
 def test_recurrent_searches_lower_for_accelerators(monkeypatch, method, model, x, settings):
     assert all(
@@ -249,6 +257,7 @@ def test_a_search_that_rounds_cannot_pass_a_gate():
         climb([3], precision="tf32", max_failing_seeds=0)
 
 
+@pytest.mark.integration
 def test_auto_finds_a_small_gap_on_large_outputs_whatever_the_precision():
     model, x = dense_model(([[1, 2]], [0, 0], "relu"), ([[1], [0]], [1000], "linear")), np.linspace(1, 2, 20)
     settings = {"task": "regression", "max_gap": 0.2, "linf": 0.5, "bounds": (0, 9), "evaluations": 500}

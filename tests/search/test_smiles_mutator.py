@@ -71,6 +71,7 @@ def test_errors(monkeypatch):
         smiles_mutator(domain, vocabulary)
 
 
+@pytest.mark.integration
 def test_drugs(assets):
     with (assets / "data/Lipophilicity.csv").open() as file:
         texts = [row["smiles"] for row in csv.DictReader(file)]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxcov
+from tests.tiers import in_tiers
 
 ARCHIVE = Path(__file__).with_name("6e2ee7f.zip")
 
@@ -41,25 +42,26 @@ def answers(stored):
     return np.load(stored / "answers.npz")
 
 
-@pytest.mark.parametrize("name", SEARCHES)
+@pytest.mark.parametrize("name", in_tiers(SEARCHES, quick=2))
 def test_every_finding_of_a_search_replays(stored, name):
     result = jaxcov.replay(stored / name)
     assert (result.findings, result.not_failing) == (SUMMARIES[name]["findings"], [])
     assert result.breaking_constraint == [] and result.ok
 
 
-@pytest.mark.parametrize("name", [*(name for name in SUMMARIES if name.count("/") == 1), "sweep"])
+@pytest.mark.parametrize("name", in_tiers([*(name for name in SUMMARIES if name.count("/") == 1), "sweep"]))
 def test_a_report_is_written_with_its_examples(stored, tmp_path, name):
     page = jaxcov.report(stored / name, tmp_path / "report.html", baseline="none").read_text()
     assert "No examples are shown" not in page
 
 
+@pytest.mark.integration
 def test_a_report_takes_the_stored_baseline(stored, tmp_path):
     baseline = stored / "runs/audit/baseline"
     assert jaxcov.report(stored / "runs/audit", tmp_path / "report.html", baseline=baseline).exists()
 
 
-@pytest.mark.parametrize("engine", ["gradient", "fuzzer", "auto"])
+@pytest.mark.parametrize("engine", in_tiers(["gradient", "fuzzer", "auto"]))
 def test_an_interrupted_search_is_resumed(stored, tmp_path, cli, engine):
     folder = shutil.copytree(stored / f"runs/interrupted_{engine}", tmp_path / "run")
     before = jaxcov.load_run(folder).summary

@@ -103,6 +103,7 @@ def test_the_audit_suits_its_criteria_and_tells_the_verdict_first(audit, case):
     assert jaxcov.load_run(audit.path / "baseline").summary["settings"]["guided"] is False
 
 
+@pytest.mark.integration
 def test_a_search_that_is_cut_short_says_so(case, tmp_path):
     run = jaxcov.generate("auto", *case, evaluations=70, max_failing_seeds=60, out=tmp_path / "run")
     page = Parsed(jaxcov.report(run, baseline="none").read_text(encoding="utf-8"))
@@ -121,6 +122,7 @@ def test_groups_count_every_finding_and_show_the_smallest(audit):
         assert change != "pixel" or float(smallest) == found["distance"][own].min()
 
 
+@pytest.mark.integration
 def test_the_command_on_the_page_repeats_the_run(audit, cli, tmp_path):
     command = Parsed((audit.path / "report.html").read_text(encoding="utf-8")).command()
     status, said, _ = cli(*command[1:], f"--out={tmp_path}/again")
@@ -128,6 +130,7 @@ def test_the_command_on_the_page_repeats_the_run(audit, cli, tmp_path):
     np.testing.assert_equal(jaxcov.load_run(tmp_path / "again").findings, audit.findings)
 
 
+@pytest.mark.integration
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
 def test_a_browser_shows_the_pictures_and_takes_names_as_text(audit, tmp_path):
     alone = shutil.copy(audit.path / "report.html", tmp_path)
@@ -143,6 +146,7 @@ def test_a_browser_shows_the_pictures_and_takes_names_as_text(audit, tmp_path):
     assert all((pixels == colour).all(axis=2).sum() > 100 for colour in ((255, 0, 0), (0, 0, 255)))
 
 
+@pytest.mark.integration
 def test_the_page_stays_small_with_100_000_findings(audit, tmp_path):
     run, rng, count = shutil.copytree(audit.path, tmp_path / "run"), np.random.default_rng(0), 100_000
     many = {name: column[rng.integers(len(column), size=count)] for name, column in audit.findings.items()}
@@ -155,6 +159,7 @@ def test_the_page_stays_small_with_100_000_findings(audit, tmp_path):
     assert sum(int(row[4]) for row in page.groups()) == count
 
 
+@pytest.mark.integration
 def test_without_its_files_a_run_still_has_a_page(audit, cli, tmp_path):
     run = shutil.copytree(audit.path, tmp_path / "run")
     folder.write_summary(run, audit.summary | {"data": audit.summary["data"] | {"source": "/gone.npz"}})
@@ -167,6 +172,7 @@ def test_without_its_files_a_run_still_has_a_page(audit, cli, tmp_path):
     assert "never overwritten" in cli("report", run, f"--out={run}/report.html")[2]
 
 
+@pytest.mark.integration
 def test_other_runs_and_sweeps_have_pages(case, cli, tmp_path):
     inputs = f"--model={case[0]}", f"--data={case[1]}"
     jobs = {
@@ -250,6 +256,7 @@ def test_a_new_regressor_is_held_to_its_own_answer_to_the_seed(tmp_path):
     assert (new(0.25).ok, new(0.25).not_failing) == (True, [0, 1]) and new(1).failing == [0, 1]
 
 
+@pytest.mark.integration
 def test_new_models_that_agree_on_a_wrong_class_or_ignore_their_input_do_not_pass(tmp_path):
     x, box = np.float32([[0.45, 0.44], [0.1, 0.2]]), {"bounds": (0, 1), "linf": 0.2}
     pair = [threshold_model([1.0, 1.0], level) for level in (1.0, 1.6)]

@@ -47,6 +47,7 @@ def test_a_detector_is_fitted_saved_and_used(tmp_path, cli, digits):
     assert "does not go with --detector" in cli("detect", *given, f"--detector={saved}", "--k=2")[2]
 
 
+@pytest.mark.integration
 def test_a_detector_on_fewer_axes_than_the_most_tried_scores_inputs():
     model, x = toys.row_classifier(classes=3), np.random.default_rng(0).random((60, 8, 8))
     # With one interval every trace is alike, so all candidates tie and the first is chosen.
@@ -63,6 +64,7 @@ def test_transcripts_are_spelt_from_recorded_words():
     assert speaker.say("one three", 2) == speaker.say("", 2) == []
 
 
+@pytest.mark.integration
 def test_a_detector_for_transcripts(tmp_path):
     model, x = toys.recogniser(), toys.sounds(36)
     train = Dataset(toys.sounds(9, 512, seed=1), np.arange(9)[:, None] % 3 + 1, sample_rate=toys.RATE)

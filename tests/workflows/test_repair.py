@@ -56,6 +56,7 @@ def test_the_figures_hold_for_the_files_and_no_held_out_row_is_learnt_from(britt
     np.testing.assert_equal((norm["moving_mean"], norm["moving_variance"]), ([0, 0], [1, 1]))
 
 
+@pytest.mark.integration
 def test_the_command_splits_data_that_has_no_splits_and_says_so(cli, brittle, tmp_path):
     x, y = _rows(200, 0)
     np.savez(data := tmp_path / "data.npz", x=x, y=y)
@@ -70,6 +71,7 @@ def test_the_command_splits_data_that_has_no_splits_and_says_so(cli, brittle, tm
     assert _fragile(tmp_path / "a.onnx", x, y) < _fragile(brittle, x, y) / 4
 
 
+@pytest.mark.integration
 def test_regression_learns_the_seeds_labels(tmp_path):
     text = "(float[N,2] x) => (float[N,1] y) { y = Gemm(x, w, b) }"
     old = write(tmp_path, text, w=np.float32([[0.5], [5]]), b=np.float32([0]))

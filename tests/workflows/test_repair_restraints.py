@@ -21,6 +21,7 @@ from jaxcov.core.errors import InputError
 from tests.models.keras_.architectures import randomised
 from tests.models.keras_.conftest import _no_random_initial_weights  # noqa: F401
 from tests.models.rewriting import assert_close, rewritten
+from tests.tiers import in_tiers
 
 X = np.float32(np.random.default_rng(0).normal(size=(80, 3)))
 Y = (X[:, 0] > 0).astype(int)
@@ -44,6 +45,7 @@ def saved(path, *layers, shape=(3,)):
     return net
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("out", [None, "new.keras"])
 def test_repair_of_a_loaded_keras_model(out, tmp_path):
     base = keras.Sequential([L.Dense(4, name="a"), L.BatchNormalization(name="b")], name="base")
@@ -146,6 +148,7 @@ def mlp():
     return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("out", [None, "new.safetensors"])
 def test_repair_moves_only_the_free_bias_of_a_module(out, tmp_path):
     net = mlp()
@@ -239,7 +242,7 @@ def test_flax_variables_that_are_no_parameters_stay():
     assert sum(each.sum() for each in jax.tree.leaves(moved)) == 8
 
 
-@pytest.mark.parametrize("wrap", [lambda net: net, torch.jit.script])
+@pytest.mark.parametrize("wrap", in_tiers([lambda net: net, torch.jit.script]))
 def test_layers_that_happen_to_be_equal_are_trained_apart(wrap):
     net = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 3), nn.LayerNorm(3))
     model = jaxcov.load_model(wrap(net), X)

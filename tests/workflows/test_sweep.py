@@ -14,6 +14,7 @@ from jaxcov.jobs.recorder import Recorder
 from jaxcov.jobs.sweep import job, tasks
 from jaxcov.jobs.sweep.results import Estimate
 from tests.sequence_toys import row_classifier
+from tests.tiers import in_tiers
 from tests.toys import echo_model, threshold_model
 
 X = np.random.default_rng(0).uniform(size=(24, 4)).astype(np.float32)
@@ -84,6 +85,7 @@ def test_the_tables_hold_what_single_runs_give(base, performed, tmp_path):
     assert jaxcov.replay(saved.path).ok
 
 
+@pytest.mark.integration
 def test_numbers_that_change_no_shape_compile_nothing(base, performed, tmp_path):
     compiled = []
 
@@ -110,7 +112,7 @@ def test_a_rerun_does_only_what_is_new(base, performed, tmp_path):
     assert [grown[2], grown[4]] == kept and performed[2:] == [f for f in grown if f not in kept]
 
 
-@pytest.mark.parametrize("change", ["flag", "model", "data", "labels", "memory"])
+@pytest.mark.parametrize("change", in_tiers(["flag", "model", "data", "labels", "memory"]))
 def test_a_rerun_on_anything_else_mixes_in_no_old_run(base, performed, tmp_path, capsys, change):
     if change == "memory":
         base |= {"model": [jaxcov.load_model(file) for file in base["model"]], "data": X.copy()}
@@ -176,6 +178,7 @@ def test_a_folder_in_other_use_is_refused(base, performed, tmp_path):
         jaxcov.sweep(base, out=tmp_path)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("during", ["add", "finish"])
 def test_ctrl_c_stops_the_whole_sweep(base, performed, tmp_path, monkeypatch, during):
     grid, usual, pressed = {"step": [0.01, 0.02, 0.05]}, getattr(Recorder, during), []
@@ -227,6 +230,7 @@ def test_coverage_by_hand_with_an_unfinished_folder_and_awkward_labels(tmp_path,
         jaxcov.sweep(base, command="coverage", repeats=2, out=tmp_path)
 
 
+@pytest.mark.integration
 def test_prioritize_and_mutate(performed, tmp_path):
     model, y = echo_model(4), np.r_[1 - X[:3, :2].argmax(axis=1), X[3:, :2].argmax(axis=1)]
     base = {"model": model, "data": X, "labels": y}
@@ -245,6 +249,7 @@ def test_prioritize_and_mutate(performed, tmp_path):
     assert reused.at().estimates["aer"].mean == scored.values["aer"]
 
 
+@pytest.mark.integration
 def test_detect(performed, tmp_path):
     model, x = row_classifier(classes=3), np.random.default_rng(0).random((40, 8, 8), np.float32)
     settings = {"profile": x, "k": 2, "m": 3, "references": 3, "linf": 0.3}
@@ -255,6 +260,7 @@ def test_detect(performed, tmp_path):
     assert not jaxcov.sweep(base, command="detect", repeats=2, out=tmp_path).failed and len(performed) == 2
 
 
+@pytest.mark.integration
 def test_the_command_with_a_runs_flags_and_failing_points(base, performed, cli, tmp_path, monkeypatch):
     def add(self, *arguments, usual=Recorder.add):
         if self.plan.settings["steps"] == 3 and self.plan.settings["step"] == 0.5:

@@ -61,6 +61,7 @@ def cache_outside_the_environment():
     jax.config.update(name, before)
 
 
+@pytest.mark.integration
 @pytest.mark.usefixtures("cache_outside_the_environment")
 def test_a_worker_is_killed_midway_and_nothing_is_lost(tmp_path):
     models = [threshold_model([1, 1, 1, 1], level) for level in (1.9, 2.3)]
@@ -88,6 +89,7 @@ def test_a_worker_is_killed_midway_and_nothing_is_lost(tmp_path):
     assert dict(os.environ) == environment
 
 
+@pytest.mark.integration
 def test_a_scheduler_out_of_reach_is_bad_input(cli, tmp_path):
     jaxcov.save_model(threshold_model([1, 1], 1), model := tmp_path / "m.safetensors")
     np.save(data := tmp_path / "x.npy", np.eye(2, dtype=np.float32))

@@ -5,6 +5,8 @@ import pytest
 
 import jaxcov
 
+pytestmark = pytest.mark.integration
+
 PUBLISHED = {
     "lenet1@deepxplore/mnist/Model1.h5": ("mnist", 9788),
     "lenet4@deepxplore/mnist/Model2.h5": ("mnist", 9852),

@@ -54,6 +54,7 @@ def test_retrained_mutants_are_held_to_a_control_and_can_be_trained_again(small,
     )
 
 
+@pytest.mark.integration
 def test_the_statistical_kill_tells_a_fault_from_noise(small):
     def killed(operator, ratio):
         settings = RETRAIN | {"operators": operator, "ratio": ratio, "forms": "local", "max_error": 1}
@@ -62,6 +63,7 @@ def test_the_statistical_kill_tells_a_fault_from_noise(small):
     assert (killed("le", 1), killed("df", 0.2)) == (2, 0)
 
 
+@pytest.mark.integration
 def test_training_together_equals_training_alone_from_the_same_weights(small, monkeypatch):
     settings = RETRAIN | {"operators": "dr,dm,las", "ratio": 0.5, "repeats": 1}
     run = jaxcov.mutate(small, *blobs(150, 1), **settings)
@@ -85,6 +87,7 @@ def test_training_together_equals_training_alone_from_the_same_weights(small, mo
     assert tuned.summary["control_accuracies"] == [tuned.summary["models"][0]["accuracy"]]
 
 
+@pytest.mark.integration
 def test_texts_of_other_lengths_than_the_training_texts(tmp_path):
     model, x, train = text_classifier(), texts(40, 6), (texts(60, 9, seed=1), np.arange(60) % 2)
     settings = {"operators": "gf,le", "mutants": 2, "epochs": 1, "repeats": 1, "min_accuracy": 0}
@@ -97,6 +100,7 @@ def test_texts_of_other_lengths_than_the_training_texts(tmp_path):
     assert accuracy == pytest.approx(run.mutants["accuracy"][-1])
 
 
+@pytest.mark.integration
 def test_an_interrupted_run_carries_on_and_repeats_no_finished_work(small, tmp_path, monkeypatch):
     def run(out, **more):
         settings = RETRAIN | {"operators": "gf,le,las", "ratio": 0.2, "repeats": 2, "mutants": 3}

@@ -13,6 +13,7 @@ from tests.runs.mutate.cases import ECHO, X, Y
 from tests.toys import dense_model
 
 
+@pytest.mark.integration
 def test_the_command_repeats_reuses_and_exports(reduced, cli, digit_models, digits, tmp_path):
     assert cli("mutate", f"--flagfile={reduced.path}/flags.txt", f"--out={tmp_path}/again")[0] == 0
     np.testing.assert_equal(jaxcov.load_run(tmp_path / "again").mutants, reduced.mutants)
@@ -56,6 +57,7 @@ def test_the_command_repeats_reuses_and_exports(reduced, cli, digit_models, digi
         assert status == 2 and message in error
 
 
+@pytest.mark.integration
 def test_a_recipe_that_gives_another_mutant_is_refused(reduced, tmp_path):
     folder = shutil.copytree(reduced.path, tmp_path / "copy")
     edited = reduced.summary | {"settings": reduced.summary["settings"] | {"seed": 1}}

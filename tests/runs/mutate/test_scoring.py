@@ -62,6 +62,7 @@ def test_without_labels_the_model_s_own_answers_count():
     assert sorted(jaxcov.mutate(ECHO, X, operators="neb").mutants["errors"].tolist()) == [[0, 3], [3, 0]]
 
 
+@pytest.mark.integration
 def test_fast_scores_equal_those_of_each_exported_mutant(reduced, digit_models, digits):
     x, y = digits.x / reduced.summary["models"][0]["preprocessing"]["divide"], digits.y
     right = jaxcov.load_model(digit_models[1]).logits(x).argmax(axis=1) == y
@@ -153,6 +154,7 @@ def test_a_model_that_writes_sequences_is_refused():
         jaxcov.mutate(language_model(), texts(4))
 
 
+@pytest.mark.integration
 def test_lenet5_against_each_mutant_run_plainly(mnist):
     (x, y), model = (each[:300] for each in mnist), jaxcov.load_model(LENET5)
     run, right = (
