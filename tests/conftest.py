@@ -28,7 +28,7 @@ def _quick_compiling(tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
     settings = {
         "jax_compilation_cache_dir": str((base if worker_id == "master" else base.parent) / "kernels"),
-        "jax_persistent_cache_min_compile_time_secs": 0,
+        "jax_persistent_cache_min_compile_time_secs": 0.03,  # storing a smaller one costs as much
         "jax_disable_most_optimizations": True,
     }
     for name, value in settings.items():
