@@ -1,4 +1,4 @@
-"""Models and data are loaded together, since either may take its shape from the other."""
+"""Loads models and data together, since either may take its shape from the other."""
 
 import contextlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,7 +40,7 @@ LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
 
 
 def wanted_shape(model: Model | Opened) -> OpenShape | None:
-    """With the channels last, and None for what the model leaves open."""
+    """Returns the shape that a model takes, with the channels last and None for a size left open."""
     if isinstance(model, Model) and model.builder is None:
         return model.graph.input_shape
     stated = model.builder and model.builder.input_shape
@@ -48,7 +48,7 @@ def wanted_shape(model: Model | Opened) -> OpenShape | None:
 
 
 def in_model_columns(data: Dataset, models: Sequence[Model], options: DomainOptions) -> Dataset:
-    """Sparse data in the columns that the models were trained on, or that --domain lists."""
+    """Returns the data in the columns that the models were trained on, or that --domain lists."""
     listed = options.vocabulary()
     known = {model.features for model in models if model.features} | ({listed} if listed else set())
     if len(known) > 1:
@@ -57,7 +57,7 @@ def in_model_columns(data: Dataset, models: Sequence[Model], options: DomainOpti
 
 
 def mask_padding(graph: Graph) -> float | None:
-    """What marks a step of the input as padding, if the model looks for it."""
+    """Returns the value that marks a step of the input as padding, if the model looks for one."""
     same = {INPUT}
     for node in graph.nodes:
         if node.inputs[0] in same and isinstance(node.op, Mask) and (node.op.features or graph.embedding):
@@ -67,8 +67,8 @@ def mask_padding(graph: Graph) -> float | None:
     return None
 
 
-def _graph(model: Model | Opened) -> Graph | None:
-    """At any length, if it may take sequences and can be built before there is data."""
+def _peek_graph(model: Model | Opened) -> Graph | None:
+    """Returns the graph at any length, if it may take sequences and can be built before there is data."""
     if isinstance(model, Model):
         return model.graph
     if len(model.builder.input_shape or ()) in (1, 2):
@@ -77,13 +77,13 @@ def _graph(model: Model | Opened) -> Graph | None:
     return None
 
 
-def _shared(what: str, values: Iterable[Any]) -> Any:
+def _agree_on(what: str, values: Iterable[Any]) -> Any:
     if len(found := {value for value in values if value is not None}) > 1:
         raise InputError(f"the models must agree on their {what.replace('_', ' ')}")
     return next(iter(found), None)
 
 
-def _class_count(graphs: Sequence[Graph], models: Sequence[Model], task: str | None) -> int | None:
+def _count_classes(graphs: Sequence[Graph], models: Sequence[Model], task: str | None) -> int | None:
     """Returns `InputSpec.class_count`, as far as it is known before there are labels."""
     losses = {model.loss for model in models}
     if find_task(task).continuous or (task is None and REGRESSION_LOSS in losses):
@@ -92,13 +92,13 @@ def _class_count(graphs: Sequence[Graph], models: Sequence[Model], task: str | N
     return 2 if count == 1 and (find_task(task).single_class or BINARY_LOSS in losses) else count
 
 
-def _wanted(
+def _describe_wanted(
     opened: Sequence[Model | Opened], settings: Mapping[str, Any], varied: tuple[str, ...] = ()
 ) -> InputSpec:
     shapes = [shape for shape in map(wanted_shape, opened) if shape]
     shape = max(shapes, key=lambda shape: (len(shape), None not in shape), default=None)
     models = [model for model in opened if isinstance(model, Model)]
-    graphs = [graph for graph in map(_graph, opened) if graph]
+    graphs = [graph for graph in map(_peek_graph, opened) if graph]
     tasks = [TaskOptions.among(settings).task, *(model.task for model in models)]
     ends = [graph.nodes[-1].shape for graph in graphs]
     task = task_named(next(filter(None, tasks), None))
@@ -106,15 +106,17 @@ def _wanted(
     wanted = InputSpec(
         shape,
         task,
-        **{name: _shared(name, (getattr(model, name) for model in models)) for name in LEARNT},
+        **{name: _agree_on(name, (getattr(model, name) for model in models)) for name in LEARNT},
         domain=DomainOptions.among(settings).path,
         has_model=True,
         tokens=min((graph.vocabulary or 0 for graph in graphs), default=0 if len(shape or ()) > 2 else None),
         outputs=min((end[1] if len(end) == 2 and min(end) > 1 else 0 for end in ends), default=None),
-        padding=_shared("padding", (mask_padding(g) for g in graphs if not (is_stated and assumed_mask(g)))),
+        padding=_agree_on(
+            "padding", (mask_padding(g) for g in graphs if not (is_stated and assumed_mask(g)))
+        ),
         stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
-        classes=_shared("class_names", (model.classes for model in models)),
-        class_count=_class_count(graphs, models, task),
+        classes=_agree_on("class_names", (model.classes for model in models)),
+        class_count=_count_classes(graphs, models, task),
         features=next((model.features for model in models if model.features), None),
         inputs=share_names([model.inputs for model in opened]),
         varied=varied,
@@ -135,8 +137,8 @@ def _check_side(model: Model, rows: Dataset) -> None:
             )
 
 
-def _told(model: Model, rows: Dataset, *, asks: bool) -> Model:
-    """With the data's vocabularies and rate, which are the model's own if it has any."""
+def _adopt_vocabularies(model: Model, rows: Dataset, *, asks: bool) -> Model:
+    """Checks a model against the rows, and returns it with their vocabularies and sample rate."""
     if rows.layout:
         check_inputs(model, rows)
     if (size := model.graph.vocabulary) and len(rows.layout) < 2:
@@ -151,7 +153,7 @@ def _told(model: Model, rows: Dataset, *, asks: bool) -> Model:
 
 
 def _can_be_read_again(given: Dataset, rows: Dataset, wanted: InputSpec) -> bool:
-    """Whether the source would give these rows with nothing but the models and the settings to go by."""
+    """Tells whether the source would give these rows with only the models and the settings to go by."""
     reads = wanted.vocabulary or wanted.domain
     writes = reads or wanted.output_vocabulary or rows.options.label_vocabulary
     refitted = (given.sample_rate, given.shape) != (rows.sample_rate, rows.shape) and not rows.texts
@@ -163,7 +165,7 @@ def _can_be_read_again(given: Dataset, rows: Dataset, wanted: InputSpec) -> bool
     )
 
 
-def _choosing(
+def _choose_outputs(
     opened: Sequence[Model | Opened], before: Sequence[Model | Opened] = (), **known: Any
 ) -> list[Model | Opened]:
     """Tells the networks what is known of their output, and builds those of a fixed size.
@@ -178,7 +180,7 @@ def _choosing(
     return told
 
 
-def _sized(opened: Model | Opened, shape: Shape) -> Model:
+def _size(opened: Model | Opened, shape: Shape) -> Model:
     """Sizes a model, but refuses rows that fit only because each value is broadcast to a row of its own.
 
     That happens to a module that standardises a table of another width.
@@ -199,19 +201,19 @@ def _sized(opened: Model | Opened, shape: Shape) -> Model:
     return model
 
 
-def _one_column_narrower(opened: Sequence[Model | Opened], rows: Dataset) -> list[Model] | None:
+def _try_one_column_narrower(opened: Sequence[Model | Opened], rows: Dataset) -> list[Model] | None:
     """Returns modules that state no width, if a table without labels has one column too many for them."""
     is_table = len(rows.shape) == 1 and not rows.sparse and (rows.features or rows.lines is not None)
     if not is_table or rows.y is not None or rows.texts or rows.shape == (1,):
         return None
     for width in (rows.shape[0], rows.shape[0] - 1):
         with contextlib.suppress(MisfitError):
-            models = [_sized(model, (width,)) for model in opened]
+            models = [_size(model, (width,)) for model in opened]
             return None if rows.shape == (width,) else models
     return None
 
 
-def _fitting_several(
+def _fit_several(
     asked: Sequence[Model | Opened], data: Data, options: DataOptions, reading: Mapping[str, Any]
 ) -> list[Model | Opened]:
     """Tells models with several inputs how the data holds each, which fixes their open sizes."""
@@ -233,7 +235,7 @@ def _find_varied(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) 
     return choose_varied(first, InputOptions.among(settings)) if isinstance(first, Model) else ()
 
 
-def _varying(opened: Sequence[Model | Opened], varied: Sequence[str]) -> list[Model | Opened]:
+def _set_varied(opened: Sequence[Model | Opened], varied: Sequence[str]) -> list[Model | Opened]:
     """Returns the models with the first of the `varied` inputs as the `INPUT` of their graphs."""
     return [
         each.changed(graph=each.graph.varying(varied[0])) if varied and isinstance(each, Model) else each
@@ -249,34 +251,34 @@ def load_paired(
     settings: Mapping[str, Any],
     **reading: bool,
 ) -> tuple[list[Model], Dataset]:
-    """`settings` may hold others than those of the data and the domain."""
+    """Returns the models, sized to the data, and the data as they take it. Other `settings` are ignored."""
     outputs, task = OutputOptions.among(settings), task_named(TaskOptions.among(settings).task)
     asked = ask_for_outputs([open_model(spec, **preprocessing) for spec in specs], outputs)
     data, options = collect(data), DataOptions.among(settings)
-    asked = _fitting_several(asked, data, options, reading)
+    asked = _fit_several(asked, data, options, reading)
     # The labels may have to choose an output, and until they are read any output shows what a model takes.
-    opened = _choosing(asked, task=task, provisional=True)
+    opened = _choose_outputs(asked, task=task, provisional=True)
     if varied := _find_varied(opened, settings):
         scaling = Preprocessing().updated(**{**split_preprocessing(dict(settings))[0], **preprocessing})
         for model in (each for each in opened if isinstance(each, Model)):
             check_trained_scaling(model, varied[0], scaling)
-    opened = _varying(opened, varied)
-    wanted = _wanted(opened, settings, varied)
+    opened = _set_varied(opened, varied)
+    wanted = _describe_wanted(opened, settings, varied)
     # Whether a module takes sequences, and so whether these apply, shows only below.
     later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}
     rows = read_data(data, labels, wanted, options.given(), deferred=later, **reading)
     may_read_again = wanted.shape is None and not varied and not isinstance(data, Dataset)
-    if may_read_again and (narrower := _one_column_narrower(opened, rows)):
-        told = _wanted(narrower, settings)._replace(shape=(rows.shape[0] - 1,))
+    if may_read_again and (narrower := _try_one_column_narrower(opened, rows)):
+        told = _describe_wanted(narrower, settings)._replace(shape=(rows.shape[0] - 1,))
         rows = read_data(data, labels, told, options.given(), deferred=later, **reading)
-    unsized = opened = _varying(_choosing(asked, task=task, data=rows, before=opened), varied)
+    unsized = opened = _set_varied(_choose_outputs(asked, task=task, data=rows, before=opened), varied)
     if _find_varied(opened, settings) != varied:  # the labels have chosen an output that reads other inputs
         return load_paired(opened, data, labels, {}, settings, **reading)
     if wanted.tokens is None and len(rows.shape) < 3 and not rows.sparse and not rows.features:
         # A module shows what it takes only once it has a shape.
-        opened = [_sized(model, rows.shape) for model in opened]
+        opened = [_size(model, rows.shape) for model in opened]
         again = options.only("tokens", "label_vocabulary").given()
-        if (wanted := _wanted(opened, settings)).stepwise or wanted.outputs:
+        if (wanted := _describe_wanted(opened, settings)).stepwise or wanted.outputs:
             rows = read_data(rows, None, wanted, again, lenient=True)
     if later := {name: value for name, value in later.items() if getattr(rows.options, name) is None}:
         shape, wanted = rows.shape, wanted._replace(shape=None)
@@ -288,7 +290,7 @@ def load_paired(
         known = [model for model in opened if isinstance(model, Model)]
         rows = in_model_columns(rows, known, DomainOptions.among(settings))
     asks = DomainOptions.among(settings).domain_version != 1  # a run of jaxcov 0.1.0 took 0 for the padding
-    models = [_told(_sized(model, rows.shape), rows, asks=asks) for model in opened]
+    models = [_adopt_vocabularies(_size(model, rows.shape), rows, asks=asks) for model in opened]
     check_outputs(models, outputs)
     choose_varied(models[0], InputOptions.among(settings))  # which refuses a name that is no input
     if reading.get("lenient") and varied:

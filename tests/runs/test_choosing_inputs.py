@@ -65,3 +65,25 @@ def test_a_name_alone_does_not_decide(use, mask):
     chosen = load(use, mask, FLOAT, vary="mask")
     chosen.require_varied()
     assert list(chosen.data.fixed) == ["signal"]
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("dtype", [int, np.float32])
+def test_the_attention_mask_of_a_torch_module_needs_no_flag(dtype):
+    torch = pytest.importorskip("torch")
+
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.out = torch.nn.Embedding(9, 4), torch.nn.Linear(4, 3)
+            self.attention = torch.nn.MultiheadAttention(4, 2, batch_first=True)
+
+        def forward(self, input_ids, attention_mask):
+            h, weights = self.table(input_ids), attention_mask[..., None]
+            h = self.attention(h, h, h, key_padding_mask=attention_mask == 0, need_weights=False)[0]
+            return self.out((h * weights).sum(1) / weights.sum(1))
+
+    mask = np.arange(6) < RNG.integers(2, 7, (30, 1))
+    data = {"input_ids": RNG.integers(1, 9, (30, 6)) * mask, "attention_mask": mask.astype(dtype)}
+    inputs = load_inputs(Encoder().eval(), data, None, {"task": "classes", "padding": 0})
+    assert inputs.settings["vary"] == ("input_ids",)

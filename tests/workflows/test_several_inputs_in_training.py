@@ -1,7 +1,12 @@
 """Training, repairing and guarding a model with several inputs. The labels need all of them."""
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import safetensors.numpy
+from flax import traverse_util
 
 import jaxcov
 from jaxcov import InputError, Model
@@ -9,6 +14,7 @@ from jaxcov.core.inputs import Input
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.module import initial_params
+from jaxcov.importers.writing.destination import Destination, pin_spec
 from jaxcov.jobs.repair.rows import split_rows
 from jaxcov.planning.inputs import load_inputs
 from tests import several_inputs
@@ -127,6 +133,36 @@ def test_a_torch_module_is_repaired(torch_module, tmp_path):
     torch_module.load_state_dict(safetensors.torch.load_file(out))
     meta, image, shop = map(torch.tensor, FED.values())
     check_repair(result, torch_module(meta, image.movedim(3, 1), shop).detach().numpy())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_onnx_file_takes_new_weights_whichever_input_is_varied(torch_module, tmp_path):
+    import onnxruntime
+    import torch
+
+    x = FED | {"image": np.moveaxis(FED["image"], 3, 1)}
+    source, out = tmp_path / "shop.onnx", tmp_path / "new.onnx"
+    names = {"input_names": list(x), "dynamic_axes": {name: {0: "batch"} for name in x}}
+    torch.onnx.export(torch_module, tuple(map(torch.tensor, x.values())), source, dynamo=False, **names)
+    (model,) = load_inputs(source, TEST, TEST_Y, {"vary": "image"}).models
+    params = jax.tree.map(lambda weight: weight + 0.1, model.params)
+    Destination(source, model, out).write(params, x)
+    (scores,) = onnxruntime.InferenceSession(out).run(None, x)
+    np.testing.assert_allclose(model.changed(params=params)(x), scores, atol=1e-4)
+
+
+def test_a_flax_module_takes_new_weights_whichever_input_is_varied(tmp_path):
+    class Shop(nn.Module):
+        @nn.compact
+        def __call__(self, meta, image, shop):
+            return nn.Dense(3)(jnp.hstack([meta, image.reshape(len(image), -1), nn.Embed(3, 2)(shop)]))
+
+    spec, out = pin_spec((Shop(), Shop().init(jax.random.key(0), **FED))), tmp_path / "new.safetensors"
+    (model,) = load_inputs([spec], TEST, TEST_Y, {"vary": "image"}).models
+    params = jax.tree.map(lambda weight: weight + 0.1, model.params)
+    Destination(spec, model, out).write(params, FED)
+    variables = traverse_util.unflatten_dict(safetensors.numpy.load_file(out), sep="/")
+    np.testing.assert_allclose(model.changed(params=params)(FED), Shop().apply(variables, **FED), atol=1e-4)
 
 
 def test_a_row_is_a_copy_only_if_all_its_inputs_are():

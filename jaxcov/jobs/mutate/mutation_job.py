@@ -147,7 +147,7 @@ class MutationJob:
             usual = USUAL_RETRAINED if list_retraining([operator]) else USUAL_MUTANTS
             yield from self.mutant_set.draw(operator, self.choice.mutants or usual, self.notes)
         if not self.evaluation.mutants:
-            reasons = "; ".join(report.grouped(self.notes))
+            reasons = "; ".join(report.group_notes(self.notes))
             narrowed = {"layers", "exclude_layers"} & set(self._given)
             among = " among those that --layers and --exclude_layers leave" if narrowed else ""
             raise InputError(f"no mutant can be made of {self.inputs.names[0]}'s layers{among}. {reasons}")

@@ -1,4 +1,4 @@
-"""What `mutate` tells its user."""
+"""Prints the results of `mutate`."""
 
 from typing import Any
 
@@ -29,15 +29,15 @@ def _number(value: Any) -> str:
     return "none" if value is None else f"{value:.4f}"
 
 
-def grouped(notes: dict[str, str]) -> list[str]:
-    """Each of the operators' notes once."""
+def group_notes(notes: dict[str, str]) -> list[str]:
+    """Returns each different note once, after the operators that it is about."""
     return [
         f"{', '.join(name for name in notes if notes[name] == note)}: {note}"
         for note in dict.fromkeys(notes.values())
     ]
 
 
-def _operators(terminal: Terminal, summary: dict[str, Any]) -> None:
+def _print_operators(terminal: Terminal, summary: dict[str, Any]) -> None:
     counts = [name for name in _COUNTS if name != "kept" or "reduction" in summary]
     made = {name: own for name, own in summary["operators"].items() if own["mutants"]}
     rows = [
@@ -51,12 +51,12 @@ def _operators(terminal: Terminal, summary: dict[str, Any]) -> None:
         for name, own in (made | {"all": summary}).items()
     ]
     terminal.table(["operator", "", *counts, "score", "AER"], rows, text_columns=2)
-    for line in grouped({name: own["note"] for name, own in summary["operators"].items() if own["note"]}):
+    for line in group_notes({name: own["note"] for name, own in summary["operators"].items() if own["note"]}):
         terminal.say(line)
 
 
-def _filter(terminal: Terminal, summary: dict[str, Any]) -> None:
-    """Says so where the filter, more than the test set, decides the score."""
+def _warn_of_filter(terminal: Terminal, summary: dict[str, Any]) -> None:
+    """Prints a warning if the filter, more than the test set, decides the score."""
     right, limit = sum(own["rows"] for own in summary["classes"]), summary["settings"].get("max_error", 1)
     if right * limit < 1:
         terminal.say(
@@ -70,7 +70,7 @@ def _filter(terminal: Terminal, summary: dict[str, Any]) -> None:
         )
 
 
-def _classes(terminal: Terminal, summary: dict[str, Any]) -> None:
+def _print_classes(terminal: Terminal, summary: dict[str, Any]) -> None:
     ranked = sorted(summary["classes"], key=lambda own: (own["mutation_score"], own["aer"] or 0))[:_CLASSES]
     rows = [
         [own["name"], own["rows"], _percent(own["mutation_score"]), _percent(own["aer"])] for own in ranked
@@ -81,11 +81,10 @@ def _classes(terminal: Terminal, summary: dict[str, Any]) -> None:
     terminal.say(f"Weakest classes, whose rows expose the fewest mutants: {weakest}")
 
 
-def _retrained(terminal: Terminal, summary: dict[str, Any]) -> None:
+def _print_retrained(terminal: Terminal, summary: dict[str, Any]) -> None:
     low, high = (_percent(end(summary["control_accuracies"])) for end in (min, max))
-    terminal.say(
-        f"\nRetrained mutants are held to a control with accuracy {low}{f' to {high}' * (low != high)}."
-    )
+    accuracy = low if low == high else f"{low} to {high}"
+    terminal.say(f"\nRetrained mutants are held to a control with accuracy {accuracy}.")
     if own := summary.get("statistical"):
         terminal.say(
             f"Killed by DeepCrime's test: {own['killed']:,} of {own['tested']:,}. "
@@ -99,7 +98,7 @@ def _retrained(terminal: Terminal, summary: dict[str, Any]) -> None:
         terminal.say("With --repeats=1, a kill of theirs may be nothing but the noise of training.")
 
 
-def _reduction(terminal: Terminal, summary: dict[str, Any]) -> None:
+def _print_reduction(terminal: Terminal, summary: dict[str, Any]) -> None:
     own = summary["reduction"]
     terminal.say(
         f"\n{own['method']} kept {summary['kept']:,} of {summary['passed']:,} mutants "
@@ -135,13 +134,13 @@ def closing(terminal: Terminal, summary: dict[str, Any], table: Part, saved: boo
     if terminal.quiet:
         return
     terminal.say()
-    _operators(terminal, summary)
-    _filter(terminal, summary)
+    _print_operators(terminal, summary)
+    _warn_of_filter(terminal, summary)
     if not summary["kept"]:
         terminal.say("No mutant passed, so there is no score.")
         return
     if summary["weakest_classes"]:
-        _classes(terminal, summary)
+        _print_classes(terminal, summary)
     if survivors := summary["survivors"]:
         where = f"; {LISTING} lists them all" if saved and len(survivors) > _SURVIVORS else ""
         terminal.say(f"\n{counted(len(survivors), 'mutant')} survived{where}:")
@@ -149,9 +148,9 @@ def closing(terminal: Terminal, summary: dict[str, Any], table: Part, saved: boo
         shown = survivors[:: -(-len(survivors) // _SURVIVORS)]
         terminal.table(["", ""], [[name, changes[name]] for name in shown], text_columns=2)
     if "control_accuracies" in summary:
-        _retrained(terminal, summary)
+        _print_retrained(terminal, summary)
     if "reduction" in summary:
-        _reduction(terminal, summary)
+        _print_reduction(terminal, summary)
     terminal.say(
         f"\nMutation score: {_percent(summary['mutation_score'])} of {counted(summary['passed'], 'mutant')}"
     )
