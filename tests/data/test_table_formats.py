@@ -164,8 +164,9 @@ ROWS = "".join(f"{row}.5,{row % 7},{row}\n" for row in range(300))
         ("a,y,id\n" + ROWS + "1," * 30 + "\n", "line 302 has more cells"),
         ("a,y,id\n" + ROWS + '1,2,"300\n3,4,"301"\n', "line 302: .* quotation mark left open"),
         ('a,y,notes\n1,0,"two\nlines"\n\nx,1,\n2,0,\n3,1,\n', r"row 1 \(line 5\)"),
+        ("a,y\n,1\n,0\n,1\n", "NaN .* column 'a'"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_no_cell_slips_into_another_column(csv, text, message):
     with pytest.raises(InputError, match=message):
@@ -181,3 +182,10 @@ def test_a_txt_file_of_numbers_and_classes_is_no_text(tmp_path):
 def test_whole_numbers_have_no_negative_zero(csv):
     assert np.signbit(load_data(csv("-0,3\n1,5\n")).x).sum() == 0
     assert np.signbit(load_data(csv("-0,3\n1.5,5\n")).x).sum() == 1
+
+
+@pytest.mark.parametrize("block", [1, 22, 100])
+def test_a_footer_is_left_out_across_blocks(csv, monkeypatch, block):
+    monkeypatch.setattr(tables, "BLOCK_CELLS", block)
+    path = csv("a,b,y\n1,2,0\n3,4,1\n5,7,0\n\nTotal,13,1\nchecked, by me, in May, twice\n\n")
+    assert read(path, footer=2).x.tolist() == [[1, 2], [3, 4], [5, 7]]

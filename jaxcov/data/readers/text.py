@@ -51,11 +51,9 @@ def read_lines(path: Path) -> dict[int, str]:
     return {number: line for number, line in lines if line}
 
 
-def records(
-    lines: Iterable[str], separator: str, first: int = 1, *, strict: bool = False
-) -> Iterator[Record]:
+def records(lines: Iterable[str], separator: str, first: int = 1, **dialect: Any) -> Iterator[Record]:
     """The rows that are not empty, each with the line on which it starts. Cells are not stripped."""
-    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), first
+    reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect), first
     try:
         for cells in reader:
             if any(map(str.strip, cells)):

@@ -52,7 +52,9 @@ def _parse_delimited(path: Path, separator: str, layout: Layout) -> Iterator[Fra
 
     first = line = layout.rows[0][0]
     width = max(layout.width, *(len(cells) for _, cells in layout.rows)) + _SPARE_COLUMNS
-    literal = separator == "\t" and quotes_are_text(stream_lines(path), layout.width)
+    quoted = any('"' in line for line in stream_lines(path))
+    quoted = quoted and not (separator == "\t" and quotes_are_text(stream_lines(path), layout.width))
+    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     with open_text(path) as file:
         for _ in range(first - 1):
             file.readline()
@@ -65,20 +67,21 @@ def _parse_delimited(path: Path, separator: str, layout: Layout) -> Iterator[Fra
                 names=range(width),
                 dtype=object,  # as written: "NA" may be a text, 007 a class and 1.250 a thousand
                 na_filter=False,
-                quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL,
+                quoting=quoting,
                 skipinitialspace=True,
                 skip_blank_lines=False,
                 chunksize=block_rows(width),
             ):
                 if not isinstance(block.index, pd.RangeIndex):
                     raise pd.errors.ParserError("its first row has too many empty cells at the end")
-                spans = [1 + "".join(filter(None, cells)).count("\n") for cells in block.to_numpy().tolist()]
+                rows = block.to_numpy()
+                spans = [1 + "".join(filter(None, row)).count("\n") if quoted else 1 for row in rows]
                 *lines, line = itertools.accumulate(spans, initial=line)
-                yield block.set_axis(lines)
+                yield pd.DataFrame(rows, lines, dtype=object, copy=False)
         except (csv.Error, pd.errors.ParserError) as error:
             # pandas does not tell the line.
             below = itertools.islice(stream_lines(path), first - 1, None)
-            for number, cells in () if literal else records(below, separator, first, strict=True):
+            for number, cells in records(below, separator, first, strict=True, quoting=quoting):
                 if len(cells) > width:
                     check_width(number, len(cells), layout)
             raise InputError(str(error)) from None

@@ -81,10 +81,10 @@ def find_separator(
             return (
                 max((len(row) for row in rows if key in map(str.lower, row) and separator != " "), default=0),
             )
-        last = [cell for cells in rows[len(rows) // 2 :] for cell in cells[:50] if cell]
-        numbers = sum(map(_is_number, last)) / max(len(last), 1)
+        last = [cell for cells in rows[len(rows) // 2 :] for cell in cells[:50]]
+        numbers = sum(map(_is_number, last)) / max(sum(map(bool, last)), 1)
         if numbers > least_numbers:
-            return numbers, len(last)
+            return numbers, len(last)  # a whole line, such as 1,5, may do as a number too
         widths = list(map(len, rows))
         titles = len(list(itertools.takewhile(lambda width: width == 1, widths[:3])))
         usual = max(Counter(width for width in widths if width > 1).values(), default=0)

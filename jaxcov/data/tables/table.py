@@ -53,7 +53,8 @@ def categories_of(column: Any) -> tuple[str, ...] | None:
 
 
 def block_rows(width: int) -> int:
-    return max(BLOCK_CELLS // width, 1)
+    """Returns the rows of a block. A wide one has more cells, since pandas takes long over each column."""
+    return max(BLOCK_CELLS // min(width, 2**14), 1)
 
 
 def check_header(names: Sequence[str]) -> None:
@@ -124,7 +125,7 @@ class Table:
             "give --comments to leave such lines out, or --nocomments to read them"
         )
 
-    def _is_row(self, line: int, cells: list[Any], of_numbers: bool) -> bool:
+    def _is_row(self, line: int, cells: np.ndarray, of_numbers: bool) -> bool:
         """Returns False for a comment, and for the header that joined files repeat."""
         first, header, width = as_text(cells[0]), self.layout.header, self.layout.width
         if header and first == header[0] and trim(map(as_text, cells)) == header:
@@ -142,17 +143,16 @@ class Table:
         if self.frame is not None:
             yield from self.parse()
             return
-        waiting, found = [], False
-        for raw in self.parse():
-            rows = zip(raw.index, raw.to_numpy(object).tolist(), strict=True)
-            waiting += [(line, cells) for line, cells in rows if any(map(as_text, cells))]
-            ready = max(len(waiting) - (self.options.footer or 0), 0)
-            kept = {line: cells for line, cells in waiting[:ready] if self._is_row(line, cells, of_numbers)}
-            del waiting[:ready]
-            if kept:
+        footer, found = None, False  # the last rows wait until more follow
+        for block in self.parse():
+            block = block.loc[[any(map(as_text, cells)) for cells in block.to_numpy(object)]]
+            if count := self.options.footer:
+                block = pd.concat([footer, block])
+                block, footer = block.iloc[:-count], block.iloc[-count:]
+            rows = zip(block.index, block.to_numpy(object), strict=True)
+            if any(kept := [self._is_row(line, cells, of_numbers) for line, cells in rows]):
                 found = True
-                values = np.array(list(kept.values()), object)[:, : self.layout.width]
-                yield pd.DataFrame(values, list(kept), dtype=object, copy=False)
+                yield block.iloc[kept, : self.layout.width]
         if not found:
             raise InputError("it has a header but no rows")
 
