@@ -229,8 +229,9 @@ def _adversarial(context: Context) -> Table:
         sets = {"test": {"data": MNIST, "rows": flags.get("rows")}}
         for attack, noise in itertools.product(attacks, (False, True)):
             run: Any = found.at(method=attack).outcomes[0].run
-            file = run.path.parents[1] / "sets" / f"{run.path.name}{' noise' * noise}.npz"
-            sets[attack + " noise" * noise] = {"data": _enlarged(file, test, run.findings, noise=noise)}
+            suffix = " noise" if noise else ""
+            file = run.path.parents[1] / "sets" / f"{run.path.name}{suffix}.npz"
+            sets[attack + suffix] = {"data": _enlarged(file, test, run.findings, noise=noise)}
         base = (
             model
             | flags

@@ -74,7 +74,7 @@ def _reduction(context: Context) -> Table:
 def _effectiveness(context: Context) -> Table:
     rows = [
         Row(
-            (subject, method + ", weighted" * (method == "deepkernel" and kind == "weighted")),
+            (subject, f"{method}, weighted" if method == "deepkernel" and kind == "weighted" else method),
             estimates(point, *(f"reduction.{kind}.{name}" for name in _ERRORS)),
             baseline=estimates(point, *(f"reduction.random.{name}.mean" for name in _ERRORS)),
             stand_in=_stands_in(subject, method),

@@ -29,8 +29,8 @@ class _Block(nn.Module):
         self.conv1, self.bn1 = nn.Conv2d(narrow, wide, 3, stride, 1, bias=False), nn.BatchNorm2d(wide)
         self.conv2, self.bn2 = nn.Conv2d(wide, wide, 3, 1, 1, bias=False), nn.BatchNorm2d(wide)
         self.act1, self.act2 = nn.ReLU(inplace=True), nn.ReLU(inplace=True)
-        shortcut = [nn.Conv2d(narrow, wide, 1, stride, bias=False), nn.BatchNorm2d(wide)] * (stride > 1)
-        self.downsample = nn.Sequential(*shortcut) if shortcut else None
+        shortcut = [nn.Conv2d(narrow, wide, 1, stride, bias=False), nn.BatchNorm2d(wide)]
+        self.downsample = nn.Sequential(*shortcut) if stride > 1 else None
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.bn2(self.conv2(self.act1(self.bn1(self.conv1(x)))))

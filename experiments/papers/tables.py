@@ -65,7 +65,7 @@ def _told(figure: Published, style: str) -> str:
     low, high = _span(figure)
     if math.isinf(low) or math.isinf(high):
         return "–" if figure is None else f"≥ {low:{style}}" if math.isinf(high) else f"≤ {high:{style}}"
-    return f"{low:{style}}" + f" to {high:{style}}" * (low != high)
+    return f"{low:{style}} to {high:{style}}" if low != high else f"{low:{style}}"
 
 
 def _measured(estimate: Estimate | None, style: str) -> str:
@@ -94,7 +94,7 @@ class Table(NamedTuple):
                 " / ".join(map(_told, row.published, styles)),
                 " / ".join(map(_measured, row.ours, styles)),
                 " / ".join(map(_measured, row.baseline, styles)),
-                row.verdict + f": {row.cause}" * (row.verdict == DIFFERS),
+                f"{row.verdict}: {row.cause}" if row.verdict == DIFFERS else row.verdict,
             ]
             for row in self.rows
         ]

@@ -96,7 +96,7 @@ _MAP_GUARD = _MapGuard()
 
 @functools.cache
 def guard_memory_maps() -> None:
-    """From now on, keeps this process from running out of memory maps."""
+    """Keeps this process from running out of memory maps from now on."""
     jax.monitoring.register_event_duration_secs_listener(_MAP_GUARD)
 
 

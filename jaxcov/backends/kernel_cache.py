@@ -33,7 +33,10 @@ def _delete_damaged(folder: Path, kernel: str) -> bool:
 
 
 def _heal_or_show(show: Callable[..., None], message: Warning | str, *details: Any) -> None:
-    """JAX warns of a damaged entry and compiles again, but never overwrites an entry, so this deletes it."""
+    """Deletes a damaged cache entry that JAX warns of, and shows any other warning.
+
+    JAX compiles such an entry again, but never overwrites it.
+    """
     unreadable, folder = _UNREADABLE.match(str(message)), getattr(jax.config, _FOLDER)
     if not (unreadable and folder and _delete_damaged(Path(folder), unreadable[1])):
         show(message, *details)

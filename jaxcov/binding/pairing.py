@@ -172,12 +172,12 @@ def _choose_outputs(
 
     A model in `before` is kept if it has the output that is now chosen.
     """
-    told = [each.choosing(**known) if isinstance(each, Opened) else each for each in opened]
-    for index, each in enumerate(told):
+    decided = [each.choosing(**known) if isinstance(each, Opened) else each for each in opened]
+    for index, each in enumerate(decided):
         if isinstance(each, Opened) and not each.is_open:
             old = before[index] if before else None
-            told[index] = old if isinstance(old, Model) and old.output == each.chosen else each.sized(None)
-    return told
+            decided[index] = old if isinstance(old, Model) and old.output == each.chosen else each.sized(None)
+    return decided
 
 
 def _size(opened: Model | Opened, shape: Shape) -> Model:
@@ -269,8 +269,8 @@ def load_paired(
     rows = read_data(data, labels, wanted, options.given(), deferred=later, **reading)
     may_read_again = wanted.shape is None and not varied and not isinstance(data, Dataset)
     if may_read_again and (narrower := _try_one_column_narrower(opened, rows)):
-        told = _describe_wanted(narrower, settings)._replace(shape=(rows.shape[0] - 1,))
-        rows = read_data(data, labels, told, options.given(), deferred=later, **reading)
+        shorter = _describe_wanted(narrower, settings)._replace(shape=(rows.shape[0] - 1,))
+        rows = read_data(data, labels, shorter, options.given(), deferred=later, **reading)
     unsized = opened = _set_varied(_choose_outputs(asked, task=task, data=rows, before=opened), varied)
     if _find_varied(opened, settings) != varied:  # the labels have chosen an output that reads other inputs
         return load_paired(opened, data, labels, {}, settings, **reading)

@@ -172,6 +172,6 @@ def share_names(inputs: Sequence[Sequence[Input]]) -> tuple[str, ...]:
     """Returns the names of the inputs that some models take, which must be the same if they are several."""
     names = [tuple(each.name for each in own) for own in inputs]
     if any(len(own) > 1 for own in names) and len(set(map(frozenset, names))) > 1:
-        told = " and ".join(f"({quote_names(own)})" if len(own) > 1 else "one input" for own in names)
-        raise InputError(f"the models must take the same inputs, but they take {told}")
+        described = " and ".join(f"({quote_names(own)})" if len(own) > 1 else "one input" for own in names)
+        raise InputError(f"the models must take the same inputs, but they take {described}")
     return names[0]

@@ -102,7 +102,7 @@ def as_number(text: str) -> float | None:
 
 
 def _cell(value: object) -> object:
-    """The apostrophe keeps a spreadsheet from taking a text for a formula."""
+    """Returns a value for a CSV cell, with an apostrophe before text that a spreadsheet would evaluate."""
     if not isinstance(value, str):
         return value
     text = " ".join(value.splitlines()).encode(errors="backslashreplace").decode()
@@ -111,7 +111,7 @@ def _cell(value: object) -> object:
 
 
 def print_table(file: TextIO, rows: Iterable[Iterable[object]], *, verbatim: bool = False) -> None:
-    """As CSV. It is safe to open in a spreadsheet, unless it is data and so must be `verbatim`."""
+    """Prints rows as CSV that is safe to open in a spreadsheet, unless it is data and so `verbatim`."""
     csv.writer(file, lineterminator="\n").writerows(row if verbatim else map(_cell, row) for row in rows)
 
 
@@ -128,7 +128,7 @@ def sha256(path: Path) -> str:
 
 
 def contents(data: PathLike) -> object:
-    """What the files hold, wherever they lie, or the name of a named set."""
+    """Returns the files' relative paths and hashes, or the name of a named set."""
     if not (path := as_path(data)).exists():
         return str(data)
     with reading(path, "data"):

@@ -111,8 +111,10 @@ def require_shape(who: str, what: str, value: Any, shape: tuple[int | None, ...]
         kind = "f" if jax.dtypes.issubdtype(value.dtype, jax.numpy.floating) else value.dtype.kind
         if kind in kinds:
             return value
-    told = f"a {type(value).__name__}" if got is None else f"{value.dtype} of shape {tuple(got)}"
-    raise InputError(f"{who} must return {what}, of shape {str(shape).replace('None', 'k')}, but gave {told}")
+    described = f"a {type(value).__name__}" if got is None else f"{value.dtype} of shape {tuple(got)}"
+    raise InputError(
+        f"{who} must return {what}, of shape {str(shape).replace('None', 'k')}, but gave {described}"
+    )
 
 
 def require_same_form(who: str, before: Any, after: Any) -> None:

@@ -26,7 +26,7 @@ _LEAST_GAIN = 0.2  # of the way from the share of the commonest class to an accu
 
 
 def _from_json(content: Any) -> Spellings:
-    """A list, or a map from numbers to names, as ImageNet's index is, or from names to numbers."""
+    """Reads class names from a list, or from a map between numbers and names, as ImageNet's index is."""
     if isinstance(content, dict) and all(isinstance(value, int) for value in content.values()):
         content = {str(number): name for name, number in content.items()}
     if isinstance(content, dict):
@@ -56,7 +56,7 @@ def _text(label: Any) -> str:
 
 
 def _loose(name: str) -> str:
-    """Without what a reader would overlook: letter case, spacing, a full stop, the encoding of accents."""
+    """Removes what a reader would overlook: letter case, spacing, a full stop, the encoding of accents."""
     if re.fullmatch(r"[-+]?\d{1,18}(\.0*)?", name):  # 07 and 7.0 are 7
         return str(int(name.partition(".")[0]))
     return " ".join(unicodedata.normalize("NFKC", name).casefold().rstrip(".").split())
@@ -64,7 +64,8 @@ def _loose(name: str) -> str:
 
 def _fault(data: Dataset, labels: list[str], label: str, cause: str) -> InputError:
     where = f"{data.describe_row(labels.index(label))} of {data.source or 'the data'}"
-    return InputError(f"the label of {where}{f', {label[:60]!r},' * bool(label)} {cause}")
+    quoted = f", {label[:60]!r}," if label else ""
+    return InputError(f"the label of {where}{quoted} {cause}")
 
 
 def _as_numbers(data: Dataset, labels: list[str], distinct: Sequence[str]) -> np.ndarray:
@@ -80,7 +81,7 @@ def _as_numbers(data: Dataset, labels: list[str], distinct: Sequence[str]) -> np
 
 
 def _by_name(data: Dataset, labels: list[str], spellings: Spellings) -> Dataset:
-    """Spelt exactly, or else loosely."""
+    """Numbers the labels by the class names, matching their exact spelling or else a loose one."""
     exact: dict[str, set[int]] = {}
     loose: dict[str, set[int]] = {}
     for number, names in enumerate(spellings):
@@ -99,7 +100,10 @@ def _by_name(data: Dataset, labels: list[str], spellings: Spellings) -> Dataset:
 
 
 def _sorted_names(data: Dataset, labels: list[str], distinct: list[str]) -> list[str]:
-    """A slip in one label would make a class of its own, and shift the numbers of the others."""
+    """Returns the distinct labels as sorted class names, and refuses any that looks like a typo.
+
+    A typo in one label would make a class of its own, and shift the numbers of the others.
+    """
     if missing := [label for label in distinct if label.lower() in MISSING]:
         raise _fault(data, labels, missing[0], "is missing")
     counts, advice = Counter(labels), "correct it, or list the classes in --class_names"
@@ -122,7 +126,7 @@ def _covers(spellings: Spellings, labels: Iterable[str]) -> bool:
 
 
 def _check_renaming(given: Spellings, saved: Sequence[str]) -> None:
-    """--class_names may give the model's classes other names, but it may not move them."""
+    """Refuses --class_names that reorder the model's classes. They may only rename them."""
     places = {_loose(name): place for place, name in enumerate(saved)}
     for number, names in enumerate(given):
         moved = [places[name] for name in map(_loose, names) if name in places]

@@ -16,7 +16,7 @@ from jaxcov.core.domain import Rows, cast_rounding
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input, narrow, split_row
 from jaxcov.data.lazy import LazyRows
-from jaxcov.data.mapped import gathered, pieces, release, slices
+from jaxcov.data.mapped import gather_bytes, pieces, release, slices
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
@@ -192,7 +192,7 @@ class Dataset:
             )
         if (order := column_order(names, self.features or names, self.options.renamed_columns)) is None:
             return dataclasses.replace(self, features=names)
-        x = gathered((piece[:, order] for piece in pieces(self.x)), self.x.dtype).reshape(self.x.shape)
+        x = gather_bytes((piece[:, order] for piece in pieces(self.x)), self.x.dtype).reshape(self.x.shape)
         return self.derived(x, features=names, whole=self.whole and self.whole._in_order(names))
 
     def check_finite(self) -> None:

@@ -1,4 +1,4 @@
-"""What the readers are told of the model that the data is for."""
+"""What the readers know of the model that the data is for."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +34,7 @@ class InputSpec(NamedTuple):
         return find_task(self.task)
 
     def length(self, asked: int | None, flag: str = "length") -> int | None:
-        """Of a text or a sound, if the model or the user fixes it."""
+        """Returns the length of a text or a sound, if the model or the user fixes it."""
         sizes = [size for size in self.shape or () if size != 1]
         fixed = sizes[0] if len(sizes) == 1 else None
         if asked and fixed and asked != fixed:

@@ -31,7 +31,7 @@ def is_distribution(y: Float[np.ndarray, "rows columns"]) -> Bool[np.ndarray, " 
 
 
 def class_labels(data: Dataset, classes: int | None = None) -> Int[np.ndarray, " rows"]:
-    """From class numbers or one-hot rows."""
+    """Returns each row's class, from labels that are class numbers or one-hot rows."""
     y = _columns(data)
     if data.classes_sorted and data.classes and classes not in (None, len(data.classes)):
         raise InputError(

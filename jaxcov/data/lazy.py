@@ -52,7 +52,10 @@ class LazyRows:
 def lazy_rows(
     read: Callable[[int], np.ndarray], shape: tuple[int, ...], dtype: Any, names: Sequence[str] | None
 ) -> LazyRows:
-    """The rows read last are kept, since a job goes over its seeds several times. Safe across threads."""
+    """Returns rows that are read when they are taken, from any thread.
+
+    Those read last are kept, since a job goes over its seeds several times.
+    """
     cost = math.prod(shape[1:]) * np.dtype(dtype).itemsize + 512  # with Python's own record of an array
     cached = functools.lru_cache(max(1, _CACHE_BYTES // cost))(read)
     return LazyRows(cached, range(shape[0]), shape[1:], np.dtype(dtype), names)

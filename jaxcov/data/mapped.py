@@ -42,8 +42,8 @@ def check_unpacked_size(size: int) -> None:
         raise InputError(f"an array unpacks to more than {MAX_BYTES >> 30} GiB; save it as an .npy file")
 
 
-def gathered(parts: Iterable[np.ndarray | bytes], dtype: Any) -> np.ndarray:
-    """The parts' bytes as one flat, read-only array. A large one lies in a temporary file."""
+def gather_bytes(parts: Iterable[np.ndarray | bytes], dtype: Any) -> np.ndarray:
+    """Joins the parts' bytes into one flat, read-only array. A large one lies in a temporary file."""
     with tempfile.SpooledTemporaryFile(SMALL_BYTES) as file:
         for part in parts:
             try:
@@ -58,6 +58,6 @@ def gathered(parts: Iterable[np.ndarray | bytes], dtype: Any) -> np.ndarray:
         return np.memmap(file, dtype, "r") if size > SMALL_BYTES else np.frombuffer(file.read(), dtype)
 
 
-def unpacked(stream: IO[bytes] | Any, dtype: Any) -> np.ndarray:
-    """The rest of a compressed stream, as `gathered` gives it."""
-    return gathered(iter(lambda: stream.read(2**20), b""), dtype)
+def unpack(stream: IO[bytes] | Any, dtype: Any) -> np.ndarray:
+    """Reads the rest of a compressed stream into an array, as `gather_bytes` does."""
+    return gather_bytes(iter(lambda: stream.read(2**20), b""), dtype)

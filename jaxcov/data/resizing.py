@@ -23,7 +23,7 @@ def check_crop(size: Size, short_side: int | None) -> None:
 
 
 def scaled(image: Image.Image, size: Size, short_side: int | None) -> Image.Image:
-    """As torchvision's Resize(size), or its Resize(short_side) and CenterCrop(size)."""
+    """Resizes as torchvision's Resize(size) does, or its Resize(short_side) and CenterCrop(size)."""
     height, width = size
     if short_side is None:
         return image.resize((width, height), Image.Resampling.BILINEAR)

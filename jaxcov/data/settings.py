@@ -36,7 +36,7 @@ def usual_split(training: bool) -> str:
 
 
 def listed(names: str | None) -> list[str]:
-    """The names in a setting such as --ignore_columns."""
+    """Returns the names in a setting such as --ignore_columns."""
     return [name.strip() for name in next(csv.reader([names or ""], skipinitialspace=True))]
 
 
@@ -50,7 +50,7 @@ def _parse_rows(value: Any) -> str:
 
 
 def _parse_names(value: Any) -> str:
-    """As one line of CSV, so that a name with a comma survives a flag file."""
+    """Returns names as one line of CSV, so that a name with a comma survives a flag file."""
     if re.search("[\r\n]", value if isinstance(value, str) else ""):
         raise ValueError
     names = listed(str(value)) if isinstance(value, str | int) else [str(name) for name in value]

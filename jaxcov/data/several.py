@@ -10,7 +10,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input, check_names, quote_names
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.mapped import gathered, slices
+from jaxcov.data.mapped import gather_bytes, slices
 
 
 def _check_arrays(arrays: Mapping[str, np.ndarray]) -> None:
@@ -18,8 +18,8 @@ def _check_arrays(arrays: Mapping[str, np.ndarray]) -> None:
         if array.dtype.kind not in "buif" or not array.ndim or not array.size:
             raise InputError(f"the input {name!r} must be rows of numbers, got {array.dtype} {array.shape}")
     if len({len(array) for array in arrays.values()}) > 1:
-        told = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())
-        raise InputError(f"every input needs the same number of rows, but {told}")
+        sizes = ", ".join(f"{name!r} has {len(array):,}" for name, array in arrays.items())
+        raise InputError(f"every input needs the same number of rows, but {sizes}")
 
 
 def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
@@ -30,7 +30,7 @@ def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
         np.hstack([array[rows].reshape(-1, array[0].size) for array in arrays], dtype=dtype)
         for rows in slices(shape)
     )
-    return gathered(pieces, dtype).reshape(shape)
+    return gather_bytes(pieces, dtype).reshape(shape)
 
 
 def arrange_inputs(arrays: Mapping[str, np.ndarray], varied: Sequence[str] = ()) -> dict[str, Any]:

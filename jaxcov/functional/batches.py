@@ -44,8 +44,8 @@ def name_arrays(graph: Graph, x: Batches) -> dict[str, Any]:
         if array.dtype.kind in "OSU":
             raise InputError(f"a batch must be numbers, got {array.dtype}; load_data turns text into tokens")
     if len(sizes := {array.shape[:1] for array in arrays.values()}) > 1 or sizes & {(), (0,)}:
-        told = ", ".join(f"{name!r} has shape {array.shape}" for name, array in arrays.items())
-        raise InputError(f"each input must be a batch, with the same number of rows above 0, but {told}")
+        shapes = ", ".join(f"{name!r} has shape {array.shape}" for name, array in arrays.items())
+        raise InputError(f"each input must be a batch, with the same number of rows above 0, but {shapes}")
     return arrays
 
 

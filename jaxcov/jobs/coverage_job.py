@@ -48,7 +48,7 @@ _LONG_ROWS, _LONG_SECONDS, _SAMPLE = 20_000, 5.0, 200
 
 
 def _can_be_scored(loaded: inputs.Inputs) -> bool:
-    """Whether the labels are one for each output, under a task that is known."""
+    """Tells whether the labels are one for each output, under a task that is known."""
     y, outputs = loaded.data.y, loaded.subjects[0].graph.outputs
     return (
         "task" in loaded.settings

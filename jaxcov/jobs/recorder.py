@@ -108,7 +108,7 @@ class Recorder:
         return trees, {"counts": self.counts, "timeline": self.timeline, "seconds": seconds}
 
     def restore(self, saved: checkpoint.Checkpoint) -> None:
-        """The findings up to the checkpoint are read from the folder."""
+        """Takes its counts from a checkpoint, and reads the findings up to there from the folder."""
         self.counts, self.timeline = Counter(saved.notes["counts"]), saved.notes["timeline"]
         self.coverage = [tracker.results() for tracker in self.trackers]
         if self.quality:

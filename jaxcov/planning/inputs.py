@@ -57,10 +57,10 @@ def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -
     tasks = [options.resolve(model, data) for model in models]
     widths = [find_task(task).width(m.graph.outputs) for m, task in zip(models, tasks, strict=True)]
     if len(set(zip(tasks, widths, strict=True))) > 1:
-        told = ", ".join(
+        described = ", ".join(
             f"{m.name} has {n} outputs ({task})" for m, n, task in zip(models, widths, tasks, strict=True)
         )
-        raise InputError(f"the models must serve one task, but {told}")
+        raise InputError(f"the models must serve one task, but {described}")
     if data.y is not None:
         find_task(tasks[0]).targets(data, widths[0])  # which refuses labels that do not suit it
     return tasks[0]
@@ -89,7 +89,10 @@ def load_inputs(
     training: bool = False,
     deep: bool = True,
 ) -> Inputs:
-    """A job that is `judged` compares outputs, and so must know what they mean. `deep` is as for `bind`."""
+    """Loads and checks a job's models and data, and binds them to each other.
+
+    A job that is `judged` compares outputs, and so must know what they mean. `deep` is as for `bind`.
+    """
     legal, layers, tasks = (
         DomainOptions.among(settings),
         LayerOptions.among(settings),

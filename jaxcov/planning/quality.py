@@ -15,7 +15,7 @@ Tokens = Int[np.ndarray, "rows length"]
 
 
 def spelt(inputs: Inputs, tokens: Int[np.ndarray, " length"]) -> str:
-    """An answer or a label as text or, without a vocabulary, as its tokens' numbers."""
+    """Returns an answer or a label as text or, without a vocabulary, as its tokens' numbers."""
     vocabulary = inputs.models[0].output_vocabulary
     return (
         vocabulary.decode(tokens) if vocabulary else " ".join(map(str, tokens[tokens != NO_TOKEN].tolist()))
@@ -23,7 +23,7 @@ def spelt(inputs: Inputs, tokens: Int[np.ndarray, " length"]) -> str:
 
 
 def perplexity(each: Float[np.ndarray, " rows"], targets: Tokens) -> float:
-    """exp(total cross-entropy / tokens), from each row's own."""
+    """Returns exp(total cross-entropy / tokens), from each row's own perplexity."""
     if (targets == NO_TOKEN).all():
         raise InputError("no token of the data is followed by another, so there is nothing to predict")
     return float(np.exp(np.average(np.log(each), weights=(targets != NO_TOKEN).sum(axis=1))))
@@ -37,7 +37,7 @@ def error_rates(references: Sequence[str], answers: Sequence[str]) -> dict[str, 
 
 
 def bleu(references: Sequence[str], answers: Sequence[str]) -> dict[str, float]:
-    """Of the whole corpus, from 0 to 1 and not smoothed, on words and on characters."""
+    """Returns the whole corpus's BLEU on words and on characters, from 0 to 1 and not smoothed."""
     from sacrebleu.metrics import BLEU  # slow to import
 
     def score(unit: str) -> float:

@@ -90,12 +90,12 @@ def blaming_plugins() -> Iterator[None]:
         frames = traceback.walk_tb(error.__traceback__)
         if not (own := [(frame.f_code, line) for frame, line in frames if frame.f_code in owners]):
             raise
-        (code, line), told = own[-1], str(error).strip().partition("\n")[0]
+        (code, line), cause = own[-1], str(error).strip().partition("\n")[0]
         where = f"{owners[own[0][0]]} failed at {Path(code.co_filename).name}:{line}"
         advice = ""
         if isinstance(error, _UNTRACEABLE):
             advice = ". It is compiled, so write it in jax.numpy, with jnp.where in place of if"
-        raise InputError(f"{where} with {type(error).__name__}: {told.rstrip('.')}{advice}") from error
+        raise InputError(f"{where} with {type(error).__name__}: {cause.rstrip('.')}{advice}") from error
 
 
 def accepts_plugins(job: Callable[P, T]) -> Callable[P, T]:

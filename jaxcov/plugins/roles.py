@@ -94,8 +94,8 @@ def as_plugin(role: str, value: Any) -> Plugin:
         return value if isinstance(value, Plugin) else wrap_instance(role, value)
     if own is None and callable(value) and not isinstance(value, type):
         return wrap_function(role, value)
-    told = f"{value!r}" if own is None or isinstance(value, Plugin) else f"a part of the role {own}"
+    described = f"{value!r}" if own is None or isinstance(value, Plugin) else f"a part of the role {own}"
     raise InputError(
         f"--{ROLES[role].keywords[0]} takes names, functions or subclasses of "
-        f"jaxcov.{ROLES[role].base.__name__}, got {told}"
+        f"jaxcov.{ROLES[role].base.__name__}, got {described}"
     )

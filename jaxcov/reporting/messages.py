@@ -88,9 +88,9 @@ def _describe_rows(data: Dataset) -> str:
 def _print_input_roles(terminal: Terminal, inputs: Inputs) -> None:
     first, *joined = (each.name for each in inputs.data.layout)
     divided = {name: f" / {divisor:g}" for name, divisor in inputs.models[0].divisors if divisor != 1}
-    told = [f"{first} is x", *(f"{name}{divided.get(name, '')} is varied too" for name in joined)]
-    told += [f"{name}{divided.get(name, '')} is fixed" for name in inputs.data.fixed]
-    terminal.say(f"Inputs: {'; '.join(told)}")
+    roles = [f"{first} is x", *(f"{name}{divided.get(name, '')} is varied too" for name in joined)]
+    roles += [f"{name}{divided.get(name, '')} is fixed" for name in inputs.data.fixed]
+    terminal.say(f"Inputs: {'; '.join(roles)}")
 
 
 def _print_cautions(terminal: Terminal, inputs: Inputs) -> None:

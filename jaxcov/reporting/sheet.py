@@ -92,10 +92,10 @@ def _write_changes(
 
 def _judge_answers(findings: Part, index: int, answers: Answers) -> tuple[Sequence[str], list[bool]]:
     """Returns the expected answer followed by each model's, and a flag for each model that is at fault."""
-    told, got = answers(index), findings["got"][index]
+    captions, got = answers(index), findings["got"][index]
     if got.dtype.kind == "i":
-        return told, [answer != told[0] for answer in told[1:]]
-    return told, [model == findings["odd_model"][index] for model in range(len(got))]
+        return captions, [answer != captions[0] for answer in captions[1:]]
+    return captions, [model == findings["odd_model"][index] for model in range(len(got))]
 
 
 def write_sheet(path: Path, inputs: Inputs, findings: Part, answers: Answers) -> None:

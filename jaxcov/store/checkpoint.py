@@ -18,7 +18,7 @@ _NOTES = "notes"
 
 
 def write(folder: Path, trees: Mapping[str, Sequence[Any]], notes: dict[str, Any]) -> None:
-    """Under each name are pytrees of one structure, of which the leaves alone are stored."""
+    """Writes a checkpoint. Under each name are pytrees of one structure, whose leaves alone are stored."""
     arrays = {
         f"{name}.{index}.{place}": np.asarray(leaf)
         for name, some in trees.items()
@@ -37,7 +37,7 @@ class Checkpoint:
             self._counts, self.notes = json.loads(self._arrays[_NOTES].item())
 
     def take(self, name: str, like: T) -> list[T]:
-        """The pytrees of that name, which have the structure of `like`. It lets go of them."""
+        """Returns the pytrees of that name, which have the structure of `like`, and lets go of them."""
         structure: Any = jax.tree.structure(like)
         with reading(self._path, "a checkpoint"):
             return [

@@ -262,7 +262,7 @@ def _locate_files(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 def _format_flag(name: str, value: Any) -> str:
     if isinstance(value, bool):
-        return f"--{name}" if value else f"--no{name}"
+        return f"--{name if value else f'no{name}'}"
     text = ",".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
     if text.splitlines() not in ([], [text]):
         raise InputError(f"--{name}={text!r} holds a line break, which a flag file cannot")

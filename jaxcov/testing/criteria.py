@@ -74,7 +74,7 @@ def check_ignored_rows(trial: Trial) -> None:
 
 
 def check_batching(trial: Trial) -> None:
-    """A batch is a loop over its rows, in which a row is novel if it raises the coverage."""
+    """Checks that a batch equals a loop over its rows, in which a row is novel if it raises the coverage."""
     if not trial.criterion.monotone or trial.criterion.group > 1:
         return
     whole, novel = trial.update(state := trial.start(), trial.every)
@@ -112,7 +112,7 @@ def check_order(trial: Trial) -> None:
 
 
 def check_export(trial: Trial) -> None:
-    """It compiles for a GPU and a TPU."""
+    """Checks that the criterion compiles for a GPU and a TPU."""
     arguments = trial.criterion, trial.start(), trial.activations, trial.every
     exported = jax.export.export(_update, platforms=["cuda", "tpu"])(*arguments)
     require(

@@ -6,7 +6,7 @@ import pytest
 
 from jaxcov import load_data
 from jaxcov.core.errors import InputError
-from jaxcov.data.tokens.vocabularies import extended, read_vocabulary, vocabulary_of
+from jaxcov.data.tokens.vocabularies import extend_vocabulary, read_vocabulary, vocabulary_of
 
 TEXTS = ['a "great" film , really', '"so" dull , dull', "café society is fine", "no ; no and no"]
 LABELS = [1, 0, 1, 0]
@@ -236,12 +236,12 @@ def test_bad_files_of_tokens(file, name, content, message):
 
 def test_where_the_blank_is(file):
     alphabet = read_vocabulary(file("v.txt", "# One on each line.\n \na\nb\n"))
-    assert extended(alphabet, 4, "ctc").tokens == (" ", "a", "b", "<blank>")
-    assert extended(vocabulary_of("_ab"), 3, "ctc").blank == 0
-    piped = extended(vocabulary_of(["<pad>", "|", "A"]), 3, "ctc")
+    assert extend_vocabulary(alphabet, 4, "ctc").tokens == (" ", "a", "b", "<blank>")
+    assert extend_vocabulary(vocabulary_of("_ab"), 3, "ctc").blank == 0
+    piped = extend_vocabulary(vocabulary_of(["<pad>", "|", "A"]), 3, "ctc")
     assert (piped.blank, piped.space) == (0, 1)
     with pytest.raises(InputError, match="no blank"):
-        extended(alphabet, 3, "ctc")
+        extend_vocabulary(alphabet, 3, "ctc")
 
 
 def test_public_sets(assets):

@@ -96,7 +96,7 @@ def _with_grids(found: ColumnStatistics, ordered: robust.Columns, rounding: floa
 
 
 def _with_bounds(found: ColumnStatistics, ordered: robust.Columns) -> ColumnStatistics:
-    """A column stops at an extreme where rows pile up, and so does a whole number that has few values."""
+    """Bounds a column at an extreme where rows pile up, and at both if it has a few whole values."""
     few = found.whole & (robust.first_of_each(ordered).sum(axis=0) <= MOST_LEVELS)
     closed_below = few | (ordered[REPEATS - 1] == found.least)
     closed_above = few | (ordered[-REPEATS] == found.most)

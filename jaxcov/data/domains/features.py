@@ -49,9 +49,9 @@ def _check_declared(data: Dataset, rules: FeatureRules) -> None:
         )
         if wrong.any():
             row, column = np.argwhere(wrong)[0]
-            told = "has a list of values" if column in listed else "is marked as an integer"
+            description = "has a list of values" if column in listed else "is marked as an integer"
             raise InputError(
-                f"{rules.names[column]} {told}, but in row {first_row + row} its raw value "
+                f"{rules.names[column]} {description}, but in row {first_row + row} its raw value "
                 f"is {raw[row, column]:g}; list the rules in column order and, for standardised data, "
                 "give each feature's mean and scale"
             )
@@ -235,7 +235,10 @@ def _domain(data: Dataset, seen: ColumnStatistics, columns: _Columns, rules: Fea
 def table_domain(
     data: Dataset, seen: ColumnStatistics, options: DomainOptions, origin: PerValue, unit: PerValue
 ) -> Inferred:
-    """`origin` and `unit` are the centre and the deviation by which a model standardises the columns."""
+    """Infers the domain of a table.
+
+    `origin` and `unit` are the centre and the deviation by which a model standardises the columns.
+    """
     names = data.features or tuple(f"feature {index}" for index in range(len(seen.whole)))
     if path := rules_file(data, options):
         stated = read_rules(path)
@@ -253,8 +256,8 @@ def table_domain(
     if zeros_and_ones and columns.ordered.all() and not ((rules.low < 0) | (rules.high > 1)).any():
         low, high = np.nan_to_num(rules.low, nan=0), np.nan_to_num(rules.high, nan=1)
         domain = domain.replace(kind=BINARY, low=low, high=high, eight_bit=False, spread=1.0)
-        told = f"{len(names):,} binary features ({rules.can_grow.sum():,} may be added; {basis})"
-        return Inferred(domain, told, rules.names, path, statistics=seen)
+        description = f"{len(names):,} binary features ({rules.can_grow.sum():,} may be added; {basis})"
+        return Inferred(domain, description, rules.names, path, statistics=seen)
     # Rows that are all alike show no deviation, so the model's own standardisation stands in for it.
     spread = seen.deviation if seen.deviation.any() else np.broadcast_to(unit, len(names))
     standardised = bool((stated.scale != 1).any() and ((rules.scale != 1).any() or np.any(unit != 1)))
@@ -264,14 +267,14 @@ def table_domain(
         span=1.0 if standardised else _order_of(spread / unit),
         spread=spread,
     )
-    told = f"{len(names):,} features ({_tally(columns, rules)}; {basis})"
-    return Inferred(domain, told, rules.names, path, _choices(columns, rules), standardised, seen)
+    description = f"{len(names):,} features ({_tally(columns, rules)}; {basis})"
+    return Inferred(domain, description, rules.names, path, _choices(columns, rules), standardised, seen)
 
 
 def series_domain(
     data: Dataset, seen: ColumnStatistics, options: DomainOptions, channel_axis: int, padding: float | None
 ) -> Inferred:
-    """Each channel is inferred as a table's column is, and its rules hold at every step."""
+    """Infers the domain of a series. Each channel is treated as a column whose rules hold at every step."""
     shape, count = (*data.shape, 1, 1)[:3], len(seen.whole)
     step, channel = np.indices(shape[:2]).reshape(2, -1)[:: 1 if channel_axis else -1]
     rules = FeatureRules.undeclared(tuple(f"channel {n}" for n in range(count)), np.ones(count, bool))
@@ -294,6 +297,8 @@ def series_domain(
     choices = _choices(
         everywhere._replace(group=group), FeatureRules.undeclared(names, rules.can_grow[channel])
     )
-    told = f"series of {step.max() + 1:,} steps with {count:,} channel{'s' if count > 1 else ''} ({tally}"
-    told += ")" if padding is None else f"; padding {padding:g})"
-    return Inferred(domain, told, names, None, choices, statistics=seen)
+    description = (
+        f"series of {step.max() + 1:,} steps with {count:,} channel{'s' if count > 1 else ''} ({tally}"
+    )
+    description += ")" if padding is None else f"; padding {padding:g})"
+    return Inferred(domain, description, names, None, choices, statistics=seen)

@@ -137,5 +137,5 @@ def image_domain(
     if channels_first:
         layout += ", channels first"
     values = "values" if not on_grid else "whole numbers" if np.all(grid == 1) else "8-bit levels"
-    told = f"images ({layout}) of {values} from {low.min():.4g} to {high.max():.4g}"
-    return Inferred(domain, told, statistics=seen)
+    description = f"images ({layout}) of {values} from {low.min():.4g} to {high.max():.4g}"
+    return Inferred(domain, description, statistics=seen)

@@ -19,7 +19,7 @@ from jaxcov.data.domains.images import GREY_LEVELS, ImageStatistics, image_domai
 from jaxcov.data.lazy import LazyRows
 from jaxcov.data.readers.arrays import open_npz
 from jaxcov.data.tokens.padding import stated_padding, token_padding
-from jaxcov.data.tokens.vocabularies import extended, usable
+from jaxcov.data.tokens.vocabularies import extend_vocabulary, usable
 
 __all__ = ["DomainOptions", "Inferred", "infer_domain", "statistics_arrays", "statistics_file"]
 
@@ -64,7 +64,7 @@ def _stored(data: Dataset) -> tuple[str, tuple[int, ...], Statistics] | None:
 
 
 def _image_layout(shape: tuple[int, ...], wanted: tuple[int, ...], first: bool) -> ImageLayout | None:
-    """An image's (height, width, channels) and whether the data has its channels first; None for a table."""
+    """Returns (height, width, channels) and whether the data has its channels first; None for a table."""
     if len(shape) == 1:
         is_flattened_grey = len(wanted) == 3 and wanted[2] == 1 and math.prod(wanted) == shape[0]
         return (wanted, False) if is_flattened_grey else None
@@ -85,13 +85,13 @@ def _text(data: Dataset, options: DomainOptions, size: int, masked: float | None
         raise InputError(f"--padding={padding:g} is not a token's number, from 0 to {size - 1}")
     allowed = np.arange(size) != padding
     if known:
-        allowed &= usable(extended(known, size))[:size]
+        allowed &= usable(extend_vocabulary(known, size))[:size]
     domain = uniform_domain(
         0, size - 1, integer=True, kind=TOKENS, shape=data.shape, padding=padding, usable=allowed
     )
-    told = [f"{size:,} tokens", "no padding" if padding is None else f"padding {padding:g}", *data.remarks]
+    details = [f"{size:,} tokens", "no padding" if padding is None else f"padding {padding:g}", *data.remarks]
     return Inferred(
-        domain, f"texts of up to {data.shape[0]:,} {known.unit if known else 'tokens'} ({'; '.join(told)})"
+        domain, f"texts of up to {data.shape[0]:,} {known.unit if known else 'tokens'} ({'; '.join(details)})"
     )
 
 
@@ -99,12 +99,12 @@ def _sound(data: Dataset, options: DomainOptions, rate: int) -> Inferred:
     integer = data.x.dtype.kind != "f"
     low, high = outer_bounds(data, options.bounds) if integer or options.bounds else (-1, 1)
     domain = uniform_domain(low, high, integer=integer, kind=AUDIO, shape=data.shape, padding=0.0)
-    told = [
+    details = [
         f"{rate:,} Hz",
         f"{'whole numbers' if integer else 'values'} from {low:g} to {high:g}",
         *data.remarks,
     ]
-    return Inferred(domain, f"sounds of up to {data.shape[0] / rate:.3g} s ({'; '.join(told)})")
+    return Inferred(domain, f"sounds of up to {data.shape[0] / rate:.3g} s ({'; '.join(details)})")
 
 
 def _flat(x: Rows, channels_first: bool) -> Rows:
@@ -137,7 +137,10 @@ def _as_image(
 def _series(
     data: Dataset, options: DomainOptions, axis: int | None, padding: float | None, seen: Any = None
 ) -> Inferred:
-    """`axis` holds the channels, if the model tells. `seen` are the statistics, if a run has stored them."""
+    """Infers the domain of a series from a sample, or from the statistics `seen` that a run has stored.
+
+    `axis` holds the channels, if the model tells.
+    """
     if options.domain and not data.output_vocabulary:
         raise InputError(f"--domain gives rules for a table, but the inputs are series of shape {data.shape}")
     shape = (*data.shape, 1)[:2]

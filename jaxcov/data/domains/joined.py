@@ -76,6 +76,6 @@ def join_domains(layout: Sequence[Input], parts: Sequence[Inferred]) -> Inferred
         layout=tuple(layout),
     )
     pairs = list(zip(layout, parts, strict=True))
-    told = " and ".join(f"{spec.name}, {part.description}" for spec, part in pairs)
+    description = " and ".join(f"{spec.name}, {part.description}" for spec, part in pairs)
     names = tuple(name for pair in pairs for name in _name_values(*pair))
-    return Inferred(domain, told, names, parts[0].rules, _join_choices(parts))
+    return Inferred(domain, description, names, parts[0].rules, _join_choices(parts))

@@ -56,7 +56,7 @@ def _number(column: str, cell: str, notation: Notation) -> float:
     try:
         return notation.number(cell) if cell else _NUMBERS[column]
     except InputError as error:
-        advice = "; write it with no thousands separator, or with one more decimal" * is_number(cell)
+        advice = "; write it with no thousands separator, or with one more decimal" if is_number(cell) else ""
         raise InputError(f"{column} {error}{advice}") from None
 
 
@@ -142,7 +142,7 @@ def _read_npz(path: Path) -> FeatureRules:
 
 
 def holds_rules(path: Path) -> bool:
-    """True for a data file that brings its own rules."""
+    """Tells whether a data file brings its own rules."""
     if path.suffix.lower() != ".npz":
         return False
     with reading(path, "an .npz archive"), open_npz(path) as archive:

@@ -15,7 +15,7 @@ from jaxcov.core.files import as_path, reading
 from jaxcov.core.inputs import quote_names
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.mapped import SMALL_BYTES, check_unpacked_size, unpacked
+from jaxcov.data.mapped import SMALL_BYTES, check_unpacked_size, unpack
 from jaxcov.data.readers.keys import named_labels, split_of, unnamed_labels
 from jaxcov.data.settings import DataOptions, usual_split
 from jaxcov.data.several import arrange_inputs
@@ -33,7 +33,7 @@ _VOCABULARIES = ("vocabulary", "output_vocabulary")
 
 @contextlib.contextmanager
 def open_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
-    """Unlike `np.load`, which would take a damaged archive for a pickle and say so."""
+    """Opens an .npz archive. `np.load` would take a damaged one for a pickle, and say so."""
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
         for member in archive.zip.infolist() if archive.zip else ():
             if member.compress_type != zipfile.ZIP_STORED:
@@ -42,7 +42,7 @@ def open_npz(path: Path) -> Iterator[Mapping[str, np.ndarray]]:
 
 
 def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """An .npy stream's shape, whether it is in Fortran's order, and its type."""
+    """Reads an .npy stream's shape, whether it is in Fortran's order, and its type."""
     shape, fortran, dtype = _HEADERS[np.lib.format.read_magic(file)](file)
     if dtype.hasobject:
         raise InputError(
@@ -52,7 +52,7 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def _member(path: Path, archive: Any, name: str) -> np.ndarray:
-    """A large array is mapped where it lies in the archive or, if compressed, once it is unpacked."""
+    """Reads one array. A large one is mapped where it lies or, if compressed, once it is unpacked."""
     member = archive.zip.getinfo(f"{name}.npy")
     with archive.zip.open(member) as file:
         shape, fortran, dtype = _header(file)
@@ -66,7 +66,7 @@ def _member(path: Path, archive: Any, name: str) -> np.ndarray:
             start = member.header_offset + 30 + int(fields.sum()) + file.tell()
             values: np.ndarray = np.memmap(path, dtype, "r", start, math.prod(shape))
         else:
-            values = unpacked(file, dtype)
+            values = unpack(file, dtype)
     return values.reshape(shape, order="F" if fortran else "C")
 
 
@@ -126,7 +126,7 @@ def _with_usual_key(keys: Collection[str], options: DataOptions, names: Sequence
 
 
 def _stated(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict[str, Any]:
-    """What an archive says of its tokens or its sound."""
+    """Returns what an archive says of its tokens or its sound."""
     stated: dict[str, Any] = {}
     for name in filter(spelt.__contains__, _VOCABULARIES):
         if (tokens := archive[spelt[name]]).dtype.kind == "U":
@@ -285,7 +285,7 @@ def read_npy(path: Path) -> Dataset:
 
 
 def read_vector(spec: str) -> np.ndarray:
-    """The array that FILE.npz:KEY names."""
+    """Reads the array that FILE.npz:KEY names."""
     file, _, key = spec.rpartition(":")
     path = as_path(file)
     with reading(path, "an .npz archive"), open_npz(path) as archive:

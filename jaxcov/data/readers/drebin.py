@@ -28,7 +28,7 @@ def may_be_added(feature: str) -> bool:
 
 
 def read_vocabulary(path: Path) -> tuple[str, ...]:
-    """Feature names, one on each line, in the order of a model's inputs."""
+    """Reads feature names, one on each line, in the order of a model's inputs."""
     with reading(path, "a list of features"):
         names = tuple(read_lines(path).values())
         if not names:
@@ -48,7 +48,7 @@ def _read_app(path: Path) -> set[str]:
 
 
 def _labels(folder: Path, apps: list[Path]) -> np.ndarray | None:
-    """Drebin lists its malware; every other app is benign."""
+    """Returns each app's label, from Drebin's list of its malware. Every other app is benign."""
     path = next((place / _LABELS for place in (folder, folder.parent) if (place / _LABELS).exists()), None)
     if path is None:
         return None
@@ -62,7 +62,7 @@ def is_drebin(folder: Path) -> bool:
 
 
 def holds_apps(folder: Path) -> bool:
-    """For a folder of another name, by the beginnings of its first files."""
+    """Tells whether a folder of any name holds Drebin's feature lists, by how its first files begin."""
     paths = (Path(entry.path) for entry in entries(folder) if entry.is_file())
     for path in itertools.islice(paths, 100):
         with reading(path, "a list of family::item features"), path.open("rb") as file:

@@ -28,7 +28,7 @@ Accepts = Callable[[str], bool]  # a file's name
 
 
 def entries(folder: Path) -> list[os.DirEntry[str]]:
-    """In order of name, without what is hidden or left behind by a system."""
+    """Lists a folder in order of name, without what is hidden or left behind by a system."""
     try:
         with os.scandir(folder) as found:
             kept = [e for e in found if not e.name.startswith(".") and e.name.lower() not in _LITTER]
@@ -99,7 +99,7 @@ def choose_split(
 
 
 def _splits(folder: Path, split: str | None, accepts: Accepts) -> list[str]:
-    """Not every folder called train is a split: CIFAR-100 has such a class."""
+    """Returns the subfolders that are splits. Not every `train` is one: CIFAR-100 has such a class."""
     names = [name for name in _subfolders(folder) if any(walk(folder / name, accepts))]
     roles = set(map(_role, names))
     if None not in roles or ("train" in roles and roles & {"test", "val", "dev"}):
@@ -110,7 +110,7 @@ def _splits(folder: Path, split: str | None, accepts: Accepts) -> list[str]:
 def split_folder(
     folder: Path, options: DataOptions, training: bool, accepts: Accepts
 ) -> tuple[Path, str | None]:
-    """The folder to read, and the split to record."""
+    """Returns the folder to read, and the split to record."""
     if not (splits := _splits(folder, options.split, of_types(accepts, options))):
         return folder, None
     split = choose_split(folder, splits, options.split, training)

@@ -10,7 +10,7 @@ import numpy as np
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.mapped import check_unpacked_size, gathered, pieces, unpacked
+from jaxcov.data.mapped import check_unpacked_size, gather_bytes, pieces, unpack
 from jaxcov.data.readers.folders import choose_split, entries
 from jaxcov.data.readers.text import is_packed, open_bytes
 from jaxcov.data.settings import DataOptions
@@ -31,7 +31,7 @@ def is_idx(path: Path) -> bool:
 
 
 def _files(folder: Path) -> dict[str, Path]:
-    """By stem, such as t10k-images. Of two copies the one that is not packed counts."""
+    """Lists a folder's IDX files by stem, such as t10k-images. Of two copies the unpacked one counts."""
     paths = [Path(entry.path) for entry in entries(folder) if entry.is_file()]
     return {stem: path for path in sorted(paths, key=is_packed, reverse=True) if (stem := _stem(path.name))}
 
@@ -45,7 +45,7 @@ def read_idx_array(path: Path) -> np.ndarray:
         size = math.prod(shape) * dtype.itemsize
         if is_packed(path):
             check_unpacked_size(size)
-        content = unpacked(file, np.uint8) if is_packed(path) else np.memmap(path, mode="r")[file.tell() :]
+        content = unpack(file, np.uint8) if is_packed(path) else np.memmap(path, mode="r")[file.tell() :]
         if len(content) != size:
             raise InputError(
                 f"its header promises shape {shape}, or {size:,} bytes, but {len(content):,} follow; "
@@ -53,12 +53,12 @@ def read_idx_array(path: Path) -> np.ndarray:
             )
         x, native = content.view(dtype).reshape(shape), dtype.newbyteorder("=")
         if dtype != native and size:
-            x = gathered((piece.astype(native) for piece in pieces(x)), native).reshape(shape)
+            x = gather_bytes((piece.astype(native) for piece in pieces(x)), native).reshape(shape)
         return x
 
 
 def read_idx(path: Path, options: DataOptions) -> Dataset:
-    """The labels are those of the file beside it that has `labels` for `images` in its name."""
+    """Reads images, with the labels of the file beside them that has `labels` for `images` in its name."""
     x, stem = read_idx_array(path), _stem(path.name) or ""
     if x.ndim == 1:
         raise InputError(f"{path} holds labels; give the file of images, and its labels are found beside it")
@@ -73,7 +73,7 @@ def read_idx(path: Path, options: DataOptions) -> Dataset:
 
 
 def idx_splits(folder: Path) -> dict[str, Path]:
-    """A folder's files of images, by split."""
+    """Returns a folder's files of images, by split."""
     for place in filter(Path.is_dir, (folder / name for name in _PLACES)):
         files = sorted(_files(place).items())
         if found := {_IMAGES.sub("", stem) or stem: path for stem, path in files if _IMAGES.search(stem)}:

@@ -113,7 +113,7 @@ def _eight_bit(image: Image.Image, bits: int | None) -> Image.Image:
 
 
 def _opaque(image: Image.Image) -> Image.Image:
-    """Alpha is dropped, unless the picture lies in it alone, as in ink on a clear ground."""
+    """Prepares an image to lose its alpha: one that lies in alpha alone, as ink may, gets a ground."""
     if not image.has_transparency_data:
         return image
     image = image.convert("RGBA")
@@ -135,7 +135,7 @@ def _decoded(
 
 
 def _stored_as(paths: Sequence[str]) -> tuple[dict[Size, str], int]:
-    """From the files' headers: each upright size with a file that has it, and the channels they need."""
+    """Reads from the files' headers each upright size, with a file that has it, and the channels needed."""
     sizes: dict[Size, str] = {}
     channels = 1
     for path in paths:
@@ -149,7 +149,7 @@ def _stored_as(paths: Sequence[str]) -> tuple[dict[Size, str], int]:
 
 
 def _unflattened(values: int, sizes: Sequence[Size]) -> tuple[int, ...]:
-    """The images that a model with a flat input takes: of their own size if that fits, or else square."""
+    """Returns the images' shape for a model with a flat input: their own if that fits, or else square."""
     squares = [(math.isqrt(values // channels),) * 2 for channels in (1, 3)]
     shapes = [(*size, channels) for size in (*sizes[:1], *squares) for channels in (1, 3)]
     return next((shape for shape in shapes if math.prod(shape) == values), ())
@@ -158,7 +158,7 @@ def _unflattened(values: int, sizes: Sequence[Size]) -> tuple[int, ...]:
 def _geometry(
     find_stored: Callable[[], tuple[dict[Size, str], int]], options: DataOptions, hint: Hint
 ) -> tuple[Size, int]:
-    """Size and channels: as the user says, or as the model takes them, or as the files have them."""
+    """Chooses the size and channels: the user's, or else the model's, or else the files'."""
     stored = None
     if hint and len(hint) == 1 and hint[0] and not (options.resize and options.channels):
         stored = None if options.resize else find_stored()
@@ -170,13 +170,13 @@ def _geometry(
         return size, channels
     sizes, own_channels = stored or find_stored()
     if size is None and len(sizes) > 1:
-        told = " but ".join(f"{path} is {h}×{w}" for (h, w), path in list(sizes.items())[:2])
-        raise InputError(f"the images differ in size: {told}; give --resize=HEIGHT,WIDTH")
+        examples = " but ".join(f"{path} is {h}×{w}" for (h, w), path in list(sizes.items())[:2])
+        raise InputError(f"the images differ in size: {examples}; give --resize=HEIGHT,WIDTH")
     return size or next(iter(sizes)), channels or own_channels
 
 
 def read_images(paths: Sequence[str], options: DataOptions, hint: Hint) -> Dataset:
-    """The files are decoded when their rows are taken."""
+    """Returns a set of images whose files are decoded when their rows are taken."""
     size, channels = _geometry(lambda: _stored_as(paths), options, hint)
     check_crop(size, options.short_side)
     bit_depth = functools.cache(lambda: options.bit_depth or _full_depth(paths))

@@ -12,7 +12,7 @@ from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import reading
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.mapped import gathered
+from jaxcov.data.mapped import gather_bytes
 from jaxcov.data.readers.arrays import read_npz
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.tokens.corpus import Texts
@@ -59,7 +59,10 @@ def _fetched(name: str) -> Path:
 
 
 def digits(split: str) -> Dataset:
-    """scikit-learn's digits (E. Alpaydin and C. Kaynak) as 8×8 8-bit images. Each fourth is a test row."""
+    """Loads scikit-learn's digits (E. Alpaydin and C. Kaynak) as 8×8 8-bit images.
+
+    Every fourth is a test row.
+    """
     from sklearn.datasets import load_digits  # slow to import
 
     source = load_digits()
@@ -70,13 +73,16 @@ def digits(split: str) -> Dataset:
 
 
 def mnist(split: str) -> Dataset | Texts:
-    """By Y. LeCun, C. Cortes and C. Burges."""
+    """Loads MNIST (Y. LeCun, C. Cortes and C. Burges)."""
     choose("split", split, dict.fromkeys(("train", "test")))  # before any download
     return read_npz(_fetched("mnist"), DataOptions(split=split), False, InputSpec())
 
 
 def cifar10(split: str) -> Dataset:
-    """By A. Krizhevsky, V. Nair and G. Hinton. A record is a label, then a red, a green and a blue plane."""
+    """Loads CIFAR-10 (A. Krizhevsky, V. Nair and G. Hinton).
+
+    A record is a label, then a red, a green and a blue plane.
+    """
     wanted, path = choose("split", split, _CIFAR_BATCHES), _fetched("cifar10")
     batches = {}
     with reading(path, "CIFAR-10's archive", tarfile.TarError), tarfile.open(path, "r:gz") as archive:
@@ -85,7 +91,7 @@ def cifar10(split: str) -> Dataset:
                 batches[name] = np.frombuffer(file.read(), np.uint8).reshape(-1, 1 + 3 * 32 * 32)
         y = np.concatenate([batches[name][:, 0] for name in wanted])
         planes = (batches.pop(name)[:, 1:].reshape(-1, 3, 32, 32) for name in wanted)
-        x = gathered((np.moveaxis(batch, 1, -1) for batch in planes), np.uint8).reshape(-1, 32, 32, 3)
+        x = gather_bytes((np.moveaxis(batch, 1, -1) for batch in planes), np.uint8).reshape(-1, 32, 32, 3)
     return Dataset(x, y, options=DataOptions(split=split), classes=_CIFAR_CLASSES)
 
 

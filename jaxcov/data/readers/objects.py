@@ -50,7 +50,7 @@ def to_array(value: Any) -> np.ndarray:
 
 
 def _stacked(rows: Any, what: str, kinds: str) -> np.ndarray:
-    """Row by row, to name the one at fault."""
+    """Stacks rows one by one, so that an error can name the one at fault."""
     arrays = []
     for number, row in enumerate(rows):
         try:
@@ -77,7 +77,7 @@ def _inputs(value: Any) -> np.ndarray:
 
 
 def _ragged(value: Any) -> list[np.ndarray] | None:
-    """The rows, if they are sequences of numbers that differ in nothing but their length."""
+    """Returns the rows, if they are sequences of numbers that differ in nothing but their length."""
     if not isinstance(value, list | tuple) and getattr(value, "dtype", None) != np.object_:
         return None
     with contextlib.suppress(ValueError, TypeError):
@@ -101,7 +101,7 @@ def _from_ragged(rows: list[np.ndarray], options: DataOptions, wanted: InputSpec
 
 
 def _texts(value: Any) -> list[str] | None:
-    """A list or an array of strings. A list of words is one text."""
+    """Returns the texts of a list or an array of strings, or else None. A list of words is one text."""
     kind = getattr(getattr(value, "dtype", None), "kind", "")
     if not isinstance(value, list | tuple) and kind not in ("O", "U", "T"):
         return None
@@ -149,7 +149,7 @@ def _label_array(value: Any, task: str | None) -> np.ndarray:
 
 
 def _is_pair(value: Any) -> bool:
-    """True for (x, y), as against two rows of inputs."""
+    """Tells whether a value is (x, y), as against two rows of inputs."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         return False
     if isinstance(value[0], Mapping):
@@ -168,7 +168,7 @@ def _is_pair(value: Any) -> bool:
 
 
 def _from_frame(frame: Any, options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
-    """A pandas frame is read as its CSV file would be."""
+    """Reads a pandas frame as its CSV file would be read."""
     try:
         table = Table.of_frame(frame, options)
         holds_text = is_text(table.head, options, wanted)
@@ -264,8 +264,8 @@ def _from_dictionary(value: Mapping[Any, Any], options: DataOptions, wanted: Inp
     asked = {name: key for name in ("y_key", "label_column") if (key := getattr(options, name)) in others}
     label = next(iter(asked.values())) if asked else named_labels(others)
     if not (names := _choose_inputs(value, label, options, wanted)):
-        told = dataclasses.replace(options, label_column=options.label_column or label)
-        return _from_columns(value, told, wanted).noting(**asked)
+        with_label = dataclasses.replace(options, label_column=options.label_column or label)
+        return _from_columns(value, with_label, wanted).noting(**asked)
     if len(names) == 1:
         data = from_object(value[names[0]], options, wanted).noting(x_key=options.x_key)
     else:

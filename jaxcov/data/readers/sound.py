@@ -16,7 +16,7 @@ from jaxcov.core.files import PathLike, as_path, reading, writing
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.settings import DataOptions
-from jaxcov.data.tokens.padding import allotted, place
+from jaxcov.data.tokens.padding import choose_length, place
 
 FULL_SCALE = 2**15
 SETTINGS = ("sample_rate", "length", "truncate")
@@ -57,7 +57,7 @@ def _sixteen_bit(samples: Sound) -> Sound:
 
 
 def wav_bytes(samples: Sound, rate: int) -> bytes:
-    """One row of data without its padding: 16-bit if it is of whole numbers, and else as floats."""
+    """Encodes one row without its padding as WAV: 16-bit if it is of whole numbers, and else as floats."""
     import soundfile  # slow to import
 
     sound = np.trim_zeros(np.ravel(samples), "b")
@@ -87,10 +87,10 @@ def _gathered(
     options: DataOptions,
     wanted: InputSpec,
 ) -> Dataset:
-    """`spans` holds each sound's samples and rate. They are read one by one, straight into the array."""
+    """Reads sounds one by one, straight into one array. `spans` holds each one's samples and rate."""
     rate = wanted.rate(options) or spans[0][1]
     sizes = [math.ceil(samples * rate / own) for samples, own in spans]
-    length = allotted(sizes, wanted.length(options.length), options, "samples", name, dtype.itemsize)
+    length = choose_length(sizes, wanted.length(options.length), options, "samples", name, dtype.itemsize)
     x, cutting = np.zeros((len(spans), length), dtype), DataOptions(truncate=options.truncate)
     for row, (_, own) in enumerate(spans):
         sound = _resampled(read(row), own, rate)
@@ -99,7 +99,7 @@ def _gathered(
 
 
 def read_sounds(paths: Sequence[str], options: DataOptions, wanted: InputSpec) -> Dataset:
-    """As one channel of 16 bits, whatever the files hold."""
+    """Reads sound files as one channel of 16 bits, whatever they hold."""
     import soundfile  # slow to import
 
     def span(path: str) -> tuple[int, int]:
@@ -157,7 +157,7 @@ def _type(data: Dataset) -> np.dtype:
 
 
 def as_sound(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
-    """An array that has no rate of its own is taken to have the one that is wanted."""
+    """Fits an array of sound to the model's rate and length. One without a rate is taken to have that."""
     own = data.sample_rate or wanted.rate(options) or 0
     dtype, samples = _type(data.whole or data), math.prod(data.shape)
     rate, length = wanted.rate(options) or own, wanted.length(options.length)

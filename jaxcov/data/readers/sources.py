@@ -68,10 +68,10 @@ def _read_folder(folder: Path, options: DataOptions, training: bool, wanted: Inp
     if holds_apps(folder):
         return read_drebin(folder)
     names = [entry.name for entry in entries(folder)]
-    told = f"it holds {some(names)}" if names else "it is empty"
+    held = f"it holds {some(names)}" if names else "it is empty"
     raise InputError(
         f"{folder} has no images, sounds, IDX files, tables named for splits or lists of "
-        f"family::item features; {told}"
+        f"family::item features; {held}"
     )
 
 

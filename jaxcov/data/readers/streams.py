@@ -11,7 +11,7 @@ from PIL import Image
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import is_instance
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.mapped import gathered
+from jaxcov.data.mapped import gather_bytes
 from jaxcov.data.readers.images import decode_image
 from jaxcov.data.readers.objects import Collected, Images, to_array
 
@@ -213,13 +213,13 @@ class _Collector:
             rows = [row for piece in pieces for row in piece]
             return Images(rows) if key in self._images else rows
         dtype = dtype or np.result_type(*{piece.dtype for piece in pieces})
-        joined = gathered((piece.astype(dtype, copy=False) for piece in pieces), dtype)
+        joined = gather_bytes((piece.astype(dtype, copy=False) for piece in pieces), dtype)
         return joined.reshape(sum(map(len, pieces)), *pieces[0].shape[1:])
 
     def read(self, dtypes: Mapping[str, Any]) -> dict[Any, Any]:
         """Returns each column as one array or, if its rows are ragged or no numbers, as a list."""
         parts = (part for batch in self._batches() for pair in batch.items() for part in self._store(*pair))
-        stored = gathered(parts, np.uint8)
+        stored = gather_bytes(parts, np.uint8)
         if not self._pieces:
             raise InputError("the data has no rows; if it is a generator, it may have been read already")
         return {key: self._join(key, stored, dtypes.get(key)) for key in self._pieces}

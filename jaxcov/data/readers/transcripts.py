@@ -30,12 +30,12 @@ def _file_column(table: Cells) -> int | None:
 
 
 def lists_sounds(table: Cells, rate: int | None) -> bool:
-    """A table of features may name the files too, but it is mostly numbers."""
+    """Tells whether a table lists sound files. One of features may name them too, but is mostly numbers."""
     return _file_column(table) is not None and bool(rate or sum(map(is_number, table.rows[-1])) <= 2)
 
 
 def _listed(path: Path, options: DataOptions, known: dict[str, str]) -> tuple[list[str], list[str] | None]:
-    """Each row's file and label. A file is named by its path from the table's folder, or as in `known`."""
+    """Returns each row's file and label. A file is named by its path from the table, or as in `known`."""
     with reading(path, "a table of transcripts"):
         table = open_table(path, options, names=_NAMES).read_cells()
         names, given = table.names, options.label_column

@@ -61,23 +61,23 @@ def find_column(flag: str, spec: str, names: Sequence[str]) -> int:
             return among.index(spelt)
     if re.fullmatch(r"-?\d{1,9}", spec) and -len(names) <= int(spec) < len(names):
         return int(spec) % len(names)
-    told = f"its columns are {some(names)}" if any(names) else "it has no header"
+    listing = f"its columns are {some(names)}" if any(names) else "it has no header"
     raise InputError(
-        f"it has no column {spec!r} for --{flag}; {told}, and numbers run from 0 to {len(names) - 1}"
+        f"it has no column {spec!r} for --{flag}; {listing}, and numbers run from 0 to {len(names) - 1}"
     )
 
 
 def one_column(flag: str, what: str, names: Sequence[str], *choices: list[int]) -> int | None:
-    """The column of the first choice that is not empty."""
+    """Returns the column of the first choice that is not empty."""
     found = next(filter(None, choices), [])
     if len(found) > 1:
-        told = some([names[column] or str(column) for column in found])
-        raise InputError(f"the {what} may be in any of the columns {told}; choose with --{flag}")
+        listing = some([names[column] or str(column) for column in found])
+        raise InputError(f"the {what} may be in any of the columns {listing}; choose with --{flag}")
     return found[0] if found else None
 
 
 def _is_text(cells: Sequence[str]) -> bool:
-    """By majority, so that one slip does not turn numbers into names."""
+    """Tells whether most cells are text, so that one typo does not turn numbers into names."""
     known = [cell for cell in cells if cell.lower() not in MISSING]
     return sum(map(is_number, known)) < len(known) / 2
 

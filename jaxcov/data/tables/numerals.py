@@ -29,7 +29,7 @@ _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
 
 
 def _readings(cell: str) -> dict[str, float]:
-    """The cell's value under each decimal mark that makes a number of it."""
+    """Returns the cell's value under each decimal mark that makes a number of it."""
     cell = cell.strip()
     if cell.lower() in _WORDS:
         return dict.fromkeys(_PATTERNS, _WORDS[cell.lower()])
@@ -41,7 +41,7 @@ def _readings(cell: str) -> dict[str, float]:
 
 
 def is_number(cell: str) -> bool:
-    """True also for the words that stand for a number or for a missing one, but not for a blank."""
+    """Tells whether a cell is a number, or a word for a number or a missing one. A blank is not."""
     return bool(cell.strip()) and (cell.isdecimal() or bool(_readings(cell)))
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Float
 from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.mapped import gathered
+from jaxcov.data.mapped import gather_bytes
 from jaxcov.data.tables.columns import Columns, choose_columns
 from jaxcov.data.tables.footers import check_last_values, check_last_words, footer_error, is_summary
 from jaxcov.data.tables.numerals import Notation, is_number
@@ -100,7 +100,7 @@ def read_numbers(table: Table, wanted: InputSpec) -> Dataset:
             if columns.label is not None:
                 labels.extend(sys.intern(as_text(label)) for label in block.iloc[:, columns.label])
 
-    x = gathered(values(), dtype).reshape(-1, len(columns.inputs))
+    x = gather_bytes(values(), dtype).reshape(-1, len(columns.inputs))
     if options.footer is None:
         describe = (lambda row: f"line {lines[row]}") if frame is None else "row {}".format
         if frame is not None and frame.index.dtype.kind == "O":

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.mapped import gathered, pieces
+from jaxcov.data.mapped import gather_bytes, pieces
 from jaxcov.data.settings import DataOptions, Hint
 from jaxcov.data.tables.columns import MNIST_PIXELS
 
@@ -15,7 +15,7 @@ _PIXEL = re.compile(r"(pixel|pix|px)[-_ .]?\d.*|\d+x\d+", re.IGNORECASE)
 
 
 def _brightest(x: np.ndarray) -> float:
-    """The largest value if all are whole and from 0 to 255, or else 0. NaNs are reported later."""
+    """Returns the largest value if all are whole and from 0 to 255, or else 0. NaNs are reported later."""
     most = 0.0
     for piece in map(np.nan_to_num, pieces(x)):
         if piece.min() < 0 or piece.max() > 255 or (piece != piece.round()).any():
@@ -45,7 +45,7 @@ def _row_shape(data: Dataset, hint: Hint) -> tuple[int, ...]:
 
 
 def shaped(data: Dataset, options: DataOptions, hint: Hint) -> Dataset:
-    """A table's rows in the shape that --row_shape or the model says, or that their names suggest."""
+    """Reshapes a table's rows as --row_shape or the model says, or as their names suggest."""
     shape = options.row_shape or _row_shape(data, hint)
     if math.prod(shape) != data.shape[0]:
         raise InputError(
@@ -57,5 +57,5 @@ def shaped(data: Dataset, options: DataOptions, hint: Hint) -> Dataset:
         return data.noting(row_shape=shape)
     if _brightest(x) > 1:  # zeros and ones are scaled already
         data.check_finite()
-        x = gathered((piece.astype(np.uint8) for piece in pieces(x)), np.uint8)
+        x = gather_bytes((piece.astype(np.uint8) for piece in pieces(x)), np.uint8)
     return data.derived(x.reshape(len(data), *shape), features=None).noting(row_shape=shape)

@@ -55,7 +55,7 @@ def _sample(table: Cells) -> list[list[str]]:
 
 
 def is_text(table: Cells, options: DataOptions, wanted: InputSpec) -> bool:
-    """Whether the inputs are a column of text, and not the columns of numbers."""
+    """Tells whether the inputs are a column of text, and not the columns of numbers."""
     if options.text_column or wanted.tokens == 0:
         return bool(options.text_column)
     columns = _sample(table)

@@ -14,8 +14,8 @@ from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.tokens.corpus import Texts, is_prose
 from jaxcov.data.tokens.padding import padded, stated_padding
-from jaxcov.data.tokens.tokenising import tokenised
-from jaxcov.data.tokens.vocabularies import built, extended, read_vocabulary
+from jaxcov.data.tokens.tokenising import tokenise
+from jaxcov.data.tokens.vocabularies import build_vocabulary, extend_vocabulary, read_vocabulary
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
 WINDOW = 10
@@ -23,7 +23,7 @@ SETTINGS = ("tokens", "length", "truncate", "padding", "padding_side")
 
 
 def written(y: np.ndarray | None) -> list[str] | None:
-    """The labels, if each is a text."""
+    """Returns the labels, if each is a text."""
     if y is None or y.ndim != 1 or not all(isinstance(label, str | bytes) for label in y):
         return None
     return [
@@ -34,14 +34,17 @@ def written(y: np.ndarray | None) -> list[str] | None:
 def known_vocabulary(
     options: DataOptions, wanted: InputSpec, own: Vocabulary | None = None
 ) -> Vocabulary | None:
-    """That of --domain, or else the model's, or the data's `own`. It has the model's size and padding."""
+    """Returns the vocabulary of --domain, or else the model's, or the data's `own`.
+
+    It has the model's size and padding.
+    """
     listed = wanted.domain and read_vocabulary(wanted.domain, options.tokens, wanted.tokens)
     if not (known := listed or wanted.vocabulary or own):
         return None
-    known = extended(known, wanted.tokens)
+    known = extend_vocabulary(known, wanted.tokens)
     if wanted.vocabulary and known.tokens[: len(wanted.vocabulary)] != wanted.vocabulary.tokens:
         raise InputError(f"the model has a vocabulary of its own, which is not that of {wanted.domain}")
-    known = extended(wanted.vocabulary or known, wanted.tokens)
+    known = extend_vocabulary(wanted.vocabulary or known, wanted.tokens)
     if options.tokens not in (None, known.unit):
         raise InputError(f"--tokens={options.tokens} does not suit the vocabulary, which is of {known.unit}")
     if (padding := stated_padding(options, wanted.padding, known)) is None:
@@ -58,7 +61,7 @@ def known_vocabulary(
 
 
 def _windows(rows: list[list[int]], vocabulary: Vocabulary, window: int) -> tuple[Any, Any, str | None]:
-    """The lines as one stream, in consecutive windows, each with the tokens that follow its own."""
+    """Joins the lines and cuts them into consecutive windows, each with the tokens that follow its own."""
     ends = (vocabulary.end, vocabulary.numbers.get("\n"), vocabulary.space)
     end = [number for number in ends if number is not None][:1]
     stream = np.fromiter(itertools.chain.from_iterable(row + end for row in rows), np.int32)
@@ -90,11 +93,11 @@ def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
                 "give the one that it was trained with as --domain=FILE"
             )
         shared = labels if labels and find_task(task).has_end and not options.label_vocabulary else []
-        own = built([*texts.inputs, *shared], options.tokens, options, task)
+        own = build_vocabulary([*texts.inputs, *shared], options.tokens, options, task)
         used |= options.only("vocabulary_size").given()
     vocabulary = known_vocabulary(options, wanted, own if is_new else None)
     assert vocabulary is not None
-    rows, remark = tokenised(texts.inputs, vocabulary, "texts", strict=not is_new)
+    rows, remark = tokenise(texts.inputs, vocabulary, "texts", strict=not is_new)
     remarks, y, lines = [remark], texts.y, None if texts.lines is None else np.asarray(texts.lines)
     if find_task(task).predicts_next:
         x, y, left = _windows(rows, vocabulary, wanted.length(options.window, "window") or WINDOW)
@@ -106,7 +109,7 @@ def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
         length = wanted.length(options.length)
         # Most such models answer in as many steps as they read.
         if find_task(task).has_end and labels and not length:
-            answers = tokenised(labels, vocabulary, "labels", strict=False).rows
+            answers = tokenise(labels, vocabulary, "labels", strict=False).rows
             length = max(max(map(len, rows)), max(map(len, answers)) + (vocabulary.end is not None))
         x = padded(rows, vocabulary.padding, np.int32, length, options, vocabulary.unit, texts.describe_row)
         cut = sum(len(row) > x.shape[1] for row in rows)

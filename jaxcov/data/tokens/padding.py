@@ -16,7 +16,7 @@ NO_FILL = "no token is known to stand for padding; give its number as --padding"
 
 
 def stated_padding(options: DataOptions, masked: float | None, vocabulary: Vocabulary | None) -> float | None:
-    """What --padding, the model's mask or the vocabulary says."""
+    """Returns the padding that --padding, the model's mask or the vocabulary states."""
     if options.padding is not None:
         given = None if options.padding == NO_PADDING else float(options.padding)
         if masked not in (None, given):
@@ -26,12 +26,15 @@ def stated_padding(options: DataOptions, masked: float | None, vocabulary: Vocab
 
 
 def after_the_end(filled: Bool[np.ndarray, "rows length"]) -> Bool[np.ndarray, "rows length"]:
-    """The run of filled places that ends each row."""
+    """Flags the run of filled places that ends each row."""
     return np.logical_and.accumulate(filled[:, ::-1], axis=1)[:, ::-1]
 
 
 def token_padding(data: Dataset, masked: float | None) -> float | None:
-    """If nothing states it, 0 pads if it stands only at the ends of rows, and somewhere twice in a row."""
+    """Returns the token that pads, if any does.
+
+    If nothing states it, 0 pads if it stands only at the ends of rows, and somewhere twice in a row.
+    """
     stated = stated_padding(data.options, masked, data.vocabulary)
     if stated is not None or data.options.padding is not None or data.vocabulary:
         return stated
@@ -44,7 +47,7 @@ def token_padding(data: Dataset, masked: float | None) -> float | None:
     return 0.0 if occurs else None
 
 
-def allotted(
+def choose_length(
     sizes: Sequence[int],
     length: int | None,
     options: DataOptions,
@@ -52,13 +55,13 @@ def allotted(
     name: Callable[[int], str],
     cost: int,
 ) -> int:
-    """The length of the array for rows of these sizes, whose steps each `cost` so many bytes."""
+    """Chooses the array's length for rows of these sizes, whose steps each `cost` so many bytes."""
     longest = int(np.argmax(sizes))
     if length and sizes[longest] > length and not options.truncate:
         others = sum(size > length for size in sizes) - 1
         raise InputError(
             f"{name(longest)} has {sizes[longest]:,} {unit}, but an input holds {length:,}"
-            + f", and {others:,} more are too long" * bool(others)
+            + (f", and {others:,} more are too long" if others else "")
             + "; --truncate=end or --truncate=start says what to cut off"
         )
     length = length or max(sizes[longest], 1)
@@ -86,7 +89,7 @@ def padded(
     name: Callable[[int], str] = "row {}".format,
 ) -> Rows:
     options, sizes, step = options or DataOptions(), list(map(len, rows)), np.shape(rows[0])[1:]
-    length = allotted(sizes, length, options, unit, name, np.empty(step, dtype).nbytes)
+    length = choose_length(sizes, length, options, unit, name, np.empty(step, dtype).nbytes)
     if fill is None and min(sizes) < length:
         raise InputError(
             f"{name(int(np.argmin(sizes)))} has {min(sizes):,} {unit} of {length:,}, but {NO_FILL}"
@@ -99,7 +102,7 @@ def padded(
     return x
 
 
-def stripped(row: np.ndarray, fill: float | None) -> np.ndarray:
-    """Without the padding at either end."""
+def strip_padding(row: np.ndarray, fill: float | None) -> np.ndarray:
+    """Returns a row without the padding at either end."""
     real = np.flatnonzero((row != fill).reshape(len(row), -1).any(axis=1))
     return row[real[0] : real[-1] + 1] if len(real) else row[:0]

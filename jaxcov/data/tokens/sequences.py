@@ -16,9 +16,9 @@ from jaxcov.data.readers.sound import as_sound
 from jaxcov.data.settings import LEFT, DataOptions
 from jaxcov.data.tokens.corpus import is_prose
 from jaxcov.data.tokens.encoding import known_vocabulary, written
-from jaxcov.data.tokens.padding import after_the_end, padded, stated_padding, stripped, token_padding
-from jaxcov.data.tokens.tokenising import tokenised
-from jaxcov.data.tokens.vocabularies import MAX_TOKENS, built, extended, read_vocabulary
+from jaxcov.data.tokens.padding import after_the_end, padded, stated_padding, strip_padding, token_padding
+from jaxcov.data.tokens.tokenising import tokenise
+from jaxcov.data.tokens.vocabularies import MAX_TOKENS, build_vocabulary, extend_vocabulary, read_vocabulary
 from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 
 Tokens = Int[np.ndarray, "rows length"]
@@ -40,13 +40,13 @@ def _repadded(data: Dataset, fill: float | None, length: int | None, options: Da
     x = data.take(slice(None))
     leading = (x[:, 0] == fill).reshape(len(x), -1).all(axis=1).any()
     way = dataclasses.replace(options, padding_side=options.padding_side or (LEFT if leading else None))
-    rows = [stripped(row, fill) for row in x]
+    rows = [strip_padding(row, fill) for row in x]
     x = padded(rows, fill, x.dtype, length or data.shape[0], way, name=data.describe_row)
     return data.derived(x).noting(**options.only("length", "truncate", "padding_side").given())
 
 
 def _as_tokens(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
-    """For an array that is tokenised already."""
+    """Fits an array that is tokenised already to the model's vocabulary, padding and length."""
     data = data.noting(**options.only("padding", "tokens").given())
     vocabulary = known_vocabulary(data.options, wanted, data.vocabulary)
     if vocabulary and data.vocabulary and vocabulary.tokens[: len(data.vocabulary)] != data.vocabulary.tokens:
@@ -61,7 +61,7 @@ def _as_tokens(data: Dataset, options: DataOptions, wanted: InputSpec) -> Datase
 
 
 def as_sequences(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
-    """Data that is neither sound, nor tokens, nor padded steps stays as it is."""
+    """Fits sound, tokens or padded steps to the model, and leaves other data as it is."""
     if data.texts or data.sparse:
         return data
     one_axis = max(data.shape) == math.prod(data.shape)
@@ -82,7 +82,10 @@ def as_sequences(data: Dataset, options: DataOptions, wanted: InputSpec) -> Data
 
 
 def sequence_task(data: Dataset, wanted: InputSpec) -> str | None:
-    """Whatever the task, labels that are sentences or that a model spells out are no classes."""
+    """Returns the sequential task that the labels are for, if any.
+
+    Whatever the task, labels that are sentences or that a model spells out are no classes.
+    """
     task = wanted.task or (data.texts and data.texts.wanted.task)
     if find_task(task).sequential:
         return task
@@ -97,7 +100,7 @@ def sequence_task(data: Dataset, wanted: InputSpec) -> str | None:
 
 
 def _as_texts(data: Dataset) -> list[str] | None:
-    """A class stands for its name, and a lone whole number, such as a spoken digit, for its numeral."""
+    """Returns the labels as texts: a class as its name, and a number, such as a spoken digit, as digits."""
     if data.y is None or data.y.ndim != 1 or data.y.dtype.kind not in "ui":
         return written(data.y)
     names = dict(enumerate(data.classes or ()))
@@ -118,14 +121,14 @@ def _output_vocabulary(
     ):
         known = data.vocabulary
     if not known and not wanted.has_model and any(labels := _as_texts(data) or []):
-        known = built(labels, options.tokens or CHARACTERS, options, task)
+        known = build_vocabulary(labels, options.tokens or CHARACTERS, options, task)
     if known and wanted.outputs and len(known) > wanted.outputs:
         raise InputError(f"the labels have {len(known):,} tokens, but the model has {wanted.outputs:,}")
-    return extended(known, wanted.outputs, task) if known else None
+    return extend_vocabulary(known, wanted.outputs, task) if known else None
 
 
 def _filled(y: Tokens, task: str, known: Vocabulary | None, outputs: int | None) -> Tokens:
-    """With NO_TOKEN in place of whatever filled the rows up, and of an end token."""
+    """Puts NO_TOKEN in place of whatever padded the rows, and of an end token."""
     absent = y < 0
     if known:
         absent |= np.isin(y, [n for n in (known.padding, known.blank, known.start) if n is not None])
@@ -184,11 +187,11 @@ def with_sequence_labels(data: Dataset, options: DataOptions, wanted: InputSpec,
             )
         if "" in labels:
             raise InputError(f"the label of {data.describe_row(labels.index(''))} is missing")
-        rows, remark = tokenised(labels, known, "labels")
+        rows, remark = tokenise(labels, known, "labels")
         y = _filled(padded(rows, NO_TOKEN, np.int32), task, known, wanted.outputs)
     elif y is not None:
         y = _filled(_numbers(data, y, task, wanted.outputs), task, known, wanted.outputs)
-    noted = options.only("label_vocabulary", "tokens", *["vocabulary_size"] * (not wanted.has_model))
+    noted = options.only("label_vocabulary", "tokens", *([] if wanted.has_model else ["vocabulary_size"]))
     remarks = (*data.remarks, remark) if remark else data.remarks
     data = dataclasses.replace(
         data, y=y, output_vocabulary=known, classes=None, classes_sorted=False, remarks=remarks

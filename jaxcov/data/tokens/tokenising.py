@@ -25,7 +25,7 @@ class Tokenised(NamedTuple):
 
 
 def _plain(text: str) -> str:
-    """Without what a word processor or an encoding changes and a reader would overlook."""
+    """Removes what a word processor or an encoding changes and a reader would overlook."""
     return (
         text
         if text.isascii() and text.isprintable()
@@ -47,7 +47,7 @@ def _is_punctuation(piece: str) -> bool:
 
 
 def _word(numbers: dict[str, int], punctuated: bool, word: str) -> list[int]:
-    """The word whole if the vocabulary has it so, in any letter case, and else in ever smaller parts."""
+    """Encodes a word whole if the vocabulary has it, in any letter case, and else in ever smaller parts."""
 
     def find(piece: str) -> int:
         spellings = (piece, plain := _plain(piece), plain.lower(), plain.upper())
@@ -87,8 +87,8 @@ def _encoder(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
     return lambda text: list(map(sign, split(unicodedata.normalize("NFC", text))))
 
 
-def tokenised(texts: Sequence[str], vocabulary: Vocabulary, what: str, *, strict: bool = True) -> Tokenised:
-    """A token that the vocabulary lacks becomes its unknown token or, if it has none, is left out."""
+def tokenise(texts: Sequence[str], vocabulary: Vocabulary, what: str, *, strict: bool = True) -> Tokenised:
+    """Tokenises texts. What the vocabulary lacks becomes its unknown token or, without one, is left out."""
     rows = list(map(_encoder(vocabulary), texts))
     lacking, total = sum(row.count(_UNKNOWN) for row in rows), sum(map(len, rows))
     if strict and lacking > total / 2:
@@ -98,8 +98,7 @@ def tokenised(texts: Sequence[str], vocabulary: Vocabulary, what: str, *, strict
         raise InputError(
             f"{lacking / total:.0%} of the {vocabulary.unit} in the {what} are not in the vocabulary, as in "
             f"{worst[:60]!r}; are the column, the vocabulary and --tokens the right ones?"
-            + " --ignore_labels reads the inputs alone"
-            * (what == "labels")
+            + (" --ignore_labels reads the inputs alone" if what == "labels" else "")
         )
     if not lacking:
         return Tokenised(rows, None)
@@ -109,5 +108,5 @@ def tokenised(texts: Sequence[str], vocabulary: Vocabulary, what: str, *, strict
     else:
         rows = [[unknown if number == _UNKNOWN else number for number in row] for row in rows]
     share = f"{lacking / total:.1%}" if lacking >= total / 1000 else f"{lacking:,}"
-    fate = " and left out" * (unknown is None)
+    fate = " and left out" if unknown is None else ""
     return Tokenised(rows, f"{share} of the {vocabulary.unit} in the {what} unknown{fate}")

@@ -40,7 +40,7 @@ def _role(token: str) -> str | None:
 
 
 def vocabulary_of(tokens: Sequence[str], unit: str | None = None) -> Vocabulary:
-    """Of tokens in the order of their numbers. The special ones are known by their usual spellings."""
+    """Makes a vocabulary of tokens in the order of their numbers, knowing special ones by their spelling."""
     tokens = [" " if token.lower() == "<space>" else token for token in tokens]
     if twice := [token for token, count in Counter(tokens).items() if count > 1]:
         raise InputError(f"the token {twice[0][:60]!r} stands twice")
@@ -57,8 +57,8 @@ def usable(vocabulary: Vocabulary) -> Bool[np.ndarray, " tokens"]:
     return np.array([n not in special and not _role(token) for n, token in enumerate(vocabulary.tokens)])
 
 
-def extended(vocabulary: Vocabulary, size: int | None, task: str | None = None) -> Vocabulary:
-    """With a name for each of a model's numbers. CTC's blank is the last, unless another is marked."""
+def extend_vocabulary(vocabulary: Vocabulary, size: int | None, task: str | None = None) -> Vocabulary:
+    """Adds a name for each of a model's numbers. CTC's blank is the last, unless another is marked."""
     tokens = (*vocabulary.tokens, *(f"<unused {n}>" for n in range(len(vocabulary), size or 0)))
     if find_task(task).has_blank and vocabulary.unit == CHARACTERS and " " not in tokens:
         tokens = tuple(" " if token == "|" else token for token in tokens)  # as wav2vec spells it
@@ -91,7 +91,10 @@ def _from_map(content: dict[str, Any], size: int | None) -> list[str]:
 
 
 def _from_lines(text: str) -> list[str]:
-    """A line of one space is the space between words. Keras saves its padding as an empty first line."""
+    """Parses one token from each line.
+
+    A line of one space is the space between words. Keras saves its padding as an empty first line.
+    """
     lines = {n: line for n, line in enumerate(text.split("\n"), 1) if not re.match(r"# +\S", line)}
     spelt = all(len(line.strip()) < 2 or _role(line.strip()) for line in lines.values())
     tokens = {n: line if line == " " and spelt else line.strip() for n, line in lines.items()}
@@ -102,11 +105,11 @@ def _from_lines(text: str) -> list[str]:
     padded = tokens.get(1) == "" and tokens.get(2) == "[UNK]"
     if spelt and len(empty) == 1 + padded and not {" ", "<space>"} & set(tokens.values()):
         raise InputError(f"line {empty[-1]} is empty; write <space> if it is the space, or else remove it")
-    return [""] * padded + list(filter(None, tokens.values()))
+    return ([""] if padded else []) + list(filter(None, tokens.values()))
 
 
 def read_vocabulary(path: Path, unit: str | None = None, size: int | None = None) -> Vocabulary:
-    """One token on each line, or a JSON list or map. `size` is how many tokens the model has."""
+    """Reads one token from each line, or a JSON list or map. `size` is how many tokens the model has."""
     with reading(path, "a vocabulary"):
         text = read_text(path)
         content = json.loads(text) if path.suffix.lower() == ".json" else _from_lines(text)
@@ -118,8 +121,13 @@ def read_vocabulary(path: Path, unit: str | None = None, size: int | None = None
         return vocabulary_of(tokens, unit)
 
 
-def built(texts: Sequence[str], unit: str | None, options: DataOptions, task: str | None) -> Vocabulary:
-    """Padding, unknown, the task's own token, and then the most frequent first, with ties in sorted order."""
+def build_vocabulary(
+    texts: Sequence[str], unit: str | None, options: DataOptions, task: str | None
+) -> Vocabulary:
+    """Builds a vocabulary from texts.
+
+    Padding, unknown and the task's own token lead. The most frequent come next, with ties in sorted order.
+    """
     unit = unit or (WORDS if sum(" " in text for text in texts) * 2 >= len(texts) else CHARACTERS)
     special, counts = ["<pad>", "<unk>", *find_task(task).own_tokens], counted(texts, unit)
     tokens = sorted(counts.keys() - special, key=lambda token: (-counts[token], token))
@@ -135,7 +143,7 @@ def as_array(vocabulary: Vocabulary) -> np.ndarray:
 
 
 def from_array(array: np.ndarray) -> Vocabulary:
-    """From a list of tokens, or from what `as_array` gives."""
+    """Makes a vocabulary from a list of tokens, or from what `as_array` gives."""
     if array.ndim:
         return vocabulary_of(array.tolist())
     fields = json.loads(array.item())

@@ -35,7 +35,7 @@ class Vocabulary:
         return self.numbers.get(" ") if self.unit == CHARACTERS else None
 
     def spelt(self, numbers: Iterable[int]) -> list[str]:
-        """Without padding."""
+        """Returns the tokens of these numbers, without padding."""
         return [self.tokens[n] for n in map(int, numbers) if n >= 0 and n != self.padding]
 
     def decode(self, numbers: Iterable[int]) -> str:

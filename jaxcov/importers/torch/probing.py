@@ -181,9 +181,12 @@ def probe_several(
     try:
         return _probe(module, x, 0, not example and not isinstance(module, torch.jit.ScriptModule))
     except Exception as error:  # the user's code may raise anything
-        told, cause = ", ".join(each.describe() for each in inputs), str(error).strip().partition("\n")[0]
+        described, cause = (
+            ", ".join(each.describe() for each in inputs),
+            str(error).strip().partition("\n")[0],
+        )
         raise MisfitError(
-            f"{type(module).__name__} fails on {told} with {type(error).__name__}: {cause}"
+            f"{type(module).__name__} fails on {described} with {type(error).__name__}: {cause}"
         ) from error
 
 

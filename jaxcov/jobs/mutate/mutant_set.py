@@ -83,19 +83,19 @@ class MutantSet:
         )
 
     def _check_training(self, source: profiling.Training | None, operator: str) -> profiling.Training:
-        told = f"the operator {operator} retrains"
+        cause = f"the operator {operator} retrains"
         if not self.inputs.subjects[0].meaning.single_class:
             raise InputError(
-                f"{told}, which is for classifiers, not {self.inputs.task}; choose other --operators"
+                f"{cause}, which is for classifiers, not {self.inputs.task}; choose other --operators"
             )
         if not can_be_saved(self.model):
-            raise InputError(f"{told}, but {self.model.name} has code that jaxcov can run and not train")
+            raise InputError(f"{cause}, but {self.model.name} has code that jaxcov can run and not train")
         if not source:
             raise InputError(
-                f"{told}, so it needs --profile: the model's training data; or choose other --operators"
+                f"{cause}, so it needs --profile: the model's training data; or choose other --operators"
             )
         if source.data.y is None or self.inputs.data.y is None:
-            raise InputError(f"{told}, so it needs labels, for --data and for --profile")
+            raise InputError(f"{cause}, so it needs labels, for --data and for --profile")
         check_stored_alike(source.data, self.inputs.data)
         return source
 

@@ -56,7 +56,10 @@ def check_training(mutant_set: MutantSet, earlier: Run) -> None:
 
 
 def _find_common_length(inputs: Inputs, training: Training) -> int | None:
-    """Each set of sequences is padded to its own longest, and one set of kernels must read both."""
+    """Returns the length to pad both sets to, if they differ.
+
+    Each set of sequences is padded to its own longest, and one set of kernels must read both.
+    """
     (ours, *step), (theirs, *their_step) = inputs.data.shape, training.data.shape
     padded = inputs.inferred.domain.padding is not None and step == their_step
     return max(ours, theirs) if padded and ours != theirs else None

@@ -19,7 +19,7 @@ _LEFT_OUT = ("seconds", "until_coverage", "min_coverage", "max_failing_seeds", "
 
 
 def unguided(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings that make this run's baseline, at equal evaluations. Empty if it is unguided itself."""
+    """Returns the settings of a run's baseline at equal evaluations, or none if it is unguided itself."""
     changed = find_method(summary["method"]).unguided
     if changed.items() <= summary["settings"].items():
         return {}
@@ -27,7 +27,7 @@ def unguided(summary: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def run_baseline(run: Run, inputs: Inputs, out: Path | None, seconds: float | None = None) -> Run:
-    """`inputs` are the run's. One that was begun in `out` is carried on."""
+    """Runs the unguided baseline on the run's own `inputs`, or resumes one that was begun in `out`."""
     assert run.path
     recall_plugins(run.summary, exactly=True)
     recorded = recorded_settings(run.summary, run.path, inputs.data.source)

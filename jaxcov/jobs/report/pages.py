@@ -26,7 +26,8 @@ def _rows(path: Path) -> list[dict[str, str]]:
 def _coverage(run: Run) -> Page:
     summary, entries = run.summary, run.summary["coverage"]
     page = Page("", coverage.describe_coverage(entries[:1], counted(summary["seeds"], "row")))
-    page.reasons += [f"{coverage.describe_coverage(entries[1:], 'They also')}."] * (len(entries) > 1)
+    if len(entries) > 1:
+        page.reasons.append(f"{coverage.describe_coverage(entries[1:], 'They also')}.")
     page.reasons += coverage.weakest_layers(entries)
     if summary["not_finite"]:
         page.reasons.append(f"Left out for a NaN or an infinity: {counted(summary['not_finite'], 'row')}.")
@@ -48,7 +49,7 @@ def _ranking(run: Run) -> Page:
         Section("First rows", [Table(list(first[0]), [list(row.values()) for row in first], 0)]),
         Section(
             "How soon each order shows the misclassified rows",
-            [Table(["order", "APFD"], orders)] * bool(orders),
+            [Table(["order", "APFD"], orders)] if orders else [],
         ),
     ]
     return page
@@ -57,19 +58,19 @@ def _ranking(run: Run) -> Page:
 def _mutation(run: Run) -> Page:
     from jaxcov.jobs.mutate.report import closing  # which imports optax, slowly
 
-    summary, told = run.summary, Transcript()
+    summary, transcript = run.summary, Transcript()
     if "mutants" not in summary:
         return Page("", "The run has not ended, so it has no score yet")
-    closing(told, summary, run.mutants, True)
+    closing(transcript, summary, run.mutants, True)
     if summary["mutation_score"] is None:
         return Page(
             "",
             "No mutant passed the filter, so there is no score",
-            sections=[Section("Mutants", told.blocks)],
+            sections=[Section("Mutants", transcript.blocks)],
         )
     verdict = f"The data has a mutation score of {summary['mutation_score']:.1%}"
     left = f"Of {counted(summary['passed'], 'mutant')}, {summary['survived']:,} survived every row."
-    return Page("", verdict, [left], sections=[Section("Mutants", told.blocks)])
+    return Page("", verdict, [left], sections=[Section("Mutants", transcript.blocks)])
 
 
 def _detection(run: Run) -> Page:
@@ -85,12 +86,12 @@ def _detection(run: Run) -> Page:
         ]
         for own in summary["candidates"]
     ]
+    warning = "That is little or no better than chance, so do not rely on it."
     return Page(
         "",
         f"The detector has an AUROC of {summary['auroc']:.3f} on held-out inputs, where chance is 0.5",
         [
-            *["That is little or no better than chance, so do not rely on it."]
-            * (summary["auroc"] < USELESS),
+            *([warning] if summary["auroc"] < USELESS else []),
             f"It was the best on the fitting half. Its balanced accuracy is {summary['accuracy']:.1%}.",
             f"It was fitted on half of {summary['benign']:,} benign and {summary['adversarial']:,} "
             "adversarial inputs, and tested on the rest.",
@@ -145,7 +146,7 @@ def sweep_page(folder: Path) -> Page:
     def at(row: dict[str, str]) -> str:
         return f"{_estimate(row)} at " + ", ".join(f"{axis}={row[axis]}" for axis in axes)
 
-    told = [
+    sentences = [
         f"{metric} is {_estimate(own[0])} throughout"
         if own[0]["mean"] == own[-1]["mean"]
         else f"{metric} runs from {at(own[0])} to {at(own[-1])}"
@@ -153,14 +154,14 @@ def sweep_page(folder: Path) -> Page:
     ]
     size = f"{counted(len(points), 'point')}, of which {len(errors):,} had a run that failed."
     spread = f"Means of each point's runs, ± half their {100 * record['confidence']:g}% confidence intervals."
-    blocks: list[Any] = [spread] * any(row["ci_high"] for row in rows)
+    blocks: list[Any] = [spread] if any(row["ci_high"] for row in rows) else []
     blocks.append(Table([*axes, "runs", *metrics], table, len(axes)))
     if (folder / PLOT).exists():
         blocks.append(Picture(uri("image/png", (folder / PLOT).read_bytes()), "The metrics over the grid"))
     failed = Table([*axes, "error"], [[*labels, error] for labels, error in errors.items()], len(axes) + 1)
     return Page(
         f"Sweep of {record['command']}: {folder.name}",
-        told[0] if told else "No point has a result",
-        [size, *(f"{each}." for each in told[1:])],
-        sections=[Section("Results", blocks), Section("Failed points", [failed] * bool(errors))],
+        sentences[0] if sentences else "No point has a result",
+        [size, *(f"{each}." for each in sentences[1:])],
+        sections=[Section("Results", blocks), Section("Failed points", [failed] if errors else [])],
     )

@@ -97,12 +97,12 @@ def group_findings(run: Run, findings: Part, inputs: Inputs | None) -> list[Grou
             what = "perplexity" if task.predicts_next else "output"
             return f"the seed's {what}", "higher" if which[place] else "lower"
         stored = findings["expected"][place], *findings["got"][place]
-        told = (
+        described = (
             describe_answers(inputs, findings, place)
             if inputs
             else [str(each[each >= 0])[1:-1] for each in stored]
         )
-        return told[0], told[1 + which[place]]
+        return described[0], described[1 + which[place]]
 
     groups = []
     members = np.split(order, np.flatnonzero(np.diff(group[order])) + 1)

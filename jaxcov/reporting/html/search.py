@@ -64,16 +64,16 @@ def _verdict(summary: dict[str, Any], cut_short: bool, keeps_answer: bool) -> st
         )
         if len(summary["compared"]) > 1:
             how = "make the models disagree after a change"
-        told = f"{failing:,} of {counted(right, 'input')} ({_share(failing, right)}) {how}"
-        return f"At least {told}" if cut_short else told
+        sentence = f"{failing:,} of {counted(right, 'input')} ({_share(failing, right)}) {how}"
+        return f"At least {sentence}" if cut_short else sentence
     if summary["seeds"] and not right:
         return "Every input fails before any change"
     if not searched:
         return "No input was searched, since " + (
             "the search was cut short" if cut_short else "none could be changed"
         )
-    told = f"No failure was found from {counted(searched, 'input')}"
-    return f"{told}, but the search was cut short" if cut_short else told
+    sentence = f"No failure was found from {counted(searched, 'input')}"
+    return f"{sentence}, but the search was cut short" if cut_short else sentence
 
 
 def _describe_typical_change(findings: Part, rows: Any, inputs: Inputs | None) -> str:
@@ -101,11 +101,11 @@ def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
     for name, own in summary.get("families", {}).items():
         count = own["failing_seeds"]
         outcome = "fail" if own.get("keeps_answer", True) else "get another answer"
-        told = f"{name.capitalize()} changes make {count:,} {outcome} of the {own['seeds']:,} tried"
-        told = told if own["seeds"] else f"{name.capitalize()} changes were not tried"
+        sentence = f"{name.capitalize()} changes make {count:,} {outcome} of the {own['seeds']:,} tried"
+        sentence = sentence if own["seeds"] else f"{name.capitalize()} changes were not tried"
         if count and name not in (NATURAL, DISCRETE):
-            told += f", {_describe_typical_change(findings, findings['family'] == name, inputs)}"
-        reasons.append(f"{told}. Bound: {own['bound']}.")
+            sentence += f", {_describe_typical_change(findings, findings['family'] == name, inputs)}"
+        reasons.append(f"{sentence}. Bound: {own['bound']}.")
         if count and not own.get("keeps_answer", True):
             reasons[-1] += " Such a change may alter the right answer, so these need not be faults."
     if summary["findings"] and "families" not in summary:
@@ -201,7 +201,7 @@ def _failing_after(summary: dict[str, Any], evaluations: int) -> int:
 def _report_coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) -> list[Any]:
     columns = {"the data": summary["seed_coverage"]} if "seed_coverage" in summary else {}
     columns["with the findings" if columns else "this run"] = summary["coverage"]
-    timeline, told = summary.get("timeline"), unguided
+    timeline, sentence = summary.get("timeline"), unguided
     if isinstance(unguided, dict):
         spent, title = unguided["evaluations"], "unguided"
         if abs(spent - summary["evaluations"]) > summary["evaluations"] / 20:
@@ -209,12 +209,14 @@ def _report_coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) ->
         columns[title] = unguided["coverage"]
         spent = min(spent, summary["evaluations"])
         ours, theirs = (_failing_after(each, spent) for each in (summary, unguided))
-        told = f"Failing seeds by evaluation {spent:,}, read off the plot: {ours:,}, and {theirs:,} unguided."
+        sentence = (
+            f"Failing seeds by evaluation {spent:,}, read off the plot: {ours:,}, and {theirs:,} unguided."
+        )
     blocks = coverage.tables(columns, summary["compared"][: 1 + max(e["model"] for e in summary["coverage"])])
     if timeline:
         figure = plot_progress(summary, unguided if isinstance(unguided, dict) else None)
         blocks.append(embed_figure(figure, "Coverage and failures as the search went on"))
-    return [*blocks, told]
+    return [*blocks, sentence]
 
 
 def search_page(run: Run, inputs: Inputs | None, unguided: dict[str, Any] | str) -> Page:

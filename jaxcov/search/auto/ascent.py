@@ -44,14 +44,18 @@ class Ascent(Attack):
     linf: float
 
     def bound(self, domain: Domain) -> str:
-        told = f"no value changes by more than {self.linf:g}"
+        description = f"no value changes by more than {self.linf:g}"
         if domain.kind == IMAGE:
-            return told if np.all(domain.unit == 1) else f"{told}, or less in a channel of a smaller range"
+            return (
+                description
+                if np.all(domain.unit == 1)
+                else f"{description}, or less in a channel of a smaller range"
+            )
         if np.any(domain.unit != 1):
-            told += f" standard deviations of its {'channel' if domain.kind == SERIES else 'column'}"
+            description += f" standard deviations of its {'channel' if domain.kind == SERIES else 'column'}"
         if fixed := domain.size - int((domain.least_steps <= self.linf * (1 + 1e-6)).sum()):
-            told += f", and {fixed:,} of the {domain.size:,} values stay as they are"
-        return told
+            description += f", and {fixed:,} of the {domain.size:,} values stay as they are"
+        return description
 
     def plan(self, number: Int[Any, " b"], most_steps: Any, rivals: int) -> Attempt:
         attempt, lap = _by_rival(super().plan(number, most_steps, rivals), rivals)

@@ -105,10 +105,11 @@ class Transformed(Attack):
         return {"amounts": memory.tried.spread(len(self.transforms.kinds))}
 
     def describe(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
-        kinds, told = self.transforms.kinds, functools.cache(functools.partial(self.transforms.told, domain))
+        kinds = self.transforms.kinds
+        describe = functools.cache(functools.partial(self.transforms.describe_amount, domain))
         amounts = columns["amounts"]
         details = [
-            ", ".join(f"{kind} {told(kind, a)}" for kind, a in zip(kinds, row, strict=True) if a)
+            ", ".join(f"{kind} {describe(kind, a)}" for kind, a in zip(kinds, row, strict=True) if a)
             for row in amounts.tolist()
         ]
         main = np.array([kind.partition("_")[0] for kind in kinds])[np.abs(amounts).argmax(axis=1)]

@@ -91,10 +91,10 @@ class Retyping(Attack):
     def describe(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
         codes, changes, details = columns["slips"], [], []
         for tokens, own in zip(domain.arranged(seeds).astype(int), codes, strict=True):
-            told = list(map(self.slips.describe, tokens[own > 0].tolist(), own[own > 0].tolist()))
-            kinds = {kind for kind, _ in told}
+            edits = list(map(self.slips.describe, tokens[own > 0].tolist(), own[own > 0].tolist()))
+            kinds = {kind for kind, _ in edits}
             changes.append(kinds.pop() if len(kinds) == 1 else "several edits")
-            details.append(", ".join(typed for _, typed in told if typed))
+            details.append(", ".join(typed for _, typed in edits if typed))
         return {"change": np.array(changes, str), "detail": np.array(details, str)}
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:

@@ -40,11 +40,13 @@ class Transforms(PyTreeNode, metaclass=abc.ABCMeta):
     def __call__(self, domain: Domain, seeds: Batch, amounts: Amounts) -> Batch: ...
 
     @abc.abstractmethod
-    def told(self, domain: Domain, kind: str, amount: float) -> str:
+    def describe_amount(self, domain: Domain, kind: str, amount: float) -> str:
         """Returns an amount of one kind of transform as text, with its unit."""
 
     def bound(self, domain: Domain) -> str:
-        return ", ".join(f"{kind} {self.told(domain, kind, 1).replace('+', '±')}" for kind in self.kinds)
+        return ", ".join(
+            f"{kind} {self.describe_amount(domain, kind, 1).replace('+', '±')}" for kind in self.kinds
+        )
 
 
 def _blurred(images: Float[Array, "b h w c"], deviation: Float[Array, " b"]) -> Float[Array, "b h w c"]:
@@ -67,7 +69,7 @@ class ImageTransforms(Transforms):
         small = min(min(domain.shape[:2]) / _SMALL_SIDE, 1) if kind == "blur" else 1
         return self.strength * IMAGE_LIMITS[kind][0] * small
 
-    def told(self, domain: Domain, kind: str, amount: float) -> str:
+    def describe_amount(self, domain: Domain, kind: str, amount: float) -> str:
         value = amount * self._limit(domain, kind)
         return (f"{abs(value):.2g}" if kind == "blur" else f"{value:+.3g}") + IMAGE_LIMITS[kind][1]
 
@@ -102,7 +104,7 @@ class SoundTransforms(Transforms):
         sizes = (sizes / (np.abs(sizes).max() or 1)).astype(np.float32)
         return abs((abs(amount) if kind == "noise" else amount)[:, None] - sizes[None]).argmin(axis=1)
 
-    def told(self, domain: Domain, kind: str, amount: float) -> str:
+    def describe_amount(self, domain: Domain, kind: str, amount: float) -> str:
         levels = self.mutator.levels[audio.AUDIO_MUTATIONS.index(kind)]
         level = levels[self._choice(kind, np.array([amount]))[0]]
         return {"gain": f"{level:+g} dB", "noise": f"{level:g} dB below the sound"}.get(

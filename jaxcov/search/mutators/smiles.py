@@ -14,7 +14,7 @@ from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Rows
-from jaxcov.data.tokens.tokenising import tokenised
+from jaxcov.data.tokens.tokenising import tokenise
 from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Offspring
@@ -82,7 +82,7 @@ class SmilesMutator(TokenMutator):
         for _ in range(_TRIES * quota):
             order = rng.permutation(molecule.GetNumAtoms()).tolist()
             spelling = Chem.MolToSmiles(Chem.RenumberAtoms(molecule, order), canonical=False)
-            text = tokenised([spelling], self.vocabulary, "molecules", strict=False).rows[0]
+            text = tokenise([spelling], self.vocabulary, "molecules", strict=False).rows[0]
             room = len(tokens) - len(start + text + end)
             known = self.usable.issuperset(text) and self.vocabulary.decode(text) == spelling
             fits = known and (room == 0 if self.padding is None else room >= 0)
