@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from jaxcov.graph.activations import ACROSS_CHANNELS, activation
 from jaxcov.graph.ops import Op, Shape, Tensor, Weights
@@ -120,7 +120,7 @@ class Value(NamedTuple):
         """Returns these reductions over space, if computing them now lets the array be dropped."""
         return None
 
-    def _take(self, table: Table, fill: float = 0.0) -> Float[Array, "..."]:
+    def _take(self, table: Table, fill: float = 0.0) -> Shaped[Array, "..."]:
         x = self.array.reshape(self.batch, -1).T if self.tile is None else self.array
         if np.array_equal(table.ravel(), np.arange(x.size // self.batch)):
             return x

@@ -96,7 +96,7 @@ class Model:
         return [(jax.tree_util.GetAttrKey("params"), self.params)], static
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[tuple[str, Any], ...], children: Sequence[Params]) -> "Model":
+    def tree_unflatten(cls, static: tuple[tuple[str, Any], ...], children: Sequence[Any]) -> "Model":
         model = object.__new__(cls)  # unchecked, since JAX also puts masks and stacked weights at the leaves
         vars(model).update(static, params=children[0])
         return model

@@ -92,7 +92,7 @@ class Tail:
         return drawn[::-1], run[::-1]
 
     @cached_property
-    def _probed(self) -> tuple[dict[str, Values], Values]:
+    def _probed(self) -> tuple[dict[str, Float[np.ndarray, "probes _n"]], Values]:
         """Returns each node's value before its activation, and the output, where that is finite."""
         (drawn, run), rng, shapes = self._layers, np.random.default_rng(0), self.graph.shapes
         sources = [name for node in run for name in self.graph.sources if name in node.inputs]

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Shaped
 
 from jaxcov.data.domains import robust
 from jaxcov.data.domains.images import TOP_LEVEL, ImageStatistics
@@ -14,7 +14,7 @@ _ALIKE = 0.3  # the correlation of neighbouring pixels
 _CLEARLY = math.log(1.5)
 
 
-def _has_rows_of(x: Float[np.ndarray, "rows values"], width: int) -> bool:
+def _has_rows_of(x: Shaped[np.ndarray, "rows values"], width: int) -> bool:
     """Whether values that lie `width` apart, one above the other in a picture, are alike.
 
     They must be more alike than those half as far apart, which a smooth series' are not.
@@ -80,7 +80,7 @@ def is_grey_image(x: np.ndarray, seen: ImageStatistics, height: int, width: int)
     return shorter >= _LEAST_SIDE and _has_rows_of(x, width)
 
 
-def channel_axis(x: Float[np.ndarray, "rows a b"]) -> int:
+def channel_axis(x: Shaped[np.ndarray, "rows a b"]) -> int:
     """Returns the axis of a series, 0 or 1, that lists its channels.
 
     Values vary less within a channel than across channels of different sizes. Where that does not decide, the

@@ -1,9 +1,9 @@
 """Statistics of each column of a sample that outliers and codes for missing values do not disturb."""
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
-Columns = Float[np.ndarray, "rows columns"]
+Columns = Shaped[np.ndarray, "rows columns"]
 Mask = Bool[np.ndarray, "rows columns"]
 
 MOST_LEVELS = 12  # of a rating or a category
