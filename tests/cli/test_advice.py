@@ -10,14 +10,17 @@ import pytest
 import jaxcov
 from jaxcov.cli.advice import fit_advice, flags_named, is_flag
 from jaxcov.cli.common import Flags
-from jaxcov.cli.main import COMMANDS
+from jaxcov.cli.main import _WITHOUT_PLUGINS, COMMANDS
 from tests.toys import dense_model
 
 PLACEHOLDERS = {"name", "FLAG", "version", "stdin"}
 
 
 def flags_of(command):
-    importlib.import_module(f"jaxcov.cli.{command}").define(flags := Flags())
+    flags = Flags()
+    if command not in _WITHOUT_PLUGINS:
+        flags.plugins([])
+    importlib.import_module(f"jaxcov.cli.{command}").define(flags)
     return set(flags.values)
 
 

@@ -46,13 +46,13 @@ def read_text(path: Path) -> str:
 
 
 def read_lines(path: Path) -> dict[int, str]:
-    """The lines that are not blank, stripped, by line number."""
+    """Returns the lines that are not blank, stripped, by line number."""
     lines = enumerate(map(str.strip, read_text(path).split("\n")), 1)
     return {number: line for number, line in lines if line}
 
 
 def records(lines: Iterable[str], separator: str, first: int = 1, **dialect: Any) -> Iterator[Record]:
-    """The rows that are not empty, each with the line on which it starts. Cells are not stripped."""
+    """Yields the rows that are not empty, each with the line on which it starts. Cells are not stripped."""
     reader, start = csv.reader(lines, delimiter=separator, skipinitialspace=True, **dialect), first
     try:
         for cells in reader:
@@ -64,7 +64,6 @@ def records(lines: Iterable[str], separator: str, first: int = 1, **dialect: Any
 
 
 def some(names: Sequence[str]) -> str:
-    """The first few names, for a message."""
-    return ", ".join(repr(name[:60]) for name in names[:12]) + f" and {len(names) - 12:,} more" * (
-        len(names) > 12
-    )
+    """Lists the first few names, for a message."""
+    first = ", ".join(repr(name[:60]) for name in names[:12])
+    return f"{first} and {len(names) - 12:,} more" if len(names) > 12 else first

@@ -37,7 +37,7 @@ class ImageGenomes(NamedTuple):
     carried_linf: Int[Any, "*b"]
 
 
-class _Candidates(NamedTuple):
+class _Draws(NamedTuple):
     images: Levels
     mutation: Int[Array, " n"]
     valid: Bool[Array, " n"]
@@ -128,7 +128,7 @@ class ImageMutator(Mutator):
     def _within(self, l0: Any, linf: Any) -> Any:
         return (l0 < self.l0_limit) | (linf < self.linf_limit)
 
-    def _draw(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Candidates:
+    def _draw(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Draws:
         images, names = [parent.image[None][:0]], [jnp.zeros(0, jnp.int32)]
         for kind in kinds:
             mutation, own = self._table[kind], hashing.folded(key, self._first_name(kind))
@@ -145,11 +145,11 @@ class ImageMutator(Mutator):
                 y = jnp.clip(y, centre - reach, centre + reach)
             images.append(stored(jnp.clip(y.round().astype(jnp.int32), 0, 255).astype(np.uint8)))
             names.append(self._first_name(kind) + choices)
-        return _Candidates(
+        return _Draws(
             stored(jnp.concatenate(images)), jnp.concatenate(names), jnp.ones(CANDIDATES * len(kinds), bool)
         )
 
-    def _draw_and_check(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Candidates:
+    def _draw_and_check(self, kinds: Sequence[str], key: Key, parent: ImageGenomes) -> _Draws:
         candidates = self._draw(kinds, key, parent)
         return (
             candidates._replace(valid=self._within(*self._distances(candidates.images, parent)))
@@ -163,13 +163,13 @@ class ImageMutator(Mutator):
         others = [kind for kind in self.repeatable if kind != "blur"]
         draws = CANDIDATES * (len(self.repeatable) + len(self.once) * ~parent.spent)
 
-        def deck(carry: tuple[Array, Array, _Candidates]) -> tuple[Array, Array, _Candidates]:
+        def deck(carry: tuple[Array, Array, _Draws]) -> tuple[Array, Array, _Draws]:
             (number, filled, mutants), own = carry, hashing.folded(key, carry[0])
             none = jax.tree.map(
                 lambda part: jnp.zeros((CANDIDATES * len(self.once), *part.shape[1:]), part.dtype), blurs
             )
             once = lax.cond(parent.spent, lambda: none, lambda: self._draw(self.once, own, parent))
-            candidates: _Candidates = jax.tree.map(
+            candidates: _Draws = jax.tree.map(
                 lambda *parts: stored(jnp.concatenate(parts)),
                 once,
                 blurs,
@@ -190,10 +190,10 @@ class ImageMutator(Mutator):
             )
             return number + 1, filled + candidates.valid.sum(dtype=jnp.int32), mutants
 
-        def unfinished(carry: tuple[Array, Array, _Candidates]) -> Array:
+        def unfinished(carry: tuple[Array, Array, _Draws]) -> Array:
             return (carry[1] < quota) & (draws > 0) & (carry[0] * draws < self.tries * quota)
 
-        copies = _Candidates(
+        copies = _Draws(
             jnp.tile(parent.image, (most, 1)), jnp.zeros(most, jnp.int32), jnp.zeros(most, bool)
         )
         _, _, (images, mutation, valid) = lax.while_loop(
