@@ -137,7 +137,7 @@ def _check_renaming(given: Spellings, saved: Sequence[str]) -> None:
             )
 
 
-def _renumbered(data: Dataset, spellings: Spellings, *, may_rename: bool) -> Dataset | None:
+def _renumber(data: Dataset, spellings: Spellings, *, may_rename: bool) -> Dataset | None:
     """Moves labels that count in `data.classes` to the places that their names have in `spellings`.
 
     Returns None if the labels do not count in that way. With `may_rename`, classes that the data numbers
@@ -168,7 +168,7 @@ def _renumbered(data: Dataset, spellings: Spellings, *, may_rename: bool) -> Dat
 def _by_known_classes(data: Dataset, spellings: Spellings, *, listed_by_user: bool) -> Dataset:
     """Numbers the labels by the classes of --class_names or of the model."""
     data = dataclasses.replace(data, folder_numbers=None)
-    if renumbered := _renumbered(data, spellings, may_rename=listed_by_user):
+    if renumbered := _renumber(data, spellings, may_rename=listed_by_user):
         return renumbered
     are_names = data.classes_sorted
     data = dataclasses.replace(data, classes=tuple(names[-1] for names in spellings), classes_sorted=False)

@@ -22,7 +22,7 @@ def check_crop(size: Size, short_side: int | None) -> None:
         raise InputError(f"--short_side={short_side} is too small for a crop of {size[0]}×{size[1]}")
 
 
-def scaled(image: Image.Image, size: Size, short_side: int | None) -> Image.Image:
+def resize_image(image: Image.Image, size: Size, short_side: int | None) -> Image.Image:
     """Resizes as torchvision's Resize(size) does, or its Resize(short_side) and CenterCrop(size)."""
     height, width = size
     if short_side is None:
@@ -31,20 +31,22 @@ def scaled(image: Image.Image, size: Size, short_side: int | None) -> Image.Imag
     if across * down > _MAX_PIXELS:
         raise InputError(f"an image of {image.height}×{image.width} is too narrow for --short_side")
     left, top = round((across - width) / 2), round((down - height) / 2)
-    return scaled(image, (down, across), None).crop((left, top, left + width, top + height))
+    return resize_image(image, (down, across), None).crop((left, top, left + width, top + height))
 
 
-def _fitted(planes: Planes, size: Size, channels: int, short_side: int | None) -> Planes:
+def _fit_planes(planes: Planes, size: Size, channels: int, short_side: int | None) -> Planes:
     dtype = planes.dtype
     if channels < len(planes):
         planes = cast_rounding(np.tensordot(_LUMA, planes, 1)[None], dtype)
     images = (Image.fromarray(plane if dtype == np.uint8 else plane.astype(np.float32)) for plane in planes)
-    planes = cast_rounding(np.stack([np.asarray(scaled(image, size, short_side)) for image in images]), dtype)
+    planes = cast_rounding(
+        np.stack([np.asarray(resize_image(image, size, short_side)) for image in images]), dtype
+    )
     return np.broadcast_to(planes, (channels, *size))
 
 
 def resized(data: Dataset, options: DataOptions) -> Dataset:
-    """Arrays of images, in their own type and layout, as --resize, --short_side and --channels say."""
+    """Resizes arrays of images as --resize, --short_side and --channels say, keeping type and layout."""
     first = len(data.shape) == 3 and data.shape[0] <= 4 < data.shape[2]
     height, width, stored = (*data.shape[1:], data.shape[0]) if first else (*data.shape, 1)[:3]
     size, channels = options.resize or (height, width), options.channels or stored
@@ -62,7 +64,7 @@ def resized(data: Dataset, options: DataOptions) -> Dataset:
     def read(row: int) -> np.ndarray:
         (image,) = data.take(slice(row, row + 1))
         planes = image if first else np.moveaxis(np.atleast_3d(image), -1, 0)
-        planes = _fitted(planes, size, channels, options.short_side)
+        planes = _fit_planes(planes, size, channels, options.short_side)
         return (planes if first else np.moveaxis(planes, 0, -1)).reshape(shape)
 
     x = lazy_rows(read, (len(data), *shape), data.x.dtype, data.row_names())

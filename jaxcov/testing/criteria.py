@@ -91,7 +91,7 @@ def check_batching(trial: Trial) -> None:
 
 
 def check_order(trial: Trial) -> None:
-    """Unless the criterion is `ordered`, neither the order of the rows nor merging two suites matters."""
+    """Checks that neither the rows' order nor merging two suites matters, unless it is `ordered`."""
     if trial.criterion.ordered:
         return
     rows, empty = len(trial.every), trial.start()

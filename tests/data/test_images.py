@@ -225,7 +225,7 @@ def test_what_is_no_image_is_refused(save, tmp_path):
 def test_a_folder_is_decoded_on_demand_and_never_held(save, tmp_path, monkeypatch):
     for row in range(100):
         save(f"{row:03}.png", np.full((4, 4), row, np.uint8))
-    opened, decode = [], images._decoded
+    opened, decode = [], images._decode
     monkeypatch.setattr(images, "_decoded", lambda path, *rest: opened.append(path) or decode(path, *rest))
     monkeypatch.setattr(lazy, "_CACHE_BYTES", 2**20)
     data = load_data(tmp_path, input_shape=(224, 224, 3))

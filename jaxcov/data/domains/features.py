@@ -36,7 +36,7 @@ class _Columns(NamedTuple):
 
 
 def _check_declared(data: Dataset, rules: FeatureRules) -> None:
-    """Rules in the wrong order or with the wrong scale show as values that break them."""
+    """Refuses values that break the rules, as they do under rules in the wrong order or scale."""
     listed = np.flatnonzero(np.isfinite(rules.levels).any(axis=1))
     for first_row, x in data.chunks() if rules.integer.any() or len(listed) else ():
         raw = x * rules.scale + rules.mean

@@ -54,7 +54,7 @@ def statistics_arrays(inferred: Inferred) -> dict[str, Any]:
     }
 
 
-def _stored(data: Dataset) -> tuple[str, tuple[int, ...], Statistics] | None:
+def _read_stored_statistics(data: Dataset) -> tuple[str, tuple[int, ...], Statistics] | None:
     if not data.source or not (path := statistics_file(Path(data.source))).is_file():
         return None
     with reading(path, "the statistics of a run's data"), open_npz(path) as archive:
@@ -193,7 +193,7 @@ def _of_numbers(
         return found._replace(domain=found.domain.replace(padding=padding, grey_levels=grey_levels))
     _check_kind(data, kind)
     seen: Any = None
-    if stored := _stored(data):
+    if stored := _read_stored_statistics(data):
         kind, shape, seen = stored
         if kind == IMAGE:
             return _image(data, layout or (shape, False), seen, options)

@@ -15,7 +15,7 @@ _CLEARLY = math.log(1.5)
 
 
 def _has_rows_of(x: Shaped[np.ndarray, "rows values"], width: int) -> bool:
-    """Whether values that lie `width` apart, one above the other in a picture, are alike.
+    """Tells whether values that lie `width` apart, one above the other in a picture, are alike.
 
     They must be more alike than those half as far apart, which a smooth series' are not.
     """
@@ -30,7 +30,7 @@ def _has_rows_of(x: Shaped[np.ndarray, "rows values"], width: int) -> bool:
 
 
 def _fills_levels(x: np.ndarray, seen: ImageStatistics) -> bool:
-    """Whether the values lie on an 8-bit grid and use it as a picture does."""
+    """Tells whether the values lie on an 8-bit grid and use it as a picture does."""
     if not seen.eight_bit:
         return False
     levels = np.unique(((x[:256] - seen.low) / seen.grid).round())
@@ -64,7 +64,7 @@ def flattened_shape(x: np.ndarray, seen: ImageStatistics) -> tuple[int, ...] | N
 
 
 def is_grey_image(x: np.ndarray, seen: ImageStatistics, height: int, width: int) -> bool:
-    """Whether flat rows of this height and width are pictures, and not the steps of a series."""
+    """Tells whether flat rows of this height and width are pictures, and not the steps of a series."""
     shorter, longer = sorted((height, width))
     # Bytes are pixels, unless they are small numbers or a few long channels.
     if x.dtype == np.uint8 and seen.eight_bit and (shorter >= _LEAST_SIDE or longer < 3 * shorter):

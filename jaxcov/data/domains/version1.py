@@ -25,7 +25,7 @@ def _survey(data: Dataset, padding: float | None = None) -> tuple[np.ndarray, np
 
 
 def image_statistics(data: Dataset, padding: float | None) -> ImageStatistics:
-    """Series were images too, and only a type of whole numbers had a grid."""
+    """Returns version 1's statistics, where series were images too and only integer types had a grid."""
     if data.x.dtype == np.uint8:
         return GREY_LEVELS
     lows, highs, _ = _survey(data, padding)
@@ -36,7 +36,7 @@ def image_statistics(data: Dataset, padding: float | None) -> ImageStatistics:
 
 
 def column_statistics(data: Dataset, unit: PerValue) -> ColumnStatistics:
-    """Columns had no structure, and their deviation was the model's or else the plain one."""
+    """Returns version 1's statistics: no structure, and the model's deviation or else the plain one."""
     deviation = np.nan_to_num(next((data.whole or data).chunks())[1]).std(axis=0, dtype=float)
     deviation = unit if np.any(unit != 1) else np.where(deviation > 0, deviation, 1)
     return ColumnStatistics.unstructured(*_survey(data))._replace(deviation=deviation)

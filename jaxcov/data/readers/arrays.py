@@ -125,7 +125,7 @@ def _with_usual_key(keys: Collection[str], options: DataOptions, names: Sequence
     )
 
 
-def _stated(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict[str, Any]:
+def _read_metadata(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) -> dict[str, Any]:
     """Returns what an archive says of its tokens or its sound."""
     stated: dict[str, Any] = {}
     for name in filter(spelt.__contains__, _VOCABULARIES):
@@ -263,7 +263,7 @@ def read_npz(path: Path, options: DataOptions, training: bool, wanted: InputSpec
         if x.dtype.kind == "U" and x.ndim == 1 and len(x) and not is_named:
             return Texts([text.strip() for text in x.tolist()], y, used, classes=classes)
         first_row = int(archive.get(_FIRST_ROW, 0))
-        fields: dict[str, Any] = {"x": x} | _stated(archive, spelt)
+        fields: dict[str, Any] = {"x": x} | _read_metadata(archive, spelt)
         if is_named:  # a vocabulary or a rate may be that of another input than the varied one
             fields["vocabulary"] = fields.get("vocabulary") if wanted.tokens else None
             fields["sample_rate"] = fields.get("sample_rate") if _FIRST_ROW in archive else None

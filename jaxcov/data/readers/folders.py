@@ -75,7 +75,7 @@ def _role(name: str) -> str | None:
 
 
 def split_files(folder: Path, accepts: Accepts) -> dict[str, list[Path]]:
-    """Files that are named for a split, as train.tsv and ptb.valid.txt.gz are."""
+    """Returns files that are named for a split, as train.tsv and ptb.valid.txt.gz are."""
     found: dict[str, list[Path]] = {}
     for entry in entries(folder):
         stem = entry.name.lower().removesuffix(".gz").rpartition(".")[0]

@@ -15,7 +15,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.lazy import lazy_rows
-from jaxcov.data.resizing import Size, check_crop, scaled
+from jaxcov.data.resizing import Size, check_crop, resize_image
 from jaxcov.data.settings import DataOptions, Hint
 
 # Those after PNM mostly cannot be read, but are listed so that images are not passed over in silence.
@@ -42,7 +42,7 @@ def holds_image(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(path: str) -> Iterator[Image.Image]:
+def _open_image(path: str) -> Iterator[Image.Image]:
     with reading(Path(path), "an image", SyntaxError):  # which is Pillow's word for a broken PNG
         try:
             with Image.open(path, formats=_FORMATS) as image:
@@ -83,11 +83,11 @@ def _full_depth(paths: Sequence[str]) -> int:
     """Returns 16 if most of the deep images need that many bits. A file does not say how many it uses."""
     deep, peaks = [], []
     for path in paths:
-        with _opened(path) as image:
+        with _open_image(path) as image:
             if _is_deep(image):
                 deep.append(path)
     for index in evenly_spaced(len(deep), _SAMPLED_IMAGES):
-        with _opened(deep[index]) as image:
+        with _open_image(deep[index]) as image:
             values = _deep_values(image)
         if not _is_grey_and_deep(image) or values.any():  # a few stuck pixels do not count
             peaks.append(np.percentile(values[values > 0], 99) if values.any() else 0)
@@ -124,14 +124,14 @@ def _opaque(image: Image.Image) -> Image.Image:
     return Image.alpha_composite(ground, image)
 
 
-def _decoded(
+def _decode(
     path: str, size: Size, channels: int, short_side: int | None, bit_depth: Callable[[], int]
 ) -> UInt8[np.ndarray, "h w c"]:
-    with _opened(path) as image:
+    with _open_image(path) as image:
         bits = bit_depth() if _is_deep(image) else None
         ImageOps.exif_transpose(image, in_place=True)
         plain = _opaque(_eight_bit(image, bits)).convert("L" if channels == 1 else "RGB")
-        return np.asarray(scaled(plain, size, short_side)).reshape(*size, channels)
+        return np.asarray(resize_image(plain, size, short_side)).reshape(*size, channels)
 
 
 def _stored_as(paths: Sequence[str]) -> tuple[dict[Size, str], int]:
@@ -139,7 +139,7 @@ def _stored_as(paths: Sequence[str]) -> tuple[dict[Size, str], int]:
     sizes: dict[Size, str] = {}
     channels = 1
     for path in paths:
-        with _opened(path) as image:
+        with _open_image(path) as image:
             # Pillow gives a TIFF's size upright already.
             may_turn = image.height != image.width and image.format != "TIFF"
             turned = may_turn and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
@@ -148,7 +148,7 @@ def _stored_as(paths: Sequence[str]) -> tuple[dict[Size, str], int]:
     return sizes, channels
 
 
-def _unflattened(values: int, sizes: Sequence[Size]) -> tuple[int, ...]:
+def _unflatten_shape(values: int, sizes: Sequence[Size]) -> tuple[int, ...]:
     """Returns the images' shape for a model with a flat input: their own if that fits, or else square."""
     squares = [(math.isqrt(values // channels),) * 2 for channels in (1, 3)]
     shapes = [(*size, channels) for size in (*sizes[:1], *squares) for channels in (1, 3)]
@@ -162,7 +162,7 @@ def _geometry(
     stored = None
     if hint and len(hint) == 1 and hint[0] and not (options.resize and options.channels):
         stored = None if options.resize else find_stored()
-        hint = _unflattened(hint[0], list(stored[0]) if stored else [options.resize or (0, 0)])
+        hint = _unflatten_shape(hint[0], list(stored[0]) if stored else [options.resize or (0, 0)])
     height, width, channels = (*hint, 1)[:3] if hint and len(hint) in (2, 3) else (None, None, None)
     size = options.resize or ((height, width) if height and width else None)
     channels = options.channels or (channels if channels in (1, 3) else None)
@@ -182,7 +182,7 @@ def read_images(paths: Sequence[str], options: DataOptions, hint: Hint) -> Datas
     bit_depth = functools.cache(lambda: options.bit_depth or _full_depth(paths))
 
     def read(row: int) -> np.ndarray:
-        return _decoded(paths[row], size, channels, options.short_side, bit_depth)
+        return _decode(paths[row], size, channels, options.short_side, bit_depth)
 
     x = lazy_rows(read, (len(paths), *size, channels), np.uint8, paths)
     return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)
@@ -205,7 +205,7 @@ def fit_images(images: Sequence[UInt8[np.ndarray, "_h _w ..."]], options: DataOp
 
     def read(row: int) -> np.ndarray:
         plain = Image.fromarray(images[row]).convert("L" if channels == 1 else "RGB")
-        return np.asarray(scaled(plain, size, options.short_side)).reshape(*size, channels)
+        return np.asarray(resize_image(plain, size, options.short_side)).reshape(*size, channels)
 
     x = lazy_rows(read, (len(images), *size, channels), np.uint8, None)
     return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)

@@ -21,7 +21,7 @@ _NAMES_A_CLASS = re.compile(r"class|label|categor|target")
 
 
 def split_of(key: str, split: str | None = None) -> tuple[str, str | None]:
-    """Parts a name such as labels_test, test_labels or testy into its stem and its split."""
+    """Divides a name such as labels_test, test_labels or testy into its stem and its split."""
     for names in (re.escape(split or "").lower() or _SPLITS, _SPLITS):
         for pattern in (rf"(?P<stem>.+?)_?(?P<split>{names})", rf"(?P<split>{names})_?(?P<stem>.+)"):
             # Without an underscore, only a known stem counts: interval has no split.

@@ -38,7 +38,7 @@ _CIFAR_BATCHES = {"train": [f"data_batch_{n}.bin" for n in range(1, 6)], "test":
 _CIFAR_CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")
 
 
-def _fetched(name: str) -> Path:
+def _fetch(name: str) -> Path:
     import pooch  # slow to import
 
     url, sha256 = DOWNLOADS[name]
@@ -75,7 +75,7 @@ def digits(split: str) -> Dataset:
 def mnist(split: str) -> Dataset | Texts:
     """Loads MNIST (Y. LeCun, C. Cortes and C. Burges)."""
     choose("split", split, dict.fromkeys(("train", "test")))  # before any download
-    return read_npz(_fetched("mnist"), DataOptions(split=split), False, InputSpec())
+    return read_npz(_fetch("mnist"), DataOptions(split=split), False, InputSpec())
 
 
 def cifar10(split: str) -> Dataset:
@@ -83,7 +83,7 @@ def cifar10(split: str) -> Dataset:
 
     A record is a label, then a red, a green and a blue plane.
     """
-    wanted, path = choose("split", split, _CIFAR_BATCHES), _fetched("cifar10")
+    wanted, path = choose("split", split, _CIFAR_BATCHES), _fetch("cifar10")
     batches = {}
     with reading(path, "CIFAR-10's archive", tarfile.TarError), tarfile.open(path, "r:gz") as archive:
         for member in archive:  # in their own order, since going back means unpacking again

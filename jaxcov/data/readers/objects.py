@@ -49,7 +49,7 @@ def to_array(value: Any) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.kind == "V" and "float" in array.dtype.name else array
 
 
-def _stacked(rows: Any, what: str, kinds: str) -> np.ndarray:
+def _stack(rows: Any, what: str, kinds: str) -> np.ndarray:
     """Stacks rows one by one, so that an error can name the one at fault."""
     arrays = []
     for number, row in enumerate(rows):
@@ -73,10 +73,10 @@ def _inputs(value: Any) -> np.ndarray:
             return x
         if x.ndim == 0:
             raise TypeError
-    return _stacked(value, "inputs", "buif")
+    return _stack(value, "inputs", "buif")
 
 
-def _ragged(value: Any) -> list[np.ndarray] | None:
+def _as_ragged_rows(value: Any) -> list[np.ndarray] | None:
     """Returns the rows, if they are sequences of numbers that differ in nothing but their length."""
     if not isinstance(value, list | tuple) and getattr(value, "dtype", None) != np.object_:
         return None
@@ -138,14 +138,14 @@ def with_labels(data: Rows, labels: Labels) -> Rows:
 
 
 def _label_array(value: Any, task: str | None) -> np.ndarray:
-    if find_task(task).sequential and (rows := _ragged(value)):
+    if find_task(task).sequential and (rows := _as_ragged_rows(value)):
         return padded(rows, NO_TOKEN, float)
     try:
         y = to_array(value)
     except ValueError:
-        return _stacked(value, "labels", "buifU")
+        return _stack(value, "labels", "buifU")
     holds_rows = y.dtype == object and y.ndim == 1 and any(np.ndim(label) for label in y)
-    return _stacked(y, "labels", "buifU") if holds_rows else y
+    return _stack(y, "labels", "buifU") if holds_rows else y
 
 
 def _is_pair(value: Any) -> bool:
@@ -295,7 +295,7 @@ def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
     if hasattr(value, "iloc") and value.ndim == 2:
         return _from_frame(value, options, wanted)
     is_sequence = wanted.stepwise or wanted.vocabulary or wanted.meaning.sequential or wanted.rate(options)
-    if (is_sequence or options.padding is not None) and (rows := _ragged(value)):
+    if (is_sequence or options.padding is not None) and (rows := _as_ragged_rows(value)):
         return _from_ragged(rows, options, wanted)
     try:
         return Dataset(_inputs(value))

@@ -71,7 +71,7 @@ def write_wav(path: PathLike, samples: Sound, rate: int) -> None:
         partial.write_bytes(wav_bytes(samples, rate))
 
 
-def _resampled(sound: Sound, rate: int, target: int) -> Sound:
+def _resample(sound: Sound, rate: int, target: int) -> Sound:
     if rate == target or not len(sound):
         return sound
     from scipy.signal import resample_poly  # slow to import
@@ -79,7 +79,7 @@ def _resampled(sound: Sound, rate: int, target: int) -> Sound:
     return resample_poly(sound.astype(float), target, rate)
 
 
-def _gathered(
+def _read_into_array(
     read: Callable[[int], Sound],
     spans: Sequence[tuple[int, int]],
     dtype: np.dtype,
@@ -93,7 +93,7 @@ def _gathered(
     length = choose_length(sizes, wanted.length(options.length), options, "samples", name, dtype.itemsize)
     x, cutting = np.zeros((len(spans), length), dtype), DataOptions(truncate=options.truncate)
     for row, (_, own) in enumerate(spans):
-        sound = _resampled(read(row), own, rate)
+        sound = _resample(read(row), own, rate)
         place(sound if dtype.kind == "f" else _sixteen_bit(sound), x[row], cutting)
     return Dataset(x, sample_rate=rate, options=options.only(*SETTINGS))
 
@@ -135,12 +135,12 @@ def read_sounds(paths: Sequence[str], options: DataOptions, wanted: InputSpec) -
             f"{paths[rates.index(usual[-1][0])]} has {usual[-1][0]} Hz, but others {usual[0][0]} Hz; "
             "give the rate that the model takes as --sample_rate"
         )
-    data = _gathered(read, spans, np.dtype(np.int16), paths.__getitem__, options, wanted)
+    data = _read_into_array(read, spans, np.dtype(np.int16), paths.__getitem__, options, wanted)
     return dataclasses.replace(data, names=tuple(paths))
 
 
-def _type(data: Dataset) -> np.dtype:
-    """Floats within ±1 stay as they are. Whole numbers of any type are on the 16-bit scale."""
+def _choose_dtype(data: Dataset) -> np.dtype:
+    """Chooses the samples' type. Floats within ±1 stay, and whole numbers of any type count as 16-bit."""
     if data.x.dtype == np.int16:
         return data.x.dtype
     data.check_finite()
@@ -159,7 +159,7 @@ def _type(data: Dataset) -> np.dtype:
 def as_sound(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Fits an array of sound to the model's rate and length. One without a rate is taken to have that."""
     own = data.sample_rate or wanted.rate(options) or 0
-    dtype, samples = _type(data.whole or data), math.prod(data.shape)
+    dtype, samples = _choose_dtype(data.whole or data), math.prod(data.shape)
     rate, length = wanted.rate(options) or own, wanted.length(options.length)
     data = dataclasses.replace(data, sample_rate=rate).noting(**options.only(*SETTINGS).given())
     if (own, dtype, data.shape) == (rate, data.x.dtype, (length or samples,)):
@@ -169,4 +169,6 @@ def as_sound(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
         return np.trim_zeros(data.take(slice(row, row + 1)).ravel(), "b")
 
     spans = [(len(read(row)) if length else samples, own) for row in range(len(data))]
-    return data.derived(_gathered(read, spans, dtype, data.describe_row, options, wanted).x, features=None)
+    return data.derived(
+        _read_into_array(read, spans, dtype, data.describe_row, options, wanted).x, features=None
+    )

@@ -34,7 +34,9 @@ def lists_sounds(table: Cells, rate: int | None) -> bool:
     return _file_column(table) is not None and bool(rate or sum(map(is_number, table.rows[-1])) <= 2)
 
 
-def _listed(path: Path, options: DataOptions, known: dict[str, str]) -> tuple[list[str], list[str] | None]:
+def _read_listing(
+    path: Path, options: DataOptions, known: dict[str, str]
+) -> tuple[list[str], list[str] | None]:
     """Returns each row's file and label. A file is named by its path from the table, or as in `known`."""
     with reading(path, "a table of transcripts"):
         table = open_table(path, options, names=_NAMES).read_cells()
@@ -58,14 +60,16 @@ def _listed(path: Path, options: DataOptions, known: dict[str, str]) -> tuple[li
         return list(paths), None if label is None else [cells[label] for cells in table.rows]
 
 
-def _labelled(paths: list[str], labels: list[str] | None, options: DataOptions, wanted: InputSpec) -> Dataset:
+def _read_with_labels(
+    paths: list[str], labels: list[str] | None, options: DataOptions, wanted: InputSpec
+) -> Dataset:
     data = read_sounds(paths, options, wanted).noting(**options.only("label_column", "header").given())
     return dataclasses.replace(data, y=None if labels is None else np.array(labels, object))
 
 
 def read_sound_table(path: Path, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Rows are in the table's order."""
-    return _labelled(*_listed(path, options, {}), options, wanted)
+    return _read_with_labels(*_read_listing(path, options, {}), options, wanted)
 
 
 def read_sound_folder(folder: Path, options: DataOptions, training: bool, wanted: InputSpec) -> Dataset:
@@ -80,10 +84,12 @@ def read_sound_folder(folder: Path, options: DataOptions, training: bool, wanted
         raise InputError(f"{root} holds {some([table.name for table in tables])}; give one of them as --data")
     spellings = [(spelt.casefold(), path) for path in paths for spelt in (Path(path).name, Path(path).stem)]
     known = dict(spellings) if len(dict(spellings)) == len(spellings) else {}
-    files, labels = _listed(tables[0], options, known)
+    files, labels = _read_listing(tables[0], options, known)
     said = dict(zip(files, labels or files, strict=True))
     if missing := [path for path in paths if path not in said]:
         raise InputError(
             f"{missing[0]} is not in {tables[0].name}; add it, or give that table itself as --data"
         )
-    return _labelled(paths, labels and [said[path] for path in paths], options, wanted).noting(split=split)
+    return _read_with_labels(paths, labels and [said[path] for path in paths], options, wanted).noting(
+        split=split
+    )

@@ -44,7 +44,7 @@ class Texts(NamedTuple):
 
 
 def is_prose(cells: Sequence[str]) -> bool:
-    """Sentences, as against the names of classes."""
+    """Tells whether the cells are sentences, as against the names of classes."""
     return (
         is_varied(cells) and sum(len(cell.split()) > 2 and is_wordy(cell) for cell in cells) > len(cells) / 2
     )

@@ -79,7 +79,7 @@ def _windows(rows: list[list[int]], vocabulary: Vocabulary, window: int) -> tupl
 
 
 def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
-    """Labels stay as they are written, but for those of `next_token`."""
+    """Turns texts into rows of tokens. Labels stay as they are written, but for those of `next_token`."""
     if wanted.tokens == 0:
         raise InputError(f"{texts.source or 'the data'} is text, but the model has no embedding of tokens")
     if "" in texts.inputs:

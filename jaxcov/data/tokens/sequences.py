@@ -34,7 +34,7 @@ def check_tokens(data: Dataset, size: int, taker: str = "the model") -> None:
             )
 
 
-def _repadded(data: Dataset, fill: float | None, length: int | None, options: DataOptions) -> Dataset:
+def _repad(data: Dataset, fill: float | None, length: int | None, options: DataOptions) -> Dataset:
     if length in (None, data.shape[0]) and not options.padding_side:
         return data.noting(**options.only("length", "truncate").given())
     x = data.take(slice(None))
@@ -57,7 +57,7 @@ def _as_tokens(data: Dataset, options: DataOptions, wanted: InputSpec) -> Datase
             return data  # which the check of its tokens refuses
         data = data.derived(x.astype(np.int32))
     data = dataclasses.replace(data, vocabulary=vocabulary, features=None)
-    return _repadded(data, token_padding(data, wanted.padding), wanted.length(options.length), options)
+    return _repad(data, token_padding(data, wanted.padding), wanted.length(options.length), options)
 
 
 def as_sequences(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
@@ -76,7 +76,7 @@ def as_sequences(data: Dataset, options: DataOptions, wanted: InputSpec) -> Data
     if (fill := stated_padding(data.options, wanted.padding, None)) is None:
         return data
     same_steps = wanted.shape and wanted.shape[1:] == data.shape[1:]
-    return _repadded(
+    return _repad(
         data, fill, options.length or (wanted.shape[0] if wanted.shape and same_steps else None), options
     )
 
@@ -127,7 +127,7 @@ def _output_vocabulary(
     return extend_vocabulary(known, wanted.outputs, task) if known else None
 
 
-def _filled(y: Tokens, task: str, known: Vocabulary | None, outputs: int | None) -> Tokens:
+def _mark_padding(y: Tokens, task: str, known: Vocabulary | None, outputs: int | None) -> Tokens:
     """Puts NO_TOKEN in place of whatever padded the rows, and of an end token."""
     absent = y < 0
     if known:
@@ -188,9 +188,9 @@ def with_sequence_labels(data: Dataset, options: DataOptions, wanted: InputSpec,
         if "" in labels:
             raise InputError(f"the label of {data.describe_row(labels.index(''))} is missing")
         rows, remark = tokenise(labels, known, "labels")
-        y = _filled(padded(rows, NO_TOKEN, np.int32), task, known, wanted.outputs)
+        y = _mark_padding(padded(rows, NO_TOKEN, np.int32), task, known, wanted.outputs)
     elif y is not None:
-        y = _filled(_numbers(data, y, task, wanted.outputs), task, known, wanted.outputs)
+        y = _mark_padding(_numbers(data, y, task, wanted.outputs), task, known, wanted.outputs)
     noted = options.only("label_vocabulary", "tokens", *([] if wanted.has_model else ["vocabulary_size"]))
     remarks = (*data.remarks, remark) if remark else data.remarks
     data = dataclasses.replace(

@@ -33,8 +33,8 @@ def _plain(text: str) -> str:
     )
 
 
-def counted(texts: Sequence[str], unit: str) -> Counter[str]:
-    """Words are parted from their punctuation, unless the texts are tokenised already."""
+def count_tokens(texts: Sequence[str], unit: str) -> Counter[str]:
+    """Counts each token. Words are parted from their punctuation, unless the texts are tokenised already."""
     raw = any(sum(bool(sign.search(text)) for text in texts) > share * len(texts) for sign, share in _RAW)
     split: Callable[[str], Sequence[str]] = (
         list if unit == CHARACTERS else _PIECE.findall if raw else str.split

@@ -16,7 +16,7 @@ from jaxcov.core.files import reading
 from jaxcov.core.task import find_task
 from jaxcov.data.readers.text import read_text
 from jaxcov.data.settings import DataOptions
-from jaxcov.data.tokens.tokenising import counted
+from jaxcov.data.tokens.tokenising import count_tokens
 from jaxcov.data.tokens.vocabulary import CHARACTERS, WORDS, Vocabulary
 
 MAX_TOKENS = 2**24
@@ -75,7 +75,10 @@ def extend_vocabulary(vocabulary: Vocabulary, size: int | None, task: str | None
 
 
 def _from_map(content: dict[str, Any], size: int | None) -> list[str]:
-    """Keras's word_index starts at 1, and goes on past the words that the model was given."""
+    """Lists the tokens of a map to or from their numbers.
+
+    Keras's word_index starts at 1, and goes on past the words that the model was given.
+    """
     pairs = content.items()
     if all(isinstance(token, str) for token in content.values()) and all(map(str.isdecimal, content)):
         pairs = {token: int(number) for number, token in pairs}.items()
@@ -129,7 +132,7 @@ def build_vocabulary(
     Padding, unknown and the task's own token lead. The most frequent come next, with ties in sorted order.
     """
     unit = unit or (WORDS if sum(" " in text for text in texts) * 2 >= len(texts) else CHARACTERS)
-    special, counts = ["<pad>", "<unk>", *find_task(task).own_tokens], counted(texts, unit)
+    special, counts = ["<pad>", "<unk>", *find_task(task).own_tokens], count_tokens(texts, unit)
     tokens = sorted(counts.keys() - special, key=lambda token: (-counts[token], token))
     if (options.vocabulary_size or MAX_TOKENS) <= len(special):
         raise InputError(

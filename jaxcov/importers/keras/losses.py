@@ -37,7 +37,7 @@ def _classify_loss(loss: Any) -> str | None:
 
 
 def _split_by_output(loss: Any, names: Sequence[str]) -> list[Any]:
-    """Keras takes one loss for all outputs, a list in their order, or a dictionary by their names."""
+    """Returns each output's loss. Keras takes one for all, a list in their order, or a dictionary."""
     if isinstance(loss, dict) and "class_name" not in loss:
         loss = list(loss.values()) if len(loss) == len(names) == 1 else [loss.get(name) for name in names]
     if not isinstance(loss, list):

@@ -49,7 +49,7 @@ class Transforms(PyTreeNode, metaclass=abc.ABCMeta):
         )
 
 
-def _blurred(images: Float[Array, "b h w c"], deviation: Float[Array, " b"]) -> Float[Array, "b h w c"]:
+def _blur(images: Float[Array, "b h w c"], deviation: Float[Array, " b"]) -> Float[Array, "b h w c"]:
     weights = jnp.exp(-0.5 * (_TAPS[:, None] / jnp.maximum(deviation, 1e-3)[None]).astype(jnp.float32) ** 2)
     weights = (weights / weights.sum(axis=0, keepdims=True))[..., None, None, None]
     for axis in (1, 2):
@@ -88,7 +88,7 @@ class ImageTransforms(Transforms):
             return map_coordinates(plane, at, order=1, mode="nearest")
 
         images = jax.vmap(jax.vmap(warped, (2, None, None), 1))(seeds.reshape(-1, *domain.shape), *places)
-        images = _blurred(stored(images).reshape(-1, *domain.shape), jnp.abs(own["blur"][:, 0]))
+        images = _blur(stored(images).reshape(-1, *domain.shape), jnp.abs(own["blur"][:, 0]))
         values, mean = images.reshape(seeds.shape), seeds.mean(axis=1, keepdims=True)
         return values + (values - mean) * own["contrast"] / 100 + own["brightness"] * domain.spread / 100
 

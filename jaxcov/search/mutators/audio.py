@@ -46,7 +46,7 @@ def _weights(fractions: Float[np.ndarray, " n"]) -> Float[np.ndarray, "n taps"]:
     return weights / weights.sum(axis=1, keepdims=True)
 
 
-def _resampled(sound: Sound, percent: Int[Array, ""]) -> Sound:
+def _resample(sound: Sound, percent: Int[Array, ""]) -> Sound:
     places = jnp.arange(len(sound), dtype=jnp.int32) * percent
     framed, whole, part = jnp.pad(sound, (-_TAPS[0], _TAPS[-1])), places // 100, places % 100
     weights = jnp.asarray(_weights(np.arange(100) / 100).T, jnp.float32)
@@ -113,7 +113,7 @@ class AudioMutator(Mutator):
             noise = jnp.where(real, hashing.normal(of.noise, sound.shape), 0)
             return sound + noise * (deviation * jnp.sqrt(length / _total(noise**2)))
 
-        sound = lax.cond(percent == 100, lambda: seed, lambda: _resampled(seed, percent))
+        sound = lax.cond(percent == 100, lambda: seed, lambda: _resample(seed, percent))
         sound = gain * lax.cond(deviation > 0, noisy, lambda sound: sound, sound)
         # A seed that lies out of bounds may stay there.
         sound = jnp.clip(sound, jnp.minimum(self.low, seed.min()), jnp.maximum(self.high, seed.max()))

@@ -100,7 +100,7 @@ class _Framed:
         return total / (1 + _sum(weight for weight, _ in terms))
 
 
-def blurred(image: Image) -> Images:
+def apply_blurs(image: Image) -> Images:
     """Returns all blurs, in the order of `NAMES`."""
     mirrored, extended = _Framed(image, "reflect"), _Framed(image, "edge")
     blurs = [

@@ -28,7 +28,7 @@ def rotations(degrees: list[int], height: int, width: int) -> Maps:
     return np.concatenate([turns, (centre - turns @ centre)[..., None]], axis=2)
 
 
-def warped(image: Image, maps: Float[Array, "n 2 3"]) -> Images:
+def warp(image: Image, maps: Float[Array, "n 2 3"]) -> Images:
     """Warps bilinearly. Four neighbouring pixels are packed into a word, so that one gather reads them."""
     (channels, height, width), maps = image.shape, stored(maps)
     framed = jnp.pad(image, ((0, 0), (2, 2), (2, 2))).astype(np.uint32)
@@ -64,7 +64,7 @@ def _scaling(size: int, factor: float) -> Float[np.ndarray, "size size"]:
     return np.pad(matrix, (((size - length) // 2, (size - length + 1) // 2), (0, 0)))
 
 
-def scaled(image: Image, factors: list[float]) -> Images:
+def rescale(image: Image, factors: list[float]) -> Images:
     down, across = (np.stack([_scaling(size, factor) for factor in factors]) for size in image.shape[1:])
     y = jnp.einsum("nih,chw,njw->ncij", down, image.astype(jnp.float32), across, precision=PRECISION)
     return y.reshape(len(factors), len(image), -1)

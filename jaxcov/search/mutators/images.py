@@ -193,9 +193,7 @@ class ImageMutator(Mutator):
         def unfinished(carry: tuple[Array, Array, _Draws]) -> Array:
             return (carry[1] < quota) & (draws > 0) & (carry[0] * draws < self.tries * quota)
 
-        copies = _Draws(
-            jnp.tile(parent.image, (most, 1)), jnp.zeros(most, jnp.int32), jnp.zeros(most, bool)
-        )
+        copies = _Draws(jnp.tile(parent.image, (most, 1)), jnp.zeros(most, jnp.int32), jnp.zeros(most, bool))
         _, _, (images, mutation, valid) = lax.while_loop(
             unfinished, deck, (jnp.int32(0), jnp.int32(0), copies)
         )

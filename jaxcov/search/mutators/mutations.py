@@ -46,9 +46,7 @@ def _values(image: Image) -> Float[Array, "1 channels pixels"]:
 
 
 def _warp(maps: Callable[[int, int], geometry.Maps]) -> Callable[[Key, Image, Choices], Images]:
-    return lambda key, image, choices: geometry.warped(
-        image, _pick_parameters(maps(*image.shape[1:]), choices)
-    )
+    return lambda key, image, choices: geometry.warp(image, _pick_parameters(maps(*image.shape[1:]), choices))
 
 
 def _overwrite(key: Key, image: Image, values: Int[Array, "n changes"], used: Any = True) -> Images:
@@ -87,7 +85,7 @@ def _table(
             affine=True,
         ),
         "scale": ImageMutation(
-            scales, lambda key, image, choices: geometry.scaled(image, scales)[choices], affine=True
+            scales, lambda key, image, choices: geometry.rescale(image, scales)[choices], affine=True
         ),
         "shear": ImageMutation(shears, _warp(lambda *_: geometry.shears(shears)), affine=True),
         "rotation": ImageMutation(
@@ -101,7 +99,9 @@ def _table(
             _BIASES,
             lambda key, image, choices: _values(image) + _pick_parameters(_BIASES, choices)[:, None, None],
         ),
-        "blur": ImageMutation(blurs.NAMES, lambda key, image, choices: blurs.blurred(image), in_turn=True),
+        "blur": ImageMutation(
+            blurs.NAMES, lambda key, image, choices: blurs.apply_blurs(image), in_turn=True
+        ),
         "pixels": ImageMutation(range(1, 10), _pixels),
         "noise": ImageMutation(("gaussian", "salt_and_pepper", "speckle"), _noise, in_turn=True),
         "white_noise": ImageMutation([_WHITE_NOISE], _white_noise, clipped=True),

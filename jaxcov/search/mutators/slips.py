@@ -102,7 +102,7 @@ class WordSlips(Slips):
         return TYPO, f"{word} typed as {misspelt(word, self.vocabulary)}"
 
 
-def _shifted(rows: Array, by: int, fill: Any) -> Array:
+def _shift(rows: Array, by: int, fill: Any) -> Array:
     """Returns for each place the value that stands `by` places later, where `by` is 1 or −1."""
     if by > 0:
         return jnp.pad(rows[:, 1:], ((0, 0), (0, 1)), constant_values=fill)
@@ -146,15 +146,15 @@ class CharacterSlips(Slips):
 
     def words(self, tokens: Tokens) -> tuple[Int[Array, "b length"], Int[Array, " b"]]:
         letter = jnp.asarray(self.letters)[tokens]
-        numbers = (letter & ~_shifted(letter, -1, False)).cumsum(axis=1)
+        numbers = (letter & ~_shift(letter, -1, False)).cumsum(axis=1)
         return numbers, numbers[:, -1]
 
     def allowed(self, tokens: Tokens) -> Bool[Array, "b length codes"]:
         letter, resized = jnp.asarray(self.letters)[tokens], self.padding is not None
-        before, after = _shifted(letter, -1, False), _shifted(letter, 1, False)
+        before, after = _shift(letter, -1, False), _shift(letter, 1, False)
         inner = letter & before & after
-        next_inner, last_inner = _shifted(inner, 1, False), _shifted(inner, -1, False)
-        swapped = inner & next_inner & (tokens != _shifted(tokens, 1, NO_TOKEN))
+        next_inner, last_inner = _shift(inner, 1, False), _shift(inner, -1, False)
+        swapped = inner & next_inner & (tokens != _shift(tokens, 1, NO_TOKEN))
         doubled = (inner & (next_inner | last_inner)) | (tokens == self._space)
         dropped = inner & next_inner & last_inner
         recased = letter & ~before & next_inner & (jnp.asarray(self.other_case)[tokens] != NO_TOKEN)
@@ -162,8 +162,8 @@ class CharacterSlips(Slips):
 
     def __call__(self, tokens: Tokens, codes: Codes) -> Tokens:
         typed = jnp.where(codes == _RECASED, jnp.asarray(self.other_case)[tokens], tokens)
-        typed = jnp.where(codes == _SWAPPED, _shifted(tokens, 1, 0), typed)
-        typed = jnp.where(_shifted(codes, -1, 0) == _SWAPPED, _shifted(tokens, -1, 0), typed)
+        typed = jnp.where(codes == _SWAPPED, _shift(tokens, 1, 0), typed)
+        typed = jnp.where(_shift(codes, -1, 0) == _SWAPPED, _shift(tokens, -1, 0), typed)
         return typed if self.padding is None else self._resized(typed, codes, self.padding)
 
     def _resized(self, tokens: Tokens, codes: Codes, padding: int) -> Tokens:

@@ -38,7 +38,7 @@ _NUMBER = re.compile(r"(0|[1-9]\d*)(\.0)?")
 _SCORES = 2**23  # held at once
 
 
-def _folded(word: str) -> str:
+def _fold_case(word: str) -> str:
     return unicodedata.normalize("NFKC", word).strip().casefold().replace("\u2019", "'")
 
 
@@ -55,7 +55,7 @@ def editable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
         return usable
     if vocabulary.unit == CHARACTERS:
         return usable & _where(vocabulary, str.isalnum, len(usable))
-    return usable & _where(vocabulary, lambda token: not _NEGATION.fullmatch(_folded(token)), len(usable))
+    return usable & _where(vocabulary, lambda token: not _NEGATION.fullmatch(_fold_case(token)), len(usable))
 
 
 def replaceable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
@@ -66,8 +66,8 @@ def replaceable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
     from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
 
     def means_something(token: str) -> bool:
-        is_clitic = _folded(token).startswith("'") and len(token) <= 3
-        return any(map(str.isalnum, token)) and not is_clitic and _folded(token) not in ENGLISH_STOP_WORDS
+        is_clitic = _fold_case(token).startswith("'") and len(token) <= 3
+        return any(map(str.isalnum, token)) and not is_clitic and _fold_case(token) not in ENGLISH_STOP_WORDS
 
     return editable & _where(vocabulary, means_something, len(editable))
 
@@ -138,9 +138,9 @@ def _json_entries(text: str) -> Iterator[Entry]:
 
 def _words(cell: str, known: Container[str]) -> list[str]:
     """Splits a cell into words and unwraps their quotation marks, unless it is a known token as it stands."""
-    if _folded(cell) in known:
+    if _fold_case(cell) in known:
         return [cell]
-    if len(parts := _MARKS.split(cell, maxsplit=1)) > 1 and _folded(parts[1]) in known:
+    if len(parts := _MARKS.split(cell, maxsplit=1)) > 1 and _fold_case(parts[1]) in known:
         return [parts[0].strip(_WRAPPING), parts[1]]
     return [word for part in _MARKS.split(cell) if (word := part.strip(_WRAPPING))]
 
@@ -149,7 +149,7 @@ def _under_header(lines: Sequence[str], known: Container[str]) -> list[str] | No
     """Returns the lines below a header as the word and its synonyms, or None if an entry comes first."""
     for number, line in enumerate(lines, 1):
         separator = max(SEPARATORS, key=line.count)
-        names = [_folded(name.strip(_WRAPPING)) for name in line.split(separator)]
+        names = [_fold_case(name.strip(_WRAPPING)) for name in line.split(separator)]
         word = [place for place, name in enumerate(names) if _WORD_COLUMN.fullmatch(name.removesuffix("s"))]
         listed = [place for place, name in enumerate(names) if _SYNONYM_COLUMN.match(name)]
         if len(word) == 1 and listed:
@@ -175,10 +175,10 @@ def _line_entries(text: str, known: Container[str]) -> list[Entry]:
     return [(row[0], row[1:]) for row in rows if len(row) > 1]
 
 
-def _numbered(entries: Iterable[Entry]) -> Iterator[Entry]:
+def _parse_numbered(entries: Iterable[Entry]) -> Iterator[Entry]:
     """Yields entries of token ids. From the first that begins with a number, only numbers may follow."""
     for word, synonyms in itertools.dropwhile(lambda entry: not entry[0].strip()[:1].isdigit(), entries):
-        row = list(map(_folded, (word, *synonyms)))
+        row = list(map(_fold_case, (word, *synonyms)))
         if wrong := [cell for cell in row if not _NUMBER.fullmatch(cell)]:
             raise InputError(
                 f"{wrong[0]!r}, in the entry of {word!r}, is not a token's number in plain digits"
@@ -196,7 +196,7 @@ def _spellings(vocabulary: Vocabulary | None, allowed: Flags) -> dict[str, dict[
     known: dict[str, dict[str, int]] = defaultdict(dict)
     for token in np.flatnonzero(allowed).tolist():
         word = vocabulary.tokens[token] if vocabulary else str(token)
-        known[_folded(word)][word] = token
+        known[_fold_case(word)][word] = token
     return dict(known)
 
 
@@ -222,13 +222,13 @@ def read_synonyms(path: PathLike, domain: Domain, vocabulary: Vocabulary | None 
         text = read_text(path)
         is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
         entries = list(_json_entries(text)) if is_json else _line_entries(text, known)
-        for word, synonyms in entries if vocabulary else _numbered(entries):
+        for word, synonyms in entries if vocabulary else _parse_numbered(entries):
             found = [
                 known[folded]
-                for folded in map(_folded, synonyms)
-                if folded in known and folded != _folded(word)
+                for folded in map(_fold_case, synonyms)
+                if folded in known and folded != _fold_case(word)
             ]
-            for spelling, token in known.get(_folded(word), {}).items():
+            for spelling, token in known.get(_fold_case(word), {}).items():
                 for own in found:
                     # Where the vocabulary has a synonym in several letter cases, the word's own is taken.
                     alike = max(own, key=lambda other: _case(other) == _case(spelling))
