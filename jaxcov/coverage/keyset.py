@@ -19,7 +19,7 @@ class KeySet(NamedTuple):
 
 
 def empty(keys: int = 0) -> KeySet:
-    """With room for this many keys. It grows eightfold, since each size is compiled anew."""
+    """Returns an empty set with room for this many keys. Sizes go up eightfold, since each is compiled."""
     slots = _LEAST_SLOTS
     while slots < 2 * keys:
         slots *= 8
@@ -47,15 +47,17 @@ def insert(held: KeySet, keys: Keys, counts: Bool[Array, " b"]) -> tuple[KeySet,
 
 
 def union(held: KeySet, other: KeySet) -> KeySet:
+    """Returns the keys of both sets. It runs on the host."""
     keys = np.asarray(other.slots)
     return insert(*jax.device_put((reserve(held, int(np.asarray(other.size))), keys, keys[:, 1] != 0)))[0]
 
 
 def has_room(held: KeySet, more: int) -> Bool[Array, ""]:
+    """Tells whether the table stays at most half full with `more` keys."""
     return 2 * (jnp.asarray(held.size) + more) <= np.shape(held.slots)[0]
 
 
 def reserve(held: KeySet, more: int) -> KeySet:
-    """With room for `more` keys."""
+    """Returns the set with room for `more` keys. It runs on the host."""
     wanted = int(np.asarray(held.size)) + more
     return held if 2 * wanted <= np.shape(held.slots)[0] else union(empty(wanted), held)

@@ -15,6 +15,8 @@ from jaxcov.coverage.tracker import all_have_room, reserve_all
 
 
 class RowResults(NamedTuple):
+    """What measuring tells of each row."""
+
     finite: Bool[Any, " b"]  # the other rows do not count
     predicted: Int[Any, " b"] | None  # if the logits are read
     logits: Float[Any, "b classes"] | None = None
@@ -22,7 +24,7 @@ class RowResults(NamedTuple):
 
 
 class _Observation(NamedTuple):
-    """A criterion has observed rows, or else the state of a suite of those rows alone."""
+    """A batch as one criterion has observed it, or else the state of a suite of that batch alone."""
 
     seen: Any = None
     state: State = None

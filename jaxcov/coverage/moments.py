@@ -27,7 +27,10 @@ class Sum(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """`scatter` sums the squared deviations from the mean or, with a `covariance`, all their products."""
+    """The count, extremes, mean and scatter of a set of vectors.
+
+    `scatter` sums the squared deviations from the mean or, with a `covariance`, all their products.
+    """
 
     size: Int[Any, ""]
     low: Float[Any, " d"]

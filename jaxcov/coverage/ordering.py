@@ -9,12 +9,12 @@ Order = Int[np.ndarray, " rows"]
 Scores = Real[np.ndarray, " rows"]
 
 
-def by_score(scores: Scores) -> Order:
-    """CTM: by falling score, and the lower index on ties."""
+def order_by_score(scores: Scores) -> Order:
+    """Orders rows by falling score, the lower index first on ties: the coverage-total method (CTM)."""
     return np.argsort(-scores, kind="stable")
 
 
-def greedy_cover(bits: csr_array) -> Int[np.ndarray, " chosen"]:
+def cover_greedily(bits: csr_array) -> Int[np.ndarray, " chosen"]:
     """Keeps taking the row that adds most bits, the lowest on ties, while any adds one."""
     used, columns = (
         np.unique(bits.indices, return_inverse=True) if bits.shape[1] > bits.nnz else (None, bits.indices)
@@ -36,13 +36,13 @@ def greedy_cover(bits: csr_array) -> Int[np.ndarray, " chosen"]:
     return np.array(chosen, int)
 
 
-def by_additional(chosen: Int[np.ndarray, " chosen"], scores: Scores) -> Order:
-    """CAM: the rows that `greedy_cover` chose, and then the rest by falling score."""
-    rest = by_score(scores)
+def order_by_additional(chosen: Int[np.ndarray, " chosen"], scores: Scores) -> Order:
+    """Puts the `chosen` rows first and the rest by falling score: the coverage-additional method (CAM)."""
+    rest = order_by_score(scores)
     return np.concatenate([chosen, rest[~np.isin(rest, chosen)]])
 
 
-def without_redundant(bits: csr_array, chosen: Int[np.ndarray, " chosen"]) -> Int[np.ndarray, " kept"]:
+def drop_redundant(bits: csr_array, chosen: Int[np.ndarray, " chosen"]) -> Int[np.ndarray, " kept"]:
     """Drops, from the last backwards, each row all of whose bits other rows set too."""
     own = bits[chosen]
     _, columns, holders = np.unique(own.indices, return_inverse=True, return_counts=True)
@@ -54,13 +54,16 @@ def without_redundant(bits: csr_array, chosen: Int[np.ndarray, " chosen"]) -> In
     return chosen[kept]
 
 
-def uncertainty(logits: Float[np.ndarray, "b classes"]) -> dict[str, Float[np.ndarray, " b"]]:
-    """Gini impurity 1 − Σ p² (Feng et al., "DeepGini", ISSTA 2020), and entropy −Σ p·log p."""
+def measure_uncertainty(logits: Float[np.ndarray, "b classes"]) -> dict[str, Float[np.ndarray, " b"]]:
+    """Returns the Gini impurity 1 − Σ p² (Feng et al., "DeepGini", ISSTA 2020) and the entropy."""
     p = softmax(np.nan_to_num(logits).astype(float), axis=1)
     return {"gini": (p * (1 - p)).sum(axis=1), "entropy": entr(p).sum(axis=1)}
 
 
 def apfd(order: Order, faults: Bool[np.ndarray, " rows"]) -> float:
-    """1 − Σ r_i/(f·n) + 1/(2n) for f faults at ranks r_i, from 1, among n rows."""
+    """Returns the average percentage of faults detected (APFD).
+
+    That is 1 − Σ r_i/(f·n) + 1/(2n) for f faults at ranks r_i, from 1, among n rows.
+    """
     ranks = np.flatnonzero(faults[order]) + 1
     return float(1 - (ranks.mean() - 0.5) / len(order))

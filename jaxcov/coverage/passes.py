@@ -29,6 +29,8 @@ _LEAST_TURNS = 3  # of each shard, so that none is left with much work at the en
 
 
 class RowBatch(NamedTuple):
+    """Rows of a data set, as a pass takes them."""
+
     x: Shaped[Any, "b values"]  # as `Domain.packed` gives it
     fixed: FixedInputs
     labels: Int[Any, " b"] | None

@@ -25,6 +25,8 @@ _DESCRIPTION = "jaxcov_profile"
 
 
 class Ranges(NamedTuple):
+    """Each neuron's statistics over the training data."""
+
     low: Float[np.ndarray, " n"]
     high: Float[np.ndarray, " n"]
     mean: Float[np.ndarray, " n"]
@@ -44,13 +46,14 @@ class Profile:
     statistics: Mapping[str, Arrays] = field(default_factory=dict, repr=False)
 
     def statistic(self, wanted: Statistic) -> Arrays:
+        """Returns the arrays of a statistic, or refuses a profile that was made without it."""
         if wanted.name not in self.statistics:
-            held = f", only {'; '.join(self.statistics)}" * bool(self.statistics)
+            held = f", only {'; '.join(self.statistics)}" if self.statistics else ""
             raise InputError(f"the profile holds no {wanted.name}{held}; make it anew with this criterion")
         return self.statistics[wanted.name]
 
     def of(self, layers: Iterable[str]) -> Ranges:
-        """The ranges of these layers' neurons, one after the other."""
+        """Returns the ranges of these layers' neurons, one after the other."""
         if missing := [name for name in layers if name not in self.ranges]:
             raise InputError(
                 f"the profile left out layer {missing[0]!r}; make it anew with the same --layers"
@@ -58,7 +61,7 @@ class Profile:
         return Ranges(*np.concatenate([np.zeros((4, 0)), *(self.ranges[name] for name in layers)], axis=1))
 
     def margin(self, layers: Iterable[str]) -> Float[np.ndarray, " n"]:
-        """How far rounding may move each neuron.
+        """Returns how far rounding may move each neuron.
 
         One that barely wakes is still a sum of terms as large as its neighbours', so none counts as smaller
         than its layer's median.
@@ -71,6 +74,7 @@ class Profile:
         return np.concatenate(margins)
 
     def by_class(self, layers: Sequence[str], classes: int) -> list[Float[np.ndarray, "_ d"]]:
+        """Returns the training inputs' values of these layers, grouped by their predicted class."""
         if missing := [name for name in layers if name not in self.vectors]:
             raise InputError(
                 f"the profile has no rows of layer {missing[0]!r}; make it anew with this criterion"
@@ -84,7 +88,7 @@ class Profile:
         return [np.concatenate([self.vectors[name][rows] for name in layers], axis=1) for rows in groups]
 
     def save(self, path: PathLike) -> None:
-        """Writes a new file, an `.npz` archive whatever its name."""
+        """Writes the profile to a new file at `path`, which is an `.npz` archive whatever its name."""
         check_new(path := as_path(path))
         description = {
             "format": FORMAT,
@@ -103,7 +107,7 @@ class Profile:
             np.savez(file, **arrays)
 
 
-def _by_layer(ranges: Iterable[np.ndarray], widths: Mapping[str, int]) -> dict[str, Ranges]:
+def _split_by_layer(ranges: Iterable[np.ndarray], widths: Mapping[str, int]) -> dict[str, Ranges]:
     *parts, rest = np.split(np.array(list(ranges)), np.cumsum(list(widths.values()), dtype=int), axis=1)
     if rest.size or [part.shape[1] for part in parts] != list(widths.values()):
         raise InputError("its ranges do not fit its layers")
@@ -111,6 +115,7 @@ def _by_layer(ranges: Iterable[np.ndarray], widths: Mapping[str, int]) -> dict[s
 
 
 def is_profile(path: Path) -> bool:
+    """Tells whether a file is a saved profile, as against training data."""
     if not path.is_file() or not zipfile.is_zipfile(path):
         return False
     with reading(path, "an .npz archive"), open_npz(path) as archive:
@@ -122,7 +127,7 @@ def read_profile(path: Path) -> Profile:
         description = json.loads(str(archive[_DESCRIPTION]))
         if description["format"] != FORMAT:
             raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")
-        ranges = _by_layer((archive[name] for name in Ranges._fields), description["layers"])
+        ranges = _split_by_layer((archive[name] for name in Ranges._fields), description["layers"])
         vectors = {name: archive[f"vectors{index}"] for index, name in enumerate(description["vectors"])}
         statistics = {
             name: {key: archive[f"statistic{index}_{key}"] for key in keys}
@@ -162,6 +167,6 @@ def gather_profile(
             values[stretch] = part
         if predicted is not None:
             predicted[stretch] = own.predicted
-    ranges = _by_layer(Ranges(**training.moments[neurons][0].summarize()), widths)
+    ranges = _split_by_layer(Ranges(**training.moments[neurons][0].summarize()), widths)
     learnt = {name: each.result(training) for name, each in {each.name: each for each in statistics}.items()}
     return Profile(rows, ranges, vectors, predicted, origin, statistics=learnt)

@@ -1,4 +1,4 @@
-"""What criteria need from a trace."""
+"""The reductions of a forward pass that criteria read."""
 
 import abc
 from collections.abc import Callable, Iterable, Mapping
@@ -24,7 +24,7 @@ _PARTS: dict[str, Callable[[Trace], Array]] = {
 
 
 class Tap(PyTreeNode, metaclass=abc.ABCMeta):
-    """A part of a reading that has settings of its own. Two with one name must give the same."""
+    """A reduction of a trace that has settings of its own. Two taps with one name must give the same."""
 
     @property
     @abc.abstractmethod
@@ -32,7 +32,7 @@ class Tap(PyTreeNode, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def __call__(self, trace: Trace) -> Any:
-        """A pytree of rows."""
+        """Returns a pytree of arrays with one row for each input."""
 
 
 Need = str | Tap
@@ -56,7 +56,7 @@ class Probe(PyTreeNode):
 
     @property
     def reductions(self) -> tuple[Any, ...]:
-        return jnp.sum, *(jnp.min, jnp.max) * (SCALED in self.parts)
+        return (jnp.sum, jnp.min, jnp.max) if SCALED in self.parts else (jnp.sum,)
 
     def __call__(self, trace: Trace) -> Activations:
         return {name: (self.taps.get(name) or _PARTS[name])(trace) for name in self.names}

@@ -46,6 +46,8 @@ class Sampler(PyTreeNode, metaclass=abc.ABCMeta):
 
 
 class NeuronSampler(Sampler):
+    """Takes the values of all neurons, from which a profile gets their ranges."""
+
     neurons: int = struct.field(pytree_node=False)
 
     @property
@@ -61,6 +63,8 @@ class NeuronSampler(Sampler):
 
 
 class Statistic(Protocol):
+    """Something that a criterion learns from the training data, and a profile stores under its name."""
+
     @property
     def name(self) -> str: ...
 
@@ -73,6 +77,8 @@ class Statistic(Protocol):
 
 
 class KeptRows(NamedTuple):
+    """What a profile keeps of each training row."""
+
     finite: Bool[Any, " b"]
     predicted: Int[Any, " b"]  # None unless the logits are read
     vectors: list[Float[Any, "b _"]]

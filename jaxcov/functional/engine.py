@@ -91,6 +91,16 @@ class SearchEngine(PyTreeNode, metaclass=abc.ABCMeta):
     `init`, `step`, `run`, `is_done`, `is_full` and `count_failures` can be traced. `findings`, `coverage` and
     `counts` read one state on the host, and leave it as it is. The engine is a pytree, so it can be an
     argument of a jitted function, which spares compiling its weights and seeds as constants.
+
+    Example:
+        >>> import jax, jaxcov, numpy as np
+        >>> x = np.random.default_rng(0).integers(256, size=(8, 28, 28), dtype=np.uint8)
+        >>> engine = jaxcov.make_engine("fgsm", "lenet1", x, linf=30, shards=1)
+        >>> state = engine.init(jax.random.key(0))
+        >>> while not engine.is_done(state):
+        ...     state = engine.step(state)
+        >>> engine.counts(state)["seeds"]
+        8
     """
 
     engine: Engine

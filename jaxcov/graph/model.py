@@ -27,6 +27,8 @@ Batches = ArrayLike | Mapping[str, ArrayLike]  # one batch, or a batch of each i
 
 
 class Source(NamedTuple):
+    """Where a model was loaded from, with the hashes that show whether it is still the same."""
+
     spec: str  # as `--model` takes it, with absolute paths
     sha256: str | None  # of the file of weights; None for an untrained architecture
     architecture_sha256: str | None  # of a JSON file, if there is one
@@ -137,7 +139,11 @@ class Model:
         return self.tying.value.restrict_to(self.graph) if self.tying else WeightTying()
 
     def with_preprocessing(self, **settings: Any) -> "Model":
-        """Returns a copy with `divide`, `mean`, `std` or `bgr` replaced."""
+        """Returns a copy whose inputs jobs scale in another way.
+
+        Args:
+            **settings: Any of `divide`, `mean`, `std` and `bgr`, as `load_model` takes them.
+        """
         return self.changed(preprocessing=self.preprocessing.updated(**settings))
 
     def sized(self, shape: Stored) -> "Model":

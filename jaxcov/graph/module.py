@@ -20,7 +20,7 @@ Params = Mapping[str, Weights]  # by layer, then by weight, under their source n
 _FLOOR = 50.0
 
 
-def _initial(key: PRNGKeyArray, weights: dict[str, Weight]) -> Weights:
+def _draw_weights(key: PRNGKeyArray, weights: dict[str, Weight]) -> Weights:
     return {
         name: weight.init(jax.random.fold_in(key, index), weight.shape, "float32")
         for index, (name, weight) in enumerate(weights.items())
@@ -43,6 +43,7 @@ def operate(op: Op, w: Weights, given: list[Any]) -> Any:
 
 
 def activate(name: str, y: Any) -> Any:
+    """Applies the activation of that name to a value in any layout."""
     return y if name == "linear" else y.activate(name)
 
 
@@ -58,7 +59,7 @@ def feed_further(graph: Graph, batches: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def _floored_softmax(y: Any) -> Value:
-    """A softmax whose probabilities below e⁻⁵⁰ fall ever more slowly, so that each keeps a gradient."""
+    """Returns a softmax whose values below e⁻⁵⁰ fall ever more slowly, so that each keeps a gradient."""
     plain = y.tiled(None)
     logs = jax.nn.log_softmax(plain.array)
     below = jnp.where(logs < -_FLOOR, -_FLOOR - logs, 0)
@@ -66,7 +67,10 @@ def _floored_softmax(y: Any) -> Value:
 
 
 class GraphModule(nn.Module):
-    """In training it draws from the `dropout` stream and puts new batch statistics in `statistics`."""
+    """Runs a graph and returns its `Trace`.
+
+    In training it draws from the `dropout` stream and puts new batch statistics in `statistics`.
+    """
 
     graph: Graph
     training: bool = False
@@ -79,7 +83,7 @@ class GraphModule(nn.Module):
     def initialise(self) -> None:
         # `self.param` would trace every initialiser again on each call, only to check shapes.
         for name, weights in self.graph.weights.items():
-            self.put_variable("params", name, _initial(self.make_rng("params"), weights))
+            self.put_variable("params", name, _draw_weights(self.make_rng("params"), weights))
 
     def __call__(
         self,
@@ -160,4 +164,5 @@ def run_plainly(graph: Graph, params: Params, x: Any) -> Trace:
 
 
 def initial_params(graph: Graph, seed: int) -> Params:
+    """Returns untrained weights for the graph."""
     return GraphModule(graph).init(jax.random.key(seed), method="initialise").get("params", {})

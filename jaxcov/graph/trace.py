@@ -12,7 +12,7 @@ from jaxcov.graph.layout import Value, stored
 from jaxcov.graph.ops import Steps, Tensor
 
 
-def _channel_means(value: Value, mask: Tensor | None, scaled: bool) -> Float[Array, "b channels"]:
+def _average_channels(value: Value, mask: Tensor | None, scaled: bool) -> Float[Array, "b channels"]:
     def over_space(reduce: Callable[..., Tensor], identity: float) -> Float[Array, "b channels"]:
         if mask is None:
             return value.per_channel(reduce, identity)
@@ -39,6 +39,8 @@ def _channel_means(value: Value, mask: Tensor | None, scaled: bool) -> Float[Arr
 
 
 class Trace(NamedTuple):
+    """The values of one forward pass: the outputs, the layers, and the steps of the recurrent ones."""
+
     logits: Float[Array, "b outputs"]  # before a closing softmax or the like
     output: Float[Array, "b outputs"]
     layers: Mapping[str, Value]
@@ -48,10 +50,12 @@ class Trace(NamedTuple):
     answered: Tensor | None = None  # flags the steps of the output that are not padding
 
     def neurons(self, *, scaled: bool = False) -> Float[Array, "b n"]:
-        """Each neuron's value: a unit's output, or a feature map's mean.
+        """Returns each neuron's value: a unit's output, or a feature map's mean.
 
         If `scaled`, each layer's whole tensor is first mapped onto [0, 1], input by input.
         """
         empty = self.logits[:, :0]
-        means = (_channel_means(value, self.masks.get(name), scaled) for name, value in self.layers.items())
+        means = (
+            _average_channels(value, self.masks.get(name), scaled) for name, value in self.layers.items()
+        )
         return jnp.concatenate([empty, *means], axis=1)

@@ -102,7 +102,7 @@ def _gather(job: CoverageJob) -> tuple[dict[str, sparse.csr_array], dict[str, np
             show(rows.stop, "")
             if job.inputs.meaning.single_class:
                 for name, values in (
-                    ordering.uncertainty(results.logits) | {"predicted": results.predicted}
+                    ordering.measure_uncertainty(results.logits) | {"predicted": results.predicted}
                 ).items():
                     columns[name].append(values)
             for name, criterion, seen in zip(tracker.names, tracker.criteria, results.seen, strict=True):
@@ -165,15 +165,15 @@ def prioritize(
     orders, scores, covers = {}, {}, []
     for name, matrix in bits.items():
         scores[name] = by_row.get(name, np.diff(matrix.indptr))
-        covers.append(ordering.greedy_cover(matrix))
-        orders[f"cam {name}"] = ordering.by_additional(covers[-1], scores[name])
-        orders[f"{'surprise' if name in by_row else 'ctm'} {name}"] = ordering.by_score(scores[name])
+        covers.append(ordering.cover_greedily(matrix))
+        orders[f"cam {name}"] = ordering.order_by_additional(covers[-1], scores[name])
+        orders[f"{'surprise' if name in by_row else 'ctm'} {name}"] = ordering.order_by_score(scores[name])
     by_row["random"] = np.random.default_rng(options.seed).random(len(rows))
     for name in (name for name in _STRATEGIES if name in by_row):
-        scores[name], orders[name] = by_row[name], ordering.by_score(by_row[name])
+        scores[name], orders[name] = by_row[name], ordering.order_by_score(by_row[name])
     every = sparse.hstack(list(bits.values()), format="csr") if len(bits) > 1 else matrix
     subset = np.sort(
-        ordering.without_redundant(every, ordering.greedy_cover(every) if len(bits) > 1 else covers[0])
+        ordering.drop_redundant(every, ordering.cover_greedily(every) if len(bits) > 1 else covers[0])
     )
 
     truth = class_labels(rows) if job.labelled else None

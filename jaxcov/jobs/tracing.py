@@ -13,9 +13,9 @@ from jaxcov.core.options import refuse_unknown
 from jaxcov.coverage.passes import read_activations
 from jaxcov.coverage.profile import Profile
 from jaxcov.coverage.reading import FINITE, Activations, Need
-from jaxcov.coverage.recurrent.abstraction import Abstraction, Cells, abstraction_in, load_abstraction
-from jaxcov.coverage.recurrent.projection import Projection, real_steps
-from jaxcov.coverage.recurrent.steps import directions
+from jaxcov.coverage.recurrent.abstraction import Abstraction, Cells, find_abstraction, load_abstraction
+from jaxcov.coverage.recurrent.projection import Projection, take_real_steps
+from jaxcov.coverage.recurrent.steps import choose_directions
 from jaxcov.data.loading import Data
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
@@ -45,15 +45,15 @@ def abstract(
     data has class labels, only the `correct` inputs count.
     """
     if isinstance(data, Profile):
-        return abstraction_in(data, k, m)
+        return find_abstraction(data, k, m)
     made = profile(
         model, data if labels is None else (data, labels), grid_criterion(k, m, layer, correct), **settings
     )
-    return abstraction_in(made, k, m)
+    return find_abstraction(made, k, m)
 
 
 def projection_of(abstraction: Abstraction, subject: BoundModel) -> Projection:
-    layers = tuple(layer for name in abstraction.layers for layer in directions(subject, name))
+    layers = tuple(layer for name in abstraction.layers for layer in choose_directions(subject, name))
     return Projection(layers, abstraction.mean, abstraction.components)
 
 
@@ -89,4 +89,6 @@ def traces(model: Spec, data: Data, abstraction: Abstraction | PathLike, **setti
     loaded = traced_inputs(model, data, abstraction, settings)
     tap = projection_of(abstraction, loaded.subjects[0])
     batches = (activations[tap.name] for activations in read_rows(loaded, [tap]))
-    return [trace for rows in batches for trace in split_traces(abstraction, real_steps(rows), rows.length)]
+    return [
+        trace for rows in batches for trace in split_traces(abstraction, take_real_steps(rows), rows.length)
+    ]

@@ -12,7 +12,7 @@ import numpy as np
 from jaxcov.core.domain import AUDIO, TEXT
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import NAME, NOT_NEGATIVE, POSITIVE, SWITCH, Kind, one_of, option, whole
-from jaxcov.coverage.recurrent.steps import directions
+from jaxcov.coverage.recurrent.steps import choose_directions
 from jaxcov.coverage.registry import CRITERIA, blaming, parse_criterion
 from jaxcov.methods.common import (
     Context,
@@ -65,7 +65,7 @@ class RNNTestSettings(GradientSettings):
 
 def _defaults(context: Context, given: RNNTestSettings) -> dict[str, Any]:
     subject, domain, model = context.subjects[0], context.domain, context.model
-    lstm = all(layer.cell == "lstm" for layer in directions(subject, None, every=True))
+    lstm = all(layer.cell == "lstm" for layer in choose_directions(subject, None, every=True))
     corrects = corrects_spelling(context)
     rewrites = rewrites_text(context)
     if not given.oracle and (rewrites or holds_molecules(context)):
@@ -111,7 +111,7 @@ def compose(context: Context, given: RNNTestSettings) -> tuple[GradientSearch, R
     subject, domain = require_one_model(context, "rnntest"), context.domain
     defaults = _defaults(context, given)
     s = given.within(defaults)
-    layers, (criterion, guide) = directions(subject, None, every=True), _bind_guide(context, s)
+    layers, (criterion, guide) = choose_directions(subject, None, every=True), _bind_guide(context, s)
     corrector = None
     if s.oracle == _CORRECTION and subject.decoder:
         corrector = LostCorrection(subject.decoder, context.data.y is not None)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxcov.core.domain import AUDIO, BINARY, TEXT
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import POSITIVE, one_of, option, pair, whole
-from jaxcov.coverage.recurrent.steps import directions
+from jaxcov.coverage.recurrent.steps import choose_directions
 from jaxcov.coverage.registry import blaming, parse_criterion
 from jaxcov.methods.common import Context, changed_answer, require_one_model, usual_gap
 from jaxcov.methods.mutating import (
@@ -48,7 +48,7 @@ class TestRNNSettings(FuzzSettings):
 
 
 def _default_criteria(context: Context) -> tuple[str, ...]:
-    gated = all(layer.cell != "simple" for layer in directions(context.subjects[0], None))
+    gated = all(layer.cell != "simple" for layer in choose_directions(context.subjects[0], None))
     if context.profiled:
         return "boundary:t=0.8" if gated else "boundary:t=0.8,of=h", "stepwise:t=0.6", "temporal"
     return ("cell:t=6", "gate:t=0.8", "sequence") if gated else ("cell:t=6", "sequence")

@@ -13,8 +13,8 @@ from jaxcov.core.buffers import join_rows
 from jaxcov.coverage.moments import Moments
 from jaxcov.coverage.passes import DataStream, ModelPass
 from jaxcov.coverage.reading import LOGITS
-from jaxcov.coverage.recurrent.projection import States, StateSampler, real_steps
-from jaxcov.coverage.recurrent.steps import directions
+from jaxcov.coverage.recurrent.projection import States, StateSampler, take_real_steps
+from jaxcov.coverage.recurrent.steps import choose_directions
 from jaxcov.coverage.statistics import NeuronSampler, ProfilePass
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.lazy import lazy_rows
@@ -67,7 +67,7 @@ def plain(job, inputs):
 def test_the_pass_of_a_profile_exports():
     inputs = load_inputs([LSTM], TEXTS, None, {})
     (subject,) = inputs.subjects
-    samplers = [NeuronSampler(subject.neurons), StateSampler(directions(subject, None), True)]
+    samplers = [NeuronSampler(subject.neurons), StateSampler(choose_directions(subject, None), True)]
     job = plain(ProfilePass.create(subject, [each.need for each in samplers], 8, samplers, ((0, 2),)), inputs)
     rows = DataStream(job, inputs.data, inputs.inferred.domain, Execution("device", 8, 2), job.init())
     engine, state = rows.stream.loop.engine, rows.stream.loop.snapshot()
@@ -140,8 +140,8 @@ def test_moments_stay_exact_over_many_batches():
 def test_a_state_wider_than_a_batch_s_steps_has_exact_axes():
     model, x = toys.text_classifier(units=12), TEXTS[:20]
     inputs = load_inputs([model], x, None, {})
-    tap = States(directions(inputs.subjects[0], None))
-    states = real_steps(join_rows(read_rows(inputs, [tap]))[tap.name])
+    tap = States(choose_directions(inputs.subjects[0], None))
+    states = take_real_steps(join_rows(read_rows(inputs, [tap]))[tap.name])
     axes = np.linalg.svd(states - states.mean(axis=0), full_matrices=False)[2][:3]
     np.testing.assert_allclose(abs(jaxcov.abstract(model, x, batch_size=1).components), abs(axes), atol=1e-4)
 

@@ -13,10 +13,10 @@ import jaxcov
 from jaxcov.backends.compiling import on_device
 from jaxcov.core.buffers import join_rows
 from jaxcov.coverage.moments import Moments
-from jaxcov.coverage.recurrent.abstraction import START, grid_cells, numbered
-from jaxcov.coverage.recurrent.chain import find
-from jaxcov.coverage.recurrent.projection import States, find_axes, real_steps
-from jaxcov.coverage.recurrent.steps import Direction, directions
+from jaxcov.coverage.recurrent.abstraction import START, locate_cells, number_rows
+from jaxcov.coverage.recurrent.chain import search_rows
+from jaxcov.coverage.recurrent.projection import States, find_axes, take_real_steps
+from jaxcov.coverage.recurrent.steps import Direction, choose_directions
 from jaxcov.coverage.registry import RECURRENT, manual_table, parse_criterion, usage
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
@@ -175,8 +175,8 @@ def test_the_chain_against_plain_counting(tmp_path):
     jaxcov.abstract(MODEL, profile()).save(tmp_path / "chain.npz")
     chain, inputs = jaxcov.load_abstraction(tmp_path / "chain.npz"), load_inputs([MODEL], TRAIN, None, {})
     assert chain.layers == ("lstm_2:forward", "lstm_2:backward")
-    tap = States(directions(inputs.subjects[0], None))
-    states = real_steps(join_rows(read_rows(inputs, [tap]))[tap.name])
+    tap = States(choose_directions(inputs.subjects[0], None))
+    states = take_real_steps(join_rows(read_rows(inputs, [tap]))[tap.name])
     pca = PCA(3, svd_solver="full").fit(states.astype(float))
     np.testing.assert_allclose(abs(chain.components), abs(pca.components_), atol=1e-4)
 
@@ -214,7 +214,7 @@ def test_the_chain_against_plain_counting(tmp_path):
 
 def test_the_grid_goes_on_beyond_its_bounds():
     z = np.float32([[-2.1], [-0.1], [-1e-7], [0], [0.99], [4], [4.1], [9]])
-    assert grid_cells(z, np.float32([0]), np.float32([4]), 4).ravel().tolist() == [-3, -1, 0, 0, 0, 3, 4, 9]
+    assert locate_cells(z, np.float32([0]), np.float32([4]), 4).ravel().tolist() == [-3, -1, 0, 0, 0, 3, 4, 9]
 
 
 def test_streaming_pca_survives_a_large_mean():
@@ -230,9 +230,9 @@ def test_streaming_pca_survives_a_large_mean():
 @pytest.mark.parametrize("size", [1, 2, 5, 64])
 def test_binary_search(size):
     rng = np.random.default_rng(size)
-    table, wanted = numbered(rng.integers(-2, 3, (size, 3)))[0], rng.integers(-3, 4, (200, 3))
+    table, wanted = number_rows(rng.integers(-2, 3, (size, 3)))[0], rng.integers(-3, 4, (200, 3))
     places = {row: place for place, row in enumerate(map(tuple, table.tolist()))}
-    found = find(jax.numpy.int32(table.T), list(jax.numpy.int32(np.r_[wanted, table].T)))
+    found = search_rows(jax.numpy.int32(table.T), list(jax.numpy.int32(np.r_[wanted, table].T)))
     assert found.tolist() == [places.get(tuple(row), len(table)) for row in np.r_[wanted, table].tolist()]
 
 

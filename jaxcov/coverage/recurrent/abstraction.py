@@ -16,7 +16,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.coverage.profile import ROUNDING, Profile, read_profile
 from jaxcov.coverage.recurrent.projection import MAX_WIDTH, StateSampler
-from jaxcov.coverage.recurrent.steps import Direction, listed
+from jaxcov.coverage.recurrent.steps import Direction, join_names
 from jaxcov.coverage.statistics import Arrays, TrainingSet
 
 START = -1  # the node that every trace leaves first
@@ -28,8 +28,8 @@ _KIND = "abstraction"
 _FAR = 2**30
 
 
-def grid_cells(z: Any, low: Any, high: Any, m: int) -> Any:
-    """⌊m·(z − low)/(high − low)⌋, for NumPy and JAX arrays alike. It goes on beyond the grid.
+def locate_cells(z: Any, low: Any, high: Any, m: int) -> Any:
+    """Returns the cells ⌊m·(z − low)/(high − low)⌋, for NumPy and JAX arrays alike, also beyond the grid.
 
     The bounds themselves, and what passes them by rounding alone, lie inside.
     """
@@ -40,8 +40,8 @@ def grid_cells(z: Any, low: Any, high: Any, m: int) -> Any:
     return xp.where((share > -ROUNDING) & (share < 1 + ROUNDING), xp.clip(cells, 0, m - 1), cells)
 
 
-def numbered(rows: Int[np.ndarray, "n k"]) -> tuple[Cells, Int[np.ndarray, " n"]]:
-    """The distinct rows in rising order, and each row's place among them: a quick `np.unique(axis=0)`."""
+def number_rows(rows: Int[np.ndarray, "n k"]) -> tuple[Cells, Int[np.ndarray, " n"]]:
+    """Returns the sorted distinct rows and each row's place among them: a quick `np.unique(axis=0)`."""
     keys = np.zeros(len(rows), np.int64)
     for column in rows.T.astype(np.int64):
         column = column - column.min(initial=0)
@@ -52,13 +52,13 @@ def numbered(rows: Int[np.ndarray, "n k"]) -> tuple[Cells, Int[np.ndarray, " n"]
     return rows[first], places
 
 
-def listed_traces(traces: Any) -> list[Cells]:
-    """From one trace or several."""
+def list_traces(traces: Any) -> list[Cells]:
+    """Returns one trace or several as a list."""
     return [traces] if isinstance(traces, np.ndarray) and traces.ndim == 2 else list(map(np.asarray, traces))
 
 
-def steps_between(states: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " traces"]) -> Cells:
-    """(from, to) for traces that stand one after the other."""
+def list_transitions(states: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " traces"]) -> Cells:
+    """Returns the pairs (from, to) of traces that stand one after the other."""
     before = np.roll(states, 1)
     before[(lengths.cumsum() - lengths)[lengths > 0]] = START
     return np.stack([before, states], axis=1)
@@ -97,45 +97,54 @@ class Abstraction:
         return Profile(self.inputs, {}, {}, None, self.origin, statistics={name: arrays})
 
     def save(self, path: PathLike) -> None:
-        """Writes a new file, which `load_abstraction` and `--profile` read."""
+        """Writes a new file at `path`, which `load_abstraction` and `--profile` read."""
         self.profile.save(path)
 
     def cells(self, z: Float[np.ndarray, "n k"]) -> Cells:
-        return grid_cells(z, self.low, self.high, self.m)
+        """Returns the cell of each projected state."""
+        return locate_cells(z, self.low, self.high, self.m)
 
     def index(self, cells: Cells) -> Int[np.ndarray, " n"]:
-        """Each cell's number among `states`, or `len(states)` for one that training never visited."""
-        places = numbered(np.concatenate([self.states, cells]))[1]
+        """Returns each cell's number among `states`, or `len(states)` for one that training never visited."""
+        places = number_rows(np.concatenate([self.states, cells]))[1]
         known = np.full(places.max() + 1, len(self.states))
         known[places[: len(self.states)]] = np.arange(len(self.states))
         return known[places[len(self.states) :]]
 
     def probabilities(self) -> csr_array:
-        """P(s → s′), by the states' numbers. The last row, which is also row `START`, is the start's."""
+        """Returns the chain's matrix P(s → s′), by the states' numbers. The last row is the start's."""
         source, target = self.transitions[:, 0] % (len(self.states) + 1), self.transitions[:, 1]
         shares = self.counts / np.bincount(source, self.counts)[source]
         return csr_array((shares, (source, target)), (len(self.states) + 1, len(self.states)))
 
     def boundary(self, n: int) -> Cells:
-        """The other cells within n steps along the axes from a state, in rising order."""
+        """Returns the other cells within n steps along the axes from a state, in rising order."""
         moves = np.concatenate([np.eye(self.k, dtype=np.int32), -np.eye(self.k, dtype=np.int32)])
         reached = edge = self.states
         for _ in range(n):
             if len(reached) + len(edge) * len(moves) > 8 * MAX_BOUNDARY or len(reached) > MAX_BOUNDARY:
                 raise InputError(f"the boundary has more than {MAX_BOUNDARY:,} cells; lower n, k or m")
-            cells, places = numbered(np.concatenate([reached, (edge[:, None] + moves).reshape(-1, self.k)]))
+            cells, places = number_rows(
+                np.concatenate([reached, (edge[:, None] + moves).reshape(-1, self.k)])
+            )
             reached, edge = cells, np.delete(cells, places[: len(reached)], axis=0)
         return reached[self.index(reached) == len(self.states)]
 
     def plot(self, path: PathLike, traces: Sequence[Cells] = (), labels: Sequence[str] = ()) -> None:
-        """Draws the chain, with these traces over it, into a new picture."""
+        """Draws the chain on its first two axes.
+
+        Args:
+            path: A new `.png`, `.svg` or `.pdf` file.
+            traces: Traces to draw over the chain.
+            labels: Their names in the legend.
+        """
         from jaxcov.coverage.recurrent.drawing import draw_chain
 
-        draw_chain(as_path(path), self, listed_traces(traces), labels)
+        draw_chain(as_path(path), self, list_traces(traces), labels)
 
 
 def _name(layers: str, k: int, m: int, correct: bool) -> str:
-    return f"{_KIND} of {layers}, k={k}, m={m}" + ", of all inputs" * (not correct)
+    return f"{_KIND} of {layers}, k={k}, m={m}" + ("" if correct else ", of all inputs")
 
 
 class Grid(NamedTuple):
@@ -148,11 +157,11 @@ class Grid(NamedTuple):
 
     @property
     def name(self) -> str:
-        return _name(listed(self.layers), *self[1:])
+        return _name(join_names(self.layers), *self[1:])
 
     def checked(self) -> "Grid":
         if len({layer.steps for layer in self.layers}) > 1:
-            raise InputError(f"{listed(self.layers)} differ in their steps; choose one with layer=")
+            raise InputError(f"{join_names(self.layers)} differ in their steps; choose one with layer=")
         if not self.k <= (width := sum(layer.units for layer in self.layers)) <= MAX_WIDTH:
             raise InputError(f"the state must be from k={self.k} to {MAX_WIDTH:,} wide, but is {width:,}")
         return self
@@ -169,15 +178,16 @@ class Grid(NamedTuple):
         }
         z, lengths = made["z"][:, : self.k], made["lengths"]
         low, high = z.min(axis=0), z.max(axis=0)
-        states, visited = numbered(grid_cells(z, low, high, self.m))
-        transitions, taken = numbered(steps_between(visited.astype(np.int32), lengths))
+        states, visited = number_rows(locate_cells(z, low, high, self.m))
+        transitions, taken = number_rows(list_transitions(visited.astype(np.int32), lengths))
         chain = {"states": states, "visits": np.bincount(visited), "transitions": transitions}
         settings = self._asdict() | {"layers": [layer.name for layer in self.layers], "inputs": len(lengths)}
         arrays = projected | chain | settings | {"counts": np.bincount(taken), "low": low, "high": high}
         return {name: np.asarray(value) for name, value in arrays.items()}
 
 
-def abstraction_in(profile: Profile, k: int | None, m: int | None) -> Abstraction:
+def find_abstraction(profile: Profile, k: int | None, m: int | None) -> Abstraction:
+    """Returns the one abstraction of the profile that has this grid. None stands for any."""
     every = (arrays for name, arrays in profile.statistics.items() if name.startswith(_KIND))
     held = [Abstraction.of(arrays, profile.origin) for arrays in every]
     fitting = [each for each in held if k in (None, each.k) and m in (None, each.m)]
@@ -189,4 +199,4 @@ def abstraction_in(profile: Profile, k: int | None, m: int | None) -> Abstractio
 
 def load_abstraction(path: PathLike, k: int | None = None, m: int | None = None) -> Abstraction:
     """From a saved abstraction or profile. `k` and `m` choose among several."""
-    return abstraction_in(read_profile(as_path(path)), k, m)
+    return find_abstraction(read_profile(as_path(path)), k, m)

@@ -11,10 +11,10 @@ from jaxcov.coverage.criteria.bits import Hits
 from jaxcov.coverage.criterion import Coverage, derived, setting
 from jaxcov.coverage.profile import Profile
 from jaxcov.coverage.reading import Activations
-from jaxcov.coverage.recurrent.abstraction import START, Abstraction, Cells, Grid, grid_cells
+from jaxcov.coverage.recurrent.abstraction import START, Abstraction, Cells, Grid, locate_cells
 from jaxcov.coverage.recurrent.positions import RecurrentCriterion
 from jaxcov.coverage.recurrent.projection import Projection
-from jaxcov.coverage.recurrent.steps import listed
+from jaxcov.coverage.recurrent.steps import join_names
 from jaxcov.graph.layout import stored
 
 AXES, INTERVALS = whole(1, 16), whole(1, 2**16)
@@ -22,8 +22,8 @@ AXES, INTERVALS = whole(1, 16), whole(1, 2**16)
 _COUNT_BITS = 8
 
 
-def find(table: Int[Array, "k n"], wanted: list[Int[Array, " rows"]]) -> Int[Array, " rows"]:
-    """Where each row, given as its columns, stands in a table of rising rows, or n. A binary search."""
+def search_rows(table: Int[Array, "k n"], wanted: list[Int[Array, " rows"]]) -> Int[Array, " rows"]:
+    """Returns where each row, given as its columns, stands in a sorted table, or n if it is not there."""
     size, low = table.shape[1], jnp.zeros(len(wanted[0]), jnp.int32)
 
     def compare(at: Array) -> tuple[Bool[Array, " rows"], Bool[Array, " rows"]]:
@@ -73,7 +73,7 @@ class BasicStates(RecurrentCriterion):
         return _COUNT_BITS if self.novelty == "counts" else 1
 
     def parts(self) -> dict[str, int]:
-        return {listed(self.statistic.layers): 0 if self.weights is None else len(self.weights)}
+        return {join_names(self.statistic.layers): 0 if self.weights is None else len(self.weights)}
 
     def items(self, abstraction: Abstraction) -> dict[str, Any]:
         return {"cells": abstraction.states.T, "weights": abstraction.visits}
@@ -85,13 +85,13 @@ class BasicStates(RecurrentCriterion):
         return fitted.replace(widths=tuple(fitted.parts().items()))
 
     def visited(self, states: Int[Array, "b steps"]) -> Int[Array, "b steps"]:
-        """The item of each step, from its cell's place in `cells`."""
+        """Returns the state or transition of each step, from its cell's place in `cells`."""
         return states
 
     def observe(self, activations: Activations) -> Hits:
         (z, length), (low, high) = activations[self.tap.name], self.bounds
-        columns = [stored(grid_cells(z[..., i].ravel(), low[i], high[i], self.m)) for i in range(self.k)]
-        items = self.visited(find(self.cells, columns).reshape(z.shape[:2]))
+        columns = [stored(locate_cells(z[..., i].ravel(), low[i], high[i], self.m)) for i in range(self.k)]
+        items = self.visited(search_rows(self.cells, columns).reshape(z.shape[:2]))
         real = (jnp.arange(z.shape[1])[None] < length[:, None]) & (items < self.neurons)
         if self.depth == 1:
             return jnp.where(real, items, self.size)
@@ -142,7 +142,7 @@ class BasicTransitions(BasicStates):
 
     def visited(self, states: Int[Array, "b steps"]) -> Int[Array, "b steps"]:
         before = jnp.pad(states[:, :-1], ((0, 0), (1, 0)), constant_values=START)
-        return find(self.pairs, [*stored((before.ravel(), states.ravel()))]).reshape(states.shape)
+        return search_rows(self.pairs, [*stored((before.ravel(), states.ravel()))]).reshape(states.shape)
 
 
 class WeightedTransitions(BasicTransitions):

@@ -18,8 +18,8 @@ _MOST_LINES = 3000
 _FORMATS = ("png", "svg", "pdf")
 
 
-def _flat(cells: "Cells", m: int) -> np.ndarray:
-    """A third axis shifts a cell within its square."""
+def _place_cells(cells: "Cells", m: int) -> np.ndarray:
+    """Returns the cells' places in the plane. A third axis shifts a cell within its square."""
     cells = np.pad(cells, ((0, 0), (0, max(3 - cells.shape[1], 0))))
     return cells[:, :2] + 0.15 + 0.7 * (cells[:, 2:3].clip(0, m - 1) + 0.5) / m
 
@@ -28,7 +28,7 @@ def draw_chain(path: Path, chain: "Abstraction", traces: Sequence["Cells"], labe
     if (kind := path.suffix.lower()[1:]) not in _FORMATS:
         raise InputError(f"a plot is saved as {', '.join(_FORMATS)}, got {str(path)!r}")
     check_new(path)
-    figure, places = Figure((7, 7), layout="constrained"), _flat(chain.states, chain.m)
+    figure, places = Figure((7, 7), layout="constrained"), _place_cells(chain.states, chain.m)
     axes, (source, target) = figure.subplots(), chain.transitions.T
     moves = np.flatnonzero((source >= 0) & (source != target))
     moves = moves[np.argsort(-chain.counts[moves])[:_MOST_LINES]]
@@ -40,7 +40,7 @@ def draw_chain(path: Path, chain: "Abstraction", traces: Sequence["Cells"], labe
         places[:, 0], places[:, 1], s=2 + 120 * np.sqrt(chain.visits / chain.visits.max()), c="0.45", zorder=2
     )
     for index, trace in enumerate(traces):
-        path_, colour = _flat(np.asarray(trace), chain.m), f"C{index % 10}"
+        path_, colour = _place_cells(np.asarray(trace), chain.m), f"C{index % 10}"
         label = labels[index] if index < len(labels) else f"trace {index}"
         axes.plot(*path_.T, ".-", color=colour, label=" " + str(label).replace("$", r"\$"), zorder=3)
         axes.plot(*path_[-1:].T, "s", color=colour, markersize=9, zorder=3)

@@ -12,16 +12,19 @@ from jaxcov.core.options import TEXT, Kind, whole
 from jaxcov.coverage.criteria.bits import Hits, SparseBits
 from jaxcov.coverage.criterion import Coverage, Flags, derived, setting
 from jaxcov.coverage.reading import Probe, Tap
-from jaxcov.coverage.recurrent.steps import Direction, Window, directions
+from jaxcov.coverage.recurrent.steps import Direction, Window, choose_directions
 
 _STEP = Kind("a step, from 0 or back from -1", whole(-(2**16), 2**16).parse)
 
 
 def step_setting(default: int) -> Any:
+    """Declares a setting that names a step."""
     return setting(_STEP, default, static=True)
 
 
 class RecurrentCriterion(SparseBits):
+    """A criterion on the steps of recurrent layers, which it reads through a `Tap`."""
+
     by_neuron = False
     every_layer: ClassVar[bool] = False  # or by default the last
 
@@ -38,16 +41,18 @@ class RecurrentCriterion(SparseBits):
 
     @abc.abstractmethod
     def parts(self) -> dict[str, int]:
-        """What is reported apart, each with its number of columns in the table."""
+        """Returns the parts that are reported apart, each with its number of columns in the table."""
 
     def bound(self, subject: BoundModel) -> Self:
-        criterion = self.replace(layers=directions(subject, self.layer, every=self.every_layer))
+        criterion = self.replace(layers=choose_directions(subject, self.layer, every=self.every_layer))
         criterion = criterion.replace(widths=tuple(criterion.parts().items()))
         Probe.of(criterion.needs)  # so that a vector that a layer lacks is refused now
         return criterion.check_size()
 
 
 class WindowCriterion(RecurrentCriterion):
+    """A recurrent criterion that counts the steps from `first` to `last` alone."""
+
     first: int = step_setting(0)
     last: int = step_setting(-1)
 
@@ -113,4 +118,4 @@ class Positions(WindowCriterion):
         covered, total = map(sum, zip(*scores.values(), strict=True))
         sections = tuple(np.count_nonzero(table, axis=1).tolist()) if self.depth > 1 else ()
         note = f"of {total // self.depth} positions, by {self.sections}: {', '.join(map(str, sections))}"
-        return Coverage(name, covered, total, scores, note * bool(sections), sections)
+        return Coverage(name, covered, total, scores, note if sections else "", sections)

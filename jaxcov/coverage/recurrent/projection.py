@@ -12,7 +12,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.coverage.moments import Moments
 from jaxcov.coverage.profile import MAX_VALUES
 from jaxcov.coverage.reading import Activations, Tap
-from jaxcov.coverage.recurrent.steps import Aligned, Direction, aligned, listed
+from jaxcov.coverage.recurrent.steps import Aligned, Direction, align_steps, join_names
 from jaxcov.coverage.statistics import Arrays, Sampler, TrainingSet
 from jaxcov.graph.layout import stored
 from jaxcov.graph.ops import PRECISION
@@ -22,13 +22,13 @@ MAX_WIDTH = 2**14  # of a state, whose covariance then takes 2 GB
 
 
 class States(Tap):
-    """h of all the directions side by side. Several are read in the input's order."""
+    """Reads the hidden states of some directions side by side, in the input's order if they differ."""
 
     layers: tuple[Direction, ...] = struct.field(pytree_node=False)
 
     @property
     def name(self) -> str:
-        return f"states of {listed(self.layers)}"
+        return f"states of {join_names(self.layers)}"
 
     def reduced(self, parts: list[Float[Array, "steps b _"]]) -> Float[Array, "steps b _"]:
         return jnp.concatenate(parts, axis=2)
@@ -36,11 +36,11 @@ class States(Tap):
     def __call__(self, trace: Trace) -> Aligned:
         every = [trace.steps[layer.name] for layer in self.layers]
         order = every[0]._replace(reverse=all(steps.reverse for steps in every))
-        return aligned(order, self.reduced([steps.vectors["h"] for steps in every]))
+        return align_steps(order, self.reduced([steps.vectors["h"] for steps in every]))
 
 
 class Projection(States):
-    """z = V(h − μ)."""
+    """Projects the hidden states onto principal axes: z = V(h − μ)."""
 
     mean: Float[Any, " width"]
     components: Float[Any, "k width"]
@@ -67,7 +67,10 @@ class Projection(States):
         return z - jnp.matmul(self.components, self.mean, precision=PRECISION)[None, None]
 
 
-def real_steps(rows: Aligned, kept: Bool[np.ndarray, " b"] | bool = True) -> Float[np.ndarray, "states _"]:
+def take_real_steps(
+    rows: Aligned, kept: Bool[np.ndarray, " b"] | bool = True
+) -> Float[np.ndarray, "states _"]:
+    """Returns the values of the real steps of the `kept` rows, one row after the other."""
     return rows.values[np.arange(rows.values.shape[1]) < (rows.length * kept)[:, None]]
 
 
@@ -123,7 +126,7 @@ class StateSampler(Sampler):
             )
         axes, z, lengths = find_axes(moments, k), [], []
         for rows, right in training.read(Projection(self.layers, axes["mean"], axes["components"])):
-            z.append(real_steps(rows, kept := self._find_kept(rows, right)))
+            z.append(take_real_steps(rows, kept := self._find_kept(rows, right)))
             lengths.append(rows.length[kept])
         training.derived[self] = {**axes, "z": np.concatenate(z), "lengths": np.concatenate(lengths)}
         return training.derived[self]

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxcov.core.errors import InputError
 from jaxcov.coverage.reading import Activations, Tap
-from jaxcov.coverage.recurrent.steps import Aligned, Direction, Window, aligned, listed, vector_of
+from jaxcov.coverage.recurrent.steps import Aligned, Direction, Window, align_steps, find_vector, join_names
 from jaxcov.coverage.statistics import Arrays, Sampler, TrainingSet
 from jaxcov.graph.layout import in_stages
 from jaxcov.graph.trace import Trace
@@ -33,7 +33,7 @@ SERIES: dict[str, Callable[[Numbers, Numbers, int], Numbers]] = {
 
 
 class Series(Tap):
-    """For each layer, an array (b, steps, kinds)."""
+    """Reduces a vector to one number of each kind at each step: for each layer, (b, steps, kinds)."""
 
     layers: tuple[Direction, ...] = struct.field(pytree_node=False)
     vector: str = struct.field(pytree_node=False)
@@ -41,13 +41,13 @@ class Series(Tap):
 
     @property
     def name(self) -> str:
-        return f"{'+'.join(self.kinds)} of {self.vector} of {listed(self.layers)}"
+        return f"{'+'.join(self.kinds)} of {self.vector} of {join_names(self.layers)}"
 
     def _of(self, layer: Direction, trace: Trace) -> Aligned:
         steps = trace.steps[layer.name]
-        v = steps.vectors[vector_of(layer, self.vector)]
+        v = steps.vectors[find_vector(layer, self.vector)]
         sums = [in_stages(jnp.sum, part(v, 0), 2) for part in (jnp.maximum, jnp.minimum)]
-        values, length = aligned(steps, jnp.stack(sums, axis=2))
+        values, length = align_steps(steps, jnp.stack(sums, axis=2))
         series = [SERIES[kind](values[..., 0], values[..., 1], layer.units) for kind in self.kinds]
         return Aligned(jnp.stack(series, axis=2), length)
 
@@ -56,7 +56,7 @@ class Series(Tap):
 
 
 class Spread(Sampler):
-    """The statistic `low`, `high`, `mean` and `std`, each (layers, kinds), pooled over a window of steps."""
+    """Pools a series over a window of steps, into `low`, `high`, `mean` and `std`, each (layers, kinds)."""
 
     series: Series
     window: Window = struct.field(pytree_node=False)

@@ -15,20 +15,23 @@ from jaxcov.tasks.decoding import compact
 
 
 class Aligned(NamedTuple):
-    """Each row's real steps come first. What follows them means nothing."""
+    """Values by step, with each row's real steps first. What follows those means nothing."""
 
     values: Shaped[Any, "b steps ..."]
     length: Int[Any, " b"]
 
 
 class Direction(NamedTuple):
+    """One direction of one recurrent layer."""
+
     name: str
     steps: int
     units: int
     cell: str
 
 
-def aligned(steps: Steps, values: Shaped[Array, "steps b ..."]) -> Aligned:
+def align_steps(steps: Steps, values: Shaped[Array, "steps b ..."]) -> Aligned:
+    """Moves each row's real steps to its front, in the order in which the layer takes them."""
     values = (values[::-1] if steps.reverse else values).swapaxes(0, 1)
     rows, count = values.shape[:2]
     if steps.real is None:
@@ -39,7 +42,7 @@ def aligned(steps: Steps, values: Shaped[Array, "steps b ..."]) -> Aligned:
 
 
 class Window(NamedTuple):
-    """Both ends count. A negative one counts from each input's own end."""
+    """A range of steps that includes both ends. A negative end counts from each input's own last step."""
 
     first: int
     last: int
@@ -54,18 +57,20 @@ class Window(NamedTuple):
         return self.last - self.first + 1
 
     def __call__(self, rows: Aligned) -> tuple[Shaped[Array, "b size ..."], Bool[Array, "b size"]]:
-        """The window's values, and which of its places each row has."""
+        """Returns the window's values, and which of its places each row has."""
         values, length = rows.values, rows.length[:, None]
         steps = values.shape[1]
-        first, last = (end + length * (end < 0) for end in self)
+        first, last = (end + length if end < 0 else jnp.full_like(length, end) for end in self)
         places = first + jnp.arange(self.size(steps), dtype=jnp.int32)[None]
         if self.first or self.size(steps) != steps:
             values = values[jnp.arange(len(values))[:, None], places.clip(0, steps - 1)]
         return values, (places >= 0) & (places <= last) & (places < length)
 
 
-def directions(subject: BoundModel, pattern: str | None, *, every: bool = False) -> tuple[Direction, ...]:
-    """Those that `layer=` names. By default `every` one, or else those of the last recurrent layer."""
+def choose_directions(
+    subject: BoundModel, pattern: str | None, *, every: bool = False
+) -> tuple[Direction, ...]:
+    """Returns the directions that `layer=` names: by default `every` one, or those of the last layer."""
     nodes = subject.graph.recurrent
     if not nodes:
         raise InputError("the model has no recurrent layer (LSTM, GRU or simple) whose steps can be read")
@@ -77,14 +82,14 @@ def directions(subject: BoundModel, pattern: str | None, *, every: bool = False)
         last = nodes[subject.cells[-1]].inputs[0]
         names = tuple(name for name in subject.cells if every or nodes[name].inputs[0] == last)
 
-    def described(name: str, op: Any) -> Direction:
+    def describe(name: str, op: Any) -> Direction:
         return Direction(name, subject.graph.shapes[nodes[name].inputs[0]][0], op.units, op.cell)
 
-    return tuple(described(name, nodes[name].op) for name in names)
+    return tuple(describe(name, nodes[name].op) for name in names)
 
 
-def vector_of(direction: Direction, name: str) -> str:
-    """A GRU's update gate z stands in for the forget gate."""
+def find_vector(direction: Direction, name: str) -> str:
+    """Returns the cell's name for a vector. A GRU's update gate z stands in for the forget gate."""
     name = "z" if (name, direction.cell) == ("f", "gru") else name
     if name not in tuple(VECTORS[direction.cell]):
         has = ", ".join(VECTORS[direction.cell])
@@ -92,5 +97,5 @@ def vector_of(direction: Direction, name: str) -> str:
     return name
 
 
-def listed(layers: Sequence[Direction]) -> str:
+def join_names(layers: Sequence[Direction]) -> str:
     return "+".join(layer.name for layer in layers)

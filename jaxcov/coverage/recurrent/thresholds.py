@@ -16,13 +16,13 @@ from jaxcov.coverage.profile import ROUNDING, Profile
 from jaxcov.coverage.reading import Activations
 from jaxcov.coverage.recurrent.positions import Positions, Seen
 from jaxcov.coverage.recurrent.series import SERIES, Series, Spread
-from jaxcov.coverage.recurrent.steps import vector_of
+from jaxcov.coverage.recurrent.steps import find_vector
 
 Limits = Float[Any, "layers depth"]
 
 
 class _Thresholds(Positions):
-    """The table's first row is for an upper limit, and its second, if it has one, for a lower one."""
+    """Counts the steps at which a series meets an upper limit and, in a second row, perhaps a lower one."""
 
     strict: ClassVar[bool] = False  # a value on the limit does not meet it
     targeted = True
@@ -33,7 +33,7 @@ class _Thresholds(Positions):
     @property
     def tap(self) -> Series:
         for layer in self.layers:
-            vector_of(layer, self.of)
+            find_vector(layer, self.of)
         return Series(self.layers, self.of, (getattr(self, "series", None) or self.kind,))
 
     @abc.abstractmethod

@@ -14,7 +14,7 @@ from jaxcov.core.options import NOT_NEGATIVE, SHARE, whole
 from jaxcov.coverage.criterion import setting
 from jaxcov.coverage.reading import Activations, Tap
 from jaxcov.coverage.recurrent.positions import Positions, Seen, step_setting
-from jaxcov.coverage.recurrent.steps import Aligned, Direction, aligned, listed, vector_of
+from jaxcov.coverage.recurrent.steps import Aligned, Direction, align_steps, find_vector, join_names
 from jaxcov.graph.ops.recurrent import VECTORS
 from jaxcov.graph.trace import Trace
 
@@ -25,51 +25,57 @@ Marked = tuple[Int[Array, "#b #size #slots"], Int[Array, "#b #size #slots"]]
 
 
 class Vectors(Tap):
-    """For each layer, these vectors side by side."""
+    """Reads the named vectors of each layer, side by side."""
 
     layers: tuple[Direction, ...] = struct.field(pytree_node=False)
     names: str = struct.field(pytree_node=False)
 
     @property
     def name(self) -> str:
-        return f"{self.names} of {listed(self.layers)}"
+        return f"{self.names} of {join_names(self.layers)}"
 
     def __call__(self, trace: Trace) -> list[Aligned]:
         every = (trace.steps[layer.name] for layer in self.layers)
         return [
-            aligned(steps, jnp.concatenate([steps.vectors[name] for name in self.names], axis=2))
+            align_steps(steps, jnp.concatenate([steps.vectors[name] for name in self.names], axis=2))
             for steps in every
         ]
 
 
 class Winners(Vectors):
+    """Reads which unit is the largest at each step."""
+
     @property
     def name(self) -> str:
         return f"largest {super().name}"
 
     def __call__(self, trace: Trace) -> list[Aligned]:
         every = (trace.steps[layer.name] for layer in self.layers)
-        return [aligned(steps, steps.vectors[self.names].argmax(axis=2).astype(jnp.int32)) for steps in every]
+        return [
+            align_steps(steps, steps.vectors[self.names].argmax(axis=2).astype(jnp.int32)) for steps in every
+        ]
 
 
 def _section(values: Float[Array, "..."], cuts: tuple[float, ...]) -> Int[Array, "..."]:
-    """A value on a cut goes up."""
+    """Returns the section of each value. One that lies on a cut belongs to the section above."""
     return sum(((values >= cut).astype(jnp.int32) for cut in cuts), jnp.int32(0))
 
 
 class UnitCriterion(Positions):
+    """A criterion with conditions for each unit at each step."""
+
     per_unit = every_layer = True
     vectors: ClassVar[str] = "h"  # a letter for each
 
     @property
     def tap(self) -> Tap:
         for layer, name in itertools.product(self.layers, self.vectors):
-            vector_of(layer, name)
+            find_vector(layer, name)
         return Vectors(self.layers, self.vectors)
 
     @abc.abstractmethod
     def marks(self, values: Array) -> Marked:
-        """From one layer's window, each mark's row in the table (−1 for no mark) and its unit."""
+        """Returns, for one layer's window, each mark's row in the table (−1 for no mark) and its unit."""
 
     def observe(self, activations: Activations) -> Seen:
         hits, reached = [], []
@@ -84,7 +90,7 @@ class UnitCriterion(Positions):
 
 
 class _Graded(UnitCriterion):
-    """Each unit makes its own mark."""
+    """A criterion under which each unit sets one of its own bits at each step, or none."""
 
     @abc.abstractmethod
     def grades(self, values: Float[Array, "b size units"]) -> Int[Array, "b size units"]: ...

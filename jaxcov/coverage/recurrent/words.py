@@ -30,7 +30,7 @@ class Spelt(NamedTuple):
 
 
 class _Words(WindowCriterion):
-    """Symbols are the intervals between the normal quantiles of 1/a, …, (a − 1)/a."""
+    """Counts the words that a series spells. The a symbols are intervals between normal quantiles."""
 
     targeted = True
     kinds: ClassVar[tuple[str, ...]] = ("positive", "negative")
@@ -48,13 +48,13 @@ class _Words(WindowCriterion):
     @property
     @abc.abstractmethod
     def letters(self) -> int:
-        """Of a word."""
+        """The number of symbols in a word."""
 
     @abc.abstractmethod
-    def standard(
+    def standardise(
         self, layer: int, values: Float[Array, "b size kinds"], real: Bool[Array, "b size"]
     ) -> tuple[Float[Array, "b letters kinds"], Bool[Array, " b"]]:
-        """The values that become symbols, and the rows that have them."""
+        """Returns the values that become symbols, and the rows that have them."""
 
     def parts(self) -> dict[str, int]:
         if (words := self.symbols**self.letters) > MAX_WORDS:
@@ -62,7 +62,7 @@ class _Words(WindowCriterion):
         return {layer.name + _SIGNS[kind]: words for layer in self.layers for kind in self.kinds}
 
     def observe(self, activations: Activations) -> Spelt:
-        spelt = (self.standard(i, *self.window(rows)) for i, rows in enumerate(activations[self.tap.name]))
+        spelt = (self.standardise(i, *self.window(rows)) for i, rows in enumerate(activations[self.tap.name]))
         values = jnp.concatenate([jnp.where(has[:, None, None], v, jnp.inf) for v, has in spelt], axis=2)
         values = values.swapaxes(1, 2)
         # A value on a cut takes the symbol nearer to 0, and on 0 the lower.
@@ -73,7 +73,7 @@ class _Words(WindowCriterion):
         return Spelt(jnp.where(jnp.isfinite(values).all(axis=2), word, self.size), values)
 
     def losses(self, seen: Spelt) -> Float[Array, "b bits"]:
-        """For each word, the summed distance of the values from its symbols' intervals."""
+        """Returns for each word the summed distance of the values from its symbols' intervals."""
         edges, v = np.r_[-1e30, self.cuts, 1e30].astype(np.float32)[None, None, None], seen.values[..., None]
         away = jnp.maximum(edges[..., :-1] - v, 0) + jnp.maximum(v - edges[..., 1:], 0)
         total = away[:, :, 0]
@@ -95,7 +95,7 @@ class Sequence(_Words):
             raise InputError("first and last must both count from the start, or both from the end")
         return self.window.size(0)
 
-    def standard(self, layer: int, values: Array, real: Array) -> tuple[Array, Array]:
+    def standardise(self, layer: int, values: Array, real: Array) -> tuple[Array, Array]:
         mean, std = values.mean(axis=1, keepdims=True), values.std(axis=1, keepdims=True)
         return jnp.where(std < _FLAT, values, (values - mean) / std), real.all(axis=1)
 
@@ -121,7 +121,7 @@ class Temporal(_Words):
         spread = profile.statistic(self.statistic)
         return self.replace(mean=spread["mean"], std=np.where(spread["std"] > 0, spread["std"], 1))
 
-    def standard(self, layer: int, values: Array, real: Array) -> tuple[Array, Array]:
+    def standardise(self, layer: int, values: Array, real: Array) -> tuple[Array, Array]:
         count, rank = real.sum(axis=1)[:, None, None], (real.cumsum(axis=1) - 1)[:, None]
         # As if each value stood `length` times, and blocks of `count` were averaged.
         block = jnp.arange(self.length)[None, :, None]

@@ -12,7 +12,7 @@ from scipy.special import expit
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, reading
 from jaxcov.coverage.profile import read_profile
-from jaxcov.coverage.recurrent.abstraction import Abstraction, abstraction_in
+from jaxcov.coverage.recurrent.abstraction import Abstraction, find_abstraction
 from jaxcov.data.loading import Data
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.detection.evidence import (
@@ -79,4 +79,4 @@ def load_detector(path: PathLike) -> Detector:
             raise InputError("it is a profile or an abstraction, and holds no detector")
         known = Speaker(**held[_SPEAKER]) if _SPEAKER in held else Evidence(**held[_REFERENCES])
         numbers = {name: value.tolist() for name, value in held[_DETECTOR].items()}
-        return Detector(abstraction_in(profile, None, None), known, **numbers)
+        return Detector(find_abstraction(profile, None, None), known, **numbers)

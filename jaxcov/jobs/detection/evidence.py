@@ -9,8 +9,8 @@ from jaxtyping import Array, Float, Int, Shaped
 
 from jaxcov.coverage.reading import Tap
 from jaxcov.coverage.recurrent.abstraction import Abstraction, Cells
-from jaxcov.coverage.recurrent.projection import real_steps
-from jaxcov.coverage.recurrent.similarity import item_sets, jaccard
+from jaxcov.coverage.recurrent.projection import take_real_steps
+from jaxcov.coverage.recurrent.similarity import jaccard, make_item_sets
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.trace import Trace
 from jaxcov.jobs.detection.speakers import Speaker
@@ -68,7 +68,7 @@ def read_evidence(inputs: Inputs, abstraction: Abstraction) -> Iterator[Evidence
     for activations in read_rows(inputs, [states, answer]):
         rows, answers = activations[states.name], activations[answer.name]
         told = [" ".join(spelt(inputs, row).split()) for row in answers] if subject.decoder else answers
-        yield Evidence(real_steps(rows), rows.length, np.array(told))
+        yield Evidence(take_real_steps(rows), rows.length, np.array(told))
 
 
 def pick_class_references(inputs: Inputs, abstraction: Abstraction, labels: Any, count: int) -> Evidence:
@@ -121,7 +121,7 @@ def measure_resemblance(
     traces, (_, groups) = every.traces(abstraction), np.unique(every.answers, return_inverse=True)
     members = np.split(np.argsort(groups, kind="stable"), np.bincount(groups).cumsum()[:-1])
     for measure in measures:
-        sets, means = item_sets(traces, measure, multiset), np.zeros(count)
+        sets, means = make_item_sets(traces, measure, multiset), np.zeros(count)
         for rows in members:
             ours, theirs = rows[rows < count], rows[rows >= count]
             if len(ours) and len(theirs):

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import SEED, SWITCH, TEXT, Options, one_of, option, several, whole
-from jaxcov.coverage.recurrent.abstraction import abstraction_in
+from jaxcov.coverage.recurrent.abstraction import find_abstraction
 from jaxcov.coverage.recurrent.chain import AXES, INTERVALS
 from jaxcov.coverage.recurrent.similarity import MEASURES
 from jaxcov.data.labels import class_labels
@@ -127,7 +127,7 @@ def fit(
     grids, data = list(itertools.product(sorted(options.k), sorted(options.m))), inputs.data
     criteria = bind_criteria([grid_criterion(k, m, options.layer) for k, m in grids], inputs.subjects[0])
     profile: Any = make_profile(source, inputs, 0, list(criteria.values()))
-    widest, training = abstraction_in(profile, *grids[-1]), evidence.bind_to_data(inputs, source.data)
+    widest, training = find_abstraction(profile, *grids[-1]), evidence.bind_to_data(inputs, source.data)
     attacked = evidence.bind_to_data(inputs, adversarial)
     benign, hostile_ones = (
         Evidence.joined(evidence.read_evidence(each, widest)) for each in (inputs, attacked)
@@ -157,7 +157,7 @@ def fit(
     features: dict[tuple[int, int, str], np.ndarray] = {}
     for k, m in grids:
         each = evidence.measure_resemblance(
-            seen, known, abstraction_in(profile, k, m), options.measure, options.multiset
+            seen, known, find_abstraction(profile, k, m), options.measure, options.multiset
         )
         features |= {(k, m, measure): alike for measure, alike in zip(options.measure, each, strict=True)}
     candidates = [
@@ -167,7 +167,7 @@ def fit(
     best = max(candidates, key=lambda candidate: candidate.fitting)
     alike = features[best[:3]]
     weight, bias = _fit_logistic(alike[fits], hostile[fits])
-    abstraction = abstraction_in(profile, best.k, best.m)
+    abstraction = find_abstraction(profile, best.k, best.m)
     kept = speaker or known._replace(z=known.z[:, : best.k])
     names = source.data.classes or ()
     detector = Detector(abstraction, kept, best.measure, options.multiset, count, weight, bias, names)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.core.domain import Batch
 from jaxcov.core.task_names import NO_TOKEN
-from jaxcov.coverage.recurrent.steps import aligned
+from jaxcov.coverage.recurrent.steps import align_steps
 from jaxcov.coverage.recurrent.units import CELL_CUTS, GATE_CUTS, UnitCriterion
 from jaxcov.graph.ops import Steps
 from jaxcov.graph.trace import Trace
@@ -115,7 +115,7 @@ class StateObjective(Objective):
         for layer in criterion.layers:
             steps = trace.steps[layer.name]
             v, has = criterion.window(
-                aligned(steps, jnp.stack([steps.vectors[n] for n in criterion.vectors], 3))
+                align_steps(steps, jnp.stack([steps.vectors[n] for n in criterion.vectors], 3))
             )
             values.append(v.reshape(len(v), -1))
             real.append(has.repeat(values[-1].shape[1] // has.shape[1], axis=1))
@@ -182,7 +182,9 @@ class StateObjective(Objective):
         if self.decoder.traits.has_end and self.changeable is not None:
             # Its answer starts at once, wherever the input's padding is.
             first = trace.steps[self.layers[0]]
-            own, length = aligned(first._replace(reverse=False), _stretch(focus, len(first.vectors["h"])).T)
+            own, length = align_steps(
+                first._replace(reverse=False), _stretch(focus, len(first.vectors["h"])).T
+            )
             own = jnp.where(jnp.arange(own.shape[1])[None] < length[:, None], own, 0)[:, : gaps.shape[1]]
             return (gaps[:, : own.shape[1]] * own).sum(axis=1)
         return (gaps * _stretch(focus, gaps.shape[1])).sum(axis=1)
