@@ -69,6 +69,12 @@ class _Meter(PyTreeNode):
             is_image = spec.dtype == FLOAT and not graph.varying(name).vocabulary
             if is_image and (arrays[name].dtype == np.uint8) != (name in dict(self.subject.divisors)):
                 raise InputError(f"the input {name!r} is {arrays[name].dtype}; give an example= that is too")
+        for name, spec in known.items():
+            if not spec.fits(shape := arrays[name].shape[1:]):
+                raise InputError(
+                    f"the tracker takes {name!r} in rows of shape {spec.shape}, got {shape}; "
+                    "if the model leaves a size open, example= sets it"
+                )
         dtype = arrays[varied[0]].dtype
         if self.divisors[storage := STORAGES.index(classify_storage(dtype))] is None:
             raise InputError(f"nothing shows how the model takes inputs of type {dtype}; {ADVICE}")
@@ -93,7 +99,7 @@ class _Meter(PyTreeNode):
             updates.append(_add_rows(criterion, own, criterion.observe(reading), counts & fits[-1], valid))
         groups = np.array([criterion.group for criterion in self.criteria], np.int32)
         first = subject.layout[0].shape if subject.layout else x.shape[1:]
-        raw = (x + jnp.reshape(self.origin, (1, -1)))[:, : math.prod(first)]
+        raw = (x + jnp.reshape(self.origin, (1, -1)).astype(x.dtype))[:, : math.prod(first)]
         new = TrackerState(
             [own for own, _ in updates],
             state.rows + valid.sum(),
@@ -130,6 +136,8 @@ def _read_saved(profile: Any) -> Profile | None:
 def _load_without_example(spec: Spec, saved: Profile | None, settings: dict[str, Any]) -> inputs.Inputs:
     """Binds the model to constant rows, from which a job infers no scaling and no padding."""
     model = load_model(spec, output=settings.get("output"), **split_preprocessing(settings)[0])
+    if saved and saved.origin.get("shape") and not model.graph.inputs:
+        model = model.sized(tuple(saved.origin["shape"]))
     # Floats have 64 bits and are no flags, so that a standardised table is centred before it is narrowed.
     rows = {
         name: np.full((2, *shape), 0.5) if dtype == FLOAT else np.ones((2, *shape), dtype)

@@ -82,7 +82,7 @@ def test_words_by_hand():
 def test_paa_repeats_each_value_and_averages_blocks(steps):
     values = np.random.default_rng(steps).normal(size=(1, 9, 1)).astype(np.float32)
     criterion = parse_criterion("temporal_code").replace(mean=np.ones((1, 1)), std=np.full((1, 1), 2.0))
-    ours, _ = criterion.standard(0, values, jax.numpy.arange(9)[None] < steps)
+    ours, _ = criterion.standardise(0, values, jax.numpy.arange(9)[None] < steps)
     wanted = values[0, :steps, 0].repeat(5).reshape(5, steps).mean(axis=1)
     np.testing.assert_allclose(ours.ravel(), (wanted - 1) / 2, atol=1e-6)
 

@@ -220,3 +220,21 @@ def test_a_criterion_of_the_callers_own():
     x = np.float32([[-1, 0, 0], [0, 0, -1]])
     for criteria in (negative, [negative, "nc"]):
         assert track(echo_model(3), x, criteria, layers="d0")["negative"][1:3] == (2, 3)
+
+
+@pytest.mark.integration
+def test_an_open_length_comes_from_the_profile():
+    model, x = sequence_toys.row_classifier(), np.float32(RNG.normal(size=(20, 5, 8)))
+    profile = jaxcov.profile(model, x)
+    assert_same(track(model, x, profile=profile), jaxcov.measure(model, x, RAW))
+    with pytest.raises(jaxcov.InputError, match="example= sets it"):
+        track(model, x)
+
+
+@pytest.mark.integration
+def test_the_state_keeps_its_types_in_64_bit_mode():
+    criteria = [*RAW, "tknp", "cluster"]
+    truth = jaxcov.measure(image_model(), IMAGES / 255, criteria)
+    with jax.enable_x64():
+        tracker = jaxcov.CoverageTracker(image_model(), criteria)
+        assert_same(tracker.results(scan(tracker, IMAGES / 255)[0]), truth)
