@@ -226,7 +226,7 @@ def test_a_folder_is_decoded_on_demand_and_never_held(save, tmp_path, monkeypatc
     for row in range(100):
         save(f"{row:03}.png", np.full((4, 4), row, np.uint8))
     opened, decode = [], images._decode
-    monkeypatch.setattr(images, "_decoded", lambda path, *rest: opened.append(path) or decode(path, *rest))
+    monkeypatch.setattr(images, "_decode", lambda path, *rest: opened.append(path) or decode(path, *rest))
     monkeypatch.setattr(lazy, "_CACHE_BYTES", 2**20)
     data = load_data(tmp_path, input_shape=(224, 224, 3))
     for _ in range(2):

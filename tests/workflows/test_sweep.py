@@ -136,7 +136,7 @@ def test_a_rerun_on_anything_else_mixes_in_no_old_run(base, performed, tmp_path,
 @pytest.mark.parametrize("changed", [{"x": X[::-1]}, {"x": X, "y": X.sum(axis=1) > 2}])
 def test_data_that_changes_during_a_sweep_fails_its_run(base, performed, tmp_path, monkeypatch, changed):
     with monkeypatch.context() as patch:
-        patch.setattr(job._Progress, "opening", lambda *_: np.savez(base["data"], **changed))
+        patch.setattr(job._Progress, "print_opening", lambda *_: np.savez(base["data"], **changed))
         assert "has changed" in jaxcov.sweep(base, out=tmp_path / "s").at().errors[0]
     np.savez(base["data"], x=X)
     (outcome,) = jaxcov.sweep(base, out=tmp_path / "s").at().outcomes
