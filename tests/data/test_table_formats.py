@@ -165,10 +165,12 @@ ROWS = "".join(f"{row}.5,{row % 7},{row}\n" for row in range(300))
         ("a,y,id\n" + ROWS + '1,2,"300\n3,4,"301"\n', "line 302: .* quotation mark left open"),
         ('a,y,notes\n1,0,"two\nlines"\n\nx,1,\n2,0,\n3,1,\n', r"row 1 \(line 5\)"),
         ("a,y\n,1\n,0\n,1\n", "NaN .* column 'a'"),
+        (",cat\n" + "1.5,cat\n2.5,dog\n" * 3, r"row 0 \(line 1\).* NaN"),
+        ("file,0,1\na.png,5,6\nb.png,7,8\nc.png,9,9\n", "line 1 counts 0, 1 and may be a header"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
-def test_no_cell_slips_into_another_column(csv, text, message):
+def test_no_cell_slips_and_no_row_vanishes(csv, text, message):
     with pytest.raises(InputError, match=message):
         load_data(csv(text))
 

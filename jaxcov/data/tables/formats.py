@@ -47,13 +47,13 @@ def _read_head(path: Path) -> list[str]:
     return head
 
 
-def _parse_delimited(path: Path, separator: str, layout: Layout) -> Iterator[Frame]:
+def _parse_delimited(path: Path, head: list[str], separator: str, layout: Layout) -> Iterator[Frame]:
     import pandas as pd
 
     first = line = layout.rows[0][0]
     width = max(layout.width, *(len(cells) for _, cells in layout.rows)) + _SPARE_COLUMNS
     quoted = any('"' in line for line in stream_lines(path))
-    quoted = quoted and not (separator == "\t" and quotes_are_text(stream_lines(path), layout.width))
+    quoted = quoted and not (separator == "\t" and quotes_are_text(stream_lines(path), head))
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     with open_text(path) as file:
         for _ in range(first - 1):
@@ -113,7 +113,7 @@ def _open_delimited(
         rows = [(number, [line.strip()]) for number, line in enumerate(head, 1) if line.strip()]
         return Table(Layout(None, rows, 1), lambda: _parse_lines(path), options)
     layout = find_layout(split_head(head, separator), options, names, key)
-    return Table(layout, lambda: _parse_delimited(path, separator, layout), options, separator)
+    return Table(layout, lambda: _parse_delimited(path, head, separator, layout), options, separator)
 
 
 def _open_workbook(

@@ -1,5 +1,6 @@
 """Finds the table in a file's first lines: its separator, and its header below any titles."""
 
+import csv
 import functools
 import itertools
 import math
@@ -35,9 +36,9 @@ def trim(cells: Iterable[str]) -> list[str]:
     return cells
 
 
-def quotes_are_text(lines: Iterable[str], width: int) -> bool:
+def quotes_are_text(lines: Iterable[str], head: Sequence[str]) -> bool:
     """Returns whether a TSV file takes quotation marks as text. Spreadsheets quote whole cells instead."""
-    opened = stray = False
+    width, opened, stray = _usual_width(line.split("\t") for line in head if line.strip()), False, False
     for line in itertools.dropwhile(lambda line: '"' not in line, lines):
         cells = line.split("\t")
         opened |= any(cell.startswith('"') for cell in cells)
@@ -54,10 +55,8 @@ def _usual_width(rows: Iterable[Sequence[str]]) -> int:
 
 def split_head(head: Sequence[str], separator: str) -> list[Record]:
     """Returns the cells of a file's first lines."""
-    rows = [(number, line.split(separator)) for number, line in enumerate(head, 1) if line.strip()]
-    if separator != "\t" or not quotes_are_text(head, _usual_width(cells for _, cells in rows)):
-        return list(records(head, separator))
-    return [(number, cells) for number, cells in rows if any(map(str.strip, cells))]
+    literal = separator == "\t" and quotes_are_text(head, head)
+    return list(records(head, separator, quoting=csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL))
 
 
 def find_separator(
@@ -145,7 +144,7 @@ class _HeaderSearch:
         if self.known_names(index):
             return False
         if not any(map(_is_number, cells)) or numbers < len(own) / 2:
-            if len(cells) < self.width or (self._numeric and not self._texts):
+            if len(cells) < self.width or (self._numeric and not self._texts and (own or self._lone_words(index))):
                 return False
             # Beside texts, one word above numbers may well be a label, such as "maybe" above yes and no.
             is_sentence = any(len(cells[c].split()) > 3 for c in self._texts if c < len(cells))
@@ -183,7 +182,7 @@ class _HeaderSearch:
             differs = any(c in self._texts or re.search("[.,]", below[0][c]) for c in numbered)
             if (below[0][0] and not cells[0]) or differs or len(names) > 256:
                 return True
-            doubt = "counts 0, 1, 2" if len(names) > 2 else None
+            doubt = f"counts {', '.join(names[:3])}" if len(names) > 2 or cells[0] in odd and self._texts else None
         else:  # a word that stands alone above a few much repeated ones is their name, or a rare class
             words = {cell for row in below for cell in row if not _is_number(cell)}
             doubt = f"alone holds {odd[0]!r}" if odd and 0 < len(words) <= len(below) / 10 else None
