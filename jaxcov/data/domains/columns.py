@@ -20,7 +20,7 @@ _MOST_GROUPED = 4096  # columns among which one-hot groups and grids are sought
 
 
 class ColumnStatistics(NamedTuple):
-    """In the data's units."""
+    """What a sample shows about each column, in the data's units."""
 
     least: Float[np.ndarray, " columns"]
     most: Float[np.ndarray, " columns"]

@@ -21,7 +21,7 @@ _USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0))
 
 
 class ImageStatistics(NamedTuple):
-    """One number for all values, or one for each, in the data's units."""
+    """The range and grid of images. Each is one number or one for each value, in the data's units."""
 
     low: PerValue
     high: PerValue

@@ -28,7 +28,7 @@ _MASKS = ("increase_only", "increase_or_decrease")
 
 
 class FeatureRules(NamedTuple):
-    """In raw units, where raw = data × scale + mean. A bound that is not given is NaN."""
+    """The rules of each feature in raw units, where raw = data × scale + mean. An absent bound is NaN."""
 
     names: tuple[str, ...]
     can_grow: Bool[np.ndarray, " features"]

@@ -14,8 +14,8 @@ from jaxcov.data.tables.columns import KNOWN_NAME
 from jaxcov.data.tables.layout import Layout, find_layout, find_separator, quotes_are_text, split_head
 from jaxcov.data.tables.table import (
     SAMPLE_ROWS,
+    DataTable,
     Frame,
-    Table,
     block_rows,
     check_header,
     check_width,
@@ -97,7 +97,7 @@ def _parse_lines(path: Path) -> Iterator[Frame]:
 
 def _open_delimited(
     path: Path, options: DataOptions, names: re.Pattern[str], key: str | None, of_numbers: bool
-) -> Table:
+) -> DataTable:
     head = _read_head(path)
     if declared := re.fullmatch(r'"?sep=(.)"?\W*', head[0].rstrip("\n"), re.IGNORECASE):  # as Excel takes it
         separator, head[0] = declared[1], "\n"
@@ -111,14 +111,14 @@ def _open_delimited(
         )
     if separator is None:
         rows = [(number, [line.strip()]) for number, line in enumerate(head, 1) if line.strip()]
-        return Table(Layout(None, rows, 1), lambda: _parse_lines(path), options)
+        return DataTable(Layout(None, rows, 1), lambda: _parse_lines(path), options)
     layout = find_layout(split_head(head, separator), options, names, key)
-    return Table(layout, lambda: _parse_delimited(path, head, separator, layout), options, separator)
+    return DataTable(layout, lambda: _parse_delimited(path, head, separator, layout), options, separator)
 
 
 def _open_workbook(
     path: Path, options: DataOptions, names: re.Pattern[str], key: str | None, training: bool
-) -> Table:
+) -> DataTable:
     import pandas as pd
 
     sheets = pd.read_excel(path, None, engine="openpyxl", header=None, dtype=object, na_filter=False)
@@ -130,10 +130,10 @@ def _open_workbook(
     filled = cells.loc[used.any(axis=1), used.any().cummax()]  # without a margin on the left
     head = zip(filled.index, text_rows(filled.head(SAMPLE_ROWS)), strict=False)
     layout = find_layout(list(head), options, names, key)
-    return Table(layout, lambda: iter([filled.loc[layout.rows[0][0] :]]), options, sheet=sheet)
+    return DataTable(layout, lambda: iter([filled.loc[layout.rows[0][0] :]]), options, sheet=sheet)
 
 
-def _open_parquet(path: Path, options: DataOptions) -> Table:
+def _open_parquet(path: Path, options: DataOptions) -> DataTable:
     import pandas as pd
     import pyarrow.parquet
 
@@ -144,7 +144,7 @@ def _open_parquet(path: Path, options: DataOptions) -> Table:
             name for name, column in frame.select_dtypes("category").items() if not column.cat.ordered
         ]
         frame = frame.astype(dict.fromkeys(unordered, object))
-    return Table.of_frame(frame, options)
+    return DataTable.of_frame(frame, options)
 
 
 def open_table(
@@ -155,7 +155,7 @@ def open_table(
     key: str | None = None,
     of_numbers: bool = False,
     training: bool = False,
-) -> Table:
+) -> DataTable:
     """Finds the table in a file. Call this and read the table within `files.reading`.
 
     Args:

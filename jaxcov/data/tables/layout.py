@@ -22,6 +22,8 @@ _is_number = functools.lru_cache(2**12)(is_number)
 
 
 class Layout(NamedTuple):
+    """What the first lines of a table show."""
+
     header: list[str] | None
     rows: list[Record]  # the first ones below the header
     width: int
@@ -144,7 +146,9 @@ class _HeaderSearch:
         if self.known_names(index):
             return False
         if not any(map(_is_number, cells)) or numbers < len(own) / 2:
-            if len(cells) < self.width or (self._numeric and not self._texts and (own or self._lone_words(index))):
+            if len(cells) < self.width or (
+                self._numeric and not self._texts and (own or self._lone_words(index))
+            ):
                 return False
             # Beside texts, one word above numbers may well be a label, such as "maybe" above yes and no.
             is_sentence = any(len(cells[c].split()) > 3 for c in self._texts if c < len(cells))
@@ -182,7 +186,11 @@ class _HeaderSearch:
             differs = any(c in self._texts or re.search("[.,]", below[0][c]) for c in numbered)
             if (below[0][0] and not cells[0]) or differs or len(names) > 256:
                 return True
-            doubt = f"counts {', '.join(names[:3])}" if len(names) > 2 or cells[0] in odd and self._texts else None
+            doubt = (
+                f"counts {', '.join(names[:3])}"
+                if len(names) > 2 or (cells[0] in odd and self._texts)
+                else None
+            )
         else:  # a word that stands alone above a few much repeated ones is their name, or a rare class
             words = {cell for row in below for cell in row if not _is_number(cell)}
             doubt = f"alone holds {odd[0]!r}" if odd and 0 < len(words) <= len(below) / 10 else None

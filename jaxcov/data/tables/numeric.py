@@ -16,11 +16,11 @@ from jaxcov.data.mapped import gather_bytes
 from jaxcov.data.tables.columns import Columns, choose_columns
 from jaxcov.data.tables.footers import check_last_values, check_last_words, footer_error, is_summary
 from jaxcov.data.tables.numerals import Notation, is_number
-from jaxcov.data.tables.pixels import shaped
-from jaxcov.data.tables.table import Frame, Table, as_text, categories_of, check_width, text_rows
+from jaxcov.data.tables.pixels import reshape_rows
+from jaxcov.data.tables.table import DataTable, Frame, as_text, categories_of, check_width, text_rows
 
 
-def _full_rows(table: Table) -> Iterator[Frame]:
+def _full_rows(table: DataTable) -> Iterator[Frame]:
     """Yields the table's blocks. A row that lacks a cell is refused, since any of them may be the one."""
     for block in table.blocks(of_numbers=True):
         if table.frame is None and len(short := block.loc[[cell is None for cell in block.iloc[:, -1]]]):
@@ -37,7 +37,7 @@ def _check_first_cells(block: Frame) -> None:
 
 
 def _to_numbers(
-    block: Frame, first_row: int, table: Table, columns: Columns, notation: Notation
+    block: Frame, first_row: int, table: DataTable, columns: Columns, notation: Notation
 ) -> Float[np.ndarray, "..."]:
     inputs = block.iloc[:, columns.inputs]
     if all(dtype.kind in "buif" for dtype in inputs.dtypes):
@@ -76,7 +76,7 @@ def _with_frame_labels(data: Dataset, column: Frame) -> Dataset:
     return dataclasses.replace(data, y=y)
 
 
-def read_numbers(table: Table, wanted: InputSpec) -> Dataset:
+def read_numbers(table: DataTable, wanted: InputSpec) -> Dataset:
     """Returns the table's inputs, and its labels as they are written."""
     options, header, frame, blocks = table.options, table.layout.header, table.frame, _full_rows(table)
     first, sample = [], list[list[str]]()
@@ -113,4 +113,4 @@ def read_numbers(table: Table, wanted: InputSpec) -> Dataset:
         data = dataclasses.replace(data, y=y, lines=np.asarray(lines)).noting(header=header is not None)
     elif columns.label is not None:
         data = _with_frame_labels(data, frame.iloc[:, columns.label])
-    return shaped(data.noting(decimal=notation.mark), options, wanted.shape)
+    return reshape_rows(data.noting(decimal=notation.mark), options, wanted.shape)

@@ -44,7 +44,7 @@ def _row_shape(data: Dataset, hint: Hint) -> tuple[int, ...]:
     return (side, side) if likely and _brightest(data.x) > 127 else (count,)
 
 
-def shaped(data: Dataset, options: DataOptions, hint: Hint) -> Dataset:
+def reshape_rows(data: Dataset, options: DataOptions, hint: Hint) -> Dataset:
     """Reshapes a table's rows as --row_shape or the model says, or as their names suggest."""
     shape = options.row_shape or _row_shape(data, hint)
     if math.prod(shape) != data.shape[0]:

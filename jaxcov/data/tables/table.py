@@ -76,9 +76,10 @@ def _is_remark(first: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Table:
-    """`parse` yields blocks as they are in the file, indexed by line, with None where a row has no cell.
+class DataTable:
+    """A table whose header is found, and whose rows are read on request.
 
+    `parse` yields blocks as they are in the file, indexed by line, with None where a row has no cell.
     A Parquet file or a caller's frame has no lines, only typed columns. That `frame` is held whole.
     """
 
@@ -95,7 +96,7 @@ class Table:
             raise InputError("it has a header but no rows")
 
     @classmethod
-    def of_frame(cls, frame: Frame, options: DataOptions) -> "Table":
+    def of_frame(cls, frame: Frame, options: DataOptions) -> "DataTable":
         frame = frame.iloc[: -options.footer] if options.footer else frame
         if frame.empty:
             raise InputError(f"the inputs must be one or more rows of values, got shape {frame.shape}")

@@ -21,7 +21,7 @@ from jaxcov.data.tables.columns import (
     one_column,
 )
 from jaxcov.data.tables.numerals import is_wordy
-from jaxcov.data.tables.table import SAMPLE_ROWS, Cells, Table, categories_of
+from jaxcov.data.tables.table import SAMPLE_ROWS, Cells, DataTable, categories_of
 
 _NARROW = 4  # columns of a table that is taken for text with no model to go by
 
@@ -104,7 +104,7 @@ def _choose(table: Cells, options: DataOptions, task: str | None) -> tuple[int, 
     return text, label
 
 
-def read_texts(table: Table, task: str | None) -> Texts:
+def read_texts(table: DataTable, task: str | None) -> Texts:
     """Returns a table's column of texts, and its labels as they are written."""
     options, cells = table.options, table.read_cells()
     text, label = _choose(cells, options, task)
