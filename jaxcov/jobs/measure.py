@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 from numpy.typing import ArrayLike
@@ -24,21 +24,35 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.coverage_job import CoverageJob, count_rows
 from jaxcov.planning import inputs
-from jaxcov.planning.gates import CoverageGate, announce
+from jaxcov.planning.gates import CoverageGate, announce, explain_gates
 from jaxcov.planning.profiling import Training, bind_criteria, make_profile
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
-from jaxcov.store import folder
+from jaxcov.store import folder, frames
 from jaxcov.store.checkpoint import Checkpoint
 from jaxcov.store.resuming import ResumeOptions, RunDirectory
 
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
 
 class Measurement(CoverageResults):
-    """One result for each criterion, by position or by the criterion as typed."""
+    """Holds one result for each criterion, by position or by the criterion as typed."""
 
     accuracy: float | None  # if there are class labels
     passed: bool  # `min_coverage`, if it was given
+    verdict: str  # a line for each gate, as `Run.verdict`
     not_finite: list[int]  # rows that are left out, since the model gives a NaN or an infinity
+
+    def to_frame(self) -> "DataFrame":
+        """Returns a row for each criterion, with what it has covered."""
+        return frames.tabulate_coverage(folder.coverage_entries([self]))
+
+    def _repr_html_(self) -> str:
+        lines = [] if self.accuracy is None else [f"Accuracy: {self.accuracy:.2%}"]
+        return frames.render_html(
+            lines if self.passed else [*lines, self.verdict], self.to_frame(), rows=len(self)
+        )
 
 
 def _carry_through(job: CoverageJob, directory: RunDirectory, record: Any, saved: Checkpoint | None) -> None:
@@ -136,7 +150,7 @@ def measure(
     by_name, gates = {result.criterion: result for result in coverage}, gate.on_coverage([coverage])
     measurement = Measurement(by_name[name] for name in criteria)
     measurement.accuracy, measurement.not_finite = accuracy, not_finite
-    measurement.passed = all(each["passed"] for each in gates)
+    measurement.passed, measurement.verdict = all(each["passed"] for each in gates), explain_gates(gates)
     announce(job.terminal, gates)
     return measurement
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import SHARE, Options, option, several, whole
+from jaxcov.core.spelling import respell
 from jaxcov.core.terminal import Terminal
 from jaxcov.coverage.criterion import Coverage
 
@@ -21,7 +22,7 @@ class CoverageGate(Options):
     )
 
     def on_coverage(self, coverage: Sequence[Sequence[Coverage]]) -> list[Gate]:
-        """By model, then by criterion. Given results before the work, it refuses what it could not judge."""
+        """Judges results by model and criterion. Called before the work, it refuses what has no share."""
         if not self.min_coverage:
             return []
         count, gates = len(coverage[0]), []
@@ -37,8 +38,9 @@ class CoverageGate(Options):
                         f"{result.criterion} has no total to take a share of; "
                         "give --min_coverage one value for each criterion, and 0 for this one"
                     )
-                of = result.criterion + f" of model {model}" * (len(coverage) > 1)
-                gates += [_gate("min_coverage", of, least, result.value, result.value >= least)] * bool(least)
+                of = f"{result.criterion} of model {model}" if len(coverage) > 1 else result.criterion
+                if least:
+                    gates.append(_gate("min_coverage", of, least, result.value, result.value >= least))
         return gates
 
 
@@ -47,9 +49,9 @@ class FailureGate(Options):
     max_failing_seeds: int | None = option(whole(0), None, "Exit with 1 if more seeds than this fail.")
 
     def on_failures(self, seeds: int, tried: int | None = None, remedy: str | None = None) -> list[Gate]:
-        """`remedy` is given for a search that did not reach every row, and says what would.
+        """Judges the number of failing seeds. A search that could try no seed does not pass.
 
-        Such a search does not pass, and nor does one that could try no seed.
+        Nor does one that did not reach every row, for which `remedy` says what would.
         """
         if (most := self.max_failing_seeds) is None:
             return []
@@ -63,13 +65,19 @@ def _gate(*values: Any) -> Gate:
     return dict(zip(("flag", "of", "limit", "value", "passed"), values, strict=True))
 
 
-def told(gate: Gate) -> str:
+def describe_gate(gate: Gate) -> str:
     found = f"{gate['of']} is {gate['value']:.2%}"
     if gate["flag"] == "max_failing_seeds":
         found = f"{gate['value']:,} {gate['of']}"
     return f"{'Passed' if gate['passed'] else 'FAILED'} --{gate['flag']}={gate['limit']}: {found}"
 
 
+def explain_gates(gates: Sequence[Gate]) -> str:
+    """Returns a line for each gate, with those that failed first."""
+    lines = map(describe_gate, sorted(gates, key=lambda gate: gate["passed"]))
+    return respell("\n".join(lines)) or "No gate was set"
+
+
 def announce(terminal: Terminal, gates: Sequence[Gate]) -> None:
     for gate in gates:
-        terminal.say(told(gate))
+        terminal.say(describe_gate(gate))

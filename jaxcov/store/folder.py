@@ -7,15 +7,21 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxcov.backends import hosts
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_writable, reading, writing
+from jaxcov.core.terminal import counted
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.readers.arrays import open_npz
+from jaxcov.planning.gates import explain_gates
+from jaxcov.store import frames
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 FORMAT = 1
 SUMMARY, FLAGS, FINDINGS, SHEET = "summary.json", "flags.txt", "findings", "findings.png"
@@ -28,7 +34,10 @@ Part = dict[str, np.ndarray]  # columns with one row for each finding
 
 _REQUIRED = {"method": str, "findings": int, "settings": dict, "models": list, "data": dict, "stopped": str}
 _MUTANT_COLUMNS = ("name", "operator", "key", "checksum", "kept", "weight")
+_MUTANT_FIGURES = ("passed", "killed", "kept", "weight", "accuracy", "error_rate", "p", "effect", "power")
 _COLUMNS = ("x", "seed_row", "expected", "got")
+_WITHOUT_FINDINGS = ("coverage", "prioritize", "detect", "mutate")
+_ENDINGS = {name: name for name in ("finished", "interrupted", "running")}
 
 
 def check_free(path: Path) -> None:
@@ -40,7 +49,7 @@ def check_free(path: Path) -> None:
 
 
 def destination(out: PathLike | None) -> Path | None:
-    """A new run's folder, checked to be free. Of several hosts the first alone writes one."""
+    """Returns a new run's folder, checked to be free. Of several hosts the first alone writes one."""
     if out is None or not hosts.leads():
         return None
     check_free(path := as_path(out))
@@ -48,7 +57,7 @@ def destination(out: PathLike | None) -> Path | None:
 
 
 def free_name(stem: str) -> Path:
-    """runs/STEM, or runs/STEM-2 and so on if that is taken."""
+    """Returns runs/STEM, or runs/STEM-2 and so on if that is taken."""
     names = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
     return next(path for path in names if not path.exists())
 
@@ -68,7 +77,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def coverage_entries(coverage: Sequence[Sequence[Coverage]]) -> list[dict[str, Any]]:
-    """From results by model, then by criterion."""
+    """Returns a summary's `coverage`, from results by model and then by criterion."""
     return [
         {"model": index, **result._asdict(), "value": result.value}
         for index, results in enumerate(coverage)
@@ -100,7 +109,7 @@ def write_summary(path: Path, summary: dict[str, Any]) -> None:
 
 
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    """As `np.savez_compressed` does, but at the quickest level: its own can outlast the search."""
+    """Writes an .npz file at the quickest level, since NumPy's compression can outlast the search."""
     with (
         writing(path) as partial,
         zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
@@ -119,7 +128,20 @@ def _read_part(path: Path, columns: Sequence[str] = _COLUMNS) -> Part:
 
 
 class Run:
-    """A run's `summary`, and its `findings` as columns. `path` is None for a run that was not saved."""
+    """Holds the results of a job, and shows itself in a notebook.
+
+    Attributes:
+        summary: Counts, coverage, timings and settings, as in `summary.json`.
+        path: The run's folder, or None if it was not saved.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> run = jaxcov.generate("fgsm", model, "digits", rows="0:20", linf=8, max_failing_seeds=0)
+        >>> run.findings["x"].shape[1:], run.to_frame().columns[:2].tolist()
+        ((8, 8, 1), ['seed_row', 'expected'])
+        >>> print(run.verdict)
+        FAILED max_failing_seeds=0: ... failing seeds of ... tried
+    """
 
     def __init__(
         self,
@@ -130,9 +152,49 @@ class Run:
     ) -> None:
         self.summary, self.path, self._parts, self._lineage = summary, path, parts, lineage
 
+    def _describe(self) -> str:
+        summary, seeds = self.summary, self.summary["seeds"]
+        if summary.get("mutation_score") is not None:
+            told = f"{counted(summary['mutants'], 'mutant')}, score {summary['mutation_score']:.1%}"
+        elif "mutants" in summary:
+            told = counted(summary["mutants"], "mutant")
+        elif summary["method"] in _WITHOUT_FINDINGS:
+            told = counted(seeds, "row")
+        else:
+            told = f"{counted(summary['findings'], 'finding')} from {counted(seeds, 'seed')}"
+        return f"{summary['method']}: {told}, {_ENDINGS.get(summary['stopped'], 'stopped at its limit')}"
+
     def __repr__(self) -> str:
-        made = "mutants" if "mutants" in self.summary else "findings"
-        return f"Run({self.summary[made]} {made}, {self.summary['seeds']} seeds, path={self.path})"
+        gates = "" if self.passed else ", FAILED"
+        return f"<Run of {self._describe()}{gates}{f', in {self.path}' if self.path else ''}>"
+
+    def _repr_html_(self) -> str:
+        lines = [f"Run of {self._describe()}", *([self.verdict] if self.summary.get("gates") else [])]
+        if "mutants" not in self.summary:
+            first = frames.tabulate_findings(itertools.islice(filter(lambda p: len(p["x"]), self.parts()), 1))
+        else:
+            first = self.to_frame() if self.summary["stopped"] == "finished" else frames.make_frame([])
+        if self.path:
+            lines.append(f"Saved in {self.path}")
+        return frames.render_html(lines, frames.tabulate_coverage(self.summary["coverage"]), first)
+
+    def to_frame(self) -> "DataFrame":
+        """Returns a row for each finding, without its input, or for each mutant of a run of `mutate`.
+
+        With several models, `got_0`, `got_1` and so on hold their answers. A job that makes neither
+        findings nor mutants gives a row for each criterion.
+        """
+        if self.summary["method"] == "mutate":
+            names = ("name", "operator", "change", *_MUTANT_FIGURES)
+            return frames.make_frame({name: self.mutants[name] for name in names if name in self.mutants})
+        if self.summary["method"] in _WITHOUT_FINDINGS:
+            return frames.tabulate_coverage(self.summary["coverage"])
+        return frames.tabulate_findings(self.parts())
+
+    @property
+    def verdict(self) -> str:
+        """A line for each gate with its limit and what was found, as in `assert run.passed, run.verdict`."""
+        return explain_gates(self.summary.get("gates", ()))
 
     @property
     def cut_short(self) -> bool:
@@ -148,7 +210,7 @@ class Run:
         return all(gate["passed"] for gate in self.summary.get("gates", ()))
 
     def parts(self) -> Iterator[Part]:
-        """The findings piece by piece, for runs too large to hold at once."""
+        """Yields the findings piece by piece, for runs too large to hold at once."""
         if self.path is None:
             yield from self._parts
             return
@@ -166,6 +228,7 @@ class Run:
 
     @cached_property
     def findings(self) -> Part:
+        """The arrays of the findings by name, each with one row for each finding."""
         parts = list(self.parts())
         return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts else {}
 
@@ -175,7 +238,7 @@ class Run:
 
     @cached_property
     def mutants(self) -> Part:
-        """Of a run of `mutate`: arrays with one row for each mutant of the model, and a few for the data."""
+        """The arrays of a run of `mutate`. Most have one row for each mutant of the model."""
         self.check_ended()
         if self.path is None or "mutants" not in self.summary:
             raise InputError(f"{self.summary['method']} makes no mutants of a model")
@@ -194,7 +257,7 @@ class Run:
         return {entry: (parent, mutation) for entry, parent, mutation in rows if parent < entry}
 
     def mutations(self, finding: int) -> list[str]:
-        """Those that led a fuzzer from the seed to this finding, in order."""
+        """Returns the mutations that led a fuzzer from the seed to this finding, in order."""
         if "parent" not in self.findings:
             raise InputError(f"{self.summary['method']} makes no mutations")
         entry, trail = int(self.findings["parent"][finding]), [str(self.findings["mutation"][finding])]
@@ -207,6 +270,19 @@ class Run:
 
 
 def load_run(path: PathLike) -> Run:
+    """Opens a saved run. Its findings are read when they are first used.
+
+    Args:
+        path: The folder that was the job's `out`.
+
+    Returns:
+        The run.
+
+    Example:
+        >>> _ = jaxcov.measure("lenet1", "digits", rows="0:20", out="runs/twenty")
+        >>> jaxcov.load_run("runs/twenty")
+        <Run of coverage: 20 rows, finished, in runs/twenty>
+    """
     folder = as_path(path)
     if not (folder / SUMMARY).exists():
         raise InputError(f"{folder} is not a run folder: it has no {SUMMARY}")

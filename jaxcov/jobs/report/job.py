@@ -56,7 +56,7 @@ def finished_page(run: Run, page: Page) -> Page:
     """With what the pages of all runs have."""
     names = ", ".join(model["name"] for model in run.summary["models"])
     page.title = f"jaxcov {run.summary['method']}: {names}"
-    page.gates = [(gate["passed"], gates.told(gate)) for gate in run.summary.get("gates", ())]
+    page.gates = [(gate["passed"], gates.describe_gate(gate)) for gate in run.summary.get("gates", ())]
     page.sections.append(_made_from(run))
     return page
 

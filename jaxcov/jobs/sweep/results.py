@@ -3,20 +3,25 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from scipy.special import stdtrit
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import write_table
 from jaxcov.jobs.sweep.grid import Point, label
+from jaxcov.store import frames
 from jaxcov.store.folder import Run
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 RESULTS, EACH_RUN = "results.csv", "runs.csv"
 
+_HEADLINES = ("failing_seeds", "coverage", "mutation_score", "apfd")  # the metrics that a notebook shows
 _NO_RESULTS = ("format", "settings", "data", "versions", "device")  # entries of a summary
 _NO_SCORES = ("checksum", "fingerprint", "preprocessing")  # and of its models
 
@@ -126,25 +131,45 @@ class Sweep:
             )
         return found[0]
 
+    def to_frame(self, *, each_run: bool = False) -> "DataFrame":
+        """Returns the table of `results.csv` or, with `each_run`, of `runs.csv`. The labels are text."""
+        header, rows = _list_runs(self) if each_run else _list_means(self)
+        return frames.make_frame(rows, header)
 
-def _write(path: Path, axes: Sequence[str], columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    header = [*(f"grid_{axis}" if axis in columns else axis for axis in axes), *columns]
-    write_table(path, header, rows)
+    def _repr_html_(self) -> str:
+        frame, failed = self.to_frame(), [f"Failed: {point.errors[0]}" for point in self.failed[:1]]
+        shown = frame[frame["metric"].isin(_HEADLINES)].drop(columns=["error"])
+        return frames.render_html(
+            [f"Sweep of {len(self.points):,} points in {self.path}", *failed], shown, rows=100
+        )
+
+
+def _name_columns(sweep: Sweep, *columns: str) -> list[str]:
+    return [*(f"grid_{axis}" if axis in columns else axis for axis in sweep.axes), *columns]
+
+
+def _list_means(sweep: Sweep) -> tuple[list[str], list[Any]]:
+    rows = list[Any]()
+    for point in sweep.points:
+        labels, errors = point.labels.values(), point.errors
+        estimates: Any = point.estimates or {None: (0, None, None, None, None)}
+        rows += [(*labels, m, *each, len(errors), next(iter(errors), None)) for m, each in estimates.items()]
+    return _name_columns(sweep, "metric", *Estimate._fields, "failed", "error"), rows
+
+
+def _list_runs(sweep: Sweep) -> tuple[list[str], list[Any]]:
+    rows = list[Any]()
+    for point in sweep.points:
+        for run in point.outcomes:
+            folder = run.folder and run.folder.relative_to(sweep.path).as_posix()
+            pairs = run.values.items() or [(None, None)]
+            rows += [
+                (*point.labels.values(), run.seed, *pair, run.status, folder, run.error) for pair in pairs
+            ]
+    return _name_columns(sweep, "seed", "metric", "value", "status", "folder", "error"), rows
 
 
 def write_tables(sweep: Sweep) -> None:
     """Writes the two tables. A point or a run without figures still has a row."""
-    means, singles = list[Any](), list[Any]()
-    for point in sweep.points:
-        labels, errors = point.labels.values(), point.errors
-        estimates: Any = point.estimates or {None: (0, None, None, None, None)}
-        means += [(*labels, m, *each, len(errors), next(iter(errors), None)) for m, each in estimates.items()]
-        for run in point.outcomes:
-            folder, values = run.folder and run.folder.relative_to(sweep.path).as_posix(), run.values.items()
-            singles += [
-                (*labels, run.seed, *pair, run.status, folder, run.error) for pair in values or [(None, None)]
-            ]
-    _write(sweep.path / RESULTS, sweep.axes, ("metric", *Estimate._fields, "failed", "error"), means)
-    _write(
-        sweep.path / EACH_RUN, sweep.axes, ("seed", "metric", "value", "status", "folder", "error"), singles
-    )
+    write_table(sweep.path / RESULTS, *_list_means(sweep))
+    write_table(sweep.path / EACH_RUN, *_list_runs(sweep))
