@@ -68,8 +68,13 @@ def test_the_documented_gate_fails_with_its_reason(tmp_path):
 
 @pytest.mark.integration
 def test_the_frames_of_other_jobs_agree_with_their_files(tmp_path):
-    measured = jaxcov.measure(MODEL, X, "nc_raw:t=9", labels=Y, layers="d0", min_coverage=0.5, out=tmp_path / "m")
-    assert measured.verdict == "FAILED min_coverage=0.5: nc_raw:t=9 is 0.00%" and "100.00%" in measured._repr_html_()
+    measured = jaxcov.measure(
+        MODEL, X, "nc_raw:t=9", labels=Y, layers="d0", min_coverage=0.5, out=tmp_path / "m"
+    )
+    assert (
+        measured.verdict == "FAILED min_coverage=0.5: nc_raw:t=9 is 0.00%"
+        and "100.00%" in measured._repr_html_()
+    )
     assert measured.to_frame().to_numpy().tolist() == [["nc_raw:t=9", 0, 2, 0.0]]
     pd.testing.assert_frame_equal(jaxcov.load_run(tmp_path / "m").to_frame(), measured.to_frame())
 
@@ -82,5 +87,7 @@ def test_the_frames_of_other_jobs_agree_with_their_files(tmp_path):
     base = {"model": MODEL, "data": X, "method": "fgsm"}
     sweep = jaxcov.sweep(base, {"size": {MARKUP: {"linf": 0.1}}}, out=tmp_path / "sweep")
     for each_run, file, column in [(False, "results.csv", "mean"), (True, "runs.csv", "value")]:
-        np.testing.assert_allclose(sweep.to_frame(each_run=each_run)[column], pd.read_csv(sweep.path / file)[column])
+        np.testing.assert_allclose(
+            sweep.to_frame(each_run=each_run)[column], pd.read_csv(sweep.path / file)[column]
+        )
     assert "failing_seeds" in sweep._repr_html_() and "<script" not in sweep._repr_html_()
