@@ -31,6 +31,7 @@ from typing import Any, Literal, TypedDict
 
 # These take a plug-in's object as well as a name.
 PARTS = {"criterion", "mutations", "oracle", "constraint", "scheduler", "operators", "task", "method"}
+PLUGIN = {"plugin": "Any"}
 PREPROCESSING = {"divide": "float", "mean": "Any", "std": "Any", "bgr": "bool"}
 SEARCHES = [
     method.settings for method in METHODS.values() if method.settings.__module__.startswith("jaxcov.")
@@ -41,20 +42,20 @@ CLASSES = {
     "Preprocessing": ([], [], PREPROCESSING),
     "Data": ([], [DataOptions], {}),
     "Input": (["Preprocessing", "Data"], inputs.GROUPS, {}),
-    "Profile": (["Input"], [ExecutionOptions], {}),
+    "Profile": (["Input"], [ExecutionOptions], PLUGIN),
     "Coverage": (["Profile"], coverage_job.GROUPS, {"profile": "Any", "save_profile": "str | PathLike[str]"}),
     "Measure": (["Coverage"], [CoverageGate, ResumeOptions], {}),
     "Prioritize": (["Coverage"], [RankingOptions], {}),
-    "Auto": ([], [METHODS["auto"].settings], {}),
+    "Auto": ([], [METHODS["auto"].settings], {"oracle": "Any"}),
     "Method": (["Auto"], SEARCHES, {}),
     "Run": (["Profile"], plan.GROUPS, {}),
     "Audit": (["Run", "Auto"], [], {}),
     "Generate": (["Run", "Method"], [], {}),
-    "Repair": (["Input", "Method"], repair.GROUPS, {}),
+    "Repair": (["Input", "Method"], repair.GROUPS, PLUGIN),
     "Mutate": (["Profile"], mutate.GROUPS, {"profile": "Any"}),
-    "Detect": (["Input"], detection.GROUPS, {}),
+    "Detect": (["Input"], detection.GROUPS, PLUGIN),
     "Train": (["Preprocessing", "Data"], training.GROUPS, {}),
-    "Sweep": ([], [SweepOptions], {}),
+    "Sweep": ([], [SweepOptions], PLUGIN),
 }
 
 

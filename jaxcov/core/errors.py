@@ -28,7 +28,10 @@ class InputError(ValueError):
 
 @contextlib.contextmanager
 def naming(**keywords: str) -> Iterator[None]:
-    """Decorates a function whose keywords differ from its command's flags, so that its errors name them."""
+    """Decorates a function whose keywords differ from its command's flags, so that its errors name them.
+
+    The outermost call decides, so a job that calls such a function is decorated too, with no keywords.
+    """
     try:
         yield
     except InputError as error:

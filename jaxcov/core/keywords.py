@@ -63,6 +63,7 @@ class InputKeywords(PreprocessingKeywords, DataKeywords, total=False):
 
 
 class ProfileKeywords(InputKeywords, total=False):
+    plugin: Any
     loop: Literal["host", "device"] | None
     batch_size: int | None
     shards: int | None
@@ -90,6 +91,7 @@ class PrioritizeKeywords(CoverageKeywords, total=False):
 
 
 class AutoKeywords(TypedDict, total=False):
+    oracle: Any
     criterion: Any
     max_gap: float | Sequence[float] | None
     bound_unit: Literal["data", "spread"] | None
@@ -138,7 +140,6 @@ class MethodKeywords(AutoKeywords, total=False):
     p_min: float | None
     pool_size: int | None
     hit_buckets: bool | None
-    oracle: Any
     quantise: str | Sequence[str] | None
     quantise_share: float | Sequence[float] | None
     variants: int | None
@@ -190,6 +191,7 @@ class GenerateKeywords(RunKeywords, MethodKeywords, total=False):
 
 
 class RepairKeywords(InputKeywords, MethodKeywords, total=False):
+    plugin: Any
     min_accuracy: float | None
     method: Any
     rounds: int | None
@@ -245,6 +247,7 @@ class MutateKeywords(ProfileKeywords, total=False):
 
 
 class DetectKeywords(InputKeywords, total=False):
+    plugin: Any
     attack: Literal["fgsm", "bim", "deepfool", "cw", "rnntest"] | None
     k: int | Sequence[int] | None
     m: int | Sequence[int] | None
@@ -277,6 +280,7 @@ class TrainKeywords(PreprocessingKeywords, DataKeywords, total=False):
     data_kind: Literal["image", "series", "table"] | None
     domain_version: int | None
     task: Any
+    vary: str | Sequence[str] | None
     output: str | int | None
     epochs: int | None
     batch_size: int | None
@@ -296,6 +300,7 @@ class TrainKeywords(PreprocessingKeywords, DataKeywords, total=False):
 
 
 class SweepKeywords(TypedDict, total=False):
+    plugin: Any
     repeats: int | None
     confidence: float | None
     plot: str | Sequence[str] | None

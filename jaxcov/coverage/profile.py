@@ -35,7 +35,19 @@ class Ranges(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Profile:
-    """`origin` says which model made it, and how that model saw the data."""
+    """Holds what a model does on its training data, as `profile` records it.
+
+    Attributes:
+        rows: The number of training inputs.
+        ranges: By layer, the range and spread of each neuron's values.
+        origin: Which model made it, and how that model saw the data.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> jaxcov.profile(model, "digits", rows="0:100").save("profile.npz")
+        >>> jaxcov.measure(model, "digits", "kmnc:k=10", profile="profile.npz")[0].value > 0
+        True
+    """
 
     rows: int
     ranges: Mapping[str, Ranges] = field(repr=False)  # by layer

@@ -35,9 +35,20 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """`x` is a NumPy array, rows decoded on demand, or a SciPy sparse matrix. Read it through `take`.
+    """Holds rows of inputs with their labels, as `load_data` returns them.
 
-    For a model with several inputs, `x` holds those that a search varies, and `fixed` the others by name.
+    Attributes:
+        x: A NumPy array, rows that are decoded on demand, or a SciPy sparse matrix. `take` reads any of them.
+            For a model with several inputs it holds those that a search varies, and `fixed` the others.
+        y: The labels, or None.
+        classes: The names of the classes, by class number, or None.
+
+    Example:
+        >>> data = jaxcov.load_data(np.eye(3), ["cat", "dog", "cat"])
+        >>> len(data), data.classes, data.y.tolist()
+        (3, ('cat', 'dog'), [0, 1, 0])
+        >>> data.take(slice(1, 2))
+        array([[0., 1., 0.]])
     """
 
     x: Any = field(repr=False)

@@ -4,12 +4,13 @@ import dataclasses
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Unpack
 
 from numpy.typing import ArrayLike
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path
+from jaxcov.core.keywords import DataKeywords
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.task import task_named
 from jaxcov.data.classes import check_folder_numbers, in_folder_order, numbered
@@ -248,23 +249,39 @@ def load_data(
     task: str | None = None,
     vocabulary: Vocabulary | PathLike | None = None,
     output_vocabulary: Vocabulary | None = None,
-    **settings: Any,
+    **keywords: Unpack[DataKeywords],
 ) -> Dataset:
-    """Reads a file, a folder or a named set, or wraps an array, a tensor, a frame, a list or a pair (x, y).
+    """Reads data from files or from memory. Every job does this to its `data`.
 
-    A dictionary holds the arrays of a model's inputs by name, and may hold labels as `y` or `labels`.
+    Texts become padded int32 rows, and sound padded int16 rows. For the tasks next_token, sequence and ctc
+    the labels become int32 rows too, filled up with -1.
 
-    The settings are the fields of `DataOptions`, such as `split`, `rows`, `resize` and `label_column`.
-    For `training` the default split is train. `input_shape` is the model's, channels last: image files are
-    fitted to it, and it tells pixels and labels in a table. With `lenient`, for settings that were meant for
-    another data set, those that do not apply to this kind of data are passed over, and so is `label_file`.
+    Args:
+        data: What `--data` takes; an array, a tensor, a frame, a list or a pair (x, y); a dictionary with a
+            model's inputs by name, and perhaps `y` or `labels`; a PyTorch or Hugging Face data set; or a
+            `DataLoader` or any other iterable of batches, which is read once and to its end.
+        labels: An array or a file, unless the data holds them.
+        training: Whether the default split is train, and not test.
+        input_shape: The model's, with the channels last. Images are fitted to it, and it tells pixels from
+            labels in a table.
+        lenient: Passes over `label_file`, and the keywords that do not apply to this kind of data.
+        task: What the labels mean, as for `--task`.
+        vocabulary: The tokens of the texts, or a file as `--domain` takes it. By default `<pad>`, `<unk>`,
+            `<eos>` for the tasks next_token and sequence, and then the texts' own, the most frequent first.
+        output_vocabulary: The tokens of the labels. By default the texts', or the transcripts' characters.
+        **keywords: The flags that say how data is read, such as `split`, `rows` and `label_column`.
 
-    Texts become padded int32 rows in `vocabulary`, which may be a file as `--domain` takes it. Without one
-    it is built from the texts, by `tokens` and `vocabulary_size`: `<pad>`, `<unk>`, then `<eos>` for the
-    `task` next_token or sequence, then the most frequent first. Sound becomes padded int16 rows. For the
-    tasks next_token, sequence and ctc the labels become int32 rows in `output_vocabulary`, filled up with
-    -1. By default that is the texts' vocabulary; for sound it is built from the transcripts' characters.
+    Returns:
+        The data set.
+
+    Example:
+        >>> jaxcov.load_data("digits", rows="0:100").x.shape
+        (100, 8, 8)
+        >>> batches = ((np.ones((4, 2)), np.arange(4)) for _ in range(3))
+        >>> jaxcov.load_data(batches).y.tolist()
+        [0, 1, 2, 3, 0, 1, 2, 3, 0, 1, 2, 3]
     """
+    settings: dict[str, Any] = dict(keywords)
     known, file = (
         (vocabulary, None) if isinstance(vocabulary, Vocabulary | None) else (None, as_path(vocabulary))
     )

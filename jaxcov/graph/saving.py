@@ -47,7 +47,17 @@ def named_weights(model: Model) -> dict[str, np.ndarray]:
 
 
 def save_model(model: Model, path: PathLike) -> None:
-    """Writes a new file that `load_model` reads back whole."""
+    """Saves a model with its architecture and preprocessing, so that `load_model` reads it back whole.
+
+    Args:
+        model: The model.
+        path: A new `.safetensors` file.
+
+    Example:
+        >>> jaxcov.save_model(jaxcov.load_model("lenet1", divide=16), "lenet.safetensors")
+        >>> jaxcov.load_model("lenet.safetensors").preprocessing.divide
+        16.0
+    """
     path = as_path(path)
     check_destination(path)
     if not can_be_saved(model):

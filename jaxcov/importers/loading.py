@@ -4,13 +4,14 @@ import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import as_path, sha256
 from jaxcov.core.inputs import Input, as_numpy, check_names, quote_names
+from jaxcov.core.keywords import PreprocessingKeywords
 from jaxcov.graph import saving as store
 from jaxcov.graph.model import Model, Source
 from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes, Stored
@@ -234,15 +235,28 @@ def load_model(
     *,
     params: Any = None,
     output: str | int | None = None,
-    **preprocessing: Any,
+    **preprocessing: Unpack[PreprocessingKeywords],
 ) -> Model:
-    """Loads a file, `ARCH@FILE`, a PyTorch or Flax module, or an untrained zoo architecture.
+    """Imports a model from a file or from memory. Every job does this to its `model`.
 
-    `example` is a batch of inputs, which a module needs and which fixes the sizes that a file leaves open.
-    For a model with several inputs it is a dictionary with a batch of each.
-    `params` are a Flax linen module's variables. `output` is the name or position of one of several outputs.
-    Each of `divide`, `mean`, `std` and `bgr` replaces what a saved model carries. A zoo architecture takes
-    the preprocessing of its published weights unless any of them is given.
+    Args:
+        spec: What `--model` takes, such as a file, `ARCH@FILE` or the name of an untrained architecture; a
+            Keras model; or a PyTorch or Flax module.
+        example: A batch of inputs, or a dictionary with a batch of each. A module needs one, and it fixes
+            the sizes that a file leaves open.
+        params: A Flax linen module's variables.
+        output: The name or position of one of several outputs.
+        **preprocessing: `divide`, `mean`, `std` and `bgr`, each of which replaces what a saved model carries.
+            An architecture of the zoo takes that of its published weights unless any is given.
+
+    Returns:
+        The model.
+
+    Example:
+        >>> from flax import nnx
+        >>> module, x = nnx.Linear(4, 3, rngs=nnx.Rngs(0)), np.ones((2, 4), np.float32)
+        >>> np.allclose(jaxcov.load_model(module, x)(x), module(x), atol=1e-6)
+        True
     """
     if not (isinstance(spec, Model | Opened | str | os.PathLike) or is_keras(spec)):
         given = (part for part in (params, example) if part is not None)

@@ -1,10 +1,12 @@
 """`audit`: measures a model's tests, searches for its faults, and writes the report."""
 
-from typing import Any
+from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
 
+from jaxcov.core.errors import naming
 from jaxcov.core.files import PathLike, as_path
+from jaxcov.core.keywords import AuditKeywords
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.data.loading import Data
@@ -44,6 +46,7 @@ def criteria_for(inputs: Inputs, profiled: bool) -> tuple[str, ...]:
     return tuple(names)
 
 
+@naming()
 @accepts_plugins
 def audit(
     model: Spec,
@@ -53,12 +56,31 @@ def audit(
     profile: Any = None,
     out: PathLike | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **keywords: Unpack[AuditKeywords],
 ) -> Run:
-    """Runs `auto` under criteria that suit the model, and writes `report.html` into the run's folder.
+    """Measures a model's tests, searches for its faults, and writes `report.html` into the run's folder.
 
-    That is `out`, or else the first free runs/audit-N. The keywords are those of `generate`.
+    It runs the method `auto` under criteria that suit the model, for 60 seconds unless a budget is given.
+
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        data: The test inputs, as `load_data` takes them.
+        labels: Their labels, unless the data holds them.
+        profile: The training data or its `Profile`, which adds the criteria that need one.
+        out: A new folder for the run. By default the first free one of runs/audit, runs/audit-2 and so on.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov audit`.
+
+    Returns:
+        The run.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> run = jaxcov.audit(model, "digits", rows="0:20", changes="gradient", evaluations=500)
+        >>> (run.path / "report.html").exists()
+        True
     """
+    settings: dict[str, Any] = dict(keywords)
     refuse_unknown(split_preprocessing(settings)[1], *GROUPS, auto.AutoSettings)
     options, terminal = RunOptions.among(settings), Terminal(not verbose)
     if not settings.get("resume"):

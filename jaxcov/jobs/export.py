@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxcov.core.domain import AUDIO, TEXT
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, naming
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.readers.arrays import as_arrays
@@ -26,6 +26,7 @@ def _name_findings(run: Run, data: Dataset) -> dict[str, np.ndarray]:
     return as_arrays(data, seeds - data.first_row) | found | {"seed_row": seeds}
 
 
+@naming(model="models")
 @accepts_plugins
 def export(
     run: Run | PathLike,
@@ -38,12 +39,29 @@ def export(
     profile: PathLike | None = None,
     plugin: Any = None,
 ) -> Path:
-    """Writes `findings.txt` into the new folder `out` and, for sound, a WAV file of each finding and seed.
+    """Writes a run's findings in a form that other programs read, or one of its mutants as a model.
 
-    For a model with several inputs it writes `findings.npz`, with each input under its name and the seeds'
-    labels, which `--data` takes.
+    Texts go into `findings.txt`, and sounds also into a WAV file for each finding and seed. For a model with
+    several inputs, `findings.npz` has each input under its name and the seeds' labels, as `--data` takes it.
 
-    Of a run of `mutate` it saves that `mutant` as the new file `out`. The rest are as for `replay`.
+    Args:
+        run: A saved `Run`, or its folder.
+        out: A new folder or, for a mutant, a new `.safetensors` file.
+        mutant: The name of a mutant of a run of `mutate`.
+        models: The run's models, if their files have moved.
+        data: Its data, likewise.
+        domain: Its file of rules, likewise.
+        profile: Its training data, likewise.
+        plugin: The modules or parts that the run used as plug-ins.
+
+    Returns:
+        The path that was written.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> run = jaxcov.mutate(model, "digits", operators="gf", mutants=2)
+        >>> jaxcov.export(run, "damaged.safetensors", mutant="gf-0").exists()
+        True
     """
     if mutant is not None:
         from jaxcov.jobs.mutate.job import load_mutant  # which imports optax, slowly

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,14 +14,17 @@ from jaxcov.backends import hosts
 from jaxcov.binding.checks import check_neurons
 from jaxcov.core import signals
 from jaxcov.core.clock import Clock
-from jaxcov.core.errors import InputError, explaining_memory
+from jaxcov.core.errors import InputError, explaining_memory, naming
 from jaxcov.core.files import PathLike
+from jaxcov.core.keywords import GenerateKeywords
+from jaxcov.core.plugins import Plugin
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import evenly_spaced
 from jaxcov.data.loading import Data
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.recorder import Recorder
+from jaxcov.methods.registry import Method
 from jaxcov.planning.accuracy import CHECKED_ROWS, Scores, clean_scores, require_skill
 from jaxcov.planning.plan import Plan, make_plan
 from jaxcov.planning.profiling import Source, fit_criteria, make_profile, open_profile
@@ -180,8 +183,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         return run
 
 
-@explaining_memory("batch_size", "shards", "rows")
-@accepts_plugins
+@overload
 def generate(
     method: str,
     models: Sequence[Spec] | Spec,
@@ -191,16 +193,60 @@ def generate(
     profile: Any = None,
     out: PathLike | None = None,
     verbose: bool = False,
-    **settings: Any,
-) -> Run:
-    """Searches for inputs on which the models fail, starting from each row of `data`.
+    **keywords: Unpack[GenerateKeywords],
+) -> Run: ...
 
-    Each flag of `jaxcov generate` is a keyword here. With `out` the run is saved in that new folder.
+
+@overload  # a plug-in method may have keywords of its own
+def generate(
+    method: Plugin | Method | Callable[..., Any],
+    models: Sequence[Spec] | Spec,
+    data: Data,
+    labels: ArrayLike | None = None,
+    **keywords: Any,
+) -> Run: ...
+
+
+@naming(model="models")
+@explaining_memory("batch_size", "shards", "rows")
+@accepts_plugins
+def generate(
+    method: Any,
+    models: Sequence[Spec] | Spec,
+    data: Data,
+    labels: ArrayLike | None = None,
+    *,
+    profile: Any = None,
+    out: PathLike | None = None,
+    verbose: bool = False,
+    **keywords: Any,
+) -> Run:
+    """Searches for inputs on which the models fail, starting from each row of the data.
+
     Ctrl-C ends the search and returns what it found, with `summary["stopped"] == "interrupted"`.
+
+    Args:
+        method: The name of a search, such as "auto", "deephunter", "deepxplore" or "bim", or a plug-in.
+        models: One model or a list of them, each as `load_model` takes it.
+        data: The seeds, as `load_data` takes them.
+        labels: Their labels, unless the data holds them.
+        profile: The training data or its `Profile`, for a criterion that needs one.
+        out: A new folder to save the run in. Without it nothing is written.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov generate`. A part, such as `criterion`, may be a plug-in.
+
+    Returns:
+        The run, with its findings and coverage.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> run = jaxcov.generate("fgsm", model, "digits", rows="0:20", linf=8)
+        >>> bool((run.findings["got"][:, 0] != run.findings["expected"]).all())
+        True
     """
     clock, terminal = Clock(), hosts.terminal(verbose)
-    with RunDirectory(out, ResumeOptions.among(settings)) as directory:
-        settings = directory.carry_over(settings)
+    with RunDirectory(out, ResumeOptions.among(keywords)) as directory:
+        settings = directory.carry_over(keywords)
         with clock("load"):
             plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
             source = open_profile(profile, plan, plan.criteria[0], settings)

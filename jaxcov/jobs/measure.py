@@ -2,8 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 import jax
 from numpy.typing import ArrayLike
@@ -11,8 +10,9 @@ from numpy.typing import ArrayLike
 from jaxcov.backends import hosts
 from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.core import signals
-from jaxcov.core.errors import InputError, explaining_memory
+from jaxcov.core.errors import InputError, explaining_memory, naming
 from jaxcov.core.files import PathLike
+from jaxcov.core.keywords import MeasureKeywords, ProfileKeywords
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.terminal import counted
 from jaxcov.coverage.criterion import Coverage
@@ -113,23 +113,42 @@ def _read_coverage(entry: dict[str, Any]) -> Coverage:
     return result._replace(layers=layers, sections=tuple(result.sections))
 
 
+@naming(criterion="criteria")
 @explaining_memory("batch_size", "shards", "rows")
 @accepts_plugins
 def measure(
     model: Spec,
     data: Data,
-    criteria: str | Sequence[str] = "nc",
+    criteria: Any = "nc",
     *,
     labels: ArrayLike | None = None,
     out: PathLike | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **keywords: Unpack[MeasureKeywords],
 ) -> Measurement:
-    """Returns the coverage of `data` under each criterion, from one forward pass.
+    """Measures how much of a model a data set exercises, in one forward pass.
 
-    Each flag of `jaxcov coverage` is a keyword here. `profile` is training data, a `Profile` or its file.
-    With `out` the run is saved in that new folder, and `resume=True` carries on one that was cut short.
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        data: The inputs, as `load_data` takes them.
+        criteria: One criterion or several: each a plug-in, or a name with settings such as "kmnc:k=100".
+        labels: Their labels, unless the data holds them.
+        out: A new folder to save the run in. With `resume=True` one that was cut short carries on.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov coverage`. `profile` is the training data, its `Profile`,
+            or the file of one.
+
+    Returns:
+        A list with one result for each criterion, which can also be indexed by the criterion as typed.
+        It has `accuracy`, `passed`, `verdict`, `not_finite` and `to_frame()`.
+
+    Example:
+        >>> image = np.full((1, 28, 28), 255, np.uint8)
+        >>> (result,) = jaxcov.measure("lenet1", image, "tknc:k=1")  # the top neuron of each layer
+        >>> result.covered == len(result.layers), result.total
+        (True, 52)
     """
+    settings: dict[str, Any] = dict(keywords)
     criteria = [criteria] if isinstance(criteria, str) else list(criteria)
     gate = CoverageGate(settings.pop("min_coverage", None))
     resuming = ResumeOptions(**{name: settings.pop(name, None) for name in ResumeOptions.names()})
@@ -155,13 +174,28 @@ def measure(
     return measurement
 
 
+@naming(criterion="criteria")
 @explaining_memory("batch_size", "shards", "rows")
 @accepts_plugins
-def profile(model: Spec, data: Data, criteria: str | Sequence[str] = (), **settings: Any) -> Profile:
-    """Returns what `model` does on its training `data`, for reuse as `measure(..., profile=)`.
+def profile(model: Spec, data: Data, criteria: Any = (), **keywords: Unpack[ProfileKeywords]) -> Profile:
+    """Records what a model does on its training data, for the criteria that compare with it.
 
-    It serves every criterion at its default layer, and also the layers that `criteria` name.
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        data: The training inputs, as `load_data` takes them.
+        criteria: Those that need more than the default layers, or a statistic of their own.
+        **keywords: The flags of `jaxcov coverage` that say how the model and the data are read and run.
+
+    Returns:
+        A profile, to be passed as `profile=`.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> profile = jaxcov.profile(model, "digits", split="test")
+        >>> jaxcov.measure(model, "digits", "nbc", profile=profile)[0].covered  # no row passes its own bounds
+        0
     """
+    settings: dict[str, Any] = dict(keywords)
     refuse_unknown(split_preprocessing(settings)[1], *inputs.GROUPS, ExecutionOptions)
     loaded = inputs.load_inputs([model], data, None, settings, judged=False, training=True)
     bound = list(bind_criteria(criteria or "kmnc", loaded.subjects[0]).values())

@@ -2,10 +2,9 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from jaxtyping import Int
@@ -13,8 +12,9 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from jaxcov.backends import hosts
-from jaxcov.core.errors import InputError, choose, explaining_memory
+from jaxcov.core.errors import InputError, choose, explaining_memory, naming
 from jaxcov.core.files import PathLike, as_path, check_new, write_table
+from jaxcov.core.keywords import PrioritizeKeywords
 from jaxcov.core.options import NAME, SEED, TEXT, Options, option
 from jaxcov.core.terminal import counted
 from jaxcov.coverage import ordering
@@ -136,19 +136,40 @@ def _table(data: Dataset, order: Order, columns: dict[str, Any]) -> tuple[list[s
     return list(cells), list(zip(*cells.values(), strict=True))
 
 
+@naming(criterion="criteria")
 @explaining_memory("batch_size", "shards", "rows")
 @accepts_plugins
 def prioritize(
     model: Spec,
     data: Data,
-    criteria: str | Sequence[str] = CRITERION,
+    criteria: Any = CRITERION,
     *,
     labels: ArrayLike | None = None,
     out: PathLike | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **keywords: Unpack[PrioritizeKeywords],
 ) -> Ranking:
-    """Orders `data` by every strategy that applies. Each flag of `jaxcov prioritize` is a keyword here."""
+    """Ranks inputs by coverage, surprise and uncertainty, and finds a subset with the same coverage.
+
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        data: The inputs, as `load_data` takes them.
+        criteria: One criterion or several: each a plug-in, or a name with settings such as "kmnc:k=100".
+        labels: Their labels, unless the data holds them. With labels each order gets its APFD.
+        out: A new folder to save the run in.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov prioritize`.
+
+    Returns:
+        A ranking, with the `order` of the chosen `strategy`, the `orders` of all, and the `subset`.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> ranking = jaxcov.prioritize(model, "digits", rows="0:20")
+        >>> ranking.strategy, sorted(ranking.order) == list(range(20))
+        ('cam nc:t=0.5', True)
+    """
+    settings: dict[str, Any] = dict(keywords)
     options = RankingOptions.among(settings)
     if options.subset and not options.subset.lower().endswith(".npz"):
         raise InputError(f"--subset takes the name of a new .npz file, got {options.subset!r}")

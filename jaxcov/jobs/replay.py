@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, naming
 from jaxcov.core.files import PathLike
 from jaxcov.data.dataset import evenly_spaced
 from jaxcov.importers.loading import Spec, listed_specs
@@ -69,6 +69,7 @@ def _check_successor(run: Run, plan: Plan, judge: Judge, least: float | None) ->
             )
 
 
+@naming(model="models")
 @accepts_plugins
 def replay(
     run: Run | PathLike,
@@ -82,13 +83,30 @@ def replay(
     min_accuracy: float | None = None,
     plugin: Any = None,
 ) -> Replay:
-    """Checks that each finding still fails and obeys its constraint.
+    """Checks that each finding of a saved run still fails and obeys its constraint.
 
-    `models`, `data` and `domain` say where the run's files are now, if they have moved. With other `models`
-    than the run's, or with `max_failing_seeds`, the findings are a regression suite, and should fail no more.
-    `preprocessing` has `divide`, `mean`, `std` or `bgr` for those models, or is a list with one for each.
-    `min_accuracy` replaces the run's for them.
-    `output` names their output, if they have several and do not name them as the run's models did.
+    With other models than the run's, or with `max_failing_seeds`, the findings are a regression suite
+    instead, and should fail no more.
+
+    Args:
+        run: A saved `Run`, or its folder.
+        models: The run's models if their files have moved, or later ones to test.
+        data: The run's data, if its file has moved.
+        domain: Its file of rules, likewise.
+        max_failing_seeds: How many seeds may still have a finding that fails.
+        preprocessing: `divide`, `mean`, `std` or `bgr` for `models`, or a list with a dictionary for each.
+        output: Their output, if they have several and do not name them as the run's models did.
+        min_accuracy: Replaces the run's least accuracy for them.
+        plugin: The modules or parts that the run used as plug-ins.
+
+    Returns:
+        `ok`, the number of `findings`, and the seed rows `failing`, `not_failing` and `breaking_constraint`.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> _ = jaxcov.generate("fgsm", model, "digits", rows="0:20", linf=8, out="runs/fgsm")
+        >>> jaxcov.replay("runs/fgsm").ok
+        True
     """
     most = FailureGate(max_failing_seeds).max_failing_seeds
     specs = listed_specs(models or [])

@@ -1,7 +1,7 @@
 """DeepStellar's abstraction of a model, and the traces that inputs leave on it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike
+from jaxcov.core.keywords import InputKeywords, ProfileKeywords
 from jaxcov.core.options import refuse_unknown
 from jaxcov.coverage.passes import read_activations
 from jaxcov.coverage.profile import Profile
@@ -37,13 +38,30 @@ def abstract(
     m: int = 10,
     layer: str | None = None,
     correct: bool = True,
-    **settings: Any,
+    **keywords: Unpack[ProfileKeywords],
 ) -> Abstraction:
-    """From the model's training `data`, or from a profile that was made with this grid.
+    """Builds DeepStellar's abstraction of a recurrent model: a Markov chain on a grid of its states.
 
-    It cuts `k` principal axes of the last recurrent layer, or of `layer`, into `m` intervals each. If the
-    data has class labels, only the `correct` inputs count.
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        data: The training inputs, as `load_data` takes them, or a `Profile` that was made with this grid.
+        labels: Their labels, unless the data holds them.
+        k: The number of principal axes of the states.
+        m: The number of intervals that each axis is cut into.
+        layer: The recurrent layer. By default the last.
+        correct: Whether only the inputs that the model classifies correctly count, if there are labels.
+        **keywords: As for `profile`.
+
+    Returns:
+        The abstraction.
+
+    Example:
+        >>> model = jaxcov.train("gru", "digits", units=8, epochs=3, learning_rate=0.02)
+        >>> abstraction = jaxcov.abstract(model, "digits", k=2, m=5)
+        >>> len(abstraction.states) <= 5**2
+        True
     """
+    settings: dict[str, Any] = dict(keywords)
     if isinstance(data, Profile):
         return find_abstraction(data, k, m)
     made = profile(
@@ -83,8 +101,27 @@ def traced_inputs(
     return loaded
 
 
-def traces(model: Spec, data: Data, abstraction: Abstraction | PathLike, **settings: Any) -> list[Cells]:
-    """For each input, the cell of each step that is no padding, as an array (steps, k)."""
+def traces(
+    model: Spec, data: Data, abstraction: Abstraction | PathLike, **keywords: Unpack[InputKeywords]
+) -> list[Cells]:
+    """Follows each input through the cells of an abstraction's grid.
+
+    Args:
+        model: The model that the abstraction was built for.
+        data: The inputs, as `load_data` takes them.
+        abstraction: An `Abstraction`, or its file.
+        **keywords: The flags of `jaxcov coverage` that say how the model and the data are read.
+
+    Returns:
+        For each input an array (steps, k), with the cell of each step that is no padding.
+
+    Example:
+        >>> model = jaxcov.train("gru", "digits", units=8, epochs=3, learning_rate=0.02)
+        >>> abstraction = jaxcov.abstract(model, "digits", k=2, m=5)
+        >>> [trace.shape for trace in jaxcov.traces(model, "digits", abstraction, rows="0:2")]
+        [(8, 2), (8, 2)]
+    """
+    settings: dict[str, Any] = dict(keywords)
     abstraction = abstraction if isinstance(abstraction, Abstraction) else load_abstraction(abstraction)
     loaded = traced_inputs(model, data, abstraction, settings)
     tap = projection_of(abstraction, loaded.subjects[0])

@@ -138,7 +138,7 @@ class Run:
         >>> model = jaxcov.train("lenet1", "digits", epochs=3)
         >>> run = jaxcov.generate("fgsm", model, "digits", rows="0:20", linf=8, max_failing_seeds=0)
         >>> run.findings["x"].shape[1:], run.to_frame().columns[:2].tolist()
-        ((8, 8, 1), ['seed_row', 'expected'])
+        ((8, 8), ['seed_row', 'expected'])
         >>> print(run.verdict)
         FAILED max_failing_seeds=0: ... failing seeds of ... tried
     """
@@ -279,9 +279,9 @@ def load_run(path: PathLike) -> Run:
         The run.
 
     Example:
-        >>> _ = jaxcov.measure("lenet1", "digits", rows="0:20", out="runs/twenty")
-        >>> jaxcov.load_run("runs/twenty")
-        <Run of coverage: 20 rows, finished, in runs/twenty>
+        >>> _ = jaxcov.measure("lenet1", np.zeros((2, 28, 28, 1)), out="runs/blank")
+        >>> jaxcov.load_run("runs/blank")
+        <Run of coverage: 2 rows, finished, in runs/blank>
     """
     folder = as_path(path)
     if not (folder / SUMMARY).exists():

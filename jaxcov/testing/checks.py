@@ -70,8 +70,8 @@ def _check_search(plugin: Plugin, models: list[Any], data: Any, settings: dict[s
     keywords = {"method": usual, "evaluations": _EVALUATIONS, "batch_size": 20, "shards": 2}
     keywords |= {ROLES[plugin.role].keywords[0]: plugin} | settings
     with tempfile.TemporaryDirectory() as folder:
-        first = generate(models=models, data=data, out=f"{folder}/run", loop="host", **keywords)  # type: ignore[arg-type]
-        second = generate(models=models, data=data, loop="device", **keywords)  # type: ignore[arg-type]
+        first = generate(models=models, data=data, out=f"{folder}/run", loop="host", **keywords)
+        second = generate(models=models, data=data, loop="device", **keywords)
         summary = first.summary
         require(summary["already_failing"] < summary["seeds"], "every seed fails before it is changed")
         require(summary["evaluations"] > 0, "no changed input was judged")

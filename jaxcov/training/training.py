@@ -1,7 +1,7 @@
 """Trains a zoo architecture from scratch, or a loaded model further, with optax."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jaxcov.core.domain import AUDIO, IMAGE, Batch, Domain
 from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.inputs import quote_names
+from jaxcov.core.keywords import TrainKeywords
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.core.terminal import Terminal
@@ -110,14 +111,31 @@ def train(
     *,
     out: PathLike | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **keywords: Unpack[TrainKeywords],
 ) -> Model:
-    """Returns the trained model and, with `out`, saves it as a new `.safetensors` file.
+    """Trains a model with Optax.
 
-    A zoo name is sized to the data and starts from fresh weights. Classes and tokens are fitted by
-    cross-entropy, transcripts by the CTC loss and regression by squared error. Each flag of `jaxcov train`
-    is a keyword here.
+    Classes and tokens are fitted by cross-entropy, transcripts by the CTC loss, and quantities by squared
+    error.
+
+    Args:
+        model: Anything that `load_model` takes. An architecture of the zoo is sized to the data and starts
+            from fresh weights.
+        data: The training inputs, as `load_data` takes them.
+        labels: Their labels, unless the data holds them.
+        out: A new `.safetensors` file to save the model in.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov train`.
+
+    Returns:
+        The trained model.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> jaxcov.measure(model, "digits").accuracy > 0.5
+        True
     """
+    settings: dict[str, Any] = dict(keywords)
     preprocessing, settings = split_preprocessing(settings)
     refuse_unknown(settings, *GROUPS)
     options, legal, terminal = (

@@ -133,7 +133,7 @@ def test_a_profile_s_own_data_has_no_corner_at_any_batch_size(digit_models, digi
 @pytest.mark.parametrize(
     ("criterion", "settings", "message"),
     [
-        ("kmnc", {"profile": None}, "criterion='kmnc' needs profile="),
+        ("kmnc", {"profile": None}, "criteria='kmnc' needs profile="),
         ("lsa:layer=d7", {}, "layer=d7 is none of the layers that count: d0, d1"),
         ("dsa", {"task": "regression"}, "compares classes, and this model has none"),
         ("dsa", {"profile": np.float32([[2, 1], [3, 1]])}, "every row of the profile the same"),

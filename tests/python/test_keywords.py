@@ -20,6 +20,7 @@ COMMANDS = {"measure": "coverage"} | {
 FLAGS_ALONE = {
     "model",
     "criterion",
+    "method",
     "distributed",
     "coordinator",
     "processes",
@@ -35,6 +36,8 @@ import jaxcov
 x = np.zeros((4, 3))
 run = jaxcov.generate("bim", "m.h5", x, linf=0.1, rows=slice(2), loop="host", patch_size=(3, 3), seed=None)
 jaxcov.measure("m.h5", (batch for batch in [x]), ["nc"], min_coverage=0.5, profile=x)[0].covered
+jaxcov.measure("m.h5", x, [jaxcov.as_criterion(np.isfinite), "nc"], plugin="parts")
+jaxcov.generate(jaxcov.as_method(base="bim")(dict), "m.h5", x, own=1, oracle=np.allclose)
 jaxcov.measure("m.h5", x, batchsize=8)  # refused
 jaxcov.measure("m.h5", x, linf=0.1)  # refused
 jaxcov.generate("bim", "m.h5", x, steps="many")  # refused
@@ -52,10 +55,11 @@ def test_the_types_are_those_of_the_options():
 @pytest.mark.parametrize(("name", "command"), COMMANDS.items())
 def test_each_flag_is_a_typed_keyword(name, command):
     importlib.import_module(f"jaxcov.cli.{command}").define(flags := Flags())
-    parameters = inspect.signature(getattr(jaxcov, name)).parameters
+    function = getattr(jaxcov, name)
+    parameters = inspect.signature([*typing.get_overloads(function), function][0]).parameters
     (keywords,) = typing.get_args(parameters["keywords"].annotation)
     assert set(flags.values) - FLAGS_ALONE <= {*parameters, *keywords.__annotations__}
-    assert set(keywords.__annotations__) <= set(flags.values)
+    assert set(keywords.__annotations__) <= {*flags.values, "oracle"}  # any search takes a plug-in oracle
 
 
 @pytest.mark.integration

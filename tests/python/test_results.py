@@ -62,7 +62,7 @@ def test_the_documented_gate_fails_with_its_reason(tmp_path):
     near = np.r_[X[far], [[0.499, 0.499]]], np.r_[Y[far], 0]
     with pytest.raises(AssertionError, match="FAILED max_failing_seeds=0: 1 failing seeds of 15 tried"):
         gate(MODEL, near, tmp_path / "fragile")
-    run = jaxcov.load_run(tmp_path / "fragile/audit")
+    run = jaxcov.load_run(tmp_path / "fragile")
     assert set(run.to_frame()["seed_row"]) == {14} and "FAILED" in repr(run) and "<table" in run._repr_html_()
 
 

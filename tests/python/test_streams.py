@@ -234,6 +234,13 @@ def test_every_job_reads_a_generator_once(tmp_path):
     settings = {"operators": "gf", "mutants": 3, "max_error": 1}
     streamed = jaxcov.mutate(MODEL, batches(), profile=batches(), **settings)
     np.testing.assert_equal(streamed.mutants, jaxcov.mutate(MODEL, X, Y, **settings).mutants)
+    sweep = jaxcov.sweep(
+        {"model": MODEL, "data": batches(), "profile": batches(2 * X)},
+        {"criterion": ["nc", "kmnc:k=5"]},
+        command="coverage",
+        out=tmp_path / "sweep",
+    )
+    assert sweep.at(criterion="kmnc:k=5").estimates["coverage"].mean == arrays[0].value
 
 
 @pytest.mark.integration

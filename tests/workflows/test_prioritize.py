@@ -65,7 +65,7 @@ def test_a_file_s_name_cannot_become_a_formula(tmp_path, monkeypatch):
     ("settings", "message"),
     [
         ({"criteria": "nlc"}, "cannot rank"),
-        ({"strategy": "surprise"}, "needs criterion='lsa'"),
+        ({"strategy": "surprise"}, "needs criteria='lsa'"),
         ({"strategy": "best"}, "unknown strategy='best'"),
         ({"strategy": "gini", "task": "regression"}, "needs class scores"),
         ({"subset": "kept.csv"}, r"new \.npz file"),

@@ -66,7 +66,18 @@ def list_transitions(states: Int[np.ndarray, " n"], lengths: Int[np.ndarray, " t
 
 @dataclass(frozen=True, eq=False)
 class Abstraction:
-    """`states` are the cells that training visited. `transitions` hold their numbers, or `START`."""
+    """A Markov chain on a grid of a recurrent layer's states, as `abstract` builds it.
+
+    Attributes:
+        states: The cells that training visited, and `visits` how often.
+        transitions: Pairs of numbers of states, or `START`, and `counts` how often each was taken.
+
+    Example:
+        >>> model = jaxcov.train("gru", "digits", units=8, epochs=3, learning_rate=0.02)
+        >>> abstraction = jaxcov.abstract(model, "digits", k=2, m=5)
+        >>> int(abstraction.visits.sum()) == 8 * abstraction.inputs  # an image is read in 8 steps
+        True
+    """
 
     layers: tuple[str, ...]
     k: int
@@ -198,5 +209,20 @@ def find_abstraction(profile: Profile, k: int | None, m: int | None) -> Abstract
 
 
 def load_abstraction(path: PathLike, k: int | None = None, m: int | None = None) -> Abstraction:
-    """From a saved abstraction or profile. `k` and `m` choose among several."""
+    """Reads a saved abstraction.
+
+    Args:
+        path: The file of an abstraction, or of a profile or detector that holds one.
+        k: The number of axes, if the file holds several grids.
+        m: The number of intervals, likewise.
+
+    Returns:
+        The abstraction.
+
+    Example:
+        >>> model = jaxcov.train("gru", "digits", units=8, epochs=3, learning_rate=0.02)
+        >>> jaxcov.abstract(model, "digits", k=2, m=5).save("grid.npz")
+        >>> jaxcov.load_abstraction("grid.npz").k
+        2
+    """
     return find_abstraction(read_profile(as_path(path)), k, m)

@@ -36,7 +36,23 @@ def jaccard(a: csr_array, b: csr_array) -> Float[np.ndarray, "a b"]:
 def similarity(
     a: Sequence[Cells] | Cells, b: Sequence[Cells] | Cells, measure: str = "sbtsim", *, multiset: bool = False
 ) -> Float[np.ndarray, "a b"]:
-    """Of each trace in `a` with each in `b`. Unknown cells count, and so does the step from the start."""
+    """Computes the Jaccard similarity of each trace in one list with each in another.
+
+    Cells that training never visited count, and so does the step from the start.
+
+    Args:
+        a: Traces, as `traces` returns them.
+        b: More traces.
+        measure: "sbtsim" compares their states, and "tbtsim" their transitions.
+        multiset: Whether a state or transition counts as often as it occurs.
+
+    Returns:
+        A matrix with a row for each of `a` and a column for each of `b`.
+
+    Example:
+        >>> jaxcov.similarity([np.array([[0], [1], [2]])], [np.array([[1], [2], [3]])])
+        array([[0.5]])
+    """
     a, b = list_traces(a), list_traces(b)
     sets = make_item_sets([*a, *b], measure, multiset)
     return jaccard(sets[: len(a)], sets[len(a) :])

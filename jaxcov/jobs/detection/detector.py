@@ -38,7 +38,16 @@ class Suspicion(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Detector:
-    """Tells adversarial inputs by their traces, as P(adversarial) = σ(weight · similarity + bias)."""
+    """Tells adversarial inputs from benign ones by how their traces resemble those of training inputs.
+
+    P(adversarial) = σ(weight · similarity + bias). `detect` fits one, and `load_detector` reads one.
+
+    Example:
+        >>> model = jaxcov.train("gru", "digits", units=8, epochs=3, learning_rate=0.02)
+        >>> detector = jaxcov.detect(model, "digits", linf=8, k=2, m=5, references=5).detector
+        >>> detector.score(model, "digits", rows="0:4").probability.shape
+        (4,)
+    """
 
     abstraction: Abstraction
     references: Evidence | Speaker = field(repr=False)
@@ -72,6 +81,20 @@ class Detector:
 
 
 def load_detector(path: PathLike) -> Detector:
+    """Reads a saved detector.
+
+    Args:
+        path: A file that `Detector.save` wrote, such as `detector.npz` in a run of `detect`.
+
+    Returns:
+        The detector.
+
+    Example:
+        >>> model = jaxcov.train("gru", "digits", units=8, epochs=3, learning_rate=0.02)
+        >>> _ = jaxcov.detect(model, "digits", linf=8, k=2, m=5, references=5, out="runs/detect")
+        >>> jaxcov.load_detector("runs/detect/detector.npz").abstraction.m
+        5
+    """
     profile = read_profile(file := as_path(path))
     with reading(file, "a detector"):
         held: Any = profile.statistics

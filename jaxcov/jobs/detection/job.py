@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from jaxtyping import Int
@@ -10,8 +10,9 @@ from numpy.typing import ArrayLike
 
 from jaxcov.core.buffers import take_rows
 from jaxcov.core.domain import TEXT as TOKENS
-from jaxcov.core.errors import InputError, explaining_memory
+from jaxcov.core.errors import InputError, explaining_memory, naming
 from jaxcov.core.files import PathLike, as_path
+from jaxcov.core.keywords import DetectKeywords
 from jaxcov.core.options import Options, refuse_unknown
 from jaxcov.core.terminal import Terminal
 from jaxcov.data.dataset import Dataset
@@ -109,6 +110,7 @@ def _save(path: Path, result: Detection, record: dict[str, Any], started: float)
     folder.write_summary(path, folder.summary("finished", counts | figures, seconds, [], record))
 
 
+@naming()
 @explaining_memory("rows", "profile_rows")
 @accepts_plugins
 def detect(
@@ -120,12 +122,30 @@ def detect(
     adversarial: Any = None,
     out: PathLike | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **keywords: Unpack[DetectKeywords],
 ) -> Detection:
-    """Fits a detector to benign `data` and `adversarial` inputs: a run, data, or by default an attack's.
+    """Fits DeepStellar's detector of adversarial inputs to a recurrent model.
 
-    `profile` is the model's training data. Each flag of `jaxcov detect` is a keyword here.
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        data: Benign inputs, as `load_data` takes them.
+        labels: Their labels, unless the data holds them.
+        profile: The training data, which gives the abstraction and the reference traces.
+        adversarial: A `Run`, its folder, or inputs. By default an attack's findings on the data.
+        out: A new folder to save the run in.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov detect`.
+
+    Returns:
+        The `detector`, with its `auroc` and `accuracy` on the half of the inputs that was held out.
+
+    Example:
+        >>> model = jaxcov.train("gru", "digits", units=8, epochs=3, learning_rate=0.02)
+        >>> result = jaxcov.detect(model, "digits", linf=8, k=2, m=5, references=5)
+        >>> 0 <= result.auroc <= 1
+        True
     """
+    settings: dict[str, Any] = dict(keywords)
     started, terminal, path = (
         time.perf_counter(),
         Terminal(not verbose),

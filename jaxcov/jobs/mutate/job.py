@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from jaxcov.core import signals
 from jaxcov.core.clock import Clock
 from jaxcov.core.errors import InputError, explaining_memory
 from jaxcov.core.files import PathLike
+from jaxcov.core.keywords import MutateKeywords
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.terminal import Terminal
 from jaxcov.data.loading import Data
@@ -116,12 +117,28 @@ def mutate(
     *,
     out: PathLike | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **keywords: Unpack[MutateKeywords],
 ) -> Run:
-    """Damages `model` in many ways, and tells how many of those mutants `data` exposes.
+    """Damages a model in many ways, and tells how many of those mutants a test set exposes.
 
-    Each flag of `jaxcov mutate` is a keyword here. `profile` is the training data.
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        data: The test inputs, as `load_data` takes them.
+        labels: Their labels, unless the data holds them.
+        out: A new folder to save the run in.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov mutate`. `profile` is the training data.
+
+    Returns:
+        The run, with `summary["mutation_score"]` and the arrays `mutants`.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> run = jaxcov.mutate(model, "digits", operators="gf", mutants=2)
+        >>> run.to_frame()["name"].tolist()
+        ['gf-0', 'gf-1']
     """
+    settings: dict[str, Any] = dict(keywords)
     clock, terminal = Clock(), hosts.terminal(verbose)
     settings = {name: value for name, value in settings.items() if value is not None}
     refuse_unknown(split_preprocessing(settings)[1].keys() - {"profile"}, *GROUPS)
@@ -158,9 +175,25 @@ def load_mutant(
     profile: Data | None = None,
     plugin: Any = None,
 ) -> Model:
-    """Makes a mutant again from its recipe; a retrained one is trained again, as is "control".
+    """Makes one of a run's mutants again from its recipe. A retrained one is trained again.
 
-    The keywords say where the run's files are now, if they have moved.
+    Args:
+        run: A `Run` of `mutate`, or its folder.
+        name: The mutant's name, or "control" for the model that was retrained without a fault.
+        model: The run's model, if its file has moved.
+        data: Its data, likewise.
+        domain: Its file of rules, likewise.
+        profile: Its training data, likewise.
+        plugin: The modules or parts that the run used as plug-ins.
+
+    Returns:
+        The mutant.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> run = jaxcov.mutate(model, "digits", operators="gf", mutants=2)
+        >>> jaxcov.load_mutant(run, "gf-1").checksum() == model.checksum()
+        False
     """
     run, name = load_mutation_run(run), str(name).strip().lower()
     if isinstance(run, MutationRun):

@@ -95,7 +95,22 @@ def train_recipe(
     seed: int | None = None,
     verbose: bool = False,
 ) -> Trained:
-    """Trains one of the `RECIPES`, unless the cache has the result. `out` gets a copy of the model."""
+    """Trains one of the papers' recurrent models by its recipe, unless the cache holds the result.
+
+    Args:
+        recipe: Its name, such as "mnist_lstm" or "sst2".
+        data: The public data set that it learns from, as `--data` takes it.
+        out: A new `.safetensors` file that gets a copy of the model.
+        seed: Decides the initial weights and the order of the rows.
+        verbose: Whether to print what the command prints.
+
+    Returns:
+        The paths `model`, `data` and `clips`, and the `score` on the test split.
+
+    Example:
+        >>> jaxcov.train_recipe("mnist_gru", "digits").model.name
+        'mnist_gru.safetensors'
+    """
     name, terminal, seed = str(recipe).lower(), Terminal(not verbose), TrainOptions.among({"seed": seed}).seed
     chosen = choose("--recipe", name, RECIPES)
     if out is not None:

@@ -3,15 +3,16 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcov.binding.bound_model import bind
-from jaxcov.core.errors import InputError, explaining_memory
+from jaxcov.core.errors import InputError, explaining_memory, naming
 from jaxcov.core.files import PathLike, as_path, check_new
+from jaxcov.core.keywords import RepairKeywords
 from jaxcov.core.options import Options, refuse_unknown
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.data.dataset import Dataset, evenly_spaced
@@ -125,6 +126,7 @@ def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
         )
 
 
+@naming()
 @explaining_memory("batch_size", "round_seeds", "test_seeds")
 @accepts_plugins
 def repair(
@@ -135,14 +137,32 @@ def repair(
     profile: Data | None = None,
     out: PathLike | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **keywords: Unpack[RepairKeywords],
 ) -> Repair:
-    """Fine-tunes a model on findings from its training data, `profile`, and judges the result on `data`.
+    """Fine-tunes a model on findings from its training data, and measures the gain beside a control.
 
-    `out` is a new file in the form in which the model came: Keras or ONNX, or safetensors with a PyTorch or
-    Flax module's weights under their own names. The model given is left as it is. Each flag of
-    `jaxcov repair` is a keyword here.
+    The model that is given stays as it is.
+
+    Args:
+        model: A `Model`, or anything that `load_model` takes.
+        data: The held-out inputs that judge the result, as `load_data` takes them.
+        labels: Their labels, unless the data holds them.
+        profile: The training data. By default the train split of the data, or else most of its rows.
+        out: A new file in the form in which the model came: Keras or ONNX, or safetensors with a PyTorch or
+            Flax module's weights under their own names. A Keras model in memory is saved as by `save_model`.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov repair`.
+
+    Returns:
+        The repaired `model`, its `path`, and the figures `before`, `after` and of the `control`.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> result = jaxcov.repair(model, "digits", method="fgsm", linf=1, rounds=1, round_seeds=100)
+        >>> result.findings > 0, result.model.checksum() == model.checksum()
+        (True, False)
     """
+    settings: dict[str, Any] = dict(keywords)
     terminal, options = Terminal(not verbose), RepairOptions.among(settings)
     method = find_method(options.method).settings
     refuse_unknown(split_preprocessing(settings)[1], *GROUPS, method)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, naming
 from jaxcov.core.files import PathLike, as_path, check_new, check_writable, reading
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.importers.loading import Spec
@@ -110,6 +110,7 @@ def _search(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal
     return page
 
 
+@naming(model="models")
 @accepts_plugins
 def report(
     run: Run | PathLike,
@@ -122,10 +123,26 @@ def report(
     verbose: bool = False,
     plugin: Any = None,
 ) -> Path:
-    """Writes the page of a run or a sweep into the new file `out`, or else as `report.html` in its folder.
+    """Writes a run or a sweep as one HTML page.
 
-    `baseline` is an unguided run to show beside a search, "make" or "none". By default one is made if the
-    search was short. The other keywords say where the run's files are now, if they have moved.
+    Args:
+        run: A saved `Run` or `Sweep`, or its folder.
+        out: A new file. By default `report.html` in that folder.
+        baseline: An unguided run to show beside a search, "make" or "none". By default one is made if the
+            search was short.
+        models: The run's models, if their files have moved.
+        data: Its data, likewise.
+        domain: Its file of rules, likewise.
+        verbose: Whether to print what the command prints.
+        plugin: The modules or parts that the run used as plug-ins.
+
+    Returns:
+        The path of the page.
+
+    Example:
+        >>> _ = jaxcov.measure("lenet1", np.zeros((2, 28, 28, 1)), out="runs/blank")
+        >>> jaxcov.report("runs/blank").as_posix()
+        'runs/blank/report.html'
     """
     folder, terminal = (
         run.path if isinstance(run, Run) else as_path(getattr(run, "path", run)),

@@ -6,16 +6,18 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import filelock
 import jax
 
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError, choose, naming
 from jaxcov.core.files import PathLike, as_path, check_new, check_writable
+from jaxcov.core.keywords import SweepKeywords
 from jaxcov.core.options import TEXTS, Options, number, option, refuse_unknown, whole
 from jaxcov.core.spelling import respell
 from jaxcov.core.terminal import Terminal, counted
+from jaxcov.data.readers.streams import collect
 from jaxcov.jobs.sweep import report
 from jaxcov.jobs.sweep.commands import COMMANDS, GENERATE, Call, make_call
 from jaxcov.jobs.sweep.grid import MOST_RUNS, Axis, Keywords, Point, points, refuse_hopeless
@@ -151,6 +153,17 @@ class _Progress:
             yield Result.of(point, outcomes, options.confidence)
 
 
+def _collect_streams(every: Sequence[Point]) -> list[Point]:
+    """Reads each loader or generator once, for all the runs that share it."""
+    names = ("data", "profile")
+    given = {id(data): data for point in every for name, data in point.keywords.items() if name in names}
+    read = {key: collect(data) for key, data in given.items()}
+    return [
+        point._replace(keywords={k: read[id(v)] if k in names else v for k, v in point.keywords.items()})
+        for point in every
+    ]
+
+
 def _publish(result: Sweep, command: str, options: SweepOptions, terminal: Terminal) -> None:
     write_tables(result)
     known = {metric for point in result.points for metric in point.estimates}
@@ -161,6 +174,7 @@ def _publish(result: Sweep, command: str, options: SweepOptions, terminal: Termi
     )
 
 
+@naming()
 def sweep(
     base: Keywords,
     grid: Mapping[str, Axis] | None = None,
@@ -170,22 +184,40 @@ def sweep(
     cluster: Any = None,
     metrics: Metrics | None = None,
     verbose: bool = False,
-    **settings: Any,
+    **keywords: Unpack[SweepKeywords],
 ) -> Sweep:
-    """Runs `command` at every point of `grid`, but for the runs that `out` holds already.
-
-    `base` has the command's flags as keywords, `model` and `data` among them. An axis of `grid` is a list of
-    values for the setting of its name, or a dict from labels to the settings that each stands for.
-    `cluster` is "local", a Dask scheduler's address, or a Dask cluster or client. `metrics` gives further
-    figures of a run. The other flags of `jaxcov sweep` are keywords here.
+    """Runs a command at every point of a grid, except for the runs that `out` holds already.
 
     A run that fails is noted in `Sweep.failed`. Ctrl-C writes the results so far, and is then raised.
+
+    Args:
+        base: The command's flags as keywords, with `model` and `data` among them.
+        grid: The axes by name. Each is a list of values for the setting of that name, or a dictionary from
+            labels to the settings that each stands for.
+        out: The sweep's folder.
+        command: "generate", "coverage", "prioritize" or "mutate".
+        cluster: "local", a Dask scheduler's address, or a Dask cluster or client. By default this process.
+        metrics: A function that gives further figures of a `Run`, by name.
+        verbose: Whether to print what the command prints.
+        **keywords: The other flags of `jaxcov sweep`.
+
+    Returns:
+        Each point's runs, and their means with confidence intervals.
+
+    Example:
+        >>> model = jaxcov.train("lenet1", "digits", epochs=3)
+        >>> base = {"method": "fgsm", "model": model, "data": "digits", "rows": "0:20"}
+        >>> sweep = jaxcov.sweep(base, {"linf": [1, 8]}, out="runs/sweep")
+        >>> sweep.at(linf=1).estimates["findings"].mean < sweep.at(linf=8).estimates["findings"].mean
+        True
     """
+    settings: dict[str, Any] = dict(keywords)
     load_plugins(settings.pop("plugin", None))
     refuse_unknown(settings, SweepOptions)
     choose("--command", command, COMMANDS)
     options, command, terminal = SweepOptions(**settings), command.lower(), Terminal(not verbose)
     every, path = points(base, {} if grid is None else grid, options.repeats), as_path(out).absolute()
+    every = _collect_streams(every)
     if options.workers and cluster != "local":
         raise InputError("--workers is for --cluster=local")
     _check_folder(path)

@@ -108,6 +108,20 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
+    """Holds the results of `sweep`, and shows itself in a notebook.
+
+    Attributes:
+        path: The sweep's folder.
+        points: Each point's labels, runs and estimates, in the grid's order.
+        confidence: The level of the intervals.
+
+    Example:
+        >>> base = {"model": "lenet1", "data": np.zeros((2, 28, 28, 1))}
+        >>> sweep = jaxcov.sweep(base, {"criterion": ["nc", "nc_raw"]}, command="coverage", out="runs/sweep")
+        >>> sweep.to_frame().query("metric == 'coverage'")["criterion"].tolist()
+        ['nc', 'nc_raw']
+    """
+
     path: Path
     points: list[Result] = field(repr=False)  # in the grid's order
     confidence: float
