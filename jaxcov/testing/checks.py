@@ -67,7 +67,7 @@ def _check_operator(plugin: Plugin, models: list[Any], data: Any, settings: dict
 def _check_search(plugin: Plugin, models: list[Any], data: Any, settings: dict[str, Any]) -> None:
     """Runs a short search twice, the second time compiled anew and under the device loop."""
     usual = "deepxplore" if plugin.role == plugins.CONSTRAINT else "deephunter"
-    keywords = {"method": usual, "evaluations": _EVALUATIONS, "batch_size": 20, "shards": 2}
+    keywords: dict[str, Any] = {"method": usual, "evaluations": _EVALUATIONS, "batch_size": 20, "shards": 2}
     keywords |= {ROLES[plugin.role].keywords[0]: plugin} | settings
     with tempfile.TemporaryDirectory() as folder:
         first = generate(models=models, data=data, out=f"{folder}/run", loop="host", **keywords)
