@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxcov
+from jaxcov.core import plugins
 
 ROOT = Path(jaxcov.__file__).parent
 
@@ -36,6 +37,7 @@ def test_a_public_name_has_an_example_and_explains_its_arguments(name):
 @pytest.mark.parametrize("test", find_examples())
 def test_example(test, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plugins, "_ACTIVE", {})  # so that other tests do not meet an example's parts
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     # A public example may rely on nothing that its module happens to import.
     if test.name.rpartition(".")[2] in jaxcov.__all__:

@@ -30,6 +30,10 @@ class Coverage(NamedTuple):
     """The value of one criterion for a test suite.
 
     `total` is None for a criterion without an upper bound, whose `value` is then `covered`.
+
+    Example:
+        >>> jaxcov.Coverage("nc", covered=3, total=4, layers={"dense": (3, 4)}).value
+        0.75
     """
 
     criterion: str  # as typed

@@ -11,6 +11,7 @@ import pytest
 
 import jaxcov
 from jaxcov.cli.common import Flags
+from jaxcov.core import plugins
 from tests import write_keywords
 
 COMMANDS = {"measure": "coverage"} | {
@@ -53,13 +54,14 @@ def test_the_types_are_those_of_the_options():
 
 
 @pytest.mark.parametrize(("name", "command"), COMMANDS.items())
-def test_each_flag_is_a_typed_keyword(name, command):
+def test_each_flag_is_a_typed_keyword(name, command, monkeypatch):
+    monkeypatch.setattr(plugins, "_ACTIVE", {})  # whose methods add flags
     importlib.import_module(f"jaxcov.cli.{command}").define(flags := Flags())
     function = getattr(jaxcov, name)
     parameters = inspect.signature([*typing.get_overloads(function), function][0]).parameters
     (keywords,) = typing.get_args(parameters["keywords"].annotation)
     assert set(flags.values) - FLAGS_ALONE <= {*parameters, *keywords.__annotations__}
-    assert set(keywords.__annotations__) <= {*flags.values, "oracle"}  # any search takes a plug-in oracle
+    assert set(keywords.__annotations__) <= {*flags.values, "plugin", "oracle"}  # which plug-ins bring
 
 
 @pytest.mark.integration
