@@ -112,6 +112,7 @@ class AutoKeywords(TypedDict, total=False):
     strength: float | None
     together: int | None
     additions: int | None
+    oracle: Any
     shrink: bool | None
 
 
