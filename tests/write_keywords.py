@@ -14,6 +14,7 @@ from jaxcov.jobs.sweep.job import SweepOptions
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning import inputs, plan
 from jaxcov.planning.gates import CoverageGate
+from jaxcov.planning.profiling import ProfileOptions
 from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.training import training
 
@@ -42,6 +43,7 @@ CLASSES = {
     "Preprocessing": ([], [], PREPROCESSING),
     "Data": ([], [DataOptions], {}),
     "Input": (["Preprocessing", "Data"], inputs.GROUPS, {}),
+    "Tracker": (["Input"], [ProfileOptions], PLUGIN),
     "Profile": (["Input"], [ExecutionOptions], PLUGIN),
     "Coverage": (["Profile"], coverage_job.GROUPS, {"profile": "Any", "save_profile": "str | PathLike[str]"}),
     "Measure": (["Coverage"], [CoverageGate, ResumeOptions], {}),

@@ -21,7 +21,7 @@ from jaxcov.data.classes import check_folder_numbers
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.loading import Data, read_data, unsourced
+from jaxcov.data.loading import Data, drop_source, read_data
 from jaxcov.data.readers.streams import collect
 from jaxcov.data.tokens.sequences import check_tokens
 from jaxcov.graph.graph import INPUT, Graph, MisfitError
@@ -285,7 +285,7 @@ def load_paired(
         rows = read_data(rows, None, wanted, later, lenient=reading.get("lenient", False))
         opened = opened if rows.shape == shape else unsized
     if isinstance(data, Dataset) and not _can_be_read_again(data, rows, wanted):
-        rows = unsourced(rows)
+        rows = drop_source(rows)
     if not (wanted.tokens or rows.sample_rate or rows.output_vocabulary):
         known = [model for model in opened if isinstance(model, Model)]
         rows = in_model_columns(rows, known, DomainOptions.among(settings))

@@ -3,7 +3,7 @@
 from jaxcov.cli.common import Flags
 from jaxcov.cli.generate import status
 from jaxcov.jobs.demo import demo
-from jaxcov.store.folder import free_name
+from jaxcov.store.folder import find_free_name
 
 
 def define(flags: Flags) -> None:
@@ -12,4 +12,4 @@ def define(flags: Flags) -> None:
 
 
 def run(flags: Flags) -> int:
-    return status(demo(flags["out"] or free_name("demo"), flags["seed"], verbose=True))
+    return status(demo(flags["out"] or find_free_name("demo"), flags["seed"], verbose=True))

@@ -9,9 +9,9 @@ from jaxcov.core.files import as_path, check_new, write_table
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.jobs.detection.detector import load_detector
 from jaxcov.jobs.detection.job import GROUPS, detect
-from jaxcov.jobs.tracing import traced_inputs
+from jaxcov.jobs.tracing import load_traced_inputs
 from jaxcov.planning import inputs
-from jaxcov.store.folder import free_name
+from jaxcov.store.folder import find_free_name
 
 
 def define(flags: Flags) -> None:
@@ -33,7 +33,7 @@ def _score(flags: Flags) -> None:
         raise InputError(f"--{fitting[0]} is for fitting a detector, so it does not go with --detector")
     if flags["out"]:
         check_new(as_path(flags["out"]))
-    loaded = traced_inputs(flags.model(), flags.required("data"), detector.abstraction, settings)
+    loaded = load_traced_inputs(flags.model(), flags.required("data"), detector.abstraction, settings)
     answers, similarity, chance = detector.judge(loaded)
     names = [str(dict(enumerate(detector.classes)).get(answer, answer)) for answer in answers.tolist()]
     header = ["row", "answer", "similarity", "probability"]
@@ -54,6 +54,6 @@ def run(flags: Flags) -> int:
     if flags["detector"]:
         _score(flags)
     else:
-        model, data, out = flags.model(), flags.required("data"), flags["out"] or free_name("detect")
+        model, data, out = flags.model(), flags.required("data"), flags["out"] or find_free_name("detect")
         detect(model, data, adversarial=flags["adversarial"], out=out, verbose=True, **flags.settings())
     return DONE

@@ -6,7 +6,7 @@ from jaxcov.cli.main import DONE, FAILED, INTERRUPTED
 from jaxcov.jobs.generate import generate
 from jaxcov.methods.registry import find_method, list_methods
 from jaxcov.planning.plan import GROUPS
-from jaxcov.store.folder import Run, free_name
+from jaxcov.store.folder import Run, find_free_name
 
 
 def define(flags: Flags) -> None:
@@ -20,7 +20,7 @@ def define(flags: Flags) -> None:
 
 def run(flags: Flags) -> int:
     find_method(flags["method"])
-    out = flags["out"] or (None if flags["resume"] else free_name(flags["method"].lower()))
+    out = flags["out"] or (None if flags["resume"] else find_free_name(flags["method"].lower()))
     with distributed.join_hosts(flags) as settings:
         models, data = flags.models(), flags.required("data")
         result = generate(flags["method"], models, data, out=out, verbose=True, **settings)

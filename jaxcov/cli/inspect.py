@@ -12,7 +12,7 @@ from jaxcov.core.terminal import Terminal, counted
 from jaxcov.graph.graph import Graph, Node
 from jaxcov.graph.model_builder import OpenShape
 from jaxcov.graph.ops import Activate
-from jaxcov.importers.loading import load_model, zoo_architecture
+from jaxcov.importers.loading import find_architecture, load_model
 from jaxcov.importers.outputs import OutputOptions
 
 
@@ -41,7 +41,7 @@ def _format_shape(shape: OpenShape) -> str:
 
 def _load_graph(spec: str, shape: tuple[int, ...] | None, output: str | None) -> tuple[Graph, str]:
     """Returns the graph, and a description of its input and of which output it gives."""
-    if (known := zoo_architecture(spec)) and not output:  # which spares drawing its weights
+    if (known := find_architecture(spec)) and not output:  # which spares drawing its weights
         return known.graph(shape), _format_shape(shape or known.input_shape)
     model = load_model(spec, shape and np.broadcast_to(0, (1, *shape)), output=output)
     stated, size = model.builder and model.builder.input_shape, _format_shape(model.graph.source_shape)

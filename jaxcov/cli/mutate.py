@@ -5,7 +5,7 @@ from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
 from jaxcov.jobs.mutate.job import mutate
 from jaxcov.jobs.mutate.settings import GROUPS, METHOD
-from jaxcov.store.folder import free_name
+from jaxcov.store.folder import find_free_name
 
 
 def define(flags: Flags) -> None:
@@ -19,7 +19,7 @@ def define(flags: Flags) -> None:
 
 
 def run(flags: Flags) -> int:
-    out = flags["out"] or (None if flags["resume"] else free_name(METHOD))
+    out = flags["out"] or (None if flags["resume"] else find_free_name(METHOD))
     with distributed.join_hosts(flags) as settings:
         model, data = flags.model(), flags.required("data")
         mutate(model, data, out=out, verbose=True, **settings)

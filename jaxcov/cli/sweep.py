@@ -19,7 +19,7 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.jobs.sweep.commands import COMMANDS, GENERATE, PerModel
 from jaxcov.jobs.sweep.grid import Point, check_size
 from jaxcov.jobs.sweep.job import SweepOptions, sweep
-from jaxcov.store.folder import FLAGS, free_name, write_text
+from jaxcov.store.folder import FLAGS, find_free_name, write_text
 
 _FLAGS = re.compile(r"\s*(?:(?P<label>(?!--)[^:]+):\s*)?(?P<flags>--.*)", re.DOTALL)
 
@@ -101,7 +101,7 @@ def run(flags: Flags) -> int:
     grid = {
         name: {text: keywords(command, *argv) for text, argv in axis.items()} for name, axis in axes.items()
     }
-    out, cluster = flags["out"] or free_name("sweep"), flags["cluster"] or None
+    out, cluster = flags["out"] or find_free_name("sweep"), flags["cluster"] or None
     result = sweep(base, grid, out=out, command=command, cluster=cluster, verbose=True, **flags.settings())
     write_text(result.path / FLAGS, _flag_file(flags))
     for point in result.failed:

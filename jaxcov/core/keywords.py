@@ -62,6 +62,12 @@ class InputKeywords(PreprocessingKeywords, DataKeywords, total=False):
     exclude_layers: str | PathLike[str] | None
 
 
+class TrackerKeywords(InputKeywords, total=False):
+    plugin: Any
+    profile_split: str | PathLike[str] | None
+    profile_rows: str | slice | range | Sequence[int] | None
+
+
 class ProfileKeywords(InputKeywords, total=False):
     plugin: Any
     loop: Literal["host", "device"] | None
@@ -112,7 +118,6 @@ class AutoKeywords(TypedDict, total=False):
     strength: float | None
     together: int | None
     additions: int | None
-    oracle: Any
     shrink: bool | None
 
 

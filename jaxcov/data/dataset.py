@@ -106,7 +106,7 @@ class Dataset:
         return not np.array_equal(self.y, self.source_labels, equal_nan=self.y.dtype.kind == "f")
 
     def take(self, rows: slice | Int[np.ndarray, " rows"]) -> Rows:
-        """Dense rows, counted from this set's first."""
+        """Returns dense rows, counted from this set's first."""
         release(self.x)
         return self.x[rows].toarray() if self.sparse else np.asarray(self.x[rows])
 
@@ -133,11 +133,11 @@ class Dataset:
         return Dataset(x[:, None] if x.ndim == 1 else x, first_row=self.first_row, whole=whole)
 
     def chunks(self) -> Iterator[tuple[int, Rows]]:
-        """Each piece with the number of its first row in the source."""
+        """Yields each piece with the number of its first row in the source."""
         return ((self.first_row + rows.start, self.take(rows)) for rows in slices(self.x.shape))
 
     def row_names(self) -> Sequence[str] | None:
-        """The path of each row's file, counted from this set's first row."""
+        """Returns the path of each row's file, counted from this set's first row."""
         if self.names:
             return self.names[self.first_row : self.first_row + len(self)]
         if not isinstance(self.x, LazyRows) or self.x.names is None:
@@ -145,20 +145,22 @@ class Dataset:
         return [self.x.names[row] for row in self.x.rows]
 
     def describe_row(self, row: int) -> str:
-        """For a message: the number that this set's `row` has in the source, and its file or line."""
+        """Names a row for a message, by its number in the source and its file or line."""
         number = self.first_row + row
         if self.lines is not None:
             return f"row {number} (line {self.lines[number]})"
         return f"row {number} ({names[row]})" if (names := self.row_names()) else f"row {number}"
 
     def derived(self, x: Any, **changes: Any) -> "Dataset":
-        """With inputs that reading the source would give again, so that the source is kept."""
+        """Returns a copy with other inputs, which reading the same source would give again."""
         return dataclasses.replace(self, x=x, recorded=x, **changes)
 
     def noting(self, **settings: Any) -> "Dataset":
+        """Returns a copy that records these settings as the ones that it was read with."""
         return dataclasses.replace(self, options=dataclasses.replace(self.options, **settings))
 
     def narrowed(self, rows: str | None) -> "Dataset":
+        """Returns the rows START:STOP, which keep the numbers that they have in the source."""
         if rows is None:
             return self
         first, last = rows.split(":")
@@ -179,9 +181,9 @@ class Dataset:
         return cut.noting(rows=f"{first_row}:{first_row + stop - start}")
 
     def with_features(self, names: Sequence[str]) -> "Dataset":
-        """With these columns. Sparse features that are not named are dropped, as a model never sees them."""
+        """Returns the data with these columns. Other sparse features are dropped, as no model sees them."""
         if not self.sparse:
-            return self._in_order(tuple(names))
+            return self._reorder_columns(tuple(names))
         column = {name: index for index, name in enumerate(names)}
         moved = np.array([column.get(name, -1) for name in self.features or ()])
         if not (moved >= 0).any():
@@ -195,19 +197,19 @@ class Dataset:
         )
         return self.derived(x, features=tuple(names))
 
-    def _in_order(self, names: tuple[str, ...]) -> "Dataset":
+    def _reorder_columns(self, names: tuple[str, ...]) -> "Dataset":
         if self.shape != (len(names),):
             raise InputError(
                 f"{len(names):,} features are named, but the inputs have shape {self.shape}"
-                + _unmatched(names, self.features or names)
+                + _describe_unmatched(names, self.features or names)
             )
-        if (order := column_order(names, self.features or names, self.options.renamed_columns)) is None:
+        if (order := find_column_order(names, self.features or names, self.options.renamed_columns)) is None:
             return dataclasses.replace(self, features=names)
         x = gather_bytes((piece[:, order] for piece in pieces(self.x)), self.x.dtype).reshape(self.x.shape)
-        return self.derived(x, features=names, whole=self.whole and self.whole._in_order(names))
+        return self.derived(x, features=names, whole=self.whole and self.whole._reorder_columns(names))
 
     def check_finite(self) -> None:
-        """Models compute in float32, so a value beyond its range is as bad as an infinity."""
+        """Refuses a NaN, an infinity, or a value beyond the range of float32, in which models compute."""
         for name, values in self.named_arrays().items() if self.layout else ():
             source = f"the input {name!r} of {self.source or 'the data'}"
             Dataset(values.reshape(len(values), -1), first_row=self.first_row, source=source).check_finite()
@@ -224,7 +226,7 @@ class Dataset:
                 )
 
     def sha256(self) -> str:
-        """Of the inputs' type, shape, values and meaning, however they are stored."""
+        """Hashes the inputs' type, shape, values and meaning, however they are stored."""
         digest = hashlib.sha256(f"{self.x.dtype} {self.x.shape}".encode())
         for meaning in filter(None, (self.vocabulary, self.output_vocabulary, self.sample_rate)):
             digest.update(json.dumps(meaning, default=dataclasses.astuple).encode())
@@ -244,7 +246,7 @@ def feature_key(name: str) -> str:
     return re.sub(r"[\s_]+", " ", name.casefold())
 
 
-def _unmatched(wanted: Sequence[str], names: Sequence[str]) -> str:
+def _describe_unmatched(wanted: Sequence[str], names: Sequence[str]) -> str:
     """Returns a clause for a message, with the first name on either side that the other side lacks."""
     clause = ""
     for own, others, fault in ((wanted, names, "is missing"), (names, wanted, "is unknown")):
@@ -254,7 +256,7 @@ def _unmatched(wanted: Sequence[str], names: Sequence[str]) -> str:
     return clause
 
 
-def column_order(wanted: Sequence[str], names: Sequence[str], renamed: bool | None) -> list[int] | None:
+def find_column_order(wanted: Sequence[str], names: Sequence[str], renamed: bool | None) -> list[int] | None:
     """Returns where each wanted feature stands among `names`, or None if the columns stay as they are.
 
     Columns with unknown names are taken by position only if the user says that they were `renamed`.
@@ -266,11 +268,13 @@ def column_order(wanted: Sequence[str], names: Sequence[str], renamed: bool | No
         if sorted(order) == list(range(len(names))):
             return None if order == sorted(order) else order
     if any(found not in (-1, index) for index, found in enumerate(order)):
-        raise InputError(f"the features stand in another order than expected{_unmatched(wanted, names)}")
+        raise InputError(
+            f"the features stand in another order than expected{_describe_unmatched(wanted, names)}"
+        )
     if not renamed:
         raise InputError(
-            f"the columns have other names than expected{_unmatched(wanted, names)}. Correct the names or, "
-            "if the columns are the same and in the same order, give --renamed_columns"
+            f"the columns have other names than expected{_describe_unmatched(wanted, names)}. "
+            "Correct the names or, if the columns are the same and in the same order, give --renamed_columns"
         )
     return None
 

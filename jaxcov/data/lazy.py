@@ -49,7 +49,7 @@ class LazyRows:
         return np.asarray(self[np.arange(len(self))], dtype)
 
 
-def lazy_rows(
+def make_lazy_rows(
     read: Callable[[int], np.ndarray], shape: tuple[int, ...], dtype: Any, names: Sequence[str] | None
 ) -> LazyRows:
     """Returns rows that are read when they are taken, from any thread.

@@ -1,4 +1,4 @@
-"""From what `--data` says to a data set."""
+"""Turns what `--data` names, or what a caller holds, into a labelled data set."""
 
 import dataclasses
 import os
@@ -41,15 +41,15 @@ Data = Dataset | PathLike | ArrayLike | Iterable[Any] | Indexed
 _GEOMETRY = ("resize", "short_side", "channels")
 
 
-def _fitted(data: Dataset, options: DataOptions) -> Dataset:
+def _resize_arrays(data: Dataset, options: DataOptions) -> Dataset:
     """Resizes arrays of images. The reader of image files has done so already."""
     asked, done = (any(getattr(each, name) for name in _GEOMETRY) for each in (options, data.options))
     if not asked or done or len(data.shape) not in (2, 3):
         return data
-    return _throughout(data, lambda rows: resized(rows, options))
+    return _change_with_whole(data, lambda rows: resized(rows, options))
 
 
-def _given_labels(
+def _read_given_labels(
     data: Any, labels: ArrayLike | None, options: DataOptions, wanted: InputSpec
 ) -> Labels | None:
     """Returns the labels that replace those of the data, if any do."""
@@ -61,7 +61,7 @@ def _given_labels(
     return read_labels(Path(options.label_file)) if options.label_file and not is_read else None
 
 
-def _labelled(data: Dataset, labels: Labels | None, options: DataOptions, wanted: InputSpec) -> Dataset:
+def _attach_labels(data: Dataset, labels: Labels | None, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Returns the data with its final labels: numbers of classes, quantities, or tokens."""
     if options.ignore_labels and not data.options.ignore_labels:
         data = dataclasses.replace(data, y=None, classes=None, classes_sorted=False)
@@ -78,7 +78,7 @@ def _labelled(data: Dataset, labels: Labels | None, options: DataOptions, wanted
     return numbered(data, data.options.class_names, wanted)
 
 
-def _settled(data: Dataset, wanted: InputSpec, training: bool) -> Dataset:
+def _resolve_unclear_labels(data: Dataset, wanted: InputSpec, training: bool) -> Dataset:
     """Raises the questions about the labels that no model is there to settle."""
     if training and not wanted.has_model and (column := data.guessed_column):
         raise InputError(
@@ -109,7 +109,7 @@ def _check_applied(data: Dataset, options: DataOptions) -> None:
         raise InputError(f"{flag} does not apply to {data.source or 'an array'}{cause}")
 
 
-def _tokenised(texts: Texts, labels: Labels | None, options: DataOptions, wanted: InputSpec) -> Dataset:
+def _tokenise(texts: Texts, labels: Labels | None, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Labels come first, since their words may go into the vocabulary."""
     if options.ignore_labels:
         texts = texts._replace(y=None, classes=None).noting(ignore_labels=True)
@@ -118,8 +118,8 @@ def _tokenised(texts: Texts, labels: Labels | None, options: DataOptions, wanted
     return encoded(texts, options, wanted)
 
 
-def _retokenised(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
-    """Texts that were loaded for another model, or for none, as this one reads them."""
+def _retokenise(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
+    """Tokenises texts anew that were loaded for another model, or for none."""
     before, asked = data.texts.wanted, options.only(*TEXT_SETTINGS, "window", "label_vocabulary").given()
     told = wanted.has_model or wanted.vocabulary or wanted.domain or wanted.task
     # What concerns the labels of classes alone is applied afterwards.
@@ -140,7 +140,7 @@ def _retokenised(data: Dataset, options: DataOptions, wanted: InputSpec) -> Data
     return dataclasses.replace(again, **{name: getattr(data, name) for name in labelled})
 
 
-def _rows_of_file(data: Dataset, rows: str | None) -> str | None:
+def _locate_rows(data: Dataset, rows: str | None) -> str | None:
     """Returns `rows` as counted from the first row of a file that holds only the rows that a run used."""
     if rows is None or not data.first_row:
         return rows
@@ -151,7 +151,7 @@ def _rows_of_file(data: Dataset, rows: str | None) -> str | None:
     return f"{start - first}:{stop - first}"
 
 
-def _with_saved_labels(data: Dataset, labels: Labels, rows: str | None) -> tuple[Dataset, Labels]:
+def _cut_to_saved_labels(data: Dataset, labels: Labels, rows: str | None) -> tuple[Dataset, Labels]:
     """Narrows the data to `rows`, and with it the labels that a run saved for the rows that it used."""
     first = labels.first_row or 0
     data = data.narrowed(rows)
@@ -161,15 +161,15 @@ def _with_saved_labels(data: Dataset, labels: Labels, rows: str | None) -> tuple
     return data, labels._replace(y=labels.y[start:stop])
 
 
-def _throughout(data: Dataset, change: Callable[[Dataset], Dataset]) -> Dataset:
-    """Also of the set that it was cut from, which shows the range of the values."""
+def _change_with_whole(data: Dataset, change: Callable[[Dataset], Dataset]) -> Dataset:
+    """Changes the data and also the set that it was cut from, which shows the range of the values."""
     return dataclasses.replace(change(data), whole=data.whole and change(data.whole))
 
 
-def _opened(data: Data | Texts, options: DataOptions, wanted: InputSpec, training: bool) -> Dataset | Texts:
+def _open(data: Data | Texts, options: DataOptions, wanted: InputSpec, training: bool) -> Dataset | Texts:
     """Returns the rows and labels as the reader for this kind of data gives them."""
     if isinstance(data, Dataset):
-        return _retokenised(data, options, wanted) if data.texts else data
+        return _retokenise(data, options, wanted) if data.texts else data
     if isinstance(data, Texts):
         return data
     if isinstance(data, str | os.PathLike):
@@ -197,7 +197,10 @@ def read_data(
     lenient: bool = False,
     deferred: Collection[str] = (),
 ) -> Dataset:
-    """`load_data`, with all that a model tells. The `deferred` settings need not apply yet."""
+    """Reads data as `load_data` does, for the model that `wanted` describes.
+
+    The `deferred` settings need not apply yet.
+    """
     refuse_unknown(settings, DataOptions)
     options = DataOptions(**({**settings, "label_file": None} if lenient else settings))
     if isinstance(labels, str | os.PathLike):
@@ -205,37 +208,35 @@ def read_data(
     is_file = isinstance(data, str | os.PathLike)
     if lenient and isinstance(data, str | os.PathLike) and is_snapshot(as_path(data)):
         options = options.only("rows", "padding", "renamed_columns")  # the others have been applied to it
-    given = _given_labels(data, labels, options, wanted)
+    given = _read_given_labels(data, labels, options, wanted)
     relabelled, is_saved = _is_relabelled(data, labels, given), given and given.first_row is not None
-    data = _opened(
-        data, options, wanted._replace(seeks_labels=False) if given or lenient else wanted, training
-    )
+    data = _open(data, options, wanted._replace(seeks_labels=False) if given or lenient else wanted, training)
     if isinstance(data, Texts) and is_saved:
         data = encoded(data._replace(y=None, classes=None), options, wanted)
     elif isinstance(data, Texts):
-        data, given = _tokenised(data, given, options, wanted), None
-    data = _throughout(
-        _fitted(select_inputs(data, wanted), options), lambda rows: as_sequences(rows, options, wanted)
+        data, given = _tokenise(data, given, options, wanted), None
+    data = _change_with_whole(
+        _resize_arrays(select_inputs(data, wanted), options), lambda rows: as_sequences(rows, options, wanted)
     )
-    rows = _rows_of_file(data, options.rows) if is_file else options.rows
+    rows = _locate_rows(data, options.rows) if is_file else options.rows
     if given and is_saved:
-        (data, given), rows = _with_saved_labels(data, given, rows), None
+        (data, given), rows = _cut_to_saved_labels(data, given, rows), None
     if data.guessed_column == options.label_column:
         data = dataclasses.replace(data, guessed_column=None)
-    data = _settled(_labelled(data, given, options, wanted), wanted, training)
+    data = _resolve_unclear_labels(_attach_labels(data, given, options, wanted), wanted, training)
     if not lenient:
         _check_applied(data, dataclasses.replace(options, **dict.fromkeys(deferred)))
     if relabelled and data.y is None:
         data = data.noting(ignore_labels=True)
     if data.source is None:
-        data = unsourced(data)
+        data = drop_source(data)
     data = data.narrowed(rows)
     data.check_finite()
     return dataclasses.replace(data, source_labels=None if relabelled or data.y is None else data.y.copy())
 
 
-def unsourced(data: Dataset) -> Dataset:
-    """A run saves such data as it now is, so reading that again must not repeat the steps."""
+def drop_source(data: Dataset) -> Dataset:
+    """Forgets the data's source and how it was read, since a run will save the rows as they now are."""
     return dataclasses.replace(data, source=None, options=data.options.only("rows", "padding", *ANSWERS))
 
 

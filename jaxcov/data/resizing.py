@@ -7,7 +7,7 @@ from PIL import Image
 from jaxcov.core.domain import cast_rounding
 from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.lazy import lazy_rows
+from jaxcov.data.lazy import make_lazy_rows
 from jaxcov.data.settings import DataOptions
 
 Size = tuple[int, int]  # height, width
@@ -67,5 +67,5 @@ def resized(data: Dataset, options: DataOptions) -> Dataset:
         planes = _fit_planes(planes, size, channels, options.short_side)
         return (planes if first else np.moveaxis(planes, 0, -1)).reshape(shape)
 
-    x = lazy_rows(read, (len(data), *shape), data.x.dtype, data.row_names())
+    x = make_lazy_rows(read, (len(data), *shape), data.x.dtype, data.row_names())
     return data.derived(x).noting(**noted)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from jaxcov.core.engine import cast_like
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import as_path
 from jaxcov.core.inputs import FLOAT, narrow
+from jaxcov.core.keywords import TrackerKeywords
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.criterion import Criterion, Flags, State
@@ -190,7 +191,7 @@ class CoverageTracker:
         example: Some typical inputs, in any form that `measure` takes. They also fix open sizes.
         capacity: For criteria whose state grows, such as `tknp` and `cluster`: the most that their count
             may reach, plus one batch. By default there is room for some thousands.
-        **settings: Those of `measure` that concern the model and its inputs, such as `divide`, `mean`,
+        **keywords: Those of `measure` that concern the model and its inputs, such as `divide`, `mean`,
             `layers`, `padding` and `task`.
 
     Example:
@@ -211,8 +212,9 @@ class CoverageTracker:
         profile: Any = None,
         example: Data | None = None,
         capacity: int = 0,
-        **settings: Any,
+        **keywords: Unpack[TrackerKeywords],
     ) -> None:
+        settings: dict[str, Any] = dict(keywords)
         preprocessing, others = split_preprocessing(settings)
         refuse_unknown(others, *inputs.GROUPS, ProfileOptions)
         if not isinstance(capacity, int | np.integer) or capacity < 0:

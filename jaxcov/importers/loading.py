@@ -1,4 +1,4 @@
-"""From what `--model` says, or a module in memory, to a model."""
+"""Turns what `--model` names, or a module in memory, into a model."""
 
 import dataclasses
 import os
@@ -36,21 +36,21 @@ KINDS = (
 _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
 
 
-def listed_specs(specs: Sequence[Spec] | Spec) -> list[Spec]:
-    """One model or several. A tuple that holds an example or variables is one module with its parts."""
+def list_specs(specs: Sequence[Spec] | Spec) -> list[Spec]:
+    """Lists one model or several. A tuple with an example or variables is one module with its parts."""
     if isinstance(specs, tuple) and any(isinstance(p, Mapping) or hasattr(p, "shape") for p in specs[1:]):
         return [specs]
     return list(specs) if isinstance(specs, list | tuple) else [specs]
 
 
-def zoo_architecture(spec: object) -> Architecture | None:
-    """The architecture, if `spec` is a bare zoo name."""
+def find_architecture(spec: object) -> Architecture | None:
+    """Returns the architecture, if `spec` is a bare zoo name."""
     name = spec.lower() if isinstance(spec, str) else ""
     return RECURRENT[name].architecture() if name in RECURRENT else ZOO.get(name)
 
 
 def split_spec(spec: str) -> tuple[str | None, Path]:
-    """ARCH@FILE, unless the @ is part of a path."""
+    """Splits ARCH@FILE, unless the @ is part of a path."""
     architecture, at, file = spec.partition("@")
     is_architecture = architecture.lower().endswith(".json") or Path(architecture).name == architecture
     if at and is_architecture and not Path(spec).exists():
@@ -77,7 +77,7 @@ class Opened:
     def inputs(self) -> tuple[Input, ...]:
         return self.builder.inputs
 
-    def _built(self, shape: Sizes) -> Model:
+    def _build(self, shape: Sizes) -> Model:
         if self.builder.outputs is None:
             return Model(*self.builder.build(shape), loss=self.builder.loss)
         outputs = self.builder.outputs(shape)
@@ -92,8 +92,8 @@ class Opened:
         return model.changed(original=original)
 
     def sized(self, shape: Stored | None) -> Model:
-        """For inputs that are stored in this shape, or else for a size that works."""
-        model = self.builder.first_fit(shape if shape and self.is_open else self.stored, self._built)
+        """Builds the model for inputs that are stored in this shape, or else for a size that works."""
+        model = self.builder.first_fit(shape if shape and self.is_open else self.stored, self._build)
         has_one = not model.graph.inputs  # otherwise the preprocessing waits for the choice of an input
         raw = has_one and self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
         source = self.source and self.source._replace(checksum=model.checksum())
@@ -156,14 +156,14 @@ def _open_file(spec: str) -> Model | Opened:
         source = Source(f"{named}@{path.absolute()}", sha256(path), None, 0)
         return Opened(builder, named, source, known.preprocessing)
     json = as_path(architecture).absolute() if architecture else None
-    builder, whole = open_keras(path, json), f"{json}@" * bool(json) + str(path.absolute())
+    builder, whole = open_keras(path, json), f"{json}@{path.absolute()}" if json else str(path.absolute())
     return Opened(builder, path.stem, Source(whole, sha256(path), sha256(json) if json else None, 0))
 
 
 def _open(spec: Spec) -> Model | Opened:
     if isinstance(spec, Model | Opened):
         return spec
-    if known := zoo_architecture(spec):
+    if known := find_architecture(spec):
         model = Model(graph := known.graph(), initial_params(graph, 0), known.preprocessing, spec.lower())
         if family := RECURRENT.get(model.name):
             rate = family.design.sample_rate
@@ -177,7 +177,7 @@ def _open(spec: Spec) -> Model | Opened:
 
 
 def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
-    """A `Model`, unless the data must decide the shape of its input, or it has several outputs."""
+    """Opens a model, and builds it unless the data must decide its input's shape or its output."""
     opened = _open(spec)
     published = opened.preprocessing is PUBLISHED and opened is not spec
     given = any(value is not None for value in preprocessing.values())

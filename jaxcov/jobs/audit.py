@@ -15,7 +15,7 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.generate import generate
 from jaxcov.jobs.report.baseline import BASELINE, run_baseline, unguided
-from jaxcov.jobs.report.job import REPORT, finished_page
+from jaxcov.jobs.report.job import REPORT, finish_page
 from jaxcov.methods import auto
 from jaxcov.planning.inputs import Inputs, load_inputs
 from jaxcov.planning.plan import GROUPS, RunOptions
@@ -30,19 +30,19 @@ from jaxcov.planning.profiling import (
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting.html.page import html
 from jaxcov.reporting.html.search import search_page
-from jaxcov.store.folder import Run, check_free, free_name, write_text
+from jaxcov.store.folder import Run, check_free, find_free_name, write_text
 
 SECONDS = 60.0
 _BASELINE_SHARE = 0.2  # of the search's seconds
 
 
-def criteria_for(inputs: Inputs, profiled: bool) -> tuple[str, ...]:
-    """The first guides the search. Those that compare with training need the training data."""
+def choose_criteria(inputs: Inputs, profiled: bool) -> tuple[str, ...]:
+    """Chooses the criteria that suit the model and the data at hand. The first guides the search."""
     (subject,), names = inputs.subjects, [auto.GUIDE]
     if subject.layers:
-        names += ["tknc:k=3", *["kmnc:k=100", "nbc"] * profiled]
+        names += ["tknc:k=3", "kmnc:k=100", "nbc"] if profiled else ["tknc:k=3"]
     if subject.cells:
-        names += ["hidden_state", *["bscov:k=3,m=10", "btcov:k=3,m=10"] * profiled]
+        names += ["hidden_state", "bscov:k=3,m=10", "btcov:k=3,m=10"] if profiled else ["hidden_state"]
     return tuple(names)
 
 
@@ -84,11 +84,11 @@ def audit(
     refuse_unknown(split_preprocessing(settings)[1], *GROUPS, auto.AutoSettings)
     options, terminal = RunOptions.among(settings), Terminal(not verbose)
     if not settings.get("resume"):
-        check_free(as_path(out := out or free_name("audit")))
+        check_free(as_path(out := out or find_free_name("audit")))
     data = collect(data)
     inputs = load_inputs([model], data, labels, settings)
     if not auto.AutoSettings.among(settings).criterion:
-        settings["criterion"] = criteria_for(
+        settings["criterion"] = choose_criteria(
             inputs, profile is not None or has_training(inputs.data, settings)
         )
         if options.min_coverage and len(options.min_coverage) == 1:  # the user chose none of the others
@@ -111,7 +111,7 @@ def audit(
             seconds = _BASELINE_SHARE * options.seconds if options.seconds else None
             baseline = run_baseline(run, inputs, run.path / BASELINE, seconds).summary
     finally:  # Ctrl-C costs the baseline, and not the report
-        page = finished_page(run, search_page(run, inputs, baseline))
+        page = finish_page(run, search_page(run, inputs, baseline))
         write_text(run.path / REPORT, html(page))
         terminal.say("\n".join(["", f"{page.verdict}.", *page.reasons, f"Report: {run.path / REPORT}"]))
     return run

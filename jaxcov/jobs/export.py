@@ -12,7 +12,7 @@ from jaxcov.core.files import PathLike, as_path
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.readers.arrays import as_arrays
 from jaxcov.graph.saving import check_destination, save_model
-from jaxcov.importers.loading import Spec, listed_specs
+from jaxcov.importers.loading import Spec, list_specs
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting.showing import export_findings
 from jaxcov.store.folder import FINDINGS, Run, check_free, write_arrays
@@ -67,7 +67,7 @@ def export(
         from jaxcov.jobs.mutate.job import load_mutant  # which imports optax, slowly
 
         check_destination(file := as_path(out))
-        if len(specs := listed_specs(models or [])) > 1:
+        if len(specs := list_specs(models or [])) > 1:
             raise InputError(f"a mutant has one --model, got {len(specs)}")
         original = next(iter(specs), None)
         damaged = load_mutant(run, mutant, model=original, data=data, domain=domain, profile=profile)

@@ -46,7 +46,7 @@ class Measurement(CoverageResults):
 
     def to_frame(self) -> "DataFrame":
         """Returns a row for each criterion, with what it has covered."""
-        return frames.tabulate_coverage(folder.coverage_entries([self]))
+        return frames.tabulate_coverage(folder.list_coverage_entries([self]))
 
     def _repr_html_(self) -> str:
         lines = [] if self.accuracy is None else [f"Accuracy: {self.accuracy:.2%}"]

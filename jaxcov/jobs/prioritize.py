@@ -69,7 +69,7 @@ class Ranking:
         return self.orders[self.strategy]
 
 
-def strategy_for(job: CoverageJob, given: str | None) -> tuple[str, str]:
+def choose_strategy(job: CoverageJob, given: str | None) -> tuple[str, str]:
     """Returns the order's name, and that of its scores."""
     for name, criterion in job.criteria.items():
         if not isinstance(criterion, BitCriterion | TopKPatterns):
@@ -114,21 +114,23 @@ def _gather(job: CoverageJob) -> tuple[dict[str, sparse.csr_array], dict[str, np
                         f"the rows set more than {MAX_BITS:,} bits; "
                         "rank fewer --rows, or count fewer --layers"
                     )
-    bits = {name: _stacked(parts.pop(name)) for name in tracker.names}
+    bits = {name: _stack_bits(parts.pop(name)) for name in tracker.names}
     for matrix in bits.values() if job.not_finite else ():
         matrix.data &= job.results.finite.repeat(np.diff(matrix.indptr))
         matrix.eliminate_zeros()
     return bits, {name: np.concatenate(values) for name, values in columns.items()}
 
 
-def _stacked(parts: list[Any]) -> sparse.csr_array:
+def _stack_bits(parts: list[Any]) -> sparse.csr_array:
     if sparse.issparse(parts[0]):
         return sparse.vstack(parts, format="csr")
     patterns = np.unique(np.concatenate(parts), axis=0, return_inverse=True)[1].ravel()
     return sparse.csr_array((np.ones(len(patterns), bool), patterns, np.arange(len(patterns) + 1)))
 
 
-def _table(data: Dataset, order: Order, columns: dict[str, Any]) -> tuple[list[str], list[tuple[Any, ...]]]:
+def _tabulate(
+    data: Dataset, order: Order, columns: dict[str, Any]
+) -> tuple[list[str], list[tuple[Any, ...]]]:
     names = data.row_names()
     cells = {"rank": range(1, len(order) + 1), "row": (order + data.first_row).tolist()}
     cells |= {} if names is None else {"file": [names[row] for row in order]}
@@ -178,7 +180,7 @@ def prioritize(
     others = {name: value for name, value in settings.items() if name not in options.names()}
     path = folder.destination(out)
     job = CoverageJob(model, data, labels, criteria, others, path, verbose)
-    rows, (strategy, scored_by) = job.inputs.data, strategy_for(job, options.strategy)
+    rows, (strategy, scored_by) = job.inputs.data, choose_strategy(job, options.strategy)
     provenance.require_alike(lambda: job.describe("prioritize", {}, None))
     bits, by_row = _gather(job)
     coverage = job.conclude()
@@ -223,7 +225,7 @@ def _publish(
 ) -> None:
     data, terminal = job.inputs.data, job.terminal
     order, kept = ranking.order - data.first_row, ranking.subset - data.first_row
-    header, first = _table(data, order[:10], columns)
+    header, first = _tabulate(data, order[:10], columns)
     terminal.say(f"First by {ranking.strategy}:")
     terminal.table(
         header, [[f"{c:.6g}" if isinstance(c, float) else str(c) for c in row] for row in first], 0
@@ -232,10 +234,8 @@ def _publish(
     if ranking.apfd:
         terminal.table(["order", "APFD"], [(name, f"{value:.4f}") for name, value in ranking.apfd.items()])
     if ranking.faults is not None:
-        terminal.say(
-            f"{counted(len(ranking.faults), 'row')} misclassified"
-            + ", so there is no APFD" * (not ranking.apfd)
-        )
+        ending = "" if ranking.apfd else ", so there is no APFD"
+        terminal.say(f"{counted(len(ranking.faults), 'row')} misclassified{ending}")
     terminal.say(f"{len(kept):,} of the {counted(len(data), 'row')} have the same coverage as all")
     if path:  # first, since the profile may go into it
         folder.claim(path)
@@ -244,7 +244,7 @@ def _publish(
         in_force = dataclasses.replace(options, strategy=ranking.strategy.split()[0], subset=None).given()
         record = job.describe("prioritize", in_force, path)
         folder.write_text(path / folder.FLAGS, provenance.flag_file(record, path))
-        write_table(path / RANKING, *_table(data, order, columns))
+        write_table(path / RANKING, *_tabulate(data, order, columns))
         entries = {"apfd": ranking.apfd, "subset": ranking.subset.tolist()}
         job.save_summary(path, record, ranking.coverage, entries)
     if options.subset and hosts.leads():

@@ -166,7 +166,7 @@ class Recorder:
     def _summarise(self, stopped: str, seconds: dict[str, float]) -> dict[str, Any]:
         rest = {**self.closing, **self.fixed, "timeline": self.timeline}
         if self._seed_coverage:
-            rest = {"seed_coverage": folder.coverage_entries(self._seed_coverage), **rest}
+            rest = {"seed_coverage": folder.list_coverage_entries(self._seed_coverage), **rest}
         rest = {**self._driver.describe(ended=False), **rest}
         return folder.summary(stopped, self._counts(), seconds, self.coverage, rest)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxcov.core.errors import InputError, naming
 from jaxcov.core.files import PathLike
 from jaxcov.data.dataset import evenly_spaced
-from jaxcov.importers.loading import Spec, listed_specs
+from jaxcov.importers.loading import Spec, list_specs
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.planning.accuracy import CHECKED_ROWS, SkillOptions, clean_scores, require_skill
 from jaxcov.planning.gates import FailureGate
@@ -109,7 +109,7 @@ def replay(
         True
     """
     most = FailureGate(max_failing_seeds).max_failing_seeds
-    specs = listed_specs(models or [])
+    specs = list_specs(models or [])
     own = [preprocessing] * len(specs) if isinstance(preprocessing, Mapping) else preprocessing
     if preprocessing and not len(own) == len(specs) > 0:
         raise InputError("preprocessing is for the models that are given, once or once for each")

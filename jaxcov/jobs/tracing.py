@@ -25,8 +25,9 @@ from jaxcov.planning import inputs
 from jaxcov.planning.profiling import make_profile
 
 
-def grid_criterion(k: int, m: int, layer: str | None, correct: bool = True) -> str:
-    return f"bscov:k={k},m={m}" + ",inputs=all" * (not correct) + f",layer={layer}" * bool(layer)
+def name_grid_criterion(k: int, m: int, layer: str | None, correct: bool = True) -> str:
+    """Returns the criterion whose profile is an abstraction with this grid."""
+    return f"bscov:k={k},m={m}" + ("" if correct else ",inputs=all") + (f",layer={layer}" if layer else "")
 
 
 def abstract(
@@ -65,18 +66,21 @@ def abstract(
     if isinstance(data, Profile):
         return find_abstraction(data, k, m)
     made = profile(
-        model, data if labels is None else (data, labels), grid_criterion(k, m, layer, correct), **settings
+        model,
+        data if labels is None else (data, labels),
+        name_grid_criterion(k, m, layer, correct),
+        **settings,
     )
     return find_abstraction(made, k, m)
 
 
-def projection_of(abstraction: Abstraction, subject: BoundModel) -> Projection:
+def make_projection(abstraction: Abstraction, subject: BoundModel) -> Projection:
     layers = tuple(layer for name in abstraction.layers for layer in choose_directions(subject, name))
     return Projection(layers, abstraction.mean, abstraction.components)
 
 
 def split_traces(abstraction: Abstraction, z: np.ndarray, lengths: np.ndarray) -> list[Cells]:
-    """`z` may have more axes than the abstraction uses."""
+    """Splits projected steps into each input's cells. `z` may have more axes than the abstraction uses."""
     return np.split(abstraction.cells(z[:, : abstraction.k]), lengths.cumsum()[:-1])
 
 
@@ -90,10 +94,10 @@ def read_rows(loaded: inputs.Inputs, needs: Sequence[Need]) -> Iterator[Activati
         yield activations
 
 
-def traced_inputs(
+def load_traced_inputs(
     model: Spec, data: Data, abstraction: Abstraction, settings: dict[str, Any]
 ) -> inputs.Inputs:
-    """Loaded, and checked to be the abstraction's model, seeing the data as it did."""
+    """Loads the inputs, and checks that the model is the abstraction's and sees the data as it did."""
     refuse_unknown(split_preprocessing(settings)[1], *inputs.GROUPS)
     usual = {"ignore_labels": True, "sample_rate": abstraction.origin.get("sample_rate")}
     loaded = inputs.load_inputs([model], data, None, usual | settings, judged=False)
@@ -123,8 +127,8 @@ def traces(
     """
     settings: dict[str, Any] = dict(keywords)
     abstraction = abstraction if isinstance(abstraction, Abstraction) else load_abstraction(abstraction)
-    loaded = traced_inputs(model, data, abstraction, settings)
-    tap = projection_of(abstraction, loaded.subjects[0])
+    loaded = load_traced_inputs(model, data, abstraction, settings)
+    tap = make_projection(abstraction, loaded.subjects[0])
     batches = (activations[tap.name] for activations in read_rows(loaded, [tap]))
     return [
         trace for rows in batches for trace in split_traces(abstraction, take_real_steps(rows), rows.length)

@@ -40,7 +40,7 @@ class CoverageGate(Options):
                     )
                 of = f"{result.criterion} of model {model}" if len(coverage) > 1 else result.criterion
                 if least:
-                    gates.append(_gate("min_coverage", of, least, result.value, result.value >= least))
+                    gates.append(_make_gate("min_coverage", of, least, result.value, result.value >= least))
         return gates
 
 
@@ -58,10 +58,10 @@ class FailureGate(Options):
         of = "failing seeds" if tried is None else f"failing seeds of {tried:,} tried"
         if remedy:
             of += f", before the budget had reached every row with every kind of change; {remedy}"
-        return [_gate("max_failing_seeds", of, most, seeds, seeds <= most and tried != 0 and not remedy)]
+        return [_make_gate("max_failing_seeds", of, most, seeds, seeds <= most and tried != 0 and not remedy)]
 
 
-def _gate(*values: Any) -> Gate:
+def _make_gate(*values: Any) -> Gate:
     return dict(zip(("flag", "of", "limit", "value", "passed"), values, strict=True))
 
 

@@ -18,7 +18,7 @@ from jaxcov.data.domains.inference import DomainOptions, Inferred
 from jaxcov.data.loading import Data
 from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import split_preprocessing
-from jaxcov.importers.loading import Opened, Spec, listed_specs, open_model
+from jaxcov.importers.loading import Opened, Spec, list_specs, open_model
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.tasks.base import Task
 from jaxcov.tasks.inference import TaskOptions, UnclearTaskError
@@ -53,7 +53,7 @@ class Inputs:
         return [f"{name}#{index}" if names.count(name) > 1 else name for index, name in enumerate(names)]
 
 
-def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -> str:
+def _find_shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -> str:
     tasks = [options.resolve(model, data) for model in models]
     widths = [find_task(task).width(m.graph.outputs) for m, task in zip(models, tasks, strict=True)]
     if len(set(zip(tasks, widths, strict=True))) > 1:
@@ -66,7 +66,7 @@ def _shared_task(models: Sequence[Model], data: Dataset, options: TaskOptions) -
     return tasks[0]
 
 
-def _any_task(model: Model, data: Dataset, options: TaskOptions) -> tuple[str, bool]:
+def _guess_task(model: Model, data: Dataset, options: TaskOptions) -> tuple[str, bool]:
     """Returns the likeliest task, and whether it is known. Most criteria do not depend on it."""
     try:
         task = options.resolve(model, data)
@@ -76,7 +76,7 @@ def _any_task(model: Model, data: Dataset, options: TaskOptions) -> tuple[str, b
         if options.task or find_task(model.task).sequential:
             raise
         return REGRESSION, False
-    return _shared_task([model], data, options) if find_task(task).discrete else task, True
+    return _find_shared_task([model], data, options) if find_task(task).discrete else task, True
 
 
 def load_inputs(
@@ -98,7 +98,7 @@ def load_inputs(
         LayerOptions.among(settings),
         TaskOptions.among(settings),
     )
-    if not (specs := listed_specs(specs)):
+    if not (specs := list_specs(specs)):
         raise InputError("no model was given")
     opened = [open_model(spec, **split_preprocessing(settings)[0]) for spec in specs]
     models, rows = load_paired(opened, data, labels, {}, settings, training=training)
@@ -115,7 +115,9 @@ def load_inputs(
     # A wrong shape explains more than the wrong labels that come with it, so it is checked first.
     for model in models:
         bind(model, inferred.domain, REGRESSION, layers)
-    task, known = (_shared_task(models, rows, tasks), True) if judged else _any_task(models[0], rows, tasks)
+    task, known = (
+        (_find_shared_task(models, rows, tasks), True) if judged else _guess_task(models[0], rows, tasks)
+    )
     labelled = rows if known else dataclasses.replace(rows, y=None)
     models = [with_pixel_scale(model, inferred.domain, labelled, task) for model in models]
     subjects = [bind(model, inferred.domain, task, layers, deep=deep) for model in models]

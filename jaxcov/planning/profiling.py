@@ -21,7 +21,7 @@ from jaxcov.coverage.recurrent.abstraction import Abstraction
 from jaxcov.coverage.recurrent.positions import RecurrentCriterion
 from jaxcov.coverage.registry import blaming, parse_criterion
 from jaxcov.coverage.statistics import TrainingSet
-from jaxcov.data.dataset import DataOptions, Dataset, column_order
+from jaxcov.data.dataset import DataOptions, Dataset, find_column_order
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.labels import class_labels
 from jaxcov.graph.model import Model
@@ -116,7 +116,7 @@ def _check_feature_names(then: Sequence[str] | None, data: Dataset) -> None:
     if not then or not data.features or len(then) != len(data.features):
         return
     try:
-        order = column_order(then, data.features, data.options.renamed_columns)
+        order = find_column_order(then, data.features, data.options.renamed_columns)
     except InputError as error:
         raise InputError(f"the profile was made with other columns than the data has: {error}") from None
     if order:

@@ -7,7 +7,7 @@ from typing import Any
 from jaxcov.core.terminal import Terminal, counted
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.dataset import Dataset
-from jaxcov.importers.loading import zoo_architecture
+from jaxcov.importers.loading import find_architecture
 from jaxcov.planning import gates
 from jaxcov.planning.accuracy import Scores
 from jaxcov.planning.inputs import Inputs
@@ -97,7 +97,7 @@ def _print_cautions(terminal: Terminal, inputs: Inputs) -> None:
     if inputs.data.layout:
         _print_input_roles(terminal, inputs)
     for model in inputs.models:
-        if model.source and zoo_architecture(model.source.spec):
+        if model.source and find_architecture(model.source.spec):
             terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")
         if inputs.inferred.domain.padding is not None and reads_padding(model.graph):
             terminal.say(

@@ -56,7 +56,7 @@ def destination(out: PathLike | None) -> Path | None:
     return path
 
 
-def free_name(stem: str) -> Path:
+def find_free_name(stem: str) -> Path:
     """Returns runs/STEM, or runs/STEM-2 and so on if that is taken."""
     names = (Path("runs", stem if number == 1 else f"{stem}-{number}") for number in itertools.count(1))
     return next(path for path in names if not path.exists())
@@ -76,7 +76,7 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def coverage_entries(coverage: Sequence[Sequence[Coverage]]) -> list[dict[str, Any]]:
+def list_coverage_entries(coverage: Sequence[Sequence[Coverage]]) -> list[dict[str, Any]]:
     """Returns a summary's `coverage`, from results by model and then by criterion."""
     return [
         {"model": index, **result._asdict(), "value": result.value}
@@ -97,7 +97,7 @@ def summary(
         "stopped": stopped,
         **counts,
         "seconds": {name: round(value, 4) for name, value in seconds.items()},
-        "coverage": coverage_entries(coverage),
+        "coverage": list_coverage_entries(coverage),
         **fixed,
     }
     # Through JSON, so that a summary is the same whether it is returned or loaded.

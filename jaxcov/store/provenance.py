@@ -20,7 +20,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.files import sha256
 from jaxcov.data.dataset import DataOptions, Dataset
 from jaxcov.data.domains.inference import statistics_arrays, statistics_file
-from jaxcov.data.loading import unsourced
+from jaxcov.data.loading import drop_source
 from jaxcov.data.readers.arrays import label_snapshot, snapshot
 from jaxcov.data.settings import NO_PADDING
 from jaxcov.graph.saving import can_be_saved, save_model
@@ -94,7 +94,7 @@ def _make_repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
     """Drops the source of a set that the flags would not read again as it is, so that it is saved."""
     data, settings, domain = inputs.data, inputs.settings, inputs.inferred.domain
     if data.source and data.relabelled and inputs.meaning.has_end:  # whose labels may set the rows' length
-        data = unsourced(data)
+        data = drop_source(data)
         settings = {name: value for name, value in settings.items() if name not in DataOptions.names()}
         settings |= data.options.given()
     if data.whole and not data.source and domain.kind == TEXT and not data.vocabulary:
@@ -106,7 +106,7 @@ def _make_repeatable(inputs: Inputs, profile: Source) -> tuple[Inputs, Source]:
         asked |= profile.data.options.only(*_CHOICES & settings.keys()).given()
         unrecorded = [name for name in asked.keys() - {"split", "rows"} if asked[name] != settings.get(name)]
         if unrecorded or profile.data.relabelled or profile.data.options.label_file:
-            profile = Training(unsourced(profile.data))
+            profile = Training(drop_source(profile.data))
     return dataclasses.replace(inputs, data=data, settings=settings), profile
 
 

@@ -12,7 +12,7 @@ from jaxcov.data.loading import Data
 from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.importers.live import is_factory
-from jaxcov.importers.loading import Spec, ask_for_outputs, listed_specs, open_model
+from jaxcov.importers.loading import Spec, ask_for_outputs, list_specs, open_model
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.plan import Plan, make_plan
@@ -106,7 +106,7 @@ def reload_inputs(
         with reading(path := as_path(rules), "the run's --domain"):
             digest = sha256(path)
         _check_hash(str(path), digest, domain_hash)
-    opened = list(_open_models(run, folder, models and listed_specs(models), own))
+    opened = list(_open_models(run, folder, models and list_specs(models), own))
     if output:
         settings["output"] = output
     elif any_model:  # another model may name its outputs otherwise, or have only one

@@ -14,7 +14,7 @@ from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.model import Model
 from jaxcov.graph.module import initial_params
-from jaxcov.importers.loading import listed_specs
+from jaxcov.importers.loading import list_specs
 from jaxcov.jobs.generate import generate
 from jaxcov.jobs.measure import profile as make_profile
 from jaxcov.jobs.mutate.job import mutate
@@ -118,6 +118,6 @@ def check(part: Any, model: Any = None, data: Any = None, **settings: Any) -> No
             settings = {"profile": _make_images(1, 2 * _ROWS)} | settings
     try:
         with blaming_plugins():
-            _CHECKS.get(role, _check_search)(plugin, list(listed_specs(model)), data, settings)
+            _CHECKS.get(role, _check_search)(plugin, list(list_specs(model)), data, settings)
     except AssertionError as error:
         raise AssertionError(f"{plugin}: {error}") from None

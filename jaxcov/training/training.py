@@ -31,7 +31,7 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.graph.saving import can_be_saved, check_destination, save_model
 from jaxcov.graph.tying import describe_frozen
 from jaxcov.graph.zoo.recurrent import RECURRENT, SizeOptions
-from jaxcov.importers.loading import check_outputs, zoo_architecture
+from jaxcov.importers.loading import check_outputs, find_architecture
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.tasks.inference import TaskOptions
 from jaxcov.training import sizing
@@ -143,7 +143,7 @@ def train(
         DomainOptions.among(settings),
         Terminal(not verbose),
     )
-    name = str(model).lower() if zoo_architecture(model) else None
+    name = str(model).lower() if find_architecture(model) else None
     sizes = [flag for flag in SizeOptions.names() if settings.get(flag) is not None]
     if sizes and name not in RECURRENT:
         raise InputError(f"--{sizes[0]} sizes a new recurrent model: one of {', '.join(RECURRENT)}")

@@ -17,7 +17,7 @@ from jaxcov.coverage.recurrent.projection import States, StateSampler, take_real
 from jaxcov.coverage.recurrent.steps import choose_directions
 from jaxcov.coverage.statistics import NeuronSampler, ProfilePass
 from jaxcov.data.dataset import Dataset
-from jaxcov.data.lazy import lazy_rows
+from jaxcov.data.lazy import make_lazy_rows
 from jaxcov.jobs.coverage_job import CoverageJob
 from jaxcov.jobs.tracing import read_rows
 from jaxcov.planning.inputs import load_inputs
@@ -114,7 +114,7 @@ def test_the_model_starts_before_a_small_job_s_last_file_is_decoded():
 
     inputs, data = (
         load_inputs([DENSE], IMAGES, None, {}),
-        Dataset(lazy_rows(read, (40, 8, 8, 1), "uint8", None)),
+        Dataset(make_lazy_rows(read, (40, 8, 8, 1), "uint8", None)),
     )
     job, done = ModelPass.create(inputs.subjects[0], [LOGITS], 2), 0
     for rows, _ in DataStream(job, data, inputs.inferred.domain, Execution("host", 2, 4)):

@@ -198,6 +198,8 @@ def test_keywords_choose_among_columns():
         read(iter([columns]))
     with pytest.raises(jaxcov.InputError, match="'digit' may hold labels; give y_key=digit"):
         read(iter([columns]), x_key="scaled")
+    with pytest.raises(jaxcov.InputError, match="but 'breed' may hold labels"):
+        read(iter([{"values": X, "breed": ["pug", "collie"] * 5, "caption": list("abcdefghij")}]))
     data = read(iter([columns]), x_key="scaled", y_key="digit")
     assert (data.x == X).all() and (data.y == Y).all()
 
@@ -262,3 +264,22 @@ def test_a_run_on_hub_images_replays(tmp_path):
         "bim", model, datasets.Dataset.from_dict({"img": images}), linf=99, out=tmp_path / "run"
     )
     assert run.summary["findings"] and jaxcov.replay(tmp_path / "run").ok
+
+
+@pytest.mark.integration
+def test_a_pytorch_users_loaders_serve_training_and_measuring():
+    torch.manual_seed(0)
+    net = torch.nn.Sequential(
+        torch.nn.Conv2d(3, 2, 3), torch.nn.ReLU(), torch.nn.Flatten(), torch.nn.Linear(18, 3)
+    )
+    x = torch.rand(10, 3, 5, 5)
+    y = net(x).argmax(dim=1)
+    hub = datasets.Dataset.from_dict({"row": range(10)}).with_transform(
+        lambda batch: {"pixel_values": x[batch["row"]], "labels": y[batch["row"]]}
+    )
+    expected = jaxcov.measure(net, x, ["nc", "kmnc:k=4"], labels=y, profile=x)
+    for source in (hub, loaders.DataLoader(hub, 4, shuffle=True, drop_last=True)):
+        measured = jaxcov.measure(net, source, ["nc", "kmnc:k=4"], profile=source)
+        assert measured == expected and measured.accuracy == 1
+    trained = (jaxcov.train(net, data, epochs=1) for data in ((x, y), batches(x, y)))
+    assert len({model.checksum() for model in trained}) == 1

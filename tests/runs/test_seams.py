@@ -7,7 +7,7 @@ import jaxcov
 from jaxcov import InputError
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
-from jaxcov.importers.loading import listed_specs
+from jaxcov.importers.loading import list_specs
 from tests.toys import echo_model, random_params
 
 CONV = ops.Conv((3, 3), (1, 1), ((1, 1), (1, 1)), 16, (1, 1), bias=False)
@@ -88,7 +88,7 @@ def test_a_sequence_is_standardised_by_channel(channels_first):
 
 def test_a_module_with_its_parts_is_one_model():
     x = np.zeros((1, 2))
-    assert [len(listed_specs(each)) for each in (("m", x), ("m", {}), ("a", "b"), [("m", x), "b"])] == [
+    assert [len(list_specs(each)) for each in (("m", x), ("m", {}), ("a", "b"), [("m", x), "b"])] == [
         1,
         1,
         2,

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
 from jaxcov.data.dataset import Dataset, evenly_spaced
-from jaxcov.data.lazy import lazy_rows
+from jaxcov.data.lazy import make_lazy_rows
 from jaxcov.data.resizing import Size, check_crop, resize_image
 from jaxcov.data.settings import DataOptions, Hint
 
@@ -184,7 +184,7 @@ def read_images(paths: Sequence[str], options: DataOptions, hint: Hint) -> Datas
     def read(row: int) -> np.ndarray:
         return _decode(paths[row], size, channels, options.short_side, bit_depth)
 
-    x = lazy_rows(read, (len(paths), *size, channels), np.uint8, paths)
+    x = make_lazy_rows(read, (len(paths), *size, channels), np.uint8, paths)
     return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)
 
 
@@ -207,5 +207,5 @@ def fit_images(images: Sequence[UInt8[np.ndarray, "_h _w ..."]], options: DataOp
         plain = Image.fromarray(images[row]).convert("L" if channels == 1 else "RGB")
         return np.asarray(resize_image(plain, size, options.short_side)).reshape(*size, channels)
 
-    x = lazy_rows(read, (len(images), *size, channels), np.uint8, None)
+    x = make_lazy_rows(read, (len(images), *size, channels), np.uint8, None)
     return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)

@@ -66,7 +66,7 @@ def _stack(rows: Any, what: str, kinds: str) -> np.ndarray:
     return np.array(arrays)
 
 
-def _inputs(value: Any) -> np.ndarray:
+def _read_inputs(value: Any) -> np.ndarray:
     with contextlib.suppress(ValueError):
         x = to_array(value)
         if x.dtype.kind in "buif":
@@ -100,7 +100,7 @@ def _from_ragged(rows: list[np.ndarray], options: DataOptions, wanted: InputSpec
     return Dataset(x, options=DataOptions(padding=fill))
 
 
-def _texts(value: Any) -> list[str] | None:
+def _find_texts(value: Any) -> list[str] | None:
     """Returns the texts of a list or an array of strings, or else None. A list of words is one text."""
     kind = getattr(getattr(value, "dtype", None), "kind", "")
     if not isinstance(value, list | tuple) and kind not in ("O", "U", "T"):
@@ -120,7 +120,7 @@ def _texts(value: Any) -> list[str] | None:
 
 def as_labels(value: Any, task: str | None = None) -> Labels:
     """Reads the labels that a caller holds. A pandas category keeps the order of its classes."""
-    y = _label_array(value, task)
+    y = _read_label_array(value, task)
     column = value.iloc[:, 0] if hasattr(value, "iloc") and value.shape[1:] == (1,) else value
     if (classes := categories_of(column)) is None:
         return Labels(y)
@@ -137,7 +137,7 @@ def with_labels(data: Rows, labels: Labels) -> Rows:
     )
 
 
-def _label_array(value: Any, task: str | None) -> np.ndarray:
+def _read_label_array(value: Any, task: str | None) -> np.ndarray:
     if find_task(task).sequential and (rows := _as_ragged_rows(value)):
         return padded(rows, NO_TOKEN, float)
     try:
@@ -177,9 +177,9 @@ def _from_frame(frame: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         raise InputError(f"the frame: {error}") from None
 
 
-def _named_input(name: str, value: Any) -> np.ndarray:
+def _read_named_input(name: str, value: Any) -> np.ndarray:
     try:
-        return _inputs(value)
+        return _read_inputs(value)
     except (InputError, TypeError) as error:
         raise InputError(f"the input {name!r}: {str(error) or 'it must be rows of numbers'}") from None
 
@@ -269,13 +269,21 @@ def _from_dictionary(value: Mapping[Any, Any], options: DataOptions, wanted: Inp
     if len(names) == 1:
         data = from_object(value[names[0]], options, wanted).noting(x_key=options.x_key)
     else:
-        arrays = {name: _named_input(name, value[name]) for name in names}
+        arrays = {name: _read_named_input(name, value[name]) for name in names}
         data = Dataset(**arrange_inputs(arrays, wanted.varied))
     if options.ignore_labels:
         return data
     if label is None and wanted.seeks_labels and isinstance(value, Collected):
-        rest = {key: value[key] for key in others if key not in names and isinstance(value[key], np.ndarray)}
-        label = unnamed_labels(others, {k: v for k, v in rest.items() if v.ndim == 1}, None, wanted, False)
+        rest = {
+            key: np.asarray(value[key]) for key in others if not (key in names or _holds_arrays(value[key]))
+        }
+        # Captions and names of files differ from row to row, as the names of classes do not.
+        likely = {
+            k: v
+            for k, v in rest.items()
+            if v.dtype.kind in "buif" or (v.dtype.kind == "U" and len(set(v)) < len(v))
+        }
+        label = unnamed_labels(others, likely, None, wanted, False)
     return data if label is None else _with_column(data.noting(**asked), value, label, wanted)
 
 
@@ -285,9 +293,9 @@ def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         return _from_dictionary(value, options, wanted)
     if isinstance(value, Images):
         return fit_images(value, options, wanted.shape)
-    if isinstance(value, tuple) and len(value) == 2 and (texts := _texts(value[0])):
+    if isinstance(value, tuple) and len(value) == 2 and (texts := _find_texts(value[0])):
         return with_labels(Texts(texts), as_labels(value[1], wanted.task))
-    if texts := _texts(value):
+    if texts := _find_texts(value):
         return Texts(texts)
     if _is_pair(value):
         inputs: Any = from_object(value[0], options, wanted)
@@ -298,7 +306,7 @@ def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
     if (is_sequence or options.padding is not None) and (rows := _as_ragged_rows(value)):
         return _from_ragged(rows, options, wanted)
     try:
-        return Dataset(_inputs(value))
+        return Dataset(_read_inputs(value))
     except TypeError:
         raise InputError(
             f"cannot read data from a {type(value).__name__}; "

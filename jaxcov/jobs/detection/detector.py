@@ -22,7 +22,7 @@ from jaxcov.jobs.detection.evidence import (
     read_evidence,
 )
 from jaxcov.jobs.detection.speakers import Speaker
-from jaxcov.jobs.tracing import traced_inputs
+from jaxcov.jobs.tracing import load_traced_inputs
 from jaxcov.planning.inputs import Inputs
 
 _DETECTOR, _REFERENCES, _SPEAKER = "detector", "references", "speaker"
@@ -67,7 +67,7 @@ class Detector:
 
     def score(self, model: Spec, data: Data, **settings: Any) -> Suspicion:
         """Returns the verdict on each row of `data`. The model must be the one that it was fitted for."""
-        return self.judge(traced_inputs(model, data, self.abstraction, settings))
+        return self.judge(load_traced_inputs(model, data, self.abstraction, settings))
 
     def save(self, path: PathLike) -> None:
         """Writes a new file, which is also a saved abstraction."""

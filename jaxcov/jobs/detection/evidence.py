@@ -14,7 +14,7 @@ from jaxcov.coverage.recurrent.similarity import jaccard, make_item_sets
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.trace import Trace
 from jaxcov.jobs.detection.speakers import Speaker
-from jaxcov.jobs.tracing import projection_of, read_rows, split_traces
+from jaxcov.jobs.tracing import make_projection, read_rows, split_traces
 from jaxcov.planning.inputs import Inputs, load_inputs
 from jaxcov.planning.quality import spelt
 from jaxcov.tasks.decoding import Decoder
@@ -64,7 +64,7 @@ def bind_to_data(inputs: Inputs, data: Any) -> Inputs:
 def read_evidence(inputs: Inputs, abstraction: Abstraction) -> Iterator[Evidence]:
     """Yields the evidence of the rows in order, some at a time."""
     (subject,) = inputs.subjects
-    states, answer = projection_of(abstraction, subject), _Answer(subject.decoder)
+    states, answer = make_projection(abstraction, subject), _Answer(subject.decoder)
     for activations in read_rows(inputs, [states, answer]):
         rows, answers = activations[states.name], activations[answer.name]
         told = [" ".join(spelt(inputs, row).split()) for row in answers] if subject.decoder else answers

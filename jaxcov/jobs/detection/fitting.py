@@ -17,7 +17,7 @@ from jaxcov.jobs.detection import evidence
 from jaxcov.jobs.detection.detector import Detector
 from jaxcov.jobs.detection.evidence import Evidence
 from jaxcov.jobs.detection.speakers import ESPEAK, Speaker
-from jaxcov.jobs.tracing import grid_criterion
+from jaxcov.jobs.tracing import name_grid_criterion
 from jaxcov.methods import attacks
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.profiling import Training, bind_criteria, make_profile
@@ -125,7 +125,7 @@ def fit(
     from sklearn.metrics import balanced_accuracy_score, roc_auc_score  # slow to import
 
     grids, data = list(itertools.product(sorted(options.k), sorted(options.m))), inputs.data
-    criteria = bind_criteria([grid_criterion(k, m, options.layer) for k, m in grids], inputs.subjects[0])
+    criteria = bind_criteria([name_grid_criterion(k, m, options.layer) for k, m in grids], inputs.subjects[0])
     profile: Any = make_profile(source, inputs, 0, list(criteria.values()))
     widest, training = find_abstraction(profile, *grids[-1]), evidence.bind_to_data(inputs, source.data)
     attacked = evidence.bind_to_data(inputs, adversarial)

@@ -23,7 +23,7 @@ from jaxcov.jobs.coverage_job import INPUT_GROUPS
 from jaxcov.jobs.detection import evidence
 from jaxcov.jobs.detection.fitting import Detection, DetectOptions, choose_speaker, fit
 from jaxcov.jobs.generate import generate
-from jaxcov.jobs.tracing import grid_criterion
+from jaxcov.jobs.tracing import name_grid_criterion
 from jaxcov.methods import attacks
 from jaxcov.methods.registry import METHODS
 from jaxcov.planning.inputs import Inputs, load_inputs
@@ -174,7 +174,7 @@ def detect(
         "attack": attack if adversarial is None else None,
     }
     options = DetectOptions(**usual | given.given())
-    first = bind_criteria(grid_criterion(max(options.k), 1, options.layer), inputs.subjects[0])
+    first = bind_criteria(name_grid_criterion(max(options.k), 1, options.layer), inputs.subjects[0])
     source = open_profile(profile, inputs, first, settings)
     if not isinstance(source, Training):
         raise InputError("--profile must be the training data itself, since the references come from it")

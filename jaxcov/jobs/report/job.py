@@ -29,11 +29,11 @@ _QUICK = 30  # seconds of search, up to which a baseline is made unasked
 _MEASURES = ("accuracy", "rmse", "wer", "perplexity")
 
 
-def _command(name: str, flags: str) -> CommandLine:
+def _format_command(name: str, flags: str) -> CommandLine:
     return CommandLine(list(map(shlex.quote, ["jaxcov", name, *flags.splitlines()])))
 
 
-def _made_from(run: Run) -> Section:
+def _describe_origin(run: Run) -> Section:
     assert run.path
     summary, method, rows = run.summary, run.summary["method"], []
     for model in summary["models"]:
@@ -48,23 +48,23 @@ def _made_from(run: Run) -> Section:
             ", ".join(map(" ".join, summary["versions"].items())) + f", on {summary['device']['kind']}",
         ],
     ]
-    command = _command("generate" if is_search(summary) else method, flag_file(summary, run.path))
+    command = _format_command("generate" if is_search(summary) else method, flag_file(summary, run.path))
     return Section("The run", [Table(["", ""], rows, 2), "This command repeats it:", command])
 
 
-def finished_page(run: Run, page: Page) -> Page:
-    """With what the pages of all runs have."""
+def finish_page(run: Run, page: Page) -> Page:
+    """Adds what the pages of all runs have: the gates, and how the run was made."""
     names = ", ".join(model["name"] for model in run.summary["models"])
     page.title = f"jaxcov {run.summary['method']}: {names}"
     page.gates = [(gate["passed"], gates.describe_gate(gate)) for gate in run.summary.get("gates", ())]
-    page.sections.append(_made_from(run))
+    page.sections.append(_describe_origin(run))
     return page
 
 
-def _baseline(
+def _find_baseline(
     run: Run, inputs: Inputs | None, given: Any, keep: bool, terminal: Terminal
 ) -> dict[str, Any] | str:
-    """Its summary, or why there is none."""
+    """Returns the summary of the unguided baseline, or why there is none."""
     assert run.path
     if given == NONE:
         return "No unguided baseline was asked for."
@@ -93,7 +93,7 @@ def _baseline(
         return f"The unguided baseline could not be run: {error}"
 
 
-def _search(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal: Terminal) -> Page:
+def _make_search_page(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal: Terminal) -> Page:
     inputs, missing = None, []
     try:
         inputs = reload_inputs(run, **moved, load=load_inputs)
@@ -105,7 +105,7 @@ def _search(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal
             raise InputError(f"{error}. {advice}") from None
         missing = [f"No examples are shown: {error}. If files have moved, give --model or --data."]
         terminal.say(missing[0])
-    page = search_page(run, inputs, _baseline(run, inputs, baseline, keep, terminal))
+    page = search_page(run, inputs, _find_baseline(run, inputs, baseline, keep, terminal))
     page.reasons += missing
     return page
 
@@ -156,10 +156,10 @@ def report(
     elif folder.is_dir():
         check_writable(folder)
     if (folder / "sweep.json").exists():
-        page = pages.sweep_page(folder)
+        page = pages.make_sweep_page(folder)
         if (folder / FLAGS).exists():
             flags = (folder / FLAGS).read_text(encoding="utf-8")
-            page.sections.append(Section("This command repeats the sweep", [_command("sweep", flags)]))
+            page.sections.append(Section("This command repeats the sweep", [_format_command("sweep", flags)]))
     else:
         opened = load_run(folder)
         if opened.summary.get("method") in ("coverage", "mutate") and opened.summary["stopped"] in UNFINISHED:
@@ -168,9 +168,9 @@ def report(
             recall_plugins(opened.summary)
             if is_search(opened.summary):
                 moved = {"models": models, "data": data, "domain": domain}
-                page = finished_page(opened, _search(opened, moved, baseline, out is None, terminal))
+                page = finish_page(opened, _make_search_page(opened, moved, baseline, out is None, terminal))
             else:
-                page = finished_page(opened, pages.PAGES[opened.summary["method"]](opened))
+                page = finish_page(opened, pages.PAGES[opened.summary["method"]](opened))
     write_text(path, html(page))
     terminal.say(f"{page.verdict}.\nSaved in {path}")
     return path

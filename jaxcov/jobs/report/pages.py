@@ -17,13 +17,13 @@ _RANKED = 20
 _GUARD = re.compile(r"^'(?=\s*[-=+@])")  # against formulas
 
 
-def _rows(path: Path) -> list[dict[str, str]]:
+def _read_rows(path: Path) -> list[dict[str, str]]:
     with reading(path, "a table of results"), path.open(encoding="utf-8", newline="") as file:
         header, *rows = ([_GUARD.sub("", cell) for cell in row] for row in csv.reader(file))
         return [dict(zip(header, row, strict=True)) for row in rows]
 
 
-def _coverage(run: Run) -> Page:
+def _make_coverage_page(run: Run) -> Page:
     summary, entries = run.summary, run.summary["coverage"]
     page = Page("", coverage.describe_coverage(entries[:1], counted(summary["seeds"], "row")))
     if len(entries) > 1:
@@ -35,11 +35,11 @@ def _coverage(run: Run) -> Page:
     return page
 
 
-def _ranking(run: Run) -> Page:
+def _make_ranking_page(run: Run) -> Page:
     from jaxcov.jobs.prioritize import RANKING
 
     assert run.path
-    summary, page, first = run.summary, _coverage(run), _rows(run.path / RANKING)[:_RANKED]
+    summary, page, first = run.summary, _make_coverage_page(run), _read_rows(run.path / RANKING)[:_RANKED]
     page.reasons.insert(0, f"{page.verdict}.")
     page.verdict = (
         f"{len(summary['subset']):,} of {counted(summary['seeds'], 'row')} have the coverage of all"
@@ -55,7 +55,7 @@ def _ranking(run: Run) -> Page:
     return page
 
 
-def _mutation(run: Run) -> Page:
+def _make_mutation_page(run: Run) -> Page:
     from jaxcov.jobs.mutate.report import closing  # which imports optax, slowly
 
     summary, transcript = run.summary, Transcript()
@@ -73,7 +73,7 @@ def _mutation(run: Run) -> Page:
     return Page("", verdict, [left], sections=[Section("Mutants", transcript.blocks)])
 
 
-def _detection(run: Run) -> Page:
+def _make_detection_page(run: Run) -> Page:
     from jaxcov.jobs.detection.job import USELESS
 
     summary = run.summary
@@ -104,17 +104,22 @@ def _detection(run: Run) -> Page:
     )
 
 
-PAGES = {"coverage": _coverage, "prioritize": _ranking, "mutate": _mutation, "detect": _detection}
+PAGES = {
+    "coverage": _make_coverage_page,
+    "prioritize": _make_ranking_page,
+    "mutate": _make_mutation_page,
+    "detect": _make_detection_page,
+}
 
 
-def _estimate(row: dict[str, str] | None) -> str:
+def _format_estimate(row: dict[str, str] | None) -> str:
     if not row:
         return ""
     spread = f" ± {float(row['ci_high']) - float(row['mean']):,.4g}" if row["ci_high"] else ""
     return f"{float(row['mean']):,.6g}{spread}"
 
 
-def sweep_page(folder: Path) -> Page:
+def make_sweep_page(folder: Path) -> Page:
     from jaxcov.jobs.sweep.commands import COMMANDS
     from jaxcov.jobs.sweep.job import RECORD
     from jaxcov.jobs.sweep.plots import PLOT
@@ -122,7 +127,7 @@ def sweep_page(folder: Path) -> Page:
 
     if not (folder / RESULTS).exists():
         return Page(f"Sweep {folder.name}", "The sweep has not ended, so it has no results yet")
-    rows, points = _rows(folder / RESULTS), defaultdict[tuple[str, ...], Any](dict)
+    rows, points = _read_rows(folder / RESULTS), defaultdict[tuple[str, ...], Any](dict)
     with reading(folder / RECORD, "a sweep's record"):
         record = json.loads((folder / RECORD).read_text(encoding="utf-8"))
         wanted = record.get("plot") or COMMANDS[record["command"]].plotted
@@ -132,7 +137,11 @@ def sweep_page(folder: Path) -> Page:
             points[tuple(row[axis] for axis in axes)][row["metric"]] = row
         metrics = [metric for metric in wanted if any(metric in own for own in points.values())]
         table = [
-            [*labels, max(int(row["n"]) for row in own.values()), *(_estimate(own.get(m)) for m in metrics)]
+            [
+                *labels,
+                max(int(row["n"]) for row in own.values()),
+                *(_format_estimate(own.get(m)) for m in metrics),
+            ]
             for labels, own in points.items()
         ]
         errors = {
@@ -144,10 +153,10 @@ def sweep_page(folder: Path) -> Page:
         }
 
     def at(row: dict[str, str]) -> str:
-        return f"{_estimate(row)} at " + ", ".join(f"{axis}={row[axis]}" for axis in axes)
+        return f"{_format_estimate(row)} at " + ", ".join(f"{axis}={row[axis]}" for axis in axes)
 
     sentences = [
-        f"{metric} is {_estimate(own[0])} throughout"
+        f"{metric} is {_format_estimate(own[0])} throughout"
         if own[0]["mean"] == own[-1]["mean"]
         else f"{metric} runs from {at(own[0])} to {at(own[-1])}"
         for metric, own in ranked.items()

@@ -11,7 +11,7 @@ from jaxcov.core.plugins import ORACLE, Plugin, find_plugin
 from jaxcov.core.terminal import Terminal
 from jaxcov.coverage.registry import parse_criterion
 from jaxcov.graph.preprocessing import split_preprocessing
-from jaxcov.importers.loading import Spec, listed_specs, open_model
+from jaxcov.importers.loading import Spec, list_specs, open_model
 from jaxcov.jobs import coverage_job
 from jaxcov.jobs import prioritize as ranking
 from jaxcov.jobs.detection import job as detection
@@ -82,7 +82,7 @@ def _load_coverage(call: Call, models: list[Spec]) -> Loaded:
     settings = {name: value for name, value in call.settings.items() if name not in own}
     made = coverage_job.CoverageJob(models[0], call.data, call.labels, call.own["criterion"], settings)
     if "seed" in call.parsed:  # as a ranking alone has
-        ranking.strategy_for(made, call.parsed.get("strategy"))
+        ranking.choose_strategy(made, call.parsed.get("strategy"))
     return made.inputs, made.source
 
 
@@ -166,7 +166,7 @@ def make_call(name: str, keywords: Keywords) -> Call:
     if reserved := [key for key in _RESERVED if key in settings]:
         raise InputError(f"--{reserved[0]} cannot be set for the runs of a sweep")
     models, data, labels = (
-        listed_specs(settings.pop("model", [])),
+        list_specs(settings.pop("model", [])),
         *(settings.pop(k, None) for k in ("data", "labels")),
     )
     own = {key: settings.pop(key, default) for key, default in command.own.items()}
