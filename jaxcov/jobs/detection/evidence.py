@@ -67,8 +67,8 @@ def read_evidence(inputs: Inputs, abstraction: Abstraction) -> Iterator[Evidence
     states, answer = make_projection(abstraction, subject), _Answer(subject.decoder)
     for activations in read_rows(inputs, [states, answer]):
         rows, answers = activations[states.name], activations[answer.name]
-        told = [" ".join(spelt(inputs, row).split()) for row in answers] if subject.decoder else answers
-        yield Evidence(take_real_steps(rows), rows.length, np.array(told))
+        decoded = [" ".join(spelt(inputs, row).split()) for row in answers] if subject.decoder else answers
+        yield Evidence(take_real_steps(rows), rows.length, np.array(decoded))
 
 
 def pick_class_references(inputs: Inputs, abstraction: Abstraction, labels: Any, count: int) -> Evidence:
