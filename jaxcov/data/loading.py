@@ -121,10 +121,10 @@ def _tokenise(texts: Texts, labels: Labels | None, options: DataOptions, wanted:
 def _retokenise(data: Dataset, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Tokenises texts anew that were loaded for another model, or for none."""
     before, asked = data.texts.wanted, options.only(*TEXT_SETTINGS, "window", "label_vocabulary").given()
-    told = wanted.has_model or wanted.vocabulary or wanted.domain or wanted.task
+    has_hints = wanted.has_model or wanted.vocabulary or wanted.domain or wanted.task
     # What concerns the labels of classes alone is applied afterwards.
     before, wanted = (each._replace(classes=None, seeks_labels=True) for each in (before, wanted))
-    if not asked and (not told or wanted == before):
+    if not asked and (not has_hints or wanted == before):
         return data
     if not (wanted.vocabulary or wanted.domain):
         own = wanted.output_vocabulary or data.output_vocabulary

@@ -178,8 +178,8 @@ class Model:
         x = {name: batches[name] for name in names}
         x = {name: a if isinstance(a, jax.Array) else narrow(as_numpy(a)) for name, a in x.items()}
         if len(sizes := {np.shape(array)[:1] for array in x.values()}) > 1 or () in sizes:
-            told = ", ".join(f"{name!r} has shape {np.shape(array)}" for name, array in x.items())
-            raise InputError(f"the inputs must be batches of one size, but {told}")
+            shapes = ", ".join(f"{name!r} has shape {np.shape(array)}" for name, array in x.items())
+            raise InputError(f"the inputs must be batches of one size, but {shapes}")
         model = self.sized({name: Input.like(name, array) for name, array in x.items()})
         return _forward(model.graph, model.params, x)
 

@@ -155,14 +155,14 @@ class Run:
     def _describe(self) -> str:
         summary, seeds = self.summary, self.summary["seeds"]
         if summary.get("mutation_score") is not None:
-            told = f"{counted(summary['mutants'], 'mutant')}, score {summary['mutation_score']:.1%}"
+            outcome = f"{counted(summary['mutants'], 'mutant')}, score {summary['mutation_score']:.1%}"
         elif "mutants" in summary:
-            told = counted(summary["mutants"], "mutant")
+            outcome = counted(summary["mutants"], "mutant")
         elif summary["method"] in _WITHOUT_FINDINGS:
-            told = counted(seeds, "row")
+            outcome = counted(seeds, "row")
         else:
-            told = f"{counted(summary['findings'], 'finding')} from {counted(seeds, 'seed')}"
-        return f"{summary['method']}: {told}, {_ENDINGS.get(summary['stopped'], 'stopped at its limit')}"
+            outcome = f"{counted(summary['findings'], 'finding')} from {counted(seeds, 'seed')}"
+        return f"{summary['method']}: {outcome}, {_ENDINGS.get(summary['stopped'], 'stopped at its limit')}"
 
     def __repr__(self) -> str:
         gates = "" if self.passed else ", FAILED"

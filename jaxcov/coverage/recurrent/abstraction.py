@@ -203,8 +203,10 @@ def find_abstraction(profile: Profile, k: int | None, m: int | None) -> Abstract
     held = [Abstraction.of(arrays, profile.origin) for arrays in every]
     fitting = [each for each in held if k in (None, each.k) and m in (None, each.m)]
     if len(fitting) != 1:
-        told = "; ".join(f"k={each.k}, m={each.m}" for each in held) or "none"
-        raise InputError(f"{profile.path or 'the profile'} must hold one such abstraction, but holds: {told}")
+        listing = "; ".join(f"k={each.k}, m={each.m}" for each in held) or "none"
+        raise InputError(
+            f"{profile.path or 'the profile'} must hold one such abstraction, but holds: {listing}"
+        )
     return fitting[0]
 
 

@@ -202,8 +202,8 @@ def repair(
     first = search(start.params, seeds, budget, options.seed)
     bounds = {name: value for name, value in first.summary["settings"].items() if name in _BOUNDS}
     search, before = search._replace(settings=searching | bounds), Figures.of(scores, first)
-    told = "".join(f" --{name}={messages.setting_text(value)}" for name, value in bounds.items())
-    terminal.say(f"--method={options.method}{told} makes {before.failure_rate:.1%} of the seeds fail")
+    bound_flags = "".join(f" --{name}={messages.setting_text(value)}" for name, value in bounds.items())
+    terminal.say(f"--method={options.method}{bound_flags} makes {before.failure_rate:.1%} of the seeds fail")
 
     tuned = tuning.run(search._replace(model=training.models[0]), terminal)
     params = destination.write(tuned.repaired, _take_examples(held_out)) if destination else tuned.repaired
