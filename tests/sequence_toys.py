@@ -3,9 +3,7 @@
 Each takes the zoo's sizes as keywords (units, depth, bidirectional, embedding) and any length of input.
 """
 
-import jax
 import numpy as np
-import pytest
 
 import jaxcov
 from jaxcov.core.task_names import CLASSES, REGRESSION
@@ -35,15 +33,6 @@ def _model(name, shape, outputs, seed, sizes, design, **known):
     }
     task = family.task or (REGRESSION if design.regression else CLASSES)
     return jaxcov.Model(graph, params, name=name, task=task, any_length=True, **known)
-
-
-@pytest.fixture(autouse=True)
-def quick_compiling():
-    """For a module that imports it. Tiny models take far longer to optimise than to run."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def quick_params(graph, seed):

@@ -6,7 +6,6 @@ import pytest
 
 import jaxcov
 from jaxcov.core.buffers import take_rows
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import dense_model
 
 RNG = np.random.default_rng(0)

@@ -10,7 +10,6 @@ from jaxcov.coverage.registry import NEURAL, RECURRENT
 from jaxcov.graph import ops
 from jaxcov.graph.graph import GraphBuilder
 from tests import sequence_toys, several_inputs
-from tests.sequence_toys import quick_compiling  # noqa: F401
 from tests.toys import echo_model, random_params
 
 RNG = np.random.default_rng(0)
