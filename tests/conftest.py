@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import signal
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["OMP_NUM_THREADS"] = "1"  # the workers fill the cores already, and idle threads spin
@@ -41,6 +42,12 @@ def _rare_garbage_collection():
     """Tracing makes many small objects, and each full collection would walk all the imported frameworks."""
     gc.freeze()
     gc.set_threshold(50_000)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A shell's background job ignores Ctrl-C, which some tests press."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray, Shaped
 
 from jaxcov.core.inputs import check_names
 from jaxcov.graph.graph import INPUT, Graph, source_name
@@ -87,7 +87,7 @@ class GraphModule(nn.Module):
 
     def __call__(
         self,
-        x: Float[Array, "b ..."] | Mapping[str, Tensor],
+        x: Shaped[Array, "b ..."] | Mapping[str, Tensor],
         memo: Mapping[str, Tensor] | None = None,
         nudge: Tensor | None = None,
     ) -> Trace:

@@ -14,7 +14,7 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Real
 from scipy import special
 
 from jaxcov.core.errors import InputError
@@ -25,7 +25,7 @@ from jaxcov.mutation.operators.change import unwrap_op
 from jaxcov.mutation.selection import Features, Selection
 
 Channels = Float[np.ndarray, " channels"]
-Kernel = Float[np.ndarray, "... channels outputs"]
+Kernel = Real[np.ndarray, "... channels outputs"]
 
 _ROUNDING = 1e-9
 
@@ -87,7 +87,7 @@ def features(kernel: Kernel, neighbours: int) -> Channels:
     return _scale_to_unit(np.sqrt(sparsity / (1 + entropy))).round(10)
 
 
-def project(vectors: Features, seed: int) -> Float[np.ndarray, "mutants 2"]:
+def project(vectors: Features, seed: int) -> Float[np.ndarray, "mutants axes"]:
     """Projects the vectors onto two axes by FastICA, or onto fewer if they vary along fewer."""
     from sklearn.decomposition import FastICA  # slow to import
     from sklearn.exceptions import ConvergenceWarning

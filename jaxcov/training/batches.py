@@ -38,7 +38,7 @@ def measure_lengths(data: Dataset, domain: Domain) -> Numbers:
     return np.concatenate([np.where(r.any(axis=1), steps - r[:, ::-1].argmax(axis=1), 0) for r in real])
 
 
-def group_by_length(lengths: Numbers, size: int) -> dict[int, Numbers]:
+def group_by_length(lengths: Numbers, size: int) -> dict[int, Int[np.ndarray, " _some"]]:
     """Returns the rows for each length to which some are cut. Those differ by a factor of √2 or more."""
     order, found = np.argsort(lengths, kind="stable"), dict[int, Numbers]()
     while len(order):
@@ -52,7 +52,7 @@ def group_by_length(lengths: Numbers, size: int) -> dict[int, Numbers]:
 
 
 def plan_epoch(
-    groups: dict[int, Numbers], size: int, rng: np.random.Generator, steps: int = 1
+    groups: dict[int, Int[np.ndarray, " _some"]], size: int, rng: np.random.Generator, steps: int = 1
 ) -> list[tuple[int, Int[np.ndarray, "steps size"]]]:
     """Returns each call's length and rows: up to so many `steps`, of batches of one length.
 

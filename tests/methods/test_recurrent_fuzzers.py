@@ -30,7 +30,7 @@ def test_deepstellars_chances_fall_after_barren_picks_alone():
 
 
 def test_seeds_come_in_turn():
-    state, ids, _ = Seeds(2).pick(np.int32(2), corpus_of(3), None, jax.numpy.ones(5, bool))
+    state, ids, _ = Seeds(2).pick(np.int32(2), corpus_of(3), np.uint32(0), jax.numpy.ones(5, bool))
     assert (state, ids.tolist()) == (1, [2, 0, 1, 2, 0])
 
 

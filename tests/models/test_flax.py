@@ -18,6 +18,7 @@ from jaxcov.backends.cpu.tiled import GatherPool, TiledConv
 from jaxcov.graph.module import GraphModule
 from jaxcov.graph.saving import can_be_saved
 from jaxcov.importers.loading import open_model
+from tests.tiers import in_tiers
 
 
 def normal(*shape):
@@ -156,16 +157,19 @@ def transformer(x):
 
 @pytest.mark.parametrize(
     ("body", "x", "layers"),
-    [
-        (twice, ROWS, {"shared": 5, "shared:2": 5}),
-        (stepped, STEPS, {"cell": 2, "cell:2": 2}),
-        (lifted, ROWS, {"remat/Dense_0": 5, "jit/Dense_0": 5, "vmap/Dense_0": 5, "scan": 5}),
-        (recurrent, STEPS, {"both": 4, "rnn": 6, "Dense_0": 2}),
-        (transformer, TOKENS, {"embed": 4, "LayerNorm_0": 4, "attend": 4, "embed:2": 11}),
-        (lambda x: nn.Embed(11, 3)(x[:, :-1]), TOKENS, {"Embed_0": 3}),
-        (lambda x: nn.Embed(2, 3)((x > 0).astype(int)), ROWS, {"Embed_0": 3}),
-        (lambda x: nn.Dense(2)(jax.nn.one_hot(x.astype(int), 11).sum(1)), TOKENS, {"Dense_0": 2}),
-    ],
+    in_tiers(
+        [
+            (twice, ROWS, {"shared": 5, "shared:2": 5}),
+            (stepped, STEPS, {"cell": 2, "cell:2": 2}),
+            (lifted, ROWS, {"remat/Dense_0": 5, "jit/Dense_0": 5, "vmap/Dense_0": 5, "scan": 5}),
+            (recurrent, STEPS, {"both": 4, "rnn": 6, "Dense_0": 2}),
+            (transformer, TOKENS, {"embed": 4, "LayerNorm_0": 4, "attend": 4, "embed:2": 11}),
+            (lambda x: nn.Embed(11, 3)(x[:, :-1]), TOKENS, {"Embed_0": 3}),
+            (lambda x: nn.Embed(2, 3)((x > 0).astype(int)), ROWS, {"Embed_0": 3}),
+            (lambda x: nn.Dense(2)(jax.nn.one_hot(x.astype(int), 11).sum(1)), TOKENS, {"Dense_0": 2}),
+        ],
+        quick=2,
+    ),
 )
 def test_layers_keep_their_names(body, x, layers):
     with jax.checking_leaks():

@@ -85,7 +85,7 @@ def slopes(graph, params, x):
     return kernel(jax.grad(total))(x, pack(graph, params))
 
 
-@pytest.mark.parametrize("seed", in_tiers(SEEDS, quick=2))
+@pytest.mark.parametrize("seed", in_tiers(SEEDS))
 def test_lowering_changes_nothing(seed):
     graph, rng, batch = random_graph(seed), np.random.default_rng(seed), (1, 3, 8)[seed % 3]
     params, x = random_params(graph, rng), np.float32(rng.normal(size=(batch, *graph.input_shape)))

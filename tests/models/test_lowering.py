@@ -82,7 +82,7 @@ def assert_close(got, expected):
         np.testing.assert_allclose(a, b, atol=3e-5 * max(1, np.nanmax(np.abs(b))), rtol=0)
 
 
-@pytest.mark.parametrize("seed", in_tiers(range(14), quick=2))
+@pytest.mark.parametrize("seed", in_tiers(range(14)))
 def test_lowering_and_patching_change_nothing(seed):
     rng = np.random.default_rng(seed)
     graph = random_graph(rng)

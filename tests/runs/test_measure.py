@@ -111,5 +111,5 @@ def test_a_search_reports_criteria_that_need_a_profile(digit_models, tmp_path):
     failing = np.concatenate([run.findings["x"], seeds[votes[0] != votes[1]]])
     truth = jaxcov.measure(digit_models[1], failing, criteria, profile="digits")
     assert [c["covered"] for c in run.summary["coverage"][3:]] == [result.covered for result in truth]
-    with pytest.raises(InputError, match="tknp names no neurons"):
+    with pytest.raises(InputError, match="'tknp' names no neurons"):
         jaxcov.generate("deepxplore", digit_models, "digits", criterion="tknp")

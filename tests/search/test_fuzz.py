@@ -80,9 +80,9 @@ def test_each_mutation_is_drawn_equally_often_among_those_that_are_valid():
 
     def shares(mutator, spent):
         parent = ImageGenomes(image, image, jnp.bool_(spent), jnp.int32(0), jnp.int32(0))
-        made = jax.jit(jax.vmap(lambda key: mutator(key, jax.tree.map(jnp.asarray, parent), 20, 20)))(
-            np.arange(300, dtype=np.uint32)
-        )
+        made = jax.jit(
+            jax.vmap(lambda key: mutator(key, jax.tree.map(jnp.asarray, parent), jnp.int32(20), 20))
+        )(np.arange(300, dtype=np.uint32))
         assert made.valid.all()
         return Counter(name.split(":")[0] for name in np.array(mutator.names)[made.mutation].ravel())
 

@@ -16,6 +16,7 @@ from jaxcov.importers.keras.weights import zoo_params
 from tests.models.keras_.editing import edited, saved
 
 
+@pytest.mark.integration
 def test_resnet50_takes_the_weights_of_keras(tmp_path):
     source = keras.applications.ResNet50(
         weights=None, input_shape=(33, 33, 3), classes=4, classifier_activation=None
