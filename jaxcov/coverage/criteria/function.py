@@ -80,7 +80,7 @@ class FunctionCriterion(DenseBits):
     def size(self) -> int:
         return int(np.prod(self.shape))
 
-    def _apply(self, values: Float[Array, "b n"]) -> Bool[Array, "b ..."]:
+    def _apply(self, values: Float[Array, "b n"]) -> Any:
         return self.function(values, **self.statistics, **self.settings)
 
     def bound(self, subject: BoundModel) -> Self:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped, UInt32
 
 from jaxcov.core.domain import TEXT, Batch, Domain
 from jaxcov.core.plugins import require_shape
@@ -70,7 +70,9 @@ class BoundMutation(PyTreeNode):
         return jnp.where(jnp.isnan(change), 0, change)
 
 
-def draw_changes(mutations: Sequence[BoundMutation], keys: Key, choices: Int[Array, " b"], x: Batch) -> Batch:
+def draw_changes(
+    mutations: Sequence[BoundMutation], keys: UInt32[Array, " b"], choices: Int[Array, " b"], x: Batch
+) -> Batch:
     """Returns, in raw units, the legal change that each row's chosen mutation makes."""
     each = [jax.vmap(mutation.propose)(keys, x) for mutation in mutations]
     change, domain = lax.select_n(jnp.broadcast_to(choices[:, None], x.shape), *each), mutations[0].domain
