@@ -1,5 +1,8 @@
 """A Keras model in memory serves wherever its file would."""
 
+import sys
+import types
+
 import keras
 import numpy as np
 import pytest
@@ -54,3 +57,9 @@ def test_jobs_take_it_and_their_runs_replay_without_it(net, tmp_path):
         net, X[:10], y[:10], profile=(X[10:], y[10:]), out=tmp_path / "m.safetensors", **quick
     )
     np.testing.assert_allclose(jaxcov.load_model(repaired.path)(X), repaired.model(X), atol=1e-6)
+
+
+def test_a_function_may_return_one(net, monkeypatch):
+    monkeypatch.setitem(sys.modules, "nets", types.SimpleNamespace(build=lambda: net, made=net))
+    for spec in ("nets:build", "nets:made"):
+        np.testing.assert_allclose(jaxcov.load_model(spec)(X), net(X), atol=1e-6)
