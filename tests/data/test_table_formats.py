@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import jaxcov
 from jaxcov import InputError, load_data
 from jaxcov.data.tables import table as tables
 
@@ -191,3 +192,17 @@ def test_a_footer_is_left_out_across_blocks(csv, monkeypatch, block):
     monkeypatch.setattr(tables, "BLOCK_CELLS", block)
     path = csv("a,b,y\n1,2,0\n3,4,1\n5,7,0\n\nTotal,13,1\nchecked, by me, in May, twice\n\n")
     assert read(path, footer=2).x.tolist() == [[1, 2], [3, 4], [5, 7]]
+
+
+@pytest.mark.parametrize("separator", [",", "\t"])
+def test_a_regular_file_reads_as_one_with_a_quoted_cell(tmp_path, separator):
+    """pandas may give the former's columns their types, but not the latter's."""
+    rng = np.random.default_rng(0)
+    x, y = np.c_[rng.normal(size=300) * 1e-7, rng.integers(9, size=300)], ["007", "07", "NA"] * 100
+    lines = [separator.join([repr(a), f"{b:g}", label]) for (a, b), label in zip(x.tolist(), y, strict=True)]
+    for name, last in (("plain", lines[-1]), ("quoted", lines[-1].replace("NA", '"NA"'))):
+        text = "\n".join([separator.join(["a", "b", "label"]), *lines[:-1], last]).replace("NA", "other")
+        (tmp_path / f"{name}.csv").write_text(text)
+    plain, quoted = (jaxcov.load_data(tmp_path / f"{name}.csv") for name in ("plain", "quoted"))
+    assert (plain.x == x).all() and (quoted.x == x).all()
+    assert plain.classes == quoted.classes == ("007", "07", "other")

@@ -4,7 +4,9 @@ import csv
 import itertools
 import re
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from jaxcov.core.errors import InputError
 from jaxcov.data.readers.folders import choose_split
@@ -16,6 +18,7 @@ from jaxcov.data.tables.table import (
     SAMPLE_ROWS,
     DataTable,
     Frame,
+    Request,
     block_rows,
     check_header,
     check_width,
@@ -24,6 +27,7 @@ from jaxcov.data.tables.table import (
 
 _DELIMITED = (".csv", ".tsv", ".tab", ".txt", ".data", ".dat")
 _EXCEL, _PARQUET = (".xlsx", ".xlsm"), (".parquet", ".pq")
+_THOUSANDS = re.compile(r"\.\d\d\d\.")
 _HEAD_CHARACTERS = 2**18
 _LEAST_LINES = 12  # of the head, however long they are
 _SPARE_COLUMNS = 8  # for remarks and stray separators, since pandas stops at a row that is too long
@@ -47,12 +51,38 @@ def _read_head(path: Path) -> list[str]:
     return head
 
 
-def _parse_delimited(path: Path, head: list[str], separator: str, layout: Layout) -> Iterator[Frame]:
+def _is_regular(path: Path, head: list[str], separator: str, layout: Layout) -> bool:
+    """Tells whether each row is one line with all its cells, in which a point can only be a decimal mark."""
+    first, marks = layout.rows[0][0], {",": '"', "\t": '",'}.get(separator)
+    above = {line.rstrip() for line in head[: first - 1]}  # as joined files repeat them
+    return marks is not None and all(
+        line.count(separator) == layout.width - 1
+        and line.rstrip() not in above
+        and not (any(mark in line for mark in marks) or _THOUSANDS.search(line))
+        for line in itertools.islice(stream_lines(path), first - 1, None)
+        if line != "\n"
+    )
+
+
+def _parse_delimited(
+    path: Path, head: list[str], separator: str, layout: Layout, request: Request
+) -> Iterator[Frame]:
     import pandas as pd
 
     first = line = layout.rows[0][0]
-    width = max(layout.width, *(len(cells) for _, cells in layout.rows)) + _SPARE_COLUMNS
-    quoted = any('"' in line for line in stream_lines(path))
+    is_typed = bool(request.numbers) and _is_regular(path, head, separator, layout)
+    width = (
+        layout.width
+        if is_typed
+        else max(layout.width, *(len(row) for _, row in layout.rows)) + _SPARE_COLUMNS
+    )
+    # Cells stay as written: "NA" may be a text, 007 a class and 1.250 a thousand. The C engine is five times
+    # faster, but it would fill up a short row, and let a stray quotation mark swallow rows.
+    engine: dict[str, Any] = {"engine": "python", "dtype": object}
+    if is_typed:
+        texts = dict.fromkeys(set(range(width)) - set(request.numbers), object)
+        engine = {"engine": "c", "dtype": texts, "float_precision": "round_trip", "low_memory": False}
+    quoted = not is_typed and any('"' in line for line in stream_lines(path))
     quoted = quoted and not (separator == "\t" and quotes_are_text(stream_lines(path), head))
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     with open_text(path) as file:
@@ -62,22 +92,27 @@ def _parse_delimited(path: Path, head: list[str], separator: str, layout: Layout
             for block in pd.read_csv(
                 file,
                 sep=separator,
-                engine="python",  # the others let a stray quotation mark swallow rows, or fill up short ones
                 header=None,
                 names=range(width),
-                dtype=object,  # as written: "NA" may be a text, 007 a class and 1.250 a thousand
                 na_filter=False,
                 quoting=quoting,
                 skipinitialspace=True,
                 skip_blank_lines=False,
-                chunksize=block_rows(width),
+                chunksize=request.rows or block_rows(width),
+                **engine,
             ):
                 if not isinstance(block.index, pd.RangeIndex):
                     raise pd.errors.ParserError("its first row has too many empty cells at the end")
-                rows = block.to_numpy()
-                spans = [1 + "".join(filter(None, row)).count("\n") if quoted else 1 for row in rows]
+                spans = [1] * len(block)
+                if quoted:
+                    spans = [1 + "".join(filter(None, row)).count("\n") for row in block.to_numpy()]
                 *lines, line = itertools.accumulate(spans, initial=line)
-                yield pd.DataFrame(rows, lines, dtype=object, copy=False)
+                # Either way the columns of a type become one array, from which rows are quickly taken.
+                joined = (
+                    block.copy() if is_typed else pd.DataFrame(block.to_numpy(), dtype=object, copy=False)
+                )
+                joined.index = lines
+                yield joined
         except (csv.Error, pd.errors.ParserError) as error:
             # pandas does not tell the line.
             below = itertools.islice(stream_lines(path), first - 1, None)
@@ -111,9 +146,9 @@ def _open_delimited(
         )
     if separator is None:
         rows = [(number, [line.strip()]) for number, line in enumerate(head, 1) if line.strip()]
-        return DataTable(Layout(None, rows, 1), lambda: _parse_lines(path), options)
+        return DataTable(Layout(None, rows, 1), lambda _: _parse_lines(path), options)
     layout = find_layout(split_head(head, separator), options, names, key)
-    return DataTable(layout, lambda: _parse_delimited(path, head, separator, layout), options, separator)
+    return DataTable(layout, partial(_parse_delimited, path, head, separator, layout), options, separator)
 
 
 def _open_workbook(
@@ -130,7 +165,7 @@ def _open_workbook(
     filled = cells.loc[used.any(axis=1), used.any().cummax()]  # without a margin on the left
     head = zip(filled.index, text_rows(filled.head(SAMPLE_ROWS)), strict=False)
     layout = find_layout(list(head), options, names, key)
-    return DataTable(layout, lambda: iter([filled.loc[layout.rows[0][0] :]]), options, sheet=sheet)
+    return DataTable(layout, lambda _: iter([filled.loc[layout.rows[0][0] :]]), options, sheet=sheet)
 
 
 def _open_parquet(path: Path, options: DataOptions) -> DataTable:

@@ -17,13 +17,24 @@ from jaxcov.data.tables.columns import Columns, choose_columns
 from jaxcov.data.tables.footers import check_last_values, check_last_words, footer_error, is_summary
 from jaxcov.data.tables.numerals import Notation, is_number
 from jaxcov.data.tables.pixels import reshape_rows
-from jaxcov.data.tables.table import DataTable, Frame, as_text, categories_of, check_width, text_rows
+from jaxcov.data.tables.table import (
+    SAMPLE_ROWS,
+    DataTable,
+    Frame,
+    Request,
+    as_text,
+    categories_of,
+    check_width,
+    text_rows,
+)
 
 
-def _full_rows(table: DataTable) -> Iterator[Frame]:
+def _full_rows(table: DataTable, request: Request) -> Iterator[Frame]:
     """Yields the table's blocks. A row that lacks a cell is refused, since any of them may be the one."""
-    for block in table.blocks(of_numbers=True):
-        if table.frame is None and len(short := block.loc[[cell is None for cell in block.iloc[:, -1]]]):
+    for block in table.blocks(request, of_numbers=True):
+        if table.frame is None and len(
+            short := block.loc[[cell is None for cell in block.iloc[:, -1].tolist()]]
+        ):
             _check_first_cells(short.head(1))
             check_width(short.index[0], short.iloc[0].count(), table.layout)
         yield block
@@ -31,7 +42,9 @@ def _full_rows(table: DataTable) -> Iterator[Frame]:
 
 def _check_first_cells(block: Frame) -> None:
     """Refuses a word such as Total where a row's name or number stands."""
-    for line, first in zip(block.index, map(as_text, block.iloc[:, 0]), strict=True):
+    if block.iloc[:, 0].dtype.kind in "buif":
+        return
+    for line, first in zip(block.index, map(as_text, block.iloc[:, 0].tolist()), strict=True):
         if is_summary(first):
             raise footer_error(f"line {line}", f"begins with {first!r}")
 
@@ -40,7 +53,10 @@ def _to_numbers(
     block: Frame, first_row: int, table: DataTable, columns: Columns, notation: Notation
 ) -> Float[np.ndarray, "..."]:
     inputs = block.iloc[:, columns.inputs]
-    if all(dtype.kind in "buif" for dtype in inputs.dtypes):
+    kinds = {dtype.kind for dtype in inputs.dtypes}
+    if "f" in kinds and table.separator:
+        notation.learn(["0.5"])  # the parser has met decimal points
+    if kinds <= set("buif"):
         return inputs.to_numpy(float, na_value=np.nan)
     cells = inputs.to_numpy(object) if table.frame is None else inputs.astype(object).fillna("").to_numpy()
     try:
@@ -78,11 +94,11 @@ def _with_frame_labels(data: Dataset, column: Frame) -> Dataset:
 
 def read_numbers(table: DataTable, wanted: InputSpec) -> Dataset:
     """Returns the table's inputs, and its labels as they are written."""
-    options, header, frame, blocks = table.options, table.layout.header, table.frame, _full_rows(table)
-    first, sample = [], list[list[str]]()
-    while (lacking := len(table.layout.rows) - len(sample)) > 0 and (block := next(blocks, None)) is not None:
-        first.append(block)
-        sample += text_rows(block.head(lacking))
+    options, header, frame = table.options, table.layout.header, table.frame
+    first_rows = (
+        text_rows(block.head(SAMPLE_ROWS)) for block in _full_rows(table, Request(rows=SAMPLE_ROWS))
+    )
+    sample = list(itertools.islice(itertools.chain.from_iterable(first_rows), len(table.layout.rows)))
     # A footer's word must not make a column of row numbers look like one of inputs.
     sample = [cells for cells in sample if not is_summary(cells[0])] or sample
     columns = choose_columns(header, list(zip(*sample, strict=True)), options, wanted)
@@ -92,13 +108,13 @@ def read_numbers(table: DataTable, wanted: InputSpec) -> Dataset:
     dtype, lines, labels = np.float32 if is_narrow else np.float64, array.array("q"), list[str]()
 
     def values() -> Iterator[np.ndarray]:
-        for block in itertools.chain(first, blocks):
+        for block in _full_rows(table, Request(() if options.decimal == "," else columns.inputs)):
             if frame is None and options.footer is None and columns.label != 0:
                 _check_first_cells(block)
             yield _to_numbers(block, len(lines), table, columns, notation).astype(dtype, copy=False)
             lines.extend(block.index if frame is None else range(len(lines), len(lines) + len(block)))
             if columns.label is not None:
-                labels.extend(sys.intern(as_text(label)) for label in block.iloc[:, columns.label])
+                labels.extend(sys.intern(as_text(label)) for label in block.iloc[:, columns.label].tolist())
 
     x = gather_bytes(values(), dtype).reshape(-1, len(columns.inputs))
     if options.footer is None:

@@ -33,6 +33,13 @@ class Cells(NamedTuple):
         return self.header or [""] * len(self.rows[0])
 
 
+class Request(NamedTuple):
+    """What a caller allows a parser to do."""
+
+    numbers: Sequence[int] = ()  # columns that may come as numbers, if they are written with a decimal point
+    rows: int | None = None  # of a block, if only a few are wanted
+
+
 def as_text(cell: Any) -> str:
     """Returns a cell as stripped text, which is empty if it is absent or holds something like a picture."""
     if isinstance(cell, list | np.ndarray):
@@ -84,7 +91,7 @@ class DataTable:
     """
 
     layout: Layout
-    parse: Callable[[], Iterator[Frame]]
+    parse: Callable[[Request], Iterator[Frame]]
     options: DataOptions
     separator: str | None = None
     sheet: str | None = None  # its name, if the workbook has several
@@ -103,7 +110,7 @@ class DataTable:
         header, size = [str(name).strip() for name in frame.columns], block_rows(frame.shape[1])
         layout = Layout(header, list(enumerate(text_rows(frame.head(SAMPLE_ROWS)))), len(header))
         starts = range(0, len(frame), size)
-        return cls(layout, lambda: (frame.iloc[at : at + size] for at in starts), options, frame=frame)
+        return cls(layout, lambda _: (frame.iloc[at : at + size] for at in starts), options, frame=frame)
 
     @property
     def head(self) -> Cells:
@@ -137,21 +144,33 @@ class DataTable:
             check_width(line, width + len(surplus), self.layout)
         return True
 
-    def blocks(self, *, of_numbers: bool = False) -> Iterator[Frame]:
+    def _flag_odd_rows(self, block: Frame) -> np.ndarray:
+        """Flags the rows that may be empty, a comment, the header or too long, and so need a closer look."""
+        first, name = block.iloc[:, 0].to_numpy(), (self.layout.header or [""])[0]
+        odd = block.iloc[:, self.layout.width :].notna().any(axis=1).to_numpy(bool)
+        if first.dtype != object:
+            return odd
+        return odd | np.array([cell in ("", name) or cell[0] == "#" for cell in map(as_text, first)], bool)
+
+    def blocks(self, request: Request, *, of_numbers: bool = False) -> Iterator[Frame]:
         """Yields the rows of data, without empty ones, the footer and, among numbers, comments."""
         import pandas as pd
 
         if self.frame is not None:
-            yield from self.parse()
+            yield from self.parse(request)
             return
         footer, found = None, False  # the last rows wait until more follow
-        for block in self.parse():
-            block = block.loc[[any(map(as_text, cells)) for cells in block.to_numpy(object)]]
+        for block in self.parse(request):
+            kept, odd = np.ones(len(block), bool), self._flag_odd_rows(block)
+            kept[odd] = [any(map(as_text, cells)) for cells in block.loc[odd].to_numpy(object)]
+            block = block.loc[kept]
             if count := self.options.footer:
                 block = pd.concat([footer, block])
                 block, footer = block.iloc[:-count], block.iloc[-count:]
-            rows = zip(block.index, block.to_numpy(object), strict=True)
-            if any(kept := [self._is_row(line, cells, of_numbers) for line, cells in rows]):
+            kept, odd = np.ones(len(block), bool), self._flag_odd_rows(block)
+            rows = zip(block.index[odd], block.loc[odd].to_numpy(object), strict=True)
+            kept[odd] = [self._is_row(line, cells, of_numbers) for line, cells in rows]
+            if kept.any():
                 found = True
                 yield block.iloc[kept, : self.layout.width]
         if not found:
@@ -162,7 +181,7 @@ class DataTable:
         if line := self.layout.title_line:
             raise InputError(f"line {line} is unlike the other rows; a title may stand only above a header")
         rows, lines, size = list[list[str]](), list[int](), 0
-        for block in self.blocks():
+        for block in self.blocks(Request()):
             rows += (more := text_rows(block))
             lines += block.index.tolist()
             if (size := size + sum(map(len, itertools.chain(*more)))) > MAX_BYTES and self.frame is None:
