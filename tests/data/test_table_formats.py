@@ -198,11 +198,11 @@ def test_a_footer_is_left_out_across_blocks(csv, monkeypatch, block):
 def test_a_regular_file_reads_as_one_with_a_quoted_cell(tmp_path, separator):
     """pandas may give the former's columns their types, but not the latter's."""
     rng = np.random.default_rng(0)
-    x, y = np.c_[rng.normal(size=300) * 1e-7, rng.integers(9, size=300)], ["007", "07", "NA"] * 100
+    x, y = np.c_[rng.normal(size=300) * 1e-7, rng.integers(9, size=300)], ["007", "cat", "dog"] * 100
     lines = [separator.join([repr(a), f"{b:g}", label]) for (a, b), label in zip(x.tolist(), y, strict=True)]
-    for name, last in (("plain", lines[-1]), ("quoted", lines[-1].replace("NA", '"NA"'))):
-        text = "\n".join([separator.join(["a", "b", "label"]), *lines[:-1], last]).replace("NA", "other")
+    for name, last in (("plain", lines[-1]), ("quoted", lines[-1].replace("dog", '"dog"'))):
+        text = "\n".join([separator.join(["a", "b", "label"]), *lines[:-1], last])
         (tmp_path / f"{name}.csv").write_text(text)
     plain, quoted = (jaxcov.load_data(tmp_path / f"{name}.csv") for name in ("plain", "quoted"))
     assert (plain.x == x).all() and (quoted.x == x).all()
-    assert plain.classes == quoted.classes == ("007", "07", "other")
+    assert plain.classes == quoted.classes == ("007", "cat", "dog")

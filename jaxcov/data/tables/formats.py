@@ -81,7 +81,7 @@ def _parse_delimited(
     engine: dict[str, Any] = {"engine": "python", "dtype": object}
     if is_typed:
         texts = dict.fromkeys(set(range(width)) - set(request.numbers), object)
-        engine = {"engine": "c", "dtype": texts, "float_precision": "round_trip", "low_memory": False}
+        engine = {"engine": "c", "dtype": texts, "low_memory": False}
     quoted = not is_typed and any('"' in line for line in stream_lines(path))
     quoted = quoted and not (separator == "\t" and quotes_are_text(stream_lines(path), head))
     quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
