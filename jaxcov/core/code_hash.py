@@ -3,11 +3,15 @@
 A file's text would not do: it may have been edited since it was imported, and a notebook has none.
 """
 
+import argparse
+import collections
 import dataclasses
 import dis
 import functools
 import hashlib
+import inspect
 import numbers
+import operator
 import re
 import sys
 import sysconfig
@@ -19,12 +23,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcov.core.inputs import as_numpy, is_instance
+
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _PLAIN = (type(None), type(...), numbers.Number, str, bytes, range, slice, PurePath, re.Pattern, np.dtype)
 _ARRAYS = (np.ndarray, np.generic, jax.Array)
 # What a wrapper holds its function or arguments under.
 _WRAPPED = ("__wrapped__", "__func__", "func", "args", "keywords", "fget")
-_SPECIAL_METHODS = ("__call__", "__post_init__")  # the others are those that a dataclass generates
+_GETTERS = (operator.itemgetter, operator.attrgetter)
+_JITTED: Any = type(jax.jit(abs))
+_NAMESPACES = (types.SimpleNamespace, argparse.Namespace)
+# The special methods that dataclasses and named tuples generate, apart from `__init__`.
+_GENERATED = re.compile(
+    "__(repr|eq|hash|[lg][te]|(set|del)attr|[gs]etstate|replace|new|getnewargs|annotate.*)__"
+)
 
 
 def is_installed(module: str) -> bool:
@@ -44,6 +56,10 @@ def _list_names(code: types.CodeType) -> Iterator[tuple[str, bool]]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _list_names(constant)
+
+
+def _read_closure(function: types.FunctionType) -> list[Any]:
+    return [cell.cell_contents for cell in function.__closure__ or () if cell != types.CellType()]
 
 
 class CodeHash:
@@ -70,7 +86,7 @@ class CodeHash:
             array = np.asarray(jax.random.key_data(value) if is_key else value)  # type: ignore[arg-type]
             self._add((array.dtype.str, array.shape))
             self._hash.update(repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes())
-        elif isinstance(value, _PLAIN):
+        elif isinstance(value, (*_PLAIN, *_GETTERS, bytearray)):
             self._hash.update(f"{value!r};".encode())
         elif id(value) in self._seen and not isinstance(value, tuple | frozenset | types.CodeType):
             self._add(self._seen[id(value)][0])
@@ -83,12 +99,14 @@ class CodeHash:
             self._hash.update(b")")
 
     def _list_parts(self, value: Any) -> list[Any]:
-        if isinstance(value, tuple | list):
-            return list(value)
+        kind = type(value)
+        own_class = [kind] if self._follows(kind.__module__) else []  # a container may have methods
+        if isinstance(value, tuple | list | collections.deque):
+            return [*own_class, *value]
         if isinstance(value, set | frozenset):
             return sorted(CodeHash(item, self._package).sha256 for item in value)
         if isinstance(value, Mapping):
-            return list(value.items())
+            return [*own_class, *value.items()]
         if isinstance(value, types.CodeType):
             self.code.add(value)
             return [value.co_code, value.co_names, value.co_consts, value.co_varnames]
@@ -101,35 +119,72 @@ class CodeHash:
         return self._list_object_parts(value)
 
     def _list_function_parts(self, function: types.FunctionType) -> list[Any]:
-        names, cells = tuple(dict.fromkeys(_list_names(function.__code__))), function.__closure__ or ()
-        scope = function.__globals__
+        names, scope = tuple(dict.fromkeys(_list_names(function.__code__))), function.__globals__
         read = [scope[name] for name, is_global in names if is_global and name in scope]
-        read += [cell.cell_contents for cell in cells if cell != types.CellType()]
+        read += _read_closure(function)
         for each in read:  # it grows by what the code reads of the user's other modules
             if isinstance(each, types.ModuleType) and self._follows(each.__name__):
                 members = (vars(each)[name] for name, _ in names if name in vars(each))
                 read += [member for member in members if all(member is not known for known in read)]
+        read += [vars(function)[name] for name, _ in names if name in vars(function)]
         return [function.__code__, function.__defaults__, function.__kwdefaults__, *read]
 
     def _list_class_parts(self, kind: type) -> list[Any]:
-        special = _SPECIAL_METHODS if dataclasses.is_dataclass(kind) else (*_SPECIAL_METHODS, "__init__")
-        names = (name for name in vars(kind) if name in special or not name.startswith(("__", "_abc_")))
-        return [kind.__bases__, *((name, vars(kind)[name]) for name in sorted(names))]
+        members = {name: each for name, each in vars(kind).items() if not name.startswith(("__", "_abc_"))}
+        for name, each in vars(kind).items():
+            is_generated = _GENERATED.fullmatch(name) or (
+                name == "__init__" and dataclasses.is_dataclass(kind)
+            )
+            if name == "__call__" or (isinstance(each, types.FunctionType) and not is_generated):
+                members[name] = each
+        return [kind.__bases__, *sorted(members.items())]
+
+    def _is_setting(self, value: Any) -> bool:
+        """Tells whether a value that a library holds is one that the user may have given it."""
+        if isinstance(value, tuple):
+            return all(map(self._is_setting, value))
+        return isinstance(value, (*_PLAIN, *_ARRAYS, types.FunctionType))
+
+    def _list_library_contents(self, value: Any) -> list[Any]:
+        """Returns the numbers of a library's tensor or network, or what its function was made with."""
+        if is_instance(value, "torch", "Tensor"):
+            return [as_numpy(value)]
+        if is_instance(value, "torch.nn", "Module"):
+            return list(value.state_dict().items())
+        if is_instance(value, "keras", "Layer"):
+            return list(value.get_weights())
+        if isinstance(value, types.BuiltinMethodType):
+            return [value.__self__]
+        if isinstance(value, types.FunctionType):
+            is_made = "<locals>" in value.__qualname__ or self._follows(value.__module__)
+            return list(filter(self._is_setting, _read_closure(value))) if is_made else []
+        return list(filter(self._is_setting, jax.tree.leaves(value)))
 
     def _list_object_parts(self, value: Any) -> list[Any]:
         if isinstance(value, types.MethodType):
             return [value.__func__, value.__self__]
-        state = getattr(value, "__dict__", {})
+        if isinstance(value, _JITTED):  # its attributes are lost on the way to a worker
+            return [value.__getstate__()["fun"]]
+        if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series"):
+            return [value.to_numpy(), *(axis.to_numpy() for axis in value.axes)]
         if dataclasses.is_dataclass(value):
             compared = (field.name for field in dataclasses.fields(value) if field.compare)
             return [type(value), *((name, getattr(value, name, None)) for name in compared)]
-        if not self._follows(type(value).__module__):
-            # The rest of a library's object may be caches and locks.
-            state = {name: part for name, part in state.items() if isinstance(part, (*_PLAIN, *_ARRAYS))}
+        state, contents = dict(getattr(value, "__dict__", {})), []
+        if self._follows(type(value).__module__) or isinstance(value, _NAMESPACES):
+            slots = inspect.getmembers(type(value), inspect.ismemberdescriptor)
+            state |= {name: getattr(value, name, None) for name, _ in slots}
+        else:  # the rest of a library's object may be caches and locks
+            state = {
+                name: part
+                for name, part in state.items()
+                if isinstance(part, (*_PLAIN, *_ARRAYS)) or (name[0] != "_" and self._is_setting(part))
+            }
+            contents = self._list_library_contents(value)
         is_wrapper = callable(value) or isinstance(value, property | classmethod | functools.cached_property)
         wrapped = [getattr(value, name, None) for name in _WRAPPED] if is_wrapper else []
         public = sorted(item for item in state.items() if not item[0].startswith("__"))
-        return [type(value), getattr(value, "__name__", None), *public, *wrapped]
+        return [type(value), getattr(value, "__name__", None), *public, *wrapped, *contents]
 
 
 @functools.cache
