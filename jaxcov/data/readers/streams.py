@@ -78,10 +78,11 @@ def _states_length(value: Any) -> bool:
 def _open_loader(loader: Any) -> _Feed:
     """Reads a loader without its shuffling and `drop_last`, so that row n is the data set's item n."""
     torch = sys.modules["torch"]
-    data, sampler = torch.utils.data, loader.sampler
+    data, batches = torch.utils.data, loader.batch_sampler
+    sampler, size = (batches.sampler, batches.batch_size) if batches is not None else (loader.sampler, None)
     is_iterable = isinstance(loader.dataset, data.IterableDataset)
-    if type(sampler) is data.SubsetRandomSampler:
-        sampler = sorted(map(int, sampler.indices))
+    if type(sampler) in (data.SubsetRandomSampler, data.DistributedSampler):
+        sampler = sorted(map(int, getattr(sampler, "indices", sampler)))
     elif is_iterable or (
         type(sampler) is data.RandomSampler
         and not sampler.replacement
@@ -89,10 +90,10 @@ def _open_loader(loader: Any) -> _Feed:
     ):
         sampler = None
     # The default would turn rows that are Python lists into a list of columns.
-    by_rows = loader.collate_fn is data.default_collate
+    by_rows = bool(size) and loader.collate_fn is data.default_collate
     ordered = data.DataLoader(
         loader.dataset,
-        loader.batch_size,
+        size,
         sampler=sampler,
         collate_fn=list if by_rows else loader.collate_fn,
         num_workers=loader.num_workers,
@@ -101,11 +102,20 @@ def _open_loader(loader: Any) -> _Feed:
         generator=torch.Generator(),  # so that no number is drawn from the caller's
     )
     items = (row for batch in ordered for row in batch) if by_rows else ordered
-    return _Feed(items, by_rows, not is_iterable and _states_length(ordered))
+    return _Feed(items, by_rows if size else None, not is_iterable and _states_length(ordered))
+
+
+def _is_plain_loader(value: Any) -> bool:
+    """Tells whether a value is a PyTorch loader that forms and yields its batches in the usual way."""
+    if not is_instance(value, _TORCH, "DataLoader"):
+        return False
+    data = sys.modules[_TORCH]
+    is_usual = value.batch_sampler is None or type(value.batch_sampler) is data.BatchSampler
+    return is_usual and type(value).__iter__ is data.DataLoader.__iter__
 
 
 def _open(value: Any) -> _Feed:
-    if type(value) is getattr(sys.modules.get(_TORCH), "DataLoader", None) and value.batch_size:
+    if _is_plain_loader(value):
         return _open_loader(value)
     if _is_hub_set(value):
         has_end = _states_length(value)
