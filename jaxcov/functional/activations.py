@@ -1,7 +1,7 @@
 """The values that a model's layers take on a batch."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -47,11 +47,15 @@ def _load(spec: Spec, x: Batches) -> Model:
     return spec.sized(stored if spec.graph.inputs else stored["x"].shape)
 
 
-def _choose_layers(graph: Graph, layers: str | Sequence[str] | None) -> tuple[str, ...]:
+def _choose_layers(graph: Graph, layers: Any) -> tuple[str, ...]:
     names = [node.name for node in graph.nodes if not node.inner or node.name in graph.recurrent]
-    if layers is None:
+    if layers is None or layers is ...:
         return tuple(names)
-    patterns = [layers] if isinstance(layers, str) else layers
+    patterns: list[Any] = (
+        list(layers) if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
+    )
+    if not all(isinstance(each, str) for each in patterns):
+        raise InputError(f"layers takes a name, a regular expression or a list of those, got {layers!r}")
     return tuple(dict.fromkeys(name for each in patterns for name in match_layers(each, names, "layers")))
 
 
@@ -116,7 +120,7 @@ def activations(
         ((2, 5, 128), (2, 10))
     """
     model = _load(model, x)
-    arrays, names = name_arrays(model.graph, x), _choose_layers(model.graph, layers)
+    arrays, names = name_arrays(model.graph, x, model.features), _choose_layers(model.graph, layers)
     if preprocess:
         subject: Any = _bind_preprocessed(model, arrays)
     else:

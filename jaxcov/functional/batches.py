@@ -1,6 +1,6 @@
 """Brings a caller's batch, which may be traced, into the form that a bound model takes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +9,9 @@ import numpy as np
 from jaxcov.binding.bound_model import BoundModel, bind
 from jaxcov.core.domain import AUDIO, IMAGE, TABLE
 from jaxcov.core.errors import InputError
-from jaxcov.core.inputs import FLOAT, Input, as_numpy, check_names, quote_names
+from jaxcov.core.inputs import FLOAT, Input, as_numpy, check_names, is_instance, quote_names
 from jaxcov.core.task_names import REGRESSION
+from jaxcov.data.dataset import find_column_order
 from jaxcov.data.domains.base import uniform_domain
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Batches, Model
@@ -29,8 +30,17 @@ def list_inputs(graph: Graph) -> tuple[Input, ...]:
     return graph.inputs or (Input("x", graph.source_shape, FLOAT, graph.channels_first),)
 
 
-def name_arrays(graph: Graph, x: Batches) -> dict[str, Any]:
+def _read_frame(frame: Any, features: Sequence[str] | None) -> np.ndarray:
+    """Returns a pandas frame's values. Where both have names, its columns are matched to the features."""
+    is_named = all(isinstance(name, str) for name in frame.columns)
+    order = find_column_order(features, list(frame.columns), False) if features and is_named else None
+    return np.column_stack([frame.iloc[:, index] for index in order or range(frame.shape[1])])
+
+
+def name_arrays(graph: Graph, x: Batches, features: Sequence[str] | None = None) -> dict[str, Any]:
     """Returns a NumPy or JAX batch of each of the graph's inputs, by the names of `list_inputs`."""
+    if is_instance(x, "pandas", "DataFrame"):
+        x = _read_frame(x, features)
     names = [each.name for each in list_inputs(graph)]
     if not graph.inputs and isinstance(x, Mapping) and len(x) != 1:
         raise InputError(f"the model takes one input, but the dictionary holds {quote_names(x) or 'none'}")

@@ -60,6 +60,7 @@ class _Meter(PyTreeNode):
     names: tuple[str, ...] = struct.field(pytree_node=False)
     divisors: tuple[Divisor | None, ...] = struct.field(pytree_node=False)  # for each of `STORAGES`
     capacity: int = struct.field(pytree_node=False)
+    features: tuple[str, ...] | None = struct.field(pytree_node=False)  # that a frame's columns must have
 
     def flatten(self, arrays: Mapping[str, Any]) -> tuple[Any, dict[str, Any], int]:
         """Returns what `Domain.view` would, the fixed inputs, and the number of the former's storage."""
@@ -239,6 +240,7 @@ class CoverageTracker:
         (subject,), domain = loaded.subjects, loaded.inferred.domain
         values = [divisors[storage].value if storage in divisors else 1.0 for storage in STORAGES]
         origin = next(iter(domain.parts), domain).origin
+        features = loaded.data.features or (saved and saved.origin.get("features"))
         self._meter = _Meter(
             *on_device((subject, list(ready.values()))),
             np.asarray(domain.origin),
@@ -246,6 +248,7 @@ class CoverageTracker:
             tuple(ready),
             tuple(map(divisors.get, STORAGES)),
             int(capacity),
+            None if settings.get("renamed_columns") or not features else tuple(features),
         )
 
     def tree_flatten(self) -> tuple[tuple[_Meter], None]:
@@ -287,7 +290,7 @@ class CoverageTracker:
             if own != given:
                 raise InputError("model= takes a Model with the layers of the tracker's, and any weights")
             meter = meter.replace(subject=meter.subject.replace(params=model.params))
-        rows, fixed, storage = meter.flatten(name_arrays(meter.subject.graph, x))
+        rows, fixed, storage = meter.flatten(name_arrays(meter.subject.graph, x, meter.features))
         flags = jnp.ones(len(rows), bool) if valid is None else jnp.asarray(valid)
         if flags.shape != (len(rows),) or flags.dtype != bool:
             raise InputError(
