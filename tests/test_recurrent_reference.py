@@ -137,7 +137,7 @@ def test_rnntests_targets(assets, reference, mnist, guide):
     ).search
     criterion, trace, _ = bound(assets, x, guide)
     goal = search.objective.draw(np.zeros((1, 1)), [criterion.guidance(criterion.init())])
-    aim = search.objective.pinned([trace], None, goal, x)
+    aim = search.objective.pinned([trace], None, goal, search.domain.view(x))
     places = np.transpose(np.unravel_index(aim.targets[0], (2, 28, 128)))
     assert {
         way: sorted(places[aim.signs[0] == sign].tolist()) for way, sign in (("raise", 1), ("lower", -1))

@@ -42,7 +42,7 @@ class Evaluation:
             (0, mutant_set.retraining.repeats), int
         )
 
-    def make_scorer(self, data: Dataset, labels: Int[np.ndarray, " rows"] | None = None) -> Scorer:
+    def make_scorer(self, data: Dataset, labels: Int[np.ndarray, "rows ..."] | None = None) -> Scorer:
         return Scorer(self.runner, data, labels, self._max_gap)
 
     def run_original(self, least: float | None) -> Scores | None:
