@@ -95,7 +95,9 @@ def local_cluster(workers: int | None, retries: int) -> Iterator[distributed.Spe
         "distributed.nanny.pre-spawn-environ": {},
     }
     scheduler = {"cls": distributed.Scheduler, "options": common | {"port": 0}}
-    before = set(os.environ)
+    before, log = set(os.environ), logging.getLogger("distributed")
+    level = log.level
+    log.setLevel(logging.CRITICAL)  # `silence_logs` does not reach the root logger's handlers
     try:
         with (
             dask.config.set(config),
@@ -104,6 +106,7 @@ def local_cluster(workers: int | None, retries: int) -> Iterator[distributed.Spe
             cluster.loop.add_callback(cluster.scheduler.http_server.stop)
             yield cluster
     finally:
+        log.setLevel(level)
         for name in os.environ.keys() - before:  # that Dask set for its workers
             del os.environ[name]
 
