@@ -151,8 +151,6 @@ class CodeHash:
             return [as_numpy(value)]
         if is_instance(value, "torch.nn", "Module"):
             return list(value.state_dict().items())
-        if is_instance(value, "keras", "Layer"):
-            return list(value.get_weights())
         if isinstance(value, types.BuiltinMethodType):
             return [value.__self__]
         if isinstance(value, types.FunctionType):
@@ -167,6 +165,8 @@ class CodeHash:
             return [value.__getstate__()["fun"]]
         if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series"):
             return [value.to_numpy(), *(axis.to_numpy() for axis in value.axes)]
+        if is_instance(value, "keras", "Layer"):  # whose attributes change when it is called
+            return [type(value), *value.get_weights()]
         if dataclasses.is_dataclass(value):
             compared = (field.name for field in dataclasses.fields(value) if field.compare)
             return [type(value), *((name, getattr(value, name, None)) for name in compared)]

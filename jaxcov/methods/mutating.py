@@ -137,7 +137,10 @@ def noise_defaults(context: Context, given: FuzzSettings) -> dict[str, Any]:
 def bind_custom(context: Context, names: Sequence[str] | None) -> list[BoundMutation]:
     """Returns those of the mutations that users wrote."""
     own = filter(None, (find_plugin(MUTATION, name) for name in names or ()))
-    return [BoundMutation(each.part, context.domain, each.name, context.data.shape) for each in own]
+    bound = [BoundMutation(each.part, context.domain, each.name, context.data.shape) for each in own]
+    for mutation in bound:
+        mutation.require_pure()
+    return bound
 
 
 def needs_custom_mutator(context: Context, given: MutationSettings, *, images: bool = True) -> bool:

@@ -89,7 +89,13 @@ def blaming_plugins() -> Iterator[None]:
         owners = {code: each for each in list_plugins() if each.sha256 for code in each.hash_code().code}
         frames = traceback.walk_tb(error.__traceback__)
         if not (own := [(frame.f_code, line) for frame, line in frames if frame.f_code in owners]):
-            raise
+            # A function with the wrong parameters is never entered, so only the message names it.
+            called = [each for code, each in owners.items() if str(error).startswith(f"{code.co_qualname}()")]
+            if not (called and isinstance(error, TypeError)):
+                raise
+            part = called[-1]
+            guide = ROLES[part.role].base.__name__ if isinstance(part.source, type) else f"as_{part.role}"
+            raise InputError(f"{part} has the wrong parameters: {error}; see help(jaxcov.{guide})") from error
         (code, line), cause = own[-1], str(error).strip().partition("\n")[0]
         where = f"{owners[own[0][0]]} failed at {Path(code.co_filename).name}:{line}"
         advice = ""

@@ -3,6 +3,8 @@
 import pickle
 
 import cloudpickle
+import keras
+import numpy as np
 import pytest
 
 from jaxcov.core.code_hash import CodeHash
@@ -47,3 +49,12 @@ def test_the_hash_follows_a_value_wherever_it_is_held(holder):
     assert own == CodeHash(again, "").sha256 != CodeHash(other, "").sha256
     if holder != "vjp":  # which JAX cannot unpickle
         assert own == CodeHash(pickle.loads(cloudpickle.dumps(first)), "").sha256
+
+
+def test_a_keras_model_counts_by_its_weights_whether_or_not_it_was_called():
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)])
+    before = CodeHash(model, "").sha256
+    model(np.ones((1, 2)))
+    assert CodeHash(model, "").sha256 == before
+    model.layers[0].bias.assign([1.0])
+    assert CodeHash(model, "").sha256 != before

@@ -120,3 +120,21 @@ def test_the_shared_checks_find_faults(part, told):
 @pytest.mark.parametrize("part", [own.Winners, own.roll, own.top_rows, own.prune], ids=str)
 def test_sound_parts_pass_the_shared_checks(part):
     assert jaxcov.testing.check(part) is None
+
+
+@pytest.mark.parametrize("role", ["criterion", "mutation", "oracle", "operator"])
+def test_wrong_parameters(role):
+    def greedy(a, b, c):
+        return a
+
+    with pytest.raises(jaxcov.InputError, match=rf"the {role} greedy has the wrong parameters.*as_{role}"):
+        run(role, greedy)
+
+
+@pytest.mark.parametrize("shape", [None, IMAGES.shape[1:]])
+def test_a_mutation_that_draws_from_numpy(shape):
+    def noisy(key, x):
+        return x + np.random.default_rng().normal(size=shape)
+
+    with pytest.raises(jaxcov.InputError, match="noisy draws random numbers without its key"):
+        run("mutation", noisy)

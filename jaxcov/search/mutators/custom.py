@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import lax
+from jax.extend.core import Literal
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped, UInt32
 
+from jaxcov.core.code_hash import CodeHash
 from jaxcov.core.domain import TEXT, Batch, Domain
+from jaxcov.core.errors import InputError
 from jaxcov.core.plugins import require_shape
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.data.dataset import Rows
@@ -59,6 +62,22 @@ class BoundMutation(PyTreeNode):
     domain: Domain
     name: str = struct.field(pytree_node=False)
     shape: tuple[int, ...] = struct.field(pytree_node=False)  # of one input of the data
+
+    def require_pure(self) -> None:
+        """Refuses a mutation that draws from NumPy or `random`, whose first draw a kernel would repeat."""
+
+        def hash_constants() -> str:
+            row = np.zeros(self.domain.size, np.float32)
+            # A new function each time, since JAX would reuse the first trace.
+            traced = jax.make_jaxpr(lambda key, x: self.propose(key, x))(np.uint32(0), row)
+            literals = (each.val for step in traced.eqns for each in step.invars if isinstance(each, Literal))
+            return CodeHash([*traced.consts, *map(np.asarray, literals)], "").sha256
+
+        if hash_constants() != hash_constants():
+            raise InputError(
+                f"the mutation {self.name} draws random numbers without its key. It is compiled, "
+                "so every input would get the same draw; use jax.random with the key"
+            )
 
     def propose(self, key: Key, row: Float[Array, " values"]) -> Float[Array, " values"]:
         """Returns the change that the mutation makes. A value that becomes NaN stays as it was."""
