@@ -58,7 +58,8 @@ class Plugin:
 
 
 _ACTIVE: dict[tuple[str, str], Plugin] = {}
-_BY_HASH: "weakref.WeakValueDictionary[tuple[str, str], Plugin]" = weakref.WeakValueDictionary()
+_BY_HASH: dict[tuple[str, str], Plugin] = {}  # the latest, so that a run replays after its name is reused
+_REMEMBERED = 256
 _TRACED: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()  # each source's hash
 
 
@@ -77,7 +78,10 @@ def activate(plugin: Plugin) -> Plugin:
         jax.clear_caches()  # JAX would keep the value that a global had when the code was first traced
         _TRACED[plugin.source] = source
     plugin.sha256, plugin.modules = whole.sha256, frozenset(whole.modules)
+    _BY_HASH.pop((plugin.role, plugin.sha256), None)
     _BY_HASH[plugin.role, plugin.sha256] = plugin
+    if len(_BY_HASH) > _REMEMBERED:
+        del _BY_HASH[next(iter(_BY_HASH))]
     return plugin
 
 

@@ -1,13 +1,18 @@
 """A plug-in's hash changes with each value that it reads, and survives the journey to a worker."""
 
 import pickle
+import platform
 
 import cloudpickle
 import keras
 import numpy as np
 import pytest
 
+import jaxcov
+from jaxcov.core import plugins
 from jaxcov.core.code_hash import CodeHash
+from jaxcov.plugins.naming import resolve
+from jaxcov.plugins.records import describe_plugins, recall_plugins
 
 # Each defines G from the number V.
 HOLDERS = {
@@ -58,3 +63,15 @@ def test_a_keras_model_counts_by_its_weights_whether_or_not_it_was_called():
     assert CodeHash(model, "").sha256 == before
     model.layers[0].bias.assign([1.0])
     assert CodeHash(model, "").sha256 != before
+
+
+def test_a_run_finds_its_part_after_another_instance_took_the_name():
+    class Lift(jaxcov.Mutation):
+        by: float = 0.0
+
+        def __call__(self, key, x):
+            return x + self.by
+
+    first, _ = (describe_plugins(resolve({"mutations": [Lift(by)]})) for by in (1.0, 2.0))
+    recall_plugins({"plugins": first, "versions": {"python": platform.python_version()}})
+    assert plugins.find_plugin("mutation", "lift").part.by == 1
