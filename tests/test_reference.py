@@ -97,16 +97,16 @@ def test_joint_objective_and_its_gradient(path, reference, mnist):
             goal,
             before.reshape(x.shape) if path == "patched" else None,
         )
-        unit = normalise(gradient)
+        unit, bits = normalise(gradient), np.zeros((lanes, 2), np.uint32)
         np.testing.assert_allclose(values, case["objective"], atol=1e-4)
         np.testing.assert_allclose(
             jnp.sqrt(jnp.square(gradient).mean(1)), case["raw_gradient_rms"], atol=1e-4
         )
         np.testing.assert_allclose(unit, [case["normalised_gradient"]] * lanes, atol=1e-4, rtol=0)
         np.testing.assert_allclose(
-            Light(1, 1).direction(domain, unit, None), case["light_direction"], atol=1e-4
+            Light(1, 1).direction(domain, unit, bits), case["light_direction"], atol=1e-4
         )
-        occl = search.constraint.direction(domain, unit, None).sum(axis=1)
+        occl = search.constraint.direction(domain, unit, bits).sum(axis=1)
         np.testing.assert_allclose(occl, case["occl"]["sum"], atol=1e-4, rtol=1e-5)
 
 

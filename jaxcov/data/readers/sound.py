@@ -56,7 +56,7 @@ def _sixteen_bit(samples: Sound) -> Sound:
     return np.clip(np.round(samples), -FULL_SCALE, FULL_SCALE - 1).astype(np.int16)
 
 
-def wav_bytes(samples: Sound, rate: int) -> bytes:
+def wav_bytes(samples: Shaped[np.ndarray, "..."], rate: int) -> bytes:
     """Encodes one row without its padding as WAV: 16-bit if it is of whole numbers, and else as floats."""
     import soundfile  # slow to import
 
@@ -66,7 +66,7 @@ def wav_bytes(samples: Sound, rate: int) -> bytes:
     return file.getvalue()
 
 
-def write_wav(path: PathLike, samples: Sound, rate: int) -> None:
+def write_wav(path: PathLike, samples: Shaped[np.ndarray, "..."], rate: int) -> None:
     with writing(as_path(path)) as partial:
         partial.write_bytes(wav_bytes(samples, rate))
 
