@@ -127,6 +127,18 @@ def _check_feature_names(then: Sequence[str] | None, data: Dataset) -> None:
         )
 
 
+def _check_column_order(training: Dataset, data: Dataset) -> None:
+    """Refuses two orders. Had the model or the rules named one, both sets would have been put in it."""
+    if training.sparse or not (training.features and data.features):
+        return
+    if order := find_column_order(data.features, training.features, training.options.renamed_columns):
+        place = next(place for place, found in enumerate(order) if found != place)
+        raise InputError(
+            f"it has the column {training.features[place]!r} where the data has {data.features[place]!r}, "
+            "and the model does not say which it takes; put the columns of both in the model's order"
+        )
+
+
 def _check_padding(then: float | None, inputs: Inputs) -> None:
     """Refuses a profile with another padding than the data's, unless no step of the data is either."""
     domain = inputs.inferred.domain
@@ -161,8 +173,12 @@ def open_profile(
     settings: Mapping[str, Any],
     *,
     wanted: bool = False,
+    reorder: bool = False,
 ) -> Source:
-    """Returns the profile or the training data, if a criterion needs one or it is `wanted`."""
+    """Returns the profile or the training data, if a criterion needs one or it is `wanted`.
+
+    With `reorder` its columns are put in the data's order, as they were for a run of 0.1.0.
+    """
     options, needing_profile = (
         ProfileOptions.among(settings),
         [name for name, c in criteria.items() if c.needs_profile],
@@ -188,6 +204,8 @@ def open_profile(
             inputs.models, given, None, {}, {**settings, **read_options}, training=True, lenient=True
         )
         if data.features and rows.features and (rows.sparse or rows.shape == (len(data.features),)):
+            if not reorder:
+                _check_column_order(rows, data)
             rows = rows.with_features(data.features)
     except InputError as error:
         raise InputError(f"--profile: {error}") from None

@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 import jaxcov
+from tests.toys import echo_model
 
 RANDOM = np.random.default_rng(0)
 FRAME = pd.DataFrame({"a": RANDOM.normal(size=20), "b": RANDOM.normal(9, size=20), "c": [True, False] * 10})
@@ -30,3 +31,9 @@ def test_activations_take_a_frame_with_flags(network):
     np.testing.assert_allclose(hidden, network.layers[0](FRAME.to_numpy(np.float32)), atol=1e-5)
     with pytest.raises(jaxcov.InputError, match="layers takes a name"):
         jaxcov.activations(network, FRAME, layers=1)
+
+
+def test_two_orders_of_columns_are_refused_if_the_model_names_none():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(20, 3)), columns=["a", "b", "c"])
+    with pytest.raises(jaxcov.InputError, match="the column 'a' where the data has 'b'"):
+        jaxcov.measure(echo_model(3), frame[["b", "a", "c"]], "kmnc", profile=frame)

@@ -209,7 +209,7 @@ def load_mutant(
         inputs,
         settings,
         operators,
-        open_training_data(inputs, settings) if list_retraining(operators) else None,
+        open_training_data(inputs, settings, reorder=True) if list_retraining(operators) else None,
     )
     check_training(mutant_set, run)
     return mutant_set.as_model(run.mutants, name)

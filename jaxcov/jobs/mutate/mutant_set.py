@@ -38,11 +38,15 @@ def list_retraining(operators: Sequence[str]) -> list[str]:
     return [name for name in operators if find_operator(name).level == SOURCE]
 
 
-def open_training_data(inputs: Inputs, settings: dict[str, Any]) -> profiling.Training | None:
+def open_training_data(
+    inputs: Inputs, settings: dict[str, Any], *, reorder: bool = False
+) -> profiling.Training | None:
     """Returns what `--profile` names, or else the train split of the data."""
     if settings.get("profile") is None and not profiling.has_training(inputs.data, settings):
         return None
-    source = profiling.open_profile(settings.get("profile"), inputs, {}, settings, wanted=True)
+    source = profiling.open_profile(
+        settings.get("profile"), inputs, {}, settings, wanted=True, reorder=reorder
+    )
     if not isinstance(source, profiling.Training):
         raise InputError("mutate needs the training data itself as --profile, not a saved profile")
     return source
