@@ -34,7 +34,7 @@ def test_a_public_name_has_an_example_and_explains_its_arguments(name):
         assert [each for each in inspect.signature(public).parameters if each not in prose] == []
 
 
-@pytest.mark.parametrize("test", find_examples())
+@pytest.mark.parametrize("test", list(find_examples()))
 def test_example(test, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(plugins, "_ACTIVE", {})  # so that other tests do not meet an example's parts
