@@ -294,7 +294,7 @@ def shared_domain(data: Dataset, graph: Graph, scaling: Preprocessing, options: 
 
 def infer_alone(data: Dataset, graph: Graph, name: str) -> Inferred:
     """Returns the domain that one of several inputs has if no flag describes it."""
-    return shared_domain(data, graph.varying(name), Preprocessing(), DomainOptions())
+    return shared_domain(data, graph.with_varied_input(name), Preprocessing(), DomainOptions())
 
 
 def default_batch_size(

@@ -28,7 +28,7 @@ def _choose_telling_rows(data: Dataset, count: int) -> Int[np.ndarray, " rows"]:
 def check_parity(model: Model, subject: BoundModel, domain: Domain, data: Dataset) -> None:
     """Refuses a model that does not give what its PyTorch or Flax module gives on the preprocessed data."""
     original, graph = model.original, model.graph
-    if original is None or (original.graph.varying(graph.varied), original.checksum) != (
+    if original is None or (original.graph.with_varied_input(graph.varied), original.checksum) != (
         graph,
         model.checksum(),
     ):

@@ -238,7 +238,9 @@ def _find_varied(opened: Sequence[Model | Opened], settings: Mapping[str, Any]) 
 def _set_varied(opened: Sequence[Model | Opened], varied: Sequence[str]) -> list[Model | Opened]:
     """Returns the models with the first of the `varied` inputs as the `INPUT` of their graphs."""
     return [
-        each.changed(graph=each.graph.varying(varied[0])) if varied and isinstance(each, Model) else each
+        each.changed(graph=each.graph.with_varied_input(varied[0]))
+        if varied and isinstance(each, Model)
+        else each
         for each in opened
     ]
 
@@ -259,7 +261,7 @@ def load_paired(
     # The labels may have to choose an output, and until they are read any output shows what a model takes.
     opened = _choose_outputs(asked, task=task, provisional=True)
     if varied := _find_varied(opened, settings):
-        scaling = Preprocessing().updated(**{**split_preprocessing(dict(settings))[0], **preprocessing})
+        scaling = Preprocessing().override(**{**split_preprocessing(dict(settings))[0], **preprocessing})
         for model in (each for each in opened if isinstance(each, Model)):
             check_trained_scaling(model, varied[0], scaling)
     opened = _set_varied(opened, varied)

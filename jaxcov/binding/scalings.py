@@ -105,7 +105,7 @@ class ScalingTrial:
 
     def read_values(self, rows: Int[np.ndarray, " b"]) -> Values:
         """Returns these rows of the data, flat and in its own units."""
-        return self.domain.arranged(self.data.take(rows)).astype(float)
+        return self.domain.arrange(self.data.take(rows)).astype(float)
 
     def _feed(self, scaling: Feeding, rows: Int[np.ndarray, " b"]) -> tuple[Values, FixedInputs]:
         return scaling(self.read_values(rows)), self.data.take_fixed(rows)
@@ -229,7 +229,9 @@ def with_divisors(model: Model, data: Dataset) -> Model:
 
     def find_divisor(name: str) -> float:
         is_image = infer_alone(data.part(name), graph, name).domain.grey_levels
-        return 255.0 if is_image and not takes_raw_values(graph.varying(name), model.params) else 1.0
+        return (
+            255.0 if is_image and not takes_raw_values(graph.with_varied_input(name), model.params) else 1.0
+        )
 
     if model.preprocessing.divide is None and takes_raw_values(graph, model.params):
         model = model.with_preprocessing(divide=1)

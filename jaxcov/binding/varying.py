@@ -36,12 +36,12 @@ class InputOptions(Options):
 
 
 def _holds_ids(graph: Graph, spec: Input) -> bool:
-    return spec.dtype != FLOAT or bool(graph.varying(spec.name).vocabulary)
+    return spec.dtype != FLOAT or bool(graph.with_varied_input(spec.name).vocabulary)
 
 
 def _only_gates(graph: Graph, name: str) -> bool:
     """Tells whether an input meets the others before any kernel reads it, and is not put beside them."""
-    graph = graph.varying(name)
+    graph = graph.with_varied_input(name)
     reached, mixed = {INPUT, *(node.name for node in graph.reached)}, graph.sources.keys() - {INPUT}
     for node in graph.nodes:
         if isinstance(node.op, Constant):
@@ -73,7 +73,7 @@ def find_candidates(graph: Graph, data: Dataset | None = None) -> list[str]:
             return False
         return not (_only_gates(graph, spec.name) and (data is None or _holds_flags(data, spec.name)))
 
-    read = [each for each in graph.inputs if graph.varying(each.name).reached] or list(graph.inputs)
+    read = [each for each in graph.inputs if graph.with_varied_input(each.name).reached] or list(graph.inputs)
     unmasked = [each for each in read if not is_mask(each)] or read
     found = [each for each in unmasked if not _holds_ids(graph, each)] or unmasked
     found = found + [each for each in read if each not in unmasked and is_doubtful(each)]
@@ -97,7 +97,7 @@ def require_choice(model: Model, data: Dataset, options: InputOptions) -> None:
             f"say which with --vary={candidates[0]}, or name several as --vary={','.join(candidates[:2])}"
         )
     for name in options.varied if model.graph.inputs else ():
-        if not model.graph.varying(name).reached:
+        if not model.graph.with_varied_input(name).reached:
             raise InputError(f"--vary={name} changes nothing, since the output of {model.name} ignores it")
 
 
@@ -125,7 +125,7 @@ def blaming_joined(method: str, data: Dataset) -> Iterator[None]:
 
 
 def _check_values(graph: Graph, spec: Input, array: np.ndarray, data: Dataset, taker: str) -> None:
-    ids = 2 if spec.dtype == BOOLEAN else graph.varying(spec.name).vocabulary
+    ids = 2 if spec.dtype == BOOLEAN else graph.with_varied_input(spec.name).vocabulary
     is_exact = array.dtype.kind != "f" and spec.name in data.fixed and graph.looks_up(source_name(spec.name))
     low, high, start = 0 if ids else -MAX_EXACT, ids - 1 if ids else MAX_EXACT, 0
     high = high if is_exact else min(high, MAX_EXACT)

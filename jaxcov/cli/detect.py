@@ -6,7 +6,7 @@ from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import as_path, check_new, write_table
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.jobs.detection.detector import load_detector
 from jaxcov.jobs.detection.job import GROUPS, detect
 from jaxcov.jobs.tracing import load_traced_inputs
@@ -42,7 +42,8 @@ def _score(flags: Flags) -> None:
         for row in range(len(names))
     ]
     terminal.say(
-        f"Likely adversarial: {(chance > 0.5).sum():,} of {counted(len(rows), 'input')}. The most suspect:"
+        f"Likely adversarial: {(chance > 0.5).sum():,} of {format_count(len(rows), 'input')}. "
+        "The most suspect:"
     )
     terminal.table(header, [rows[row] for row in (-chance).argsort(kind="stable")[:10]], 0)
     if flags["out"]:

@@ -8,7 +8,7 @@ from jaxcov.binding.bound_model import LayerOptions
 from jaxcov.cli.common import MODEL_HELP, Flags
 from jaxcov.cli.main import DONE
 from jaxcov.core.options import SHAPE, Options, option
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.graph.graph import Graph, Node
 from jaxcov.graph.model_builder import OpenShape
 from jaxcov.graph.ops import Activate
@@ -88,7 +88,7 @@ def run(flags: Flags) -> int:
         terminal.say(f"{spec}, input {size}")
         terminal.table(["layer", "operation", "shape", "weights", "neurons"], rows, text_columns=3)
         totals = {"layer": len(rows), "weight": graph.size, "neuron": sum(neurons.values())}
-        terminal.say(", ".join(counted(count, noun) for noun, count in totals.items()))
+        terminal.say(", ".join(format_count(count, noun) for noun, count in totals.items()))
         if graph.recurrent:
             terminal.say(f"Recurrent, for layer=: {', '.join(graph.recurrent)}")
     return DONE

@@ -2,7 +2,7 @@
 
 from jaxcov.cli.common import Flags
 from jaxcov.cli.main import DONE, FAILED
-from jaxcov.core.terminal import Terminal, counted, listed
+from jaxcov.core.terminal import Terminal, format_count, format_rows
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.jobs.replay import Replay, replay
 from jaxcov.planning.accuracy import SkillOptions
@@ -25,9 +25,9 @@ def define(flags: Flags) -> None:
 
 def _print_regression(terminal: Terminal, result: Replay) -> None:
     seeds = sorted(set(result.failing))
-    left = f"; seed rows: {listed(seeds)}" if seeds else ""
+    left = f"; seed rows: {format_rows(seeds)}" if seeds else ""
     terminal.say(
-        f"Of {counted(result.findings, 'finding')}, {len(result.not_failing):,} now pass "
+        f"Of {format_count(result.findings, 'finding')}, {len(result.not_failing):,} now pass "
         f"and {len(result.failing):,} still fail{left}"
     )
     announce(terminal, FailureGate(result.max_failing_seeds).on_failures(len(seeds)))
@@ -42,13 +42,16 @@ def run(flags: Flags, folder: str) -> int:
     if result.max_failing_seeds is not None:
         _print_regression(terminal, result)
     elif result.ok:
-        passed = f"{counted(result.findings, 'finding')} replayed: each still fails and obeys its constraint."
+        passed = (
+            f"{format_count(result.findings, 'finding')} replayed: each still fails and obeys its constraint."
+        )
         terminal.say(passed if result.findings else "The run has no findings to replay.")
     else:
         faults = {"no longer failing": result.not_failing} | faults
     for fault, rows in faults.items():
         if rows:
             terminal.say(
-                f"{counted(len(rows), 'finding')} of {result.findings:,} {fault}; seed rows: {listed(rows)}"
+                f"{format_count(len(rows), 'finding')} of {result.findings:,} {fault}; "
+                f"seed rows: {format_rows(rows)}"
             )
     return DONE if result.ok else FAILED

@@ -13,7 +13,7 @@ from jaxcov.cli.common import Flags, parse_vector
 from jaxcov.cli.main import DONE, FAILED
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.files import as_path
-from jaxcov.core.terminal import counted, printable
+from jaxcov.core.terminal import format_count, printable
 from jaxcov.data.settings import listed
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.jobs.sweep.commands import COMMANDS, GENERATE, PerModel
@@ -105,6 +105,6 @@ def run(flags: Flags) -> int:
     result = sweep(base, grid, out=out, command=command, cluster=cluster, verbose=True, **flags.settings())
     write_text(result.path / FLAGS, _flag_file(flags))
     for point in result.failed:
-        failed = f"{counted(len(point.errors), 'run')} failed at {Point(point.labels, {})}"
+        failed = f"{format_count(len(point.errors), 'run')} failed at {Point(point.labels, {})}"
         print(printable(f"jaxcov: {failed}: {point.errors[0]}"), file=sys.stderr)
     return FAILED if result.failed else DONE

@@ -97,7 +97,7 @@ class Domain(PyTreeNode):
             can_shrink=self.can_shrink & varies,
         )
 
-    def arranged(self, x: Rows) -> Shaped[np.ndarray, "b values"]:
+    def arrange(self, x: Rows) -> Shaped[np.ndarray, "b values"]:
         """Flattens rows of data into the kernels' order, which has the channels last."""
         return (np.moveaxis(x, 1, -1) if self.channels_first else x).reshape(len(x), self.size)
 
@@ -111,18 +111,18 @@ class Domain(PyTreeNode):
 
     def view(self, x: Rows) -> Float[np.ndarray, "b values"]:
         """Returns rows of data as kernels take them: flat, in float32, and less `origin`."""
-        x = self.arranged(x)
+        x = self.arrange(x)
         return np.ascontiguousarray(x - self.origin if self.origin.any() else x, np.float32)
 
-    def packed(self, x: Rows) -> Shaped[np.ndarray, "b values"]:
+    def pack(self, x: Rows) -> Shaped[np.ndarray, "b values"]:
         """Returns rows as `view` does, except that 8-bit data stays in bytes.
 
         Bytes are a quarter as much to copy, and a kernel converts them.
         """
-        return self.arranged(x) if self.eight_bit else self.view(x)
+        return self.arrange(x) if self.eight_bit else self.view(x)
 
     def blank(self, rows: int) -> Shaped[np.ndarray, "rows values"]:
-        """Returns rows of zeros with the shape and type that `packed` gives."""
+        """Returns rows of zeros with the shape and type that `pack` gives."""
         return np.zeros((rows, self.size), np.uint8 if self.eight_bit else np.float32)
 
     def real(self, x: Any) -> Any:
@@ -136,7 +136,7 @@ class Domain(PyTreeNode):
         steps = differs.reshape(len(x), self.shape[0], self.size // self.shape[0]).any(axis=2)
         return xp.repeat(steps, self.size // self.shape[0], axis=1)
 
-    def centred(self) -> "Domain":
+    def centre(self) -> "Domain":
         """Returns the domain shifted by `origin`, which is that of the rows that `view` gives."""
         missing = None if self.missing is None else self.missing - self.origin
         return self.replace(
@@ -177,11 +177,11 @@ class Domain(PyTreeNode):
 
     def realise(self, seed: Rows, change: Float[np.ndarray, "b values"]) -> Rows:
         """Applies a change in float64, and returns rows of the data's own type and layout."""
-        before, change = self.arranged(seed), self.exact(change)
+        before, change = self.arrange(seed), self.exact(change)
         after = self.apply(before.astype(float), change)
         if seed.dtype.kind == "f":
             after = self._round_within_linf(before, self._snap_to_levels(after))
-        return self.restored(np.where(change == 0, before, cast_rounding(after, seed.dtype)), seed)
+        return self.restore(np.where(change == 0, before, cast_rounding(after, seed.dtype)), seed)
 
     def _snap_to_levels(self, x: Float[np.ndarray, "b values"]) -> Float[np.ndarray, "b values"]:
         """Removes the seed's own rounding from pixels, so that each is exactly one of the 256 levels."""
@@ -199,14 +199,14 @@ class Domain(PyTreeNode):
             edge = np.where(self.integer, back.astype(seed.dtype), edge)
         return np.where(beyond, edge, stored)
 
-    def restored(self, values: Shaped[np.ndarray, "b values"], like: Shaped[np.ndarray, "..."]) -> Rows:
-        """Undoes `arranged`, giving the type and layout of the rows `like`."""
+    def restore(self, values: Shaped[np.ndarray, "b values"], like: Shaped[np.ndarray, "..."]) -> Rows:
+        """Undoes `arrange`, giving the type and layout of the rows `like`."""
         x = cast_rounding(values, like.dtype).reshape(len(values), *self.shape)
         return np.moveaxis(x, -1, 1) if self.channels_first else x.reshape(len(x), *like.shape[1:])
 
     def difference(self, seed: Rows, x: Rows) -> Float[np.ndarray, "b values"]:
         """Returns x − seed in the data's units and the kernels' order."""
-        return self.arranged(x).astype(float) - self.arranged(seed)
+        return self.arrange(x).astype(float) - self.arrange(seed)
 
     def distances(self, seed: Rows, x: Rows) -> dict[str, Float[np.ndarray, " b"]]:
         """Returns L∞ (as `distance`) and L2 in the units of --linf, and the number of values changed.
@@ -215,7 +215,7 @@ class Domain(PyTreeNode):
         """
         if self.kind == TEXT:
             before, after = (
-                [row[row != self.padding].tolist() for row in self.arranged(v)] for v in (seed, x)
+                [row[row != self.padding].tolist() for row in self.arrange(v)] for v in (seed, x)
             )
             return {"distance": np.array(list(map(Levenshtein.distance, before, after)), float)}
         size = np.abs(self.difference(seed, x) / self.unit)

@@ -15,12 +15,12 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(text))
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     """Returns a count with its noun, such as "1 row" or "2,000 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def listed(rows: Sequence[int]) -> str:
+def format_rows(rows: Sequence[int]) -> str:
     """Returns the first ten row numbers as text."""
     return ", ".join(map(str, rows[:10])) + (", ..." if len(rows) > 10 else "")
 

@@ -31,7 +31,7 @@ _LEAST_TURNS = 3  # of each shard, so that none is left with much work at the en
 class RowBatch(NamedTuple):
     """Rows of a data set, as a pass takes them."""
 
-    x: Shaped[Any, "b values"]  # as `Domain.packed` gives it
+    x: Shaped[Any, "b values"]  # as `Domain.pack` gives it
     fixed: FixedInputs
     labels: Int[Any, " b"] | None
     rows: Int[Any, " b"]  # their numbers in the data set
@@ -138,7 +138,7 @@ class DataStream:
 
     def _load(self, rows: slice) -> RowBatch:
         numbers = np.arange(*rows.indices(len(self._data)), dtype=np.int32)
-        x = self._domain.packed(self._decode(numbers) if self._decodes else self._data.take(rows))
+        x = self._domain.pack(self._decode(numbers) if self._decodes else self._data.take(rows))
         labels = None if self._labels is None else self._labels[rows].astype(np.int32)
         return RowBatch(x, self._data.take_fixed(rows), labels, numbers, np.ones(len(x), bool))
 

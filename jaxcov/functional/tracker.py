@@ -68,7 +68,7 @@ class _Meter(PyTreeNode):
         known = {each.name: each for each in list_inputs(graph)}
         varied = [each.name for each in layout] or [graph.varied or "x"]
         for name, spec in graph.further.items():
-            is_image = spec.dtype == FLOAT and not graph.varying(name).vocabulary
+            is_image = spec.dtype == FLOAT and not graph.with_varied_input(name).vocabulary
             if is_image and (arrays[name].dtype == np.uint8) != (name in dict(self.subject.divisors)):
                 raise InputError(f"the input {name!r} is {arrays[name].dtype}; give an example= that is too")
         for name, spec in known.items():

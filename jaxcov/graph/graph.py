@@ -88,7 +88,7 @@ class Graph:
         others = {source_name(name): each.graph_shape for name, each in self.further.items()}
         return {INPUT: self.input_shape} | others
 
-    def varying(self, name: str) -> "Graph":
+    def with_varied_input(self, name: str) -> "Graph":
         """Returns the same network with the input of that name as `INPUT`."""
         if name not in self.further:
             return self

@@ -109,7 +109,7 @@ class Model:
         graph = self.graph
         lone = Input(self.input_name or "x", graph.source_shape, FLOAT, graph.channels_first)
         return tuple(
-            each._replace(dtype=INTEGER) if graph.varying(each.name).vocabulary else each
+            each._replace(dtype=INTEGER) if graph.with_varied_input(each.name).vocabulary else each
             for each in graph.inputs or (lone,)
         )
 
@@ -144,7 +144,7 @@ class Model:
         Args:
             **settings: Any of `divide`, `mean`, `std` and `bgr`, as `load_model` takes them.
         """
-        return self.changed(preprocessing=self.preprocessing.updated(**settings))
+        return self.changed(preprocessing=self.preprocessing.override(**settings))
 
     def sized(self, shape: Stored) -> "Model":
         """Returns the model for inputs that are stored in this shape, if it leaves any size open."""

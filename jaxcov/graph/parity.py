@@ -85,7 +85,7 @@ def draw_inputs(graph: Graph, count: int, scales: Any = 1.0) -> dict[str, np.nda
     """Returns random rows for each of several inputs: ids from its vocabulary, flags, or normal numbers."""
     rng, drawn = np.random.default_rng(1), {}
     for each in graph.inputs:
-        size, ids = (count, *each.shape), graph.varying(each.name).vocabulary
+        size, ids = (count, *each.shape), graph.with_varied_input(each.name).vocabulary
         if ids or each.dtype != FLOAT:
             x: Any = rng.integers(ids if ids and ids < MAX_EXACT else 2, size=size)
             x.reshape(count, -1)[:, 0] |= not ids  # a mask or a length must leave one step

@@ -33,7 +33,7 @@ class Preprocessing:
     std: tuple[float, ...] = (1.0,)
     bgr: bool = False
 
-    def updated(
+    def override(
         self,
         divide: float | None = None,
         mean: ArrayLike | None = None,

@@ -142,7 +142,7 @@ def read_model(path: Path) -> Model:
         features = (
             tuple(file.get_tensor(_FEATURES).tobytes().decode().split("\n")) if _FEATURES in names else None
         )
-        preprocessing = Preprocessing().updated(**description["preprocessing"])
+        preprocessing = Preprocessing().override(**description["preprocessing"])
         known = {name: description[name] for name in ("task", "span")}
         known |= {name: _to_tuples(description[name]) for name in _OPTIONAL if name in description}
         if not all(isinstance(name, str) for name in known.get("classes", ())):

@@ -102,7 +102,7 @@ class Opened:
             name=self.name,
             input_name=self.inputs[0].name if has_one and self.inputs else None,
             tying=LazyWeightTying(lambda: find(graph, output)) if find else None,
-            preprocessing=self.preprocessing.updated(divide=1) if raw else self.preprocessing,
+            preprocessing=self.preprocessing.override(divide=1) if raw else self.preprocessing,
             source=source,
             builder=self.builder.select_output(model.output) if self.is_open and source else None,
         )
@@ -181,7 +181,7 @@ def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
     opened = _open(spec)
     published = opened.preprocessing is PUBLISHED and opened is not spec
     given = any(value is not None for value in preprocessing.values())
-    scaling = (Preprocessing() if published and given else opened.preprocessing).updated(**preprocessing)
+    scaling = (Preprocessing() if published and given else opened.preprocessing).override(**preprocessing)
     if isinstance(opened, Model):
         return opened.changed(preprocessing=scaling)
     opened = dataclasses.replace(opened, preprocessing=scaling)

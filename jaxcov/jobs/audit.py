@@ -8,7 +8,7 @@ from jaxcov.core.errors import naming
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.core.keywords import AuditKeywords
 from jaxcov.core.options import refuse_unknown
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.data.loading import Data
 from jaxcov.data.readers.streams import collect
 from jaxcov.graph.preprocessing import split_preprocessing
@@ -99,7 +99,9 @@ def audit(
     criteria = bind_criteria(settings["criterion"], inputs.subjects[0])
     source = open_profile(profile, inputs, criteria, settings)
     if isinstance(source, Training):  # once, for the search and its baseline
-        terminal.say(f"Profiling {counted(len(source.data), 'training row')}; --profile_rows takes fewer ...")
+        terminal.say(
+            f"Profiling {format_count(len(source.data), 'training row')}; --profile_rows takes fewer ..."
+        )
         source = make_profile(source, inputs, 0, list(criteria.values()))
     settings = {name: value for name, value in settings.items() if name not in ProfileOptions.names()}
     run = generate("auto", inputs.models, data, labels, profile=source, out=out, verbose=verbose, **settings)

@@ -15,7 +15,7 @@ from jaxcov.core.clock import Clock
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import as_path, check_new
 from jaxcov.core.options import Options, refuse_unknown
-from jaxcov.core.terminal import counted, listed
+from jaxcov.core.terminal import format_count, format_rows
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.coverage.measuring import CoveragePass, RowResults
 from jaxcov.coverage.passes import DataStream, choose_execution, read_activations
@@ -162,7 +162,8 @@ class CoverageJob:
             self.terminal.say(f"Accuracy: {self.scores.values[0]:.2%}")
         if rows := self.not_finite:
             self.terminal.say(
-                f"Left out for a NaN or an infinity in the model: {counted(len(rows), 'row')}: {listed(rows)}"
+                "Left out for a NaN or an infinity in the model: "
+                f"{format_count(len(rows), 'row')}: {format_rows(rows)}"
             )
         self.terminal.say()
         self.tracker.states = self.rows.stream.carry

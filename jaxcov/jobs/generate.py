@@ -18,7 +18,7 @@ from jaxcov.core.errors import InputError, explaining_memory, naming
 from jaxcov.core.files import PathLike
 from jaxcov.core.keywords import GenerateKeywords
 from jaxcov.core.plugins import Plugin
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import evenly_spaced
 from jaxcov.data.loading import Data
@@ -119,7 +119,7 @@ class _Search:
         driver, recorder, budget = self.driver, self.recorder, self.options.evaluations or math.inf
 
         def should_stop(done: int) -> bool:
-            show(done, counted(recorder.counts["findings"], "finding"))
+            show(done, format_count(recorder.counts["findings"], "finding"))
             stop = self._must_stop()
             if not self._hurried:  # or a resumed run would differ from an unbroken one
                 self._directory.keep(self._state, now=self._interrupted)
@@ -167,7 +167,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         if saved:
             driver.restore(saved.take)
             recorder.restore(saved)
-            terminal.say(f"Resuming with {counted(recorder.counts['findings'], 'finding')}")
+            terminal.say(f"Resuming with {format_count(recorder.counts['findings'], 'finding')}")
         search = _Search(
             driver, recorder, clock, directory, saved.notes["seconds"] if saved else 0.0, asked.is_set
         )

@@ -14,7 +14,7 @@ from jaxcov.core.errors import InputError, explaining_memory, naming
 from jaxcov.core.files import PathLike
 from jaxcov.core.keywords import MeasureKeywords, ProfileKeywords
 from jaxcov.core.options import refuse_unknown
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.coverage.passes import choose_execution
 from jaxcov.coverage.profile import Profile
@@ -64,7 +64,7 @@ def _carry_through(job: CoverageJob, directory: RunDirectory, record: Any, saved
 
     if saved:
         stream.carry, job.results = saved.take("pass", (stream.carry, job.results))[0]
-        job.terminal.say(f"Resuming after {counted(done := saved.notes['done'], 'row')}")
+        job.terminal.say(f"Resuming after {format_count(done := saved.notes['done'], 'row')}")
     with (
         signals.defer_signals() as asked,
         job.terminal.progress("rows", total) as show,

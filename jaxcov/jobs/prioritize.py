@@ -16,7 +16,7 @@ from jaxcov.core.errors import InputError, choose, explaining_memory, naming
 from jaxcov.core.files import PathLike, as_path, check_new, write_table
 from jaxcov.core.keywords import PrioritizeKeywords
 from jaxcov.core.options import NAME, SEED, TEXT, Options, option
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.coverage import ordering
 from jaxcov.coverage.criteria.bits import BitCriterion
 from jaxcov.coverage.criteria.ranks import TopKPatterns
@@ -235,8 +235,8 @@ def _publish(
         terminal.table(["order", "APFD"], [(name, f"{value:.4f}") for name, value in ranking.apfd.items()])
     if ranking.faults is not None:
         ending = "" if ranking.apfd else ", so there is no APFD"
-        terminal.say(f"{counted(len(ranking.faults), 'row')} misclassified{ending}")
-    terminal.say(f"{len(kept):,} of the {counted(len(data), 'row')} have the same coverage as all")
+        terminal.say(f"{format_count(len(ranking.faults), 'row')} misclassified{ending}")
+    terminal.say(f"{len(kept):,} of the {format_count(len(data), 'row')} have the same coverage as all")
     if path:  # first, since the profile may go into it
         folder.claim(path)
     job.save_profile()

@@ -171,7 +171,7 @@ def compose(
     if custom:
         mutator = custom_mutator(context, s)
     elif series:
-        mutator = GaussianMutator(domain.centred(), s.radius, s.norm, np.array(s.variance))
+        mutator = GaussianMutator(domain.centre(), s.radius, s.norm, np.array(s.variance))
     else:
         mutator = sequence_mutator(context, s) if sequences else image_mutator(context, s, ranges)
     parts = mutator, scheduler, _make_oracle(s, context, len(subjects))

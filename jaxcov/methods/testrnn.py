@@ -99,7 +99,7 @@ def compose(context: Context, given: TestRNNSettings) -> tuple[Fuzz, TestRNNSett
         del defaults["variance"]
     s = given.within(defaults)
 
-    oracle, limits = changed_answer(context, s.max_gap), (domain.centred(), s.radius, s.norm)
+    oracle, limits = changed_answer(context, s.max_gap), (domain.centre(), s.radius, s.norm)
     mutator: Mutator
     if custom:
         mutator = custom_mutator(context, s)

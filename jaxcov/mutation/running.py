@@ -71,7 +71,7 @@ class MutantRunner:
 
     def _read_window(self, data: Dataset, expected: Any, first: int, capacity: int) -> RowWindow:
         rows, size = slice(first, first + capacity), self.execution.batch_size
-        x = self.domain.packed(data.take(rows))
+        x = self.domain.pack(data.take(rows))
         padded = pad_rows((x, data.take_fixed(rows), take_rows(expected, rows)), capacity)
         batches = jax.tree.map(lambda leaf: leaf.reshape(-1, size, *leaf.shape[1:]), padded)
         return RowWindow(*batches, count=np.int32(-(-len(x) // size)))  # type: ignore[misc]

@@ -144,7 +144,7 @@ def _check_padding(then: float | None, inputs: Inputs) -> None:
     domain = inputs.inferred.domain
     for padding in {then, domain.padding} if then != domain.padding else ():
         if not all(
-            domain.replace(padding=padding).real(domain.arranged(x)).all() for _, x in inputs.data.chunks()
+            domain.replace(padding=padding).real(domain.arrange(x)).all() for _, x in inputs.data.chunks()
         ):
             was, now = ("none" if each is None else f"{each:g}" for each in (then, domain.padding))
             raise InputError(f"the profile's padding is {was} and the data's is {now}; give --padding={was}")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.dataset import Dataset
 from jaxcov.importers.loading import find_architecture
@@ -110,14 +110,14 @@ def _print_profile(terminal: Terminal, profile: Source) -> None:
     if isinstance(profile, Training):
         terminal.say(f"Profile: {_describe_rows(profile.data)}")
     elif profile:
-        terminal.say(f"Profile: made from {counted(profile.rows, 'row')}")
+        terminal.say(f"Profile: made from {format_count(profile.rows, 'row')}")
 
 
 def print_inputs(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
     (subject,) = inputs.subjects
     terminal.say(f"Data: {_describe_rows(inputs.data)}; {inputs.inferred.description}")
     _print_profile(terminal, profile)
-    size = f"{counted(subject.neurons, 'neuron')} in {counted(len(subject.layers), 'layer')}"
+    size = f"{format_count(subject.neurons, 'neuron')} in {format_count(len(subject.layers), 'layer')}"
     terminal.say(f"Model: {inputs.names[0]}, with {size}; it sees {_describe_scaling(inputs, 0)}")
     _print_cautions(terminal, inputs)
 
@@ -181,7 +181,7 @@ def print_models(terminal: Terminal, plan: Plan, scores: Scores | None) -> None:
         for i, name in enumerate(plan.names)
     ]
     if scores:
-        header.append(f"clean {scores.measure} ({counted(scores.rows, 'seed')})")
+        header.append(f"clean {scores.measure} ({format_count(scores.rows, 'seed')})")
         rows = [
             [*row, f"{value:.1%}" if scores.measure == "accuracy" else f"{value:.4g}"]
             for row, value in zip(rows, scores.values, strict=True)
@@ -192,7 +192,10 @@ def print_models(terminal: Terminal, plan: Plan, scores: Scores | None) -> None:
 
 
 def _advise_on_no_findings(plan: Plan, summary: dict[str, Any]) -> str:
-    seeds, evaluations = counted(summary["seeds"], "seed"), counted(summary["evaluations"], "evaluation")
+    seeds, evaluations = (
+        format_count(summary["seeds"], "seed"),
+        format_count(summary["evaluations"], "evaluation"),
+    )
     tried = f"Nothing found. Tried {seeds} in {evaluations}, with {_format_settings(plan)}."
     if summary["seeds"] and summary["already_failing"] == summary["seeds"]:
         return f"{tried}\nEvery seed fails already: check the preprocessing."

@@ -37,7 +37,7 @@ def draw_images(inputs: Inputs, seed: np.ndarray, x: np.ndarray, side: int = _SI
     """Draws one seed, its finding and their difference."""
     domain = inputs.inferred.domain
     before, after = (
-        ((domain.arranged(v) - domain.low) / domain.spread).reshape(domain.shape) for v in (seed, x)
+        ((domain.arrange(v) - domain.low) / domain.spread).reshape(domain.shape) for v in (seed, x)
     )
     # Red is brighter and blue darker, at full strength for the largest change.
     moved = after - before
@@ -63,7 +63,7 @@ def _draw_waveform(
 def draw_waveforms(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[Image.Image]:
     """Draws a seed and its finding on one scale, and their difference on its own, less padding."""
     domain = inputs.inferred.domain
-    both = np.nan_to_num(domain.arranged(np.concatenate([seed, x])).astype(float))
+    both = np.nan_to_num(domain.arrange(np.concatenate([seed, x])).astype(float))
     before, after = both = both[:, : max(domain.real(both).sum(axis=1).max(), 1)]
     clips = [_draw_waveform(clip, np.abs(both).max(), _INK) for clip in both]
     return [*clips, _draw_waveform(after - before, np.abs(after - before).max(), _RED)]

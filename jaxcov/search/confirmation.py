@@ -81,7 +81,7 @@ class Confirmer(Judge):
 
     def _realise(self, rows: RowNumbers, changes: Shaped[np.ndarray, "b values"]) -> Findings:
         if changes.dtype == np.uint8:
-            return {"x": self.domain.restored(changes, self.data.take(slice(0)))}
+            return {"x": self.domain.restore(changes, self.data.take(slice(0)))}
         parts = max(1, changes.size // _CHUNK_VALUES)
         pieces = zip(np.array_split(rows, parts), np.array_split(changes, parts), strict=True)
         return join_rows(realise_changes(self.domain, self.data.take(some), own) for some, own in pieces)

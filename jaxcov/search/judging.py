@@ -27,7 +27,7 @@ RowNumbers = Int[np.ndarray, " b"]
 class Cases(NamedTuple):
     """A batch of inputs to judge, with what each is held to."""
 
-    x: Shaped[Any, "b values"]  # as `Domain.packed` gives them
+    x: Shaped[Any, "b values"]  # as `Domain.pack` gives them
     seed: Shaped[Any, "b values"] | None  # if the data is bytes
     fixed: FixedInputs
     expected: Expected
@@ -143,9 +143,9 @@ class Judge:
 
     def _cases(self, rows: RowNumbers, x: Rows | None, expected: Expected, margin: Any, covers: Any) -> Cases:
         domain, count = self.domain, len(rows)
-        seed = domain.packed(self.data.take(rows)) if x is None or domain.eight_bit else None
+        seed = domain.pack(self.data.take(rows)) if x is None or domain.eight_bit else None
         return Cases(
-            seed if x is None else domain.packed(x),
+            seed if x is None else domain.pack(x),
             seed if domain.eight_bit else None,
             self.data.take_fixed(rows),
             expected,

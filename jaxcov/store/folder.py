@@ -14,7 +14,7 @@ import numpy as np
 from jaxcov.backends import hosts
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_writable, reading, writing
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.readers.arrays import open_npz
 from jaxcov.planning.gates import explain_gates
@@ -155,13 +155,13 @@ class Run:
     def _describe(self) -> str:
         summary, seeds = self.summary, self.summary["seeds"]
         if summary.get("mutation_score") is not None:
-            outcome = f"{counted(summary['mutants'], 'mutant')}, score {summary['mutation_score']:.1%}"
+            outcome = f"{format_count(summary['mutants'], 'mutant')}, score {summary['mutation_score']:.1%}"
         elif "mutants" in summary:
-            outcome = counted(summary["mutants"], "mutant")
+            outcome = format_count(summary["mutants"], "mutant")
         elif summary["method"] in _WITHOUT_FINDINGS:
-            outcome = counted(seeds, "row")
+            outcome = format_count(seeds, "row")
         else:
-            outcome = f"{counted(summary['findings'], 'finding')} from {counted(seeds, 'seed')}"
+            outcome = f"{format_count(summary['findings'], 'finding')} from {format_count(seeds, 'seed')}"
         return f"{summary['method']}: {outcome}, {_ENDINGS.get(summary['stopped'], 'stopped at its limit')}"
 
     def __repr__(self) -> str:

@@ -144,8 +144,8 @@ def has_other_model(run: Run, plan: Plan) -> bool:
     try:
         for model, subject, then in zip(plan.models, plan.subjects, run.summary["models"], strict=True):
             _check_same(model, then)
-            ours, theirs = model.preprocessing, Preprocessing().updated(**then["preprocessing"])
-            if ours.updated(divide=theirs.divide and subject.divide) != theirs:
+            ours, theirs = model.preprocessing, Preprocessing().override(**then["preprocessing"])
+            if ours.override(divide=theirs.divide and subject.divide) != theirs:
                 return True
     except InputError:
         return True

@@ -30,8 +30,10 @@ def check(model, batch, expected):
         name: (x.shape[1:], TYPES[name]) for name, x in batch.items()
     }
     np.testing.assert_allclose(model(batch), expected, atol=1e-5)
-    assert [model.graph.varying(name).vocabulary for name in TYPES] == [None, 9, 4]
-    np.testing.assert_allclose(model.changed(graph=model.graph.varying("words"))(batch), expected, atol=1e-5)
+    assert [model.graph.with_varied_input(name).vocabulary for name in TYPES] == [None, 9, 4]
+    np.testing.assert_allclose(
+        model.changed(graph=model.graph.with_varied_input("words"))(batch), expected, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("suffix", [".keras", ".h5"])

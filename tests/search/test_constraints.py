@@ -22,7 +22,7 @@ def walk(constraint, domain, seeds, gradients):
     for index, gradient in enumerate(gradients):
         bits = np.random.default_rng(index).integers(2**32, size=(len(seeds), 2), dtype=np.uint32)
         change = constraint.move(
-            on_device(domain.centred()), domain.view(seeds), change, np.float32(gradient), bits
+            on_device(domain.centre()), domain.view(seeds), change, np.float32(gradient), bits
         )
     return domain.realise(seeds, np.asarray(change))
 

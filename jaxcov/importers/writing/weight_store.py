@@ -58,7 +58,7 @@ def rename_weights(like: Graph, graph: Graph, params: Params) -> Params | None:
     """
     if len(graph.nodes) != len(like.nodes):
         return None
-    graph = graph.varying(like.varied)
+    graph = graph.with_varied_input(like.varied)
     names: dict[Any, Any] = {
         ours.name: theirs.name for ours, theirs in zip(graph.nodes, like.nodes, strict=True)
     }

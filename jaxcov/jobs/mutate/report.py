@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.jobs.mutate.results import LISTING
 from jaxcov.mutation.operators.catalogue import find_operator
 from jaxcov.store.folder import Part
@@ -60,7 +60,7 @@ def _warn_of_filter(terminal: Terminal, summary: dict[str, Any]) -> None:
     right, limit = sum(own["rows"] for own in summary["classes"]), summary["settings"].get("max_error", 1)
     if right * limit < 1:
         terminal.say(
-            f"\nWith {counted(right, 'row')}, the filter drops every mutant that is killed. "
+            f"\nWith {format_count(right, 'row')}, the filter drops every mutant that is killed. "
             "Give --max_error=1, or --reuse the mutants of a larger test set."
         )
     elif 2 * summary["passed"] < summary["mutants"]:
@@ -88,7 +88,7 @@ def _print_retrained(terminal: Terminal, summary: dict[str, Any]) -> None:
     if own := summary.get("statistical"):
         terminal.say(
             f"Killed by DeepCrime's test: {own['killed']:,} of {own['tested']:,}. "
-            f"Unstable, for a power below 0.8: {counted(own['unstable'], 'verdict')}."
+            f"Unstable, for a power below 0.8: {format_count(own['unstable'], 'verdict')}."
         )
         terminal.say(
             "That test decides which of them survived. Their score is of the first training alone, "
@@ -103,11 +103,11 @@ def _print_reduction(terminal: Terminal, summary: dict[str, Any]) -> None:
     terminal.say(
         f"\n{own['method']} kept {summary['kept']:,} of {summary['passed']:,} mutants "
         f"({own['removed']:.1%} removed), which score {_percent(own['mutation_score'])}. "
-        f"It found {counted(own['groups'], 'group')}; "
+        f"It found {format_count(own['groups'], 'group')}; "
         f"{own['duplicates']:,} mutants have the same features as another."
     )
     terminal.say(
-        f"Against all of them, on {own['test_sets']} test sets from {counted(own['test_rows'], 'row')} "
+        f"Against all of them, on {own['test_sets']} test sets from {format_count(own['test_rows'], 'row')} "
         "that played no part in the choice:"
     )
     subsets = {
@@ -143,7 +143,7 @@ def closing(terminal: Terminal, summary: dict[str, Any], table: Part, saved: boo
         _print_classes(terminal, summary)
     if survivors := summary["survivors"]:
         where = f"; {LISTING} lists them all" if saved and len(survivors) > _SURVIVORS else ""
-        terminal.say(f"\n{counted(len(survivors), 'mutant')} survived{where}:")
+        terminal.say(f"\n{format_count(len(survivors), 'mutant')} survived{where}:")
         changes = dict(zip(table["name"].tolist(), table["change"].tolist(), strict=True))
         shown = survivors[:: -(-len(survivors) // _SURVIVORS)]
         terminal.table(["", ""], [[name, changes[name]] for name in shown], text_columns=2)
@@ -152,5 +152,6 @@ def closing(terminal: Terminal, summary: dict[str, Any], table: Part, saved: boo
     if "reduction" in summary:
         _print_reduction(terminal, summary)
     terminal.say(
-        f"\nMutation score: {_percent(summary['mutation_score'])} of {counted(summary['passed'], 'mutant')}"
+        f"\nMutation score: {_percent(summary['mutation_score'])} "
+        f"of {format_count(summary['passed'], 'mutant')}"
     )

@@ -14,7 +14,7 @@ from jaxcov.core.errors import InputError, explaining_memory, naming
 from jaxcov.core.files import PathLike, as_path, check_new
 from jaxcov.core.keywords import RepairKeywords
 from jaxcov.core.options import Options, refuse_unknown
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.loading import Data
 from jaxcov.graph.model import Batches, Model
@@ -114,7 +114,7 @@ def _report(terminal: Terminal, result: Repair, wanted: int) -> None:
     measure = "RMSE" if result.before.accuracy is None else "accuracy"
     terminal.say()
     terminal.table(["held out", measure, "failing seeds", "rate", *families, "evaluations"], rows)
-    terminal.say(f"\nThe control took the same {counted(result.steps, 'step')} on clean rows alone.")
+    terminal.say(f"\nThe control took the same {format_count(result.steps, 'step')} on clean rows alone.")
     if min(each.seeds for each in named.values()) < wanted:
         terminal.say("A search ran out before its last seed, so compare the rates, or raise --evaluations")
     if result.after.failure_rate >= min(result.before.failure_rate, result.control.failure_rate):
@@ -187,7 +187,9 @@ def repair(
     messages.print_inputs(terminal, inputs, None)
     for remark in split.remarks:
         terminal.say(remark)
-    terminal.say(f"Training on {counted(len(split.usable), 'row')}, with {len(split.held_out):,} held out")
+    terminal.say(
+        f"Training on {format_count(len(split.usable), 'row')}, with {len(split.held_out):,} held out"
+    )
     if frozen:
         terminal.say(describe_frozen(frozen))
     require_skill(inputs, scores := score_clean(held_out, start.params), options.min_accuracy)

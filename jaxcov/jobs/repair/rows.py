@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from jaxcov.core.buffers import take_rows
 from jaxcov.core.errors import InputError
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.mapped import slices
 from jaxcov.planning.inputs import Inputs
@@ -59,7 +59,7 @@ def split_rows(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]
     else:
         if len(data) < _HELD_OUT:
             raise InputError(
-                f"{counted(len(data), 'row')} cannot be split; give the training data as --profile"
+                f"{format_count(len(data), 'row')} cannot be split; give the training data as --profile"
             )
         order, cut = np.random.default_rng(seed).permutation(len(data)), len(data) // _HELD_OUT
         training, held_out, rows = data, take_subset(data, np.sort(order[:cut])), np.sort(order[cut:])
@@ -75,5 +75,7 @@ def split_rows(inputs: Inputs, profile: Any, seed: int, settings: dict[str, Any]
             "or leave out --profile to have some held out"
         )
     if repeated := len(rows) - len(usable):
-        remarks.append(f"Left out of the training, as copies of held-out rows: {counted(repeated, 'row')}")
+        remarks.append(
+            f"Left out of the training, as copies of held-out rows: {format_count(repeated, 'row')}"
+        )
     return Split(training, usable, held_out, remarks)

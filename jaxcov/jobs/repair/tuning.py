@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import NAME, POSITIVE, SEED, number, one_of, option, whole
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.data.dataset import Dataset, Rows, evenly_spaced
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops.base import FULL_PRECISION, PRECISIONS
@@ -139,7 +139,7 @@ class Tuning:
                 kept.append(new)
             if not kept:
                 raise InputError(
-                    f"the search of {counted(self.seeds, 'training seed')} found nothing to learn from; "
+                    f"the search of {format_count(self.seeds, 'training seed')} found nothing to learn from; "
                     "give a larger --linf or --round_evaluations"
                 )
             found, total = RoundFindings(*map(np.concatenate, zip(*kept, strict=True))), total + count
@@ -163,7 +163,7 @@ class Tuning:
             if not math.isfinite(loss):
                 raise InputError(f"the loss is not finite in round {index + 1}; lower --learning_rate")
             terminal.say(
-                f"round {index + 1}: {counted(count, 'finding')} from {counted(self.seeds, 'seed')}, "
-                f"loss {loss:.4g}"
+                f"round {index + 1}: {format_count(count, 'finding')} "
+                f"from {format_count(self.seeds, 'seed')}, loss {loss:.4g}"
             )
         return Tuned(repaired, jax.device_get(control.params), total, options.rounds * self.steps)

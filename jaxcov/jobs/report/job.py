@@ -7,7 +7,7 @@ from typing import Any
 
 from jaxcov.core.errors import InputError, naming
 from jaxcov.core.files import PathLike, as_path, check_new, check_writable, reading
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.report import pages
 from jaxcov.jobs.report.baseline import BASELINE, check_comparable, run_baseline, unguided
@@ -41,8 +41,8 @@ def _describe_origin(run: Run) -> Section:
         rows.append(["model", ", ".join([model["name"], *scores])])
     seconds = ", ".join(f"{name} {value:.1f}" for name, value in summary["seconds"].items())
     rows += [
-        ["data", f"{counted(summary['data']['rows'], 'row')} of {summary['data']['source']}"],
-        ["work", f"{counted(summary['evaluations'], 'evaluation')}; seconds: {seconds}"],
+        ["data", f"{format_count(summary['data']['rows'], 'row')} of {summary['data']['source']}"],
+        ["work", f"{format_count(summary['evaluations'], 'evaluation')}; seconds: {seconds}"],
         [
             "versions",
             ", ".join(map(" ".join, summary["versions"].items())) + f", on {summary['device']['kind']}",

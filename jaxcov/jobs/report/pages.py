@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcov.core.files import reading
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.reporting.html import coverage
 from jaxcov.reporting.html.page import Page, Picture, Section, Share, Table, Transcript, uri
 from jaxcov.store.folder import Run
@@ -25,12 +25,14 @@ def _read_rows(path: Path) -> list[dict[str, str]]:
 
 def _make_coverage_page(run: Run) -> Page:
     summary, entries = run.summary, run.summary["coverage"]
-    page = Page("", coverage.describe_coverage(entries[:1], counted(summary["seeds"], "row")))
+    page = Page("", coverage.describe_coverage(entries[:1], format_count(summary["seeds"], "row")))
     if len(entries) > 1:
         page.reasons.append(f"{coverage.describe_coverage(entries[1:], 'They also')}.")
     page.reasons += coverage.weakest_layers(entries)
     if summary["not_finite"]:
-        page.reasons.append(f"Left out for a NaN or an infinity: {counted(summary['not_finite'], 'row')}.")
+        page.reasons.append(
+            f"Left out for a NaN or an infinity: {format_count(summary['not_finite'], 'row')}."
+        )
     page.sections.append(Section("Coverage", coverage.tables({"the data": summary["coverage"]}, [""])))
     return page
 
@@ -42,7 +44,7 @@ def _make_ranking_page(run: Run) -> Page:
     summary, page, first = run.summary, _make_coverage_page(run), _read_rows(run.path / RANKING)[:_RANKED]
     page.reasons.insert(0, f"{page.verdict}.")
     page.verdict = (
-        f"{len(summary['subset']):,} of {counted(summary['seeds'], 'row')} have the coverage of all"
+        f"{len(summary['subset']):,} of {format_count(summary['seeds'], 'row')} have the coverage of all"
     )
     orders = [[name, Share(f"{value:.4f}", value)] for name, value in summary["apfd"].items()]
     page.sections[:0] = [
@@ -69,7 +71,7 @@ def _make_mutation_page(run: Run) -> Page:
             sections=[Section("Mutants", transcript.blocks)],
         )
     verdict = f"The data has a mutation score of {summary['mutation_score']:.1%}"
-    left = f"Of {counted(summary['passed'], 'mutant')}, {summary['survived']:,} survived every row."
+    left = f"Of {format_count(summary['passed'], 'mutant')}, {summary['survived']:,} survived every row."
     return Page("", verdict, [left], sections=[Section("Mutants", transcript.blocks)])
 
 
@@ -161,7 +163,7 @@ def make_sweep_page(folder: Path) -> Page:
         else f"{metric} runs from {at(own[0])} to {at(own[-1])}"
         for metric, own in ranked.items()
     ]
-    size = f"{counted(len(points), 'point')}, of which {len(errors):,} had a run that failed."
+    size = f"{format_count(len(points), 'point')}, of which {len(errors):,} had a run that failed."
     spread = f"Means of each point's runs, ± half their {100 * record['confidence']:g}% confidence intervals."
     blocks: list[Any] = [spread] if any(row["ci_high"] for row in rows) else []
     blocks.append(Table([*axes, "runs", *metrics], table, len(axes)))

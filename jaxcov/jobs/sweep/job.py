@@ -16,7 +16,7 @@ from jaxcov.core.files import PathLike, as_path, check_new, check_writable
 from jaxcov.core.keywords import SweepKeywords
 from jaxcov.core.options import TEXTS, Options, number, option, refuse_unknown, whole
 from jaxcov.core.spelling import respell
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.data.readers.streams import collect
 from jaxcov.jobs.sweep import report
 from jaxcov.jobs.sweep.commands import COMMANDS, GENERATE, Call, make_call
@@ -119,11 +119,12 @@ class _Progress:
 
     def print_opening(self, path: Path) -> None:
         done = len(self.tasks) - len(self.waiting)
-        size = f"{counted(len(self.planned), 'point')}, {counted(len(self.tasks), 'run')}"
+        size = f"{format_count(len(self.planned), 'point')}, {format_count(len(self.tasks), 'run')}"
         self.terminal.say(f"{size}, of which {done:,} finished earlier" if done else size)
         if others := sum(folder not in self.tasks for folder in (path / RUNS).glob("[!.]*")):
             self.terminal.say(
-                f"Left out of the results: {counted(others, 'earlier run')} with other flags, models or data"
+                f"Left out of the results: {format_count(others, 'earlier run')} "
+                "with other flags, models or data"
             )
 
     def follow(self, ending: Iterator[tuple[PointRun, str | None]]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from jaxcov.core.terminal import Terminal, counted
+from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.jobs.sweep.grid import Point
 from jaxcov.jobs.sweep.results import RESULTS, Estimate, Sweep
 
@@ -40,7 +40,7 @@ def print_results(terminal: Terminal, sweep: Sweep, metrics: Sequence[str], miss
     terminal.say()
     terminal.table([*sweep.axes, "runs", *metrics], rows, len(sweep.axes))
     if len(sweep.points) > _SHOWN:
-        terminal.say(f"... and {counted(len(sweep.points) - _SHOWN, 'more point')}")
+        terminal.say(f"... and {format_count(len(sweep.points) - _SHOWN, 'more point')}")
     if len(sweep.points[0].outcomes) > 1:
         terminal.say(f"Means ± half their {100 * sweep.confidence:g}% confidence intervals")
     for metric in missing:

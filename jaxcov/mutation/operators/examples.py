@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jaxcov.core.domain import TEXT
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.mutation.operators.change import Change, Maker, MutationTarget, NoSiteError, Random, draw_indices
 from jaxcov.training.batches import Examples, Numbers
 
@@ -25,7 +25,7 @@ def _make_row_maker(
         label = turn(key // len(forms)) if forms[key % len(forms)] == "local" else None
         pool = whole.rows if label is None else np.flatnonzero(whole.y == label)
         rows = pool[draw_indices(rng, len(pool), target.count(len(pool), least))]
-        what = f"{verb} {counted(len(rows), 'row')}" + ("" if label is None else f" of class {label}")
+        what = f"{verb} {format_count(len(rows), 'row')}" + ("" if label is None else f" of class {label}")
         new = alter(whole, rows, rng)
         same = not new.noise and np.array_equal(new.rows, whole.rows) and np.array_equal(new.y, whole.y)
         return Change(what, examples=None if same or not len(new.rows) else new)

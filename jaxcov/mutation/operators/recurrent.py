@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.ops import Recurrent, ThroughPadding
 from jaxcov.graph.ops.faulty import ROUNDING, SCALE, STATE, WHEN, Faulty, FaultyThroughPadding
@@ -51,7 +51,7 @@ def on_weights(how: str, target: MutationTarget) -> Maker:
             parts = [np.split(part, len(blocks), axis=1)[blocks.index(gate)] for part in parts]
         count = edit.replace_some(parts, rng, new)
         where = f"gate {gate} of {layer}" if gate else layer
-        return edit.finish(f"{_VERBS[how]} {counted(count, 'weight')} of {where}")
+        return edit.finish(f"{_VERBS[how]} {format_count(count, 'weight')} of {where}")
 
     return make
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.graph.graph import Graph
 from jaxcov.mutation.operators.change import (
     Change,
@@ -89,7 +89,7 @@ def gaussian_fuzzing(target: MutationTarget) -> Maker:
         edit, layers = Edit(target), list(sites) if target.options.scope == "network" else [turn(key)]
         parts = [edit(layer, name) for layer in layers for name in sites[layer]]
         count = edit.replace_some(parts, rng, lambda w: w + rng.normal(0, target.options.sigma, len(w)))
-        return edit.finish(f"noise on {counted(count, 'weight')} of {_abbreviate(layers)}")
+        return edit.finish(f"noise on {format_count(count, 'weight')} of {_abbreviate(layers)}")
 
     return make
 

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from jaxcov.core.domain import AUDIO, IMAGE, TEXT
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.data.readers.sound import wav_bytes
 from jaxcov.planning.inputs import Inputs
 from jaxcov.reporting import sheet
@@ -51,7 +51,7 @@ def _draw_change(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[Any]:
 
 def format_distance(inputs: Inputs | None, distance: float) -> str:
     if inputs and inputs.inferred.domain.kind == TEXT:
-        return counted(int(distance), "edit")
+        return format_count(int(distance), "edit")
     return f"{distance:,.0f}" if distance >= 1000 else f"{distance:.3g}"
 
 
@@ -63,10 +63,10 @@ def make_example(inputs: Inputs, names: list[str], finding: Part) -> Example:
     said = got[0] if len(got) == 1 else ", ".join(map(" from ".join, zip(got, names, strict=True)))
     change = format_distance(inputs, finding["distance"][0])
     if "l0" in finding:
-        change = f"{counted(int(finding['l0'][0]), 'value')} changed by up to {change}"
+        change = f"{format_count(int(finding['l0'][0]), 'value')} changed by up to {change}"
     if inputs.inferred.domain.kind not in (IMAGE, AUDIO, TEXT):
         # Its table has each change in the data's units.
-        change = f"{counted(int(finding['l0'][0]), 'value')} changed"
+        change = f"{format_count(int(finding['l0'][0]), 'value')} changed"
     detail = [finding[name][0] for name in ("detail", "mutation") if name in finding and finding[name][0]]
     caption = "; ".join(
         [f"{inputs.data.describe_row(row)}: expected {expected}, got {said}", *detail, change]

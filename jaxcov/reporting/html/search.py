@@ -8,7 +8,7 @@ import numpy as np
 from jaxcov.core.domain import IMAGE, TEXT
 from jaxcov.core.files import print_table
 from jaxcov.core.task import find_task
-from jaxcov.core.terminal import counted
+from jaxcov.core.terminal import format_count
 from jaxcov.data.labels import class_labels
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.sampling import describe_sample
@@ -64,7 +64,7 @@ def _verdict(summary: dict[str, Any], cut_short: bool, keeps_answer: bool) -> st
         )
         if len(summary["compared"]) > 1:
             how = "make the models disagree after a change"
-        sentence = f"{failing:,} of {counted(right, 'input')} ({_share(failing, right)}) {how}"
+        sentence = f"{failing:,} of {format_count(right, 'input')} ({_share(failing, right)}) {how}"
         return f"At least {sentence}" if cut_short else sentence
     if summary["seeds"] and not right:
         return "Every input fails before any change"
@@ -72,7 +72,7 @@ def _verdict(summary: dict[str, Any], cut_short: bool, keeps_answer: bool) -> st
         return "No input was searched, since " + (
             "the search was cut short" if cut_short else "none could be changed"
         )
-    sentence = f"No failure was found from {counted(searched, 'input')}"
+    sentence = f"No failure was found from {format_count(searched, 'input')}"
     return f"{sentence}, but the search was cut short" if cut_short else sentence
 
 
@@ -109,17 +109,17 @@ def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         if count and not own.get("keeps_answer", True):
             reasons[-1] += " Such a change may alter the right answer, so these need not be faults."
     if summary["findings"] and "families" not in summary:
-        found = counted(summary["findings"], "finding")
+        found = format_count(summary["findings"], "finding")
         typical = _describe_typical_change(findings, slice(None), inputs)
         reasons.append(f"The search made {found} from these inputs, {typical}.")
     if "families" not in summary and (bounds := [name for name in _BOUNDS if name in settings]):
         reasons.append(f"Bound: {' '.join(f'--{name}={settings[name]}' for name in bounds)}.")
     if broken := summary.get("not_finite"):
-        reasons.append(f"In {counted(broken, 'finding')} an output is NaN or infinite.")
+        reasons.append(f"In {format_count(broken, 'finding')} an output is NaN or infinite.")
     if wrong := summary.get("already_failing"):
-        reasons.append(f"Apart from these, {counted(wrong, 'input')} failed before any change.")
+        reasons.append(f"Apart from these, {format_count(wrong, 'input')} failed before any change.")
     if untried := summary["data"]["rows"] - summary["seeds"]:
-        reasons.append(f"The search ended with {counted(untried, 'row')} untried.")
+        reasons.append(f"The search ended with {format_count(untried, 'row')} untried.")
     if entries := summary.get("seed_coverage") or summary["coverage"]:
         what = "The data's own rows" if "seed_coverage" in summary else "The search's inputs"
         model = f" on {summary['compared'][0]}" if entries[-1]["model"] else ""
@@ -143,7 +143,7 @@ def _fold_examples(run: Run, groups: list[Group], inputs: Inputs) -> list[Fold]:
                 shown.append(examples.make_example(inputs, run.summary["compared"], whole[place]))
                 room -= sum(len(p.uri) + len(p.sound) for p in shown[-1].shown if isinstance(p, Picture))
         if shown:
-            note = f"{group.change}; {counted(len(group.seeds), 'seed')}"
+            note = f"{group.change}; {format_count(len(group.seeds), 'seed')}"
             folds.append(Fold(f"{group.expected} → {group.got}", shown, len(folds) < _OPEN_GROUPS, note))
     return folds
 
@@ -205,7 +205,7 @@ def _report_coverage(summary: dict[str, Any], unguided: dict[str, Any] | str) ->
     if isinstance(unguided, dict):
         spent, title = unguided["evaluations"], "unguided"
         if abs(spent - summary["evaluations"]) > summary["evaluations"] / 20:
-            title += f", {counted(spent, 'evaluation')}"
+            title += f", {format_count(spent, 'evaluation')}"
         columns[title] = unguided["coverage"]
         spent = min(spent, summary["evaluations"])
         ours, theirs = (_failing_after(each, spent) for each in (summary, unguided))

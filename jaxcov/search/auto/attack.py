@@ -129,7 +129,7 @@ class Attack(UpdateRule):
 
 def remake_changes(attack: Any, domain: Domain, seeds: Rows, vectors: Vectors) -> Float[np.ndarray, "b n"]:
     """Runs an attack's traceable `changes(domain, seeds, vectors)` on any number of rows of data."""
-    size, constants = max(_BATCH_VALUES // domain.size, 1), on_device((attack, domain.centred()))
+    size, constants = max(_BATCH_VALUES // domain.size, 1), on_device((attack, domain.centre()))
     batches = (
         pad_rows((domain.view(seeds[at : at + size]), vectors[at : at + size].astype(np.float32)), size)
         for at in range(0, max(len(seeds), 1), size)

@@ -91,7 +91,7 @@ class OneChoice(Attack):
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Flags:
         (place, target, relative, group), moved = self.choices, domain.difference(seed, x)
-        after = domain.arranged(x) - domain.origin
+        after = domain.arrange(x) - domain.origin
         reached = np.where(relative, moved[:, place], after[:, place])
         made = (moved[:, place] != 0) & np.isclose(reached, target, rtol=0.01, atol=1e-6)
         # Whatever else has changed is a member of the same group that was cleared.
@@ -100,6 +100,6 @@ class OneChoice(Attack):
         cleared = (
             (group == group[chosen])
             & (group != NO_GROUP)
-            & np.isclose(domain.arranged(x), domain.low, atol=1e-5)
+            & np.isclose(domain.arrange(x), domain.low, atol=1e-5)
         )
         return made.any(axis=1) & ((moved == 0) | cleared | (np.arange(domain.size) == chosen)).all(axis=1)

@@ -90,7 +90,7 @@ class Retyping(Attack):
 
     def describe(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:
         codes, changes, details = columns["slips"], [], []
-        for tokens, own in zip(domain.arranged(seeds).astype(int), codes, strict=True):
+        for tokens, own in zip(domain.arrange(seeds).astype(int), codes, strict=True):
             edits = list(map(self.slips.describe, tokens[own > 0].tolist(), own[own > 0].tolist()))
             kinds = {kind for kind, _ in edits}
             changes.append(kinds.pop() if len(kinds) == 1 else "several edits")
@@ -102,13 +102,11 @@ class Retyping(Attack):
         return np.ones(len(x), bool)
 
     def follows(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Flags:
-        tokens, codes = jnp.asarray(domain.arranged(seeds), jnp.int32), columns["slips"]
+        tokens, codes = jnp.asarray(domain.arrange(seeds), jnp.int32), columns["slips"]
         allowed, (word, words) = np.asarray(self.slips.allowed(tokens)), self.slips.words(tokens)
         known = (allowed & (np.arange(1, allowed.shape[2] + 1) == codes[..., None])).any(axis=2)
         slipped = [own[row > 0] for own, row in zip(np.asarray(word), codes, strict=True)]
         within = np.array([len(set(own)) == len(own) for own in slipped], bool)
         within &= (codes > 0).sum(axis=1) <= np.asarray(self._limit(words))
-        same = domain.arranged(columns["x"]) == domain.view(seeds) + remake_changes(
-            self, domain, seeds, codes
-        )
+        same = domain.arrange(columns["x"]) == domain.view(seeds) + remake_changes(self, domain, seeds, codes)
         return within & (same & (known | (codes == 0))).all(axis=1)

@@ -55,7 +55,7 @@ class Windows:
         )
         encoded = [attack.encode(self._domain, x) for attack in self._attacks]
         given = take_rows(self._given, rows)
-        return SeedRows(self._domain.packed(x), self.data.take_fixed(rows), given, key, encoded)
+        return SeedRows(self._domain.pack(x), self.data.take_fixed(rows), given, key, encoded)
 
     def read_seeds(self) -> SeedRows:
         """Returns the window's seeds, padded with zeros."""

@@ -119,7 +119,7 @@ class Constraint(UpdateRule):
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
         """Tells whether stored rows obey this constraint and the domain, up to their type's rounding."""
-        before, after, moved = domain.arranged(seed), domain.arranged(x), domain.difference(seed, x)
+        before, after, moved = domain.arrange(seed), domain.arrange(x), domain.difference(seed, x)
         slack = np.spacing(np.maximum(abs(before), abs(after))) if x.dtype.kind == "f" else 0.0
         raw = moved * domain.scale / domain.grid
         legal = (

@@ -162,7 +162,7 @@ class GradientDriver(ConfirmingDriver):
         which = rows if resumed else slice(start, stop)
         expected = join_rows([queued.expected, take_rows(self.confirmer.given, slice(start, stop))])
         seeds, fixed, expected = pad_rows(
-            (self.search.domain.packed(data.take(which)), data.take_fixed(which), expected), self._capacity
+            (self.search.domain.pack(data.take(which)), data.take_fixed(which), expected), self._capacity
         )
         changes = (
             pad_rows(queued.change, self._capacity) if resumed or spare_changes is None else spare_changes

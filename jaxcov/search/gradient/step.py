@@ -67,7 +67,7 @@ class Search(PyTreeNode):
         subjects = [subject.lowered(execution.batch_size, **settings) for subject in self.subjects]
         if patch := self.constraint.patch:
             subjects = [subject.restricted(patch, self.domain) for subject in subjects]
-        return self.replace(subjects=subjects, domain=self.domain.centred())
+        return self.replace(subjects=subjects, domain=self.domain.centre())
 
     def make_tracker(self, criteria: Mapping[str, Criterion]) -> SuiteCoverage:
         return SuiteCoverage.counting(criteria, () if self.queue_l2 is None else (1,))

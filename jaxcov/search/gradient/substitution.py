@@ -130,7 +130,7 @@ class Substitution(UpdateRule):
         return end_on_failure(slots, Update(change, slots.steps + 1, tries, status))
 
     def holds(self, domain: Domain, seed: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
-        before, after = (domain.arranged(rows).astype(int) for rows in (seed, x))
+        before, after = (domain.arrange(rows).astype(int) for rows in (seed, x))
         allowed = np.append(self.allowed, False)
         legal = allowed[before] & allowed[after.clip(-1, len(self.allowed))]
         return ((before != after).sum(axis=1) <= 1) & ((before == after) | legal).all(axis=1)

@@ -147,7 +147,7 @@ class AudioMutator(Mutator):
     def columns(self, domain: Domain, genomes: AudioGenomes, like: Rows) -> dict[str, np.ndarray]:
         chosen = zip(_COLUMNS, self.levels, np.asarray(genomes.choices).T, strict=True)
         parameters = {name: np.array(levels)[choices] for name, levels, choices in chosen}
-        return {"x": domain.restored(np.asarray(genomes.sound), like), **parameters}
+        return {"x": domain.restore(np.asarray(genomes.sound), like), **parameters}
 
     def _follows(self, seed: np.ndarray, x: np.ndarray, gain_db: float, snr_db: float, speed: float) -> bool:
         """Tells whether `x`, once the seed is taken out, is no louder than the noise may be."""
@@ -166,7 +166,7 @@ class AudioMutator(Mutator):
         return bool(np.sqrt(np.mean(rest**2)) <= noise * (1 + 1e-4) + rounding)
 
     def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
-        rows = zip(*map(domain.arranged, (seeds, columns["x"])), *map(columns.get, _COLUMNS), strict=True)
+        rows = zip(*map(domain.arrange, (seeds, columns["x"])), *map(columns.get, _COLUMNS), strict=True)
         return np.array(
             [
                 all(n in own for n, own in zip(chosen, self.levels, strict=True))

@@ -95,7 +95,7 @@ class ContinuousMutator(Mutator):
         return jnp.maximum(self.radius - distance(self.norm, self.domain, genomes.seed, genomes.x), 0)
 
     def columns(self, domain: Domain, genomes: ContinuousGenomes, like: Rows) -> dict[str, np.ndarray]:
-        return {"x": domain.restored(genomes.x + domain.origin, like)}
+        return {"x": domain.restore(genomes.x + domain.origin, like)}
 
     def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         seed, x = (domain.view(rows).astype(float) for rows in (seeds, columns["x"]))

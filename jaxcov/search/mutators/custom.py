@@ -98,12 +98,12 @@ def draw_changes(
     if domain.kind != TEXT:  # whose length may change
         free = domain.real(x) & jnp.where(change > 0, domain.can_grow, domain.can_shrink)
         change = jnp.where(free, change, 0)
-    return domain.centred().confine(x, domain.snap(change * domain.scale))
+    return domain.centre().confine(x, domain.snap(change * domain.scale))
 
 
 def is_legal(domain: Domain, seeds: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
     """Tells whether each changed value lies within its bounds, up to the rounding of its type."""
-    before, after = domain.arranged(seeds), domain.arranged(x)
+    before, after = domain.arrange(seeds), domain.arrange(x)
     slack = np.spacing(np.abs(after).astype(np.float32)) if x.dtype.kind == "f" else 0
     low, high = np.minimum(domain.low, before), np.maximum(domain.high, before)
     return ((after == before) | ((after >= low - slack) & (after <= high + slack))).all(axis=1)
@@ -128,7 +128,7 @@ class CustomMutator(Mutator):
 
     @property
     def domain(self) -> Domain:
-        return self.mutations[0].domain.centred()
+        return self.mutations[0].domain.centre()
 
     def encode(self, domain: Domain, seeds: Rows) -> CustomGenomes:
         return CustomGenomes(domain.view(seeds), domain.view(seeds), np.zeros(len(seeds), bool))
@@ -154,7 +154,7 @@ class CustomMutator(Mutator):
 
     def columns(self, domain: Domain, genomes: CustomGenomes, like: Rows) -> dict[str, np.ndarray]:
         if len(like) != len(genomes.x):  # they are not these genomes' seeds
-            return {"x": domain.restored(genomes.x + domain.origin, like)}
+            return {"x": domain.restore(genomes.x + domain.origin, like)}
         # From the seeds, whose values that did not change keep all their digits.
         change = (genomes.x.astype(float) - genomes.seed) * domain.scale
         return {"x": domain.realise(like, change), "unbounded": genomes.ended}

@@ -70,7 +70,7 @@ class ImageMutator(Mutator):
         return RANGES[self.ranges] | own
 
     def _apply_custom(self, mutation: BoundMutation, key: Key, image: Image, choices: Choices) -> Images:
-        domain, channels = mutation.domain.centred(), self.shape[2]
+        domain, channels = mutation.domain.centre(), self.shape[2]
         row = self._values(domain, image.reshape(1, -1), jnp.float32)[0].astype(jnp.float32)
         changes = jax.vmap(lambda own: mutation.propose(own, stored(row)))(hashing.bits(key, (CANDIDATES,)))
         levels = changes if domain.eight_bit else changes * jnp.reshape(255 / domain.spread, (1, -1))
@@ -89,7 +89,7 @@ class ImageMutator(Mutator):
         return [name.partition(":")[0] for name in self.names].index(kind)
 
     def _levels(self, domain: Domain, x: Rows) -> Levels:
-        levels = ((domain.arranged(x) - domain.low) * (255 / domain.spread)).round().clip(0, 255)
+        levels = ((domain.arrange(x) - domain.low) * (255 / domain.spread)).round().clip(0, 255)
         pixels = levels.astype(np.uint8).reshape(len(x), domain.size // self.shape[2], self.shape[2])
         return pixels.swapaxes(1, 2).reshape(len(x), domain.size)
 
@@ -205,7 +205,7 @@ class ImageMutator(Mutator):
 
     def columns(self, domain: Domain, genomes: ImageGenomes, like: Rows) -> dict[str, np.ndarray]:
         x, reference = (
-            domain.restored(self._values(domain, levels, np.float64), like) for levels in genomes[:2]
+            domain.restore(self._values(domain, levels, np.float64), like) for levels in genomes[:2]
         )
         carried = {"carried_l0": genomes.carried_l0, "carried_linf": genomes.carried_linf}
         return {"x": x, "reference": reference, "affine": genomes.spent, **carried}

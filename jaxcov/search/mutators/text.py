@@ -72,7 +72,7 @@ class TextMutator(TokenMutator):
         return self.kinds
 
     def _limits(self, domain: Domain, seeds: Rows) -> Int[np.ndarray, " b"]:
-        lengths = (domain.arranged(seeds) != self.padding).sum(axis=1)
+        lengths = (domain.arrange(seeds) != self.padding).sum(axis=1)
         return np.maximum(np.floor((float(self.max_edits) * lengths).round(4)), 2).astype(np.int32)
 
     def encode(self, domain: Domain, seeds: Rows) -> TextGenomes:
@@ -152,7 +152,7 @@ class TextMutator(TokenMutator):
 
     def holds(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> Bool[np.ndarray, " b"]:
         x, counts = columns["x"], np.asarray(self.counts)
-        known = ((domain.arranged(x) >= 0) & (domain.arranged(x) < len(counts))).all(axis=1)
+        known = ((domain.arrange(x) >= 0) & (domain.arrange(x) < len(counts))).all(axis=1)
         near = domain.distances(seeds, x)["distance"] <= self._limits(domain, seeds)
         stays, resized = counts < 0, bool({INSERTION, DELETION} & set(self.kinds))
 
@@ -167,7 +167,7 @@ class TextMutator(TokenMutator):
             ends = [*after[:head], *after[::-1][:tail]]
             return np.array_equal(*(v[v != NO_TOKEN] for v in (before, after))) and NO_TOKEN not in ends
 
-        kept = np.array(list(map(framed, domain.arranged(seeds), domain.arranged(x))), bool)
+        kept = np.array(list(map(framed, domain.arrange(seeds), domain.arrange(x))), bool)
         return known & near & kept & self.padded_alike(domain, seeds, x)
 
 

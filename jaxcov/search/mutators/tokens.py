@@ -23,7 +23,7 @@ def row_layout(domain: Domain, seeds: Rows | None) -> tuple[int | None, bool]:
     padding = None if domain.padding is None else int(domain.padding)
     if seeds is None:
         return padding, False
-    first, last = (domain.arranged(seeds)[:, [0, -1]] == padding).sum(axis=0)
+    first, last = (domain.arrange(seeds)[:, [0, -1]] == padding).sum(axis=0)
     return padding, bool(first > last)
 
 
@@ -38,7 +38,7 @@ class TokenMutator(Mutator):
 
         Padding that does not reach the padded end stays, as a token that nothing may change.
         """
-        x, places = domain.arranged(x).astype(np.int32), np.arange(domain.size)[None]
+        x, places = domain.arrange(x).astype(np.int32), np.arange(domain.size)[None]
         real = x != self.padding
         left = real[:, -1] & (~real[:, 0] | self.left)
         start = np.where(left, real.argmax(axis=1), 0)[:, None]
@@ -58,11 +58,11 @@ class TokenMutator(Mutator):
         return self.identity(genomes).astype(jnp.float32)
 
     def columns(self, domain: Domain, genomes: Genomes, like: Rows) -> dict[str, np.ndarray]:
-        return {"x": domain.restored(np.asarray(self.identity(genomes)), like)}
+        return {"x": domain.restore(np.asarray(self.identity(genomes)), like)}
 
     def padded_alike(self, domain: Domain, seeds: Rows, x: Rows) -> Bool[np.ndarray, " b"]:
         """Tells whether each row is padded at the same end as its seed, if that is padded at one end."""
         (seed, left), (tokens, _) = self.unpadded(domain, seeds), self.unpadded(domain, x)
-        ends = np.where(left, domain.arranged(x)[:, -1], domain.arranged(x)[:, 0])
+        ends = np.where(left, domain.arrange(x)[:, -1], domain.arrange(x)[:, 0])
         whole = (tokens != self.padding).all(axis=1) & (ends != self.padding)
         return whole | (seed == self.padding).any(axis=1)
