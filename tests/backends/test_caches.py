@@ -77,7 +77,7 @@ def test_a_recipe_s_damaged_result_is_made_again(root, monkeypatch):
     trainings = []
     monkeypatch.setitem(RECIPES, "mnist_lstm", Recipe("lstm", {}))
     monkeypatch.setattr(recipes, "train", lambda *_, **__: trainings.append(1) or threshold_model([1], 0))
-    monkeypatch.setattr(recipes, "held_out", lambda *_: Score("accuracy", 0.5, 1))
+    monkeypatch.setattr(recipes, "score_held_out", lambda *_: Score("accuracy", 0.5, 1))
     first = jaxcov.train_recipe("mnist_lstm", "digits")
     model, folder = first.model.read_bytes(), first.model.parent
 

@@ -59,7 +59,10 @@ def test_a_profile_is_read_by_its_column_names(tmp_path):
     (tmp_path / "ab.csv").write_text("a,b\n0.5,10.5\n1.5,11.5\n")
     (tmp_path / "ba.csv").write_text("b,a\n10.5,0.5\n11.5,1.5\n")
     model, data, other = echo_model(2), tmp_path / "ab.csv", tmp_path / "ba.csv"
-    assert jaxcov.measure(model, data, "nbc", profile=other)[0].covered == 0
+    named = model.changed(features=("a", "b"))
+    assert jaxcov.measure(named, data, "nbc", profile=other)[0].covered == 0
+    with pytest.raises(InputError, match="the model does not say which it takes"):
+        jaxcov.measure(model, data, "nbc", profile=other)
     with pytest.raises(InputError, match="made with 'b' where the data has 'a'"):
         jaxcov.measure(model, data, "nbc", profile=jaxcov.profile(model, other))
 

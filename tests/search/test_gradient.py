@@ -132,7 +132,7 @@ def test_reusing_a_gradient_saves_evaluations_and_changes_no_finding(digit_model
 
 
 def test_a_row_draws_the_same_numbers_wherever_the_run_starts():
-    assert np.array_equal(gradient._row_randoms(3, 0, 9, 6)[5:], gradient._row_randoms(3, 5, 4, 6))
+    assert np.array_equal(gradient._draw_by_row(3, 0, 9, 6)[5:], gradient._draw_by_row(3, 5, 4, 6))
 
 
 def make_driver(method, models, data, **settings):
