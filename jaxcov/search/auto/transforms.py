@@ -11,6 +11,7 @@ from jax.scipy.ndimage import map_coordinates
 from jaxtyping import Array, Float
 
 from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.motion import Motion, make_still
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.graph.layout import stored
 from jaxcov.search.mutators import audio
@@ -28,6 +29,7 @@ IMAGE_LIMITS = {
     "contrast": (25, "%"),
     "blur": (1, " px"),  # a Gaussian's deviation
 }
+GEOMETRIC = ("rotation", "shift_right", "shift_down", "scale", "shear")
 
 _SMALL_SIDE = 28  # below it the blur shrinks with the image
 _TAPS = np.arange(-2, 3)
@@ -42,6 +44,10 @@ class Transforms(PyTreeNode, metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def describe_amount(self, domain: Domain, kind: str, amount: float) -> str:
         """Returns an amount of one kind of transform as text, with its unit."""
+
+    def find_motion(self, domain: Domain, amounts: Amounts) -> Motion:
+        """Returns how these amounts move an image."""
+        return make_still(len(amounts))
 
     def bound(self, domain: Domain) -> str:
         return ", ".join(
@@ -60,6 +66,16 @@ def _blur(images: Float[Array, "b h w c"], deviation: Float[Array, " b"]) -> Flo
     return images
 
 
+def _locate_in_seed(domain: Domain, own: dict[str, Array], y: Any, x: Any) -> tuple[Array, Array]:
+    """Returns the row and the column of the seed that each pixel of the changed image shows."""
+    height, width, _ = domain.shape
+    y = (y - (height - 1) / 2 - own["shift_down"] * height / 100) / (1 + own["scale"] / 100)
+    x = (x - (width - 1) / 2 - own["shift_right"] * width / 100) / (1 + own["scale"] / 100)
+    cos, sin = stored((jnp.cos(jnp.radians(own["rotation"])), jnp.sin(jnp.radians(own["rotation"]))))
+    x, y = cos * x - sin * y, sin * x + cos * y
+    return y + (height - 1) / 2, x + own["shear"] / 100 * y + (width - 1) / 2
+
+
 class ImageTransforms(Transforms):
     """Applies one affine map about the centre, repeating the edge, then blur, contrast and brightness."""
 
@@ -73,16 +89,24 @@ class ImageTransforms(Transforms):
         value = amount * self._limit(domain, kind)
         return (f"{abs(value):.2g}" if kind == "blur" else f"{value:+.3g}") + IMAGE_LIMITS[kind][1]
 
-    def __call__(self, domain: Domain, seeds: Batch, amounts: Amounts) -> Batch:
+    def _in_units(self, domain: Domain, amounts: Amounts) -> dict[str, Float[Array, "b 1"]]:
+        own = {kind: jnp.zeros((len(amounts), 1), jnp.float32) for kind in IMAGE_LIMITS}
+        return own | {
+            kind: amounts[:, i, None] * self._limit(domain, kind) for i, kind in enumerate(self.kinds)
+        }
+
+    def find_motion(self, domain: Domain, amounts: Amounts) -> Motion:
         height, width, _ = domain.shape
-        own = {kind: jnp.zeros((len(seeds), 1), jnp.float32) for kind in IMAGE_LIMITS}
-        own |= {kind: amounts[:, i, None] * self._limit(domain, kind) for i, kind in enumerate(self.kinds)}
-        y, x = np.indices((height, width), np.float32).reshape(2, 1, -1)
-        y = (y - (height - 1) / 2 - own["shift_down"] * height / 100) / (1 + own["scale"] / 100)
-        x = (x - (width - 1) / 2 - own["shift_right"] * width / 100) / (1 + own["scale"] / 100)
-        cos, sin = stored((jnp.cos(jnp.radians(own["rotation"])), jnp.sin(jnp.radians(own["rotation"]))))
-        x, y = cos * x - sin * y, sin * x + cos * y
-        places = stored((y + (height - 1) / 2, x + own["shear"] / 100 * y + (width - 1) / 2))
+        # Three corners of the frame fix an affine map.
+        y, x = np.array([[[0, height, 0]], [[width, 0, 0]]], np.float32) - 0.5
+        seed_y, seed_x = _locate_in_seed(domain, self._in_units(domain, amounts), y, x)
+        moved = jnp.stack([(seed_x - x) / width, (seed_y - y) / height], axis=1)
+        return jnp.concatenate([moved[..., :2] - moved[..., 2:], moved[..., 2:]], axis=2)
+
+    def __call__(self, domain: Domain, seeds: Batch, amounts: Amounts) -> Batch:
+        own = self._in_units(domain, amounts)
+        y, x = np.indices(domain.shape[:2], np.float32).reshape(2, 1, -1)
+        places = stored(_locate_in_seed(domain, own, y, x))
 
         def warped(plane: Float[Array, "h w"], *at: Array) -> Float[Array, " pixels"]:
             return map_coordinates(plane, at, order=1, mode="nearest")
