@@ -129,9 +129,10 @@ def replay(
         seeds, expected = _seeds(plan, part), search.oracle.stored(part)
         rows = part["seed_row"] - plan.data.first_row
         is_relative = isinstance(oracle, CustomOracle) or not plan.subjects[0].meaning.discrete
+        motion = None  # a stored answer has moved already
         if other and is_relative:  # a change is measured from its own answer
-            expected = judge.judge_seeds(rows).expected
-        fails = judge.judge(rows, part["x"], expected).fails
+            expected, motion = judge.judge_seeds(rows).expected, part.get("motion")
+        fails = judge.judge(rows, part["x"], expected, motion=motion).fails
         # A bound may count in the units of the run's own model, so it is checked under that alone.
         breaks = np.zeros_like(fails) if other else ~search.holds(seeds, part)
         for listed, flags in zip(result[1:4], (~fails, breaks, fails), strict=True):

@@ -11,6 +11,7 @@ from jaxcov.backends.execution import Execution
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import join_rows
 from jaxcov.core.domain import TABLE, TEXT, Batch, Domain
+from jaxcov.core.motion import Motion
 from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.graph.ops.base import FULL_PRECISION
@@ -93,6 +94,7 @@ class Confirmer(Judge):
         margin: Any,
         expected: Expected,
         tests: Any = False,
+        motion: Motion | None = None,
     ) -> tuple[Findings, Verdicts]:
         """Judges the changed seeds from the bytes that would be stored. Returns their columns and verdicts.
 
@@ -104,7 +106,9 @@ class Confirmer(Judge):
             seeds = self.judge_seeds(rows)
             expected, fair = seeds.expected, ~seeds.fails | (np.asarray(margin) == 0)
         covers = np.where(tests, ALWAYS, np.where(fair, IF_FAILING, NEVER))
-        verdicts = self.judge(rows, columns["x"], expected, margin, covers)
+        verdicts = self.judge(rows, columns["x"], expected, margin, covers, motion)
+        if motion is not None:
+            expected, columns["motion"] = verdicts.expected, motion
         if verdicts.distances and changes.dtype == np.uint8:
             columns |= verdicts.distances.columns(float(np.asarray(self.domain.unit).item()))
         columns |= {"seed_row": self.data.first_row + rows.astype(int)}

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import make_zeros
 from jaxcov.core.domain import Domain
+from jaxcov.core.motion import Motion
 from jaxcov.core.plugins import name_function, require_shape
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.trace import Trace
@@ -62,6 +63,13 @@ class _InUsualForm(Oracle):
     @property
     def kind(self) -> str:  # type: ignore[override]
         return self.usual.kind
+
+    @property
+    def moves(self) -> bool:
+        return self.usual.moves
+
+    def move(self, expected: Expected, motion: Motion) -> Expected:
+        return self.usual.move(expected, motion)
 
     def answers(self, traces: Sequence[Trace], expected: Any = None) -> Shaped[Array, "b models ..."]:
         return self.usual.answers(traces, self.target(expected))
@@ -116,6 +124,9 @@ class CustomOracle(_InUsualForm):
 
     def target(self, expected: Expected) -> Expected:
         return None if expected is None else expected[0]
+
+    def move(self, expected: Expected, motion: Motion) -> Expected:
+        return self.usual.move(expected[0], motion), self.custom.move(expected[1], motion)
 
     def columns(self, expected: Expected) -> dict[str, np.ndarray]:
         return self.usual.columns(expected[0]) | {_REFERENCE: expected[1]}

@@ -13,6 +13,7 @@ from jaxcov.backends.streaming import Pass, Stream
 from jaxcov.binding.bound_model import BoundModel, default_batch_size
 from jaxcov.core.buffers import select_rows, take_rows
 from jaxcov.core.domain import Domain
+from jaxcov.core.motion import Motion, make_still
 from jaxcov.coverage.criterion import Criterion, State
 from jaxcov.coverage.reading import FINITE, Probe
 from jaxcov.coverage.tracker import SuiteCoverage, all_have_room, reserve_all, update_all
@@ -34,6 +35,7 @@ class Cases(NamedTuple):
     is_seed: Bool[Any, " b"]  # so that its own answer completes what is expected
     margin: Float[Any, " b"]
     covers: Int[Any, " b"]
+    motion: Motion | None  # that the expected answer has yet to follow
 
 
 class ByteDistances(NamedTuple):
@@ -82,6 +84,7 @@ class JudgingPass(Pass):
         traces = [subject(x, reductions=probe.reductions, fixed=batch.fixed) for subject in self.subjects]
         activations = [probe(trace) for trace in traces[: len(self.criteria)]]
         expected = select_rows(batch.is_seed, oracle.expectation(traces, batch.expected), batch.expected)
+        expected = expected if batch.motion is None else oracle.move(expected, batch.motion)
         fails = oracle.fails(traces, batch.margin, expected)
         verdicts = Verdicts(
             fails,
@@ -141,7 +144,15 @@ class Judge:
     def compile(self) -> None:
         self._stream.compile()
 
-    def _cases(self, rows: RowNumbers, x: Rows | None, expected: Expected, margin: Any, covers: Any) -> Cases:
+    def _cases(
+        self,
+        rows: RowNumbers,
+        x: Rows | None,
+        expected: Expected,
+        margin: Any,
+        covers: Any,
+        motion: Any = None,
+    ) -> Cases:
         domain, count = self.domain, len(rows)
         seed = domain.pack(self.data.take(rows)) if x is None or domain.eight_bit else None
         return Cases(
@@ -152,6 +163,7 @@ class Judge:
             np.full(count, x is None),
             np.full(count, margin, np.float32),
             np.full(count, covers, np.int8),
+            make_still(count) if motion is None and self.oracle.moves else motion,
         )
 
     def _run(self, take: Callable[[slice], Cases], count: int) -> Verdicts:
@@ -172,8 +184,14 @@ class Judge:
         return self._run(take, len(rows))
 
     def judge(
-        self, rows: RowNumbers, x: Rows, expected: Expected, margin: Any = 0, covers: Any = NEVER
+        self,
+        rows: RowNumbers,
+        x: Rows,
+        expected: Expected,
+        margin: Any = 0,
+        covers: Any = NEVER,
+        motion: Motion | None = None,
     ) -> Verdicts:
         """Judges the inputs `x`, which have the data's type and layout and were made from these rows."""
-        columns = rows, x, expected, np.broadcast_to(margin, len(x)), np.broadcast_to(covers, len(x))
+        columns = rows, x, expected, np.broadcast_to(margin, len(x)), np.broadcast_to(covers, len(x)), motion
         return self._run(lambda part: self._cases(*take_rows(columns, part)), len(x))

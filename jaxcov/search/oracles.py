@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
+from jaxcov.core.motion import Motion
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.core.task import find_task
 from jaxcov.data.dataset import Dataset
@@ -74,6 +75,15 @@ class Oracle(PyTreeNode, metaclass=abc.ABCMeta):
     def expectation(self, traces: Sequence[Trace], given: Expected) -> Expected:
         """Returns the answer that is expected of each seed's mutants."""
         return self.own(traces)
+
+    @property
+    def moves(self) -> bool:
+        """Whether its expectation lies in the image, as a mask does, and so must `move` with it."""
+        return False
+
+    def move(self, expected: Expected, motion: Motion) -> Expected:
+        """Returns what is expected of the seeds once they have been rotated, shifted, scaled or sheared."""
+        return expected
 
     def columns(self, expected: Expected) -> dict[str, np.ndarray]:
         """Returns an expectation as the columns that findings store. `stored` reads them back."""

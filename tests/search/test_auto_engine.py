@@ -94,8 +94,8 @@ def test_a_stopped_search_keeps_every_failure(overdue, monkeypatch):
 def test_a_seed_whose_failure_is_not_confirmed_is_tried_again(monkeypatch):
     confirm, doubted = Confirmer.confirm, set()
 
-    def doubt_each_once(confirmer, rows, *rest):
-        columns, verdicts = confirm(confirmer, rows, *rest)
+    def doubt_each_once(confirmer, rows, *rest, **keywords):
+        columns, verdicts = confirm(confirmer, rows, *rest, **keywords)
         known = np.isin(rows, list(doubted))
         doubted.update(rows.tolist())
         return columns, verdicts._replace(fails=verdicts.fails & known)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxcov.backends.compiling import kernel, on_device
 from jaxcov.core.buffers import pad_rows
 from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.motion import Motion, make_still
 from jaxcov.data.dataset import Rows
 from jaxcov.search.auto.margin import NEAREST, Attempt
 from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Slots, Update, UpdateRule, end_on_failure
@@ -104,6 +105,10 @@ class Attack(UpdateRule):
     def render(self, domain: Domain, seeds: Batch, change: Batch, memory: Any) -> Batch:
         """Returns the change to judge. A blind attack moves in its memory, and makes the change from that."""
         return change
+
+    def find_motion(self, domain: Domain, change: Batch, memory: Any) -> Motion:
+        """Returns how the change that `render` gives moves an image."""
+        return make_still(len(change))
 
     def resolution(self, domain: Domain, vectors: Vectors) -> Float[Array, " b"] | float:
         """Returns the share of each failure below which two scales need not be told apart."""

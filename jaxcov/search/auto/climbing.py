@@ -14,6 +14,7 @@ from rapidfuzz.distance import Levenshtein
 
 from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.motion import Motion
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.layout import stored
@@ -100,6 +101,9 @@ class Transformed(Attack):
 
     def render(self, domain: Domain, seeds: Batch, change: Batch, memory: Walk) -> Batch:
         return self.changes(domain, seeds, stored(self.vectors(change, memory)))
+
+    def find_motion(self, domain: Domain, change: Batch, memory: Walk) -> Motion:
+        return self.transforms.find_motion(domain, self.vectors(change, memory))
 
     def record(self, memory: Walk) -> dict[str, Array]:
         return {"amounts": memory.tried.spread(len(self.transforms.kinds))}

@@ -135,7 +135,9 @@ class AutoDriver(ConfirmingDriver):
     ) -> tuple[Findings, Bool[np.ndarray, " b"], Bool[np.ndarray, " b"]]:
         """Returns the findings among the failures, and flags of those that are real, and that are finite."""
         # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
-        columns, verdicts = self.confirmer.confirm(rows, failures.change, TIE / 2, failures.expected)
+        columns, verdicts = self.confirmer.confirm(
+            rows, failures.change, TIE / 2, failures.expected, motion=failures.motion
+        )
         columns["steps"], parts, blank = failures.steps, [], dict[str, Any]()
         for family, (name, attack) in enumerate(self.attacks.items()):
             own = verdicts.fails & (families == family)

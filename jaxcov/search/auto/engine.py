@@ -13,8 +13,9 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxcov.core.buffers import make_zeros, take_rows
+from jaxcov.core.buffers import make_zeros, select_rows, take_rows
 from jaxcov.core.engine import Engine, EngineState
+from jaxcov.core.motion import Motion
 from jaxcov.graph.layout import in_stages
 from jaxcov.search.auto.packing import Words, count_words, unpack_rows
 from jaxcov.search.auto.schedule import ALREADY_FAILING, CHANGED, BanditStats, PatienceStats, SeedQueue
@@ -82,6 +83,7 @@ class Failures(NamedTuple):
     expected: Expected
     steps: Int[Any, " b"]
     records: list[dict[str, Any]]  # by family, and valid for its own failures
+    motion: Motion | None  # if the expected answer, which is still the seed's, must follow the image
 
 
 class AutoEngine(Engine):
@@ -276,8 +278,11 @@ class AutoEngine(Engine):
         change = progress.change
         if self.makes_bytes:
             change = realise_bytes(families.searches[0].domain, seeds.x.astype(jnp.float32), change)
-        records = [
-            attack.record(families.read_memory(family, seeds, progress))
-            for family, attack in enumerate(families.attacks)
-        ]
-        return Failures(change, progress.expected, progress.steps, records)
+        records, motion = [], None
+        for family, attack in enumerate(families.attacks):
+            memory = families.read_memory(family, seeds, progress)
+            records.append(attack.record(memory))
+            own = families.find_motion(family, progress.change, memory)
+            is_own = table.stage[places] % len(families) == family
+            motion = own if motion is None else select_rows(is_own, own, motion)
+        return Failures(change, progress.expected, progress.steps, records, motion)

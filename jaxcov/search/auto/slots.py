@@ -16,6 +16,7 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import make_zeros, select_rows
 from jaxcov.core.domain import Batch
 from jaxcov.core.engine import cast_like
+from jaxcov.core.motion import Motion
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.data.dataset import FixedInputs
 from jaxcov.graph.layout import stored
@@ -138,7 +139,16 @@ class Families(PyTreeNode):
         """Returns the memory of slots that belong to this family's attack."""
         return unpack_rows(progress.memory.own, self._start(family, seeds))
 
-    def _attack(self, family: int, orders: Orders, contents: Contents) -> tuple[Contents, Bool[Array, " b"]]:
+    def find_motion(self, family: int, change: Batch, memory: Any) -> Motion | None:
+        """Returns how this family's slots have moved their images, if the expected answer depends on that."""
+        search = self.searches[family]
+        if not search.oracle.moves:
+            return None
+        return jnp.asarray(self.attacks[family].find_motion(search.domain, change, memory), jnp.float32)
+
+    def _attack(
+        self, family: int, orders: Orders, contents: Contents, motion: Motion | None = None
+    ) -> tuple[Contents, Bool[Array, " b"]]:
         search, seeds, before = self.searches[family], orders.seeds, contents.progress
         subject, fresh = search.subjects[0], orders.valid & (before.evaluations == 0)
         rivals = subject.meaning.rivals(subject.graph.outputs)
@@ -150,15 +160,15 @@ class Families(PyTreeNode):
             expected=select_rows(fresh, seeds.given, before.expected),
             evaluations=jnp.where(orders.valid, before.evaluations, 1),  # so that no empty slot is fresh
         )
-        task = Assignment(seeds.x, goal, seeds.make_keys(orders.number)[:, :2], seeds.fixed)
+        task = Assignment(seeds.x, goal, seeds.make_keys(orders.number)[:, :2], seeds.fixed, motion)
         progress = step(search, task, progress, [{}])[0]
         progress = _with_own(progress, pack_rows(progress.memory.own, *before.memory.own.shape))
         return cast_like(contents._replace(progress=progress), contents), before.status == RUNNING
 
     def _propose(
         self, family: int, shrinks: Any, seeds: SeedRows, contents: Contents
-    ) -> tuple[Batch, Words, Room]:
-        """Returns the changes for a forward pass, their memory, and what there is to shrink in them."""
+    ) -> tuple[Batch, Words, Room, Motion | None]:
+        """Returns the changes for a forward pass, their memory, what there is to shrink, and their motion."""
         attack, domain, (progress, shrinking) = self.attacks[family], self.searches[family].domain, contents
 
         def keep(*held: Any) -> tuple[Any, Room]:
@@ -174,7 +184,8 @@ class Families(PyTreeNode):
         else:
             held, room = lax.cond(shrinks, reduce, keep, *held) if attack.blind else reduce(*held)
         change = select_rows(progress.evaluations > 0, attack.render(domain, seeds.x, *held), progress.change)
-        return change.astype(jnp.float32), pack_rows(held[1], *progress.memory.own.shape), room
+        own = pack_rows(held[1], *progress.memory.own.shape)
+        return change.astype(jnp.float32), own, room, self.find_motion(family, *held)
 
     def _pass_forward(
         self, stage: Any, orders: Orders, contents: Contents
@@ -185,7 +196,7 @@ class Families(PyTreeNode):
             stage >= len(self),
             [functools.partial(self._propose, i) for i in range(len(self))],
         )
-        change, own, room = lax.switch(stage % len(self), proposers, shrinks, seeds, contents)
+        change, own, room, motion = lax.switch(stage % len(self), proposers, shrinks, seeds, contents)
         if self._blind is None:
             assert self.forward
             trace = self.forward(stored(search.domain.apply(seeds.x, change)), fixed=seeds.fixed)
@@ -193,7 +204,7 @@ class Families(PyTreeNode):
             attacked, fails = None, search.oracle.fails([trace], margin, progress.expected)
         else:
             attacked = self._attack(
-                self._blind, orders, Contents(progress._replace(change=change), shrinking)
+                self._blind, orders, Contents(progress._replace(change=change), shrinking), motion
             )
             fails = attacked[0].progress.status == FAILED
 

@@ -16,6 +16,7 @@ from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import select_rows
 from jaxcov.core.domain import Domain
 from jaxcov.core.errors import InputError
+from jaxcov.core.motion import Motion
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.criterion import Criterion
 from jaxcov.coverage.tracker import SuiteCoverage
@@ -83,6 +84,7 @@ class Assignment(NamedTuple):
     goal: Any
     key: UInt32[Any, "b 2"]
     fixed: FixedInputs | None = None
+    motion: Motion | None = None  # of this step's input, if the expected answer must follow it
 
 
 class Progress(NamedTuple):
@@ -124,9 +126,10 @@ def step(search: Search, task: Assignment, progress: Progress, memos: Memos) -> 
             pinned = lax.cond(
                 fresh.any(), lambda: select_rows(fresh, pin(), progress.pinned), lambda: progress.pinned
             )
+        held_to = expected if task.motion is None else oracle.move(expected, task.motion)
         # A seed on which the models differ by a hair is no fair start either.
-        fails = oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(search.margin)), expected)
-        value = objective(traces, oracle.target(expected), objective.at(pinned or task.goal, progress.steps))
+        fails = oracle.fails(traces, jnp.where(fresh, 0, jnp.float32(search.margin)), held_to)
+        value = objective(traces, oracle.target(held_to), objective.at(pinned or task.goal, progress.steps))
         return value, (expected, pinned, fails, [trace.memo for trace in traces])
 
     def moved(value: Array, gradient: Any, rest: Any) -> tuple[Progress, Memos]:
