@@ -87,7 +87,7 @@ class BoundModel(PyTreeNode):
     @property
     def meaning(self) -> Task:
         """The task, as the object that reads the output."""
-        return find_task(self.task).bound(self.decoder, self.probabilities)
+        return find_task(self.task).bound(self.decoder, self.probabilities).sized(self.graph.nodes[-1].shape)
 
     @property
     def keeps_steps(self) -> bool:

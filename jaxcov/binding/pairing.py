@@ -86,6 +86,8 @@ def _agree_on(what: str, values: Iterable[Any]) -> Any:
 def _count_classes(graphs: Sequence[Graph], models: Sequence[Model], task: str | None) -> int | None:
     """Returns `InputSpec.class_count`, as far as it is known before there are labels."""
     losses = {model.loss for model in models}
+    if find_task(task).structured:
+        return None
     if find_task(task).continuous or (task is None and REGRESSION_LOSS in losses):
         return 0
     count = max((graph.outputs for graph in graphs), default=None)
@@ -297,6 +299,6 @@ def load_paired(
     choose_varied(models[0], InputOptions.among(settings))  # which refuses a name that is no input
     if reading.get("lenient") and varied:
         check_same_bytes(models[0], rows)
-    if not wanted.meaning.continuous:
+    if not (wanted.meaning.continuous or wanted.meaning.structured):
         check_folder_numbers(rows, models[0].graph.outputs)
     return models, rows

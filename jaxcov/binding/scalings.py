@@ -248,7 +248,7 @@ def with_pixel_scale(model: Model, domain: Domain, data: Dataset, task: str) -> 
         return model.with_preprocessing(divide=1)
     if scaling.mean != (0,) or scaling.std != (1,):
         return model.with_preprocessing(divide=255)
-    if not find_task(task).sequential and not domain.parts:
+    if not (find_task(task).sequential or find_task(task).structured or domain.parts):
         trial, both = ScalingTrial(bind(model, domain, task), domain, data), (Scaling(255), Scaling(1))
         if data.y is not None:
             errors = [trial.errors(each) for each in both]

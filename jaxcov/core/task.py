@@ -21,6 +21,7 @@ class TaskTraits:
     discrete: ClassVar[bool] = False  # an answer is simply right or wrong, and is read from the logits
     single_class: ClassVar[bool] = False  # an answer is one class among several
     continuous: ClassVar[bool] = False  # an answer is one or more quantities
+    structured: ClassVar[bool] = False  # an answer is a whole array, which an `ArrayTask` judges
     sequential: ClassVar[bool] = False  # the output scores each token at each step
     predicts_next: ClassVar[bool] = False  # step t predicts token t + 1 of the input, so no token may move
     has_end: ClassVar[bool] = False  # an answer is a text of its own, which ends with an end token
@@ -32,6 +33,10 @@ class TaskTraits:
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls) and cls.__module__.startswith("jaxcov."):
             _REGISTRY[cls.name] = cls
+
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        """Tells whether a structured task can read an output of this shape."""
+        return True
 
     @property
     def reads_text(self) -> bool:

@@ -53,6 +53,11 @@ def class_labels(data: Dataset, classes: int | None = None) -> Int[np.ndarray, "
     return y.astype(np.int32)
 
 
+def group_labels(data: Dataset) -> Int[np.ndarray, " rows"]:
+    """Returns a number for each row, which is the same for the rows that have the same label."""
+    return np.unique(_columns(data), axis=0, return_inverse=True)[1].ravel().astype(np.int32)
+
+
 def target_values(data: Dataset, outputs: int | None = None) -> Float[np.ndarray, "rows outputs"]:
     y = _columns(data)
     if data.classes_sorted and data.classes:

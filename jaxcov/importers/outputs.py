@@ -115,6 +115,8 @@ def _fit(shape: Shape | None, data: Dataset | None, task: TaskTraits) -> int:
     if shape is None:
         return _POSSIBLE
     size, stepwise = math.prod(shape), len(shape) == 2 and min(shape) > 1
+    if task.structured:
+        return _POSSIBLE if task.suits(shape) else _NO_FIT
     if task.sequential:
         return _POSSIBLE if stepwise else _NO_FIT
     is_vector = size == max(shape, default=1)

@@ -113,7 +113,7 @@ def audit(
             seconds = _BASELINE_SHARE * options.seconds if options.seconds else None
             baseline = run_baseline(run, inputs, run.path / BASELINE, seconds).summary
     finally:  # Ctrl-C costs the baseline, and not the report
-        page = finish_page(run, search_page(run, inputs, baseline))
+        page = finish_page(run, search_page(run, inputs.calibrated(), baseline))
         write_text(run.path / REPORT, html(page))
         terminal.say("\n".join(["", f"{page.verdict}.", *page.reasons, f"Report: {run.path / REPORT}"]))
     return run

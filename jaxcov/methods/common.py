@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.backends.compiling import kernel, on_device
 from jaxcov.binding.bound_model import BoundModel, default_batch_size
-from jaxcov.core.buffers import pad_rows, take_rows
+from jaxcov.core.buffers import pad_rows
 from jaxcov.core.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT, Batch, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import (
@@ -34,6 +34,8 @@ from jaxcov.data.domains.base import Choices, Inferred
 from jaxcov.data.tokens.vocabulary import CHARACTERS
 from jaxcov.graph.model import Model
 from jaxcov.search import oracles, transcripts
+from jaxcov.search.array_oracles import AnyArray, ChangedArray, DifferentArrays
+from jaxcov.tasks.arrays import ArrayTask
 
 DATA, SPREAD = "data", "spread"
 
@@ -52,6 +54,7 @@ class Context(NamedTuple):
     choices: Choices | None = None  # the changes that its discrete values allow
     gated: bool = False  # the run must reach every seed to pass, so that comes first
     evaluations: int | None = None  # the run's budget, if the user gave one
+    calibration: Any = None  # what an `ArrayTask` has learnt from the data
 
 
 def _parse_gaps(value: Any) -> float | tuple[float, ...]:
@@ -68,7 +71,7 @@ class SearchSettings(Options):
         Kind(f"{NOT_NEGATIVE.wanted}, or one for each output as A,B", _parse_gaps, "float | Sequence[float]"),
         None,
         "How far regression outputs may lie apart (by default suited to their deviation), "
-        "the word error rate may rise (0), or perplexity may rise as a share (0.5).",
+        "the word error rate may rise (0), perplexity as a share (0.5), or another task's own error.",
     )
     bound_unit: str | None = option(
         one_of(DATA, SPREAD),
@@ -148,15 +151,22 @@ def _outputs(subject: BoundModel, x: Batch, fixed: FixedInputs) -> Float[Array, 
     return subject(x, fixed=fixed).output
 
 
+def predict_rows(
+    subject: BoundModel, domain: Domain, data: Dataset, rows: Int[np.ndarray, " rows"]
+) -> Float[np.ndarray, "rows outputs"]:
+    """Returns a model's outputs for these rows of the data."""
+    size = default_batch_size([subject], len(rows), gradients=False)
+    lowered = on_device(subject.lowered(size, gradients=False))
+    groups = (rows[at : at + size] for at in range(0, len(rows), size))
+    batches = ((domain.view(data.take(some)), data.take_fixed(some)) for some in groups)
+    parts = [kernel(_outputs)(lowered, *pad_rows(batch, size)) for batch in batches]
+    return np.concatenate(parts)[: len(rows)]
+
+
 def seed_outputs(context: Context) -> Float[np.ndarray, "rows outputs"]:
     """Returns the first model's finite outputs for a sample of the seeds."""
-    subject, rows = context.subjects[0], evenly_spaced(len(context.data), _SAMPLE)
-    x, fixed = context.domain.view(context.data.take(rows)), context.data.take_fixed(rows)
-    size = default_batch_size([subject], len(x), gradients=False)
-    lowered = on_device(subject.lowered(size, gradients=False))
-    batches = (take_rows((x, fixed), slice(at, at + size)) for at in range(0, len(x), size))
-    parts = [kernel(_outputs)(lowered, *pad_rows(batch, size)) for batch in batches]
-    outputs = np.concatenate(parts)[: len(x)].astype(float)
+    rows = evenly_spaced(len(context.data), _SAMPLE)
+    outputs = predict_rows(context.subjects[0], context.domain, context.data, rows).astype(float)
     return outputs[np.isfinite(outputs).all(axis=1)]
 
 
@@ -176,6 +186,8 @@ def usual_gap(context: Context, given: SearchSettings, published: float | None =
         not subject.meaning.continuous or len(given.max_gap) != subject.graph.outputs
     ):
         raise InputError(f"--max_gap has {len(given.max_gap)} values; give one, or one for each quantity")
+    if isinstance(task := subject.meaning, ArrayTask):
+        return task.usual_gap(context.calibration) if given.max_gap is None else given.max_gap
     if subject.decoder:
         return 0.5 if subject.meaning.predicts_next else 0.0
     if not subject.meaning.continuous:
@@ -197,6 +209,8 @@ def usual_gap(context: Context, given: SearchSettings, published: float | None =
 def changed_answer(context: Context, max_gap: Any) -> oracles.Oracle:
     """Returns the oracle that compares an answer with the seed's label, or else with the seed's answer."""
     subject, labelled = context.subjects[0], context.data.y is not None
+    if isinstance(task := subject.meaning, ArrayTask):
+        return ChangedArray(task, labelled and task.held_to_labels, np.array(max_gap), context.calibration)
     if subject.decoder is None:
         return oracles.change(subject.task, max_gap)
     if not subject.meaning.predicts_next:
@@ -204,6 +218,20 @@ def changed_answer(context: Context, max_gap: Any) -> oracles.Oracle:
     if not labelled:
         raise InputError("a language model is judged by the tokens that follow; leave out --ignore_labels")
     return transcripts.Perplexity(subject.decoder, labelled, max_gap)
+
+
+def differing_answers(context: Context, max_gap: Any, sign_change: bool = False) -> oracles.Oracle:
+    """Returns the oracle that compares the models' answers to one input with each other."""
+    if isinstance(task := context.subjects[0].meaning, ArrayTask):
+        return DifferentArrays(task, False, np.array(max_gap), context.calibration)
+    return oracles.disagreement(context.subjects[0].task, max_gap, sign_change)
+
+
+def broken_answer(context: Context) -> oracles.Oracle:
+    """Returns the oracle for which only a NaN or an infinity is a failure."""
+    if isinstance(task := context.subjects[0].meaning, ArrayTask):
+        return AnyArray(task, False, np.array(np.inf), context.calibration)
+    return oracles.not_finite(context.subjects[0].task)
 
 
 def embedding_table(subject: BoundModel) -> Float[np.ndarray, "tokens features"] | None:

@@ -15,7 +15,7 @@ from jaxcov.core.errors import InputError, choose
 from jaxcov.core.options import NAME, POSITIVE, SHARE, SWITCH, number, option, several, whole
 from jaxcov.core.plugins import ORACLE, SCHEDULER, choose_part
 from jaxcov.graph.quantisation import FORMATS, quantise
-from jaxcov.methods.common import Context, changed_answer, usual_gap
+from jaxcov.methods.common import Context, broken_answer, changed_answer, differing_answers, usual_gap
 from jaxcov.methods.mutating import (
     PAPERS,
     FuzzSettings,
@@ -130,8 +130,7 @@ def _make_oracle(s: Any, context: Context, models: int) -> oracles.Oracle:
         raise InputError("a model that answers with a sequence is tested alone, under --oracle=label")
     if s.oracle == "label":
         return changed_answer(context, s.max_gap)
-    task = context.subjects[0].task
-    return oracles.not_finite(task) if s.oracle == "not_finite" else oracles.disagreement(task, s.max_gap)
+    return broken_answer(context) if s.oracle == "not_finite" else differing_answers(context, s.max_gap)
 
 
 def compose(

@@ -17,8 +17,15 @@ from jaxcov.core.domain import BINARY, IMAGE, SERIES, SERIES_SPAN, TABLE, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import NAME, NOT_NEGATIVE, POSITIVE, SHARE, SWITCH, option, pair, whole
 from jaxcov.core.plugins import CONSTRAINT, choose_part, require_shape
-from jaxcov.methods.common import Context, GradientSettings, seed_outputs, steers, usual_gap, usual_linf
-from jaxcov.search import oracles
+from jaxcov.methods.common import (
+    Context,
+    GradientSettings,
+    differing_answers,
+    seed_outputs,
+    steers,
+    usual_gap,
+    usual_linf,
+)
 from jaxcov.search.gradient.constraints import (
     AddOnly,
     Blackout,
@@ -191,6 +198,8 @@ def _resolve_settings(given: DeepXploreSettings, context: Context) -> DeepXplore
     if context.subjects[0].meaning.continuous:
         sign_change = _changes_sign(context) if given.sign_change is None else given.sign_change
         defaults |= {"max_gap": usual_gap(context, given), "sign_change": sign_change}
+    elif context.subjects[0].meaning.structured:
+        defaults["max_gap"] = usual_gap(context, given)
     if "linf" in defaults:
         defaults["linf"] = usual_linf(domain, given.linf, defaults["linf"])
     settled = given.within(defaults | {"target": None, "guided": None})
@@ -216,7 +225,7 @@ def compose(context: Context, given: DeepXploreSettings) -> tuple[GradientSearch
         raise InputError(
             f"--patch_size={s.patch_size} at corner {corner} does not fit in images of {domain.shape[:2]}"
         )
-    oracle = oracles.disagreement(subjects[0].task, s.max_gap, s.sign_change)
+    oracle = differing_answers(context, s.max_gap, s.sign_change)
     objective = JointObjective(s.lambda1, s.lambda2, subjects[0].meaning, s.target)
     domain = domain.replace(linf=s.linf or math.inf)
     constraint = _find_recipe(context, s.constraint).build(s)

@@ -17,6 +17,7 @@ from jaxcov.data.labels import target_values
 from jaxcov.data.settings import LEFT, RIGHT
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.quality import error_rates, perplexity, spelt
+from jaxcov.tasks.arrays import ArrayTask
 from jaxcov.tasks.unmasked import reads_padding
 
 CHECKED_ROWS = 1000
@@ -41,7 +42,7 @@ class SkillOptions(Options):
 class Scores(NamedTuple):
     """Each model's score on the clean rows."""
 
-    measure: str  # "accuracy", "rmse", "wer" or "perplexity"
+    measure: str  # "accuracy", "rmse", "wer", "perplexity", or an `ArrayTask`'s own
     values: list[float]  # by model
     rows: int
     commonest: float = 0.0  # the accuracy of the best answer that ignores the input
@@ -53,6 +54,10 @@ def clean_scores(
 ) -> Scores:
     """Returns the task's own measure of each model's answers to these rows."""
     subject = inputs.subjects[0]
+    if isinstance(task := subject.meaning, ArrayTask):
+        known = task.targets(inputs.data, subject.graph.outputs)[rows]
+        values = [task.score(own, known, inputs.calibration) for own in answers.swapaxes(0, 1)]
+        return Scores(task.measure, values, len(rows))
     if subject.meaning.discrete:
         targets = subject.meaning.targets(inputs.data, subject.graph.outputs)[rows]
         answers, targets = answers.reshape(*answers.shape[:2], -1), targets.reshape(len(rows), -1)
@@ -162,6 +167,8 @@ def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
     domain, data = inputs.inferred.domain, inputs.data
     if data.y is None or len(data) < _LEAST_ROWS or inputs.subjects[0].decoder or domain.parts:
         return
+    if inputs.meaning.structured:
+        return
     for index, (name, subject) in enumerate(zip(inputs.names, inputs.subjects, strict=False)):
         if scores and _is_good(inputs, scores, index):
             continue
@@ -174,6 +181,10 @@ def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
 
 def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
     """Stops if a model does so badly on the clean rows that it is probably fed wrongly."""
+    if scores and least and isinstance(task := inputs.meaning, ArrayTask) and task.score_is_share:
+        for name, value in zip(inputs.names[: len(inputs.models)], scores.values, strict=False):
+            if value < least:
+                raise InputError(f"{name} has a clean {scores.measure} of {value:.1%}, below {least:.1%}")
     if (is_default := least is None) and scores:
         check_feeding(inputs, scores)
         if scores.measure == "rmse":

@@ -1,8 +1,9 @@
 """The models and data of a job, loaded, fitted to each other and checked before any work starts."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxcov.binding.bound_model import BoundModel, LayerOptions, bind, shared_domain
@@ -20,6 +21,8 @@ from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Opened, Spec, list_specs, open_model
 from jaxcov.importers.outputs import OutputOptions
+from jaxcov.methods.common import predict_rows
+from jaxcov.tasks.arrays import ArrayTask
 from jaxcov.tasks.base import Task
 from jaxcov.tasks.inference import TaskOptions, UnclearTaskError
 
@@ -33,6 +36,7 @@ class Inputs:
     inferred: Inferred
     subjects: Sequence[BoundModel]
     settings: dict[str, Any]  # all that are in force, defaults included
+    calibration: Any = field(default=None, kw_only=True)  # what an `ArrayTask` has learnt, once `calibrated`
 
     @property
     def task(self) -> str:
@@ -41,6 +45,13 @@ class Inputs:
     @property
     def meaning(self) -> Task:
         return self.subjects[0].meaning
+
+    def calibrated(self) -> "Inputs":
+        """Returns the inputs with what the task learns from the data, for which the first model may run."""
+        if not isinstance(task := self.meaning, ArrayTask):
+            return self
+        predict = functools.partial(predict_rows, self.subjects[0], self.inferred.domain, self.data)
+        return dataclasses.replace(self, calibration=task.calibrate(self.data, predict))
 
     def require_varied(self) -> None:
         """Stops a search unless it is known which of the model's inputs it may change."""
@@ -62,7 +73,8 @@ def _find_shared_task(models: Sequence[Model], data: Dataset, options: TaskOptio
         )
         raise InputError(f"the models must serve one task, but {described}")
     if data.y is not None:
-        find_task(tasks[0]).targets(data, widths[0])  # which refuses labels that do not suit it
+        task = find_task(tasks[0]).sized(models[0].graph.nodes[-1].shape)
+        task.targets(data, widths[0])  # which refuses labels that do not suit it
     return tasks[0]
 
 
@@ -73,7 +85,7 @@ def _guess_task(model: Model, data: Dataset, options: TaskOptions) -> tuple[str,
     except UnclearTaskError as error:
         return error.likeliest if data.y is None else REGRESSION, False
     except InputError:
-        if options.task or find_task(model.task).sequential:
+        if options.task or find_task(model.task).sequential or find_task(model.task).structured:
             raise
         return REGRESSION, False
     return _find_shared_task([model], data, options) if find_task(task).discrete else task, True

@@ -86,7 +86,7 @@ def _with_custom_verdicts(search: Strategy, oracle: Plugin | None, loaded: Input
     if oracle:
         known = search.subjects, search.domain, loaded.data
         return search.with_oracle(CustomOracle.create(oracle.name, oracle.part, search.oracle, *known))
-    if not find_plugin(TASK, loaded.task) or loaded.meaning.sequential:
+    if not find_plugin(TASK, loaded.task) or loaded.meaning.sequential or loaded.meaning.structured:
         return search
     if getattr(chosen, "oracle", None) == "not_finite":
         return search
@@ -112,6 +112,7 @@ def make_plan(
     given, run = recipe.settings.among(settings), RunOptions.among(settings)
     loaded = load_inputs(models, data, labels, settings)
     loaded.require_varied()
+    loaded = loaded.calibrated()
     profiled = profiled or has_training(loaded.data, settings)
     inferred, unit = loaded.inferred, given.bound_unit or given.usual_unit(loaded.inferred)
     relative = in_unit(inferred.domain, unit)
@@ -125,6 +126,7 @@ def make_plan(
         inferred.choices,
         run.max_failing_seeds is not None,
         run.evaluations,
+        calibration=loaded.calibration,
     )
     with blaming_joined(method, loaded.data):
         search, chosen = recipe.compose(context, given)

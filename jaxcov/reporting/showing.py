@@ -12,6 +12,7 @@ from jaxcov.reporting.listing import LISTING, Listed, mark_changes, write_listin
 from jaxcov.reporting.sheet import MOST_FINDINGS, write_sheet
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.store.folder import SHEET, Part
+from jaxcov.tasks.arrays import ArrayTask, ExpectedAnswer, JudgedAnswer
 
 _MOST_TEXTS = 200
 
@@ -21,9 +22,19 @@ def overview(plan: Plan) -> tuple[str, int]:
     return (LISTING, _MOST_TEXTS) if plan.search.domain.kind == TEXT else (SHEET, MOST_FINDINGS)
 
 
+def read_answers(inputs: Inputs, findings: Part, index: int) -> list[JudgedAnswer]:
+    """Returns each model's answer to a finding of an `ArrayTask`."""
+    expected = ExpectedAnswer(findings["expected"][index], findings["baseline"][index], inputs.calibration)
+    row = int(findings["seed_row"][index]) - inputs.data.first_row
+    return [JudgedAnswer(got, expected, inputs.data, row) for got in findings["got"][index]]
+
+
 def describe_answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
     """Returns a finding's expected answer followed by each model's, as text."""
     expected, got = findings["expected"][index], findings["got"][index]
+    if isinstance(own := inputs.meaning, ArrayTask):
+        pairs = [own.describe_finding(judged) for judged in read_answers(inputs, findings, index)]
+        return [pairs[0][0], *(said for _, said in pairs)]
     if inputs.meaning.predicts_next:
         return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]
     if inputs.subjects[0].decoder:

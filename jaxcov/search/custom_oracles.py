@@ -123,7 +123,7 @@ class CustomOracle(_InUsualForm):
         return self.usual.expectation(traces, given[0]), self.custom.expectation(traces, given[1])
 
     def target(self, expected: Expected) -> Expected:
-        return None if expected is None else expected[0]
+        return None if expected is None else self.usual.target(expected[0])
 
     def move(self, expected: Expected, motion: Motion) -> Expected:
         return self.usual.move(expected[0], motion), self.custom.move(expected[1], motion)

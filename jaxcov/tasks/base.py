@@ -48,6 +48,10 @@ class Task(TaskTraits, abc.ABC):
         """Returns the task for one model, which has that decoder or whose head gives probabilities."""
         return self
 
+    def sized(self, shape: tuple[int, ...]) -> "Task":
+        """Returns the task for a model whose output has that shape, or refuses the shape."""
+        return self
+
     def width(self, outputs: int) -> int:
         """Returns the number of scores that a trace presents for a graph with so many outputs."""
         return outputs

@@ -178,6 +178,7 @@ class TaskOptions(Options):
                 f"{model.name} gives outputs of shape {shape}, not one vector of class scores. "
                 + (_STEPWISE if len(shape) == 2 else _ONE_BY_ONE)
             )
+        find_task(task).sized(shape)  # which refuses an output that it cannot read
         if decoder_of(model, task):
             _check_sequences(model, data, task)
         return task

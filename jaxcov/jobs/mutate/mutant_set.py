@@ -68,7 +68,7 @@ class MutantSet:
         training: profiling.Training | None,
     ) -> None:
         (self.model,), (subject,) = inputs.models, inputs.subjects
-        if subject.decoder:
+        if subject.decoder or subject.meaning.structured:
             raise InputError(f"mutate scores classifiers and regressions, but the task is {inputs.task}")
         subject = subject.replace(params=jax.tree.map(lambda w: np.asarray(w, np.float32), subject.params))
         self.inputs, self.retraining, labels = inputs, RetrainOptions.among(settings), None

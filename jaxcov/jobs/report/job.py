@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxcov.core.errors import InputError, naming
 from jaxcov.core.files import PathLike, as_path, check_new, check_writable, reading
+from jaxcov.core.task import find_task
 from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.report import pages
@@ -36,8 +37,9 @@ def _format_command(name: str, flags: str) -> CommandLine:
 def _describe_origin(run: Run) -> Section:
     assert run.path
     summary, method, rows = run.summary, run.summary["method"], []
+    measures = dict.fromkeys([*_MEASURES, getattr(find_task(summary["settings"].get("task")), "measure", "")])
     for model in summary["models"]:
-        scores = [f"{name} {model[name]:.4g}" for name in _MEASURES if model.get(name) is not None]
+        scores = [f"{name} {model[name]:.4g}" for name in measures if model.get(name) is not None]
         rows.append(["model", ", ".join([model["name"], *scores])])
     seconds = ", ".join(f"{name} {value:.1f}" for name, value in summary["seconds"].items())
     rows += [
@@ -96,7 +98,7 @@ def _find_baseline(
 def _make_search_page(run: Run, moved: dict[str, Any], baseline: Any, keep: bool, terminal: Terminal) -> Page:
     inputs, missing = None, []
     try:
-        inputs = reload_inputs(run, **moved, load=load_inputs)
+        inputs = reload_inputs(run, **moved, load=load_inputs).calibrated()
     except InputError as error:
         if baseline == MAKE or any(value is not None for value in moved.values()):
             raise

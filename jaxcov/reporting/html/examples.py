@@ -1,28 +1,22 @@
 """Shows one finding on a page, beside its seed and their difference."""
 
-import io
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from jaxcov.core.domain import AUDIO, IMAGE, TEXT
 from jaxcov.core.terminal import format_count
 from jaxcov.data.readers.sound import wav_bytes
 from jaxcov.planning.inputs import Inputs
 from jaxcov.reporting import sheet
-from jaxcov.reporting.html.page import Example, Marked, Picture, Table, uri
+from jaxcov.reporting.html.page import Example, Marked, Table, embed_image, uri
 from jaxcov.reporting.listing import diff_tokens
+from jaxcov.reporting.pictures import draw_answer
 from jaxcov.reporting.showing import describe_answers
 from jaxcov.store.folder import Part
 
 _TITLES = "seed", "finding", "difference"
 _SMALL_SIDE, _LARGE_SIDE = 108, 168
-
-
-def _png(image: Image.Image) -> str:
-    image.save(file := io.BytesIO(), "PNG")
-    return uri("image/png", file.getvalue())
 
 
 def _encode_sounds(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[str]:
@@ -38,11 +32,11 @@ def _draw_change(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> list[Any]:
     if domain.kind == TEXT:
         return [Marked(list(diff_tokens(seed, x, inputs.models[0].vocabulary, domain.padding)))]
     if domain.kind == AUDIO:
-        drawn = map(_png, sheet.draw_waveforms(inputs, seed, x))
-        return list(map(Picture, drawn, _TITLES, _encode_sounds(inputs, seed, x)))
+        drawn = sheet.draw_waveforms(inputs, seed, x)
+        return list(map(embed_image, drawn, _TITLES, _encode_sounds(inputs, seed, x)))
     if domain.kind == IMAGE:
         side = _SMALL_SIDE if max(domain.shape[:2]) <= _SMALL_SIDE else _LARGE_SIDE
-        return list(map(Picture, map(_png, sheet.draw_images(inputs, seed, x, side)), _TITLES))
+        return list(map(embed_image, sheet.draw_images(inputs, seed, x, side), _TITLES))
     rows, others = sheet.list_changed_features(inputs, seed, x)
     if others:
         rows.append([f"and {others:,} more", "", "", ""])
@@ -72,4 +66,4 @@ def make_example(inputs: Inputs, names: list[str], finding: Part) -> Example:
         [f"{inputs.data.describe_row(row)}: expected {expected}, got {said}", *detail, change]
     )
     seed = inputs.data.take(np.array([row]))
-    return Example(caption, _draw_change(inputs, seed, finding["x"]))
+    return Example(caption, draw_answer(inputs, finding, _draw_change(inputs, seed, finding["x"])))

@@ -9,9 +9,10 @@ from jaxtyping import Int
 from jaxcov.core.buffers import join_rows, take_rows
 from jaxcov.core.task import find_task
 from jaxcov.planning.inputs import Inputs
-from jaxcov.reporting.showing import describe_answers
+from jaxcov.reporting.showing import describe_answers, read_answers
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.store.folder import Part, Run
+from jaxcov.tasks.arrays import ArrayTask
 from jaxcov.tasks.base import Task
 
 _LIGHT = (
@@ -78,12 +79,22 @@ def _make_fault_keys(findings: Part, task: Task) -> tuple[Int[np.ndarray, "n col
     return np.hstack([expected[:, 0], got[np.arange(count), model]]), model
 
 
+def _name_faults(findings: Part, inputs: Inputs | None) -> tuple[Int[np.ndarray, "n 1"], Any]:
+    """Returns a key for each finding of an `ArrayTask`, and the two names that the key stands for."""
+    places = range(len(findings["got"]))
+    names = [("the seed's answer", "another")] * len(places)
+    if inputs and isinstance(task := inputs.meaning, ArrayTask):
+        names = [task.name_fault(read_answers(inputs, findings, place)[-1]) for place in places]
+    return np.unique(names, axis=0, return_inverse=True)[1].reshape(-1, 1), names
+
+
 def group_findings(run: Run, findings: Part, inputs: Inputs | None) -> list[Group]:
     """Returns the groups of findings, starting with those that come from the most seeds."""
     if not len(findings.get("got", ())):
         return []
     changes, task = _name_changes(run, findings), find_task(run.summary["settings"]["task"])
-    (faults, which), broken = _make_fault_keys(findings, task), findings["kind"] == NOT_FINITE
+    faults, which = _name_faults(findings, inputs) if task.structured else _make_fault_keys(findings, task)
+    broken = findings["kind"] == NOT_FINITE
     keys = np.c_[faults, broken, np.unique(changes, return_inverse=True)[1]].astype(np.int64)
     group = np.unique(np.ascontiguousarray(keys).view(f"V{keys[0].nbytes}")[:, 0], return_inverse=True)[1]
     # A slight turn moves a sharp edge as far as a large one does, so it is measured by its own amounts.
@@ -93,6 +104,8 @@ def group_findings(run: Run, findings: Part, inputs: Inputs | None) -> list[Grou
     order = order[np.sort(np.unique(pairs, return_index=True)[1])]
 
     def name_answers(place: int) -> tuple[str, str]:
+        if task.structured:
+            return which[place]
         if findings["got"].dtype.kind == "f":
             what = "perplexity" if task.predicts_next else "output"
             return f"the seed's {what}", "higher" if which[place] else "lower"

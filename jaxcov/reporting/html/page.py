@@ -89,6 +89,11 @@ def uri(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
+def embed_image(image: Any, caption: str, sound: str = "") -> Picture:
+    image.save(file := io.BytesIO(), "PNG")
+    return Picture(uri("image/png", file.getvalue()), caption, sound)
+
+
 def embed_figure(figure: Any, caption: str) -> Picture:
     figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
     return Picture(uri("image/svg+xml", file.getvalue()), caption)

@@ -93,11 +93,9 @@ class JointObjective(Objective):
         neurons = map(_choose_uniformly, map(list_uncovered, hits), uniform.T[1:])
         return JointGoal(_choose_uniformly(targets, uniform[:, 0]), np.stack(list(neurons), axis=1))
 
-    def __call__(
-        self, traces: Sequence[Trace], expected: Shaped[Array, "b ..."], goal: JointGoal
-    ) -> Float[Array, " b"]:
+    def __call__(self, traces: Sequence[Trace], expected: Any, goal: JointGoal) -> Float[Array, " b"]:
         neurons = jnp.asarray(goal.neurons)
-        total = jnp.zeros(len(expected), jnp.float32)
+        total = jnp.zeros(len(neurons), jnp.float32)
         for index, trace in enumerate(traces):
             score = self.task.support(trace, expected)
             total += jnp.where(goal.target == index, -self.lambda1, 1) * score

@@ -143,6 +143,7 @@ class GradientMutator(ContinuousMutator):
         last, real = hashing.below(hashing.folded(key, 0), (most,), _MOST_STEPS), self.domain.real(start)
         own = self.oracle.own([self.subject(parent.x[None], fixed=self.fixed)])
         answer, fixed = jax.tree.map(lambda row: row.repeat(most, axis=0), (own, self.fixed))
+        answer = self.oracle.target(answer) if self.subject.meaning.structured else answer
 
         def loss(x: Batch) -> Float[Array, ""]:
             return self.subject.meaning.attack_loss(self.subject(x, fixed=fixed), answer).sum()
