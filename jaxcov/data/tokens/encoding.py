@@ -11,14 +11,16 @@ from jaxcov.core.task import find_task
 from jaxcov.core.task_names import NO_TOKEN, SEQUENCE
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.settings import DataOptions
+from jaxcov.data.settings import LEFT, DataOptions
 from jaxcov.data.tokens.corpus import Texts, is_prose
-from jaxcov.data.tokens.padding import padded, stated_padding
+from jaxcov.data.tokens.padding import choose_length, padded, stated_padding
+from jaxcov.data.tokens.subwords import SubwordVocabulary
 from jaxcov.data.tokens.tokenising import tokenise
 from jaxcov.data.tokens.vocabularies import build_vocabulary, extend_vocabulary, read_vocabulary
-from jaxcov.data.tokens.vocabulary import Vocabulary
+from jaxcov.data.tokens.vocabulary import MAX_TOKENS, Vocabulary
 
 WINDOW = 10
+_ROOM = 8  # a row of subwords grows by one part in so many, and to a multiple of it
 SETTINGS = ("tokens", "length", "truncate", "padding", "padding_side")
 
 
@@ -78,12 +80,62 @@ def _windows(rows: list[list[int]], vocabulary: Vocabulary, window: int) -> tupl
     return x, y, None
 
 
+def _subword_rows(
+    texts: Texts, raw: np.ndarray, vocabulary: SubwordVocabulary, options: DataOptions, wanted: InputSpec
+) -> tuple[np.ndarray, str | None]:
+    """Encodes texts as the model's own pipeline does, with room for a typo to split a word."""
+    if options.padding_side == LEFT:
+        raise InputError("a tokenizer's rows are padded on the right; leave out --padding_side")
+    rows = [each.ids for each in vocabulary.encode(raw)]
+    sizes, length = list(map(len, rows)), wanted.length(options.length)
+    if (most := vocabulary.max_length) and (options.length or 0) > most:
+        raise InputError(f"--length={options.length} is more than the {most:,} tokens that the model takes")
+    if not length:
+        length = max(sizes) + max(max(sizes) // _ROOM, _ROOM // 2)
+        length = min(length + -length % _ROOM, most or MAX_TOKENS)
+    choose_length(sizes, length, options, "tokens", texts.describe_row, 4)
+    if length <= (least := len(vocabulary.encode([""] if raw.ndim == 1 else [("", "")])[0])):
+        raise InputError(f"a row of {length} tokens leaves no room beside the {least} special ones")
+    long = [row for row, size in enumerate(sizes) if size > length]
+    for row, cut in zip(long, vocabulary.encode(raw[long], length, options.truncate), strict=True):
+        rows[row] = cut.ids
+    for number, row in enumerate(rows):
+        if len(row) <= least:
+            raise InputError(f"{texts.describe_row(number)} has no token that the tokenizer keeps")
+        # The model finds its padding and a pair's second text by these tokens.
+        marks = [vocabulary.padding] + [vocabulary.separator] * (row.count(vocabulary.separator) > raw.ndim)
+        if held := [vocabulary.tokens[mark] for mark in marks if mark is not None and mark in row]:
+            raise InputError(
+                f"{texts.describe_row(number)} holds {held[0]!r}, which is a special token; remove it, and "
+                "give a sentence pair as two columns, with --text_column=A,B"
+            )
+    x = padded(rows, vocabulary.padding, np.int32, length, options, "tokens", texts.describe_row)
+    return x, f"{len(long):,} cut at the {options.truncate}" if long else None
+
+
+def _whole_rows(
+    texts: Texts, rows: list[list[int]], vocabulary: Vocabulary, options: DataOptions, wanted: InputSpec
+) -> tuple[np.ndarray, str | None]:
+    """Pads rows of words or characters."""
+    if not all(rows):
+        raise InputError(f"{texts.describe_row(rows.index([]))} has no token that is in the vocabulary")
+    length = wanted.length(options.length)
+    # Most such models answer in as many steps as they read.
+    if wanted.meaning.has_end and (labels := written(texts.y)) and not length:
+        answers = tokenise(labels, vocabulary, "labels", strict=False).rows
+        length = max(max(map(len, rows)), max(map(len, answers)) + (vocabulary.end is not None))
+    x = padded(rows, vocabulary.padding, np.int32, length, options, vocabulary.unit, texts.describe_row)
+    cut = sum(len(row) > x.shape[1] for row in rows)
+    return x, f"{cut:,} cut at the {options.truncate}" if cut else None
+
+
 def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Turns texts into rows of tokens. Labels stay as they are written, but for those of `next_token`."""
     if wanted.tokens == 0:
         raise InputError(f"{texts.source or 'the data'} is text, but the model has no embedding of tokens")
-    if "" in texts.inputs:
-        raise InputError(f"{texts.describe_row(texts.inputs.index(''))} has no text")
+    for column in (texts.inputs, texts.seconds or ()):
+        if "" in column:
+            raise InputError(f"{texts.describe_row(column.index(''))} has no text")
     labels, task, used = written(texts.y), wanted.task, options.only(*SETTINGS).given()
     task = task or (SEQUENCE if labels and not wanted.has_model and is_prose(labels) else None)
     if is_new := not (wanted.vocabulary or wanted.domain):
@@ -97,27 +149,24 @@ def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
         used |= options.only("vocabulary_size").given()
     vocabulary = known_vocabulary(options, wanted, own if is_new else None)
     assert vocabulary is not None
-    rows, remark = tokenise(texts.inputs, vocabulary, "texts", strict=not is_new)
-    remarks, y, lines = [remark], texts.y, None if texts.lines is None else np.asarray(texts.lines)
-    if find_task(task).predicts_next:
-        x, y, left = _windows(rows, vocabulary, wanted.length(options.window, "window") or WINDOW)
-        used = {name: used[name] for name in used.keys() - {"length", "truncate", "padding_side"}}
-        remarks, lines, used = [remark, left], None, used | options.only("window").given()
+    wanted, raw, remark = wanted._replace(task=task), None, None
+    y, lines = texts.y, None if texts.lines is None else np.asarray(texts.lines)
+    if isinstance(vocabulary, SubwordVocabulary):
+        pairs: Any = texts.seconds and list(zip(texts.inputs, texts.seconds, strict=True))
+        raw = np.array(pairs or texts.inputs, object)
+        x, lost = _subword_rows(texts, raw, vocabulary, options, wanted)
+    elif texts.seconds:
+        raise InputError("only a real tokenizer joins sentence pairs; give the model's as --tokenizer")
     else:
-        if not all(rows):
-            raise InputError(f"{texts.describe_row(rows.index([]))} has no token that is in the vocabulary")
-        length = wanted.length(options.length)
-        # Most such models answer in as many steps as they read.
-        if find_task(task).has_end and labels and not length:
-            answers = tokenise(labels, vocabulary, "labels", strict=False).rows
-            length = max(max(map(len, rows)), max(map(len, answers)) + (vocabulary.end is not None))
-        x = padded(rows, vocabulary.padding, np.int32, length, options, vocabulary.unit, texts.describe_row)
-        cut = sum(len(row) > x.shape[1] for row in rows)
-        remarks.append(f"{cut:,} cut at the {options.truncate}" if cut else None)
+        rows, remark = tokenise(texts.inputs, vocabulary, "texts", strict=not is_new)
+        if wanted.meaning.predicts_next:
+            x, y, lost = _windows(rows, vocabulary, wanted.length(options.window, "window") or WINDOW)
+            used = {name: used[name] for name in used.keys() - {"length", "truncate", "padding_side"}}
+            lines, used = None, used | options.only("window").given()
+        else:
+            x, lost = _whole_rows(texts, rows, vocabulary, options, wanted)
     x.flags.writeable = False
-    texts = texts._replace(
-        options=dataclasses.replace(texts.options, **used), wanted=wanted._replace(task=task)
-    )
+    texts = texts._replace(options=dataclasses.replace(texts.options, **used), wanted=wanted)
     return Dataset(
         x,
         y,
@@ -128,5 +177,6 @@ def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
         lines=lines,
         vocabulary=vocabulary,
         texts=texts,
-        remarks=tuple(filter(None, remarks)),
+        raw_texts=raw,
+        remarks=tuple(filter(None, (remark, lost))),
     )

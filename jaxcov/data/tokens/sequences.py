@@ -18,8 +18,8 @@ from jaxcov.data.tokens.corpus import is_prose
 from jaxcov.data.tokens.encoding import known_vocabulary, written
 from jaxcov.data.tokens.padding import after_the_end, padded, stated_padding, strip_padding, token_padding
 from jaxcov.data.tokens.tokenising import tokenise
-from jaxcov.data.tokens.vocabularies import MAX_TOKENS, build_vocabulary, extend_vocabulary, read_vocabulary
-from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
+from jaxcov.data.tokens.vocabularies import build_vocabulary, extend_vocabulary, read_vocabulary
+from jaxcov.data.tokens.vocabulary import CHARACTERS, MAX_TOKENS, Vocabulary
 
 Tokens = Int[np.ndarray, "rows length"]
 

@@ -16,27 +16,9 @@ from jaxcov.core.files import reading
 from jaxcov.core.task import find_task
 from jaxcov.data.readers.text import read_text
 from jaxcov.data.settings import DataOptions
+from jaxcov.data.tokens.subwords import SubwordVocabulary
 from jaxcov.data.tokens.tokenising import count_tokens
-from jaxcov.data.tokens.vocabulary import CHARACTERS, WORDS, Vocabulary
-
-MAX_TOKENS = 2**24
-
-_ROLES = {
-    "padding": ("pad", "padding"),
-    "unknown": ("unk", "unknown", "oov"),
-    "start": ("s", "bos", "sos", "start", "go", "cls"),
-    "end": ("eos", "/s", "end", "stop", "sep"),
-    "blank": ("blank", "blk", "ctc"),
-    "unused": ("unused", "mask"),
-}
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
-# In square brackets [S] is sulphur, and _go may be a word.
-_MARKED = re.compile(r"(?i:<(/?[a-z]+) ?\d*>|\[([a-z]{3,})\d*\]|__([a-z]+)__)|_([A-Z]+)|(PAD|UNK|OOV|EOS)")
-
-
-def _role(token: str) -> str | None:
-    match = _MARKED.fullmatch(token)
-    return _ROLE_OF.get(match[match.lastindex or 0].lower()) if match else None if token else "padding"
+from jaxcov.data.tokens.vocabulary import CHARACTERS, MAX_TOKENS, ROLES, WORDS, Vocabulary, role_of
 
 
 def vocabulary_of(tokens: Sequence[str], unit: str | None = None) -> Vocabulary:
@@ -44,17 +26,18 @@ def vocabulary_of(tokens: Sequence[str], unit: str | None = None) -> Vocabulary:
     tokens = [" " if token.lower() == "<space>" else token for token in tokens]
     if twice := [token for token, count in Counter(tokens).items() if count > 1]:
         raise InputError(f"the token {twice[0][:60]!r} stands twice")
-    roles, plain = list(map(_role, tokens)), [token for token in tokens if not _role(token)]
+    roles, plain = list(map(role_of, tokens)), [token for token in tokens if not role_of(token)]
     if not plain:
         raise InputError("it lists no token of text")
     unit = unit or (CHARACTERS if all(len(token) == 1 for token in plain) else WORDS)
-    marks = {role: roles.index(role) for role in _ROLES if role in roles and role != "unused"}
+    marks = {role: roles.index(role) for role in ROLES if role in roles and role != "unused"}
     return Vocabulary(tuple(tokens), unit, **marks)
 
 
 def usable(vocabulary: Vocabulary) -> Bool[np.ndarray, " tokens"]:
+    """Flags the tokens that a change may bring into a text. Of subwords, those are the whole words."""
     special = vocabulary.special
-    return np.array([n not in special and not _role(token) for n, token in enumerate(vocabulary.tokens)])
+    return np.array([n not in special and not role_of(word) for n, word in enumerate(vocabulary.words)])
 
 
 def extend_vocabulary(vocabulary: Vocabulary, size: int | None, task: str | None = None) -> Vocabulary:
@@ -88,7 +71,7 @@ def _from_map(content: dict[str, Any], size: int | None) -> list[str]:
             raise InputError(f"{token[:60]!r} has no number from 0 to {MAX_TOKENS - 1:,}, but {number!r:.60}")
         if tokens.setdefault(number, token) != token:
             raise InputError(f"{tokens[number][:60]!r} and {token[:60]!r} both have the number {number}")
-    if not any(_role(token) == "padding" for token in tokens.values()):
+    if not any(role_of(token) == "padding" for token in tokens.values()):
         tokens.setdefault(0, "<pad>")
     return [tokens.get(n, f"<unused {n}>") for n in range(min(max(tokens) + 1, size or MAX_TOKENS))]
 
@@ -99,7 +82,7 @@ def _from_lines(text: str) -> list[str]:
     A line of one space is the space between words. Keras saves its padding as an empty first line.
     """
     lines = {n: line for n, line in enumerate(text.split("\n"), 1) if not re.match(r"# +\S", line)}
-    spelt = all(len(line.strip()) < 2 or _role(line.strip()) for line in lines.values())
+    spelt = all(len(line.strip()) < 2 or role_of(line.strip()) for line in lines.values())
     tokens = {n: line if line == " " and spelt else line.strip() for n, line in lines.items()}
     if odd := next((n for n, token in tokens.items() if len(token.split()) > 1), None):
         raise InputError(f"line {odd}, {tokens[odd][:60]!r}, is not one token")
@@ -149,5 +132,14 @@ def from_array(array: np.ndarray) -> Vocabulary:
     """Makes a vocabulary from a list of tokens, or from what `as_array` gives."""
     if array.ndim:
         return vocabulary_of(array.tolist())
-    fields = json.loads(array.item())
-    return Vocabulary(**fields | {"tokens": tuple(fields["tokens"])})
+    return from_fields(json.loads(array.item()))
+
+
+def from_fields(fields: dict[str, Any]) -> Vocabulary:
+    """Makes a vocabulary from its fields as JSON holds them."""
+    kind = SubwordVocabulary if "definition" in fields else Vocabulary
+    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in fields.items()}
+    known = kind(**values)
+    if not all(isinstance(token, str) for token in known.tokens) or known.special - set(range(len(known))):
+        raise ValueError("a vocabulary is malformed")
+    return known

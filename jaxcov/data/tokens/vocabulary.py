@@ -1,10 +1,30 @@
 """The tokens that a model reads or writes, by number."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-WORDS, CHARACTERS = "words", "characters"
+WORDS, CHARACTERS, SUBWORDS = "words", "characters", "subwords"
+MAX_TOKENS = 2**24
+
+ROLES = {
+    "padding": ("pad", "padding"),
+    "unknown": ("unk", "unknown", "oov"),
+    "start": ("s", "bos", "sos", "start", "go", "cls"),
+    "end": ("eos", "/s", "end", "stop", "sep"),
+    "blank": ("blank", "blk", "ctc"),
+    "unused": ("unused", "mask"),
+}
+_ROLE_OF = {name: role for role, names in ROLES.items() for name in names}
+# In square brackets [S] is sulphur, and _go may be a word.
+_MARKED = re.compile(r"(?i:<(/?[a-z]+) ?\d*>|\[([a-z]{3,})\d*\]|__([a-z]+)__)|_([A-Z]+)|(PAD|UNK|OOV|EOS)")
+
+
+def role_of(token: str) -> str | None:
+    """Returns what a token stands for, if it is spelt as a special one."""
+    match = _MARKED.fullmatch(token)
+    return _ROLE_OF.get(match[match.lastindex or 0].lower()) if match else None if token else "padding"
 
 
 @dataclass(frozen=True)
@@ -23,6 +43,11 @@ class Vocabulary:
     @cached_property
     def numbers(self) -> dict[str, int]:
         return {token: number for number, token in enumerate(self.tokens)}
+
+    @property
+    def words(self) -> tuple[str, ...]:
+        """Each token as a reader sees it."""
+        return self.tokens
 
     @property
     def special(self) -> set[int]:

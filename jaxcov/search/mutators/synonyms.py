@@ -44,7 +44,7 @@ def _fold_case(word: str) -> str:
 
 def _where(vocabulary: Vocabulary, test: Callable[[str], bool], size: int) -> Flags:
     """Flags the tokens that pass a test. A model's `size` may be larger or smaller than its vocabulary."""
-    flags = [test(token) for token in vocabulary.tokens[:size]]
+    flags = [test(word) for word in vocabulary.words[:size]]
     return np.array(flags + [False] * (size - len(flags)))
 
 
@@ -195,7 +195,7 @@ def _spellings(vocabulary: Vocabulary | None, allowed: Flags) -> dict[str, dict[
     """Maps each case-folded word to its allowed spellings, and each of those to its token."""
     known: dict[str, dict[str, int]] = defaultdict(dict)
     for token in np.flatnonzero(allowed).tolist():
-        word = vocabulary.tokens[token] if vocabulary else str(token)
+        word = vocabulary.words[token] if vocabulary else str(token)
         known[_fold_case(word)][word] = token
     return dict(known)
 
