@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from jaxcov.coverage.recurrent.similarity import similarity
     from jaxcov.data.dataset import Dataset
     from jaxcov.data.loading import load_data
+    from jaxcov.data.tokens.subwords import read_tokenizer
     from jaxcov.functional.activations import activations
     from jaxcov.functional.engine import SearchEngine, make_engine
     from jaxcov.functional.tracker import CoverageTracker
@@ -99,6 +100,7 @@ __all__ = [
     "mutate",
     "prioritize",
     "profile",
+    "read_tokenizer",
     "repair",
     "replay",
     "report",
@@ -155,6 +157,7 @@ _HOMES = {
     "mutate": "jobs.mutate.job",
     "prioritize": "jobs.prioritize",
     "profile": "jobs.measure",
+    "read_tokenizer": "data.tokens.subwords",
     "repair": "jobs.repair.job",
     "replay": "jobs.replay",
     "report": "jobs.report.job",

@@ -66,6 +66,7 @@ class Dataset:
     sample_rate: int | None = field(default=None, repr=False)  # if `x` holds sound
     names: tuple[str, ...] | None = field(default=None, repr=False)  # the files of uncut rows of sound
     texts: Any = field(default=None, repr=False)  # the uncut `Texts`, to be tokenised anew for a model
+    raw_texts: Any = field(default=None, repr=False)  # each row's text or pair, if a real tokenizer made `x`
     remarks: tuple[str, ...] = field(default=(), repr=False)  # on what reading lost, for the user
     folder_numbers: tuple[str, ...] | None = field(default=None, repr=False)  # taken for classes, unconfirmed
     guessed_column: str | None = field(default=None, repr=False)  # taken for the labels, though not so named
@@ -78,7 +79,7 @@ class Dataset:
         if self.recorded is not None and self.recorded is not self.x:
             # Rebuilt with other inputs, so it is not that file any more.
             vars(self).update(first_row=0, source=None, options=DataOptions(), whole=None, lines=None)
-            vars(self).update(names=None, texts=None, remarks=())
+            vars(self).update(names=None, texts=None, raw_texts=None, remarks=())
         vars(self).update(recorded=self.x)
         if self.x.dtype.kind not in "buif":
             raise InputError(f"the inputs must be numbers, got {self.x.dtype}")
@@ -173,6 +174,7 @@ class Dataset:
         cut = self.derived(
             self.x[start:stop],
             fixed=fixed,
+            raw_texts=None if self.raw_texts is None else self.raw_texts[start:stop],
             y=y,
             source_labels=read,
             first_row=first_row,

@@ -237,7 +237,10 @@ def read_data(
 
 def drop_source(data: Dataset) -> Dataset:
     """Forgets the data's source and how it was read, since a run will save the rows as they now are."""
-    return dataclasses.replace(data, source=None, options=data.options.only("rows", "padding", *ANSWERS))
+    cut = [] if data.raw_texts is None else ["truncate"]  # which a changed text needs too
+    return dataclasses.replace(
+        data, source=None, options=data.options.only("rows", "padding", *cut, *ANSWERS)
+    )
 
 
 def load_data(

@@ -146,7 +146,9 @@ class DataOptions(Options):
         "sorted as text (0, 1, 10, 2, ...), as Keras and torchvision do.",
     )
     ignore_labels: bool | None = option(SWITCH, None, "Reads the inputs alone.")
-    text_column: str | None = option(_COLUMN, None, "A table's column of texts: a name or a number.")
+    text_column: str | None = option(
+        _COLUMN, None, "A table's column of texts: a name or a number, or two as A,B for sentence pairs."
+    )
     tokens: str | None = option(
         one_of(WORDS, CHARACTERS), None, f"Whether a token is one of a text's {WORDS} or {CHARACTERS}."
     )

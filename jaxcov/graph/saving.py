@@ -12,7 +12,7 @@ import safetensors.numpy
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import PathLike, as_path, check_new, reading, writing
 from jaxcov.core.inputs import Input
-from jaxcov.data.tokens.vocabulary import Vocabulary
+from jaxcov.data.tokens.vocabularies import from_fields
 from jaxcov.graph.graph import GraphBuilder
 from jaxcov.graph.model import Model
 from jaxcov.graph.ops.catalogue import OPS
@@ -107,13 +107,6 @@ def _to_tuples(value: Any) -> Any:
     return tuple(map(_to_tuples, value)) if isinstance(value, list) else value
 
 
-def _read_vocabulary(fields: dict[str, Any]) -> Vocabulary:
-    known = Vocabulary(**{name: _to_tuples(value) for name, value in fields.items()})
-    if not all(isinstance(token, str) for token in known.tokens) or known.special - set(range(len(known))):
-        raise ValueError("a vocabulary is malformed")
-    return known
-
-
 def read_model(path: Path) -> Model:
     with (
         reading(path, "a saved model", safetensors.SafetensorError),
@@ -147,7 +140,7 @@ def read_model(path: Path) -> Model:
         known |= {name: _to_tuples(description[name]) for name in _OPTIONAL if name in description}
         if not all(isinstance(name, str) for name in known.get("classes", ())):
             raise ValueError("the class names are malformed")
-        known |= {name: _read_vocabulary(description[name]) for name in _VOCABULARIES if name in description}
+        known |= {name: from_fields(description[name]) for name in _VOCABULARIES if name in description}
         if "restraint" in description:
             record = {name: _to_tuples(value) for name, value in description["restraint"].items()}
             known["tying"] = LazyWeightTying(WeightTying.from_record(record, file.get_tensor))

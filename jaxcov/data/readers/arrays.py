@@ -27,6 +27,7 @@ _SOUND_KEYS = ("waveforms", "waveform", "audio")
 _CLASS_KEYS = ("class_names", "target_names", "label_names")
 _FIRST_ROW = "jaxcov_first_row"  # marks the rows that a run saved, and holds the caller's number of the first
 _FEATURES = "jaxcov_features"
+_TEXTS = "jaxcov_texts"
 _LABELS = "jaxcov_labels"  # in place of y, where that is the name of an input
 _VOCABULARIES = ("vocabulary", "output_vocabulary")
 
@@ -131,6 +132,8 @@ def _read_metadata(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) 
     for name in filter(spelt.__contains__, _VOCABULARIES):
         if (tokens := archive[spelt[name]]).dtype.kind == "U":
             stated[name] = from_array(tokens)
+    if _TEXTS in spelt:
+        stated["raw_texts"] = archive[_TEXTS].astype(object)
     if key := spelt.get("sample_rate") or spelt.get("sampling_rate"):
         rates = np.unique(archive[key])
         if len(rates) != 1 or rates.dtype.kind not in "uif" or not 1 <= rates[0] <= 2**20 or rates[0] % 1:
@@ -148,6 +151,7 @@ def as_arrays(data: Dataset, rows: Any = slice(None)) -> dict[str, np.ndarray]:
         "class_names": data.classes,
         _FEATURES: data.features,
         "sample_rate": data.sample_rate,
+        _TEXTS: None if data.raw_texts is None else data.raw_texts[rows].astype(str),
     }
     arrays |= {name: as_array(known) for name in _VOCABULARIES if (known := getattr(data, name))}
     return {name: np.asarray(array) for name, array in arrays.items() if array is not None}

@@ -21,7 +21,7 @@ from jaxcov.data.several import arrange_inputs
 from jaxcov.data.tables.numerals import is_wordy
 from jaxcov.data.tables.numeric import read_numbers
 from jaxcov.data.tables.table import DataTable, categories_of
-from jaxcov.data.tokens.corpus import Texts, is_text, read_texts
+from jaxcov.data.tokens.corpus import Texts, find_pairs, is_text, read_texts
 from jaxcov.data.tokens.padding import NO_FILL, padded, stated_padding
 
 Rows = TypeVar("Rows", Dataset, Texts)
@@ -172,7 +172,7 @@ def _from_frame(frame: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
     try:
         table = DataTable.of_frame(frame, options)
         holds_text = is_text(table.head, options, wanted)
-        return read_texts(table, wanted.task) if holds_text else read_numbers(table, wanted)
+        return read_texts(table, wanted) if holds_text else read_numbers(table, wanted)
     except InputError as error:
         raise InputError(f"the frame: {error}") from None
 
@@ -293,6 +293,10 @@ def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         return _from_dictionary(value, options, wanted)
     if isinstance(value, Images):
         return fit_images(value, options, wanted.shape)
+    if pairs := find_pairs(value, wanted):
+        return pairs
+    if isinstance(value, tuple) and len(value) == 2 and (pairs := find_pairs(value[0], wanted)):
+        return with_labels(pairs, as_labels(value[1], wanted.task))
     if isinstance(value, tuple) and len(value) == 2 and (texts := _find_texts(value[0])):
         return with_labels(Texts(texts), as_labels(value[1], wanted.task))
     if texts := _find_texts(value):

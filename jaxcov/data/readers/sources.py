@@ -32,7 +32,7 @@ def _read_table(path: Path, options: DataOptions, training: bool, wanted: InputS
         table = open_table(path, options, of_numbers=of_numbers, training=training)
         if options.text_column or not lists_sounds(table.head, wanted.rate(options)):
             holds_text = is_text(table.head, options, wanted)
-            data = read_texts(table, wanted.task) if holds_text else read_numbers(table, wanted)
+            data = read_texts(table, wanted) if holds_text else read_numbers(table, wanted)
             return data.noting(split=table.sheet and (options.split or table.sheet))
     return read_sound_table(path, options, wanted)
 

@@ -32,7 +32,7 @@ def molecules(source: Path, folder: Path, rng: Random, *, longest: int) -> None:
     """Writes the molecules whose SMILES are short enough, and holds a random tenth of them out."""
     options = DataOptions(text_column="smiles", label_column="exp")
     with reading(source, "a table"):
-        table = read_texts(open_table(source, options), REGRESSION)
+        table = read_texts(open_table(source, options), InputSpec(task=REGRESSION))
     assert table.y is not None
     rows = [row for row in zip(table.inputs, table.y, strict=True) if len(row[0]) <= longest]
     if len(rows) < 10:
