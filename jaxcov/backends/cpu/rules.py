@@ -15,6 +15,7 @@ from jaxcov.graph.ops import AveragePool, Conv, ConvTranspose, Dense, MaxPool, O
 
 # From this many channels in and out, XLA's own convolution runs near the processor's peak.
 _WIDE = 16
+_WIDE_STEPS = 256
 _VECTOR = 8  # tiled layouts vectorise over the batch, so it must fill a vector
 _MOST_GATHERED = 2**20  # rows of one gather's table
 
@@ -55,8 +56,11 @@ def _lowered(graph: Graph, node: Node, batch: int) -> Op:
         average = isinstance(op, AveragePool)
         if not (average and any(map(any, op.padding))):
             return GatherPool(op.size, op.stride, op.padding, average)
-    if isinstance(op, Dense) and len(shape) == 1 and batch < min(shape[0], op.features) / 2:
-        return FewRowsDense(**dataclasses.asdict(op))
+    if type(op) is Dense and len(shape) <= 2:
+        # A transformer's layers are wide enough to gain on some hundred steps too.
+        width, rows = min(shape[-1], op.features), batch * math.prod(shape[:-1])
+        if rows < width / 2 or (len(shape) == 2 and width >= _WIDE_STEPS and rows <= 2 * width):
+            return FewRowsDense(**dataclasses.asdict(op))
     return op
 
 
