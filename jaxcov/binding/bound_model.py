@@ -25,6 +25,7 @@ from jaxcov.backends.cpu.patch import restrict
 from jaxcov.backends.cpu.pixels import OnPixels
 from jaxcov.backends.cpu.rules import lower, pack
 from jaxcov.backends.cpu.tiled import Box
+from jaxcov.backends.padding.rules import skip_padding
 from jaxcov.binding.pairing import mask_padding
 from jaxcov.core.domain import AUDIO, IMAGE, SERIES, Batch, Domain
 from jaxcov.core.errors import InputError
@@ -165,14 +166,21 @@ class BoundModel(PyTreeNode):
         logits = self.meaning.scores(trace.logits)
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
+    def _skip_padding(self, params: Params, precision: str) -> Graph:
+        masks_output = bool(self.decoder and (self.graph.nodes[-1].mask or self.meaning.predicts_next))
+        return skip_padding(
+            self.graph, params, precision, layers=self.layers, padding=self.padding, masks_output=masks_output
+        )
+
     def lowered(self, batch: int, *, gradients: bool = True, precision: str = FULL_PRECISION) -> "BoundModel":
         """Returns the model as the device runs it fastest on batches of that size."""
         # XLA would round a division by a bare scalar one way in the host loop and another in the device's.
         model = self.replace(precision=precision, divide=np.full((1, 1), self.divide))
-        if precision == HALF_PRECISION:  # a CPU's rewrites work in float32 alone
-            return model
         params = jax.tree.map(np.asarray, self.params)
-        graph = lower(self.graph, backend(), batch, gradients=gradients, params=params)
+        graph = self._skip_padding(params, precision)
+        if precision == HALF_PRECISION:  # a CPU's rewrites work in float32 alone
+            return model.replace(graph=graph)
+        graph = lower(graph, backend(), batch, gradients=gradients, params=params)
         return model.replace(graph=graph, params=pack(graph, params))
 
     def restricted(self, patch: Box, domain: Domain) -> "BoundModel":
