@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from jaxcov.graph.graph import GraphBuilder
 from jaxcov.importers.keras.architecture import Layer, leaves
 from jaxcov.importers.keras.container import Arrays
 from jaxcov.importers.keras.settings import LayerConfig
+from jaxcov.importers.keras.supplied import SuppliedLayer
 
 # These treat all axes before the last alike, so they need no loop over steps.
 _ANY_RANK = ops.Activate | ops.BatchNorm | ops.Dense | ops.Dropout | ops.Embedding | ops.Merge | ops.Rescale
@@ -44,6 +45,7 @@ class GraphDraft:
     """A graph that is being built, with a record of where each node's weights will come from."""
 
     net: GraphBuilder
+    stored: Mapping[Layer, Arrays]  # the file's, for layers whose settings do not tell what weights they have
     parts: dict[Layer, dict[str, Part]] = field(default_factory=dict)  # in the order of the layer's arrays
     given: dict[str, Arrays] = field(default_factory=dict)  # weights that the configuration states
     uses: Counter[str] = field(default_factory=Counter)
@@ -127,7 +129,7 @@ class KerasCall:
             raise InputError(f"{activation} over the last axis of channels-first data is not supported")
         if same and isinstance(op, ops.Windowed):
             op = op.pad_same(self.shape(inputs[0]))
-        for _ in range(0 if isinstance(op, _ANY_RANK) else self.steps):
+        for _ in range(0 if isinstance(op, _ANY_RANK | SuppliedLayer) else self.steps):
             op = ops.EachStep.of(op)
         name = self.draft.unique(f"{self.name}:{inner}") if inner else self.name
         sources = [x.node for x in inputs]

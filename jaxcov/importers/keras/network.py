@@ -1,7 +1,7 @@
 """Unrolls a tree of Keras layers into one graph, for an input of a given shape."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import jax
@@ -13,6 +13,7 @@ from jaxcov.graph.graph import MAX_LAYERS, Graph, GraphBuilder, MisfitError, Nod
 from jaxcov.graph.model_builder import Sizes, as_inputs
 from jaxcov.importers.keras.architecture import Layer, Link, Version, leaves
 from jaxcov.importers.keras.call import AddNodes, GraphDraft, KerasCall, KerasTensor
+from jaxcov.importers.keras.container import Arrays
 from jaxcov.importers.keras.layers.recurrent import MASK_ENDS
 from jaxcov.importers.keras.layers.registry import convert_layers
 
@@ -149,14 +150,15 @@ class _Interpreter:
                 flows = self._run_inner(call, each, [flows], {})
         return flows
 
-    def build(self, sizes: Sizes) -> tuple[Graph, GraphDraft]:
+    def build(self, sizes: Sizes, stored: Mapping[Layer, Arrays]) -> tuple[Graph, GraphDraft]:
         """Builds the graph for `sizes`, whose shapes are in Keras's order."""
         formats = (layer.config.get("data_format") for _, layer in self.model.walk() if "Conv" in layer.kind)
         first = next(formats, None) == "channels_first"
         inputs = [each._replace(channels_first=first and len(each.shape) == 3) for each in as_inputs(sizes)]
         moved = inputs[0].channels_first
         net = GraphBuilder(inputs[0].graph_shape if len(inputs) > 1 or moved else inputs[0].shape, inputs)
-        call = KerasCall(draft := GraphDraft(net), self.model, "", [_enter(net, each) for each in inputs], {})
+        draft = GraphDraft(net, stored)
+        call = KerasCall(draft, self.model, "", [_enter(net, each) for each in inputs], {})
         if len(outputs := self._run(call)) != 1:
             raise InputError(f"a model needs one output; this one has {len(outputs)}")
         if (y := call.lay_out(outputs[0])).node != net.last:
@@ -173,8 +175,8 @@ class KerasNetwork:
             _Interpreter(model, version, convert_layers(model, version)) for version in versions
         ]
 
-    def build(self, shape: Sizes) -> tuple[Graph, GraphDraft]:
-        (graph, draft), *others = (each.build(shape) for each in self._interpreters)
+    def build(self, shape: Sizes, stored: Mapping[Layer, Arrays]) -> tuple[Graph, GraphDraft]:
+        (graph, draft), *others = (each.build(shape, stored) for each in self._interpreters)
         if any(other != graph for other, _ in others):
             raise InputError(
                 "what it does with padding depends on the version of Keras, which it does not state; "

@@ -5,6 +5,10 @@ import functools
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
@@ -12,6 +16,7 @@ from jaxcov.graph import ops
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes
 from jaxcov.graph.module import Params
+from jaxcov.graph.parity import ReferenceModule
 from jaxcov.graph.tying import WeightTying
 from jaxcov.graph.zoo.feedforward import ZOO, Architecture
 from jaxcov.importers.keras.architecture import list_inputs, parse_architecture
@@ -19,8 +24,15 @@ from jaxcov.importers.keras.container import KerasFile, read_keras
 from jaxcov.importers.keras.losses import read_losses
 from jaxcov.importers.keras.network import KerasNetwork, drop_unread
 from jaxcov.importers.keras.outputs import is_state, keep_output, name_outputs
+from jaxcov.importers.keras.supplied import list_supplied
 from jaxcov.importers.keras.tying import Slot, read_tying
-from jaxcov.importers.keras.weights import drop_other_layers, match_zoo, network_params, zoo_params
+from jaxcov.importers.keras.weights import (
+    drop_other_layers,
+    locate_arrays,
+    match_zoo,
+    network_params,
+    zoo_params,
+)
 from jaxcov.importers.outputs import make_builder
 
 
@@ -75,10 +87,10 @@ def _check_agrees(file: KerasFile, graph: Graph) -> None:
         network = KerasNetwork(model, versions)
         stated = network.model.input_shape or graph.source_shape
         shape = tuple(n or size for n, size in zip(stated, graph.source_shape, strict=False))
-        own, named = _count_operations(network.build(shape)[0]), _count_operations(graph)
+        own, named = _count_operations(built := network.build(shape, {})[0]), _count_operations(graph)
     except InputError:
         return  # ARCH@ is also the way round a layer that cannot be read, such as a Lambda
-    if differing := own - named or named - own:
+    if not list_supplied(built) and (differing := own - named or named - own):
         raise InputError(f"the file has its own architecture, which differs in {next(iter(differing))}")
 
 
@@ -107,11 +119,27 @@ def _open_zoo(path: Path, file: KerasFile, architecture: Architecture) -> ModelB
     )
 
 
+def _check_supplied(live: Any, output: int, graph: Graph, params: Params) -> None:
+    """Refuses the user's functions unless the graph then gives what the Keras model in memory gives."""
+
+    def run(x: Any) -> np.ndarray:
+        is_listed = isinstance(x, dict) and not isinstance(live.input, dict)
+        batch = [x[each.name] for each in graph.inputs] if is_listed else x
+        y = np.asarray(jax.tree.leaves(live.predict_on_batch(batch))[output])
+        return y.reshape(len(y), -1)
+
+    try:
+        ReferenceModule(run).check_extremes(graph, params)
+    except InputError as error:
+        parts = ", ".join(dict.fromkeys(map(repr, list_supplied(graph))))
+        raise InputError(f"{live.name}: {error}; check {parts} against the Keras code") from None
+
+
 class _KerasImporter:
     """Builds each output of a Keras model whose architecture is the file's own, or is in a JSON file."""
 
-    def __init__(self, path: Path, file: KerasFile, json: Path | None) -> None:
-        self._path, self._file, self._json = path, file, json
+    def __init__(self, path: Path, file: KerasFile, json: Path | None, live: Any) -> None:
+        self._path, self._file, self._json, self._live = path, file, json, live
         self._network = functools.cache(self._make_network)
         self._build = functools.lru_cache(maxsize=8)(self._make_graph)
         with reading(json, "a Keras JSON architecture") if json else _naming_file(path):
@@ -121,6 +149,7 @@ class _KerasImporter:
                     f"where ARCH is a Keras JSON file or one of {', '.join(ZOO)}"
                 )
             self.model, self._versions = parse_architecture(text, file.version)
+            self._stored = locate_arrays(file, self.model)
             self._names, self.inputs = name_outputs(self.model), list_inputs(self.model)
             if len(self._names) == 1:  # so that its layers are refused before any data is read
                 self._network(0)
@@ -131,13 +160,15 @@ class _KerasImporter:
 
     def _make_graph(self, index: int, shape: Sizes) -> tuple[Graph, Params, list[Slot]]:
         with _naming_file(self._json or self._path):
-            graph, draft = (network := self._network(index)).build(shape)
+            graph, draft = (network := self._network(index)).build(shape, self._stored)
             if len(self._names) > 1:  # a nested model may hold the layers of another output
                 graph = graph.with_nodes(drop_unread(graph.nodes, layers_too=True))
         with _naming_file(self._path, f"{self._json} does not fit " if self._json else ""):
             own = drop_other_layers(self._file, self.model, network.model)
             params, slots = network_params(own, network.model, graph, draft)
             _check_file(self._file, graph, params, named=bool(self._json))
+        if self._live is not None and list_supplied(graph):
+            _check_supplied(self._live, index, graph, params)
         return graph, params, slots
 
     def _describe_output(self, index: int, shape: Sizes) -> Output:
@@ -170,12 +201,15 @@ class _KerasImporter:
 
 
 def open_keras(
-    path: Path, architecture: Architecture | Path | None, file: KerasFile | None = None
+    path: Path, architecture: Architecture | Path | None, file: KerasFile | None = None, live: Any = None
 ) -> ModelBuilder:
-    """Opens a Keras file. An `architecture` from the zoo or a JSON file takes the place of its own."""
+    """Opens a Keras file. An `architecture` from the zoo or a JSON file takes the place of its own.
+
+    `live` is the model in memory that has saved the file, if there is one.
+    """
     file = file or read_keras(path)
     if isinstance(architecture, Architecture):
         return _open_zoo(path, file, architecture)
-    importer = _KerasImporter(path, file, architecture)
+    importer = _KerasImporter(path, file, architecture, live)
     builder = make_builder(importer.model.input_shape, importer.list_outputs, importer.inputs)
     return builder._replace(tying=importer.find_tying)

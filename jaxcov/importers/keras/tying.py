@@ -9,6 +9,7 @@ from jaxcov.graph.constraints import NON_NEGATIVE, NORM, UNKNOWN, WeightConstrai
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.tying import Key, WeightTying, find_constants, list_weights
 from jaxcov.importers.keras.architecture import MODELS, Layer, Version, is_custom
+from jaxcov.importers.keras.supplied import SuppliedLayer
 
 
 class Slot(NamedTuple):
@@ -93,9 +94,11 @@ def _read_constraint(slot: Slot, graph: Graph) -> WeightConstraint | None:
 def read_tying(model: Layer, version: Version, slots: Iterable[Slot], graph: Graph) -> WeightTying:
     """Returns what Keras would freeze and constrain. A wholly frozen model counts as trainable."""
     layers, frozen, constraints = set(_find_frozen_layers(model, version)), set(), []
+    # A file does not tell which weights of the user's own layer are trainable.
+    supplied = {node.name for node in graph.nodes if isinstance(node.op, SuppliedLayer)}
     for slot in (slot for slot in slots if slot.key[0] in graph.weights):
         trainable = all(config.get("trainable", True) for config in _list_configs(slot))
-        if slot.layer in layers or slot.demoted or not trainable:
+        if slot.layer in layers or slot.demoted or not trainable or slot.key[0] in supplied:
             frozen.add(slot.key)
         if constraint := _read_constraint(slot, graph):
             constraints.append((slot.key, constraint))

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -83,8 +83,44 @@ def _under(prefix: str, arrays: Arrays) -> Arrays:
 
 
 def _class_of(name: str) -> str:
-    name = re.sub(r"_\d+$", "", name).replace("_", "").lower()
+    name = re.sub(r"_\d+$", "", name.rpartition(">")[2]).replace("_", "").lower()
     return "functional" if name == "model" else name
+
+
+def _split_by_layer(arrays: Arrays) -> dict[str, Arrays]:
+    """Returns the arrays of each layer of a nested model, in the newer file layout."""
+    keys = dict.fromkeys(key.partition("/")[0] for key in _under("layers/", arrays))
+    return {key: _under(f"layers/{key}/", arrays) for key in keys}
+
+
+def _split_key(key: str) -> tuple[str, int]:
+    """Returns the class of a layer in the newer file layout, and how many of that class come before it."""
+    return _class_of(key), int(found[1]) if (found := re.search(r"_(\d+)$", key)) else 0
+
+
+def _locate_by_class(model: Layer, stored: Mapping[str, Arrays]) -> Iterator[tuple[Layer, Arrays]]:
+    counts, numbered = Counter[str](), {_split_key(key): arrays for key, arrays in stored.items()}
+    for layer in model.layers:
+        arrays = numbered.get((kind := _class_of(layer.kind), counts[kind]), {})
+        counts[kind] += 1
+        while layer.kind == "TimeDistributed":
+            layer, arrays = layer.layers[0], _under("layer/", arrays)
+        yield layer, arrays
+        yield from _locate_by_class(layer, _split_by_layer(arrays))
+
+
+def locate_arrays(file: KerasFile, model: Layer) -> Found:
+    """Returns each layer's arrays as far as their place in the file tells, whatever the layer needs."""
+    if file.names is not None:
+        return dict(_locate_by_class(model, file.layers))
+    found: Found = {}
+    for layer in model.layers:
+        arrays = file.layers.get(layer.name, {})
+        while layer.kind == "TimeDistributed":
+            layer = layer.layers[0]
+        inside = [each for _, each in layer.walk() if not each.layers]
+        found |= _assign_by_scope(inside, arrays) if inside else {layer: arrays}
+    return found
 
 
 def _assign_by_class(model: Layer, stored: Mapping[str, Arrays], needs: Needs, found: Found) -> None:
@@ -112,8 +148,7 @@ def _assign_by_class(model: Layer, stored: Mapping[str, Arrays], needs: Needs, f
         while layer.kind == "TimeDistributed":
             layer, arrays = layer.layers[0], _under("layer/", arrays)
         if layer.kind in MODELS:
-            keys = dict.fromkeys(key.partition("/")[0] for key in _under("layers/", arrays))
-            _assign_by_class(layer, {key: _under(f"layers/{key}/", arrays) for key in keys}, needs, found)
+            _assign_by_class(layer, _split_by_layer(arrays), needs, found)
         else:
             found[layer] = arrays
     if spare := [key for queue in queues.values() for key in queue]:
@@ -173,8 +208,7 @@ def drop_other_layers(file: KerasFile, whole: Layer, part: Layer) -> KerasFile:
         kind = _class_of(layer.kind)
         names[kind, counts[kind]] = layer.name
         counts[kind] += 1
-    numbers = {key: int(found[1]) if (found := re.search(r"_(\d+)$", key)) else 0 for key in file.layers}
-    kept = (key for key, number in numbers.items() if names.get((_class_of(key), number)) not in dropped)
+    kept = (key for key in file.layers if names.get(_split_key(key)) not in dropped)
     return file._replace(layers={key: file.layers[key] for key in kept})
 
 

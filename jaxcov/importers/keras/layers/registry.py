@@ -1,12 +1,16 @@
 """Finds each Keras layer's converter, and refuses the layers that have none."""
 
+import dataclasses
+from typing import Any
+
 from jaxcov.core.errors import InputError
 from jaxcov.importers.keras.architecture import MODELS, Layer, Version
 from jaxcov.importers.keras.call import AddNodes
-from jaxcov.importers.keras.layers import core, merges, recurrent, sequences, spatial
+from jaxcov.importers.keras.layers import core, merges, recurrent, sequences, spatial, supplied
 from jaxcov.importers.keras.layers.activations import OWN_CODE
 from jaxcov.importers.keras.layers.operations import convert_operation, is_operation
 from jaxcov.importers.keras.settings import LayerConfig
+from jaxcov.importers.refusals import AS_BLACK_BOX, Refusal, explain_refusals
 
 _CONVERTERS = (
     core.CONVERTERS | merges.CONVERTERS | recurrent.CONVERTERS | sequences.CONVERTERS | spatial.CONVERTERS
@@ -41,7 +45,8 @@ def _convert(layer: Layer, version: Version) -> AddNodes | None:
     if is_operation(layer, version, names_a_layer=known):
         return convert_operation(layer)
     if not known:
-        raise InputError("this kind of layer is not supported")
+        cause = "its function is code, which is never run from a file" if layer.kind == "Lambda" else ""
+        raise InputError(cause or "this kind of layer is not supported")
     _refuse_options(layer, version)
     if layer.kind not in _CONVERTERS:
         return None
@@ -50,16 +55,32 @@ def _convert(layer: Layer, version: Version) -> AddNodes | None:
     return apply
 
 
+def _convert_or_supply(layer: Layer, version: Version) -> AddNodes | None:
+    """Turns to the user's functions only for a layer that would be refused, so that none hides another."""
+    try:
+        return _convert(layer, version)
+    except InputError:
+        if layer.kind in (*MODELS, "InputLayer", "TimeDistributed"):
+            raise
+        if apply := supplied.convert_supplied(layer, version):
+            return apply
+        if not (plugin := supplied.find_activation(layer)):
+            raise
+    linear: Any = _convert(dataclasses.replace(layer, config=layer.config | {"activation": None}), version)
+    return supplied.follow_with_activation(linear, plugin, layer.config["activation"])
+
+
 def convert_layers(model: Layer, version: Version) -> dict[Layer, AddNodes]:
-    """Converts every layer. One error names all layers that use a setting which is not understood."""
-    converted, refused = {}, []
+    """Converts every layer. One error tells of all layers that use a setting which is not understood."""
+    converted, refused = {}, {}
     for path, layer in model.walk():
         try:
-            if apply := _convert(layer, version):
+            if apply := _convert_or_supply(layer, version):
                 converted[layer] = apply
         except (ValueError, TypeError, LookupError) as error:
-            cause = f"its setting {error} is missing" if isinstance(error, KeyError) else error
-            refused.append(f"layer {path!r} ({layer.kind}): {cause}")
+            cause = f"its setting {error} is missing" if isinstance(error, KeyError) else str(error)
+            refused[layer] = Refusal(path, layer.kind, cause)
     if refused:
-        raise InputError("; ".join(refused))
+        advice = supplied.advise_on_supplying(list(refused))
+        raise InputError(explain_refusals(refused.values(), advice, AS_BLACK_BOX))
     return converted
