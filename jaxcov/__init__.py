@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from jaxcov.plugins.decorators import (
         as_constraint,
         as_criterion,
+        as_layer,
         as_method,
         as_mutation,
         as_operator,
@@ -79,6 +80,7 @@ __all__ = [
     "activations",
     "as_constraint",
     "as_criterion",
+    "as_layer",
     "as_method",
     "as_mutation",
     "as_operator",
@@ -135,6 +137,7 @@ _HOMES = {
     "abstract": "jobs.tracing",
     "as_constraint": "plugins.decorators",
     "as_criterion": "plugins.decorators",
+    "as_layer": "plugins.decorators",
     "as_method": "plugins.decorators",
     "as_mutation": "plugins.decorators",
     "as_operator": "plugins.decorators",

@@ -30,7 +30,7 @@ COMMANDS = {
     "sweep": "Run a command over a grid of flags, here or on a cluster, and tabulate the results.",
     "train": "Train a model and save it as one .safetensors file.",
 }
-_WITHOUT_PLUGINS = ("demo", "inspect")
+_WITHOUT_PLUGINS = ("demo",)
 
 
 def _overview() -> str:

@@ -17,7 +17,7 @@ from jaxcov.core.code_hash import CodeHash, is_installed
 from jaxcov.core.errors import InputError
 
 CRITERION, MUTATION, ORACLE, CONSTRAINT = "criterion", "mutation", "oracle", "constraint"
-SCHEDULER, OPERATOR, TASK, METHOD = "scheduler", "operator", "task", "method"
+SCHEDULER, OPERATOR, TASK, METHOD, LAYER = "scheduler", "operator", "task", "method", "layer"
 
 
 @dataclasses.dataclass(eq=False, repr=False)

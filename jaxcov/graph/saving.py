@@ -61,7 +61,7 @@ def save_model(model: Model, path: PathLike) -> None:
     path = as_path(path)
     check_destination(path)
     if not can_be_saved(model):
-        raise InputError(f"{model.name} is a Flax module, whose code a file cannot hold")
+        raise InputError(f"{model.name} runs a Flax module or a plug-in, whose code a file cannot hold")
     nodes = [
         {
             "name": node.name,

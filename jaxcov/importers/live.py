@@ -111,7 +111,7 @@ def _open_keras(model: Any) -> ModelBuilder:
             model.save(path := Path(folder, "model.keras"))
         except Exception as error:  # the user's layers may raise anything
             raise InputError(f"Keras cannot save {model.name}: {type(error).__name__}: {error}") from error
-        return open_keras(Path(model.name), None, read_keras(path))
+        return open_keras(Path(model.name), None, read_keras(path), model)
 
 
 def open_live(spec: Any) -> tuple[ModelBuilder, str]:

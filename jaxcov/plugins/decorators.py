@@ -195,3 +195,27 @@ def as_method(function: Function | None = None, *, name: str | None = None, base
     'kmnc:k=10'
     """
     return _decorate(plugins.METHOD, function, name, base=base)
+
+
+def as_layer(
+    function: Function | None = None, *, name: str | None = None, keeps_mask: bool | None = None
+) -> Any:
+    """Supplies the code of a Keras `Lambda`, or of a layer or an activation that jaxcov would refuse.
+
+    Args:
+        function: Takes a batch of each of the layer's inputs, and returns a batch. A parameter named
+            `weights` gets the layer's arrays, `mask` its mask, and any other the setting of that name.
+        name: That of the layer, of its class or of the activation. By default the function's.
+        keeps_mask: Whether the layer hands its input's mask on. It is needed only if there is one.
+
+    Returns:
+        The plug-in, which serves every Keras model that is loaded after it.
+
+    >>> import jax.numpy as jnp, jaxcov
+    >>> @jaxcov.as_layer(name="LayerScale")
+    ... def scale(x, weights):
+    ...     return x * weights[0]
+    >>> scale
+    the layer layerscale
+    """
+    return _decorate(plugins.LAYER, function, name, keeps_mask=keeps_mask)

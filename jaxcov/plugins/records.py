@@ -2,11 +2,13 @@
 
 import dataclasses
 import platform
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxcov.core import plugins
 from jaxcov.core.errors import InputError
+from jaxcov.graph.model import Model
+from jaxcov.importers.keras.supplied import list_supplied
 from jaxcov.methods.registry import METHODS
 from jaxcov.plugins.naming import list_used
 
@@ -14,11 +16,12 @@ from jaxcov.plugins.naming import list_used
 _STEERING = (plugins.CRITERION, plugins.SCHEDULER)
 
 
-def describe_plugins(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """Returns a summary's entry for each plug-in that these settings name."""
+def describe_plugins(settings: Mapping[str, Any], models: Sequence[Model]) -> list[dict[str, Any]]:
+    """Returns a summary's entry for each plug-in that these settings name, or that these models run."""
+    layers = {each.name: each for model in models for each in list_supplied(model.graph)}
     return [
         {"role": each.role, "name": each.name, "origin": each.origin, "sha256": each.sha256}
-        for each in list_used(settings)
+        for each in (*list_used(settings), *layers.values())
     ]
 
 

@@ -12,6 +12,7 @@ from jaxcov.core.task import list_tasks
 from jaxcov.coverage import registry
 from jaxcov.coverage.criteria.function import FunctionCriterion
 from jaxcov.coverage.criterion import Criterion
+from jaxcov.importers.keras.supplied import LayerFunction
 from jaxcov.methods import deephunter, deepxplore, mutating
 from jaxcov.methods.custom import FunctionMethod
 from jaxcov.methods.registry import METHODS, Method
@@ -43,6 +44,7 @@ ROLES = {
     plugins.SCHEDULER: Role(Scheduler, FunctionScheduler.of, ("scheduler",), deephunter.SCHEDULERS),
     plugins.OPERATOR: Role(Operator, FunctionOperator, ("operators",), [*OPERATORS, *FAMILIES, "control"]),
     plugins.TASK: Role(Task, make_margin_task, ("task",), list_tasks()),
+    plugins.LAYER: Role(LayerFunction, LayerFunction, (), ()),  # no setting names one; a model's file does
     # A summary's `method` may also name a command.
     plugins.METHOD: Role(
         Method, FunctionMethod, ("method",), [*METHODS, "coverage", "prioritize", "mutate", "detect"]

@@ -195,7 +195,7 @@ def record(
     if scores:
         for model, score in zip(models, scores.values, strict=False):
             model[scores.measure] = score if math.isfinite(score) else None
-    plugins = describe_plugins(settings | {"method": method})
+    plugins = describe_plugins(settings | {"method": method}, inputs.models)
     return {
         "method": method,
         **({"plugins": plugins} if plugins else {}),

@@ -108,6 +108,8 @@ def check(part: Any, model: Any = None, data: Any = None, **settings: Any) -> No
     """
     if not (role := find_role(part)):
         raise InputError(f"check takes a decorated function or a subclass of a base class, got {part!r}")
+    if role == plugins.LAYER:
+        raise InputError("a layer is checked against Keras itself; give the Keras model to jaxcov.load_model")
     if (model is None) != (data is None):
         raise InputError("check takes a model and its data together, or neither")
     plugin = plugins.activate(as_plugin(role, part))

@@ -28,7 +28,7 @@ def test_all_unsupported_layers_are_named_at_once(tmp_path):
         odd = custom.Odd(x)  fine = Relu(odd)  spread = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(fine)
         new = Relu<fancy=1>(spread)  flat = Flatten(new)  hard = Hardmax(flat)  s = Shape(hard)
         same = Reshape(hard, s)  y = Cast<to=10>(same) }"""
-    assert refusal(write(tmp_path, text)).splitlines()[1:] == [
+    assert refusal(write(tmp_path, text)).splitlines()[1:-1] == [
         "  'odd' (Odd): operations of custom are not supported",
         "  'spread' (MaxPool): dilations=[2, 2] is not supported",
         "  'new' (Relu): the attribute fancy is not supported",
@@ -56,7 +56,7 @@ def test_all_unsupported_layers_are_named_at_once(tmp_path):
 def test_mixing_the_inputs_of_a_batch_is_refused(tmp_path, nodes, batch):
     numbers = {"zero": ints(0), "first": ints([0]), "last": ints([-1]), "far": ints([-99])}
     message = refusal(write(tmp_path, f"(float[{batch},6] x) => (y) {{ {nodes} }}", **numbers))
-    assert message.endswith("it mixes the inputs of a batch")
+    assert message.splitlines()[-2].endswith("it mixes the inputs of a batch")
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def test_refusals_name_the_model_and_no_file():
         def call(self, x):
             return x + 1
 
-    with pytest.raises(jaxcov.InputError, match=r"^strange: .*Odd"):
+    with pytest.raises(jaxcov.InputError, match=r"(?s)^strange: .*Odd"):
         jaxcov.load_model(keras.Sequential([keras.Input((4,)), Odd()], name="strange"))
 
 

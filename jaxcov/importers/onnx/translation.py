@@ -23,6 +23,7 @@ from jaxcov.importers.onnx.control import FLOWS, TOO_MANY_STEPS
 from jaxcov.importers.onnx.file import STANDARD, Program, initializers
 from jaxcov.importers.onnx.network import Network, channels_last
 from jaxcov.importers.onnx.views import MIXES, Doubtful, Draft, Operand, Unsupported, View
+from jaxcov.importers.refusals import AS_BLACK_BOX, Refusal, explain_refusals
 
 _MOST_AXES = 32
 _MOST_DRAFTS = 5 * MAX_LAYERS  # many are merged or dropped later
@@ -61,7 +62,7 @@ class Translation:
         self.program, self.net, self.maps, self.learnt, self.seen = program, net, maps, learnt, seen
         self.values: dict[str, Operand] = {}
         self.origins: dict[str, frozenset[str]] = {}
-        self.refusals: dict[str, None] = {}
+        self.refusals: list[Refusal] = []
         self.guessed: set[str] = set()  # what follows a failure, and is only looked at for more refusals
         self.misfit: str | None = None
         self.stored = 0  # numbers in the file's own constants
@@ -91,7 +92,7 @@ class Translation:
     def run(self, outputs: Sequence[str]) -> list[Operand]:
         self._walk(self.program.nodes, outputs)
         if self.refusals:
-            raise InputError("\n  ".join(("these layers are not supported:", *self.refusals)))
+            raise InputError(explain_refusals(self.refusals, AS_BLACK_BOX))
         if self.misfit:
             raise MisfitError(self.misfit)
         return [self._read(name) for name in outputs]
@@ -113,18 +114,18 @@ class Translation:
             net.wanted = [name in read for name in node.output]
             net.origin = frozenset().union(*(self.origins.get(name, ()) for name in inputs))
             net.learnt = any(name in self.learnt for name in net.origin)
-            where, unsure = f"{net.label!r} ({node.op_type})", not self.guessed.isdisjoint(inputs)
+            label, unsure = net.label, not self.guessed.isdisjoint(inputs)
             self.guessed.update(node.output if unsure else ())
             try:
                 results = self._translate_node(node, inputs)
             except Unsupported as error:
                 if not (unsure and isinstance(error, Doubtful)):
-                    self.refusals[f"{where}: {error}"] = None
+                    self.refusals.append(Refusal(label, node.op_type, str(error)))
                 results = self._guess(node, inputs)
             except _MISFITS as error:
                 if type(error) is InputError and node.op_type in ("Constant", *FLOWS):
                     raise
-                self.misfit = self.misfit or f"layer {where}: {error}"
+                self.misfit = self.misfit or f"layer {label!r} ({node.op_type}): {error}"
                 results = self._guess(node, inputs)
             for name, value in zip(node.output, results, strict=False):
                 if name in read:

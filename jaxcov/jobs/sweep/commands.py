@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import TEXTS, Options, refuse_unknown
-from jaxcov.core.plugins import ORACLE, Plugin, find_plugin
+from jaxcov.core.plugins import LAYER, ORACLE, Plugin, activate, find_plugin, list_plugins
 from jaxcov.core.terminal import Terminal
 from jaxcov.coverage.registry import parse_criterion
 from jaxcov.graph.preprocessing import split_preprocessing
@@ -191,6 +191,5 @@ def make_call(name: str, keywords: Keywords) -> Call:
             raise InputError(f"--criterion takes {TEXTS.wanted}, got {own['criterion']!r}") from None
     for text in (parsed | own).get("criterion", ()):
         parse_criterion(text)
-    return Call(
-        _specs(models, preprocessing), data, labels, own, settings, parsed, tuple(list_used(settings | own))
-    )
+    used = (*list_used(settings | own), *map(activate, list_plugins(LAYER)))  # which a model's file may name
+    return Call(_specs(models, preprocessing), data, labels, own, settings, parsed, used)

@@ -37,7 +37,7 @@ def test_all_unsupported_layers_are_named_at_once(form, tmp_path):
     y = keras.Sequential([L.Lambda(lambda x: x, name="code")], name="inside")(y)
     y = L.Dropout(0.5, name="always")(L.Dense(2, activation="glu", name="gate")(y), training=True)
     message = (
-        r"'memory' \(SimpleRNN\): stateful.*'inside/code' \(Lambda\).*'gate' \(Dense\).*glu"
+        r"(?s)'memory' \(SimpleRNN\): stateful.*'inside/code' \(Lambda\).*'gate' \(Dense\).*glu"
         r".*'always' \(Dropout\).*training=True.*Cumsum"
     )
     with pytest.raises(InputError, match=message):
