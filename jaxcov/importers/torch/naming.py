@@ -1,17 +1,34 @@
-"""Gives each call of a layer a node under its name, which holds the value that a forward hook sees."""
+"""Gives each call of a layer a node under its name, which holds the value that a forward hook sees.
+
+It does not import PyTorch, so that an export from the cache is translated without it.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
-
-from torch import nn
+from typing import Any, NamedTuple
 
 from jaxcov.core.errors import InputError
 from jaxcov.graph.ops import Activate, Dropout, Recurrent
+from jaxcov.importers.onnx.file import Program
 from jaxcov.importers.onnx.network import Network
 from jaxcov.importers.onnx.views import View
-from jaxcov.importers.torch.loops import roll_up
-from jaxcov.importers.torch.tracing import Export, LayerCall
+
+
+class LayerCall(NamedTuple):
+    """One call of a layer, with the names of two outputs of the export."""
+
+    layer: str
+    taken: str | None
+    given: str
+    runs: tuple[str, ...]  # of a recurrent module: what each direction at each depth adds to its name
+
+
+class Export(NamedTuple):
+    program: Program
+    calls: list[LayerCall]
+    escapes: dict[str, str]  # tensors that Python code has read, which a trace freezes, and in which module
+    learnt: set[str]
 
 
 def _name_runs(net: Network, call: LayerCall, view: View) -> View:
@@ -26,7 +43,7 @@ def _name_runs(net: Network, call: LayerCall, view: View) -> View:
 
 
 class Namer:
-    def __init__(self, export: Export, cells: Mapping[str, nn.Module]) -> None:
+    def __init__(self, export: Export, cells: Mapping[str, Any]) -> None:
         self.cells = cells
         self.copies = {n.output[0]: n.input[0] for n in export.program.nodes if n.op_type == "Identity"}
         self.escapes, self.in_order = export.escapes, export.calls
@@ -62,6 +79,8 @@ class Namer:
                 view.node for call in calls if (view := self.views.get(self._original(call.taken or "")))
             ]
             if calls and len(taken) == len(calls):
+                from jaxcov.importers.torch.loops import roll_up
+
                 roll_up(net, name, cell, taken, [layers[call.layer] for call in calls])
 
     def _name_layer(self, net: Network, name: str, view: View, taken: View | None) -> View:

@@ -7,9 +7,9 @@ import io
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
 import torch
@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from jaxcov.importers.onnx.file import Program, as_program
 from jaxcov.importers.outputs import named_parts
+from jaxcov.importers.torch.naming import Export, LayerCall
 from jaxcov.importers.torch.probing import call_module, first_tensor, for_each, output_tensor
 from jaxcov.importers.torch.respelling import Respelling
 from jaxcov.importers.torch.spectra import RealSpectra
@@ -29,22 +30,6 @@ _TO_PYTHON = frozenset(
     {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__"}
     | {"__contains__", "is_nonzero", "equal", "allclose"}
 )
-
-
-class LayerCall(NamedTuple):
-    """One call of a layer, with the names of two outputs of the export."""
-
-    layer: str
-    taken: str | None
-    given: str
-    runs: tuple[str, ...]  # of a recurrent module: what each direction at each depth adds to its name
-
-
-class Export(NamedTuple):
-    program: Program
-    calls: list[LayerCall]
-    escapes: dict[str, str]  # tensors that Python code has read, which a trace freezes, and in which module
-    learnt: set[str]
 
 
 def list_layers(module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -145,7 +130,7 @@ def _arguments(x: Any) -> dict[str, Any]:
 
 
 @_silencing_stderr()
-def _export_by_tracing(module: nn.Module, x: Any) -> onnx.ModelProto:
+def _export_by_tracing(module: nn.Module, x: Any, open_axes: Sequence[int] = ()) -> onnx.ModelProto:
     """Runs the tracing exporter. An operation that ONNX lacks keeps its name, to be refused later."""
     torch.onnx.export(
         module,
@@ -153,6 +138,7 @@ def _export_by_tracing(module: nn.Module, x: Any) -> onnx.ModelProto:
         f=(file := io.BytesIO()),
         dynamo=False,
         opset_version=_OPSET,
+        dynamic_axes={name: list(open_axes) for name in x} if open_axes else None,
         export_params=isinstance(module, torch.jit.ScriptModule),  # otherwise they are read in place
         do_constant_folding=False,
         keep_initializers_as_inputs=True,  # otherwise weights that happen to be equal become one
@@ -191,10 +177,13 @@ def _export_script(module: nn.Module, x: Any, output: str | None) -> Program:
     return program._replace(outputs=[program.outputs[index]])
 
 
-def export(module: nn.Module, x: Any, output: str | None, *, dynamo: bool) -> Export:
+def export(
+    module: nn.Module, x: Any, output: str | None, *, dynamo: bool, open_axes: Sequence[int] = ()
+) -> Export:
     """Exports a module to ONNX, by the tracing exporter or by dynamo's.
 
     The tracing exporter is quick and keeps recurrent layers whole. Dynamo knows more operations.
+    The tracing exporter leaves the sizes of `open_axes` open, in each of a dictionary of inputs.
     """
     if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
         return Export(_export_script(module, x, output), [], {}, set())
@@ -204,7 +193,7 @@ def export(module: nn.Module, x: Any, output: str | None, *, dynamo: bool) -> Ex
             tapped, **_arguments(x), dynamo=True, optimize=False, verbose=False
         ).model_proto
     else:
-        model = _export_by_tracing(tapped, x)
+        model = _export_by_tracing(tapped, x, open_axes)
     for node in model.graph.node:
         node.name = f"{_find_scope(node)}/{node.op_type}".lstrip("/")
     program = as_program(model)

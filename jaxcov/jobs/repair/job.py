@@ -170,7 +170,7 @@ def repair(
     if out is not None:
         check_new(as_path(out))
     inputs = load_inputs([model := pin_spec(model)], data, labels, settings)
-    if inputs.subjects[0].decoder:
+    if inputs.meaning.sequential or inputs.meaning.structured:
         raise InputError(f"repair takes a classifier or a regression model, but the task is {inputs.task}")
     inputs.require_varied()
     (start,) = inputs.models

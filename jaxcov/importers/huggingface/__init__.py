@@ -1,0 +1,1 @@
+"""Models of the transformers library, with their tokenizers and processors."""
