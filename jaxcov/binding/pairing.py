@@ -23,6 +23,7 @@ from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.loading import Data, drop_source, read_data
 from jaxcov.data.readers.streams import collect
+from jaxcov.data.settings import GEOMETRY, SIZING
 from jaxcov.data.tokens.sequences import check_tokens
 from jaxcov.graph.graph import INPUT, Graph, MisfitError
 from jaxcov.graph.model import Model
@@ -35,7 +36,7 @@ from jaxcov.importers.outputs import OutputOptions
 from jaxcov.importers.padding import assumed_mask, mask_as_padded
 from jaxcov.tasks.inference import TaskOptions
 
-_RESHAPING = ("resize", "short_side", "channels", "length", "truncate", "padding_side", "sample_rate")
+_RESHAPING = (*GEOMETRY, "length", "truncate", "padding_side", "sample_rate")
 LEARNT = ("vocabulary", "output_vocabulary", "sample_rate")
 
 
@@ -247,6 +248,16 @@ def _set_varied(opened: Sequence[Model | Opened], varied: Sequence[str]) -> list
     ]
 
 
+def _read_as_processor(options: DataOptions, opened: Sequence[Model | Opened], data: Data) -> DataOptions:
+    """Adds the settings of the models' image processor, as far as the user has not chosen others."""
+    own = (each.reading or None for each in opened if isinstance(each, Model))
+    if isinstance(data, Dataset) and data.options.only(*GEOMETRY).given():
+        return options
+    if options.only(*SIZING).given():
+        own = (reading and tuple(item for item in reading if item[0] == "resample") for reading in own)
+    return DataOptions(**dict(_agree_on("image_processor", own) or ()) | options.given())
+
+
 def load_paired(
     specs: Sequence[Spec],
     data: Data,
@@ -258,7 +269,7 @@ def load_paired(
     """Returns the models, sized to the data, and the data as they take it. Other `settings` are ignored."""
     outputs, task = OutputOptions.among(settings), task_named(TaskOptions.among(settings).task)
     asked = ask_for_outputs([open_model(spec, **preprocessing) for spec in specs], outputs)
-    data, options = collect(data), DataOptions.among(settings)
+    data, options = collect(data), _read_as_processor(DataOptions.among(settings), asked, data)
     asked = _fit_several(asked, data, options, reading)
     # The labels may have to choose an output, and until they are read any output shows what a model takes.
     opened = _choose_outputs(asked, task=task, provisional=True)

@@ -22,6 +22,9 @@ class DataKeywords(TypedDict, total=False):
     y_key: str | PathLike[str] | None
     resize: int | Sequence[int] | None
     short_side: int | None
+    keep_aspect: Sequence[int] | None
+    resample: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] | None
+    crop_rounding: Literal["even", "down"] | None
     channels: Literal[1, 3] | None
     bit_depth: int | None
     file_types: str | Sequence[str] | None

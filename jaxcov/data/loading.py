@@ -21,7 +21,7 @@ from jaxcov.data.readers.objects import as_labels, from_object, with_labels
 from jaxcov.data.readers.sources import read_labels, read_source
 from jaxcov.data.readers.streams import collect
 from jaxcov.data.resizing import resized
-from jaxcov.data.settings import ANSWERS, DataOptions, Hint
+from jaxcov.data.settings import ANSWERS, GEOMETRY, DataOptions, Hint
 from jaxcov.data.several import select_inputs
 from jaxcov.data.tokens.corpus import Texts
 from jaxcov.data.tokens.encoding import SETTINGS as TEXT_SETTINGS
@@ -38,12 +38,10 @@ class Indexed(Protocol):
 
 Data = Dataset | PathLike | ArrayLike | Iterable[Any] | Indexed
 
-_GEOMETRY = ("resize", "short_side", "channels")
-
 
 def _resize_arrays(data: Dataset, options: DataOptions) -> Dataset:
     """Resizes arrays of images. The reader of image files has done so already."""
-    asked, done = (any(getattr(each, name) for name in _GEOMETRY) for each in (options, data.options))
+    asked, done = (any(getattr(each, name) for name in GEOMETRY) for each in (options, data.options))
     if not asked or done or len(data.shape) not in (2, 3):
         return data
     return _change_with_whole(data, lambda rows: resized(rows, options))

@@ -12,6 +12,7 @@ from jaxcov.data.tokens.vocabulary import CHARACTERS, WORDS
 NO_COLUMN = NO_PADDING = "none"
 LEFT, RIGHT, START, END = "left", "right", "start", "end"
 BY_NUMBER, BY_TEXT = "number", "text"
+DOWN = "down"
 LIST_FILES = (".txt", ".json")
 
 # Each answers a question that only some data raises, so it is no error to give it for other data.
@@ -24,6 +25,9 @@ ANSWERS = (
     "file_types",
     "allow_truncated",
 )
+
+SIZING = ("resize", "short_side", "keep_aspect")
+GEOMETRY = (*SIZING, "resample", "crop_rounding", "channels")
 
 Hint = tuple[int | None, ...] | None  # a model's input shape: channels last, no batch, None where open
 
@@ -100,6 +104,21 @@ class DataOptions(Options):
     )
     short_side: int | None = option(
         _SIDE, None, "Scales an image's shorter side to this and crops the centre, instead of stretching."
+    )
+    keep_aspect: tuple[int, int] | None = option(
+        pair(_SIDE),
+        None,
+        "Scales images until their sides reach SHORT or LONG, in the set's median proportions.",
+    )
+    resample: str | None = option(
+        one_of("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"),
+        None,
+        "The filter that scales images. By default that of the model's processor, or bilinear.",
+    )
+    crop_rounding: str | None = option(
+        one_of("even", DOWN),
+        None,
+        f"Rounds a crop's offset to even as torchvision does, or {DOWN} as transformers does.",
     )
     channels: int | None = option(one_of(1, 3), None, "Converts images to grey (1) or RGB (3).")
     bit_depth: int | None = option(

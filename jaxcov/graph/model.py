@@ -69,6 +69,7 @@ class Model:
     vocabulary: Vocabulary | None = field(default=None, repr=False)  # of the text that it reads
     output_vocabulary: Vocabulary | None = field(default=None, repr=False)  # and of what it writes
     sample_rate: int | None = None  # of the sound that it takes
+    reading: tuple[tuple[str, Any], ...] = field(default=(), repr=False)  # its processor's `DataOptions`
     any_length: bool = False  # its layers and weights serve for any size of the input's first axis
     classes: tuple[str, ...] | None = field(default=None, repr=False)  # names, by class number
     loss: str | None = None  # the kind that its file says it was trained with, such as `BINARY_LOSS`

@@ -23,7 +23,8 @@ FORMAT, SEVERAL_INPUTS = 1, 2  # a version that knows only the first would misre
 SUFFIX = ".safetensors"
 _FEATURES = "features"  # a tensor of UTF-8 lines, since Drebin's names would swamp the header
 _MARKS = ("inner", "mask", "tied")
-_OPTIONAL = ("any_length", "sample_rate", "output", "classes", "loss", "input_name")  # which older files lack
+# Older files lack these.
+_OPTIONAL = ("any_length", "sample_rate", "output", "classes", "loss", "input_name", "reading")
 _VOCABULARIES = ("vocabulary", "output_vocabulary")
 
 
@@ -84,7 +85,7 @@ def save_model(model: Model, path: PathLike) -> None:
         "any_length": model.any_length,
         "sample_rate": model.sample_rate,
         "output": model.output,
-        **{name: value for name in ("classes", "loss", "input_name") if (value := getattr(model, name))},
+        **{name: value for name in _OPTIONAL if (value := getattr(model, name))},
         **{name: dataclasses.asdict(known) for name in _VOCABULARIES if (known := getattr(model, name))},
     }
     if model.graph.inputs:
@@ -102,9 +103,9 @@ def save_model(model: Model, path: PathLike) -> None:
         partial.write_bytes(safetensors.numpy.save(tensors, {"jaxcov": json.dumps(description)}))
 
 
-def _to_tuples(value: Any) -> Any:
+def to_tuples(value: Any) -> Any:
     """Turns the nested lists of JSON into tuples."""
-    return tuple(map(_to_tuples, value)) if isinstance(value, list) else value
+    return tuple(map(to_tuples, value)) if isinstance(value, list) else value
 
 
 def read_model(path: Path) -> Model:
@@ -121,9 +122,9 @@ def read_model(path: Path) -> Model:
         if description["format"] not in (FORMAT, SEVERAL_INPUTS):
             raise InputError(f"it has format {description['format']}; upgrade jaxcov to read it")
         inputs = [Input(**each | {"shape": tuple(each["shape"])}) for each in description.get("inputs", ())]
-        net = GraphBuilder(_to_tuples(description["input_shape"]), inputs, description.get("varied", ""))
+        net = GraphBuilder(to_tuples(description["input_shape"]), inputs, description.get("varied", ""))
         for node in description["nodes"]:
-            op = OPS[node["op"]](**{key: _to_tuples(value) for key, value in node["settings"].items()})
+            op = OPS[node["op"]](**{key: to_tuples(value) for key, value in node["settings"].items()})
             marks = {mark: node[mark] for mark in _MARKS if mark in node}
             net.add(node["name"], op, *node["inputs"], activation=node["activation"], **marks)
         graph = net.graph(channels_first=description.get("channels_first", False))
@@ -137,11 +138,11 @@ def read_model(path: Path) -> Model:
         )
         preprocessing = Preprocessing().override(**description["preprocessing"])
         known = {name: description[name] for name in ("task", "span")}
-        known |= {name: _to_tuples(description[name]) for name in _OPTIONAL if name in description}
+        known |= {name: to_tuples(description[name]) for name in _OPTIONAL if name in description}
         if not all(isinstance(name, str) for name in known.get("classes", ())):
             raise ValueError("the class names are malformed")
         known |= {name: from_fields(description[name]) for name in _VOCABULARIES if name in description}
         if "restraint" in description:
-            record = {name: _to_tuples(value) for name, value in description["restraint"].items()}
+            record = {name: to_tuples(value) for name, value in description["restraint"].items()}
             known["tying"] = LazyWeightTying(WeightTying.from_record(record, file.get_tensor))
         return Model(graph, params, preprocessing, path.stem, features, **known)

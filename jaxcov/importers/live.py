@@ -12,13 +12,15 @@ from typing import Any
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import is_instance
 from jaxcov.graph.model_builder import ModelBuilder
+from jaxcov.importers.huggingface.files import is_hub_spec
 from jaxcov.importers.signatures import Signature
 
 _FRAMEWORKS = ("flax.linen", "flax.nnx", "torch.nn")
 
 
 def is_factory(spec: str) -> bool:
-    return bool(re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", spec)) and not Path(spec).exists()
+    is_named = re.fullmatch(r"\w+(\.\w+)*:\w+(\.\w+)*", spec) and not is_hub_spec(spec)
+    return bool(is_named) and not Path(spec).exists()
 
 
 def call_factory(spec: str) -> Any:

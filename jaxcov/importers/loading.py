@@ -21,6 +21,7 @@ from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.tying import LazyWeightTying
 from jaxcov.graph.zoo.feedforward import PUBLISHED, ZOO, Architecture
 from jaxcov.graph.zoo.recurrent import RECURRENT
+from jaxcov.importers.huggingface.opening import open_pretrained
 from jaxcov.importers.live import call_factory, is_factory, is_keras, open_live
 from jaxcov.importers.outputs import FIRST, Choice, OutputOptions, resolve_name
 from jaxcov.importers.units import takes_raw_values
@@ -30,7 +31,8 @@ Spec = Any
 
 KINDS = (
     "a Keras .h5 or .keras file, an .onnx file, a .safetensors file saved by jaxcov, ARCH@FILE for Keras "
-    "weights alone, package.module:function that returns a Keras, PyTorch or Flax model, or one of "
+    "weights alone, hf:NAME_OR_FOLDER for a Hugging Face model, "
+    "package.module:function that returns a Keras, PyTorch or Flax model, or one of "
 ) + ", ".join([*ZOO, *RECURRENT])
 
 _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
@@ -163,6 +165,8 @@ def _open_file(spec: str) -> Model | Opened:
 def _open(spec: Spec) -> Model | Opened:
     if isinstance(spec, Model | Opened):
         return spec
+    if pretrained := open_pretrained(spec):
+        return pretrained
     if known := find_architecture(spec):
         model = Model(graph := known.graph(), initial_params(graph, 0), known.preprocessing, spec.lower())
         if family := RECURRENT.get(model.name):
@@ -241,7 +245,7 @@ def load_model(
 
     Args:
         spec: What `--model` takes, such as a file, `ARCH@FILE` or the name of an untrained architecture; a
-            Keras model; or a PyTorch or Flax module.
+            Keras model; a transformers model or pipeline; or a PyTorch or Flax module.
         example: A batch of inputs, or a dictionary with a batch of each. A module needs one, and it fixes
             the sizes that a file leaves open.
         params: A Flax linen module's variables.

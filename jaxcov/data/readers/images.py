@@ -15,8 +15,8 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.files import reading
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.lazy import make_lazy_rows
-from jaxcov.data.resizing import Size, check_crop, resize_image
-from jaxcov.data.settings import DataOptions, Hint
+from jaxcov.data.resizing import Size, check_crop, choose_size, resize_image
+from jaxcov.data.settings import GEOMETRY, DataOptions, Hint
 
 # Those after PNM mostly cannot be read, but are listed so that images are not passed over in silence.
 _SUFFIX = re.compile(
@@ -125,13 +125,13 @@ def _opaque(image: Image.Image) -> Image.Image:
 
 
 def _decode(
-    path: str, size: Size, channels: int, short_side: int | None, bit_depth: Callable[[], int]
+    path: str, size: Size, channels: int, options: DataOptions, bit_depth: Callable[[], int]
 ) -> UInt8[np.ndarray, "h w c"]:
     with _open_image(path) as image:
         bits = bit_depth() if _is_deep(image) else None
         ImageOps.exif_transpose(image, in_place=True)
         plain = _opaque(_eight_bit(image, bits)).convert("L" if channels == 1 else "RGB")
-        return np.asarray(resize_image(plain, size, short_side)).reshape(*size, channels)
+        return np.asarray(resize_image(plain, size, options)).reshape(*size, channels)
 
 
 def _stored_as(paths: Sequence[str]) -> tuple[dict[Size, str], int]:
@@ -169,6 +169,8 @@ def _geometry(
     if size and channels:
         return size, channels
     sizes, own_channels = stored or find_stored()
+    if size is None and options.keep_aspect:
+        size = choose_size(sizes, options)
     if size is None and len(sizes) > 1:
         examples = " but ".join(f"{path} is {h}×{w}" for (h, w), path in list(sizes.items())[:2])
         raise InputError(f"the images differ in size: {examples}; give --resize=HEIGHT,WIDTH")
@@ -182,10 +184,10 @@ def read_images(paths: Sequence[str], options: DataOptions, hint: Hint) -> Datas
     bit_depth = functools.cache(lambda: options.bit_depth or _full_depth(paths))
 
     def read(row: int) -> np.ndarray:
-        return _decode(paths[row], size, channels, options.short_side, bit_depth)
+        return _decode(paths[row], size, channels, options, bit_depth)
 
     x = make_lazy_rows(read, (len(paths), *size, channels), np.uint8, paths)
-    return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)
+    return Dataset(x).noting(**options.only(*GEOMETRY).given() | {"resize": size, "channels": channels})
 
 
 def decode_image(image: Image.Image) -> UInt8[np.ndarray, "h w ..."]:
@@ -205,7 +207,7 @@ def fit_images(images: Sequence[UInt8[np.ndarray, "_h _w ..."]], options: DataOp
 
     def read(row: int) -> np.ndarray:
         plain = Image.fromarray(images[row]).convert("L" if channels == 1 else "RGB")
-        return np.asarray(resize_image(plain, size, options.short_side)).reshape(*size, channels)
+        return np.asarray(resize_image(plain, size, options)).reshape(*size, channels)
 
     x = make_lazy_rows(read, (len(images), *size, channels), np.uint8, None)
-    return Dataset(x).noting(resize=size, channels=channels, short_side=options.short_side)
+    return Dataset(x).noting(**options.only(*GEOMETRY).given() | {"resize": size, "channels": channels})
