@@ -1,5 +1,6 @@
 """The steps that count: those that are no padding, numbered in the order in which a layer takes them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,9 +10,12 @@ from jaxtyping import Array, Bool, Int, Shaped
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.coverage.criterion import match_layers
+from jaxcov.graph.blocks.neurons import OUTPUT, list_parts
 from jaxcov.graph.ops import Steps
 from jaxcov.graph.ops.recurrent import VECTORS
 from jaxcov.tasks.decoding import compact
+
+BLOCK = "block"  # the kind of cell that a transformer has
 
 
 class Aligned(NamedTuple):
@@ -22,7 +26,7 @@ class Aligned(NamedTuple):
 
 
 class Direction(NamedTuple):
-    """One direction of one recurrent layer."""
+    """One direction of one recurrent layer, or the output of a transformer's block over its tokens."""
 
     name: str
     steps: int
@@ -67,13 +71,29 @@ class Window(NamedTuple):
         return values, (places >= 0) & (places <= last) & (places < length)
 
 
+def _choose_blocks(subject: BoundModel, pattern: str | None, every: bool) -> tuple[Direction, ...]:
+    parts = list_parts(subject.blocks).values()
+    shapes = {part.name: subject.graph.shapes[part.block.output] for part in parts if part.kind == OUTPUT}
+    if pattern:
+        whole = f"{pattern}.{OUTPUT}"  # so that block1 is not also block10
+        names = match_layers(whole if whole in shapes else pattern, list(shapes), "blocks' outputs")
+    elif not (names := subject.cells if every else subject.cells[-1:]):
+        raise InputError(f"--layers and --exclude_layers leave no hidden states of: {', '.join(shapes)}")
+    return tuple(Direction(name, math.prod(shapes[name][:-1]), shapes[name][-1], BLOCK) for name in names)
+
+
 def choose_directions(
     subject: BoundModel, pattern: str | None, *, every: bool = False
 ) -> tuple[Direction, ...]:
     """Returns the directions that `layer=` names: by default `every` one, or those of the last layer."""
     nodes = subject.graph.recurrent
+    if not nodes and subject.blocks:
+        return _choose_blocks(subject, pattern, every)
     if not nodes:
-        raise InputError("the model has no recurrent layer (LSTM, GRU or simple) whose steps can be read")
+        raise InputError(
+            "the model has no recurrent layer (LSTM, GRU or simple) whose steps can be read, "
+            "and no transformer block"
+        )
     if not subject.cells:
         raise InputError(f"--layers and --exclude_layers leave no recurrent layer of: {', '.join(nodes)}")
     if pattern:
@@ -90,6 +110,11 @@ def choose_directions(
 
 def find_vector(direction: Direction, name: str) -> str:
     """Returns the cell's name for a vector. A GRU's update gate z stands in for the forget gate."""
+    if direction.cell == BLOCK:
+        if name != "h":
+            what = "a cell state" if name == "c" else "gates"
+            raise InputError(f"it needs {what}, and a transformer's block has only its hidden state h")
+        return name
     name = "z" if (name, direction.cell) == ("f", "gru") else name
     if name not in tuple(VECTORS[direction.cell]):
         has = ", ".join(VECTORS[direction.cell])

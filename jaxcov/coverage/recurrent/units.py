@@ -14,7 +14,7 @@ from jaxcov.core.options import NOT_NEGATIVE, SHARE, whole
 from jaxcov.coverage.criterion import setting
 from jaxcov.coverage.reading import Activations, Tap
 from jaxcov.coverage.recurrent.positions import Positions, Seen, step_setting
-from jaxcov.coverage.recurrent.steps import Aligned, Direction, align_steps, find_vector, join_names
+from jaxcov.coverage.recurrent.steps import BLOCK, Aligned, Direction, align_steps, find_vector, join_names
 from jaxcov.graph.ops.recurrent import VECTORS
 from jaxcov.graph.trace import Trace
 
@@ -130,6 +130,8 @@ class GateState(UnitCriterion):
 
     @property
     def vectors(self) -> str:  # type: ignore[override]
+        if self.layers[0].cell == BLOCK:
+            return "f"  # which `find_vector` refuses
         kinds = {VECTORS[layer.cell].lstrip("hc") for layer in self.layers}
         if len(kinds) > 1 or "" in kinds:
             raise InputError("it needs LSTM layers alone or GRU layers alone; choose them with layer=")
