@@ -30,13 +30,16 @@ from jaxcov.binding.pairing import mask_padding
 from jaxcov.core.domain import AUDIO, IMAGE, SERIES, Batch, Domain
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input, split_row
-from jaxcov.core.options import TEXT, Options, option
+from jaxcov.core.options import TEXT, Options, one_of, option
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.core.task import find_task
 from jaxcov.core.task_names import CLASSES
 from jaxcov.data.dataset import Dataset, FixedInputs
 from jaxcov.data.domains.inference import DomainOptions, Inferred, infer_domain
 from jaxcov.data.domains.joined import join_domains
+from jaxcov.graph.blocks.finding import TransformerBlock, find_blocks
+from jaxcov.graph.blocks.neurons import choose_neurons, list_parts
+from jaxcov.graph.blocks.states import choose_states, show_blocks
 from jaxcov.graph.graph import INPUT, Graph
 from jaxcov.graph.model import Model
 from jaxcov.graph.module import GraphModule, Params, feed_further
@@ -50,6 +53,8 @@ from jaxcov.tasks.inference import decoder_of
 from jaxcov.tasks.tail import Tail
 from jaxcov.tasks.unmasked import mask_padded_steps, mask_silent_steps, unmasked_frames
 
+BY_BLOCKS, BY_LAYERS = "blocks", "layers"
+
 
 @dataclass(frozen=True)
 class LayerOptions(Options):
@@ -59,9 +64,22 @@ class LayerOptions(Options):
     exclude_layers: str | None = option(
         TEXT, None, "Leave out the layers whose name this expression is found in."
     )
+    neurons: str | None = option(
+        one_of(BY_BLOCKS, BY_LAYERS),
+        None,
+        f"A transformer's neurons: the heads, feed-forward units and outputs of its {BY_BLOCKS} "
+        f"(the default), or those of all its {BY_LAYERS}.",
+    )
 
-    def keep(self, name: str) -> bool:
-        return bool(re.search(self.layers or "", name)) and not re.search(self.exclude_layers or "(?!)", name)
+    def keep(self, *names: str) -> bool:
+        """Tells whether a layer that goes by any of these names counts."""
+        kept = any(re.search(self.layers or "", name) for name in names)
+        return kept and not any(re.search(self.exclude_layers or "(?!)", name) for name in names)
+
+    def count_neurons(self, graph: Graph, blocks: Sequence[TransformerBlock]) -> dict[str, int]:
+        """Returns the layers that count, each with its number of neurons."""
+        blocks = () if self.neurons == BY_LAYERS else blocks
+        return choose_neurons(graph, blocks, self.layers, self.exclude_layers)
 
 
 class BoundModel(PyTreeNode):
@@ -78,7 +96,8 @@ class BoundModel(PyTreeNode):
     decoder: Decoder | None = struct.field(pytree_node=False, default=None)  # if it answers with a sequence
     padding: float | None = struct.field(pytree_node=False, default=None)  # of the data's steps
     frames: str | None = struct.field(pytree_node=False, default=None)  # of sound, if the model has no mask
-    cells: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the recurrent layers that count
+    cells: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the layers whose states count
+    blocks: tuple[TransformerBlock, ...] = struct.field(pytree_node=False, default=())  # of a transformer
     probabilities: bool = struct.field(pytree_node=False, default=False)  # its head gives those, not logits
     precision: str = struct.field(pytree_node=False, default=FULL_PRECISION)  # of its products
     # The inputs that `x` holds one after the other, if it holds several, with their shapes there.
@@ -101,7 +120,9 @@ class BoundModel(PyTreeNode):
     @property
     def widths(self) -> tuple[tuple[str, int], ...]:
         """The layers that count, each with its number of neurons."""
-        return tuple((name, math.prod(self.graph.shapes[name][-1:])) for name in self.layers)
+        parts = {name: (part.count_neurons(self.graph),) for name, part in list_parts(self.blocks).items()}
+        shapes = self.graph.shapes | parts
+        return tuple((name, math.prod(shapes[name][-1:])) for name in self.layers)
 
     @property
     def neurons(self) -> int:
@@ -116,7 +137,7 @@ class BoundModel(PyTreeNode):
             for i, node in enumerate(self.graph.nodes)
             if node.op.has_neurons and not node.inner and not isinstance(node.op, Activate)
         ]
-        hidden = set(names[: ends[-1] if ends else 0])
+        hidden = {*names[: ends[-1] if ends else 0], *list_parts(self.blocks)}
         return next((name for name in reversed(self.layers) if name in hidden), self.layers[0])
 
     @property
@@ -163,7 +184,7 @@ class BoundModel(PyTreeNode):
 
     def presented(self, trace: Trace) -> Trace:
         """Keeps only the layers that count, and spreads a lone logit over its two classes."""
-        logits = self.meaning.scores(trace.logits)
+        logits, trace = self.meaning.scores(trace.logits), show_blocks(trace, self.blocks, self.layers)
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
     def _skip_padding(self, params: Params, precision: str) -> Graph:
@@ -258,12 +279,14 @@ def bind(
     divide = scaling.divide or _choose_divisor(model, domain)
     mean = _tile_by_channel("mean", scaling.mean, domain, model.graph) - domain.origin / divide
     std = _tile_by_channel("std", scaling.std, domain, model.graph)
-    counted = tuple(model.graph.neurons(layers.layers, layers.exclude_layers))
-    cells = tuple(name for name in model.graph.recurrent if layers.keep(name))
+    counted = tuple(layers.count_neurons(model.graph, blocks := find_blocks(model.graph)))
+    cells = tuple(filter(layers.keep, model.graph.recurrent))
+    if not model.graph.recurrent:
+        cells = choose_states(model.graph, blocks, layers.keep, every=bool(layers.layers))
     subject = BoundModel(model.params, divide, mean, std, model.graph, counted, scaling.bgr, task)
     padding, frames = (None, unmasked_frames(model.graph)) if domain.kind == AUDIO else (domain.padding, None)
     subject = subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
-    subject = subject.replace(layout=layout, divisors=model.divisors)
+    subject = subject.replace(layout=layout, divisors=model.divisors, blocks=blocks)
     return _locate_logits(subject, deep=deep) if subject.meaning.discrete else subject
 
 

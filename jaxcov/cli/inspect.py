@@ -1,19 +1,27 @@
 """jaxcov inspect"""
 
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from jaxcov.binding.bound_model import LayerOptions
+from jaxcov.binding.bound_model import BY_LAYERS, LayerOptions
 from jaxcov.cli.common import MODEL_HELP, Flags
 from jaxcov.cli.main import DONE
 from jaxcov.core.options import SHAPE, Options, option
 from jaxcov.core.terminal import Terminal, format_count
+from jaxcov.graph.blocks.finding import TransformerBlock, find_blocks
+from jaxcov.graph.blocks.neurons import KINDS, parse_part
 from jaxcov.graph.graph import Graph, Node
 from jaxcov.graph.model_builder import OpenShape
 from jaxcov.graph.ops import Activate
 from jaxcov.importers.loading import find_architecture, load_model
 from jaxcov.importers.outputs import OutputOptions
+from jaxcov.reporting.blocks import HEADINGS, MOST_NAMED
+
+Row = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
@@ -67,13 +75,36 @@ def _count_weights(graph: Graph) -> dict[str, int]:
     return counts
 
 
+def _leave_out_blocks(rows: Sequence[Row], blocks: Sequence[TransformerBlock]) -> Iterator[Row]:
+    """Yields the rows of the layers, with one for each stretch of blocks or of many other layers."""
+    within = frozenset().union(*(block.nodes for block in blocks))
+    for is_within, stretch in itertools.groupby(rows, lambda row: row[0] in within):
+        own = list(stretch)
+        if is_within or len(own) > MOST_NAMED:
+            sums = (sum(row[column] or 0 for row in own) or "" for column in (3, 4))
+            yield f"({format_count(len(own), 'layer')})", "in blocks" if is_within else "", own[-1][2], *sums
+        else:
+            yield from own
+
+
+def _print_blocks(terminal: Terminal, blocks: Sequence[TransformerBlock], neurons: dict[str, int]) -> None:
+    rows = (
+        [f"block{number}", block.closing, *(neurons.get(f"block{number}.{kind}", "") for kind in KINDS)]
+        for number, block in enumerate(blocks, 1)
+    )
+    terminal.say()
+    terminal.table(["block", "last projection", *HEADINGS], rows, text_columns=2)
+
+
 def run(flags: Flags) -> int:
     terminal, specs, settings = Terminal(), flags.required("model"), flags.settings()
     shape, layers = ShapeOptions.among(settings).input_shape, LayerOptions.among(settings)
     outputs = OutputOptions.among(settings).for_models(len(specs))
     graphs = [_load_graph(spec, shape, output) for spec, output in zip(specs, outputs, strict=True)]
     for spec, (graph, size) in zip(specs, graphs, strict=True):
-        neurons, weights = graph.neurons(**layers.given()), _count_weights(graph)
+        blocks = find_blocks(graph)
+        neurons, weights = layers.count_neurons(graph, blocks), _count_weights(graph)
+        is_short = bool(blocks) and not layers.layers and layers.neurons != BY_LAYERS
         rows = [
             (
                 node.name,
@@ -86,9 +117,14 @@ def run(flags: Flags) -> int:
             if not node.inner
         ]
         terminal.say(f"{spec}, input {size}")
-        terminal.table(["layer", "operation", "shape", "weights", "neurons"], rows, text_columns=3)
+        shown = _leave_out_blocks(rows, blocks) if is_short else rows
+        terminal.table(["layer", "operation", "shape", "weights", "neurons"], shown, text_columns=3)
+        if any(map(parse_part, neurons)):
+            _print_blocks(terminal, blocks, neurons)
         totals = {"layer": len(rows), "weight": graph.size, "neuron": sum(neurons.values())}
         terminal.say(", ".join(format_count(count, noun) for noun, count in totals.items()))
+        if is_short:
+            terminal.say("--neurons=layers lists every layer.")
         if graph.recurrent:
             terminal.say(f"Recurrent, for layer=: {', '.join(graph.recurrent)}")
     return DONE

@@ -63,6 +63,7 @@ class InputKeywords(PreprocessingKeywords, DataKeywords, total=False):
     output: str | int | None
     layers: str | PathLike[str] | None
     exclude_layers: str | PathLike[str] | None
+    neurons: Literal["blocks", "layers"] | None
 
 
 class TrackerKeywords(InputKeywords, total=False):

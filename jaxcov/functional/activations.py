@@ -22,6 +22,9 @@ from jaxcov.functional.batches import (
     list_inputs,
     name_arrays,
 )
+from jaxcov.graph.blocks.finding import find_blocks
+from jaxcov.graph.blocks.neurons import list_parts
+from jaxcov.graph.blocks.states import show_blocks
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Batches, Model
 from jaxcov.graph.module import GraphModule
@@ -56,7 +59,9 @@ def _choose_layers(graph: Graph, layers: Any) -> tuple[str, ...]:
     )
     if not all(isinstance(each, str) for each in patterns):
         raise InputError(f"layers takes a name, a regular expression or a list of those, got {layers!r}")
-    return tuple(dict.fromkeys(name for each in patterns for name in match_layers(each, names, "layers")))
+    parts = [*names, *list_parts(find_blocks(graph))]
+    found = (match_layers(each, parts if "block" in each else names, "layers") for each in patterns)
+    return tuple(dict.fromkeys(name for some in found for name in some))
 
 
 def _read_layer(trace: Trace, name: str) -> LayerValues:
@@ -75,6 +80,7 @@ def _read_layers(subject: BoundModel, arrays: dict[str, Array], names: tuple[str
     x = varied.arrange(arrays[varied.name]).astype(jnp.float32)
     fed = subject.feed(x.reshape(len(x), -1), {name: arrays[name] for name in graph.further})
     trace: Any = GraphModule(graph).apply({"params": subject.params}, fed)
+    trace = trace._replace(layers=show_blocks(trace, subject.blocks, names).layers)
     return [_read_layer(trace, name) for name in names]
 
 
@@ -102,7 +108,8 @@ def activations(
         model: A `Model`, or anything that `load_model` takes.
         x: A batch or, for a model with several inputs, a dictionary with a batch of each.
         layers: A layer's name, a regular expression that is searched in the names, or a list of those.
-            By default all layers.
+            By default all layers. A transformer also has `block1.attention`, `block1.feed_forward`,
+            `block1.output` and so on.
         preprocess: Whether the model's `divide`, `mean`, `std` and `bgr` apply to `x`, as in `measure`.
             Without a `divide`, 8-bit images are divided by 255, integer sound by 32768, and floats by 1.
             If False, `x` is taken as `model(x)` takes it.

@@ -31,7 +31,7 @@ from jaxcov.importers.loading import Spec
 from jaxcov.jobs.generate import check_models, make_trackers
 from jaxcov.planning.gates import CoverageGate, FailureGate
 from jaxcov.planning.plan import make_plan
-from jaxcov.planning.profiling import open_profile
+from jaxcov.planning.profiling import follow_profile, open_profile
 from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.search.auto.driver import AutoDriver
@@ -286,6 +286,7 @@ def make_engine(
         raise InputError(f"{name} is for generate; the caller of an engine decides when it stops")
     if capacity is not None and (not isinstance(capacity, int | np.integer) or capacity < 1):
         raise InputError(f"capacity takes a whole number above 0, got {capacity!r}")
+    profile, settings = follow_profile(profile, settings)
     plan = make_plan(method, models, seeds, labels, settings, profiled=profile is not None)
     trackers, rows = (
         make_trackers(plan, open_profile(profile, plan, plan.criteria[0], settings)),

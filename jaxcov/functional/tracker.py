@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Self, Unpack
 
@@ -17,15 +16,13 @@ from jaxcov.backends.compiling import on_device
 from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.engine import cast_like
 from jaxcov.core.errors import InputError
-from jaxcov.core.files import as_path
 from jaxcov.core.inputs import FLOAT, narrow
 from jaxcov.core.keywords import TrackerKeywords
 from jaxcov.core.options import refuse_unknown
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.coverage.criterion import Criterion, Flags, State
-from jaxcov.coverage.profile import Profile, is_profile, read_profile
+from jaxcov.coverage.profile import Profile
 from jaxcov.coverage.reading import FINITE, Probe
-from jaxcov.coverage.recurrent.abstraction import Abstraction
 from jaxcov.coverage.tracker import CoverageResults
 from jaxcov.data.loading import Data
 from jaxcov.functional.batches import STORAGES, classify_storage, list_inputs, name_arrays
@@ -34,7 +31,14 @@ from jaxcov.graph.model import Batches, Model
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec, load_model, open_model
 from jaxcov.planning import inputs
-from jaxcov.planning.profiling import ProfileOptions, bind_criteria, fit_criteria, make_profile, open_profile
+from jaxcov.planning.profiling import (
+    ProfileOptions,
+    bind_criteria,
+    fit_criteria,
+    follow_profile,
+    make_profile,
+    open_profile,
+)
 from jaxcov.plugins.naming import accepts_plugins, blaming_plugins
 
 
@@ -127,14 +131,6 @@ def _add_rows(
     return state, novel[order.argsort()]
 
 
-def _read_saved(profile: Any) -> Profile | None:
-    """Returns the profile, unless it is training data or there is none."""
-    if isinstance(profile, str | os.PathLike) and is_profile(path := as_path(profile)):
-        return read_profile(path)
-    profile = profile.profile if isinstance(profile, Abstraction) else profile
-    return profile if isinstance(profile, Profile) else None
-
-
 def _load_without_example(spec: Spec, saved: Profile | None, settings: dict[str, Any]) -> inputs.Inputs:
     """Binds the model to constant rows, from which a job infers no scaling and no padding."""
     model = load_model(spec, output=settings.get("output"), **split_preprocessing(settings)[0])
@@ -220,7 +216,8 @@ class CoverageTracker:
         refuse_unknown(others, *inputs.GROUPS, ProfileOptions)
         if not isinstance(capacity, int | np.integer) or capacity < 0:
             raise InputError(f"capacity takes a whole number that is not negative, got {capacity!r}")
-        saved = _read_saved(profile)
+        profile, settings = follow_profile(profile, settings)
+        saved = profile if isinstance(profile, Profile) else None
         shows_inputs = example is None and profile is not None and saved is None
         if example is None and not shows_inputs:
             loaded = _load_without_example(model, saved, settings)

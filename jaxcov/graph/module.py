@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import flax.linen as nn
 import jax
@@ -13,6 +13,7 @@ from jaxcov.core.inputs import check_names
 from jaxcov.graph.graph import INPUT, Graph, source_name
 from jaxcov.graph.layout import LayoutOp, MemoOp, Reduction, Value
 from jaxcov.graph.ops import AttentionDecoder, Op, Recurrent, Stochastic, Tensor, Weight, Weights
+from jaxcov.graph.ops.attention import count_heads
 from jaxcov.graph.trace import Trace
 
 Params = Mapping[str, Weights]  # by layer, then by weight, under their source names
@@ -102,7 +103,7 @@ class GraphModule(nn.Module):
         sources = x if isinstance(x, Mapping) else {INPUT: x}
         values: dict[str, Any] = {name: Value.plain(array) for name, array in sources.items()}
         waiting: dict[str, list[Tensor]] = {}
-        kept, masks, steps, logits = {}, {}, {}, None
+        kept, masks, steps, heads, logits = {}, {}, {}, {}, None
         for node in self.graph.nodes:
             w: Weights = self.get_variable("params", node.name) or self.get_variable(
                 "params", node.tied or "", {}
@@ -129,6 +130,8 @@ class GraphModule(nn.Module):
                 y = Value.plain(array)
             else:
                 y = operate(node.op, w, inputs)
+            if count_heads(op := cast(Any, node.op)):  # XLA computes them once, for this and for `y`
+                heads[node.name] = op.attend(w, *(each.tiled(None).array for each in inputs))
             if nudge is not None and node is self.graph.embedding:
                 y = Value.plain(y.array + nudge)
             if node is self.graph.head:
@@ -149,7 +152,7 @@ class GraphModule(nn.Module):
         ]
         directions = {name: steps[node.name] for name, node in self.graph.recurrent.items()}
         answered = masks.get(self.graph.nodes[-1].name)
-        return Trace(flat[0], flat[1], values, kept, masks, directions, answered)
+        return Trace(flat[0], flat[1], values, kept, masks, directions, answered, heads)
 
 
 def run_plainly(graph: Graph, params: Params, x: Any) -> Trace:

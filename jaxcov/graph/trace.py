@@ -48,6 +48,7 @@ class Trace(NamedTuple):
     masks: Mapping[str, Tensor]  # for layers whose steps may be padding, which never counts
     steps: Mapping[str, Steps] = MappingProxyType({})  # for each direction of each recurrent layer
     answered: Tensor | None = None  # flags the steps of the output that are not padding
+    heads: Mapping[str, Tensor] = MappingProxyType({})  # what the heads give within a layer of attention
 
     def neurons(self, *, scaled: bool = False) -> Float[Array, "b n"]:
         """Returns each neuron's value: a unit's output, or a feature map's mean.

@@ -41,7 +41,7 @@ def choose_criteria(inputs: Inputs, profiled: bool) -> tuple[str, ...]:
     (subject,), names = inputs.subjects, [auto.GUIDE]
     if subject.layers:
         names += ["tknc:k=3", "kmnc:k=100", "nbc"] if profiled else ["tknc:k=3"]
-    if subject.cells:
+    if subject.cells and subject.graph.recurrent:
         names += ["hidden_state", "bscov:k=3,m=10", "btcov:k=3,m=10"] if profiled else ["hidden_state"]
     return tuple(names)
 

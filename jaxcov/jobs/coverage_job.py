@@ -33,6 +33,7 @@ from jaxcov.planning.profiling import (
     Training,
     bind_criteria,
     fit_criteria,
+    follow_profile,
     make_profile,
     open_profile,
 )
@@ -88,6 +89,7 @@ class CoverageJob:
             if out and out.resolve().is_relative_to(file.resolve()):
                 raise InputError(f"--save_profile={file} names a file where --out needs a folder")
         with self.clock("load"):
+            given, settings = follow_profile(given, settings)
             self.inputs = inputs.load_inputs([model], data, labels, settings, judged=False)
         (subject,), rows = self.inputs.subjects, len(self.inputs.data)
         self.criteria = bind_criteria(criteria, subject)

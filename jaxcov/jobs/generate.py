@@ -27,7 +27,7 @@ from jaxcov.jobs.recorder import Recorder
 from jaxcov.methods.registry import Method
 from jaxcov.planning.accuracy import CHECKED_ROWS, Scores, clean_scores, require_skill
 from jaxcov.planning.plan import Plan, make_plan
-from jaxcov.planning.profiling import Source, fit_criteria, make_profile, open_profile
+from jaxcov.planning.profiling import Source, fit_criteria, follow_profile, make_profile, open_profile
 from jaxcov.planning.quality import Quality
 from jaxcov.planning.sampling import count_affordable
 from jaxcov.plugins.naming import accepts_plugins
@@ -248,6 +248,7 @@ def generate(
     with RunDirectory(out, ResumeOptions.among(keywords)) as directory:
         settings = directory.carry_over(keywords)
         with clock("load"):
+            profile, settings = follow_profile(profile, settings)
             plan = make_plan(method, models, data, labels, settings, profiled=profile is not None)
             source = open_profile(profile, plan, plan.criteria[0], settings)
         if plan.settings.get("save_corpus") and out is None:

@@ -48,7 +48,7 @@ class TestRNNSettings(FuzzSettings):
 
 
 def _default_criteria(context: Context) -> tuple[str, ...]:
-    gated = all(layer.cell != "simple" for layer in choose_directions(context.subjects[0], None))
+    gated = all(layer.cell in ("lstm", "gru") for layer in choose_directions(context.subjects[0], None))
     if context.profiled:
         return "boundary:t=0.8" if gated else "boundary:t=0.8,of=h", "stepwise:t=0.6", "temporal"
     return ("cell:t=6", "gate:t=0.8", "sequence") if gated else ("cell:t=6", "sequence")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxcov.binding.bound_model import BoundModel, LayerOptions, bind, shared_domain
+from jaxcov.binding.bound_model import BY_BLOCKS, BoundModel, LayerOptions, bind, shared_domain
 from jaxcov.binding.checks import check_parity
 from jaxcov.binding.pairing import load_paired
 from jaxcov.binding.scalings import with_divisors, with_pixel_scale
@@ -139,13 +139,14 @@ def load_inputs(
     is_chosen = rows.layout and (
         InputOptions.among(settings).vary or len(find_candidates(models[0].graph, rows)) == 1
     )
+    neurons = (layers.neurons or BY_BLOCKS) if any(subject.blocks for subject in subjects) else None
     groups = (
         rows.options,
         dataclasses.replace(legal, domain=str(path) if path else None),
         TaskOptions(task if known else None),
         InputOptions(tuple(each.name for each in rows.layout) if is_chosen else None),
         OutputOptions.of(models),
-        layers,
+        dataclasses.replace(layers, neurons=neurons),
     )
     in_force = {name: value for group in groups for name, value in group.given().items()}
     return Inputs(models, rows, inferred, subjects, in_force)

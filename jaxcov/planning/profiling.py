@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxcov.backends.execution import Execution
-from jaxcov.binding.bound_model import BoundModel, bind, shared_domain
+from jaxcov.binding.bound_model import BY_LAYERS, BoundModel, bind, shared_domain
 from jaxcov.binding.pairing import load_paired
 from jaxcov.core.domain import IMAGE, SERIES, TABLE, Domain
 from jaxcov.core.errors import InputError
@@ -24,6 +24,7 @@ from jaxcov.coverage.statistics import TrainingSet
 from jaxcov.data.dataset import DataOptions, Dataset, find_column_order
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.labels import class_labels
+from jaxcov.graph.blocks.neurons import parse_part
 from jaxcov.graph.model import Model
 from jaxcov.planning.inputs import Inputs
 from jaxcov.plugins.naming import name_parts
@@ -166,6 +167,21 @@ def has_training(data: Dataset, settings: Mapping[str, Any]) -> bool:
     return bool(data.source and (narrowed or data.options.split not in (None, _TRAINING)))
 
 
+def read_saved(profile: Any) -> Profile | None:
+    """Returns the profile, unless it is training data or there is none."""
+    if isinstance(profile, str | os.PathLike) and is_profile(path := as_path(profile)):
+        return read_profile(path)
+    profile = profile.profile if isinstance(profile, Abstraction) else profile
+    return profile if isinstance(profile, Profile) else None
+
+
+def follow_profile(given: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Reads `given` if it is a saved profile, whose own kind of neurons is then the default of --neurons."""
+    if (saved := read_saved(given)) and saved.ranges and not any(map(parse_part, saved.ranges)):
+        settings = settings | {"neurons": settings.get("neurons") or BY_LAYERS}
+    return saved or given, settings
+
+
 def open_profile(
     given: Any,
     inputs: Inputs,
@@ -183,9 +199,7 @@ def open_profile(
         ProfileOptions.among(settings),
         [name for name, c in criteria.items() if c.needs_profile],
     )
-    if isinstance(given, str | os.PathLike) and is_profile(path := as_path(given)):
-        given = read_profile(path)
-    given = given.profile if isinstance(given, Abstraction) else given
+    given = read_saved(given) or given
     if isinstance(given, Profile):
         if options.given():
             raise InputError(f"--{next(iter(options.given()))} does not apply to a saved profile")

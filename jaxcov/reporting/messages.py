@@ -7,6 +7,7 @@ from typing import Any
 from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.dataset import Dataset
+from jaxcov.graph.blocks.neurons import parse_part
 from jaxcov.importers.loading import find_architecture
 from jaxcov.planning import gates
 from jaxcov.planning.accuracy import Scores
@@ -14,6 +15,8 @@ from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.plan import Plan
 from jaxcov.planning.profiling import Source, Training
 from jaxcov.planning.sampling import describe_sample
+from jaxcov.reporting.blocks import print_blocks, tabulate_blocks
+from jaxcov.reporting.html.coverage import pick_main_entry
 from jaxcov.reporting.showing import overview
 from jaxcov.tasks.unmasked import reads_padding
 
@@ -117,7 +120,10 @@ def print_inputs(terminal: Terminal, inputs: Inputs, profile: Source) -> None:
     (subject,) = inputs.subjects
     terminal.say(f"Data: {_describe_rows(inputs.data)}; {inputs.inferred.description}")
     _print_profile(terminal, profile)
-    size = f"{format_count(subject.neurons, 'neuron')} in {format_count(len(subject.layers), 'layer')}"
+    blocks = {part[0] for name in subject.layers if (part := parse_part(name))}
+    counts = {"block": len(blocks), "layer": sum(not parse_part(name) for name in subject.layers)}
+    places = " and ".join(format_count(count, noun) for noun, count in counts.items() if count)
+    size = f"{format_count(subject.neurons, 'neuron')} in {places or '0 layers'}"
     terminal.say(f"Model: {inputs.names[0]}, with {size}; it sees {_describe_scaling(inputs, 0)}")
     _print_cautions(terminal, inputs)
 
@@ -149,6 +155,11 @@ def _format_score(covered: float, total: int | None) -> str:
 def print_coverage(terminal: Terminal, layers: Sequence[str], results: Sequence[Coverage]) -> None:
     if terminal.quiet:
         return
+    tables = [tabulate_blocks(result.layers) for result in results]
+    for result, table in zip(results, tables, strict=True):
+        print_blocks(terminal, result.criterion, table)
+    layers = () if any(table.rows for table in tables) else layers
+    results = [result._replace(layers=table.others) for result, table in zip(results, tables, strict=True)]
     scored = [layer for result in results for layer in result.layers]
     names = dict.fromkeys([*filter(set(scored).__contains__, layers), *scored])
     rows = [
@@ -257,6 +268,9 @@ def print_summary(terminal: Terminal, plan: Plan, summary: dict[str, Any], folde
     for sentence in describe_sample(summary):
         terminal.say(sentence)
     terminal.say()
+    if summary["coverage"]:
+        main = pick_main_entry(summary["coverage"])
+        print_blocks(terminal, main["criterion"], tabulate_blocks(main["layers"]))
     if quality := summary.get("quality"):
         measures = ([name, *(f"{v or 0:.4g}" for v in pair.values())] for name, pair in quality.items())
         terminal.table(["measure", "seeds", "tests"], measures)

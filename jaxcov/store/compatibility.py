@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+from jaxcov.binding.bound_model import BY_LAYERS
 from jaxcov.core.files import as_path, reading
 from jaxcov.data.readers.arrays import open_npz
 from jaxcov.data.readers.folders import walk
@@ -42,6 +43,11 @@ def _read_no_labels(summary: dict[str, Any], source: Any) -> bool:
 
 def is_first_release(summary: dict[str, Any]) -> bool:
     return "labels" not in summary["data"]
+
+
+def keep_neurons(summary: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Adds the run's --neurons. One that records none counted every layer, even those of a transformer."""
+    return settings | {"neurons": settings.get("neurons") or summary["settings"].get("neurons", BY_LAYERS)}
 
 
 def migrate_settings(summary: dict[str, Any], settings: dict[str, Any], source: Any) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from jaxcov.core.files import PathLike, as_path, check_writable, sha256
 from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.store import checkpoint, folder, provenance
 from jaxcov.store.checkpoint import Checkpoint
-from jaxcov.store.compatibility import is_first_release, migrate_settings
+from jaxcov.store.compatibility import is_first_release, keep_neurons, migrate_settings
 
 UNFINISHED = ("running", "interrupted")
 
@@ -61,7 +61,7 @@ def _differences(then: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
             if name not in then["settings"]
         }
         then = then | {"settings": migrated | added}
-    unrecorded = {*ExecutionOptions.names()} - then["settings"].keys()
+    unrecorded = {*ExecutionOptions.names(), "neurons"} - then["settings"].keys()
     for name in sorted({*then["settings"], *now["settings"]} - {*provenance.PLACES} - unrecorded):
         unset = 0 if name == "survey_rows" else None
         if (value := then["settings"].get(name, unset)) != now["settings"].get(name, unset):
@@ -122,6 +122,7 @@ class RunDirectory(contextlib.ExitStack):
         summary = self.earlier.summary
         chosen = {name: summary["settings"].get(name) for name in _BY_MACHINE if settings.get(name) is None}
         settings = settings | {name: value for name, value in chosen.items() if value is not None}
+        settings = keep_neurons(summary, settings)
         if not is_first_release(summary):
             return settings
         usual = {"changes": summary["settings"]["changes"]} if "changes" in summary["settings"] else {}

@@ -13,6 +13,15 @@ from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights, einsum, mu
 _BARRED = -1e9  # finite, so that a query that may see nothing sees everything alike
 
 
+def count_heads(op: Op) -> tuple[int, int] | None:
+    """Returns the number and size of the heads of an operation that holds some, which its `attend` gives."""
+    return getattr(op, "head_shape", None)
+
+
+def _project(w: Weights, part: str, equation: str, y: Tensor) -> Tensor:
+    return einsum(equation, y, w[f"{part}/kernel"]) + w.get(f"{part}/bias", 0.0)
+
+
 @dataclass(frozen=True)
 class MultiHeadAttention(Op):
     """Computes softmax(q·k / √key_size)·v in each head, over the axes between the batch and the last.
@@ -46,12 +55,14 @@ class MultiHeadAttention(Op):
                 weights[f"{part}/bias"] = Weight(given, initializers.zeros)
         return weights
 
-    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        def project(part: str, equation: str, y: Tensor) -> Tensor:
-            return einsum(equation, y, w[f"{part}/kernel"]) + w.get(f"{part}/bias", 0.0)
+    @property
+    def head_shape(self) -> tuple[int, int]:
+        return self.heads, self.value_size
 
+    def attend(self, w: Weights, *x: Tensor) -> Tensor:
+        """Returns each head's output, as (batch, queries, heads, size)."""
         query, value, key = (
-            project(part, "btf,fhd->bthd", y.reshape(len(y), -1, y.shape[-1]))
+            _project(w, part, "btf,fhd->bthd", y.reshape(len(y), -1, y.shape[-1]))
             for part, y in zip(("query", "value", "key"), x[:3], strict=True)
         )
         scores = einsum("bqhd,bkhd->bhqk", query / math.sqrt(self.key_size), key)
@@ -60,8 +71,11 @@ class MultiHeadAttention(Op):
             rules.append(jnp.tri(scores.shape[2], scores.shape[3], dtype=bool))
         allowed = functools.reduce(jnp.logical_and, rules, jnp.array(True))
         shares = jax.nn.softmax(jnp.where(allowed, scores, _BARRED))
-        gathered = einsum("bhqk,bkhd->bqhd", shares * allowed if self.blind_is_zero else shares, value)
-        return project("attention_output", "bqhd,hdf->bqf", gathered).reshape(*x[0].shape[:-1], -1)
+        return einsum("bhqk,bkhd->bqhd", shares * allowed if self.blind_is_zero else shares, value)
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        y = _project(w, "attention_output", "bqhd,hdf->bqf", self.attend(w, *x))
+        return y.reshape(*x[0].shape[:-1], -1)
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """The fallback for whatever no pattern recognises: an operation that runs that part of the module's trace."""
 
 import contextlib
+import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from jax.extend import core
 from jax.nn import initializers
 
 from jaxcov.graph.ops import Op, Shape, Tensor, Weight, Weights
+from jaxcov.importers.flax.attention import Gathering, find_gathering, run_to_gathering
 from jaxcov.importers.flax.terms import Term, walk_equations
 
 
@@ -38,14 +40,34 @@ class Traced(Op):
     def weights(self, *inputs: Shape) -> dict[str, Weight]:
         return {name: Weight(shape, initializers.zeros) for name, shape in self.needs}
 
-    def __call__(self, w: Weights, *x: Tensor) -> Any:
+    @functools.cached_property
+    def _gathering(self) -> Gathering | None:
+        return find_gathering(self.jaxpr, len(self.needs))
+
+    @property
+    def head_shape(self) -> tuple[int, int] | None:
+        return (found.heads, found.size) if (found := self._gathering) else None
+
+    @property
+    def picks(self) -> bool:
+        """Whether it takes only a part of some array."""
+        return any(each.primitive.name in ("slice", "dynamic_slice", "gather") for each in self.jaxpr.eqns)
+
+    def _map(self, run: Callable[..., Any], w: Weights, x: Sequence[Tensor]) -> Any:
         def one(*inputs: Any) -> Any:
             flat = [*(w[name] for name, _ in self.needs), *jax.tree.leaves(inputs)]
             pairs = zip(flat, self.jaxpr.in_avals, strict=True)
-            arguments = (_cast(array.reshape(aval.shape), aval) for array, aval in pairs)
-            return self.tree.unflatten(core.jaxpr_as_fun(self.jaxpr)(*arguments))
+            return run(*(_cast(array.reshape(aval.shape), aval) for array, aval in pairs))
 
-        y = jax.vmap(one)(*(list(each) if isinstance(each, _Results) else each for each in x))
+        return jax.vmap(one)(*(list(each) if isinstance(each, _Results) else each for each in x))
+
+    def attend(self, w: Weights, *x: Tensor) -> Any:
+        """Returns each head's output, as (batch, queries, heads, size), if it holds an attention."""
+        assert self._gathering
+        return self._map(functools.partial(run_to_gathering, self.jaxpr, self._gathering), w, x)
+
+    def __call__(self, w: Weights, *x: Tensor) -> Any:
+        y = self.tree.unflatten(self._map(core.jaxpr_as_fun(self.jaxpr), w, x))
         return _Results(y) if isinstance(y, list) else y.reshape(len(y), *self.result)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxcov.coverage.registry import parse_criterion
+from jaxcov.reporting.blocks import HEADINGS, format_share, tabulate_blocks
 from jaxcov.reporting.html.page import Fold, Share, Table
 
 Entry = dict[str, Any]  # of a summary's `coverage`
@@ -12,9 +13,7 @@ _WEAKEST = 3
 
 
 def _score(covered: float, total: int | None) -> Share:
-    if total is None:
-        return Share(f"{covered:,.6g}", None)
-    return Share(f"{covered / (total or 1):.1%}", covered / (total or 1))
+    return Share(format_share(covered, total), None if total is None else covered / (total or 1))
 
 
 def describe_coverage(entries: Sequence[Entry], what: str) -> str:
@@ -25,14 +24,14 @@ def describe_coverage(entries: Sequence[Entry], what: str) -> str:
     return f"{what} cover {', '.join(parts)}"
 
 
-def _pick_main_entry(entries: Sequence[Entry]) -> Entry:
+def pick_main_entry(entries: Sequence[Entry]) -> Entry:
     """Picks KMNC if it is there, since a threshold says more about a layer's type than about the data."""
     return next((each for each in entries if each["criterion"].lower().startswith("kmnc")), entries[0])
 
 
 def weakest_layers(entries: Sequence[Entry]) -> list[str]:
     """Returns a sentence that names the least covered layers, or nothing if there is no contrast."""
-    entry = _pick_main_entry(entries)
+    entry = pick_main_entry(entries)
     shares = {name: own / total for name, (own, total) in entry["layers"].items() if total and own < total}
     if len(entry["layers"]) < 2 or not shares:
         return []
@@ -51,12 +50,19 @@ def tables(columns: Mapping[str, Sequence[Entry]], models: Sequence[str]) -> lis
         name = first["criterion"] + (f" of {models[first['model']]}" if len(models) > 1 else "")
         about = " ".join(filter(None, [f"{parse_criterion(first['criterion']).about}.", first["note"]]))
         rows.append([name, about, *(_score(each["covered"], each["total"]) for each in entries)])
+        split = [tabulate_blocks(each["layers"]) for each in entries]
+        by_block = [
+            Table([column, *HEADINGS], [[n, *(_score(*s) if s else "" for s in own)] for n, own in each.rows])
+            for column, each in zip(columns, split, strict=True)
+            if each.rows
+        ]
         layers = [
-            [layer, "" if total is None else total, *(_score(*each["layers"][layer]) for each in entries)]
-            for layer, (_, total) in first["layers"].items()
+            [layer, "" if total is None else total, *(_score(*each.others[layer]) for each in split)]
+            for layer, (_, total) in split[0].others.items()
         ]
         if layers:
             by_layer = Table(["layer", "to cover", *columns], layers)
-            is_open = first is _pick_main_entry(next(iter(columns.values())))
-            folds.append(Fold(f"{name} by layer", [by_layer], open=is_open))
+            is_open = first is pick_main_entry(next(iter(columns.values())))
+            title = f"{name} by {'block' if by_block else 'layer'}"
+            folds.append(Fold(title, [*by_block, by_layer], open=is_open))
     return [Table(["criterion", "what it counts", *columns], rows, 2), *folds] if rows else []
