@@ -1,0 +1,1 @@
+"""Models that can only be called: functions, scikit-learn estimators, and files in ONNX Runtime."""
