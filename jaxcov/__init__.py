@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from jaxcov.functional.tracker import CoverageTracker
     from jaxcov.graph.model import Model
     from jaxcov.graph.saving import save_model
+    from jaxcov.importers.black_box.wrapping import black_box
     from jaxcov.importers.loading import load_model
     from jaxcov.jobs.audit import audit
     from jaxcov.jobs.detection.detector import Detector, load_detector
@@ -88,6 +89,7 @@ __all__ = [
     "as_scheduler",
     "as_task",
     "audit",
+    "black_box",
     "detect",
     "export",
     "generate",
@@ -146,6 +148,7 @@ _HOMES = {
     "as_task": "plugins.decorators",
     "activations": "functional.activations",
     "audit": "jobs.audit",
+    "black_box": "importers.black_box.wrapping",
     "detect": "jobs.detection.job",
     "export": "jobs.export",
     "generate": "jobs.generate",

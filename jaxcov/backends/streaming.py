@@ -191,7 +191,7 @@ class Stream:
 
         def upload(first: int) -> tuple[int, int, Any]:
             last = min(first + self.window, stop)
-            return first, last, self.loop.place(pad_rows(take(slice(first, last)), self.window))
+            return first, last, self.loop.place(pad_rows(take(slice(first, last)), self.window, repeat=True))
 
         if not self._is_idle:
             self.loop.restore(EngineState(self.loop.shared, self._idle_shards))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxcov.backends.batches import (
     accelerator_batch_size,
@@ -108,6 +108,14 @@ class BoundModel(PyTreeNode):
     def meaning(self) -> Task:
         """The task, as the object that reads the output."""
         return find_task(self.task).bound(self.decoder, self.probabilities).sized(self.graph.nodes[-1].shape)
+
+    @property
+    def is_black_box(self) -> bool:
+        return self.graph.host_call is not None
+
+    def mark_padding(self, x: Batch, real: Bool[Array, " b"]) -> Batch:
+        """Returns the batch for this model. A black box is not called on the rows that are not `real`."""
+        return jnp.where(real[:, None], x, jnp.nan) if self.is_black_box else x
 
     @property
     def keeps_steps(self) -> bool:

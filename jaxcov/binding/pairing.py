@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from jaxcov.binding.black_boxes import describe_wanted, fit_black_boxes
 from jaxcov.binding.varying import (
     InputOptions,
     check_inputs,
@@ -124,6 +125,7 @@ def _describe_wanted(
         inputs=share_names([model.inputs for model in opened]),
         varied=varied,
     )
+    wanted = describe_wanted(wanted, opened)
     return wanted._replace(shape=None, tokens=0, padding=None) if len(varied) > 1 else wanted
 
 
@@ -306,6 +308,7 @@ def load_paired(
         rows = in_model_columns(rows, known, DomainOptions.among(settings))
     asks = DomainOptions.among(settings).domain_version != 1  # a run of jaxcov 0.1.0 took 0 for the padding
     models = [_adopt_vocabularies(_size(model, rows.shape), rows, asks=asks) for model in opened]
+    models, rows = fit_black_boxes(models, rows, task, outputs.for_models(len(models)))
     check_outputs(models, outputs)
     choose_varied(models[0], InputOptions.among(settings))  # which refuses a name that is no input
     if reading.get("lenient") and varied:

@@ -52,6 +52,7 @@ def _load_graph(spec: str, shape: tuple[int, ...] | None, output: str | None) ->
     if (known := find_architecture(spec)) and not output:  # which spares drawing its weights
         return known.graph(shape), _format_shape(shape or known.input_shape)
     model = load_model(spec, shape and np.broadcast_to(0, (1, *shape)), output=output)
+    model.require_white_box("inspect", "a model's layers")
     stated, size = model.builder and model.builder.input_shape, _format_shape(model.graph.source_shape)
     size = f"{_format_shape(stated)}, shown for {size}" if stated else size
     if model.graph.inputs:

@@ -20,14 +20,19 @@ def join_rows(trees: Iterable[T]) -> T:
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *trees)
 
 
-def pad_rows(tree: T, size: int) -> T:
-    """Appends rows of zeros up to `size`, so that one compiled shape serves every batch."""
+def pad_rows(tree: T, size: int, *, repeat: bool = False) -> T:
+    """Appends rows of zeros up to `size`, so that one compiled shape serves every batch.
+
+    With `repeat` they are copies of the last row, since a black box may refuse a row of zeros.
+    """
 
     def pad(leaf: np.ndarray) -> np.ndarray:
         if len(leaf) == size:
             return leaf
         padded = np.zeros((size, *leaf.shape[1:]), leaf.dtype)
         padded[: len(leaf)] = leaf
+        if repeat:
+            padded[len(leaf) :] = leaf[-1]
         return padded
 
     return jax.tree.map(pad, tree)

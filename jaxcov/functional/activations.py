@@ -127,6 +127,7 @@ def activations(
         ((2, 5, 128), (2, 10))
     """
     model = _load(model, x)
+    model.require_white_box("activations", "neurons")
     arrays, names = name_arrays(model.graph, x, model.features), _choose_layers(model.graph, layers)
     if preprocess:
         subject: Any = _bind_preprocessed(model, arrays)

@@ -12,6 +12,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input
 from jaxcov.graph.activations import HEADS
 from jaxcov.graph.activations import activation as parse_activation
+from jaxcov.graph.host_call import HostCall
 from jaxcov.graph.ops import (
     Constant,
     Dropout,
@@ -148,6 +149,11 @@ class Graph:
             if node.inputs[0] in tokens and isinstance(node.op, Reshape | Transpose):
                 tokens.add(node.name)
         return None
+
+    @property
+    def host_call(self) -> HostCall | None:
+        """The one operation of a black box."""
+        return op if isinstance(op := self.nodes[-1].op, HostCall) else None
 
     @property
     def vocabulary(self) -> int | None:

@@ -17,6 +17,7 @@ from jaxcov.core.inputs import FLOAT, INTEGER, Input, as_numpy, check_names, nar
 from jaxcov.core.pytree import outside_trace
 from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.graph.graph import Graph
+from jaxcov.graph.host_call import BlackBox
 from jaxcov.graph.model_builder import ModelBuilder, Stored
 from jaxcov.graph.module import Params, run_plainly
 from jaxcov.graph.parity import Original
@@ -114,12 +115,30 @@ class Model:
             for each in graph.inputs or (lone,)
         )
 
-    def __call__(self, x: Batches) -> Float[Array, "b ..."]:
+    @property
+    def black_box(self) -> BlackBox | None:
+        return call.box if (call := self.graph.host_call) else None
+
+    @property
+    def is_black_box(self) -> bool:
+        """Whether it has outputs and nothing else: no gradients, neurons or weights."""
+        return self.black_box is not None
+
+    def require_white_box(self, what: str, needs: str) -> None:
+        """Refuses a black box for `what`, a job or a flag that `needs` gradients, neurons or weights."""
+        if box := self.black_box:
+            raise InputError(
+                f"{what} needs {needs}, but {self.name} is a black box, since {box.reason}; "
+                "audit and the methods auto and random can test it"
+            )
+
+    def __call__(self, x: Batches) -> Any:
         """Returns the output for a batch, or for a dictionary with a batch of each input."""
-        return self._run(x)[0]
+        return self.black_box(x) if self.black_box else self._run(x)[0]
 
     def logits(self, x: Batches) -> Float[Array, "b outputs"]:
         """Returns the values before a closing softmax, sigmoid, tanh or arctangent."""
+        self.require_white_box("logits", "layers")
         return self._run(x)[1]
 
     def checksum(self) -> int:

@@ -60,6 +60,7 @@ def save_model(model: Model, path: PathLike) -> None:
         16.0
     """
     path = as_path(path)
+    model.require_white_box("saving", "weights")
     check_destination(path)
     if not can_be_saved(model):
         raise InputError(f"{model.name} runs a Flax module or a plug-in, whose code a file cannot hold")

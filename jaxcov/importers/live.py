@@ -11,7 +11,9 @@ from typing import Any
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import is_instance
+from jaxcov.graph.model import Model
 from jaxcov.graph.model_builder import ModelBuilder
+from jaxcov.importers.black_box.estimators import is_estimator
 from jaxcov.importers.huggingface.files import is_hub_spec
 from jaxcov.importers.signatures import Signature
 
@@ -35,10 +37,10 @@ def call_factory(spec: str) -> Any:
         found: Any = importlib.import_module(module.removesuffix(".py"))
         for name in function.split("."):
             found = getattr(found, name)
-        is_made = isinstance(found, tuple) or any(
+        is_made = isinstance(found, tuple | Model) or any(
             is_instance(found, package, "Module") for package in _FRAMEWORKS
         )
-        return found if is_made or is_keras(found) else found()
+        return found if is_made or is_keras(found) or is_estimator(found) else found()
     except (Exception, SystemExit) as error:  # the user's code may raise anything
         raise InputError(f"--model={spec} failed with {type(error).__name__}: {error}") from error
 
@@ -98,6 +100,7 @@ def unpack_module(spec: Any) -> Live:
         return Live(name, module, example)
     raise InputError(
         f"a model is a path, a zoo name, a jaxcov.Model, or a Keras, PyTorch or Flax model, got a {name}"
+        + ("; jaxcov.black_box makes a model of any function" if callable(module) else "")
     )
 
 

@@ -21,6 +21,8 @@ from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.tying import LazyWeightTying
 from jaxcov.graph.zoo.feedforward import PUBLISHED, ZOO, Architecture
 from jaxcov.graph.zoo.recurrent import RECURRENT
+from jaxcov.importers.black_box.estimators import is_estimator
+from jaxcov.importers.black_box.wrapping import black_box
 from jaxcov.importers.huggingface.opening import open_pretrained
 from jaxcov.importers.live import call_factory, is_factory, is_keras, open_live
 from jaxcov.importers.outputs import FIRST, Choice, OutputOptions, resolve_name
@@ -32,7 +34,7 @@ Spec = Any
 KINDS = (
     "a Keras .h5 or .keras file, an .onnx file, a .safetensors file saved by jaxcov, ARCH@FILE for Keras "
     "weights alone, hf:NAME_OR_FOLDER for a Hugging Face model, "
-    "package.module:function that returns a Keras, PyTorch or Flax model, or one of "
+    "package.module:function that returns a Keras, PyTorch, Flax or scikit-learn model, or one of "
 ) + ", ".join([*ZOO, *RECURRENT])
 
 _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
@@ -174,10 +176,13 @@ def _open(spec: Spec) -> Model | Opened:
             model = dataclasses.replace(model, task=family.task, sample_rate=rate, any_length=True)
         return model.changed(source=Source(model.name, None, None, model.checksum()))
     if isinstance(spec, str) and is_factory(spec):
-        return Opened(open_live(call_factory(spec))[0], spec.rpartition(":")[2], Source(spec, None, None, 0))
+        made, name, source = call_factory(spec), spec.rpartition(":")[2], Source(spec, None, None, 0)
+        if isinstance(made := black_box(made) if is_estimator(made) else made, Model):
+            return made.changed(source=source._replace(checksum=made.checksum()))
+        return Opened(open_live(made)[0], name, source)
     if isinstance(spec, str | os.PathLike):
         return _open_file(os.fspath(spec))
-    return Opened(*open_live(spec))
+    return black_box(spec) if is_estimator(spec) else Opened(*open_live(spec))
 
 
 def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
@@ -262,7 +267,7 @@ def load_model(
         >>> np.allclose(jaxcov.load_model(module, x)(x), module(x), atol=1e-6)
         True
     """
-    if not (isinstance(spec, Model | Opened | str | os.PathLike) or is_keras(spec)):
+    if not (isinstance(spec, Model | Opened | str | os.PathLike) or is_keras(spec) or is_estimator(spec)):
         given = (part for part in (params, example) if part is not None)
         spec, example = (*(spec if isinstance(spec, tuple) else (spec,)), *given), None
     elif params is not None:

@@ -87,7 +87,8 @@ def audit(
         check_free(as_path(out := out or find_free_name("audit")))
     data = collect(data)
     inputs = load_inputs([model], data, labels, settings)
-    if not auto.AutoSettings.among(settings).criterion:
+    has_neurons = not inputs.models[0].is_black_box
+    if has_neurons and not auto.AutoSettings.among(settings).criterion:
         settings["criterion"] = choose_criteria(
             inputs, profile is not None or has_training(inputs.data, settings)
         )
@@ -96,8 +97,8 @@ def audit(
     if not options.evaluations and not options.seconds:
         options = RunOptions.among(settings := settings | {"seconds": SECONDS})
         settings["survey_rows"] = options.survey_rows or 0  # the user asked for no hurry
-    criteria = bind_criteria(settings["criterion"], inputs.subjects[0])
-    source = open_profile(profile, inputs, criteria, settings)
+    criteria = bind_criteria(settings["criterion"] if has_neurons else (), inputs.subjects[0])
+    source = open_profile(profile, inputs, criteria, settings) if has_neurons else profile
     if isinstance(source, Training):  # once, for the search and its baseline
         terminal.say(
             f"Profiling {format_count(len(source.data), 'training row')}; --profile_rows takes fewer ..."

@@ -157,7 +157,7 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         )
     saved = directory.saved()
     scores, quality = check_models(plan, driver, terminal)
-    if driver.survey:
+    if driver.survey and not plan.models[0].is_black_box:
         surveyed = evenly_spaced(len(plan.data), plan.options.survey_rows or len(plan.data))
         with clock("seeds"), terminal.progress("rows", len(surveyed)) as show:
             driver.survey(surveyed, show)

@@ -48,8 +48,9 @@ class Recorder:
         self.shown: list[folder.Part] = []
         self.timeline: list[dict[str, Any]] = []
         self.fixed = fixed  # what the run is made from
+        self._has_neurons = not plan.models[0].is_black_box
         # Its coverage starts with that of the seeds, which is what a user's gate is about.
-        self._seed_coverage = self.coverage if driver.survey else None
+        self._seed_coverage = self.coverage if driver.survey and self._has_neurons else None
 
     def __enter__(self) -> Self:
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="jaxcov-writer")
@@ -159,7 +160,7 @@ class Recorder:
             self.closing["gates"] = gates
         if self.path and self.shown:
             show_findings(self.path, self.plan, join_rows(self.shown))
-        if self.path and find_method(self.plan.method).plots:
+        if self.path and self._has_neurons and find_method(self.plan.method).plots:
             write_progress(self.path / folder.PROGRESS, summary)
         return self.save(stopped, seconds())
 
@@ -168,7 +169,9 @@ class Recorder:
         if self._seed_coverage:
             rest = {"seed_coverage": folder.list_coverage_entries(self._seed_coverage), **rest}
         rest = {**self._driver.describe(ended=False), **rest}
-        return folder.summary(stopped, self._counts(), seconds, self.coverage, rest)
+        return folder.summary(
+            stopped, self._counts(), seconds, self.coverage if self._has_neurons else [], rest
+        )
 
     def save(self, stopped: str, seconds: dict[str, float]) -> folder.Run:
         self._written.result()

@@ -38,7 +38,7 @@ from jaxcov.methods.mutating import (
     sequence_defaults,
     sequence_mutator,
 )
-from jaxcov.search.auto import ascent, climbing, transforms
+from jaxcov.search.auto import ascent, climbing, square, transforms
 from jaxcov.search.auto.attack import Attack
 from jaxcov.search.auto.discrete import OneChoice
 from jaxcov.search.auto.margin import Margin
@@ -158,9 +158,17 @@ def _natural_defaults(context: Context, given: AutoSettings) -> dict[str, Any] |
     return None
 
 
+def _lacks_gradients(context: Context) -> bool:
+    return all(subject.is_black_box for subject in context.subjects)
+
+
 def _make_gradient_attack(context: Context, s: Any) -> Attack:
+    blind = _lacks_gradients(context)
     if context.domain.kind == BINARY:  # an addition is known to be harmless only where others are ruled out
-        return ascent.Additions(s.additions, not np.all(context.domain.can_grow))
+        kind = square.RandomAdditions if blind else ascent.Additions
+        return kind(s.additions, not np.all(context.domain.can_grow))
+    if blind:
+        return square.make_random_search(context.domain, s.linf or s.gradient_linf)
     if context.domain.kind != TEXT:
         return ascent.Ascent(s.linf or s.gradient_linf)
     table: Any = embedding_table(context.subjects[0])
@@ -252,9 +260,9 @@ def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSetti
         "criterion": (GUIDE,),
         "max_gap": usual_gap(context, given, published=None),
         "linf": None,
-        "steps": 100,
+        "steps": square.MOST_STEPS if _lacks_gradients(context) else 100,
         "changes": ALL,
-        "guided": True,
+        "guided": not subject.is_black_box,
         "shrink": True,
     }
     s = given.within(defaults | (gradient or {}) | (natural or {}))

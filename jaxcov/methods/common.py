@@ -159,7 +159,7 @@ def predict_rows(
     lowered = on_device(subject.lowered(size, gradients=False))
     groups = (rows[at : at + size] for at in range(0, len(rows), size))
     batches = ((domain.view(data.take(some)), data.take_fixed(some)) for some in groups)
-    parts = [kernel(_outputs)(lowered, *pad_rows(batch, size)) for batch in batches]
+    parts = [kernel(_outputs)(lowered, *pad_rows(batch, size, repeat=True)) for batch in batches]
     return np.concatenate(parts)[: len(rows)]
 
 

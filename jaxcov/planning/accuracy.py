@@ -170,7 +170,8 @@ def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
     if inputs.meaning.structured:
         return
     for index, (name, subject) in enumerate(zip(inputs.names, inputs.subjects, strict=False)):
-        if scores and _is_good(inputs, scores, index):
+        box = inputs.models[index].black_box  # a function takes the data as it is, and no other scaling
+        if (scores and _is_good(inputs, scores, index)) or (box and not box.is_scaled):
             continue
         # Scaling would turn padding into values. Tokens, sound and binary features have only one scale.
         if domain.padding is None and domain.kind in (IMAGE, SERIES, TABLE):

@@ -91,6 +91,12 @@ def _guess_task(model: Model, data: Dataset, options: TaskOptions) -> tuple[str,
     return _find_shared_task([model], data, options) if find_task(task).discrete else task, True
 
 
+def _refuse_black_boxes(models: Sequence[Model | Opened], job: str | None) -> None:
+    for model in models:
+        if job and isinstance(model, Model):
+            model.require_white_box(job, "a model's layers")
+
+
 def load_inputs(
     specs: Sequence[Spec] | Spec,
     data: Data,
@@ -100,10 +106,12 @@ def load_inputs(
     judged: bool = True,
     training: bool = False,
     deep: bool = True,
+    white_box_job: str | None = None,
 ) -> Inputs:
     """Loads and checks a job's models and data, and binds them to each other.
 
     A job that is `judged` compares outputs, and so must know what they mean. `deep` is as for `bind`.
+    `white_box_job` names a job that refuses black boxes, as all do that are not judged.
     """
     legal, layers, tasks = (
         DomainOptions.among(settings),
@@ -113,7 +121,9 @@ def load_inputs(
     if not (specs := list_specs(specs)):
         raise InputError("no model was given")
     opened = [open_model(spec, **split_preprocessing(settings)[0]) for spec in specs]
+    _refuse_black_boxes(opened, job := white_box_job or (None if judged else "coverage"))
     models, rows = load_paired(opened, data, labels, {}, settings, training=training)
+    _refuse_black_boxes(models, job)  # a file with open sizes shows only now that it cannot be translated
     # A module cannot change during the job, so it too may be sized again, for a profile of another length.
     models = [
         model.changed(builder=each.builder.select_output(model.output))

@@ -17,9 +17,10 @@ from jaxcov.data.loading import Data
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Spec
+from jaxcov.methods.auto import GUIDE
 from jaxcov.methods.common import Context, in_unit
 from jaxcov.methods.registry import find_method
-from jaxcov.planning import inputs
+from jaxcov.planning import black_boxes, inputs
 from jaxcov.planning.accuracy import SkillOptions
 from jaxcov.planning.gates import CoverageGate, FailureGate
 from jaxcov.planning.inputs import Inputs, load_inputs
@@ -111,9 +112,11 @@ def make_plan(
     refuse_unknown(split_preprocessing(settings)[1], *GROUPS, recipe.settings)
     given, run = recipe.settings.among(settings), RunOptions.among(settings)
     loaded = load_inputs(models, data, labels, settings)
+    black_boxes.check_settings(method, recipe, loaded.models, settings, profiled=profiled)
     loaded.require_varied()
     loaded = loaded.calibrated()
-    profiled = profiled or has_training(loaded.data, settings)
+    has_neurons = not loaded.models[0].is_black_box
+    profiled = has_neurons and (profiled or has_training(loaded.data, settings))
     inferred, unit = loaded.inferred, given.bound_unit or given.usual_unit(loaded.inferred)
     relative = in_unit(inferred.domain, unit)
     context = Context(
@@ -130,6 +133,9 @@ def make_plan(
     )
     with blaming_joined(method, loaded.data):
         search, chosen = recipe.compose(context, given)
+    black_boxes.check_search(method, search, loaded.models)
+    if not has_neurons:
+        chosen = dataclasses.replace(chosen, criterion=(GUIDE,))  # which then counts nothing
     search = _with_custom_verdicts(search, oracle, loaded, chosen)
     if given.bound_unit or (relative and given.records_bound):
         chosen = dataclasses.replace(chosen, bound_unit=unit)
@@ -147,6 +153,8 @@ def make_plan(
     run = RunOptions(**usual | run.given())
     in_force = loaded.settings | chosen.given() | run.given() | execution._asdict()
     in_force |= {"oracle": oracle.name} if oracle else {}
+    if not has_neurons:
+        del in_force["criterion"]
     unused = [name for name in given.given() if name not in (*in_force, "threshold") and name in settings]
     fields = vars(loaded) | {"settings": in_force}
     return Plan(

@@ -13,6 +13,7 @@ import jax
 from jaxcov.core.errors import InputError
 from jaxcov.core.plugins import CRITERION, Plugin, activate, find_plugin, list_plugins
 from jaxcov.coverage.registry import spell_settings
+from jaxcov.graph.host_call import blaming_black_boxes
 from jaxcov.plugins.loading import load_plugins
 from jaxcov.plugins.roles import ROLES, as_plugin
 
@@ -115,7 +116,7 @@ def accepts_plugins(job: Callable[P, T]) -> Callable[P, T]:
             name_parts(_ROLE_OF[key], value) if key in _ROLE_OF else value
             for key, value in zip(positional, args, strict=False)
         ]
-        with blaming_plugins():
+        with blaming_plugins(), blaming_black_boxes():
             return job(*named, *args[len(named) :], **keywords)
 
     return run

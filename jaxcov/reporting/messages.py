@@ -8,6 +8,7 @@ from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.blocks.neurons import parse_part
+from jaxcov.importers.black_box.wrapping import explain_black_box
 from jaxcov.importers.loading import find_architecture
 from jaxcov.planning import gates
 from jaxcov.planning.accuracy import Scores
@@ -96,10 +97,16 @@ def _print_input_roles(terminal: Terminal, inputs: Inputs) -> None:
     terminal.say(f"Inputs: {'; '.join(roles)}")
 
 
+def describe_black_box(name: str, reason: str) -> str:
+    return f"{name} is tested as a black box, without its gradients or neurons, since {reason}."
+
+
 def _print_cautions(terminal: Terminal, inputs: Inputs) -> None:
     if inputs.data.layout:
         _print_input_roles(terminal, inputs)
     for model in inputs.models:
+        if reason := explain_black_box(model):
+            terminal.say(describe_black_box(model.name, reason))
         if model.source and find_architecture(model.source.spec):
             terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")
         if inputs.inferred.domain.padding is not None and reads_padding(model.graph):
@@ -186,7 +193,7 @@ def print_plan(terminal: Terminal, plan: Plan, profile: Source) -> None:
 def print_models(terminal: Terminal, plan: Plan, scores: Scores | None) -> None:
     header = ["model", "input", "neurons"]
     rows: list[list[object]] = [
-        [name, _describe_scaling(plan, i), plan.subjects[i].neurons]
+        [name, _describe_scaling(plan, i), "" if plan.models[i].is_black_box else plan.subjects[i].neurons]
         if i < len(plan.models)
         else [name, "", ""]
         for i, name in enumerate(plan.names)
@@ -264,7 +271,8 @@ def print_summary(terminal: Terminal, plan: Plan, summary: dict[str, Any], folde
         for index, c in enumerate(summary["coverage"])
     )
     header = ["model", "criterion", "covered", "coverage", *(["by the seeds alone"] if of_seeds else [])]
-    terminal.table(header, covered, text_columns=2)
+    if summary["coverage"]:
+        terminal.table(header, covered, text_columns=2)
     for sentence in describe_sample(summary):
         terminal.say(sentence)
     terminal.say()

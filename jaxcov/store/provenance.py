@@ -24,6 +24,7 @@ from jaxcov.data.loading import drop_source
 from jaxcov.data.readers.arrays import label_snapshot, snapshot
 from jaxcov.data.settings import NO_PADDING
 from jaxcov.graph.saving import can_be_saved, save_model
+from jaxcov.importers.black_box.wrapping import explain_black_box
 from jaxcov.importers.live import is_factory
 from jaxcov.planning.accuracy import Scores
 from jaxcov.planning.inputs import Inputs
@@ -72,6 +73,7 @@ def _record_models(inputs: Inputs, profile: Source, folder: Path | None) -> Iter
             "checksum": checksum,
             "fingerprint": model.fingerprint(),
             "preprocessing": preprocessing,
+            **({"black_box": reason} if (reason := explain_black_box(model)) else {}),
         }
 
 

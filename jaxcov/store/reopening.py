@@ -60,11 +60,16 @@ def _open_models(
     if models and len(models) != len(used):
         raise InputError(f"the run used {len(used)} models, but --model was given {len(models)} times")
     for index, (spec, preprocessing) in enumerate(used):
+        then = run.summary["models"][index]
         if not models and (spec is None or is_factory(spec)):
             # Opening a run must not run code that it names.
-            origin = f"{spec}, which is code" if spec else "a module in memory"
+            origin = (
+                f"{spec}, which is code"
+                if spec
+                else f"a {'function' if 'black_box' in then else 'module'} in memory"
+            )
             raise InputError(f"model {index} of the run was {origin}; to use it again, give each --model")
-        model, then = open_model(models[index] if models else spec), run.summary["models"][index]
+        model = open_model(models[index] if models else spec)
         digest = model.source and model.source.sha256
         if digest and then["sha256"] and not any_model:  # before another model can fail to fit the data
             _check_hash(f"the model {model.source and model.source.spec}", digest, then["sha256"])

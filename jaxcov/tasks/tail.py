@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float
 
 from jaxcov.graph.activations import ACROSS_CHANNELS, activation
 from jaxcov.graph.graph import Graph, Node
+from jaxcov.graph.host_call import HostCall
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Activate, Dropout, Recurrent, Reshape
 
@@ -32,7 +33,7 @@ class Readout(NamedTuple):
 
 def _has_kernel(graph: Graph, node: Node) -> bool:
     weights = graph.weights.get(node.owner, {})
-    return isinstance(node.op, Recurrent) or any("kernel" in name for name in weights)
+    return isinstance(node.op, Recurrent | HostCall) or any("kernel" in name for name in weights)
 
 
 def _are_probabilities(values: Values) -> bool:

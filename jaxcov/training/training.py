@@ -156,6 +156,7 @@ def train(
         start = start.with_preprocessing(**preprocessing)
     else:
         (start,), rows = load_paired([model], data, labels, preprocessing, settings, training=True)
+        start.require_white_box("train", "weights")
         if rows.guessed_column is not None:  # which no accuracy can confirm before the model has learnt it
             raise InputError(f"to train on the column {rows.guessed_column!r}, name it with --label_column")
         if not can_be_saved(start):

@@ -155,7 +155,7 @@ def detect(
     given = DetectOptions.among(settings)
     if path:
         folder.check_free(path)
-    inputs = load_inputs([model], data, labels, settings)
+    inputs = load_inputs([model], data, labels, settings, white_box_job="detect")
     if adversarial is None:
         inputs.require_varied()
     if inputs.data.layout and inputs.meaning.has_blank:

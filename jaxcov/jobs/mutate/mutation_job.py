@@ -78,7 +78,7 @@ class MutationJob:
         max_gap, data = JobOptions.among(settings).max_gap, collect(data)
         if "profile" in settings:
             settings = settings | {"profile": collect(settings["profile"])}
-        self.inputs = load_inputs([model], data, labels, settings, deep=False)
+        self.inputs = load_inputs([model], data, labels, settings, deep=False, white_box_job="mutate")
         usual = [MODEL, RECURRENT] if self.inputs.models[0].graph.recurrent else [MODEL]
         self.operators = (
             self._list_kept_operators(self.earlier)

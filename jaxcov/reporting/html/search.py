@@ -25,6 +25,7 @@ from jaxcov.reporting.html.page import (
     embed_figure,
     uri,
 )
+from jaxcov.reporting.messages import describe_black_box
 from jaxcov.reporting.progress import plot_progress
 from jaxcov.search.auto.portfolio import DISCRETE, NATURAL
 from jaxcov.store.folder import Part, Run
@@ -92,6 +93,8 @@ def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         reasons.append(
             "The budget ended before every row had been searched; a larger one may find many more."
         )
+    boxes = (each for each in summary["models"] if "black_box" in each)
+    reasons += [describe_black_box(each["name"], each["black_box"]) for each in boxes]
     if judges := [each for each in summary.get("plugins", ()) if each["role"] in ("oracle", "task")]:
         judge = min(judges, key=lambda each: each["role"] != "oracle")
         reasons.append(f"The {judge['role']} {judge['name']}, a plug-in, decides what is a failure.")

@@ -93,7 +93,7 @@ class Families(PyTreeNode):
 
     @classmethod
     def lower(cls, searches: Sequence[Search], execution: Execution, *, shrink: bool) -> "Families":
-        """Returns these searches, of which one at most is blind, ready for the execution's batches."""
+        """Returns these searches, ready for the execution's batches."""
         # Only gradients are rounded. Shrinking ends at the boundary, where float32 would often disagree.
         exact = execution._replace(precision=FULL_PRECISION)
         lowered = [
@@ -114,7 +114,9 @@ class Families(PyTreeNode):
 
     @property
     def _blind(self) -> int | None:
-        return next((family for family, attack in enumerate(self.attacks) if attack.blind), None)
+        """The blind attack that shares the forward pass, which alone may `render` its changes."""
+        blind = [family for family, attack in enumerate(self.attacks) if attack.blind]
+        return min(blind, key=lambda i: type(self.attacks[i]).render is Attack.render, default=None)
 
     @property
     def shrinking_costs(self) -> Int[np.ndarray, " families"]:

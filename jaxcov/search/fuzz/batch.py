@@ -100,7 +100,8 @@ def assess(parts: FuzzParts, criteria: list[Criterion], mutants: Mutants, fixed:
     x, fixed, oracle = parts.mutator.inputs(parts.domain, genomes), take_rows(fixed, root), parts.oracle
     probe = Probe.of(need for criterion in criteria for need in criterion.needs)
     first, *rivals = parts.subjects
-    traces = [first(x, reductions=probe.reductions, fixed=fixed), *(own(x, fixed=fixed) for own in rivals)]
+    traces = [first(first.mark_padding(x, mutants.valid), reductions=probe.reductions, fixed=fixed)]
+    traces += [own(own.mark_padding(x, mutants.valid), fixed=fixed) for own in rivals]
     activations, zeros = probe(traces[0]), jnp.zeros(len(x), jnp.float32)
     expected = select_rows(mutants.parent < 0, oracle.expectation(traces, given), given)
     return Assessment(

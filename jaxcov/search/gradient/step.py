@@ -115,7 +115,9 @@ def step(search: Search, task: Assignment, progress: Progress, memos: Memos) -> 
     def evaluate(variable: Any, seeds: bool = True) -> tuple[Array, Any]:
         inputs, nudge = (x, variable) if rule.by_tokens else (variable, None)
         traces = [
-            subject(inputs, memo, nudge=nudge, fixed=task.fixed)
+            subject(
+                subject.mark_padding(inputs, progress.status == RUNNING), memo, nudge=nudge, fixed=task.fixed
+            )
             for subject, memo in zip(search.subjects, memos, strict=True)
         ]
         expected, pinned = progress.expected, progress.pinned
