@@ -58,6 +58,7 @@ class ArrayTask(Task):
     needs: ClassVar[str] = ""  # the output that it reads, in words
     measure: ClassVar[str] = ""  # the name of its clean score
     score_is_share: ClassVar[bool] = True  # so higher is better, and --min_accuracy applies
+    worst_score: ClassVar[float] = math.inf  # or else the error beyond which a model must be fed wrongly
     held_to_labels: ClassVar[bool] = True  # or else the labels serve only the clean score
     forgives_seeds: ClassVar[bool] = True  # or else a seed whose error is above --max_gap is already failing
     moves: ClassVar[bool] = False  # the right answer moves with the image

@@ -9,12 +9,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.core.errors import InputError
+from jaxcov.core.task_names import EMBEDDING
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.labels import group_labels
 from jaxcov.graph.trace import Trace
 from jaxcov.tasks.arrays import ArrayTask, ExpectedAnswer, JudgedAnswer, Predict
-
-EMBEDDING = "embedding"
 
 _GALLERY_ROWS = 1000
 _SAME = 1e-5  # a cosine distance below this is rounding
