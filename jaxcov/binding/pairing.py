@@ -124,6 +124,7 @@ def _describe_wanted(
         features=next((model.features for model in models if model.features), None),
         inputs=share_names([model.inputs for model in opened]),
         varied=varied,
+        output_shape=ends[0] if ends and find_task(task).reads_series else None,
     )
     wanted = describe_wanted(wanted, opened)
     return wanted._replace(shape=None, tokens=0, padding=None) if len(varied) > 1 else wanted

@@ -54,6 +54,7 @@ class Domain(PyTreeNode):
     kind: str = _static(IMAGE)
     shape: tuple[int, ...] = _static(())  # an image's is (height, width, channels)
     channels_first: bool = _static(False)  # in the data
+    channel_axis: int = _static(1)  # of a series' `shape`, whose other axis holds the steps
     eight_bit: bool = _static(False)  # the data is stored as bytes
     # Fills up a short sequence: a token, a sample after the last sound, or each value of a step.
     padding: float | None = _static(None)

@@ -47,6 +47,9 @@ class DataKeywords(TypedDict, total=False):
     length: int | None
     truncate: Literal["start", "end"] | None
     window: int | None
+    time_column: str | int | None
+    horizon: int | None
+    stride: int | None
     padding: float | str | None
     padding_side: Literal["left", "right"] | None
     sample_rate: int | None

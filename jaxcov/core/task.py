@@ -22,6 +22,7 @@ class TaskTraits:
     single_class: ClassVar[bool] = False  # an answer is one class among several
     continuous: ClassVar[bool] = False  # an answer is one or more quantities
     structured: ClassVar[bool] = False  # an answer is a whole array, which an `ArrayTask` judges
+    reads_series: ClassVar[bool] = False  # the inputs are windows of a series, which a table is cut into
     sequential: ClassVar[bool] = False  # the output scores each token at each step
     predicts_next: ClassVar[bool] = False  # step t predicts token t + 1 of the input, so no token may move
     has_end: ClassVar[bool] = False  # an answer is a text of its own, which ends with an end token

@@ -1,6 +1,8 @@
 """What a model's output means, under the names that `--task` takes."""
 
 CLASSES, MULTILABEL, REGRESSION = "classes", "multilabel", "regression"
+EMBEDDING = "embedding"  # a vector whose direction says what the input is like
+FORECAST = "forecast"  # the next steps of a series
 # These give a score for each token at each step.
 NEXT_TOKEN = "next_token"  # a language model: step t predicts token t + 1
 SEQUENCE = "sequence"  # the best token of each step, up to the end token

@@ -65,6 +65,8 @@ class Dataset:
     output_vocabulary: Vocabulary | None = field(default=None, repr=False)  # likewise for `y`
     sample_rate: int | None = field(default=None, repr=False)  # if `x` holds sound
     names: tuple[str, ...] | None = field(default=None, repr=False)  # the files of uncut rows of sound
+    channels: tuple[str, ...] | None = field(default=None, repr=False)  # of windows cut from a table
+    forecast_channels: tuple[str, ...] | None = field(default=None, repr=False)  # those that `y` continues
     texts: Any = field(default=None, repr=False)  # the uncut `Texts`, to be tokenised anew for a model
     raw_texts: Any = field(default=None, repr=False)  # each row's text or pair, if a real tokenizer made `x`
     remarks: tuple[str, ...] = field(default=(), repr=False)  # on what reading lost, for the user
@@ -79,7 +81,7 @@ class Dataset:
         if self.recorded is not None and self.recorded is not self.x:
             # Rebuilt with other inputs, so it is not that file any more.
             vars(self).update(first_row=0, source=None, options=DataOptions(), whole=None, lines=None)
-            vars(self).update(names=None, texts=None, raw_texts=None, remarks=())
+            vars(self).update(names=None, texts=None, channels=None, raw_texts=None, remarks=())
         vars(self).update(recorded=self.x)
         if self.x.dtype.kind not in "buif":
             raise InputError(f"the inputs must be numbers, got {self.x.dtype}")

@@ -27,6 +27,7 @@ class InputSpec(NamedTuple):
     seeks_labels: bool = True  # false if the labels come from elsewhere, or the job can do without them
     inputs: tuple[str, ...] = ()  # the names of its inputs, if it names them
     varied: tuple[str, ...] = ()  # those among several that `x` is to hold; by default the first
+    output_shape: tuple[int, ...] | None = None
 
     @property
     def meaning(self) -> TaskTraits:

@@ -37,7 +37,7 @@ def class_labels(data: Dataset, classes: int | None = None) -> Int[np.ndarray, "
         raise InputError(
             f"the model has {classes} classes but the data names {len(data.classes)} ({some(data.classes)}), "
             "so their numbers are unknown; list the model's classes in order with --class_names, "
-            "or give --ignore_labels"
+            "or give --ignore_labels, or --task=embedding if its outputs are no class scores"
         )
     if y.shape[1] > 1 and classes not in (None, y.shape[1]):
         raise InputError(f"the model has {classes} classes, but each label holds {y.shape[1]} numbers")

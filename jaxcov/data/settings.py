@@ -184,7 +184,16 @@ class DataOptions(Options):
         one_of(START, END), None, f"Cuts the {START} or the {END} off a sequence that is too long."
     )
     window: int | None = option(
-        whole(1, 2**20), None, "Tokens in each input of a language model. By default the model's, or 10."
+        whole(1, 2**20),
+        None,
+        "Tokens or readings in each input of a language model or a forecast. By default the model's, or 10.",
+    )
+    time_column: str | None = option(
+        _COLUMN, None, f"The column of times in a table of readings to forecast, or {NO_COLUMN}."
+    )
+    horizon: int | None = option(whole(1, 2**20), None, "The steps of a forecast. By default the model's.")
+    stride: int | None = option(
+        whole(1, 2**30), None, "The readings from one window's start to the next. By default the horizon."
     )
     padding: float | str | None = option(
         Kind(f"a number or {NO_PADDING}", _parse_padding, "float | str"),

@@ -45,6 +45,7 @@ from jaxcov.search.auto.margin import Margin
 from jaxcov.search.auto.portfolio import CUSTOM, DISCRETE, NATURAL, Portfolio
 from jaxcov.search.auto.retyping import Retyping
 from jaxcov.search.auto.sampling import Sampled
+from jaxcov.search.auto.sensors import SENSOR_LIMITS, SensorFaults, find_smooth_channels
 from jaxcov.search.gradient.step import Search
 from jaxcov.search.gradient.substitution import Substitution
 from jaxcov.search.mutators.audio import AUDIO_MUTATIONS
@@ -80,7 +81,7 @@ class AutoSettings(GradientSettings, MutationSettings):
     strength: float | None = option(
         number("a number above 0, up to 3", lambda x: 0 < x <= 3),
         None,
-        "Multiplies the limits of auto's natural changes to an image (1).",
+        "Multiplies the limits of auto's natural changes to an image or a series (1).",
     )
     together: int | None = option(whole(1, 8), None, "How many of them, or of a sound's, it combines (2).")
     additions: int | None = option(whole(1, 10**6), None, "The most binary features that auto adds (20).")
@@ -153,6 +154,8 @@ def _natural_defaults(context: Context, given: AutoSettings) -> dict[str, Any] |
     if kind in (TEXT, AUDIO):
         own: dict[str, Any] = {"synonyms": None} if kind == TEXT else {"together": 2}
         return {"mutations": None} | own | sequence_defaults(context, given)
+    if kind == SERIES and find_smooth_channels(context.domain).any():
+        return {"mutations": tuple(SENSOR_LIMITS), "strength": 1.0, "together": 2}
     if _can_be_rotated(context, given):
         return {"mutations": tuple(transforms.IMAGE_LIMITS), "strength": 1.0, "together": 2}
     return None
@@ -200,6 +203,11 @@ def _make_transform_attack(own: transforms.Transforms, s: Any) -> Attack:
 
 
 def _make_natural_attack(context: Context, s: Any) -> Attack:
+    if context.domain.kind == SERIES:
+        for kind in s.mutations:
+            choose_part(MUTATION, kind, SENSOR_LIMITS, "mutation of a series for auto")
+        faults = SensorFaults.over(context.domain, s.mutations, context.data.channels or (), s.strength)
+        return _make_transform_attack(faults, s)
     if context.domain.kind == IMAGE:
         for kind in s.mutations:
             choose_part(MUTATION, kind, transforms.IMAGE_LIMITS, "mutation for auto")

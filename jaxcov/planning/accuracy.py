@@ -180,12 +180,21 @@ def check_feeding(inputs: Inputs, scores: Scores | None = None) -> None:
             _check_padding_side(name, subject, ScalingTrial(subject, domain, data))
 
 
+def _check_own_score(inputs: Inputs, task: ArrayTask, scores: Scores, least: float | None) -> None:
+    for name, value in zip(inputs.names[: len(inputs.models)], scores.values, strict=False):
+        if least and task.score_is_share and value < least:
+            raise InputError(f"{name} has a clean {scores.measure} of {value:.1%}, below {least:.1%}")
+        if least is None and scores.rows >= _LEAST_ROWS and value > task.worst_score:
+            raise InputError(
+                f"{name} has a clean {scores.measure} of {value:.3g}. Check --mean and --std; if the labels "
+                f"are in other units than the outputs, give --ignore_labels. {_GO_ON}"
+            )
+
+
 def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
     """Stops if a model does so badly on the clean rows that it is probably fed wrongly."""
-    if scores and least and isinstance(task := inputs.meaning, ArrayTask) and task.score_is_share:
-        for name, value in zip(inputs.names[: len(inputs.models)], scores.values, strict=False):
-            if value < least:
-                raise InputError(f"{name} has a clean {scores.measure} of {value:.1%}, below {least:.1%}")
+    if scores and isinstance(task := inputs.meaning, ArrayTask):
+        _check_own_score(inputs, task, scores, least)
     if (is_default := least is None) and scores:
         check_feeding(inputs, scores)
         if scores.measure == "rmse":
@@ -211,7 +220,8 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
             raise InputError(
                 f"{name} gets {accuracy:.1%} of the rows right, below {least:.1%} (chance is {chance:.1%}). "
                 "The likely cause is preprocessing: check --divide, --mean, --std and --bgr. "
-                f"If the classes are numbered otherwise, give --class_names. {_GO_ON}"
+                f"If the classes are numbered otherwise, give --class_names; if the outputs are no class "
+                f"scores, give --task, such as --task=embedding. {_GO_ON}"
             )
     if is_default:
         _check_responds(inputs, scores)

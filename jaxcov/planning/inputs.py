@@ -11,6 +11,7 @@ from jaxcov.binding.checks import check_parity
 from jaxcov.binding.pairing import load_paired
 from jaxcov.binding.scalings import with_divisors, with_pixel_scale
 from jaxcov.binding.varying import InputOptions, find_candidates, require_choice
+from jaxcov.core.domain import SERIES
 from jaxcov.core.errors import InputError
 from jaxcov.core.task import find_task
 from jaxcov.core.task_names import REGRESSION
@@ -133,6 +134,8 @@ def load_inputs(
     ]
     # Of a convolutional and a dense model, the first tells how to read the data.
     graph = max((model.graph for model in models), key=lambda graph: len(graph.input_shape))
+    if find_task(tasks.task or models[0].task).reads_series and len(rows.shape) < 3 and not rows.layout:
+        legal = dataclasses.replace(legal, data_kind=legal.data_kind or SERIES)
     inferred = shared_domain(rows, graph, models[0].preprocessing, legal)
     # A wrong shape explains more than the wrong labels that come with it, so it is checked first.
     for model in models:

@@ -12,6 +12,8 @@ from jaxcov.core.task_names import (
     BINARY_LOSS,
     CATEGORICAL_LOSS,
     CLASSES,
+    EMBEDDING,
+    FORECAST,
     MULTILABEL,
     NO_TOKEN,
     REGRESSION,
@@ -24,7 +26,7 @@ from jaxcov.graph.model import Model
 from jaxcov.tasks.decoding import Decoder
 from jaxcov.tasks.tail import Tail
 
-_ONE_BY_ONE = "--task=regression compares them one by one"
+_ONE_BY_ONE = "--task=regression compares them one by one, and --task=forecast as the next steps of a series"
 _STEPWISE = (
     "If they score each token at each step, give --task=next_token for a language model, --task=sequence "
     f"for one that writes a token at each step, or --task=ctc. Otherwise {_ONE_BY_ONE}"
@@ -32,6 +34,8 @@ _STEPWISE = (
 _SEVERAL_OUTPUTS = {
     CLASSES: "the largest is its answer",
     MULTILABEL: "each says whether a label applies",
+    EMBEDDING: "their direction says what the input is like",
+    FORECAST: "they continue a series",
     REGRESSION: "they are quantities",
 }
 _ONE_OUTPUT = {CLASSES: "it tells two classes apart", REGRESSION: "it is a quantity"}
@@ -143,7 +147,8 @@ def _infer(model: Model, data: Dataset) -> str:
     if graph.outputs == 1:
         raise _unclear_error(model, "gives one bare number and the data has no labels", REGRESSION, CLASSES)
     evidence = f"gives {graph.outputs:,} bare numbers and the data has no labels"
-    raise _unclear_error(model, evidence, CLASSES, MULTILABEL, REGRESSION)
+    of_series = [FORECAST] if len(data.shape) == 2 else []
+    raise _unclear_error(model, evidence, CLASSES, MULTILABEL, REGRESSION, EMBEDDING, *of_series)
 
 
 def _check_sequences(model: Model, data: Dataset, task: str) -> None:

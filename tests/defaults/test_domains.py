@@ -82,7 +82,7 @@ def test_each_channel_of_a_series_has_its_own_bound(rng, channels_first):
         [rng.normal(0.5, 0.05, (200, 24)), rng.normal(1000, 10, (200, 24))], 1 if channels_first else 2
     )
     x[0, 0, 0] = -9999
-    run = search(random_classifier(x[1:], rng), x)
+    run = search(random_classifier(x[1:], rng), x, changes="gradient")
     moved = np.abs(run.findings["x"] - x[run.findings["seed_row"]]).max(axis=(0, 2 if channels_first else 1))
     np.testing.assert_allclose(moved, [0.005, 1], rtol=0.1)
     assert inferred(x).description.startswith("series of 24 steps with 2 channels")

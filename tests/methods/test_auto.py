@@ -178,9 +178,9 @@ def test_default_bounds_follow_the_scale_of_each_column_and_of_the_output():
 @pytest.mark.integration
 def test_a_series_is_not_turned_like_a_picture():
     model, x = dense_model((KERNEL, np.zeros(5), "softmax"), shape=(8, 8)), RNG.normal(size=(9, 8, 8))
-    assert list(jaxcov.generate("auto", model, np.float32(x), evaluations=9).summary["families"]) == [
-        "feature"
-    ]
+    summary = jaxcov.generate("auto", model, np.float32(x), evaluations=9).summary
+    assert list(summary["families"]) == ["feature", "natural"]
+    assert list(summary["settings"]["mutations"]) == ["noise", "drift", "dropped"]
 
 
 @pytest.mark.integration

@@ -288,17 +288,20 @@ def series_domain(
         missing=None if domain.missing is None else domain.missing[channel],
         span=SERIES_SPAN * float(seen.deviation.max()) or 1.0,
         kind=SERIES,
+        channel_axis=channel_axis,
         shape=shape,
         padding=padding,
     )
     everywhere = _Columns(*(part[channel] for part in columns))
     group = np.where(everywhere.group == NO_GROUP, NO_GROUP, everywhere.group + count * step)
-    names = tuple(f"step {t}, channel {c}" for t, c in zip(step.tolist(), channel.tolist(), strict=True))
+    own = data.channels or rules.names
+    names = tuple(f"step {t}, {own[c]}" for t, c in zip(step.tolist(), channel.tolist(), strict=True))
     choices = _choices(
         everywhere._replace(group=group), FeatureRules.undeclared(names, rules.can_grow[channel])
     )
     description = (
         f"series of {step.max() + 1:,} steps with {count:,} channel{'s' if count > 1 else ''} ({tally}"
     )
+    description += "".join(f"; {remark}" for remark in data.remarks)
     description += ")" if padding is None else f"; padding {padding:g})"
     return Inferred(domain, description, names, None, choices, statistics=seen)

@@ -148,6 +148,7 @@ def _series(
         stored_axis = int(len(seen.whole) == shape[1])
         return series_domain(data, seen, options, axis if axis is not None else stored_axis, padding)
     x = _sample(data, ENOUGH_ROWS).reshape(-1, *shape)
+    axis = int(shape[1] == len(data.channels)) if data.channels else axis
     axis = 1 if padding is not None else kinds.channel_axis(x) if axis is None else axis
     steps = np.moveaxis(x, axis + 1, 2).reshape(-1, shape[axis])
     if padding is not None and (real := (steps != padding).any(axis=1)).any():

@@ -20,6 +20,7 @@ from jaxcov.data.settings import DataOptions
 from jaxcov.data.several import arrange_inputs
 from jaxcov.data.tables.numerals import is_wordy
 from jaxcov.data.tables.numeric import read_numbers
+from jaxcov.data.tables.readings import holds_readings, read_readings
 from jaxcov.data.tables.table import DataTable, categories_of
 from jaxcov.data.tokens.corpus import Texts, find_pairs, is_text, read_texts
 from jaxcov.data.tokens.padding import NO_FILL, padded, stated_padding
@@ -170,7 +171,10 @@ def _is_pair(value: Any) -> bool:
 def _from_frame(frame: Any, options: DataOptions, wanted: InputSpec) -> Dataset | Texts:
     """Reads a pandas frame as its CSV file would be read."""
     try:
-        table = DataTable.of_frame(frame, options)
+        is_timed = wanted.meaning.reads_series and (frame.index.dtype.kind == "M" or frame.index.name)
+        table = DataTable.of_frame(frame.reset_index() if is_timed else frame, options)
+        if holds_readings(table, wanted):
+            return read_readings(table, wanted)
         holds_text = is_text(table.head, options, wanted)
         return read_texts(table, wanted) if holds_text else read_numbers(table, wanted)
     except InputError as error:
