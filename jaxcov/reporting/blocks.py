@@ -44,6 +44,11 @@ def tabulate_blocks(layers: Mapping[str, Any]) -> BlockTable:
     return BlockTable(rows, _pool("backbone", before) | blocks | _pool("head", after))
 
 
+def pick_main_entry(entries: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Picks KMNC if it is there, since a threshold says more about a layer's type than about the data."""
+    return next((each for each in entries if each["criterion"].lower().startswith("kmnc")), entries[0])
+
+
 def format_share(covered: float, total: int | None) -> str:
     return f"{covered:,.6g}" if total is None else f"{covered / (total or 1):.1%}"
 

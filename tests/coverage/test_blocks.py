@@ -12,6 +12,7 @@ from jaxcov.graph.blocks.finding import find_blocks
 from jaxcov.reporting.blocks import tabulate_blocks
 from tests.coverage import block_twins as twins
 from tests.coverage.block_twins import HEADS, TOKENS, UNITS, WIDTH, assert_profiled, measure_heads, sentences
+from tests.models.hub_twins import hub_twin
 
 PARTS = [f"block{n}.{kind}" for n in (1, 2) for kind in ("attention", "feed_forward", "output")]
 AROUND = {
@@ -175,3 +176,32 @@ def test_the_table_pools_a_long_backbone():
         ("all blocks", [(3, 20), (5, 20), (7, 20)]),
     ]
     assert table.others == {"backbone": (9, 18), "all blocks": (15, 60), "head": (2, 2)}
+
+
+@pytest.mark.integration
+def test_the_silence_after_a_clip_never_counts():
+    spec, module, processor = hub_twin("speech")
+    clip = np.random.default_rng(0).uniform(-0.3, 0.3, 2500).astype(np.float32)
+    given = processor(audio=clip, sampling_rate=16000, return_tensors="pt")["input_values"]
+    parts = twins.hook_parts(module, ("out_proj", "output_dense"), 2, input_values=given)
+    with torch.no_grad():
+        parts["lm_head"] = module(given).logits.numpy()
+        first = module.wav2vec2.feature_extractor.conv_layers[0](given[:, None]).mT.numpy()
+    parts["wav2vec2.feature_extractor.conv_layers.0.activation"] = first
+    assert_profiled(jaxcov.profile(spec, np.pad(clip, (0, 1500))[None], sample_rate=16000), parts)
+
+
+class Prefixed(Encoder):
+    """Has a token of its own before the input's, so that its steps are not the input's."""
+
+    def forward(self, ids):
+        ids = nn.functional.pad(ids, (1, 0), value=1)
+        return super().forward(ids)
+
+
+@pytest.mark.integration
+def test_tokens_that_attention_hides_never_count():
+    torch.manual_seed(0)
+    module, x = Prefixed(norm_first=True).eval(), sentences()
+    profile = jaxcov.profile(module, x)
+    assert_profiled(profile, hook_encoder(module, x), np.pad(x != 0, ((0, 0), (1, 0)), constant_values=True))

@@ -5,7 +5,7 @@ A block is some attention and then a feed-forward network, each of which is adde
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxcov.graph.graph import Graph, Node
@@ -22,6 +22,7 @@ from jaxcov.graph.ops import (
     Rescale,
     Reshape,
     Slice,
+    Tensor,
     Transpose,
 )
 from jaxcov.graph.ops.attention import count_heads
@@ -36,6 +37,7 @@ class Attention(NamedTuple):
     node: str
     heads: int
     size: int  # of one head's output
+    scores: str | None = None  # the input of its softmax, if a mask that depends on the input hides some
 
 
 class TransformerBlock(NamedTuple):
@@ -46,6 +48,11 @@ class TransformerBlock(NamedTuple):
     closing: str  # the layer that projects those back onto the residual stream
     output: str
     nodes: frozenset[str]  # all that lie within it
+    scores: str | None  # the masked scores of its tokens for each other, if the graph shows them
+
+    def find_mask(self, masks: Mapping[str, Tensor]) -> Tensor | None:
+        """Returns the flags of its tokens that are not padding, if there are any among the layers' masks."""
+        return masks.get(self.output, masks.get(self.closing))
 
 
 def _projects(op: Op) -> bool:
@@ -110,6 +117,20 @@ class _Wiring:
         return skips[0] if 0 < len(skips) < len(alike) else None
 
 
+def _find_masked_scores(wiring: _Wiring, softmax: Node) -> str | None:
+    """Returns the input of attention's softmax, if more of the model's input has entered it than q·k."""
+    earlier = [node for node in wiring.graph.nodes if wiring.feeds(node.name, softmax.name)]
+    if not (products := [node.name for node in earlier if _multiplies(node.op)]):
+        return None
+    between = (
+        node for node in earlier if node.name != products[-1] and wiring.feeds(products[-1], node.name)
+    )
+    entering = (name for node in between for name in node.inputs if not wiring.feeds(products[-1], name))
+    return (
+        softmax.inputs[0] if isinstance(softmax.op, Activate) and any(map(wiring.varies, entering)) else None
+    )
+
+
 def _find_attention(wiring: _Wiring, node: Node) -> Attention | None:
     """Returns the heads of a node that is a whole attention, or that holds the softmax of one."""
     if heads := count_heads(node.op):
@@ -128,7 +149,8 @@ def _find_attention(wiring: _Wiring, node: Node) -> Attention | None:
         return None
     # Unless the heads are merged into the last axis, they have the one before it.
     apart = joined.shape[-1] == size and sum(n > 1 for n in joined.shape[:-1]) > 1 and joined is not mix
-    return Attention(joined.name, joined.shape[-2] if apart else joined.shape[-1] // size, size)
+    count = joined.shape[-2] if apart else joined.shape[-1] // size
+    return Attention(joined.name, count, size, _find_masked_scores(wiring, node))
 
 
 def _find_opening(wiring: _Wiring, closing: Node) -> str | None:
@@ -205,7 +227,7 @@ def find_blocks(graph: Graph) -> tuple[TransformerBlock, ...]:
             continue
         waiting, start = [each for each in waiting if each not in own], next(iter(own.values()))
         nodes = frozenset(node.name for node in wiring.following(start) if wiring.feeds(node.name, output))
-        blocks.append(
-            TransformerBlock(tuple(own), wiring.origin(closing.inputs[0]), closing.name, output, nodes)
-        )
+        scores, hidden = next(iter(own)).scores, wiring.origin(closing.inputs[0])
+        scores = scores if scores and wiring.shapes[scores][-2:] == closing.shape[:-1] * 2 else None
+        blocks.append(TransformerBlock(tuple(own), hidden, closing.name, output, nodes, scores))
     return tuple(blocks)

@@ -11,7 +11,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.graph.blocks.finding import Attention, TransformerBlock
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.layout import Value
-from jaxcov.graph.ops import Conv, Recurrent, Tensor
+from jaxcov.graph.ops import Conv, Recurrent
 from jaxcov.graph.ops.tensor import FUNCTIONS
 from jaxcov.graph.trace import Trace
 
@@ -39,15 +39,10 @@ class BlockPart(NamedTuple):
             return Value.plain(jnp.concatenate(heads, axis=2))
         return trace.layers[self.block.hidden if self.kind == FEED_FORWARD else self.block.output]
 
-    def find_mask(self, trace: Trace) -> Tensor | None:
-        """Returns the flags of the block's tokens that are not padding, if any may be."""
-        names = self.block.output, self.block.closing
-        return next((trace.masks[name] for name in names if name in trace.masks), None)
-
 
 def _measure_heads(trace: Trace, attention: Attention) -> Float[Array, "b tokens heads"]:
     """Returns the root mean square of each head's output at each token."""
-    name, heads, size = attention
+    name, heads, size, _ = attention
     outputs = trace.heads[name] if name in trace.heads else trace.layers[name].tiled(None).array
     return FUNCTIONS["sqrt"](jnp.square(outputs.reshape(len(outputs), -1, heads, size)).mean(axis=3))
 

@@ -44,7 +44,7 @@ def show_blocks(trace: Trace, blocks: Sequence[TransformerBlock], counted: Colle
     """Adds to a trace the `counted` parts of the blocks as layers, and the states of all as steps."""
     layers, masks, steps = dict(trace.layers), dict(trace.masks), dict(trace.steps)
     for name, part in list_parts(blocks).items():
-        mask = part.find_mask(trace)
+        mask = part.block.find_mask(trace.masks)
         if name in counted:
             layers[name] = part.read(trace)
             masks |= {} if mask is None else {name: mask}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxcov.coverage.registry import parse_criterion
-from jaxcov.reporting.blocks import HEADINGS, format_share, tabulate_blocks
+from jaxcov.reporting.blocks import HEADINGS, format_share, pick_main_entry, tabulate_blocks
 from jaxcov.reporting.html.page import Fold, Share, Table
 
 Entry = dict[str, Any]  # of a summary's `coverage`
@@ -22,11 +22,6 @@ def describe_coverage(entries: Sequence[Entry], what: str) -> str:
         f"{_score(e['covered'], e['total']).text} of {e['criterion']}" for e in entries if not e["model"]
     )
     return f"{what} cover {', '.join(parts)}"
-
-
-def pick_main_entry(entries: Sequence[Entry]) -> Entry:
-    """Picks KMNC if it is there, since a threshold says more about a layer's type than about the data."""
-    return next((each for each in entries if each["criterion"].lower().startswith("kmnc")), entries[0])
 
 
 def weakest_layers(entries: Sequence[Entry]) -> list[str]:
