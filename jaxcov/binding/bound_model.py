@@ -39,6 +39,7 @@ from jaxcov.data.domains.inference import DomainOptions, Inferred, infer_domain
 from jaxcov.data.domains.joined import join_domains
 from jaxcov.graph.blocks.finding import TransformerBlock, find_blocks
 from jaxcov.graph.blocks.neurons import choose_neurons, list_parts
+from jaxcov.graph.blocks.padding import mask_hidden_tokens, mask_trailing_silence
 from jaxcov.graph.blocks.states import choose_states, show_blocks
 from jaxcov.graph.graph import INPUT, Graph
 from jaxcov.graph.model import Model
@@ -98,6 +99,8 @@ class BoundModel(PyTreeNode):
     frames: str | None = struct.field(pytree_node=False, default=None)  # of sound, if the model has no mask
     cells: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the layers whose states count
     blocks: tuple[TransformerBlock, ...] = struct.field(pytree_node=False, default=())  # of a transformer
+    # The kind of data that the blocks read, if their parts are the neurons.
+    blocks_read: str | None = struct.field(pytree_node=False, default=None)
     probabilities: bool = struct.field(pytree_node=False, default=False)  # its head gives those, not logits
     precision: str = struct.field(pytree_node=False, default=FULL_PRECISION)  # of its products
     # The inputs that `x` holds one after the other, if it holds several, with their shapes there.
@@ -188,7 +191,11 @@ class BoundModel(PyTreeNode):
             trace = mask_silent_steps(self.graph, self.frames, trace, silent)
         elif self.padding is not None:
             trace = mask_padded_steps(self.graph, trace, jnp.not_equal(x, self.padding), self.meaning)
-        return self.presented(trace)
+        if self.blocks_read == AUDIO:
+            trace = mask_trailing_silence(self.graph, trace, jnp.not_equal(x, 0))
+        return self.presented(
+            mask_hidden_tokens(self.graph, self.blocks, trace) if self.blocks_read else trace
+        )
 
     def presented(self, trace: Trace) -> Trace:
         """Keeps only the layers that count, and spreads a lone logit over its two classes."""
@@ -295,6 +302,7 @@ def bind(
     padding, frames = (None, unmasked_frames(model.graph)) if domain.kind == AUDIO else (domain.padding, None)
     subject = subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
     subject = subject.replace(layout=layout, divisors=model.divisors, blocks=blocks)
+    subject = subject.replace(blocks_read=domain.kind if blocks and layers.neurons != BY_LAYERS else None)
     return _locate_logits(subject, deep=deep) if subject.meaning.discrete else subject
 
 

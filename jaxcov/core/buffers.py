@@ -24,6 +24,7 @@ def pad_rows(tree: T, size: int, *, repeat: bool = False) -> T:
     """Appends rows of zeros up to `size`, so that one compiled shape serves every batch.
 
     With `repeat` they are copies of the last row, since a black box may refuse a row of zeros.
+    An array with one value for each row still gets zeros, since it may flag the rows that count.
     """
 
     def pad(leaf: np.ndarray) -> np.ndarray:
@@ -31,7 +32,7 @@ def pad_rows(tree: T, size: int, *, repeat: bool = False) -> T:
             return leaf
         padded = np.zeros((size, *leaf.shape[1:]), leaf.dtype)
         padded[: len(leaf)] = leaf
-        if repeat:
+        if repeat and leaf.ndim > 1:
             padded[len(leaf) :] = leaf[-1]
         return padded
 

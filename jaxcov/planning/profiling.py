@@ -263,7 +263,8 @@ def make_profile(
         kind = inputs.inferred.domain.kind
         legal = DomainOptions.among(inputs.settings | {"bounds": None, "data_kind": _KINDS.get(kind)})
         domain = shared_domain(data, sized.graph, model.preprocessing, legal).domain
-        own = bind(sized, domain, subject.task).replace(layers=subject.layers, cells=subject.cells)
+        counted = {name: getattr(subject, name) for name in ("layers", "cells", "blocks_read")}
+        own = bind(sized, domain, subject.task).replace(**counted)
     except InputError as error:
         raise InputError(f"--profile: {error}") from None
     _check_alike(made := _describe_origin(model, own, domain, data), origin)

@@ -16,8 +16,7 @@ from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.plan import Plan
 from jaxcov.planning.profiling import Source, Training
 from jaxcov.planning.sampling import describe_sample
-from jaxcov.reporting.blocks import print_blocks, tabulate_blocks
-from jaxcov.reporting.html.coverage import pick_main_entry
+from jaxcov.reporting.blocks import pick_main_entry, print_blocks, tabulate_blocks
 from jaxcov.reporting.showing import overview
 from jaxcov.tasks.unmasked import reads_padding
 
