@@ -75,6 +75,13 @@ class SubwordVocabulary(Vocabulary):
         return flags
 
     @cached_property
+    def binds(self) -> Bool[np.ndarray, " tokens"]:
+        """Flags the tokens that make the one before them a mere part of a word, as ##ing and 't do."""
+        signs = [token.removeprefix(self.continuation)[:1] for token in self.tokens]
+        is_letter = np.array(list(map(str.isalnum, signs)))
+        return (self.continues_word & is_letter) | np.isin(signs, ["'", "\u2019"])
+
+    @cached_property
     def words(self) -> tuple[str, ...]:
         """Each token as the word that it can be alone, or else as an empty text."""
         in_bytes, special = "\u0120" in self.numbers, self.special
@@ -106,6 +113,8 @@ class SubwordVocabulary(Vocabulary):
         """Returns the tokens as text, without padding and without the special tokens around a text."""
         silent = {self.padding, self.start, self.end} - {self.unknown}
         kept = [n for n in map(int, numbers) if n >= 0 and n not in silent]
+        if self.continuation:  # WordPiece's own decoder rewrites "do not" as "don't"
+            return " ".join(self.tokens[n] for n in kept).replace(f" {self.continuation}", "")
         return _load(self.definition).decode(kept, skip_special_tokens=False)
 
     def to_json(self) -> str:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.core.buffers import select_rows
-from jaxcov.core.domain import Domain
+from jaxcov.core.domain import Domain, ends_word
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.ops import PRECISION
 from jaxcov.search.gradient.update_rules import (
@@ -120,7 +120,9 @@ class Substitution(UpdateRule):
     def __call__(self, domain: Domain, slots: Slots, limit: Int[Array, ""] | int) -> Update:
         tries = slots.memory
         if slots.gradient is not None:
-            tries = select_rows(slots.fresh, self.planned(slots), tries)
+            goal, whole = slots.goal, ends_word(domain.binds, slots.seed.astype(jnp.int32))
+            goal = goal._replace(focus=goal.focus & whole, open=goal.open & whole)
+            tries = select_rows(slots.fresh, self.planned(slots._replace(goal=goal)), tries)
         count = (tries.places >= 0).sum(axis=1)
         place, token = (jnp.take_along_axis(part, slots.steps[:, None], 1, mode="clip") for part in tries)
         change = jnp.where(jnp.arange(domain.size)[None] == place, token - slots.seed, 0)

@@ -23,7 +23,7 @@ Codes = Int[Array, "b length"]
 
 TYPO, SPACING, CASE, SYNONYM = "typo", "spacing", "case", "synonym"
 
-_SHORTEST = 4  # letters of a word that a reader still knows after a typo
+SHORTEST_WORD = 4  # letters of a word that a reader still knows after a typo
 _SWAPPED, _DOUBLED, _DROPPED, _RECASED = range(1, 5)
 
 
@@ -68,7 +68,7 @@ class WordSlips(Slips):
     def over(cls, domain: Domain, vocabulary: Vocabulary | None, synonyms: Synonyms | None) -> "WordSlips":
         editable, spellings = editable_tokens(domain, vocabulary), defaultdict(list)
         for token, word in enumerate(vocabulary.tokens[: len(editable)] if vocabulary else ()):
-            if editable[token] and word.isalpha() and len(word) >= _SHORTEST:
+            if editable[token] and word.isalpha() and len(word) >= SHORTEST_WORD:
                 spellings[word.casefold()].append(token)
         width = max(map(len, spellings.values()), default=1)
         table = np.full((len(editable), width), NO_TOKEN, np.int32)

@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -38,8 +39,20 @@ _NUMBER = re.compile(r"(0|[1-9]\d*)(\.0)?")
 _SCORES = 2**23  # held at once
 
 
-def _fold_case(word: str) -> str:
+def fold_case(word: str) -> str:
     return unicodedata.normalize("NFKC", word).strip().casefold().replace("\u2019", "'")
+
+
+def is_negation(word: str) -> bool:
+    return bool(_NEGATION.fullmatch(fold_case(word)))
+
+
+def _means_something(word: str) -> bool:
+    """Tells a word that may have or be a synonym from a stop word or punctuation."""
+    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
+
+    is_clitic = fold_case(word).startswith("'") and len(word) <= 3
+    return any(map(str.isalnum, word)) and not is_clitic and fold_case(word) not in ENGLISH_STOP_WORDS
 
 
 def _where(vocabulary: Vocabulary, test: Callable[[str], bool], size: int) -> Flags:
@@ -55,7 +68,7 @@ def editable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
         return usable
     if vocabulary.unit == CHARACTERS:
         return usable & _where(vocabulary, str.isalnum, len(usable))
-    return usable & _where(vocabulary, lambda token: not _NEGATION.fullmatch(_fold_case(token)), len(usable))
+    return usable & _where(vocabulary, lambda word: not is_negation(word), len(usable))
 
 
 def replaceable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
@@ -63,13 +76,7 @@ def replaceable_tokens(domain: Domain, vocabulary: Vocabulary | None) -> Flags:
     editable = editable_tokens(domain, vocabulary)
     if vocabulary is None or vocabulary.unit == CHARACTERS:
         return editable
-    from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS  # slow to import
-
-    def means_something(token: str) -> bool:
-        is_clitic = _fold_case(token).startswith("'") and len(token) <= 3
-        return any(map(str.isalnum, token)) and not is_clitic and _fold_case(token) not in ENGLISH_STOP_WORDS
-
-    return editable & _where(vocabulary, means_something, len(editable))
+    return editable & _where(vocabulary, _means_something, len(editable))
 
 
 def _table(lists: Mapping[int, Iterable[int]], size: int) -> Synonyms:
@@ -138,9 +145,9 @@ def _json_entries(text: str) -> Iterator[Entry]:
 
 def _words(cell: str, known: Container[str]) -> list[str]:
     """Splits a cell into words and unwraps their quotation marks, unless it is a known token as it stands."""
-    if _fold_case(cell) in known:
+    if fold_case(cell) in known:
         return [cell]
-    if len(parts := _MARKS.split(cell, maxsplit=1)) > 1 and _fold_case(parts[1]) in known:
+    if len(parts := _MARKS.split(cell, maxsplit=1)) > 1 and fold_case(parts[1]) in known:
         return [parts[0].strip(_WRAPPING), parts[1]]
     return [word for part in _MARKS.split(cell) if (word := part.strip(_WRAPPING))]
 
@@ -149,7 +156,7 @@ def _under_header(lines: Sequence[str], known: Container[str]) -> list[str] | No
     """Returns the lines below a header as the word and its synonyms, or None if an entry comes first."""
     for number, line in enumerate(lines, 1):
         separator = max(SEPARATORS, key=line.count)
-        names = [_fold_case(name.strip(_WRAPPING)) for name in line.split(separator)]
+        names = [fold_case(name.strip(_WRAPPING)) for name in line.split(separator)]
         word = [place for place, name in enumerate(names) if _WORD_COLUMN.fullmatch(name.removesuffix("s"))]
         listed = [place for place, name in enumerate(names) if _SYNONYM_COLUMN.match(name)]
         if len(word) == 1 and listed:
@@ -178,7 +185,7 @@ def _line_entries(text: str, known: Container[str]) -> list[Entry]:
 def _parse_numbered(entries: Iterable[Entry]) -> Iterator[Entry]:
     """Yields entries of token ids. From the first that begins with a number, only numbers may follow."""
     for word, synonyms in itertools.dropwhile(lambda entry: not entry[0].strip()[:1].isdigit(), entries):
-        row = list(map(_fold_case, (word, *synonyms)))
+        row = list(map(fold_case, (word, *synonyms)))
         if wrong := [cell for cell in row if not _NUMBER.fullmatch(cell)]:
             raise InputError(
                 f"{wrong[0]!r}, in the entry of {word!r}, is not a token's number in plain digits"
@@ -196,13 +203,19 @@ def _spellings(vocabulary: Vocabulary | None, allowed: Flags) -> dict[str, dict[
     known: dict[str, dict[str, int]] = defaultdict(dict)
     for token in np.flatnonzero(allowed).tolist():
         word = vocabulary.words[token] if vocabulary else str(token)
-        known[_fold_case(word)][word] = token
+        known[fold_case(word)][word] = token
     return dict(known)
 
 
+def _read_entries(path: Path, known: Container[str]) -> list[Entry]:
+    text = read_text(path)
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    if not (entries := list(_json_entries(text)) if is_json else _line_entries(text, known)):
+        raise InputError("it has no word with synonyms; write each as in `film, movie, picture`")
+    return entries
+
+
 def _nothing_left(entries: Sequence[Entry], vocabulary: Vocabulary | None) -> InputError:
-    if not entries:
-        return InputError("it has no word with synonyms; write each as in `film, movie, picture`")
     words = some([word.strip() for word in (entries[0][0], *entries[0][1])])
     if vocabulary is None:
         return InputError(
@@ -219,16 +232,14 @@ def read_synonyms(path: PathLike, domain: Domain, vocabulary: Vocabulary | None 
     path, allowed = as_path(path), replaceable_tokens(domain, vocabulary)
     known, lists = _spellings(vocabulary, allowed), defaultdict(list)
     with reading(path, "a table of synonyms"):
-        text = read_text(path)
-        is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
-        entries = list(_json_entries(text)) if is_json else _line_entries(text, known)
+        entries = _read_entries(path, known)
         for word, synonyms in entries if vocabulary else _parse_numbered(entries):
             found = [
                 known[folded]
-                for folded in map(_fold_case, synonyms)
-                if folded in known and folded != _fold_case(word)
+                for folded in map(fold_case, synonyms)
+                if folded in known and folded != fold_case(word)
             ]
-            for spelling, token in known.get(_fold_case(word), {}).items():
+            for spelling, token in known.get(fold_case(word), {}).items():
                 for own in found:
                     # Where the vocabulary has a synonym in several letter cases, the word's own is taken.
                     alike = max(own, key=lambda other: _case(other) == _case(spelling))
@@ -237,3 +248,18 @@ def read_synonyms(path: PathLike, domain: Domain, vocabulary: Vocabulary | None 
         if (table == NO_TOKEN).all():
             raise _nothing_left(entries, vocabulary)
     return table
+
+
+def read_synonym_words(path: PathLike, known: Container[str]) -> dict[str, list[str]]:
+    """Returns the synonyms of the `known` words, which are in lower case. A synonym may be any phrase."""
+    path, lists = as_path(path), defaultdict[str, list[str]](list)
+    with reading(path, "a table of synonyms"):
+        for word, synonyms in (entries := _read_entries(path, known)):
+            if (key := fold_case(word)) in known and _means_something(word) and not is_negation(word):
+                lists[key] += [new.strip() for new in synonyms if fold_case(new) not in (key, "")]
+        if not any(lists.values()):
+            raise InputError(
+                "no word of it is in the texts, leaving aside stop words and negations; "
+                f"it begins {some([word.strip() for word, _ in entries])}"
+            )
+    return {word: list(dict.fromkeys(own))[:MOST_SYNONYMS] for word, own in lists.items()}

@@ -15,7 +15,7 @@ from flax import struct
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxcov.core.domain import Domain
+from jaxcov.core.domain import Domain, ends_word
 from jaxcov.core.errors import InputError, choose
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Rows
@@ -66,6 +66,7 @@ class TextMutator(TokenMutator):
     tries: int
     kinds: tuple[str, ...] = struct.field(pytree_node=False)
     typos: bool = struct.field(pytree_node=False)  # a token is a character, and an edit stays inside a word
+    binds: Any = None  # as the domain's
 
     @property
     def names(self) -> Sequence[str]:
@@ -84,7 +85,8 @@ class TextMutator(TokenMutator):
 
     def _counts(self, tokens: Tokens) -> Int[Array, " length"]:
         counts = jnp.asarray(self.counts)
-        return counts.at[tokens].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+        own = counts.at[tokens].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
+        return jnp.where(ends_word(self.binds, tokens), own, -1)
 
     def _edit(self, key: Key, kind: Array, text: TextGenomes, parent: TextGenomes) -> TextGenomes:
         """Applies an operator once. All four take one path, since a batch holds some of each."""
@@ -213,4 +215,6 @@ def text_mutator(
     table = np.take_along_axis(table, np.argsort(~allowed, axis=1, kind="stable"), axis=1).astype(np.int32)
     counts = np.where(editable, allowed.sum(axis=1), -1).astype(np.int32)
     shares = float(alpha[0]), float(alpha[1])
-    return TextMutator(padding, left, table, counts, shares, float(max_edits), tries, kinds, typos)
+    return TextMutator(
+        padding, left, table, counts, shares, float(max_edits), tries, kinds, typos, domain.binds
+    )
