@@ -31,6 +31,14 @@ def cast_rounding(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     return (values.round() if values.dtype.kind == "f" != dtype.kind else values).astype(dtype, copy=False)
 
 
+def ends_word(binds: Any, tokens: Array) -> Bool[Array, "..."] | bool:
+    """Flags the tokens that the next one is not written on to. `binds` is a `Domain`'s."""
+    if binds is None:
+        return True
+    bound = jnp.asarray(binds)[tokens] & (tokens >= 0)
+    return ~jnp.concatenate([bound[..., 1:], jnp.zeros_like(bound[..., :1])], axis=-1)
+
+
 def _static(default: Any) -> Any:
     return struct.field(pytree_node=False, default=default)
 
@@ -59,6 +67,7 @@ class Domain(PyTreeNode):
     # Fills up a short sequence: a token, a sample after the last sound, or each value of a step.
     padding: float | None = _static(None)
     usable: Bool[np.ndarray, " tokens"] | None = None  # the tokens that a change may bring into a text
+    binds: Bool[np.ndarray, " tokens"] | None = None  # the subwords that are one word with the token before
     grid: Any = 1.0  # the distance between two legal values where they are `integer`, in raw units
     # How much each value varies, in the data's units: the range of an image's channel, or the standard
     # deviation of a column or of a series' channel. It is 0 where the data does not show it.

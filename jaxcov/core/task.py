@@ -25,6 +25,7 @@ class TaskTraits:
     reads_series: ClassVar[bool] = False  # the inputs are windows of a series, which a table is cut into
     sequential: ClassVar[bool] = False  # the output scores each token at each step
     predicts_next: ClassVar[bool] = False  # step t predicts token t + 1 of the input, so no token may move
+    by_word: ClassVar[bool] = False  # each word of a text has an answer, which its first token gives
     has_end: ClassVar[bool] = False  # an answer is a text of its own, which ends with an end token
     has_blank: ClassVar[bool] = False  # repeated tokens are merged and blanks dropped, as in CTC
     own_tokens: ClassVar[tuple[str, ...]] = ()  # that a new vocabulary needs
@@ -39,10 +40,14 @@ class TaskTraits:
         """Tells whether a structured task can read an output of this shape."""
         return True
 
+    def count_kept(self, tokens: int) -> int:
+        """Returns how many of the last tokens of so long a text must stay as they are."""
+        return 0
+
     @property
     def reads_text(self) -> bool:
         """Whether its inputs can only be tokens."""
-        return self.predicts_next or self.has_end
+        return self.predicts_next or self.has_end or self.by_word
 
 
 @functools.cache

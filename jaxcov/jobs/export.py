@@ -11,9 +11,11 @@ from jaxcov.core.errors import InputError, naming
 from jaxcov.core.files import PathLike, as_path
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.readers.arrays import as_arrays
+from jaxcov.data.tokens.subwords import SubwordVocabulary
 from jaxcov.graph.saving import check_destination, save_model
 from jaxcov.importers.loading import Spec, list_specs
 from jaxcov.plugins.naming import accepts_plugins
+from jaxcov.reporting.listing import PLAIN_TEXTS, write_plain_texts
 from jaxcov.reporting.showing import export_findings
 from jaxcov.store.folder import FINDINGS, Run, check_free, write_arrays
 from jaxcov.store.reopening import reopen_search
@@ -43,6 +45,7 @@ def export(
 
     Texts go into `findings.txt`, and sounds also into a WAV file for each finding and seed. For a model with
     several inputs, `findings.npz` has each input under its name and the seeds' labels, as `--data` takes it.
+    For a model with a real tokenizer, `findings.jsonl` has each raw text.
 
     Args:
         run: A saved `Run`, or its folder.
@@ -82,4 +85,6 @@ def export(
         write_arrays(folder / f"{FINDINGS}.npz", _name_findings(run, plan.data))
     if is_listed:
         export_findings(folder, plan, run.parts())
+    if isinstance(plan.data.vocabulary, SubwordVocabulary):
+        write_plain_texts(folder / PLAIN_TEXTS, run.parts())
     return folder

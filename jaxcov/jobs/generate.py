@@ -22,6 +22,7 @@ from jaxcov.core.terminal import Terminal, format_count
 from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import evenly_spaced
 from jaxcov.data.loading import Data
+from jaxcov.data.tokens.subwords import SubwordVocabulary
 from jaxcov.importers.loading import Spec
 from jaxcov.jobs.recorder import Recorder
 from jaxcov.methods.registry import Method
@@ -32,6 +33,7 @@ from jaxcov.planning.quality import Quality
 from jaxcov.planning.sampling import count_affordable
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
+from jaxcov.reporting.showing import print_texts
 from jaxcov.search.driver import Driver
 from jaxcov.store import folder, provenance
 from jaxcov.store.folder import Run
@@ -255,5 +257,7 @@ def generate(
             raise InputError("save_corpus needs an `out` folder")
         messages.print_plan(terminal, plan, source)
         run = _run(plan, source, directory, clock, terminal)
+    if verbose and isinstance(plan.data.vocabulary, SubwordVocabulary):
+        print_texts(terminal, plan, run.parts())
     messages.print_summary(terminal, plan, run.summary, directory.path)
     return run

@@ -17,6 +17,7 @@ from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.search import oracles
 from jaxcov.search.custom_oracles import CustomOracle
 from jaxcov.search.judging import Judge
+from jaxcov.search.subwords.texts import RawTexts
 from jaxcov.store.folder import Part, Run
 from jaxcov.store.reopening import Scalings, has_other_model, reopen_search
 
@@ -135,6 +136,8 @@ def replay(
         fails = judge.judge(rows, part["x"], expected, motion=motion).fails
         # A bound may count in the units of the run's own model, so it is checked under that alone.
         breaks = np.zeros_like(fails) if other else ~search.holds(seeds, part)
+        if raw := RawTexts.of(plan.data):
+            breaks |= ~raw.holds(rows, part)
         for listed, flags in zip(result[1:4], (~fails, breaks, fails), strict=True):
             listed += part["seed_row"][flags].tolist()
     return result._replace(findings=len(result.failing) + len(result.not_failing))

@@ -53,6 +53,8 @@ from jaxcov.search.mutators.slips import CharacterSlips, Slips, WordSlips
 from jaxcov.search.mutators.synonyms import read_synonyms
 from jaxcov.search.mutators.text import SYNONYM
 from jaxcov.search.mutators.tokens import row_layout
+from jaxcov.search.subwords.splicing import Splicing
+from jaxcov.search.subwords.texts import RawTexts
 
 GUIDE = "nc:t=0.25"
 ALL, GRADIENT = "all", "gradient"
@@ -213,13 +215,15 @@ def _make_natural_attack(context: Context, s: Any) -> Attack:
             choose_part(MUTATION, kind, transforms.IMAGE_LIMITS, "mutation for auto")
         return _make_transform_attack(transforms.ImageTransforms(s.mutations, s.strength), s)
     if context.domain.kind == TEXT and not _edits_freely(context, s):
+        if texts := RawTexts.of(context.data):
+            return Splicing.over(texts, context.subjects[0].meaning, s.synonyms, s.max_edits)
         if not (slips := _make_slips(context, s)).kinds:
             lacks = "has no token for unknown words" if context.model.vocabulary else "is unknown"
             raise InputError(
                 f"the vocabulary {lacks}, so no change is known to keep a text's meaning; give --synonyms or "
                 f"the vocabulary as --domain, or --changes={GRADIENT} to try any other token"
             )
-        return Retyping(slips, s.max_edits)
+        return Retyping(s.max_edits, slips)
     mutator: Any = sequence_mutator(context, s)
     if context.domain.kind == AUDIO:
         return _make_transform_attack(transforms.SoundTransforms(s.mutations or AUDIO_MUTATIONS, mutator), s)

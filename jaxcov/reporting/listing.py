@@ -1,6 +1,8 @@
 """Lists findings as text, each with its change marked, the expected answer and each model's answer."""
 
 import itertools
+import json
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +16,10 @@ from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.core.terminal import printable
 from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 
-LISTING = "findings.txt"
+LISTING, PLAIN_TEXTS = "findings.txt", "findings.jsonl"
 
 _LEGEND = "[-This-] is in the seed alone, and {+this+} in the finding alone.\n"
+_PIECE = re.compile(r"\w+|\W")
 
 
 class Listed(NamedTuple):
@@ -55,6 +58,26 @@ def diff_tokens(
         yield (gap + after, "", "") if same else (gap, before, after)
 
 
+def join_parts(text: Any) -> str:
+    """Returns a raw text, or the two of a pair, as one."""
+    return " \u2016 ".join(np.ravel(text).tolist())
+
+
+def diff_texts(seed: Any, text: Any) -> Iterator[tuple[str, str, str]]:
+    """Yields what `diff_tokens` does, for raw texts and word by word."""
+    old, new = (_PIECE.findall(join_parts(each)) for each in (seed, text))
+    for kind, start, stop, first, last in Levenshtein.opcodes(old, new).as_list():
+        before, after = "".join(old[start:stop]), "".join(new[first:last])
+        yield (after, "", "") if kind == "equal" else ("", before, after)
+
+
+def mark_diff(diff: Iterable[tuple[str, str, str]]) -> str:
+    parts = (
+        both + (f"[-{gone}-]" if gone else "") + (f"{{+{new}+}}" if new else "") for both, gone, new in diff
+    )
+    return _one_line("".join(parts))
+
+
 def mark_changes(
     seed: Int[Any, " length"],
     x: Int[Any, " length"],
@@ -62,11 +85,16 @@ def mark_changes(
     padding: float | None = None,
 ) -> str:
     """Returns the text `x` on one line, with its changes from `seed` as in `a [-good-]{+fine+} film`."""
-    parts = (
-        both + (f"[-{gone}-]" if gone else "") + (f"{{+{new}+}}" if new else "")
-        for both, gone, new in diff_tokens(seed, x, vocabulary, padding)
-    )
-    return _one_line("".join(parts))
+    return mark_diff(diff_tokens(seed, x, vocabulary, padding))
+
+
+def write_plain_texts(path: Path, parts: Iterable[Mapping[str, np.ndarray]]) -> None:
+    """Writes a line of JSON for each finding, with its raw text as the model's pipeline takes it."""
+    with writing(path) as partial, partial.open("w", encoding="utf-8") as file:
+        for part in parts:
+            names = ("seed_row", "seed_text", "text")
+            for row in zip(*(part[name].tolist() for name in names), strict=True):
+                file.write(json.dumps(dict(zip(names, row, strict=True))) + "\n")
 
 
 def write_listing(path: Path, rows: Iterable[Listed]) -> None:

@@ -1,20 +1,22 @@
 """Writes findings in forms that people can take in: pictures, marked text and sound files."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from jaxcov.core.domain import AUDIO, TEXT
+from jaxcov.core.terminal import Terminal
 from jaxcov.data.readers.sound import write_wav
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.plan import Plan
 from jaxcov.planning.quality import spelt
-from jaxcov.reporting.listing import LISTING, Listed, mark_changes, write_listing
+from jaxcov.reporting.listing import LISTING, Listed, diff_texts, mark_changes, mark_diff, write_listing
 from jaxcov.reporting.sheet import MOST_FINDINGS, write_sheet
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.store.folder import SHEET, Part
 from jaxcov.tasks.arrays import ArrayTask, ExpectedAnswer, JudgedAnswer
 
-_MOST_TEXTS = 200
+_MOST_TEXTS, _PRINTED_TEXTS, _PRINTED_LETTERS = 200, 3, 400
 
 
 def overview(plan: Plan) -> tuple[str, int]:
@@ -55,10 +57,12 @@ def _list_findings(plan: Plan, parts: Iterable[Part], sounds: Path | None = None
                     if not (sounds / name).exists():
                         write_wav(sounds / name, samples, rate)
                 text = " becomes ".join(names)
+            elif "text" in part:
+                text = mark_diff(diff_texts(part["seed_text"][index], part["text"][index]))
             else:
                 text = mark_changes(seed, x, plan.models[0].vocabulary, domain.padding)
             expected, *got = describe_answers(plan, part, index)
-            note = str(part["detail"][index]) if "slips" in part else ""
+            note = str(part["detail"][index]) if "slips" in part and "text" not in part else ""
             note = "an output is not finite" if part["kind"][index] == NOT_FINITE else note
             yield Listed(row, text, expected, dict(zip(plan.names, got, strict=True)), note)
 
@@ -68,6 +72,17 @@ def show_findings(folder: Path, plan: Plan, findings: Part) -> None:
         write_listing(folder / LISTING, _list_findings(plan, [findings]))
     else:
         write_sheet(folder / SHEET, plan, findings, lambda index: describe_answers(plan, findings, index))
+
+
+def print_texts(terminal: Terminal, plan: Plan, parts: Iterable[Part]) -> None:
+    """Prints the first short findings, if they have raw texts."""
+    listed = _list_findings(plan, itertools.takewhile(lambda part: "text" in part, parts))
+    short = (row for row in itertools.islice(listed, _MOST_TEXTS) if len(row.text) <= _PRINTED_LETTERS)
+    for row in itertools.islice(short, _PRINTED_TEXTS):
+        terminal.table(
+            ["", ""], [(f"row {row.seed_row}", row.text), ("expected", row.expected), *row.got.items()], 2
+        )
+        terminal.say()
 
 
 def export_findings(folder: Path, plan: Plan, parts: Iterable[Part]) -> None:

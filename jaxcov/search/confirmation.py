@@ -1,6 +1,6 @@
 """Turns the changes that a search claims into findings. Nothing that it claims is taken on trust."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search.driver import Driver, Findings
 from jaxcov.search.judging import ALWAYS, IF_FAILING, NEVER, Judge, RowNumbers, Verdicts
 from jaxcov.search.oracles import Expected, Oracle
+from jaxcov.search.subwords.texts import Parts, RawTexts
 
 NOT_FINITE = "not_finite"
 
@@ -75,7 +76,7 @@ class Confirmer(Judge):
         tells_novelty: bool = False,
     ) -> None:
         lowered = [subject.lowered(execution.batch_size, gradients=False) for subject in subjects]
-        rows = rows or 2 * execution.under_way
+        rows, self._raw = rows or 2 * execution.under_way, RawTexts.of(data)
         super().__init__(
             lowered, oracle, data, domain, rows, execution, trackers, tells_novelty=tells_novelty
         )
@@ -95,6 +96,7 @@ class Confirmer(Judge):
         expected: Expected,
         tests: Any = False,
         motion: Motion | None = None,
+        texts: Mapping[int, Parts] | None = None,
     ) -> tuple[Findings, Verdicts]:
         """Judges the changed seeds from the bytes that would be stored. Returns their columns and verdicts.
 
@@ -102,9 +104,12 @@ class Confirmer(Judge):
         the inputs that `realise_bytes` gives, which spares the host all work on their values.
         """
         columns, fair = self._realise(rows, changes), np.ones(len(rows), bool)
+        if self._raw:  # what is judged is what the real tokenizer makes of a text
+            written, fair = self._raw.confirm(rows, columns["x"], texts or {})
+            columns |= written | self.domain.distances(self.data.take(rows), written["x"])
         if self.execution.precision != FULL_PRECISION:  # so the search's answer to a seed may be wrong too
             seeds = self.judge_seeds(rows)
-            expected, fair = seeds.expected, ~seeds.fails | (np.asarray(margin) == 0)
+            expected, fair = seeds.expected, fair & (~seeds.fails | (np.asarray(margin) == 0))
         covers = np.where(tests, ALWAYS, np.where(fair, IF_FAILING, NEVER))
         verdicts = self.judge(rows, columns["x"], expected, margin, covers, motion)
         if motion is not None:

@@ -19,6 +19,7 @@ from jaxcov.data.domains.images import GREY_LEVELS, ImageStatistics, image_domai
 from jaxcov.data.lazy import LazyRows
 from jaxcov.data.readers.arrays import open_npz
 from jaxcov.data.tokens.padding import stated_padding, token_padding
+from jaxcov.data.tokens.subwords import SubwordVocabulary
 from jaxcov.data.tokens.vocabularies import extend_vocabulary, usable
 
 __all__ = ["DomainOptions", "Inferred", "infer_domain", "statistics_arrays", "statistics_file"]
@@ -89,6 +90,8 @@ def _text(data: Dataset, options: DomainOptions, size: int, masked: float | None
     domain = uniform_domain(
         0, size - 1, integer=True, kind=TOKENS, shape=data.shape, padding=padding, usable=allowed
     )
+    if isinstance(known, SubwordVocabulary):
+        domain = domain.replace(binds=known.binds)
     details = [f"{size:,} tokens", "no padding" if padding is None else f"padding {padding:g}", *data.remarks]
     return Inferred(
         domain, f"texts of up to {data.shape[0]:,} {known.unit if known else 'tokens'} ({'; '.join(details)})"

@@ -196,7 +196,7 @@ def _find_labels(
 ) -> str | None:
     """Returns the key of the labels that go with the inputs `taken`, for an archive that has no `y`."""
     chosen, split = split, split or split_of(taken[0].lower())[1]
-    parts = {key: split_of(key.lower(), split) for key in archive if key not in taken}
+    parts = {key: split_of(key.lower(), split) for key in archive if key not in (*taken, _TEXTS)}
     own = {key: stem for key, (stem, part) in parts.items() if part == (split and split.lower())}
     shared = {key: stem for key, (stem, part) in parts.items() if part is None}
     stems = {key: stem for key, stem in (own | shared).items() if _has_rows(archive, key, rows)}

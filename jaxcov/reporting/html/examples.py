@@ -10,7 +10,7 @@ from jaxcov.data.readers.sound import wav_bytes
 from jaxcov.planning.inputs import Inputs
 from jaxcov.reporting import sheet
 from jaxcov.reporting.html.page import Example, Marked, Table, embed_image, uri
-from jaxcov.reporting.listing import diff_tokens
+from jaxcov.reporting.listing import diff_texts, diff_tokens
 from jaxcov.reporting.pictures import draw_answer
 from jaxcov.reporting.showing import describe_answers
 from jaxcov.store.folder import Part
@@ -66,4 +66,8 @@ def make_example(inputs: Inputs, names: list[str], finding: Part) -> Example:
         [f"{inputs.data.describe_row(row)}: expected {expected}, got {said}", *detail, change]
     )
     seed = inputs.data.take(np.array([row]))
-    return Example(caption, draw_answer(inputs, finding, _draw_change(inputs, seed, finding["x"])))
+    if "text" in finding:
+        shown: list[Any] = [Marked(list(diff_texts(finding["seed_text"][0], finding["text"][0])))]
+    else:
+        shown = _draw_change(inputs, seed, finding["x"])
+    return Example(caption, draw_answer(inputs, finding, shown))

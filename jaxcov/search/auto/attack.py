@@ -12,7 +12,7 @@ from jaxcov.backends.compiling import kernel, on_device
 from jaxcov.core.buffers import pad_rows
 from jaxcov.core.domain import Batch, Domain
 from jaxcov.core.motion import Motion, make_still
-from jaxcov.data.dataset import Rows
+from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.search.auto.margin import NEAREST, Attempt
 from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Slots, Update, UpdateRule, end_on_failure
 
@@ -74,6 +74,10 @@ class Attack(UpdateRule):
         """Returns what `start` needs to know of each seed beyond its values."""
         return ()
 
+    def encode_rows(self, domain: Domain, data: Dataset, rows: Int[np.ndarray, " b"], seeds: Rows) -> Any:
+        """Does what `encode` does, for an attack that must know which rows of the data the seeds are."""
+        return self.encode(domain, seeds)
+
     def start(self, domain: Domain, seeds: Batch, encoded: Any) -> Any:
         """Returns the memory of new attempts."""
         return ()
@@ -121,6 +125,12 @@ class Attack(UpdateRule):
 
     def record(self, memory: Any) -> dict[str, Array]:
         """Returns the columns from which a replay makes the findings again, if it needs any."""
+        return {}
+
+    def write_texts(
+        self, rows: Int[np.ndarray, " b"], record: Mapping[str, Any], own: Flags
+    ) -> dict[int, Any]:
+        """Returns the raw text of each of its `own` failures by place, if it changes raw text."""
         return {}
 
     def describe(self, domain: Domain, seeds: Rows, columns: Mapping[str, np.ndarray]) -> dict[str, Any]:

@@ -134,9 +134,12 @@ class AutoDriver(ConfirmingDriver):
         self, rows: Int[np.ndarray, " b"], families: Int[np.ndarray, " b"], failures: Failures
     ) -> tuple[Findings, Bool[np.ndarray, " b"], Bool[np.ndarray, " b"]]:
         """Returns the findings among the failures, and flags of those that are real, and that are finite."""
+        texts: dict[int, Any] = {}
+        for family, attack in enumerate(self.attacks.values()):
+            texts |= attack.write_texts(rows, failures.records[family], families == family)
         # Half the search's margin, so that rounding alone rejects nothing that the search accepted.
         columns, verdicts = self.confirmer.confirm(
-            rows, failures.change, TIE / 2, failures.expected, motion=failures.motion
+            rows, failures.change, TIE / 2, failures.expected, motion=failures.motion, texts=texts
         )
         columns["steps"], parts, blank = failures.steps, [], dict[str, Any]()
         for family, (name, attack) in enumerate(self.attacks.items()):

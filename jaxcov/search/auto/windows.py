@@ -53,7 +53,7 @@ class Windows:
         key = hashing.mixed(
             hashing.mixed(hashing.mixed(key) + (self.data.first_row + rows).astype(np.uint32))
         )
-        encoded = [attack.encode(self._domain, x) for attack in self._attacks]
+        encoded = [attack.encode_rows(self._domain, self.data, rows, x) for attack in self._attacks]
         given = take_rows(self._given, rows)
         return SeedRows(self._domain.pack(x), self.data.take_fixed(rows), given, key, encoded)
 

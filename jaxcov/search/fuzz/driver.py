@@ -33,6 +33,7 @@ from jaxcov.search.fuzz.engine import (
     RoundCounts,
 )
 from jaxcov.search.fuzz.lineage import Lineage
+from jaxcov.search.subwords.texts import RawTexts
 
 _LARGE_BATCH, _LARGE_ROUND = 512, 2**15
 _MOST_EVALUATIONS = 2**30  # that one round is allowed, so that 32 bits count them
@@ -77,7 +78,7 @@ class FuzzDriver(Driver):
     def __init__(
         self, parts: FuzzParts, tracker: SuiteCoverage, data: Dataset, seed: int, execution: Execution
     ) -> None:
-        self.parts, self.tracker, self.data = parts, tracker, data
+        self.parts, self.tracker, self.data, self._raw = parts, tracker, data, RawTexts.of(data)
         layout = parts.scheduler.layout(execution.batch_size)
         slots = _fill_slots(parts, data, len(data) + max(parts.capacity, 2 * layout.batch_size))
         work = estimate_work(*(subject.graph for subject in parts.subjects))
@@ -165,7 +166,12 @@ class FuzzDriver(Driver):
             "parent": mutants.parent,
             "mutation": self._lineage.names[mutants.mutation],
         }
-        return Round(columns, Counter(counts._asdict()), self._lineage.report(mutants.parent))
+        tally = Counter(counts._asdict())
+        if self._raw:  # tokens that no text gives are no finding
+            written, real = self._raw.confirm(root, columns["x"], {})
+            columns, lost = take_rows(columns | written, real), int((~real).sum())
+            tally.update(findings=-lost, unconfirmed=lost)
+        return Round(columns, tally, self._lineage.report(columns["parent"]))
 
     def run(
         self, evaluations: float = math.inf, stop: Callable[[int], bool] = lambda _: False
