@@ -43,7 +43,9 @@ class BlackBox:
     is_scaled: bool = False  # like any model file, it takes floats that jobs scale, and not the data as it is
     row_by_row: bool = False  # an answer depends on the other rows of its batch
     takes_frames: bool = True  # a table with named columns stays a frame
-    categories: Mapping[str, bool] = field(default_factory=dict)  # by column, whether they are strings
+    # The columns that it takes as categories, each with the strings that it knows, or None for numbers.
+    categories: Mapping[str, tuple[str, ...] | None] = field(default_factory=dict)
+    token_inputs: tuple[str, ...] = ()  # the input of a file's tokens, and those that follow from it
 
     def __call__(self, batch: Any) -> Any:
         """Calls the function, which no other thread is then in."""

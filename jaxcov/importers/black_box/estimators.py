@@ -17,8 +17,8 @@ def is_estimator(value: object) -> bool:
     return is_instance(value, "sklearn.base", "BaseEstimator")
 
 
-def _find_categories(step: Any, columns: Sequence[str]) -> Iterator[tuple[str, bool]]:
-    """Yields the columns that reach an encoder of categories, each with whether it holds strings."""
+def _find_categories(step: Any, columns: Sequence[str]) -> Iterator[tuple[str, tuple[str, ...] | None]]:
+    """Yields the columns that reach an encoder of categories, each with the strings that it knows."""
     step = getattr(step, "best_estimator_", step)
     if hasattr(step, "steps"):  # only an imputer leaves a column's values as they are
         parts = (part for _, part in step.steps if "Imputer" not in type(part).__name__)
@@ -31,7 +31,7 @@ def _find_categories(step: Any, columns: Sequence[str]) -> Iterator[tuple[str, b
                 yield from _find_categories(part, own.ravel().tolist())
     elif len(getattr(step, "categories_", ())) == len(columns):
         for name, levels in zip(columns, step.categories_, strict=True):
-            yield name, any(isinstance(level, str) for level in levels)
+            yield name, tuple(str(level) for level in levels if isinstance(level, str)) or None
 
 
 def _gives_one_class(classifier: Any) -> bool:
