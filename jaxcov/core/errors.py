@@ -26,6 +26,10 @@ class InputError(ValueError):
         return respell(super().__str__(), self.renamed)
 
 
+class UntranslatableError(InputError):
+    """Reports a sound model that jaxcov has no layers for, and that may still run as a black box."""
+
+
 @contextlib.contextmanager
 def naming(**keywords: str) -> Iterator[None]:
     """Decorates a function whose keywords differ from its command's flags, so that its errors name them.

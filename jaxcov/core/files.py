@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TextIO
 
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, UntranslatableError
 from jaxcov.core.spelling import keep_verbatim
 
 PathLike = str | os.PathLike[str]
@@ -46,7 +46,8 @@ def reading(path: Path, what: str, *also: type[Exception]) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        kind = UntranslatableError if isinstance(error, UntranslatableError) else InputError
+        raise kind(f"{path}: {error}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text; save {what} as UTF-8") from None
     except _DAMAGE + also as error:

@@ -2,13 +2,13 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from jaxcov.core.errors import InputError, choose
+from jaxcov.core.errors import InputError, UntranslatableError, choose
 from jaxcov.core.files import as_path, sha256
 from jaxcov.core.inputs import Input, as_numpy, check_names, quote_names
 from jaxcov.core.keywords import PreprocessingKeywords
@@ -76,6 +76,7 @@ class Opened:
     preprocessing: Preprocessing = dataclasses.field(default_factory=Preprocessing)
     choice: Choice = dataclasses.field(default_factory=Choice)
     stored: Mapping[str, Input] | None = None  # how a job's data holds each of several inputs
+    fallback: Callable[[UntranslatableError], Model] | None = None  # makes it a black box
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -97,7 +98,15 @@ class Opened:
 
     def sized(self, shape: Stored | None) -> Model:
         """Builds the model for inputs that are stored in this shape, or else for a size that works."""
-        model = self.builder.first_fit(shape if shape and self.is_open else self.stored, self._build)
+        try:
+            model = self.builder.first_fit(shape if shape and self.is_open else self.stored, self._build)
+        except UntranslatableError as error:
+            if self.fallback is None:
+                raise
+            model = self.fallback(error)
+            if self.preprocessing != Preprocessing():
+                model = model.changed(preprocessing=self.preprocessing)
+            return model.sized(shape) if shape and not isinstance(shape, Mapping) else model
         has_one = not model.graph.inputs  # otherwise the preprocessing waits for the choice of an input
         raw = has_one and self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
         source = self.source and self.source._replace(checksum=model.checksum())
@@ -134,6 +143,27 @@ class Opened:
         return self.stored is None and self.builder.is_open
 
 
+def _open_onnx(path: Path) -> Model | Opened:
+    from jaxcov.importers.onnx.reading import open_onnx
+
+    # The imports come late, since `open_onnx` tells of a missing extra.
+    def identify() -> Source:
+        from jaxcov.importers.onnx.file import data_files
+
+        return Source(str(path.absolute()), "+".join(map(sha256, [path, *data_files(path)])), None, 0)
+
+    def fall_back(error: UntranslatableError) -> Model:
+        from jaxcov.importers.black_box.runtime import open_in_runtime
+
+        source = identify()  # which refuses weights outside the file's folder
+        return open_in_runtime(path, error).changed(source=source)
+
+    try:
+        return Opened(open_onnx(path), path.stem, identify(), fallback=fall_back)
+    except UntranslatableError as error:
+        return fall_back(error)
+
+
 def _open_file(spec: str) -> Model | Opened:
     architecture, path = split_spec(spec)
     suffix, named = path.suffix.lower(), architecture and architecture.lower()
@@ -143,13 +173,7 @@ def _open_file(spec: str) -> Model | Opened:
         model = store.read_model(path)
         return model.changed(source=Source(str(path.absolute()), sha256(path), None, model.checksum()))
     if suffix == ".onnx":
-        from jaxcov.importers.onnx.reading import open_onnx
-
-        builder = open_onnx(path)  # first, since it tells of a missing extra
-        from jaxcov.importers.onnx.file import data_files
-
-        digests = map(sha256, [path, *data_files(path)])
-        return Opened(builder, path.stem, Source(str(path.absolute()), "+".join(digests), None, 0))
+        return _open_onnx(path)
     if suffix not in _KERAS_SUFFIXES:
         raise InputError(f"cannot load a model from {spec!r}; give {KINDS}")
     from jaxcov.importers.keras.reading import open_keras

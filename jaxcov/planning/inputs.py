@@ -128,7 +128,7 @@ def load_inputs(
     # A module cannot change during the job, so it too may be sized again, for a profile of another length.
     models = [
         model.changed(builder=each.builder.select_output(model.output))
-        if isinstance(each, Opened) and each.is_open and not model.graph.inputs
+        if isinstance(each, Opened) and each.is_open and not (model.graph.inputs or model.is_black_box)
         else with_divisors(model, rows)
         for model, each in zip(models, opened, strict=True)
     ]

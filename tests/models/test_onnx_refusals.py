@@ -17,6 +17,12 @@ ints = np.int64
 DENSE = "(float[N,3] x) => (y) { y = MatMul(x, w) }"
 
 
+@pytest.fixture(autouse=True)
+def without_the_runtime(monkeypatch):
+    """With ONNX Runtime, most of these files would run as black boxes."""
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+
+
 def refusal(path):
     with pytest.raises(InputError) as caught:
         jaxcov.load_model(path)

@@ -15,7 +15,7 @@ from jaxcov.importers.onnx.converters.indexing import gather, slice_view
 from jaxcov.importers.onnx.converters.shapes import concat
 from jaxcov.importers.onnx.limits import MAX_ADDED_NODES, MAX_MADE
 from jaxcov.importers.onnx.network import Network
-from jaxcov.importers.onnx.views import Doubtful, Operand, Unsupported, View, full_shape
+from jaxcov.importers.onnx.views import Doubtful, Excessive, Operand, Unsupported, View, full_shape
 
 TOO_MANY_STEPS = "its loops have too many steps to be unrolled"
 
@@ -37,7 +37,7 @@ def branch(
 def _stack(net: Network, steps: Sequence[Operand]) -> Operand:
     if len(constants := [step for step in steps if isinstance(step, np.ndarray)]) == len(steps):
         if sum(each.size for each in constants) > MAX_MADE:
-            raise Unsupported(f"it makes a constant of more than {MAX_MADE:,} numbers")
+            raise Excessive(f"it makes a constant of more than {MAX_MADE:,} numbers")
         return np.stack(constants)
     parts = (step.with_rank(step.ndim + 1) if isinstance(step, View) else step[None] for step in steps)
     return replace(net.lift(concat(net, *parts, axis=0)), dtype=steps[0].dtype)
@@ -62,10 +62,10 @@ def loop(
     state, going, label, wanted = list(carried), _read_constant(condition, True), net.label, net.wanted
     steps = _read_constant(count, 0) if going and _is_endless(body, condition) else 0
     if steps > MAX_LAYERS or steps * len(body.node) > MAX_ADDED_NODES:
-        raise Unsupported("it has too many steps to be unrolled")
+        raise Excessive("it has too many steps to be unrolled")
     while going and len(gathered) < _read_constant(count, MAX_LAYERS + 1):
         if len(gathered) >= MAX_LAYERS:
-            raise Unsupported("it has too many steps to be unrolled")
+            raise Excessive("it has too many steps to be unrolled")
         again, *outputs = run(body, [np.array(len(gathered)), np.array(True), *state])
         state, going = outputs[: len(state)], condition is None or _read_constant(again, True)
         gathered.append(outputs[len(state) :])
@@ -88,7 +88,7 @@ def split_to_sequence(
         raise Doubtful("its split must not depend on the input")
     length = full_shape(x)[axis]
     if (len(split) if split is not None and split.ndim else length // _read_constant(split, 1)) > MAX_LAYERS:
-        raise Unsupported(f"it makes more than {MAX_LAYERS:,} parts")
+        raise Excessive(f"it makes more than {MAX_LAYERS:,} parts")
     ends = (
         np.cumsum([0, *split])
         if split is not None and split.ndim

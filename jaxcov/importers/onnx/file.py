@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, inliner, numpy_helper
 
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, UntranslatableError
 from jaxcov.importers.onnx.limits import check_functions
 
 FIRST_OPSET = 7
@@ -81,11 +81,12 @@ def as_program(model: ModelProto, path: Path | None = None) -> Program:
         raise InputError("it holds no ONNX graph; is it empty or cut short?")
     opset = next((each.version for each in model.opset_import if each.domain in STANDARD), None)
     if opset is None:
-        raise InputError("it names no version of the ONNX operations; is it cut short?")
+        kind = UntranslatableError if model.opset_import else InputError
+        raise kind("it names no version of the ONNX operations; is it cut short?")
     known = onnx.defs.onnx_opset_version()
     if not FIRST_OPSET <= opset <= known:
         hint = "upgrade onnx" if opset > known else "convert it with onnx.version_converter"
-        raise InputError(f"it has opset {opset}, and {FIRST_OPSET} to {known} can be read; {hint}")
+        raise UntranslatableError(f"it has opset {opset}, and {FIRST_OPSET} to {known} can be read; {hint}")
     constants = initializers(model.graph, path)
     model.graph.ClearField("initializer")
     # A message frees no memory while any part of it is held, so the nodes are kept from a copy.

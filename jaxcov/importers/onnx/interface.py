@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import ValueInfoProto, helper
 
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, UntranslatableError
 from jaxcov.core.inputs import INTEGER, Input, type_name
 from jaxcov.graph.graph import MAX_ACTIVATIONS, Graph, MisfitError
 from jaxcov.graph.model_builder import OpenShape, Sizes, as_inputs
@@ -23,7 +23,7 @@ from jaxcov.importers.onnx.translation import Translation, check_type
 from jaxcov.importers.onnx.views import BatchAxis, Draft, Operand, Unsupported, View
 from jaxcov.importers.padding import MASK_INPUTS, record_padding
 
-_DERIVED = (*MASK_INPUTS, "token_type_ids", "segment_ids", "position_ids")
+DERIVED = (*MASK_INPUTS, "token_type_ids", "segment_ids", "position_ids")
 _MOST_CHANNELS = 4  # of an image that no convolution reads
 
 
@@ -63,7 +63,7 @@ def _find_given_mask(net: Network) -> tuple[Draft, Draft] | None:
         if (
             source.shape == masks[0].shape
             and spec.dtype == INTEGER
-            and spec.name not in _DERIVED
+            and spec.name not in DERIVED
             and source not in masks
         ):
             net.label = net.sources[masks[0]].name
@@ -101,8 +101,11 @@ class Interface:
         self.program, self.output = program, output or first_output(program)
         self.nodes, read = roles.find_needed(program.nodes, [self.output])
         if not (inputs := [each for each in program.inputs if each.name in read]):
-            raise InputError(f"a model needs an input, but its output {self.output!r} depends on none")
-        free = [each for each in inputs if _role(each) not in _DERIVED]
+            # Or its nodes are out of order, as converters to float16 leave them.
+            raise UntranslatableError(
+                f"a model needs an input, but its output {self.output!r} depends on none"
+            )
+        free = [each for each in inputs if _role(each) not in DERIVED]
         free = free if derives and len(free) == 1 and _dtype(free[0]).kind in "iu" else inputs
         self.derived, self.input = [each for each in inputs if each not in free], free[0]
         self.ports = {each.name: self._port(each, batch_axis, len(free) == 1 and derives) for each in free}
@@ -112,7 +115,7 @@ class Interface:
         try:
             check_type(_dtype(info))
         except Unsupported as error:
-            raise InputError(f"input {info.name!r}: {error}") from None
+            raise UntranslatableError(f"input {info.name!r}: {error}") from None
         sizes: Any = folding.read_shape(info.type)
         sizes = sizes and tuple(n if n and n > 0 else None for n in sizes)
         if sizes is not None and len(sizes) < 1 + is_alone:

@@ -12,7 +12,7 @@ from jaxcov.graph.graph import MisfitError
 from jaxcov.graph.ops import Op, Reshape, Shape, Transpose
 from jaxcov.graph.ops.tensor import Constant
 from jaxcov.importers.onnx.limits import MAX_MADE
-from jaxcov.importers.onnx.views import Axes, Draft, Operand, Unsupported, View
+from jaxcov.importers.onnx.views import Axes, Draft, Excessive, Operand, View
 
 
 class Network:
@@ -40,7 +40,7 @@ class Network:
     def reserve(self, numbers: int) -> None:
         """Counts numbers that a converter is about to make, and refuses once there are too many."""
         if self._reserved + numbers > MAX_MADE:
-            raise Unsupported(f"it needs a table of {numbers:,} numbers, which with the others is too many")
+            raise Excessive(f"it needs a table of {numbers:,} numbers, which with the others is too many")
         self._reserved += numbers
 
     def add(self, op: Op, *inputs: Draft, activation: str = "linear", **params: Any) -> Draft:

@@ -4,7 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, UntranslatableError
 from jaxcov.core.files import reading
 from jaxcov.core.inputs import quote_names
 from jaxcov.graph.graph import Graph
@@ -23,7 +23,23 @@ def open_onnx(path: Path) -> ModelBuilder:
 
     with reading(path, "an ONNX model", DecodeError, ValidationError):
         program = read_program(path)
-    return _open_program(path, program, None)
+    builder = _open_program(path, program, None)
+    _refuse_early(program, builder)
+    return builder
+
+
+def _refuse_early(program: Any, builder: ModelBuilder) -> None:
+    """Tries a file that is unlikely to translate, since data is read otherwise for a black box."""
+    from jaxcov.importers.onnx.interface import has_floats
+    from jaxcov.importers.onnx.translation import looks_translatable
+
+    if sum(map(has_floats, program.outputs)) < 2 and not looks_translatable(program):
+        try:
+            builder.first_fit(None, builder.build)
+        except UntranslatableError:
+            raise
+        except InputError:
+            pass  # the data may cure it
 
 
 def _open_program(path: Path, program: Any, asked: str | None) -> ModelBuilder:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto
 
-from jaxcov.core.errors import InputError
+from jaxcov.core.errors import InputError, UntranslatableError
 from jaxcov.graph.graph import MAX_ACTIVATIONS, MAX_LAYERS, MisfitError
 from jaxcov.graph.ops import Op
 from jaxcov.importers.onnx import (
@@ -22,7 +22,7 @@ from jaxcov.importers.onnx import (
 from jaxcov.importers.onnx.control import FLOWS, TOO_MANY_STEPS
 from jaxcov.importers.onnx.file import STANDARD, Program, initializers
 from jaxcov.importers.onnx.network import Network, channels_last
-from jaxcov.importers.onnx.views import MIXES, Doubtful, Draft, Operand, Unsupported, View
+from jaxcov.importers.onnx.views import MIXES, Doubtful, Draft, Excessive, Operand, Unsupported, View
 from jaxcov.importers.refusals import AS_BLACK_BOX, Refusal, explain_refusals
 
 _MOST_AXES = 32
@@ -34,6 +34,13 @@ _MISFITS = (ValueError, TypeError, LookupError, ArithmeticError, RuntimeError)
 def check_type(dtype: np.dtype) -> None:
     if dtype.kind not in "biu" and dtype not in (np.float32, np.float64):
         raise Unsupported(f"computing in {dtype} is not supported")
+
+
+def looks_translatable(program: Program) -> bool:
+    """Tells from its operations and weights alone whether a graph is likely to translate."""
+    known = {*registry.CONVERTERS, *folding.FOLDED, *FLOWS, "Constant"}
+    has_halves = any(x.dtype == np.float16 for x in program.constants.values())
+    return not has_halves and all(n.domain in STANDARD and n.op_type in known for n in program.nodes)
 
 
 def _as_declared(view: View, declared: folding.Type | None, op_type: str) -> View:
@@ -63,6 +70,7 @@ class Translation:
         self.values: dict[str, Operand] = {}
         self.origins: dict[str, frozenset[str]] = {}
         self.refusals: list[Refusal] = []
+        self.error: type[InputError] = UntranslatableError  # that reports them
         self.guessed: set[str] = set()  # what follows a failure, and is only looked at for more refusals
         self.misfit: str | None = None
         self.stored = 0  # numbers in the file's own constants
@@ -92,14 +100,14 @@ class Translation:
     def run(self, outputs: Sequence[str]) -> list[Operand]:
         self._walk(self.program.nodes, outputs)
         if self.refusals:
-            raise InputError(explain_refusals(self.refusals, AS_BLACK_BOX))
+            raise self.error(explain_refusals(self.refusals, AS_BLACK_BOX))
         if self.misfit:
             raise MisfitError(self.misfit)
         return [self._read(name) for name in outputs]
 
     def _read(self, name: str) -> Operand:
         if name not in self.values:
-            raise InputError(f"the graph reads {name!r} before any node gives it")
+            raise UntranslatableError(f"the graph reads {name!r} before any node gives it")
         return self.values[name]
 
     def _walk(self, nodes: Sequence[NodeProto], outputs: Sequence[str]) -> None:
@@ -121,9 +129,10 @@ class Translation:
             except Unsupported as error:
                 if not (unsure and isinstance(error, Doubtful)):
                     self.refusals.append(Refusal(label, node.op_type, str(error)))
+                    self.error = InputError if isinstance(error, Excessive) else self.error
                 results = self._guess(node, inputs)
             except _MISFITS as error:
-                if type(error) is InputError and node.op_type in ("Constant", *FLOWS):
+                if type(error) in (InputError, UntranslatableError) and node.op_type in ("Constant", *FLOWS):
                     raise
                 self.misfit = self.misfit or f"layer {label!r} ({node.op_type}): {error}"
                 results = self._guess(node, inputs)
@@ -162,7 +171,7 @@ class Translation:
             raise Unsupported("the size of the constant that it makes is not defined")
         cost = limits.folding_cost(node, [inputs[name] for name in node.input if name], size)
         if self.cost + cost > limits.folding_allowance(self.stored):
-            raise Doubtful(f"its constant of {size:,} numbers takes too many operations to compute")
+            raise Excessive(f"its constant of {size:,} numbers takes too many operations to compute")
         self.cost += cost
         self.origins |= dict.fromkeys(node.output, self.net.origin)
         results = folding.fold(node, inputs, self.program.opset, types)

@@ -20,6 +20,10 @@ class Doubtful(Unsupported):
     """A refusal that is caused by the layer's inputs, and so may only follow from an earlier failure."""
 
 
+class Excessive(Doubtful):
+    """A refusal of a layer that asks for too much work, which ONNX Runtime must not be given either."""
+
+
 MIXES = "it mixes the inputs of a batch"
 
 
