@@ -22,6 +22,9 @@ _LABEL_TABLE = re.compile(
     r"(?i)(.*(labels?|annotations?|targets?|ground_?truth).*|metadata|train|test|val|valid)\.(csv|tsv|jsonl)"
     r"|labels?\.(txt|npy)"
 )
+_IMAGES = re.compile(r"(?i)images?|imgs?|JPEGImages")
+_MASKS = re.compile(r"(?i)masks?|labels?|annotations?|SegmentationClass")
+_COCO = re.compile(r"(?i).*\.coco\.json")
 _NOT_MEDIA = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".npy")  # too common to be opened one by one
 
 Accepts = Callable[[str], bool]  # a file's name
@@ -117,10 +120,29 @@ def split_folder(
     return folder / split, options.split or split
 
 
+def _part_masks(root: Path) -> tuple[Path, Path | None]:
+    """Returns the folders of the images and of their masks, if `root` has one named for each."""
+    images, masks = (
+        [
+            root / name
+            for name in _subfolders(root)
+            if names.fullmatch(name) and any(walk(root / name, is_image))
+        ]
+        for names in (_IMAGES, _MASKS)
+    )
+    return (images[0], masks[0]) if len(images) == len(masks) == 1 else (root, None)
+
+
 def read_image_folder(folder: Path, options: DataOptions, training: bool, wanted: InputSpec) -> Dataset:
     root, split = split_folder(folder, options, training, is_image)
+    root, labels = _part_masks(root)
+    if labels and not split:  # as in images/val and masks/val
+        root, split = split_folder(root, options, training, is_image)
     paths = media_files(root, is_image, holds_image, options)
     data = read_images(paths, options, wanted.shape).noting(split=split)
+    if labels := labels or next((Path(e.path) for e in entries(root) if _COCO.fullmatch(e.name)), None):
+        is_wanted = wanted.seeks_labels and not (options.ignore_labels or options.label_file)
+        return data.noting(label_file=labels) if is_wanted else data
     return with_folder_labels(data, folder, root, is_image, options, wanted)
 
 
