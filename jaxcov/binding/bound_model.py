@@ -106,10 +106,13 @@ class BoundModel(PyTreeNode):
     # The inputs that `x` holds one after the other, if it holds several, with their shapes there.
     layout: tuple[Input, ...] = struct.field(pytree_node=False, default=())
     divisors: tuple[tuple[str, float], ...] = struct.field(pytree_node=False, default=())  # as `Model`'s
+    fitted_task: Task | None = struct.field(pytree_node=False, default=None)  # if it has settings of its own
 
     @property
     def meaning(self) -> Task:
         """The task, as the object that reads the output."""
+        if self.fitted_task:
+            return self.fitted_task
         return find_task(self.task).bound(self.decoder, self.probabilities).sized(self.graph.nodes[-1].shape)
 
     @property

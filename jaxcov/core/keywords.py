@@ -62,6 +62,12 @@ class InputKeywords(PreprocessingKeywords, DataKeywords, total=False):
     data_kind: Literal["image", "series", "table"] | None
     domain_version: int | None
     task: Any
+    output_layout: str | None
+    mask_covers: Literal["whole", "centre"] | None
+    ignore_label: int | None
+    min_pixels: int | None
+    confidence: float | None
+    nms_iou: float | None
     vary: str | Sequence[str] | None
     output: str | int | None
     layers: str | PathLike[str] | None

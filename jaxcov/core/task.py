@@ -23,6 +23,7 @@ class TaskTraits:
     continuous: ClassVar[bool] = False  # an answer is one or more quantities
     structured: ClassVar[bool] = False  # an answer is a whole array, which an `ArrayTask` judges
     reads_series: ClassVar[bool] = False  # the inputs are windows of a series, which a table is cut into
+    moves: ClassVar[bool] = False  # the right answer lies in the image, and moves with it
     sequential: ClassVar[bool] = False  # the output scores each token at each step
     predicts_next: ClassVar[bool] = False  # step t predicts token t + 1 of the input, so no token may move
     by_word: ClassVar[bool] = False  # each word of a text has an answer, which its first token gives

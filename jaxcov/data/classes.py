@@ -125,6 +125,18 @@ def _covers(spellings: Spellings, labels: Iterable[str]) -> bool:
     return all(_loose(label) in known for label in labels)
 
 
+def find_class_numbers(names: Sequence[str], class_names: str | None, wanted: InputSpec) -> list[int]:
+    """Returns the place of each name in --class_names, or else among the model's classes."""
+    spellings = _spellings(class_names) if class_names else [[name] for name in wanted.classes or ()]
+    known = {_loose(name): number for number, own in enumerate(spellings) for name in own}
+    if odd := [name for name in names if _loose(name) not in known]:
+        raise InputError(
+            f"the class {odd[0]!r} is not among the class names {some([own[-1] for own in spellings])}; "
+            "list the classes as the data spells them in --class_names, or give --ignore_labels"
+        )
+    return [known[_loose(name)] for name in names]
+
+
 def _check_renaming(given: Spellings, saved: Sequence[str]) -> None:
     """Refuses --class_names that reorder the model's classes. They may only rename them."""
     places = {_loose(name): place for place, name in enumerate(saved)}

@@ -16,6 +16,7 @@ from jaxcov.core.task import task_named
 from jaxcov.data.classes import check_folder_numbers, in_folder_order, numbered
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.readers.annotations import holds_annotations, read_annotations
 from jaxcov.data.readers.arrays import is_snapshot
 from jaxcov.data.readers.objects import as_labels, from_object, with_labels
 from jaxcov.data.readers.sources import read_labels, read_source
@@ -56,7 +57,18 @@ def _read_given_labels(
     if labels is not None:
         return as_labels(labels, wanted.task)
     is_read = isinstance(data, Dataset) and data.options.label_file == options.label_file
-    return read_labels(Path(options.label_file)) if options.label_file and not is_read else None
+    is_list = options.label_file and not holds_annotations(options.label_file)
+    return read_labels(Path(options.label_file or "")) if is_list and not is_read else None
+
+
+def _find_annotations(data: Dataset, options: DataOptions, wanted: InputSpec) -> Path | None:
+    """Returns the masks or the COCO file to read. A model may number the latter's classes anew."""
+    place = options.label_file or data.options.label_file
+    if options.ignore_labels or not place or not holds_annotations(place):
+        return None
+    may_differ = Path(place).is_file() and (wanted.classes or wanted.task or options.class_names)
+    is_read = data.source_labels is not None and place == data.options.label_file
+    return None if is_read and (data.relabelled or not may_differ) else Path(place)
 
 
 def _attach_labels(data: Dataset, labels: Labels | None, options: DataOptions, wanted: InputSpec) -> Dataset:
@@ -217,6 +229,8 @@ def read_data(
         _resize_arrays(select_inputs(data, wanted), options), lambda rows: as_sequences(rows, options, wanted)
     )
     rows = _locate_rows(data, options.rows) if is_file else options.rows
+    if labels is None and not lenient and (place := _find_annotations(data, options, wanted)):
+        given, is_saved = read_annotations(place, data.narrowed(rows), options, wanted), True
     if given and is_saved:
         (data, given), rows = _cut_to_saved_labels(data, given, rows), None
     if data.guessed_column == options.label_column:

@@ -150,7 +150,9 @@ class DataOptions(Options):
         "The shape of each row of a table, such as 28,28 for pixels.",
     )
     label_file: str | None = option(
-        PATH, None, "Labels kept apart: an .npy or IDX file, or one on each line."
+        PATH,
+        None,
+        "Labels kept apart: an .npy or IDX file, one on each line, a folder of masks, or COCO's .json.",
     )
     class_names: str | None = option(
         Kind("names, as A,B, or a .txt or .json file", _parse_classes),

@@ -35,6 +35,7 @@ from jaxcov.methods.mutating import (
     bind_custom,
     has_levels,
     is_picture,
+    keep_still,
     sequence_defaults,
     sequence_mutator,
 )
@@ -140,7 +141,7 @@ def _can_be_rotated(context: Context, given: AutoSettings) -> bool:
     domain, axes = context.domain, len(context.subjects[0].graph.input_shape)
     if domain.kind != IMAGE or domain.padding is not None or axes > 3 or domain.shape[1:] == (1, 1):
         return False
-    if given.mutations or given.names_change(NATURAL):
+    if given.mutations or given.names_change(NATURAL) or context.subjects[0].meaning.moves:
         return True
     height, width, channels = domain.shape
     in_unit_range = bool(np.all(domain.low >= -1) and np.all(domain.high <= 1))
@@ -159,7 +160,10 @@ def _natural_defaults(context: Context, given: AutoSettings) -> dict[str, Any] |
     if kind == SERIES and find_smooth_channels(context.domain).any():
         return {"mutations": tuple(SENSOR_LIMITS), "strength": 1.0, "together": 2}
     if _can_be_rotated(context, given):
-        return {"mutations": tuple(transforms.IMAGE_LIMITS), "strength": 1.0, "together": 2}
+        kinds = tuple(transforms.IMAGE_LIMITS)
+        if given.linf and context.subjects[0].meaning.moves:  # which would leave a ghost of the seed
+            kinds = keep_still(kinds, given.mutations, "a clipped")
+        return {"mutations": kinds, "strength": 1.0, "together": 2}
     return None
 
 

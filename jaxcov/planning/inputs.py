@@ -23,11 +23,13 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Opened, Spec, list_specs, open_model
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.methods.common import predict_rows
+from jaxcov.planning.vision import fit_vision
 from jaxcov.tasks.arrays import ArrayTask
 from jaxcov.tasks.base import Task
 from jaxcov.tasks.inference import TaskOptions, UnclearTaskError
+from jaxcov.tasks.vision.fitting import VisionOptions
 
-GROUPS = (DataOptions, DomainOptions, TaskOptions, InputOptions, OutputOptions, LayerOptions)
+GROUPS = (DataOptions, DomainOptions, TaskOptions, VisionOptions, InputOptions, OutputOptions, LayerOptions)
 
 
 @dataclass(frozen=True)
@@ -148,6 +150,9 @@ def load_inputs(
     subjects = [bind(model, inferred.domain, task, layers, deep=deep) for model in models]
     for model, subject in zip(models, subjects, strict=True):
         check_parity(model, subject, inferred.domain, rows)
+    vision = VisionOptions.among(settings)
+    if judged:
+        subjects, rows = fit_vision(models, subjects, inferred.domain, rows, vision)
     path = legal.path or inferred.rules
     is_chosen = rows.layout and (
         InputOptions.among(settings).vary or len(find_candidates(models[0].graph, rows)) == 1
@@ -157,6 +162,7 @@ def load_inputs(
         rows.options,
         dataclasses.replace(legal, domain=str(path) if path else None),
         TaskOptions(task if known else None),
+        vision,
         InputOptions(tuple(each.name for each in rows.layout) if is_chosen else None),
         OutputOptions.of(models),
         dataclasses.replace(layers, neurons=neurons),

@@ -25,6 +25,7 @@ from jaxcov.graph.activations import ACROSS_CHANNELS
 from jaxcov.graph.model import Model
 from jaxcov.tasks.decoding import Decoder
 from jaxcov.tasks.tail import Tail
+from jaxcov.tasks.vision.fitting import advise_vision_tasks, infer_vision_task
 
 _ONE_BY_ONE = "--task=regression compares them one by one, and --task=forecast as the next steps of a series"
 _STEPWISE = (
@@ -118,6 +119,8 @@ def _infer(model: Model, data: Dataset) -> str:
     graph, tail = model.graph, Tail(model.graph, model.params)
     head, shape = graph.head.activation if graph.head else None, graph.nodes[-1].shape
     if graph.outputs != (1, *shape)[-1]:
+        if task := infer_vision_task(model, data):
+            return task
         stepwise = len(shape) == 2
         reads_steps = graph.embedding or data.sample_rate or data.output_vocabulary
         if head not in ACROSS_CHANNELS and not (stepwise and reads_steps):
@@ -127,6 +130,7 @@ def _infer(model: Model, data: Dataset) -> str:
                 return REGRESSION
         raise UnclearTaskError(
             f"{model.name} gives outputs of shape {shape}, not one vector of class scores. "
+            + advise_vision_tasks(graph)
             + (_STEPWISE if stepwise else _ONE_BY_ONE)
         )
     if graph.outputs > 1 and tail.gives_distribution:

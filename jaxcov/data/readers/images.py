@@ -42,7 +42,7 @@ def holds_image(path: str) -> bool:
 
 
 @contextlib.contextmanager
-def _open_image(path: str) -> Iterator[Image.Image]:
+def open_image(path: str) -> Iterator[Image.Image]:
     with reading(Path(path), "an image", SyntaxError):  # which is Pillow's word for a broken PNG
         try:
             with Image.open(path, formats=_FORMATS) as image:
@@ -83,11 +83,11 @@ def _full_depth(paths: Sequence[str]) -> int:
     """Returns 16 if most of the deep images need that many bits. A file does not say how many it uses."""
     deep, peaks = [], []
     for path in paths:
-        with _open_image(path) as image:
+        with open_image(path) as image:
             if _is_deep(image):
                 deep.append(path)
     for index in evenly_spaced(len(deep), _SAMPLED_IMAGES):
-        with _open_image(deep[index]) as image:
+        with open_image(deep[index]) as image:
             values = _deep_values(image)
         if not _is_grey_and_deep(image) or values.any():  # a few stuck pixels do not count
             peaks.append(np.percentile(values[values > 0], 99) if values.any() else 0)
@@ -127,11 +127,18 @@ def _opaque(image: Image.Image) -> Image.Image:
 def _decode(
     path: str, size: Size, channels: int, options: DataOptions, bit_depth: Callable[[], int]
 ) -> UInt8[np.ndarray, "h w c"]:
-    with _open_image(path) as image:
+    with open_image(path) as image:
         bits = bit_depth() if _is_deep(image) else None
         ImageOps.exif_transpose(image, in_place=True)
         plain = _opaque(_eight_bit(image, bits)).convert("L" if channels == 1 else "RGB")
         return np.asarray(resize_image(plain, size, options)).reshape(*size, channels)
+
+
+def find_upright_size(image: Image.Image) -> Size:
+    # Pillow gives a TIFF's size upright already.
+    may_turn = image.height != image.width and image.format != "TIFF"
+    turned = may_turn and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
+    return image.size if turned else (image.height, image.width)
 
 
 def _stored_as(paths: Sequence[str]) -> tuple[dict[Size, str], int]:
@@ -139,11 +146,8 @@ def _stored_as(paths: Sequence[str]) -> tuple[dict[Size, str], int]:
     sizes: dict[Size, str] = {}
     channels = 1
     for path in paths:
-        with _open_image(path) as image:
-            # Pillow gives a TIFF's size upright already.
-            may_turn = image.height != image.width and image.format != "TIFF"
-            turned = may_turn and image.getexif().get(ExifTags.Base.Orientation) in _QUARTER_TURNS
-            sizes.setdefault(image.size if turned else (image.height, image.width), path)
+        with open_image(path) as image:
+            sizes.setdefault(find_upright_size(image), path)
             channels = channels if image.mode[0] in "1LIF" and image.mode != "LAB" else 3
     return sizes, channels
 
