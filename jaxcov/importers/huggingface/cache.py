@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import importlib.metadata
+import importlib.util
 import json
 import zlib
 from pathlib import Path
@@ -22,7 +23,7 @@ from jaxcov.core.files import sha256, writing
 from jaxcov.data.tokens.vocabularies import from_fields
 from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.saving import to_tuples
-from jaxcov.importers.huggingface.files import Checkpoint, map_weights
+from jaxcov.importers.huggingface.files import Checkpoint, read_weights
 from jaxcov.importers.huggingface.translating import ExportedModel
 from jaxcov.importers.onnx.file import Program
 from jaxcov.importers.torch.naming import Export, LayerCall
@@ -36,6 +37,7 @@ def _find_entry(checkpoint: Checkpoint) -> Path:
     folders = ("importers/huggingface", "importers/torch", "data/tokens")
     code = [sha256(path) for folder in folders for path in sorted((package / folder).glob("*.py"))]
     versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "torch")]
+    versions.append(str(bool(importlib.util.find_spec("timm"))))  # which names the layers of a backbone
     key = repr((checkpoint.sha256, checkpoint.settings_sha256, jaxcov.__version__, code, versions))
     return make_cache_folder("huggingface") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.safetensors"
 
@@ -53,7 +55,7 @@ def _locate(constants: dict[str, np.ndarray], stored: dict[str, np.ndarray]) -> 
 
 def _write(exported: ExportedModel, checkpoint: Checkpoint, path: Path) -> None:
     program, calls, escapes, learnt = exported.export
-    located = _locate(program.constants, map_weights(checkpoint))
+    located = _locate(program.constants, read_weights(checkpoint))
     record = exported._asdict() | {"export": [program.opset, calls, escapes, sorted(learnt), located]}
     graph = helper.make_graph(program.nodes, "export", program.inputs, program.outputs)
     texts = {
@@ -77,7 +79,7 @@ def _read(checkpoint: Checkpoint, path: Path) -> ExportedModel:
     graph = onnx.GraphProto.FromString(constants.pop(_NODES).tobytes())
     record = json.loads(constants.pop(_RECORD).tobytes())
     opset, calls, escapes, learnt, located = record["export"]
-    stored = map_weights(checkpoint)
+    stored = read_weights(checkpoint)
     constants |= {name: np.asarray(stored[key], np.float32) for name, key in located.items()}
     program = Program(list(graph.node), list(graph.input), list(graph.output), constants, opset, None)
     return ExportedModel(

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -16,15 +17,25 @@ from jaxcov.importers.torch.isolation import evaluating
 from jaxcov.importers.torch.probing import agree
 from jaxcov.importers.torch.tracing import export
 
+WEIGHT_PREFIX = "m."  # before the name of a parameter, in an export
 _SAMPLED = 64
+
+
+@contextlib.contextmanager
+def _attending_eagerly(module: Any) -> Iterator[None]:
+    """Spells attention out, and then restores the configurations, which a copy of a model shares with it."""
+    with contextlib.ExitStack() as undo:
+        for config in filter(None, (getattr(each, "config", None) for each in module.modules())):
+            undo.callback(vars(config).update, dict(vars(config)))
+        module.set_attn_implementation("eager")
+        yield
 
 
 @contextlib.contextmanager
 def prepared(pretrained: Pretrained, name: str) -> Iterator[Head]:
     """Yields the model's head, ready to run. The model is left as it was, and any error names it."""
     try:
-        with quietly(), evaluating(copy_layers(pretrained.module)) as module:
-            module.set_attn_implementation("eager")
+        with quietly(), evaluating(copy_layers(pretrained.module)) as module, _attending_eagerly(module):
             yield make_head(pretrained._replace(module=module))
     except InputError as error:
         raise InputError(f"{name}: {error}") from error

@@ -1,4 +1,4 @@
-"""Finds the files of a model that `hf:NAME_OR_FOLDER` names, hashes them, and maps its weights."""
+"""Finds the files of a model that `hf:NAME_OR_FOLDER` names, hashes them, and reads its weights."""
 
 import hashlib
 import importlib.util
@@ -130,11 +130,11 @@ def open_checkpoint(spec: str, *, offline: bool = False) -> Checkpoint:
     )
 
 
-def map_weights(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
-    """Maps the floats of a checkpoint's safetensors files into memory. The library itself would copy them."""
+def read_weights(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    """Reads the floats of a checkpoint's safetensors files. The library would need twice the memory."""
     arrays = {}
     for path in (path for path in checkpoint.weights if path.suffix == ".safetensors"):
-        content = np.asarray(np.memmap(path, mode="r"))
+        content = np.fromfile(path, np.uint8)  # not mapped, since a training may overwrite the file
         size = int(content[:8].view("<u8")[0])
         for name, entry in json.loads(content[8 : 8 + size].tobytes()).items():
             if name != "__metadata__" and entry["dtype"] in _FLOATS:

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import CLASSES, CTC, MULTILABEL, NEXT_TOKEN, REGRESSION
+from jaxcov.core.task_names import CLASSES, CTC, EMBEDDING, MULTILABEL, NEXT_TOKEN, REGRESSION
 from jaxcov.data.tokens.subwords import read_tokenizer
 from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.graph.ops import Shape
 from jaxcov.importers.huggingface.pictures import study_processor
-from jaxcov.importers.huggingface.pretrained import SENTENCES, Pretrained
+from jaxcov.importers.huggingface.pretrained import IMAGE_FEATURES, SENTENCES, Pretrained
 
 _TASKS = {
     "TokenClassification": "token_classes",
@@ -24,15 +24,15 @@ _TASKS = {
     "SemanticSegmentation": "segmentation",
     "ObjectDetection": "detection",
     "CTC": CTC,
-    SENTENCES: "embedding",
+    SENTENCES: EMBEDDING,
+    IMAGE_FEATURES: EMBEDDING,
 }
 _TEXTS = ("The film was good", "A dull story, and the end is not much better.")
 _TRIAL_TOKENS = 32
 _CERTAIN = 30.0  # the logit of a blank in a frame of padding, where all others are 0
 
-Probes = tuple[
-    np.ndarray, list[torch.Tensor]
-]  # a batch, and what the pipeline gives for each row's real steps
+# A batch, and what the pipeline gives for each row's real steps.
+Probes = tuple[np.ndarray, list[torch.Tensor]]
 
 
 def _find_task(head: str, config: Any) -> str:
@@ -58,7 +58,7 @@ class Head(nn.Module):
         self.fields: dict[str, Any] = {"task": self.task}
         names = tuple(str(name) for _, name in sorted(module.config.id2label.items()))
         are_placeholders = names == tuple(f"LABEL_{number}" for number in range(len(names)))
-        if self.task not in (REGRESSION, NEXT_TOKEN, CTC) and not (are_placeholders or pretrained.pooling):
+        if self.task not in (REGRESSION, NEXT_TOKEN, CTC, EMBEDDING) and not are_placeholders:
             self.fields["classes"] = names
 
     def make_example(self) -> dict[str, torch.Tensor]:
@@ -77,6 +77,11 @@ class TextHead(Head):
         tokenizer, pooling = copy.copy(pretrained.processor), pretrained.pooling
         longest = (pooling and pooling.longest) or tokenizer.model_max_length
         positions = getattr(pretrained.module.config, "max_position_embeddings", 0)
+        table = getattr(
+            getattr(pretrained.module.base_model, "embeddings", None), "position_embeddings", None
+        )
+        if (skipped := getattr(table, "padding_idx", None)) is not None:  # RoBERTa counts from behind that
+            positions -= skipped + 1
         tokenizer.model_max_length = min(longest, positions) if positions > 0 else longest
         self.vocabulary = self.fields["vocabulary"] = read_tokenizer(tokenizer)
         if self.task == NEXT_TOKEN:
@@ -122,13 +127,15 @@ class TextHead(Head):
 class ImageHead(Head):
     """Takes normalised images with their channels first.
 
-    A classifier crops them itself. Its findings then have the size that the processor resizes to, and so
-    pass through the processor unchanged.
+    A classifier or an encoder crops them itself. Its findings then have the size that the processor resizes
+    to, and so pass through the processor unchanged.
     """
 
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__(pretrained)
-        study = study_processor(pretrained.processor, crops_later=pretrained.head == "ImageClassification")
+        study = study_processor(
+            pretrained.processor, crops_later=self.task not in ("segmentation", "detection")
+        )
         self.shape, self.crop, self.is_open = study.shape, study.crop, study.is_open
         self.open_axes = (2, 3) if study.crop or study.is_open else ()
         self.fields |= {"input_name": "pixel_values", "preprocessing": study.preprocessing}
@@ -138,6 +145,11 @@ class ImageHead(Head):
         for axis, size in enumerate(self.crop or (), 2):
             pixel_values = pixel_values.narrow(axis, (pixel_values.shape[axis] - size) // 2, size)
         result = self.pretrained.module(pixel_values=pixel_values, return_dict=True)
+        if self.pretrained.head == IMAGE_FEATURES:
+            pooled = result.get("pooler_output")
+            if pooled is None and not hasattr(self.pretrained.module.embeddings, "cls_token"):
+                raise InputError("it neither pools its features nor has a class token")
+            return result.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1)
         if self.pretrained.head == "SemanticSegmentation":
             maps = nn.functional.interpolate(result.logits, pixel_values.shape[2:], mode="bilinear")
             return maps.permute(0, 2, 3, 1)

@@ -11,10 +11,17 @@ import transformers
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import is_instance
 from jaxcov.importers.huggingface.cache import load_export
-from jaxcov.importers.huggingface.exporting import prepared, sample_outputs
+from jaxcov.importers.huggingface.exporting import WEIGHT_PREFIX, prepared, sample_outputs
 from jaxcov.importers.huggingface.files import PREFIX, Checkpoint, open_checkpoint
 from jaxcov.importers.huggingface.pooling import make_pooling, read_pooling
-from jaxcov.importers.huggingface.pretrained import SENTENCES, Pretrained, find_head, load_processor, quietly
+from jaxcov.importers.huggingface.pretrained import (
+    SENTENCES,
+    Pretrained,
+    explain_no_task,
+    find_head,
+    load_processor,
+    quietly,
+)
 from jaxcov.importers.torch.probing import agree
 
 
@@ -42,11 +49,10 @@ def _find_origin(module: Any) -> Checkpoint | None:
     if not (name := module.config.name_or_path):
         return None
     commit = None if Path(name).exists() else getattr(module.config, "_commit_hash", None)
-    for offline in (True, False):  # transformers fetches only some of the files
-        with contextlib.suppress(InputError):
-            return open_checkpoint(
-                f"{PREFIX}{name}@{commit}" if commit else f"{PREFIX}{name}", offline=offline
-            )
+    with contextlib.suppress(InputError):
+        if commit:  # of which transformers has fetched only some files
+            return open_checkpoint(f"{PREFIX}{name}@{commit}")
+        return open_checkpoint(f"{PREFIX}{name}", offline=True)  # it may name a folder that is gone
     return None
 
 
@@ -63,9 +69,7 @@ def unpack_pretrained(module: Any, processor: Any = None) -> tuple[Pretrained, C
     head = next(filter(None, (find_head(kind.__name__) for kind in type(module).__mro__)), None)
     pooling = read_pooling(origin.folder) if origin and not head and module.base_model is module else None
     if processor is not None and not (head or pooling):
-        raise InputError(
-            f"{type(module).__name__} has no supported task; for embeddings, give a SentenceTransformer"
-        )
+        raise InputError(explain_no_task(type(module).__name__))
     if processor is None and head and module.config.name_or_path:
         source = origin.folder if origin else module.config.name_or_path
         with contextlib.suppress(OSError, ValueError), quietly():
@@ -81,7 +85,7 @@ def is_unchanged(pretrained: Pretrained, origin: Checkpoint) -> bool:
         return False
     stored = exported.export.program.constants
     with prepared(pretrained, origin.name) as head:
-        own = {f"m.{name}": weight for name, weight in head.named_parameters(remove_duplicate=False)}
+        own = {WEIGHT_PREFIX + name: weight for name, weight in head.named_parameters(remove_duplicate=False)}
         return (
             head.fields == exported.fields
             and own.keys() == exported.export.learnt

@@ -1,11 +1,14 @@
 """Opens `hf:NAME_OR_FOLDER`, or a model or pipeline in memory, as a `Model`."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from jaxcov.core.inputs import is_instance
 from jaxcov.graph.model import Model, Source
 from jaxcov.importers.huggingface.files import Checkpoint, is_hub_spec, open_checkpoint, require_extra
+
+if TYPE_CHECKING:
+    from jaxcov.importers.huggingface.pretrained import Pretrained
 
 _MODEL = ("transformers.modeling_utils", "PreTrainedModel")
 _WHOLES = dict([_MODEL]) | {
@@ -32,26 +35,34 @@ def _is_any(value: object, classes: Mapping[str, str]) -> bool:
     return any(is_instance(value, package, name) for package, name in classes.items())
 
 
-def _is_live(parts: Sequence[Any]) -> bool:
-    """Tells whether this is a model or pipeline, perhaps with its processor."""
+def is_live_spec(spec: Any) -> bool:
+    """Tells whether this is a model or a pipeline in memory, or a pair of a model and its processor."""
+    parts = spec if isinstance(spec, tuple) else (spec,)
     if len(parts) == 2:
         return is_instance(parts[0], *_MODEL) and _is_any(parts[1], _PROCESSORS)
     return len(parts) == 1 and _is_any(parts[0], _WHOLES)
+
+
+def unpack_live(spec: Any) -> "tuple[Pretrained, Checkpoint | None] | None":
+    """Returns what `unpack_pretrained` does, and imports transformers only if the spec is of that library."""
+    if not is_live_spec(spec):
+        return None
+    require_extra()
+    from jaxcov.importers.huggingface.live import unpack_pretrained
+
+    return unpack_pretrained(*(spec if isinstance(spec, tuple) else (spec,)))
 
 
 def open_pretrained(spec: Any) -> Model | None:
     """Returns the model, or None if the spec is for another importer."""
     if is_hub_spec(spec):
         return _load(open_checkpoint(spec))
-    if not _is_live(parts := spec if isinstance(spec, tuple) else (spec,)):
+    if (unpacked := unpack_live(spec)) is None:
         return None
-    require_extra()
     from jaxcov.importers.huggingface.exporting import export_model
-    from jaxcov.importers.huggingface.live import is_unchanged, unpack_pretrained
+    from jaxcov.importers.huggingface.live import is_unchanged
     from jaxcov.importers.huggingface.translating import make_model
 
-    if (unpacked := unpack_pretrained(*parts)) is None:
-        return None
     pretrained, origin = unpacked
     if origin and is_unchanged(pretrained, origin):
         return _load(origin)

@@ -10,10 +10,11 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from jaxcov.core.errors import InputError
+from jaxcov.importers.huggingface.backbones import avoid_timm
 from jaxcov.importers.huggingface.files import Checkpoint, first_line, read_json
 from jaxcov.importers.huggingface.pooling import Pooling, read_pooling
 
-SENTENCES = "SentenceTransformer"
+SENTENCES, IMAGE_FEATURES = "SentenceTransformer", "ImageFeatures"
 # Each head that is supported, as its `AutoModelFor` class is called, with the loader of its processor.
 _HEADS = {
     "SequenceClassification": ("SEQUENCE_CLASSIFICATION", "AutoTokenizer"),
@@ -23,6 +24,7 @@ _HEADS = {
     "SemanticSegmentation": ("SEMANTIC_SEGMENTATION", "AutoImageProcessor"),
     "ObjectDetection": ("OBJECT_DETECTION", "AutoImageProcessor"),
     "CTC": ("CTC", "AutoProcessor"),
+    IMAGE_FEATURES: ("IMAGE", "AutoImageProcessor"),  # an encoder without a head, which `AutoModel` loads
 }
 _SAFELY = {"trust_remote_code": False}
 _UNUSED = ("pooler.dense.weight", "pooler.dense.bias", "masked_spec_embed")  # checkpoints often lack these
@@ -33,9 +35,7 @@ class Pretrained(NamedTuple):
 
     module: Any
     head: str  # a key of `_HEADS`, or `SENTENCES`
-    processor: (
-        Any  # a tokenizer, an image processor, or for speech one that holds an extractor and a tokenizer
-    )
+    processor: Any  # a tokenizer or an image processor; for speech it holds an extractor and a tokenizer
     pooling: Pooling | None = None
 
 
@@ -75,6 +75,14 @@ def load_processor(head: str, source: str | Path, **settings: Any) -> Any:
     return processor
 
 
+def explain_no_task(model: str) -> str:
+    return (
+        f"{model} has no supported task. Those are the classes of a text, of its tokens or of an image, the "
+        "next token, segmentation, detection, CTC speech and embeddings. For embeddings of text, load or "
+        "save the model with sentence-transformers, which records its pooling"
+    )
+
+
 def _choose_head(config: dict[str, Any], spec: str, *, has_pooling: bool) -> str:
     architecture = next(iter(config.get("architectures") or ()), "model of no stated class")
     if config.get("quantization_config"):
@@ -88,24 +96,25 @@ def _choose_head(config: dict[str, Any], spec: str, *, has_pooling: bool) -> str
             f"{spec} needs code of its own, which jaxcov never runs; load the model yourself, and pass it "
             "as a PyTorch module with an example"
         )
-    raise InputError(
-        f"{spec} is a {architecture}, which has no supported task. The heads that have are "
-        f"{', '.join(_HEADS)}; for embeddings, save the model with sentence-transformers, which "
-        "records its pooling"
-    )
+    raise InputError(explain_no_task(f"{spec}, a {architecture},"))
 
 
 def load_pretrained(checkpoint: Checkpoint) -> Pretrained:
     spec, folder = checkpoint.spec, checkpoint.folder
     pooling = read_pooling(folder)
     head = _choose_head(read_json(folder / "config.json"), spec, has_pooling=pooling is not None)
-    loader = getattr(transformers, "AutoModel" if pooling else f"AutoModelFor{head}")
+    loader = getattr(
+        transformers, "AutoModel" if head in (SENTENCES, IMAGE_FEATURES) else f"AutoModelFor{head}"
+    )
     try:
         with quietly():
             processor = load_processor(head, folder)
+            config = transformers.AutoConfig.from_pretrained(folder, **_SAFELY)
             module, report = loader.from_pretrained(
                 folder,
                 **_SAFELY,
+                config=config,
+                key_mapping=avoid_timm(config),
                 weights_only=True,
                 dtype=torch.float32,
                 attn_implementation="eager",  # a configuration could otherwise name a kernel to download
@@ -115,4 +124,6 @@ def load_pretrained(checkpoint: Checkpoint) -> Pretrained:
         raise InputError(f"transformers cannot load {spec}: {first_line(error)}") from error
     if missing := sorted(name for name in report["missing_keys"] if not name.endswith(_UNUSED)):
         raise InputError(f"{spec} lacks {len(missing)} weights, such as {missing[0]}, which would be random")
+    if head == IMAGE_FEATURES and report["missing_keys"]:
+        module.pooler = None  # which is random, as in DINO; the class token is the embedding
     return Pretrained(module, head, processor, pooling)

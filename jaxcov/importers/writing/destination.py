@@ -17,11 +17,16 @@ from jaxcov.graph.model import Batches, Model
 from jaxcov.graph.module import Params
 from jaxcov.graph.parity import TOLERANCE
 from jaxcov.graph.tying import describe_frozen
+from jaxcov.importers.black_box.estimators import is_estimator
+from jaxcov.importers.huggingface.files import is_hub_spec
+from jaxcov.importers.huggingface.opening import unpack_live
 from jaxcov.importers.live import Live, call_factory, is_factory, is_keras, unpack_module
 from jaxcov.importers.loading import Opened, Spec, open_model, split_spec
 from jaxcov.importers.writing.modules import open_module_store
 from jaxcov.importers.writing.origins import find_origins
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending, rename_weights
+
+_FILE_SUFFIXES = (store.SUFFIX, ".onnx", ".pt", ".pth", ".bin")
 
 
 class _NativeStore(WeightStore):
@@ -47,9 +52,11 @@ class _NativeStore(WeightStore):
 
 def pin_spec(spec: Spec) -> Spec:
     """Returns the spec with its module already made, since a factory may draw new weights each time."""
-    if isinstance(spec, str) and is_factory(spec):
-        return replace(unpack_module(call_factory(spec)), name=spec.rpartition(":")[2])
-    return spec if isinstance(spec, Model | Opened | str | os.PathLike) else unpack_module(spec)
+    name = spec.rpartition(":")[2] if isinstance(spec, str) and is_factory(spec) else None
+    made = call_factory(spec) if name else spec
+    if isinstance(made, Model | Opened | str | os.PathLike) or is_estimator(made) or unpack_live(made):
+        return made
+    return replace(unpack_module(made), name=name) if name else unpack_module(made)
 
 
 def _is_module(spec: Spec) -> bool:
@@ -61,6 +68,11 @@ def _open_store(spec: Spec, model: Model) -> WeightStore:
     shape, source = model.graph.source_sizes, model.source
     if _is_module(spec):
         return open_module_store(spec, model.graph, model.output)
+    live = unpack_live(spec)
+    if live or (source and is_hub_spec(source.spec) and source.checksum == model.checksum()):
+        from jaxcov.importers.huggingface.writing import PretrainedStore
+
+        return PretrainedStore(model, live and live[0])
     if not (source and source.sha256) or source.checksum != model.checksum():
         return _NativeStore(model)
     architecture, path = split_spec(source.spec)
@@ -86,7 +98,9 @@ class Destination:
     def __init__(self, spec: Spec, model: Model, path: PathLike) -> None:
         self.path, self._model, self._store = as_path(path), model, _open_store(spec, model)
         self.kind, suffixes = self._store.kind, self._store.suffixes
-        if ending(self.path) not in suffixes:
+        if not suffixes and ending(self.path) in _FILE_SUFFIXES:
+            raise InputError(f"{model.name} is written as {self.kind}, so --out must not name a file")
+        if suffixes and ending(self.path) not in suffixes:
             raise InputError(
                 f"{model.name} is written as {self.kind}, so --out must end in {suffixes[0]}, "
                 f"not {ending(self.path) or repr(self.path.name)}"

@@ -29,7 +29,7 @@ class WeightStore(abc.ABC):
     arrays: Arrays  # all that might be weights, in the types and shapes in which they are stored
     pinned: Arrays = types.MappingProxyType({})  # for some of them, True at each number that must stay
     kind: str  # of the file that is written, for messages
-    suffixes: tuple[str, ...] = (".safetensors",)
+    suffixes: tuple[str, ...] = (".safetensors",)  # none for a folder
 
     @abc.abstractmethod
     def import_with(self, arrays: Arrays) -> tuple[Graph, Params]:

@@ -48,6 +48,7 @@ _SHARED = (  # with each search
     "padding",
     "layers",
     "exclude_layers",
+    "neurons",
 )
 # Their defaults depend on the rows that are searched.
 _BOUNDS = ("linf", "gradient_linf", "step", "radius", "bound_unit", "max_gap")
@@ -150,6 +151,7 @@ def repair(
         profile: The training data. By default the train split of the data, or else most of its rows.
         out: A new file in the form in which the model came: Keras or ONNX, or safetensors with a PyTorch or
             Flax module's weights under their own names. A Keras model in memory is saved as by `save_model`.
+            For a Hugging Face model it is a new folder, which `from_pretrained` loads.
         verbose: Whether to print what the command prints.
         **keywords: The other flags of `jaxcov repair`.
 
@@ -169,13 +171,18 @@ def repair(
     searching = {name: settings[name] for name in method.among(settings).given() if name in settings}
     if out is not None:
         check_new(as_path(out))
-    inputs = load_inputs([model := pin_spec(model)], data, labels, settings)
+    inputs = load_inputs([model := pin_spec(model)], data, labels, settings, white_box_job="repair")
     if inputs.meaning.sequential or inputs.meaning.structured:
         raise InputError(f"repair takes a classifier or a regression model, but the task is {inputs.task}")
     inputs.require_varied()
     (start,) = inputs.models
     targets(inputs.subjects[0], inputs.data)
     split = split_rows(inputs, profile, options.seed, settings)
+    shapes = {split.held_out.shape, split.training.shape}
+    if len(shapes) > 1 and start.builder and start.vocabulary and not start.any_length:
+        settings["length"] = max(shapes)[0]  # its positions' weights depend on the length
+        (start,) = (inputs := load_inputs([start], data, labels, settings)).models
+        split = split_rows(inputs, profile, options.seed, settings)
     held_out, training = _bind_to_rows(inputs, split.held_out), _bind_to_rows(inputs, split.training)
     destination = None if out is None else Destination(model, start, out)
     tying = destination.tying if destination else start.find_tying()
