@@ -19,7 +19,7 @@ from jaxcov.core.inputs import Input
 from jaxcov.core.task import find_task, task_named
 from jaxcov.core.task_names import BINARY_LOSS, NO_TOKEN, REGRESSION_LOSS
 from jaxcov.data.classes import check_folder_numbers
-from jaxcov.data.dataset import DataOptions, Dataset
+from jaxcov.data.dataset import DataOptions, Dataset, evenly_spaced
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.loading import Data, drop_source, read_data
@@ -261,6 +261,11 @@ def _read_as_processor(options: DataOptions, opened: Sequence[Model | Opened], d
     return DataOptions(**dict(_agree_on("image_processor", own) or ()) | options.given())
 
 
+def _are_normalised(rows: Dataset) -> bool:
+    """Tells whether images have been through a processor already. Raw ones are never far below 0."""
+    return rows.x.dtype.kind == "f" and bool(rows.take(evenly_spaced(len(rows), 16)).min() < -0.25)
+
+
 def load_paired(
     specs: Sequence[Spec],
     data: Data,
@@ -285,6 +290,13 @@ def load_paired(
     # Whether a module takes sequences, and so whether these apply, shows only below.
     later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}
     rows = read_data(data, labels, wanted, options.given(), deferred=later, **reading)
+    if any(isinstance(each, Model) and each.reading for each in opened) and _are_normalised(rows):
+        plain = Preprocessing().override(**split_preprocessing(dict(settings))[0] | dict(preprocessing))
+        bare = [
+            m.changed(reading=(), preprocessing=plain) if isinstance(m, Model) and m.reading else m
+            for m in opened
+        ]
+        return load_paired(bare, data, labels, {}, settings, **reading)
     may_read_again = wanted.shape is None and not varied and not isinstance(data, Dataset)
     if may_read_again and (narrower := _try_one_column_narrower(opened, rows)):
         shorter = _describe_wanted(narrower, settings)._replace(shape=(rows.shape[0] - 1,))

@@ -142,7 +142,8 @@ def _check_renaming(given: Spellings, saved: Sequence[str]) -> None:
     places = {_loose(name): place for place, name in enumerate(saved)}
     for number, names in enumerate(given):
         moved = [places[name] for name in map(_loose, names) if name in places]
-        if moved and not (number < len(saved) and _covers([names], [saved[number]])):
+        own = (saved[number], *saved[number].split(", ")) if number < len(saved) else ()
+        if moved and not any(_covers([names], [each]) for each in own):
             raise InputError(
                 f"--class_names has {names[-1]!r} as class {number}, but the model was trained with it as "
                 f"class {moved[0]}; leave the flag out, since the model knows its classes: {some(saved)}"
@@ -205,13 +206,23 @@ def _is_left_blank(data: Dataset, distinct: Sequence[str]) -> bool:
     return data.lines is not None and all(label.lower() in MISSING for label in distinct)
 
 
+def _with_synonyms(classes: Sequence[str]) -> Spellings:
+    """Lets "tench" stand for "tench, Tinca tinca", as ImageNet's classes are named on the hub."""
+    whole = set(map(_loose, classes))
+    parts = ([*name.split(", "), *name.replace(" ", "_").split(",_")] for name in classes)
+    return [
+        [*(part for part in own if _loose(part) not in whole), name]
+        for own, name in zip(parts, classes, strict=True)
+    ]
+
+
 def numbered(data: Dataset, class_names: str | None, wanted: InputSpec) -> Dataset:
     """Turns names into numbers: by --class_names, by the model's classes, by the reader's, or sorted."""
     if class_names is not None:
         _check_renaming(given := _spellings(class_names), wanted.classes or ())
         return _by_known_classes(data, given, listed_by_user=True)
     if wanted.classes and not wanted.meaning.continuous:
-        return _by_known_classes(data, [[name] for name in wanted.classes], listed_by_user=False)
+        return _by_known_classes(data, _with_synonyms(wanted.classes), listed_by_user=False)
     if data.y is None or data.y.size != len(data) or data.y.dtype.kind not in "OUST":
         return data
     labels = list(map(_text, data.y.ravel().tolist()))

@@ -166,6 +166,13 @@ class Model:
         """
         return self.changed(preprocessing=self.preprocessing.override(**settings))
 
+    def _is_edited(self, builder: ModelBuilder) -> bool:
+        """Tells whether the weights are others than the builder gives."""
+        if self.source or self.is_black_box:
+            return bool(self.source and self.source.checksum != self.checksum())
+        built = outside_trace(builder.build, self.graph.source_shape)[1]
+        return self.changed(params=built).checksum() != self.checksum()
+
     def sized(self, shape: Stored) -> "Model":
         """Returns the model for inputs that are stored in this shape, if it leaves any size open."""
         if self.builder is None or shape == self.graph.source_shape:
@@ -175,7 +182,7 @@ class Model:
         if self.any_length:  # from the weights as they are now
             return self.changed(graph=ModelBuilder.of_any_length(self.graph, self.params).for_data(shape)[0])
         is_traced = any(isinstance(weight, jax.core.Tracer) for weight in jax.tree.leaves(self.params))
-        if is_traced or (self.source and self.source.checksum != self.checksum()):
+        if is_traced or self._is_edited(self.builder):
             raise InputError(
                 f"to {'trace' if is_traced else 'edit'} the weights of {self.name}, "
                 f"load it with an example of shape {shape}"

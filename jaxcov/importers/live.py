@@ -15,6 +15,7 @@ from jaxcov.graph.model import Model
 from jaxcov.graph.model_builder import ModelBuilder
 from jaxcov.importers.black_box.estimators import is_estimator
 from jaxcov.importers.huggingface.files import is_hub_spec
+from jaxcov.importers.huggingface.opening import is_live_spec
 from jaxcov.importers.signatures import Signature
 
 _FRAMEWORKS = ("flax.linen", "flax.nnx", "torch.nn")
@@ -37,8 +38,10 @@ def call_factory(spec: str) -> Any:
         found: Any = importlib.import_module(module.removesuffix(".py"))
         for name in function.split("."):
             found = getattr(found, name)
-        is_made = isinstance(found, tuple | Model) or any(
-            is_instance(found, package, "Module") for package in _FRAMEWORKS
+        is_made = (
+            isinstance(found, tuple | Model)
+            or is_live_spec(found)
+            or any(is_instance(found, package, "Module") for package in _FRAMEWORKS)
         )
         return found if is_made or is_keras(found) or is_estimator(found) else found()
     except (Exception, SystemExit) as error:  # the user's code may raise anything

@@ -23,7 +23,7 @@ from jaxcov.graph.zoo.feedforward import PUBLISHED, ZOO, Architecture
 from jaxcov.graph.zoo.recurrent import RECURRENT
 from jaxcov.importers.black_box.estimators import is_estimator
 from jaxcov.importers.black_box.wrapping import black_box
-from jaxcov.importers.huggingface.opening import open_pretrained
+from jaxcov.importers.huggingface.opening import is_live_spec, open_pretrained
 from jaxcov.importers.live import call_factory, is_factory, is_keras, open_live
 from jaxcov.importers.outputs import FIRST, Choice, OutputOptions, resolve_name
 from jaxcov.importers.units import takes_raw_values
@@ -41,8 +41,9 @@ _KERAS_SUFFIXES = (".h5", ".hdf5", ".keras")
 
 
 def list_specs(specs: Sequence[Spec] | Spec) -> list[Spec]:
-    """Lists one model or several. A tuple with an example or variables is one module with its parts."""
-    if isinstance(specs, tuple) and any(isinstance(p, Mapping) or hasattr(p, "shape") for p in specs[1:]):
+    """Lists one model or several. A tuple with an example, variables or a tokenizer is one module."""
+    parts = specs[1:] if isinstance(specs, tuple) else ()
+    if is_live_spec(specs) or any(isinstance(part, Mapping) or hasattr(part, "shape") for part in parts):
         return [specs]
     return list(specs) if isinstance(specs, list | tuple) else [specs]
 
@@ -201,7 +202,9 @@ def _open(spec: Spec) -> Model | Opened:
         return model.changed(source=Source(model.name, None, None, model.checksum()))
     if isinstance(spec, str) and is_factory(spec):
         made, name, source = call_factory(spec), spec.rpartition(":")[2], Source(spec, None, None, 0)
-        if isinstance(made := black_box(made) if is_estimator(made) else made, Model):
+        if isinstance(
+            made := black_box(made) if is_estimator(made) else open_pretrained(made) or made, Model
+        ):
             return made.changed(source=source._replace(checksum=made.checksum()))
         return Opened(open_live(made)[0], name, source)
     if isinstance(spec, str | os.PathLike):

@@ -184,7 +184,7 @@ def with_folder_labels(
         return dataclasses.replace(data, y=y, folder_numbers=numbers)
     # A single folder is a mere wrapper, such as images/, unless it is known to be a class.
     is_class = options.class_names or {name.casefold() for name in filled} & {
-        name.casefold() for name in wanted.classes or ()
+        part.casefold() for name in wanted.classes or () for part in (name, *name.split(", "))
     }
     if filled and (len(classes) > 1 or is_class):
         return dataclasses.replace(data, y=y, classes=classes, classes_sorted=True)
