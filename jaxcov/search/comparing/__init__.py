@@ -1,0 +1,1 @@
+"""The parts with which `auto` searches for inputs on which two models differ."""
