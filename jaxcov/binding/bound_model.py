@@ -26,6 +26,7 @@ from jaxcov.backends.cpu.pixels import OnPixels
 from jaxcov.backends.cpu.rules import lower, pack
 from jaxcov.backends.cpu.tiled import Box
 from jaxcov.backends.padding.rules import skip_padding
+from jaxcov.binding.class_order import reorder_classes
 from jaxcov.binding.pairing import mask_padding
 from jaxcov.core.domain import AUDIO, IMAGE, SERIES, Batch, Domain
 from jaxcov.core.errors import InputError
@@ -107,6 +108,7 @@ class BoundModel(PyTreeNode):
     layout: tuple[Input, ...] = struct.field(pytree_node=False, default=())
     divisors: tuple[tuple[str, float], ...] = struct.field(pytree_node=False, default=())  # as `Model`'s
     fitted_task: Task | None = struct.field(pytree_node=False, default=None)  # if it has settings of its own
+    class_places: tuple[int, ...] = struct.field(pytree_node=False, default=())  # likewise
 
     @property
     def meaning(self) -> Task:
@@ -203,6 +205,9 @@ class BoundModel(PyTreeNode):
     def presented(self, trace: Trace) -> Trace:
         """Keeps only the layers that count, and spreads a lone logit over its two classes."""
         logits, trace = self.meaning.scores(trace.logits), show_blocks(trace, self.blocks, self.layers)
+        if self.class_places:
+            logits, output = (reorder_classes(each, self.class_places) for each in (logits, trace.output))
+            trace = trace._replace(output=output)
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
     def _skip_padding(self, params: Params, precision: str) -> Graph:
@@ -306,6 +311,7 @@ def bind(
     subject = subject.replace(decoder=decoder_of(model, task), padding=padding, frames=frames, cells=cells)
     subject = subject.replace(layout=layout, divisors=model.divisors, blocks=blocks)
     subject = subject.replace(blocks_read=domain.kind if blocks and layers.neurons != BY_LAYERS else None)
+    subject = subject.replace(class_places=model.class_places)
     return _locate_logits(subject, deep=deep) if subject.meaning.discrete else subject
 
 

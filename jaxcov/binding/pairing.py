@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from jaxcov.binding.black_boxes import describe_wanted, fit_black_boxes
+from jaxcov.binding.class_order import share_classes
 from jaxcov.binding.varying import (
     InputOptions,
     check_inputs,
@@ -119,7 +120,7 @@ def _describe_wanted(
             "padding", (mask_padding(g) for g in graphs if not (is_stated and assumed_mask(g)))
         ),
         stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
-        classes=_agree_on("class_names", (model.classes for model in models)),
+        classes=share_classes(models),
         class_count=_count_classes(graphs, models, task),
         features=next((model.features for model in models if model.features), None),
         inputs=share_names([model.inputs for model in opened]),

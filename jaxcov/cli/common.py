@@ -132,9 +132,9 @@ class Flags:
         names = [*self._options, *(name for name in ("profile", "save_profile") if name in self.values)]
         return {name: self[name] for name in names if self[name] is not None}
 
-    def specs(self) -> list[tuple[str, dict[str, Any]]]:
-        """Returns each --model with its preprocessing."""
-        specs = self.required("model")
+    def specs(self, *further: str) -> list[tuple[str, dict[str, Any]]]:
+        """Returns each --model, and then the `further` ones, with its preprocessing."""
+        specs = [*self.required("model"), *further]
         each: list[dict[str, Any]] = [{} for _ in specs]
         for name in ("divide", "mean", "std", "bgr"):
             values = self[name] or []
@@ -144,8 +144,8 @@ class Flags:
                 settings[name] = parse_vector(value) if name in ("mean", "std") else value
         return list(zip(specs, each, strict=True))
 
-    def models(self) -> list[Spec]:
-        return [open_model(spec, **preprocessing) for spec, preprocessing in self.specs()]
+    def models(self, *further: str) -> list[Spec]:
+        return [open_model(spec, **preprocessing) for spec, preprocessing in self.specs(*further)]
 
     def spec(self) -> tuple[str, dict[str, Any]]:
         if len(specs := self.specs()) > 1:

@@ -186,6 +186,7 @@ class MethodKeywords(AutoKeywords, total=False):
 
 
 class RunKeywords(ProfileKeywords, total=False):
+    against_class_names: Any
     profile_split: str | PathLike[str] | None
     profile_rows: str | slice | range | Sequence[int] | None
     max_failing_seeds: int | None

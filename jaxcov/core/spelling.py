@@ -16,7 +16,7 @@ _TYPES = {
     for name, hint in group.__annotations__.items()
 }
 _SWITCHES = {name for name, hint in _TYPES.items() if hint == bool | None}
-_PARAMETERS = {"model", "data", "out", "command", "cluster", "adversarial", "mutant"}
+_PARAMETERS = {"model", "against", "data", "out", "command", "cluster", "adversarial", "mutant"}
 # The values of these hold no space, so it is known where they end and they can be quoted.
 _QUOTED = {name for name, hint in _TYPES.items() if "Literal" in str(hint)} | {
     *("method", "task", "criterion", "oracle", "constraint", "scheduler", "changes", "strategy"),

@@ -49,6 +49,21 @@ def _spellings(class_names: str) -> Spellings:
         return spellings
 
 
+def read_class_names(class_names: str) -> list[str]:
+    """Returns the names that a setting such as --class_names lists, or that its file does."""
+    return [names[-1] for names in _spellings(class_names)]
+
+
+def find_class_places(own: Sequence[str], wanted: Sequence[str]) -> tuple[int, ...] | None:
+    """Returns the place in `own` of each `wanted` class, or None if they are not the same classes."""
+    for spell in (str, _loose):
+        if sorted(spelt := list(map(spell, own))) == sorted(others := list(map(spell, wanted))):
+            # A name that stands twice, as ImageNet's crane does, keeps its order.
+            places = np.argsort(spelt, kind="stable")[np.argsort(others, kind="stable").argsort()]
+            return tuple(places.tolist())
+    return None
+
+
 def _text(label: Any) -> str:
     label = label.decode(errors="replace") if isinstance(label, bytes) else label
     whole = isinstance(label, float) and label.is_integer()

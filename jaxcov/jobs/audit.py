@@ -38,7 +38,7 @@ _BASELINE_SHARE = 0.2  # of the search's seconds
 
 def choose_criteria(inputs: Inputs, profiled: bool) -> tuple[str, ...]:
     """Chooses the criteria that suit the model and the data at hand. The first guides the search."""
-    (subject,), names = inputs.subjects, [auto.GUIDE]
+    subject, names = inputs.subjects[0], [auto.GUIDE]
     if subject.layers:
         names += ["tknc:k=3", "kmnc:k=100", "nbc"] if profiled else ["tknc:k=3"]
     if subject.cells and subject.graph.recurrent:
@@ -53,6 +53,7 @@ def audit(
     data: Data,
     labels: ArrayLike | None = None,
     *,
+    against: Spec = None,
     profile: Any = None,
     out: PathLike | None = None,
     verbose: bool = False,
@@ -66,6 +67,7 @@ def audit(
         model: A `Model`, or anything that `load_model` takes.
         data: The test inputs, as `load_data` takes them.
         labels: Their labels, unless the data holds them.
+        against: Another model. The search is then for inputs on which the two differ.
         profile: The training data or its `Profile`, which adds the criteria that need one.
         out: A new folder for the run. By default the first free one of runs/audit, runs/audit-2 and so on.
         verbose: Whether to print what the command prints.
@@ -86,7 +88,7 @@ def audit(
     if not settings.get("resume"):
         check_free(as_path(out := out or find_free_name("audit")))
     data = collect(data)
-    inputs = load_inputs([model], data, labels, settings)
+    inputs = load_inputs([model] if against is None else [model, against], data, labels, settings)
     has_neurons = not inputs.models[0].is_black_box
     if has_neurons and not auto.AutoSettings.among(settings).criterion:
         settings["criterion"] = choose_criteria(

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Unpack, overload
+from typing import Any, Unpack, cast, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -33,7 +33,9 @@ from jaxcov.planning.quality import Quality
 from jaxcov.planning.sampling import count_affordable
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting import messages
+from jaxcov.reporting.comparison import compare_rows
 from jaxcov.reporting.showing import print_texts
+from jaxcov.search.confirmation import ConfirmingDriver
 from jaxcov.search.driver import Driver
 from jaxcov.store import folder, provenance
 from jaxcov.store.folder import Run
@@ -56,7 +58,7 @@ def check_models(plan: Plan, driver: Driver, terminal: Terminal) -> tuple[Scores
     rows = evenly_spaced(len(plan.data), min(CHECKED_ROWS, count_affordable(plan, plan.options.seconds)))
     some, has_labels = rows[evenly_spaced(len(rows), _COUNTED_ROWS)], plan.data.y is not None
     # Sequences are compared with their seeds' answers at the end, so those are needed for every row.
-    has_sequences = plan.subjects[0].meaning.sequential
+    has_sequences = plan.subjects[0].meaning.sequential and not plan.compares
     checked = np.arange(len(plan.data)) if has_sequences else rows if has_labels else some
     answers, finite = driver.check_seeds(checked)
     for name, subject, flags in zip(plan.names, plan.subjects, finite, strict=False):
@@ -159,12 +161,17 @@ def _run(plan: Plan, source: Source, directory: RunDirectory, clock: Clock, term
         )
     saved = directory.saved()
     scores, quality = check_models(plan, driver, terminal)
-    if driver.survey and not plan.models[0].is_black_box:
+    compared = {}
+    if driver.survey and (plan.compares or not plan.models[0].is_black_box):
         surveyed = evenly_spaced(len(plan.data), plan.options.survey_rows or len(plan.data))
         with clock("seeds"), terminal.progress("rows", len(surveyed)) as show:
-            driver.survey(surveyed, show)
+            if plan.compares:
+                judge = cast(ConfirmingDriver, driver).confirmer
+                compared["comparison"] = compare_rows(plan, judge, surveyed, show)
+            else:
+                driver.survey(surveyed, show)
     with signals.defer_signals() as asked:
-        fixed = directory.begin(functools.partial(describe, scores))
+        fixed = directory.begin(functools.partial(describe, scores)) | compared
         recorder = directory.enter_context(Recorder(plan, directory.path, fixed, driver, trackers, quality))
         if saved:
             driver.restore(saved.take)

@@ -156,7 +156,11 @@ class Recorder:
         tried = summary.get("changed", summary["seeds"] - summary["already_failing"])
         remedy = self._remedy(stopped) if run.cut_short else None
         gates = options.on_coverage(self._seed_coverage or self.coverage)
-        if gates := gates + options.on_failures(summary["failing_seeds"], tried, remedy):
+        # A row on which two models differ as it is needs no change to count.
+        plain = (
+            max(summary["comparison"]["differing"], summary["already_failing"]) if self.plan.compares else 0
+        )
+        if gates := gates + options.on_failures(summary["failing_seeds"] + plain, tried + plain, remedy):
             self.closing["gates"] = gates
         if self.path and self.shown:
             show_findings(self.path, self.plan, join_rows(self.shown))

@@ -121,7 +121,7 @@ def replay(
     search, other = plan.search, has_other_model(run, plan)
     # New models that agree on a wrong class have not passed.
     compares = type(search.oracle) in (oracles.ClassOracle, oracles.LabelSetOracle) and not search.variants
-    oracle = oracles.change(plan.task) if other and compares else search.oracle
+    oracle = oracles.change(plan.task) if other and compares and not plan.compares else search.oracle
     judge = Judge(search.subjects, oracle, plan.data, search.domain, run.summary["findings"])
     if other:
         _check_successor(run, plan, judge, SkillOptions(min_accuracy).min_accuracy)

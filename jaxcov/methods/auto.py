@@ -19,16 +19,15 @@ from jaxcov.methods.common import (
     Context,
     GradientSettings,
     changeable_tokens,
-    changed_answer,
     check_movable,
     embedding_table,
     holds_molecules,
-    require_one_model,
     rewrites_text,
     round_up,
     usual_gap,
     usual_linf,
 )
+from jaxcov.methods.comparing import choose_margin, choose_oracle
 from jaxcov.methods.mutating import (
     SMILES,
     MutationSettings,
@@ -42,7 +41,6 @@ from jaxcov.methods.mutating import (
 from jaxcov.search.auto import ascent, climbing, square, transforms
 from jaxcov.search.auto.attack import Attack
 from jaxcov.search.auto.discrete import OneChoice
-from jaxcov.search.auto.margin import Margin
 from jaxcov.search.auto.portfolio import CUSTOM, DISCRETE, NATURAL, Portfolio
 from jaxcov.search.auto.retyping import Retyping
 from jaxcov.search.auto.sampling import Sampled
@@ -251,7 +249,9 @@ def _check_bound(context: Context, given: AutoSettings) -> None:
 
 def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSettings]:
     """Returns the portfolio, and the settings in force."""
-    subject, domain = require_one_model(context, "auto"), context.domain.replace(linf=given.linf or math.inf)
+    if len(context.subjects) > 2:
+        raise InputError(f"auto takes one --model, or two to compare, got {len(context.subjects)}")
+    subject, domain = context.subjects[0], context.domain.replace(linf=given.linf or math.inf)
     _check_bound(context, given)
     gradient = _gradient_defaults(context, given) if given.admits(GRADIENT) else None
     choose_part(ORACLE, given.oracle or "label", {"label": None}, "--oracle for auto")
@@ -291,12 +291,12 @@ def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSetti
         attacks[CUSTOM], s = Sampled(custom, s.linf or math.inf), dataclasses.replace(s, mutations=named)
     if discrete:
         attacks[DISCRETE] = _make_discrete_attack(context, s)
-    oracle, guided = changed_answer(context, s.max_gap or 0.0), s.guided and bool(subject.layers)
+    oracle, guided = choose_oracle(context, s.max_gap or 0.0), s.guided and bool(subject.layers)
     searches = {
         family: Search(
-            [subject],
+            context.subjects,
             domain,
-            Margin(np.array(s.max_gap or 0.0), subject.meaning, guided and not attack.blind),
+            choose_margin(context, attack, s.max_gap or 0.0, guided),
             attack,
             oracle,
             s.steps,

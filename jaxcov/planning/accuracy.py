@@ -67,11 +67,11 @@ def clean_scores(
         constant = (answers == answers[:1]).all(axis=(0, 2)).tolist()
         return Scores("accuracy", accuracies, len(rows), float(commonest), constant)
     if inputs.meaning.sequential and inputs.data.y is not None:
-        labels = inputs.data.y[rows]
+        labels, by_model = inputs.data.y[rows], answers.swapaxes(0, 1)
         if inputs.meaning.predicts_next:
-            return Scores("perplexity", [perplexity(answers[:, 0], labels)], len(rows))
-        texts = ([spelt(inputs, row) for row in each] for each in (labels, answers[:, 0]))
-        return Scores("wer", [error_rates(*texts)["wer"]], len(rows))
+            return Scores("perplexity", [perplexity(own, labels) for own in by_model], len(rows))
+        right, *said = ([spelt(inputs, row) for row in each] for each in (labels, *by_model))
+        return Scores("wer", [error_rates(right, own)["wer"] for own in said], len(rows))
     outputs = answers.reshape(len(rows), answers.shape[1], -1).astype(float)
     errors = outputs - target_values(inputs.data)[rows, None]
     return Scores("rmse", np.sqrt(np.square(errors).mean(axis=(0, 2))).tolist(), len(rows))
@@ -217,9 +217,9 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
     if scores and scores.measure == "wer":
         if least is None:
             least = 0.05 if scores.rows >= _LEAST_ROWS else 0.0
-        if (right := max(1 - scores.values[0], 0)) < least:
+        if (right := max(1 - scores.values[worst := int(np.argmax(scores.values))], 0)) < least:
             raise InputError(
-                f"{inputs.names[0]} gets {right:.1%} of the words right, below {least:.1%}. Check the "
+                f"{inputs.names[worst]} gets {right:.1%} of the words right, below {least:.1%}. Check the "
                 f"vocabulary, --task and --sample_rate. {_GO_ON}"
             )
     if scores is None or scores.measure != "accuracy":

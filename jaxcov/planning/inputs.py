@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxcov.binding.bound_model import BY_BLOCKS, BoundModel, LayerOptions, bind, shared_domain
 from jaxcov.binding.checks import check_parity
+from jaxcov.binding.class_order import ClassOrderOptions, align_classes
 from jaxcov.binding.pairing import load_paired
 from jaxcov.binding.scalings import with_divisors, with_pixel_scale
 from jaxcov.binding.varying import InputOptions, find_candidates, require_choice
@@ -134,6 +135,7 @@ def load_inputs(
         else with_divisors(model, rows)
         for model, each in zip(models, opened, strict=True)
     ]
+    models = align_classes(models, rows.classes, order := ClassOrderOptions.among(settings))
     # Of a convolutional and a dense model, the first tells how to read the data.
     graph = max((model.graph for model in models), key=lambda graph: len(graph.input_shape))
     if find_task(tasks.task or models[0].task).reads_series and len(rows.shape) < 3 and not rows.layout:
@@ -165,6 +167,7 @@ def load_inputs(
         vision,
         InputOptions(tuple(each.name for each in rows.layout) if is_chosen else None),
         OutputOptions.of(models),
+        order,
         dataclasses.replace(layers, neurons=neurons),
     )
     in_force = {name: value for group in groups for name, value in group.given().items()}

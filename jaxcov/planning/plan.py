@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxcov.backends.execution import Execution, ExecutionOptions
+from jaxcov.binding.class_order import ClassOrderOptions
 from jaxcov.binding.varying import blaming_joined
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import POSITIVE, SEED, SHARE, Options, option, refuse_unknown, whole
@@ -28,6 +29,7 @@ from jaxcov.planning.profiling import ProfileOptions, bind_criteria, has_trainin
 from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.planning.sampling import count_affordable
 from jaxcov.plugins.naming import resolve
+from jaxcov.search.auto.portfolio import Portfolio
 from jaxcov.search.custom_oracles import CustomOracle, MarginOracle
 from jaxcov.search.driver import Strategy
 
@@ -61,6 +63,7 @@ class RunOptions(SkillOptions, CoverageGate, FailureGate):
 
 GROUPS: tuple[type[Options], ...] = (
     *inputs.GROUPS,
+    ClassOrderOptions,
     ProfileOptions,
     RunOptions,
     ExecutionOptions,
@@ -81,9 +84,20 @@ class Plan(Inputs):
     def names(self) -> list[str]:
         return [*super().names, *self.search.variants]
 
+    @property
+    def compares(self) -> bool:
+        """Whether it is `auto`'s comparison of two models."""
+        return _compares(self.search)
+
+
+def _compares(search: Strategy) -> bool:
+    return isinstance(search, Portfolio) and len(search.subjects) > 1
+
 
 def _with_custom_verdicts(search: Strategy, oracle: Plugin | None, loaded: Inputs, chosen: Any) -> Strategy:
     """Returns the search in which the user's oracle decides what fails, or else the user's task."""
+    if _compares(search) and (own := oracle or find_plugin(TASK, loaded.task)):
+        raise InputError(f"{own} judges one model, so it cannot compare two; leave out --{own.role}")
     if oracle:
         known = search.subjects, search.domain, loaded.data
         return search.with_oracle(CustomOracle.create(oracle.name, oracle.part, search.oracle, *known))

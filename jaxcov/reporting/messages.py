@@ -235,7 +235,8 @@ def _advise_on_no_findings(plan: Plan, summary: dict[str, Any]) -> str:
 
 
 def print_summary(terminal: Terminal, plan: Plan, summary: dict[str, Any], folder: Path | None) -> None:
-    always = {"seeds": "seeds", "already_failing": "failing before any change", "findings": "findings"}
+    before = f"{'differing' if plan.compares else 'failing'} before any change"
+    always = {"seeds": "seeds", "already_failing": before, "findings": "findings"}
     if_any = {
         "not_finite": "  with a NaN or infinite output",
         "failing_seeds": "  seeds that they come from",
@@ -285,6 +286,7 @@ def print_summary(terminal: Terminal, plan: Plan, summary: dict[str, Any], folde
     if families := summary.get("families"):
         for name, own in families.items():
             outcome = "fail" if own.get("keeps_answer", True) else "get another answer, perhaps rightly"
+            outcome = "make the models differ" if plan.compares else outcome
             terminal.say(
                 f"{name}: {own['failing_seeds']:,} of {own['seeds']:,} seeds {outcome}; {own['bound']}"
             )

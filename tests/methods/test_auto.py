@@ -225,7 +225,7 @@ def test_the_budget_follows_the_finds_and_the_closest_seeds():
         ({"gradient_linf": 0.03}, "gradient_linf=0.03"),
         ({"models": RATER, "data": RATINGS, "linf": 0.5}, "try linf=1"),
         ({"mutations": "noise"}, "choose from rotation"),
-        ({"models": [LINEAR, LINEAR]}, "one models="),
+        ({"models": [LINEAR] * 3}, "two to compare"),
         ({"models": text_classifier(), "data": texts(4), "linf": 1}, "max_edits="),
     ],
 )

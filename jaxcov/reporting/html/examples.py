@@ -49,7 +49,8 @@ def format_distance(inputs: Inputs | None, distance: float) -> str:
     return f"{distance:,.0f}" if distance >= 1000 else f"{distance:.3g}"
 
 
-def make_example(inputs: Inputs, names: list[str], finding: Part) -> Example:
+def make_example(inputs: Inputs, names: list[str], finding: Part, answers: str = "") -> Example:
+    """Shows a finding. `answers` takes the place of the usual words for what was expected and given."""
     row, (expected, *got) = (
         int(finding["seed_row"][0]) - inputs.data.first_row,
         describe_answers(inputs, finding, 0),
@@ -62,9 +63,8 @@ def make_example(inputs: Inputs, names: list[str], finding: Part) -> Example:
         # Its table has each change in the data's units.
         change = f"{format_count(int(finding['l0'][0]), 'value')} changed"
     detail = [finding[name][0] for name in ("detail", "mutation") if name in finding and finding[name][0]]
-    caption = "; ".join(
-        [f"{inputs.data.describe_row(row)}: expected {expected}, got {said}", *detail, change]
-    )
+    answers = answers or f"expected {expected}, got {said}"
+    caption = "; ".join([f"{inputs.data.describe_row(row)}: {answers}", *detail, change])
     seed = inputs.data.take(np.array([row]))
     if "text" in finding:
         shown: list[Any] = [Marked(list(diff_texts(finding["seed_text"][0], finding["text"][0])))]

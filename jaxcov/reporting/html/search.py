@@ -12,7 +12,8 @@ from jaxcov.core.terminal import format_count
 from jaxcov.data.labels import class_labels
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.sampling import describe_sample
-from jaxcov.reporting.html import coverage, examples, faults
+from jaxcov.reporting.comparison import hold_to_first, state_verdict
+from jaxcov.reporting.html import comparison, coverage, examples, faults
 from jaxcov.reporting.html.faults import Group
 from jaxcov.reporting.html.page import (
     DownloadLink,
@@ -55,6 +56,8 @@ def _keeps_answer(summary: dict[str, Any], inputs: Inputs | None) -> bool:
 
 
 def _verdict(summary: dict[str, Any], cut_short: bool, keeps_answer: bool) -> str:
+    if "comparison" in summary:
+        return state_verdict(summary, cut_short)
     right = summary["seeds"] - summary["already_failing"]
     searched = summary.get("changed", right)
     if failing := summary["failing_seeds"]:
@@ -95,21 +98,25 @@ def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         )
     boxes = (each for each in summary["models"] if "black_box" in each)
     reasons += [describe_black_box(each["name"], each["black_box"]) for each in boxes]
+    if compares := "comparison" in summary:
+        reasons += comparison.list_reasons(summary, findings, inputs)
     if judges := [each for each in summary.get("plugins", ()) if each["role"] in ("oracle", "task")]:
         judge = min(judges, key=lambda each: each["role"] != "oracle")
         reasons.append(f"The {judge['role']} {judge['name']}, a plug-in, decides what is a failure.")
     elif settings.get("max_gap") is not None and (gap := find_task(settings["task"]).gap):
         gaps = ",".join(f"{each:g}" for each in np.ravel(settings["max_gap"]))
-        reasons.append(f"A failure is {gap} of more than --max_gap={gaps}.")
+        what = "Held to the first model, the second differs with" if compares else "A failure is"
+        reasons.append(f"{what} {gap} of more than --max_gap={gaps}.")
     for name, own in summary.get("families", {}).items():
         count = own["failing_seeds"]
         outcome = "fail" if own.get("keeps_answer", True) else "get another answer"
+        outcome = "differ" if compares else outcome
         sentence = f"{name.capitalize()} changes make {count:,} {outcome} of the {own['seeds']:,} tried"
         sentence = sentence if own["seeds"] else f"{name.capitalize()} changes were not tried"
         if count and name not in (NATURAL, DISCRETE):
             sentence += f", {_describe_typical_change(findings, findings['family'] == name, inputs)}"
         reasons.append(f"{sentence}. Bound: {own['bound']}.")
-        if count and not own.get("keeps_answer", True):
+        if count and not own.get("keeps_answer", True) and not compares:
             reasons[-1] += " Such a change may alter the right answer, so these need not be faults."
     if summary["findings"] and "families" not in summary:
         found = format_count(summary["findings"], "finding")
@@ -119,7 +126,7 @@ def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         reasons.append(f"Bound: {' '.join(f'--{name}={settings[name]}' for name in bounds)}.")
     if broken := summary.get("not_finite"):
         reasons.append(f"In {format_count(broken, 'finding')} an output is NaN or infinite.")
-    if wrong := summary.get("already_failing"):
+    if (wrong := summary.get("already_failing")) and not compares:
         reasons.append(f"Apart from these, {format_count(wrong, 'input')} failed before any change.")
     if untried := summary["data"]["rows"] - summary["seeds"]:
         reasons.append(f"The search ended with {format_count(untried, 'row')} untried.")
@@ -139,11 +146,12 @@ def _fold_examples(run: Run, groups: list[Group], inputs: Inputs) -> list[Fold]:
     places = [group.seeds[:_EXAMPLES].tolist() for group in groups]
     whole = faults.read_whole_findings(run, [place for own in places for place in own])
     folds, room = list[Fold](), _MEDIA_BYTES
+    show = comparison.make_example if "comparison" in run.summary else examples.make_example
     for group, own in zip(groups, places, strict=True):
         shown = []
         for place in own:
             if room > 0:
-                shown.append(examples.make_example(inputs, run.summary["compared"], whole[place]))
+                shown.append(show(inputs, run.summary["compared"], whole[place]))
                 room -= sum(len(p.uri) + len(p.sound) for p in shown[-1].shown if isinstance(p, Picture))
         if shown:
             note = f"{group.change}; {format_count(len(group.seeds), 'seed')}"
@@ -152,10 +160,15 @@ def _fold_examples(run: Run, groups: list[Group], inputs: Inputs) -> list[Fold]:
 
 
 def _report_faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]:
+    sides = ["expected", "got"]
+    if compares := "comparison" in run.summary:
+        sides, findings = run.summary["compared"], hold_to_first(findings, run.summary["settings"]["task"])
     if not (groups := faults.group_findings(run, findings, inputs)):
         return []
+    if compares:
+        groups = [own._replace(expected=comparison.name_reference(own.expected, inputs)) for own in groups]
     details = findings.get("detail", [""] * len(findings["kind"]))
-    header = ["expected", "got", "change", "seeds", "findings", "smallest change", "its seed's row"]
+    header = [*sides, "change", "seeds", "findings", "smallest change", "its seed's row"]
     rows = [
         [
             *own[:3],
@@ -170,7 +183,7 @@ def _report_faults(run: Run, findings: Part, inputs: Inputs | None) -> list[Any]
     print_table(text := io.StringIO(), [header, *rows])
     every = [Table(header, rows, 3), DownloadLink(uri("text/csv", text.getvalue().encode()), "faults.csv")]
     folds = _fold_examples(run, groups, inputs) if inputs else []
-    legend = "By expected → got and kind of change, with the smallest examples first."
+    legend = f"By {' → '.join(sides)} and kind of change, with the smallest examples first."
     if inputs and inputs.inferred.domain.kind == IMAGE:
         legend += " In a difference, red is brighter and blue is darker."
     return [legend, *folds, Fold(f"Every group ({len(groups):,})", every, open=not folds)]
@@ -232,7 +245,11 @@ def search_page(run: Run, inputs: Inputs | None, unguided: dict[str, Any] | str)
         [name, *(f"{v or 0:.4g}" for v in own.values())] for name, own in summary.get("quality", {}).items()
     ]
     page.sections = [
-        Section("Faults", _report_faults(run, findings, inputs)),
+        Section("Differences without a change", comparison.report_unchanged(summary, inputs)),
+        Section(
+            "Differences after a change" if "comparison" in summary else "Faults",
+            _report_faults(run, findings, inputs),
+        ),
         Section("Classes", _report_classes(findings, inputs)),
         Section("Quality", [Table(["measure", "seeds", "tests"], measures)] if measures else []),
         Section("Coverage", _report_coverage(summary, unguided) if summary["coverage"] else []),

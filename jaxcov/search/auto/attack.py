@@ -14,6 +14,7 @@ from jaxcov.core.domain import Batch, Domain
 from jaxcov.core.motion import Motion, make_still
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.search.auto.margin import NEAREST, Attempt
+from jaxcov.search.comparing.bisection import narrow
 from jaxcov.search.gradient.update_rules import RUNNING, SPENT, Slots, Update, UpdateRule, end_on_failure
 
 # Failures as their attack holds them. Unless it says otherwise, they are rows whose zeros are the seed.
@@ -40,6 +41,7 @@ class Trail(NamedTuple):
     pace: Float[Any, " b"]  # the gains in `best`, each halved at every later step
     needed: Float[Any, " b"]  # the least patience with which it would have come this far
     own: Any  # the attack's memory
+    bracket: Any = ()  # in a comparison of two models
 
 
 class Attack(UpdateRule):
@@ -96,7 +98,9 @@ class Attack(UpdateRule):
         needed = jnp.maximum(trail.needed, behind)
         status = jnp.where((needed > attempt.patience) | (slots.steps >= attempt.steps), SPENT, move.status)
         memory = Trail(jnp.where(slots.fresh, value, trail.first), best, pace, needed, move.memory)
-        return end_on_failure(slots, move._replace(memory=memory, status=status))
+        move = move._replace(memory=memory._replace(bracket=trail.bracket), status=status)
+        bisects = trail.bracket and self.halvings
+        return end_on_failure(slots, narrow(self, domain, slots, move) if bisects else move)
 
     def vectors(self, change: Batch, memory: Any) -> Vectors:
         """Returns the failures of slots that ended with this change and memory, in a form that can shrink."""

@@ -29,12 +29,12 @@ class Attempt(NamedTuple):
 
 
 @jax.custom_jvp
-def _with_slope(value: Float[Array, " b"], of: Float[Array, " b"]) -> Float[Array, " b"]:
+def with_slope(value: Float[Array, " b"], of: Float[Array, " b"]) -> Float[Array, " b"]:
     """Returns `value` with the gradient of `of`, whose own value then need not be computed."""
     return value
 
 
-_with_slope.defjvp(lambda values, slopes: (values[0], slopes[1]))
+with_slope.defjvp(lambda values, slopes: (values[0], slopes[1]))
 
 
 class Margin(Objective):
@@ -65,12 +65,24 @@ class Margin(Objective):
     def at(self, goal: Attempt, steps: Int[Array, " b"]) -> tuple[Attempt, Bool[Array, " b"]]:
         return goal, steps < goal.wandering
 
-    def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
-        (trace,), (attempt, wandering) = traces, goal
+    def bracket(self, rows: int) -> Any:
+        """Returns NumPy arrays with the shapes of a `Bracket`, if attempts bisect where it is above 0."""
+        return ()
+
+    def aim(self, trace: Trace, expected: Any, attempt: Attempt) -> tuple[Float[Array, " b"], Array]:
+        """Returns the margin against the attempt's rival, and the value whose gradient it follows."""
         margins = self.task.margins(trace, expected, self.max_gap).astype(jnp.float32)
         nearest = (attempt.rival == NEAREST) | (margins.shape[1] == 1)
         margin = pick(margins, jnp.where(nearest, margins.argmax(axis=1), attempt.rival))
         # Weighing all near classes finds the one that is easiest to reach, which need not be the first.
-        ascended = jnp.where(nearest & self.task.discrete, jax.nn.logsumexp(margins, axis=1), margin)
-        lead = pick(trace.neurons(), attempt.neuron) if self.guided else jnp.zeros_like(margin)
-        return _with_slope(margin, jnp.where(wandering, lead, ascended))
+        return margin, jnp.where(nearest & self.task.discrete, jax.nn.logsumexp(margins, axis=1), margin)
+
+    def wander(self, trace: Trace, goal: Any, ascended: Float[Array, " b"]) -> Float[Array, " b"]:
+        """Returns the attempt's neuron while it wanders, and then `ascended`."""
+        attempt, wandering = goal
+        lead = pick(trace.neurons(), attempt.neuron) if self.guided else jnp.zeros_like(ascended)
+        return jnp.where(wandering, lead, ascended)
+
+    def __call__(self, traces: Sequence[Trace], expected: Any, goal: Any) -> Float[Array, " b"]:
+        margin, ascended = self.aim(traces[0], expected, goal[0])
+        return with_slope(margin, self.wander(traces[0], goal, ascended))

@@ -14,6 +14,7 @@ from jaxcov.coverage.tracker import SuiteCoverage
 from jaxcov.data.dataset import Dataset, Rows
 from jaxcov.search.auto.attack import Attack, Flags
 from jaxcov.search.auto.driver import AutoDriver
+from jaxcov.search.comparing.bisection import MOST_TRIES
 from jaxcov.search.driver import Driver
 from jaxcov.search.gradient.step import Search
 from jaxcov.search.oracles import Oracle
@@ -58,11 +59,12 @@ class Portfolio(NamedTuple):
         for family, attack in self.attacks.items():
             steps = attack.plan(np.zeros(1, int), self.searches[family].steps, 1).steps
             total += 1 + int(steps[0]) + (attack.drops + attack.halvings if self.shrink else 0)
+            total += MOST_TRIES if attack.halvings and len(self.subjects) > 1 else 0
         return total
 
     @property
     def covered_subjects(self) -> Sequence[BoundModel]:
-        return self.subjects
+        return self.subjects[:1]
 
     def with_oracle(self, oracle: Oracle) -> "Portfolio":
         return self._replace(

@@ -23,6 +23,7 @@ from jaxcov.graph.layout import stored
 from jaxcov.graph.ops.base import FULL_PRECISION
 from jaxcov.search import hashing
 from jaxcov.search.auto.attack import Attack, Trail
+from jaxcov.search.auto.margin import Margin
 from jaxcov.search.auto.packing import Words, count_words, pack_rows, unpack_rows
 from jaxcov.search.auto.schedule import measure_distance
 from jaxcov.search.auto.shrinking import Room, Shrinking
@@ -89,7 +90,7 @@ class Families(PyTreeNode):
 
     searches: Sequence[Search]
     shrink: bool = struct.field(pytree_node=False)
-    forward: BoundModel | None  # for shrinking, unless there is a blind attack, whose model then serves
+    forward: Sequence[BoundModel]  # for shrinking, unless there is a blind attack, whose models then serve
 
     @classmethod
     def lower(cls, searches: Sequence[Search], execution: Execution, *, shrink: bool) -> "Families":
@@ -100,9 +101,9 @@ class Families(PyTreeNode):
             search.lowered(exact, gradients=False) if search.constraint.blind else search.lowered(execution)
             for search in searches
         ]
-        families = cls(lowered, shrink, None)
+        families = cls(lowered, shrink, ())
         if families._blind is None and families.shrinking_costs.any():
-            return families.replace(forward=searches[0].lowered(exact, gradients=False).subjects[0])
+            return families.replace(forward=searches[0].lowered(exact, gradients=False).subjects)
         return families
 
     def __len__(self) -> int:
@@ -133,7 +134,8 @@ class Families(PyTreeNode):
         search, ints, floats = self.searches[0], np.zeros(0, np.int32), np.zeros(0, np.float32)
         own = np.zeros((0, max(map(count_words, starts))), np.int32)
         change = np.zeros((0, search.domain.size), np.float32)
-        memories = search.objective.memory(0), Trail(floats, floats, floats, floats, own)
+        bracket = cast(Margin, search.objective).bracket(0)
+        memories = search.objective.memory(0), Trail(floats, floats, floats, floats, own, bracket)
         progress = Progress._make((change, make_zeros(seeds.given, 0), ints, ints, ints, *memories))
         return Contents(progress, Shrinking(ints, ints, floats, floats))
 
@@ -163,7 +165,7 @@ class Families(PyTreeNode):
             evaluations=jnp.where(orders.valid, before.evaluations, 1),  # so that no empty slot is fresh
         )
         task = Assignment(seeds.x, goal, seeds.make_keys(orders.number)[:, :2], seeds.fixed, motion)
-        progress = step(search, task, progress, [{}])[0]
+        progress = step(search, task, progress, [{} for _ in search.subjects])[0]
         progress = _with_own(progress, pack_rows(progress.memory.own, *before.memory.own.shape))
         return cast_like(contents._replace(progress=progress), contents), before.status == RUNNING
 
@@ -200,10 +202,10 @@ class Families(PyTreeNode):
         )
         change, own, room, motion = lax.switch(stage % len(self), proposers, shrinks, seeds, contents)
         if self._blind is None:
-            assert self.forward
-            trace = self.forward(stored(search.domain.apply(seeds.x, change)), fixed=seeds.fixed)
+            x = stored(search.domain.apply(seeds.x, change))
+            traces = [each(each.mark_padding(x, orders.valid), fixed=seeds.fixed) for each in self.forward]
             margin = jnp.full(len(change), TIE, jnp.float32)
-            attacked, fails = None, search.oracle.fails([trace], margin, progress.expected)
+            attacked, fails = None, search.oracle.fails(traces, margin, progress.expected)
         else:
             attacked = self._attack(
                 self._blind, orders, Contents(progress._replace(change=change), shrinking), motion

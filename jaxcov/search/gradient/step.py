@@ -114,11 +114,12 @@ def step(search: Search, task: Assignment, progress: Progress, memos: Memos) -> 
 
     def evaluate(variable: Any, seeds: bool = True) -> tuple[Array, Any]:
         inputs, nudge = (x, variable) if rule.by_tokens else (variable, None)
+        nudges = [nudge, *[None] * (len(memos) - 1)]  # another model has other embeddings
         traces = [
             subject(
-                subject.mark_padding(inputs, progress.status == RUNNING), memo, nudge=nudge, fixed=task.fixed
+                subject.mark_padding(inputs, progress.status == RUNNING), memo, nudge=own, fixed=task.fixed
             )
-            for subject, memo in zip(search.subjects, memos, strict=True)
+            for subject, memo, own in zip(search.subjects, memos, nudges, strict=True)
         ]
         expected, pinned = progress.expected, progress.pinned
         if seeds:
