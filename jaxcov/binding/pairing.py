@@ -267,6 +267,11 @@ def _are_normalised(rows: Dataset) -> bool:
     return rows.x.dtype.kind == "f" and bool(rows.take(evenly_spaced(len(rows), 16)).min() < -0.25)
 
 
+def _drop_processor(model: Model) -> Model:
+    is_own = model.preprocessing == model.processor_scaling
+    return model.changed(reading=(), preprocessing=Preprocessing() if is_own else model.preprocessing)
+
+
 def load_paired(
     specs: Sequence[Spec],
     data: Data,
@@ -292,11 +297,7 @@ def load_paired(
     later = options.only("padding_side", "length", "truncate").given() if wanted.tokens is None else {}
     rows = read_data(data, labels, wanted, options.given(), deferred=later, **reading)
     if any(isinstance(each, Model) and each.reading for each in opened) and _are_normalised(rows):
-        plain = Preprocessing().override(**split_preprocessing(dict(settings))[0] | dict(preprocessing))
-        bare = [
-            m.changed(reading=(), preprocessing=plain) if isinstance(m, Model) and m.reading else m
-            for m in opened
-        ]
+        bare = [_drop_processor(each) if isinstance(each, Model) else each for each in opened]
         return load_paired(bare, data, labels, {}, settings, **reading)
     may_read_again = wanted.shape is None and not varied and not isinstance(data, Dataset)
     if may_read_again and (narrower := _try_one_column_narrower(opened, rows)):

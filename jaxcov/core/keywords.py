@@ -23,6 +23,7 @@ class DataKeywords(TypedDict, total=False):
     resize: int | Sequence[int] | None
     short_side: int | None
     keep_aspect: Sequence[int] | None
+    size_multiple: int | None
     resample: Literal["nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"] | None
     crop_rounding: Literal["even", "down"] | None
     channels: Literal[1, 3] | None

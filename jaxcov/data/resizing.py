@@ -38,7 +38,9 @@ def choose_size(sources: Collection[Size], options: DataOptions) -> Size:
     """Returns the size that --keep_aspect gives to images of these sizes."""
     assert options.keep_aspect
     median = sorted(sources, key=lambda size: size[0] / size[1])[len(sources) // 2]
-    return fit_within(median, *options.keep_aspect)
+    step = options.size_multiple or 1
+    height, width = (max(side - side % step, step) for side in fit_within(median, *options.keep_aspect))
+    return height, width
 
 
 def place_crop(source: Size, size: Size, options: DataOptions) -> tuple[Size, tuple[int, int]]:

@@ -27,7 +27,7 @@ ANSWERS = (
 )
 
 SIZING = ("resize", "short_side", "keep_aspect")
-GEOMETRY = (*SIZING, "resample", "crop_rounding", "channels")
+GEOMETRY = (*SIZING, "size_multiple", "resample", "crop_rounding", "channels")
 
 Hint = tuple[int | None, ...] | None  # a model's input shape: channels last, no batch, None where open
 
@@ -109,6 +109,9 @@ class DataOptions(Options):
         pair(_SIDE),
         None,
         "Scales images until their sides reach SHORT or LONG, in the set's median proportions.",
+    )
+    size_multiple: int | None = option(
+        _SIDE, None, "Rounds the sides that --keep_aspect gives down to a multiple of this."
     )
     resample: str | None = option(
         one_of("nearest", "box", "bilinear", "hamming", "bicubic", "lanczos"),

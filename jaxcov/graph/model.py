@@ -84,6 +84,7 @@ class Model:
     # Not fields, since they are no part of what the model computes.
     divisors = cast(tuple[tuple[str, float], ...], ())  # a job's, for inputs that `preprocessing` is not for
     class_places = cast(tuple[int, ...], ())  # where it has each of a job's classes, if in another order
+    processor_scaling = cast(Preprocessing | None, None)  # which tells it from one that the user has chosen
     original = cast(Original | None, None)  # the PyTorch or Flax module, which jobs check it against
 
     def __post_init__(self) -> None:

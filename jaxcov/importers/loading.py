@@ -168,6 +168,8 @@ def _open_onnx(path: Path) -> Model | Opened:
 def _open_file(spec: str) -> Model | Opened:
     architecture, path = split_spec(spec)
     suffix, named = path.suffix.lower(), architecture and architecture.lower()
+    if (path / "config.json").is_file() and (path / "model.safetensors").is_file():
+        raise InputError(f"{path} is the folder of a Hugging Face model; give --model=hf:{path}")
     if architecture and suffix in (store.SUFFIX, ".onnx"):
         raise InputError(f"{path} carries its own architecture; leave out {architecture}@")
     if suffix == store.SUFFIX:
@@ -202,9 +204,9 @@ def _open(spec: Spec) -> Model | Opened:
         return model.changed(source=Source(model.name, None, None, model.checksum()))
     if isinstance(spec, str) and is_factory(spec):
         made, name, source = call_factory(spec), spec.rpartition(":")[2], Source(spec, None, None, 0)
-        if isinstance(
-            made := black_box(made) if is_estimator(made) else open_pretrained(made) or made, Model
-        ):
+        if (pretrained := open_pretrained(made)) and pretrained.source:  # whose files a run can refer to
+            return pretrained
+        if isinstance(made := black_box(made) if is_estimator(made) else pretrained or made, Model):
             return made.changed(source=source._replace(checksum=made.checksum()))
         return Opened(open_live(made)[0], name, source)
     if isinstance(spec, str | os.PathLike):

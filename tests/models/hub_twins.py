@@ -9,9 +9,13 @@ import string
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers as hub
 from tokenizers import pre_tokenizers
+
+from jaxcov.methods.common import predict_rows
+from jaxcov.planning.inputs import load_inputs
 
 WORDS = """the a an and but not very is was it this that of in to at film movie story plot acting end good
 great fine bad dull awful long much better anna paris london works lives""".split()  # noqa: SIM905
@@ -21,6 +25,11 @@ TAGS, THINGS = ("O", "B-PER", "I-PER", "B-LOC", "I-LOC"), ("cat, house cat", "do
 _ENCODER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 _SPREAD = {"initializer_range": 0.3}  # so that the answers depend on the input
 _RESNET = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}
+_TWO_SIDES = {"d_model": 16, "init_std": 0.3} | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 1, "ffn_dim": 24, "attention_heads": 2}.items()
+}
 
 
 def _labels(names):
@@ -58,6 +67,24 @@ def _gpt2():
     return hub.GPT2LMHeadModel(hub.GPT2Config(vocab_size=len(tokens), **sizes, **ends, **_SPREAD)), tokenizer
 
 
+def _bart():
+    tokenizer = _word_pieces(hub.DistilBertTokenizer)
+    marks = {"pad_token_id": 0, "bos_token_id": 2, "eos_token_id": 3, "decoder_start_token_id": 3}
+    config = hub.BartConfig(vocab_size=len(tokenizer), **_TWO_SIDES, **marks, **_labels(RELATIONS))
+    return hub.BartForSequenceClassification(config), tokenizer
+
+
+def _dinov2():
+    config = hub.Dinov2Config(image_size=56, patch_size=8, **_ENCODER | {"num_hidden_layers": 1}, **_SPREAD)
+    return hub.Dinov2Model(config), hub.BitImageProcessorPil(size={"shortest_edge": 36}, crop_size=32)
+
+
+def _yolos():
+    config = hub.YolosConfig(image_size=[64, 96], num_detection_tokens=5, **_ENCODER, **_labels(THINGS))
+    processor = hub.YolosImageProcessorPil(size={"shortest_edge": 64, "longest_edge": 112})
+    return hub.YolosForObjectDetection(config), processor
+
+
 def _vit():
     config = hub.ViTConfig(image_size=32, patch_size=8, **_ENCODER, **_SPREAD, **_labels(THINGS))
     return hub.ViTForImageClassification(config), hub.ViTImageProcessorPil(size={"height": 32, "width": 32})
@@ -76,12 +103,8 @@ def _segformer():
 
 
 def _detr():
-    sizes = {"layers": 1, "ffn_dim": 24, "attention_heads": 2}
-    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in sizes.items()}
     backbone = hub.ResNetConfig(**_RESNET, out_features=["stage2"])
-    config = hub.DetrConfig(
-        backbone_config=backbone, d_model=16, num_queries=6, init_std=0.3, **sizes, **_labels(THINGS)
-    )
+    config = hub.DetrConfig(backbone_config=backbone, num_queries=6, **_TWO_SIDES, **_labels(THINGS))
     return hub.DetrForObjectDetection(config), hub.DetrImageProcessorPil(
         size={"shortest_edge": 32, "longest_edge": 56}
     )
@@ -111,6 +134,9 @@ KINDS = {
     "segmentation": _segformer,
     "detection": _detr,
     "speech": _wav2vec2,
+    "bart": _bart,
+    "dinov2": _dinov2,
+    "yolos": _yolos,
 }
 
 
@@ -155,3 +181,11 @@ def hub_twin(kind):
     """Returns the spec for `--model`, the model and its processor. None of them may be changed."""
     keeper, (model, processor) = _kept_twin(kind)
     return f"hf:{Path(keeper.name, kind)}", model, processor
+
+
+def run_on_data(spec, data, **settings):
+    """Returns a model's outputs for raw data, which is read and scaled as a job does it."""
+    inputs = load_inputs([spec], data, None, settings)
+    (model,), rows = inputs.models, np.arange(len(inputs.data))
+    flat = predict_rows(inputs.subjects[0], inputs.inferred.domain, inputs.data, rows)
+    return np.reshape(flat, (len(rows), *model.graph.nodes[-1].shape))

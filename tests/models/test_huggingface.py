@@ -17,8 +17,11 @@ from PIL import Image
 import jaxcov
 from jaxcov.binding.pairing import load_paired
 from jaxcov.core.errors import InputError
+from jaxcov.data.classes import numbered
+from jaxcov.data.dataset import Dataset
+from jaxcov.data.input_spec import InputSpec
 from jaxcov.importers.huggingface import files, pooling
-from tests.models.hub_twins import THINGS, WORDS, hub_twin, make_twin
+from tests.models.hub_twins import THINGS, WORDS, hub_twin, make_twin, run_on_data
 from tests.models.onnx_graphs import assert_close
 
 integration = pytest.mark.integration
@@ -50,11 +53,6 @@ def write_photographs(folder, sizes, seed=0):
     return [Image.open(path).copy() for path in sorted(folder.iterdir())]
 
 
-def normalise(model, rows):
-    scaling = model.preprocessing
-    return np.moveaxis((rows.take(slice(None)) / 255 - scaling.mean) / scaling.std, -1, 1)
-
-
 def copy_twin(kind, folder, **config):
     shutil.copytree(hub_twin(kind)[0].removeprefix("hf:"), folder)
     file = folder / "config.json"
@@ -72,8 +70,9 @@ def test_a_text_classifier_brings_its_tokenizer_classes_and_layer_names():
 
 
 @integration
-def test_pairs_get_their_token_types():
-    spec, module, tokenizer = hub_twin("pairs")
+@pytest.mark.parametrize("kind", ["pairs", "bart"])
+def test_pairs_are_encoded_as_by_the_tokenizer(kind):
+    spec, module, tokenizer = hub_twin(kind)
     model, rows = read(spec, list(zip(TEXTS, TEXTS[::-1], strict=True)))
     encoded = tokenizer(TEXTS, TEXTS[::-1], padding=True, return_tensors="pt")
     assert_close(model(rows.x), module(**encoded).logits.numpy())
@@ -124,35 +123,46 @@ def test_photographs_are_read_as_the_pipeline_reads_them(kind, tmp_path):
     model, rows = read(spec, tmp_path / "all")
     pixels = processor(images, return_tensors="pt")["pixel_values"]
     assert (rows.classes, rows.y.tolist()) == (THINGS, [0] * 4)
-    assert_close(model(normalise(model, rows)), module(pixels).logits.numpy())
-    assert_close(model(pixels.numpy()), module(pixels).logits.numpy())
+    assert_close(run_on_data(spec, tmp_path / "all"), module(pixels).logits.numpy())
     # So a finding, which has the size of these rows, is not resampled by the pipeline.
     again = processor(list(map(Image.fromarray, rows.take(slice(None)))), return_tensors="pt")
     assert torch.equal(again["pixel_values"], pixels)
     model, rows = read(spec, pixels.numpy())
     assert model.preprocessing.mean == (0,) and np.array_equal(rows.x, pixels)
+    assert read(jaxcov.load_model(spec, mean=0.1), pixels.numpy())[0].preprocessing.mean == (0.1,)
+
+
+def test_a_label_may_be_any_of_the_names_of_its_class():
+    classes = ("great white shark, man-eater", "maillot", "maillot, tank suit")
+    labels = np.array(["Great_White_Shark", "man-eater", "maillot", "tank suit", classes[2]])
+    rows = numbered(Dataset(np.zeros((5, 1)), labels), None, InputSpec(classes=classes))
+    assert (rows.y.tolist(), rows.classes) == ([0, 0, 1, 2, 2], classes)
+
+
+@integration
+def test_an_image_encoder_gives_embeddings_for_a_list_of_images(tmp_path):
+    spec, module, processor = hub_twin("dinov2")
+    images = write_photographs(tmp_path / "images", [(50, 61), (47, 40)])
+    assert jaxcov.load_model(spec).task == "embedding"
+    assert_close(run_on_data(spec, images), module(**processor(images, return_tensors="pt")).pooler_output)
 
 
 @integration
 def test_segmentation_scores_each_pixel(tmp_path):
     spec, module, processor = hub_twin("segmentation")
     images = write_photographs(tmp_path / "images", [(50, 61), (47, 40)])
-    model = jaxcov.load_model(spec)
-    rows = jaxcov.load_data(tmp_path / "images", **dict(model.reading))
     result = module(**processor(images, return_tensors="pt"))
     masks = processor.post_process_semantic_segmentation(result, [(32, 32)] * 2)
-    assert np.array_equal(np.argmax(model(normalise(model, rows)), -1), np.stack(masks))
+    assert np.array_equal(run_on_data(spec, tmp_path / "images").argmax(-1), np.stack(masks))
 
 
 @integration
-@pytest.mark.parametrize("size", [(60, 80), (90, 37)])
-def test_detection_keeps_the_proportions_of_images(size, tmp_path):
-    spec, module, processor = hub_twin("detection")
+@pytest.mark.parametrize(("kind", "size"), [("detection", (90, 37)), ("yolos", (60, 85))])
+def test_detection_keeps_the_proportions_of_images(kind, size, tmp_path):
+    spec, module, processor = hub_twin(kind)
     images = write_photographs(tmp_path / "images", [size] * 2)
-    model = jaxcov.load_model(spec)
-    rows = jaxcov.load_data(tmp_path / "images", **dict(model.reading))
     result = module(**processor(images, return_tensors="pt"))
-    assert_close(model(normalise(model, rows)), torch.cat([result.pred_boxes, result.logits], 2).numpy())
+    assert_close(run_on_data(spec, tmp_path / "images"), torch.cat([result.pred_boxes, result.logits], 2))
 
 
 @integration
@@ -316,6 +326,8 @@ def test_a_folder_that_cannot_serve_is_refused(config, removed, message, tmp_pat
 def test_a_missing_folder_or_extra_is_named(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="names neither a folder nor"):
         jaxcov.load_model(f"hf:{tmp_path}/absent")
+    with pytest.raises(InputError, match="is the folder of a Hugging Face model"):
+        jaxcov.load_model(hub_twin("sentiment")[0].removeprefix("hf:"))
     monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(InputError, match=r"transformers package: pip install 'jaxcov\[huggingface\]'"):
         jaxcov.load_model("hf:owner/name")

@@ -48,7 +48,9 @@ def _is_group(item: Any) -> bool:
 
 
 def _is_list_of_items(value: list[Any]) -> bool:
-    """Tells a list of dictionaries, or of pairs (x, y), from a list whose entries are plain rows."""
+    """Tells a list of dictionaries, images or pairs (x, y) from a list whose entries are plain rows."""
+    if value and isinstance(value[0], Image.Image):
+        return True
     if not value or isinstance(value[0], Mapping):
         return bool(value) and isinstance(value[-1], Mapping)
     if not (_is_group(value[0]) and len(value[0]) == 2):

@@ -97,8 +97,9 @@ def _fetch(spec: str, *, offline: bool) -> tuple[str, Path]:
     try:
         return name, _download(name, revision or None, offline=offline)
     except Exception as error:  # the client has errors of its own, and of its HTTP library
+        cause = first_line(error.__cause__ or error)
         raise InputError(
-            f"--model={spec} names no folder, and the hub does not give such a model: {first_line(error)}"
+            f"--model={spec} names no folder, and the hub does not give such a model: {cause}"
         ) from error
 
 

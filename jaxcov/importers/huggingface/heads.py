@@ -11,18 +11,28 @@ import torch
 from torch import nn
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import CLASSES, CTC, EMBEDDING, MULTILABEL, NEXT_TOKEN, REGRESSION
+from jaxcov.core.task_names import (
+    CLASSES,
+    CTC,
+    DETECTION,
+    EMBEDDING,
+    MULTILABEL,
+    NEXT_TOKEN,
+    REGRESSION,
+    SEGMENTATION,
+)
 from jaxcov.data.tokens.subwords import read_tokenizer
 from jaxcov.data.tokens.vocabulary import CHARACTERS, Vocabulary
 from jaxcov.graph.ops import Shape
 from jaxcov.importers.huggingface.pictures import study_processor
+from jaxcov.importers.huggingface.pooling import Pooling
 from jaxcov.importers.huggingface.pretrained import IMAGE_FEATURES, SENTENCES, Pretrained
 
 _TASKS = {
     "TokenClassification": "token_classes",
     "CausalLM": NEXT_TOKEN,
-    "SemanticSegmentation": "segmentation",
-    "ObjectDetection": "detection",
+    "SemanticSegmentation": SEGMENTATION,
+    "ObjectDetection": DETECTION,
     "CTC": CTC,
     SENTENCES: EMBEDDING,
     IMAGE_FEATURES: EMBEDDING,
@@ -110,6 +120,10 @@ class TextHead(Head):
         if self.has_types:
             ends = (input_ids == self.vocabulary.separator).long()
             inputs["token_type_ids"] = (ends.cumsum(1) > ends).long()
+        if (module := self.pretrained.module).config.is_encoder_decoder:
+            # BART finds the last end token by a selection whose size depends on the data.
+            states = module.base_model(**inputs, use_cache=False, return_dict=True).last_hidden_state
+            return module.classification_head(Pooling(("lasttoken",), False, None)(states, attention_mask))
         return self._run(**inputs)
 
     def make_example(self) -> dict[str, torch.Tensor]:
@@ -133,9 +147,7 @@ class ImageHead(Head):
 
     def __init__(self, pretrained: Pretrained) -> None:
         super().__init__(pretrained)
-        study = study_processor(
-            pretrained.processor, crops_later=self.task not in ("segmentation", "detection")
-        )
+        study = study_processor(pretrained.processor, crops_later=self.task not in (SEGMENTATION, DETECTION))
         self.shape, self.crop, self.is_open = study.shape, study.crop, study.is_open
         self.open_axes = (2, 3) if study.crop or study.is_open else ()
         self.fields |= {"input_name": "pixel_values", "preprocessing": study.preprocessing}
@@ -156,7 +168,7 @@ class ImageHead(Head):
         if self.pretrained.head != "ObjectDetection":
             return result.logits
         if result.logits.shape[2] != self.pretrained.module.config.num_labels + 1:
-            raise InputError('it has no class for "no object", as DETR has')
+            raise InputError('only detectors with a class for "no object" are supported, as DETR has one')
         return torch.cat([result.pred_boxes, result.logits], 2)
 
     def make_example(self) -> dict[str, torch.Tensor]:

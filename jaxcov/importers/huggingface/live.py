@@ -37,6 +37,7 @@ def _unpack_sentences(model: Any) -> Pretrained:
 
 
 def _take_processor(pipeline: Any) -> Any:
+    """Returns the processor of a pipeline or a CrossEncoder."""
     if (takes := pipeline.model.main_input_name) == "input_values":
         return types.SimpleNamespace(
             feature_extractor=pipeline.feature_extractor, tokenizer=pipeline.tokenizer
@@ -68,13 +69,14 @@ def unpack_pretrained(module: Any, processor: Any = None) -> tuple[Pretrained, C
     origin = _find_origin(module)
     head = next(filter(None, (find_head(kind.__name__) for kind in type(module).__mro__)), None)
     pooling = read_pooling(origin.folder) if origin and not head and module.base_model is module else None
-    if processor is not None and not (head or pooling):
+    head = SENTENCES if pooling else head
+    if processor is not None and not head:
         raise InputError(explain_no_task(type(module).__name__))
     if processor is None and head and module.config.name_or_path:
         source = origin.folder if origin else module.config.name_or_path
         with contextlib.suppress(OSError, ValueError), quietly():
             processor = load_processor(head, source, local_files_only=True)
-    return None if processor is None else (Pretrained(module, head or SENTENCES, processor, pooling), origin)
+    return (Pretrained(module, head, processor, pooling), origin) if head and processor is not None else None
 
 
 def is_unchanged(pretrained: Pretrained, origin: Checkpoint) -> bool:

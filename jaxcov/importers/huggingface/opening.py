@@ -1,6 +1,6 @@
 """Opens `hf:NAME_OR_FOLDER`, or a model or pipeline in memory, as a `Model`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from jaxcov.core.inputs import is_instance
@@ -11,15 +11,17 @@ if TYPE_CHECKING:
     from jaxcov.importers.huggingface.pretrained import Pretrained
 
 _MODEL = ("transformers.modeling_utils", "PreTrainedModel")
-_WHOLES = dict([_MODEL]) | {
-    "transformers.pipelines.base": "Pipeline",
-    "sentence_transformers": "SentenceTransformer",
-}
-_PROCESSORS = {
-    "transformers.tokenization_utils_base": "PreTrainedTokenizerBase",
-    "transformers.image_processing_utils": "BaseImageProcessor",
-    "transformers.processing_utils": "ProcessorMixin",
-}
+_WHOLES = (
+    _MODEL,
+    ("transformers.pipelines.base", "Pipeline"),
+    ("sentence_transformers", "SentenceTransformer"),
+    ("sentence_transformers", "CrossEncoder"),
+)
+_PROCESSORS = (
+    ("transformers.tokenization_utils_base", "PreTrainedTokenizerBase"),
+    ("transformers.image_processing_utils", "BaseImageProcessor"),
+    ("transformers.processing_utils", "ProcessorMixin"),
+)
 
 
 def _load(checkpoint: Checkpoint) -> Model:
@@ -31,8 +33,8 @@ def _load(checkpoint: Checkpoint) -> Model:
     return model.changed(source=source)
 
 
-def _is_any(value: object, classes: Mapping[str, str]) -> bool:
-    return any(is_instance(value, package, name) for package, name in classes.items())
+def _is_any(value: object, classes: Iterable[tuple[str, str]]) -> bool:
+    return any(is_instance(value, package, name) for package, name in classes)
 
 
 def is_live_spec(spec: Any) -> bool:

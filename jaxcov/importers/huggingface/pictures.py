@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from jaxcov.core.errors import InputError
-from jaxcov.data.resizing import Size, fit_within, resize_image
+from jaxcov.data.resizing import Size, choose_size, resize_image
 from jaxcov.data.settings import DOWN, DataOptions
 from jaxcov.graph.ops import Shape
 from jaxcov.graph.preprocessing import Preprocessing
@@ -42,11 +42,13 @@ def _list_readings(processor: Any, size: Size) -> Iterator[dict[str, Any]]:
     if short := stated.get("shortest_edge"):
         if longest := stated.get("longest_edge"):
             yield {"keep_aspect": (short, longest)}
+            yield {"keep_aspect": (short, longest), "size_multiple": 16}  # as for YOLOS
         for side in (int(short / (getattr(processor, "crop_pct", None) or 1)), short):
             yield {"resize": (side, side), "short_side": side, "crop_rounding": DOWN}
     elif "height" in stated:
         yield {"resize": (stated["height"], stated["width"])}
-    yield {"resize": size}
+    if size != _PICTURE[:2]:
+        yield {"resize": size}
 
 
 def study_processor(processor: Any, *, crops_later: bool) -> ProcessorStudy:
@@ -59,7 +61,7 @@ def study_processor(processor: Any, *, crops_later: bool) -> ProcessorStudy:
     for reading in _list_readings(processor, size):
         reading["resample"] = resample
         options = DataOptions(**reading)
-        whole = options.resize or fit_within(_PICTURE[:2], *reading["keep_aspect"])
+        whole = options.resize or choose_size([_PICTURE[:2]], options)
         top, left = ((outer - inner) // 2 for outer, inner in zip(whole, size, strict=True))
         got = np.asarray(resize_image(picture, whole, options))[top : top + size[0], left : left + size[1]]
         if (
@@ -73,6 +75,7 @@ def study_processor(processor: Any, *, crops_later: bool) -> ProcessorStudy:
                 shape, not options.resize, None if whole == size else size, reading, scaling
             )
     raise InputError(
-        f"its {type(processor).__name__} does more than resize and normalise an image, or crop one that is "
-        "classified; prepare the arrays yourself, and pass the model as a PyTorch module with an example"
+        f"its {type(processor).__name__} must resize and normalise an image, and perhaps crop one that is "
+        "classified, but does something else; prepare the arrays yourself, and pass the model as a PyTorch "
+        "module with an example"
     )

@@ -72,5 +72,6 @@ def make_model(exported: ExportedModel, name: str) -> Model:
 
     first: dict[tuple[str, str], Any] = {}
     model = Model(*build(exported.shape), name=name, **exported.fields)
+    model = model.changed(processor_scaling=exported.fields.get("preprocessing"))
     stated = tuple(None if axis in exported.open_axes else n for axis, n in enumerate(exported.shape, 1))
     return model.changed(builder=ModelBuilder(stated, build)) if exported.open_axes else model
