@@ -1,12 +1,13 @@
 """Fits black boxes to a job's data: the form in which they take rows, and what their answers mean."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxcov.core.domain import cast_rounding
 from jaxcov.core.errors import InputError
@@ -15,11 +16,14 @@ from jaxcov.core.task_names import CLASSES, REGRESSION
 from jaxcov.data.classes import numbered
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.tokens.verbatim import is_verbatim, restore_texts
+from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.graph.host_call import BlackBoxError, HostCall
 from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.importers.black_box import answers
 from jaxcov.importers.black_box.wrapping import NODE, make_graph
+from jaxcov.importers.padding import MASK_INPUTS
 
 OTHER = "another label"  # the class of any label that no row of the data has shown
 
@@ -29,16 +33,39 @@ _RESTORED_VALUES = 2**20
 _ROUNDING = 5e-5  # of an output, which is within the margin by which a finding must fail
 
 
+def _takes_raw_data(model: Model) -> bool:
+    box = model.black_box
+    return box is not None and not box.is_scaled and model.preprocessing == Preprocessing(1.0)
+
+
+def _derive_inputs(
+    names: Sequence[str], tokens: Int[np.ndarray, "b length"], vocabulary: Vocabulary, *, is_open: bool
+) -> dict[str, np.ndarray]:
+    """Returns a text encoder's inputs as its tokenizer gives them: no longer than the longest text."""
+    real = tokens != vocabulary.padding
+    length = max(real.any(axis=0).nonzero()[0], default=0) + 1 if is_open else tokens.shape[1]
+    is_separator = tokens == getattr(vocabulary, "separator", None)
+    types = (is_separator.cumsum(axis=1) > is_separator) & real
+    known = {names[0]: tokens, "position_ids": np.indices(tokens.shape)[1]} | dict.fromkeys(MASK_INPUTS, real)
+    return {name: known.get(name, types)[:, :length] for name in names}
+
+
 class _Caller:
     """Calls a black box on rows of the graph's input, which it first gives the data's own form."""
 
     def __init__(self, model: Model, data: Dataset) -> None:
         assert model.black_box
         self.box, self.graph, self.output = model.black_box, model.graph, ""
-        self.is_own = not self.box.is_scaled and model.preprocessing == Preprocessing(1.0)
-        self.dtype = data.x.dtype if self.is_own else np.dtype(np.float32)
+        self.dtype = data.x.dtype if _takes_raw_data(model) else np.dtype(np.float32)
         self.shape = self.graph.source_shape if self.box.is_scaled or model.builder is None else data.shape
         self.row_by_row, self.exact = self.box.row_by_row, np.zeros(0)
+        self.form, self.vocabulary, self.has_features = data.form, data.vocabulary, bool(model.features)
+        self.features, self.is_open = (
+            model.features or (None if data.form else data.features),
+            bool(model.builder),
+        )
+        is_table = bool(data.form and not data.form.array_type) or bool(self.features and not data.sparse)
+        self.gives_frames = self.box.takes_frames and is_table and len(self.shape) == 1
         if self.dtype.itemsize > 4:
             some = data.take(evenly_spaced(len(data), max(_RESTORED_VALUES // math.prod(data.shape), 1)))
             self.exact = np.unique(some[some != some.astype(np.float32)])
@@ -52,8 +79,35 @@ class _Caller:
             x = np.where(self.rounded[place] == x, self.exact[place], x)
         return np.array(cast_rounding(x, self.dtype), order="C")  # a copy, which the box may write to
 
+    def _present(self, x: np.ndarray) -> Any:
+        """Returns rows as texts, as a frame, or as the inputs of a text encoder, if the box takes those."""
+        if self.vocabulary and is_verbatim(self.vocabulary):
+            return restore_texts(self.vocabulary, x)
+        if self.vocabulary and self.box.token_inputs:
+            return _derive_inputs(self.box.token_inputs, x, self.vocabulary, is_open=self.is_open)
+        if not (self.form or self.gives_frames):
+            return x
+        import pandas as pd
+
+        frame = self.form.decode(x) if self.form else pd.DataFrame(x)
+        if not self.gives_frames:
+            return frame.to_numpy(self.form and self.form.array_type)
+        return frame.set_axis(self.features, axis=1) if self.features else frame
+
     def call(self, x: Float[np.ndarray, "b ..."]) -> Any:
-        return self.box(self._restore(x))
+        return self.box(self._present(self._restore(x)))
+
+    def call_first(self, x: Float[np.ndarray, "b ..."]) -> Any:
+        """Calls the box, and learns whether a function takes a table of numbers as a frame or an array."""
+        try:
+            return self.call(x)
+        except BlackBoxError as error:
+            if not self.gives_frames or self.has_features or (self.form and self.form.codes):
+                raise
+            self.gives_frames = False
+            with contextlib.suppress(BlackBoxError):
+                return self.call(x)
+            raise error from error.__cause__
 
     def _select(self, x: Float[np.ndarray, "b ..."]) -> np.ndarray:
         y = answers.list_outputs(result := self.call(x)).get(self.output, np.array(None))
@@ -82,7 +136,7 @@ class _Probe:
         self.model, self.data, self.task = model, data, task or model.task
         self.caller, self.size = _Caller(model, data), math.prod(data.shape)
         x = self._read(min(max(_PROBED_VALUES // self.size, _FEWEST_ROWS), _MOST_ROWS))
-        first = self.caller.call(x[:2])
+        first = self.caller.call_first(x[:2])
         self.outputs = answers.list_outputs(first)
         self.caller.output = answers.choose_output(self.outputs, output, model.name)
         self.columns = answers.name_classes(getattr(answers.as_table(first), "columns", ()))
@@ -225,7 +279,9 @@ def _fit(probe: _Probe, data: Dataset) -> Model:
         answer, task = _Answer(caller, (max(len(names), 2),), "softmax", numbers), CLASSES
     else:
         answer = _Answer(caller, probe.y.shape[1:], probe.find_head())
-    call = HostCall(caller.box, answer.shape, answer, caller.row_by_row)
+    # Labels hide the small effect of a batch on a network. A table's model is slow on single rows.
+    is_suspect = probe.gives_labels and (len(data.shape) > 1 or data.vocabulary is not None)
+    call = HostCall(caller.box, answer.shape, answer, caller.row_by_row, is_suspect)
     # Its answers stand in for weights, so that a checksum tells it from another function.
     fraction, exponent = np.frexp(np.nan_to_num(answer.convert(probe.y)[: 4 * _FEWEST_ROWS]).round(3) + 0.0)
     marks = np.ldexp(fraction.round(3), exponent).reshape(len(fraction), -1)[:, :_FEWEST_ROWS]
@@ -268,4 +324,12 @@ def describe_wanted(wanted: InputSpec, models: Sequence[Any]) -> InputSpec:
     if not all(isinstance(model, Model) and model.is_black_box for model in models):
         return wanted
     count = 0 if wanted.meaning.continuous else len(wanted.classes or ()) or None
-    return wanted._replace(class_count=count, tokens=0, outputs=None, stepwise=False)
+    wanted = wanted._replace(class_count=count, outputs=None, stepwise=False)
+    has_tokenizer = wanted.vocabulary and not is_verbatim(wanted.vocabulary)
+    if takers := [model for model in models if model.black_box.token_inputs or has_tokenizer]:
+        if not (has_tokenizer or wanted.domain):
+            raise InputError(f"{takers[0].name} takes tokens; give its tokenizer as --tokenizer")
+        return wanted._replace(tokens=None)
+    categories = {name: known for model in models for name, known in model.black_box.categories.items()}
+    is_raw = all(map(_takes_raw_data, models))
+    return wanted._replace(tokens=0, vocabulary=None, categories=categories if is_raw else None)

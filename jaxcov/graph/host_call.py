@@ -7,11 +7,12 @@ import re
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -74,15 +75,21 @@ class HostCall(Op):
     output_shape: Shape = (1,)
     answer: Answer | None = None  # the box as a function of the graph's input, once data has shown its form
     row_by_row: bool = False  # as the box's own, or as the data has shown
+    is_suspect: bool = False  # its answers might depend on the batch without showing it
 
     def shape(self, *inputs: Shape) -> Shape:
         return self.output_shape
+
+    def for_verdicts(self) -> "HostCall":
+        """Returns the call by which findings and seeds are judged."""
+        return replace(self, row_by_row=self.row_by_row or self.is_suspect)
 
     def _answer_real_rows(self, batch: Any) -> Float[np.ndarray, "b ..."]:
         assert self.answer
         x, y = np.asarray(batch), np.zeros((len(batch), *self.output_shape), np.float32)
         if (real := ~np.isnan(x.reshape(len(x), -1)[:, 0])).any():
-            y[real] = self.answer(x[real])
+            parts = x[real, None] if self.row_by_row else [x[real]]
+            y[real] = np.concatenate(list(map(self.answer, parts)))
         return y
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
@@ -92,6 +99,17 @@ class HostCall(Op):
         like = jax.ShapeDtypeStruct((len(x[0]), *self.output_shape), np.float32)
         batch = jax.lax.stop_gradient(x[0])
         return jax.pure_callback(self._answer_real_rows, like, batch, vmap_method="sequential")
+
+
+def scale_exactly(x: Tensor, divide: Any, mean: Any, std: Any) -> Tensor:
+    """Returns (x / divide - mean) / std as NumPy and PyTorch round it in float32.
+
+    XLA would multiply by reciprocals, and the last bit of an input can change a quantised model's answer.
+    """
+    x = jax.lax.stop_gradient(x).astype(np.float32)
+    for apply, number in ((jnp.divide, divide), (jnp.subtract, mean), (jnp.divide, std)):
+        x = apply(*jax.lax.optimization_barrier((x, jnp.broadcast_to(number, x.shape).astype(x.dtype))))
+    return x
 
 
 @functools.cache

@@ -6,6 +6,7 @@ from typing import Any
 from jaxcov.graph.model import Model
 from jaxcov.methods.auto import AutoSettings
 from jaxcov.methods.common import GradientSettings
+from jaxcov.methods.deephunter import METHODS as PRESETS
 from jaxcov.methods.deephunter import DeepHunterSettings
 from jaxcov.methods.registry import Method, Published
 from jaxcov.search.driver import Strategy
@@ -24,6 +25,8 @@ def check_settings(
             model.require_white_box(method, "gradients")
         if not issubclass(kind, DeepHunterSettings):
             first.require_white_box(method, "neurons")
+        elif DeepHunterSettings.among({**PRESETS.get(method, {}), **settings}).guided is not False:
+            first.require_white_box(f"{method} without --noguided", "neurons")
     for name in filter(settings.get, _OF_NEURONS):
         first.require_white_box(f"--{name}", "neurons")
     if profiled:

@@ -126,7 +126,7 @@ def _one_hot_columns(names: Sequence[str], cells: Sequence[Sequence[str]], free:
     }
 
 
-def _named_label(names: Sequence[str], free: list[int], width: int | None) -> int | None:
+def find_named_label(names: Sequence[str], free: list[int], width: int | None) -> int | None:
     found = [column for column in free if LABEL.fullmatch(names[column])]
     if len(found) > 1:
         raise InputError(
@@ -211,7 +211,7 @@ def choose_columns(
     free = [column for column in range(len(names)) if column not in ignored and column != label]
     spare = _beside_features(names, free, wanted)
     if given is None:
-        label = _named_label(names, free if spare is None else spare, width)
+        label = find_named_label(names, free if spare is None else spare, width)
         free = [column for column in free if column != label]
     identifiers = [column for column in free if identifies(names[column], cells[column])]
     if spare is not None:

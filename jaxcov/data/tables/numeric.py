@@ -80,7 +80,7 @@ def _to_numbers(
     return values + 0.0 if notation.mark is None and table.separator not in (None, " ") else values
 
 
-def _with_frame_labels(data: Dataset, column: Frame) -> Dataset:
+def with_frame_labels(data: Dataset, column: Frame) -> Dataset:
     """Labels keep their type, and a category the order of its classes."""
     if classes := categories_of(column):
         y = np.array([str(label) for label in column], object)
@@ -128,5 +128,5 @@ def read_numbers(table: DataTable, wanted: InputSpec) -> Dataset:
         y = None if columns.label is None else np.array(labels, object)
         data = dataclasses.replace(data, y=y, lines=np.asarray(lines)).noting(header=header is not None)
     elif columns.label is not None:
-        data = _with_frame_labels(data, frame.iloc[:, columns.label])
+        data = with_frame_labels(data, frame.iloc[:, columns.label])
     return reshape_rows(data.noting(decimal=notation.mark), options, wanted.shape)

@@ -13,6 +13,7 @@ from jaxcov.importers.outputs import FIRST, named_parts, resolve_name
 Scores = Float[np.ndarray, "b classes"]
 
 _TINY = 1e-30
+_ROUNDING = 1e-5  # of a probability in float32, which may then lie below 0
 _OFF_ONE = 0.05  # by which rounded probabilities may miss a sum of 1
 
 
@@ -35,7 +36,7 @@ def number_labels(labels: Shaped[np.ndarray, " b"], numbers: Mapping[str, int]) 
 
 
 def are_shares(values: np.ndarray) -> bool:
-    return bool(((values >= 0) & (values <= 1 + 1e-3)).all())
+    return bool(((values >= -_ROUNDING) & (values <= 1 + 1e-3)).all())
 
 
 def are_distributions(values: np.ndarray) -> bool:
@@ -61,14 +62,23 @@ def follow_labels(labels: Any, scores: Any, classes: Sequence[Any]) -> Scores:
     chosen = np.reshape(labels, (-1, 1)) == np.asarray(classes)[None]
     scores = chosen * 1.0 if scores is None else np.asarray(scores, float).reshape(len(chosen), -1)
     scores = np.hstack([0 * scores, scores]) if scores.shape[1] == 1 else scores
+    scores = scores if scores.shape == chosen.shape else chosen * 1.0  # such as one for each pair of classes
     shares = scores if are_distributions(scores) else softmax(scores, axis=1)
-    differs = shares.astype(np.float32).argmax(axis=1) != chosen.argmax(axis=1)
-    return np.where(differs[:, None], (shares + chosen) / 2, shares)
+    behind = np.where(chosen, 0, shares).max(axis=1, keepdims=True) - (shares * chosen).sum(
+        axis=1, keepdims=True
+    )
+    # A tie stays too narrow for a finding, since another batch may round it the other way.
+    lift = np.where(behind > _ROUNDING, 1, (behind + _ROUNDING / 10).clip(min=0))
+    return (shares.clip(min=0) + lift * chosen) / (1 + lift)
 
 
 def as_table(result: Any) -> Any:
     """Returns a list with a dictionary for each row as a frame, or its labels if it has those."""
-    if not (isinstance(result, list) and result and isinstance(result[0], Mapping)):
+    first = result[0] if isinstance(result, list) and result else None
+    if isinstance(first, list) and first and isinstance(first[0], Mapping) and "score" in first[0]:
+        # A pipeline of transformers lists the labels of each row by their scores.
+        result = [dict(sorted((each["label"], each["score"]) for each in row)) for row in result]
+    elif not isinstance(first, Mapping):
         return result
     import pandas as pd
 

@@ -29,7 +29,7 @@ def _find_categories(step: Any, columns: Sequence[str]) -> Iterator[tuple[str, t
             if key.size:
                 own = key if key.dtype.kind in "OU" else np.asarray(columns)[key]
                 yield from _find_categories(part, own.ravel().tolist())
-    elif len(getattr(step, "categories_", ())) == len(columns):
+    elif columns and len(getattr(step, "categories_", ())) == len(columns):
         for name, levels in zip(columns, step.categories_, strict=True):
             yield name, tuple(str(level) for level in levels if isinstance(level, str)) or None
 
@@ -45,11 +45,8 @@ def _gives_one_class(classifier: Any) -> bool:
 
 def _score_classes(estimator: Any, batch: Any) -> Scores:
     """Returns probabilities whose largest is always that of the class which `predict` gives."""
-    scores, classes = None, estimator.classes_
-    if method := getattr(estimator, "predict_proba", None) or getattr(estimator, "decision_function", None):
-        scores = np.asarray(method(batch))
-    fits = scores is not None and (scores.ndim == 1 or scores.shape[1] == len(classes))
-    return follow_labels(estimator.predict(batch), scores if fits else None, classes)
+    score = getattr(estimator, "predict_proba", None) or getattr(estimator, "decision_function", None)
+    return follow_labels(estimator.predict(batch), score and score(batch), estimator.classes_)
 
 
 def describe_estimator(estimator: Any, name: str) -> tuple[BlackBox, dict[str, Any]]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -114,7 +114,7 @@ class RuntimeSession:
 
     def _feed(self, batch: Any) -> dict[str, np.ndarray]:
         """Takes an array, a dictionary with each input, or a frame with a column for each."""
-        if len(self.inputs) == 1 and not isinstance(batch, dict):
+        if len(self.inputs) == 1 and not isinstance(batch, Mapping):
             return {self.inputs[0].name: self._convert(self.inputs[0], batch)}
         return {each.name: self._convert(each, batch[each.name]) for each in self.inputs}
 
@@ -164,6 +164,8 @@ def _describe_inputs(
         shape = sizes and (sizes[1:] or (1,))
         # A scikit-learn pipeline does its own scaling.
         is_scaled = kind == "f" and all(node.domain != ML for node in nodes)
+        if kind == "O" and any(node.op_type == "TfIdfVectorizer" for node in nodes):
+            shape = None  # it takes texts
         categories = dict.fromkeys(map(str, range(shape[0] or 0)), strings) if shape and kind == "O" else {}
         return {"is_scaled": is_scaled, "takes_frames": False, "categories": categories}, {
             "input_shape": shape
