@@ -43,6 +43,7 @@ from jaxcov.graph.blocks.neurons import choose_neurons, list_parts
 from jaxcov.graph.blocks.padding import mask_hidden_tokens, mask_trailing_silence
 from jaxcov.graph.blocks.states import choose_states, show_blocks
 from jaxcov.graph.graph import INPUT, Graph
+from jaxcov.graph.host_call import scale_exactly
 from jaxcov.graph.model import Model
 from jaxcov.graph.module import GraphModule, Params, feed_further
 from jaxcov.graph.ops import Activate, Recurrent, Shape, Tensor, Transpose, Windowed
@@ -121,6 +122,12 @@ class BoundModel(PyTreeNode):
     def is_black_box(self) -> bool:
         return self.graph.host_call is not None
 
+    def for_verdicts(self) -> "BoundModel":
+        """Returns the model that judges findings. A black box may then get one row at a time."""
+        if not (call := self.graph.host_call):
+            return self
+        return self.replace(graph=self.graph.with_ops({self.graph.nodes[-1].name: call.for_verdicts()}))
+
     def mark_padding(self, x: Batch, real: Bool[Array, " b"]) -> Batch:
         """Returns the batch for this model. A black box is not called on the rows that are not `real`."""
         return jnp.where(real[:, None], x, jnp.nan) if self.is_black_box else x
@@ -166,6 +173,8 @@ class BoundModel(PyTreeNode):
             own = next(each for each in self.graph.inputs if each.name == self.graph.varied)
             x = own.arrange(split_row(x, self.layout)[own.name]).reshape(len(x), -1)
         x = x.reshape(len(x), -1, 3)[..., ::-1].reshape(x.shape) if self.bgr else x
+        if self.is_black_box:
+            return scale_exactly(x, self.divide, self.mean, self.std).reshape(len(x), *self.graph.input_shape)
         return ((x / self.divide - self.mean[None]) / self.std[None]).reshape(len(x), *self.graph.input_shape)
 
     def feed(self, x: Batch, fixed: FixedInputs | None = None) -> dict[str, Tensor]:

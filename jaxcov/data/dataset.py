@@ -18,6 +18,7 @@ from jaxcov.core.inputs import Input, narrow, split_row
 from jaxcov.data.lazy import LazyRows
 from jaxcov.data.mapped import gather_bytes, pieces, release, slices
 from jaxcov.data.settings import DataOptions
+from jaxcov.data.tables.form import TableForm
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
 FixedInputs = dict[str, Any]  # by name, rows of a model's further inputs, which no search changes
@@ -69,6 +70,7 @@ class Dataset:
     forecast_channels: tuple[str, ...] | None = field(default=None, repr=False)  # those that `y` continues
     texts: Any = field(default=None, repr=False)  # the uncut `Texts`, to be tokenised anew for a model
     raw_texts: Any = field(default=None, repr=False)  # each row's text or pair, if a real tokenizer made `x`
+    form: TableForm | None = field(default=None, repr=False)  # of a table whose strings `x` holds as codes
     remarks: tuple[str, ...] = field(default=(), repr=False)  # on what reading lost, for the user
     folder_numbers: tuple[str, ...] | None = field(default=None, repr=False)  # taken for classes, unconfirmed
     guessed_column: str | None = field(default=None, repr=False)  # taken for the labels, though not so named
@@ -210,7 +212,11 @@ class Dataset:
         if (order := find_column_order(names, self.features or names, self.options.renamed_columns)) is None:
             return dataclasses.replace(self, features=names)
         x = gather_bytes((piece[:, order] for piece in pieces(self.x)), self.x.dtype).reshape(self.x.shape)
-        return self.derived(x, features=names, whole=self.whole and self.whole._reorder_columns(names))
+        whole, form = (
+            self.whole and self.whole._reorder_columns(names),
+            self.form and self.form.reordered(order),
+        )
+        return self.derived(x, features=names, whole=whole, form=form)
 
     def check_finite(self) -> None:
         """Refuses a NaN, an infinity, or a value beyond the range of float32, in which models compute."""
@@ -232,7 +238,8 @@ class Dataset:
     def sha256(self) -> str:
         """Hashes the inputs' type, shape, values and meaning, however they are stored."""
         digest = hashlib.sha256(f"{self.x.dtype} {self.x.shape}".encode())
-        for meaning in filter(None, (self.vocabulary, self.output_vocabulary, self.sample_rate)):
+        codes = self.form and self.form.codes
+        for meaning in filter(None, (self.vocabulary, self.output_vocabulary, self.sample_rate, codes)):
             digest.update(json.dumps(meaning, default=dataclasses.astuple).encode())
         if self.sparse:
             digest.update(np.array(self.x.sorted_indices().nonzero(), np.int64).tobytes())

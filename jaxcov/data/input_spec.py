@@ -1,5 +1,6 @@
 """What the readers know of the model that the data is for."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ class InputSpec(NamedTuple):
     inputs: tuple[str, ...] = ()  # the names of its inputs, if it names them
     varied: tuple[str, ...] = ()  # those among several that `x` is to hold; by default the first
     output_shape: tuple[int, ...] | None = None
+    # None unless it takes strings and missing values as they are. Then it is as `BlackBox.categories`.
+    categories: Mapping[str, tuple[str, ...] | None] | None = None
 
     @property
     def meaning(self) -> TaskTraits:

@@ -24,6 +24,7 @@ from jaxcov.data.readers.streams import collect
 from jaxcov.data.resizing import resized
 from jaxcov.data.settings import ANSWERS, GEOMETRY, DataOptions, Hint
 from jaxcov.data.several import select_inputs
+from jaxcov.data.tables.typed import with_form
 from jaxcov.data.tokens.corpus import Texts
 from jaxcov.data.tokens.encoding import SETTINGS as TEXT_SETTINGS
 from jaxcov.data.tokens.encoding import encoded
@@ -228,6 +229,7 @@ def read_data(
     data = _change_with_whole(
         _resize_arrays(select_inputs(data, wanted), options), lambda rows: as_sequences(rows, options, wanted)
     )
+    data = with_form(data, wanted)
     rows = _locate_rows(data, options.rows) if is_file else options.rows
     if labels is None and not lenient and (place := _find_annotations(data, options, wanted)):
         given, is_saved = read_annotations(place, data.narrowed(rows), options, wanted), True

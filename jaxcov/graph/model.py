@@ -131,7 +131,7 @@ class Model:
         if box := self.black_box:
             raise InputError(
                 f"{what} needs {needs}, but {self.name} is a black box, since {box.reason}; "
-                "audit and the methods auto and random can test it"
+                "audit and the method auto can test it"
             )
 
     def __call__(self, x: Batches) -> Any:

@@ -12,12 +12,14 @@ from jaxcov.core.files import PathLike, as_path
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.readers.arrays import as_arrays
 from jaxcov.data.tokens.subwords import SubwordVocabulary
+from jaxcov.data.tokens.verbatim import is_verbatim
 from jaxcov.graph.saving import check_destination, save_model
 from jaxcov.importers.loading import Spec, list_specs
 from jaxcov.plugins.naming import accepts_plugins
 from jaxcov.reporting.listing import PLAIN_TEXTS, write_plain_texts
+from jaxcov.reporting.rows import write_rows
 from jaxcov.reporting.showing import export_findings
-from jaxcov.store.folder import FINDINGS, Run, check_free, write_arrays
+from jaxcov.store.folder import FINDINGS, ROWS, Run, check_free, write_arrays
 from jaxcov.store.reopening import reopen_search
 
 
@@ -45,7 +47,8 @@ def export(
 
     Texts go into `findings.txt`, and sounds also into a WAV file for each finding and seed. For a model with
     several inputs, `findings.npz` has each input under its name and the seeds' labels, as `--data` takes it.
-    For a model with a real tokenizer, `findings.jsonl` has each raw text.
+    For a model with a real tokenizer, `findings.jsonl` has each raw text. A black box's table goes into
+    `findings.csv`.
 
     Args:
         run: A saved `Run`, or its folder.
@@ -79,12 +82,14 @@ def export(
     check_free(folder := as_path(out))
     run, plan = reopen_search(run, models, data, domain)
     is_listed = plan.search.domain.kind in (TEXT, AUDIO)
-    if not (is_listed or plan.data.layout):
+    if plan.data.form:
+        write_rows(folder / ROWS, plan, run.parts())
+    elif not (is_listed or plan.data.layout):
         raise InputError(f"only text and sound are exported; other findings are the arrays x in {FINDINGS}/")
     if plan.data.layout:
         write_arrays(folder / f"{FINDINGS}.npz", _name_findings(run, plan.data))
     if is_listed:
         export_findings(folder, plan, run.parts())
-    if isinstance(plan.data.vocabulary, SubwordVocabulary):
+    if isinstance(plan.data.vocabulary, SubwordVocabulary) or is_verbatim(plan.data.vocabulary):
         write_plain_texts(folder / PLAIN_TEXTS, run.parts())
     return folder

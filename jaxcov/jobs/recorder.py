@@ -10,10 +10,12 @@ import numpy as np
 
 from jaxcov.core.buffers import join_rows, take_rows
 from jaxcov.coverage.tracker import SuiteCoverage
+from jaxcov.data.tokens.verbatim import tabulate_texts
 from jaxcov.methods.registry import find_method
 from jaxcov.planning.plan import Plan
 from jaxcov.planning.quality import Quality
 from jaxcov.reporting.progress import write_progress
+from jaxcov.reporting.rows import write_rows
 from jaxcov.reporting.showing import overview, show_findings
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.search.driver import Driver, Round, Snapshot
@@ -84,6 +86,7 @@ class Recorder:
 
     def add(self, result: Round, seconds: dict[str, float]) -> None:
         before = self.counts["findings"]
+        result.findings.update(tabulate_texts(self.plan.data, result.findings))
         self._note(result.findings)
         self.counts.update(result.counts)
         if self.quality:
@@ -164,6 +167,8 @@ class Recorder:
             self.closing["gates"] = gates
         if self.path and self.shown:
             show_findings(self.path, self.plan, join_rows(self.shown))
+        if self.path and self.plan.data.form:
+            write_rows(self.path / folder.ROWS, self.plan, run.parts())
         if self.path and self._has_neurons and find_method(self.plan.method).plots:
             write_progress(self.path / folder.PROGRESS, summary)
         return self.save(stopped, seconds())
@@ -182,4 +187,4 @@ class Recorder:
         summary = self._summarise(stopped, seconds)
         if self.path:
             folder.write_summary(self.path, summary)
-        return folder.Run(summary, self.path, self.parts, self.lineage)
+        return folder.Run(summary, self.path, self.parts, self.lineage, self.plan.data.form)

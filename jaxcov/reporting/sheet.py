@@ -76,6 +76,9 @@ def list_changed_features(inputs: Inputs, seed: np.ndarray, x: np.ndarray) -> tu
     changed = np.flatnonzero(moved)
     largest = changed[np.argsort(-np.abs(moved / domain.unit)[changed], kind="stable")[:_LISTED_CHANGES]]
     rows = [[names[i], *(f"{float(v.flat[i]):.4g}" for v in (seed, x)), f"{moved[i]:+.4g}"] for i in largest]
+    if form := inputs.data.form:
+        for row, i in zip(rows, largest, strict=True):
+            row[1:] = form.columns[i].describe_change(seed.flat[i], x.flat[i])
     return rows, len(changed) - len(largest)
 
 

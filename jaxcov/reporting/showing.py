@@ -13,7 +13,7 @@ from jaxcov.planning.quality import spelt
 from jaxcov.reporting.listing import LISTING, Listed, diff_texts, mark_changes, mark_diff, write_listing
 from jaxcov.reporting.sheet import MOST_FINDINGS, write_sheet
 from jaxcov.search.confirmation import NOT_FINITE
-from jaxcov.store.folder import SHEET, Part
+from jaxcov.store.folder import ROWS, SHEET, Part
 from jaxcov.tasks.arrays import ArrayTask, ExpectedAnswer, JudgedAnswer
 
 _MOST_TEXTS, _PRINTED_TEXTS, _PRINTED_LETTERS = 200, 3, 400
@@ -21,6 +21,8 @@ _MOST_TEXTS, _PRINTED_TEXTS, _PRINTED_LETTERS = 200, 3, 400
 
 def overview(plan: Plan) -> tuple[str, int]:
     """Returns the name of the file that shows a run's findings, and from how many seeds it shows them."""
+    if plan.data.form:
+        return ROWS, MOST_FINDINGS
     return (LISTING, _MOST_TEXTS) if plan.search.domain.kind == TEXT else (SHEET, MOST_FINDINGS)
 
 

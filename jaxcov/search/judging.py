@@ -137,6 +137,7 @@ class Judge:
         self.oracle, self.data, self.domain, self.trackers = oracle, data, domain, trackers
         self.execution = execution or ExecutionOptions().resolve(default_batch_size(subjects, rows))
         self.given = oracle.given(data, subjects[0].graph.outputs)
+        subjects = [subject.for_verdicts() for subject in subjects]
         job = JudgingPass(subjects, oracle, [tracker.criteria for tracker in trackers], tells_novelty)
         like = self._cases(np.arange(0), None, take_rows(self.given, slice(0)), 0, NEVER)
         self._stream = Stream(job, like, self.execution, rows, [tracker.states for tracker in trackers])

@@ -17,6 +17,7 @@ from jaxcov.core.files import PathLike, as_path, check_writable, reading, writin
 from jaxcov.core.terminal import format_count
 from jaxcov.coverage.criterion import Coverage
 from jaxcov.data.readers.arrays import open_npz
+from jaxcov.data.tables.form import TableForm
 from jaxcov.planning.gates import explain_gates
 from jaxcov.store import frames
 
@@ -28,7 +29,8 @@ SUMMARY, FLAGS, FINDINGS, SHEET = "summary.json", "flags.txt", "findings", "find
 
 LINEAGE, CORPUS, PROGRESS, MUTANTS = "lineage", "corpus.npz", "progress.png", "mutants.npz"
 
-INPUTS, CHECKPOINT = "inputs", "checkpoint.npz"
+INPUTS, CHECKPOINT, FORM = "inputs", "checkpoint.npz", "inputs/columns.json"
+ROWS = "findings.csv"
 
 Part = dict[str, np.ndarray]  # columns with one row for each finding
 
@@ -149,7 +151,9 @@ class Run:
         path: Path | None,
         parts: Sequence[Part] = (),
         lineage: Sequence[Part] = (),
+        form: TableForm | None = None,
     ) -> None:
+        self._form = form
         self.summary, self.path, self._parts, self._lineage = summary, path, parts, lineage
 
     def _describe(self) -> str:
@@ -190,6 +194,16 @@ class Run:
         if self.summary["method"] in _WITHOUT_FINDINGS:
             return frames.tabulate_coverage(self.summary["coverage"])
         return frames.tabulate_findings(self.parts())
+
+    def to_table(self) -> "DataFrame":
+        """Returns the findings as rows of the table that a black box was given, indexed by `seed_row`."""
+        if self._form is None and self.path and (self.path / FORM).exists():
+            with reading(self.path / FORM, "a table's columns"):
+                self._form = TableForm.from_json((self.path / FORM).read_text(encoding="utf-8"))
+        if self._form is None:
+            raise InputError("this run's inputs are no table of a black box; its findings are findings['x']")
+        x = self.findings.get("x", np.zeros((0, len(self._form.columns))))
+        return self._form.decode(x).set_axis(self.findings.get("seed_row", [])).rename_axis("seed_row")
 
     @property
     def verdict(self) -> str:

@@ -31,7 +31,7 @@ from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.profiling import ProfileOptions, Source, Training
 from jaxcov.plugins.records import describe_plugins, is_search
 from jaxcov.store.compatibility import is_first_release, keep_neurons, migrate_settings
-from jaxcov.store.folder import write_arrays
+from jaxcov.store.folder import FORM, write_arrays, write_text
 
 _DATA, _TRAINING, _PROFILE = "inputs/data.npz", "inputs/training.npz", "inputs/profile.npz"
 _LABELS = "inputs/labels.npz"
@@ -130,6 +130,8 @@ def _record_data(inputs: Inputs, folder: Path | None) -> dict[str, Any]:
     if folder and data.whole and not data.source and inputs.inferred.statistics:
         # The rows that are not saved helped to decide the domain.
         write_arrays(statistics_file(folder / _DATA), statistics_arrays(inputs.inferred))
+    if folder and data.form:
+        write_text(folder / FORM, data.form.to_json())
     return {
         "source": _store_data(data, folder, _DATA),
         "labels": _store_labels(data, folder),

@@ -12,6 +12,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.domains.base import NO_GROUP, ONE, ZERO, Choices, DomainOptions, Inferred, outer_bounds
 from jaxcov.data.domains.columns import ColumnStatistics, is_covered
 from jaxcov.data.domains.rules import FeatureRules, holds_rules, read_rules
+from jaxcov.data.domains.typed import apply_form
 from jaxcov.data.readers.drebin import may_be_added
 
 
@@ -245,6 +246,7 @@ def table_domain(
         rules = _fitted_rules(data, stated, seen.whole, path)
     else:
         stated = rules = FeatureRules.undeclared(names, np.fromiter(map(may_be_added, names), bool))
+    rules = apply_form(rules, data.form) if data.form else rules
     if options.domain_version == 1:
         rules = rules._replace(typed=rules.typed | bool(path), complete=np.ones(len(names), bool))
     columns, basis = (

@@ -16,6 +16,7 @@ from jaxcov.data.domains.base import ONE, ZERO, DomainOptions, Inferred, outer_b
 from jaxcov.data.domains.columns import ENOUGH_ROWS, ColumnStatistics, column_statistics
 from jaxcov.data.domains.features import rules_file, series_domain, table_domain
 from jaxcov.data.domains.images import GREY_LEVELS, ImageStatistics, image_domain, image_statistics
+from jaxcov.data.domains.typed import typed_statistics
 from jaxcov.data.lazy import LazyRows
 from jaxcov.data.readers.arrays import open_npz
 from jaxcov.data.tokens.padding import stated_padding, token_padding
@@ -164,6 +165,8 @@ def _table_statistics(data: Dataset, options: DomainOptions, unit: PerValue) -> 
         return ColumnStatistics.unstructured(*(np.full(data.shape, value) for value in (0.0, 1.0, True)))
     if options.domain_version == 1:
         return version1.column_statistics(data, unit)
+    if data.form:
+        return typed_statistics(_sample(data, 10 * ENOUGH_ROWS), data.features, data.form)
     return column_statistics(_sample(data, 10 * ENOUGH_ROWS), data.features)
 
 
@@ -202,7 +205,7 @@ def _of_numbers(
         if kind == IMAGE:
             return _image(data, layout or (shape, False), seen, options)
     ruled = layout is None and (
-        data.sparse or options.domain_version == 1 or options.domain or rules_file(data, options)
+        data.sparse or data.form or options.domain_version == 1 or options.domain or rules_file(data, options)
     )
     if kind == IMAGE or (kind is None and padding is None and not ruled):
         convolved = len(input_shape) > 2 and channel_axis is None

@@ -19,6 +19,7 @@ from jaxcov.data.mapped import SMALL_BYTES, check_unpacked_size, unpack
 from jaxcov.data.readers.keys import named_labels, split_of, unnamed_labels
 from jaxcov.data.settings import DataOptions, usual_split
 from jaxcov.data.several import arrange_inputs
+from jaxcov.data.tables.form import TableForm
 from jaxcov.data.tokens.corpus import Texts
 from jaxcov.data.tokens.vocabularies import as_array, from_array
 
@@ -27,6 +28,7 @@ _SOUND_KEYS = ("waveforms", "waveform", "audio")
 _CLASS_KEYS = ("class_names", "target_names", "label_names")
 _FIRST_ROW = "jaxcov_first_row"  # marks the rows that a run saved, and holds the caller's number of the first
 _FEATURES = "jaxcov_features"
+_FORM = "jaxcov_form"
 _TEXTS = "jaxcov_texts"
 _LABELS = "jaxcov_labels"  # in place of y, where that is the name of an input
 _VOCABULARIES = ("vocabulary", "output_vocabulary")
@@ -132,6 +134,8 @@ def _read_metadata(archive: Mapping[str, np.ndarray], spelt: Mapping[str, str]) 
     for name in filter(spelt.__contains__, _VOCABULARIES):
         if (tokens := archive[spelt[name]]).dtype.kind == "U":
             stated[name] = from_array(tokens)
+    if _FORM in spelt:
+        stated["form"] = TableForm.from_json(archive[_FORM].item())
     if _TEXTS in spelt:
         stated["raw_texts"] = archive[_TEXTS].astype(object)
     if key := spelt.get("sample_rate") or spelt.get("sampling_rate"):
@@ -151,6 +155,7 @@ def as_arrays(data: Dataset, rows: Any = slice(None)) -> dict[str, np.ndarray]:
         "class_names": data.classes,
         _FEATURES: data.features,
         "sample_rate": data.sample_rate,
+        _FORM: data.form and data.form.to_json(),
         _TEXTS: None if data.raw_texts is None else data.raw_texts[rows].astype(str),
     }
     arrays |= {name: as_array(known) for name in _VOCABULARIES if (known := getattr(data, name))}

@@ -19,9 +19,9 @@ from jaxcov.data.readers.keys import named_labels, unnamed_labels
 from jaxcov.data.settings import DataOptions
 from jaxcov.data.several import arrange_inputs
 from jaxcov.data.tables.numerals import is_wordy
-from jaxcov.data.tables.numeric import read_numbers
 from jaxcov.data.tables.readings import holds_readings, read_readings
 from jaxcov.data.tables.table import DataTable, categories_of
+from jaxcov.data.tables.typed import read_as_written, read_mixed_array
 from jaxcov.data.tokens.corpus import Texts, find_pairs, is_text, read_texts
 from jaxcov.data.tokens.padding import NO_FILL, padded, stated_padding
 
@@ -176,7 +176,7 @@ def _from_frame(frame: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         if holds_readings(table, wanted):
             return read_readings(table, wanted)
         holds_text = is_text(table.head, options, wanted)
-        return read_texts(table, wanted) if holds_text else read_numbers(table, wanted)
+        return read_texts(table, wanted) if holds_text else read_as_written(table, wanted)
     except InputError as error:
         raise InputError(f"the frame: {error}") from None
 
@@ -297,6 +297,8 @@ def from_object(value: Any, options: DataOptions, wanted: InputSpec) -> Dataset 
         return _from_dictionary(value, options, wanted)
     if isinstance(value, Images):
         return fit_images(value, options, wanted.shape)
+    if mixed := read_mixed_array(value, wanted):
+        return mixed
     if pairs := find_pairs(value, wanted):
         return pairs
     if isinstance(value, tuple) and len(value) == 2 and (pairs := find_pairs(value[0], wanted)):

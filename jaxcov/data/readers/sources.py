@@ -20,8 +20,8 @@ from jaxcov.data.readers.text import read_lines, some
 from jaxcov.data.readers.transcripts import lists_sounds, read_sound_folder, read_sound_table
 from jaxcov.data.settings import DataOptions, usual_split
 from jaxcov.data.tables.formats import is_table, open_table
-from jaxcov.data.tables.numeric import read_numbers
 from jaxcov.data.tables.readings import holds_readings, read_readings
+from jaxcov.data.tables.typed import list_names, read_as_written
 from jaxcov.data.tokens.corpus import Texts, is_text, read_texts
 
 _BY_NAME = "named:"
@@ -29,13 +29,13 @@ _BY_NAME = "named:"
 
 def _read_table(path: Path, options: DataOptions, training: bool, wanted: InputSpec) -> Dataset | Texts:
     with reading(path, "a table"):
-        of_numbers = wanted.tokens == 0 and not wanted.rate(options)
-        table = open_table(path, options, of_numbers=of_numbers, training=training)
+        of_numbers = wanted.tokens == 0 and not wanted.rate(options) and wanted.categories is None
+        table = open_table(path, options, names=list_names(wanted), of_numbers=of_numbers, training=training)
         if holds_readings(table, wanted):
             return read_readings(table, wanted).noting(split=table.sheet and (options.split or table.sheet))
         if options.text_column or not lists_sounds(table.head, wanted.rate(options)):
             holds_text = is_text(table.head, options, wanted)
-            data = read_texts(table, wanted) if holds_text else read_numbers(table, wanted)
+            data = read_texts(table, wanted) if holds_text else read_as_written(table, wanted)
             return data.noting(split=table.sheet and (options.split or table.sheet))
     return read_sound_table(path, options, wanted)
 

@@ -16,6 +16,7 @@ from jaxcov.data.tokens.corpus import Texts, is_prose
 from jaxcov.data.tokens.padding import choose_length, padded, stated_padding
 from jaxcov.data.tokens.subwords import SubwordVocabulary
 from jaxcov.data.tokens.tokenising import tokenise
+from jaxcov.data.tokens.verbatim import spell_out
 from jaxcov.data.tokens.vocabularies import build_vocabulary, extend_vocabulary, read_vocabulary
 from jaxcov.data.tokens.vocabulary import MAX_TOKENS, Vocabulary
 
@@ -131,6 +132,8 @@ def _whole_rows(
 
 def encoded(texts: Texts, options: DataOptions, wanted: InputSpec) -> Dataset:
     """Turns texts into rows of tokens. Labels stay as they are written, but for those of `next_token`."""
+    if wanted.tokens == 0 and wanted.categories is not None:
+        return spell_out(texts, wanted)
     if wanted.tokens == 0:
         raise InputError(f"{texts.source or 'the data'} is text, but the model has no embedding of tokens")
     for column in (texts.inputs, texts.seconds or ()):
