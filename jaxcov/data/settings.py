@@ -155,7 +155,7 @@ class DataOptions(Options):
     label_file: str | None = option(
         PATH,
         None,
-        "Labels kept apart: an .npy or IDX file, one on each line, a folder of masks, or COCO's .json.",
+        "Labels kept apart: an .npy or IDX file, one on each line, a folder of masks or boxes, or COCO JSON.",
     )
     class_names: str | None = option(
         Kind("names, as A,B, or a .txt or .json file", _parse_classes),

@@ -1,4 +1,4 @@
-"""Labels that lie in the image: a folder of masks, or a COCO file. They are resized and cropped with it."""
+"""Labels that lie in the image: masks, COCO's file or YOLO's. They are resized and cropped with it."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Integer
 from PIL import Image, ImageDraw, ImageOps
 
 from jaxcov.core.errors import InputError
@@ -17,13 +17,14 @@ from jaxcov.core.task_names import CROWD, NO_OBJECT, SEGMENTATION
 from jaxcov.data.classes import find_class_numbers
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.readers.folders import walk
+from jaxcov.data.readers.boxes import stack_boxes
+from jaxcov.data.readers.folders import is_yolo_file, walk
 from jaxcov.data.readers.images import find_upright_size, is_image, open_image
 from jaxcov.data.readers.text import read_text
 from jaxcov.data.resizing import Size, place_crop
 from jaxcov.data.settings import DataOptions
 
-Mask = Int[np.ndarray, "_h _w"]
+Mask = Integer[np.ndarray, "_h _w"]
 
 _AFFIX = re.compile(r"(?i)^(mask|label|seg|gt)[-_. ]|[-_. ](masks?|labels?|seg|segmentation|gt|trimap)$")
 _MOST_ID = 10**5  # beyond which a category's id cannot be the number of a model's class
@@ -34,8 +35,10 @@ def holds_annotations(path: str | None) -> bool:
     return path is not None and (Path(path).is_dir() or path.lower().endswith(".json"))
 
 
-def _match_files(images: Sequence[str], others: Iterable[str], what: str) -> list[str]:
-    """Returns the other file that has each image's stem. Of several, it is the one in like folders."""
+def _match_files(
+    images: Sequence[str], others: Iterable[str], what: str, *, needed: bool = True
+) -> list[str]:
+    """Returns the other file that has each image's stem, or "". Of several, it is the one in like folders."""
     exact, loose = defaultdict(list), defaultdict(list)
     for other in others:
         exact[stem := PurePosixPath(other.replace("\\", "/")).stem].append(other)
@@ -43,6 +46,8 @@ def _match_files(images: Sequence[str], others: Iterable[str], what: str) -> lis
 
     def match(image: Path) -> str:
         if not (found := exact.get(image.stem) or loose.get(image.stem)):
+            if not needed:
+                return ""
             raise InputError(f"it has no {what} for {image}; move that image away, or give --ignore_labels")
         if len(found) > 1:
             found = [other for other in found if Path(other).parent.name == image.parent.name] or found
@@ -82,23 +87,17 @@ def _read_mask(path: str, image: str, size: Size, options: DataOptions) -> Mask:
         if file.mode == "P" and (palette := file.getpalette()):
             # An optimiser stores a black and white mask under any two indices.
             colours = np.resize(np.array(palette, np.uint8), (256, 3))
-            if np.isin(colours[np.unique(values)].sum(axis=1), (0, 765)).all():
+            if np.isin(colours.sum(axis=1), (0, 765)).all():
                 values = colours[values, 0]
         if values.ndim == 3:
             if values.shape[2] > 2 and np.ptp(values[..., :3], axis=2).any():
                 raise InputError("its classes are colours; save it with a class number for each pixel")
             in_alpha = file.mode.endswith("A") and not np.ptp(values[..., 0]) and np.ptp(values[..., -1])
             values = values[..., -1 if in_alpha else 0]
-        if values.dtype.kind == "f":
-            raise InputError("it holds floats; save it with a class number for each pixel")
-        return _fit_mask(values.astype(np.uint8) if values.dtype == bool else values, image, size, options)
-
-
-def _read_masks(folder: Path, images: Sequence[str], size: Size, options: DataOptions) -> Labels:
-    with reading(folder, "a folder of masks"):
-        own = set(images)
-        paths = _match_files(images, (path for path in walk(folder, is_image) if path not in own), "mask")
-    return Labels(np.stack([_read_mask(*pair, size, options) for pair in zip(paths, images, strict=True)]))
+        if values.dtype.kind == "f" and not (values % 1 == 0).all():
+            raise InputError("it holds fractions; save it with a class number for each pixel")
+        whole = {"b": np.uint8, "f": np.int32}.get(values.dtype.kind, values.dtype)
+        return _fit_mask(values.astype(whole), image, size, options)
 
 
 def _decode_counts(text: str) -> list[int]:
@@ -192,10 +191,36 @@ def _read_coco(
                 rows.append(_fit_boxes(own, numbers, stated, place_crop(source, size, options), size))
     if wanted.task == SEGMENTATION:
         return Labels(np.stack(rows), classes)
-    y = np.full((len(rows), max(1, *map(len, rows)), 5), NO_OBJECT, np.float32)
-    for row, boxes in zip(y, rows, strict=True):
-        row[: len(boxes)] = boxes
-    return Labels(y, classes)
+    return Labels(stack_boxes(rows), classes)
+
+
+def _read_yolo_file(path: str, image: str, size: Size, options: DataOptions) -> Float[np.ndarray, "boxes 5"]:
+    """Reads lines of a class and, in shares of the image, a box's centre and size or an outline."""
+    objects: list[dict[str, Any]] = []
+    with reading(Path(path), "a file of YOLO labels"):
+        for number, line in enumerate(read_text(Path(path)).splitlines() if path else (), 1):
+            if not (values := np.array(line.split(), float)).size:
+                continue
+            label, shares = values[0], values[1:]
+            if len(shares) < 4 or len(shares) % 2 or label % 1 or label < 0 or not np.abs(shares).max() < 1.1:
+                raise InputError(f"line {number} is not a class and a box's centre and size from 0 to 1")
+            points = shares.reshape(-1, 2)
+            low, sides = points.min(axis=0), np.ptp(points, axis=0)
+            box = (points[0] - points[1] / 2, points[1]) if len(points) == 2 else (low, sides)
+            objects.append({"bbox": np.ravel(box), "category_id": int(label)})
+        numbers = {each["category_id"]: each["category_id"] for each in objects}
+        return _fit_boxes(objects, numbers, (1, 1), place_crop(_read_size(image), size, options), size)
+
+
+def _read_folder(folder: Path, images: Sequence[str], size: Size, options: DataOptions) -> Labels:
+    """Reads masks, or else YOLO's text files, of which an image that shows nothing needs none."""
+    with reading(folder, "a folder of labels"):
+        own = set(images)
+        masks = [path for path in walk(folder, is_image) if path not in own]
+        texts = [] if masks else _match_files(images, walk(folder, is_yolo_file), "labels", needed=False)
+        paths = texts if any(texts) else _match_files(images, masks, "mask")
+    read, stack = (_read_mask, np.stack) if masks else (_read_yolo_file, stack_boxes)
+    return Labels(stack([read(*pair, size, options) for pair in zip(paths, images, strict=True)]))
 
 
 def read_annotations(path: Path, data: Dataset, options: DataOptions, wanted: InputSpec) -> Labels:
@@ -206,7 +231,7 @@ def read_annotations(path: Path, data: Dataset, options: DataOptions, wanted: In
         )
     options = data.noting(**options.only("class_names").given()).options
     labels = (
-        _read_masks(path, images, size, options)
+        _read_folder(path, images, size, options)
         if path.is_dir()
         else _read_coco(path, images, size, options, wanted)
     )

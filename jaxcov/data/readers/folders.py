@@ -24,6 +24,7 @@ _LABEL_TABLE = re.compile(
 )
 _IMAGES = re.compile(r"(?i)images?|imgs?|JPEGImages")
 _MASKS = re.compile(r"(?i)masks?|labels?|annotations?|SegmentationClass")
+_YOLO_LABELS = re.compile("labels")
 _COCO = re.compile(r"(?i).*\.coco\.json")
 _NOT_MEDIA = (".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".npy")  # too common to be opened one by one
 
@@ -120,16 +121,19 @@ def split_folder(
     return folder / split, options.split or split
 
 
+def is_yolo_file(name: str) -> bool:
+    return name.lower().endswith(".txt")
+
+
 def _part_masks(root: Path) -> tuple[Path, Path | None]:
-    """Returns the folders of the images and of their masks, if `root` has one named for each."""
-    images, masks = (
-        [
-            root / name
-            for name in _subfolders(root)
-            if names.fullmatch(name) and any(walk(root / name, is_image))
+    """Returns the folders of the images and of their masks or boxes, if `root` has one named for each."""
+
+    def find(names: re.Pattern[str], accepts: Accepts) -> list[Path]:
+        return [
+            root / own for own in _subfolders(root) if names.fullmatch(own) and any(walk(root / own, accepts))
         ]
-        for names in (_IMAGES, _MASKS)
-    )
+
+    images, masks = find(_IMAGES, is_image), find(_MASKS, is_image) or find(_YOLO_LABELS, is_yolo_file)
     return (images[0], masks[0]) if len(images) == len(masks) == 1 else (root, None)
 
 
@@ -138,6 +142,7 @@ def read_image_folder(folder: Path, options: DataOptions, training: bool, wanted
     root, labels = _part_masks(root)
     if labels and not split:  # as in images/val and masks/val
         root, split = split_folder(root, options, training, is_image)
+        labels = labels / root.name if split and (labels / root.name).is_dir() else labels
     paths = media_files(root, is_image, holds_image, options)
     data = read_images(paths, options, wanted.shape).noting(split=split)
     if labels := labels or next((Path(e.path) for e in entries(root) if _COCO.fullmatch(e.name)), None):

@@ -14,6 +14,7 @@ from jaxcov.core.task import find_task
 from jaxcov.core.task_names import NO_TOKEN
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.readers.boxes import read_boxes
 from jaxcov.data.readers.images import fit_images
 from jaxcov.data.readers.keys import named_labels, unnamed_labels
 from jaxcov.data.settings import DataOptions
@@ -141,6 +142,8 @@ def with_labels(data: Rows, labels: Labels) -> Rows:
 def _read_label_array(value: Any, task: str | None) -> np.ndarray:
     if find_task(task).sequential and (rows := _as_ragged_rows(value)):
         return padded(rows, NO_TOKEN, float)
+    if (boxes := read_boxes(value)) is not None:
+        return boxes
     try:
         y = to_array(value)
     except ValueError:
