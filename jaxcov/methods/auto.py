@@ -34,7 +34,6 @@ from jaxcov.methods.mutating import (
     bind_custom,
     has_levels,
     is_picture,
-    keep_still,
     sequence_defaults,
     sequence_mutator,
 )
@@ -160,7 +159,9 @@ def _natural_defaults(context: Context, given: AutoSettings) -> dict[str, Any] |
     if _can_be_rotated(context, given):
         kinds = tuple(transforms.IMAGE_LIMITS)
         if given.linf and context.subjects[0].meaning.moves:  # which would leave a ghost of the seed
-            kinds = keep_still(kinds, given.mutations, "a clipped")
+            if moving := [name for name in given.mutations or () if name in transforms.GEOMETRIC]:
+                raise InputError(f"masks and boxes cannot follow a {moving[0]} that --linf clips; omit one")
+            kinds = tuple(name for name in kinds if name not in transforms.GEOMETRIC)
         return {"mutations": kinds, "strength": 1.0, "together": 2}
     return None
 

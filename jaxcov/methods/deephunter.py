@@ -25,7 +25,6 @@ from jaxcov.methods.mutating import (
     custom_mutator,
     image_mutator,
     is_series,
-    keep_still,
     needs_custom_mutator,
     noise_defaults,
     sequence_defaults,
@@ -151,8 +150,6 @@ def compose(
         "max_gap": usual_gap(context, given),
     }
     defaults |= {"mutations": PAPERS, "alpha": 0.02, "beta": 0.2, "grouping": "paper"} | usual
-    if subjects[0].meaning.moves and (given.oracle or defaults["oracle"]) == "label":
-        defaults["mutations"] = keep_still(defaults["mutations"], given.mutations, "this method's")
     unused = ["max_gap"] if subjects[0].meaning.discrete else []
     own = bind_custom(context, given.mutations)
     if len(own) == len(given.mutations or ()) > 0 and not any(each.mutation.repeatable for each in own):

@@ -26,7 +26,7 @@ from jaxcov.core.options import (
 from jaxcov.core.plugins import MUTATION, choose_part, find_plugin
 from jaxcov.data.tokens.vocabulary import CHARACTERS
 from jaxcov.methods.common import Context, SearchSettings, embedding_table, holds_molecules, rewrites_text
-from jaxcov.search.auto.transforms import GEOMETRIC, IMAGE_LIMITS
+from jaxcov.search.auto.transforms import IMAGE_LIMITS
 from jaxcov.search.mutators.audio import AUDIO_MUTATIONS, audio_mutator
 from jaxcov.search.mutators.base import Mutator
 from jaxcov.search.mutators.continuous import NORMS
@@ -170,17 +170,6 @@ def custom_mutator(context: Context, s: Any) -> CustomMutator:
     return CustomMutator(bind_custom(context, s.mutations), s.radius or math.inf, s.norm or "rms")
 
 
-def keep_still(usual: Sequence[str] | str, given: Sequence[str] | None, whose: str) -> tuple[str, ...]:
-    """Returns the usual mutations that move no pixel, for a search in which masks and boxes cannot follow."""
-    moving = {*GEOMETRIC, *(name for name, mutation in MUTATIONS.items() if mutation.affine)}
-    if asked := [name for name in given or () if name in moving]:
-        raise InputError(
-            f"masks and boxes cannot follow {whose} {asked[0]}; leave it out of --mutations, or run auto "
-            "without --linf"
-        )
-    return tuple(name for name in ([usual] if isinstance(usual, str) else usual) if name not in moving)
-
-
 def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
     domain = context.domain
     if domain.kind != IMAGE or domain.padding is not None:
@@ -201,13 +190,14 @@ def image_mutator(context: Context, s: Any, ranges: str) -> ImageMutator:
         return (
             not mutation.repeatable
             if isinstance(mutation, Mutation)
-            else mutation.affine or kind in unchecked
+            else bool(mutation.affine) or kind in unchecked
         )
 
     once, custom = tuple(filter(is_once, s.mutations)), bind_custom(context, s.mutations)
     limits = (math.floor(round(limit, 6)) for limit in (s.alpha * domain.size, s.beta * 255))
     repeatable = tuple(kind for kind in s.mutations if kind not in once)
-    return ImageMutator(next(limits), next(limits), s.tries, domain.shape, once, repeatable, ranges, custom)
+    kinds, moves = (once, repeatable, ranges, custom), context.subjects[0].meaning.moves
+    return ImageMutator(next(limits), next(limits), s.tries, domain.shape, *kinds, moves)
 
 
 def sequence_defaults(context: Context, given: MutationSettings) -> dict[str, Any]:

@@ -103,7 +103,8 @@ def assess(parts: FuzzParts, criteria: list[Criterion], mutants: Mutants, fixed:
     traces = [first(first.mark_padding(x, mutants.valid), reductions=probe.reductions, fixed=fixed)]
     traces += [own(own.mark_padding(x, mutants.valid), fixed=fixed) for own in rivals]
     activations, zeros = probe(traces[0]), jnp.zeros(len(x), jnp.float32)
-    expected = select_rows(mutants.parent < 0, oracle.expectation(traces, given), given)
+    inherited = oracle.move(given, parts.mutator.find_motion(mutants.mutation)) if oracle.moves else given
+    expected = select_rows(mutants.parent < 0, oracle.expectation(traces, given), inherited)
     return Assessment(
         expected,
         oracle.answers(traces, expected),

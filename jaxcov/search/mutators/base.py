@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.motion import Motion, make_still
 from jaxcov.core.pytree import PyTreeNode
 from jaxcov.data.dataset import FixedInputs, Rows
 from jaxcov.search.hashing import Key
@@ -49,6 +50,10 @@ class Mutator(PyTreeNode, metaclass=abc.ABCMeta):
     @abc.abstractmethod
     def inputs(self, domain: Domain, genomes: Genomes) -> Batch:
         """Returns what `domain.view` would give for the stored input."""
+
+    def find_motion(self, mutation: Int[Array, " b"]) -> Motion:
+        """Returns how each of these mutations moves an image. At most one of a line of descent may."""
+        return make_still(len(mutation))
 
     def fair(self, genomes: Genomes) -> Bool[Array, " b"] | bool:
         """Tells which inputs are close enough to their seeds to be findings.

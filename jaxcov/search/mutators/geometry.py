@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Real, UInt8
 
+from jaxcov.core.motion import Motion
 from jaxcov.graph.layout import stored
 from jaxcov.graph.ops import PRECISION
 
@@ -26,6 +27,21 @@ def rotations(degrees: list[int], height: int, width: int) -> Maps:
     cos, sin, centre = np.cos(np.radians(degrees)), np.sin(np.radians(degrees)), np.array([width, height]) / 2
     turns = np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
     return np.concatenate([turns, (centre - turns @ centre)[..., None]], axis=2)
+
+
+def scalings(factors: list[float], height: int, width: int) -> Maps:
+    """Returns the maps by which `rescale` reads an image."""
+    size = np.array([width, height])
+    length = np.maximum(np.round(np.outer(factors, size)), 1)
+    start = np.where(length >= size, length // 2 - size // 2, -((size - length) // 2))
+    offsets = (start + 0.5) * size / length - 0.5
+    return np.concatenate([np.eye(2)[None] * (size / length)[..., None], offsets[..., None]], axis=2)
+
+
+def to_motion(maps: Maps, height: int, width: int) -> Motion:
+    """Returns maps between pixels as motions, which count in shares of the image."""
+    to_pixels = np.array([[width, 0, -0.5], [0, height, -0.5], [0, 0, 1]])
+    return ((maps - np.eye(2, 3)) @ to_pixels / np.array([[width], [height]])).astype(np.float32)
 
 
 def warp(image: Image, maps: Float[Array, "n 2 3"]) -> Images:

@@ -17,13 +17,14 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt8
 
 from jaxcov.core.domain import Batch, Domain
+from jaxcov.core.motion import Motion, make_still
 from jaxcov.data.dataset import Rows
 from jaxcov.graph.layout import in_stages, stored
 from jaxcov.search import hashing
 from jaxcov.search.hashing import Key
 from jaxcov.search.mutators.base import Mutator, Offspring
 from jaxcov.search.mutators.custom import BoundMutation
-from jaxcov.search.mutators.geometry import Image, Images
+from jaxcov.search.mutators.geometry import Image, Images, to_motion
 from jaxcov.search.mutators.mutations import CANDIDATES, RANGES, Choices, ImageMutation
 
 Levels = UInt8[Any, "*b values"]  # channel by channel
@@ -35,6 +36,7 @@ class ImageGenomes(NamedTuple):
     spent: Bool[Any, "*b"]  # the one affine step has been taken
     carried_l0: Int[Any, "*b"]
     carried_linf: Int[Any, "*b"]
+    motion: Float[Any, "*b 2 3"] | None = None  # of the affine step, if an answer follows it
 
 
 class _Draws(NamedTuple):
@@ -63,6 +65,7 @@ class ImageMutator(Mutator):
     repeatable: tuple[str, ...] = struct.field(pytree_node=False)
     ranges: str = struct.field(pytree_node=False, default="deephunter")  # whose parameters, of `RANGES`
     custom: Sequence[BoundMutation] = ()  # those of the names that users wrote
+    moves: bool = struct.field(pytree_node=False, default=False)  # the expected answer follows the image
 
     @property
     def _table(self) -> Mapping[str, ImageMutation]:
@@ -88,6 +91,14 @@ class ImageMutator(Mutator):
     def _first_name(self, kind: str) -> int:
         return [name.partition(":")[0] for name in self.names].index(kind)
 
+    def find_motion(self, mutation: Int[Array, " b"]) -> Motion:
+        size, kinds = (self.shape[0], self.shape[1]), (self._table[k] for k in self.once + self.repeatable)
+        table = [
+            to_motion(each.affine(*size), *size) if each.affine else make_still(len(each.parameters))
+            for each in kinds
+        ]
+        return jnp.asarray(np.concatenate(table))[mutation]
+
     def _levels(self, domain: Domain, x: Rows) -> Levels:
         levels = ((domain.arrange(x) - domain.low) * (255 / domain.spread)).round().clip(0, 255)
         pixels = levels.astype(np.uint8).reshape(len(x), domain.size // self.shape[2], self.shape[2])
@@ -104,7 +115,8 @@ class ImageMutator(Mutator):
 
     def encode(self, domain: Domain, seeds: Rows) -> ImageGenomes:
         levels, zeros = self._levels(domain, seeds), np.zeros(len(seeds), np.int32)
-        return ImageGenomes(levels, levels, zeros.astype(bool), zeros, zeros)
+        motion = make_still(len(seeds)) if self.moves else None
+        return ImageGenomes(levels, levels, zeros.astype(bool), zeros, zeros, motion)
 
     def identity(self, genomes: ImageGenomes) -> Levels:
         return genomes.image
@@ -201,13 +213,16 @@ class ImageMutator(Mutator):
         l0, linf = self._distances(parent.image[None], parent)
         reference = jnp.where(stepped[:, None], images, parent.reference[None])
         carried = jnp.where(stepped, l0, parent.carried_l0), jnp.where(stepped, linf, parent.carried_linf)
-        return Offspring(ImageGenomes(images, reference, parent.spent | stepped, *carried), mutation, valid)
+        motion = None if parent.motion is None else parent.motion[None] + self.find_motion(mutation)
+        genomes = ImageGenomes(images, reference, parent.spent | stepped, *carried, motion)
+        return Offspring(genomes, mutation, valid)
 
     def columns(self, domain: Domain, genomes: ImageGenomes, like: Rows) -> dict[str, np.ndarray]:
         x, reference = (
             domain.restore(self._values(domain, levels, np.float64), like) for levels in genomes[:2]
         )
         carried = {"carried_l0": genomes.carried_l0, "carried_linf": genomes.carried_linf}
+        carried |= {"motion": genomes.motion} if self.moves else {}
         return {"x": x, "reference": reference, "affine": genomes.spent, **carried}
 
     def distances(self, domain: Domain, seeds: Rows, x: Rows) -> dict[str, np.ndarray]:

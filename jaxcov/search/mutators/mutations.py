@@ -23,7 +23,7 @@ Choices = Int[Array, " candidates"]  # indices into a mutation's parameters
 class ImageMutation(NamedTuple):
     parameters: Sequence[Any]
     apply: Callable[[Key, Image, Choices], Images]
-    affine: bool = False
+    affine: Callable[[int, int], geometry.Maps] | None = None  # each parameter's map, by height and width
     in_turn: bool = False  # it takes its parameters in order, equally often, and ignores the choices
     clipped: bool = False  # it is cut back to the rule's L∞ bound
 
@@ -45,8 +45,11 @@ def _values(image: Image) -> Float[Array, "1 channels pixels"]:
     return image.reshape(1, len(image), -1).astype(jnp.float32)
 
 
-def _warp(maps: Callable[[int, int], geometry.Maps]) -> Callable[[Key, Image, Choices], Images]:
-    return lambda key, image, choices: geometry.warp(image, _pick_parameters(maps(*image.shape[1:]), choices))
+def _warp(parameters: Sequence[Any], maps: Callable[[int, int], geometry.Maps]) -> ImageMutation:
+    def apply(key: Key, image: Image, choices: Choices) -> Images:
+        return geometry.warp(image, _pick_parameters(maps(*image.shape[1:]), choices))
+
+    return ImageMutation(parameters, apply, maps)
 
 
 def _overwrite(key: Key, image: Image, values: Int[Array, "n changes"], used: Any = True) -> Images:
@@ -79,18 +82,16 @@ def _table(
     scales: list[float], shears: list[float], degrees: list[int], gains: list[float]
 ) -> dict[str, ImageMutation]:
     return {
-        "translation": ImageMutation(
-            [f"{right},{down}" for right, down in _OFFSETS],
-            _warp(lambda *_: geometry.translations(_OFFSETS)),
-            affine=True,
+        "translation": _warp(
+            [f"{right},{down}" for right, down in _OFFSETS], lambda *_: geometry.translations(_OFFSETS)
         ),
         "scale": ImageMutation(
-            scales, lambda key, image, choices: geometry.rescale(image, scales)[choices], affine=True
+            scales,
+            lambda key, image, choices: geometry.rescale(image, scales)[choices],
+            lambda *size: geometry.scalings(scales, *size),
         ),
-        "shear": ImageMutation(shears, _warp(lambda *_: geometry.shears(shears)), affine=True),
-        "rotation": ImageMutation(
-            degrees, _warp(lambda *size: geometry.rotations(degrees, *size)), affine=True
-        ),
+        "shear": _warp(shears, lambda *_: geometry.shears(shears)),
+        "rotation": _warp(degrees, lambda *size: geometry.rotations(degrees, *size)),
         "contrast": ImageMutation(
             gains,
             lambda key, image, choices: _values(image) * _pick_parameters(gains, choices)[:, None, None],
