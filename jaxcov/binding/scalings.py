@@ -71,7 +71,9 @@ class _PredictionPass(Pass):
     def observe(self, batch: tuple[Batch, FixedInputs]) -> Predictions:
         x, fixed = batch
         trace = self.subject(x, fixed=fixed)
-        return Predictions(self.subject.meaning.answers(trace), trace.logits, trace.output)
+        task = self.subject.meaning
+        kept = slice(0 if task.structured else None)  # nothing reads those, which are large
+        return Predictions(task.answers(trace), trace.logits[:, kept], trace.output[:, kept])
 
 
 def _is_clearly_lower(errors: Errors, others: Errors, *, discrete: bool) -> bool:
@@ -85,9 +87,10 @@ def _is_clearly_lower(errors: Errors, others: Errors, *, discrete: bool) -> bool
 class ScalingTrial:
     """Runs one model on a fixed sample of rows, under any scaling, with one compiled kernel."""
 
-    def __init__(self, subject: BoundModel, domain: Domain, data: Dataset) -> None:
+    def __init__(self, subject: BoundModel, domain: Domain, data: Dataset, screened: int = 0) -> None:
         self.task, self.domain, self.data = subject.meaning, domain, data
-        self.screened = int(min(max(_SCREENED_ACTIVATIONS / subject.graph.activations, _FEWEST_ROWS), 256))
+        affordable = _SCREENED_ACTIVATIONS / subject.graph.activations
+        self.screened = screened or int(min(max(affordable, _FEWEST_ROWS), 256))
         self.rows: Int[np.ndarray, " rows"] = np.random.default_rng(0).permutation(len(data))
         self.rows = self.rows[: min(8 * self.screened, _MOST_ROWS)]
         self.targets: Any = (

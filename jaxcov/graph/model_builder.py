@@ -77,6 +77,7 @@ class Output(NamedTuple):
     usual: bool = False  # its name marks the answer, unless the labels fit another better
     loss: str | None = None  # as `Model.loss`
     reference: Callable[[], ReferenceModule] | None = None  # if its source can be run, and once it is built
+    record: Mapping[str, Any] | None = None  # the fields of `Model` that its source gives, such as the task
 
     def build_graph(self) -> tuple[Graph, Params]:
         if self.build is None:

@@ -93,6 +93,7 @@ class Opened:
             loss=chosen.loss or self.builder.loss,
             output=chosen.name if _are_several(outputs) else None,
             output_names=tuple(output.name for output in outputs),
+            **(chosen.record or {}),
         )
         original = chosen.reference and Original(chosen.reference(), model.graph, model.checksum())
         return model.changed(original=original)

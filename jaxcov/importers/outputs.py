@@ -14,14 +14,15 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input
 from jaxcov.core.options import TEXT, Options, option
 from jaxcov.core.task import TaskTraits, find_task
-from jaxcov.core.task_names import REGRESSION_LOSS
+from jaxcov.core.task_names import DETECTION, REGRESSION_LOSS
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model import Model
-from jaxcov.graph.model_builder import ModelBuilder, OpenShape, Output, Sizes
+from jaxcov.graph.model_builder import ModelBuilder, OpenShape, Output, Sizes, as_inputs
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
 from jaxcov.graph.parity import draw_inputs
+from jaxcov.importers.detectors import join_outputs
 
 FIRST = "first"  # takes the output named logits, or else the first, without asking
 
@@ -199,6 +200,10 @@ class Choice:
         """Returns the output to test, or raises an error that lists those which remain."""
         if named := self._find_named(outputs, model):
             return named
+        known = [each for each in outputs if each.record]
+        for each in known:
+            if each.record and (self.task == each.record["task"] or (each.usual and not self.task)):
+                return each
         if len(found := list_answers(outputs)) == 1:
             return found[0]
         found = [output._replace(shape=_find_shape(output)) for output in found]
@@ -220,6 +225,7 @@ class Choice:
         raise InputError(
             f"{model} has several outputs{reason}: {_describe_outputs(found)}. "
             "Name the one to test with --output"
+            + "".join(f", or give --task={DETECTION} to test {each.name}" for each in known[:1])
         )
 
 
@@ -230,7 +236,15 @@ def make_builder(
 
     That function raises `MisfitError` for a shape that the network cannot take.
     """
-    listed = functools.cache(outputs)
+
+    @functools.cache
+    def listed(shape: Sizes) -> Sequence[Output]:
+        found = outputs(shape)
+        arrays = [each for each in found if each.build and not each.aside]
+        may_detect = len(arrays) == 2 or any("box" in each.name.lower() for each in arrays)
+        if len(arrays) < 2 or not may_detect or len(as_inputs(shape)[0].shape) != 3:
+            return found
+        return [*found, *join_outputs({each.name: each._replace(shape=_find_shape(each)) for each in arrays})]
 
     def build(shape: Sizes) -> tuple[Graph, Params]:
         return Choice().pick(listed(shape), "the model").build_graph()

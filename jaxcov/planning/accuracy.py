@@ -17,9 +17,9 @@ from jaxcov.data.labels import target_values
 from jaxcov.data.settings import LEFT, RIGHT
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.quality import error_rates, perplexity, spelt
+from jaxcov.planning.vision_checks import find_feeding_fault
 from jaxcov.tasks.arrays import ArrayTask
 from jaxcov.tasks.unmasked import reads_padding
-from jaxcov.tasks.vision.base import VisionTask
 
 CHECKED_ROWS = 1000
 
@@ -192,26 +192,14 @@ def _check_own_score(inputs: Inputs, task: ArrayTask, scores: Scores, least: flo
             )
 
 
-def _check_beats_guess(inputs: Inputs, task: VisionTask, scores: Scores) -> None:
-    """Stops if masks or boxes are hardly better than an answer that ignores the image."""
-    guess = task.score_guess(task.targets(inputs.data, None)[:CHECKED_ROWS])
-    for name, value in zip(inputs.names[: len(inputs.models)], scores.values, strict=False):
-        if value < 0.1 + 0.9 * guess < 1:
-            raise InputError(
-                f"{name} has a clean {scores.measure} of {value:.1%}, where a guess has {guess:.1%}. The "
-                "likely cause is preprocessing: check --divide, --mean, --std and --bgr, and the numbers of "
-                f"the classes. {_GO_ON}"
-            )
-
-
 def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) -> None:
     """Stops if a model does so badly on the clean rows that it is probably fed wrongly."""
     if scores and isinstance(task := inputs.meaning, ArrayTask):
         _check_own_score(inputs, task, scores, least)
     if (is_default := least is None) and scores:
         check_feeding(inputs, scores)
-        if isinstance(task := inputs.meaning, VisionTask) and scores.rows >= _LEAST_ROWS:
-            _check_beats_guess(inputs, task, scores)
+        if scores.rows >= _LEAST_ROWS and (fault := find_feeding_fault(inputs, scores.values, CHECKED_ROWS)):
+            raise InputError(f"{fault}. {_GO_ON}")
         if scores.measure == "rmse":
             _check_responds(inputs, scores)
     if scores and scores.measure == "wer":

@@ -8,6 +8,7 @@ from jaxtyping import Float, Int, Shaped
 
 from jaxcov.core.inputs import as_numpy, quote_names
 from jaxcov.graph.host_call import BlackBoxError
+from jaxcov.importers.detectors import is_named_pair, pair_outputs
 from jaxcov.importers.outputs import FIRST, named_parts, resolve_name
 
 Scores = Float[np.ndarray, "b classes"]
@@ -96,6 +97,8 @@ def list_outputs(result: Any) -> dict[str, np.ndarray]:
             arrays[str(name)] = as_numpy(as_table(part.toarray() if hasattr(part, "toarray") else part))
         except ValueError:
             arrays[str(name)] = np.array(None)  # ragged, and so no answer
+    if pair := pair_outputs({name: array.shape[1:] for name, array in arrays.items()}):
+        arrays["+".join(pair)] = np.concatenate([arrays[name] for name in pair], axis=2)
     return arrays
 
 
@@ -107,7 +110,7 @@ def choose_output(arrays: Mapping[str, np.ndarray], asked: str | None, model: st
             raise BlackBoxError(f"--output={asked} is no output of {model}, which gives {quote_names(names)}")
         return name
     scores = [name for name in names if arrays[name].dtype.kind == "f"] or names
-    found = [name for name in scores if name.lower() == "logits"] or scores
+    found = [*filter(is_named_pair, scores)] or [n for n in scores if n.lower() == "logits"] or scores
     if not found or (len(found) > 1 and asked != FIRST):
         raise BlackBoxError(
             f"{model} has {len(found)} outputs: {quote_names(found)}. Name the one to test with --output"

@@ -18,7 +18,8 @@ from jaxcov.graph.host_call import BlackBox
 from jaxcov.graph.model import Model
 from jaxcov.importers.black_box.answers import as_table, follow_labels, name_classes
 from jaxcov.importers.black_box.wrapping import make_model
-from jaxcov.importers.onnx.file import parse_model
+from jaxcov.importers.detectors import read_yolo_record
+from jaxcov.importers.onnx.file import parse_model, read_metadata
 from jaxcov.importers.onnx.folding import read_shape
 from jaxcov.importers.onnx.interface import DERIVED
 from jaxcov.importers.refusals import AS_BLACK_BOX
@@ -186,7 +187,7 @@ def _describe_inputs(
 
 def open_in_runtime(path: Path, error: UntranslatableError) -> Model:
     """Returns the black box of a file whose translation ended in `error`, which stands if it cannot run."""
-    graph = parse_model(path).graph
+    graph = (proto := parse_model(path)).graph
     nodes, constants = list(_walk(graph)), {each.name for each in graph.initializer}
     # Copies, since a message frees no memory while any part of it is held.
     inputs = [
@@ -212,6 +213,8 @@ def open_in_runtime(path: Path, error: UntranslatableError) -> Model:
         known |= {"task": CLASSES, "classes": name_classes(function.classes)}
     elif len(graph.output) == 1 and any(kind.endswith("Regressor") for kind in kinds):
         known["task"] = REGRESSION
+    elif len(_sizes(graph.output[0]) or ()) == 3:
+        known |= read_yolo_record(read_metadata(proto))
     types = {helper.tensor_dtype_to_np_dtype(each.data_type) for each in graph.initializer}
     reason = f"{_explain(nodes, types | set(map(_dtype, inputs)), error)} and so runs in ONNX Runtime"
     # Dynamic quantisation takes its scale from the whole batch.

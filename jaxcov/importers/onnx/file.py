@@ -1,6 +1,7 @@
 """Reads an ONNX file as nodes and arrays. External tensors are read from the file's own folder only."""
 
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ class Program(NamedTuple):
     constants: dict[str, np.ndarray]
     opset: int
     path: Path | None
+    metadata: Mapping[str, str] = {}
 
 
 def data_file(tensor: TensorProto, path: Path | None) -> Path:
@@ -96,7 +98,11 @@ def as_program(model: ModelProto, path: Path | None = None) -> Program:
         model = inliner.inline_local_functions(model)
     graph = model.graph
     inputs = [each for each in graph.input if each.name not in constants]
-    return Program(list(graph.node), inputs, list(graph.output), constants, opset, path)
+    return Program(list(graph.node), inputs, list(graph.output), constants, opset, path, read_metadata(model))
+
+
+def read_metadata(model: ModelProto) -> dict[str, str]:
+    return {entry.key: entry.value for entry in model.metadata_props}
 
 
 def read_program(path: Path) -> Program:

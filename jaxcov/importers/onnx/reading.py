@@ -10,6 +10,7 @@ from jaxcov.core.inputs import quote_names
 from jaxcov.graph.graph import Graph
 from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes
 from jaxcov.graph.module import Params
+from jaxcov.importers.detectors import read_yolo_record
 from jaxcov.importers.outputs import FIRST, make_builder, resolve_name
 
 
@@ -72,6 +73,7 @@ def _open_program(path: Path, program: Any, asked: str | None) -> ModelBuilder:
         for info in program.outputs:
             sizes = (folding.read_shape(info.type) or (None, None))[1:]
             stated = tuple(filter(None, sizes))
+            record = read_yolo_record(program.metadata) if len(sizes) == 2 else None
             found.append(
                 Output(
                     info.name,
@@ -79,6 +81,8 @@ def _open_program(path: Path, program: Any, asked: str | None) -> ModelBuilder:
                     stated if stated == sizes and not interface.batch_axis else None,
                     aside=info.name in aside or not has_floats(info),
                     first=info.name == first_output(program),
+                    usual=bool(record),
+                    record=record,
                 )
             )
         return found

@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 from jaxcov.tasks.base import finite_log
 
 DETR, YOLOV5, YOLOV8, END_TO_END = "detr", "yolov5", "yolov8", "end_to_end"
-TRANSPOSED = "yolov8_transposed"
+RT_DETR, TRANSPOSED = "rt_detr", "yolov8_transposed"
 # The columns that hold no class's score.
-OTHER_COLUMNS = {DETR: 5, YOLOV5: 5, YOLOV8: 4, TRANSPOSED: 4, END_TO_END: 5}
+OTHER_COLUMNS = {DETR: 5, RT_DETR: 4, YOLOV5: 5, YOLOV8: 4, TRANSPOSED: 4, END_TO_END: 5}
 
 NOTHING = -50.0  # the logit of a place in a list that holds no box
 
@@ -69,6 +69,8 @@ def decode(output: Float[Array, "b _rows _columns"], layout: str, image: tuple[i
         label = scores[..., :-1].argmax(axis=2)
         others = jnp.where(jnp.arange(scores.shape[2])[None, None] == label[..., None], -jnp.inf, scores)
         logit = scores[..., :-1].max(axis=2) - jax.nn.logsumexp(others, axis=2)
+    elif layout == RT_DETR:
+        logit, label = scores.max(axis=2), scores.argmax(axis=2)
     else:
         objectness, scores = (scores[..., 0], scores[..., 1:]) if layout == YOLOV5 else (1, scores)
         logit, label = to_logit(objectness * scores.max(axis=2)), scores.argmax(axis=2)

@@ -17,7 +17,8 @@ from jaxcov.graph.activations import ACROSS_CHANNELS
 from jaxcov.graph.graph import Graph, Node
 from jaxcov.graph.model import Model
 from jaxcov.graph.ops import Activate, Conv, ConvTranspose, Dense, Dropout, Resample, Reshape, Transpose
-from jaxcov.tasks.vision.boxes import DETR, END_TO_END, OTHER_COLUMNS, TRANSPOSED, YOLOV5, YOLOV8
+from jaxcov.importers.detectors import is_named_pair
+from jaxcov.tasks.vision.boxes import DETR, END_TO_END, OTHER_COLUMNS, RT_DETR, TRANSPOSED, YOLOV5, YOLOV8
 from jaxcov.tasks.vision.detection import ObjectDetection
 from jaxcov.tasks.vision.masks import find_planes
 from jaxcov.tasks.vision.segmentation import Segmentation
@@ -26,11 +27,14 @@ CHANNELS_FIRST, CHANNELS_LAST = "channels_first", "channels_last"
 WHOLE, CENTRE = "whole", "centre"
 
 _STRIDES = (0.25, 0.5, 1, 2, 3, 4, 7, 8, 14, 16, 32)
-_LEAST_PIXELS, _LEAST_SHARE = 32, 0.005  # of a mask, for the default of --min_pixels
+_LEAST_PIXELS, _LEAST_SHARE = 128, 0.02  # of a mask, for the default of --min_pixels
+_LIKELY = 0.25  # the confidence from which YOLO reports a box
+_MANY_BOXES = 8  # among which some must be narrower than they are far from the edge
 # As the models' own libraries report boxes.
 _NMS_IOU = {YOLOV5: 0.45, YOLOV8: 0.7, TRANSPOSED: 0.7}
 _BOX_LAYOUTS = {
     DETR: "a row holds a box's centre and size, and then logits with 'no object' last",
+    RT_DETR: "a row holds a box's centre and size, and then a logit for each class",
     YOLOV5: "a row holds a box's centre and size, its objectness, and the classes' scores",
     YOLOV8: "a column holds a box's centre and size, and the classes' scores",
     TRANSPOSED: "a row holds a box's centre and size, and the classes' scores",
@@ -55,9 +59,11 @@ class VisionOptions(Options):
         whole(0, 2**16 - 1), None, "The value of a mask's pixels that do not count. By default 255."
     )
     min_pixels: int | None = option(
-        whole(1), None, "In an IoU's fall, a smaller union counts as this large: 0.5% of a mask, or 32."
+        whole(1), None, "In an IoU's fall, a smaller union counts as this large: 2% of a mask, or 128."
     )
-    confidence: float | None = option(PART, None, "From which a box is reported: 0.5 for DETR, or else 0.25.")
+    confidence: float | None = option(
+        PART, None, "From which a box is reported: 0.5 for DETRs, or else 0.25."
+    )
     nms_iou: float | None = option(
         SHARE, None, "Drops the less sure of two boxes that overlap more: 0.45 for YOLOv5, 0.7 for YOLOv8."
     )
@@ -114,6 +120,8 @@ def infer_vision_task(model: Model, data: Dataset) -> str | None:
         or graph.recurrent
     ):
         return None
+    if is_named_pair(model.output or ""):
+        return DETECTION
     grids = [grid for grid in _list_grids(shape).values() if _spans(grid, image) or _is_cropped(grid, image)]
     if y is None:
         return SEGMENTATION if grids and len(shape) == 3 and closing in ACROSS_CHANNELS else None
@@ -184,7 +192,9 @@ def fit_segmentation(models: Sequence[Model], image: tuple[int, int], options: V
     )
 
 
-def _list_box_layouts(outputs: Float[np.ndarray, "rows _a _b"], image: tuple[int, int]) -> list[str]:
+def _list_box_layouts(
+    outputs: Float[np.ndarray, "rows _a _b"], image: tuple[int, int], classes: int
+) -> list[str]:
     """Returns the layouts that these outputs of a detector could have."""
 
     def are_shares(values: np.ndarray) -> bool:
@@ -194,19 +204,30 @@ def _list_box_layouts(outputs: Float[np.ndarray, "rows _a _b"], image: tuple[int
     is_listed = columns == 6 and are_shares(scores[..., 0]) and not (scores[..., 1] % 1).any()
     if is_listed and (boxes[..., 2:] >= boxes[..., :2]).all():
         return [END_TO_END]
+    are_centred = count < _MANY_BOXES or (boxes[..., 2:] < boxes[..., :2]).any()  # and not corners
+    are_logits = are_centred and columns > 4 and are_shares(boxes) and not are_shares(scores)
+    # Most boxes show nothing, so either "no object" is their best class or all their scores are low.
+    best = np.median(scores.max(axis=2, initial=-np.inf))
+    last_wins = are_logits and np.mean(scores.argmax(axis=2) == columns - 5) > 0.5
+    # A box with a high objectness has a likely class too, whereas two classes are seldom likely at once.
+    others = scores[(scores[..., :1] > _LIKELY).any(axis=2)][:, 1:].max(axis=1, initial=0)
+    with_class = np.mean(others > _LIKELY) if len(others) else 0.5
     fits = {
-        DETR: columns > 5 and are_shares(boxes) and not are_shares(scores),
-        YOLOV5: columns > 5 and are_shares(scores),
+        DETR: are_logits and columns > 5 and (last_wins or best > -1),
+        RT_DETR: are_logits and best <= -1,
+        YOLOV5: are_centred and columns > 5 and are_shares(scores) and with_class >= 0.5,
         YOLOV8: are_shares(outputs[:, 4:]),
-        # Without an objectness, the classes' scores are low on the background.
-        TRANSPOSED: are_shares(scores) and np.median(scores.max(axis=2)) < 0.25,
+        TRANSPOSED: are_centred and are_shares(scores) and best < _LIKELY and with_class <= 0.5,
     }
     found = [layout for layout, holds in fits.items() if holds]
     # YOLOv8 has an anchor in each cell of three or four grids, and YOLOv5 has three.
     grids = [math.ceil(image[0] / step) * math.ceil(image[1] / step) for step in (8, 16, 32, 64)]
     cells = sum(grids[:3]), sum(grids)
     anchors = {YOLOV5: count / 3, YOLOV8: columns, TRANSPOSED: count}
-    return [layout for layout in found if anchors.get(layout) in cells] or found
+    found = [layout for layout in found if anchors.get(layout) in cells] or found
+    found = [layout for layout in found if (layout == YOLOV8) == (columns > count)] or found  # more boxes
+    widths = {layout: (count if layout == YOLOV8 else columns) - OTHER_COLUMNS[layout] for layout in found}
+    return [layout for layout in found if widths[layout] == classes] or found
 
 
 def fit_detection(
@@ -214,11 +235,13 @@ def fit_detection(
 ) -> ObjectDetection:
     """Returns the task for this detector. `sample` gives its flat outputs for a few images."""
     shape, layout = model.graph.nodes[-1].shape, options.output_layout
-    if layout is None and model.task == DETECTION:
+    if layout is None and model.task == DETECTION and model.reading:  # as Hugging Face's heads give them
         layout = DETR
     if layout is None:
         outputs = sample().reshape(-1, *shape)
-        found = _list_box_layouts(outputs, image) if np.isfinite(outputs).all() else []
+        found = (
+            _list_box_layouts(outputs, image, len(model.classes or ())) if np.isfinite(outputs).all() else []
+        )
         if len(found) != 1:
             choices = (f"--output_layout={each} if {_BOX_LAYOUTS[each]}" for each in found or _BOX_LAYOUTS)
             raise InputError(
@@ -226,7 +249,7 @@ def fit_detection(
                 f"{'several layouts' if found else 'no layout'} of boxes. Give {'; '.join(choices)}"
             )
         (layout,) = found
-    confidence = options.confidence or (0.5 if layout == DETR else 0.25)
+    confidence = options.confidence or (0.5 if layout in (DETR, RT_DETR) else _LIKELY)
     task = ObjectDetection(
         shape, image, layout, confidence, options.given().get("nms_iou", _NMS_IOU.get(layout))
     )

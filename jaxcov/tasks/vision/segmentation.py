@@ -51,7 +51,7 @@ class Segmentation(VisionTask):
     centred: bool = False  # the output's pixels are the image's central ones, or else they span it
     gives_logits: bool = False  # or else the values show whether they are probabilities
     ignore_label: int | None = None
-    min_pixels: int = 1  # a smaller union counts as this large, so that a speck is no fault
+    min_pixels: int = 1  # a smaller union counts as this large
 
     def suits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) in (2, 3) and sum(size > 1 for size in shape) > 1
@@ -102,9 +102,18 @@ class Segmentation(VisionTask):
         return masks.reshape(len(masks), 1, -1) == jnp.arange(self.classes)[None, :, None]
 
     def measure_falls(self, masks: Masks, expected: ExpectedAnswer) -> Float[Any, "b classes"]:
-        """Returns how far each class's IoU lies below that of the seed's answer."""
-        both = (count_overlaps(each, expected.answer, self.classes) for each in (masks, expected.baseline))
-        now, before = ((union - shared) / union.clip(self.min_pixels) for shared, union in both)
+        """Returns how far each class's IoU lies below that of the seed's answer.
+
+        So that a speck is no fault, pixels that are added count against a union of at least `min_pixels`.
+        Those that are missed need a quarter of that, since a small object may be all that matters.
+        """
+        size = count_overlaps(expected.answer, expected.answer, self.classes)[0]
+        now, before = (
+            (size - shared) / union.clip(self.min_pixels / 4) + (union - size) / union.clip(self.min_pixels)
+            for shared, union in (
+                count_overlaps(each, expected.answer, self.classes) for each in (masks, expected.baseline)
+            )
+        )
         return now - before
 
     def error(self, answers: Masks, expected: ExpectedAnswer) -> Float[Any, " b"]:
@@ -166,7 +175,7 @@ class Segmentation(VisionTask):
         spread = lax.stop_gradient(jnp.ptp(logits, axis=1, keepdims=True).mean(axis=2, keepdims=True))
         soft = jax.nn.softmax(logits / jnp.maximum(spread / 8, 1), axis=1) * true.any(axis=1, keepdims=True)
         shared, sizes = (soft * true).sum(axis=2), true.sum(axis=2)
-        union = jnp.maximum(soft.sum(axis=2) + sizes - shared, self.min_pixels)
+        union = jnp.maximum(soft.sum(axis=2) + sizes - shared, self.min_pixels / 4)
         return 1 - (shared / union).sum(axis=1) / jnp.maximum((sizes > 0).sum(axis=1), 1)
 
     def margins(self, trace: Trace, expected: Any, max_gap: Any) -> Float[Array, "b 1"]:
