@@ -83,7 +83,6 @@ def test_saved_rows_keep_their_texts_and_tokenizer(tmp_path):
         (["good [SEP] film"], {}, "two columns"),
         (["good film", "\u200b"], {}, "row 1 .* no token"),
         ([(text, "good") for text in SENTENCES], {}, "texts with labels"),
-        (SENTENCES, {"padding_side": "left"}, "on the right"),
         (SENTENCES, {"length": 2, "truncate": "end"}, "no room"),
     ],
 )

@@ -11,7 +11,7 @@ from jaxcov.core.task import find_task
 from jaxcov.core.task_names import NO_TOKEN, SEQUENCE
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.input_spec import InputSpec
-from jaxcov.data.settings import LEFT, DataOptions
+from jaxcov.data.settings import DataOptions
 from jaxcov.data.tokens.corpus import Texts, is_prose
 from jaxcov.data.tokens.padding import choose_length, padded, stated_padding
 from jaxcov.data.tokens.subwords import SubwordVocabulary
@@ -85,8 +85,6 @@ def _subword_rows(
     texts: Texts, raw: np.ndarray, vocabulary: SubwordVocabulary, options: DataOptions, wanted: InputSpec
 ) -> tuple[np.ndarray, str | None]:
     """Encodes texts as the model's own pipeline does, with room for a typo to split a word."""
-    if options.padding_side == LEFT:
-        raise InputError("a tokenizer's rows are padded on the right; leave out --padding_side")
     rows = [each.ids for each in vocabulary.encode(raw)]
     sizes, length = list(map(len, rows)), wanted.length(options.length)
     if (most := vocabulary.max_length) and (options.length or 0) > most:

@@ -16,7 +16,7 @@ from jaxtyping import Bool
 from jaxcov.core.errors import InputError
 from jaxcov.core.files import as_path, reading
 from jaxcov.data.readers.text import read_text
-from jaxcov.data.settings import START
+from jaxcov.data.settings import LEFT, RIGHT, START
 from jaxcov.data.tokens.vocabulary import MAX_TOKENS, SUBWORDS, Vocabulary, role_of
 
 Text = str | Sequence[str]  # one text, or a pair
@@ -46,6 +46,12 @@ def _load(definition: str, length: int | None = None, truncate: str | None = Non
     return tokenizer
 
 
+def follow_separator(tokens: Any, separator: int) -> Any:
+    """Flags the tokens after each row's first separator. It takes arrays of NumPy, JAX and PyTorch."""
+    ends = (tokens == separator) * 1
+    return ends.cumsum(1) > ends
+
+
 @dataclass(frozen=True)
 class SubwordVocabulary(Vocabulary):
     """The tokens of a real tokenizer. `start` and `end` are those that it puts around a text, if any."""
@@ -55,6 +61,7 @@ class SubwordVocabulary(Vocabulary):
     separator: int | None = None  # the tokens after the first of these have type 1; None if all have type 0
     reserved: tuple[int, ...] = field(default=(), repr=False)  # all its special tokens
     continuation: str = ""  # marks a token within a word; without it, a space marks one that starts a word
+    pads_left: bool = False  # the tokenizer's own habit, which rows need not follow
 
     @property
     def special(self) -> set[int]:
@@ -93,6 +100,10 @@ class SubwordVocabulary(Vocabulary):
             for number, (word, inner) in enumerate(zip(words, self.continues_word.tolist(), strict=True))
         )
 
+    def find_types(self, tokens: Any) -> Any:
+        """Returns the token types of rows: 1 from a pair's second text on, and else 0."""
+        return follow_separator(tokens, -1 if self.separator is None else self.separator) * 1
+
     def encode(
         self,
         texts: Iterable[Text],
@@ -121,14 +132,18 @@ class SubwordVocabulary(Vocabulary):
         """Returns a tokenizer.json from which `read_tokenizer` makes this vocabulary again."""
         tokenizer = _parse(self.definition)
         if self.padding is not None:
-            tokenizer.enable_padding(pad_id=self.padding, pad_token=self.tokens[self.padding])
+            side = LEFT if self.pads_left else RIGHT
+            tokenizer.enable_padding(direction=side, pad_id=self.padding, pad_token=self.tokens[self.padding])
         if self.max_length:
             tokenizer.enable_truncation(self.max_length)
         return tokenizer.to_str()
 
 
-def _describe(definition: str, pad_token: str | None = None, max_length: Any = None) -> SubwordVocabulary:
-    """Makes a vocabulary. The padding token and the length that are given go before the definition's."""
+@functools.lru_cache(maxsize=2)  # a job asks several times
+def _describe(
+    definition: str, pad_token: str | None = None, max_length: int | None = None, side: str | None = None
+) -> SubwordVocabulary:
+    """Makes a vocabulary. What is given of the padding and the length goes before the definition's."""
     tokenizer = _parse(definition)
     numbers, stated = tokenizer.get_vocab(), tokenizer.padding or {}
     if not 0 <= (last := max(numbers.values(), default=-1)) < MAX_TOKENS:
@@ -165,6 +180,7 @@ def _describe(definition: str, pad_token: str | None = None, max_length: Any = N
         separator=separator,
         reserved=tuple(reserved),
         continuation=model.get("continuing_subword_prefix") or "",
+        pads_left=(side or str(stated.get("direction"))).lower() == LEFT,
     )
 
 
@@ -179,7 +195,7 @@ def _read_file(path: Path) -> SubwordVocabulary:
             raise InputError("it is no tokenizer.json; give the folder that save_pretrained wrote")
         pad = config.get("pad_token")
         pad = pad.get("content") if isinstance(pad, dict) else pad
-        return _describe(read_text(path), pad, config.get("model_max_length"))
+        return _describe(read_text(path), pad, config.get("model_max_length"), config.get("padding_side"))
 
 
 def _from_transformers(tokenizer: Any) -> SubwordVocabulary:
@@ -191,7 +207,7 @@ def _from_transformers(tokenizer: Any) -> SubwordVocabulary:
     backend = _parse(tokenizer.backend_tokenizer.to_str())
     backend.no_truncation()  # which is that of its latest call
     pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return _describe(backend.to_str(), pad_token, tokenizer.model_max_length)
+    return _describe(backend.to_str(), pad_token, tokenizer.model_max_length, tokenizer.padding_side)
 
 
 def _from_pretrained(name: str) -> SubwordVocabulary:

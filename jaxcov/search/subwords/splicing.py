@@ -42,6 +42,7 @@ class Splicing(SlipWalk):
     most_variants: int = struct.field(pytree_node=False)
     # From this place on, a row that has grown too long loses tokens. If None, such a change is void.
     cut: int | None = struct.field(pytree_node=False)
+    pads_left: bool = struct.field(pytree_node=False)  # entries and codes count from the first token anyway
 
     @classmethod
     def over(
@@ -58,7 +59,7 @@ class Splicing(SlipWalk):
         known, side = texts.vocabulary, texts.data.options.truncate
         cut = int(known.start is not None) if side == START else texts.data.shape[0] - (known.end is not None)
         names, most = tuple(sorted(kinds, reverse=True)), int(table.counts.max())
-        return cls(max_edits, table, lexicon, names, most, cut if side else None)
+        return cls(max_edits, table, lexicon, names, most, cut if side else None, texts.pads_left)
 
     def name_kinds(self) -> tuple[str, ...]:
         return self.kinds
@@ -78,6 +79,7 @@ class Splicing(SlipWalk):
 
     def _splice(self, padding: int, tokens: Array, entries: Array, codes: Array) -> Int[Array, " length"]:
         table, places = jax.tree.map(jnp.asarray, self.table), jnp.arange(len(tokens), dtype=jnp.int32)
+        tokens = jnp.roll(tokens, (tokens != padding).sum()) if self.pads_left else tokens
         changed, variant = codes > 0, table.first[entries] + jnp.maximum(codes - 1, 0)
         gone = places < lax.cummax(jnp.where(changed, places + table.spans[entries], 0))
         new_sizes = table.starts[variant + 1] - table.starts[variant]
@@ -89,7 +91,8 @@ class Splicing(SlipWalk):
         new = table.tokens[table.starts[variant[source]] + wanted - (ends - sizes)[source]]
         row = jnp.where(wanted < ends[-1], jnp.where(changed[source], new, tokens[source]), padding)
         fits = (row != NO_TOKEN).all() & ((excess == 0) | (self.cut is not None))
-        return jnp.where(fits, row, tokens)
+        row = jnp.where(fits, row, tokens)
+        return jnp.roll(row, (row == padding).sum()) if self.pads_left else row
 
     def render(self, domain: Domain, seeds: Batch, change: Batch, memory: Any) -> Batch:
         padding = NO_TOKEN if domain.padding is None else int(domain.padding)

@@ -10,6 +10,7 @@ from rapidfuzz.distance import Levenshtein
 
 from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset, evenly_spaced
+from jaxcov.data.settings import LEFT
 from jaxcov.data.tokens.subwords import SubwordVocabulary
 
 Parts = tuple[str, ...]  # one text, or the two of a pair
@@ -46,6 +47,8 @@ class RawTexts:
     def __init__(self, data: Dataset, vocabulary: SubwordVocabulary) -> None:
         self.data, self.vocabulary = data, vocabulary
         self.is_paired = len(self.read(np.arange(1))[0]) == 2
+        firsts = data.take(evenly_spaced(len(data), _SAMPLE))[:, 0]
+        self.pads_left = data.options.padding_side == LEFT or vocabulary.padding in firsts.tolist()
 
     @classmethod
     def of(cls, data: Dataset) -> "RawTexts | None":
@@ -56,7 +59,7 @@ class RawTexts:
         if data.raw_texts is None and texts.match(texts.read(rows), data.take(rows)).mean() < 0.5:
             raise InputError(
                 "the rows are not what the tokenizer makes of any text, so no finding could be confirmed; "
-                "give the texts themselves, or rows with their special tokens and padded on the right"
+                "give the texts themselves, or rows with their special tokens"
             )
         return texts
 
@@ -82,7 +85,8 @@ class RawTexts:
         padding, length = self.vocabulary.padding, self.data.shape[0]
         x, fits = np.full((len(texts), length), padding or 0, self.data.x.dtype), np.zeros(len(texts), bool)
         for row, ids in enumerate(each.ids for each in self.encode(texts)):
-            x[row, : len(ids)] = ids[:length]
+            start = max(length - len(ids), 0) if self.pads_left else 0
+            x[row, start : start + len(ids)] = ids[:length]
             fits[row] = len(ids) == length if padding is None else len(ids) <= length and padding not in ids
         return x, fits
 
