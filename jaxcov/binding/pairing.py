@@ -36,6 +36,7 @@ from jaxcov.graph.preprocessing import Preprocessing, split_preprocessing
 from jaxcov.importers.loading import Opened, Spec, ask_for_outputs, check_outputs, open_model
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.importers.padding import assumed_mask, mask_as_padded
+from jaxcov.importers.tokenizers import check_padding_side
 from jaxcov.tasks.inference import TaskOptions
 
 _RESHAPING = (*GEOMETRY, "length", "truncate", "padding_side", "sample_rate")
@@ -111,7 +112,7 @@ def _describe_wanted(
     wanted = InputSpec(
         shape,
         task,
-        **{name: _agree_on(name, (getattr(model, name) for model in models)) for name in LEARNT},
+        **{name: _agree_on(name, (getattr(each, name, None) for each in opened)) for name in LEARNT},
         domain=DomainOptions.among(settings).path,
         has_model=True,
         tokens=min((graph.vocabulary or 0 for graph in graphs), default=0 if len(shape or ()) > 2 else None),
@@ -282,7 +283,8 @@ def load_paired(
 ) -> tuple[list[Model], Dataset]:
     """Returns the models, sized to the data, and the data as they take it. Other `settings` are ignored."""
     outputs, task = OutputOptions.among(settings), task_named(TaskOptions.among(settings).task)
-    asked = ask_for_outputs([open_model(spec, **preprocessing) for spec in specs], outputs)
+    tokenizer = settings.get("tokenizer")
+    asked = ask_for_outputs([open_model(spec, tokenizer, **preprocessing) for spec in specs], outputs)
     data, options = collect(data), _read_as_processor(DataOptions.among(settings), asked, data)
     asked = _fit_several(asked, data, options, reading)
     # The labels may have to choose an output, and until they are read any output shows what a model takes.
@@ -323,6 +325,8 @@ def load_paired(
         rows = in_model_columns(rows, known, DomainOptions.among(settings))
     asks = DomainOptions.among(settings).domain_version != 1  # a run of jaxcov 0.1.0 took 0 for the padding
     models = [_adopt_vocabularies(_size(model, rows.shape), rows, asks=asks) for model in opened]
+    for model in models:
+        check_padding_side(model, rows, task)
     models, rows = fit_black_boxes(models, rows, task, outputs.for_models(len(models)))
     check_outputs(models, outputs)
     choose_varied(models[0], InputOptions.among(settings))  # which refuses a name that is no input

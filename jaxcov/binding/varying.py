@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import BOOLEAN, FLOAT, MAX_EXACT, Input, is_mask, quote_names
-from jaxcov.core.options import TEXTS, Options, option
+from jaxcov.core.options import TEXTS, Kind, Options, option
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.mapped import pieces
 from jaxcov.graph.graph import INPUT, Graph, source_name
@@ -27,6 +27,11 @@ class InputOptions(Options):
         None,
         "Which of a model's several inputs a search may change: repeatable, or as A,B. The others stay as "
         "they are. By default the only one that is neither ids nor a mask.",
+    )
+    tokenizer: str | None = option(  # or, in Python, the tokenizer itself
+        Kind("a tokenizer", lambda value: value),
+        None,
+        "For a text model whose file has none: a name on the Hugging Face hub, a folder or a tokenizer.json.",
     )
 
     @property

@@ -145,7 +145,8 @@ class Flags:
         return list(zip(specs, each, strict=True))
 
     def models(self, *further: str) -> list[Spec]:
-        return [open_model(spec, **preprocessing) for spec, preprocessing in self.specs(*further)]
+        tokenizer = self.settings().get("tokenizer")
+        return [open_model(spec, tokenizer, **preprocessing) for spec, preprocessing in self.specs(*further)]
 
     def spec(self) -> tuple[str, dict[str, Any]]:
         if len(specs := self.specs()) > 1:
@@ -154,7 +155,7 @@ class Flags:
 
     def model(self) -> Spec:
         spec, preprocessing = self.spec()
-        return open_model(spec, **preprocessing)
+        return open_model(spec, self.settings().get("tokenizer"), **preprocessing)
 
 
 def parse_vector(text: str) -> Any:

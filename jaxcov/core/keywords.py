@@ -70,6 +70,7 @@ class InputKeywords(PreprocessingKeywords, DataKeywords, total=False):
     confidence: float | None
     nms_iou: float | None
     vary: str | Sequence[str] | None
+    tokenizer: Any
     output: str | int | None
     layers: str | PathLike[str] | None
     exclude_layers: str | PathLike[str] | None
@@ -302,6 +303,7 @@ class TrainKeywords(PreprocessingKeywords, DataKeywords, total=False):
     domain_version: int | None
     task: Any
     vary: str | Sequence[str] | None
+    tokenizer: Any
     output: str | int | None
     epochs: int | None
     batch_size: int | None

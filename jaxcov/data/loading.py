@@ -251,7 +251,7 @@ def read_data(
 
 def drop_source(data: Dataset) -> Dataset:
     """Forgets the data's source and how it was read, since a run will save the rows as they now are."""
-    cut = [] if data.raw_texts is None else ["truncate"]  # which a changed text needs too
+    cut = [] if data.raw_texts is None else ["truncate", "padding_side"]  # as a changed text needs
     return dataclasses.replace(
         data, source=None, options=data.options.only("rows", "padding", *cut, *ANSWERS)
     )

@@ -86,6 +86,7 @@ class Model:
     class_places = cast(tuple[int, ...], ())  # where it has each of a job's classes, if in another order
     processor_scaling = cast(Preprocessing | None, None)  # which tells it from one that the user has chosen
     original = cast(Original | None, None)  # the PyTorch or Flax module, which jobs check it against
+    given_tokenizer = cast(Any, None)  # the `vocabulary`, if that came from --tokenizer and not the source
 
     def __post_init__(self) -> None:
         for layer, weights in self.graph.weights.items():

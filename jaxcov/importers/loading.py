@@ -12,6 +12,7 @@ from jaxcov.core.errors import InputError, UntranslatableError, choose
 from jaxcov.core.files import as_path, sha256
 from jaxcov.core.inputs import Input, as_numpy, check_names, quote_names
 from jaxcov.core.keywords import PreprocessingKeywords
+from jaxcov.data.tokens.subwords import SubwordVocabulary, read_tokenizer
 from jaxcov.graph import saving as store
 from jaxcov.graph.model import Model, Source
 from jaxcov.graph.model_builder import ModelBuilder, Output, Sizes, Stored
@@ -24,8 +25,9 @@ from jaxcov.graph.zoo.recurrent import RECURRENT
 from jaxcov.importers.black_box.estimators import is_estimator
 from jaxcov.importers.black_box.wrapping import black_box
 from jaxcov.importers.huggingface.opening import is_live_spec, open_pretrained
-from jaxcov.importers.live import call_factory, is_factory, is_keras, open_live
+from jaxcov.importers.live import call_factory, is_factory, is_keras, open_live, unpack_module
 from jaxcov.importers.outputs import FIRST, Choice, OutputOptions, resolve_name
+from jaxcov.importers.tokenizers import attach_tokenizer, pair_with_tokenizer, take_tokens_alone
 from jaxcov.importers.units import takes_raw_values
 
 # A `Model`, what `--model` takes, a Keras, PyTorch or Flax model, or a tuple as `unpack_module` takes it.
@@ -78,6 +80,7 @@ class Opened:
     choice: Choice = dataclasses.field(default_factory=Choice)
     stored: Mapping[str, Input] | None = None  # how a job's data holds each of several inputs
     fallback: Callable[[UntranslatableError], Model] | None = None  # makes it a black box
+    vocabulary: SubwordVocabulary | None = None  # of --tokenizer
 
     @property
     def inputs(self) -> tuple[Input, ...]:
@@ -98,6 +101,9 @@ class Opened:
         original = chosen.reference and Original(chosen.reference(), model.graph, model.checksum())
         return model.changed(original=original)
 
+    def _attach(self, model: Model) -> Model:
+        return attach_tokenizer(model, self.vocabulary) if self.vocabulary else model
+
     def sized(self, shape: Stored | None) -> Model:
         """Builds the model for inputs that are stored in this shape, or else for a size that works."""
         try:
@@ -105,7 +111,7 @@ class Opened:
         except UntranslatableError as error:
             if self.fallback is None:
                 raise
-            model = self.fallback(error)
+            model = self._attach(self.fallback(error))
             if self.preprocessing != Preprocessing():
                 model = model.changed(preprocessing=self.preprocessing)
             return model.sized(shape) if shape and not isinstance(shape, Mapping) else model
@@ -113,8 +119,7 @@ class Opened:
         raw = has_one and self.preprocessing.divide is None and takes_raw_values(model.graph, model.params)
         source = self.source and self.source._replace(checksum=model.checksum())
         find, graph, output = self.builder.tying, model.graph, model.output
-        return model.changed(
-            name=self.name,
+        return self._attach(model.changed(name=self.name)).changed(
             input_name=self.inputs[0].name if has_one and self.inputs else None,
             tying=LazyWeightTying(lambda: find(graph, output)) if find else None,
             preprocessing=self.preprocessing.override(divide=1) if raw else self.preprocessing,
@@ -145,7 +150,7 @@ class Opened:
         return self.stored is None and self.builder.is_open
 
 
-def _open_onnx(path: Path) -> Model | Opened:
+def _open_onnx(path: Path, vocabulary: SubwordVocabulary | None) -> Model | Opened:
     from jaxcov.importers.onnx.reading import open_onnx
 
     # The imports come late, since `open_onnx` tells of a missing extra.
@@ -161,12 +166,12 @@ def _open_onnx(path: Path) -> Model | Opened:
         return open_in_runtime(path, error).changed(source=source)
 
     try:
-        return Opened(open_onnx(path), path.stem, identify(), fallback=fall_back)
+        return Opened(open_onnx(path, vocabulary), path.stem, identify(), fallback=fall_back)
     except UntranslatableError as error:
         return fall_back(error)
 
 
-def _open_file(spec: str) -> Model | Opened:
+def _open_file(spec: str, vocabulary: SubwordVocabulary | None) -> Model | Opened:
     architecture, path = split_spec(spec)
     suffix, named = path.suffix.lower(), architecture and architecture.lower()
     if (path / "config.json").is_file() and (path / "model.safetensors").is_file():
@@ -177,7 +182,7 @@ def _open_file(spec: str) -> Model | Opened:
         model = store.read_model(path)
         return model.changed(source=Source(str(path.absolute()), sha256(path), None, model.checksum()))
     if suffix == ".onnx":
-        return _open_onnx(path)
+        return _open_onnx(path, vocabulary)
     if suffix not in _KERAS_SUFFIXES:
         raise InputError(f"cannot load a model from {spec!r}; give {KINDS}")
     from jaxcov.importers.keras.reading import open_keras
@@ -192,7 +197,11 @@ def _open_file(spec: str) -> Model | Opened:
     return Opened(builder, path.stem, Source(whole, sha256(path), sha256(json) if json else None, 0))
 
 
-def _open(spec: Spec) -> Model | Opened:
+def _open_live(spec: Spec, vocabulary: SubwordVocabulary | None) -> tuple[ModelBuilder, str]:
+    return open_live(take_tokens_alone(unpack_module(spec), vocabulary) if vocabulary else spec)
+
+
+def _open(spec: Spec, vocabulary: SubwordVocabulary | None = None) -> Model | Opened:
     if isinstance(spec, Model | Opened):
         return spec
     if pretrained := open_pretrained(spec):
@@ -209,15 +218,38 @@ def _open(spec: Spec) -> Model | Opened:
             return pretrained
         if isinstance(made := black_box(made) if is_estimator(made) else pretrained or made, Model):
             return made.changed(source=source._replace(checksum=made.checksum()))
-        return Opened(open_live(made)[0], name, source)
+        return Opened(_open_live(made, vocabulary)[0], name, source)
     if isinstance(spec, str | os.PathLike):
-        return _open_file(os.fspath(spec))
-    return black_box(spec) if is_estimator(spec) else Opened(*open_live(spec))
+        return _open_file(os.fspath(spec), vocabulary)
+    return black_box(spec) if is_estimator(spec) else Opened(*_open_live(spec, vocabulary))
 
 
-def open_model(spec: Spec, **preprocessing: Any) -> Model | Opened:
+def _open_with_tokenizer(spec: Spec, tokenizer: Any) -> Model | Opened:
+    vocabulary = read_tokenizer(tokenizer)
+    opened = _open(pair_with_tokenizer(spec, tokenizer, vocabulary), vocabulary)
+    if opened is spec and not opened.vocabulary and (source := opened.source):
+        # A file or a function that was opened without it could not derive its mask and its token types.
+        is_unchanged = isinstance(opened, Opened) or source.checksum == opened.checksum()
+        if is_unchanged and (source.spec.lower().endswith(".onnx") or is_factory(source.spec)):
+            again = open_model(source.spec, vocabulary, **dataclasses.asdict(opened.preprocessing))
+            name = opened.output if isinstance(opened, Model) else opened.choice.name
+            (again,) = ask_for_outputs([again], OutputOptions(name))
+            is_sized = isinstance(opened, Model) and not (opened.builder or opened.is_black_box)
+            return again.sized(opened.graph.source_shape).changed(builder=None) if is_sized else again
+    if isinstance(opened, Opened):
+        return dataclasses.replace(opened, vocabulary=vocabulary)
+    return attach_tokenizer(opened, vocabulary)
+
+
+def share_tokenizer(opened: Sequence[Model | Opened]) -> list[Model | Opened]:
+    """Gives the tokenizer of one model to those beside it that have no vocabulary."""
+    known = next((each.vocabulary for each in opened if isinstance(each.vocabulary, SubwordVocabulary)), None)
+    return [open_model(each, known) if known and not each.vocabulary else each for each in opened]
+
+
+def open_model(spec: Spec, tokenizer: Any = None, **preprocessing: Any) -> Model | Opened:
     """Opens a model, and builds it unless the data must decide its input's shape or its output."""
-    opened = _open(spec)
+    opened = _open(spec) if tokenizer is None else _open_with_tokenizer(spec, tokenizer)
     published = opened.preprocessing is PUBLISHED and opened is not spec
     given = any(value is not None for value in preprocessing.values())
     scaling = (Preprocessing() if published and given else opened.preprocessing).override(**preprocessing)
@@ -274,6 +306,7 @@ def load_model(
     *,
     params: Any = None,
     output: str | int | None = None,
+    tokenizer: Any = None,
     **preprocessing: Unpack[PreprocessingKeywords],
 ) -> Model:
     """Imports a model from a file or from memory. Every job does this to its `model`.
@@ -285,6 +318,7 @@ def load_model(
             the sizes that a file leaves open.
         params: A Flax linen module's variables.
         output: The name or position of one of several outputs.
+        tokenizer: Anything that `read_tokenizer` takes, for a model of text whose source has none.
         **preprocessing: `divide`, `mean`, `std` and `bgr`, each of which replaces what a saved model carries.
             An architecture of the zoo takes that of its published weights unless any is given.
 
@@ -303,7 +337,7 @@ def load_model(
     elif params is not None:
         raise InputError("params are for a Flax linen module; a file or a function brings its own")
     options = OutputOptions.among({"output": output})
-    (opened,) = ask_for_outputs([open_model(spec, **preprocessing)], options)
+    (opened,) = ask_for_outputs([open_model(spec, tokenizer, **preprocessing)], options)
     if example is not None:
         model = opened.sized(_describe_example(example, opened.inputs)).changed(builder=None)
     else:

@@ -15,6 +15,7 @@ from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Mask, Recurrent
 
 MASK_INPUTS = ("attention_mask", "input_mask")  # of an ONNX file, which jaxcov derives from the tokens
+TYPE_INPUTS = ("token_type_ids", "segment_ids")
 
 _TRIED = 16  # tokens at each end of the vocabulary
 

@@ -21,7 +21,7 @@ from jaxcov.data.domains.inference import DomainOptions, Inferred
 from jaxcov.data.loading import Data
 from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import split_preprocessing
-from jaxcov.importers.loading import Opened, Spec, list_specs, open_model
+from jaxcov.importers.loading import Opened, Spec, list_specs, open_model, share_tokenizer
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.methods.common import predict_rows
 from jaxcov.planning.vision import fit_vision
@@ -124,7 +124,8 @@ def load_inputs(
     )
     if not (specs := list_specs(specs)):
         raise InputError("no model was given")
-    opened = [open_model(spec, **split_preprocessing(settings)[0]) for spec in specs]
+    how = split_preprocessing(settings)[0] | {"tokenizer": settings.get("tokenizer")}
+    opened = share_tokenizer([open_model(spec, **how) for spec in specs])
     _refuse_black_boxes(opened, job := white_box_job or (None if judged else "coverage"))
     models, rows = load_paired(opened, data, labels, {}, settings, training=training)
     _refuse_black_boxes(models, job)  # a file with open sizes shows only now that it cannot be translated

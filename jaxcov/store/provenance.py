@@ -34,7 +34,7 @@ from jaxcov.store.compatibility import is_first_release, keep_neurons, migrate_s
 from jaxcov.store.folder import FORM, write_arrays, write_text
 
 _DATA, _TRAINING, _PROFILE = "inputs/data.npz", "inputs/training.npz", "inputs/profile.npz"
-_LABELS = "inputs/labels.npz"
+_LABELS, _TOKENIZER = "inputs/labels.npz", "inputs/tokenizer.json"
 _CHOICES = {"x_key", "y_key", "label_column", "text_column", "ignore_columns"}
 
 # Settings that name a file, which may have moved. What they hold counts, by the hashes in a record's `data`.
@@ -61,6 +61,9 @@ def _record_models(inputs: Inputs, profile: Source, folder: Path | None) -> Iter
             source = f"inputs/model{index}.safetensors"
             save_model(model.changed(tying=None), folder / source)  # a replay trains nothing
             hashed = sha256(folder / source)
+        tokenizer = {"tokenizer": _TOKENIZER} if model.given_tokenizer else {}
+        if tokenizer and folder:
+            write_text(folder / _TOKENIZER, model.given_tokenizer.to_json())
         preprocessing = dataclasses.asdict(model.preprocessing)
         # Sets of two types may each have a default of their own.
         if not isinstance(profile, Training) or profile.data.x.dtype == inputs.data.x.dtype:
@@ -73,6 +76,7 @@ def _record_models(inputs: Inputs, profile: Source, folder: Path | None) -> Iter
             "checksum": checksum,
             "fingerprint": model.fingerprint(),
             "preprocessing": preprocessing,
+            **tokenizer,
             **({"black_box": reason} if (reason := explain_black_box(model)) else {}),
         }
 
@@ -285,6 +289,7 @@ def flag_file(summary: dict[str, Any], folder: Path) -> str:
             ("model", locate(model["source"], folder) or "package.module:function"),
             *model["preprocessing"].items(),
         ]
+    flags += {("tokenizer", locate(model.get("tokenizer"), folder)) for model in summary["models"]}
     flags.append(("data", locate(summary["data"]["source"], folder)))
     for name, value in _locate_files(summary["settings"] | _label_file(summary), folder).items():
         flags += [(name, each) for each in (value if name == "criterion" else [value])]

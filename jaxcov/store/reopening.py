@@ -69,7 +69,7 @@ def _open_models(
                 else f"a {'function' if 'black_box' in then else 'module'} in memory"
             )
             raise InputError(f"model {index} of the run was {origin}; to use it again, give each --model")
-        model = open_model(models[index] if models else spec)
+        model = open_model(models[index] if models else spec, locate(then.get("tokenizer"), folder))
         digest = model.source and model.source.sha256
         if digest and then["sha256"] and not any_model:  # before another model can fail to fit the data
             _check_hash(f"the model {model.source and model.source.spec}", digest, then["sha256"])

@@ -26,6 +26,7 @@ from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.loading import Data, read_data
 from jaxcov.data.mapped import slices
+from jaxcov.data.tokens.subwords import read_tokenizer
 from jaxcov.graph.model import Model
 from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.graph.saving import can_be_saved, check_destination, save_model
@@ -45,9 +46,9 @@ def _build_from_zoo(
 ) -> tuple[Model, Dataset]:
     options, task = TrainOptions.among(settings), sizing.find_zoo_task(name, TaskOptions.among(settings).task)
     reading, legal = DataOptions.among(settings).given(), DomainOptions.among(settings)
-    wanted = (
-        InputSpec(task=task, domain=legal.path, stepwise=True) if name in RECURRENT else InputSpec(tokens=0)
-    )
+    known = read_tokenizer(source) if (source := settings.get("tokenizer")) else None
+    sequences = InputSpec(task=task, vocabulary=known, domain=legal.path, stepwise=True)
+    wanted = sequences if name in RECURRENT else InputSpec(tokens=0)
     rows = read_data(data, labels, wanted, reading, training=True)
     if rows.layout:
         raise InputError(

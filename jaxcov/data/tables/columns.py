@@ -24,7 +24,8 @@ TEXT = re.compile(
 TARGET = re.compile(
     rf"{LABEL.pattern}|y|sentiment|polarity|category|clean|correct(ed)?|output|tgt", re.IGNORECASE
 )
-KNOWN_NAME = re.compile(f"{TEXT.pattern}|{TARGET.pattern}", re.IGNORECASE)
+_PAIRED_OR_TAGGED = r"hypothesis|passage|(text|sentence|question)_?[2b]|text_?pair|(\w+_)?tags"
+KNOWN_NAME = re.compile(f"{TEXT.pattern}|{TARGET.pattern}|{_PAIRED_OR_TAGGED}", re.IGNORECASE)
 PROSE = re.compile("(note|remark|comment|description)s?", re.IGNORECASE)  # names of columns for people
 
 _CONFIRMING_ROWS = 50

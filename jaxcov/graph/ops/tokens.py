@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jax.nn import initializers
 
+from jaxcov.data.tokens.subwords import follow_separator
 from jaxcov.graph.ops.base import Op, Shape, Tensor, Weight, Weights
 from jaxcov.graph.ops.recurrent import Recurrent, Steps
 from jaxcov.graph.ops.shaping import Reshape
@@ -53,6 +54,18 @@ class Mask(Op):
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         real = x[0] != self.padding
         return (real.any(axis=-1) if self.features else real).astype(jnp.float32)
+
+
+@dataclass(frozen=True)
+class TokenTypes(Op):
+    """Flags the tokens of a pair's second text, which follow the first `separator`."""
+
+    separator: int
+    has_neurons = False
+    shape = Op.traced_shape
+
+    def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        return follow_separator(x[0], self.separator).astype(jnp.float32)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -24,6 +24,7 @@ class Program(NamedTuple):
     opset: int
     path: Path | None
     metadata: Mapping[str, str] = {}
+    tokenizer: Any = None  # a `SubwordVocabulary`, which tells a text's padding and its token types
 
 
 def data_file(tensor: TensorProto, path: Path | None) -> Path:

@@ -15,15 +15,16 @@ from jaxcov.graph.model_builder import OpenShape, Sizes, as_inputs
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Mask, Shape
 from jaxcov.graph.ops.tensor import Apply
+from jaxcov.graph.ops.tokens import TokenTypes
 from jaxcov.importers.onnx import folding, roles
 from jaxcov.importers.onnx.file import Program
 from jaxcov.importers.onnx.finishing import finish
 from jaxcov.importers.onnx.network import Network
 from jaxcov.importers.onnx.translation import Translation, check_type
 from jaxcov.importers.onnx.views import BatchAxis, Draft, Operand, Unsupported, View
-from jaxcov.importers.padding import MASK_INPUTS, record_padding
+from jaxcov.importers.padding import MASK_INPUTS, TYPE_INPUTS, record_padding
 
-DERIVED = (*MASK_INPUTS, "token_type_ids", "segment_ids", "position_ids")
+DERIVED = (*MASK_INPUTS, *TYPE_INPUTS, "position_ids")
 _MOST_CHANNELS = 4  # of an image that no convolution reads
 
 
@@ -185,13 +186,15 @@ class Interface:
         return record_padding(graph, params), params
 
     def _padding(self, translation: Translation) -> float:
+        if self.program.tokenizer and self.program.tokenizer.padding is not None:
+            return float(self.program.tokenizer.padding)
         name = roles.padding_token(self.nodes, self.input.name)
         token = name and translation.run([name])[0]
         return float(token.item()) if isinstance(token, np.ndarray) and token.size == 1 else 0.0
 
     def _derive(self, translation: Translation, tokens: View) -> Draft | None:
         """Gives a text encoder its other inputs. Returns the node that flags what is not padding."""
-        net, mask = translation.net, None
+        net, mask, separator = translation.net, None, getattr(self.program.tokenizer, "separator", None)
         for each in self.derived:
             if tokens.ndim != 2 or self.batch_axis:
                 raise InputError(f"input {each.name!r} can only be derived from one row of tokens")
@@ -199,6 +202,10 @@ class Interface:
                 padding, net.label = self._padding(translation), each.name
                 mask = net.add(Mask(padding), net.input)
                 translation.define(each.name, replace(tokens, node=mask, dtype=_dtype(each)))
+            elif _role(each) in TYPE_INPUTS and separator is not None:
+                net.label = each.name
+                types = net.add(TokenTypes(separator), net.input)
+                translation.define(each.name, replace(tokens, node=types, dtype=_dtype(each)))
             else:
                 row = (
                     np.arange(tokens.shape[1]) if _role(each) == "position_ids" else np.zeros(tokens.shape[1])

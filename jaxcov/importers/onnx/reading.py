@@ -14,7 +14,7 @@ from jaxcov.importers.detectors import read_yolo_record
 from jaxcov.importers.outputs import FIRST, make_builder, resolve_name
 
 
-def open_onnx(path: Path) -> ModelBuilder:
+def open_onnx(path: Path, tokenizer: Any = None) -> ModelBuilder:
     try:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from onnx.checker import ValidationError
@@ -23,7 +23,7 @@ def open_onnx(path: Path) -> ModelBuilder:
     from jaxcov.importers.onnx.file import read_program
 
     with reading(path, "an ONNX model", DecodeError, ValidationError):
-        program = read_program(path)
+        program = read_program(path)._replace(tokenizer=tokenizer)
     builder = _open_program(path, program, None)
     _refuse_early(program, builder)
     return builder

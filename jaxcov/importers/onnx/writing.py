@@ -51,7 +51,8 @@ def _fill(tensor: TensorProto, array: np.ndarray) -> None:
 class OnnxStore(WeightStore):
     kind, suffixes = "an ONNX file", (".onnx",)
 
-    def __init__(self, path: Path, shape: Sizes, output: str | None) -> None:
+    def __init__(self, path: Path, shape: Sizes, output: str | None, tokenizer: object = None) -> None:
+        self._tokenizer = tokenizer
         self._path, self._shape, self._output, self._model = path, shape, output, parse_model(path)
         tensors = _name_tensors(self._model).items()
         self.arrays = {name: as_array(each, path) for name, each in tensors if each.data_type in _FLOATS}
@@ -63,7 +64,8 @@ class OnnxStore(WeightStore):
         tensors = _name_tensors(model := self._copy())
         for name, array in arrays.items():  # a narrower type, which is cast before use, has no room for a tag
             _fill(tensors[name], array.astype(np.promote_types(self.arrays[name].dtype, np.float32)))
-        return Interface(as_program(model, self._path), output=self._output).build(self._shape)
+        program = as_program(model, self._path)._replace(tokenizer=self._tokenizer)
+        return Interface(program, output=self._output).build(self._shape)
 
     def companions(self, path: Path) -> list[Path]:
         return [path.with_name(f"{path.name}.data")] if _find_external(self._model) else []

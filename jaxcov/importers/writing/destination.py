@@ -22,6 +22,7 @@ from jaxcov.importers.huggingface.files import is_hub_spec
 from jaxcov.importers.huggingface.opening import unpack_live
 from jaxcov.importers.live import Live, call_factory, is_factory, is_keras, unpack_module
 from jaxcov.importers.loading import Opened, Spec, open_model, split_spec
+from jaxcov.importers.tokenizers import take_tokens_alone
 from jaxcov.importers.writing.modules import open_module_store
 from jaxcov.importers.writing.origins import find_origins
 from jaxcov.importers.writing.weight_store import Arrays, WeightStore, ending, rename_weights
@@ -67,6 +68,7 @@ def _is_module(spec: Spec) -> bool:
 def _open_store(spec: Spec, model: Model) -> WeightStore:
     shape, source = model.graph.source_sizes, model.source
     if _is_module(spec):
+        spec = take_tokens_alone(spec, model.given_tokenizer) if model.given_tokenizer else spec
         return open_module_store(spec, model.graph, model.output)
     live = unpack_live(spec)
     if live or (source and is_hub_spec(source.spec) and source.checksum == model.checksum()):
@@ -83,7 +85,7 @@ def _open_store(spec: Spec, model: Model) -> WeightStore:
     if path.suffix.lower() == ".onnx":
         from jaxcov.importers.onnx.writing import OnnxStore
 
-        return OnnxStore(path, shape, model.output)
+        return OnnxStore(path, shape, model.output, model.given_tokenizer)
     from jaxcov.importers.keras.writing import KerasStore
 
     return KerasStore(path, architecture, shape, model.output)
@@ -118,7 +120,10 @@ class Destination:
             self.tying = self.tying.combine(model.find_tying())
 
     def _verify(self, path: Path, params: Params, x: Batches, rounding: float) -> Params:
-        trained, written = self._model.changed(params=params), open_model(self._store.spec(path))
+        trained, written = (
+            self._model.changed(params=params),
+            open_model(self._store.spec(path), self._model.given_tokenizer),
+        )
         if isinstance(written, Opened):
             written = written.choosing(name=trained.output)
         inputs = {each.name: each for each in trained.graph.inputs}
