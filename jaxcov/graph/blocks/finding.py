@@ -43,6 +43,7 @@ class Attention(NamedTuple):
 class TransformerBlock(NamedTuple):
     """One block of a transformer, by the names of its nodes."""
 
+    start: str  # the residual stream before it
     attention: tuple[Attention, ...]  # a decoder's block has two
     hidden: str  # the feed-forward units, after their activation
     closing: str  # the layer that projects those back onto the residual stream
@@ -196,20 +197,26 @@ def _find_output(wiring: _Wiring, closing: Node, opening: str) -> str | None:
         return None
     while skip in wiring.nodes and isinstance(wiring.nodes[skip].op, Rescale):
         skip = wiring.nodes[skip].inputs[0]
-    if wiring.origin(skip) == wiring.origin(opening):  # no norm came before the network, so it comes after
-        return _find_norm(wiring, node).name
+    if (stream := wiring.origin(skip)) == wiring.origin(opening):  # no norm came before the network
+        is_bare = stream in wiring.nodes and wiring.nodes[stream].op == Merge("add")  # nor after the last sum
+        return node.name if is_bare else _find_norm(wiring, node).name
     # Where attention and the network run side by side, their sum has yet to meet the stream.
     reader = wiring.sole_reader(node.name)
-    meets = reader and reader.op == Merge("add") and (stream := wiring.joins(reader, node.name))
-    return reader.name if reader and meets and wiring.feeds(stream or "", opening) else node.name
+    met = wiring.joins(reader, node.name) if reader and reader.op == Merge("add") else None
+    return reader.name if reader and met is not None and wiring.feeds(met, opening) else node.name
 
 
 def _find_start(wiring: _Wiring, attention: str, output: str) -> str | None:
     """Returns the residual stream as it was before this attention."""
     before = (node for node in wiring.following(attention) if wiring.feeds(node.name, output))
-    skips = (wiring.joins(node, attention) for node in before if node.shape == wiring.shapes[output])
-    streams = (wiring.origin(skip) for skip in skips if skip is not None)
-    return next((stream for stream in streams if wiring.feeds(stream, attention)), None)
+    joined = (wiring.joins(node, attention) for node in before if node.shape == wiring.shapes[output])
+    skips = [skip for skip in joined if skip is not None]
+    for skip in skips:  # the list grows, since a shortcut may rearrange or project the stream
+        if wiring.feeds(skip, attention):
+            return wiring.origin(skip)
+        if skip in wiring.nodes and len(inputs := wiring.nodes[skip].inputs) == 1 and wiring.varies(skip):
+            skips.extend(inputs)
+    return None
 
 
 def find_blocks(graph: Graph) -> tuple[TransformerBlock, ...]:
@@ -229,5 +236,5 @@ def find_blocks(graph: Graph) -> tuple[TransformerBlock, ...]:
         nodes = frozenset(node.name for node in wiring.following(start) if wiring.feeds(node.name, output))
         scores, hidden = next(iter(own)).scores, wiring.origin(closing.inputs[0])
         scores = scores if scores and wiring.shapes[scores][-2:] == closing.shape[:-1] * 2 else None
-        blocks.append(TransformerBlock(tuple(own), hidden, closing.name, output, nodes, scores))
+        blocks.append(TransformerBlock(start, tuple(own), hidden, closing.name, output, nodes, scores))
     return tuple(blocks)

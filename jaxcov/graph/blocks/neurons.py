@@ -63,11 +63,16 @@ def parse_part(name: str) -> tuple[int, str] | None:
 
 
 def _find_surrounding(graph: Graph, blocks: Sequence[TransformerBlock]) -> Iterator[str]:
-    """Yields the nodes of the head after the last block, and of any convolutional or recurrent backbone."""
+    """Yields the nodes of a convolutional or recurrent backbone, those between blocks, and the head's."""
     within = frozenset().union(*(block.nodes for block in blocks))
+    stream, outputs = {block.start for block in blocks}, {block.output for block in blocks}
+    for node in reversed(graph.nodes):
+        if node.name in stream and node.name not in within:
+            stream.update(node.inputs)
     found = {blocks[-1].output}
     for node in graph.nodes:
-        starts = isinstance(node.op, Conv | Recurrent)
+        is_between = node.name in stream and not outputs.isdisjoint(node.inputs)
+        starts = is_between or isinstance(node.op, Conv | Recurrent)
         if node.name not in within and (starts or not found.isdisjoint(node.inputs)):
             found.add(node.name)
             yield node.name

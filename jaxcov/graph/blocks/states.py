@@ -3,6 +3,8 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 
+import jax.numpy as jnp
+
 from jaxcov.graph.blocks.finding import TransformerBlock
 from jaxcov.graph.blocks.neurons import OUTPUT, list_parts
 from jaxcov.graph.graph import Graph, Node
@@ -52,5 +54,7 @@ def show_blocks(trace: Trace, blocks: Sequence[TransformerBlock], counted: Colle
             states = part.read(trace).tiled(None).array
             states = states.reshape(len(states), -1, states.shape[-1]).swapaxes(0, 1)
             real = None if mask is None else mask.reshape(len(mask), -1).T != 0
+            # Padding at the start stands for no state, as it does in a recurrent layer.
+            states = states if real is None else jnp.where(real[..., None], states, 0)
             steps[name] = Steps({"h": states}, real, reverse=False)
     return trace._replace(layers=layers, masks=masks, steps=steps)
