@@ -69,6 +69,7 @@ class InputKeywords(PreprocessingKeywords, DataKeywords, total=False):
     min_pixels: int | None
     confidence: float | None
     nms_iou: float | None
+    clips: Literal["standardised", "alone", "padded"] | None
     vary: str | Sequence[str] | None
     tokenizer: Any
     output: str | int | None

@@ -85,6 +85,7 @@ class Model:
     divisors = cast(tuple[tuple[str, float], ...], ())  # a job's, for inputs that `preprocessing` is not for
     class_places = cast(tuple[int, ...], ())  # where it has each of a job's classes, if in another order
     processor_scaling = cast(Preprocessing | None, None)  # which tells it from one that the user has chosen
+    clips = cast(str | None, None)  # the --clips that a job has built into its graph
     original = cast(Original | None, None)  # the PyTorch or Flax module, which jobs check it against
     given_tokenizer = cast(Any, None)  # the `vocabulary`, if that came from --tokenizer and not the source
 

@@ -17,7 +17,7 @@ Sizes = Any  # what a network is built for: the `Shape` of its one input, or a t
 Stored = Shape | Mapping[str, Input]  # how the data holds the one input, or each of several
 T = TypeVar("T")
 
-_TRIAL_SIZES = (32, 224, 8)
+_TRIAL_SIZES, _TRIAL_SAMPLES = (32, 224, 8), 16_000
 
 
 def _candidate_shapes(shape: Shape) -> Iterator[Shape]:
@@ -150,7 +150,9 @@ class ModelBuilder(NamedTuple):
                 raise InputError(
                     "the model does not state its input's shape; give an example, or --input_shape"
                 )
-            return list(dict.fromkeys(tuple(n or size for n in self.input_shape) for size in _TRIAL_SIZES))
+            may_be_sound = [n for n in self.input_shape if n != 1] == [None]
+            sizes = (*_TRIAL_SIZES, _TRIAL_SAMPLES) if may_be_sound else _TRIAL_SIZES
+            return list(dict.fromkeys(tuple(n or size for n in self.input_shape) for size in sizes))
         if not (shapes := list(filter(self.allows, dict.fromkeys(_candidate_shapes(stored))))):
             raise InputError(
                 f"the model takes inputs of shape {self.input_shape}, but the data's are {stored}"

@@ -11,6 +11,7 @@ from jaxcov.binding.checks import check_parity
 from jaxcov.binding.class_order import ClassOrderOptions, align_classes
 from jaxcov.binding.pairing import load_paired
 from jaxcov.binding.scalings import with_divisors, with_pixel_scale
+from jaxcov.binding.speech import SpeechOptions, add_processor_settings, fit_speech
 from jaxcov.binding.varying import InputOptions, find_candidates, require_choice
 from jaxcov.core.domain import SERIES
 from jaxcov.core.errors import InputError
@@ -30,7 +31,16 @@ from jaxcov.tasks.base import Task
 from jaxcov.tasks.inference import TaskOptions, UnclearTaskError
 from jaxcov.tasks.vision.fitting import VisionOptions
 
-GROUPS = (DataOptions, DomainOptions, TaskOptions, VisionOptions, InputOptions, OutputOptions, LayerOptions)
+GROUPS = (
+    DataOptions,
+    DomainOptions,
+    TaskOptions,
+    VisionOptions,
+    SpeechOptions,
+    InputOptions,
+    OutputOptions,
+    LayerOptions,
+)
 
 
 @dataclass(frozen=True)
@@ -117,16 +127,13 @@ def load_inputs(
     A job that is `judged` compares outputs, and so must know what they mean. `deep` is as for `bind`.
     `white_box_job` names a job that refuses black boxes, as all do that are not judged.
     """
-    legal, layers, tasks = (
-        DomainOptions.among(settings),
-        LayerOptions.among(settings),
-        TaskOptions.among(settings),
-    )
+    legal, layers = DomainOptions.among(settings), LayerOptions.among(settings)
     if not (specs := list_specs(specs)):
         raise InputError("no model was given")
     how = split_preprocessing(settings)[0] | {"tokenizer": settings.get("tokenizer")}
     opened = share_tokenizer([open_model(spec, **how) for spec in specs])
     _refuse_black_boxes(opened, job := white_box_job or (None if judged else "coverage"))
+    tasks = TaskOptions.among(settings := add_processor_settings(opened, settings))
     models, rows = load_paired(opened, data, labels, {}, settings, training=training)
     _refuse_black_boxes(models, job)  # a file with open sizes shows only now that it cannot be translated
     # A module cannot change during the job, so it too may be sized again, for a profile of another length.
@@ -136,6 +143,7 @@ def load_inputs(
         else with_divisors(model, rows)
         for model, each in zip(models, opened, strict=True)
     ]
+    models, speech = fit_speech(opened, models, rows, settings)
     models = align_classes(models, rows.classes, order := ClassOrderOptions.among(settings))
     # Of a convolutional and a dense model, the first tells how to read the data.
     graph = max((model.graph for model in models), key=lambda graph: len(graph.input_shape))
@@ -166,6 +174,7 @@ def load_inputs(
         dataclasses.replace(legal, domain=str(path) if path else None),
         TaskOptions(task if known else None),
         vision,
+        speech,
         InputOptions(tuple(each.name for each in rows.layout) if is_chosen else None),
         OutputOptions.of(models),
         order,

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from jaxcov.binding.bound_model import BY_LAYERS
+from jaxcov.binding.speech import PADDED
 from jaxcov.core.files import as_path, reading
 from jaxcov.data.readers.arrays import open_npz
 from jaxcov.data.readers.folders import walk
@@ -45,9 +46,11 @@ def is_first_release(summary: dict[str, Any]) -> bool:
     return "labels" not in summary["data"]
 
 
-def keep_neurons(summary: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """Adds the run's --neurons. One that records none counted every layer, even those of a transformer."""
-    return settings | {"neurons": settings.get("neurons") or summary["settings"].get("neurons", BY_LAYERS)}
+def keep_defaults(summary: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Adds the run's --neurons and --clips. One that records none counted every layer, and padded sounds."""
+    former = {"neurons": BY_LAYERS, "clips": PADDED}
+    own = {name: settings.get(name) or summary["settings"].get(name, old) for name, old in former.items()}
+    return settings | own
 
 
 def migrate_settings(summary: dict[str, Any], settings: dict[str, Any], source: Any) -> dict[str, Any]:

@@ -30,7 +30,7 @@ from jaxcov.planning.accuracy import Scores
 from jaxcov.planning.inputs import Inputs
 from jaxcov.planning.profiling import ProfileOptions, Source, Training
 from jaxcov.plugins.records import describe_plugins, is_search
-from jaxcov.store.compatibility import is_first_release, keep_neurons, migrate_settings
+from jaxcov.store.compatibility import is_first_release, keep_defaults, migrate_settings
 from jaxcov.store.folder import FORM, write_arrays, write_text
 
 _DATA, _TRAINING, _PROFILE = "inputs/data.npz", "inputs/training.npz", "inputs/profile.npz"
@@ -251,7 +251,7 @@ def locate(source: Any, folder: Path) -> Any:
 
 def recorded_settings(summary: dict[str, Any], folder: Path, data: Any = None) -> dict[str, Any]:
     """Returns the settings that read a run's inputs as it read them. `data` is where the data has moved."""
-    settings = keep_neurons(summary, summary["settings"])
+    settings = keep_defaults(summary, summary["settings"])
     if is_first_release(summary):
         source = locate(summary["data"]["source"], folder) if data is None else data
         return migrate_settings(summary, _locate_files(settings, folder), source)

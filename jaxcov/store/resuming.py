@@ -18,7 +18,7 @@ from jaxcov.core.files import PathLike, as_path, check_writable, sha256
 from jaxcov.planning.resume_options import ResumeOptions
 from jaxcov.store import checkpoint, folder, provenance
 from jaxcov.store.checkpoint import Checkpoint
-from jaxcov.store.compatibility import is_first_release, keep_neurons, migrate_settings
+from jaxcov.store.compatibility import is_first_release, keep_defaults, migrate_settings
 
 UNFINISHED = ("running", "interrupted")
 
@@ -122,7 +122,7 @@ class RunDirectory(contextlib.ExitStack):
         summary = self.earlier.summary
         chosen = {name: summary["settings"].get(name) for name in _BY_MACHINE if settings.get(name) is None}
         settings = settings | {name: value for name, value in chosen.items() if value is not None}
-        settings = keep_neurons(summary, settings)
+        settings = keep_defaults(summary, settings)
         if not is_first_release(summary):
             return settings
         usual = {"changes": summary["settings"]["changes"]} if "changes" in summary["settings"] else {}

@@ -17,6 +17,7 @@ from jaxcov.data.settings import LEFT, DataOptions
 from jaxcov.data.tokens.corpus import is_prose
 from jaxcov.data.tokens.encoding import known_vocabulary, written
 from jaxcov.data.tokens.padding import after_the_end, padded, stated_padding, strip_padding, token_padding
+from jaxcov.data.tokens.spoken import drop_punctuation
 from jaxcov.data.tokens.tokenising import tokenise
 from jaxcov.data.tokens.vocabularies import build_vocabulary, extend_vocabulary, read_vocabulary
 from jaxcov.data.tokens.vocabulary import CHARACTERS, MAX_TOKENS, Vocabulary
@@ -187,6 +188,7 @@ def with_sequence_labels(data: Dataset, options: DataOptions, wanted: InputSpec,
             )
         if "" in labels:
             raise InputError(f"the label of {data.describe_row(labels.index(''))} is missing")
+        labels = drop_punctuation(labels, known) if find_task(task).has_blank else labels
         rows, remark = tokenise(labels, known, "labels")
         y = _mark_padding(padded(rows, NO_TOKEN, np.int32), task, known, wanted.outputs)
     elif y is not None:
