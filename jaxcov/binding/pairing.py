@@ -318,8 +318,6 @@ def load_paired(
         shape, wanted = rows.shape, wanted._replace(shape=None)
         rows = read_data(rows, None, wanted, later, lenient=reading.get("lenient", False))
         opened = opened if rows.shape == shape else unsized
-    if isinstance(data, Dataset) and not _can_be_read_again(data, rows, wanted):
-        rows = drop_source(rows)
     if not (wanted.tokens or rows.sample_rate or rows.output_vocabulary):
         known = [model for model in opened if isinstance(model, Model)]
         rows = in_model_columns(rows, known, DomainOptions.among(settings))
@@ -328,6 +326,13 @@ def load_paired(
     for model in models:
         check_padding_side(model, rows, task)
     models, rows = fit_black_boxes(models, rows, task, outputs.for_models(len(models)))
+    if rows.output_vocabulary and all(model.is_black_box for model in models):
+        # They show only now how many tokens they write, and that tells which one is CTC's blank.
+        wanted = wanted._replace(outputs=models[0].graph.nodes[-1].shape[-1])
+        rows = read_data(data, labels, wanted, options.given(), **reading)
+        models = [model.changed(output_vocabulary=rows.output_vocabulary) for model in models]
+    if isinstance(data, Dataset) and not _can_be_read_again(data, rows, wanted):
+        rows = drop_source(rows)
     check_outputs(models, outputs)
     choose_varied(models[0], InputOptions.among(settings))  # which refuses a name that is no input
     if reading.get("lenient") and varied:

@@ -43,7 +43,7 @@ def make_net(front=(), middle=lambda m, y: y, **layers):
 
 NETS = {
     "windows": lambda: make_net(
-        [nn.MaxPool1d(3, 2, 1), nn.Conv1d(8, 8, 3, 2, 2, 2), nn.GroupNorm(2, 8), nn.Conv1d(8, 8, 5, 1, 2)]
+        [nn.MaxPool1d(3, 2, 1), nn.Conv1d(8, 8, 3, 2, 2, 2), nn.GroupNorm(8, 8), nn.Conv1d(8, 8, 5, 1, 2)]
     ),
     "reductions": lambda: make_net(middle=lambda m, y: y - y.mean(1, keepdim=True) + y.amax(1, keepdim=True)),
     "recurrent": lambda: make_net(
@@ -77,8 +77,9 @@ def test_a_padded_sound_gets_the_scores_of_the_sound_alone(name):
 
 
 @pytest.mark.integration
-def test_padding_that_cannot_be_hidden_stops_the_job():
-    net, settings = make_net(middle=lambda m, y: y.flip(1)), {"task": "ctc", "sample_rate": 16000}
+@pytest.mark.parametrize("parts", [{"middle": lambda m, y: y.flip(1)}, {"front": [nn.GroupNorm(2, 8)]}])
+def test_padding_that_cannot_be_hidden_stops_the_job(parts):
+    net, settings = make_net(**parts), {"task": "ctc", "sample_rate": 16000}
     with pytest.raises(jaxcov.InputError, match="cannot be hidden"):
         load_inputs(net, PADDED, None, settings)
     assert load_inputs(net, PADDED, None, settings | {"clips": "padded"}).settings["clips"] == "padded"
