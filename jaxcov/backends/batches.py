@@ -13,6 +13,8 @@ from jaxcov.backends.compiling import is_cpu
 
 T = TypeVar("T")
 
+REUSED_BYTES = 31 * 2**20  # in the largest block that glibc reuses by itself
+
 _IN_CACHE = 2**22  # activations of one batch that a core's caches hold
 _IN_MEMORY = 2**26  # activations of one batch at most
 # On an accelerator: a few copies of a weight; and a value with its gradient, scratch space and half to spare.
@@ -105,7 +107,7 @@ def reuse_scratch() -> None:
 
     Once it has seen a block of this size freed, it no longer maps such blocks and faults them in each time.
     """
-    np.empty(31 * 2**20, np.uint8)
+    np.empty(REUSED_BYTES, np.uint8)
 
 
 def prefetch(items: Iterable[T]) -> Iterator[T]:

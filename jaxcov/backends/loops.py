@@ -1,6 +1,7 @@
 """The two loops that drive an engine. Both take the same steps, and so reach the same states."""
 
 import abc
+import contextlib
 import functools
 import math
 import threading
@@ -16,8 +17,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Int
 
 from jaxcov.backends import hosts
-from jaxcov.backends.batches import reuse_scratch, workers
-from jaxcov.backends.compiling import compile_all, kernel, on_device
+from jaxcov.backends.batches import workers
+from jaxcov.backends.compiling import compile_all, is_cpu, kernel, on_device
+from jaxcov.backends.cpu.scratch import keeping_scratch
 from jaxcov.core.buffers import take_rows
 from jaxcov.core.engine import Engine, EngineState, cast_like
 from jaxcov.core.pytree import PyTreeNode
@@ -122,7 +124,7 @@ class HostLoop(Loop):
 
     def __init__(self, engine: Engine, state: EngineState) -> None:
         self._threads: ThreadPoolExecutor | None = None
-        self._halt = threading.Event()
+        self._halt, self._scratch = threading.Event(), contextlib.ExitStack()
         self._compiled_for: list[tuple[int, ...]] | None = None
         super().__init__(engine, state)
         self._flat = _Flattened(*jax.tree.flatten(self.engine))
@@ -166,7 +168,8 @@ class HostLoop(Loop):
 
     def _send(self, index: int) -> None:
         if self._threads is None:
-            reuse_scratch()
+            size = self._advance.memory_analysis().temp_size_in_bytes if is_cpu() else 0
+            self._scratch.enter_context(keeping_scratch(size))
             self._threads = ThreadPoolExecutor(workers(), thread_name_prefix="jaxcov")
         self._under_way[index] = self._threads.submit(self._evaluate, self._shards[index])
 
@@ -211,6 +214,7 @@ class HostLoop(Loop):
         if self._threads:
             self._threads.shutdown()
         self._halt.clear()
+        self._scratch.close()
         under_way, self._under_way, self._threads = self._under_way, {}, None
         return {index: future.result() for index, future in under_way.items()}
 

@@ -25,6 +25,7 @@ from jaxcov.backends.cpu.patch import restrict
 from jaxcov.backends.cpu.pixels import OnPixels
 from jaxcov.backends.cpu.rules import lower, pack
 from jaxcov.backends.cpu.tiled import Box
+from jaxcov.backends.padding.picked import narrow_to_picked_steps
 from jaxcov.backends.padding.rules import skip_padding
 from jaxcov.binding.class_order import reorder_classes
 from jaxcov.binding.pairing import mask_padding
@@ -221,8 +222,9 @@ class BoundModel(PyTreeNode):
 
     def _skip_padding(self, params: Params, precision: str) -> Graph:
         masks_output = bool(self.decoder and (self.graph.nodes[-1].mask or self.meaning.predicts_next))
+        graph, read = narrow_to_picked_steps(self.graph), (*self.layers, *(b.output for b in self.blocks))
         return skip_padding(
-            self.graph, params, precision, layers=self.layers, padding=self.padding, masks_output=masks_output
+            graph, params, precision, layers=read, padding=self.padding, masks_output=masks_output
         )
 
     def lowered(self, batch: int, *, gradients: bool = True, precision: str = FULL_PRECISION) -> "BoundModel":
@@ -233,7 +235,7 @@ class BoundModel(PyTreeNode):
         graph = self._skip_padding(params, precision)
         if precision == HALF_PRECISION:  # a CPU's rewrites work in float32 alone
             return model.replace(graph=graph)
-        graph = lower(graph, backend(), batch, gradients=gradients, params=params)
+        graph = lower(graph, backend(), batch, gradients=gradients, params=params, blocks=self.blocks)
         return model.replace(graph=graph, params=pack(graph, params))
 
     def restricted(self, patch: Box, domain: Domain) -> "BoundModel":

@@ -26,7 +26,7 @@ ACTIVATIONS: dict[str, Callable[..., Float[Array, "..."]]] = {
     ),
     "elu": jax.nn.elu,
     "selu": jax.nn.selu,
-    "gelu": lambda x: jax.nn.gelu(x, approximate=False),
+    "gelu": lambda x: x * (0.5 + 0.5 * jax.lax.erf(x * 0.5**0.5)),  # as PyTorch; erfc takes a CPU far longer
     "gelu_tanh": jax.nn.gelu,
     "celu": jax.nn.celu,
     "clip": lambda x, low, high: jnp.where(x <= low, low, jnp.where(x >= high, high, x)),

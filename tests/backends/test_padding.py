@@ -7,11 +7,14 @@ import pytest
 
 import jaxcov
 from jaxcov.backends.compiling import kernel
+from jaxcov.backends.cpu.blocks import Stored
 from jaxcov.backends.cpu.dense import FewRowsDense
 from jaxcov.backends.cpu.rules import lower
 from jaxcov.backends.padding.ops import NeededSteps, NeededStepsDense
+from jaxcov.backends.padding.picked import narrow_to_picked_steps
 from jaxcov.backends.padding.rules import skip_padding
 from jaxcov.graph import ops
+from jaxcov.graph.blocks.finding import find_blocks
 from jaxcov.graph.graph import INPUT, GraphBuilder
 from jaxcov.graph.module import GraphModule
 from jaxcov.graph.ops.tensor import Apply, Constant, Move
@@ -112,6 +115,10 @@ def test_values_and_gradients_do_not_change(masking, ending):
     graph, params = transformer(rng, masking, ending, padding := int(rng.integers(2)))
     lowered, x = skipping(graph, params), draw_rows(rng, *graph.input_shape, padding)
     assert sum(isinstance(node.op, NeededStepsDense) for node in lowered.nodes) == 6
+    if ending == "first":
+        lowered = skipping(narrow_to_picked_steps(graph), params)
+    lowered = lower(lowered, "cpu", len(x), blocks=find_blocks(graph))
+    assert [node.name for node in lowered.nodes if isinstance(node.op, Stored)] == ["shares", "hidden"]
     for got, expected in zip(evaluate(lowered, params, x), evaluate(graph, params, x), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max(), equal_nan=False)
 
@@ -143,6 +150,28 @@ def test_a_row_needs_its_real_steps_unless_one_of_them_sees_others(masking, need
 def test_nothing_is_skipped_where_padding_is_read(masking, ending, settings):
     graph, params = transformer(np.random.default_rng(0), masking, ending)
     assert skipping(graph, params, **settings) is graph
+
+
+@pytest.mark.parametrize(("ending", "copied"), [("first", ["out", "hidden", "back"]), ("each", [])])
+def test_an_answer_at_one_step_takes_that_step_alone_through_the_last_layers(ending, copied):
+    graph = narrow_to_picked_steps(transformer(np.random.default_rng(0), "none", ending)[0])
+    assert [n.tied for n in graph.nodes if type(n.op) is ops.Dense and n.tied] == copied
+
+
+@pytest.mark.parametrize("ranges", in_tiers([[(-1, None, 1), (3, 90, 2)], [(2, 9, 4)]]))
+def test_narrowing_stops_at_a_layer_that_mixes_the_steps_or_has_another_reader(ranges):
+    net, rng = GraphBuilder((12, 130)), np.random.default_rng(0)
+    net.add("mixing", ops.LayerNorm(axes=(1, 2)), net.add("early", ops.Dense(130)))
+    shared = net.add("shared", ops.Dense(130), activation="tanh")
+    net.add("sum", ops.Merge("add"), net.add("late", ops.Dense(130), activation="gelu"), shared)
+    picked = net.add("picked", ops.Slice(tuple(ranges)))
+    mean = net.add("mean", Apply("mean", ((0, 1),)), shared)
+    net.add("answer", ops.Merge("multiply"), picked, mean)
+    graph, params = net.graph(), random_params(net.graph(), rng)
+    narrow, x = narrow_to_picked_steps(graph), rng.normal(size=(3, 12, 130)).astype(np.float32)
+    assert [node.tied for node in narrow.nodes if node.tied] == ["late", "sum"]
+    got, expected = (jax.jit(GraphModule(g).apply)({"params": params}, x).output for g in (narrow, graph))
+    np.testing.assert_allclose(got, expected, atol=1e-5 * np.abs(expected).max())
 
 
 @pytest.mark.integration

@@ -33,5 +33,7 @@ class FewRowsDense(Dense):
     """A dense layer whose gradient transposes the batch, which on few rows beats g · kernelᵀ severalfold."""
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
+        if x[0].ndim == 2:
+            return add_bias(w, _product(x[0], w["kernel"]))
         y = _product(x[0].reshape(-1, x[0].shape[-1]), w["kernel"])
-        return add_bias(w, y.reshape(*x[0].shape[:-1], -1))
+        return add_bias(w, stored(y.reshape(*x[0].shape[:-1], -1)))

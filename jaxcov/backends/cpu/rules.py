@@ -2,13 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 
+from jaxcov.backends.cpu.blocks import store_blocks
 from jaxcov.backends.cpu.dense import FewRowsDense
 from jaxcov.backends.cpu.forward import for_input_gradients, forward_only
 from jaxcov.backends.cpu.recurrent import BatchLast
 from jaxcov.backends.cpu.shifts import MOST_PLACES, Depthwise
 from jaxcov.backends.cpu.tiled import GatherPool, Packed, TiledConv
+from jaxcov.backends.cpu.transposed import BothWaysConv
 from jaxcov.backends.cpu.volumes import FramewiseConv, FramewiseConvTranspose
+from jaxcov.graph.blocks.finding import TransformerBlock
 from jaxcov.graph.graph import Graph, Node
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import AveragePool, Conv, ConvTranspose, Dense, MaxPool, Op, Recurrent, Shape, Weights
@@ -64,8 +68,18 @@ def _lowered(graph: Graph, node: Node, batch: int) -> Op:
     return op
 
 
+def _gains_by_turning(op: Op) -> bool:
+    return type(op) is Conv and op.groups == max(op.dilation) == 1 < max(op.size + op.stride)
+
+
 def lower(
-    graph: Graph, backend: str, batch: int, *, gradients: bool = True, params: Params | None = None
+    graph: Graph,
+    backend: str,
+    batch: int,
+    *,
+    gradients: bool = True,
+    params: Params | None = None,
+    blocks: Sequence[TransformerBlock] = (),
 ) -> Graph:
     """Returns an equivalent graph that runs faster on `backend`, for batches of about this size.
 
@@ -79,8 +93,10 @@ def lower(
         {n.name: BatchLast(**dataclasses.asdict(n.op), gradients=gradients) for n in plain}
     )
     if gradients and params is not None:
-        return for_input_gradients(graph, lowered, batch, params)
-    return lowered if gradients else forward_only(graph, lowered, batch, params)
+        lowered = for_input_gradients(graph, lowered, batch, params)
+        turned = (node for node in lowered.nodes if _gains_by_turning(node.op))
+        lowered = lowered.with_ops({n.name: BothWaysConv(**dataclasses.asdict(n.op)) for n in turned})
+    return store_blocks(lowered if gradients else forward_only(graph, lowered, batch, params), blocks)
 
 
 def packed(node: Node, params: Params) -> Weights:

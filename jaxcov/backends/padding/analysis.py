@@ -43,7 +43,7 @@ def _function(node: Node) -> str:
     return node.op.function if isinstance(node.op, Apply) else ""
 
 
-def _is_pointwise(node: Node) -> bool:
+def is_pointwise(node: Node) -> bool:
     if not isinstance(op := node.op, Apply):
         return op.elementwise or isinstance(op, Formula)
     plain = not op.settings and op.function not in (*_NOT_POINTWISE, "logsumexp")
@@ -82,7 +82,7 @@ class SpoiledSteps:
         axes = _NONE.union(*(self.axes[name] for name in node.inputs))
         if isinstance(op, Constant):  # which reads only the size of the batch
             return _NONE
-        if _is_pointwise(node):
+        if is_pointwise(node):
             self._keep_shares(node)
             return axes
         if type(op) is Reshape:

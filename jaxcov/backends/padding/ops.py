@@ -118,4 +118,4 @@ class NeededStepsDense(Dense):
 
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
         y = _product(self.precision, lax.collapse(x[0], 0, 2), w["kernel"], x[1].ravel() != 0)
-        return add_bias(w, y.reshape(*x[0].shape[:2], -1))
+        return add_bias(w, stored(y.reshape(*x[0].shape[:2], -1)))

@@ -11,7 +11,7 @@ from jaxcov.graph.ops import Dense, Mask
 from jaxcov.graph.ops.tensor import Move
 
 _NEEDED, _REAL = "(needed steps)", "(real steps)"
-_LEAST_WEIGHTS = 2**14  # in a kernel, below which a product costs no more than moving its rows
+LEAST_WEIGHTS = 2**14  # in a kernel, below which a product costs no more than moving its rows
 
 
 def _find_ancestors(nodes: Iterable[Node], names: Iterable[str]) -> set[str]:
@@ -95,7 +95,7 @@ def skip_padding(
         if type(node.op) is Dense
         and node.name in live
         and node.shape[:-1] == graph.input_shape
-        and graph.weight_count(node.owner) >= _LEAST_WEIGHTS
+        and graph.weight_count(node.owner) >= LEAST_WEIGHTS
     }
     try:
         spoiled = SpoiledSteps(graph, params, skipping, live)
