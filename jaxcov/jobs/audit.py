@@ -38,7 +38,8 @@ _BASELINE_SHARE = 0.2  # of the search's seconds
 
 def choose_criteria(inputs: Inputs, profiled: bool) -> tuple[str, ...]:
     """Chooses the criteria that suit the model and the data at hand. The first guides the search."""
-    subject, names = inputs.subjects[0], [auto.GUIDE]
+    subject = inputs.subjects[0]
+    names = [auto.choose_guide(subject)]
     if subject.layers:
         names += ["tknc:k=3", "kmnc:k=100", "nbc"] if profiled else ["tknc:k=3"]
     if subject.cells and subject.graph.recurrent:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import NAME, POSITIVE, SWITCH, Kind, number, one_of, option, several, whole
@@ -100,6 +101,11 @@ class AutoSettings(GradientSettings, MutationSettings):
 
     def admits(self, change: str) -> bool:
         return not self.changes or self.names_change(ALL) or self.names_change(change)
+
+
+def choose_guide(subject: BoundModel) -> str:
+    """Returns the default criterion. A transformer's few outliers would decide any that scales a layer."""
+    return "nc_raw:t=0" if subject.blocks_read else GUIDE
 
 
 def _gradient_defaults(context: Context, given: AutoSettings) -> dict[str, Any] | None:
@@ -274,7 +280,7 @@ def compose(context: Context, given: AutoSettings) -> tuple[Portfolio, AutoSetti
             raise InputError("no feature can change: each is constant, or frozen by the rules of --domain")
         raise InputError(f"--changes={given.changes} leaves nothing to try on this data; leave it out")
     defaults: dict[str, Any] = {
-        "criterion": (GUIDE,),
+        "criterion": (choose_guide(subject),),
         "max_gap": usual_gap(context, given, published=None),
         "linf": None,
         "steps": square.MOST_STEPS if _lacks_gradients(context) else 100,

@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import soundfile
 import torch
@@ -15,6 +16,7 @@ from PIL import Image
 
 import jaxcov
 from tests.models.hub_twins import run_on_data
+from tests.tasks.pipelines import count_word_errors, transcribe
 
 pytestmark = [
     pytest.mark.skipif(os.environ.get("JAXCOV_SLOW") != "1", reason="downloads; set JAXCOV_SLOW=1"),
@@ -147,3 +149,37 @@ def test_the_findings_of_a_vit_audit_fail_in_the_pipeline(samples, tmp_path):
         names = [pipeline.model.config.id2label[found[key][number].item()] for key in ("expected", "got")]
         assert answers == names and answers[0] != answers[1]
     jaxcov.replay(run.path)
+
+
+def test_the_findings_of_a_wav2vec2_audit_fail_in_the_pipeline(assets, tmp_path):
+    folder = assets / "data/speech/commonvoice"
+    listed = pd.read_csv(folder / "transcripts.csv").sort_values("file")
+    parts = [
+        kind.from_pretrained(WAV2VEC) for kind in (transformers.AutoModelForCTC, transformers.AutoProcessor)
+    ]
+    said = listed["transcript"].str.upper().tolist()
+    before = [
+        count_word_errors(right, transcribe(*parts, soundfile.read(folder / name, dtype="int16")[0]))
+        for right, name in zip(said, listed["file"], strict=True)
+    ]
+    run = jaxcov.audit(f"hf:{WAV2VEC}", folder, evaluations=40, out=tmp_path / "run")
+    print(run)
+    assert run.summary["models"][0]["wer"] == pytest.approx(sum(before) / len(" ".join(said).split()))
+    assert run.summary["findings"]
+    for row, x in zip(run.findings["seed_row"], run.findings["x"], strict=True):
+        assert count_word_errors(said[row], transcribe(*parts, x)) > before[row]
+    assert jaxcov.replay(run).ok
+
+
+@pytest.mark.parametrize("method", ["deepstellar", "rnntest"])
+def test_the_recurrent_methods_run_on_distilberts_states(method, samples):
+    name, texts = next(iter(TEXT_HEADS)), samples / "texts.txt"
+    settings = {"profile": texts, "evaluations": 1500} if method == "deepstellar" else {"rows": "0:12"}
+    run, pipeline = (
+        jaxcov.generate(method, f"hf:{name}", texts, **settings),
+        transformers.pipeline(model=name),
+    )
+    print(run)
+    assert run.summary["findings"]
+    for seed, text in zip(run.findings["seed_text"], run.findings["text"], strict=True):
+        assert pipeline(str(seed))[0]["label"] != pipeline(str(text))[0]["label"]
