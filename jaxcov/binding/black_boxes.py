@@ -218,6 +218,13 @@ def _is_count(name: str) -> bool:
     return name.isdecimal() and int(name) < _MOST_CLASSES
 
 
+def _find_flag_words(given: set[str]) -> tuple[str, ...] | None:
+    """Returns the two words that these labels are among, if the readers take those for 0 and 1."""
+    spelt = {name.casefold(): name for name in given}
+    pairs = (pair for pair in (("no", "yes"), ("false", "true")) if spelt.keys() <= set(pair))
+    return next((tuple(spelt.get(word, word) for word in pair) for pair in pairs), None)
+
+
 def _add_classes(data: Dataset, given: set[str], width: int | None, model: str) -> Dataset:
     """Returns the data with a class for each label that is `given`. `width` fixes how many there are."""
     if names := data.classes:
@@ -229,6 +236,8 @@ def _add_classes(data: Dataset, given: set[str], width: int | None, model: str) 
         own = set() if data.y is None or data.y.size > len(data) else set(answers.name_classes(data.y.flat))
         if all(map(_is_count, given | own)):
             names = answers.name_classes(range(width or max(map(int, given | own)) + 1))
+        elif own <= {"0", "1"} and (pair := _find_flag_words(given)):
+            names = pair
         elif own and own.isdisjoint(given):
             raise InputError(
                 f"{model} gives labels such as {min(given)!r}, but the data's are numbers; "

@@ -222,7 +222,9 @@ def _is_left_blank(data: Dataset, distinct: Sequence[str]) -> bool:
 
 
 def _with_synonyms(classes: Sequence[str]) -> Spellings:
-    """Lets "tench" stand for "tench, Tinca tinca", as ImageNet's classes are named on the hub."""
+    """Lets "tench" stand for "tench, Tinca tinca", as the hub names ImageNet's classes, and True for 1."""
+    if tuple(classes) == ("0", "1"):
+        return [["false", "no", "0"], ["true", "yes", "1"]]
     whole = set(map(_loose, classes))
     parts = ([*name.split(", "), *name.replace(" ", "_").split(",_")] for name in classes)
     return [

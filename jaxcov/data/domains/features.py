@@ -12,7 +12,7 @@ from jaxcov.data.dataset import Dataset
 from jaxcov.data.domains.base import NO_GROUP, ONE, ZERO, Choices, DomainOptions, Inferred, outer_bounds
 from jaxcov.data.domains.columns import ColumnStatistics, is_covered
 from jaxcov.data.domains.rules import FeatureRules, holds_rules, read_rules
-from jaxcov.data.domains.typed import apply_form
+from jaxcov.data.domains.typed import apply_form, keep_decimals
 from jaxcov.data.readers.drebin import may_be_added
 
 
@@ -254,6 +254,7 @@ def table_domain(
         f"rules from {path.name}" if path else "no file of rules",
     )
     domain = _domain(data, seen, columns, rules)
+    domain = keep_decimals(domain, data.form) if data.form else domain
     zeros_and_ones = seen.whole.all() and seen.least.min() >= 0 and seen.most.max() <= 1
     if zeros_and_ones and columns.ordered.all() and not ((rules.low < 0) | (rules.high > 1)).any():
         low, high = np.nan_to_num(rules.low, nan=0), np.nan_to_num(rules.high, nan=1)

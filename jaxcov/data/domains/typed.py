@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxcov.core.domain import Domain
 from jaxcov.data.domains.columns import ColumnStatistics, column_statistics
 from jaxcov.data.domains.rules import FeatureRules
 from jaxcov.data.tables.form import MISSING_CODE, Matrix, TableForm
@@ -18,6 +19,15 @@ def apply_form(rules: FeatureRules, form: TableForm) -> FeatureRules:
         can_grow=rules.can_grow & free,
         can_shrink=rules.can_shrink & free,
         category=rules.category | form.categories,
+    )
+
+
+def keep_decimals(domain: Domain, form: TableForm) -> Domain:
+    """Returns the domain in which a fraction changes by whole multiples of its last decimal place."""
+    last = np.array([10.0 ** -(each.decimals or np.nan) for each in form.columns])
+    rounded = np.isfinite(last) & ~domain.integer
+    return domain.replace(
+        integer=domain.integer | rounded, grid=np.where(rounded, last * domain.scale, domain.grid)
     )
 
 

@@ -1,6 +1,7 @@
 """Holds a table with strings, types and missing values as numbers, and gives it its own form back."""
 
 import json
+import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ Matrix = Float[np.ndarray, "rows columns"]
 MISSING_CODE = -(2.0**100)
 
 _MOST_CHOICES, _FEW_CHOICES = 100, 12  # the values of a category; a column with more only names its rows
+_MOST_DECIMALS, _STEPS_IN_DEVIATION = 6, 100
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "empty")
 
 
@@ -28,6 +30,7 @@ class TypedColumn(NamedTuple):
     is_frozen: bool = False  # it holds names, dates or the like, which no search changes
     has_none: bool = False  # a missing value is None, which scikit-learn tells from NaN
     is_ordered: bool = False  # as a pandas category
+    decimals: int | None = None  # the places to which a changed value is written
 
     def decode(self, x: Float[np.ndarray, " rows"]) -> Any:
         """Returns the values as an array of NumPy or pandas."""
@@ -41,6 +44,7 @@ class TypedColumn(NamedTuple):
             values = np.array([*self.levels, None if self.has_none else np.nan], object)[codes]
             return pd.Series(values, dtype=object).astype(self.dtype)
         dtype, values = pd.api.types.pandas_dtype(self.dtype), np.where(missing, np.nan, x)
+        values = values if self.decimals is None else values.astype(float).round(self.decimals)
         if dtype.kind in "biu":
             limits = np.iinfo(getattr(dtype, "numpy_dtype", dtype)) if dtype.kind != "b" else None
             values = values.round().clip(*((limits.min, limits.max) if limits else (0, 1)))
@@ -51,6 +55,16 @@ class TypedColumn(NamedTuple):
         if not (self.is_category or self.dtype.startswith("bool")):
             return [f"{before:.7g}", f"{after:.7g}", f"{after - before:+.4g}"]
         return [*map(str, self.decode(np.array([before, after]))), ""]
+
+
+def _count_decimals(distinct: Float[np.ndarray, " values"], dtype: Any) -> int | None:
+    """Returns the places that fractions are written to, or more where those are coarse beside the spread."""
+    if len(distinct) < 2 or not np.isfinite(distinct).all():
+        return None
+    stored = np.float32 if dtype == np.float32 else np.float64
+    fewest = max(math.ceil(math.log10(_STEPS_IN_DEVIATION / distinct.std())), 1)
+    fitting = (n for n in range(fewest, _MOST_DECIMALS + 1) if (stored(distinct.round(n)) == distinct).all())
+    return next(fitting, None)
 
 
 def _encode_column(
@@ -68,7 +82,10 @@ def _encode_column(
         merges = are_whole and len(np.unique(distinct.astype(np.float32))) < cells.nunique()
         if not merges and (not is_category or (are_whole and (np.abs(distinct) <= MAX_EXACT).all())):
             is_frozen = is_category and len(distinct) > _MOST_CHOICES
-            column = column._replace(is_category=is_category and not is_frozen, is_frozen=is_frozen)
+            decimals = None if are_whole else _count_decimals(distinct, cells.dtype)
+            column = column._replace(
+                is_category=is_category and not is_frozen, is_frozen=is_frozen, decimals=decimals
+            )
             return column, np.where(missing, MISSING_CODE, x)
         column = column._replace(is_frozen=merges)
     elif cells.dtype.kind in "mM":

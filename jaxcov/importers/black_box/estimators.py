@@ -12,6 +12,8 @@ from jaxcov.core.task_names import CLASSES, REGRESSION
 from jaxcov.graph.host_call import BlackBox
 from jaxcov.importers.black_box.answers import Scores, follow_labels, name_classes
 
+_OUTLIER_LABELS = (-1, 1)
+
 
 def is_estimator(value: object) -> bool:
     return is_instance(value, "sklearn.base", "BaseEstimator")
@@ -43,15 +45,15 @@ def _gives_one_class(classifier: Any) -> bool:
     return isinstance(last.classes_, np.ndarray) and not (has_sigmoids or getattr(last, "multilabel_", False))
 
 
-def _score_classes(estimator: Any, batch: Any) -> Scores:
+def _score_classes(estimator: Any, classes: Sequence[Any], batch: Any) -> Scores:
     """Returns probabilities whose largest is always that of the class which `predict` gives."""
     score = getattr(estimator, "predict_proba", None) or getattr(estimator, "decision_function", None)
-    return follow_labels(estimator.predict(batch), score and score(batch), estimator.classes_)
+    return follow_labels(estimator.predict(batch), score and score(batch), classes)
 
 
 def describe_estimator(estimator: Any, name: str) -> tuple[BlackBox, dict[str, Any]]:
     """Returns the black box, and what `make_model` is to know of it."""
-    from sklearn.base import is_classifier, is_regressor
+    from sklearn.base import is_classifier, is_clusterer, is_outlier_detector, is_regressor
     from sklearn.exceptions import NotFittedError
     from sklearn.utils.validation import check_is_fitted
 
@@ -64,9 +66,12 @@ def describe_estimator(estimator: Any, name: str) -> tuple[BlackBox, dict[str, A
     predict, known = estimator.predict, dict[str, Any]()
     if is_regressor(estimator):
         known["task"] = REGRESSION
-    elif is_classifier(estimator) and _gives_one_class(estimator):
-        predict = functools.partial(_score_classes, estimator)
-        known |= {"task": CLASSES, "classes": name_classes(estimator.classes_)}
+    elif is_clusterer(estimator):
+        known["task"] = CLASSES
+    elif is_outlier_detector(estimator) or (is_classifier(estimator) and _gives_one_class(estimator)):
+        classes = getattr(estimator, "classes_", _OUTLIER_LABELS)
+        predict = functools.partial(_score_classes, estimator, classes)
+        known |= {"task": CLASSES, "classes": name_classes(classes)}
     if features := tuple(getattr(estimator, "feature_names_in_", ())):
         known["features"] = features
     if width := getattr(estimator, "n_features_in_", 0):
