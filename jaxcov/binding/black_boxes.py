@@ -16,6 +16,7 @@ from jaxcov.core.task_names import CLASSES, REGRESSION
 from jaxcov.data.classes import numbered
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.input_spec import InputSpec
+from jaxcov.data.tables.typed import simplify_name
 from jaxcov.data.tokens.verbatim import is_verbatim, restore_texts
 from jaxcov.data.tokens.vocabulary import Vocabulary
 from jaxcov.graph.host_call import BlackBoxError, HostCall
@@ -92,6 +93,8 @@ class _Caller:
         frame = self.form.decode(x) if self.form else pd.DataFrame(x)
         if not self.gives_frames:
             return frame.to_numpy(self.form and self.form.array_type)
+        if own := self.box.columns:
+            return frame.iloc[:, list(own.values())].set_axis(list(own), axis=1)
         return frame.set_axis(self.features, axis=1) if self.features else frame
 
     def call(self, x: Float[np.ndarray, "b ..."]) -> Any:
@@ -326,6 +329,34 @@ def fit_black_boxes(
         given = set[str]().union(*(probe.list_labels() for probe in labelling.values()))
         data = _add_classes(data, given, max(widths, default=None), models[min(labelling)].name)
     return [_fit(labelling[i], data) if i in labelling else m for i, m in enumerate(fitted)], data
+
+
+def share_columns(models: Sequence[Any]) -> list[Any]:
+    """Lets black boxes that name different columns of a table each take their own, from the rows of all."""
+    if not all(isinstance(model, Model) and model.is_black_box for model in models):
+        return list(models)
+    if len(lists := dict.fromkeys(model.features for model in models if model.features)) < 2:
+        return list(models)
+    shared = list(next(iter(lists)))
+
+    def find_place(name: str, own: Sequence[str]) -> int:
+        alike = (
+            other for other in shared if simplify_name(other) == simplify_name(name) and other not in own
+        )
+        if (name := name if name in shared else next(alike, name)) not in shared:
+            shared.append(name)
+        return shared.index(name)
+
+    places = {own: {name: find_place(name, own) for name in own} for own in lists}
+
+    def widen(model: Model) -> Model:
+        assert model.black_box and model.features
+        box, own = model.black_box, places[model.features]
+        categories = {shared[own[name]]: known for name, known in box.categories.items() if name in own}
+        call = HostCall(dataclasses.replace(box, columns=own, categories=categories), (model.graph.outputs,))
+        return model.changed(graph=make_graph(call, (len(shared),)), features=tuple(shared))
+
+    return [widen(model) if model.features else model for model in models]
 
 
 def describe_wanted(wanted: InputSpec, models: Sequence[Any]) -> InputSpec:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Float
@@ -34,16 +35,23 @@ def _find_places(model: Model, own: Sequence[str], shared: Sequence[str]) -> tup
     return () if list(places) == sorted(places) else places
 
 
-def share_classes(models: Sequence[Model]) -> tuple[str, ...] | None:
-    """Returns the classes of the first model that names any, in whose order the labels are numbered."""
-    return next((model.classes for model in models if model.classes), None)
+def share_classes(models: Sequence[Any], listed: Sequence[str] | None) -> tuple[str, ...] | None:
+    """Returns the classes of the first model that names any, in whose order the labels are numbered.
+
+    If the very first names none, the user may have `listed` the same classes in its order.
+    """
+    named = [getattr(model, "classes", None) for model in models]
+    shared = next(filter(None, named), None)
+    return (
+        tuple(listed) if shared and listed and not named[0] and find_class_places(shared, listed) else shared
+    )
 
 
 def align_classes(
     models: Sequence[Model], data_classes: Sequence[str] | None, options: ClassOrderOptions
 ) -> list[Model]:
     """Returns the models, each of which then presents its outputs in the order of `share_classes`."""
-    shared = share_classes(models) or ()
+    shared = share_classes(models, data_classes) or ()
     places = [_find_places(model, model.classes, shared) if model.classes else () for model in models]
     if stated := options.against_class_names:
         if len(models) != 2:

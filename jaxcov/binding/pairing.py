@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from jaxcov.binding.black_boxes import describe_wanted, fit_black_boxes
+from jaxcov.binding.black_boxes import describe_wanted, fit_black_boxes, share_columns
 from jaxcov.binding.class_order import share_classes
 from jaxcov.binding.varying import (
     InputOptions,
@@ -19,7 +19,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import Input
 from jaxcov.core.task import find_task, task_named
 from jaxcov.core.task_names import BINARY_LOSS, NO_TOKEN, REGRESSION_LOSS
-from jaxcov.data.classes import check_folder_numbers
+from jaxcov.data.classes import check_folder_numbers, read_class_names
 from jaxcov.data.dataset import DataOptions, Dataset, evenly_spaced
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.data.input_spec import InputSpec
@@ -109,6 +109,7 @@ def _describe_wanted(
     ends = [graph.nodes[-1].shape for graph in graphs]
     task = task_named(next(filter(None, tasks), None))
     is_stated = DataOptions.among(settings).padding is not None
+    listed = DataOptions.among(settings).class_names
     wanted = InputSpec(
         shape,
         task,
@@ -121,7 +122,7 @@ def _describe_wanted(
             "padding", (mask_padding(g) for g in graphs if not (is_stated and assumed_mask(g)))
         ),
         stepwise=any(graph.recurrent or graph.embedding for graph in graphs) or not (graphs or shape),
-        classes=share_classes(models),
+        classes=share_classes(opened, listed and read_class_names(listed)),
         class_count=_count_classes(graphs, models, task),
         features=next((model.features for model in models if model.features), None),
         inputs=share_names([model.inputs for model in opened]),
@@ -286,7 +287,7 @@ def load_paired(
     tokenizer = settings.get("tokenizer")
     asked = ask_for_outputs([open_model(spec, tokenizer, **preprocessing) for spec in specs], outputs)
     data, options = collect(data), _read_as_processor(DataOptions.among(settings), asked, data)
-    asked = _fit_several(asked, data, options, reading)
+    asked = _fit_several(share_columns(asked), data, options, reading)
     # The labels may have to choose an output, and until they are read any output shows what a model takes.
     opened = _choose_outputs(asked, task=task, provisional=True)
     if varied := _find_varied(opened, settings):

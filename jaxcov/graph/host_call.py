@@ -46,6 +46,7 @@ class BlackBox:
     takes_frames: bool = True  # a table with named columns stays a frame
     # The columns that it takes as categories, each with the strings that it knows, or None for numbers.
     categories: Mapping[str, tuple[str, ...] | None] = field(default_factory=dict)
+    columns: Mapping[str, int] | None = None  # the place of each of its own, if another model takes more
     token_inputs: tuple[str, ...] = ()  # the input of a file's tokens, and those that follow from it
 
     def __call__(self, batch: Any) -> Any:

@@ -183,6 +183,11 @@ def _open_file(spec: str, vocabulary: SubwordVocabulary | None) -> Model | Opene
         return model.changed(source=Source(str(path.absolute()), sha256(path), None, model.checksum()))
     if suffix == ".onnx":
         return _open_onnx(path, vocabulary)
+    if suffix in (".pkl", ".pickle", ".joblib"):
+        raise InputError(
+            f"{path} is a pickle, and opening one can run any code. If you trust it, load it in a function "
+            "of your own and give --model=package.module:function; or export it to ONNX"
+        )
     if suffix not in _KERAS_SUFFIXES:
         raise InputError(f"cannot load a model from {spec!r}; give {KINDS}")
     from jaxcov.importers.keras.reading import open_keras

@@ -220,10 +220,11 @@ def require_skill(inputs: Inputs, scores: Scores | None, least: float | None) ->
     least = least_accuracy(inputs.subjects[0].classes, scores.rows, least)
     for name, accuracy in zip(inputs.names, scores.values[: len(inputs.models)], strict=False):
         if accuracy < least:
+            flag = "--against_class_names" if [name] == inputs.names[1:] else "--class_names"
             raise InputError(
                 f"{name} gets {accuracy:.1%} of the rows right, below {least:.1%} (chance is {chance:.1%}). "
                 "The likely cause is preprocessing: check --divide, --mean, --std and --bgr. "
-                f"If the classes are numbered otherwise, give --class_names; if the outputs are no class "
+                f"If the classes are numbered otherwise, give {flag}; if the outputs are no class "
                 f"scores, give --task, such as --task=embedding. {_GO_ON}"
             )
     if is_default:

@@ -103,9 +103,9 @@ def describe_black_box(name: str, reason: str) -> str:
 def _print_cautions(terminal: Terminal, inputs: Inputs) -> None:
     if inputs.data.layout:
         _print_input_roles(terminal, inputs)
-    for model in inputs.models:
+    for name, model in zip(inputs.names, inputs.models, strict=False):
         if reason := explain_black_box(model):
-            terminal.say(describe_black_box(model.name, reason))
+            terminal.say(describe_black_box(name, reason))
         if model.source and find_architecture(model.source.spec):
             terminal.say(f"{model.name} is untrained; for trained weights give {model.name}@FILE.h5")
         if inputs.inferred.domain.padding is not None and reads_padding(model.graph):

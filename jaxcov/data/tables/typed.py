@@ -53,15 +53,16 @@ def _parse_cells(cells: Sequence[str], spellings: Sequence[str] | None, notation
     return pd.Series([meant.get(cell, cell) for cell in cells])
 
 
+def simplify_name(name: str) -> str:
+    """Returns what is left of a column's name when an exporter has respelt it."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
 def _find_features(names: Sequence[str], wanted: Sequence[str], renamed: bool | None) -> list[int] | None:
-    """Returns the column of each feature, or None if they go by position. Exporters respell names."""
-
-    def simplify(name: str) -> str:
-        return re.sub(r"[\W_]+", "", name.casefold())
-
-    places = {simplify(name): place for place, name in enumerate(names)}
+    """Returns the column of each feature, or None if they go by position."""
+    places = {simplify_name(name): place for place, name in enumerate(names)}
     places |= {name: place for place, name in enumerate(names)}
-    found = [places.get(name, places.get(simplify(name), -1)) for name in wanted]
+    found = [places.get(name, places.get(simplify_name(name), -1)) for name in wanted]
     if -1 not in found:
         return found
     if renamed or not any(names) or all(map(str.isdecimal, names)):

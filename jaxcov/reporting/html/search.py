@@ -96,8 +96,8 @@ def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
         reasons.append(
             "The budget ended before every row had been searched; a larger one may find many more."
         )
-    boxes = (each for each in summary["models"] if "black_box" in each)
-    reasons += [describe_black_box(each["name"], each["black_box"]) for each in boxes]
+    models = zip(summary["compared"], summary["models"], strict=False)
+    reasons += [describe_black_box(name, own["black_box"]) for name, own in models if "black_box" in own]
     if compares := "comparison" in summary:
         reasons += comparison.list_reasons(summary, findings, inputs)
     if judges := [each for each in summary.get("plugins", ()) if each["role"] in ("oracle", "task")]:
