@@ -137,7 +137,7 @@ class BoundModel(PyTreeNode):
     def keeps_steps(self) -> bool:
         """Whether no token may move, since each step has its own target or its own value of a fixed input."""
         steps = self.graph.input_shape[0]
-        return self.meaning.predicts_next or any(
+        return self.meaning.answers_each_token or any(
             each.shape[:1] == (steps,) for each in self.graph.further.values()
         )
 
@@ -206,6 +206,8 @@ class BoundModel(PyTreeNode):
             trace = mask_silent_steps(self.graph, self.frames, trace, silent)
         elif self.padding is not None:
             trace = mask_padded_steps(self.graph, trace, jnp.not_equal(x, self.padding), self.meaning)
+        if self.meaning.answers_each_token:
+            trace = trace._replace(tokens=x.astype(jnp.int32))
         if self.blocks_read == AUDIO:
             trace = mask_trailing_silence(self.graph, trace, jnp.not_equal(x, 0))
         return self.presented(
@@ -221,7 +223,7 @@ class BoundModel(PyTreeNode):
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
     def _skip_padding(self, params: Params, precision: str) -> Graph:
-        masks_output = bool(self.decoder and (self.graph.nodes[-1].mask or self.meaning.predicts_next))
+        masks_output = bool(self.decoder and self.graph.nodes[-1].mask) or self.meaning.answers_each_token
         graph, read = narrow_to_picked_steps(self.graph), (*self.layers, *(b.output for b in self.blocks))
         return skip_padding(
             graph, params, precision, layers=read, padding=self.padding, masks_output=masks_output

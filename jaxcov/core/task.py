@@ -33,8 +33,9 @@ class TaskTraits:
     foreign_loss: ClassVar[str | None] = None  # an output that was trained with it cannot serve this task
     gap: ClassVar[str | None] = None  # what --max_gap bounds, in words
 
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls) and cls.__module__.startswith("jaxcov."):
+    def __init_subclass__(cls, registered: bool = True) -> None:
+        """A task that is not `registered` stands in for the one of its name, for some models."""
+        if registered and "name" in vars(cls) and cls.__module__.startswith("jaxcov."):
             _REGISTRY[cls.name] = cls
 
     def suits(self, shape: tuple[int, ...]) -> bool:
@@ -46,9 +47,14 @@ class TaskTraits:
         return 0
 
     @property
+    def answers_each_token(self) -> bool:
+        """Whether each step of the output belongs to a token of the input, and means nothing at padding."""
+        return self.predicts_next or self.by_word
+
+    @property
     def reads_text(self) -> bool:
         """Whether its inputs can only be tokens."""
-        return self.predicts_next or self.has_end or self.by_word
+        return self.answers_each_token or self.has_end
 
 
 @functools.cache

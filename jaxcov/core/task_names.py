@@ -3,6 +3,7 @@
 CLASSES, MULTILABEL, REGRESSION = "classes", "multilabel", "regression"
 EMBEDDING = "embedding"  # a vector whose direction says what the input is like
 FORECAST = "forecast"  # the next steps of a series
+TOKEN_CLASSES = "token_classes"  # a tag for each word of a text
 # These give a score for each token at each step.
 NEXT_TOKEN = "next_token"  # a language model: step t predicts token t + 1
 SEQUENCE = "sequence"  # the best token of each step, up to the end token

@@ -29,6 +29,7 @@ from jaxcov.data.tokens.corpus import Texts
 from jaxcov.data.tokens.encoding import SETTINGS as TEXT_SETTINGS
 from jaxcov.data.tokens.encoding import encoded
 from jaxcov.data.tokens.sequences import as_sequences, sequence_task, with_sequence_labels
+from jaxcov.data.tokens.tags import with_tags
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
 
@@ -77,11 +78,14 @@ def _attach_labels(data: Dataset, labels: Labels | None, options: DataOptions, w
     if options.ignore_labels and not data.options.ignore_labels:
         data = dataclasses.replace(data, y=None, classes=None, classes_sorted=False)
     elif labels:
-        texts = None if data.output_vocabulary or wanted.meaning.sequential else data.texts
+        is_stale = data.output_vocabulary or wanted.meaning.sequential or wanted.meaning.by_word
+        texts = None if is_stale else data.texts
         data = dataclasses.replace(with_labels(data, labels), texts=texts).noting(ignore_labels=None)
     data = data.noting(
         **options.only("label_file", "class_names", "ignore_labels", "renamed_columns").given()
     )
+    if wanted.meaning.by_word:
+        return with_tags(data, wanted)
     if task := sequence_task(data, wanted):
         return with_sequence_labels(dataclasses.replace(data, folder_numbers=None), options, wanted, task)
     if not data.options.class_names and not wanted.classes:
@@ -144,7 +148,7 @@ def _retokenise(data: Dataset, options: DataOptions, wanted: InputSpec) -> Datas
     kept = texts.options.given() | data.options.only("rows", "class_names", "label_vocabulary").given()
     again = read_data(texts, None, wanted, kept | asked | {"label_file": None})  # whose labels the texts hold
     again = again.noting(**asked, label_file=data.options.label_file)
-    if sequence_task(again, wanted) or data.output_vocabulary:
+    if sequence_task(again, wanted) or data.output_vocabulary or wanted.meaning.by_word:
         return again
     labelled = ("y", "classes", "classes_sorted")
     again = again.noting(ignore_labels=data.options.ignore_labels)

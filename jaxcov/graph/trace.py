@@ -49,6 +49,7 @@ class Trace(NamedTuple):
     steps: Mapping[str, Steps] = MappingProxyType({})  # for each direction of each recurrent layer
     answered: Tensor | None = None  # flags the steps of the output that are not padding
     heads: Mapping[str, Tensor] = MappingProxyType({})  # what the heads give within a layer of attention
+    tokens: Any = None  # the input, for a task that answers each of its tokens
 
     def neurons(self, *, scaled: bool = False) -> Float[Array, "b n"]:
         """Returns each neuron's value: a unit's output, or a feature map's mean.

@@ -185,6 +185,11 @@ def _check_own_score(inputs: Inputs, task: ArrayTask, scores: Scores, least: flo
     for name, value in zip(inputs.names[: len(inputs.models)], scores.values, strict=False):
         if least and task.score_is_share and value < least:
             raise InputError(f"{name} has a clean {scores.measure} of {value:.1%}, below {least:.1%}")
+        if least is None and scores.rows >= _LEAST_ROWS and value < task.least_score:
+            raise InputError(
+                f"{name} has a clean {scores.measure} of only {value:.1%}. Check the tokenizer, and that the "
+                f"labels number the classes as the model does; names are safer. {_GO_ON}"
+            )
         if least is None and scores.rows >= _LEAST_ROWS and value > task.worst_score:
             raise InputError(
                 f"{name} has a clean {scores.measure} of {value:.3g}. Check --mean and --std; if the labels "

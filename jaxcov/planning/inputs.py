@@ -25,6 +25,7 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Opened, Spec, list_specs, open_model, share_tokenizer
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.methods.common import predict_rows
+from jaxcov.planning.text import fit_text
 from jaxcov.planning.vision import fit_vision
 from jaxcov.tasks.arrays import ArrayTask
 from jaxcov.tasks.base import Task
@@ -161,7 +162,7 @@ def load_inputs(
     subjects = [bind(model, inferred.domain, task, layers, deep=deep) for model in models]
     for model, subject in zip(models, subjects, strict=True):
         check_parity(model, subject, inferred.domain, rows)
-    vision = VisionOptions.among(settings)
+    subjects, vision = fit_text(subjects, inferred.domain, rows), VisionOptions.among(settings)
     if judged:
         subjects, rows = fit_vision(models, subjects, inferred.domain, rows, vision)
     path = legal.path or inferred.rules

@@ -25,8 +25,7 @@ def hold_to_first(findings: Part, task: str) -> Part:
     """Returns findings in which the first model's answer stands for the one that was expected."""
     if "got" not in findings:
         return findings
-    traits = find_task(task)
-    name = "baseline" if traits.predicts_next and not traits.structured else "expected"
+    name = "baseline" if find_task(task).predicts_next and findings["got"].ndim == 2 else "expected"
     return findings | {name: findings["got"][:, 0]}
 
 

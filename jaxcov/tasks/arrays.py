@@ -59,6 +59,7 @@ class ArrayTask(Task):
     measure: ClassVar[str] = ""  # the name of its clean score
     score_is_share: ClassVar[bool] = True  # so higher is better, and --min_accuracy applies
     worst_score: ClassVar[float] = math.inf  # or else the error beyond which a model must be fed wrongly
+    least_score: ClassVar[float] = 0.0  # the share below which the labels must be numbered otherwise
     held_to_labels: ClassVar[bool] = True  # or else the labels serve only the clean score
     forgives_seeds: ClassVar[bool] = True  # or else a seed whose error is above --max_gap is already failing
     moves: ClassVar[bool] = False  # the right answer moves with the image
@@ -96,7 +97,8 @@ class ArrayTask(Task):
         if labelled:
             return ExpectedAnswer(self.targets(data, math.prod(self.shape)), baseline)
         output = jax.ShapeDtypeStruct((1, math.prod(self.shape)), np.float32)
-        like = jax.eval_shape(lambda values: self.answers(Trace(values, values, {}, {}, {})), output)
+        tokens = jax.ShapeDtypeStruct((1, math.prod(data.shape)), np.int32)
+        like = jax.eval_shape(self.answers, Trace(output, output, {}, {}, {}, {}, None, {}, tokens))
         blank = np.broadcast_to(np.zeros((), like.dtype), (len(data), *like.shape[1:]))
         return ExpectedAnswer(blank, baseline)
 

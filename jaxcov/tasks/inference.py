@@ -30,7 +30,8 @@ from jaxcov.tasks.vision.fitting import advise_vision_tasks, infer_vision_task
 _ONE_BY_ONE = "--task=regression compares them one by one, and --task=forecast as the next steps of a series"
 _STEPWISE = (
     "If they score each token at each step, give --task=next_token for a language model, --task=sequence "
-    f"for one that writes a token at each step, or --task=ctc. Otherwise {_ONE_BY_ONE}"
+    "for one that writes a token at each step, or --task=ctc. If they tag each word, give "
+    f"--task=token_classes. Otherwise {_ONE_BY_ONE}"
 )
 _SEVERAL_OUTPUTS = {
     CLASSES: "the largest is its answer",

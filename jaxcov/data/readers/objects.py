@@ -25,6 +25,7 @@ from jaxcov.data.tables.table import DataTable, categories_of
 from jaxcov.data.tables.typed import read_as_written, read_mixed_array
 from jaxcov.data.tokens.corpus import Texts, find_pairs, is_text, read_texts
 from jaxcov.data.tokens.padding import NO_FILL, padded, stated_padding
+from jaxcov.data.tokens.tags import join_tags
 
 Rows = TypeVar("Rows", Dataset, Texts)
 
@@ -122,6 +123,8 @@ def _find_texts(value: Any) -> list[str] | None:
 
 def as_labels(value: Any, task: str | None = None) -> Labels:
     """Reads the labels that a caller holds. A pandas category keeps the order of its classes."""
+    if find_task(task).by_word and (tags := join_tags(value)):
+        return tags
     y = _read_label_array(value, task)
     column = value.iloc[:, 0] if hasattr(value, "iloc") and value.shape[1:] == (1,) else value
     if (classes := categories_of(column)) is None:
@@ -211,7 +214,7 @@ def _choose_inputs(
         return [options.x_key]
     if wanted.has_model and (named := [name for name in (*wanted.inputs, "x") if name in value]):
         return named[:1]
-    if options.text_column:
+    if options.text_column or (wanted.meaning.by_word and any(_find_texts(value[key]) for key in names)):
         return []
     if len(names) == 1 or not (wanted.has_model or isinstance(value, Collected)):
         return names
@@ -235,7 +238,10 @@ def _from_columns(value: Mapping[str, Any], options: DataOptions, wanted: InputS
     """Reads columns with one number or text in each row as a table, whose last row is no footer."""
     import pandas as pd
 
-    columns = {name: column for name, column in value.items() if not _holds_arrays(column)}
+    if wanted.meaning.by_word:  # whose words and tags come in lists
+        columns = {name: list(column) for name, column in value.items()}
+    else:
+        columns = {name: column for name, column in value.items() if not _holds_arrays(column)}
     try:
         frame = pd.DataFrame({name: c if isinstance(c, list) else to_array(c) for name, c in columns.items()})
     except ValueError as error:

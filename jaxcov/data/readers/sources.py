@@ -10,6 +10,7 @@ from jaxcov.core.files import as_path, reading
 from jaxcov.data.dataset import Dataset, Labels
 from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.readers.arrays import map_npy, read_npy, read_npz, read_npz_labels
+from jaxcov.data.readers.conll import is_conll, read_conll
 from jaxcov.data.readers.drebin import holds_apps, is_drebin, read_drebin
 from jaxcov.data.readers.folders import choose_split, entries, of_types, read_image_folder, split_files, walk
 from jaxcov.data.readers.idx import idx_splits, is_idx, read_idx, read_idx_array, read_idx_folder
@@ -63,9 +64,9 @@ def _read_folder(folder: Path, options: DataOptions, training: bool, wanted: Inp
             raise InputError(
                 f"{folder} holds {some([path.name for path in files[split]])}; give one as --data"
             )
-        return _read_table(
-            files[split][0], dataclasses.replace(options, split=None), training, wanted
-        ).noting(split=options.split or split)
+        return _read_file(files[split][0], dataclasses.replace(options, split=None), training, wanted).noting(
+            split=options.split or split
+        )
     if sound:
         return read_sound_folder(folder, options, training, wanted)
     if holds_apps(folder):
@@ -85,6 +86,8 @@ def _read_file(path: Path, options: DataOptions, training: bool, wanted: InputSp
         return read_npz(path, options, training, wanted)
     if path.suffix.lower() == ".npy":
         return read_npy(path)
+    if is_conll(path, wanted):
+        return read_conll(path, options, wanted)
     if is_table(path.name):
         return _read_table(path, options, training, wanted)
     if is_idx(path):

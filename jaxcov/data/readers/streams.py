@@ -262,5 +262,6 @@ def collect(data: Any) -> Any:
     is_plain = source is data and is_instance(data, "datasets", "Dataset") and data.format["type"] is None
     dtypes = {name: _stated_type(feature) for name, feature in features.items()} if is_plain else {}
     columns = Collected(_Collector(_open(data)).read(dtypes))
-    columns.classes = {name: tuple(each.names) for name, each in features.items() if hasattr(each, "names")}
+    inner = {name: getattr(each, "feature", each) for name, each in features.items()}  # of a list of tags
+    columns.classes = {name: tuple(each.names) for name, each in inner.items() if hasattr(each, "names")}
     return columns

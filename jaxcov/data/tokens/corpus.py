@@ -32,6 +32,7 @@ _PAIRED = re.compile(
     r"|(?P<stem>text|sentence|question)_?(1,(?P=stem)_?2|a,(?P=stem)_?b)",
     re.IGNORECASE,
 )
+_WORDS, _TAGS = (re.compile(names, re.IGNORECASE) for names in ("tokens|words", r"(\w+_)?tags|ner|u?pos"))
 _NARROW = 4  # columns of a table that is taken for text with no model to go by
 
 
@@ -78,12 +79,16 @@ def is_text(table: Cells, options: DataOptions, wanted: InputSpec) -> bool:
     return ((named or prose) and len(columns) <= _NARROW) or len(wordy) == len(columns) == 1
 
 
+def _takes_pairs(wanted: InputSpec) -> bool:
+    return isinstance(wanted.vocabulary, SubwordVocabulary) and not wanted.meaning.answers_each_token
+
+
 def _given_columns(names: Sequence[str], spec: str | None, wanted: InputSpec) -> list[int]:
     """Returns the one or two columns of texts that --text_column or the names of a pair state."""
     if spec is None:
         pairs = itertools.permutations(range(len(names)), 2)
         found = [list(pair) for pair in pairs if _PAIRED.fullmatch(",".join(names[c] for c in pair))]
-        return found[0] if len(found) == 1 and isinstance(wanted.vocabulary, SubwordVocabulary) else []
+        return found[0] if len(found) == 1 and _takes_pairs(wanted) else []
     parts = [spec] if spec in names else listed(spec)
     columns = [find_column("text_column", part, names) for part in parts]
     if len(columns) > min(len(set(columns)), 2):
@@ -101,6 +106,8 @@ def _choose(table: Cells, options: DataOptions, wanted: InputSpec) -> tuple[list
     ignored = {find_column("ignore_columns", spec, names) for spec in listed(options.ignore_columns)}
     free = [c for c, cells in enumerate(columns) if c not in {text, second, label, *ignored} and any(cells)]
     free = [c for c in free if (names[c] or not table.header) and not identifies(names[c], columns[c])]
+    if wanted.meaning.by_word and text is None:
+        text = one_column("text_column", "text", names, [c for c in free if _WORDS.fullmatch(names[c])])
     if text is None:
         wordy = [c for c in free if mostly_words(columns[c]) and not TARGET.fullmatch(names[c])]
         prose, varied = ([c for c in wordy if fits(columns[c])] for fits in (is_prose, is_varied))
@@ -122,7 +129,8 @@ def _choose(table: Cells, options: DataOptions, wanted: InputSpec) -> tuple[list
         others = [c for c in free if c != text and not PROSE.fullmatch(names[c])]
         codes = [c for c in others if mostly_words(columns[c]) and len(set(columns[c])) == len(columns[c])]
         likely = codes if find_task(task).has_end else [c for c in others if c not in codes]
-        named = [c for c in others if TARGET.fullmatch(names[c])]
+        named = [c for c in others if (_TAGS if wanted.meaning.by_word else TARGET).fullmatch(names[c])]
+        named = named or [c for c in others if TARGET.fullmatch(names[c])]
         label = one_column("label_column", "labels", names, named, likely, others)
     return [text] if second is None else [text, second], label
 
@@ -146,7 +154,7 @@ def read_texts(table: DataTable, wanted: InputSpec) -> Texts:
 def find_pairs(value: Any, wanted: InputSpec) -> Texts | None:
     """Reads rows of two texts each as sentence pairs, if a real tokenizer is to take them."""
     rows = value.tolist() if isinstance(value, np.ndarray) and value.dtype.kind in "OUT" else value
-    if not isinstance(wanted.vocabulary, SubwordVocabulary) or not isinstance(rows, list) or not rows:
+    if not _takes_pairs(wanted) or not isinstance(rows, list) or not rows:
         return None
     if not all(isinstance(row, list | tuple) and list(map(type, row)) == [str, str] for row in rows):
         return None

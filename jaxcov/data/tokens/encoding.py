@@ -96,6 +96,10 @@ def _subword_rows(
     if length <= (least := len(vocabulary.encode([""] if raw.ndim == 1 else [("", "")])[0])):
         raise InputError(f"a row of {length} tokens leaves no room beside the {least} special ones")
     long = [row for row, size in enumerate(sizes) if size > length]
+    if wanted.meaning.answers_each_token:  # a typo would else push a judged token out of the row
+        if raw.ndim > 1:
+            raise InputError(f"--task={wanted.task} takes single texts, and no pairs")
+        raw[long] = vocabulary.shorten(raw[long], max(length - length // _ROOM, least + 1), options.truncate)
     for row, cut in zip(long, vocabulary.encode(raw[long], length, options.truncate), strict=True):
         rows[row] = cut.ids
     for number, row in enumerate(rows):

@@ -1,6 +1,7 @@
 """A model's own tokenizer, as a vocabulary. The `tokenizers` library runs it."""
 
 import functools
+import itertools
 import json
 import os
 import re
@@ -24,6 +25,7 @@ Text = str | Sequence[str]  # one text, or a pair
 _EXTRA = "pip install 'jaxcov[huggingface]'"
 _SPACES = "\u0120\u010a\u2581 "  # a space and a line break as byte-level BPE spells them, and SentencePiece's
 _NO_LIMIT = 10**6  # transformers writes 1e30 for a length that it does not know
+_WORD = re.compile(r"\S+")
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
 
 
@@ -119,6 +121,16 @@ class SubwordVocabulary(Vocabulary):
             return tokenizer.encode_batch(batch, add_special_tokens=framed)
         except Exception as error:  # such as a character that it has no token for
             raise InputError(f"the tokenizer refuses the texts: {error}") from None
+
+    def shorten(self, texts: Sequence[str], length: int, side: str | None) -> list[str]:
+        """Returns what is left of each text in so many tokens, without any word that is cut through."""
+        shortened = []
+        for text, encoding in zip(texts, self.encode(texts, length, side), strict=True):
+            spans = list(itertools.compress(encoding.offsets, np.equal(encoding.special_tokens_mask, 0)))
+            start, stop = spans[0][0], spans[-1][1]
+            whole = [word for word in _WORD.finditer(text) if start <= word.start() and word.end() <= stop]
+            shortened.append(text[whole[0].start() : whole[-1].end()] if whole else text[start:stop])
+        return shortened
 
     def decode(self, numbers: Iterable[int]) -> str:
         """Returns the tokens as text, without padding and without the special tokens around a text."""

@@ -92,7 +92,8 @@ def group_findings(run: Run, findings: Part, inputs: Inputs | None) -> list[Grou
     """Returns the groups of findings, starting with those that come from the most seeds."""
     if not len(findings.get("got", ())):
         return []
-    changes, task = _name_changes(run, findings), find_task(run.summary["settings"]["task"])
+    changes = _name_changes(run, findings)
+    task = inputs.meaning if inputs else find_task(run.summary["settings"]["task"])
     faults, which = _name_faults(findings, inputs) if task.structured else _make_fault_keys(findings, task)
     broken = findings["kind"] == NOT_FINITE
     keys = np.c_[faults, broken, np.unique(changes, return_inverse=True)[1]].astype(np.int64)

@@ -103,7 +103,9 @@ def _list_reasons(run: Run, findings: Part, inputs: Inputs | None) -> list[str]:
     if judges := [each for each in summary.get("plugins", ()) if each["role"] in ("oracle", "task")]:
         judge = min(judges, key=lambda each: each["role"] != "oracle")
         reasons.append(f"The {judge['role']} {judge['name']}, a plug-in, decides what is a failure.")
-    elif settings.get("max_gap") is not None and (gap := find_task(settings["task"]).gap):
+    elif settings.get("max_gap") is not None and (
+        gap := (inputs.meaning if inputs else find_task(settings["task"])).gap
+    ):
         gaps = ",".join(f"{each:g}" for each in np.ravel(settings["max_gap"]))
         what = "Held to the first model, the second differs with" if compares else "A failure is"
         reasons.append(f"{what} {gap} of more than --max_gap={gaps}.")
