@@ -22,7 +22,7 @@ from jaxcov.graph.model_builder import ModelBuilder, OpenShape, Output, Sizes, a
 from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Shape
 from jaxcov.graph.parity import draw_inputs
-from jaxcov.importers.detectors import join_outputs
+from jaxcov.importers.detectors import find_listing, join_outputs, pair_outputs
 
 FIRST = "first"  # takes the output named logits, or else the first, without asking
 
@@ -244,7 +244,9 @@ def make_builder(
         may_detect = len(arrays) == 2 or any("box" in each.name.lower() for each in arrays)
         if len(arrays) < 2 or not may_detect or len(as_inputs(shape)[0].shape) != 3:
             return found
-        return [*found, *join_outputs({each.name: each._replace(shape=_find_shape(each)) for each in arrays})]
+        named = {each.name: each for each in found if each.build}
+        parts = find_listing(named) or pair_outputs({each.name: _find_shape(each) or () for each in arrays})
+        return [*found, *join_outputs(named, parts)]
 
     def build(shape: Sizes) -> tuple[Graph, Params]:
         return Choice().pick(listed(shape), "the model").build_graph()

@@ -8,7 +8,7 @@ from jaxtyping import Float, Int, Shaped
 
 from jaxcov.core.inputs import as_numpy, quote_names
 from jaxcov.graph.host_call import BlackBoxError
-from jaxcov.importers.detectors import is_named_pair, pair_outputs
+from jaxcov.importers.detectors import is_named_pair, pair_outputs, tabulate_boxes
 from jaxcov.importers.outputs import FIRST, named_parts, resolve_name
 
 Scores = Float[np.ndarray, "b classes"]
@@ -89,6 +89,8 @@ def as_table(result: Any) -> Any:
 
 def list_outputs(result: Any) -> dict[str, np.ndarray]:
     """Returns the arrays in a function's result by name. A list holds rows, and a tuple outputs."""
+    if boxes := tabulate_boxes(result):
+        return boxes
     has_parts = isinstance(result, tuple | Mapping) or hasattr(result, "logits")
     parts = named_parts(result) if has_parts and not isinstance(result, Mapping) else [("0", result)]
     arrays = {}

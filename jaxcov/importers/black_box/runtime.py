@@ -18,7 +18,7 @@ from jaxcov.graph.host_call import BlackBox
 from jaxcov.graph.model import Model
 from jaxcov.importers.black_box.answers import as_table, follow_labels, name_classes
 from jaxcov.importers.black_box.wrapping import make_model
-from jaxcov.importers.detectors import read_yolo_record
+from jaxcov.importers.detectors import find_listing, read_yolo_record
 from jaxcov.importers.onnx.file import parse_model, read_metadata
 from jaxcov.importers.onnx.folding import read_shape
 from jaxcov.importers.onnx.interface import DERIVED
@@ -87,6 +87,7 @@ class RuntimeSession:
     inputs: Sequence[ValueInfoProto]
     blank: str  # what it knows a missing string as
     classes: Sequence[Any] = ()  # if it gives a label and scores, as scikit-learn's classifiers do
+    lists_boxes: bool = False
 
     @functools.cached_property
     def session(self) -> Any:
@@ -130,14 +131,18 @@ class RuntimeSession:
     def __call__(self, batch: Any) -> Any:
         feed = self._feed(batch)
         rows = len(next(iter(feed.values())))
-        size = (_sizes(self.inputs[0]) or (None,))[0] or rows  # a batch of a fixed size is filled with copies
+        # A batch of a fixed size is filled with copies.
+        size = (_sizes(self.inputs[0]) or (None,))[0] or (1 if self.lists_boxes else rows)
         places = np.arange(-(-rows // size) * size).clip(max=rows - 1).reshape(-1, size)
         parts = [self._run({name: x[own] for name, x in feed.items()}) for own in places]
+        names = [each.name for each in self.session.get_outputs()]
+        if self.lists_boxes and size == 1:  # each image has its own number of boxes
+            return [dict(zip(names, own, strict=True)) if own[1:] else own[0].reshape(-1, 6) for own in parts]
         results = [np.concatenate(list(map(np.atleast_1d, own))) for own in zip(*parts, strict=True)]
         results = [y[:rows] if len(y) == places.size else y for y in results]
         if self.classes:
             return follow_labels(results[0], results[1] if len(results) > 1 else None, self.classes)
-        outputs = dict(zip((each.name for each in self.session.get_outputs()), results, strict=True))
+        outputs = dict(zip(names, results, strict=True))
         return outputs if len(outputs) > 1 else results[0]
 
 
@@ -194,9 +199,10 @@ def open_in_runtime(path: Path, error: UntranslatableError) -> Model:
         ValueInfoProto.FromString(i.SerializeToString()) for i in graph.input if i.name not in constants
     ]
     strings = tuple(each for own in _read_lists(nodes, "cats_strings", "keys_strings") for each in own)
-    function = RuntimeSession(
-        path.absolute(), inputs, "nan" if "nan" in strings else "", _find_classes(graph, path)
-    )
+    kinds, names = {node.op_type for node in nodes}, [each.name for each in graph.output]
+    is_table = len(names) == 1 and "NonMaxSuppression" in kinds and (_sizes(graph.output[0]) or ())[-1:] == (6,)
+    blank, lists_boxes = "nan" if "nan" in strings else "", is_table or bool(find_listing(names))
+    function = RuntimeSession(path.absolute(), inputs, blank, _find_classes(graph, path), lists_boxes)
     refusal = str(error).removesuffix(AS_BLACK_BOX).rstrip()
     try:
         _ = function.session
@@ -208,7 +214,6 @@ def open_in_runtime(path: Path, error: UntranslatableError) -> Model:
     except Exception as cause:  # ONNX Runtime's errors have no base class of their own
         text = " ".join(str(cause).split())[:_MOST_CAUSE]
         raise InputError(f"{refusal}\nNor can it run in ONNX Runtime: {text}") from None
-    kinds = {node.op_type for node in nodes}
     if function.classes:
         known |= {"task": CLASSES, "classes": name_classes(function.classes)}
     elif len(graph.output) == 1 and any(kind.endswith("Regressor") for kind in kinds):

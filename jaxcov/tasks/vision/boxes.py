@@ -11,9 +11,9 @@ from jaxtyping import Array, Float, Int
 from jaxcov.tasks.base import finite_log
 
 DETR, YOLOV5, YOLOV8, END_TO_END = "detr", "yolov5", "yolov8", "end_to_end"
-RT_DETR, TRANSPOSED = "rt_detr", "yolov8_transposed"
+RT_DETR, TRANSPOSED, CORNERS = "rt_detr", "yolov8_transposed", "corners"
 # The columns that hold no class's score.
-OTHER_COLUMNS = {DETR: 5, RT_DETR: 4, YOLOV5: 5, YOLOV8: 4, TRANSPOSED: 4, END_TO_END: 5}
+OTHER_COLUMNS = {DETR: 5, RT_DETR: 4, YOLOV5: 5, YOLOV8: 4, TRANSPOSED: 4, CORNERS: 4, END_TO_END: 5}
 
 NOTHING = -50.0  # the logit of a place in a list that holds no box
 
@@ -76,7 +76,7 @@ def decode(output: Float[Array, "b _rows _columns"], layout: str, image: tuple[i
         logit, label = to_logit(objectness * scores.max(axis=2)), scores.argmax(axis=2)
     are_shares = jnp.abs(boxes).max(axis=(1, 2), keepdims=True) <= 2
     boxes = boxes * jnp.where(are_shares, make_frame(image), 1)
-    if layout != END_TO_END:
+    if layout not in (CORNERS, END_TO_END):
         centre, half = boxes[..., :2], boxes[..., 2:] / 2
         boxes = jnp.concatenate([centre - half, centre + half], axis=2)
     return ScoredBoxes(boxes, logit, label.astype(jnp.int32))

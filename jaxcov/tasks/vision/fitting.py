@@ -17,8 +17,8 @@ from jaxcov.graph.activations import ACROSS_CHANNELS
 from jaxcov.graph.graph import Graph, Node
 from jaxcov.graph.model import Model
 from jaxcov.graph.ops import Activate, Conv, ConvTranspose, Dense, Dropout, Resample, Reshape, Transpose
-from jaxcov.importers.detectors import is_named_pair
-from jaxcov.tasks.vision.boxes import DETR, END_TO_END, OTHER_COLUMNS, RT_DETR, TRANSPOSED, YOLOV5, YOLOV8
+from jaxcov.importers.detectors import is_box_list, is_named_pair
+from jaxcov.tasks.vision.boxes import CORNERS, DETR, END_TO_END, OTHER_COLUMNS, RT_DETR, TRANSPOSED, YOLOV5, YOLOV8
 from jaxcov.tasks.vision.detection import ObjectDetection
 from jaxcov.tasks.vision.masks import find_planes
 from jaxcov.tasks.vision.segmentation import Segmentation
@@ -29,15 +29,17 @@ WHOLE, CENTRE = "whole", "centre"
 _STRIDES = (0.25, 0.5, 1, 2, 3, 4, 7, 8, 14, 16, 32)
 _LEAST_PIXELS, _LEAST_SHARE = 128, 0.02  # of a mask, for the default of --min_pixels
 _LIKELY = 0.25  # the confidence from which YOLO reports a box
-_MANY_BOXES = 8  # among which some must be narrower than they are far from the edge
+# Among so many boxes, this share are narrower than their centres are far from the edge. Corners are in order.
+_MANY_BOXES, _REVERSED = 8, 0.02
 # As the models' own libraries report boxes.
-_NMS_IOU = {YOLOV5: 0.45, YOLOV8: 0.7, TRANSPOSED: 0.7}
+_NMS_IOU = {YOLOV5: 0.45, YOLOV8: 0.7, TRANSPOSED: 0.7, CORNERS: 0.7}
 _BOX_LAYOUTS = {
     DETR: "a row holds a box's centre and size, and then logits with 'no object' last",
     RT_DETR: "a row holds a box's centre and size, and then a logit for each class",
     YOLOV5: "a row holds a box's centre and size, its objectness, and the classes' scores",
     YOLOV8: "a column holds a box's centre and size, and the classes' scores",
     TRANSPOSED: "a row holds a box's centre and size, and the classes' scores",
+    CORNERS: "a row holds left, top, right, bottom, and the classes' scores",
     END_TO_END: "a row holds left, top, right, bottom, confidence and class",
 }
 
@@ -201,10 +203,9 @@ def _list_box_layouts(
         return bool(values.size and values.min() >= 0 and values.max() <= 1 + 1e-5)
 
     boxes, scores, (count, columns) = outputs[..., :4], outputs[..., 4:], outputs.shape[1:]
-    is_listed = columns == 6 and are_shares(scores[..., 0]) and not (scores[..., 1] % 1).any()
-    if is_listed and (boxes[..., 2:] >= boxes[..., :2]).all():
+    if is_box_list(outputs):
         return [END_TO_END]
-    are_centred = count < _MANY_BOXES or (boxes[..., 2:] < boxes[..., :2]).any()  # and not corners
+    are_centred = count < _MANY_BOXES or np.mean(boxes[..., 2:] < boxes[..., :2]) > _REVERSED
     are_logits = are_centred and columns > 4 and are_shares(boxes) and not are_shares(scores)
     # Most boxes show nothing, so either "no object" is their best class or all their scores are low.
     best = np.median(scores.max(axis=2, initial=-np.inf))
@@ -218,6 +219,7 @@ def _list_box_layouts(
         YOLOV5: are_centred and columns > 5 and are_shares(scores) and with_class >= 0.5,
         YOLOV8: are_shares(outputs[:, 4:]),
         TRANSPOSED: are_centred and are_shares(scores) and best < _LIKELY and with_class <= 0.5,
+        CORNERS: not are_centred and are_shares(scores),
     }
     found = [layout for layout, holds in fits.items() if holds]
     # YOLOv8 has an anchor in each cell of three or four grids, and YOLOv5 has three.

@@ -1,0 +1,86 @@
+"""Audits of a trained U-Net and of DETR, whose findings are judged again in PyTorch and transformers."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+from sklearn.metrics import jaccard_score
+from torch import nn
+
+import jaxcov
+from tests.tasks.vision_toys import fall_in_iou, move_mask
+
+pytestmark = pytest.mark.skipif(os.environ.get("JAXCOV_SLOW") != "1", reason="slow; set JAXCOV_SLOW=1")
+
+SIZE, BORDER = (64, 48), 255
+
+
+def paint_scenes(count, seed):
+    """Returns mottled images with up to one warm ellipse and one cold box, and masks with ignored borders."""
+    rng, images, masks = np.random.default_rng(seed), [], []
+    for _ in range(count):
+        ground = rng.integers(60, 190, (4, 5, 1)) + rng.integers(-15, 15, (4, 5, 3))
+        image, mask = Image.fromarray(np.uint8(ground)).resize(SIZE), Image.new("L", SIZE)
+        for number, shape, tint in ((1, "ellipse", (40, 0, -30)), (2, "rectangle", (-30, 0, 40))):
+            corner = rng.integers((48, 32))
+            box, colour = [*corner, *corner + rng.integers(10, 26, 2)], rng.integers(70, 180) + np.array(tint)
+            if rng.random() < 0.75:
+                getattr(ImageDraw.Draw(image), shape)(box, tuple(colour.tolist()))
+                getattr(ImageDraw.Draw(mask), shape)(box, number, BORDER)
+        images.append(np.uint8((np.array(image) + rng.normal(0, 6, (*SIZE[::-1], 3))).clip(0, 255)))
+        masks.append(np.array(mask))
+    return np.array(images), np.array(masks)
+
+
+class UNet(nn.Module):
+    def __init__(self, classes=3):
+        super().__init__()
+
+        def block(a, b):
+            pairs = [(nn.Conv2d(n, b, 3, padding=1), nn.BatchNorm2d(b), nn.ReLU()) for n in (a, b)]
+            return nn.Sequential(*pairs[0], *pairs[1])
+
+        self.down = nn.ModuleList([block(3, 8), block(8, 16), block(16, 32)])
+        self.widen = nn.ModuleList(nn.ConvTranspose2d(2 * n, n, 2, 2) for n in (16, 8))
+        self.up, self.head = nn.ModuleList([block(32, 16), block(16, 8)]), nn.Conv2d(8, classes, 1)
+
+    def forward(self, x):
+        skips = [self.down[0](x)]
+        for block in self.down[1:]:
+            skips.append(block(nn.functional.max_pool2d(skips[-1], 2)))
+        x = skips.pop()
+        for widen, block in zip(self.widen, self.up, strict=True):
+            x = block(torch.cat([widen(x), skips.pop()], 1))
+        return self.head(x)
+
+
+def as_tensor(images):
+    return torch.tensor(images).permute(0, 3, 1, 2) / 255
+
+
+def train_unet(steps=300):
+    torch.manual_seed(0)
+    (x, masks), net = paint_scenes(8 * steps, 0), UNet()
+    optimiser = torch.optim.Adam(net.parameters())
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 0.01, steps)
+    for images, y in zip(as_tensor(x).split(8), torch.tensor(masks).long().split(8), strict=True):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(net(images), y, ignore_index=BORDER).backward()
+        optimiser.step()
+        schedule.step()
+    return net.eval().requires_grad_(False)
+
+
+def write_scenes(folder, x, masks):
+    """Stores the masks as PASCAL VOC does, with a palette."""
+    for name in ("images", "masks"):
+        (folder / name).mkdir(parents=True)
+    for row, (image, mask) in enumerate(zip(x, map(Image.fromarray, masks), strict=True)):
+        Image.fromarray(image).save(folder / f"images/{row:03}.png")
+        mask.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0, *[224] * 3 * 253])
+        mask.save(folder / f"masks/{row:03}.png")
+    return folder
