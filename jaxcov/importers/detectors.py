@@ -21,7 +21,9 @@ from jaxcov.graph.ops import Concatenate, Reshape, Shape
 
 _MOST_RECORD = 10**6  # characters
 _MOST_LISTED = 100  # boxes of one image, as in COCO's evaluation
-_LISTED = [re.compile(f"(?i)(pred_|det_)?({part})") for part in ("b?boxes", "scores|confs?", "labels|classes")]
+_LISTED = [
+    re.compile(f"(?i)(pred_|det_)?({part})") for part in ("b?boxes", "scores|confs?", "labels|classes")
+]
 _LIST = "boxes+scores+labels"
 
 BoxList = Float[np.ndarray, "_boxes 6"]  # left, top, right, bottom, confidence and class
@@ -50,7 +52,9 @@ def _read_box_list(row: Any) -> BoxList | None:
             raise BlackBoxError(f"{', '.join(names)} must hold four corners and two numbers for each box")
         return np.column_stack([boxes.reshape(-1, 4), *map(np.ravel, others)]).astype(float)
     if isinstance(row, list) and row and isinstance(row[0], Mapping) and "box" in row[0]:
-        raise BlackBoxError("a detector must give each image rows of (left, top, right, bottom, score, class)")
+        raise BlackBoxError(
+            "a detector must give each image rows of (left, top, right, bottom, score, class)"
+        )
     try:
         table = as_numpy(row)
     except ValueError:  # it is ragged
@@ -95,7 +99,7 @@ def _join_graphs(name: str, *built: tuple[Graph, Params]) -> tuple[Graph, Params
     nodes: dict[str, Node] = {}
     params: dict[str, Any] = {}
     by_inputs: dict[tuple[str, ...], list[Node]] = {}
-    ends = []
+    ends: list[Node] = []
     for graph, weights in built:
         earlier, names = set(nodes), dict[Any, Any]()
         for old in graph.nodes:

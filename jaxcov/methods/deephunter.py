@@ -95,8 +95,8 @@ class DeepHunterSettings(FuzzSettings):
     quantise: tuple[str, ...] | None = option(
         several(NAME),
         None,
-        f"Compare with variants whose weights are rounded to {', '.join(FORMATS)}. For a real quantised file, "
-        "use audit --against.",
+        f"Compare with variants whose weights are rounded to {', '.join(FORMATS)}. For a real quantised "
+        "file, use audit --against.",
     )
     quantise_share: tuple[float, ...] = option(several(SHARE), (1.0,), "Shares of the weights to quantise.")
     variants: int = option(whole(1), 1, "Random variants for each format and each share below 1.")

@@ -17,7 +17,7 @@ def fit_text(subjects: Sequence[BoundModel], domain: Domain, data: Dataset) -> l
     """Returns the models with the task that follows their words, or the ends of their texts."""
     task, shape = subjects[0].meaning, subjects[0].graph.nodes[-1].shape
     if isinstance(task, TokenClasses):
-        if domain.kind != TEXT:
+        if domain.kind != TEXT or domain.usable is None:
             raise InputError(f"--task={task.name} needs a model with an embedding of tokens")
         task = task.fit(data, len(domain.usable), domain.padding)
     elif type(task) is NextToken and isinstance(data.vocabulary, SubwordVocabulary):

@@ -96,9 +96,9 @@ class ArrayTask(Task):
         baseline = np.zeros(len(data), np.float32)
         if labelled:
             return ExpectedAnswer(self.targets(data, math.prod(self.shape)), baseline)
-        output = jax.ShapeDtypeStruct((1, math.prod(self.shape)), np.float32)
+        output: Any = jax.ShapeDtypeStruct((1, math.prod(self.shape)), np.float32)
         tokens = jax.ShapeDtypeStruct((1, math.prod(data.shape)), np.int32)
-        like = jax.eval_shape(self.answers, Trace(output, output, {}, {}, {}, {}, None, {}, tokens))
+        like = jax.eval_shape(self.answers, Trace(output, output, {}, {}, {}, tokens=tokens))
         blank = np.broadcast_to(np.zeros((), like.dtype), (len(data), *like.shape[1:]))
         return ExpectedAnswer(blank, baseline)
 

@@ -21,7 +21,7 @@ def _keeps_steps_apart(graph: Graph, node: Node, steps: int) -> bool:
 
 def _find_tail(graph: Graph, picking: Node) -> list[Node]:
     """Returns the nodes whose steps stay apart until `picking` takes some, and which nothing else reads."""
-    readers, tail = defaultdict(set), {picking.name: picking}
+    readers, tail = defaultdict[str, set[str]](set), {picking.name: picking}
     for node in reversed(graph.nodes):
         is_private = readers[node.name] and readers[node.name] <= tail.keys()
         if is_private and _keeps_steps_apart(graph, node, graph.shapes[picking.inputs[0]][0]):

@@ -99,7 +99,8 @@ def _subword_rows(
     if wanted.meaning.answers_each_token:  # a typo would else push a judged token out of the row
         if raw.ndim > 1:
             raise InputError(f"--task={wanted.task} takes single texts, and no pairs")
-        raw[long] = vocabulary.shorten(raw[long], max(length - length // _ROOM, least + 1), options.truncate)
+        kept = max(length - length // _ROOM, least + 1)
+        raw[long] = vocabulary.shorten(raw[long].tolist(), kept, options.truncate)
     for row, cut in zip(long, vocabulary.encode(raw[long], length, options.truncate), strict=True):
         rows[row] = cut.ids
     for number, row in enumerate(rows):

@@ -28,9 +28,9 @@ def mask_trailing_silence(graph: Graph, trace: Trace, heard: Bool[Array, "b samp
 
 def mask_hidden_tokens(graph: Graph, blocks: Sequence[TransformerBlock], trace: Trace) -> Trace:
     """Masks the tokens that a block's own attention hides from every query, unless it has a mask already."""
-    masks = {}
+    masks: dict[str, Array] = {}
     for block in blocks:
-        if block.scores in trace.layers and block.find_mask(trace.masks) is None:
+        if block.scores and block.scores in trace.layers and block.find_mask(trace.masks) is None:
             scores = trace.layers[block.scores].tiled(None).array
             seen = (scores.reshape(len(scores), -1, scores.shape[-1]) > -HIDING / 2).any(axis=1)
             masks |= dict.fromkeys(graph.in_step_with(block.output), seen)

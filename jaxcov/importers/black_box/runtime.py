@@ -200,7 +200,9 @@ def open_in_runtime(path: Path, error: UntranslatableError) -> Model:
     ]
     strings = tuple(each for own in _read_lists(nodes, "cats_strings", "keys_strings") for each in own)
     kinds, names = {node.op_type for node in nodes}, [each.name for each in graph.output]
-    is_table = len(names) == 1 and "NonMaxSuppression" in kinds and (_sizes(graph.output[0]) or ())[-1:] == (6,)
+    is_table = (
+        len(names) == 1 and "NonMaxSuppression" in kinds and (_sizes(graph.output[0]) or ())[-1:] == (6,)
+    )
     blank, lists_boxes = "nan" if "nan" in strings else "", is_table or bool(find_listing(names))
     function = RuntimeSession(path.absolute(), inputs, blank, _find_classes(graph, path), lists_boxes)
     refusal = str(error).removesuffix(AS_BLACK_BOX).rstrip()

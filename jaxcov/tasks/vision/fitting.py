@@ -18,7 +18,16 @@ from jaxcov.graph.graph import Graph, Node
 from jaxcov.graph.model import Model
 from jaxcov.graph.ops import Activate, Conv, ConvTranspose, Dense, Dropout, Resample, Reshape, Transpose
 from jaxcov.importers.detectors import is_box_list, is_named_pair
-from jaxcov.tasks.vision.boxes import CORNERS, DETR, END_TO_END, OTHER_COLUMNS, RT_DETR, TRANSPOSED, YOLOV5, YOLOV8
+from jaxcov.tasks.vision.boxes import (
+    CORNERS,
+    DETR,
+    END_TO_END,
+    OTHER_COLUMNS,
+    RT_DETR,
+    TRANSPOSED,
+    YOLOV5,
+    YOLOV8,
+)
 from jaxcov.tasks.vision.detection import ObjectDetection
 from jaxcov.tasks.vision.masks import find_planes
 from jaxcov.tasks.vision.segmentation import Segmentation
