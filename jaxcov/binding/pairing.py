@@ -280,7 +280,7 @@ def load_paired(
     labels: Any,
     preprocessing: Mapping[str, Any],
     settings: Mapping[str, Any],
-    **reading: bool,
+    **reading: Any,
 ) -> tuple[list[Model], Dataset]:
     """Returns the models, sized to the data, and the data as they take it. Other `settings` are ignored."""
     outputs, task = OutputOptions.among(settings), task_named(TaskOptions.among(settings).task)
