@@ -98,7 +98,7 @@ class ArrayTask(Task):
             return ExpectedAnswer(self.targets(data, math.prod(self.shape)), baseline)
         output: Any = jax.ShapeDtypeStruct((1, math.prod(self.shape)), np.float32)
         tokens = jax.ShapeDtypeStruct((1, math.prod(data.shape)), np.int32)
-        like = jax.eval_shape(self.answers, Trace(output, output, {}, {}, {}, tokens=tokens))
+        like = jax.eval_shape(self.answers, Trace(output, output, {}, {}, {}, {}, heads={}, tokens=tokens))
         blank = np.broadcast_to(np.zeros((), like.dtype), (len(data), *like.shape[1:]))
         return ExpectedAnswer(blank, baseline)
 

@@ -86,3 +86,17 @@ def test_findings_of_a_dynamic_int8_file_fail_alone(source, tmp_path, cli):
     )
     assert len(after) > 3 and (before == run.findings["expected"]).all() and (before != after).all()
     assert cli("replay", out)[0] == 0
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("form", ["dynamic", "QDQ"])
+def test_findings_against_an_int8_file_split_it_from_its_source(form, source, tmp_path, cli):
+    path, data, out = convert(source, form, scaled(IMAGES)), tmp_path / "x.npy", tmp_path / "run"
+    np.save(data, IMAGES)
+    flags = f"--model={source}", f"--against={path}", f"--data={data}", f"--out={out}", "--task=classes"
+    assert cli("audit", *flags, "--evaluations=1500", "--max_failing_seeds=0")[0] == 1
+    found = jaxcov.load_run(out).findings
+    first, second = (run_alone(each, scaled(found["x"])).argmax(axis=1) for each in (source, path))
+    assert len(first) > 3 and (first != second).all() and (found["got"] == np.c_[first, second]).all()
+    assert "The models " in (out / "report.html").read_text(encoding="utf-8")
+    assert cli("replay", out)[0] == 0

@@ -1,6 +1,7 @@
 """Audits of a trained U-Net and of DETR, whose findings are judged again in PyTorch and transformers."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -12,11 +13,29 @@ from sklearn.metrics import jaccard_score
 from torch import nn
 
 import jaxcov
-from tests.tasks.vision_toys import fall_in_iou, move_mask
+from tests.tasks.vision_toys import box_iou, fall_in_iou, move_mask
 
-pytestmark = pytest.mark.skipif(os.environ.get("JAXCOV_SLOW") != "1", reason="slow; set JAXCOV_SLOW=1")
+pytestmark = [
+    pytest.mark.skipif(os.environ.get("JAXCOV_SLOW") != "1", reason="slow; set JAXCOV_SLOW=1"),
+    pytest.mark.usefixtures("optimised"),
+]
 
 SIZE, BORDER = (64, 48), 255
+DETR = "facebook/detr-resnet-50"
+
+# DETR's own backbone needs timm, so this runs in an interpreter that has it.
+_DETECT = """
+import sys, numpy, torch, transformers, PIL.Image
+name, out, *photos = sys.argv[1:]
+model = transformers.AutoModelForObjectDetection.from_pretrained(name)
+processor, tables = transformers.DetrImageProcessorPil.from_pretrained(name), []
+for photo in map(PIL.Image.open, photos):
+    with torch.no_grad():
+        result = model(**processor(photo, return_tensors="pt"))
+    (own,) = processor.post_process_object_detection(result, 0, [photo.size[::-1]])
+    tables.append(torch.column_stack([own["boxes"], own["scores"], own["labels"]]))
+numpy.save(out, torch.stack(tables).numpy())
+"""
 
 
 def paint_scenes(count, seed):
@@ -84,3 +103,51 @@ def write_scenes(folder, x, masks):
         mask.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0, *[224] * 3 * 253])
         mask.save(folder / f"masks/{row:03}.png")
     return folder
+
+
+def test_the_findings_of_a_unet_fail_in_pytorch(tmp_path):
+    net, (x, masks) = train_unet(), paint_scenes(40, 1)
+    folder, truth = (
+        write_scenes(tmp_path / "scenes", x, masks),
+        np.where(masks == BORDER, -1, masks.astype(int)),
+    )
+    np.testing.assert_allclose(
+        jaxcov.load_model(net, as_tensor(x))(as_tensor(x)), net(as_tensor(x)), atol=1e-3
+    )
+    run = jaxcov.audit(net, folder, evaluations=4000, out=tmp_path / "run")
+    print(run)
+    found, own = run.findings, net(as_tensor(x)).argmax(1).numpy()
+    clean = jaccard_score(truth[truth >= 0], own[truth >= 0], average="macro")
+    assert run.summary["models"][0]["mean_iou"] == pytest.approx(clean, abs=1e-4) and clean > 0.9
+    assert all(0 < each["covered"] <= each["total"] for each in run.summary["coverage"])
+    # A good model survives most natural changes, if its masks are moved with the image.
+    assert len(found["x"]) and (found["family"] == "natural").sum() < len(x) / 2
+    got = net(as_tensor(found["x"])).argmax(1).numpy()
+    for now, row, motion in zip(got, found["seed_row"], found["motion"], strict=True):
+        before, true = move_mask(own[row], motion), move_mask(truth[row], motion)
+        assert fall_in_iou(now, before, np.where(before < 0, -1, true)) > 0.25
+    assert jaxcov.replay(run).ok
+
+
+def is_unmatched(boxes, others):
+    """Tells whether a reported box has no reported match of its class."""
+    boxes, others = (table[table[:, 4] >= 0.5] for table in (boxes, others))
+    return any(all(a[5] != b[5] or box_iou(a, b) < 0.5 for b in others) for a in boxes)
+
+
+def test_the_findings_of_detr_fail_in_transformers(assets, tmp_path):
+    if not (python := os.environ.get("JAXCOV_TIMM_PYTHON")):
+        pytest.skip("set JAXCOV_TIMM_PYTHON to an interpreter with timm and transformers")
+    (folder := tmp_path / "photos").mkdir()
+    for path in sorted((assets / "data/imagenet").glob("*.JPEG"))[:2]:
+        shutil.copy(path, folder)
+    flags = f"--model=hf:{DETR}", f"--data={folder}", "--evaluations=16", f"--out={tmp_path / 'run'}"
+    subprocess.run([sys.executable, "-m", "jaxcov", "audit", *flags], check=True)
+    found = jaxcov.load_run(tmp_path / "run").findings
+    files = [tmp_path / f"{number}.png" for number in range(len(found["x"]))]
+    for x, file in zip(found["x"], files, strict=True):
+        Image.fromarray(x).save(file)
+    assert files
+    subprocess.run([python, "-c", _DETECT, DETR, tmp_path / "boxes.npy", *files], check=True)
+    for now, expected in zip(np.load(tmp_path / "boxes.npy"), found["expected"], strict=True):
+        assert is_unmatched(now, expected) or is_unmatched(expected, now)

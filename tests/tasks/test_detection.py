@@ -169,3 +169,45 @@ def test_findings_of_a_tiny_detr_fail_again_in_transformers():
 
     assert len(found["x"])
     assert all(map(boxes_differ, detect(found["x"]), detect(x[found["seed_row"]])))
+
+
+def list_boxes(x, form):
+    """Gives each image only the boxes that are reported, as torchvision's detectors do."""
+    tables = [own[own[:, 4] > 0.25] for own in run_module(ColourDetector("end_to_end"), np.asarray(x))]
+    if form == "rows":
+        return [own.numpy() for own in tables]
+    return [{"boxes": own[:, :4], "labels": own[:, 5].long(), "scores": own[:, 4]} for own in tables]
+
+
+@pytest.mark.parametrize("form", in_tiers(["dictionaries", "rows"]))
+def test_a_black_box_may_list_the_boxes_of_each_image(form):
+    box = jaxcov.black_box(lambda x: list_boxes(x, form))
+    run = jaxcov.generate("auto", box, FAINT, BOXES, evaluations=300)
+    assert run.summary["models"][0]["f1"] == 1 and run.summary["findings"]
+    for table, expected in zip(list_boxes(run.findings["x"], "rows"), run.findings["expected"], strict=True):
+        assert boxes_differ(table, expected)
+
+
+class ThreeOutputs(ColourDetector):
+    """Like torchvision's exports, it may take one image and give only the boxes that it reports."""
+
+    def __init__(self, *, selects):
+        super().__init__("end_to_end")
+        self.selects = selects
+
+    def forward(self, x):
+        table = super().forward(x)
+        table = table[0][table[0, :, 4] > 0.25] if self.selects else table
+        return table[..., :4], table[..., 5], table[..., 4]
+
+
+@pytest.mark.integration
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("selects", [False, True])
+def test_boxes_labels_and_scores_are_one_answer(selects, tmp_path):
+    example, names = torch.tensor(X[:1]).permute(0, 3, 1, 2) / 255, ["boxes", "labels", "scores"]
+    module, path = ThreeOutputs(selects=selects), tmp_path / "m.onnx"
+    torch.onnx.export(module, example, path, output_names=names, dynamo=False)
+    run = jaxcov.generate("auto", path, FAINT, BOXES, evaluations=300)
+    assert run.summary["models"][0]["f1"] == 1 and run.summary["findings"]
+    assert jaxcov.load_model(path).is_black_box == selects
