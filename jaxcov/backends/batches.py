@@ -14,6 +14,7 @@ from jaxcov.backends.compiling import is_cpu
 T = TypeVar("T")
 
 REUSED_BYTES = 31 * 2**20  # in the largest block that glibc reuses by itself
+LEAST_FOLDED = 8  # rows, below which too much of the last sequence would stay empty
 
 _IN_CACHE = 2**22  # activations of one batch that a core's caches hold
 _IN_MEMORY = 2**26  # activations of one batch at most
@@ -68,6 +69,12 @@ def forward_batch_size(largest: int, weights: int, rows: float, *, by_pixels: bo
     # In cache unless the weights must be shared, and with scratch space that glibc reuses.
     wanted = min(max(2**17 if by_pixels else 2**19, weights // 4), 7 * 2**18) // largest
     return max(size for size in (*_CPU_SIZES, 384, 768) if size <= max(min(wanted, max(rows / 4, 8)), 1))
+
+
+def folded_batch_size(steps: int, rows: float) -> int:
+    """Returns a CPU's batch size for rows that are folded into sequences, which many rows fill best."""
+    wanted = max(min(3 * 2**11 // steps, rows / 4), LEAST_FOLDED)
+    return max(size for size in (*_CPU_SIZES, 72) if size <= wanted)
 
 
 def recurrent_batch_size(activations: int, weights: int, rows: float) -> int:

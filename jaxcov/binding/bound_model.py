@@ -1,11 +1,12 @@
 """A model made ready for one domain: preprocessing applied, graph lowered, neurons chosen."""
 
 import dataclasses
+import functools
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,19 +15,22 @@ from flax import struct
 from jaxtyping import Array, Bool, Float
 
 from jaxcov.backends.batches import (
+    LEAST_FOLDED,
     accelerator_batch_size,
+    folded_batch_size,
     forward_batch_size,
     gradient_batch_size,
     recurrent_batch_size,
 )
 from jaxcov.backends.compiling import backend, is_cpu
+from jaxcov.backends.cpu.folding import Folded, Folding, fold, map_folded, plan_folding
 from jaxcov.backends.cpu.forward import is_mostly_wide
 from jaxcov.backends.cpu.patch import restrict
 from jaxcov.backends.cpu.pixels import OnPixels
 from jaxcov.backends.cpu.rules import lower, pack
 from jaxcov.backends.cpu.tiled import Box
 from jaxcov.backends.padding.picked import narrow_to_picked_steps
-from jaxcov.backends.padding.rules import skip_padding
+from jaxcov.backends.padding.rules import Padding, cut_after_needed, find_padding, skip_padding
 from jaxcov.binding.class_order import reorder_classes
 from jaxcov.binding.pairing import mask_padding
 from jaxcov.core.domain import AUDIO, IMAGE, SERIES, Batch, Domain
@@ -56,6 +60,8 @@ from jaxcov.tasks.decoding import Decoder
 from jaxcov.tasks.inference import decoder_of
 from jaxcov.tasks.tail import Tail
 from jaxcov.tasks.unmasked import mask_padded_steps, mask_silent_steps, unmasked_frames
+
+T = TypeVar("T")
 
 BY_BLOCKS, BY_LAYERS = "blocks", "layers"
 
@@ -111,6 +117,7 @@ class BoundModel(PyTreeNode):
     divisors: tuple[tuple[str, float], ...] = struct.field(pytree_node=False, default=())  # as `Model`'s
     fitted_task: Task | None = struct.field(pytree_node=False, default=None)  # if it has settings of its own
     class_places: tuple[int, ...] = struct.field(pytree_node=False, default=())  # likewise
+    folded: Graph | None = struct.field(pytree_node=False, default=None)  # which `map_rows` runs
 
     @property
     def meaning(self) -> Task:
@@ -222,23 +229,64 @@ class BoundModel(PyTreeNode):
             trace = trace._replace(output=output)
         return trace._replace(logits=logits, layers={name: trace.layers[name] for name in self.layers})
 
-    def _skip_padding(self, params: Params, precision: str) -> Graph:
+    def _find_padding(self, graph: Graph) -> Padding | None:
         masks_output = bool(self.decoder and self.graph.nodes[-1].mask) or self.meaning.answers_each_token
-        graph, read = narrow_to_picked_steps(self.graph), (*self.layers, *(b.output for b in self.blocks))
-        return skip_padding(
-            graph, params, precision, layers=read, padding=self.padding, masks_output=masks_output
+        read = (*self.layers, *(block.output for block in self.blocks))
+        return find_padding(graph, self.params, layers=read, padding=self.padding, masks_output=masks_output)
+
+    def _plan_folding(self, found: Padding | None) -> dict[str, Folded] | None:
+        # Without a token for padding, the blocks' masks are read from scores that folding changes.
+        return plan_folding(found) if found and is_cpu() and self.padding is not None else None
+
+    @property
+    def can_fold(self) -> bool:
+        """Whether `map_rows` could fold short rows into one sequence, and so gains by many rows."""
+        return bool(
+            self.blocks and self._plan_folding(self._find_padding(narrow_to_picked_steps(self.graph)))
         )
 
-    def lowered(self, batch: int, *, gradients: bool = True, precision: str = FULL_PRECISION) -> "BoundModel":
-        """Returns the model as the device runs it fastest on batches of that size."""
+    def lowered(
+        self, batch: int, *, gradients: bool = True, precision: str = FULL_PRECISION, folds: bool = False
+    ) -> "BoundModel":
+        """Returns the model as the device runs it fastest on batches of that size.
+
+        One that `folds` skips padding only within `map_rows`.
+        """
         # XLA would round a division by a bare scalar one way in the host loop and another in the device's.
         model = self.replace(precision=precision, divide=np.full((1, 1), self.divide))
-        params = jax.tree.map(np.asarray, self.params)
-        graph = self._skip_padding(params, precision)
+        found = self._find_padding(graph := narrow_to_picked_steps(self.graph))
+        folds = folds and batch >= LEAST_FOLDED and precision != HALF_PRECISION
+        plan = self._plan_folding(found) if folds else None
+        if found:
+            graph = found.graph if plan else skip_padding(found, precision)
         if precision == HALF_PRECISION:  # a CPU's rewrites work in float32 alone
             return model.replace(graph=graph)
+        params = jax.tree.map(np.asarray, self.params)
+        batch = Folding.of(graph.input_shape[0]).sequences if plan else batch
         graph = lower(graph, backend(), batch, gradients=gradients, params=params, blocks=self.blocks)
-        return model.replace(graph=graph, params=pack(graph, params))
+        return model.replace(
+            graph=graph, params=pack(graph, params), folded=fold(graph, plan) if plan else None
+        )
+
+    def map_rows(
+        self,
+        function: Callable[["BoundModel", Any], T],
+        rows: Any,
+        x: Batch,
+        fixed: FixedInputs | None,
+        wanted: Bool[Array, " b"],
+    ) -> T:
+        """Returns `function(self, rows)`, which runs the model on `x` and `fixed` and keeps the rows apart.
+
+        A model that folds takes them in groups, and gives zeros for the rows that are not `wanted`.
+        """
+        if self.folded is None:
+            return function(self, rows)
+        start: Any = GraphModule(cut_after_needed(self.graph)).apply(
+            {"params": self.params}, self.feed(x, fixed)
+        )
+        run = functools.partial(function, self.replace(graph=self.folded, folded=None))
+        return map_folded(run, rows, start.output, wanted)
 
     def restricted(self, patch: Box, domain: Domain) -> "BoundModel":
         """Returns a model that reuses a memo while only `patch` changes, if it sees the image as one."""
@@ -367,9 +415,12 @@ def infer_alone(data: Dataset, graph: Graph, name: str) -> Inferred:
 
 
 def default_batch_size(
-    subjects: Sequence[BoundModel], rows: float = math.inf, *, gradients: bool = True
+    subjects: Sequence[BoundModel], rows: float = math.inf, *, gradients: bool = True, folds: bool = False
 ) -> int:
-    """Returns how many inputs the device in use should take through these models at once."""
+    """Returns how many inputs the device in use should take through these models at once.
+
+    `folds` says that the caller runs a lone model by `map_rows`.
+    """
     graphs = [subject.graph for subject in subjects]
     weights = sum(graph.size for graph in graphs)
     # A recurrent layer keeps some vectors for each step, and all its gates for a gradient.
@@ -381,6 +432,8 @@ def default_batch_size(
     activations = sum(graph.activations for graph in graphs) + unfolded
     if not is_cpu():
         return accelerator_batch_size(activations, weights, rows)
+    if folds and len(subjects) == 1 and subjects[0].can_fold:
+        return folded_batch_size(graphs[0].input_shape[0], rows)
     if unfolded:
         return recurrent_batch_size(activations, weights, rows)
     if not gradients:

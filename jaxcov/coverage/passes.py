@@ -40,13 +40,19 @@ class RowBatch(NamedTuple):
 
 def choose_execution(subject: BoundModel, rows: int, options: ExecutionOptions | None = None) -> Execution:
     """Returns the settings in force for forward passes over so many rows."""
-    return (options or ExecutionOptions()).resolve(default_batch_size([subject], rows, gradients=False))
+    return (options or ExecutionOptions()).resolve(
+        default_batch_size([subject], rows, gradients=False, folds=True)
+    )
 
 
 # A compiled function, so that passes which read the same parts trace the model once.
 @jax.jit
-def _read(subject: BoundModel, probe: Probe, x: Array, fixed: FixedInputs) -> Activations:
-    return probe(subject(x.astype(jnp.float32), reductions=probe.reductions, fixed=fixed))
+def _read(subject: BoundModel, probe: Probe, x: Array, fixed: FixedInputs, valid: Array) -> Activations:
+    def read(subject: BoundModel, rows: tuple[Array, FixedInputs]) -> Activations:
+        return probe(subject(rows[0], reductions=probe.reductions, fixed=rows[1]))
+
+    rows = x.astype(jnp.float32), fixed
+    return subject.map_rows(read, rows, *rows, valid)
 
 
 class ModelPass(Pass):
@@ -60,7 +66,7 @@ class ModelPass(Pass):
     @classmethod
     def create(cls, subject: BoundModel, needs: Iterable[Need], batch_size: int, *more: Any) -> Self:
         """Returns the pass that reads these parts in float32. `more` are the fields of a subclass."""
-        lowered, work = subject.lowered(batch_size, gradients=False), estimate_work(subject.graph)
+        lowered, work = subject.lowered(batch_size, gradients=False, folds=True), estimate_work(subject.graph)
         # Placed at once, so that the host keeps no second copy of the packed weights.
         return cls(on_device(lowered), Probe.of(needs), batch_size, work, *more)
 
@@ -80,7 +86,7 @@ class ModelPass(Pass):
         """Runs the model on a shard's rows, a batch at a time."""
         return map_batches(
             lambda some: _read(self.subject, self.probe, *some),
-            (batch.x, batch.fixed),
+            (batch.x, batch.fixed, batch.valid),
             self.batch_size,
             batch.valid.sum(dtype=jnp.int32),
         )

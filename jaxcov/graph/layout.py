@@ -179,6 +179,17 @@ class Value(NamedTuple):
         x = stored(stored(reduce(x, axis=0)).reshape(channels, -1, self.batch))
         return stored(in_stages(reduce, x, 1)).T
 
+    def per_real_channel(
+        self, reduce: Reduction, identity: float, mask: Tensor
+    ) -> Float[Array, "b channels"]:
+        """Applies a reduction over the places that a mask flags."""
+        real = jnp.expand_dims(mask, range(mask.ndim, len(self.shape) + 1)) != 0
+        return Value.plain(jnp.where(real, self.tiled(None).array, identity)).per_channel(reduce, identity)
+
+    def map_steps(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Applies a function that takes the batch first, and treats all steps alike and apart."""
+        return function(self.tiled(None).array)
+
 
 @dataclass(frozen=True)
 class LayoutOp(Op, abc.ABC):

@@ -16,8 +16,7 @@ def _average_channels(value: Value, mask: Tensor | None, scaled: bool) -> Float[
     def over_space(reduce: Callable[..., Tensor], identity: float) -> Float[Array, "b channels"]:
         if mask is None:
             return value.per_channel(reduce, identity)
-        real = jnp.expand_dims(mask, range(mask.ndim, len(value.shape) + 1)) != 0
-        return Value.plain(jnp.where(real, value.tiled(None).array, identity)).per_channel(reduce, identity)
+        return value.per_real_channel(reduce, identity, mask)
 
     places: Any = math.prod(value.shape[:-1])
     if mask is not None:

@@ -7,12 +7,12 @@ import pytest
 
 import jaxcov
 from jaxcov.backends.compiling import kernel
-from jaxcov.backends.cpu.blocks import Stored
+from jaxcov.backends.cpu.blocks import PanelDense, RowNorm, Stored, TurnedStepsDense
 from jaxcov.backends.cpu.dense import FewRowsDense
-from jaxcov.backends.cpu.rules import lower
+from jaxcov.backends.cpu.rules import lower, pack
 from jaxcov.backends.padding.ops import NeededSteps, NeededStepsDense
 from jaxcov.backends.padding.picked import narrow_to_picked_steps
-from jaxcov.backends.padding.rules import skip_padding
+from jaxcov.backends.padding.rules import find_padding, skip_padding
 from jaxcov.graph import ops
 from jaxcov.graph.blocks.finding import find_blocks
 from jaxcov.graph.graph import INPUT, GraphBuilder
@@ -26,9 +26,13 @@ LOWEST = float(np.finfo(np.float32).min)
 COUNTED = ("hidden", "norm")
 
 
-def transformer(rng, masking, ending, padding=0):
+def transformer(rng, masking, ending, padding=0, least_width=128):
     """One block, whose attention hides keys by `masking`, and whose answer reads the steps by `ending`."""
-    steps, heads, width = int(rng.integers(7, 30)), int(rng.choice([2, 4])), int(rng.choice([128, 136]))
+    steps, heads, width = (
+        int(rng.integers(7, 30)),
+        int(rng.choice([2, 4])),
+        least_width + int(rng.choice([0, 8])),
+    )
     net, values = GraphBuilder((steps,)), {}
 
     def constant(name, value):
@@ -57,7 +61,12 @@ def transformer(rng, masking, ending, padding=0):
     net.add("by step", ops.Transpose((1, 0, 2)))
     net.add("joined", ops.Reshape((steps, width)))
     stream = net.add("attended", ops.Merge("add"), net.add("out", ops.Dense(width)), stream)
-    net.add("hidden", ops.Dense(int(rng.integers(130, 200))), activation="gelu", mask=mask)
+    net.add(
+        "hidden",
+        ops.Dense(int(rng.integers(130, 200)) * (least_width // 128) ** 3),
+        activation="gelu",
+        mask=mask,
+    )
     net.add("sum", ops.Merge("add"), net.add("back", ops.Dense(width)), stream)
     states = net.add("norm", ops.LayerNorm(), mask=mask)
     if ending == "first":
@@ -76,7 +85,8 @@ def transformer(rng, masking, ending, padding=0):
 
 
 def skipping(graph, params, layers=COUNTED, masks_output=True):
-    return skip_padding(graph, params, "float32", layers=layers, padding=None, masks_output=masks_output)
+    found = find_padding(graph, params, layers=layers, padding=None, masks_output=masks_output)
+    return skip_padding(found, "float32") if found else graph
 
 
 def draw_rows(rng, steps, padding):
@@ -121,6 +131,30 @@ def test_values_and_gradients_do_not_change(masking, ending):
     assert [node.name for node in lowered.nodes if isinstance(node.op, Stored)] == ["shares", "hidden"]
     for got, expected in zip(evaluate(lowered, params, x), evaluate(graph, params, x), strict=True):
         np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max(), equal_nan=False)
+
+
+@pytest.mark.parametrize("skips", in_tiers([False, True]))
+def test_wide_blocks_keep_their_values_and_gradients(skips):
+    rng = np.random.default_rng(0)
+    graph, params = transformer(rng, "added", "masked sum", least_width=256)
+    x = draw_rows(rng, *graph.input_shape, 0)
+    lowered = lower(skipping(graph, params) if skips else graph, "cpu", len(x), blocks=find_blocks(graph))
+    assert (TurnedStepsDense if skips else PanelDense) in {type(node.op) for node in lowered.nodes}
+    results = evaluate(lowered, pack(lowered, params), x), evaluate(graph, params, x)
+    for got, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-4 * np.abs(expected).max(), equal_nan=False)
+
+
+def test_a_normalisation_by_products_keeps_its_values_and_gradients():
+    x, slope = np.float32(np.random.default_rng(0).normal(3, 2, (2, 2, 5, 300)))
+    w = {"gamma": slope[0, 0], "beta": slope[0, 1]}
+
+    def differentiate(op):
+        y, backwards = jax.vjp(lambda x: op(w, x), x)
+        return y, backwards(slope)[0]
+
+    got, expected = (jax.jit(differentiate, static_argnums=0)(op) for op in (RowNorm(), ops.LayerNorm()))
+    np.testing.assert_allclose(got, expected, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -119,6 +119,9 @@ class Pixels:
     def tiled(self, tile: Shape | None) -> Value:
         return Value.plain(stored(jnp.moveaxis(self.image(), 2, 0))).tiled(tile)
 
+    def per_real_channel(self, reduce: Reduction, identity: float, mask: Tensor) -> Channels:
+        return self.tiled(None).per_real_channel(reduce, identity, mask)
+
     def per_channel(self, reduce: Reduction, identity: float) -> Channels:
         return self.reduced(reduce)
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from jaxcov.backends.cpu.blocks import store_blocks
+from jaxcov.backends.cpu.blocks import lower_blocks
 from jaxcov.backends.cpu.dense import FewRowsDense
 from jaxcov.backends.cpu.forward import for_input_gradients, forward_only
 from jaxcov.backends.cpu.recurrent import BatchLast
@@ -96,7 +96,8 @@ def lower(
         lowered = for_input_gradients(graph, lowered, batch, params)
         turned = (node for node in lowered.nodes if _gains_by_turning(node.op))
         lowered = lowered.with_ops({n.name: BothWaysConv(**dataclasses.asdict(n.op)) for n in turned})
-    return store_blocks(lowered if gradients else forward_only(graph, lowered, batch, params), blocks)
+    lowered = lowered if gradients else forward_only(graph, lowered, batch, params)
+    return lower_blocks(lowered, blocks, gradients=gradients)
 
 
 def packed(node: Node, params: Params) -> Weights:

@@ -16,7 +16,7 @@ from jaxcov.graph.ops.tensor import HIDING
 
 FLAGS, PLACES, BIAS = "flags", "places", "bias"
 
-_CPU_CHUNK = 32  # steps, on which a product reaches the speed of a long one
+_CPU_CHUNK = 32  # steps, on which a product with the kernel first nears the speed of a long one
 _DEVICE_CHUNKS = 16  # in a batch with no padding, so that each fills an accelerator
 
 
@@ -73,7 +73,7 @@ class NeededSteps(Op):
 
 # A compiled function, so that the layers of one shape are traced once.
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _multiply_needed(
+def multiply_needed(
     x: Float[Array, "steps given"],
     kernel: Float[Array, "i o"],
     needed: Bool[Array, " steps"],
@@ -98,12 +98,12 @@ def _multiply_needed(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _product(precision: str, x: Tensor, kernel: Tensor, needed: Tensor) -> Tensor:
-    return _multiply_needed(x, kernel, needed, precision, False)
+    return multiply_needed(x, kernel, needed, precision, False)
 
 
 _product.defvjp(
     lambda precision, x, *rest: (_product(precision, x, *rest), rest),
-    lambda precision, rest, g: (_multiply_needed(g, *rest, precision, True), None, None),
+    lambda precision, rest, g: (multiply_needed(g, *rest, precision, True), None, None),
 )
 
 
@@ -116,6 +116,9 @@ class NeededStepsDense(Dense):
 
     precision: str = FULL_PRECISION
 
+    def multiply(self, w: Weights, x: Tensor, needed: Tensor) -> Tensor:
+        return _product(self.precision, x, w["kernel"], needed)
+
     def __call__(self, w: Weights, *x: Tensor) -> Tensor:
-        y = _product(self.precision, lax.collapse(x[0], 0, 2), w["kernel"], x[1].ravel() != 0)
+        y = self.multiply(w, lax.collapse(x[0], 0, 2), x[1].ravel() != 0)
         return add_bias(w, stored(y.reshape(*x[0].shape[:2], -1)))

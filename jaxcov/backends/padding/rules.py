@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from jaxcov.backends.padding.analysis import SpoiledSteps, StepsAreReadError
 from jaxcov.backends.padding.ops import BIAS, FLAGS, PLACES, NeededSteps, NeededStepsDense, NoScores
@@ -10,7 +11,7 @@ from jaxcov.graph.module import Params
 from jaxcov.graph.ops import Dense, Mask
 from jaxcov.graph.ops.tensor import Move
 
-_NEEDED, _REAL = "(needed steps)", "(real steps)"
+NEEDED, _REAL = "(needed steps)", "(real steps)"
 LEAST_WEIGHTS = 2**14  # in a kernel, below which a product costs no more than moving its rows
 
 
@@ -67,52 +68,64 @@ def _make_selection(
     roles = {FLAGS: flags, PLACES: spoiled.places, BIAS: [node.name for node in biases[1::2]]}
     kinds, inputs = zip(*dict.fromkeys((role, name) for role in roles for name in roles[role]), strict=True)
     op = NeededSteps(shape[0], kinds, tuple(sorted(spoiled.picked)))
-    return [*real, *biases, Node(_NEEDED, op, inputs, shape, inner=True)]
+    return [*real, *biases, Node(NEEDED, op, inputs, shape, inner=True)]
 
 
-def skip_padding(
-    graph: Graph,
-    params: Params,
-    precision: str,
-    *,
-    layers: Collection[str],
-    padding: float | None,
-    masks_output: bool,
-) -> Graph:
-    """Returns a graph whose dense layers skip the steps that nothing depends on, or else `graph` itself.
+class Padding(NamedTuple):
+    """The proof that some dense layers may skip the steps that the node `NEEDED` does not flag."""
+
+    graph: Graph
+    skipping: frozenset[str]
+    spoiled: SpoiledSteps
+
+
+def find_padding(
+    graph: Graph, params: Params, *, layers: Collection[str], padding: float | None, masks_output: bool
+) -> Padding | None:
+    """Finds the steps that nothing depends on, if there provably are any.
 
     The `layers` keep their values and gradients at the steps that count: those that a node's mask flags, or
     else those whose token is not `padding`. The output keeps them at all steps, unless `masks_output`.
     """
     if not graph.vocabulary or len(graph.input_shape) > 1:
-        return graph
+        return None
     outputs = {node.name for node in (graph.nodes[-1], graph.head) if node}
     read = {*layers, *outputs}
     live = _find_ancestors(graph.nodes, read)
-    skipping = {
-        node.name: node.op
+    skipping = frozenset(
+        node.name
         for node in graph.nodes
         if type(node.op) is Dense
         and node.name in live
         and node.shape[:-1] == graph.input_shape
         and graph.weight_count(node.owner) >= LEAST_WEIGHTS
-    }
+    )
     try:
         spoiled = SpoiledSteps(graph, params, skipping, live)
         selection = _make_selection(graph, spoiled, read, padding)
     except StepsAreReadError:
-        return graph
-    if not masks_output and any(spoiled.axes[name] for name in outputs):
-        return graph
+        return None
+    early = _find_ancestors([*graph.nodes, *selection], [NEEDED])
+    is_answered = masks_output or not any(spoiled.axes[name] for name in outputs)
+    if not (is_answered and early.isdisjoint(spoiled.later)):
+        return None
+    first, rest = ([node for node in graph.nodes if (node.name in early) == flag] for flag in (True, False))
+    return Padding(graph.with_nodes([*first, *selection, *rest]), skipping, spoiled)
+
+
+def skip_padding(found: Padding, precision: str) -> Graph:
+    """Returns the graph whose dense layers multiply only the needed steps."""
 
     def rewrite(node: Node) -> Node:
-        if node.name not in skipping:
+        if node.name not in found.skipping:
             return node
-        op = NeededStepsDense(**dataclasses.asdict(skipping[node.name]), precision=precision)
-        return dataclasses.replace(node, op=op, inputs=(*node.inputs, _NEEDED))
+        op = NeededStepsDense(**dataclasses.asdict(node.op), precision=precision)
+        return dataclasses.replace(node, op=op, inputs=(*node.inputs, NEEDED))
 
-    early = _find_ancestors([*graph.nodes, *selection], [_NEEDED])
-    if not early.isdisjoint(spoiled.later):
-        return graph
-    first, rest = ([node for node in graph.nodes if (node.name in early) == flag] for flag in (True, False))
-    return graph.with_nodes([*first, *selection, *map(rewrite, rest)])
+    return found.graph.with_nodes(map(rewrite, found.graph.nodes))
+
+
+def cut_after_needed(graph: Graph) -> Graph:
+    """Returns the start of a graph, whose output flags the needed steps."""
+    nodes = graph.nodes[: [node.name for node in graph.nodes].index(NEEDED) + 1]
+    return dataclasses.replace(graph, nodes=nodes, logits_at=None)

@@ -1,6 +1,7 @@
 """Vocabularies from a user's file, from the data, and as a run saves them."""
 
 import dataclasses
+import functools
 import json
 import re
 from collections import Counter
@@ -34,6 +35,7 @@ def vocabulary_of(tokens: Sequence[str], unit: str | None = None) -> Vocabulary:
     return Vocabulary(tuple(tokens), unit, **marks)
 
 
+@functools.lru_cache(maxsize=4)  # a tenth of a second for a real tokenizer's, which every job would spend
 def usable(vocabulary: Vocabulary) -> Bool[np.ndarray, " tokens"]:
     """Flags the tokens that a change may bring into a text. Of subwords, those are the whole words."""
     special = vocabulary.special

@@ -43,8 +43,10 @@ class BlockPart(NamedTuple):
 def _measure_heads(trace: Trace, attention: Attention) -> Float[Array, "b tokens heads"]:
     """Returns the root mean square of each head's output at each token."""
     name, heads, size, _ = attention
-    outputs = trace.heads[name] if name in trace.heads else trace.layers[name].tiled(None).array
-    return FUNCTIONS["sqrt"](jnp.square(outputs.reshape(len(outputs), -1, heads, size)).mean(axis=3))
+    outputs = Value.plain(trace.heads[name]) if name in trace.heads else trace.layers[name]
+    return outputs.map_steps(
+        lambda y: FUNCTIONS["sqrt"](jnp.square(y.reshape(len(y), -1, heads, size)).mean(axis=3))
+    )
 
 
 def list_parts(blocks: Sequence[TransformerBlock]) -> dict[str, BlockPart]:
