@@ -110,7 +110,7 @@ def audit(
     settings = {name: value for name, value in settings.items() if name not in ProfileOptions.names()}
     run = generate("auto", inputs.models, data, labels, profile=source, out=out, verbose=verbose, **settings)
     assert run.path
-    baseline: Any = "The search has no unguided baseline."
+    baseline: Any = "Coverage guided no step of this run, so it has no unguided baseline."
     try:
         if run.summary["stopped"] != "interrupted" and unguided(run.summary):
             terminal.say("\nRunning the unguided baseline ...")

@@ -19,9 +19,10 @@ _LEFT_OUT = ("seconds", "until_coverage", "min_coverage", "max_failing_seeds", "
 
 
 def unguided(summary: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns the settings of a run's baseline at equal evaluations, or none if it is unguided itself."""
+    """Returns the settings of a run's baseline at equal evaluations, or none if coverage guided no step."""
     changed = find_method(summary["method"]).unguided
-    if changed.items() <= summary["settings"].items():
+    wandered = [family.get("wandered", True) for family in summary.get("families", {}).values()]
+    if changed.items() <= summary["settings"].items() or (wandered and not any(wandered)):
         return {}
     return {**changed, "evaluations": max(summary["evaluations"], 1)}
 

@@ -81,7 +81,7 @@ def _find_baseline(
         check_comparable(run, baseline := given if isinstance(given, Run) else load_run(given))
         return baseline.summary
     if not unguided(run.summary):
-        return "No coverage guides this run, so it has no unguided baseline."
+        return "Coverage guided no step of this run, so it has no unguided baseline."
     if run.summary["stopped"] in UNFINISHED:
         return "The run must end before it has an unguided baseline; --resume carries it on."
     if not (inputs and (given or run.summary["seconds"]["search"] <= _QUICK)):

@@ -240,6 +240,12 @@ class AutoDriver(ConfirmingDriver):
     def watch(self, is_overdue: Callable[[], bool]) -> None:
         self._is_overdue = is_overdue
 
+    def _has_wandered(self, family: int, attack: Attack) -> bool:
+        """Tells whether an attempt has taken the steps that coverage guides. Only later attempts do."""
+        subject, numbers = self.search.subjects[0], np.arange(self.windows.queue.attempts[family].max())
+        plans = attack.plan(numbers, self.search.steps, subject.meaning.rivals(subject.graph.outputs))
+        return not attack.blind and bool(np.any(plans.wandering))
+
     def describe(self, *, ended: bool) -> dict[str, Any]:
         queue, tally = self.windows.queue, self._tally
         families = {
@@ -250,6 +256,7 @@ class AutoDriver(ConfirmingDriver):
                 "failing_seeds": int(tally.findings[family]),
                 "evaluations": int(tally.evaluations[family]),
                 "complete": not queue.lacks_first_attempt[family].any(),
+                "wandered": self._has_wandered(family, attack),
             }
             for family, (name, attack) in enumerate(self.attacks.items())
         }
