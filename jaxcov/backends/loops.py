@@ -156,6 +156,7 @@ class HostLoop(Loop):
             prepare.compile if self._needs_scratch else lambda: None,
         )
         self._advance, self._exchange, self._status, self._prepare = kernels
+        self._scratch_bytes = self._advance.memory_analysis().temp_size_in_bytes if is_cpu() else 0
         self._compiled_for = shapes
 
     def _evaluate(self, shard: Any) -> Any:
@@ -168,8 +169,7 @@ class HostLoop(Loop):
 
     def _send(self, index: int) -> None:
         if self._threads is None:
-            size = self._advance.memory_analysis().temp_size_in_bytes if is_cpu() else 0
-            self._scratch.enter_context(keeping_scratch(size))
+            self._scratch.enter_context(keeping_scratch(self._scratch_bytes))
             self._threads = ThreadPoolExecutor(workers(), thread_name_prefix="jaxcov")
         self._under_way[index] = self._threads.submit(self._evaluate, self._shards[index])
 

@@ -255,7 +255,7 @@ def _add_classes(data: Dataset, given: set[str], width: int | None, model: str) 
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Answer:
+class _BoxLogits:
     """A black box as a function from the graph's input to its logits."""
 
     caller: _Caller
@@ -288,9 +288,9 @@ def _fit(probe: _Probe, data: Dataset) -> Model:
         numbers = {str(n): n for n in range(len(names))} | {
             name.casefold(): n for n, name in enumerate(names)
         }
-        answer, task = _Answer(caller, (max(len(names), 2),), "softmax", numbers), CLASSES
+        answer, task = _BoxLogits(caller, (max(len(names), 2),), "softmax", numbers), CLASSES
     else:
-        answer = _Answer(caller, probe.y.shape[1:], probe.find_head())
+        answer = _BoxLogits(caller, probe.y.shape[1:], probe.find_head())
     # Labels hide the small effect of a batch on a network. A table's model is slow on single rows.
     is_suspect = probe.gives_labels and (len(data.shape) > 1 or data.vocabulary is not None)
     call = HostCall(caller.box, answer.shape, answer, caller.row_by_row, is_suspect)

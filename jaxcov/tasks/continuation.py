@@ -16,7 +16,7 @@ from jaxcov.graph.trace import Trace
 from jaxcov.tasks.arrays import ArrayTask, ExpectedAnswer, JudgedAnswer
 from jaxcov.tasks.decoding import compact
 
-Answers = Float[Any, "b steps 4"]  # the fields of `Predictions` along the last axis
+Answers = Float[Any, "b steps 4"]  # the fields of `TokenPredictions` along the last axis
 
 SURE = 0.8  # the probability from which a model is held to its next token
 
@@ -25,7 +25,7 @@ _LEAST_GAP = 1e-3  # two evaluations of one seed differ by rounding
 _FAR = 1e4  # a margin that no logit reaches
 
 
-class Predictions(NamedTuple):
+class TokenPredictions(NamedTuple):
     """What a model says after each token. The last token comes first, so a typo shifts no later one."""
 
     following: Any  # the text's next token, or NO_TOKEN after its end
@@ -34,7 +34,7 @@ class Predictions(NamedTuple):
     best_log_p: Any
 
     @classmethod
-    def of(cls, answers: Float[Any, "*rows 4"]) -> "Predictions":
+    def of(cls, answers: Float[Any, "*rows 4"]) -> "TokenPredictions":
         return cls(*(answers[..., field] for field in range(4)))
 
 
@@ -84,7 +84,7 @@ class Continuation(ArrayTask, registered=False):
             [compact(x[:, ::-1].astype(jnp.float32), real[:, ::-1], fill) for x, fill in fields], 2
         )
 
-    def flag_judged(self, seed: Predictions) -> tuple[Bool[Any, "b steps"], Bool[Any, "b steps"]]:
+    def flag_judged(self, seed: TokenPredictions) -> tuple[Bool[Any, "b steps"], Bool[Any, "b steps"]]:
         """Flags the predictions of the continuation's tokens, and those that the model must repeat."""
         kept = self.count_kept((seed.best != NO_TOKEN).sum(axis=1, keepdims=True))
         is_late, is_last = np.arange(seed.best.shape[1])[None] <= kept, seed.following == NO_TOKEN
@@ -93,8 +93,8 @@ class Continuation(ArrayTask, registered=False):
 
     def measure_surprise(self, answers: Answers, seed: Answers) -> Float[Any, " b"]:
         """Returns the logarithm of the continuation's perplexity."""
-        kept = self.flag_judged(Predictions.of(seed))[0].astype(np.float32)
-        return -(Predictions.of(answers).log_p * kept).sum(axis=1) / kept.sum(axis=1).clip(1)
+        kept = self.flag_judged(TokenPredictions.of(seed))[0].astype(np.float32)
+        return -(TokenPredictions.of(answers).log_p * kept).sum(axis=1) / kept.sum(axis=1).clip(1)
 
     def error(self, answers: Answers, expected: ExpectedAnswer) -> Float[Any, " b"]:
         seed = expected.answer
@@ -105,11 +105,11 @@ class Continuation(ArrayTask, registered=False):
 
     def score(self, answers: Float[np.ndarray, "rows steps 4"], targets: Any, calibration: Any) -> float:
         """Returns the perplexity of the whole texts."""
-        said = Predictions.of(answers.astype(float))
+        said = TokenPredictions.of(answers.astype(float))
         with np.errstate(over="ignore", invalid="ignore"):
             return float(np.exp(-said.log_p.sum() / (said.following != NO_TOKEN).sum()))
 
-    def _measure_lead(self, trace: Trace, seed: Predictions) -> Float[Array, " b"]:
+    def _measure_lead(self, trace: Trace, seed: TokenPredictions) -> Float[Array, " b"]:
         """Returns the largest lead of another token over one that the model must repeat."""
         scores, real = self.unflatten(trace.logits), trace.tokens != self.padding
         from_end = real.sum(axis=1, keepdims=True) - real.cumsum(axis=1)
@@ -123,8 +123,8 @@ class Continuation(ArrayTask, registered=False):
 
     def margins(self, trace: Trace, expected: Any, max_gap: Any) -> Float[Array, "b 2"]:
         """Returns the margins of the perplexity and of a next token. A changed continuation has neither."""
-        answers, seed = self.answers(trace), Predictions.of(expected.answer)
-        is_touched = self.flag_judged(seed)[0] & (Predictions.of(answers).following != seed.following)
+        answers, seed = self.answers(trace), TokenPredictions.of(expected.answer)
+        is_touched = self.flag_judged(seed)[0] & (TokenPredictions.of(answers).following != seed.following)
         rise = self.error(answers, expected) - jnp.log1p(jnp.maximum(max_gap, _LEAST_GAP))
         margins = jnp.stack([rise, self._measure_lead(trace, seed)], axis=1)
         return jnp.where(is_touched.any(axis=1, keepdims=True), -_FAR, margins)
@@ -138,7 +138,7 @@ class Continuation(ArrayTask, registered=False):
 
     def find_lost(self, judged: JudgedAnswer) -> int | None:
         """Returns the place of the first prediction that the model has not repeated, if there is one."""
-        seed, got = Predictions.of(judged.expected.answer[None]), Predictions.of(judged.got[None])
+        seed, got = TokenPredictions.of(judged.expected.answer[None]), TokenPredictions.of(judged.got[None])
         lost = np.flatnonzero(self.flag_judged(seed)[1] & (got.best != seed.best) & (got.best != NO_TOKEN))
         return int(lost[-1]) if len(lost) else None
 
@@ -149,7 +149,7 @@ class Continuation(ArrayTask, registered=False):
             said = f"perplexity {np.exp(self.measure_surprise(answer[None], seed[None])[0].clip(max=80)):.4g}"
             if lost is None:
                 return said
-            own = Predictions.of(answer[lost])
+            own = TokenPredictions.of(answer[lost])
             return f"{said}, next token {spell_token(judged.data, own.best)} ({np.exp(own.best_log_p):.0%})"
 
         return describe(seed), describe(judged.got)

@@ -208,4 +208,6 @@ def test_outputs_that_are_not_one_class_vector_are_refused():
     net = GraphBuilder((2, 2, 3))
     net.add("per_pixel", ops.Activate(), activation="softmax")
     with pytest.raises(jaxcov.InputError, match=r"shape \(2, 2, 3\), not one vector"):
-        jaxcov.generate("deepxplore", [jaxcov.Model(net.graph(), {})] * 2, np.zeros((1, 2, 2, 3)))
+        jaxcov.generate(
+            "deepxplore", [jaxcov.Model(net.graph(), {})] * 2, np.zeros((1, 2, 2, 3)), task="classes"
+        )

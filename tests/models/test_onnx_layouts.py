@@ -66,9 +66,10 @@ def test_a_batch_of_one_is_always_right(tmp_path, seed):
 @pytest.mark.parametrize("seed", in_tiers(range(SEEDS), quick=4))
 def test_a_larger_batch_is_right_unless_refused(tmp_path, seed):
     rng, model = np.random.default_rng(seed), None
-    while model is None:
+    while model is None or model.is_black_box:
         try:
             model = jaxcov.load_model(path := random_file(tmp_path, rng, 5))
+            assert not model.is_black_box or "inputs of a batch" in model.black_box.reason
         except jaxcov.InputError as error:
             assert "inputs of a batch" in str(error)
     got, expected = np.reshape(model(x := normal(5, 2, 3, 6)), (5, -1)), runtime(path, x)

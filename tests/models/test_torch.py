@@ -201,7 +201,7 @@ def refusal(module, *shape):
 def test_all_unsupported_layers_are_named_at_once():
     odd = nn.Sequential(Lambda(lambda m, x: torch.lgamma(x)), nn.MaxPool2d(2, dilation=2))
     parts = {"odd": odd, "fine": nn.ReLU(), "last": nn.Upsample(5, mode="bicubic")}
-    lines = refusal(nn.Sequential(collections.OrderedDict(parts)), 1, 6, 6).splitlines()[1:]
+    lines = refusal(nn.Sequential(collections.OrderedDict(parts)), 1, 6, 6).splitlines()[1:-1]
     assert [line.split("'")[1].partition("/")[0] for line in lines] == ["odd.0", "odd.1", "last"]
 
 

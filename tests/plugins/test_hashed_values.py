@@ -72,6 +72,6 @@ def test_a_run_finds_its_part_after_another_instance_took_the_name():
         def __call__(self, key, x):
             return x + self.by
 
-    first, _ = (describe_plugins(resolve({"mutations": [Lift(by)]})) for by in (1.0, 2.0))
+    first, _ = (describe_plugins(resolve({"mutations": [Lift(by)]}), []) for by in (1.0, 2.0))
     recall_plugins({"plugins": first, "versions": {"python": platform.python_version()}})
     assert plugins.find_plugin("mutation", "lift").part.by == 1

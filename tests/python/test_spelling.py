@@ -70,7 +70,7 @@ def test_one_fault_in_python_and_in_a_command(cli, tmp_path):
 
 def test_a_keyword_that_differs_from_its_flag_is_named():
     assert str(refusal(jaxcov.measure, MODEL, X, "nc:t=9")).startswith("criteria='nc:t=9': ")
-    assert "one models=" in str(refusal(jaxcov.generate, "auto", [MODEL, MODEL], X))
+    assert "one models=" in str(refusal(jaxcov.generate, "auto", [MODEL] * 3, X))
 
 
 def test_a_path_and_a_value_that_look_like_flags_stay(tmp_path):

@@ -151,10 +151,12 @@ def test_a_timed_audit_of_a_heavy_model_says_which_rows_its_coverage_counts(monk
     quick = {"changes": "gradient", "criterion": "nc:t=0.9", "evaluations": 50, "seconds": 60}
     sample, whole = (jaxcov.measure(MODEL, x, "nc:t=0.9")[0] for x in (X[evenly_spaced(100, 20)], X))
     assert sample.covered < whole.covered
-    run = jaxcov.audit(MODEL, X, out=tmp_path, **quick)
+    run = jaxcov.audit(MODEL, X, out=tmp_path, **quick | {"evaluations": 3000})
     for each in (run, jaxcov.load_run(tmp_path / "baseline")):
         assert each.summary["seed_coverage"][0]["covered"] == sample.covered
     assert "20 of the 100 rows" in (tmp_path / "report.html").read_text()
+    short = jaxcov.audit(MODEL, X, out=tmp_path / "short", **quick)
+    assert not short.summary["families"]["pixel"]["wandered"] and not (short.path / "baseline").exists()
     for settings in ({"survey_rows": 0}, {"min_coverage": 0.1}):
         run = search(method="auto", **quick, **settings)
         assert run.summary["seed_coverage"][0]["covered"] == whole.covered

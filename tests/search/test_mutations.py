@@ -86,3 +86,10 @@ def test_fingerprints_tell_rows_apart():
     rows = np.concatenate([np.eye(785, dtype=np.uint8) * level for level in (1, 2, 128)])
     keys = np.asarray(hashing.fingerprints(np.concatenate([rows, rows[:5]])))
     assert len(np.unique(keys, axis=0)) == len(rows) and (keys[-5:] == keys[:5]).all()
+
+
+def test_a_rotation_keeps_the_pixel_at_its_centre():
+    image = RNG.integers(256, size=(6, 6, 1), dtype=np.uint8)
+    for start in range(0, len(MUTATIONS["rotation"].parameters), CANDIDATES):
+        turned = mutants("rotation", image, range(start, start + CANDIDATES))
+        np.testing.assert_allclose(turned[:, 3, 3, 0], image[3, 3, 0], atol=0.01)

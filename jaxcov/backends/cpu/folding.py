@@ -59,7 +59,7 @@ def _take_steps(x: Tensor, rows: Int[Array, "b steps"], steps: Int[Array, "b ste
     return jnp.moveaxis(x.at[_spread(rows, 1 - rank, rank), *at].get(mode="promise_in_bounds"), ends, ordered)
 
 
-class _Places(NamedTuple):
+class _FoldedPlaces(NamedTuple):
     """Where each needed step lies in the sequences. As an input, it has a `Folded` operation run on those."""
 
     needed: Bool[Array, "b steps"]
@@ -68,7 +68,7 @@ class _Places(NamedTuple):
     step: Int[Array, "sequences steps"]
     used: Bool[Array, "sequences steps"]  # and is not used
 
-    def activate(self, name: str) -> "_Places":
+    def activate(self, name: str) -> "_FoldedPlaces":
         return self
 
     def fold(self, x: Any, axes: Axes, rank: int) -> Tensor:
@@ -102,7 +102,7 @@ class FoldedSteps(NamedTuple):
 
     array: Tensor
     axes: Axes  # that run over the steps
-    places: _Places
+    places: _FoldedPlaces
 
     @property
     def shape(self) -> Shape:
@@ -158,7 +158,7 @@ class FindPlaces(LayoutOp):
     folding: Folding
     has_neurons = False
 
-    def evaluate(self, w: Weights, x: Any) -> _Places:
+    def evaluate(self, w: Weights, x: Any) -> _FoldedPlaces:
         (sequences, rows, steps), needed = self.folding, _find_needed(x.array)
         grouped = needed.reshape(sequences, rows * steps)
         ends, numbers = grouped.cumsum(axis=1, dtype=jnp.int32), jnp.arange(steps, dtype=jnp.int32)[None]
@@ -166,7 +166,7 @@ class FindPlaces(LayoutOp):
         source = (ends[:, None] <= jnp.where(used, numbers, 0)[..., None]).sum(axis=2, dtype=jnp.int32)
         row = rows * jnp.arange(sequences, dtype=jnp.int32)[:, None] + source // steps
         place = jnp.clip(ends - 1, 0, steps - 1).reshape(needed.shape)
-        return stored(_Places(needed, place, row, source % steps, used))
+        return stored(_FoldedPlaces(needed, place, row, source % steps, used))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from jaxcov.core.files import sha256, writing
 from jaxcov.data.tokens.vocabularies import from_fields
 from jaxcov.graph.preprocessing import Preprocessing
 from jaxcov.graph.saving import to_tuples
-from jaxcov.importers.huggingface.files import Checkpoint, read_weights
+from jaxcov.importers.huggingface.files import PretrainedFolder, read_weights
 from jaxcov.importers.huggingface.translating import ExportedModel
 from jaxcov.importers.onnx.file import Program
 from jaxcov.importers.torch.naming import Export, LayerCall
@@ -31,7 +31,7 @@ from jaxcov.importers.torch.naming import Export, LayerCall
 _NODES, _RECORD = "(nodes)", "(record)"
 
 
-def _find_entry(checkpoint: Checkpoint) -> Path:
+def _find_entry(checkpoint: PretrainedFolder) -> Path:
     """Names the entry by all that an export depends on: the files, the libraries and the exporting code."""
     package = Path(jaxcov.__file__).parent
     folders = ("importers/huggingface", "importers/torch", "data/tokens")
@@ -53,7 +53,7 @@ def _locate(constants: dict[str, np.ndarray], stored: dict[str, np.ndarray]) -> 
     return {name: key for name, key in found.items() if key and np.array_equal(constants[name], stored[key])}
 
 
-def _write(exported: ExportedModel, checkpoint: Checkpoint, path: Path) -> None:
+def _write(exported: ExportedModel, checkpoint: PretrainedFolder, path: Path) -> None:
     program, calls, escapes, learnt = exported.export
     located = _locate(program.constants, read_weights(checkpoint))
     record = exported._asdict() | {"export": [program.opset, calls, escapes, sorted(learnt), located]}
@@ -74,7 +74,7 @@ def _read_field(name: str, value: Any) -> Any:
     return Preprocessing().override(**value) if name == "preprocessing" else to_tuples(value)
 
 
-def _read(checkpoint: Checkpoint, path: Path) -> ExportedModel:
+def _read(checkpoint: PretrainedFolder, path: Path) -> ExportedModel:
     constants = safetensors.numpy.load_file(path)
     graph = onnx.GraphProto.FromString(constants.pop(_NODES).tobytes())
     record = json.loads(constants.pop(_RECORD).tobytes())
@@ -91,7 +91,7 @@ def _read(checkpoint: Checkpoint, path: Path) -> ExportedModel:
     )
 
 
-def load_export(checkpoint: Checkpoint) -> ExportedModel:
+def load_export(checkpoint: PretrainedFolder) -> ExportedModel:
     """Returns the export from the cache. One that is missing or damaged is made anew."""
     with contextlib.suppress(OSError, InputError, ValueError, LookupError, safetensors.SafetensorError):
         return _read(checkpoint, _find_entry(checkpoint))

@@ -38,7 +38,7 @@ _SETTINGS = (
 _FLOATS = {"F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 
 
-class Checkpoint(NamedTuple):
+class PretrainedFolder(NamedTuple):
     """A folder that `from_pretrained` loads."""
 
     spec: str  # as `--model` takes it: with an absolute path, or with the commit of a hub's model
@@ -103,7 +103,7 @@ def _fetch(spec: str, *, offline: bool) -> tuple[str, Path]:
         ) from error
 
 
-def open_checkpoint(spec: str, *, offline: bool = False) -> Checkpoint:
+def open_checkpoint(spec: str, *, offline: bool = False) -> PretrainedFolder:
     """Returns the folder that the spec names, or else downloads hf:NAME or hf:NAME@REVISION."""
     require_extra()
     if spec != PREFIX and (folder := as_path(spec.removeprefix(PREFIX))).exists():
@@ -126,12 +126,12 @@ def open_checkpoint(spec: str, *, offline: bool = False) -> Checkpoint:
             (path.relative_to(folder).as_posix(), sha256(path)) for path in find_files(folder, _SETTINGS)
         ]
         digest = "+".join(map(sha256, weights))
-    return Checkpoint(
+    return PretrainedFolder(
         pinned, name, folder, weights, digest, hashlib.sha256(repr(settings).encode()).hexdigest()
     )
 
 
-def read_weights(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+def read_weights(checkpoint: PretrainedFolder) -> dict[str, np.ndarray]:
     """Reads the floats of a checkpoint's safetensors files. The library would need twice the memory."""
     arrays = {}
     for path in (path for path in checkpoint.weights if path.suffix == ".safetensors"):

@@ -12,7 +12,7 @@ from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import is_instance
 from jaxcov.importers.huggingface.cache import load_export
 from jaxcov.importers.huggingface.exporting import WEIGHT_PREFIX, prepared, sample_outputs
-from jaxcov.importers.huggingface.files import PREFIX, Checkpoint, open_checkpoint
+from jaxcov.importers.huggingface.files import PREFIX, PretrainedFolder, open_checkpoint
 from jaxcov.importers.huggingface.pooling import make_pooling, read_pooling
 from jaxcov.importers.huggingface.pretrained import (
     SENTENCES,
@@ -45,7 +45,7 @@ def _take_processor(pipeline: Any) -> Any:
     return pipeline.image_processor if takes == "pixel_values" else pipeline.tokenizer
 
 
-def _find_origin(module: Any) -> Checkpoint | None:
+def _find_origin(module: Any) -> PretrainedFolder | None:
     """Returns the files that a model was loaded from, if they are still at hand."""
     if not (name := module.config.name_or_path):
         return None
@@ -57,7 +57,9 @@ def _find_origin(module: Any) -> Checkpoint | None:
     return None
 
 
-def unpack_pretrained(module: Any, processor: Any = None) -> tuple[Pretrained, Checkpoint | None] | None:
+def unpack_pretrained(
+    module: Any, processor: Any = None
+) -> tuple[Pretrained, PretrainedFolder | None] | None:
     """Returns a model with its processor, and the files that it came from.
 
     Returns None for a lone model whose task or processor is unknown, which is then a plain PyTorch module.
@@ -79,7 +81,7 @@ def unpack_pretrained(module: Any, processor: Any = None) -> tuple[Pretrained, C
     return (Pretrained(module, head, processor, pooling), origin) if head and processor is not None else None
 
 
-def is_unchanged(pretrained: Pretrained, origin: Checkpoint) -> bool:
+def is_unchanged(pretrained: Pretrained, origin: PretrainedFolder) -> bool:
     """Tells whether a model still has the weights, the processor and the outputs that its files give."""
     try:
         exported = load_export(origin)

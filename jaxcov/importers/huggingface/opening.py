@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxcov.core.inputs import is_instance
 from jaxcov.graph.model import Model, Source
-from jaxcov.importers.huggingface.files import Checkpoint, is_hub_spec, open_checkpoint, require_extra
+from jaxcov.importers.huggingface.files import PretrainedFolder, is_hub_spec, open_checkpoint, require_extra
 
 if TYPE_CHECKING:
     from jaxcov.importers.huggingface.pretrained import Pretrained
@@ -24,7 +24,7 @@ _PROCESSORS = (
 )
 
 
-def _load(checkpoint: Checkpoint) -> Model:
+def _load(checkpoint: PretrainedFolder) -> Model:
     from jaxcov.importers.huggingface.cache import load_export
     from jaxcov.importers.huggingface.translating import make_model
 
@@ -45,7 +45,7 @@ def is_live_spec(spec: Any) -> bool:
     return len(parts) == 1 and _is_any(parts[0], _WHOLES)
 
 
-def unpack_live(spec: Any) -> "tuple[Pretrained, Checkpoint | None] | None":
+def unpack_live(spec: Any) -> "tuple[Pretrained, PretrainedFolder | None] | None":
     """Returns what `unpack_pretrained` does, and imports transformers only if the spec is of that library."""
     if not is_live_spec(spec):
         return None

@@ -11,7 +11,7 @@ from transformers.models.auto import modeling_auto
 
 from jaxcov.core.errors import InputError
 from jaxcov.importers.huggingface.backbones import avoid_timm
-from jaxcov.importers.huggingface.files import Checkpoint, first_line, read_json
+from jaxcov.importers.huggingface.files import PretrainedFolder, first_line, read_json
 from jaxcov.importers.huggingface.pooling import Pooling, read_pooling
 
 SENTENCES, IMAGE_FEATURES = "SentenceTransformer", "ImageFeatures"
@@ -99,7 +99,7 @@ def _choose_head(config: dict[str, Any], spec: str, *, has_pooling: bool) -> str
     raise InputError(explain_no_task(f"{spec}, a {architecture},"))
 
 
-def load_pretrained(checkpoint: Checkpoint) -> Pretrained:
+def load_pretrained(checkpoint: PretrainedFolder) -> Pretrained:
     spec, folder = checkpoint.spec, checkpoint.folder
     pooling = read_pooling(folder)
     head = _choose_head(read_json(folder / "config.json"), spec, has_pooling=pooling is not None)

@@ -27,6 +27,7 @@ from jaxcov.mutation.retraining import RetrainOptions
 from jaxcov.planning import inputs
 from jaxcov.planning.accuracy import SkillOptions
 from jaxcov.planning.profiling import ProfileOptions
+from jaxcov.store.compatibility import keep_defaults
 from jaxcov.store.folder import Run
 from jaxcov.store.provenance import locate
 from jaxcov.store.resuming import ResumeOptions
@@ -109,10 +110,8 @@ GROUPS = (
 
 def inherit_settings(earlier: Run, settings: dict[str, Any]) -> dict[str, Any]:
     """Returns `settings`, with those that decide what the earlier run's mutants are."""
-    then, groups = (
-        earlier.summary["settings"],
-        (OperatorOptions, RetrainOptions, LayerOptions, ProfileOptions),
-    )
+    then = keep_defaults(earlier.summary, earlier.summary["settings"])
+    groups = OperatorOptions, RetrainOptions, LayerOptions, ProfileOptions
     # Without retraining, --batch_size and --precision have no say in what a mutant is.
     free = () if earlier.summary["training_sha256"] else ExecutionOptions.names()
     then = {name: value for name, value in then.items() if name not in free}

@@ -9,7 +9,7 @@ from jaxcov.planning.inputs import Inputs
 from jaxcov.reporting.html.page import Table
 from jaxcov.reporting.showing import read_answers
 from jaxcov.store.folder import Part
-from jaxcov.tasks.continuation import Continuation, Predictions, spell_token
+from jaxcov.tasks.continuation import Continuation, TokenPredictions, spell_token
 
 _MOST_TOKENS = 4
 
@@ -18,8 +18,8 @@ def draw(inputs: Inputs, finding: Part, change: list[Any]) -> list[Any]:
     if not isinstance(task := inputs.meaning, Continuation):
         return change
     judged = read_answers(inputs, finding, 0)[-1]
-    seed, got = Predictions.of(judged.expected.answer), Predictions.of(judged.got)
-    kept = np.flatnonzero(task.flag_judged(Predictions.of(judged.expected.answer[None]))[0])
+    seed, got = TokenPredictions.of(judged.expected.answer), TokenPredictions.of(judged.got)
+    kept = np.flatnonzero(task.flag_judged(TokenPredictions.of(judged.expected.answer[None]))[0])
     worst, lost = (
         kept[np.argsort((got.log_p - seed.log_p)[kept])[:_MOST_TOKENS]].tolist(),
         task.find_lost(judged),

@@ -55,6 +55,8 @@ def warp(image: Image, maps: Float[Array, "n 2 3"]) -> Images:
         jnp.clip(maps[:, axis, :1] * columns + maps[:, axis, 1:2] * rows + maps[:, axis, 2:] + 2, 0, size + 2)
         for axis, size in enumerate((width, height))
     )
+    # Or XLA computes them twice and may round them differently, so that a weight falls on the wrong pixel.
+    x, y = stored((x, y))
     places = stored((jnp.floor(y) * (width + 3) + jnp.floor(x)).astype(jnp.int32))
     read = jnp.stack(
         [plane.at[places].get(mode="promise_in_bounds", wrap_negative_indices=False) for plane in words], 1
