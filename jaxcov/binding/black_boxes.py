@@ -118,6 +118,8 @@ class _Caller:
         if y.shape[:1] != (len(x),) or not y.size or y.dtype.kind not in "buifOUST":
             got = f"an array of shape {y.shape}" if y.ndim else f"a {type(result).__name__}"
             raise BlackBoxError(f"{self.box.name} must give an answer for each of {len(x)} rows, got {got}")
+        if self.box.token_inputs and y.ndim > 2 and y.shape[1] < self.shape[0]:  # for texts without padding
+            y = np.pad(y, [(0, 0), (0, self.shape[0] - y.shape[1]), *[(0, 0)] * (y.ndim - 2)], "edge")
         return y.reshape(len(x), -1) if y.size == len(x) else y
 
     def __call__(self, x: Float[np.ndarray, "b ..."]) -> np.ndarray:

@@ -70,6 +70,7 @@ class InputKeywords(PreprocessingKeywords, DataKeywords, total=False):
     confidence: float | None
     nms_iou: float | None
     clips: Literal["standardised", "alone", "padded"] | None
+    pooling: Literal["mean", "cls"] | None
     vary: str | Sequence[str] | None
     tokenizer: Any
     output: str | int | None

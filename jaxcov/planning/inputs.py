@@ -25,7 +25,7 @@ from jaxcov.graph.preprocessing import split_preprocessing
 from jaxcov.importers.loading import Opened, Spec, list_specs, open_model, share_tokenizer
 from jaxcov.importers.outputs import OutputOptions
 from jaxcov.methods.common import predict_rows
-from jaxcov.planning.text import fit_text
+from jaxcov.planning.text import PoolingOptions, fit_text
 from jaxcov.planning.vision import fit_vision
 from jaxcov.tasks.arrays import ArrayTask
 from jaxcov.tasks.base import Task
@@ -38,6 +38,7 @@ GROUPS = (
     TaskOptions,
     VisionOptions,
     SpeechOptions,
+    PoolingOptions,
     InputOptions,
     OutputOptions,
     LayerOptions,
@@ -154,15 +155,21 @@ def load_inputs(
     # A wrong shape explains more than the wrong labels that come with it, so it is checked first.
     for model in models:
         bind(model, inferred.domain, REGRESSION, layers)
-    task, known = (
-        (_find_shared_task(models, rows, tasks), True) if judged else _guess_task(models[0], rows, tasks)
-    )
+    pooled = PoolingOptions.among(settings)
+    if (task := pooled.imply_task(tasks.task)) or judged:
+        task, known = task or _find_shared_task(models, rows, tasks), True
+    else:
+        task, known = _guess_task(models[0], rows, tasks)
     labelled = rows if known else dataclasses.replace(rows, y=None)
     models = [with_pixel_scale(model, inferred.domain, labelled, task) for model in models]
-    subjects = [bind(model, inferred.domain, task, layers, deep=deep) for model in models]
+    bound_as = REGRESSION if pooled.pooling else task  # states are bare values until they are pooled
+    subjects = [bind(model, inferred.domain, bound_as, layers, deep=deep) for model in models]
     for model, subject in zip(models, subjects, strict=True):
         check_parity(model, subject, inferred.domain, rows)
-    subjects, vision = fit_text(subjects, inferred.domain, rows), VisionOptions.among(settings)
+    subjects, vision = (
+        fit_text(subjects, inferred.domain, rows, pooled.pooling),
+        VisionOptions.among(settings),
+    )
     if judged:
         subjects, rows = fit_vision(models, subjects, inferred.domain, rows, vision)
     path = legal.path or inferred.rules
@@ -176,6 +183,7 @@ def load_inputs(
         TaskOptions(task if known else None),
         vision,
         speech,
+        pooled,
         InputOptions(tuple(each.name for each in rows.layout) if is_chosen else None),
         OutputOptions.of(models),
         order,

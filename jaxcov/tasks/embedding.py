@@ -1,5 +1,6 @@
 """An output that is a vector, whose direction says what the input is like."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,13 +10,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.core.errors import InputError
-from jaxcov.core.task_names import EMBEDDING
+from jaxcov.core.task_names import EMBEDDING, NO_TOKEN
 from jaxcov.data.dataset import Dataset, evenly_spaced
 from jaxcov.data.labels import group_labels
 from jaxcov.graph.trace import Trace
 from jaxcov.tasks.arrays import ArrayTask, ExpectedAnswer, JudgedAnswer, Predict
 
+MEAN, FIRST_TOKEN = "mean", "cls"
+
 _GALLERY_ROWS = 1000
+_POOLED_VALUES = 2**26  # at once
 _SAME = 1e-5  # a cosine distance below this is rounding
 _NO_LABEL = -1
 
@@ -56,7 +60,7 @@ class Embeddings(ArrayTask):
     """
 
     name = EMBEDDING
-    needs = "one vector for each input"
+    needs = "one vector for each input, or --pooling for one at each token"
     measure = "neighbour_accuracy"
     gap = "an unrelated nearest neighbour, or a cosine drift"
     held_to_labels = False
@@ -74,9 +78,14 @@ class Embeddings(ArrayTask):
         """Returns 1 − cos, in a form that keeps its digits near 0."""
         return ((answers - expected.answer) ** 2).sum(axis=1) / 2
 
+    def embed_rows(
+        self, data: Dataset, rows: Int[np.ndarray, " rows"], predict: Predict
+    ) -> Float[np.ndarray, "rows features"]:
+        return predict(rows)
+
     def calibrate(self, data: Dataset, predict: Predict) -> Gallery:
         rows = evenly_spaced(len(data), _GALLERY_ROWS)
-        finite = np.isfinite(outputs := predict(rows)).all(axis=1)
+        finite = np.isfinite(outputs := self.embed_rows(data, rows, predict)).all(axis=1)
         vectors = np.asarray(_normalise(outputs[finite].astype(np.float32)))
         return Gallery(rows[finite].astype(np.int32), vectors, _read_groups(data)[rows[finite]])
 
@@ -154,3 +163,37 @@ class Embeddings(ArrayTask):
         if self.find_usurper(judged) is None:
             return "the seed's embedding", "one that has drifted"
         return "the seed as nearest neighbour", "another row"
+
+
+@dataclass(frozen=True)
+class PooledEmbeddings(Embeddings, registered=False):
+    """An encoder that gives a state for each token, of which its caller makes one vector."""
+
+    pooling: str = MEAN
+    padding: int = NO_TOKEN
+
+    @property
+    def answers_each_token(self) -> bool:
+        return True
+
+    def suits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == 2
+
+    def _pool(
+        self, states: Float[Any, "b values"], tokens: Int[Any, "b steps"]
+    ) -> Float[Array, "b features"]:
+        """Returns the sum of the states that count, which has the direction of their mean."""
+        counts = tokens != self.padding
+        counts &= (counts.cumsum(axis=1) == 1) | (self.pooling == MEAN)
+        return jnp.where(counts[..., None], states.reshape(len(states), *self.shape), 0).sum(axis=1)
+
+    def answers(self, trace: Trace) -> Float[Array, "b features"]:
+        return _normalise(self._pool(trace.output, trace.tokens))
+
+    def embed_rows(
+        self, data: Dataset, rows: Int[np.ndarray, " rows"], predict: Predict
+    ) -> Float[np.ndarray, "rows features"]:
+        groups = np.array_split(
+            rows, min(math.ceil(len(rows) * math.prod(self.shape) / _POOLED_VALUES), len(rows))
+        )
+        return np.concatenate([self._pool(predict(some), data.take(some)) for some in groups])

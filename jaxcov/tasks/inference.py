@@ -31,7 +31,7 @@ _ONE_BY_ONE = "--task=regression compares them one by one, and --task=forecast a
 _STEPWISE = (
     "If they score each token at each step, give --task=next_token for a language model, --task=sequence "
     "for one that writes a token at each step, or --task=ctc. If they tag each word, give "
-    f"--task=token_classes. Otherwise {_ONE_BY_ONE}"
+    f"--task=token_classes, and if they are an encoder's states, --pooling. Otherwise {_ONE_BY_ONE}"
 )
 _SEVERAL_OUTPUTS = {
     CLASSES: "the largest is its answer",
