@@ -105,6 +105,7 @@ def _describe_wanted(
     shape = max(shapes, key=lambda shape: (len(shape), None not in shape), default=None)
     models = [model for model in opened if isinstance(model, Model)]
     graphs = [graph for graph in map(_peek_graph, opened) if graph]
+    graphs = [graph for graph in graphs if not graph.host_call] or graphs  # a black box's shows nothing yet
     tasks = [TaskOptions.among(settings).task, *(model.task for model in models)]
     ends = [graph.nodes[-1].shape for graph in graphs]
     task = task_named(next(filter(None, tasks), None))

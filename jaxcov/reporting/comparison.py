@@ -41,8 +41,8 @@ def describe_label(inputs: Inputs, row: int) -> str:
 
 def describe_both(inputs: Inputs, findings: Part, index: int) -> list[str]:
     """Returns each model's answer to a finding. Of whole arrays the second is told against the first."""
-    _, first, second = describe_answers(inputs, hold_to_first(findings, inputs.task), index)
-    return ["the reference" if inputs.meaning.structured else first, second]
+    expected, first, second = describe_answers(inputs, findings, index)
+    return [expected if inputs.meaning.structured else first, second]
 
 
 def compare_rows(plan: Plan, judge: Judge, rows: Rows, show: Callable[[int, str], None]) -> dict[str, Any]:

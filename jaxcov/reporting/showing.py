@@ -3,6 +3,9 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
+
+import numpy as np
 
 from jaxcov.core.domain import AUDIO, TEXT
 from jaxcov.core.terminal import Terminal
@@ -12,6 +15,7 @@ from jaxcov.planning.plan import Plan
 from jaxcov.planning.quality import spelt
 from jaxcov.reporting.listing import LISTING, Listed, diff_texts, mark_changes, mark_diff, write_listing
 from jaxcov.reporting.sheet import MOST_FINDINGS, write_sheet
+from jaxcov.search.array_oracles import DifferentArrays
 from jaxcov.search.confirmation import NOT_FINITE
 from jaxcov.store.folder import ROWS, SHEET, Part
 from jaxcov.tasks.arrays import ArrayTask, ExpectedAnswer, JudgedAnswer
@@ -30,6 +34,10 @@ def read_answers(inputs: Inputs, findings: Part, index: int) -> list[JudgedAnswe
     """Returns each model's answer to a finding of an `ArrayTask`."""
     expected = ExpectedAnswer(findings["expected"][index], findings["baseline"][index], inputs.calibration)
     row = int(findings["seed_row"][index]) - inputs.data.first_row
+    if findings["kind"][index] == DifferentArrays.kind:  # so the others were held to the first model's answer
+        first = findings["got"][index][:1]
+        held = cast(ArrayTask, inputs.meaning).hold_to(first, expected._replace(baseline=np.zeros(1)), False)
+        expected = expected._replace(answer=np.asarray(held.answer)[0], baseline=np.asarray(held.baseline)[0])
     return [JudgedAnswer(got, expected, inputs.data, row) for got in findings["got"][index]]
 
 
@@ -38,6 +46,9 @@ def describe_answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
     expected, got = findings["expected"][index], findings["got"][index]
     if isinstance(own := inputs.meaning, ArrayTask):
         pairs = [own.describe_finding(judged) for judged in read_answers(inputs, findings, index)]
+        if findings["kind"][index] == DifferentArrays.kind:
+            wanted = pairs[1][0].replace("the seed's", "the first model's")
+            return [wanted, "the reference", *(said for _, said in pairs[1:])]
         return [pairs[0][0], *(said for _, said in pairs)]
     if inputs.meaning.predicts_next:
         return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]

@@ -104,7 +104,10 @@ class ArrayTask(Task):
 
     def expect(self, seed: Trace, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
         """Completes what was `given` with the model's answer to the seed."""
-        answers = lax.stop_gradient(self.answers(seed))
+        return self.hold_to(lax.stop_gradient(self.answers(seed)), given, labelled)
+
+    def hold_to(self, answers: Any, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
+        """Completes what was `given` with these answers, from which others may then depart."""
         if not labelled:
             return given._replace(answer=answers)
         return given._replace(baseline=self.error(answers, given)) if self.forgives_seeds else given

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.core.errors import InputError
@@ -115,9 +114,8 @@ class Forecast(ArrayTask):
         blank = np.broadcast_to(np.float32(0), (len(data), math.prod(self.shape)))
         return super().given(data, labelled)._replace(baseline=blank)
 
-    def expect(self, seed: Trace, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
-        own = lax.stop_gradient(seed.output)
-        return given._replace(answer=given.answer if labelled else own, baseline=own)
+    def hold_to(self, answers: Any, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
+        return given._replace(answer=given.answer if labelled else answers, baseline=answers)
 
     def _measure_sloped_errors(self, trace: Trace, expected: ExpectedAnswer) -> Float[Array, "b channels"]:
         # An RMSE has no direction where it is 0. A slight offset gives it one.

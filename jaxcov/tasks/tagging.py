@@ -101,8 +101,8 @@ class TokenClasses(ArrayTask):
     def answers(self, trace: Trace) -> Tags:
         return self._score_words(trace)[1]
 
-    def expect(self, seed: Trace, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
-        tags = self.normalise(self.answers(seed))
+    def hold_to(self, answers: Any, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
+        tags = self.normalise(answers)
         is_held = (tags == self.normalise(given.answer)) | (tags == NO_TOKEN) if labelled else True
         return given._replace(answer=jnp.where(is_held, tags, UNJUDGED))
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import jaxcov
-from tests.tasks.vision_toys import colour_segmenter, draw_scenes, fall_in_iou
+from tests.tasks.vision_toys import ColourDetector, boxes_differ, colour_segmenter, draw_scenes, fall_in_iou
 from tests.text.twins import make_model
 from tests.tiny_tokenizers import SENTENCES
 from tests.toys import dense_model
@@ -45,3 +45,12 @@ def test_typos_split_a_text_model_from_its_next_version(tmp_path):
     texts = jaxcov.audit((old, tokenizer), SENTENCES, **settings).findings["text"].tolist()
     first, second = (transformers.pipeline("text-classification", m, tokenizer=tokenizer) for m in (old, new))
     assert texts and all(first(text)[0]["label"] != second(text)[0]["label"] for text in texts)
+
+
+def test_two_detectors_differ_and_the_page_names_what_the_second_lost(tmp_path):
+    models, (x, _, boxes) = [ColourDetector("yolov5", level) for level in (0.5, 0.53)], draw_scenes(6, 145)
+    settings = {"class_names": "red,green", "evaluations": 800, "out": tmp_path / "run"}
+    run = jaxcov.audit(models[0], x, boxes, against=models[1], **settings)
+    first, second = ([own[own[:, 4] >= 0.25] for own in got] for got in run.findings["got"].swapaxes(0, 1))
+    assert first and all(map(boxes_differ, first, second))
+    assert "nothing from " in (run.path / "report.html").read_text() and jaxcov.replay(run.path).ok

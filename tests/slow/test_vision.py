@@ -142,7 +142,8 @@ def test_the_findings_of_detr_fail_in_transformers(assets, tmp_path):
     for path in sorted((assets / "data/imagenet").glob("*.JPEG"))[:2]:
         shutil.copy(path, folder)
     flags = f"--model=hf:{DETR}", f"--data={folder}", "--evaluations=16", f"--out={tmp_path / 'run'}"
-    subprocess.run([sys.executable, "-m", "jaxcov", "audit", *flags], check=True)
+    usual = {key: value for key, value in os.environ.items() if not key.startswith(("JAX_", "XLA_"))}
+    subprocess.run([sys.executable, "-m", "jaxcov", "audit", *flags], env=usual, check=True)
     found = jaxcov.load_run(tmp_path / "run").findings
     files = [tmp_path / f"{number}.png" for number in range(len(found["x"]))]
     for x, file in zip(found["x"], files, strict=True):

@@ -47,3 +47,15 @@ def test_an_encoders_states_are_pooled(pooling, form, tmp_path):
         return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
 
     assert check_embeddings(run, encode, SENTENCES) > 1 and jaxcov.replay(run.path).ok
+
+
+def test_typos_split_an_int8_tagger_from_its_source(tmp_path):
+    module, tokenizer = make_model("TokenClassification", "wordpiece")
+    paths = [source := export(module, tmp_path / "ner.onnx"), convert(source, "dynamic", ())]
+    (data := tmp_path / "texts.txt").write_text("\n".join(SENTENCES))
+    settings = {"tokenizer": tokenizer, "task": "token_classes", "evaluations": 1500, "out": tmp_path / "run"}
+    run = jaxcov.audit(source, data, against=paths[1], **settings)
+    assert run.summary["findings"] and "the reference" in (run.path / "findings.txt").read_text()
+    for _, text in list_texts(run):
+        first, second = (run_alone(path, tokenizer, text)[1].argmax(axis=1) for path in paths)
+        assert (first != second).any()

@@ -151,9 +151,9 @@ class ObjectDetection(VisionTask):
         rows = blank.shape[1] + (answer.shape[1] if labelled else 0) + 2
         return ExpectedAnswer(answer, np.broadcast_to(np.float32(0), (len(data), rows, 13)))
 
-    def expect(self, seed: Trace, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
+    def hold_to(self, answers: Any, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
         """With labels, the objects that must stay are those labels that the seed's answer has found."""
-        own = lax.stop_gradient(self.answers(seed))
+        own = jnp.asarray(answers)
         reported = jnp.where(own[..., 4] >= self.confidence, own[..., 4], 0)
         tables, held, iou = [own], [reported], [jnp.ones_like(reported)]
         if labelled:

@@ -135,9 +135,8 @@ class Segmentation(VisionTask):
         blank = np.broadcast_to(np.int16(0), (len(data), *self.grid))
         return ExpectedAnswer(self.targets(data, None) if labelled else blank, blank)
 
-    def expect(self, seed: Trace, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
-        own = self.answers(seed)
-        return given._replace(answer=given.answer if labelled else own, baseline=own)
+    def hold_to(self, answers: Any, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
+        return given._replace(answer=given.answer if labelled else answers, baseline=answers)
 
     def move(self, expected: ExpectedAnswer, motion: Motion) -> ExpectedAnswer:
         """Moves both masks. A pixel counts no more if it blends two classes, or comes from outside."""
