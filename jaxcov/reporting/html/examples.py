@@ -64,7 +64,8 @@ def make_example(inputs: Inputs, names: list[str], finding: Part, answers: str =
         change = f"{format_count(int(finding['l0'][0]), 'value')} changed"
     detail = [finding[name][0] for name in ("detail", "mutation") if name in finding and finding[name][0]]
     answers = answers or f"expected {expected}, got {said}"
-    caption = "; ".join([f"{inputs.data.describe_row(row)}: {answers}", *detail, change])
+    sizes = [] if "text" in finding else [change]  # one typo may change several subwords
+    caption = "; ".join([f"{inputs.data.describe_row(row)}: {answers}", *detail, *sizes])
     seed = inputs.data.take(np.array([row]))
     if "text" in finding:
         shown: list[Any] = [Marked(list(diff_texts(finding["seed_text"][0], finding["text"][0])))]
