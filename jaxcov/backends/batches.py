@@ -73,7 +73,7 @@ def forward_batch_size(largest: int, weights: int, rows: float, *, by_pixels: bo
 
 def folded_batch_size(steps: int, rows: float) -> int:
     """Returns a CPU's batch size for rows that are folded into sequences, which many rows fill best."""
-    wanted = max(min(3 * 2**11 // steps, rows / 4), LEAST_FOLDED)
+    wanted = max(min(9 * 2**9 // steps, rows / 4), LEAST_FOLDED)
     return max(size for size in (*_CPU_SIZES, 72) if size <= wanted)
 
 
