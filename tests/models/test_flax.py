@@ -1,5 +1,6 @@
 """Truth is what the user's own module gives."""
 
+import gc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -172,6 +173,8 @@ def transformer(x):
     ),
 )
 def test_layers_keep_their_names(body, x, layers):
+    gc.collect()
+    gc.freeze()  # or the check would walk all that earlier tests have made, at every trace
     with jax.checking_leaks():
         model = loaded(body, x)
     assert model.graph.neurons() == layers
