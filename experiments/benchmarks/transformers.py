@@ -24,7 +24,8 @@ from jaxcov.backends.compiling import on_device
 from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.backends.kernel_cache import configure_cache, make_cache_settings
 from jaxcov.backends.streaming import Pass, Stream
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.planning.inputs import load_inputs
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -10,7 +10,10 @@ from jaxtyping import Float, Int, Shaped
 
 from jaxcov.backends.execution import ExecutionOptions
 from jaxcov.backends.streaming import Pass, Stream
-from jaxcov.binding.bound_model import BoundModel, bind, default_batch_size, infer_alone
+from jaxcov.binding.batch_size import default_batch_size
+from jaxcov.binding.bind import bind
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.binding.domains import infer_alone
 from jaxcov.binding.varying import find_bytes
 from jaxcov.core.buffers import join_rows, take_rows
 from jaxcov.core.domain import IMAGE, SERIES, TABLE, Batch, Domain

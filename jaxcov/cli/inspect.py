@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxcov.binding.bound_model import BY_LAYERS, LayerOptions
+from jaxcov.binding.layers import BY_LAYERS, LayerOptions
 from jaxcov.cli.common import MODEL_HELP, Flags
 from jaxcov.cli.main import DONE
 from jaxcov.core.options import SHAPE, Options, option

@@ -10,12 +10,13 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxcov.backends.batches import count_cores
+from jaxcov.backends.batches import count_cores, folded_batch_size
 from jaxcov.backends.compiling import on_device
 from jaxcov.backends.cpu.grouping import count_sorted_batches, order_by_length
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.backends.streaming import Pass, Stream
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import join_rows, map_batches, take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.coverage.reading import Activations, Need, Probe
@@ -40,19 +41,20 @@ class RowBatch(NamedTuple):
 
 def choose_execution(subject: BoundModel, rows: int, options: ExecutionOptions | None = None) -> Execution:
     """Returns the settings in force for forward passes over so many rows."""
-    return (options or ExecutionOptions()).resolve(
-        default_batch_size([subject], rows, gradients=False, folds=True)
-    )
+    if subject.can_fold:
+        size = folded_batch_size(subject.graph.input_shape[0], rows)
+    else:
+        size = default_batch_size([subject], rows, gradients=False)
+    return (options or ExecutionOptions()).resolve(size)
 
 
 # A compiled function, so that passes which read the same parts trace the model once.
 @jax.jit
 def _read(subject: BoundModel, probe: Probe, x: Array, fixed: FixedInputs, valid: Array) -> Activations:
-    def read(subject: BoundModel, rows: tuple[Array, FixedInputs]) -> Activations:
-        return probe(subject(rows[0], reductions=probe.reductions, fixed=rows[1]))
+    def read(subject: BoundModel, x: Array, fixed: FixedInputs | None) -> Activations:
+        return probe(subject(x, reductions=probe.reductions, fixed=fixed))
 
-    rows = x.astype(jnp.float32), fixed
-    return subject.map_rows(read, rows, *rows, valid)
+    return subject.map_rows(read, x.astype(jnp.float32), fixed, valid)
 
 
 class ModelPass(Pass):

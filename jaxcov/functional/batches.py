@@ -6,7 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcov.binding.bound_model import BoundModel, bind
+from jaxcov.binding.bind import bind
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.domain import AUDIO, IMAGE, TABLE
 from jaxcov.core.errors import InputError
 from jaxcov.core.inputs import FLOAT, Input, as_numpy, check_names, is_instance, quote_names

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxcov.backends.compiling import kernel, on_device
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import pad_rows
 from jaxcov.core.domain import AUDIO, BINARY, IMAGE, SERIES, TABLE, TEXT, Batch, Domain
 from jaxcov.core.errors import InputError

@@ -11,7 +11,8 @@ import numpy as np
 from jaxcov.backends.batches import prefetch, round_up_capacity
 from jaxcov.backends.execution import Execution
 from jaxcov.backends.loops import Loop
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import pad_rows, take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.data.dataset import Dataset

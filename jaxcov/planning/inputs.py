@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxcov.binding.bound_model import BY_BLOCKS, BoundModel, LayerOptions, bind, shared_domain
+from jaxcov.binding.bind import bind
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.binding.checks import check_parity
 from jaxcov.binding.class_order import ClassOrderOptions, align_classes
+from jaxcov.binding.domains import shared_domain
+from jaxcov.binding.layers import BY_BLOCKS, LayerOptions
 from jaxcov.binding.pairing import load_paired
 from jaxcov.binding.scalings import with_divisors, with_pixel_scale
 from jaxcov.binding.speech import SpeechOptions, add_processor_settings, fit_speech

@@ -7,7 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jaxcov.backends.execution import Execution
-from jaxcov.binding.bound_model import BY_LAYERS, BoundModel, bind, shared_domain
+from jaxcov.binding.bind import bind
+from jaxcov.binding.bound_model import BoundModel
+from jaxcov.binding.domains import shared_domain
+from jaxcov.binding.layers import BY_LAYERS
 from jaxcov.binding.pairing import load_paired
 from jaxcov.core.domain import IMAGE, SERIES, TABLE, Domain
 from jaxcov.core.errors import InputError

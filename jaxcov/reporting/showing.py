@@ -1,6 +1,7 @@
 """Writes findings in forms that people can take in: pictures, marked text and sound files."""
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
@@ -41,14 +42,18 @@ def read_answers(inputs: Inputs, findings: Part, index: int) -> list[JudgedAnswe
     return [JudgedAnswer(got, expected, inputs.data, row) for got in findings["got"][index]]
 
 
+def name_after_first(expected: str) -> str:
+    """Rewords an answer that a task has named after the seed, for a comparison of models."""
+    return re.sub("^the seed's", "the first model's", expected)
+
+
 def describe_answers(inputs: Inputs, findings: Part, index: int) -> list[str]:
     """Returns a finding's expected answer followed by each model's, as text."""
     expected, got = findings["expected"][index], findings["got"][index]
     if isinstance(own := inputs.meaning, ArrayTask):
         pairs = [own.describe_finding(judged) for judged in read_answers(inputs, findings, index)]
         if findings["kind"][index] == DifferentArrays.kind:
-            wanted = pairs[1][0].replace("the seed's", "the first model's")
-            return [wanted, "the reference", *(said for _, said in pairs[1:])]
+            return [name_after_first(pairs[1][0]), "the reference", *(said for _, said in pairs[1:])]
         return [pairs[0][0], *(said for _, said in pairs)]
     if inputs.meaning.predicts_next:
         return [f"perplexity {value:.4g}" for value in (findings["baseline"][index], *got)]

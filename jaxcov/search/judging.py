@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxcov.backends.execution import Execution, ExecutionOptions
 from jaxcov.backends.streaming import Pass, Stream
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import select_rows, take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.core.motion import Motion, make_still

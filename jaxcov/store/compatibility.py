@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from jaxcov.binding.bound_model import BY_LAYERS
+from jaxcov.binding.layers import BY_LAYERS
 from jaxcov.binding.speech import PADDED
 from jaxcov.core.files import as_path, reading
 from jaxcov.data.readers.arrays import open_npz

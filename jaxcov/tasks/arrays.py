@@ -107,7 +107,7 @@ class ArrayTask(Task):
         return self.hold_to(lax.stop_gradient(self.answers(seed)), given, labelled)
 
     def hold_to(self, answers: Any, given: ExpectedAnswer, labelled: bool) -> ExpectedAnswer:
-        """Completes what was `given` with these answers, from which others may then depart."""
+        """Returns what is expected of a changed input, given the labels and these answers to its seed."""
         if not labelled:
             return given._replace(answer=answers)
         return given._replace(baseline=self.error(answers, given)) if self.forgives_seeds else given

@@ -167,7 +167,7 @@ class Embeddings(ArrayTask):
 
 @dataclass(frozen=True)
 class PooledEmbeddings(Embeddings, registered=False):
-    """An encoder that gives a state for each token, of which its caller makes one vector."""
+    """Judges a text by the mean of the vectors that a model gives its tokens, or by the first of them."""
 
     pooling: str = MEAN
     padding: int = NO_TOKEN

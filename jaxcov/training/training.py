@@ -8,8 +8,10 @@ import numpy as np
 from jaxtyping import Array, Int
 from numpy.typing import ArrayLike
 
-from jaxcov.binding.bound_model import BoundModel, bind, shared_domain
+from jaxcov.binding.bind import bind
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.binding.checks import check_parity
+from jaxcov.binding.domains import shared_domain
 from jaxcov.binding.pairing import LEARNT, in_model_columns, load_paired, mask_padding
 from jaxcov.binding.scalings import with_divisors, with_pixel_scale
 from jaxcov.binding.varying import InputOptions, choose_varied

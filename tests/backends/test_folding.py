@@ -17,8 +17,8 @@ from tests.tiny_tokenizers import SENTENCES, make_tokenizer
 WIDE = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 160}
 
 
-def read(subject, x):
-    trace = subject(x)
+def read(subject, x, fixed=None):
+    trace = subject(x, fixed=fixed)
     logits = trace.logits.reshape(len(x), *subject.graph.nodes[-1].shape)
     if subject.meaning.answers_each_token:
         logits *= (x != subject.padding)[..., None]
@@ -29,7 +29,7 @@ def read(subject, x):
 def read_folded(subject, x, wanted):
     lowered = subject.lowered(len(x), gradients=False, folds=True)
     assert lowered.folded is not None
-    return kernel(lambda own, x, wanted: own.map_rows(read, x, x, None, wanted))(lowered, x, wanted)
+    return kernel(lambda own, x, wanted: own.map_rows(read, x, None, wanted))(lowered, x, wanted)
 
 
 def assert_folds_alike(subject, x):

@@ -6,7 +6,8 @@ import numpy as np
 
 import jaxcov
 from jaxcov.backends.execution import ExecutionOptions
-from jaxcov.binding.bound_model import bind, shared_domain
+from jaxcov.binding.bind import bind
+from jaxcov.binding.domains import shared_domain
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.domains.inference import DomainOptions
 from jaxcov.mutation.operators.catalogue import MutantFactory

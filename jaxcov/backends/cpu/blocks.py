@@ -147,7 +147,7 @@ _turned_product.defvjp(
 
 @dataclass(frozen=True)
 class TurnedStepsDense(NeededStepsDense, Packed):
-    """Multiplies by the transposed kernel from the left, which on a few steps is up to twice as fast."""
+    """A dense layer that skips padding and stores its kernel transposed, which is faster on few tokens."""
 
     gradients: bool = False
 
@@ -168,7 +168,7 @@ def lower_blocks(graph: Graph, blocks: Sequence[TransformerBlock], *, gradients:
         op, shape = node.op, graph.shapes[node.inputs[0]]
         if node.name not in within or isinstance(op, Packed | LayoutOp):
             return node
-        is_wide = min(shape[-1], node.shape[-1]) >= _WIDE
+        is_wide = min(shape[-1:], node.shape[-1:]) >= (_WIDE,)  # a single number has no last axis
         if is_wide and type(op) is NeededStepsDense:
             op = TurnedStepsDense(**dataclasses.asdict(op), gradients=gradients)
         elif is_wide and gradients and type(op) in (Dense, FewRowsDense):

@@ -72,7 +72,7 @@ def _make_selection(
 
 
 class Padding(NamedTuple):
-    """The proof that some dense layers may skip the steps that the node `NEEDED` does not flag."""
+    """A graph whose node `NEEDED` flags the tokens that matter, and the layers that may skip the others."""
 
     graph: Graph
     skipping: frozenset[str]

@@ -22,10 +22,11 @@ from jaxcov.data.tokens.vocabulary import MAX_TOKENS, SUBWORDS, Vocabulary, role
 
 Text = str | Sequence[str]  # one text, or a pair
 
+WORD = re.compile(r"\S+")  # what stands between spaces, with its punctuation
+
 _EXTRA = "pip install 'jaxcov[huggingface]'"
 _SPACES = "\u0120\u010a\u2581 "  # a space and a line break as byte-level BPE spells them, and SentencePiece's
 _NO_LIMIT = 10**6  # transformers writes 1e30 for a length that it does not know
-_WORD = re.compile(r"\S+")
 _HUB_NAME = re.compile(r"[\w.-]+(/[\w.-]+)?")
 
 
@@ -128,7 +129,7 @@ class SubwordVocabulary(Vocabulary):
         for text, encoding in zip(texts, self.encode(texts, length, side), strict=True):
             spans = list(itertools.compress(encoding.offsets, np.equal(encoding.special_tokens_mask, 0)))
             start, stop = spans[0][0], spans[-1][1]
-            whole = [word for word in _WORD.finditer(text) if start <= word.start() and word.end() <= stop]
+            whole = [word for word in WORD.finditer(text) if start <= word.start() and word.end() <= stop]
             shortened.append(text[whole[0].start() : whole[-1].end()] if whole else text[start:stop])
         return shortened
 

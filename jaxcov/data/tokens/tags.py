@@ -16,11 +16,11 @@ from jaxcov.data.input_spec import InputSpec
 from jaxcov.data.settings import START
 from jaxcov.data.tables.table import as_text
 from jaxcov.data.tokens.padding import token_padding
-from jaxcov.data.tokens.subwords import SubwordVocabulary
+from jaxcov.data.tokens.subwords import WORD, SubwordVocabulary
 from jaxcov.data.tokens.vocabulary import Vocabulary
 
 _NO_TEXT, _STARTS, _CONTINUES = range(3)  # what a token does to a word
-_WORD, _NUMBER = re.compile(r"\S+"), re.compile(r"-?\d{1,9}(\.0)?")
+_NUMBER = re.compile(r"-?\d{1,9}(\.0)?")
 
 
 def list_roles(vocabulary: Vocabulary | None, size: int, padding: float | None) -> UInt8[np.ndarray, " n"]:
@@ -63,7 +63,7 @@ def _find_first_tokens(data: Dataset, wanted: InputSpec) -> list[list[int]]:
     places, offsets = [], (x != padding).argmax(axis=1).tolist()
     encodings = known.encode(data.raw_texts, x.shape[1], data.options.truncate)
     for text, encoding, offset in zip(data.raw_texts, encodings, offsets, strict=True):
-        stops, first = [word.end() for word in _WORD.finditer(text)], dict[int, int]()
+        stops, first = [word.end() for word in WORD.finditer(text)], dict[int, int]()
         for token, (start, _) in enumerate(encoding.offsets):
             if not encoding.special_tokens_mask[token]:  # the space before a word may count as its start
                 first.setdefault(bisect.bisect(stops, start), offset + token)

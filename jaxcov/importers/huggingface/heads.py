@@ -1,5 +1,6 @@
 """Modules that give a transformers model one input and one output, for each kind of data."""
 
+import abc
 import contextlib
 import copy
 import functools
@@ -52,7 +53,7 @@ def _find_task(head: str, config: Any) -> str:
     return _TASKS.get(head, REGRESSION if is_score else CLASSES)
 
 
-class Head(nn.Module):
+class Head(nn.Module, abc.ABC):
     """Holds the model's layers as its own, so that they keep their names."""
 
     shape: Shape  # of an input, until there is data
@@ -71,12 +72,13 @@ class Head(nn.Module):
         if self.task not in (REGRESSION, NEXT_TOKEN, CTC, EMBEDDING) and not are_placeholders:
             self.fields["classes"] = names
 
+    @abc.abstractmethod
     def make_example(self) -> dict[str, torch.Tensor]:
         """Returns the arguments to trace with. Their open sizes are not those of the probes."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def probe(self) -> Probes:
-        raise NotImplementedError
+        """Returns inputs and the model's own outputs, against which the translation is checked."""
 
 
 class TextHead(Head):

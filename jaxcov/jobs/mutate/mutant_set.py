@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxcov.binding.bound_model import LayerOptions
+from jaxcov.binding.layers import LayerOptions
 from jaxcov.core.errors import InputError
 from jaxcov.data.dataset import Dataset
 from jaxcov.data.labels import class_labels

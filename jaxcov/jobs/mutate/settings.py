@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcov.backends.execution import ExecutionOptions
-from jaxcov.binding.bound_model import LayerOptions
+from jaxcov.binding.layers import LayerOptions
 from jaxcov.core.errors import InputError
 from jaxcov.core.options import (
     NAME,

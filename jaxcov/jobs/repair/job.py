@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcov.binding.bound_model import bind
+from jaxcov.binding.bind import bind
 from jaxcov.core.errors import InputError, explaining_memory, naming
 from jaxcov.core.files import PathLike, as_path, check_new
 from jaxcov.core.keywords import RepairKeywords

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxcov.backends.compiling import make_room
 from jaxcov.backends.execution import ExecutionOptions
-from jaxcov.binding.bound_model import default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
 from jaxcov.data.dataset import Dataset
 from jaxcov.graph.model import Model
 from jaxcov.graph.module import Params

@@ -1,6 +1,5 @@
 """What the page of a search shows only if it compares two models."""
 
-import re
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from jaxcov.planning.inputs import Inputs
 from jaxcov.reporting import comparison
 from jaxcov.reporting.html import examples
 from jaxcov.reporting.html.page import Example, Table
+from jaxcov.reporting.showing import name_after_first
 from jaxcov.store.folder import Part
 
 
@@ -52,7 +52,7 @@ def report_unchanged(summary: dict[str, Any], inputs: Inputs | None) -> list[Any
 def name_reference(expected: str, inputs: Inputs | None) -> str:
     """Rewords a group's expected answer where a task has named it after the seed."""
     is_label = inputs is not None and inputs.meaning.discrete
-    return expected if is_label else re.sub("^the seed's", "the first model's", expected)
+    return expected if is_label else name_after_first(expected)
 
 
 def make_example(inputs: Inputs, names: list[str], finding: Part) -> Example:

@@ -241,7 +241,7 @@ class AutoDriver(ConfirmingDriver):
         self._is_overdue = is_overdue
 
     def _has_wandered(self, family: int, attack: Attack) -> bool:
-        """Tells whether an attempt has taken the steps that coverage guides. Only later attempts do."""
+        """Tells whether coverage has steered this family. It steers only the restarts on a seed."""
         subject, numbers = self.search.subjects[0], np.arange(self.windows.queue.attempts[family].max())
         plans = attack.plan(numbers, self.search.steps, subject.meaning.rivals(subject.graph.outputs))
         return not attack.blind and bool(np.any(plans.wandering))

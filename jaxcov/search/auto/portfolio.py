@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from jaxcov.backends.execution import Execution, ExecutionOptions
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.buffers import take_rows
 from jaxcov.core.domain import Domain
 from jaxcov.coverage.criterion import Criterion

@@ -12,7 +12,7 @@ from jaxtyping import Int, Shaped
 from jaxcov.backends import fuzzing
 from jaxcov.backends.compiling import on_device
 from jaxcov.backends.execution import Execution
-from jaxcov.binding.bound_model import default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
 from jaxcov.core.buffers import join_rows, make_zeros, pad_rows, take_rows
 from jaxcov.core.errors import InputError
 from jaxcov.coverage.tracker import SuiteCoverage

@@ -8,7 +8,8 @@ from jaxtyping import Bool
 
 from jaxcov.backends import fuzzing
 from jaxcov.backends.execution import HOST, Execution, ExecutionOptions
-from jaxcov.binding.bound_model import BoundModel, default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
+from jaxcov.binding.bound_model import BoundModel
 from jaxcov.core.errors import InputError
 from jaxcov.coverage.criteria.bits import BitCriterion
 from jaxcov.coverage.criteria.counted import BUCKETS

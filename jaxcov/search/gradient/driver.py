@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float, Int
 from jaxcov.backends.batches import burst_length, limit_on_cpu, round_up_capacity
 from jaxcov.backends.compiling import compile_all
 from jaxcov.backends.execution import Execution, ExecutionOptions
-from jaxcov.binding.bound_model import default_batch_size
+from jaxcov.binding.batch_size import default_batch_size
 from jaxcov.core.buffers import join_rows, pad_rows, take_rows
 from jaxcov.coverage.tracker import SuiteCoverage, read_guidance
 from jaxcov.data.dataset import Dataset

@@ -15,14 +15,14 @@ from jaxtyping import Int
 
 from jaxcov.core.task import TaskTraits
 from jaxcov.data.dataset import evenly_spaced
-from jaxcov.data.tokens.subwords import SubwordVocabulary
+from jaxcov.data.tokens.subwords import WORD, SubwordVocabulary
 from jaxcov.search.mutators.slips import SHORTEST_WORD, SYNONYM, TYPO
 from jaxcov.search.mutators.synonyms import fold_case, is_negation
 from jaxcov.search.subwords.texts import Parts, RawTexts, Splice
 
 NO_WORD, FIXED_WORD = 0, 1  # the first two entries, which have no variants
 
-_WORD, _LETTERS = re.compile(r"\S+"), re.compile(r"[^\W\d_]+(?:['\u2019][^\W\d_]+)*")
+_LETTERS = re.compile(r"[^\W\d_]+(?:['\u2019][^\W\d_]+)*")
 _CODE = re.compile(r"[\d@#_=\\<>\[\]]|://|\w\.\w")  # in an address, a number or markup, every letter counts
 _MOST_TYPOS = 12  # of one word
 _ACRONYM = 5  # the most letters of a word in capitals that is taken for one
@@ -66,7 +66,7 @@ def _find_words(parts: Parts, encoding: Any) -> Iterator[Occurrence]:
     ends = zip(encoding.sequence_ids, encoding.offsets, strict=True)
     last = {(part, stop): token for token, (part, (_, stop)) in enumerate(ends)}
     for part, text in enumerate(parts):
-        for word in _WORD.finditer(text):
+        for word in WORD.finditer(text):
             if (part, word.end()) in last:
                 lead = f"a{text[word.start() - 1]}" if word.start() else ""
                 yield Occurrence(Splice(part, *word.span(), word[0]), lead, last[part, word.end()])
